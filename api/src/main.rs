@@ -1,0 +1,3 @@
+//! The `spacelet` command.
+
+fn main() {}

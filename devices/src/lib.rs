@@ -1,0 +1,1 @@
+//! virtio-mmio, block, vsock and serial devices over guest memory.

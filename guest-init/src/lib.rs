@@ -1,0 +1,7 @@
+//! The protocol between the host and guest-init. The crate's binary is guest-init itself.
+
+mod frame;
+mod protocol;
+
+pub use frame::{FrameReader, MAX_FRAME, encode};
+pub use protocol::*;

@@ -1,0 +1,1 @@
+//! The guest kernel's pinned source, config and cached build.

@@ -1,0 +1,1 @@
+//! Root disks for sandboxes, and the cache that holds what Spacelet builds.

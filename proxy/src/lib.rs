@@ -1,0 +1,1 @@
+//! The filtering proxy that carries all guest networking.

@@ -1,0 +1,1 @@
+//! A microVM monitor that restores sandboxes from snapshots.
