@@ -1,1 +1,11 @@
 //! Root disks for sandboxes, and the cache that holds what Spacelet builds.
+
+mod base;
+pub mod cache;
+mod error;
+mod scratch;
+mod tool;
+
+pub use base::{BASE, ROOT_DISK};
+pub use error::Error;
+pub use scratch::format_scratch_disk;

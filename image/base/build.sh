@@ -1,0 +1,74 @@
+#!/bin/bash
+# Builds the base template's root disk into the folder $1. Steps are reported on descriptor 3.
+set -euo pipefail
+
+readonly out=$1
+readonly packages=(
+  bash ca-certificates curl git netbase passwd procps sudo tzdata
+  python3 python3-pip python3-venv python-is-python3
+  nodejs npm
+)
+
+step() { echo "$*" >&3; }
+fail() { echo "error: $*" >&2; exit 1; }
+
+check_user_namespaces() {
+  local name ids
+  name=$(id -un)
+  for ids in /etc/subuid /etc/subgid; do
+    grep -qs "^$name:" "$ids" ||
+      fail "$name has no range in $ids; run:" \
+        "sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 $name"
+  done
+  unshare --user --map-root-user --mount true ||
+    fail "user namespaces are not allowed here; allow them (see the sysctls" \
+      "user.max_user_namespaces and kernel.unprivileged_userns_clone), or build as root"
+}
+
+# Copies mmdebstrap's messages to the log, and reports the main ones as steps.
+report_steps() {
+  local line
+  while IFS= read -r line; do
+    printf '%s\n' "$line" >&2
+    case $line in
+      "I: running apt-get update"*) step "reading the package lists" ;;
+      "I: downloading packages"*) step "downloading the essential packages" ;;
+      "I: installing essential"*) step "installing the essential packages" ;;
+      "I: installing remaining"*) step "installing Python, Node and tools" ;;
+      "I: creating tarball"*) step "packing the disk" ;;
+    esac
+  done
+}
+
+# In unshare mode the mounts are private, so none outlives a killed build. Root in a container
+# may lack the right to unshare; it cannot mount either, and mmdebstrap then does without.
+mode=unshare
+if ((EUID != 0)); then
+  check_user_namespaces
+elif ! unshare --mount true; then
+  mode=root
+fi
+
+# The namespace's root is another user, who may not be able to read this folder or a private
+# TMPDIR. So hooks get their files through mmdebstrap's `upload`, and the tree is in /var/tmp.
+# shellcheck disable=SC2016 # mmdebstrap's shell expands $1.
+bootstrap() {
+  TMPDIR=/var/tmp mmdebstrap --verbose --mode="$mode" --variant=apt --format=tar \
+    --architectures=amd64 --include="${packages[*]}" \
+    --aptopt='Acquire::Retries "3"' --aptopt='Acquire::Languages "none"' \
+    --dpkgopt='path-exclude=/usr/share/doc/*' \
+    --dpkgopt='path-include=/usr/share/doc/*/copyright' \
+    --dpkgopt='path-exclude=/usr/share/info/*' \
+    --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --dpkgopt='path-exclude=/usr/share/man/*' \
+    --dpkgopt='path-include=/usr/share/man/man[1-9]' \
+    --customize-hook='upload customize.sh /customize.sh' \
+    --customize-hook='chroot "$1" /usr/bin/env -i /bin/bash /customize.sh' \
+    --customize-hook='rm "$1/customize.sh"' \
+    trixie - ${SPACELET_DEBIAN_MIRROR:+"$SPACELET_DEBIAN_MIRROR"}
+}
+
+umask 022
+{
+  bootstrap 2>&1 >&4 | report_steps >&2
+} 4>&1 | tar2sqfs --quiet --no-skip --compressor lz4 --block-size 65536 "$out/root.squashfs"

@@ -1,0 +1,67 @@
+//! The crate's one error type.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why something could not be built or stored.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An operation on a file failed.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io {
+        /// What was tried, as a verb.
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system answered.
+        cause: io::Error,
+    },
+    /// Programs or files that a build needs are not installed.
+    #[error("cannot build {title}: tools are missing; run: sudo apt-get install {}", packages.join(" "))]
+    MissingPackages {
+        /// What was to be built.
+        title: &'static str,
+        /// The Debian packages that have them.
+        packages: Vec<&'static str>,
+    },
+    /// A recipe's script failed.
+    #[error("cannot build {title}: {reason} (the full log is {})", log.display())]
+    Build {
+        /// What was being built.
+        title: &'static str,
+        /// The log's most telling line.
+        reason: String,
+        /// The script's whole output.
+        log: PathBuf,
+    },
+    /// A scratch disk of this size cannot be made.
+    #[error("a disk of {size} bytes is out of range; choose between 8 MiB and 1 TiB")]
+    DiskSize {
+        /// The size that was asked for.
+        size: u64,
+    },
+    /// `mke2fs` failed.
+    #[error("cannot format {}: {reason}", path.display())]
+    Format {
+        /// The disk's file.
+        path: PathBuf,
+        /// What `mke2fs` said.
+        reason: String,
+    },
+}
+
+/// Names the operation and the file behind an I/O error.
+pub(crate) trait Context<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T, Error>;
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::Io {
+            action,
+            path: path.to_owned(),
+            cause,
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! The empty file system that becomes a sandbox's writable layer.
+
+use std::fs::{self, File};
+use std::ops::RangeInclusive;
+use std::path::{self, Path};
+use std::process::Command;
+
+use crate::error::{Context, Error};
+use crate::tool::find_program;
+
+const SIZES: RangeInclusive<u64> = 8 << 20..=1 << 40;
+
+/// Every feature is named, so that the host's defaults play no part. There is no journal, since
+/// the disk does not outlive a crash. `uninit_bg` and `sparse_super2` leave most groups unwritten.
+const FEATURES: &str = "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,\
+    sparse_super2,large_file,huge_file,dir_nlink,extra_isize,uninit_bg";
+
+/// Discarding tells mke2fs that the file reads as zeros. It then marks the inode tables as zeroed
+/// without writing them, which leaves the guest nothing to initialize in the background.
+const EXTENDED_OPTIONS: &str = "discard,lazy_itable_init=1,num_backup_sb=0,root_owner=0:0";
+
+/// Creates or replaces the sparse file `path`, holding an empty ext4 file system with no journal.
+///
+/// `size_bytes` is from 8 MiB to 1 TiB. There is an inode for every 8 KiB. If formatting fails,
+/// no file is left.
+pub fn format_scratch_disk(path: &Path, size_bytes: u64) -> Result<(), Error> {
+    if !SIZES.contains(&size_bytes) {
+        return Err(Error::DiskSize { size: size_bytes });
+    }
+    let mke2fs = find_program("mke2fs").ok_or_else(|| Error::MissingPackages {
+        title: "a sandbox's disk",
+        packages: vec!["e2fsprogs"],
+    })?;
+    let file = File::create(path).context("create", path)?;
+    file.set_len(size_bytes)
+        .context("resize", path)
+        .and_then(|()| format(&mke2fs, path))
+        .inspect_err(|_| drop(fs::remove_file(path)))
+}
+
+fn format(mke2fs: &Path, disk: &Path) -> Result<(), Error> {
+    let output = Command::new(mke2fs)
+        .env_clear()
+        .env("MKE2FS_CONFIG", "/dev/null")
+        .args(["-q", "-F", "-T", "default", "-m", "0"])
+        .args(["-b", "4096", "-I", "256", "-i", "8192"])
+        .args(["-O", FEATURES, "-E", EXTENDED_OPTIONS])
+        .arg(path::absolute(disk).context("locate", disk)?)
+        .output()
+        .context("run", mke2fs)?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    let words: Vec<_> = complaint.split_whitespace().collect();
+    Err(Error::Format {
+        path: disk.to_owned(),
+        reason: format!("mke2fs ended with {}: {}", output.status, words.join(" ")),
+    })
+}
