@@ -1,0 +1,22 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing it enters the checkout.
+
+# Resolved first, because it may be relative to where the caller stood.
+if [[ -n ${CARGO_TARGET_DIR:-} ]]; then
+  CARGO_TARGET_DIR=$(realpath -m -- "$CARGO_TARGET_DIR")
+fi
+cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." || exit
+
+# rustup's tools come first, even before the next login: the system's Rust may be too old.
+PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
+
+say() { echo "==> $*" >&2; }
+fail() { echo "error: $*" >&2; exit 1; }
+
+# Where tools and build products are kept between checkouts.
+dev_cache() { echo "${XDG_CACHE_HOME:-$HOME/.cache}/spacelet-dev"; }
+
+# Cargo's output folder, wherever the environment or a config file has put it.
+target_dir() {
+  cargo metadata --no-deps --format-version 1 | sed -E 's/.*"target_directory":"([^"]*)".*/\1/'
+}
