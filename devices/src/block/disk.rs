@@ -1,0 +1,194 @@
+//! A disk: an immutable base, and the layers over it.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+
+use super::layer::{FrozenLayer, LayerMap, file_len, misfit};
+use crate::virtio::Buffers;
+
+pub const SECTOR: u64 = 512;
+/// The unit in which the top layer grows.
+const BLOCK: u64 = 4096;
+const COPY_CHUNK: usize = 256 << 10;
+
+/// What a [`Block`](super::Block) device stores its data on.
+///
+/// It is as long as its base file, padded with zeros to a whole sector.
+#[derive(Debug)]
+pub struct Disk {
+    base: Arc<File>,
+    base_len: u64,
+    frozen: Option<FrozenLayer>,
+    top: Option<Top>,
+}
+
+#[derive(Debug)]
+struct Top {
+    file: File,
+    held: RangeSet<u64>,
+    /// What counts against the cap. It exceeds `held` after a failed write, which may take space.
+    charged: RangeSet<u64>,
+    allowance: u64,
+}
+
+impl Disk {
+    /// A disk that refuses writes.
+    pub fn read_only(base: Arc<File>) -> io::Result<Disk> {
+        Ok(Self {
+            base_len: file_len(&base)?,
+            base,
+            frozen: None,
+            top: None,
+        })
+    }
+
+    /// A writable disk. Reads fall through `top`, then `frozen`, to `base`.
+    ///
+    /// Writes go to `top`, an empty file that is open for reading and writing, and grows sparsely
+    /// in blocks of 4 KiB. A write that would take it past `cap` bytes, or that finds the host's
+    /// disk full, gives the guest an I/O error.
+    pub fn layered(
+        base: Arc<File>,
+        frozen: Option<FrozenLayer>,
+        top: File,
+        cap: u64,
+    ) -> io::Result<Disk> {
+        let mut disk = Self::read_only(base)?;
+        let last = frozen.as_ref().and_then(|frozen| frozen.held.last());
+        if last.is_some_and(|last| last.end > disk.len()) {
+            return Err(misfit("a disk layer is longer than its base"));
+        }
+        disk.frozen = frozen;
+        disk.top = Some(Top {
+            file: top,
+            held: RangeSet::new(),
+            charged: RangeSet::new(),
+            allowance: cap,
+        });
+        Ok(disk)
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.base_len.next_multiple_of(SECTOR)
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.top.is_some()
+    }
+
+    pub(super) fn read(&self, offset: u64, buffers: &Buffers) -> io::Result<()> {
+        let range = self.range(offset, buffers)?;
+        let mut start = range.start;
+        while start < range.end {
+            let (file, end) = self.source(start..range.end);
+            let part = buffers.part((start - offset) as usize..(end - offset) as usize);
+            match file {
+                Some(file) => part.read_exact_at(file, start)?,
+                None => part.copy_from(&[0; SECTOR as usize]),
+            }
+            start = end;
+        }
+        Ok(())
+    }
+
+    pub(super) fn write(&mut self, offset: u64, buffers: &Buffers) -> io::Result<()> {
+        let range = self.range(offset, buffers)?;
+        if range.is_empty() {
+            return self.top().map(drop);
+        }
+        let (first, last) = (self.block_at(range.start), self.block_at(range.end - 1));
+        self.top()?.charge(first.start..last.end)?;
+        for block in [first, last] {
+            if block.start < range.start || range.end < block.end {
+                self.copy_up(block)?;
+            }
+        }
+        self.top()?.write(range, buffers)
+    }
+
+    /// Writes all that differs from the base into `into`.
+    pub(super) fn save_layer(&self, into: &File) -> io::Result<LayerMap> {
+        let held = self.layers().flat_map(|(_, held)| held.iter().cloned());
+        let held: RangeSet<u64> = held.collect();
+        let mut chunk = vec![0; COPY_CHUNK];
+        for range in held.iter() {
+            for start in range.clone().step_by(COPY_CHUNK) {
+                let len = COPY_CHUNK.min((range.end - start) as usize);
+                let buffers = Buffers::from(&mut chunk[..len]);
+                self.read(start, &buffers)?;
+                buffers.write_all_at(into, start)?;
+            }
+        }
+        Ok(LayerMap::of(&held))
+    }
+
+    fn top(&mut self) -> io::Result<&mut Top> {
+        (self.top.as_mut()).ok_or(ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    /// The layers over the base, uppermost first.
+    fn layers(&self) -> impl Iterator<Item = (&File, &RangeSet<u64>)> {
+        let top = self.top.iter().map(|top| (&top.file, &top.held));
+        top.chain(self.frozen.iter().map(|layer| (&*layer.file, &*layer.held)))
+    }
+
+    /// The file that holds the start of `range`, or none for padding, and where its share ends.
+    fn source(&self, mut range: Range<u64>) -> (Option<&File>, u64) {
+        for (file, held) in self.layers() {
+            match held.overlapping(&range).next().cloned() {
+                Some(extent) if extent.start <= range.start => {
+                    return (Some(file), extent.end.min(range.end));
+                }
+                Some(extent) => range.end = extent.start,
+                None => {}
+            }
+        }
+        match range.start < self.base_len {
+            true => (Some(&self.base), range.end.min(self.base_len)),
+            false => (None, range.end),
+        }
+    }
+
+    fn range(&self, offset: u64, buffers: &Buffers) -> io::Result<Range<u64>> {
+        match offset.checked_add(buffers.len() as u64) {
+            Some(end) if end <= self.len() => Ok(offset..end),
+            _ => Err(ErrorKind::InvalidInput.into()),
+        }
+    }
+
+    fn block_at(&self, offset: u64) -> Range<u64> {
+        let start = offset - offset % BLOCK;
+        start..self.len().min(start + BLOCK)
+    }
+
+    /// Brings a block into the top layer, so that part of it can be overwritten.
+    fn copy_up(&mut self, block: Range<u64>) -> io::Result<()> {
+        if self.top()?.held.contains(&block.start) {
+            return Ok(());
+        }
+        let mut bytes = [0; BLOCK as usize];
+        let buffers = Buffers::from(&mut bytes[..(block.end - block.start) as usize]);
+        self.read(block.start, &buffers)?;
+        self.top()?.write(block, &buffers)
+    }
+}
+
+impl Top {
+    fn charge(&mut self, blocks: Range<u64>) -> io::Result<()> {
+        let gaps = self.charged.gaps(&blocks);
+        let cost = gaps.map(|gap| (gap.end - gap.start).next_multiple_of(BLOCK));
+        self.allowance = (self.allowance.checked_sub(cost.sum())).ok_or(ErrorKind::StorageFull)?;
+        self.charged.insert(blocks);
+        Ok(())
+    }
+
+    fn write(&mut self, range: Range<u64>, buffers: &Buffers) -> io::Result<()> {
+        buffers.write_all_at(&self.file, range.start)?;
+        self.held.insert(range);
+        Ok(())
+    }
+}

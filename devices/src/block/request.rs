@@ -1,0 +1,86 @@
+//! One virtio-blk request.
+
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+};
+
+use super::disk::{Disk, SECTOR};
+use crate::Fault;
+use crate::virtio::{Buffers, Chain, QUEUE_SIZE};
+
+/// The header and the status take a descriptor each.
+pub const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
+pub const MAX_SEGMENT_LEN: u32 = 128 << 10;
+const MAX_DATA_LEN: usize = (MAX_SEGMENTS * MAX_SEGMENT_LEN) as usize;
+const HEADER_LEN: usize = 16;
+
+/// A disk's serial number, padded with zeros.
+pub type Id = [u8; VIRTIO_BLK_ID_BYTES as usize];
+
+pub struct Request<'a> {
+    kind: u32,
+    sector: u64,
+    from_guest: Buffers<'a>,
+    to_guest: Buffers<'a>,
+    status: Buffers<'a>,
+}
+
+impl<'a> Request<'a> {
+    pub fn parse(chain: &Chain<'a>) -> Result<Self, Fault> {
+        let header = (chain
+            .readable
+            .header::<HEADER_LEN>()
+            .map(u128::from_le_bytes))
+        .ok_or(Fault::Request("a block request without a whole header"))?;
+        let status_at = (chain.writable.len().checked_sub(1))
+            .ok_or(Fault::Request("a block request with no room for a status"))?;
+        Ok(Self {
+            kind: header as u32,
+            sector: (header >> 64) as u64,
+            from_guest: chain.readable.after(HEADER_LEN),
+            to_guest: chain.writable.part(0..status_at),
+            status: chain.writable.after(status_at),
+        })
+    }
+
+    pub fn data_len(&self) -> usize {
+        self.from_guest.len() + self.to_guest.len()
+    }
+
+    /// Carries the request out, and returns how many bytes it wrote to the guest.
+    pub fn execute(&self, disk: &mut Disk, id: &Id) -> usize {
+        let (status, filled) = match self.transfer(disk, id) {
+            Ok(filled) => (VIRTIO_BLK_S_OK, filled),
+            Err(status) => (status, 0),
+        };
+        self.status.copy_from(&[status as u8]);
+        filled + 1
+    }
+
+    fn transfer(&self, disk: &mut Disk, id: &Id) -> Result<usize, u32> {
+        let result = match self.kind {
+            VIRTIO_BLK_T_IN => (disk.read(self.offset(&self.to_guest)?, &self.to_guest))
+                .map(|()| self.to_guest.len()),
+            VIRTIO_BLK_T_OUT => {
+                (disk.write(self.offset(&self.from_guest)?, &self.from_guest)).map(|()| 0)
+            }
+            // The top layer dies with the VM, so there is nothing to make durable.
+            VIRTIO_BLK_T_FLUSH => Ok(0),
+            VIRTIO_BLK_T_GET_ID => {
+                self.to_guest.copy_from(id);
+                Ok(id.len().min(self.to_guest.len()))
+            }
+            _ => return Err(VIRTIO_BLK_S_UNSUPP),
+        };
+        result.map_err(|_| VIRTIO_BLK_S_IOERR)
+    }
+
+    /// Where on the disk `data` starts, if it is whole sectors and all the data there is.
+    fn offset(&self, data: &Buffers) -> Result<u64, u32> {
+        let len = data.len();
+        let valid =
+            len == self.data_len() && len <= MAX_DATA_LEN && len.is_multiple_of(SECTOR as usize);
+        (self.sector.checked_mul(SECTOR).filter(|_| valid)).ok_or(VIRTIO_BLK_S_IOERR)
+    }
+}

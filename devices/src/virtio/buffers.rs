@@ -1,0 +1,86 @@
+//! Scattered memory, handled as one run of bytes.
+
+use std::ops::Range;
+
+use vm_memory::VolatileSlice;
+
+/// Pieces of memory in order, so that no device depends on where a driver splits its descriptors.
+///
+/// virtio-queue's `Reader` and `Writer` do the same, but keep their pieces to themselves, which
+/// costs a copy on the way to or from a file or socket.
+#[derive(Default)]
+pub struct Buffers<'a> {
+    pieces: Vec<VolatileSlice<'a>>,
+    len: usize,
+}
+
+impl<'a> Buffers<'a> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn pieces(&self) -> &[VolatileSlice<'a>] {
+        &self.pieces
+    }
+
+    pub fn push(&mut self, piece: VolatileSlice<'a>) {
+        if !piece.is_empty() {
+            self.len += piece.len();
+            self.pieces.push(piece);
+        }
+    }
+
+    /// Appends those bytes of `other` that lie in `range`.
+    pub fn push_part(&mut self, other: &Self, range: Range<usize>) {
+        let mut start = 0;
+        for piece in &other.pieces {
+            let from = range.start.saturating_sub(start);
+            let to = range.end.saturating_sub(start).min(piece.len());
+            if let Ok(part) = piece.subslice(from, to.saturating_sub(from)) {
+                self.push(part);
+            }
+            start += piece.len();
+        }
+    }
+
+    /// Those bytes that lie in `range`.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        let mut part = Self::default();
+        part.push_part(self, range);
+        part
+    }
+
+    /// The bytes from `start` on.
+    pub fn after(&self, start: usize) -> Self {
+        self.part(start..self.len)
+    }
+
+    /// A copy of the first `N` bytes, which the guest can't change while they are checked.
+    pub fn header<const N: usize>(&self) -> Option<[u8; N]> {
+        let mut header = [0; N];
+        (self.copy_to(&mut header) == N).then_some(header)
+    }
+
+    /// Copies as many of the first bytes as fit, and returns how many.
+    pub fn copy_to(&self, bytes: &mut [u8]) -> usize {
+        let pieces = self.pieces.iter();
+        pieces.fold(0, |done, piece| done + piece.copy_to(&mut bytes[done..]))
+    }
+
+    /// Overwrites the first bytes with as many of `bytes` as fit.
+    pub fn copy_from(&self, mut bytes: &[u8]) {
+        for piece in &self.pieces {
+            let (now, later) = bytes.split_at(piece.len().min(bytes.len()));
+            piece.copy_from(now);
+            bytes = later;
+        }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Buffers<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        let mut buffers = Self::default();
+        buffers.push(bytes.into());
+        buffers
+    }
+}
