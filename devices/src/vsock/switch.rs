@@ -105,13 +105,13 @@ impl Switch {
         }
         // Any program in the guest can address another CID, so that is no fault.
         if header.host_cid == HOST_CID && header.kind == TYPE_STREAM {
-            match self.slots.get_mut(&header.ports) {
-                Some(slot) if slot.stream.phase != Phase::Closed => {
+            if let Some(slot) = self.slots.get_mut(&header.ports) {
+                if slot.stream.phase != Phase::Closed {
                     self.resets.extend(slot.stream.handle(header, payload));
                     return self.settle(header.ports);
                 }
-                None if header.op == op::REQUEST && self.accept(header) => return Ok(()),
-                _ => {}
+            } else if header.op == op::REQUEST && self.accept(header) {
+                return Ok(());
             }
         }
         if header.op != op::RESET && self.resets.len() < MAX_REFUSALS {
