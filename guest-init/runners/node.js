@@ -1,0 +1,284 @@
+// The warm Node runner: waits for a job, then becomes `node FILE` or `node -e CODE`.
+//
+// guest-init starts `node program` with this file preloaded. Node then fetches `Module.runMain` and
+// calls it. Here the fetch waits for the job, and yields one of Node's own functions, so no frame
+// of ours is ever on the stack. Whatever throws before that wait makes guest-init use a cold Node.
+"use strict";
+
+const fs = require("node:fs");
+const Module = require("node:module");
+const path = require("node:path");
+
+/**
+ * Node's private side.
+ * @typedef {object} Internals
+ * @property {(id: string) => any} require
+ * @property {(name: string) => any} binding
+ * @property {object} primordials
+ */
+
+/** Loaded ahead. None of them reads the user's files or draws a random value as it loads. */
+const COMMON_MODULES = [
+  ...["child_process", "crypto", "fs/promises", "net", "os", "readline", "stream", "util"],
+  ...["loader", "module_job", "module_map", "load", "translators"].map(
+    (name) => `internal/modules/esm/${name}`,
+  ),
+];
+
+/** The size of the state of V8's generator, xorshift128+. */
+const STATE_BYTES = 16;
+/** V8 draws a context's seed a byte at a time. */
+const STEPS_PER_SEED = 8;
+
+/**
+ * Reaches Node's internals through the inspector. `--expose-internals` would stay in force for the
+ * user's code and its workers.
+ * @returns {Internals}
+ */
+function findInternals() {
+  const session = new (require("node:inspector").Session)();
+  /** @type {(method: string, parameters: object) => any} */
+  const ask = (method, parameters) => {
+    let answer;
+    session.post(method, parameters, (_, result) => (answer = result));
+    return answer;
+  };
+  /** @type {(remote: any, name: string) => any} */
+  const member = (remote, name) => {
+    const { objectId } = remote;
+    const { result, internalProperties = [] } = ask("Runtime.getProperties", { objectId });
+    return [...result, ...internalProperties].find((it) => it.name === name).value;
+  };
+  session.connect();
+  // `process.binding` closes over the variables of Node's first bootstrap script.
+  const binding = ask("Runtime.evaluate", { expression: "process.binding" }).result;
+  const scope = member(member(binding, "[[Scopes]]"), "0");
+  ask("Runtime.callFunctionOn", {
+    objectId: scope.objectId,
+    functionDeclaration: "function () { globalThis.bootstrapScope = this.object; }",
+  });
+  session.disconnect();
+  const found = Reflect.get(globalThis, "bootstrapScope");
+  Reflect.deleteProperty(globalThis, "bootstrapScope");
+  const { requireBuiltin, internalBinding, primordials } = found;
+  return { require: requireBuiltin, binding: internalBinding, primordials };
+}
+
+/**
+ * Calls `action` while `object[name]` is `value`.
+ * @param {object} object
+ * @param {string} name
+ * @param {unknown} value
+ * @param {() => void} action
+ */
+function withProperty(object, name, value, action) {
+  const original = Object.getOwnPropertyDescriptor(object, name) ?? {};
+  Object.defineProperty(object, name, { value });
+  action();
+  Object.defineProperty(object, name, original);
+}
+
+/**
+ * Leaves the real streams alone: opening one makes its pipe non-blocking, even for `writeSync`.
+ * @param {Internals} internals
+ */
+function loadCommonModules(internals) {
+  const sink = new (require("node:stream").Writable)({ write: (_, __, done) => done() });
+  withProperty(process, "stderr", sink, () => {
+    COMMON_MODULES.forEach((id) => internals.require(id));
+    new console.Console(sink).log("%s", "text", 1, [{}]);
+  });
+}
+
+/**
+ * Whether the generator state `after` lies one seed further than `before`.
+ * @param {Buffer} before
+ * @param {Buffer} after
+ */
+function isOneSeedLater(before, after) {
+  let [low, high] = [before.readBigUInt64LE(0), before.readBigUInt64LE(8)];
+  for (let step = 0; step < STEPS_PER_SEED; step++) {
+    const mixed = BigInt.asUintN(64, low ^ (low << 23n));
+    [low, high] = [high, mixed ^ (mixed >> 17n) ^ high ^ (high >> 26n)];
+  }
+  return low === after.readBigUInt64LE(0) && high === after.readBigUInt64LE(8);
+}
+
+/**
+ * The offsets at which a generator has drawn one seed between two copies of memory.
+ * @param {Buffer} before
+ * @param {Buffer} after
+ */
+function findAdvancedStates(before, after) {
+  /** @type {number[]} */
+  const offsets = [];
+  /** @type {(start: number, end: number) => boolean} */
+  const differs = (start, end) => before.compare(after, start, end, start, end) !== 0;
+  /** @type {(start: number, end: number) => void} */
+  const search = (start, end) => {
+    if (!differs(start, end)) return;
+    if (end - start > 8) {
+      const middle = start + Math.floor((end - start) / 16) * 8;
+      search(start, middle);
+      search(middle, end);
+    } else if (
+      differs(end, end + 8) &&
+      isOneSeedLater(before.subarray(start), after.subarray(start))
+    ) {
+      offsets.push(start);
+    }
+  };
+  search(0, before.length - 8);
+  return offsets;
+}
+
+/**
+ * V8 seeds each context's `Math.random`, at its first use, from a generator that belongs to the
+ * isolate. Nothing reseeds that one: `--random-seed` has 32 bits, and gives all contexts the same
+ * sequence. So this finds it, as the only bytes of the C heap that seeding a context advances.
+ * @param {number} memory This process's memory, open.
+ * @returns {number} The address of its state.
+ */
+function findIsolateGenerator(memory) {
+  const seedContext = require("node:vm").runInNewContext("Math.random");
+  const heap = [...fs.readFileSync("/proc/self/maps", "latin1").matchAll(/^(\w+)-(\w+) .*\[heap]$/gm)];
+  const start = Number(`0x${heap.at(0)?.[1]}`);
+  const size = Number(`0x${heap.at(-1)?.[2]}`) - start;
+  // A resizable buffer lies outside that heap, and can be freed at once.
+  const copies = new ArrayBuffer(2 * size, { maxByteLength: 2 * size });
+  const [before, after] = [Buffer.from(copies, 0, size), Buffer.from(copies, size, size)];
+  fs.readSync(memory, before, 0, size, start);
+  seedContext();
+  fs.readSync(memory, after, 0, size, start);
+  const [offset, ...others] = findAdvancedStates(before, after);
+  copies.resize(0);
+  if (offset === undefined || others.length > 0) throw new Error("V8's generator was not found");
+  return start + offset;
+}
+
+/** @returns {() => void} Gives `Math.random` a fresh seed, in this context and all later ones. */
+function prepareReseeding() {
+  const memory = fs.openSync("/proc/self/mem", "r+");
+  const kernel = fs.openSync("/dev/urandom", "r");
+  const address = findIsolateGenerator(memory);
+  const [written, drawn] = [Buffer.alloc(STATE_BYTES), Buffer.alloc(STATE_BYTES)];
+  return () => {
+    fs.readSync(kernel, written, 0, STATE_BYTES, null);
+    fs.writeSync(memory, written, 0, STATE_BYTES, address);
+    Math.random();
+    fs.readSync(memory, drawn, 0, STATE_BYTES, address);
+    // A Node that used it while starting has seeded this context already.
+    if (drawn.equals(written)) Math.random = require("node:vm").runInNewContext("Math.random");
+    fs.closeSync(memory);
+    fs.closeSync(kernel);
+  };
+}
+
+/**
+ * @param {Internals} internals
+ * @returns {() => void} Takes the time since this call out of the process's age.
+ */
+function prepareClocks(internals) {
+  const { milestones, constants } = internals.binding("performance");
+  const timing = internals.require("internal/perf/utils");
+  const { now } = timing;
+  const startUp = now();
+  let waited = 0;
+  timing.now = () => now() - waited;
+  process.uptime = function uptime() {
+    return timing.now() / 1e3;
+  };
+  return () => {
+    waited = now() - startUp;
+    for (let index = 0; index < milestones.length; index++) {
+      if (milestones[index] > 0) milestones[index] += waited * 1e6;
+    }
+    const origin = constants.NODE_PERFORMANCE_MILESTONE_TIME_ORIGIN_TIMESTAMP;
+    milestones[origin] = (Date.now() - startUp) * 1e3;
+  };
+}
+
+/**
+ * @param {Internals} internals
+ * @returns {(code: string) => () => void} Yields Node's own main script for `-e`, given the code.
+ */
+function prepareEval(internals) {
+  const main = internals.binding("builtins").compileFunction("internal/main/eval_string");
+  const { getOptionValue } = internals.require("internal/options");
+  return (code) => {
+    /** @type {Record<string, object>} */
+    const replaced = {
+      "internal/options": {
+        getOptionValue: (/** @type {string} */ name) =>
+          name === "--eval" ? code : getOptionValue(name),
+      },
+      "internal/process/pre_execution": {
+        prepareMainThreadExecution() {},
+        markBootstrapComplete() {},
+      },
+    };
+    const load = (/** @type {string} */ id) => replaced[id] ?? internals.require(id);
+    process.execArgv.push("-e", code);
+    Object.defineProperty(process, "_eval", { value: code, enumerable: true, configurable: true });
+    return main.bind(undefined, process, load, internals.binding, internals.primordials);
+  };
+}
+
+/**
+ * Tells guest-init that all is ready, and waits for the job that comes after the snapshot.
+ * @param {number} channel
+ */
+function awaitJob(channel) {
+  fs.writeSync(channel, "\n");
+  const [kind, source = "", count, ...rest] = fs.readFileSync(channel, "utf8").split("\0");
+  fs.closeSync(channel);
+  const args = rest.splice(0, Number(count));
+  for (let index = 0; index + 1 < rest.length; index += 2) {
+    process.env[String(rest[index])] = rest[index + 1];
+  }
+  return { kind, source, args };
+}
+
+/** @param {number} channel */
+function warmUp(channel) {
+  delete process.env.SPACELET_CHANNEL;
+  delete process.env.NODE_OPTIONS;
+  process.chdir(String(process.env.HOME));
+  const internals = findInternals();
+  const restartClocks = prepareClocks(internals);
+  const evaluator = prepareEval(internals);
+  loadCommonModules(internals);
+  const reseed = prepareReseeding();
+
+  const { runMain } = Module;
+  Object.defineProperty(Module, "runMain", {
+    get() {
+      Object.defineProperty(Module, "runMain", { value: runMain, writable: true });
+      const { kind, source, args } = awaitJob(channel);
+      reseed();
+      restartClocks();
+      const file = kind === "file" ? [path.resolve(source)] : [];
+      process.argv = [process.execPath, ...file, ...args];
+      /^/.exec(""); // Clears `RegExp.$1` and its kin.
+      return kind === "file" ? runMain.bind(Module, file[0]) : evaluator(source);
+    },
+  });
+}
+
+/** Workers inherit the preload, and the wall time at which the process started. */
+function correctWorkerClock() {
+  const value = Date.now() - performance.now();
+  Object.defineProperty(performance, "timeOrigin", { value, configurable: true });
+}
+
+delete require.cache[__filename];
+if (require("node:worker_threads").isMainThread) {
+  try {
+    warmUp(Number(process.env.SPACELET_CHANNEL));
+  } catch (error) {
+    fs.writeSync(2, String(error));
+    process.exit(1);
+  }
+} else {
+  correctWorkerClock();
+}

@@ -1,0 +1,166 @@
+"""The warm Python runner: waits for a job, then becomes `python3 FILE` or `python3 -c CODE`.
+
+guest-init starts `python3 -m program` with this file as `sitecustomize`. For `-m`, the interpreter
+fetches `runpy._run_module_as_main` and calls it. Here the fetch waits for the job, and the call
+reaches the user's code through built-in callables alone. So no frame of ours is ever on the stack,
+and the interpreter itself prints tracebacks, joins threads and chooses the exit status.
+
+Only modules that every start of Python loads may stay in `sys.modules`. Others would hide the
+user's modules of the same name.
+"""
+
+import io
+import os
+import site
+import stat
+import sys
+
+_LOADED_AT_START = set(sys.modules)
+
+import linecache
+from _collections import defaultdict  # type: ignore[import-not-found]
+from _frozen_importlib_external import SourceFileLoader
+from _functools import partial  # type: ignore[attr-defined]
+
+for _name in set(sys.modules) - _LOADED_AT_START:
+    del sys.modules[_name]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+
+FOLDER = os.environ.pop("PYTHONPATH")
+CHANNEL = int(os.environ.pop("SPACELET_CHANNEL"))
+
+
+class NeedsColdStart(Exception):
+    """Only an interpreter that starts afresh would do the right thing."""
+
+
+class Call(partial):  # type: ignore[misc]
+    """The interpreter drops this when the program ends, before it prints a traceback."""
+
+    def __del__(self) -> None:
+        for name in ("stderr", "stdout"):
+            try:
+                getattr(sys, name).flush()
+            except Exception:  # noqa: BLE001, S110 - the last flush, at exit, reports it
+                pass
+
+
+def frameless(code: "CodeType") -> object:
+    """A callable that ignores its arguments and runs `code` as `__main__`."""
+    run = partial(exec, code, vars(sys.modules["__main__"]))
+    # `format` allows spare arguments, and looking up the missing key calls `run`.
+    return Call("{0[0]}".format, defaultdict(run))
+
+
+def user_packages_stamp() -> "int | None":
+    """Changes when the user's site-packages folder, which start-up reads, does."""
+    try:
+        return os.stat(site.getusersitepackages()).st_mtime_ns
+    except OSError:
+        return None
+
+
+def read_all(descriptor: int) -> bytes:
+    """Reads to the end, and closes the descriptor."""
+    with io.FileIO(descriptor) as file:
+        return file.readall()
+
+
+def reseed() -> None:
+    """Covers the generators that an image's own start-up hooks may have imported."""
+    for name in ("random", "numpy.random"):
+        if name in sys.modules:
+            sys.modules[name].seed()
+    if "tempfile" in sys.modules:
+        vars(sys.modules["tempfile"])["_name_sequence"] = None
+
+
+def compile_program(source: "str | bytes", name: str) -> "CodeType":
+    """Holds warnings back until it has succeeded, since a cold start would repeat them."""
+    stderr = sys.stderr
+    sys.stderr = warnings = io.StringIO()
+    try:
+        code = compile(source, name, "exec", dont_inherit=True)
+    finally:
+        sys.stderr = stderr
+    if warnings.tell():
+        stderr.write(warnings.getvalue())
+    return code
+
+
+def prepare_file(path: str) -> "CodeType":
+    """Does what `python3 FILE` does ahead of running a plain source file."""
+    full_path = os.path.join(os.getcwd(), path)
+    if path.endswith(".pyc") or not stat.S_ISREG(os.stat(path).st_mode):
+        raise NeedsColdStart
+    source = read_all(os.open(path, os.O_RDONLY))
+    # The interpreter reads files more strictly than `compile` reads bytes, and knows lone CRs.
+    source.decode()
+    code = compile_program(source.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), full_path)
+    sys.path[0] = os.path.dirname(os.path.realpath(full_path))
+    vars(sys.modules["__main__"]).update(
+        __loader__=SourceFileLoader("__main__", full_path),
+        __file__=full_path,
+        __cached__=None,
+    )
+    return code
+
+
+def prepare_code(source: str) -> "CodeType":
+    """Does what `python3 -c CODE` does ahead of running it."""
+    source += "\n"
+    code = compile_program(source, "<string>")
+    sys.path[0] = ""
+    # From 3.13 on, tracebacks quote the code. Early releases file it by name.
+    register = getattr(linecache, "_register_code", None)
+    if register:
+        sys.modules["linecache"] = linecache
+        key = code if hasattr(linecache, "_interactive_cache") else "<string>"
+        register(key, source, "<string>")
+    return code
+
+
+def await_program() -> "CodeType":
+    """Tells guest-init that all is ready, and sets up the job that comes after the snapshot."""
+    stamp = user_packages_stamp()
+    # The compiler's first use builds its tables.
+    compile_program("print(1 + 1)", "<string>")
+    os.write(CHANNEL, b"\n")
+
+    kind, source, count, *rest = read_all(CHANNEL).decode().split("\0")[:-1]
+    arguments, variables = rest[: int(count)], rest[int(count) :]
+    for index in range(0, len(variables), 2):
+        os.environ[variables[index]] = variables[index + 1]
+    reseed()
+
+    start = [source] if kind == "file" else ["-c", source]
+    sys.argv[:] = [start[0], *arguments]
+    sys.orig_argv = [sys.executable, *start, *arguments]
+    try:
+        if user_packages_stamp() != stamp:
+            raise NeedsColdStart
+        return prepare_file(source) if kind == "file" else prepare_code(source)
+    except Exception:  # noqa: BLE001 - the interpreter's own report is the right one
+        os.execv(sys.executable, sys.orig_argv)
+
+
+class Runpy:
+    """Stands in for the module `runpy`, once."""
+
+    @property
+    def _run_module_as_main(self) -> object:
+        del sys.modules["runpy"]
+        return frameless(await_program())
+
+
+sys.path.remove(FOLDER)
+sys.path_importer_cache.pop(FOLDER, None)
+del sys.modules["sitecustomize"]
+try:
+    # The image's own. If there is none, `site` expects the error.
+    __import__("sitecustomize")
+finally:
+    sys.modules["runpy"] = Runpy()  # type: ignore[assignment]

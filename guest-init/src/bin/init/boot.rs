@@ -1,0 +1,126 @@
+//! From the initramfs to a system in which programs can run.
+
+use std::ffi::CStr;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chroot, symlink};
+
+use rustix::fs::Mode;
+use rustix::mount::{MountFlags, mount, mount_move};
+use rustix::process::{Resource, Rlimit, chdir, setrlimit, umask};
+
+use crate::cgroup::Cgroups;
+use crate::error::{Context, Result};
+use crate::network;
+use crate::serve::Guest;
+use crate::user::User;
+
+/// Source, target, type, flags and options.
+struct Mount(
+    &'static str,
+    &'static str,
+    &'static str,
+    MountFlags,
+    &'static CStr,
+);
+
+const DEVICES: MountFlags = MountFlags::NOSUID;
+const DATA: MountFlags = DEVICES.union(MountFlags::NODEV);
+const KERNEL: MountFlags = DATA.union(MountFlags::NOEXEC);
+
+const DEV: Mount = Mount("devtmpfs", "/dev", "devtmpfs", DEVICES, c"mode=755");
+
+#[rustfmt::skip]
+const DISKS: [Mount; 3] = [
+    DEV,
+    Mount("/dev/vda", "/image", "squashfs", MountFlags::RDONLY, c""),
+    // The disk is private and dies with the sandbox, so barriers would protect nothing.
+    Mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"nobarrier,noinit_itable"),
+];
+
+const ROOT: Mount = Mount(
+    "overlay",
+    "/merged",
+    "overlay",
+    MountFlags::NOATIME,
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on",
+);
+
+#[rustfmt::skip]
+const SYSTEM: [Mount; 7] = [
+    DEV,
+    Mount("proc", "/proc", "proc", KERNEL, c""),
+    Mount("sysfs", "/sys", "sysfs", KERNEL, c""),
+    Mount("cgroup2", "/sys/fs/cgroup", "cgroup2", KERNEL, c""),
+    Mount("devpts", "/dev/pts", "devpts", DEVICES, c"gid=5,mode=620,ptmxmode=666"),
+    Mount("tmpfs", "/dev/shm", "tmpfs", DATA, c"mode=1777"),
+    Mount("tmpfs", "/run", "tmpfs", DATA, c"mode=755"),
+];
+
+const MESSAGE_QUEUES: Mount = Mount("mqueue", "/dev/mqueue", "mqueue", KERNEL, c"");
+
+const LINKS: [(&str, &str); 4] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+];
+
+impl Mount {
+    fn apply(&self) -> Result<()> {
+        let &Self(source, target, kind, flags, options) = self;
+        make_folder(target)?;
+        mount(source, target, kind, flags, options)
+            .context(format_args!("mount {source} on {target}"))
+    }
+}
+
+pub fn boot() -> Result<Guest> {
+    umask(Mode::from_raw_mode(0o022));
+    switch_root()?;
+    furnish()?;
+    set_limits()?;
+    network::set_up()?;
+    Guest::new(User::set_up()?, Cgroups::set_up()?)
+}
+
+pub fn make_folder(path: &str) -> Result<()> {
+    fs::create_dir_all(path).context(format_args!("make {path}"))
+}
+
+/// Moves the merged disks over the initramfs. A mere `chroot` would forbid user namespaces.
+fn switch_root() -> Result<()> {
+    DISKS.iter().try_for_each(Mount::apply)?;
+    make_folder("/disk/upper")?;
+    make_folder("/disk/work")?;
+    ROOT.apply()?;
+    fs::remove_file("/init").context("empty the initramfs")?;
+    chdir(ROOT.1).context("enter the new root")?;
+    mount_move(".", "/").context("move the new root")?;
+    chroot(".").context("switch to the new root")
+}
+
+fn furnish() -> Result<()> {
+    SYSTEM.iter().try_for_each(Mount::apply)?;
+    // Few programs miss these, so a caller's own kernel may lack them.
+    if let Err(error) = MESSAGE_QUEUES.apply() {
+        crate::log(error);
+    }
+    for (link, target) in LINKS {
+        symlink(target, link).context(format_args!("make {link}"))?;
+    }
+    for folder in ["/tmp", "/run/lock"] {
+        make_folder(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o1777))
+            .context(format_args!("open {folder} to all"))?;
+    }
+    make_folder("/etc")
+}
+
+/// Every program inherits these.
+fn set_limits() -> Result<()> {
+    let open_files = Rlimit {
+        current: Some(16_384),
+        maximum: Some(524_288),
+    };
+    setrlimit(Resource::Nofile, open_files).context("raise the limit on open files")
+}

@@ -1,0 +1,141 @@
+//! A cgroup for each run, inside one that keeps all runs from starving guest-init.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+
+use crate::boot::make_folder;
+use crate::error::{Context, Result};
+use crate::process::wait_for;
+
+const ROOT: &str = "/sys/fs/cgroup";
+const RUNS: &str = "/sys/fs/cgroup/runs";
+const MIB: u64 = 1 << 20;
+/// Kept back for guest-init, vsock's buffers and the kernel, with a share of all memory on top.
+const RESERVED_MEMORY: u64 = 12 * MIB;
+/// Half of what the kernel itself allows for this much memory.
+const TASKS_PER_MIB: u64 = 4;
+const MOST_TASKS: u64 = 16_384;
+/// A process that outlasts this is stuck in the kernel, and will run no more code.
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Cgroups {
+    next: AtomicU64,
+}
+
+impl Cgroups {
+    pub fn set_up() -> Result<Self> {
+        let meminfo = fs::read_to_string("/proc/meminfo").context("read /proc/meminfo")?;
+        let free = counter(&meminfo, "MemFree:").unwrap_or(0) * 1024;
+        let memory = free
+            .saturating_sub(RESERVED_MEMORY + free / 64)
+            .max(free / 2);
+        let tasks = (memory / MIB * TASKS_PER_MIB).min(MOST_TASKS);
+
+        set(ROOT, "cgroup.subtree_control", "+memory +pids")?;
+        // All runs together then weigh as much as one of guest-init's threads.
+        if let Err(error) = set(ROOT, "cgroup.subtree_control", "+cpu") {
+            crate::log(error);
+        }
+        make_folder(RUNS)?;
+        set(RUNS, "memory.max", &memory.to_string())?;
+        set(RUNS, "pids.max", &tasks.to_string())?;
+        set(RUNS, "cgroup.subtree_control", "+memory")?;
+        Ok(Self {
+            next: AtomicU64::new(1),
+        })
+    }
+
+    pub fn create(&self) -> io::Result<Cgroup> {
+        let path = format!("{RUNS}/{}", self.next.fetch_add(1, Ordering::Relaxed));
+        fs::create_dir(&path)?;
+        Ok(Cgroup {
+            events: File::open(format!("{path}/cgroup.events"))?,
+            memory_events: File::open(format!("{path}/memory.events"))?,
+            kill: open_to_write(&path, "cgroup.kill")?,
+            path,
+        })
+    }
+}
+
+/// Its files are opened ahead, so that ending a run needs neither lookups nor memory.
+pub struct Cgroup {
+    path: String,
+    events: File,
+    memory_events: File,
+    kill: File,
+}
+
+impl Cgroup {
+    /// The file to which a process writes `0` to join.
+    pub fn entrance(&self) -> io::Result<OwnedFd> {
+        Ok(open_to_write(&self.path, "cgroup.procs")?.into())
+    }
+
+    pub fn kill(&self) {
+        let _ = self.kill.write_at(b"1", 0);
+    }
+
+    /// Kills every process and waits until all are gone.
+    pub fn clear(&self) {
+        let populated = || read_counter(&self.events, "populated") > 0;
+        if populated() {
+            self.kill();
+            let deadline = Instant::now() + KILL_PATIENCE;
+            while populated() && wait_for(&self.events, PollFlags::PRI, deadline) {}
+        }
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        read_counter(&self.memory_events, "oom_kill") > 0
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+fn open_to_write(folder: &str, name: &str) -> io::Result<File> {
+    OpenOptions::new()
+        .write(true)
+        .open(format!("{folder}/{name}"))
+}
+
+fn set(folder: &str, name: &str, value: &str) -> Result<()> {
+    open_to_write(folder, name)
+        .and_then(|file| file.write_all_at(value.as_bytes(), 0))
+        .context(format_args!("write {value} to {folder}/{name}"))
+}
+
+fn read_counter(file: &File, name: &str) -> u64 {
+    let mut text = [0; 256];
+    let length = file.read_at(&mut text, 0).unwrap_or(0);
+    counter(str::from_utf8(&text[..length]).unwrap_or(""), name).unwrap_or(0)
+}
+
+/// The number that follows the word `name`.
+fn counter(text: &str, name: &str) -> Option<u64> {
+    let mut words = text.split_ascii_whitespace();
+    words.find(|&word| word == name)?;
+    words.next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::counter;
+
+    #[test]
+    fn counters_match_whole_names() {
+        let events = "max 9\noom 2\noom_kill 1\noom_group_kill 0\n";
+        assert_eq!(counter(events, "oom"), Some(2));
+        assert_eq!(counter(events, "oom_kill"), Some(1));
+        assert_eq!(counter(events, "kill"), None);
+    }
+}

@@ -1,0 +1,91 @@
+//! Hands each request to the module that carries it out.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use spacelet_guest_init::{Reply, Request, Run};
+
+use crate::cgroup::Cgroups;
+use crate::changes::Marks;
+use crate::connection::Connection;
+use crate::error::Result;
+use crate::process::{Launcher, Process};
+use crate::program::Program;
+use crate::resume::Resumer;
+use crate::user::User;
+use crate::warm::Runners;
+use crate::{files, run};
+
+/// What all connections share.
+pub struct Guest {
+    launcher: Launcher,
+    resumer: Resumer,
+    runners: Mutex<Runners>,
+}
+
+impl Guest {
+    pub fn new(user: User, cgroups: Cgroups) -> Result<Self> {
+        Ok(Self {
+            launcher: Launcher { user, cgroups },
+            resumer: Resumer::new()?,
+            runners: Mutex::default(),
+        })
+    }
+
+    /// Serves one connection until it fails or closes.
+    pub fn serve(&self, connection: &mut Connection) -> io::Result<Infallible> {
+        let user = self.launcher.user;
+        let mut marks = Marks::default();
+        loop {
+            let outcome = match connection.receive()? {
+                Request::Warm => self.runners().warm(&self.launcher),
+                Request::Resume {
+                    entropy,
+                    unix_nanos,
+                } => self.resume(entropy, unix_nanos),
+                Request::Run(request) => match self.start(&request) {
+                    Ok(process) => {
+                        run::attend(connection, process, request.has_input)?;
+                        continue;
+                    }
+                    Err(error) => Err(error),
+                },
+                Request::WriteFile {
+                    path,
+                    mode,
+                    modified,
+                } => user.act(|| files::receive(connection, &path, mode, modified))?,
+                Request::MakeFolder(path) => user.act(|| files::make_folder(&path)),
+                Request::MarkFiles => Marks::of_home().map(|new| marks = new),
+                Request::SendChanges => marks.send_changes(connection),
+                // Left over from an operation that has ended.
+                Request::Input(_)
+                | Request::InputEnd
+                | Request::Signal(_)
+                | Request::Kill
+                | Request::Data(_)
+                | Request::DataEnd
+                | Request::DataAbort => continue,
+            };
+            connection.send(&outcome.map_or_else(Reply::from, |()| Reply::Done))?;
+        }
+    }
+
+    fn resume(&self, entropy: [u8; 32], unix_nanos: u64) -> Result<()> {
+        let now = std::time::Duration::from_nanos(unix_nanos);
+        self.resumer.resume(entropy, now)?;
+        self.runners().resumed(now);
+        Ok(())
+    }
+
+    fn start(&self, request: &Run) -> Result<Process> {
+        let program = Program::new(request)?;
+        let warm = self.runners().start(&program);
+        warm.map_or_else(|| self.launcher.spawn(program.cold_command()?, None), Ok)
+    }
+
+    fn runners(&self) -> MutexGuard<'_, Runners> {
+        self.runners.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

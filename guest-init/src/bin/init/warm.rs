@@ -1,0 +1,185 @@
+//! Interpreters that are started ahead of the snapshot, and wait for one program each.
+//!
+//! A runner inherits a socket, whose number is in `SPACELET_CHANNEL`. It writes one byte when it
+//! is ready, reads a [job](Program::job) up to the end of the stream, and becomes that program.
+
+use std::fs;
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use spacelet_guest_init::Language;
+
+use crate::boot::make_folder;
+use crate::error::{Context, Error, Result};
+use crate::process::{Launcher, Process, wait_for};
+use crate::program::{Program, interpreter};
+use crate::resume::set_clock;
+
+const FOLDER: &str = "/run/spacelet";
+const PYTHON_RUNNER: &str = include_str!("../../../runners/python.py");
+const NODE_RUNNER: &str = include_str!("../../../runners/node.js");
+
+/// The wall clock while runners start, in 2001. OpenSSL's generators reseed from the kernel once
+/// an hour has passed, so the step to the present makes each clone's do so before its first use.
+const WARM_TIME: Duration = Duration::from_secs(1_000_000_000);
+const EARLIEST_SAFE_TIME: Duration = WARM_TIME.saturating_add(Duration::from_secs(86_400));
+/// Ample even on a software CPU.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Commands that are run only to leave their files in the page cache.
+const PRIMERS: [(Language, &[&str]); 2] = [
+    (Language::Bash, &["-c", "ls / | cat"]),
+    (
+        Language::Python,
+        &[
+            "-IBc",
+            "import collections, csv, datetime, json, math, pathlib, random, re, subprocess, \
+             traceback, typing",
+        ],
+    ),
+];
+
+#[derive(Default)]
+pub struct Runners {
+    waiting: Vec<Runner>,
+    stage: Stage,
+}
+
+#[derive(Default, PartialEq)]
+enum Stage {
+    /// The runners would repeat other clones' random values.
+    #[default]
+    Unseeded,
+    Fresh,
+    /// A program has run, and may have changed any file that the runners read as they started.
+    Stale,
+}
+
+impl Runners {
+    pub fn warm(&mut self, launcher: &Launcher) -> Result<()> {
+        *self = Self::default();
+        set_clock(WARM_TIME)?;
+        make_folder(FOLDER)?;
+        for (language, arguments) in PRIMERS {
+            prime(launcher, language, arguments);
+        }
+        for (language, command) in [(Language::Python, python()), (Language::JavaScript, node())] {
+            match command.and_then(|command| Runner::start(launcher, language, command)) {
+                Ok(runner) => self.waiting.push(runner),
+                Err(error) => crate::log(format_args!("{language:?} will start cold: {error}")),
+            }
+        }
+        rustix::fs::sync();
+        self.waiting.iter().for_each(Runner::settle);
+        Ok(())
+    }
+
+    /// Notes that the kernel is reseeded, and that the clock is set to `now`.
+    pub fn resumed(&mut self, now: Duration) {
+        if self.stage == Stage::Unseeded && now >= EARLIEST_SAFE_TIME {
+            self.stage = Stage::Fresh;
+        }
+    }
+
+    /// Gives `program` to its runner, if that can do what a cold interpreter would.
+    pub fn start(&mut self, program: &Program) -> Option<Process> {
+        // The first program doesn't wait for the other runners to die; the second does.
+        if std::mem::replace(&mut self.stage, Stage::Stale) != Stage::Fresh {
+            self.waiting.clear();
+        }
+        let index = (self.waiting.iter()).position(|it| it.language == program.language())?;
+        let job = program.job()?;
+        let mut runner = self.waiting.swap_remove(index);
+        runner.channel.write_all(&job).ok()?;
+        Some(runner.process)
+    }
+}
+
+struct Runner {
+    language: Language,
+    process: Process,
+    channel: UnixStream,
+}
+
+impl Runner {
+    fn start(launcher: &Launcher, language: Language, mut command: Command) -> Result<Self> {
+        let (mut channel, theirs) = UnixStream::pair().context("make a runner's channel")?;
+        command.env("SPACELET_CHANNEL", theirs.as_raw_fd().to_string());
+        let process = launcher.spawn(command, Some(theirs.into()))?;
+        let answered = wait_for(&channel, PollFlags::IN, Instant::now() + PATIENCE);
+        if !answered || channel.read_exact(&mut [0]).is_err() {
+            return Err(Error::new(
+                "warm it",
+                io::Error::other(last_words(&process)),
+            ));
+        }
+        Ok(Self {
+            language,
+            process,
+            channel,
+        })
+    }
+
+    /// Waits until all its threads sleep, so that no clone repeats the rest of its start-up.
+    fn settle(&self) {
+        let threads = format!("/proc/{}/task", self.process.tree.pid().as_raw_pid());
+        let is_busy = |thread: fs::DirEntry| {
+            let status = fs::read_to_string(thread.path().join("status")).unwrap_or_default();
+            status.contains("State:\tR") || status.contains("State:\tD")
+        };
+        for _ in 0..1000 {
+            if !fs::read_dir(&threads).is_ok_and(|all| all.flatten().any(is_busy)) {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+fn python() -> Result<Command> {
+    let mut command = interpreter(Language::Python)?;
+    install("sitecustomize.py", PYTHON_RUNNER)?;
+    command.env("PYTHONPATH", FOLDER).args(["-m", "program"]);
+    Ok(command)
+}
+
+fn node() -> Result<Command> {
+    let mut command = interpreter(Language::JavaScript)?;
+    let runner = install("runner.cjs", NODE_RUNNER)?;
+    // In the user's home, Node would remember that there was no package.json.
+    command.current_dir(FOLDER).arg("program");
+    command.env("NODE_OPTIONS", format!("--require={runner}"));
+    Ok(command)
+}
+
+fn install(name: &str, source: &str) -> Result<String> {
+    let path = format!("{FOLDER}/{name}");
+    fs::write(&path, source).context(format_args!("write {path}"))?;
+    Ok(path)
+}
+
+fn prime(launcher: &Launcher, language: Language, arguments: &[&str]) {
+    let Ok(mut command) = interpreter(language) else {
+        return;
+    };
+    command.args(arguments);
+    if let Ok(process) = launcher.spawn(command, None) {
+        wait_for(&process.ended, PollFlags::IN, Instant::now() + PATIENCE);
+    }
+}
+
+/// What a runner that failed wrote to standard error, on one line.
+fn last_words(process: &Process) -> String {
+    let mut text = [0; 1024];
+    let length = (process.outputs[1].as_ref())
+        .and_then(|stderr| rustix::io::read(stderr, &mut text).ok())
+        .unwrap_or(0);
+    match String::from_utf8_lossy(&text[..length]).trim() {
+        "" => "it never became ready".into(),
+        words => words.replace('\n', " "),
+    }
+}
