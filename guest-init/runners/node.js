@@ -3,6 +3,7 @@
 // guest-init starts `node program` with this file preloaded. Node then fetches `Module.runMain` and
 // calls it. Here the fetch waits for the job, and yields one of Node's own functions, so no frame
 // of ours is ever on the stack. Whatever throws before that wait makes guest-init use a cold Node.
+/// <reference lib="es2024.arraybuffer" />
 "use strict";
 
 const fs = require("node:fs");
@@ -18,12 +19,7 @@ const path = require("node:path");
  */
 
 /** Loaded ahead. None of them reads the user's files or draws a random value as it loads. */
-const COMMON_MODULES = [
-  ...["child_process", "crypto", "fs/promises", "net", "os", "readline", "stream", "util"],
-  ...["loader", "module_job", "module_map", "load", "translators"].map(
-    (name) => `internal/modules/esm/${name}`,
-  ),
-];
+const COMMON_MODULES = ["child_process", "crypto", "fs/promises", "net", "os", "readline", "util"];
 
 /** The size of the state of V8's generator, xorshift128+. */
 const STATE_BYTES = 16;
@@ -43,23 +39,20 @@ function findInternals() {
     session.post(method, parameters, (_, result) => (answer = result));
     return answer;
   };
-  /** @type {(remote: any, name: string) => any} */
-  const member = (remote, name) => {
-    const { objectId } = remote;
-    const { result, internalProperties = [] } = ask("Runtime.getProperties", { objectId });
-    return [...result, ...internalProperties].find((it) => it.name === name).value;
-  };
   session.connect();
   // `process.binding` closes over the variables of Node's first bootstrap script.
-  const binding = ask("Runtime.evaluate", { expression: "process.binding" }).result;
-  const scope = member(member(binding, "[[Scopes]]"), "0");
+  const { objectId } = ask("Runtime.evaluate", { expression: "process.binding" }).result;
+  /** @type {{ name: string, value: { objectId: string } }[]} */
+  const slots = ask("Runtime.getProperties", { objectId }).internalProperties;
   ask("Runtime.callFunctionOn", {
-    objectId: scope.objectId,
-    functionDeclaration: "function () { globalThis.bootstrapScope = this.object; }",
+    objectId: slots.find((slot) => slot.name === "[[Scopes]]")?.value.objectId,
+    functionDeclaration: "function () { globalThis.scopes = Array.from(this, (it) => it.object); }",
   });
   session.disconnect();
-  const found = Reflect.get(globalThis, "bootstrapScope");
-  Reflect.deleteProperty(globalThis, "bootstrapScope");
+  /** @type {any[]} */
+  const scopes = Reflect.get(globalThis, "scopes");
+  Reflect.deleteProperty(globalThis, "scopes");
+  const found = scopes.find((scope) => "requireBuiltin" in scope);
   const { requireBuiltin, internalBinding, primordials } = found;
   return { require: requireBuiltin, binding: internalBinding, primordials };
 }
@@ -86,6 +79,7 @@ function loadCommonModules(internals) {
   const sink = new (require("node:stream").Writable)({ write: (_, __, done) => done() });
   withProperty(process, "stderr", sink, () => {
     COMMON_MODULES.forEach((id) => internals.require(id));
+    internals.require("internal/modules/esm/loader").getOrInitializeCascadedLoader();
     new console.Console(sink).log("%s", "text", 1, [{}]);
   });
 }
@@ -267,8 +261,8 @@ function warmUp(channel) {
 
 /** Workers inherit the preload, and the wall time at which the process started. */
 function correctWorkerClock() {
-  const value = Date.now() - performance.now();
-  Object.defineProperty(performance, "timeOrigin", { value, configurable: true });
+  const age = performance.now();
+  Object.defineProperty(performance, "timeOrigin", { value: Date.now() - age, configurable: true });
 }
 
 delete require.cache[__filename];

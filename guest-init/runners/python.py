@@ -9,6 +9,8 @@ Only modules that every start of Python loads may stay in `sys.modules`. Others 
 user's modules of the same name.
 """
 
+# ruff: noqa: E402, SIM105 - when a module is imported matters here, and so does which
+
 import io
 import os
 import site
@@ -20,7 +22,7 @@ _LOADED_AT_START = set(sys.modules)
 import linecache
 from _collections import defaultdict  # type: ignore[import-not-found]
 from _frozen_importlib_external import SourceFileLoader
-from _functools import partial  # type: ignore[attr-defined]
+from _functools import partial  # type: ignore[import-not-found]
 
 for _name in set(sys.modules) - _LOADED_AT_START:
     del sys.modules[_name]
@@ -37,22 +39,23 @@ class NeedsColdStart(Exception):
     """Only an interpreter that starts afresh would do the right thing."""
 
 
-class Call(partial):  # type: ignore[misc]
-    """The interpreter drops this when the program ends, before it prints a traceback."""
+class FlushingCall(partial):  # type: ignore[misc]
+    """Flushes as `python3 FILE` does: when the program ends, before a traceback is printed."""
 
     def __del__(self) -> None:
         for name in ("stderr", "stdout"):
             try:
                 getattr(sys, name).flush()
-            except Exception:  # noqa: BLE001, S110 - the last flush, at exit, reports it
+            except Exception:  # The last flush, at exit, reports it.
                 pass
 
 
 def frameless(code: "CodeType") -> object:
     """A callable that ignores its arguments and runs `code` as `__main__`."""
     run = partial(exec, code, vars(sys.modules["__main__"]))
+    call: type = partial if sys.argv[0] == "-c" else FlushingCall
     # `format` allows spare arguments, and looking up the missing key calls `run`.
-    return Call("{0[0]}".format, defaultdict(run))
+    return call("{0[0]}".format, defaultdict(run))
 
 
 def user_packages_stamp() -> "int | None":
@@ -143,7 +146,7 @@ def await_program() -> "CodeType":
         if user_packages_stamp() != stamp:
             raise NeedsColdStart
         return prepare_file(source) if kind == "file" else prepare_code(source)
-    except Exception:  # noqa: BLE001 - the interpreter's own report is the right one
+    except Exception:  # The interpreter's own report is the right one.
         os.execv(sys.executable, sys.orig_argv)
 
 
