@@ -1,0 +1,45 @@
+//! Why the emulated host couldn't run a command.
+
+use std::fmt::Display;
+use std::io;
+use std::time::Duration;
+
+use super::BuildError;
+
+/// A failure of the emulated host itself, as opposed to the command's.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the emulated host needs {program}; on Debian, run: sudo apt-get install {package}")]
+    MissingProgram {
+        program: &'static str,
+        package: &'static str,
+    },
+    #[error(transparent)]
+    Build(#[from] BuildError),
+    #[error(
+        "the emulated host can share {limit} folders, not {count}; name a folder that holds several of them"
+    )]
+    TooManyFolders { count: usize, limit: usize },
+    #[error("cannot {action}: {source}")]
+    Io { action: String, source: io::Error },
+    #[error("the emulated host did not start within {} s", .0.as_secs())]
+    NoAnswer(Duration),
+    #[error("the emulated host stopped: {0}")]
+    Died(String),
+    #[error("this command only works as the emulated host's first process")]
+    NotInside,
+}
+
+pub trait Context<T> {
+    /// `action` completes "cannot ...".
+    fn context(self, action: impl Display) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: impl Display) -> Result<T, Error> {
+        self.map_err(|error| Error::Io {
+            action: action.to_string(),
+            source: error.into(),
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! A machine with a real `/dev/kvm` on QEMU's software CPU, for hosts that have none.
+//!
+//! [`run`] boots it with our own binary as its first process, the agent, and talks to that over one
+//! serial port. `docs/emulated-host.md` describes what a command finds inside.
+
+mod agent;
+mod error;
+mod initramfs;
+mod link;
+mod qemu;
+mod scratch;
+mod session;
+mod sys;
+mod tsc;
+mod view;
+mod wire;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
+
+use rustix::fs::{Access, access, fstat};
+use rustix::process::{Resource, getrlimit};
+use spacelet_image::cache::{Cache, Error as BuildError, Progress, Recipe, Tool};
+
+pub use agent::agent_main;
+use error::Context;
+pub use error::Error;
+use qemu::{Machine, Qemu};
+use wire::Start;
+
+/// The hidden subcommand, without arguments, for which `main` must call [`agent_main`].
+pub const AGENT_COMMAND: &str = "emulated-host-agent";
+
+/// Builds `kernel` and `modules/`. The initramfs is packed from those at each start.
+pub const RECIPE: Recipe = Recipe {
+    kind: "emulated-host",
+    title: "the emulated host",
+    files: &[("build.sh", include_str!("build.sh"))],
+    tools: &[
+        Tool::program("modprobe", "kmod"),
+        Tool::program("xz", "xz-utils"),
+        Tool::program("zstd", "zstd"),
+    ],
+};
+
+const QEMU: Program = Program {
+    name: "qemu-system-x86_64",
+    package: "qemu-system-x86",
+};
+const MKE2FS: Program = Program {
+    name: "mke2fs",
+    package: "e2fsprogs",
+};
+const CLOCK_VARIABLE: &str = "SPACELET_CLOCK";
+/// Under `/dev`, because a mount anywhere else would hide some of this machine's files.
+const SCRATCH: &str = "/dev/scratch";
+
+/// One command, and the machine that it runs on.
+pub struct Launch {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    pub view: View,
+    /// Whether the clock advances by 1 ns per instruction.
+    pub counted: bool,
+    pub memory_mib: u64,
+    /// Variables to add.
+    pub env: Vec<(OsString, OsString)>,
+    /// Our state folder, which is writable inside at the same path.
+    pub state: PathBuf,
+}
+
+/// What the machine sees of this one.
+pub enum View {
+    /// Reads all files, writes the current folder, and inherits the whole environment.
+    Machine,
+    /// Sees the system's folders, our binary, these files or folders, and harmless variables.
+    /// A path that doesn't exist is left out, so make an output folder first.
+    Only {
+        read: Vec<PathBuf>,
+        write: Vec<PathBuf>,
+    },
+}
+
+/// Whether this process runs on the emulated host.
+pub fn is_inside() -> bool {
+    is_counted() || env::var_os(CLOCK_VARIABLE).is_some_and(|clock| clock == "emulated")
+}
+
+/// Whether this process runs on the emulated host, with a clock that counts instructions.
+pub fn is_counted() -> bool {
+    env::var_os(CLOCK_VARIABLE).is_some_and(|clock| clock == "counted")
+}
+
+/// The Debian packages to install before the emulated host can be built and run, sorted.
+pub fn missing_packages() -> Vec<&'static str> {
+    let mut packages = RECIPE.missing_packages();
+    let missing = [QEMU, MKE2FS]
+        .into_iter()
+        .filter(|program| program.find().is_err());
+    packages.extend(missing.map(|program| program.package));
+    packages.sort_unstable();
+    packages
+}
+
+/// Runs the command on our standard streams. Returns its status, or 128 plus a signal's number.
+///
+/// Exit afterwards: this takes over `SIGINT`, `SIGTERM`, `SIGHUP` and standard input for good.
+pub fn run(launch: &Launch, cache: &Cache, progress: &dyn Fn(Progress)) -> Result<u8, Error> {
+    let (qemu, mke2fs) = (QEMU.find()?, MKE2FS.find()?);
+    let state = &launch.state;
+    fs::create_dir_all(state).context(format_args!("create {state:?}"))?;
+    let folder = env::current_dir().context("find the current folder")?;
+    let binary = env::current_exe().context("find our own binary")?;
+    let layout = view::layout(launch, &folder, &binary)?;
+    let built = cache.build(&RECIPE, progress)?;
+
+    let reading = tsc::Reading::now();
+    let machine = Machine {
+        kernel: &built.path().join("kernel"),
+        initramfs: initramfs::pack(&built.path().join("modules")).context("pack the initramfs")?,
+        scratch: scratch::create(&mke2fs, state)
+            .context(format_args!("make a scratch disk in {state:?}"))?,
+        shares: &layout.shares,
+        memory_mib: launch.memory_mib,
+        counted: launch.counted,
+        tsc_khz: reading.khz_since(),
+    };
+    let start = describe(launch, folder);
+    let (qemu, port) = Qemu::start(&qemu, machine).context("start QEMU")?;
+    session::run(qemu, port, layout, start)
+}
+
+fn describe(launch: &Launch, folder: PathBuf) -> Start {
+    let open_files = getrlimit(Resource::Nofile);
+    let identity = |file: rustix::fs::Stat| (file.st_dev, file.st_ino);
+    Start {
+        command: launch.command.clone(),
+        env: view::environment(launch),
+        folder: folder.into(),
+        umask: current_umask().unwrap_or(0o022),
+        open_files: (open_files.current, open_files.maximum),
+        joined_output: fstat(io::stdout()).map(identity) == fstat(io::stderr()).map(identity),
+        wall_time: Duration::ZERO,
+    }
+}
+
+/// The system call can't read it without changing it.
+fn current_umask() -> Option<u32> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let octal = status
+        .lines()
+        .find_map(|line| line.strip_prefix("Umask:"))?;
+    u32::from_str_radix(octal.trim(), 8).ok()
+}
+
+/// A program that every start needs.
+struct Program {
+    name: &'static str,
+    package: &'static str,
+}
+
+impl Program {
+    /// Debian leaves `sbin` out of an ordinary user's `PATH`.
+    fn find(&self) -> Result<PathBuf, Error> {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let system = ["/usr/bin", "/usr/sbin", "/sbin"].map(PathBuf::from);
+        let runs = |file: &Path| file.is_file() && access(file, Access::EXEC_OK).is_ok();
+        (env::split_paths(&path).chain(system))
+            .map(|folder| folder.join(self.name))
+            .find(|file| runs(file))
+            .ok_or(Error::MissingProgram {
+                program: self.name,
+                package: self.package,
+            })
+    }
+}

@@ -1,0 +1,213 @@
+//! The QEMU process: its command line, its lifetime, and why it stopped.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::initramfs::Initramfs;
+use super::wire::{Share, share_tag};
+use super::{AGENT_COMMAND, sys};
+
+const KERNEL_OPTIONS: &[&str] = &[
+    "console=ttyS0 loglevel=1 panic=-1 oops=panic reboot=t",
+    // A software CPU stalls whenever the real one is busy, which is no fault of the timers.
+    "tsc=reliable no_timer_check nowatchdog",
+    // The rest only saves time.
+    "mitigations=off init_on_alloc=0 cryptomgr.notests audit=0 lsm=landlock,yama",
+];
+/// Further shares use one interrupt line, since a CPU has only so many vectors.
+const SHARES_WITH_VECTORS: usize = 32;
+const FIRST_SHARE_SLOT: usize = 4;
+const LONGEST_LINE: u64 = 400;
+
+pub struct Machine<'a> {
+    pub kernel: &'a Path,
+    pub initramfs: Initramfs,
+    pub scratch: File,
+    pub shares: &'a [Share],
+    pub memory_mib: u64,
+    pub counted: bool,
+    pub tsc_khz: u64,
+}
+
+/// Killed when dropped, and when the thread that started it ends.
+pub struct Qemu {
+    child: Child,
+    complaint: Option<JoinHandle<Option<String>>>,
+}
+
+impl Qemu {
+    /// Also returns our end of the agent's port.
+    pub fn start(program: &Path, machine: Machine) -> io::Result<(Self, File)> {
+        let (port, far_port) = UnixStream::pair()?;
+        let (console, far_console) = io::pipe()?;
+        let mut command = Command::new(program);
+        machine.add_board(&mut command);
+        machine.add_devices(&mut command, &far_port);
+        command
+            .stdin(Stdio::null())
+            .stdout(far_console.try_clone()?)
+            .stderr(far_console);
+        let files = [
+            far_port.as_fd(),
+            machine.initramfs.file.as_fd(),
+            machine.scratch.as_fd(),
+        ];
+        sys::tie_to_us(&mut command, &files);
+        let qemu = Self {
+            child: command.env_clear().spawn()?,
+            complaint: Some(thread::spawn(|| find_complaint(console))),
+        };
+        Ok((qemu, OwnedFd::from(port).into()))
+    }
+
+    /// Why the machine stopped, once its port has closed.
+    pub fn cause_of_death(mut self) -> String {
+        // The port closes just before the process ends, and a kill would hide its status.
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(5));
+        }
+        _ = self.child.kill();
+        let status = self.child.wait();
+        let complaint = self.complaint.take().and_then(|reader| reader.join().ok()?);
+        match (complaint, status) {
+            (Some(complaint), _) => complaint,
+            (None, Ok(status)) if status.success() => "it was reset or switched off".into(),
+            (None, Ok(status)) => format!("QEMU ended with {status}"),
+            (None, Err(error)) => error.to_string(),
+        }
+    }
+}
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+impl Machine<'_> {
+    fn add_board(&self, command: &mut Command) {
+        command
+            .args([
+                "-nodefaults",
+                "-no-user-config",
+                "-no-reboot",
+                "-display",
+                "none",
+            ])
+            .args([
+                "-machine",
+                "q35,sata=off,smbus=off,usb=off,vmport=off,smm=off,i8042=off",
+            ])
+            // With more than one CPU, nested guests crash the machine.
+            .args(["-accel", "tcg,thread=single", "-smp", "1"])
+            // Without ERMS and FSRM the kernel copies by the word, not by the byte.
+            .args(["-cpu", "max,-erms,-fsrm"])
+            .args(["-m", &self.memory_mib.to_string()])
+            .args(["-serial", "file:/dev/stdout"])
+            .args(["-initrd", &inherited_path(&self.initramfs.file)])
+            .arg("-kernel")
+            .arg(self.kernel)
+            .arg("-append")
+            .arg(self.kernel_command_line());
+        if self.counted {
+            command.args(["-icount", "shift=0,sleep=off"]);
+        }
+    }
+
+    fn kernel_command_line(&self) -> OsString {
+        let khz = if self.counted {
+            1_000_000
+        } else {
+            self.tsc_khz
+        };
+        let mut line = OsString::from(KERNEL_OPTIONS.join(" "));
+        line.push(format!(" tsc_early_khz={khz} LD_LIBRARY_PATH=\""));
+        line.push(&self.initramfs.library_path);
+        line.push(format!("\" -- {AGENT_COMMAND}"));
+        line
+    }
+
+    fn add_devices(&self, command: &mut Command, port: &UnixStream) {
+        let disk = inherited_path(&self.scratch);
+        command
+            .args(["-global", "virtio-pci.disable-legacy=on"])
+            .args([
+                "-chardev",
+                &format!("socket,id=port,fd={}", port.as_raw_fd()),
+            ])
+            .args(["-device", "virtio-serial-pci,max_ports=2,addr=2"])
+            .args(["-device", "virtserialport,chardev=port,nr=1"])
+            .arg("-drive")
+            .arg(format!(
+                "if=none,id=scratch,format=raw,cache=unsafe,discard=unmap,file={disk}"
+            ))
+            .args(["-device", "virtio-blk-pci,drive=scratch,addr=3"]);
+        for (index, share) in self.shares.iter().enumerate() {
+            let tag = share_tag(index);
+            let read_only = if share.writable { "off" } else { "on" };
+            let mut folder = OsString::from(format!(
+                "local,id={tag},security_model=none,multidevs=remap,readonly={read_only},path="
+            ));
+            folder.push(escape_commas(&share.path));
+            let (slot, function) = (FIRST_SHARE_SLOT + index / 8, index % 8);
+            let vectors = if index < SHARES_WITH_VECTORS { 2 } else { 0 };
+            command
+                .arg("-fsdev")
+                .arg(folder)
+                .arg("-device")
+                .arg(format!(
+                    "virtio-9p-pci,fsdev={tag},mount_tag={tag},vectors={vectors},\
+                 multifunction=on,addr={slot:x}.{function}"
+                ));
+        }
+    }
+}
+
+/// The name under which a child opens a file that it has inherited.
+pub fn inherited_path(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+fn escape_commas(value: &OsStr) -> OsString {
+    let parts: Vec<_> = value
+        .as_encoded_bytes()
+        .split(|&byte| byte == b',')
+        .collect();
+    OsString::from_vec(parts.join(&b",,"[..]))
+}
+
+/// The first line that QEMU, the agent or a dying kernel wrote. A healthy machine is silent.
+fn find_complaint(console: PipeReader) -> Option<String> {
+    let mut console = BufReader::new(console);
+    let mut line = Vec::new();
+    let mut complaint = None;
+    while let Ok(1..) = console
+        .by_ref()
+        .take(LONGEST_LINE)
+        .read_until(b'\n', &mut line)
+    {
+        let text = String::from_utf8_lossy(&line).replace(char::is_control, "");
+        if complaint.is_none() && !text.trim().is_empty() && !text.contains("warning:") {
+            complaint = Some(without_timestamp(&text).trim().to_owned());
+        }
+        line.clear();
+    }
+    complaint
+}
+
+fn without_timestamp(line: &str) -> &str {
+    let stamped = line
+        .strip_prefix('[')
+        .and_then(|rest| rest.split_once("] "));
+    stamped.map_or(line, |(_, text)| text)
+}

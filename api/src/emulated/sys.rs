@@ -1,0 +1,107 @@
+//! The few calls that have no safe form.
+#![allow(
+    unsafe_code,
+    reason = "hooks between fork and exec, and calls that rustix lacks"
+)]
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::{io, mem, ptr};
+
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::net::{AddressFamily, SocketType, socket};
+use rustix::process::{self, Gid, Signal, Uid};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+
+use super::wire::User;
+
+/// Makes the child inherit `files`, miss the terminal's signals, and die with the calling *thread*.
+/// The files must stay open until the child is spawned.
+pub fn tie_to_us(command: &mut Command, files: &[BorrowedFd]) {
+    let files: Vec<RawFd> = files.iter().map(AsRawFd::as_raw_fd).collect();
+    let parent = process::getpid();
+    let hook = move || {
+        process::setsid()?;
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        if process::getppid() != Some(parent) {
+            return Err(Errno::SRCH.into());
+        }
+        for &file in &files {
+            // SAFETY: the caller keeps it open, and the child has no other thread to close it.
+            fcntl_setfd(unsafe { BorrowedFd::borrow_raw(file) }, FdFlags::empty())?;
+        }
+        Ok(())
+    };
+    // SAFETY: the hook only makes system calls.
+    unsafe { command.pre_exec(hook) };
+}
+
+/// Makes the child run as `user`, in a session of its own.
+pub fn run_as(command: &mut Command, user: &User) {
+    let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    let hook = move || {
+        process::setsid()?;
+        set_thread_groups(&groups)?;
+        set_thread_gid(gid)?;
+        Ok(set_thread_uid(uid)?)
+    };
+    // SAFETY: the hook only makes system calls.
+    unsafe { command.pre_exec(hook) };
+}
+
+/// Whether our caller, `nohup` for one, has us ignore `signal`.
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: zeroes are a valid `sigaction`, and without a new action the call only fills it.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// The dynamic loader and our shared libraries, by the paths under which they were found.
+pub fn loaded_libraries() -> Vec<PathBuf> {
+    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, list: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid record with a C string, and the list from below.
+        let (name, list) = unsafe {
+            (
+                CStr::from_ptr((*info).dlpi_name),
+                &mut *list.cast::<Vec<PathBuf>>(),
+            )
+        };
+        list.push(OsStr::from_bytes(name.to_bytes()).into());
+        0
+    }
+    let mut list = Vec::<PathBuf>::new();
+    // SAFETY: `note` runs only during this call, while the list lives.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut list).cast()) };
+    // The program itself and the vDSO have no path.
+    list.retain(|path| path.is_absolute());
+    list
+}
+
+pub fn timestamp_counter() -> u64 {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+pub fn raise_loopback() -> io::Result<()> {
+    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: zeroes are a valid `ifreq`, and the request only reads it.
+    let outcome = unsafe {
+        let mut request: libc::ifreq = mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
+    };
+    if outcome == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
+}

@@ -1,0 +1,303 @@
+//! Turns a [`View`] into the files and variables that the machine gets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::UNIX_EPOCH;
+use std::{env, fs, io};
+
+use rustix::process::{getegid, geteuid, getgroups};
+
+use super::error::{Context, Error};
+use super::wire::{Copied, Layout, Share, User};
+use super::{CLOCK_VARIABLE, Launch, SCRATCH, View};
+
+/// Each shared folder is a PCI function.
+const MAX_SHARES: usize = 128;
+/// As in the kernel.
+const MAX_LINKS: usize = 40;
+const SYSTEM: [&str; 8] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/etc/ld.so.cache",
+];
+const HARMLESS_VARIABLES: [&str; 4] = ["TERM", "LANG", "NO_COLOR", "RUST_BACKTRACE"];
+
+/// `folder` is the current one, and `binary` our own.
+pub fn layout(launch: &Launch, folder: &Path, binary: &Path) -> Result<Layout, Error> {
+    let mut tree = Tree::default();
+    tree.folders.insert(folder.into());
+    tree.add(&folder.join(&launch.state), true)?;
+    match &launch.view {
+        View::Machine => {
+            tree.add(Path::new("/"), false)?;
+            tree.add(folder, true)?;
+        }
+        View::Only { read, write } => {
+            for path in SYSTEM.map(PathBuf::from).iter().chain(read) {
+                tree.add(&folder.join(path), false)?;
+            }
+            for path in write {
+                tree.add(&folder.join(path), true)?;
+            }
+        }
+    }
+    tree.finish(binary)
+}
+
+/// Later entries win.
+pub fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
+    let mut variables: Vec<_> = env::vars_os().collect();
+    if let View::Only { .. } = launch.view {
+        variables.retain(|(name, _)| is_harmless(name));
+        variables.push((
+            "PATH".into(),
+            "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin".into(),
+        ));
+    }
+    let clock = if launch.counted {
+        "counted"
+    } else {
+        "emulated"
+    };
+    let ours = [
+        (CLOCK_VARIABLE, clock),
+        ("TMPDIR", SCRATCH),
+        ("SPACELET_SCRATCH", SCRATCH),
+    ];
+    variables.extend(ours.map(|(name, value)| (name.into(), value.into())));
+    variables.extend(launch.env.iter().cloned());
+    variables
+}
+
+fn is_harmless(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b"SPACELET_")
+        || HARMLESS_VARIABLES.iter().any(|harmless| name == *harmless)
+}
+
+/// The machine has its own `/proc`, `/sys` and `/dev`, but can take files in `/dev/shm`.
+fn is_kernel_made(path: &Path) -> bool {
+    let in_devices = path.starts_with("/dev") && path != "/dev" && !path.starts_with("/dev/shm");
+    in_devices || path.starts_with("/proc") || path.starts_with("/sys")
+}
+
+/// The named files and folders, and all that lies on the way to them.
+#[derive(Default)]
+struct Tree {
+    /// With whether each is writable.
+    shares: BTreeMap<PathBuf, bool>,
+    copies: BTreeMap<PathBuf, Copied>,
+    folders: BTreeSet<PathBuf>,
+    links: BTreeMap<PathBuf, PathBuf>,
+}
+
+impl Tree {
+    /// What doesn't exist here doesn't exist inside, where the command reports it as usual.
+    fn add(&mut self, path: &Path, writable: bool) -> Result<(), Error> {
+        use io::ErrorKind::{NotADirectory, NotFound};
+        match self.try_add(path, writable) {
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(()),
+            outcome => outcome.context(format_args!("show {path:?} to the emulated host")),
+        }
+    }
+
+    fn try_add(&mut self, path: &Path, writable: bool) -> io::Result<()> {
+        let path = self.follow(PathBuf::new(), path, &mut 0)?;
+        let metadata = fs::metadata(&path)?;
+        if metadata.is_dir() {
+            *self.shares.entry(path).or_default() |= writable;
+        } else if metadata.is_file() {
+            let copy = Copied {
+                path: path.clone().into(),
+                writable,
+                mode: metadata.permissions().mode() & 0o777,
+                modified: metadata
+                    .modified()?
+                    .duration_since(UNIX_EPOCH)
+                    .unwrap_or_default(),
+            };
+            self.copies.entry(path).or_insert(copy).writable |= writable;
+        } else {
+            return Err(io::Error::other("it is neither a plain file nor a folder"));
+        }
+        Ok(())
+    }
+
+    /// Resolves `path` from `place` as the kernel would, and notes each step.
+    fn follow(&mut self, mut place: PathBuf, path: &Path, hops: &mut usize) -> io::Result<PathBuf> {
+        for component in path.components() {
+            match component {
+                Component::CurDir => continue,
+                Component::ParentDir => _ = place.pop(),
+                _ => place.push(component),
+            }
+            if is_kernel_made(&place) {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            let metadata = fs::symlink_metadata(&place)?;
+            if metadata.is_dir() {
+                self.folders.insert(place.clone());
+            } else if metadata.is_symlink() {
+                *hops += 1;
+                if *hops > MAX_LINKS {
+                    return Err(rustix::io::Errno::LOOP.into());
+                }
+                let target = fs::read_link(&place)?;
+                self.links.insert(place.clone(), target.clone());
+                place.pop();
+                place = self.follow(place, &target, hops)?;
+            }
+        }
+        Ok(place)
+    }
+
+    /// Whether a share above `path` already gives that much access to it.
+    fn covers(&self, path: &Path, writable: bool) -> bool {
+        path.ancestors()
+            .skip(1)
+            .take_while(|above| *above != "/dev")
+            .any(|above| {
+                self.shares
+                    .get(above)
+                    .is_some_and(|&access| access >= writable)
+            })
+    }
+
+    fn finish(self, binary: &Path) -> Result<Layout, Error> {
+        let shares: Vec<_> = (self.shares.iter())
+            .filter(|(path, writable)| !self.covers(path, **writable))
+            .map(|(path, &writable)| Share {
+                path: path.into(),
+                writable,
+            })
+            .collect();
+        if shares.len() > MAX_SHARES {
+            return Err(Error::TooManyFolders {
+                count: shares.len(),
+                limit: MAX_SHARES,
+            });
+        }
+        let copies = (self.copies.iter())
+            .filter(|(path, copy)| *path != binary && !self.covers(path, copy.writable))
+            .map(|(_, copy)| copy.clone());
+        Ok(Layout {
+            shares,
+            copies: copies.collect(),
+            binary: (!self.covers(binary, false)).then(|| binary.into()),
+            folders: self.folders.into_iter().map(Into::into).collect(),
+            links: self
+                .links
+                .into_iter()
+                .map(|(path, to)| (path.into(), to.into()))
+                .collect(),
+            user: current_user().context("list our groups")?,
+        })
+    }
+}
+
+fn current_user() -> io::Result<User> {
+    Ok(User {
+        uid: geteuid().as_raw(),
+        gid: getegid().as_raw(),
+        groups: getgroups()?.iter().map(|group| group.as_raw()).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn plan(folder: &Path, read: &[&str], write: &[&str]) -> Result<Layout, Error> {
+        let paths = |names: &[&str]| names.iter().map(PathBuf::from).collect();
+        let launch = Launch {
+            command: Vec::new(),
+            view: View::Only {
+                read: paths(read),
+                write: paths(write),
+            },
+            counted: false,
+            memory_mib: 0,
+            env: Vec::new(),
+            state: "state".into(),
+        };
+        layout(&launch, folder, Path::new("/opt/spacelet"))
+    }
+
+    fn folder_with(names: &[&str]) -> (tempfile::TempDir, PathBuf) {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().canonicalize().unwrap();
+        for name in names {
+            fs::create_dir_all(path.join(name)).unwrap();
+        }
+        (folder, path)
+    }
+
+    fn shares_in(folder: &Path, layout: &Layout) -> Vec<(String, bool)> {
+        let name = |share: &Share| {
+            let relative = Path::new(&share.path).strip_prefix(folder).ok()?;
+            Some((relative.display().to_string(), share.writable))
+        };
+        layout.shares.iter().filter_map(name).collect()
+    }
+
+    #[test]
+    fn a_named_file_shares_no_folder() {
+        let (_keep, folder) = folder_with(&["data"]);
+        fs::write(folder.join("data/a"), "").unwrap();
+        symlink("data/a", folder.join("link")).unwrap();
+        let layout = plan(&folder, &["link", "missing", "/dev/stdin"], &[]).unwrap();
+        assert_eq!(shares_in(&folder, &layout), []);
+        assert!(
+            layout
+                .copies
+                .iter()
+                .any(|copy| copy.path == folder.join("data/a"))
+        );
+        assert!(
+            layout
+                .links
+                .contains(&(folder.join("link").into(), "data/a".into()))
+        );
+    }
+
+    #[test]
+    fn a_folder_within_another_is_shared_only_for_more_access() {
+        let (_keep, folder) = folder_with(&["in/read", "in/write/deeper"]);
+        let layout = plan(
+            &folder,
+            &["in/read", "in", "in/write/deeper"],
+            &["in/write"],
+        )
+        .unwrap();
+        let expected = [("in".to_owned(), false), ("in/write".to_owned(), true)];
+        assert_eq!(shares_in(&folder, &layout), expected);
+    }
+
+    #[test]
+    fn loops_and_too_many_folders_are_refused() {
+        let names: Vec<_> = (0..MAX_SHARES).map(|index| index.to_string()).collect();
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
+        let (_keep, folder) = folder_with(&names);
+        assert!(matches!(
+            plan(&folder, &names, &[]),
+            Err(Error::TooManyFolders { .. })
+        ));
+        symlink("loop", folder.join("loop")).unwrap();
+        let message = plan(&folder, &["loop"], &[]).unwrap_err().to_string();
+        assert!(message.contains("symbolic links"), "{message}");
+    }
+
+    #[test]
+    fn only_harmless_variables_pass() {
+        assert!(is_harmless("SPACELET_HOME".as_ref()) && is_harmless("TERM".as_ref()));
+        assert!(!is_harmless("API_TOKEN".as_ref()) && !is_harmless("TERM_SESSION".as_ref()));
+    }
+}
