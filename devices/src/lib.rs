@@ -4,7 +4,8 @@
 //! no thread and opens no file. Each one locks inside, so vCPU threads and device threads share it
 //! through an `Arc`.
 //!
-//! Besides those of the allocator and of locks, the devices make these system calls:
+//! Besides those of the allocator, of locks, and the `fcntl(F_GETFD)` with which debug builds check
+//! a descriptor before closing it, the devices make these system calls:
 //!
 //! | Device | When built | When running |
 //! |---|---|---|
