@@ -7,7 +7,7 @@ readonly package=linux-source-6.12
 readonly upstream_url=https://cdn.kernel.org/pub/linux/kernel/v6.x/linux-6.12.114.tar.xz
 readonly upstream_sha256=7a8589912bd7a8adb07fed074283652cf482a35facef8954554654f0154b4af3
 # Only the progress report depends on this.
-readonly expected_objects=1200
+readonly expected_objects=1010
 
 step() { echo "$*" >&3; }
 fail() { echo "error: $*" >&2; exit 1; }
@@ -67,7 +67,7 @@ count_objects() {
 tree=$(pwd -P)/linux
 if [[ $tree == *[^A-Za-z0-9/._-]* ]]; then
   tree=$(mktemp -d /var/tmp/spacelet-kernel.XXXXXX)
-  trap 'rm -rf "$tree"' EXIT
+  trap 'trap "" TERM; rm -rf "$tree"' EXIT
 fi
 mkdir -p "$tree"
 

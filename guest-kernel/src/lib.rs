@@ -12,7 +12,7 @@ pub const IMAGE: &str = "vmlinux";
 
 const CONFIG: &str = include_str!("../config");
 
-/// Builds the kernel. It needs no root, and about ten minutes of one core.
+/// Builds the kernel. It needs no root, and about a quarter of an hour of one core.
 pub const RECIPE: Recipe = Recipe {
     kind: "kernel",
     title: "the guest kernel",

@@ -15,6 +15,7 @@ fail() { echo "error: $*" >&2; exit 1; }
 check_user_namespaces() {
   local name ids
   name=$(id -un)
+  command -v newuidmap >/dev/null || fail "newuidmap is missing; run: sudo apt-get install uidmap"
   for ids in /etc/subuid /etc/subgid; do
     grep -qs "^$name:" "$ids" ||
       fail "$name has no range in $ids; run:" \
@@ -27,14 +28,20 @@ check_user_namespaces() {
 
 # Copies mmdebstrap's messages to the log, and reports the main ones as steps.
 report_steps() {
-  local line
+  local line in_main_install=0 unpacked=0 configured=0 total=0
   while IFS= read -r line; do
     printf '%s\n' "$line" >&2
     case $line in
       "I: running apt-get update"*) step "reading the package lists" ;;
       "I: downloading packages"*) step "downloading the essential packages" ;;
       "I: installing essential"*) step "installing the essential packages" ;;
-      "I: installing remaining"*) step "installing Python, Node and tools" ;;
+      "I: installing remaining"*)
+        step "downloading Python, Node and tools"
+        in_main_install=1
+        ;;
+      *" newly installed, "*) total=${line#*, } total=${total%% *} ;;
+      "Unpacking "*) ((!in_main_install)) || step "$((++unpacked))/$total unpacking packages" ;;
+      "Setting up "*) ((!in_main_install)) || step "$((++configured))/$total setting up packages" ;;
       "I: creating tarball"*) step "packing the disk" ;;
     esac
   done
@@ -68,7 +75,10 @@ bootstrap() {
     trixie - ${SPACELET_DEBIAN_MIRROR:+"$SPACELET_DEBIAN_MIRROR"}
 }
 
+pack() {
+  sqfstar -quiet -no-progress -exit-on-error -comp lz4 -b 64K -mem 256M \
+    -root-mode 755 -root-uid 0 -root-gid 0 "$out/root.squashfs"
+}
+
 umask 022
-{
-  bootstrap 2>&1 >&4 | report_steps >&2
-} 4>&1 | tar2sqfs --quiet --no-skip --compressor lz4 --block-size 65536 "$out/root.squashfs"
+{ bootstrap 2>&1 >&4 | report_steps >&2; } 4>&1 | pack

@@ -20,8 +20,8 @@ find /usr/share -regex '/usr/share/\(info\|locale\|man\)/.*' ! -type d -delete
 find /usr/share/doc -type f ! -name copyright -delete
 
 # What came from the build host. guest-init writes its own.
-: >/etc/hostname
-: >/etc/resolv.conf
+rm -f /etc/hostname /etc/resolv.conf
+touch /etc/hostname /etc/resolv.conf
 find /etc/apt -name '*.list' -exec sed -i 's|://[^/ ]*@|://|' {} + # A mirror's password.
 find /var/log -type f -delete
 rm -f /var/cache/debconf/*-old /var/lib/dpkg/*-old

@@ -17,7 +17,7 @@ pub const BASE: Recipe = Recipe {
     ],
     tools: &[
         Tool::program("mmdebstrap", "mmdebstrap"),
-        Tool::program("tar2sqfs", "squashfs-tools-ng"),
+        Tool::program("sqfstar", "squashfs-tools"),
         Tool::program("unshare", "util-linux"),
         Tool::file(
             "/usr/share/keyrings/debian-archive-keyring.gpg",

@@ -15,9 +15,13 @@ const SIZES: RangeInclusive<u64> = 8 << 20..=1 << 40;
 const FEATURES: &str = "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,\
     sparse_super2,large_file,huge_file,dir_nlink,extra_isize,uninit_bg";
 
-/// Discarding tells mke2fs that the file reads as zeros. It then marks the inode tables as zeroed
+const EXTENDED_OPTIONS: &str = "lazy_itable_init=1,num_backup_sb=0,root_owner=0:0";
+
+/// Two ways to tell mke2fs that the file reads as zeros. It then marks the inode tables as zeroed
 /// without writing them, which leaves the guest nothing to initialize in the background.
-const EXTENDED_OPTIONS: &str = "discard,lazy_itable_init=1,num_backup_sb=0,root_owner=0:0";
+const ZEROED: &str = "nodiscard,assume_storage_prezeroed=1";
+/// For e2fsprogs before 1.47. It works where the host can punch holes in the file.
+const ZEROED_BY_DISCARD: &str = "discard";
 
 /// Creates or replaces the sparse file `path`, holding an empty ext4 file system with no journal.
 ///
@@ -34,17 +38,24 @@ pub fn format_scratch_disk(path: &Path, size_bytes: u64) -> Result<(), Error> {
     let file = File::create(path).context("create", path)?;
     file.set_len(size_bytes)
         .context("resize", path)
-        .and_then(|()| format(&mke2fs, path))
+        .and_then(|()| {
+            format(&mke2fs, path, ZEROED).or_else(|_| format(&mke2fs, path, ZEROED_BY_DISCARD))
+        })
         .inspect_err(|_| drop(fs::remove_file(path)))
 }
 
-fn format(mke2fs: &Path, disk: &Path) -> Result<(), Error> {
+fn format(mke2fs: &Path, disk: &Path, zeroed: &str) -> Result<(), Error> {
     let output = Command::new(mke2fs)
         .env_clear()
         .env("MKE2FS_CONFIG", "/dev/null")
         .args(["-q", "-F", "-T", "default", "-m", "0"])
         .args(["-b", "4096", "-I", "256", "-i", "8192"])
-        .args(["-O", FEATURES, "-E", EXTENDED_OPTIONS])
+        .args([
+            "-O",
+            FEATURES,
+            "-E",
+            &format!("{EXTENDED_OPTIONS},{zeroed}"),
+        ])
         .arg(path::absolute(disk).context("locate", disk)?)
         .output()
         .context("run", mke2fs)?;
