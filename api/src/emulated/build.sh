@@ -76,7 +76,8 @@ install_modules() {
     file=$out/modules/$((order++))-${file%.ko*}.ko
     # shellcheck disable=SC2094 # both only read it
     decompress_like "$path" 0 <"$path" >"$file"
-    # Without the mark, the kernel spends no time on the signature.
+    # The kernel spends no time on type information and a signature that it can't find.
+    sed -i 's/\x00\.BTF\x00/\x00.OFF\x00/' "$file"
     if [[ $(tail -c 28 "$file" | tr -d '\0') == "$signature_mark" ]]; then
       truncate -s -28 "$file"
     fi

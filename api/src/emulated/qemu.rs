@@ -21,6 +21,11 @@ const KERNEL_OPTIONS: &[&str] = &[
     "tsc=reliable no_timer_check nowatchdog",
     // The rest only saves time.
     "mitigations=off init_on_alloc=0 cryptomgr.notests audit=0 lsm=landlock,yama",
+    "noreplace-smp rodata=off swiotlb=noforce",
+    "initcall_blacklist=jent_mod_init,crypto_kdf108_init,blake2s_mod_init,init_encrypted,\
+     load_system_certificate_list,init_ima,init_evm,trace_eval_init,tracer_init_tracefs,\
+     init_kprobe_trace,ftrace_check_for_weak_functions,bpf_tcp_ca_kfunc_init,\
+     bpf_dummy_struct_ops_init",
 ];
 /// Further shares use one interrupt line, since a CPU has only so many vectors.
 const SHARES_WITH_VECTORS: usize = 32;
