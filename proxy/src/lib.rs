@@ -1,1 +1,61 @@
 //! The filtering proxy that carries all guest networking.
+//!
+//! It works on plain byte streams and knows nothing of VMs. Each sandbox gets a [`Proxy`], which
+//! judges every connection by a [`Policy`] and refuses whatever no rule allows.
+//! `docs/policy.md` describes the rules.
+//!
+//! ```
+//! use spacelet_proxy::{Policy, Proxy};
+//! use tokio::io::{AsyncReadExt, AsyncWriteExt};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let proxy = Proxy::builder("sandbox-1", Policy::default()).build();
+//!
+//! let (mut guest, stream) = tokio::io::duplex(4096);
+//! guest.write_all(b"GET / HTTP/1.1\r\nHost: example.com\r\n\r\n").await?;
+//! guest.shutdown().await?;
+//! let _ = proxy.serve("example.com", 80, stream).await;
+//!
+//! let mut reply = String::new();
+//! guest.read_to_string(&mut reply).await?;
+//! assert!(reply.starts_with("HTTP/1.1 403"));
+//! assert_eq!(proxy.denials()[0].flag.as_deref(), Some("--allow example.com"));
+//! # Ok(())
+//! # }
+//! ```
+
+mod adapters;
+mod address;
+mod audit;
+mod authority;
+mod connection;
+mod error;
+mod http;
+mod inspect;
+mod limits;
+mod meter;
+mod name;
+mod network;
+mod policy;
+mod proxy;
+mod refusal;
+mod relay;
+mod route;
+mod sniff;
+mod upstream;
+
+pub use audit::{Denial, Event, EventKind};
+pub use authority::CertificateAuthority;
+pub use error::{AuthorityError, PolicyError};
+pub use limits::Limits;
+pub use network::{IoFuture, Network, Stream};
+pub use policy::{Policy, Secret, Verdict};
+pub use proxy::{Outcome, Proxy, ProxyBuilder};
+
+/// Locks a mutex whose data stays valid even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

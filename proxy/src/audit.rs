@@ -1,0 +1,151 @@
+//! The record of what a sandbox did: events as they happen, and a summary of its denials.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::num::NonZeroU64;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::Pacer;
+use crate::lock;
+use crate::refusal::Refusal;
+
+const MAX_DENIALS: usize = 100;
+/// Refusals cost a guest nothing, so it could otherwise fill a disk with them.
+const DENY_EVENTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
+
+/// What an [`Event`] reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The destination passed the policy and was dialled.
+    Allow,
+    /// A connection or a request was refused or cut off.
+    Deny,
+    /// An allowed destination could not be resolved, reached or verified.
+    Fail,
+    /// A plain or inspected HTTP request was passed on.
+    Request,
+    /// A connection that had an `Allow` event has ended.
+    Close,
+}
+
+/// One entry of the audit log. It displays as one line of JSON, without a line break.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Event {
+    /// Milliseconds since the Unix epoch.
+    pub time_ms: u64,
+    /// The id that the proxy was built with.
+    pub sandbox: String,
+    /// Numbers the sandbox's connections from 1.
+    pub connection: u64,
+    /// What happened.
+    #[serde(rename = "event")]
+    pub kind: EventKind,
+    /// `host:port`. A malformed host is quoted and escaped.
+    pub destination: String,
+    /// The rule that decided, as it was written.
+    pub rule: Option<String>,
+    /// The address that was dialled or refused.
+    pub address: Option<IpAddr>,
+    /// Bytes from the guest so far.
+    pub bytes_sent: u64,
+    /// Bytes to the guest so far.
+    pub bytes_received: u64,
+    /// The connection's age.
+    pub duration_ms: u64,
+    /// Why it was denied or failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// A request's method and path, without its query.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
+    /// How many `Deny` events before this one were dropped for exceeding 1,000 a second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dropped: Option<NonZeroU64>,
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?)
+    }
+}
+
+/// Something that a sandbox was refused, once or more. It displays as one line.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Denial {
+    /// `host:port`. A malformed host is quoted and escaped.
+    pub destination: String,
+    /// Why, in one line.
+    pub reason: String,
+    /// The command-line flag that would allow it, quoted for a shell, if one would.
+    pub flag: Option<String>,
+    /// How often it happened.
+    pub count: u64,
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "denied {}: {}", self.destination, self.reason)?;
+        self.flag
+            .iter()
+            .try_for_each(|flag| write!(f, "; to allow it, add {flag}"))
+    }
+}
+
+pub(crate) type Sink = Box<dyn Fn(&Event) + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Audit {
+    pub sink: Option<Sink>,
+    pub denials: Mutex<Vec<Denial>>,
+    deny_pacer: Pacer,
+    dropped: AtomicU64,
+}
+
+impl Audit {
+    /// Builds the event only if there is a sink for it.
+    pub(crate) fn emit(&self, event: impl FnOnce() -> Event) {
+        let Some(sink) = &self.sink else { return };
+        let mut event = event();
+        if event.kind == EventKind::Deny {
+            if self.deny_pacer.blocked_until().is_some() {
+                self.dropped.fetch_add(1, Relaxed);
+                return;
+            }
+            self.deny_pacer.charge(1, DENY_EVENTS_PER_SECOND);
+        }
+        event.dropped = NonZeroU64::new(self.dropped.swap(0, Relaxed));
+        sink(&event);
+    }
+
+    pub(crate) fn list_denial(&self, destination: &str, refusal: &Refusal) {
+        let mut denials = lock(&self.denials);
+        let is_same =
+            |it: &&mut Denial| it.destination == destination && it.reason == refusal.reason;
+        if let Some(denial) = denials.iter_mut().find(is_same) {
+            denial.count += 1;
+        } else if denials.len() < MAX_DENIALS {
+            let (reason, flag) = (refusal.reason.clone(), refusal.flag.clone());
+            denials.push(Denial {
+                destination: destination.to_owned(),
+                reason,
+                flag,
+                count: 1,
+            });
+        }
+    }
+}
+
+pub(crate) fn unix_time_ms() -> u64 {
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_millis() as u64
+}

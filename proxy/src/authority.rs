@@ -1,0 +1,178 @@
+//! The certificate authority that guests trust, and that signs for inspected hosts.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose,
+};
+use rustls::RootCertStore;
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::ServerCertVerifier;
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio::sync::OnceCell;
+
+use crate::AuthorityError;
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const AUTHORITY_DAYS: u32 = 20 * 365;
+const LEAF_DAYS: u32 = 7;
+
+/// Signs the certificates that guests see for inspected hosts. Clones share one key, and one copy
+/// of the system's root certificates, so make it once and give it to every proxy.
+#[derive(Clone)]
+pub struct CertificateAuthority(Arc<Authority>);
+
+struct Authority {
+    certificate_pem: String,
+    issuer: Issuer<'static, KeyPair>,
+    system_roots: OnceCell<Arc<RootCertStore>>,
+}
+
+impl CertificateAuthority {
+    /// Makes a new key, and a certificate that is valid for 20 years.
+    pub fn generate() -> Result<Self, AuthorityError> {
+        let key = KeyPair::generate().map_err(signing_error)?;
+        let certificate = authority_params()
+            .self_signed(&key)
+            .map_err(signing_error)?;
+        Ok(Self::new(certificate.pem(), key))
+    }
+
+    /// Loads what [`to_pem`](Self::to_pem) wrote.
+    pub fn from_pem(pem: &str) -> Result<Self, AuthorityError> {
+        let unusable = |cause: &str| AuthorityError::Unusable(cause.to_owned());
+        let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).ok();
+        let key = key.and_then(|key| KeyPair::try_from(&key).ok());
+        let certificate_pem = certificate_section(pem).ok_or_else(|| unusable("no certificate"))?;
+        let authority = Self::new(
+            certificate_pem,
+            key.ok_or_else(|| unusable("no private key"))?,
+        );
+        authority
+            .try_out()
+            .map_err(|error| unusable(&error.to_string()))?;
+        Ok(authority)
+    }
+
+    fn new(certificate_pem: String, key: KeyPair) -> Self {
+        let issuer = Issuer::new(authority_params(), key);
+        Self(Arc::new(Authority {
+            certificate_pem,
+            issuer,
+            system_roots: OnceCell::new(),
+        }))
+    }
+
+    /// Checks that what the key signs is valid under the certificate.
+    fn try_out(&self) -> Result<(), Box<dyn std::error::Error>> {
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(
+            self.certificate_pem().as_bytes(),
+        )?)?;
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), crypto()).build()?;
+        let name = ServerName::try_from("example.com")?;
+        verifier.verify_server_cert(&self.issue(&name)?.0, &[], &name, &[], UnixTime::now())?;
+        Ok(())
+    }
+
+    /// The certificate and the **private key**. Keep it where only the host can read it.
+    pub fn to_pem(&self) -> String {
+        self.0.certificate_pem.clone() + &self.0.issuer.key().serialize_pem()
+    }
+
+    /// The certificate alone, for a guest's trust store.
+    pub fn certificate_pem(&self) -> &str {
+        &self.0.certificate_pem
+    }
+
+    /// A new key each time costs less than the handshake that follows, and needs no cache.
+    pub(crate) fn issue(
+        &self,
+        name: &ServerName,
+    ) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), AuthorityError> {
+        let mut params = params("Spacelet inspected host", LEAF_DAYS);
+        params.subject_alt_names = CertificateParams::new([name.to_str().into_owned()])
+            .map_err(signing_error)?
+            .subject_alt_names;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        // Strict verifiers, such as Python's since 3.13, insist on it.
+        params.use_authority_key_identifier_extension = true;
+        let key = KeyPair::generate().map_err(signing_error)?;
+        let certificate = params
+            .signed_by(&key, &self.0.issuer)
+            .map_err(signing_error)?;
+        Ok((certificate.into(), key.into()))
+    }
+
+    pub(crate) async fn system_roots(&self) -> Arc<RootCertStore> {
+        let load = || {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            roots
+        };
+        let loading = || async {
+            Arc::new(
+                tokio::task::spawn_blocking(load)
+                    .await
+                    .unwrap_or_else(|_| RootCertStore::empty()),
+            )
+        };
+        self.0.system_roots.get_or_init(loading).await.clone()
+    }
+}
+
+impl fmt::Debug for CertificateAuthority {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CertificateAuthority")
+            .finish_non_exhaustive()
+    }
+}
+
+/// Saved authorities are loaded under this same name, so it must never change.
+fn authority_params() -> CertificateParams {
+    let mut params = params("Spacelet inspection authority", AUTHORITY_DAYS);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params
+}
+
+fn params(common_name: &str, days: u32) -> CertificateParams {
+    let now = SystemTime::now();
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params
+        .distinguished_name
+        .push(DnType::CommonName, common_name);
+    params.not_before = (now - DAY).into();
+    params.not_after = (now + DAY * days).into();
+    params
+}
+
+/// The first certificate's block and nothing else, since guests get to read it.
+fn certificate_section(pem: &str) -> Option<String> {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    const END: &str = "-----END CERTIFICATE-----";
+    let (body, _) = pem.split_once(BEGIN)?.1.split_once(END)?;
+    (!body.contains('-')).then(|| format!("{BEGIN}{}{END}\n", body.replace('\r', "")))
+}
+
+/// Passed explicitly everywhere, since the process-wide default belongs to the embedder.
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds in seconds"
+)]
+pub(crate) fn crypto() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+fn signing_error(error: rcgen::Error) -> AuthorityError {
+    AuthorityError::Signing(error.to_string())
+}

@@ -1,0 +1,99 @@
+//! HTTP/2, under inspection.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use http_body_util::Either;
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{self as client, SendRequest};
+use hyper::server::conn::http2 as server;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::sync::watch;
+
+use super::{Exchange, Reply};
+use crate::relay::BUFFER;
+use crate::{Outcome, Stream};
+
+const MAX_STREAMS: u32 = 100;
+/// Flow-control windows, which bound what waits here for a slow reader. A few stalled streams
+/// must leave room in the connection's window for the others.
+const STREAM_WINDOW: u32 = 512 << 10;
+const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
+const MAX_HEAD: u32 = 64 << 10;
+
+impl Exchange {
+    pub(crate) async fn serve_http2(
+        self,
+        client: &mut dyn Stream,
+        server: Box<dyn Stream>,
+    ) -> Outcome {
+        let (_scope, ended) = watch::channel(());
+        let tasks = ScopedTasks(ended);
+        let handshake = client::Builder::new(tasks.clone())
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_send_buf_size(BUFFER)
+            .max_header_list_size(MAX_HEAD)
+            .handshake(TokioIo::new(server))
+            .await;
+        let Ok((sender, outbound)) = handshake else {
+            return Outcome::Reset;
+        };
+        let exchange = Arc::new(self);
+        let service =
+            service_fn(move |request| exchange.clone().forward_http2(sender.clone(), request));
+        let mut inbound = pin!(
+            server::Builder::new(tasks)
+                .auto_date_header(false)
+                .max_concurrent_streams(MAX_STREAMS)
+                .initial_stream_window_size(STREAM_WINDOW)
+                .initial_connection_window_size(2 * STREAM_WINDOW)
+                .max_send_buf_size(BUFFER)
+                .max_header_list_size(MAX_HEAD)
+                .serve_connection(TokioIo::new(client), service)
+        );
+        let result = tokio::select! {
+            result = &mut inbound => result,
+            _ = outbound => {
+                inbound.as_mut().graceful_shutdown();
+                inbound.await
+            }
+        };
+        if result.is_ok() {
+            Outcome::Closed
+        } else {
+            Outcome::Reset
+        }
+    }
+
+    /// An error resets the client's stream, with the server's own code if there is one.
+    async fn forward_http2(
+        self: Arc<Self>,
+        mut sender: SendRequest<Incoming>,
+        request: Request<Incoming>,
+    ) -> hyper::Result<Reply> {
+        match self.admit(request) {
+            Ok(request) => Ok(sender.send_request(request).await?.map(Either::Left)),
+            Err(refusal) => Ok(self.refuse(&refusal)),
+        }
+    }
+}
+
+/// Spawns hyper's tasks so that none outlives the channel's sender, and so the connection.
+#[derive(Clone)]
+struct ScopedTasks(watch::Receiver<()>);
+
+impl<F: Future + Send + 'static> hyper::rt::Executor<F> for ScopedTasks {
+    fn execute(&self, task: F) {
+        let mut ended = self.0.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = ended.changed() => {}
+                _ = task => {}
+            }
+        });
+    }
+}

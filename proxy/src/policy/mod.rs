@@ -1,0 +1,168 @@
+//! What a sandbox may reach, and how.
+
+mod file;
+mod judge;
+mod requests;
+mod rule;
+mod secret;
+mod text;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::Path;
+
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+pub(crate) use self::judge::Scrutiny;
+pub use self::judge::Verdict;
+use self::requests::Inspection;
+use self::rule::{Effect, Rule};
+use self::secret::Injection;
+pub use self::secret::Secret;
+use crate::name::Host;
+use crate::upstream::Upstream;
+use crate::{Limits, PolicyError};
+
+/// Rules, secrets and limits for a sandbox's connections. The default denies everything.
+///
+/// The order in which rules are added makes no difference.
+///
+/// ```
+/// let mut policy = spacelet_proxy::Policy::default();
+/// policy.allow("*.example.com")?.deny("admin.example.com")?;
+/// assert!(policy.check("www.example.com:443")?.allowed);
+/// assert!(!policy.check("admin.example.com:443")?.allowed);
+/// # Ok::<(), spacelet_proxy::PolicyError>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    allow: Vec<Rule>,
+    deny: Vec<Rule>,
+    hosts: BTreeMap<String, Vec<IpAddr>>,
+    inspections: Vec<Inspection>,
+    injections: Vec<Injection>,
+    pub(crate) extra_roots: Option<RootCertStore>,
+    pub(crate) upstream: Option<Upstream>,
+    pub(crate) limits: Limits,
+}
+
+impl Policy {
+    /// Reads a policy file, and the secrets and certificates that it names, relative to its folder.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
+        let path = path.as_ref();
+        file::parse(
+            &text::read_text(path)?,
+            path.parent().unwrap_or(Path::new("")),
+        )
+    }
+
+    /// Reads a policy file's text. Paths in it are relative to the current folder.
+    ///
+    /// The text can name any file or environment variable as a secret and send it anywhere, so it
+    /// must come from someone who may read those.
+    pub fn from_toml(text: &str) -> Result<Self, PolicyError> {
+        file::parse(text, Path::new(""))
+    }
+
+    /// Allows `name`, `*.name`, an address, a CIDR range or `*`: on ports 80 and 443, or on those
+    /// after a colon.
+    pub fn allow(&mut self, rule: &str) -> Result<&mut Self, PolicyError> {
+        self.allow.push(Rule::parse(rule, Effect::Grants)?);
+        Ok(self)
+    }
+
+    /// Denies what the rule matches, whatever allows it. Without ports, it covers every port.
+    pub fn deny(&mut self, rule: &str) -> Result<&mut Self, PolicyError> {
+        self.deny.push(Rule::parse(rule, Effect::Restricts)?);
+        Ok(self)
+    }
+
+    /// Gives a name an address, public or not, in place of a lookup. Call it again to add another.
+    /// The name still needs a rule that allows it.
+    pub fn resolve(&mut self, name: &str, address: &str) -> Result<&mut Self, PolicyError> {
+        let parse = |text: &str| {
+            Host::parse(text.trim()).map_err(|cause| PolicyError::invalid(text, cause))
+        };
+        let Host::Name(name) = parse(name)? else {
+            return Err(PolicyError::invalid(
+                name,
+                "is an address where a name belongs",
+            ));
+        };
+        let Ok(Host::Address(address)) = parse(address) else {
+            return Err(PolicyError::invalid(
+                address,
+                "is no plain IPv4 or IPv6 address",
+            ));
+        };
+        self.hosts.entry(name).or_default().push(address);
+        Ok(self)
+    }
+
+    /// Ends TLS at the proxy for allowed destinations that match `rule`, and passes only requests
+    /// with one of these methods and path prefixes. An empty list sets no limit.
+    pub fn inspect(
+        &mut self,
+        rule: &str,
+        methods: &[&str],
+        paths: &[&str],
+    ) -> Result<&mut Self, PolicyError> {
+        self.inspections
+            .push(Inspection::new(rule, methods, paths)?);
+        Ok(self)
+    }
+
+    /// Sets a header on HTTPS requests to one host, which is inspected to that end.
+    /// The host still needs a rule that allows it.
+    pub fn secret(
+        &mut self,
+        host: &str,
+        header: &str,
+        value: &Secret,
+    ) -> Result<&mut Self, PolicyError> {
+        self.injections.push(Injection::new(host, header, value)?);
+        Ok(self)
+    }
+
+    /// Trusts these root certificates, besides the system's, when verifying inspected servers.
+    pub fn trust(&mut self, pem: &str) -> Result<&mut Self, PolicyError> {
+        let unusable =
+            || PolicyError::Format("the roots must be one or more PEM certificates".into());
+        let mut roots = self
+            .extra_roots
+            .clone()
+            .unwrap_or_else(RootCertStore::empty);
+        let known = roots.len();
+        for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
+            roots
+                .add(certificate.map_err(|_| unusable())?)
+                .map_err(|_| unusable())?;
+        }
+        if roots.len() == known {
+            return Err(unusable());
+        }
+        self.extra_roots = Some(roots);
+        Ok(self)
+    }
+
+    /// Sends all connections through the HTTP proxy at `http://[user:password@]host:port`.
+    ///
+    /// It is given judged addresses. With `resolves_names` it is given names instead, and
+    /// keeping those away from private addresses becomes its job.
+    pub fn upstream(&mut self, url: &str, resolves_names: bool) -> Result<&mut Self, PolicyError> {
+        self.upstream = Some(Upstream::parse(url, resolves_names)?);
+        Ok(self)
+    }
+
+    /// The limits, which apply to each sandbox apart.
+    pub fn limits_mut(&mut self) -> &mut Limits {
+        &mut self.limits
+    }
+
+    /// Whether any rule or secret needs a [`CertificateAuthority`](crate::CertificateAuthority).
+    pub fn inspects(&self) -> bool {
+        !self.inspections.is_empty() || !self.injections.is_empty()
+    }
+}

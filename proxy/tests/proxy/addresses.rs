@@ -1,0 +1,144 @@
+//! Which names are looked up, and which addresses are dialled.
+
+use spacelet_proxy::{Policy, Proxy};
+use tokio::io::duplex;
+use tokio::net::TcpListener;
+
+use crate::support::{Bench, OWN, PUBLIC, assert_has, passes, policy};
+
+#[tokio::test]
+async fn no_policy_and_an_empty_policy_deny() {
+    for policy in [Policy::default(), policy(""), policy("allow = []")] {
+        let bench = Bench::with_policy(policy).await;
+        assert_has(&bench.get("a.test", 80).await, "403 Forbidden");
+        assert_has(&bench.get(PUBLIC, 80).await, "403 Forbidden");
+        assert!(bench.recorded().dials.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn a_denied_name_causes_no_query() {
+    let bench = Bench::new("allow = ['*.a.test', '11.0.0.0/8']\ndeny = ['x.a.test']").await;
+    for (host, port) in [
+        ("data.b.test", 80),
+        ("a.test", 80),
+        ("nota.test", 80),
+        ("X.a.test.", 80),
+        ("y.a.test", 81),
+        ("y.a.test", 0),
+        ("b.test\0.a.test", 80),
+        ("184549377", 80),
+    ] {
+        assert_has(&bench.get(host, port).await, "403 Forbidden");
+    }
+    assert!(bench.recorded().queries.is_empty());
+    assert!(bench.recorded().dials.is_empty());
+}
+
+#[tokio::test]
+async fn an_allowed_name_that_leads_inward_is_refused() {
+    let bench = Bench::new("allow = ['*', '0.0.0.0/0', '::/0', '10.0.0.1:22']").await;
+    let wrapped = [
+        "::ffff:10.0.0.1",
+        "64:ff9b::a00:1",
+        "2002:a00:1::",
+        "64:ff9b::b00:63",
+    ];
+    let plain = [
+        "10.0.0.1",
+        "127.0.0.1",
+        "169.254.169.254",
+        "100.64.0.1",
+        "::1",
+        "fd00::1",
+        OWN,
+    ];
+    for address in plain.into_iter().chain(wrapped) {
+        bench.answer(&[address]);
+        let reply = bench.get("a.test", 80).await;
+        assert_has(&reply, "which no rule names");
+        assert!(!reply.contains(address), "{reply}");
+        assert_has(&bench.get(address, 80).await, "which no rule names");
+    }
+    assert!(bench.recorded().dials.is_empty());
+    assert_eq!(
+        bench.proxy.denials()[0].flag.as_deref(),
+        Some("--allow 10.0.0.1")
+    );
+}
+
+#[tokio::test]
+async fn every_answer_is_judged_and_that_very_address_is_dialled() {
+    let bench = Bench::new("allow = ['a.test']\ndeny = ['12.0.0.0/8']").await;
+    bench.answer(&[
+        "127.0.0.1",
+        "12.0.0.1",
+        "64:ff9b::c00:1",
+        "2600::1",
+        "10.0.0.1",
+    ]);
+    bench.established("A.test.", 443).await;
+    assert_eq!(bench.recorded().queries, ["a.test"]);
+    assert_eq!(bench.recorded().dials, ["[2600::1]:443"]);
+}
+
+#[tokio::test]
+async fn a_rule_or_a_mapping_opens_a_private_address() {
+    let bench =
+        Bench::new("allow = ['*.test', '10.0.0.0/8']\n[hosts]\ndb.test = '192.168.0.5'").await;
+    bench.answer(&["10.0.0.1"]);
+    bench.established("a.test", 443).await;
+    bench.established("db.test", 443).await;
+    assert_eq!(bench.recorded().queries, ["a.test"]);
+    assert_eq!(bench.recorded().dials, ["10.0.0.1:443", "192.168.0.5:443"]);
+
+    bench.answer(&["192.168.0.5"]);
+    assert_has(&bench.get("b.test", 80).await, "403 Forbidden");
+    assert_has(&bench.get("192.168.0.5", 80).await, "403 Forbidden");
+}
+
+#[tokio::test]
+async fn a_dead_address_does_not_hold_up_the_next() {
+    let bench = Bench::new("allow = ['a.test']").await;
+    bench.answer(&["2600::1", "2600::2", PUBLIC]);
+    bench.recorded().black_holes = vec!["2600::1".parse().unwrap(), "2600::2".parse().unwrap()];
+    bench.established("a.test", 443).await;
+    assert_eq!(
+        bench.recorded().dials[..2],
+        ["[2600::1]:443", "11.0.0.1:443"]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_is_not_called_a_denial() {
+    let bench = Bench::new("allow = ['a.test']").await;
+    bench.recorded().black_holes = vec![PUBLIC.parse().unwrap()];
+    let reply = bench.get("a.test", 80).await;
+    assert_has(&reply, "502 Bad Gateway");
+    assert_has(
+        &reply,
+        "could not reach a.test:80: can't connect: timed out",
+    );
+    bench.answer(&[]);
+    assert_has(&bench.get("a.test", 80).await, "has no address");
+    assert_eq!(bench.proxy.denials(), []);
+}
+
+#[tokio::test]
+async fn the_system_network_reaches_loopback_once_a_rule_names_it() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let proxy = Proxy::builder(
+        "box",
+        policy(&format!("allow = ['localhost:{port}', '127.0.0.1:{port}']")),
+    )
+    .build();
+    let (mut guest, stream) = duplex(64);
+    tokio::spawn(async move { proxy.serve("localhost", port, stream).await });
+    passes(
+        &mut listener.accept().await.unwrap().0,
+        &mut guest,
+        b"hello",
+    )
+    .await;
+}

@@ -1,0 +1,88 @@
+//! Events, and the list of denials.
+
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+
+use crate::support::{Bench, assert_has};
+
+fn timeless(mut event: Value) -> Value {
+    for key in ["time_ms", "duration_ms"] {
+        assert!(event.as_object_mut().unwrap().remove(key).unwrap().is_u64());
+    }
+    event
+}
+
+#[tokio::test]
+async fn a_connection_is_recorded_even_if_it_ends_with_its_sandbox() {
+    let bench = Bench::new("allow = ['*.test:9']").await;
+    let (_guest, _server, serving) = bench.established("A.test", 9).await;
+    serving.abort();
+    assert!(serving.await.is_err());
+    let expected = |event, sent, received| {
+        json!({
+            "sandbox": "box", "connection": 1, "event": event, "destination": "a.test:9", "rule": "*.test:9",
+            "address": "11.0.0.1", "bytes_sent": sent, "bytes_received": received,
+        })
+    };
+    let events: Vec<_> = bench.recorded().events.drain(..).map(timeless).collect();
+    assert_eq!(events, [expected("allow", 0, 0), expected("close", 3, 6)]);
+}
+
+#[tokio::test]
+async fn denials_and_requests_are_recorded() {
+    let bench = Bench::new("allow = ['*']\ndeny = ['b.test']").await;
+    bench.serve_web(None);
+    bench.get("b.test", 80).await;
+    bench
+        .exchange(
+            "a.test",
+            80,
+            "GET /path?token=1 HTTP/1.1\r\nHost: a.test\r\n\r\n",
+        )
+        .await;
+    let events = &bench.recorded().events;
+    assert_eq!(
+        [&events[0]["event"], &events[0]["rule"]],
+        ["deny", "b.test"]
+    );
+    assert_eq!(
+        [&events[2]["event"], &events[2]["request"]],
+        ["request", "GET /path"]
+    );
+}
+
+#[tokio::test]
+async fn a_guests_text_stays_short_and_inert() {
+    let bench = Bench::new("").await;
+    bench
+        .exchange(&"\x1b[2J\n\u{202e}".repeat(100_000), 80, "")
+        .await;
+    let denial = bench.last_denial();
+    assert!(
+        denial.len() < 2000 && denial.bytes().all(|byte| matches!(byte, b' '..=b'~')),
+        "{denial}"
+    );
+    bench.exchange("2600::1", 22, "").await;
+    assert_has(&bench.last_denial(), "--allow '[2600::1]:22'");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_denials_is_counted_rather_than_kept() {
+    let bench = Bench::new("").await;
+    for round in 0..1500 {
+        let (mut guest, outcome) = bench.open(&format!("n{}.test", round % 150), 80);
+        guest.shutdown().await.unwrap();
+        let _ = outcome.await.unwrap();
+    }
+    let denials = bench.proxy.take_denials();
+    assert_eq!((denials.len(), denials[0].count), (100, 10));
+    assert_eq!(bench.proxy.denials(), []);
+
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    bench.exchange("a.test", 80, "").await;
+    let events = &bench.recorded().events;
+    assert_eq!(
+        (events.len(), &events[1001]["dropped"]),
+        (1002, &json!(499))
+    );
+}

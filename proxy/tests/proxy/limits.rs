@@ -1,0 +1,137 @@
+//! Limits, on a paused clock and in-memory streams, where time is exact.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use spacelet_proxy::{IoFuture, Network, Outcome, Proxy, Stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::support::{assert_has, passes, policy, read_head};
+
+struct Pipes(mpsc::UnboundedSender<DuplexStream>);
+
+impl Network for Pipes {
+    fn dial(&self, _: SocketAddr) -> IoFuture<'_, Box<dyn Stream>> {
+        let (near, far) = duplex(4096);
+        self.0.send(far).unwrap();
+        Box::pin(async { Ok(Box::new(near) as Box<dyn Stream>) })
+    }
+}
+
+struct Limited {
+    proxy: Proxy,
+    servers: mpsc::UnboundedReceiver<DuplexStream>,
+}
+
+impl Limited {
+    fn new(limits: &str) -> Self {
+        let (sender, servers) = mpsc::unbounded_channel();
+        let policy = policy(&format!("allow = ['10.0.0.1:9']\n[limits]\n{limits}"));
+        Self {
+            proxy: Proxy::builder("box", policy)
+                .network(Arc::new(Pipes(sender)))
+                .build(),
+            servers,
+        }
+    }
+
+    async fn connect(&mut self) -> (DuplexStream, DuplexStream, JoinHandle<Outcome>) {
+        let (guest, stream) = duplex(4096);
+        let proxy = self.proxy.clone();
+        let outcome = tokio::spawn(async move { proxy.serve("10.0.0.1", 9, stream).await });
+        (guest, self.servers.recv().await.unwrap(), outcome)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn connections_past_the_limit_are_refused_until_one_ends() {
+    let mut limited = Limited::new("connections = 2");
+    let (first, _second) = (limited.connect().await, limited.connect().await);
+    assert_eq!(
+        limited.proxy.serve("10.0.0.1", 9, duplex(1).0).await,
+        Outcome::Reset
+    );
+    assert_has(
+        &limited.proxy.denials()[0].reason,
+        "limit of 2 open connections",
+    );
+    assert!(limited.servers.is_empty());
+    first.2.abort();
+    assert!(first.2.await.is_err());
+    let (mut guest, mut server, _) = limited.connect().await;
+    passes(&mut server, &mut guest, b"in").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn connections_past_the_rate_wait_their_turn() {
+    let mut limited = Limited::new("connections_per_second = 10");
+    let start = Instant::now();
+    for count in 1..=40u128 {
+        limited.connect().await;
+        assert_eq!(start.elapsed().as_millis(), count.saturating_sub(10) * 100);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn bandwidth_is_shared_by_connections_and_directions() {
+    let mut limited = Limited::new("bytes_per_second = 1000\nidle_seconds = 1");
+    let ((up_from, up_to, _), (down_to, down_from, _)) =
+        (limited.connect().await, limited.connect().await);
+    let send = |mut from: DuplexStream, mut to: DuplexStream| async move {
+        let mut arrived = [1; 10_500];
+        tokio::try_join!(from.write_all(&[0; 10_500]), to.read_exact(&mut arrived)).unwrap();
+    };
+    let start = Instant::now();
+    tokio::join!(send(up_from, up_to), send(down_from, down_to));
+    assert_eq!(start.elapsed().as_secs_f64().round(), 20.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_an_idle_connection_is_reset() {
+    let mut limited = Limited::new("idle_seconds = 10");
+    let (mut guest, mut server, outcome) = limited.connect().await;
+    for _ in 0..3 {
+        sleep(Duration::from_secs(9)).await;
+        passes(&mut server, &mut guest, b"tick").await;
+    }
+    let start = Instant::now();
+    assert_eq!(outcome.await.unwrap(), Outcome::Reset);
+    assert_eq!(start.elapsed().as_secs(), 10);
+    assert_has(&limited.proxy.denials()[0].reason, "idle");
+}
+
+/// How much a stream takes before it blocks for good, up to 16 MiB.
+async fn capacity(stream: &mut DuplexStream) -> usize {
+    let mut taken = 0;
+    while taken < 16 << 20
+        && let Ok(written) = timeout(Duration::from_secs(5), stream.write(&[0; 4096])).await
+    {
+        taken += written.unwrap();
+    }
+    taken
+}
+
+#[tokio::test(start_paused = true)]
+async fn little_is_held_for_a_reader_that_stalls() {
+    let mut limited = Limited::new("");
+    let (mut guest, mut server, _) = limited.connect().await;
+    assert!(capacity(&mut guest).await < 128 << 10);
+    assert!(capacity(&mut server).await < 128 << 10);
+
+    let (mut guest, mut server, _) = limited.connect().await;
+    guest
+        .write_all(b"PUT / HTTP/1.1\r\nHost: 10.0.0.1\r\nContent-Length: 99999999\r\n\r\n")
+        .await
+        .unwrap();
+    read_head(&mut server).await;
+    server
+        .write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 99999999\r\n\r\n")
+        .await
+        .unwrap();
+    assert!(capacity(&mut guest).await < 512 << 10);
+    assert!(capacity(&mut server).await < 512 << 10);
+}

@@ -1,0 +1,13 @@
+//! The proxy through its public API, against servers that the tests start on loopback.
+
+mod addresses;
+mod audit;
+mod file;
+mod inspection;
+mod limits;
+mod plain_http;
+mod relay;
+mod secrets;
+mod server_names;
+mod support;
+mod upstream;

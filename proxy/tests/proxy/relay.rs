@@ -1,0 +1,121 @@
+//! Other protocols, bulk data, and replacing the policy under open connections.
+
+use spacelet_proxy::{Outcome, Stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::JoinSet;
+
+use crate::support::{Bench, assert_has, passes, policy, read_all};
+
+#[tokio::test]
+async fn a_server_can_speak_first_on_any_port() {
+    let bench = Bench::new("allow = ['a.test:*']").await;
+    for port in [25, 80, 443] {
+        let (mut guest, mut server, _) = bench.established("a.test", port).await;
+        passes(&mut server, &mut guest, b"250 ok\r\n").await;
+    }
+}
+
+#[tokio::test]
+async fn a_client_can_speak_first_even_without_ending_its_line() {
+    let bench = Bench::new("allow = ['a.test:6379']").await;
+    for opening in [&b"\0\0\0\x08"[..], b"GET key\r\n", b"ping", b"\n"] {
+        let (mut guest, _) = bench.open("a.test", 6379);
+        let mut server = bench.accept().await;
+        passes(&mut guest, &mut server, opening).await;
+        passes(&mut server, &mut guest, b"pong").await;
+        passes(&mut guest, &mut server, b"more").await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_client_that_waits_for_a_greeting_is_reset() {
+    let bench = Bench::new("").await;
+    let (_guest, outcome) = bench.open("a.test", 3306);
+    assert_eq!(outcome.await.unwrap(), Outcome::Reset);
+    assert_has(&bench.last_denial(), "--allow a.test:3306");
+}
+
+async fn half_close(first: &mut impl Stream, second: &mut impl Stream, said: &str) {
+    first.write_all(said.as_bytes()).await.unwrap();
+    first.shutdown().await.unwrap();
+    assert_eq!(read_all(second).await, said);
+    passes(second, first, b"still here\n").await;
+    second.shutdown().await.unwrap();
+    assert_eq!(read_all(first).await, "");
+}
+
+#[tokio::test]
+async fn a_half_close_passes_both_ways_at_every_stage() {
+    let bench = Bench::new("allow = ['a.test:9', 'tcp://b.test:9']").await;
+    for host in ["a.test", "b.test"] {
+        for (said, guest_first) in ["", "word", "line\n"]
+            .into_iter()
+            .flat_map(|it| [(it, true), (it, false)])
+        {
+            let (mut guest, outcome) = bench.open(host, 9);
+            let mut server = bench.accept().await;
+            match guest_first {
+                true => half_close(&mut guest, &mut server, said).await,
+                false => half_close(&mut server, &mut guest, said).await,
+            }
+            assert_eq!(outcome.await.unwrap(), Outcome::Closed);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_servers_reset_is_passed_on() {
+    let bench = Bench::new("allow = ['a.test:9']").await;
+    let (_guest, server, outcome) = bench.established("a.test", 9).await;
+    server.set_zero_linger().unwrap();
+    drop(server);
+    assert_eq!(outcome.await.unwrap(), Outcome::Reset);
+}
+
+#[tokio::test]
+async fn two_hundred_connections_carry_their_own_bytes_at_once() {
+    let bench = Bench::new("allow = ['a.test:9']").await;
+    let mut connections = Vec::new();
+    for _ in 0..200 {
+        connections.push(bench.established("a.test", 9).await);
+    }
+    let mut transfers = JoinSet::new();
+    for (seed, (guest, server, _)) in connections.into_iter().enumerate() {
+        transfers.spawn(async move {
+            let data: Vec<u8> = (0..200_000)
+                .map(|index| (index % 251 + seed) as u8)
+                .collect();
+            let (mut from_server, mut to_server) = tokio::io::split(guest);
+            let (mut from_guest, mut to_guest) = server.into_split();
+            let mut echoed = vec![0; data.len()];
+            tokio::spawn(async move { tokio::io::copy(&mut from_guest, &mut to_guest).await });
+            tokio::try_join!(
+                to_server.write_all(&data),
+                from_server.read_exact(&mut echoed)
+            )
+            .unwrap();
+            echoed == data
+        });
+    }
+    assert_eq!(transfers.join_all().await, [true; 200]);
+}
+
+#[tokio::test]
+async fn a_new_policy_closes_just_what_it_no_longer_allows() {
+    let before = "allow = ['*.test:9']\n[hosts]\n'a.test' = '10.0.0.1'";
+    for after in [
+        "allow = ['b.test:9']",
+        "allow = ['*.test:9']",
+        "allow = ['*.test:9', '10.0.0.1:9']\ndeny = ['10.0.0.0/8']",
+        "allow = ['*.test:9', '10.0.0.1:9']\n[[inspect]]\nhost = 'a.test'",
+    ] {
+        let bench = Bench::new(before).await;
+        let (_guest, mut server, outcome) = bench.established("a.test", 9).await;
+        let (mut kept_guest, mut kept_server, _) = bench.established("b.test", 9).await;
+        bench.proxy.set_policy(policy(after));
+        assert_eq!(outcome.await.unwrap(), Outcome::Reset);
+        assert_eq!(read_all(&mut server).await, "");
+        passes(&mut kept_guest, &mut kept_server, b"kept").await;
+        assert_eq!(bench.proxy.denials().len(), 1);
+    }
+}
