@@ -1,0 +1,106 @@
+//! Builds guest-init and the zygote as static programs, for the library to embed. Embedders then
+//! have nothing to install, and workers start from a clean process that holds none of their memory.
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use sha2::{Digest, Sha256};
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+const PROFILE: &str = "embedded";
+const SOURCES: [&str; 5] = ["Cargo.lock", "Cargo.toml", "devices", "guest-init", "vmm"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=build.rs");
+    if !cfg!(feature = "sandbox") {
+        return Ok(());
+    }
+    let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("..");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed=../{source}");
+    }
+
+    let target_dir = nested_target_dir(&out);
+    // Apart, so that neither gets the features of the other's dependencies.
+    let builds: [(&str, &[&str]); 2] = [
+        ("spacelet-guest-init", &["--package=spacelet-guest-init"]),
+        (
+            "spacelet-zygote",
+            &[
+                "--package=spacelet-vmm",
+                "--no-default-features",
+                "--features=zygote",
+            ],
+        ),
+    ];
+    for (program, selection) in builds {
+        let status = nested_cargo(&workspace, &target_dir)?
+            .args(selection)
+            .args(["--bin", program])
+            .status()?;
+        if !status.success() {
+            return Err(format!(
+                "cannot build {program}; it needs a C compiler and glibc's libc.a"
+            )
+            .into());
+        }
+        fs::copy(
+            target_dir.join(TARGET).join(PROFILE).join(program),
+            out.join(program),
+        )?;
+    }
+
+    // Snapshots are keyed on this: they hold guest-init, and the zygote decides what they mean.
+    let mut digest = Sha256::new();
+    for (program, _) in builds {
+        digest.update(fs::read(out.join(program))?);
+    }
+    println!("cargo::rustc-env=EMBEDDED_DIGEST={:x}", digest.finalize());
+    Ok(())
+}
+
+/// Beside the outer build's profiles if they can be found, so that they all share one build.
+fn nested_target_dir(out: &Path) -> PathBuf {
+    let outer = out
+        .ancestors()
+        .take(6)
+        .find(|folder| folder.join(".rustc_info.json").exists());
+    outer.unwrap_or(out).join("spacelet-embedded")
+}
+
+fn nested_cargo(workspace: &Path, target_dir: &Path) -> Result<Command, env::VarError> {
+    let mut cargo = Command::new(env::var("CARGO")?);
+    cargo.current_dir(workspace);
+    cargo
+        .args([
+            "build",
+            "--profile",
+            PROFILE,
+            "--target",
+            TARGET,
+            "--target-dir",
+        ])
+        .arg(target_dir);
+    // What the outer build was told, by clippy or a coverage tool for one, is not for this one.
+    for (name, _) in env::vars_os() {
+        let outer = [
+            "CARGO_FEATURE_",
+            "CARGO_CFG_",
+            "RUSTC_WORKSPACE_WRAPPER",
+            "RUSTFLAGS",
+        ];
+        if outer
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    // A build folder shared with the outer build would wait for its lock for ever.
+    cargo.env("CARGO_BUILD_BUILD_DIR", target_dir);
+    Ok(cargo)
+}

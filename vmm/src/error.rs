@@ -1,0 +1,140 @@
+//! What can go wrong, each in one line that names the cause.
+
+use std::io;
+
+use crate::StopReason;
+
+/// This crate's result.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// This machine has no KVM that can run Linux.
+    #[error("{why}; turn on hardware virtualization, or run under `spacelet with-kvm`")]
+    #[non_exhaustive]
+    KvmUnusable {
+        /// What was found instead.
+        why: String,
+    },
+    /// This user may not open `/dev/kvm`.
+    #[error(
+        "no permission to open /dev/kvm; run `sudo usermod -aG kvm \"$USER\"` and log in again"
+    )]
+    KvmDenied,
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    Io {
+        /// The operation and its object.
+        action: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A setting or an argument is not acceptable.
+    #[error("{what} {problem}")]
+    #[non_exhaustive]
+    Invalid {
+        /// Which one.
+        what: String,
+        /// What is wrong with it, and what would do.
+        problem: String,
+    },
+    /// A snapshot can't be restored here.
+    #[error("the snapshot {0}; take it again on this machine")]
+    Snapshot(SnapshotProblem),
+    /// The guest is no longer running.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Stopped {
+        /// Why it ended.
+        reason: StopReason,
+        /// The last of its console's output, with control characters escaped.
+        console: String,
+    },
+    /// No template has this name.
+    #[cfg(feature = "sandbox")]
+    #[error("there is no template named {name:?}; use one of: {}", known.join(", "))]
+    #[non_exhaustive]
+    UnknownTemplate {
+        /// The name that was asked for.
+        name: String,
+        /// The names that exist.
+        known: Vec<String>,
+    },
+    /// Something that Spacelet builds for itself could not be built.
+    #[cfg(feature = "sandbox")]
+    #[error(transparent)]
+    Build(Box<dyn std::error::Error + Send + Sync>),
+    /// The guest could not do what was asked. The sandbox is still usable.
+    #[cfg(feature = "sandbox")]
+    #[error("in the sandbox: {message}")]
+    #[non_exhaustive]
+    Guest {
+        /// The kind of failure, such as `StorageFull` or `NotFound`.
+        kind: io::ErrorKind,
+        /// The guest's account of it, with control characters escaped.
+        message: String,
+    },
+    /// More would come back from the sandbox than the caller allows.
+    #[cfg(feature = "sandbox")]
+    #[error("the sandbox's results are over the limit of {limit} {unit} at {path:?}")]
+    #[non_exhaustive]
+    TooMuchOutput {
+        /// The entry that did not fit.
+        path: std::path::PathBuf,
+        /// The limit.
+        limit: u64,
+        /// What the limit counts.
+        unit: &'static str,
+    },
+}
+
+/// What is wrong with a snapshot.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SnapshotProblem {
+    /// Its state file was not written by Spacelet.
+    #[error("is not one of Spacelet's")]
+    Foreign,
+    /// It has this format version, which this release doesn't know.
+    #[error("has format version {0}, which only a later release reads")]
+    Version(u32),
+    /// This file of it is truncated or altered.
+    #[error("is damaged: its {0} file is truncated or altered")]
+    Damaged(String),
+    /// The guest relies on this, which the CPU here lacks.
+    #[error("comes from another kind of CPU: this one lacks {0}")]
+    Cpu(String),
+}
+
+impl Error {
+    pub(crate) fn invalid(what: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Invalid {
+            what: what.into(),
+            problem: problem.into(),
+        }
+    }
+}
+
+impl From<SnapshotProblem> for Error {
+    fn from(problem: SnapshotProblem) -> Self {
+        Self::Snapshot(problem)
+    }
+}
+
+/// Names the operation that a system error came from.
+pub(crate) trait During<T> {
+    /// `action` completes "cannot …".
+    fn during(self, action: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|cause| Error::Io {
+            action: action.to_string(),
+            cause: cause.into(),
+        })
+    }
+}

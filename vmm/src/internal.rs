@@ -1,0 +1,80 @@
+//! For Spacelet's own command, benchmarks and tests. No part of it is promised to stay.
+
+use std::fs::File;
+use std::sync::Arc;
+
+pub use spacelet_guest_kernel::{IMAGE as KERNEL_IMAGE, RECIPE as KERNEL};
+pub use spacelet_image::{ROOT_DISK, cache};
+
+use crate::error::{During, Result};
+use crate::snapshot::SnapshotFiles;
+use crate::supervisor::{Disks, Zygote};
+pub use crate::template::{Home, TEMPLATES, root_recipe};
+use crate::vm::memory_file;
+use crate::x86::probe;
+use crate::{BootConfig, Hypervisor, Sandbox, Template, TemplateBuilder};
+
+/// Checks the name and the sizes, and builds nothing.
+pub fn check_settings(builder: &TemplateBuilder) -> Result<()> {
+    builder.check()
+}
+
+/// A kernel file that holds just `code`, which starts in long mode.
+pub fn tiny_kernel(code: &[u8]) -> Result<File> {
+    memory_file(&probe::elf(code))
+}
+
+/// A template with the size and devices of `builder`'s, but a guest of a few instructions.
+/// Of its sandboxes only [`Sandbox::timings`] is any use.
+pub fn probe_template(builder: &TemplateBuilder) -> Result<Template> {
+    let (hypervisor, parts) = (Hypervisor::open()?, builder.parts()?);
+    let config = parts.boot_config(tiny_kernel(probe::STAND_IN)?);
+    let (worker, _control) = Zygote::booting(&hypervisor, &parts.disks, &config)?.spawn(&[])?;
+    worker.time_to_first_exit(std::time::Instant::now())?;
+    let folder =
+        tempfile::tempdir_in(&parts.disks.layer_folder).during("make a folder for a snapshot")?;
+    worker.save(&SnapshotFiles::create(folder.path(), 1)?)?;
+    Ok(Template {
+        zygote: parts.restoring_zygote(&hypervisor, folder.path())?,
+        disk_size: builder.shape.disk,
+    })
+}
+
+/// Drops `sandbox`, and waits until the host has torn it down.
+pub fn discard(sandbox: Sandbox) {
+    sandbox.worker().kill_and_wait();
+}
+
+/// Starts sandboxes by booting them, with no snapshot.
+#[derive(Debug)]
+pub struct ColdTemplate {
+    zygote: Arc<Zygote>,
+    disk_size: u64,
+}
+
+impl ColdTemplate {
+    /// As [`TemplateBuilder::open`].
+    pub fn open(builder: &TemplateBuilder) -> Result<Self> {
+        Ok(Self {
+            zygote: builder.parts()?.booting_zygote(&Hypervisor::open()?)?,
+            disk_size: builder.shape.disk,
+        })
+    }
+
+    /// Boots a sandbox, and waits until it is ready for a program.
+    pub fn start(&mut self) -> Result<Sandbox> {
+        let sandbox = Sandbox::boot(&self.zygote, self.disk_size)?;
+        sandbox.resume().map(|()| sandbox)
+    }
+}
+
+/// As [`Template::jail_gaps`], but it builds and stores nothing.
+pub fn jail_gaps(hypervisor: &Hypervisor) -> Result<Vec<String>> {
+    let disks = Disks {
+        root: memory_file(&[])?,
+        blank: memory_file(&[])?,
+        layer_folder: std::env::temp_dir(),
+    };
+    let zygote = Zygote::booting(hypervisor, &disks, &BootConfig::new(memory_file(&[])?))?;
+    Ok(zygote.jail_gaps.clone())
+}

@@ -1,0 +1,186 @@
+//! The control connection to guest-init. Any fault on it ends the sandbox.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
+use spacelet_guest_init::{FrameReader, Reply, Request, encode};
+
+use crate::StopReason;
+use crate::error::{During, Error, Result};
+use crate::supervisor::{Worker, wait_for};
+use crate::util::{lock, printable};
+
+/// How long the guest may take over a step that runs none of the user's code.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+const LONGEST_GUEST_MESSAGE: usize = 1000;
+
+#[derive(Debug)]
+pub(super) struct Channel {
+    pub(super) worker: Worker,
+    stream: UnixStream,
+    /// Keeps frames whole when several threads send.
+    sending: Mutex<()>,
+    /// Whoever holds it has the turn.
+    inbox: Mutex<Inbox>,
+    /// When guest-init's answer to `Resume` was read.
+    pub(super) resumed_at: OnceLock<Instant>,
+}
+
+#[derive(Debug, Default)]
+struct Inbox {
+    frames: FrameReader,
+    /// `Resume` is sent ahead, so its answer comes before that of the next operation.
+    awaits_resume: bool,
+}
+
+impl Channel {
+    pub(super) fn new(worker: Worker, stream: UnixStream, resume_sent: bool) -> Self {
+        let inbox = Inbox {
+            awaits_resume: resume_sent,
+            ..Inbox::default()
+        };
+        Self {
+            worker,
+            stream,
+            sending: Mutex::default(),
+            inbox: Mutex::new(inbox),
+            resumed_at: OnceLock::new(),
+        }
+    }
+
+    /// Waits for other operations to end.
+    pub(super) fn turn(&self) -> Turn<'_> {
+        Turn {
+            channel: self,
+            inbox: lock(&self.inbox),
+        }
+    }
+
+    pub(super) fn send(&self, request: &Request) -> Result<()> {
+        self.send_by(request, Instant::now() + PATIENCE)
+    }
+
+    pub(super) fn send_by(&self, request: &Request, deadline: Instant) -> Result<()> {
+        let frame = frame(request)?;
+        let _whole = lock(&self.sending);
+        let mut rest = frame.as_slice();
+        while !rest.is_empty() {
+            match send(
+                &self.stream,
+                rest,
+                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+            ) {
+                Ok(count) => Ok(rest = &rest[count..]),
+                Err(Errno::AGAIN) => wait_for(&self.stream, PollFlags::OUT, deadline),
+                Err(error) => Err(error.into()),
+            }
+            .map_err(|error| self.broken(&error))?;
+        }
+        Ok(())
+    }
+
+    /// Ends the sandbox because guest-init did `what`.
+    pub(super) fn violation(&self, what: &str) -> Error {
+        self.worker
+            .end(StopReason::Misbehaved(format!("guest-init {what}")))
+    }
+
+    fn broken(&self, error: &io::Error) -> Error {
+        match error.kind() {
+            ErrorKind::TimedOut => self.worker.end(StopReason::Unresponsive),
+            ErrorKind::InvalidData => self.violation("sent a malformed message"),
+            _ => self.violation("closed its connection"),
+        }
+    }
+}
+
+pub(super) fn frame(request: &Request) -> Result<Vec<u8>> {
+    let mut frame = Vec::new();
+    encode(request, &mut frame).during("send a request to the sandbox")?;
+    Ok(frame)
+}
+
+/// The right to carry out one operation.
+pub(super) struct Turn<'a> {
+    pub(super) channel: &'a Channel,
+    inbox: MutexGuard<'a, Inbox>,
+}
+
+impl Turn<'_> {
+    /// The next reply if it has been read already. `Failed` becomes an error.
+    pub(super) fn take(&mut self) -> Result<Option<Reply>> {
+        loop {
+            let reply = self
+                .inbox
+                .frames
+                .take()
+                .map_err(|error| self.channel.broken(&error))?;
+            return match reply {
+                Some(Reply::Done) if self.inbox.awaits_resume => {
+                    self.inbox.awaits_resume = false;
+                    self.channel.resumed_at.get_or_init(Instant::now);
+                    continue;
+                }
+                Some(_) if self.inbox.awaits_resume => Err(self
+                    .channel
+                    .violation("could not renew the guest's randomness and clock")),
+                Some(Reply::Failed { errno, message }) => Err(guest_error(errno, &message)),
+                other => Ok(other),
+            };
+        }
+    }
+
+    /// Reads from the guest once, blocking until it sends something or ends.
+    pub(super) fn fill(&mut self) -> Result<()> {
+        match self.inbox.frames.fill(&self.channel.stream) {
+            Ok(0) => Err(self.channel.broken(&ErrorKind::UnexpectedEof.into())),
+            Err(error) if error.kind() != ErrorKind::Interrupted => {
+                Err(self.channel.broken(&error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn stream(&self) -> &UnixStream {
+        &self.channel.stream
+    }
+
+    pub(super) fn receive_by(&mut self, deadline: Instant) -> Result<Reply> {
+        loop {
+            if let Some(reply) = self.take()? {
+                return Ok(reply);
+            }
+            wait_for(self.stream(), PollFlags::IN, deadline)
+                .map_err(|error| self.channel.broken(&error))?;
+            self.fill()?;
+        }
+    }
+
+    /// Sends `request`, and waits for `Done`.
+    pub(super) fn call(&mut self, request: &Request, patience: Duration) -> Result<()> {
+        self.channel.send(request)?;
+        match self.receive_by(Instant::now() + patience)? {
+            Reply::Done => Ok(()),
+            _ => Err(self.out_of_turn()),
+        }
+    }
+
+    pub(super) fn out_of_turn(&self) -> Error {
+        self.channel.violation("sent a message out of turn")
+    }
+}
+
+fn guest_error(errno: i32, message: &str) -> Error {
+    Error::Guest {
+        kind: match errno {
+            0 => ErrorKind::Other,
+            _ => io::Error::from_raw_os_error(errno).kind(),
+        },
+        message: printable(&message[..message.floor_char_boundary(LONGEST_GUEST_MESSAGE)]),
+    }
+}

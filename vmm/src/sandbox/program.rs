@@ -1,0 +1,212 @@
+//! What to run, and what came of it.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use spacelet_guest_init::{self as protocol, Bytes, Run, Source};
+
+use crate::error::{Error, Result};
+
+/// Linux's limit on one argument or variable, which `python3 -c` has too.
+const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
+
+/// Which interpreter runs a program.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Language {
+    /// `python3`.
+    Python,
+    /// `node`.
+    JavaScript,
+    /// `bash`.
+    Bash,
+}
+
+/// Code to run in a sandbox, as the user `user` in `/home/user`.
+#[derive(Debug, Clone)]
+pub struct Program {
+    run: Run,
+    pub(super) input: Vec<u8>,
+    pub(super) timeout: Duration,
+    pub(super) output_limit: u64,
+}
+
+pub(super) fn bytes(text: impl AsRef<OsStr>) -> Bytes {
+    Bytes::from(text.as_ref().as_bytes())
+}
+
+impl Program {
+    /// The time that a program has unless [`timeout`](Self::timeout) is called.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+    /// Runs `code` as `python3 -c`, `node -e` or `bash -c` would. It must be under 128 KiB.
+    pub fn code(language: Language, code: impl AsRef<OsStr>) -> Self {
+        Self::new(language, Source::Code(bytes(code)))
+    }
+
+    /// Runs a file that is in the sandbox, as `python3 FILE`, `node FILE` or `bash FILE` would.
+    pub fn file(language: Language, guest_path: impl AsRef<Path>) -> Self {
+        Self::new(language, Source::File(bytes(guest_path.as_ref())))
+    }
+
+    fn new(language: Language, source: Source) -> Self {
+        let language = match language {
+            Language::Python => protocol::Language::Python,
+            Language::JavaScript => protocol::Language::JavaScript,
+            Language::Bash => protocol::Language::Bash,
+        };
+        Self {
+            run: Run {
+                language,
+                source,
+                args: Vec::new(),
+                env: Vec::new(),
+                has_input: false,
+            },
+            input: Vec::new(),
+            timeout: Self::DEFAULT_TIMEOUT,
+            output_limit: 16 << 20,
+        }
+    }
+
+    /// Adds arguments, which follow the code or the file's name.
+    #[must_use]
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.run.args.extend(args.into_iter().map(bytes));
+        self
+    }
+
+    /// Sets a variable. One that the interpreter reads at start-up costs a cold start of it.
+    #[must_use]
+    pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        let name = bytes(name);
+        self.run.env.retain(|(earlier, _)| *earlier != name);
+        self.run.env.push((name, bytes(value)));
+        self
+    }
+
+    /// Sets standard input, which is otherwise empty.
+    #[must_use]
+    pub fn input(mut self, input: impl Into<Vec<u8>>) -> Self {
+        self.input = input.into();
+        self
+    }
+
+    /// Sets the time after which the program and all that it started are killed.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Sets how many bytes of each output stream are kept, 16 MiB by default. The rest is dropped.
+    #[must_use]
+    pub fn output_limit(mut self, bytes: u64) -> Self {
+        self.output_limit = bytes;
+        self
+    }
+
+    /// Checks what `exec` would, so that a warm interpreter takes no more than a cold one.
+    pub(super) fn request(&self, has_input: bool) -> Result<Run> {
+        match &self.run.source {
+            Source::Code(code) => check_argument("the code", code)?,
+            Source::File(path) => check_argument("the program's path", path)?,
+        }
+        self.run
+            .args
+            .iter()
+            .try_for_each(|arg| check_argument("an argument", arg))?;
+        for (name, value) in &self.run.env {
+            let what = format!("the variable {:?}", OsStr::from_bytes(name));
+            if name.is_empty() || name.contains(&b'=') {
+                return Err(Error::invalid(what, "needs a name, with no `=` in it"));
+            }
+            check_argument(&what, &[name, b"=".as_slice(), value].concat())?;
+        }
+        Ok(Run {
+            has_input,
+            ..self.run.clone()
+        })
+    }
+}
+
+fn check_argument(what: &str, text: &[u8]) -> Result<()> {
+    if text.len() > LONGEST_ARGUMENT {
+        return Err(Error::invalid(
+            what,
+            "is 128 KiB or longer; put it in a file",
+        ));
+    }
+    if text.contains(&0) {
+        return Err(Error::invalid(what, "holds a NUL byte; put it in a file"));
+    }
+    Ok(())
+}
+
+/// How a program ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    /// It exited with this status.
+    Exited(u8),
+    /// This signal killed it.
+    Signaled(u8),
+    /// It was killed at its deadline.
+    TimedOut,
+    /// It was killed because the sandbox's memory ran out.
+    OutOfMemory,
+}
+
+/// All about a finished program but its output.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// How its main process ended.
+    pub status: Status,
+    /// Whether output was dropped, as at the [limit](Program::output_limit).
+    pub truncated: bool,
+    /// Whether any of its processes, the main one or another, was killed for lack of memory.
+    pub memory_ran_out: bool,
+    /// Whether it filled the sandbox's disk.
+    pub disk_full: bool,
+}
+
+/// A finished program, with its output.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub outcome: Outcome,
+    /// Its standard output.
+    pub stdout: Vec<u8>,
+    /// Its standard error.
+    pub stderr: Vec<u8>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_exec_would_refuse_is_refused_by_name() {
+        let python = |code: &str| Program::code(Language::Python, code);
+        let refusal = |program: Program| program.request(false).unwrap_err().to_string();
+        assert!(refusal(python(&"#".repeat(128 * 1024))).starts_with("the code is 128 KiB"));
+        assert!(refusal(python("").args(["a\0"])).starts_with("an argument holds a NUL"));
+        assert!(refusal(python("").env("A=B", "")).starts_with("the variable \"A=B\" needs"));
+        assert!(python(&"#".repeat(LONGEST_ARGUMENT)).request(false).is_ok());
+    }
+
+    #[test]
+    fn the_last_value_of_a_variable_stands() {
+        let program = Program::code(Language::Bash, "")
+            .env("A", "1")
+            .env("A", "2");
+        assert_eq!(
+            program.request(false).unwrap().env,
+            [(bytes("A"), bytes("2"))]
+        );
+    }
+}

@@ -1,0 +1,168 @@
+//! A snapshot: a folder of immutable files.
+
+mod format;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use spacelet_devices::{FrozenLayer, Memory};
+
+#[cfg(feature = "sandbox")]
+pub(crate) use self::format::VERSION;
+pub(crate) use self::format::{DiskState, State};
+use crate::error::{During, Result, SnapshotProblem};
+use crate::vm::{Hypervisor, check_shape, memory};
+
+const STATE: &str = "state";
+const MEMORY: &str = "memory";
+const MAX_STATE_BYTES: u64 = 512 << 20;
+
+fn layer_name(index: usize) -> String {
+    format!("layer-{index}")
+}
+
+/// A saved machine, from which any number of [`Vm`](crate::Vm)s can be restored.
+///
+/// They map its memory file, so its files must not be changed while any of them runs.
+/// Removing the files is safe.
+#[derive(Debug)]
+pub struct Snapshot {
+    state: State,
+    memory: Arc<File>,
+    /// One for each disk.
+    layers: Vec<Option<FrozenLayer>>,
+}
+
+impl Snapshot {
+    /// Opens a folder that [`Vm::save`](crate::Vm::save) wrote, and checks that it is whole.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::load(|name| open_part(folder.as_ref(), name))
+    }
+
+    /// Takes the files from `open`, in the order of [`SnapshotFiles`].
+    pub(crate) fn load(mut open: impl FnMut(&str) -> Result<File>) -> Result<Self> {
+        let state = read_state(&open(STATE)?)?;
+        let memory = open(MEMORY)?;
+        if memory.metadata().during("read a snapshot")?.len() != state.memory_size {
+            return Err(damaged(MEMORY).into());
+        }
+        let mut layers = Vec::new();
+        for disk in &state.disks {
+            let name = layer_name(layers.iter().flatten().count());
+            layers.push(match disk.layer.clone() {
+                Some(map) => {
+                    Some(FrozenLayer::new(open(&name)?.into(), map).map_err(|_| damaged(&name))?)
+                }
+                None => None,
+            });
+        }
+        let memory = Arc::new(memory);
+        Ok(Self {
+            state,
+            memory,
+            layers,
+        })
+    }
+
+    pub(crate) fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub(crate) fn layer(&self, disk: usize) -> Option<FrozenLayer> {
+        self.layers.get(disk)?.clone()
+    }
+
+    pub(crate) fn map(&self) -> Result<Memory> {
+        memory::private_copy(&self.memory, self.state.memory_size)
+    }
+
+    pub(crate) fn check_cpu(&self, hypervisor: &Hypervisor) -> Result<()> {
+        Ok(hypervisor.cpu().can_stand_in_for(&self.state.cpu)?)
+    }
+}
+
+pub(crate) fn open_part(folder: &Path, name: &str) -> Result<File> {
+    let path = folder.join(name);
+    File::open(&path).during(format_args!("open {path:?}"))
+}
+
+fn damaged(name: &str) -> SnapshotProblem {
+    SnapshotProblem::Damaged(name.into())
+}
+
+fn read_state(file: &File) -> Result<State> {
+    let length = file.metadata().during("read a snapshot")?.len();
+    if length > MAX_STATE_BYTES {
+        return Err(SnapshotProblem::Foreign.into());
+    }
+    let mut bytes = vec![0; length as usize];
+    file.read_exact_at(&mut bytes, 0)
+        .during("read a snapshot")?;
+    let state: State = format::decode(&bytes)?;
+    let cpus = u8::try_from(state.vcpus.len()).unwrap_or(0);
+    check_shape(cpus, state.memory_size).map_err(|_| damaged(STATE))?;
+    Ok(state)
+}
+
+/// The files of a snapshot that is being written.
+pub(crate) struct SnapshotFiles {
+    pub(crate) state: File,
+    pub(crate) memory: File,
+    /// One for each writable disk.
+    pub(crate) layers: Vec<File>,
+}
+
+impl SnapshotFiles {
+    pub(crate) fn create(folder: &Path, writable_disks: usize) -> Result<Self> {
+        let create = |name: &str| {
+            let path = folder.join(name);
+            File::create_new(&path).during(format_args!("create {path:?}"))
+        };
+        Ok(Self {
+            state: create(STATE)?,
+            memory: create(MEMORY)?,
+            layers: (0..writable_disks)
+                .map(|index| create(&layer_name(index)))
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &File> {
+        [&self.state, &self.memory].into_iter().chain(&self.layers)
+    }
+
+    pub(crate) fn write_state(&self, state: &State) -> Result<()> {
+        let bytes = format::encode(state).map_err(io::Error::other);
+        bytes
+            .and_then(|bytes| self.state.write_all_at(&bytes, 0))
+            .during("save the machine's state")
+    }
+}
+
+/// Has `write` fill a snapshot's files under another name, and renames them to `folder` when
+/// they are on disk. It never replaces anything, as a live clone may be using that.
+pub(crate) fn publish(
+    folder: &Path,
+    writable_disks: usize,
+    write: impl FnOnce(&SnapshotFiles) -> Result<()>,
+) -> Result<()> {
+    let action = format!("save a snapshot as {folder:?}");
+    if fs::symlink_metadata(folder).is_ok() {
+        return Err(Errno::EXIST).during(action);
+    }
+    let parent = folder.parent().filter(|parent| *parent != Path::new(""));
+    let parent = parent.unwrap_or(Path::new("."));
+    let staging = tempfile::TempDir::with_prefix_in(".snapshot-", parent).during(&action)?;
+    let files = SnapshotFiles::create(staging.path(), writable_disks)?;
+    write(&files)?;
+    let sync_folder = |path: &Path| File::open(path)?.sync_all();
+    files.all().try_for_each(File::sync_all).during(&action)?;
+    sync_folder(staging.path()).during(&action)?;
+    // A plain rename is enough: it fails unless the name is free or an empty folder.
+    fs::rename(staging.path(), folder).during(&action)?;
+    sync_folder(parent).during(&action)
+}

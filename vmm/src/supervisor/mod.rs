@@ -1,0 +1,42 @@
+//! The supervisor's handles on the zygote and its workers.
+
+mod worker;
+mod zygote;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+pub(crate) use self::worker::Worker;
+pub(crate) use self::zygote::{Disks, Zygote};
+use crate::wire::Link;
+
+fn link_pair() -> io::Result<(Link, Link)> {
+    let (one, other) = socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    Ok((Link(one), Link(other)))
+}
+
+/// Waits for `file` to be ready, or fails with `TimedOut`.
+pub(crate) fn wait_for(file: impl AsFd, events: PollFlags, deadline: Instant) -> io::Result<()> {
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        match poll(
+            &mut [PollFd::new(&file, events)],
+            left.try_into().ok().as_ref(),
+        ) {
+            Ok(0) => return Err(io::ErrorKind::TimedOut.into()),
+            Ok(_) => return Ok(()),
+            Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}

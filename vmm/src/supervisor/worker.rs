@@ -1,0 +1,170 @@
+//! A handle on one worker. Its guest may have taken it over, so nothing here waits on it for long,
+//! and all that it says is bounded and escaped.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::process::{Signal, pidfd_send_signal};
+
+use super::{Zygote, wait_for};
+use crate::StopReason;
+use crate::error::{Error, Result};
+use crate::snapshot::SnapshotFiles;
+use crate::util::{lock, printable, printable_lines};
+use crate::wire::{Command, Event, Link, monotonic_nanos};
+
+/// For an answer that takes no work.
+const PATIENCE: Duration = Duration::from_secs(5);
+const SAVE_PATIENCE: Duration = Duration::from_secs(1800);
+
+/// Dropping it kills the worker, without waiting for its teardown.
+#[derive(Debug)]
+pub(crate) struct Worker {
+    link: Link,
+    heard: Mutex<Heard>,
+    _zygote: Arc<Zygote>,
+}
+
+#[derive(Debug, Default)]
+struct Heard {
+    pidfd: Option<OwnedFd>,
+    first_exit: Option<u64>,
+    saved: bool,
+    end: Option<(StopReason, String)>,
+}
+
+impl Worker {
+    pub(super) fn new(link: Link, zygote: Arc<Zygote>) -> Self {
+        Self {
+            link,
+            heard: Mutex::default(),
+            _zygote: zygote,
+        }
+    }
+
+    /// The time from `start` to the guest's first exit, waiting for that if need be.
+    pub(crate) fn time_to_first_exit(&self, start: Instant) -> Result<Duration> {
+        let mut heard = lock(&self.heard);
+        self.listen(&mut heard, PATIENCE, |heard| heard.first_exit.is_some());
+        match heard.first_exit {
+            Some(at) => {
+                // Read in this order, the two clocks can only overstate the result.
+                let ago = Duration::from_nanos(monotonic_nanos().saturating_sub(at));
+                Ok(start.elapsed().saturating_sub(ago))
+            }
+            None => Err(self.end_locked(&mut heard, StopReason::Unresponsive)),
+        }
+    }
+
+    /// Pauses the guest, and has it written to `files`.
+    pub(crate) fn save(&self, files: &SnapshotFiles) -> Result<()> {
+        let mut heard = lock(&self.heard);
+        if self
+            .link
+            .send(
+                &Command::Save,
+                &Vec::from_iter(files.all().map(AsFd::as_fd)),
+            )
+            .is_ok()
+        {
+            self.listen(&mut heard, SAVE_PATIENCE, |heard| heard.saved);
+        }
+        match std::mem::take(&mut heard.saved) {
+            true => Ok(()),
+            false => Err(self.end_locked(&mut heard, StopReason::Unresponsive)),
+        }
+    }
+
+    /// Ends the worker for `reason`. If it has ended already, the error has the true reason.
+    pub(crate) fn end(&self, reason: StopReason) -> Error {
+        self.end_locked(&mut lock(&self.heard), reason)
+    }
+
+    /// Kills the worker, and waits until the host has torn it down.
+    pub(crate) fn kill_and_wait(&self) {
+        let heard = self.kill();
+        if let Some(pidfd) = &heard.pidfd {
+            let _ = wait_for(pidfd, PollFlags::IN, Instant::now() + PATIENCE);
+        }
+    }
+
+    fn kill(&self) -> MutexGuard<'_, Heard> {
+        let mut heard = lock(&self.heard);
+        self.listen(&mut heard, PATIENCE, |heard| heard.pidfd.is_some());
+        heard.kill();
+        heard
+    }
+
+    fn end_locked(&self, heard: &mut Heard, ours: StopReason) -> Error {
+        if heard.end.is_none() {
+            // Asked first, for the sake of its console.
+            let _ = self.link.send(&Command::Stop, &[]);
+            self.listen(heard, PATIENCE, |_| false);
+            if let Some((reason @ StopReason::Killed, _)) = &mut heard.end {
+                *reason = ours.clone();
+            }
+        }
+        heard.kill();
+        let (reason, console) = heard.end.get_or_insert((ours, String::new())).clone();
+        Error::Stopped { reason, console }
+    }
+
+    /// Takes in events until `enough`, the worker's end or the deadline.
+    fn listen(&self, heard: &mut Heard, patience: Duration, enough: impl Fn(&Heard) -> bool) {
+        let deadline = Instant::now() + patience;
+        while heard.end.is_none() && !enough(heard) && Instant::now() < deadline {
+            match wait_for(&self.link.0, PollFlags::IN, deadline).and_then(|()| self.link.receive())
+            {
+                Ok(Some((event, files))) => heard.note(event, files),
+                Ok(None) => heard.fail("its worker process died".into()),
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
+                Err(error) => heard.fail(format!("its worker process is unintelligible: {error}")),
+            }
+        }
+    }
+}
+
+impl Heard {
+    fn note(&mut self, event: Event, mut files: Vec<OwnedFd>) {
+        match event {
+            // Only the first counts: a later one could name another process.
+            Event::Started if self.pidfd.is_none() => {
+                self.pidfd = files.pop();
+                if self.pidfd.is_none() {
+                    self.fail("this process has too many files open".into());
+                }
+            }
+            Event::Started => {}
+            Event::FirstExit(at) => self.first_exit = self.first_exit.or(Some(at)),
+            Event::Saved => self.saved = true,
+            Event::Stopped { reason, console } => {
+                let reason = match reason {
+                    StopReason::Misbehaved(text) => StopReason::Misbehaved(printable(&text)),
+                    StopReason::HostFailure(text) => StopReason::HostFailure(printable(&text)),
+                    without_text => without_text,
+                };
+                self.end = Some((reason, printable_lines(&console)));
+            }
+        }
+    }
+
+    fn fail(&mut self, how: String) {
+        self.end = Some((StopReason::HostFailure(how), String::new()));
+    }
+
+    fn kill(&self) {
+        if let Some(pidfd) = &self.pidfd {
+            // It fails only if the worker is dead already.
+            let _ = pidfd_send_signal(pidfd, Signal::KILL);
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        drop(self.kill());
+    }
+}

@@ -1,0 +1,159 @@
+//! The upper layer's source of sandboxes.
+
+mod home;
+mod initramfs;
+mod parts;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use spacelet_image::cache::Progress;
+
+pub use self::home::Home;
+pub(crate) use self::parts::Parts;
+pub use self::parts::{TEMPLATES, root_recipe};
+use crate::error::Result;
+use crate::supervisor::Zygote;
+use crate::vm::{DEFAULT_MEMORY, MAX_MEMORY, MIB, check_shape, check_size};
+use crate::{Hypervisor, Sandbox};
+
+/// Less can't hold the kernel and both interpreters.
+const MIN_MEMORY: u64 = 128 * MIB;
+const MIN_DISK: u64 = 16 * MIB;
+const MAX_DISK: u64 = 1 << 40;
+const DEFAULT_DISK: u64 = 4 << 30;
+
+/// A machine with its interpreters running, saved and ready to be copied.
+///
+/// Opening one starts a small helper process, so keep it and share it: it is cheap to clone.
+/// The helper ends when the template and all its sandboxes are dropped, or this process dies.
+#[derive(Debug, Clone)]
+pub struct Template {
+    pub(crate) zygote: Arc<Zygote>,
+    pub(crate) disk_size: u64,
+}
+
+impl Template {
+    /// Opens the template `name` with the defaults of [`builder`](Self::builder).
+    pub fn open(name: &str) -> Result<Self> {
+        Self::builder(name).open()
+    }
+
+    /// Prepares to open the template `name`, with 1 vCPU, 512 MiB of memory and 4 GiB of
+    /// writable disk. `base` has Debian 13 with Python, Node, bash, git and curl.
+    pub fn builder(name: &str) -> TemplateBuilder {
+        TemplateBuilder {
+            name: name.into(),
+            shape: Shape {
+                cpus: 1,
+                memory: DEFAULT_MEMORY,
+                disk: DEFAULT_DISK,
+            },
+            home: None,
+            progress: Box::new(|_| {}),
+        }
+    }
+
+    /// Starts a fresh sandbox. It returns while the restore is under way, so that the first
+    /// request can be waiting when the guest wakes. If the restore fails, that request does.
+    pub fn start(&self) -> Result<Sandbox> {
+        Sandbox::restore(&self.zygote, self.disk_size)
+    }
+
+    /// The layers of the workers' jail that this host refused, each with the reason.
+    /// Seccomp is never among them: without it the template doesn't open.
+    pub fn jail_gaps(&self) -> &[String] {
+        &self.zygote.jail_gaps
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Shape {
+    cpus: u8,
+    memory: u64,
+    pub(crate) disk: u64,
+}
+
+/// Settings for a [`Template`]. Each size of machine has a snapshot of its own.
+pub struct TemplateBuilder {
+    name: String,
+    pub(crate) shape: Shape,
+    home: Option<PathBuf>,
+    progress: Box<dyn Fn(Progress) + Send + Sync>,
+}
+
+impl TemplateBuilder {
+    /// Sets the number of vCPUs, from 1 to 8.
+    #[must_use]
+    pub fn cpus(mut self, count: u8) -> Self {
+        self.shape.cpus = count;
+        self
+    }
+
+    /// Sets the memory in bytes: whole MiB, from 128 MiB to 64 GiB.
+    #[must_use]
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.shape.memory = bytes;
+        self
+    }
+
+    /// Sets the size of each sandbox's writable disk in bytes: whole MiB, from 16 MiB to 1 TiB.
+    #[must_use]
+    pub fn disk(mut self, bytes: u64) -> Self {
+        self.shape.disk = bytes;
+        self
+    }
+
+    /// Keeps state in `folder`, rather than in `$SPACELET_HOME` or the XDG folders.
+    #[must_use]
+    pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.home = Some(folder.into());
+        self
+    }
+
+    /// Has `report` told of the steps of any slow build.
+    #[must_use]
+    pub fn on_progress(mut self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.progress = Box::new(report);
+        self
+    }
+
+    /// Builds the kernel and the disks if they are missing, which takes minutes but no KVM.
+    /// [`open`](Self::open) does so too.
+    pub fn prepare(&self) -> Result<()> {
+        self.parts().map(drop)
+    }
+
+    /// Opens the template, first building whatever is missing, damaged or made for another CPU.
+    pub fn open(&self) -> Result<Template> {
+        self.check()?;
+        let hypervisor = Hypervisor::open()?;
+        Ok(Template {
+            zygote: self.parts()?.warm_zygote(&hypervisor, &self.progress)?,
+            disk_size: self.shape.disk,
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        root_recipe(&self.name)?;
+        check_size("the memory size", self.shape.memory, MIN_MEMORY, MAX_MEMORY)?;
+        check_size("the disk size", self.shape.disk, MIN_DISK, MAX_DISK)?;
+        check_shape(self.shape.cpus, self.shape.memory)
+    }
+
+    pub(crate) fn parts(&self) -> Result<Parts> {
+        self.check()?;
+        let home = self.home.as_deref().map_or_else(Home::from_env, Home::at)?;
+        Parts::gather(&home, &self.name, self.shape, &self.progress)
+    }
+}
+
+impl std::fmt::Debug for TemplateBuilder {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = formatter.debug_struct("TemplateBuilder");
+        fields
+            .field("name", &self.name)
+            .field("shape", &self.shape)
+            .finish_non_exhaustive()
+    }
+}

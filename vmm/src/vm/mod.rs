@@ -1,0 +1,310 @@
+//! The lower layer: one virtual machine, on threads of the calling process.
+
+mod bus;
+mod config;
+mod console;
+mod hypervisor;
+mod kick;
+pub(crate) mod memory;
+mod stop;
+mod threads;
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use kvm_ioctls::VcpuFd;
+use spacelet_devices::{Memory, Polled};
+
+use self::bus::{Bus, misbehaved};
+pub use self::config::{Attachments, BootConfig};
+#[cfg(feature = "sandbox")]
+pub(crate) use self::config::{DEFAULT_MEMORY, MAX_MEMORY, check_size};
+pub(crate) use self::config::{MAX_CPUS, MIB, check_shape};
+pub use self::hypervisor::Hypervisor;
+#[cfg(feature = "sandbox")]
+pub(crate) use self::hypervisor::memory_file;
+pub use self::stop::StopReason;
+pub(crate) use self::threads::Observer;
+use self::threads::{Shared, Threads};
+use crate::error::{During, Error, Result};
+use crate::snapshot::{self, DiskState, Snapshot, SnapshotFiles, State};
+use crate::util::lock;
+use crate::x86::{self, HostCpu, Platform, VcpuState};
+
+/// A virtual machine with a serial console, a vsock (the guest is CID 3) and disks.
+///
+/// It runs in the calling process, with no jail: for untrusted code use `Sandbox`. Any thread may
+/// call any method. Dropping it kills the guest.
+pub struct Vm {
+    execution: Mutex<Execution>,
+    shared: Arc<Shared>,
+    hypervisor: Hypervisor,
+    /// The CPU that the guest was told it has.
+    cpu: HostCpu,
+    memory_size: u64,
+}
+
+/// The vCPUs are either here or on their threads.
+struct Execution {
+    paused: Vec<VcpuFd>,
+    threads: Threads,
+}
+
+impl Vm {
+    /// Boots a kernel.
+    pub fn boot(
+        hypervisor: &Hypervisor,
+        config: &BootConfig,
+        attachments: Attachments,
+    ) -> Result<Self> {
+        let vm = Self::boot_paused(hypervisor, config, attachments, Box::new(()))?;
+        vm.resume().map(|()| vm)
+    }
+
+    /// Starts a copy of the machine in `snapshot`. Its vsock streams are reset.
+    ///
+    /// Copies share their random state and the time of day, until the guest renews them.
+    pub fn restore(
+        hypervisor: &Hypervisor,
+        snapshot: &Snapshot,
+        attachments: Attachments,
+    ) -> Result<Self> {
+        snapshot.check_cpu(hypervisor)?;
+        let vm = Self::restore_paused(
+            hypervisor,
+            snapshot,
+            snapshot.map()?,
+            attachments,
+            Box::new(()),
+        )?;
+        vm.resume().map(|()| vm)
+    }
+
+    pub(crate) fn boot_paused(
+        hypervisor: &Hypervisor,
+        config: &BootConfig,
+        attachments: Attachments,
+        observer: Box<dyn Observer>,
+    ) -> Result<Self> {
+        check_shape(config.cpus, config.memory)?;
+        let cpu = hypervisor.cpu();
+        let (platform, vcpus) =
+            create(hypervisor, memory::blank(config.memory)?, cpu, config.cpus)?;
+        let bus = Bus::new(platform, attachments, None)?;
+        x86::enter(
+            &vcpus,
+            x86::load(bus.platform.memory(), config, bus.virtio_count())?,
+        )?;
+        Ok(Self::new(
+            hypervisor,
+            Shared::new(bus, observer)?,
+            vcpus,
+            cpu,
+            config.memory,
+        ))
+    }
+
+    /// `memory` is an untouched mapping of `snapshot`, which suits this CPU.
+    pub(crate) fn restore_paused(
+        hypervisor: &Hypervisor,
+        snapshot: &Snapshot,
+        memory: Memory,
+        attachments: Attachments,
+        observer: Box<dyn Observer>,
+    ) -> Result<Self> {
+        let state = snapshot.state();
+        let (platform, vcpus) = create(hypervisor, memory, &state.cpu, state.vcpus.len() as u8)?;
+        for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
+            saved.restore(vcpu, hypervisor.cpu())?;
+        }
+        platform.restore(&state.platform)?;
+        let shared = Shared::new(Bus::new(platform, attachments, Some(snapshot))?, observer)?;
+        // What the host has sent already then waits in the guest's ring when it wakes.
+        if let Err(fault) = shared.bus.vsock.process() {
+            shared.stop(misbehaved(fault));
+        }
+        Ok(Self::new(
+            hypervisor,
+            shared,
+            vcpus,
+            &state.cpu,
+            state.memory_size,
+        ))
+    }
+
+    fn new(
+        hypervisor: &Hypervisor,
+        shared: Arc<Shared>,
+        paused: Vec<VcpuFd>,
+        cpu: &HostCpu,
+        memory_size: u64,
+    ) -> Self {
+        let threads = Threads::default();
+        Self {
+            execution: Mutex::new(Execution { paused, threads }),
+            shared,
+            hypervisor: hypervisor.clone(),
+            cpu: cpu.clone(),
+            memory_size,
+        }
+    }
+
+    /// Stops the vCPUs and devices until [`resume`](Self::resume). The guest's clock runs on.
+    pub fn pause(&self) -> Result<()> {
+        self.pause_locked(&mut lock(&self.execution))
+    }
+
+    fn pause_locked(&self, execution: &mut Execution) -> Result<()> {
+        let mut vcpus = execution.threads.join(&self.shared);
+        execution.paused.append(&mut vcpus);
+        self.check_alive()
+    }
+
+    /// Lets a paused guest run again.
+    pub fn resume(&self) -> Result<()> {
+        let mut execution = lock(&self.execution);
+        self.check_alive()?;
+        if execution.threads.are_running() {
+            return Ok(());
+        }
+        let vcpus = std::mem::take(&mut execution.paused);
+        vcpus.iter().for_each(Platform::announce_pause);
+        let started = execution.threads.start(&self.shared, vcpus);
+        started.inspect_err(|error| self.shared.stop(StopReason::HostFailure(error.to_string())))
+    }
+
+    /// Pauses the guest and writes a snapshot to the new folder `folder`, whole or not at all.
+    /// The guest stays paused.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let writable_disks = self
+            .shared
+            .bus
+            .disks
+            .iter()
+            .filter(|disk| disk.writable)
+            .count();
+        snapshot::publish(folder.as_ref(), writable_disks, |files| {
+            self.save_into(files)
+        })
+    }
+
+    pub(crate) fn save_into(&self, files: &SnapshotFiles) -> Result<()> {
+        let mut execution = lock(&self.execution);
+        self.pause_locked(&mut execution)?;
+        let bus = &self.shared.bus;
+        let vcpus = execution
+            .paused
+            .iter()
+            .map(|vcpu| VcpuState::save(vcpu, self.hypervisor.cpu()));
+        let (vcpus, platform) = (vcpus.collect::<Result<_>>()?, bus.platform.save()?);
+
+        let mut layer_files = files.layers.iter();
+        let mut disks = Vec::new();
+        for disk in &bus.disks {
+            let file = disk.writable.then(|| layer_files.next()).flatten();
+            let layer = file.map(|file| disk.device.save_layer(file)).transpose();
+            disks.push(DiskState {
+                device: disk.device.save(),
+                layer: layer.during("save a disk's changes")?,
+            });
+        }
+        memory::save(bus.platform.memory(), &files.memory).during("save the guest's memory")?;
+        files.write_state(&State {
+            cpu: self.cpu.clone(),
+            memory_size: self.memory_size,
+            vcpus,
+            platform,
+            serial: bus.serial.save(),
+            vsock: bus.vsock.save(),
+            disks,
+        })
+    }
+
+    /// Opens a vsock stream to `port` in the guest. If nothing listens there, it ends at once.
+    pub fn connect(&self, port: u32) -> Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair().during("create a socket pair")?;
+        // Not during a save, since it may write to guest memory.
+        let _execution = lock(&self.execution);
+        if let Err(fault) = self.shared.bus.vsock.connect(port, theirs) {
+            self.shared.stop(misbehaved(fault));
+        }
+        self.check_alive().map(|()| ours)
+    }
+
+    /// Types `bytes` on the serial console, and returns how many fitted in its small buffer.
+    pub fn send_console_input(&self, bytes: &[u8]) -> usize {
+        let _execution = lock(&self.execution);
+        self.shared.bus.serial.send_input(bytes)
+    }
+
+    /// The last 8 KiB of console output, with control characters escaped.
+    pub fn console_tail(&self) -> String {
+        self.shared.bus.console.text()
+    }
+
+    /// Ends the guest.
+    pub fn kill(&self) {
+        self.shared.stop(StopReason::Killed);
+    }
+
+    /// Waits for the guest to end.
+    pub fn wait(&self) -> StopReason {
+        loop {
+            if let Some(reason) = self.wait_timeout(Duration::MAX) {
+                return reason;
+            }
+        }
+    }
+
+    /// Waits for the guest to end, for at most `timeout`.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<StopReason> {
+        self.shared.wait_for_stop(timeout)
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        self.wait_timeout(Duration::ZERO).map_or(Ok(()), |reason| {
+            let console = self.console_tail();
+            Err(Error::Stopped { reason, console })
+        })
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        lock(&self.execution).threads.join(&self.shared);
+    }
+}
+
+impl std::fmt::Debug for Vm {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = formatter.debug_struct("Vm");
+        fields
+            .field("memory_size", &self.memory_size)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Memory comes first: on some hosts a slot added after an in-kernel device waits milliseconds.
+fn create(
+    hypervisor: &Hypervisor,
+    memory: Memory,
+    cpu: &HostCpu,
+    count: u8,
+) -> Result<(Platform, Vec<VcpuFd>)> {
+    let vm = hypervisor::create_vm(hypervisor.kvm())?;
+    memory::register(&vm, &memory)?;
+    let platform = Platform::new(vm, memory)?;
+    let vcpus = (0..count).map(|id| {
+        let vcpu = platform
+            .vm()
+            .create_vcpu(id.into())
+            .during("create a vCPU")?;
+        cpu.present(&vcpu, id, count)?;
+        kick::allow(&vcpu).during("set a vCPU's signal mask")?;
+        Ok(vcpu)
+    });
+    let vcpus = vcpus.collect::<Result<_>>()?;
+    Ok((platform, vcpus))
+}

@@ -1,0 +1,233 @@
+//! The threads of a running VM. Pausing ends them, and gets the vCPUs back: holding those proves
+//! that nothing is running.
+
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use kvm_ioctls::VcpuFd;
+use spacelet_devices::Polled;
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::bus::{Bus, misbehaved};
+use super::kick::{self, Kicker};
+use crate::StopReason;
+use crate::error::{During, Result};
+use crate::util::lock;
+
+/// Hears of a VM's milestones, on the thread that reached them.
+pub(crate) trait Observer: Send + Sync {
+    /// The guest has caused its first exit.
+    fn first_exit(&self) {}
+    fn stopped(&self, _reason: &StopReason, _console: &dyn Fn() -> String) {}
+}
+
+impl Observer for () {}
+
+/// What a VM's threads share.
+pub(super) struct Shared {
+    pub(super) bus: Bus,
+    observer: Box<dyn Observer>,
+    has_exited: AtomicBool,
+    halting: AtomicBool,
+    /// Readable while `halting`, to wake the device threads.
+    halt_event: EventFd,
+    kickers: Mutex<Vec<Kicker>>,
+    stop: Mutex<Option<StopReason>>,
+    stop_changed: Condvar,
+}
+
+impl Shared {
+    pub(super) fn new(bus: Bus, observer: Box<dyn Observer>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            bus,
+            observer,
+            has_exited: AtomicBool::new(false),
+            halting: AtomicBool::new(false),
+            halt_event: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).during("create an eventfd")?,
+            kickers: Mutex::default(),
+            stop: Mutex::default(),
+            stop_changed: Condvar::new(),
+        }))
+    }
+
+    /// Ends the guest for good. The first reason stands.
+    pub(super) fn stop(&self, reason: StopReason) {
+        let mut stop = lock(&self.stop);
+        if stop.is_none() {
+            self.observer
+                .stopped(stop.insert(reason), &|| self.bus.console.text());
+            self.stop_changed.notify_all();
+        }
+        drop(stop);
+        self.halt();
+    }
+
+    pub(super) fn wait_for_stop(&self, timeout: Duration) -> Option<StopReason> {
+        let waited = self
+            .stop_changed
+            .wait_timeout_while(lock(&self.stop), timeout, |stop| stop.is_none());
+        waited.unwrap_or_else(PoisonError::into_inner).0.clone()
+    }
+
+    /// Tells every thread to end.
+    fn halt(&self) {
+        let mut kickers = lock(&self.kickers);
+        self.halting.store(true, Ordering::SeqCst);
+        // It fails only if the counter is full, and then it is readable already.
+        let _ = self.halt_event.write(1);
+        kickers.drain(..).for_each(Kicker::kick);
+    }
+
+    fn goes_on(&self) -> bool {
+        !self.halting.load(Ordering::SeqCst)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Threads {
+    vcpus: Vec<JoinHandle<VcpuFd>>,
+    devices: Vec<JoinHandle<()>>,
+}
+
+impl Threads {
+    /// Starts them all. After an error some may be running, until [`join`](Self::join).
+    pub(super) fn start(&mut self, shared: &Arc<Shared>, vcpus: Vec<VcpuFd>) -> Result<()> {
+        // Held throughout, so that a halt comes either before all threads or after them all.
+        let mut kickers = lock(&shared.kickers);
+        if lock(&shared.stop).is_some() {
+            return Ok(());
+        }
+        if shared.halting.swap(false, Ordering::SeqCst) {
+            shared.halt_event.read().during("reset an eventfd")?;
+        }
+        for (id, vcpu) in vcpus.into_iter().enumerate() {
+            let shared = shared.clone();
+            let thread = kick::spawn(format!("vcpu{id}"), move || run_vcpu(vcpu, &shared))
+                .during("start a vCPU thread")?;
+            kickers.push(Kicker::new(&thread));
+            self.vcpus.push(thread);
+        }
+        // Disks have a thread of their own, so that a slow one can't hold up the vsock.
+        self.start_devices("vsock", shared, |bus| vec![&bus.vsock])?;
+        self.start_devices("disks", shared, |bus| {
+            bus.disks
+                .iter()
+                .map(|disk| &disk.device as &dyn Polled)
+                .collect()
+        })
+    }
+
+    fn start_devices(
+        &mut self,
+        name: &str,
+        shared: &Arc<Shared>,
+        pick: fn(&Bus) -> Vec<&dyn Polled>,
+    ) -> Result<()> {
+        let shared = shared.clone();
+        let work = move || {
+            if let Err(error) = run_devices(pick(&shared.bus), &shared) {
+                shared.stop(cannot_poll(error));
+            }
+        };
+        self.devices
+            .push(kick::spawn(name.into(), work).during("start a device thread")?);
+        Ok(())
+    }
+
+    pub(super) fn are_running(&self) -> bool {
+        !self.vcpus.is_empty()
+    }
+
+    /// Ends the threads and returns the vCPUs, each between two instructions.
+    pub(super) fn join(&mut self, shared: &Shared) -> Vec<VcpuFd> {
+        shared.halt();
+        let panicked = |_| shared.stop(StopReason::HostFailure("a thread panicked".into()));
+        let vcpus = self
+            .vcpus
+            .drain(..)
+            .filter_map(|thread| thread.join().map_err(panicked).ok())
+            .collect();
+        self.devices
+            .drain(..)
+            .for_each(|thread| thread.join().unwrap_or_else(panicked));
+        vcpus
+    }
+}
+
+fn run_vcpu(mut vcpu: VcpuFd, shared: &Shared) -> VcpuFd {
+    let mut run = || {
+        while shared.goes_on() {
+            step(&mut vcpu, shared)?;
+        }
+        // After a port or MMIO exit the instruction is unfinished, and may take further exits.
+        vcpu.set_kvm_immediate_exit(1);
+        while step(&mut vcpu, shared)? {}
+        vcpu.set_kvm_immediate_exit(0);
+        Ok(())
+    };
+    run().unwrap_or_else(|reason| shared.stop(reason));
+    vcpu
+}
+
+/// Enters the guest once. True if it caused an exit, false if it was interrupted.
+fn step(vcpu: &mut VcpuFd, shared: &Shared) -> Result<bool, StopReason> {
+    match vcpu.run() {
+        Ok(exit) => {
+            if !shared.has_exited.load(Ordering::Relaxed)
+                && !shared.has_exited.swap(true, Ordering::Relaxed)
+            {
+                shared.observer.first_exit();
+            }
+            shared.bus.handle(exit).map(|()| true)
+        }
+        Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(false),
+        Err(error) => Err(StopReason::HostFailure(format!("KVM_RUN failed: {error}"))),
+    }
+}
+
+fn run_devices(devices: Vec<&dyn Polled>, shared: &Shared) -> event_manager::Result<()> {
+    let mut manager = EventManager::new_with_capacity(devices.len() + 1)?;
+    manager.add_subscriber(Subscriber { devices, shared });
+    while shared.goes_on() {
+        manager.run()?;
+    }
+    Ok(())
+}
+
+fn cannot_poll(error: event_manager::Error) -> StopReason {
+    StopReason::HostFailure(format!("cannot wait for devices: {error}"))
+}
+
+/// An event's data is an index into `devices`; one past them is the halt event.
+struct Subscriber<'a> {
+    devices: Vec<&'a dyn Polled>,
+    shared: &'a Shared,
+}
+
+impl MutEventSubscriber for Subscriber<'_> {
+    fn init(&mut self, operations: &mut EventOps) {
+        let devices = self
+            .devices
+            .iter()
+            .map(|device| device.ready_fd().as_raw_fd());
+        for (index, fd) in (0..).zip(devices.chain([self.shared.halt_event.as_raw_fd()])) {
+            if let Err(error) = operations.add(Events::with_data_raw(fd, index, EventSet::IN)) {
+                self.shared.stop(cannot_poll(error));
+            }
+        }
+    }
+
+    fn process(&mut self, events: Events, _: &mut EventOps) {
+        if let Some(Err(fault)) = self
+            .devices
+            .get(events.data() as usize)
+            .map(|device| device.process())
+        {
+            self.shared.stop(misbehaved(fault));
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Messages between the supervisor, the zygote and workers. All three come from one build, so
+//! there is no version.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use rustix::time::{ClockId, clock_gettime};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::StopReason;
+use crate::x86::HostCpu;
+
+const MAX_FILES: usize = 8;
+
+pub(crate) trait Message: Serialize + DeserializeOwned {
+    /// The most bytes that the receiver accepts.
+    const LIMIT: usize;
+}
+
+/// The zygote's first message. Files: `/dev/kvm`, the root disk, the base of the writable disk,
+/// and those of `start`. Answered with [`Ready`].
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Setup {
+    pub(crate) cpu: HostCpu,
+    pub(crate) start: Start,
+    /// The host's vsock port for the guest's control connection.
+    pub(crate) control_port: u32,
+}
+
+/// How each worker starts its guest.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Start {
+    /// Files: the kernel, and the initrd if there is one.
+    Boot {
+        cmdline: String,
+        cpus: u8,
+        memory: u64,
+    },
+    /// Files: the snapshot's.
+    Restore,
+}
+
+/// The layers of the jail that this host refused, or why the zygote can't work.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Ready(pub(crate) Result<Vec<String>, String>);
+
+/// Asks the zygote for a worker. Files: the worker's socket, the guest's control connection, and
+/// the disk's private layer.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Order {
+    Spawn,
+}
+
+/// From the supervisor to a worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Command {
+    /// Files: the snapshot's. Answered with `Saved` or `Stopped`.
+    Save,
+    /// Answered with `Stopped`.
+    Stop,
+}
+
+/// From a worker. Only `Started` comes before the guest has run, so only that can be trusted.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Event {
+    /// File: the worker's pidfd.
+    Started,
+    /// The guest caused its first exit, at this reading of [`monotonic_nanos`].
+    FirstExit(u64),
+    Saved,
+    /// The worker's last message.
+    Stopped {
+        reason: StopReason,
+        console: String,
+    },
+}
+
+impl Message for Setup {
+    const LIMIT: usize = 64 * 1024;
+}
+impl Message for Ready {
+    const LIMIT: usize = 4096;
+}
+impl Message for Order {
+    const LIMIT: usize = 16;
+}
+impl Message for Command {
+    const LIMIT: usize = 16;
+}
+impl Message for Event {
+    const LIMIT: usize = 64 * 1024;
+}
+
+/// A clock that reads the same in all three processes.
+pub(crate) fn monotonic_nanos() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// One end of a `SOCK_SEQPACKET` pair.
+#[derive(Debug)]
+pub(crate) struct Link(pub(crate) OwnedFd);
+
+impl Link {
+    pub(crate) fn send(&self, message: &impl Message, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
+            return Err(io::Error::other("too many files for one message"));
+        }
+        let body = [IoSlice::new(&bytes)];
+        retry_on_intr(|| sendmsg(&self.0, &body, &mut control, SendFlags::NOSIGNAL))?;
+        Ok(())
+    }
+
+    /// `None` once the other end has closed.
+    pub(crate) fn receive<M: Message>(&self) -> io::Result<Option<(M, Vec<OwnedFd>)>> {
+        let mut bytes = vec![0; M::LIMIT];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received = loop {
+            let mut body = [IoSliceMut::new(&mut bytes)];
+            match recvmsg(&self.0, &mut body, &mut control, RecvFlags::CMSG_CLOEXEC) {
+                // A peer that closed with a message unread causes one reset, ahead of its own.
+                Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
+                result => break result?,
+            }
+        };
+        let mut files = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                files.extend(rights);
+            }
+        }
+        if received.bytes == 0 {
+            return Ok(None);
+        }
+        if received.flags.contains(ReturnFlags::TRUNC) {
+            return Err(io::Error::other("a message is too long"));
+        }
+        let message = postcard::from_bytes(&bytes[..received.bytes]).map_err(io::Error::other)?;
+        Ok(Some((message, files)))
+    }
+}

@@ -1,0 +1,134 @@
+//! The zygote: a jailed process with one thread and a snapshot ready, which forks a worker for
+//! each sandbox.
+
+mod jail;
+mod seccomp;
+mod sys;
+mod worker;
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use spacelet_devices::Memory;
+
+use crate::error::{During, Result};
+use crate::wire::{Link, Order, Ready, Setup, Start};
+use crate::{BootConfig, Hypervisor, Snapshot};
+
+/// Enough for a worker's own descriptors, and one for each vsock stream.
+const DESCRIPTORS: u64 = 2048;
+
+/// All that workers have in common.
+struct Seed {
+    hypervisor: Hypervisor,
+    root_disk: Arc<File>,
+    blank_disk: Arc<File>,
+    disk_size: u64,
+    control_port: u32,
+    guest: Guest,
+    _highest_descriptor: OwnedFd,
+}
+
+enum Guest {
+    Boot(BootConfig),
+    /// The mapping is private, and the zygote never touches it, so each fork gets a clean one.
+    Restore(Box<Snapshot>, Memory),
+}
+
+/// The zygote's `main`. It ends when the supervisor closes its socket, or dies.
+pub fn main() -> ! {
+    let supervisor = Link(sys::start());
+    let prepare = || -> Result<_> {
+        let seed = Seed::receive(&supervisor)?;
+        Ok((seed, jail::enter(&supervisor).during("enter the jail")?))
+    };
+    match prepare() {
+        Ok((seed, refused)) => {
+            if supervisor.send(&Ready(Ok(refused)), &[]).is_ok() {
+                serve(supervisor, &seed);
+            }
+        }
+        Err(error) => drop(supervisor.send(&Ready(Err(error.to_string())), &[])),
+    }
+    sys::exit()
+}
+
+fn serve(supervisor: Link, seed: &Seed) {
+    while let Ok(Some((Order::Spawn, files))) = supervisor.receive() {
+        // With fewer, descriptors ran out, and the supervisor sees those that it sent close.
+        let Ok([link, control, layer]) = <[OwnedFd; 3]>::try_from(files) else {
+            continue;
+        };
+        let link = Link(link);
+        match sys::fork().during("start a worker process") {
+            Ok(Some(_)) => {}
+            Ok(None) => {
+                drop(supervisor);
+                worker::main(seed, link, control.into(), layer.into());
+            }
+            Err(error) => worker::report_failure(&link, &error),
+        }
+    }
+}
+
+impl Seed {
+    fn receive(supervisor: &Link) -> Result<Self> {
+        const ACTION: &str = "receive the zygote's files";
+        let (setup, files): (Setup, _) = supervisor
+            .receive()
+            .during(ACTION)?
+            .ok_or(Errno::PIPE)
+            .during(ACTION)?;
+        let mut files = files.into_iter().map(File::from);
+        let mut next = || files.next().ok_or(Errno::MFILE).during(ACTION);
+        let (kvm, root_disk, blank_disk) = (next()?, next()?, next()?);
+        let guest = match setup.start {
+            Start::Boot {
+                cmdline,
+                cpus,
+                memory,
+            } => {
+                let mut config = BootConfig::new(next()?)
+                    .cmdline(cmdline)
+                    .cpus(cpus)
+                    .memory(memory);
+                config.initrd = next().ok();
+                Guest::Boot(config)
+            }
+            Start::Restore => {
+                let snapshot = Snapshot::load(|_| next())?;
+                let memory = snapshot.map()?;
+                Guest::Restore(Box::new(snapshot), memory)
+            }
+        };
+        Ok(Self {
+            _highest_descriptor: grow_descriptor_table(&root_disk).during("reserve descriptors")?,
+            hypervisor: Hypervisor::inherit(sys::adopt_kvm(kvm.into()), setup.cpu),
+            disk_size: blank_disk
+                .metadata()
+                .during("read the writable disk")?
+                .len(),
+            root_disk: root_disk.into(),
+            blank_disk: blank_disk.into(),
+            control_port: setup.control_port,
+            guest,
+        })
+    }
+}
+
+/// Growing the table stalls a process with threads for tens of milliseconds. A fork's table
+/// reaches its highest open descriptor, so with this one open no worker has to.
+fn grow_descriptor_table(any: &File) -> rustix::io::Result<OwnedFd> {
+    let count = getrlimit(Resource::Nofile)
+        .maximum
+        .map_or(DESCRIPTORS, |most| most.min(DESCRIPTORS));
+    let limit = Rlimit {
+        current: Some(count),
+        maximum: Some(count),
+    };
+    setrlimit(Resource::Nofile, limit)?;
+    fcntl_dupfd_cloexec(any, count as i32 - 1)
+}

@@ -1,0 +1,59 @@
+//! The process-wide calls of the zygote, which has a single thread and owns its process.
+#![expect(unsafe_code, reason = "these calls have no safe wrapper")]
+
+use std::io;
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+
+use kvm_ioctls::Kvm;
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+/// Sets the process up, and returns the socket that the supervisor gave it as standard input.
+pub(super) fn start() -> OwnedFd {
+    // SAFETY: this runs first, and once: nothing owns a descriptor, and there are no threads.
+    unsafe {
+        // The embedder may have left descriptors open across exec.
+        libc::close_range(3, u32::MAX, 0);
+        libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+        // A write past a file size limit then fails, as on a full disk.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        // The kernel then reaps workers.
+        libc::signal(libc::SIGCHLD, libc::SIG_IGN);
+        // An arena for each thread would cost it several calls, one of which opens a file.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        // Or it would be named after the descriptor that it was run from.
+        libc::prctl(libc::PR_SET_NAME, c"spacelet-zygote".as_ptr());
+        OwnedFd::from_raw_fd(0)
+    }
+}
+
+/// The child's id in the parent, and `None` in the child.
+pub(super) fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: only the zygote forks, and it never starts a thread.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid)),
+    }
+}
+
+pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsafe, and that is masked out.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+pub(super) fn adopt_kvm(device: OwnedFd) -> Kvm {
+    // SAFETY: ownership of the descriptor passes to the result.
+    unsafe { Kvm::from_raw_fd(device.into_raw_fd()) }
+}
+
+/// Ends the process from any thread, running no clean-up.
+pub(super) fn exit() -> ! {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(0) }
+}
+
+/// Closes a socket in a process that will never use or drop it.
+pub(super) fn close_before_exit(link: &crate::wire::Link) {
+    // SAFETY: the caller goes on only to `exit`, opening nothing that could take the number.
+    unsafe { libc::close(std::os::fd::AsRawFd::as_raw_fd(&link.0)) };
+}
