@@ -1,72 +1,48 @@
 //! The `spacelet` command.
 
-#[expect(dead_code, reason = "only with-kvm is wired up")]
+mod commands;
 mod emulated;
+mod failure;
+mod host;
+mod progress;
+mod units;
 
-use std::env;
-use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use spacelet_image::cache::{Cache, Progress};
+
+use crate::commands::{bench, boot, doctor, run, setup, with_kvm};
 
 /// Runs untrusted Python and JavaScript in a fresh microVM.
 #[derive(Parser)]
-#[command(name = "spacelet")]
+#[command(name = "spacelet", version)]
 enum Command {
-    /// Run a command on a machine that has KVM
-    WithKvm {
-        /// Advance the clock by 1 ns per instruction
-        #[arg(long)]
-        counted: bool,
-        #[arg(last = true, required = true)]
-        command: Vec<OsString>,
-    },
+    /// Run a program in a fresh sandbox
+    Run(run::Arguments),
+    /// Build what is missing: the kernel, the root disk and the warm snapshot
+    Setup(setup::Arguments),
+    /// Say what this machine can do and how to mend it, changing nothing
+    Doctor,
+    /// Run a command where KVM is usable: here if it is, else on the emulated host
+    WithKvm(with_kvm::Arguments),
+    /// Boot a bare VM, with its serial console on the standard streams
+    Boot(boot::Arguments),
+    /// Measure how fast sandboxes start
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
     #[command(name = emulated::AGENT_COMMAND, hide = true)]
-    Agent,
+    EmulatedHostAgent,
 }
 
 fn main() -> ExitCode {
-    match Command::parse() {
-        Command::Agent => emulated::agent_main(),
-        Command::WithKvm { counted, command } => with_kvm(counted, command),
-    }
-}
-
-fn with_kvm(counted: bool, command: Vec<OsString>) -> ExitCode {
-    let (state, cache) = folders();
-    let launch = emulated::Launch {
-        command,
-        view: emulated::View::Machine,
-        counted,
-        memory_mib: 4096,
-        env: Vec::new(),
-        state,
+    let status = match Command::parse() {
+        Command::Run(arguments) => run::main(&arguments),
+        Command::Setup(arguments) => setup::main(&arguments),
+        Command::Doctor => doctor::main(),
+        Command::WithKvm(arguments) => with_kvm::main(arguments),
+        Command::Boot(arguments) => boot::main(&arguments),
+        Command::Bench(benchmark) => bench::main(&benchmark),
+        Command::EmulatedHostAgent => return emulated::agent_main(),
     };
-    let progress = |progress| {
-        if let Progress::Started { title } = progress {
-            eprintln!("spacelet: building {title}");
-        }
-    };
-    match emulated::run(&launch, &Cache::new(cache), &progress) {
-        Ok(status) => status.into(),
-        Err(error) => {
-            eprintln!("spacelet: {error}");
-            125.into()
-        }
-    }
-}
-
-/// The state folder, and the cache's.
-fn folders() -> (PathBuf, PathBuf) {
-    let variable = |name| env::var_os(name).map(PathBuf::from);
-    if let Some(home) = variable("SPACELET_HOME") {
-        return (home.clone(), home.join("cache"));
-    }
-    let default = || env::home_dir().unwrap_or_default().join(".cache");
-    let state = variable("XDG_CACHE_HOME")
-        .unwrap_or_else(default)
-        .join("spacelet");
-    (state.clone(), state)
+    status.unwrap_or_else(|failure| failure.report()).into()
 }

@@ -22,7 +22,7 @@ use std::{env, fs, io};
 
 use rustix::fs::{Access, access, fstat};
 use rustix::process::{Resource, getrlimit};
-use spacelet_image::cache::{Cache, Error as BuildError, Progress, Recipe, Tool};
+use spacelet_vmm::internal::cache::{Cache, Error as BuildError, Progress, Recipe, Tool};
 
 pub use agent::agent_main;
 use error::Context;

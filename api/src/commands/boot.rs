@@ -1,0 +1,113 @@
+//! `spacelet boot`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use clap::Args;
+use spacelet_vmm::internal::cache::Recipe;
+use spacelet_vmm::internal::{self, Home};
+use spacelet_vmm::{Attachments, BootConfig, Hypervisor, StopReason, Vm};
+
+use super::MachineSize;
+use crate::failure::{Failure, Result, TIMED_OUT, say};
+use crate::host::{self, Host};
+use crate::{progress, units};
+
+/// The port's buffer holds 64 bytes, and says nothing when it has room again.
+const INPUT_RETRY: Duration = Duration::from_millis(10);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A vmlinux or a bzImage [default: Spacelet's own]
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// An initial RAM disk
+    #[arg(long, value_name = "FILE")]
+    initrd: Option<PathBuf>,
+    /// Attach this template's root disk first, as /dev/vda
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// Attach a read-only disk; may be repeated
+    #[arg(long, value_name = "FILE")]
+    disk: Vec<PathBuf>,
+    /// Kernel parameters, such as "root=/dev/vda init=/bin/bash"
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    cmdline: String,
+    #[command(flatten)]
+    size: MachineSize,
+    /// End the VM after this long
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    timeout: Option<Duration>,
+}
+
+pub fn main(arguments: &Arguments) -> Result<u8> {
+    let named = arguments
+        .kernel
+        .iter()
+        .chain(&arguments.initrd)
+        .chain(&arguments.disk);
+    named.clone().try_for_each(|path| open(path).map(drop))?;
+    let root_recipe = arguments
+        .template
+        .as_deref()
+        .map(internal::root_recipe)
+        .transpose()?;
+    let host = host::choose()?;
+    let root = root_recipe
+        .map(|recipe| built(recipe, internal::ROOT_DISK))
+        .transpose()?;
+    let kernel = arguments
+        .kernel
+        .clone()
+        .map_or_else(|| built(&internal::KERNEL, internal::KERNEL_IMAGE), Ok)?;
+
+    let MachineSize { cpus, memory } = arguments.size;
+    let mut config = BootConfig::new(open(&kernel)?)
+        .cmdline(&arguments.cmdline)
+        .cpus(cpus)
+        .memory(memory);
+    if let Host::Emulated(emulation) = host {
+        return emulation.rerun(named.cloned().collect(), Vec::new(), memory);
+    }
+    if let Some(initrd) = &arguments.initrd {
+        config = config.initrd(open(initrd)?);
+    }
+    let mut attachments = Attachments::new().console(io::stdout());
+    for disk in root.iter().chain(&arguments.disk) {
+        attachments = attachments.disk(open(disk)?);
+    }
+    let vm = Arc::new(Vm::boot(&Hypervisor::open()?, &config, attachments)?);
+    let typist = vm.clone();
+    thread::spawn(move || type_input(&typist));
+    match vm.wait_timeout(arguments.timeout.unwrap_or(Duration::MAX)) {
+        Some(StopReason::Rebooted) => Ok(0),
+        Some(reason) => Err(Failure::ours(reason)),
+        None => {
+            say("the VM was still running at its --timeout");
+            Ok(TIMED_OUT)
+        }
+    }
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).map_err(|error| Failure::unreadable(path, &error))
+}
+
+fn built(recipe: &Recipe, file: &str) -> Result<PathBuf> {
+    let entry = Home::from_env()?
+        .cache()
+        .build(recipe, &progress::reporter());
+    Ok(entry.map_err(Failure::ours)?.path().join(file))
+}
+
+fn type_input(vm: &Vm) {
+    for byte in io::stdin().lock().bytes().map_while(io::Result::ok) {
+        while vm.send_console_input(&[byte]) == 0 {
+            thread::sleep(INPUT_RETRY);
+        }
+    }
+}

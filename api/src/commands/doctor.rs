@@ -1,0 +1,145 @@
+//! `spacelet doctor`.
+
+use std::fmt::Display;
+
+use rustix::fs::{Access, access, statvfs};
+use spacelet_vmm::Hypervisor;
+use spacelet_vmm::internal::cache::Recipe;
+use spacelet_vmm::internal::{self, Home};
+
+use crate::emulated;
+use crate::failure::{Result, print};
+use crate::host::{self, Host};
+
+const OLDEST_LINUX: [u32; 2] = [6, 1];
+/// About what building the kernel and the root disk takes at its peak.
+const ROOM_GIB: u64 = 3;
+
+#[derive(PartialEq)]
+enum Verdict {
+    Fine,
+    /// Sandboxes will run, but not at their best, or not at once.
+    Note,
+    Broken,
+}
+use Verdict::{Broken, Fine, Note};
+
+type Finding = (Verdict, String);
+
+/// Exits with 1 if sandboxes can't run here.
+pub fn main() -> Result<u8> {
+    let home = Home::from_env()?;
+    let mut findings = vec![("Linux", linux())];
+    match host::choose() {
+        Ok(Host::Here) => {
+            findings.extend([("KVM", (Fine, "can run Linux".into())), ("jail", jail())])
+        }
+        Ok(Host::Emulated(emulation)) => {
+            let text = format!(
+                "{}, so sandboxes run on the emulated host, which is slow and no security boundary; \
+                 use a machine with hardware virtualization for real work",
+                emulation.why
+            );
+            findings.push(("KVM", (Note, text)));
+            let host = match emulated::missing_packages().as_slice() {
+                [] => built(&home, &emulated::RECIPE),
+                missing => needs(missing),
+            };
+            findings.push(("emulated host", host));
+        }
+        Err(failure) => findings.push(("KVM", (Broken, failure.message))),
+    }
+    findings.push(("state folder", state(&home)));
+    findings.push(("guest kernel", built(&home, &internal::KERNEL)));
+    findings.extend(internal::TEMPLATES.map(|(name, recipe)| (name, built(&home, recipe))));
+
+    for (subject, (verdict, text)) in &findings {
+        let verdict = match verdict {
+            Fine => "ok",
+            Note => "note",
+            Broken => "FAIL",
+        };
+        print(format_args!("{verdict:<5} {subject:<14} {text}\n"))?;
+    }
+    Ok(findings
+        .iter()
+        .any(|(_, (verdict, _))| *verdict == Broken)
+        .into())
+}
+
+fn broken(cause: impl Display) -> Finding {
+    (Broken, cause.to_string())
+}
+
+fn linux() -> Finding {
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map_while(|part| part.parse::<u32>().ok());
+    match numbers.take(2).ge(OLDEST_LINUX) {
+        true => (Fine, release),
+        false => broken(format!("{release} is too old; upgrade to 6.1 or newer")),
+    }
+}
+
+fn jail() -> Finding {
+    match Hypervisor::open().and_then(|hypervisor| internal::jail_gaps(&hypervisor)) {
+        Ok(gaps) if gaps.is_empty() => (
+            Fine,
+            "namespaces, an empty root, Landlock and seccomp".into(),
+        ),
+        Ok(gaps) => {
+            let cure =
+                "allow unprivileged user namespaces, and have landlock in the kernel's lsm= list";
+            (
+                Note,
+                format!("workers go without {}; {cure}", gaps.join(", and without ")),
+            )
+        }
+        Err(error) => broken(error),
+    }
+}
+
+fn state(home: &Home) -> Finding {
+    const CURE: &str = "set SPACELET_HOME to another folder";
+    let folder = home.folder();
+    let existing = folder
+        .ancestors()
+        .find(|above| above.exists())
+        .unwrap_or(folder);
+    // The dot makes it fail for a plain file too.
+    match access(existing.join("."), Access::WRITE_OK).and_then(|()| statvfs(existing)) {
+        Ok(space) => match (space.f_bavail * space.f_frsize) >> 30 {
+            free @ ROOM_GIB.. => (Fine, format!("{folder:?}, with {free} GiB free")),
+            _ => (
+                Note,
+                format!("{folder:?} has under {ROOM_GIB} GiB free; make room, or {CURE}"),
+            ),
+        },
+        Err(error) => broken(format!("cannot write {folder:?}: {error}; {CURE}")),
+    }
+}
+
+fn built(home: &Home, recipe: &Recipe) -> Finding {
+    match (
+        home.cache().find(&recipe.key()),
+        recipe.missing_packages().as_slice(),
+    ) {
+        (Some(entry), _) => (Fine, format!("built, in {:?}", entry.path())),
+        (None, []) => (
+            Note,
+            "not built yet; `spacelet setup` or the first run builds it".into(),
+        ),
+        (None, missing) => needs(missing),
+    }
+}
+
+fn needs(packages: &[&str]) -> Finding {
+    broken(format!(
+        "needs more packages; on Debian, run: sudo apt-get install {}",
+        packages.join(" ")
+    ))
+}

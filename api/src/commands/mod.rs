@@ -1,0 +1,50 @@
+//! One module for each subcommand. Each `main` returns the exit status.
+
+pub mod bench;
+pub mod boot;
+pub mod doctor;
+pub mod run;
+pub mod setup;
+pub mod with_kvm;
+
+use clap::Args;
+use spacelet_vmm::{Template, TemplateBuilder, internal};
+
+use crate::failure::Result;
+use crate::{progress, units};
+
+#[derive(Args)]
+pub struct MachineSize {
+    /// Virtual CPUs, from 1 to 8
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub cpus: u8,
+    /// Memory, such as 512M or 8G
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = units::size)]
+    pub memory: u64,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sandbox")]
+pub struct TemplateChoice {
+    /// The system that the sandbox starts from
+    #[arg(long, value_name = "NAME", default_value = "base")]
+    template: String,
+    #[command(flatten)]
+    pub size: MachineSize,
+    /// Writable disk
+    #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::size)]
+    disk: u64,
+}
+
+impl TemplateChoice {
+    /// Refuses a wrong choice now, ahead of anything slow.
+    pub fn builder(&self) -> Result<TemplateBuilder> {
+        let builder = Template::builder(&self.template)
+            .cpus(self.size.cpus)
+            .memory(self.size.memory)
+            .disk(self.disk)
+            .on_progress(progress::reporter());
+        internal::check_settings(&builder)?;
+        Ok(builder)
+    }
+}

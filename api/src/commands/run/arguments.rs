@@ -1,0 +1,143 @@
+//! The command line of `spacelet run`, and the program that it describes.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use spacelet_vmm::{Language, Program};
+
+use crate::commands::TemplateChoice;
+use crate::failure::{Failure, Result};
+use crate::{emulated, units};
+
+/// Code runs some twenty times slower there.
+const EMULATED_TIMEOUT: Duration = Duration::from_secs(600);
+
+#[derive(Args)]
+#[command(override_usage = "spacelet run [OPTIONS] (FILE | -c CODE) [ARG]...")]
+pub struct Arguments {
+    /// The program's file, and its arguments. Spacelet's own options come before it
+    #[arg(
+        value_name = "FILE",
+        trailing_var_arg = true,
+        required_unless_present = "code"
+    )]
+    words: Vec<OsString>,
+    /// Run this code rather than a file
+    #[arg(short = 'c', value_name = "CODE", allow_hyphen_values = true)]
+    code: Option<OsString>,
+    /// The interpreter [default: by the file's extension; python for -c]
+    #[arg(long, value_enum, ignore_case = true)]
+    lang: Option<Lang>,
+    /// Set a variable; may be repeated
+    #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(assignment))]
+    env: Vec<(OsString, OsString)>,
+    /// Copy a file or a folder into the working folder; may be repeated
+    #[arg(long = "file", value_name = "HOST[:GUEST]")]
+    pub files: Vec<OsString>,
+    /// Bring back, into DIR, the files that the code made or changed in the working folder
+    #[arg(long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// Kill the program after this long [default: 30s; 10m on the emulated host]
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    timeout: Option<Duration>,
+    /// The most to pass on of standard output, and of standard error
+    #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = units::size)]
+    pub stream_limit: u64,
+    /// The most to bring back through --output
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = units::size)]
+    pub output_limit: u64,
+    /// Print the result as one JSON object, with the output in it
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub template: TemplateChoice,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Lang {
+    #[value(aliases = ["py", "python3"])]
+    Python,
+    #[value(aliases = ["js", "node"])]
+    Javascript,
+    #[value(alias = "sh")]
+    Bash,
+}
+
+fn assignment(text: OsString) -> Result<(OsString, OsString), &'static str> {
+    let mut parts = text
+        .as_bytes()
+        .splitn(2, |&byte| byte == b'=')
+        .map(OsStr::from_bytes);
+    match (parts.next(), parts.next()) {
+        (Some(name), Some(value)) if !name.is_empty() => Ok((name.into(), value.into())),
+        _ => Err("give a name and a value, such as DEBUG=1"),
+    }
+}
+
+impl Arguments {
+    /// The program's file on this machine, unless the code was given directly.
+    pub fn script(&self) -> Option<&Path> {
+        self.words
+            .first()
+            .filter(|_| self.code.is_none())
+            .map(Path::new)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(if emulated::is_inside() {
+            EMULATED_TIMEOUT
+        } else {
+            Program::DEFAULT_TIMEOUT
+        })
+    }
+
+    /// `guest_script` is where [`script`](Self::script) will be in the sandbox.
+    pub fn program(&self, guest_script: Option<&Path>) -> Result<Program> {
+        let language = self.language()?;
+        let program = match guest_script {
+            Some(path) => Program::file(language, path).args(&self.words[1..]),
+            None => {
+                Program::code(language, self.code.as_deref().unwrap_or_default()).args(&self.words)
+            }
+        };
+        let program = program
+            .timeout(self.timeout())
+            .output_limit(self.stream_limit);
+        Ok(self
+            .env
+            .iter()
+            .fold(program, |program, (name, value)| program.env(name, value)))
+    }
+
+    fn language(&self) -> Result<Language> {
+        let lang = match (self.lang, self.script()) {
+            (Some(lang), _) => lang,
+            (None, None) => Lang::Python,
+            (None, Some(script)) => match script
+                .extension()
+                .unwrap_or_default()
+                .to_ascii_lowercase()
+                .as_bytes()
+            {
+                b"py" => Lang::Python,
+                b"js" | b"mjs" | b"cjs" => Lang::Javascript,
+                b"sh" | b"bash" => Lang::Bash,
+                _ => {
+                    let cure = "add --lang python, javascript or bash before it";
+                    return Err(Failure::usage(format!(
+                        "cannot tell the language of {script:?}; {cure}"
+                    )));
+                }
+            },
+        };
+        Ok(match lang {
+            Lang::Python => Language::Python,
+            Lang::Javascript => Language::JavaScript,
+            Lang::Bash => Language::Bash,
+        })
+    }
+}

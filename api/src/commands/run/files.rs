@@ -1,0 +1,201 @@
+//! Which of this machine's files go where in the sandbox.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use crate::failure::{Failure, Result};
+
+pub struct Upload {
+    pub host: PathBuf,
+    pub guest: PathBuf,
+    /// `host`, with no links or dots.
+    real: PathBuf,
+}
+
+pub struct Files {
+    pub uploads: Vec<Upload>,
+    /// Where the program's own file will be.
+    pub script: Option<PathBuf>,
+}
+
+impl Files {
+    /// `named` are the values of `--file`. Each file is checked to be readable.
+    pub fn plan(named: &[OsString], script: Option<&Path>) -> Result<Self> {
+        let mut files = Self {
+            uploads: Vec::new(),
+            script: None,
+        };
+        for text in named {
+            let (host, guest) = split(text);
+            files.add(Upload::new(host, guest)?)?;
+        }
+        if let Some(script) = script {
+            let script = Upload::new(script, Path::new(""))?;
+            if script.real.is_dir() {
+                let problem =
+                    "is a folder; name the program's file, and bring the folder with --file";
+                return Err(Failure::usage(format!("{:?} {problem}", script.host)));
+            }
+            // Among the files that were brought, it runs beside its siblings.
+            files.script = files
+                .uploads
+                .iter()
+                .find_map(|upload| upload.place_of(&script.real));
+            if files.script.is_none() {
+                files.script = Some(script.guest.clone());
+                files.add(script)?;
+            }
+        }
+        Ok(files)
+    }
+
+    fn add(&mut self, upload: Upload) -> Result<()> {
+        // Two folders merge, but a file would be lost.
+        let lost_by = |earlier: &Upload| {
+            let under_earlier = earlier.source_of(&upload.guest);
+            under_earlier
+                .filter(|other| *other != upload.real && !(other.is_dir() && upload.real.is_dir()))
+        };
+        if let Some(other) = self.uploads.iter().find_map(lost_by) {
+            let (host, guest) = (&upload.host, &upload.guest);
+            return Err(Failure::usage(format!(
+                "{other:?} and {host:?} would both be {guest:?} in the sandbox; rename one with --file HOST:GUEST"
+            )));
+        }
+        self.uploads.push(upload);
+        Ok(())
+    }
+}
+
+impl Upload {
+    /// A `guest` that is empty or ends in a slash is a folder to put it in, under its own name.
+    fn new(host: &Path, guest: &Path) -> Result<Self> {
+        let unreadable = |error| Failure::unreadable(host, &error);
+        let kind = fs::metadata(host).map_err(unreadable)?;
+        if !kind.is_file() && !kind.is_dir() {
+            return Err(Failure::usage(format!(
+                "{host:?} is neither a plain file nor a folder; save it as a file"
+            )));
+        }
+        File::open(host).map_err(unreadable)?;
+        let text = guest.as_os_str().as_bytes();
+        let is_folder = text.is_empty() || text.ends_with(b"/") || (text == b"." && kind.is_file());
+        let guest = match host.file_name() {
+            Some(name) if is_folder => guest.join(name),
+            _ => guest.to_owned(),
+        };
+        Ok(Self {
+            host: host.into(),
+            guest: guest
+                .components()
+                .filter(|part| *part != Component::CurDir)
+                .collect(),
+            real: fs::canonicalize(host).map_err(unreadable)?,
+        })
+    }
+
+    /// Where the file `real` lands, if this brings it.
+    fn place_of(&self, real: &Path) -> Option<PathBuf> {
+        Some(
+            self.guest
+                .iter()
+                .chain(real.strip_prefix(&self.real).ok()?)
+                .collect(),
+        )
+    }
+
+    /// The file that this puts at `guest`, if any.
+    fn source_of(&self, guest: &Path) -> Option<PathBuf> {
+        let source: PathBuf = self
+            .real
+            .iter()
+            .chain(guest.strip_prefix(&self.guest).ok()?)
+            .collect();
+        source.canonicalize().ok()
+    }
+}
+
+/// Splits `HOST[:GUEST]`. A file that has a colon in its name is taken whole.
+fn split(text: &OsStr) -> (&Path, &Path) {
+    let path = |bytes| Path::new(OsStr::from_bytes(bytes));
+    let bytes = text.as_bytes();
+    match bytes.iter().rposition(|&byte| byte == b':') {
+        Some(colon) if !Path::new(text).exists() => {
+            (path(&bytes[..colon]), path(&bytes[colon + 1..]))
+        }
+        _ => (Path::new(text), Path::new("")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The guest paths of the uploads and then of the script, with `@` for the test's folder.
+    fn plan(named: &[&str], script: &str) -> Result<Vec<String>> {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("src")).unwrap();
+        for name in ["main.py", "a:b.csv", "src/main.py", "src/util.py"] {
+            fs::write(folder.path().join(name), "").unwrap();
+        }
+        let place = |text: &str| OsString::from(text.replace('@', folder.path().to_str().unwrap()));
+        let named = Vec::from_iter(named.iter().map(|text| place(text)));
+        let files = Files::plan(&named, Some(place(script).as_ref()))?;
+        let guests = files
+            .uploads
+            .into_iter()
+            .map(|upload| upload.guest)
+            .chain(files.script);
+        Ok(guests.map(|path| path.display().to_string()).collect())
+    }
+
+    #[test]
+    fn files_land_under_their_own_names_unless_told_otherwise() {
+        let named = [
+            "@/a:b.csv",
+            "@/a:b.csv:in/",
+            "@/src/util.py:./u.py",
+            "@/src/",
+            "@/src/util.py:.",
+        ];
+        let expected = [
+            "a:b.csv",
+            "in/a:b.csv",
+            "u.py",
+            "src",
+            "util.py",
+            "main.py",
+            "main.py",
+        ];
+        assert_eq!(plan(&named, "@/main.py").unwrap(), expected);
+    }
+
+    #[test]
+    fn a_script_that_is_brought_anyway_runs_where_it_lands() {
+        assert_eq!(
+            plan(&["@/src:app"], "@/src/main.py").unwrap(),
+            ["app", "app/main.py"]
+        );
+        assert_eq!(
+            plan(&["@/src:."], "@/src/main.py").unwrap(),
+            ["", "main.py"]
+        );
+        assert_eq!(
+            plan(&["@/main.py:m.py"], "@/main.py").unwrap(),
+            ["m.py", "m.py"]
+        );
+    }
+
+    #[test]
+    fn one_file_never_silently_replaces_another() {
+        for named in ["@/src/main.py", "@/src:."] {
+            let failure = plan(&[named], "@/main.py").unwrap_err();
+            assert!(
+                failure.message.contains("would both be \"main.py\""),
+                "{failure:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Chooses between this machine's KVM and the emulated host.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use spacelet_benches::Clock;
+use spacelet_vmm::internal::Home;
+use spacelet_vmm::{Error, Hypervisor};
+
+use crate::emulated::{self, Launch, View};
+use crate::failure::{Failure, Result, say};
+use crate::progress;
+
+const SETTING: &str = "SPACELET_EMULATE";
+/// For the emulated host's own kernel and page cache, on top of what its guests may use.
+const HOST_MEMORY_MIB: u64 = 1024;
+
+/// Where VMs can run.
+pub enum Host {
+    Here,
+    Emulated(Emulation),
+}
+
+pub struct Emulation {
+    /// Why this machine's KVM isn't used.
+    pub why: String,
+    pub counted: bool,
+}
+
+pub fn choose() -> Result<Host> {
+    let setting = env::var_os(SETTING).unwrap_or_default();
+    let may_emulate = match setting.to_str() {
+        _ if emulated::is_inside() => return Ok(Host::Here),
+        Some("" | "auto") => true,
+        Some("never") => false,
+        Some("always") => {
+            return Ok(Host::Emulated(Emulation::because(format!(
+                "{SETTING} is always"
+            ))));
+        }
+        _ => {
+            return Err(Failure::usage(format!(
+                "{SETTING} is {setting:?}, but must be auto, never or always"
+            )));
+        }
+    };
+    match Hypervisor::open().and_then(|hypervisor| hypervisor.check()) {
+        Ok(()) => Ok(Host::Here),
+        Err(Error::KvmUnusable { why, .. }) if may_emulate => {
+            Ok(Host::Emulated(Emulation::because(why)))
+        }
+        Err(Error::KvmUnusable { why, .. }) => Err(Failure::ours(format!(
+            "{why}, and {SETTING} is never; turn on hardware virtualization, or unset that"
+        ))),
+        Err(other) => Err(other.into()),
+    }
+}
+
+/// The kind of time that this process measures.
+pub fn clock() -> Clock {
+    match (emulated::is_counted(), emulated::is_inside()) {
+        (true, _) => Clock::Counted,
+        (_, true) => Clock::Emulated,
+        _ => Clock::Native,
+    }
+}
+
+impl Emulation {
+    fn because(why: String) -> Self {
+        Self {
+            why,
+            counted: false,
+        }
+    }
+
+    pub fn counted() -> Self {
+        Self {
+            why: "only it can count instructions".into(),
+            counted: true,
+        }
+    }
+
+    /// Runs this same command on the emulated host, which sees little more than the paths given.
+    pub fn rerun(&self, read: Vec<PathBuf>, write: Vec<PathBuf>, guest_memory: u64) -> Result<u8> {
+        self.rerun_with(Vec::new(), View::Only { read, write }, guest_memory)
+    }
+
+    pub fn rerun_with(
+        &self,
+        more_arguments: Vec<OsString>,
+        view: View,
+        guest_memory: u64,
+    ) -> Result<u8> {
+        let binary = env::current_exe()
+            .map_err(|error| Failure::ours(format!("cannot find our own binary: {error}")))?;
+        let command = [binary.into()]
+            .into_iter()
+            .chain(env::args_os().skip(1))
+            .chain(more_arguments);
+        self.run(command.collect(), view, guest_memory)
+    }
+
+    pub fn run(&self, command: Vec<OsString>, view: View, guest_memory: u64) -> Result<u8> {
+        let home = Home::from_env()?;
+        let launch = Launch {
+            command,
+            view,
+            counted: self.counted,
+            memory_mib: (guest_memory >> 20) + HOST_MEMORY_MIB,
+            env: vec![home.as_variable()],
+            state: home.folder().into(),
+        };
+        say(format_args!(
+            "using the emulated host, which is slow and no security boundary: {}",
+            self.why
+        ));
+        Ok(emulated::run(
+            &launch,
+            &home.cache(),
+            &progress::reporter(),
+        )?)
+    }
+}

@@ -1,0 +1,8 @@
+//! Tests that boot real Linux guests on real KVM. Without one they fail: none skips itself.
+//!
+//! Cargo's runner starts this binary through `spacelet with-kvm`. On the emulated host a restore
+//! takes 0.4 s and a boot 10 s or more, so tests share a template where they can.
+
+mod support;
+
+mod running;

@@ -1,0 +1,252 @@
+//! Programs that strain the sandbox's input, output, processes and limits.
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use spacelet_vmm::{Error, Status, StopReason};
+
+use crate::support::*;
+
+/// A sink that calls a function with each chunk.
+pub struct Calling<F>(pub F);
+
+impl<F: FnMut(&[u8]) -> io::Result<()>> Write for Calling<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn each_language_runs_as_the_user_at_home() {
+    let sandbox = sandbox();
+    assert_eq!(stdout(&sandbox, python("print(6 * 7)")), "42\n");
+    assert_eq!(stdout(&sandbox, javascript("console.log(6 * 7)")), "42\n");
+    assert_eq!(
+        stdout(&sandbox, bash("id -un; pwd; sudo id -un")),
+        "user\n/home/user\nroot\n"
+    );
+}
+
+#[test]
+fn the_base_template_has_its_tools() {
+    let code = "python3 -V | cut -c-11; type -P pip npm git curl | wc -l; test -s /etc/ssl/certs/ca-certificates.crt";
+    assert_eq!(stdout(&sandbox(), bash(code)), "Python 3.13\n4\n");
+}
+
+#[test]
+fn the_only_virtio_devices_are_a_vsock_and_disks() {
+    let code = "cat /sys/bus/virtio/devices/*/device; ls /sys/bus/virtio/drivers /sys/class/net | grep -v '^/\\|^$'";
+    let expected = "0x0013\n0x0002\n0x0002\nvirtio_blk\nvmw_vsock_virtio_transport\nlo\n";
+    assert_eq!(stdout(&sandbox(), bash(code)), expected);
+}
+
+#[test]
+fn endless_output_is_capped_and_flagged() {
+    let sandbox = sandbox();
+    let (mut seen, mut signalled) = (0, false);
+    // The program ends only when told to, which is once it is well past the limit.
+    let program = bash("head -c 5M /dev/zero; echo past >&2; exec yes").output_limit(100_000);
+    let mut count = Calling(|bytes: &[u8]| Ok(seen += bytes.len()));
+    let mut stop = Calling(|_: &[u8]| Ok(signalled = sandbox.signal(9).is_ok()));
+    let outcome = sandbox
+        .stream(&program, None, &mut count, &mut stop)
+        .unwrap();
+    assert_eq!(
+        (outcome.status, outcome.truncated),
+        (Status::Signaled(9), true)
+    );
+    assert_eq!((seen, signalled), (100_000, true));
+}
+
+#[test]
+fn output_exactly_at_the_limit_is_not_truncated() {
+    let output = run(bash("printf 12345").output_limit(5));
+    assert_eq!(
+        (text(&output.stdout), output.outcome.truncated),
+        ("12345", false)
+    );
+}
+
+#[test]
+fn large_output_on_both_streams_arrives_whole() {
+    let output = run(python(
+        "import sys; sys.stderr.write('e' * 300_000); sys.stdout.write('o' * 300_000)",
+    ));
+    assert!(output.stderr == [b'e'; 300_000] && output.stdout == [b'o'; 300_000]);
+}
+
+#[test]
+fn every_byte_value_passes_in_and_out() {
+    let input = Vec::from_iter((0..=255).cycle().take(1_000_003));
+    assert!(run(bash("cat").input(input.clone())).stdout == input);
+}
+
+#[test]
+fn a_character_split_across_writes_stays_whole() {
+    let code =
+        "import os, time\nfor byte in '€'.encode(): os.write(1, bytes([byte])); time.sleep(0.05)";
+    assert_eq!(stdout(&sandbox(), python(code)), "€");
+}
+
+#[test]
+fn a_background_child_holds_nothing_up_and_ends_with_the_run() {
+    let sandbox = sandbox();
+    assert_eq!(stdout(&sandbox, bash("sleep 1000 & echo done")), "done\n");
+    assert_eq!(stdout(&sandbox, bash("pgrep -cx sleep || true")), "0\n");
+}
+
+#[test]
+fn a_timeout_leaves_no_survivor() {
+    let sandbox = sandbox();
+    let program = bash("setsid sleep 1000 & trap '' TERM; echo started; sleep 1000");
+    let output = sandbox
+        .run(&program.timeout(Duration::from_secs(8)))
+        .unwrap();
+    assert_eq!(
+        (output.outcome.status, text(&output.stdout)),
+        (Status::TimedOut, "started\n")
+    );
+    assert_eq!(stdout(&sandbox, bash("pgrep -cx sleep || true")), "0\n");
+}
+
+#[test]
+fn input_left_open_or_unread_holds_nothing_up() {
+    let sandbox = sandbox();
+    let (reader, mut writer) = io::pipe().unwrap();
+    writer.write_all(b"line\n").unwrap();
+    let mut seen = Vec::new();
+    let outcome = sandbox.stream(
+        &python("print(input())"),
+        Some(reader.as_fd()),
+        &mut seen,
+        &mut io::sink(),
+    );
+    assert_eq!(
+        (outcome.unwrap().status, text(&seen)),
+        (Status::Exited(0), "line\n")
+    );
+    assert_eq!(
+        stdout(&sandbox, bash("echo ignored").input(vec![0; 5 << 20])),
+        "ignored\n"
+    );
+    assert_eq!(stdout(&sandbox, bash("wc -c")), "0\n");
+}
+
+#[test]
+fn reading_absent_input_is_an_eof_error() {
+    let output = run(python("input()"));
+    assert_eq!(output.outcome.status, Status::Exited(1));
+    assert!(text(&output.stderr).ends_with("EOFError: EOF when reading a line\n"));
+}
+
+#[test]
+fn process_pools_and_localhost_work() {
+    let code = "
+import multiprocessing, socket
+with multiprocessing.Pool(2) as pool:
+    print(pool.map(abs, [-1, -2]))
+with socket.create_server(('localhost', 0)) as server:
+    socket.create_connection(('localhost', server.getsockname()[1])).sendall(b'hello')
+    print(server.accept()[0].recv(5))";
+    assert_eq!(stdout(&sandbox(), python(code)), "[1, 2]\nb'hello'\n");
+}
+
+/// The guest has no network device, so none of this can leave it. Each socket is non-blocking:
+/// an attempt that had to wait would report `EINPROGRESS` instead.
+#[test]
+fn no_network_is_reachable_and_that_is_known_at_once() {
+    let code = "
+import errno, select
+from socket import *
+for family, host in [(AF_INET, '192.0.2.1'), (AF_INET6, '2001:db8::1')]:
+    for kind in [SOCK_STREAM, SOCK_DGRAM]:
+        print(errno.errorcode[socket(family, kind | SOCK_NONBLOCK).connect_ex((host, 443))])
+try:
+    getaddrinfo('example.test', 443)
+except gaierror:
+    print('no name')
+resolver = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK)
+resolver.connect((open('/etc/resolv.conf').read().split('nameserver')[1].split()[0], 53))
+resolver.send(b'?')
+print(errno.errorcode[resolver.getsockopt(SOL_SOCKET, SO_ERROR)])";
+    let expected = "ENETUNREACH\n".repeat(4) + "no name\nECONNREFUSED\n";
+    assert_eq!(stdout(&sandbox(), python(code)), expected);
+}
+
+#[test]
+fn the_host_refuses_the_programs_own_vsock_connections() {
+    let code = "
+import errno
+from socket import *
+for port in [1, 2, 1024]:
+    print(errno.errorcode[socket(AF_VSOCK).connect_ex((VMADDR_CID_HOST, port))])";
+    assert_eq!(stdout(&sandbox(), python(code)), "ECONNRESET\n".repeat(3));
+}
+
+#[test]
+fn a_stalled_reader_can_still_kill_the_sandbox() {
+    let sandbox = sandbox();
+    let (stalled, is_stalled) = mpsc::channel();
+    let (release, released) = mpsc::channel::<()>();
+    let result = thread::scope(|scope| {
+        let sandbox = &sandbox;
+        scope.spawn(move || {
+            is_stalled.recv().unwrap();
+            sandbox.kill();
+            drop(release);
+        });
+        let mut stall = Calling(|_: &[u8]| {
+            let _ = (stalled.send(()), released.recv());
+            Ok(())
+        });
+        sandbox.stream(&bash("yes"), None, &mut stall, &mut io::sink())
+    });
+    assert!(
+        matches!(
+            result,
+            Err(Error::Stopped {
+                reason: StopReason::Killed,
+                ..
+            })
+        ),
+        "{result:?}"
+    );
+}
+
+#[test]
+fn the_deadline_holds_while_the_reader_is_stalled() {
+    let sandbox = sandbox();
+    // This sink returns only once the sandbox has been ended.
+    let mut stall = Calling(|_: &[u8]| {
+        while sandbox.signal(0).is_ok() {
+            thread::sleep(Duration::from_millis(200));
+        }
+        Ok(())
+    });
+    let program = bash("yes").timeout(Duration::from_secs(8));
+    let outcome = sandbox
+        .stream(&program, None, &mut stall, &mut io::sink())
+        .unwrap();
+    assert_eq!(outcome.status, Status::TimedOut);
+}
+
+#[test]
+fn a_failing_sink_ends_the_program_but_not_the_sandbox() {
+    let sandbox = sandbox();
+    let mut failing = Calling(|_: &[u8]| Err(io::ErrorKind::BrokenPipe.into()));
+    let error = sandbox
+        .stream(&bash("yes"), None, &mut failing, &mut io::sink())
+        .unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "cannot write the program's output: broken pipe"
+    );
+    assert_eq!(stdout(&sandbox, bash("echo alive")), "alive\n");
+}

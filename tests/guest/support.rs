@@ -1,0 +1,55 @@
+//! What the tests share.
+
+use std::env;
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use spacelet_vmm::{Language, Output, Program, Sandbox, Status, Template};
+
+/// Long enough for the emulated host on a busy machine. It only ends a test that has hung.
+pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// A fresh sandbox of the default template.
+pub fn sandbox() -> Sandbox {
+    static BASE: LazyLock<Template> = LazyLock::new(|| Template::open("base").unwrap());
+    BASE.start().unwrap()
+}
+
+pub fn python(code: &str) -> Program {
+    Program::code(Language::Python, code).timeout(PATIENCE)
+}
+
+pub fn javascript(code: &str) -> Program {
+    Program::code(Language::JavaScript, code).timeout(PATIENCE)
+}
+
+pub fn bash(code: &str) -> Program {
+    Program::code(Language::Bash, code).timeout(PATIENCE)
+}
+
+pub fn text(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes).unwrap()
+}
+
+/// Runs `program` in a fresh sandbox.
+pub fn run(program: Program) -> Output {
+    sandbox().run(&program).unwrap()
+}
+
+/// The standard output of a program that must succeed and say nothing on standard error.
+#[track_caller]
+pub fn stdout(sandbox: &Sandbox, program: Program) -> String {
+    let output = sandbox.run(&program).unwrap();
+    assert_eq!(
+        (output.outcome.status, text(&output.stderr)),
+        (Status::Exited(0), "")
+    );
+    text(&output.stdout).into()
+}
+
+/// The `spacelet` command that was built with these tests.
+pub fn spacelet() -> Command {
+    let deps = env::current_exe().unwrap().parent().unwrap().to_owned();
+    Command::new(deps.with_file_name("spacelet"))
+}
