@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spacelet_devices::Memory;
 
 use crate::error::{During, Result};
-use crate::wire::{Link, Order, Ready, Setup, Start};
+use crate::wire::{Link, Order, Ready, Setup, Start, monotonic_nanos};
 use crate::{BootConfig, Hypervisor, Snapshot};
 
 /// Enough for a worker's own descriptors, and one for each vsock stream.
@@ -41,6 +41,8 @@ enum Guest {
 /// The zygote's `main`. It ends when the supervisor closes its socket, or dies.
 pub fn main() -> ! {
     let supervisor = Link(sys::start());
+    // The first reading looks up the vDSO, with calls that the jail forbids.
+    monotonic_nanos();
     let prepare = || -> Result<_> {
         let seed = Seed::receive(&supervisor)?;
         Ok((seed, jail::enter(&supervisor).during("enter the jail")?))
