@@ -154,6 +154,7 @@ fn open_to(user: &User) -> io::Result<()> {
     let new = |path| under(NEW_ROOT, path);
     fs::set_permissions(new("/dev/kvm"), Permissions::from_mode(0o666))?;
     fs::set_permissions(new(SCRATCH), Permissions::from_mode(0o1777))?;
+    fs::set_permissions(new("/sys/fs/cgroup"), Permissions::from_mode(0o755))?;
     symlink("/proc/self/fd", new("/dev/fd"))?;
     for (number, name) in ["/dev/stdin", "/dev/stdout", "/dev/stderr"]
         .into_iter()
