@@ -20,7 +20,14 @@ pub(super) fn parse(text: &str, folder: &Path) -> Result<Policy> {
     let document = DeTable::parse(source).map_err(|error| {
         let line = line_at(source.as_bytes(), error.span().map_or(0, |span| span.start));
         let cause = error.message().replace('\n', "; ");
-        PolicyError::Format(format!("not valid TOML: {cause}")).at_line(line)
+        let is_lookalike = |c| matches!(c, '\u{a0}' | '\u{200b}' | '\u{2018}'..='\u{201f}');
+        let hint = match source.lines().nth(line - 1) {
+            Some(text) if text.contains(is_lookalike) => {
+                "; retype its curly quotes or special spaces"
+            }
+            _ => "",
+        };
+        PolicyError::Format(format!("not valid TOML: {cause}{hint}")).at_line(line)
     })?;
     let value = DeValue::Table(document.into_inner());
     let root = Entry {

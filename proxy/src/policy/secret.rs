@@ -103,7 +103,7 @@ impl Injection {
         let value = secret.header_value().ok_or_else(|| {
             PolicyError::invalid(
                 host,
-                "has a secret with a line break or a control character in it",
+                "has a secret or prefix that is not one line of printable ASCII",
             )
         })?;
         Ok(Self {

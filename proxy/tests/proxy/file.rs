@@ -110,6 +110,8 @@ fn mistakes_are_refused_with_their_line_and_cause() {
             3,
             "\"0x7f.1\" is no plain IPv4 address",
         ),
+        ("allow = [“a.test”]", 1, "retype its curly quotes"),
+        ("allow\u{a0}= []", 1, "special spaces"),
         ("allow = [80]", 1, "takes text in quotes"),
         ("\n\nallow = [a.test]", 3, "not valid TOML"),
         (
