@@ -1,0 +1,335 @@
+//! The lower layer, with Linux's own drivers and a small vsock service as PID 1.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use spacelet_vmm::internal::cache::Recipe;
+use spacelet_vmm::internal::{self, Home};
+use spacelet_vmm::{
+    Attachments, BootConfig, Error, Hypervisor, Snapshot, SnapshotProblem, StopReason, Vm,
+};
+
+use crate::support::{PATIENCE, text};
+
+const SERVICE: &str = include_str!("../programs/vsock_service.py");
+const PORT: u32 = 5;
+
+static HYPERVISOR: LazyLock<Hypervisor> = LazyLock::new(|| Hypervisor::open().unwrap());
+
+/// The service, saved once it listens.
+static SAVED: LazyLock<Snapshot> = LazyLock::new(|| {
+    let (attachments, knocks) = attachments();
+    let vm = Vm::boot(
+        &HYPERVISOR,
+        &linux("init=/usr/bin/python3 -- /dev/vdb").memory(128 << 20),
+        attachments,
+    )
+    .unwrap();
+    assert_eq!(
+        knocks.recv_timeout(PATIENCE),
+        Ok(1),
+        "{}",
+        vm.console_tail()
+    );
+    save(&vm)
+});
+
+fn built(recipe: &Recipe, file: &str) -> File {
+    let entry = Home::from_env()
+        .unwrap()
+        .cache()
+        .build(recipe, &|_| {})
+        .unwrap();
+    File::open(entry.path().join(file)).unwrap()
+}
+
+fn root_disk() -> File {
+    built(internal::root_recipe("base").unwrap(), internal::ROOT_DISK)
+}
+
+fn linux(parameters: &str) -> BootConfig {
+    BootConfig::new(built(&internal::KERNEL, internal::KERNEL_IMAGE))
+        .cmdline(format!("quiet root=/dev/vda {parameters}"))
+}
+
+fn file_with(bytes: &[u8]) -> File {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(bytes).unwrap();
+    file
+}
+
+/// The host refuses each connection from the guest, but reports its port.
+fn attachments() -> (Attachments, Receiver<u32>) {
+    let (knock, knocks) = mpsc::channel();
+    let attachments = Attachments::new()
+        .disk(root_disk())
+        .disk(file_with(format!("{SERVICE:\n<8192}").as_bytes()))
+        .writable_disk(file_with(&[0; 8192]), file_with(&[]), 8192)
+        .on_connect(move |port| knock.send(port).ok().and(None));
+    (attachments, knocks)
+}
+
+/// The files are removed at once, which an open snapshot doesn't mind.
+fn save(vm: &Vm) -> Snapshot {
+    let parent = tempfile::tempdir().unwrap();
+    vm.save(parent.path().join("saved")).unwrap();
+    Snapshot::open(parent.path().join("saved")).unwrap()
+}
+
+fn restore(snapshot: &Snapshot) -> Vm {
+    Vm::restore(&HYPERVISOR, snapshot, attachments().0).unwrap()
+}
+
+fn open(vm: &Vm, first_bytes: &[u8]) -> UnixStream {
+    let mut stream = vm.connect(PORT).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(first_bytes).unwrap();
+    stream
+}
+
+fn answer(mut stream: UnixStream) -> String {
+    stream.shutdown(Shutdown::Write).unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    answer
+}
+
+fn ask(vm: &Vm, request: &str) -> String {
+    answer(open(vm, request.as_bytes()))
+}
+
+#[test]
+fn eight_vcpus_and_8_gib_boot_and_restore() {
+    let script = "mount -t proc p /proc; echo waiting; read; nproc; grep MemTotal /proc/meminfo; echo b >/proc/sysrq-trigger; read";
+    let config = linux(&format!("init=/bin/bash -- -c \"{script}\""))
+        .cpus(8)
+        .memory(8 << 30);
+    let vm = Vm::boot(&HYPERVISOR, &config, Attachments::new().disk(root_disk())).unwrap();
+    crate::processes::wait_until("the guest waits", || {
+        assert_eq!(
+            vm.wait_timeout(Duration::ZERO),
+            None,
+            "{}",
+            vm.console_tail()
+        );
+        vm.console_tail().contains("waiting")
+    });
+    let snapshot = save(&vm);
+    drop(vm);
+    let vm = Vm::restore(&HYPERVISOR, &snapshot, Attachments::new().disk(root_disk())).unwrap();
+    vm.send_console_input(b"\n");
+    crate::processes::wait_until("the guest answers", || {
+        vm.wait_timeout(Duration::ZERO).is_some()
+    });
+    let console = vm.console_tail();
+    let words = Vec::from_iter(console.split_whitespace().take(3));
+    assert_eq!(
+        (vm.wait(), &words[..2]),
+        (StopReason::Rebooted, &["8", "MemTotal:"][..]),
+        "{console}"
+    );
+    assert!(words[2].parse::<u64>().unwrap() > 8_000_000, "{console}");
+}
+
+#[test]
+fn snapshots_of_restored_machines_keep_memory_and_disk_apart() {
+    let first = restore(&SAVED);
+    assert_eq!(ask(&first, "sone"), " ");
+    let snapshot = save(&first);
+    first.resume().unwrap();
+    assert_eq!(ask(&first, "stwo"), "one one");
+
+    let second = restore(&snapshot);
+    assert_eq!(ask(&second, "sthree"), "one one");
+    assert_eq!(ask(&restore(&save(&second)), "s"), "three three");
+    assert_eq!(ask(&first, "s"), "two two");
+    assert_eq!(ask(&restore(&SAVED), "s"), " ");
+}
+
+#[test]
+fn timers_fire_after_a_restore_and_the_monotonic_clock_does_not_jump() {
+    let vm = restore(&SAVED);
+    let start = std::time::Instant::now();
+    let before: f64 = ask(&vm, "c").parse().unwrap();
+    let snapshot = save(&vm);
+    let until_saved = start.elapsed();
+    thread::sleep(Duration::from_secs(3));
+    let start = std::time::Instant::now();
+    let after: f64 = ask(&restore(&snapshot), "c").parse().unwrap();
+    let running = (until_saved + start.elapsed()).as_secs_f64();
+    assert!(
+        before < after && after - before < running + 1.0,
+        "{before} to {after} in {running}"
+    );
+}
+
+#[test]
+fn pausing_again_and_again_loses_no_byte() {
+    let vm = restore(&SAVED);
+    let data = Vec::from_iter((0..2_000_000u32).map(|index| (index % 251) as u8));
+    let mut stream = open(&vm, b"e");
+    let mut writer = stream.try_clone().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| writer.write_all(&data).unwrap());
+        for expected in data.chunks(50_000) {
+            vm.pause().unwrap();
+            vm.resume().unwrap();
+            let mut seen = vec![0; expected.len()];
+            stream.read_exact(&mut seen).unwrap();
+            assert!(seen == expected);
+        }
+    });
+}
+
+#[test]
+fn many_streams_are_open_at_once() {
+    let vm = restore(&SAVED);
+    let streams = Vec::from_iter((0..100).map(|index| open(&vm, format!("e{index}").as_bytes())));
+    for (index, stream) in streams.into_iter().enumerate().rev() {
+        assert_eq!(answer(stream), index.to_string());
+    }
+}
+
+#[test]
+fn twenty_megabytes_in_small_writes_reach_a_slow_reader() {
+    let vm = restore(&SAVED);
+    let data = Vec::from_iter((0..20_000_000u32).map(|index| (index % 251) as u8));
+    let mut stream = open(&vm, b"D");
+    data.chunks(200)
+        .for_each(|piece| stream.write_all(piece).unwrap());
+    assert_eq!(answer(stream), format!("{:x}", Sha256::digest(&data)));
+}
+
+#[test]
+fn the_guest_can_close_its_half_first() {
+    let (attachments, knocks) = attachments();
+    let vm = Vm::restore(&HYPERVISOR, &SAVED, attachments).unwrap();
+    let mut stream = open(&vm, b"f");
+    let mut heard = Vec::new();
+    stream.read_to_end(&mut heard).unwrap();
+    assert_eq!(text(&heard), "bye");
+    stream.write_all(b"still here").unwrap();
+    drop(stream);
+    assert_eq!(knocks.recv_timeout(PATIENCE), Ok(10));
+}
+
+#[test]
+fn a_closed_port_and_a_read_only_disk_refuse() {
+    let vm = restore(&SAVED);
+    assert_eq!(vm.connect(PORT + 1).unwrap().read(&mut [0]).unwrap(), 0);
+    assert_eq!(ask(&vm, "r"), "Operation not permitted");
+}
+
+/// A snapshot of a guest that spins, with one writable disk.
+fn tiny_snapshot(parent: &Path) -> PathBuf {
+    let config = BootConfig::new(internal::tiny_kernel(&[0xeb, 0xfe]).unwrap()).memory(2 << 20);
+    let attachments = Attachments::new().writable_disk(file_with(&[0; 4096]), file_with(&[]), 4096);
+    let (vm, folder) = (
+        Vm::boot(&HYPERVISOR, &config, attachments).unwrap(),
+        parent.join("saved"),
+    );
+    vm.save(&folder).unwrap();
+    assert!(
+        vm.save(&folder)
+            .unwrap_err()
+            .to_string()
+            .contains("File exists")
+    );
+    vm.kill();
+    assert!(matches!(
+        vm.save(parent.join("dead")),
+        Err(Error::Stopped {
+            reason: StopReason::Killed,
+            ..
+        })
+    ));
+    assert_eq!(fs::read_dir(parent).unwrap().count(), 1);
+    folder
+}
+
+#[test]
+fn a_damaged_or_foreign_snapshot_is_refused_by_name() {
+    let damaged = |name: &str| SnapshotProblem::Damaged(name.into());
+    let cases: [(&str, fn(&File), SnapshotProblem); 5] = [
+        (
+            "state",
+            |file| file.set_len(1000).unwrap(),
+            damaged("state"),
+        ),
+        (
+            "state",
+            |file| file.write_all_at(b"flip", 3000).unwrap(),
+            damaged("state"),
+        ),
+        (
+            "state",
+            |file| file.write_all_at(b"QEVM", 0).unwrap(),
+            SnapshotProblem::Foreign,
+        ),
+        (
+            "state",
+            |file| file.write_all_at(&[9], 8).unwrap(),
+            SnapshotProblem::Version(9),
+        ),
+        (
+            "memory",
+            |file| file.set_len(1 << 20).unwrap(),
+            damaged("memory"),
+        ),
+    ];
+    for (name, damage, expected) in cases {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = tiny_snapshot(parent.path());
+        damage(&File::options().write(true).open(folder.join(name)).unwrap());
+        assert!(
+            matches!(Snapshot::open(&folder), Err(Error::Snapshot(problem)) if problem == expected),
+            "{expected}"
+        );
+    }
+}
+
+#[test]
+fn a_restore_needs_the_same_disks() {
+    let parent = tempfile::tempdir().unwrap();
+    let snapshot = Snapshot::open(tiny_snapshot(parent.path())).unwrap();
+    let refusal = |attachments| {
+        Vm::restore(&HYPERVISOR, &snapshot, attachments)
+            .unwrap_err()
+            .to_string()
+    };
+    assert_eq!(
+        refusal(Attachments::new()),
+        "the number of disks is 0, but the snapshot has 1"
+    );
+    assert!(
+        refusal(Attachments::new().disk(file_with(&[0; 4096])))
+            .contains("does not match the snapshot")
+    );
+}
+
+#[test]
+fn a_file_that_is_no_kernel_is_refused() {
+    for bytes in [&b""[..], b"\x7fELF", &[7; 100_000]] {
+        let error = Vm::boot(
+            &HYPERVISOR,
+            &BootConfig::new(file_with(bytes)),
+            Attachments::new(),
+        )
+        .unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .starts_with("the kernel is not a whole x86-64 vmlinux or bzImage"),
+            "{error}"
+        );
+    }
+}

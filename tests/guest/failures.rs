@@ -1,0 +1,102 @@
+//! A guest or a worker that dies ends its own sandbox, with the reason, and no other.
+
+use std::time::Duration;
+
+use rustix::process::{Signal, kill_process};
+use spacelet_vmm::{Error, Program, StopReason};
+
+use crate::processes::{Running, descendants, status_field};
+use crate::support::*;
+
+/// Runs `program`, which must end its sandbox, beside a neighbour that must survive.
+fn fatal(program: Program) -> (StopReason, String) {
+    let (victim, neighbour) = (sandbox(), sandbox());
+    let Err(Error::Stopped {
+        reason, console, ..
+    }) = victim.run(&program)
+    else {
+        panic!("the sandbox survived");
+    };
+    let later = victim.run(&bash("true"));
+    assert!(
+        matches!(&later, Err(Error::Stopped { reason: same, .. }) if *same == reason),
+        "{later:?}"
+    );
+    assert_eq!(stdout(&neighbour, bash("echo fine")), "fine\n");
+    (reason, console)
+}
+
+#[test]
+fn a_panic_comes_with_the_console_as_plain_text() {
+    let (reason, console) = fatal(bash(
+        r#"sudo bash -c 'printf "<0>\e[2Jmark\n" >/dev/kmsg; echo c >/proc/sysrq-trigger'"#,
+    ));
+    assert_eq!(reason, StopReason::Panicked);
+    assert!(
+        console.contains("Kernel panic - not syncing: sysrq triggered crash"),
+        "{console}"
+    );
+    assert!(
+        console.contains("[2Jmark") && !console.contains('\x1b'),
+        "{console}"
+    );
+}
+
+#[test]
+fn a_triple_fault_is_named() {
+    let code = "sudo sh -c 'echo triple >/sys/kernel/reboot/type; echo b >/proc/sysrq-trigger'";
+    assert_eq!(fatal(bash(code)).0, StopReason::TripleFault);
+}
+
+#[test]
+fn a_reboot_is_never_taken_for_success() {
+    assert_eq!(
+        fatal(bash("sudo sh -c 'echo b >/proc/sysrq-trigger'")).0,
+        StopReason::Rebooted
+    );
+}
+
+#[test]
+fn a_hung_guest_is_ended_by_the_host() {
+    // Halts the kernel: reboot(LINUX_REBOOT_CMD_HALT).
+    let code = "exec sudo perl -e 'syscall(169, 0xfee1dead, 0x28121969, 0xcdef0123, 0)'";
+    let (reason, console) = fatal(bash(code).timeout(Duration::from_secs(20)));
+    assert_eq!(reason, StopReason::Unresponsive);
+    assert!(console.contains("System halted"), "{console}");
+}
+
+#[test]
+fn a_killed_worker_is_an_error_and_workers_are_jailed() {
+    let mut command = spacelet();
+    let mut run =
+        Running::start(command.args(["run", "--lang", "bash", "-c", "echo up; sleep 1000"]));
+    run.expect_line("up");
+    let [_keeper, zygote, worker] = descendants(run.pid())[..] else {
+        panic!("expected three helper processes");
+    };
+    for (process, filters) in [(zygote, "2"), (worker, "3")] {
+        let own_filters: u32 = status_field(run.pid(), "Seccomp_filters")
+            .unwrap()
+            .parse()
+            .unwrap();
+        let all_filters: u32 = status_field(process, "Seccomp_filters")
+            .unwrap()
+            .parse()
+            .unwrap();
+        assert_eq!((all_filters - own_filters).to_string(), filters);
+        assert_eq!(status_field(process, "NoNewPrivs").unwrap(), "1");
+        assert_eq!(status_field(process, "CapPrm").unwrap(), "0000000000000000");
+    }
+    assert!(status_field(zygote, "NSpid").unwrap().ends_with("\t1"));
+    assert_eq!(status_field(zygote, "Threads").unwrap(), "1");
+
+    kill_process(worker, Signal::KILL).unwrap();
+    let (status, stderr) = run.finish();
+    assert_eq!(
+        (status, &*stderr),
+        (
+            Some(125),
+            "spacelet: the virtual machine failed: its worker process died\n"
+        )
+    );
+}
