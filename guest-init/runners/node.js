@@ -183,12 +183,13 @@ function prepareClocks(internals) {
     return timing.now() / 1e3;
   };
   return () => {
+    const wallTime = Date.now();
     waited = now() - startUp;
     for (let index = 0; index < milestones.length; index++) {
       if (milestones[index] > 0) milestones[index] += waited * 1e6;
     }
     const origin = constants.NODE_PERFORMANCE_MILESTONE_TIME_ORIGIN_TIMESTAMP;
-    milestones[origin] = (Date.now() - startUp) * 1e3;
+    milestones[origin] = (wallTime - startUp) * 1e3;
   };
 }
 

@@ -3,13 +3,17 @@
 //! Cargo's runner starts this binary through `spacelet with-kvm`. On the emulated host a restore
 //! takes 0.4 s and a boot 10 s or more, so tests share a template where they can.
 
-mod processes;
+mod fidelity;
 mod support;
 
 mod bare_vm;
 mod cache;
+mod clones;
 mod command;
 mod failures;
 mod files;
+mod javascript;
 mod limits;
+mod processes;
+mod python;
 mod running;
