@@ -115,8 +115,8 @@ fn forks_and_workers_inherit_nothing_of_the_runner() {
     Math.abs(performance.timeOrigin - Date.now()) < 3600e3]);
 (process.send ?? ((it) => require('worker_threads').parentPort.postMessage(it))).call(process, seen);";
     let case = script(
-        "require('child_process').fork('child.js').on('message', console.log);
-new (require('worker_threads').Worker)('./child.js').on('message', console.log);",
+        "require('child_process').fork('child.js').on('message', (it) => console.log(it));
+new (require('worker_threads').Worker)('./child.js').on('message', (it) => console.log(it));",
     );
     let expected = "[[],[\"/home/user/child.js\"],null,true]\n";
     assert_eq!(

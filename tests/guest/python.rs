@@ -4,6 +4,7 @@ use spacelet_vmm::Language::Python;
 use spacelet_vmm::{Program, Status};
 
 use crate::fidelity::{Case, PROBE};
+use crate::support::{bash, stdout};
 
 fn script(source: &str) -> Case {
     Case::file(Python, "main.py", source)
@@ -82,10 +83,7 @@ threading.Thread(target=threading.Event().wait, daemon=True).start()
 print('main')",
     );
     assert_eq!(case.warm().success(), "main\nthread\natexit\n");
-    assert_eq!(
-        crate::support::stdout(&case.sandbox, crate::support::bash("cat kept")),
-        "flushed"
-    );
+    assert_eq!(stdout(&case.sandbox, bash("cat kept")), "flushed");
 }
 
 #[test]
@@ -191,4 +189,27 @@ fn variables_read_at_start_up_take_effect() {
             expected
         );
     }
+}
+
+#[test]
+fn the_system_has_what_ordinary_programs_expect() {
+    let case = script(include_str!("../programs/system.py")).with(|it| it.input("echoed"));
+    assert_eq!(case.warm().success(), "echoed");
+}
+
+#[test]
+fn forking_meets_a_limit_that_the_sandbox_survives() {
+    let case = script(
+        "import _thread
+_thread.stack_size(1 << 16)
+gate = _thread.allocate_lock()
+gate.acquire()
+try:
+    while True:
+        _thread.start_new_thread(gate.acquire, ())
+except RuntimeError:
+    print(open('/sys/fs/cgroup/runs/pids.events').read(), end='')",
+    );
+    assert_eq!(case.warm().success(), "max 1\n");
+    assert_eq!(stdout(&case.sandbox, bash("echo alive")), "alive\n");
 }
