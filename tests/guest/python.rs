@@ -1,10 +1,16 @@
 //! A warm Python behaves as `python3 FILE` and `python3 -c CODE` do.
 
 use spacelet_vmm::Language::Python;
-use spacelet_vmm::{Program, Status};
+use spacelet_vmm::{Program, Sandbox, Status, Template};
 
 use crate::fidelity::{Case, PROBE};
-use crate::support::{bash, stdout};
+use crate::support::{bash, python, stdout};
+
+/// The same machine as the tests of limits use, so that its snapshot is shared.
+fn small() -> Sandbox {
+    let builder = Template::builder("base").cpus(2).memory(128 << 20);
+    builder.disk(160 << 20).open().unwrap().start().unwrap()
+}
 
 fn script(source: &str) -> Case {
     Case::file(Python, "main.py", source)
@@ -212,4 +218,20 @@ except RuntimeError:
     );
     assert_eq!(case.warm().success(), "max 1\n");
     assert_eq!(stdout(&case.sandbox, bash("echo alive")), "alive\n");
+}
+
+/// Left to the kernel, this program would first read its own code back thousands of times.
+#[test]
+fn creeping_up_to_the_memory_limit_ends_without_thrashing() {
+    let code = "
+import json, mmap
+def runs(name): return open('/sys/fs/cgroup/runs/' + name).read().split()
+def stat(name): return int((words := runs('memory.stat'))[words.index(name) + 1])
+size = int(runs('memory.max')[0]) - stat('anon') - (12 << 20)
+bulk = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+kept = []
+while stat('workingset_refault_file') < 30_000:
+    kept += [json.loads('[1]') + [b'x' * 5000] for _ in range(10)]";
+    let output = small().run(&python(code)).unwrap();
+    assert_eq!(output.outcome.status, Status::OutOfMemory);
 }

@@ -1,10 +1,10 @@
 """Prints the time, the marks that other clones left, and a value from each random generator."""
 
+import _ssl
 import ctypes
 import os
 import random
 import secrets
-import ssl
 import tempfile
 import time
 import uuid
@@ -29,6 +29,6 @@ print("random", random.random())
 print("tempfile", tempfile.mktemp())
 print("uuid", uuid.uuid4())
 print("secrets", secrets.token_hex())
-print("openssl", ssl.RAND_bytes(16).hex())
+print("openssl", _ssl.RAND_bytes(16).hex())
 arc4random = ctypes.CDLL(None).arc4random
 print("arc4random", f"{arc4random()}/{arc4random()}")

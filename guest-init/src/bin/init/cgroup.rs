@@ -11,13 +11,11 @@ use rustix::event::PollFlags;
 
 use crate::boot::make_folder;
 use crate::error::{Context, Result};
+use crate::memory::{self, MIB};
 use crate::process::wait_for;
 
 const ROOT: &str = "/sys/fs/cgroup";
-const RUNS: &str = "/sys/fs/cgroup/runs";
-const MIB: u64 = 1 << 20;
-/// Kept back for guest-init, vsock's buffers and the kernel, with a share of all memory on top.
-const RESERVED_MEMORY: u64 = 12 * MIB;
+pub const RUNS: &str = "/sys/fs/cgroup/runs";
 /// Half of what the kernel itself allows for this much memory.
 const TASKS_PER_MIB: u64 = 4;
 const MOST_TASKS: u64 = 16_384;
@@ -30,11 +28,7 @@ pub struct Cgroups {
 
 impl Cgroups {
     pub fn set_up() -> Result<Self> {
-        let meminfo = fs::read_to_string("/proc/meminfo").context("read /proc/meminfo")?;
-        let free = counter(&meminfo, "MemFree:").unwrap_or(0) * 1024;
-        let memory = free
-            .saturating_sub(RESERVED_MEMORY + free / 64)
-            .max(free / 2);
+        let memory = memory::limit()?;
         let tasks = (memory / MIB * TASKS_PER_MIB).min(MOST_TASKS);
 
         set(ROOT, "cgroup.subtree_control", "+memory +pids")?;
@@ -43,7 +37,7 @@ impl Cgroups {
             crate::log(error);
         }
         make_folder(RUNS)?;
-        set(RUNS, "memory.max", &memory.to_string())?;
+        memory::enforce(memory)?;
         set(RUNS, "pids.max", &tasks.to_string())?;
         set(RUNS, "cgroup.subtree_control", "+memory")?;
         Ok(Self {
@@ -108,7 +102,7 @@ fn open_to_write(folder: &str, name: &str) -> io::Result<File> {
         .open(format!("{folder}/{name}"))
 }
 
-fn set(folder: &str, name: &str, value: &str) -> Result<()> {
+pub fn set(folder: &str, name: &str, value: &str) -> Result<()> {
     open_to_write(folder, name)
         .and_then(|file| file.write_all_at(value.as_bytes(), 0))
         .context(format_args!("write {value} to {folder}/{name}"))
@@ -121,7 +115,7 @@ fn read_counter(file: &File, name: &str) -> u64 {
 }
 
 /// The number that follows the word `name`.
-fn counter(text: &str, name: &str) -> Option<u64> {
+pub fn counter(text: &str, name: &str) -> Option<u64> {
     let mut words = text.split_ascii_whitespace();
     words.find(|&word| word == name)?;
     words.next()?.parse().ok()

@@ -6,6 +6,7 @@ mod changes;
 mod connection;
 mod error;
 mod files;
+mod memory;
 mod network;
 mod process;
 mod program;
@@ -40,8 +41,8 @@ fn main() -> ExitCode {
 }
 
 fn start() -> Result<Infallible> {
-    let guest = boot::boot()?;
     let reaper = sys::Reaper::new().context("block SIGCHLD")?;
+    let guest = boot::boot()?;
     std::thread::Builder::new()
         .spawn(move || {
             let Err(error) = serve_control(&guest);
