@@ -63,6 +63,9 @@ pub enum Request {
     /// Asks for all that is new or changed in [`HOME`] since `MarkFiles`. Answered with a
     /// `Changed` for each, parents first, then `Done` or `Failed`.
     SendChanges,
+    /// Adds a certificate authority, in PEM, to those that programs trust. It comes before
+    /// `Warm`. Answered with `Done` or `Failed`.
+    Trust(Bytes),
 }
 
 /// A program to run as `user`, in [`HOME`].

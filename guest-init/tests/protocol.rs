@@ -51,6 +51,7 @@ fn requests_keep_their_bytes() {
     golden(Request::MakeFolder(Bytes::from("p")), b"\x0b\x01p");
     golden(Request::MarkFiles, b"\x0c");
     golden(Request::SendChanges, b"\x0d");
+    golden(Request::Trust(Bytes::from("c")), b"\x0e\x01c");
 }
 
 #[test]

@@ -18,6 +18,7 @@ use spacelet_vmm::{
     Attachments, BootConfig, Error, Hypervisor, Snapshot, SnapshotProblem, StopReason, Vm,
 };
 
+use crate::processes::wait_until;
 use crate::support::{PATIENCE, text};
 
 const SERVICE: &str = include_str!("../programs/vsock_service.py");
@@ -107,37 +108,37 @@ fn ask(vm: &Vm, request: &str) -> String {
     answer(open(vm, request.as_bytes()))
 }
 
-#[test]
-fn eight_vcpus_and_8_gib_boot_and_restore() {
-    let script = "mount -t proc p /proc; echo waiting; read; nproc; grep MemTotal /proc/meminfo; echo b >/proc/sysrq-trigger; read";
-    let config = linux(&format!("init=/bin/bash -- -c \"{script}\""))
-        .cpus(8)
-        .memory(8 << 30);
-    let vm = Vm::boot(&HYPERVISOR, &config, Attachments::new().disk(root_disk())).unwrap();
-    crate::processes::wait_until("the guest waits", || {
+fn wait_for_console(vm: &Vm, word: &str) -> String {
+    wait_until(word, || {
         assert_eq!(
             vm.wait_timeout(Duration::ZERO),
             None,
             "{}",
             vm.console_tail()
         );
-        vm.console_tail().contains("waiting")
+        vm.console_tail().contains(word)
     });
+    vm.console_tail()
+}
+
+#[test]
+fn eight_vcpus_and_8_gib_boot_and_restore() {
+    let script = "echo waiting; read; echo $(nproc) $(getconf _PHYS_PAGES) done; read";
+    let config = linux(&format!("init=/bin/bash -- -c \"{script}\""))
+        .cpus(8)
+        .memory(8 << 30);
+    let vm = Vm::boot(&HYPERVISOR, &config, Attachments::new().disk(root_disk())).unwrap();
+    wait_for_console(&vm, "waiting");
     let snapshot = save(&vm);
     drop(vm);
     let vm = Vm::restore(&HYPERVISOR, &snapshot, Attachments::new().disk(root_disk())).unwrap();
     vm.send_console_input(b"\n");
-    crate::processes::wait_until("the guest answers", || {
-        vm.wait_timeout(Duration::ZERO).is_some()
-    });
-    let console = vm.console_tail();
-    let words = Vec::from_iter(console.split_whitespace().take(3));
-    assert_eq!(
-        (vm.wait(), &words[..2]),
-        (StopReason::Rebooted, &["8", "MemTotal:"][..]),
+    let console = wait_for_console(&vm, "done");
+    let words = Vec::from_iter(console.split_whitespace());
+    assert!(
+        matches!(words[..], [.., "8", pages, "done"] if pages.parse::<u64>().unwrap() > 2_000_000),
         "{console}"
     );
-    assert!(words[2].parse::<u64>().unwrap() > 8_000_000, "{console}");
 }
 
 #[test]

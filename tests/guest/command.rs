@@ -226,12 +226,14 @@ fn the_benchmark_reports_all_four_clocks() {
 
 #[test]
 fn boot_has_a_console_in_both_directions() {
-    let script = "echo up; read line; echo got $line; mount -t proc p /proc; echo b >/proc/sysrq-trigger; read";
+    // The end is reboot(LINUX_REBOOT_CMD_RESTART).
+    let script = "echo up; read line; echo got $line; read; perl -e 'syscall(169, 0xfee1dead, 0x28121969, 0x1234567)'";
     let cmdline = format!("quiet root=/dev/vda init=/bin/bash -- -c \"{script}\"");
     let mut run =
         Running::start(spacelet().args(["boot", "--template", "base", "--cmdline", &cmdline]));
     run.expect_line("up\r");
     io::Write::write_all(run.0.stdin.as_mut().unwrap(), b"this\n").unwrap();
     run.expect_line("this\r\ngot this\r");
+    io::Write::write_all(run.0.stdin.as_mut().unwrap(), b"\n").unwrap();
     assert_eq!(run.finish(), (Some(0), String::new()));
 }

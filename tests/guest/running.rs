@@ -158,34 +158,43 @@ with socket.create_server(('localhost', 0)) as server:
     assert_eq!(stdout(&sandbox(), python(code)), "[1, 2]\nb'hello'\n");
 }
 
-/// The guest has no network device, so none of this can leave it. Each socket is non-blocking:
-/// an attempt that had to wait would report `EINPROGRESS` instead.
+/// With no policy the proxy resolves and dials nothing, so none of this leaves the process.
 #[test]
-fn no_network_is_reachable_and_that_is_known_at_once() {
-    let code = "
-import errno, select
-from socket import *
-for family, host in [(AF_INET, '192.0.2.1'), (AF_INET6, '2001:db8::1')]:
-    for kind in [SOCK_STREAM, SOCK_DGRAM]:
-        print(errno.errorcode[socket(family, kind | SOCK_NONBLOCK).connect_ex((host, 443))])
-try:
-    getaddrinfo('example.test', 443)
-except gaierror:
-    print('no name')
-resolver = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK)
-resolver.connect((open('/etc/resolv.conf').read().split('nameserver')[1].split()[0], 53))
-resolver.send(b'?')
-print(errno.errorcode[resolver.getsockopt(SOL_SOCKET, SO_ERROR)])";
-    let expected = "ENETUNREACH\n".repeat(4) + "no name\nECONNREFUSED\n";
-    assert_eq!(stdout(&sandbox(), python(code)), expected);
-}
-
-#[test]
-fn the_host_refuses_the_programs_own_vsock_connections() {
+fn no_network_is_reachable_by_default_and_no_attempt_hangs() {
     let code = "
 import errno
 from socket import *
-for port in [1, 2, 1024]:
+for host in ['192.0.2.1', '2001:db8::1']:
+    print(errno.errorcode[socket(AF_INET6 if ':' in host else AF_INET, SOCK_DGRAM).connect_ex((host, 53))])
+for host in ['192.0.2.1', '2001:db8::1', 'example.test']:
+    try:
+        connection = create_connection((host, 7))
+        connection.sendall(b'\\0hello')
+        connection.recv(1)
+    except (ConnectionResetError, BrokenPipeError):
+        print('reset')";
+    let output = run(python(code));
+    assert_eq!(
+        text(&output.stdout),
+        "ENETUNREACH\n".repeat(2) + &"reset\n".repeat(3),
+        "{output:?}"
+    );
+    let denied = Vec::from_iter(
+        output
+            .outcome
+            .denied
+            .iter()
+            .map(|denial| &denial.destination),
+    );
+    assert_eq!(denied, ["192.0.2.1:7", "[2001:db8::1]:7", "example.test:7"]);
+}
+
+#[test]
+fn the_host_has_no_other_vsock_port_for_a_program() {
+    let code = "
+import errno
+from socket import *
+for port in [1, 3, 1024]:
     print(errno.errorcode[socket(AF_VSOCK).connect_ex((VMADDR_CID_HOST, port))])";
     assert_eq!(stdout(&sandbox(), python(code)), "ECONNRESET\n".repeat(3));
 }

@@ -10,10 +10,15 @@ use spacelet_vmm::{Language, Output, Program, Sandbox, Status, Template};
 /// Long enough for the emulated host on a busy machine. It only ends a test that has hung.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The default template, opened once.
+pub fn template() -> &'static Template {
+    static BASE: LazyLock<Template> = LazyLock::new(|| Template::open("base").unwrap());
+    &BASE
+}
+
 /// A fresh sandbox of the default template.
 pub fn sandbox() -> Sandbox {
-    static BASE: LazyLock<Template> = LazyLock::new(|| Template::open("base").unwrap());
-    BASE.start().unwrap()
+    template().start().unwrap()
 }
 
 pub fn python(code: &str) -> Program {

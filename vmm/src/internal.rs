@@ -1,7 +1,6 @@
 //! For Spacelet's own command, benchmarks and tests. No part of it is promised to stay.
 
 use std::fs::File;
-use std::sync::Arc;
 
 pub use spacelet_guest_kernel::{IMAGE as KERNEL_IMAGE, RECIPE as KERNEL};
 pub use spacelet_image::{ROOT_DISK, cache};
@@ -29,15 +28,13 @@ pub fn tiny_kernel(code: &[u8]) -> Result<File> {
 pub fn probe_template(builder: &TemplateBuilder) -> Result<Template> {
     let (hypervisor, parts) = (Hypervisor::open()?, builder.parts()?);
     let config = parts.boot_config(tiny_kernel(probe::STAND_IN)?);
-    let (worker, _control) = Zygote::booting(&hypervisor, &parts.disks, &config)?.spawn(&[])?;
+    let (worker, _control, _connections) =
+        Zygote::booting(&hypervisor, &parts.disks, &config)?.spawn(&[])?;
     worker.time_to_first_exit(std::time::Instant::now())?;
     let folder =
         tempfile::tempdir_in(&parts.disks.layer_folder).during("make a folder for a snapshot")?;
     worker.save(&SnapshotFiles::create(folder.path(), 1)?)?;
-    Ok(Template {
-        zygote: parts.restoring_zygote(&hypervisor, folder.path())?,
-        disk_size: builder.shape.disk,
-    })
+    parts.restoring(&hypervisor, folder.path(), None)
 }
 
 /// Drops `sandbox`, and waits until the host has torn it down.
@@ -47,23 +44,17 @@ pub fn discard(sandbox: Sandbox) {
 
 /// Starts sandboxes by booting them, with no snapshot.
 #[derive(Debug)]
-pub struct ColdTemplate {
-    zygote: Arc<Zygote>,
-    disk_size: u64,
-}
+pub struct ColdTemplate(Template);
 
 impl ColdTemplate {
     /// As [`TemplateBuilder::open`].
     pub fn open(builder: &TemplateBuilder) -> Result<Self> {
-        Ok(Self {
-            zygote: builder.parts()?.booting_zygote(&Hypervisor::open()?)?,
-            disk_size: builder.shape.disk,
-        })
+        builder.parts()?.booting(&Hypervisor::open()?).map(Self)
     }
 
     /// Boots a sandbox, and waits until it is ready for a program.
     pub fn start(&mut self) -> Result<Sandbox> {
-        let sandbox = Sandbox::boot(&self.zygote, self.disk_size)?;
+        let sandbox = Sandbox::boot(&self.0)?;
         sandbox.resume().map(|()| sandbox)
     }
 }

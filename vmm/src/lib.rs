@@ -25,6 +25,8 @@ mod error;
 #[doc(hidden)]
 pub mod internal;
 #[cfg(feature = "sandbox")]
+mod network;
+#[cfg(feature = "sandbox")]
 mod sandbox;
 mod snapshot;
 #[cfg(feature = "sandbox")]
@@ -42,11 +44,14 @@ mod zygote;
 pub use error::{Error, Result, SnapshotProblem};
 #[cfg(feature = "sandbox")]
 pub use sandbox::{
-    DownloadLimits, Language, Outcome, Output, Program, Sandbox, Status, Timings, Transfer,
+    DownloadLimits, Language, Outcome, Output, Program, Sandbox, SandboxBuilder, Status, Timings,
+    Transfer,
 };
 pub use snapshot::Snapshot;
 #[cfg(feature = "sandbox")]
 pub use spacelet_image::cache::Progress;
+#[cfg(feature = "sandbox")]
+pub use spacelet_proxy as proxy;
 #[cfg(feature = "sandbox")]
 pub use template::{Template, TemplateBuilder};
 pub use vm::{Attachments, BootConfig, Hypervisor, StopReason, Vm};

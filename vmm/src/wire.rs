@@ -32,6 +32,8 @@ pub(crate) struct Setup {
     pub(crate) start: Start,
     /// The host's vsock port for the guest's control connection.
     pub(crate) control_port: u32,
+    /// The host's vsock port for the guest's outbound connections.
+    pub(crate) network_port: u32,
 }
 
 /// How each worker starts its guest.
@@ -51,8 +53,8 @@ pub(crate) enum Start {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Ready(pub(crate) Result<Vec<String>, String>);
 
-/// Asks the zygote for a worker. Files: the worker's socket, the guest's control connection, and
-/// the disk's private layer.
+/// Asks the zygote for a worker. Files: the worker's socket, the guest's control connection,
+/// the disk's private layer, and the socket for [`Connection`]s.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     Spawn,
@@ -65,6 +67,15 @@ pub(crate) enum Command {
     Save,
     /// Answered with `Stopped`.
     Stop,
+    /// File: a stream to join to this vsock port of the guest.
+    Connect(u32),
+}
+
+/// From a worker, on a socket of its own, since the proxy's threads wait for these.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Connection {
+    /// File: a stream that the guest opened to the network port.
+    Outbound,
 }
 
 /// From a worker. Only `Started` comes before the guest has run, so only that can be trusted.
@@ -94,6 +105,9 @@ impl Message for Order {
 impl Message for Command {
     const LIMIT: usize = 16;
 }
+impl Message for Connection {
+    const LIMIT: usize = 16;
+}
 impl Message for Event {
     const LIMIT: usize = 64 * 1024;
 }
@@ -121,32 +135,36 @@ impl Link {
         Ok(())
     }
 
-    /// `None` once the other end has closed.
     pub(crate) fn receive<M: Message>(&self) -> io::Result<Option<(M, Vec<OwnedFd>)>> {
-        let mut bytes = vec![0; M::LIMIT];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received = loop {
-            let mut body = [IoSliceMut::new(&mut bytes)];
-            match recvmsg(&self.0, &mut body, &mut control, RecvFlags::CMSG_CLOEXEC) {
-                // A peer that closed with a message unread causes one reset, ahead of its own.
-                Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
-                result => break result?,
-            }
-        };
-        let mut files = Vec::new();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                files.extend(rights);
-            }
-        }
-        if received.bytes == 0 {
-            return Ok(None);
-        }
-        if received.flags.contains(ReturnFlags::TRUNC) {
-            return Err(io::Error::other("a message is too long"));
-        }
-        let message = postcard::from_bytes(&bytes[..received.bytes]).map_err(io::Error::other)?;
-        Ok(Some((message, files)))
+        receive(&self.0)
     }
+}
+
+/// The next message and its files, or `None` once the other end has closed.
+pub(crate) fn receive<M: Message>(socket: &OwnedFd) -> io::Result<Option<(M, Vec<OwnedFd>)>> {
+    let mut bytes = vec![0; M::LIMIT];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = loop {
+        let mut body = [IoSliceMut::new(&mut bytes)];
+        match recvmsg(socket, &mut body, &mut control, RecvFlags::CMSG_CLOEXEC) {
+            // A peer that closed with a message unread causes one reset, ahead of its own.
+            Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
+            result => break result?,
+        }
+    };
+    let mut files = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            files.extend(rights);
+        }
+    }
+    if received.bytes == 0 {
+        return Ok(None);
+    }
+    if received.flags.contains(ReturnFlags::TRUNC) {
+        return Err(io::Error::other("a message is too long"));
+    }
+    let message = postcard::from_bytes(&bytes[..received.bytes]).map_err(io::Error::other)?;
+    Ok(Some((message, files)))
 }

@@ -175,7 +175,7 @@ impl Turn<'_> {
     }
 }
 
-fn guest_error(errno: i32, message: &str) -> Error {
+pub(super) fn guest_error(errno: i32, message: &str) -> Error {
     Error::Guest {
         kind: match errno {
             0 => ErrorKind::Other,

@@ -1,7 +1,9 @@
 //! The upper layer's running machine.
 
+mod builder;
 mod channel;
 mod download;
+mod inbound;
 mod landing;
 mod program;
 mod run;
@@ -9,32 +11,38 @@ mod upload;
 
 use std::io::{Read, Write};
 use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use spacelet_guest_init::{Reply, Request, VERSION};
+use spacelet_proxy::Policy;
 
+pub use self::builder::SandboxBuilder;
 use self::channel::{Channel, PATIENCE};
 pub use self::download::DownloadLimits;
 pub use self::program::{Language, Outcome, Output, Program, Status};
-use crate::StopReason;
 use crate::error::{During, Result};
-use crate::supervisor::{Worker, Zygote};
+use crate::network::Egress;
+use crate::supervisor::Worker;
+use crate::{StopReason, Template};
 
 /// Booting and warming up take seconds natively, and minutes on a busy emulated host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(600);
 const MOST_SKIPPED_NAMES: usize = 100;
 
-/// A microVM of its own, in a jailed process, with no network.
+/// A microVM of its own, in a jailed process, whose only way out is a proxy that denies by default.
 ///
-/// Programs and file transfers take turns; [`signal`](Self::signal) and [`kill`](Self::kill) can
-/// be called from another thread at any time. Dropping it discards the machine and its disk.
+/// Programs and file transfers take turns; the other methods can be called from another thread
+/// at any time. Dropping it discards the machine and its disk.
 /// Once the guest has ended, operations fail with [`Error::Stopped`](crate::Error::Stopped).
 #[derive(Debug)]
 pub struct Sandbox {
+    id: String,
     channel: Channel,
+    egress: Egress,
     requested_at: Instant,
     disk_size: u64,
 }
@@ -75,32 +83,17 @@ impl Transfer {
 }
 
 impl Sandbox {
-    /// Starts a copy of the zygote's snapshot, without waiting for it.
-    pub(crate) fn restore(zygote: &Arc<Zygote>, disk_size: u64) -> Result<Self> {
-        let requested_at = Instant::now();
-        let (worker, stream) = zygote.spawn(&channel::frame(&resume_request()?)?)?;
-        Ok(Self {
-            channel: Channel::new(worker, stream, true),
-            requested_at,
-            disk_size,
-        })
-    }
-
-    /// Boots the zygote's kernel, and waits for guest-init.
-    pub(crate) fn boot(zygote: &Arc<Zygote>, disk_size: u64) -> Result<Self> {
-        let requested_at = Instant::now();
-        let (worker, stream) = zygote.spawn(&[])?;
-        let channel = Channel::new(worker, stream, false);
-        if channel.turn().receive_by(requested_at + BOOT_PATIENCE)?
-            != (Reply::Booted { version: VERSION })
-        {
-            return Err(channel.violation("did not introduce itself"));
+    /// Starts one from a template whose zygote boots, and waits for guest-init.
+    pub(crate) fn boot(template: &Template) -> Result<Self> {
+        let sandbox = template.sandbox().launch(false)?;
+        let greeting = sandbox
+            .channel
+            .turn()
+            .receive_by(Instant::now() + BOOT_PATIENCE)?;
+        if greeting != (Reply::Booted { version: VERSION }) {
+            return Err(sandbox.channel.violation("did not introduce itself"));
         }
-        Ok(Self {
-            channel,
-            requested_at,
-            disk_size,
-        })
+        Ok(sandbox)
     }
 
     /// Readies a booted guest for programs, with cold interpreters.
@@ -108,8 +101,11 @@ impl Sandbox {
         self.channel.turn().call(&resume_request()?, PATIENCE)
     }
 
-    /// Has a booted guest start its interpreters.
-    pub(crate) fn warm(&self) -> Result<()> {
+    /// Has a booted guest trust the proxy's certificate authority, and start its interpreters.
+    pub(crate) fn warm(&self, certificate_pem: &str) -> Result<()> {
+        self.channel
+            .turn()
+            .call(&Request::Trust(program::bytes(certificate_pem)), PATIENCE)?;
         self.channel.turn().call(&Request::Warm, BOOT_PATIENCE)
     }
 
@@ -119,7 +115,7 @@ impl Sandbox {
 
     /// Runs `program` to its end, and collects its output. All that it started ends with it.
     ///
-    /// The first Python and the first JavaScript program find their interpreter running already.
+    /// A sandbox's first program finds Python or Node running already; later ones start it anew.
     pub fn run(&self, program: &Program) -> Result<Output> {
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
         let outcome = self.stream(program, None, &mut stdout, &mut stderr)?;
@@ -142,12 +138,34 @@ impl Sandbox {
         stdout: &mut dyn Write,
         stderr: &mut dyn Write,
     ) -> Result<Outcome> {
-        run::run(&self.channel, program, stdin, [stdout, stderr])
+        run::run(
+            &self.channel,
+            &self.egress.proxy,
+            program,
+            stdin,
+            [stdout, stderr],
+        )
     }
 
     /// Sends a signal to the running program's process group, if a program is running.
     pub fn signal(&self, signal: i32) -> Result<()> {
         self.channel.send(&Request::Signal(signal))
+    }
+
+    /// The random name that this sandbox has in audit events.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Replaces the network policy, and resets open connections that the new one doesn't allow.
+    pub fn set_policy(&self, policy: impl Into<Arc<Policy>>) {
+        self.egress.proxy.set_policy(policy);
+    }
+
+    /// Opens a stream to a TCP port on which a program listens, at `localhost` or any address.
+    /// If none does, the error is [`Error::Guest`](crate::Error::Guest) with `ConnectionRefused`.
+    pub fn connect(&self, port: u16) -> Result<UnixStream> {
+        inbound::connect(self.worker(), port)
     }
 
     /// Ends the guest, whatever it is doing.
@@ -216,14 +234,19 @@ impl Sandbox {
 }
 
 fn resume_request() -> Result<Request> {
-    let mut entropy = [0; 32];
-    rustix::io::retry_on_intr(|| getrandom(&mut entropy, GetRandomFlags::empty()))
-        .during("get random bytes")?;
+    let entropy = random_bytes()?;
     let unix_nanos = since_1970().as_nanos() as u64;
     Ok(Request::Resume {
         entropy,
         unix_nanos,
     })
+}
+
+fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .during("get random bytes")?;
+    Ok(bytes)
 }
 
 fn since_1970() -> Duration {

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use spacelet_guest_init::{self as protocol, Bytes, Run, Source};
+use spacelet_proxy::Denial;
 
 use crate::error::{Error, Result};
 
@@ -171,6 +172,8 @@ pub struct Outcome {
     pub memory_ran_out: bool,
     /// Whether it filled the sandbox's disk.
     pub disk_full: bool,
+    /// The first 100 distinct connections and requests that the network policy refused it.
+    pub denied: Vec<Denial>,
 }
 
 /// A finished program, with its output.

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use spacelet_guest_init::{Bytes, CHUNK, Ending, Exit, INPUT_WINDOW, Reply, Request};
+use spacelet_proxy::{Denial, Proxy};
 
 use super::channel::{Channel, Turn};
 use super::program::{Outcome, Program, Status};
@@ -22,6 +23,7 @@ const SIGKILL: u8 = libc::SIGKILL as u8;
 
 pub(super) fn run(
     channel: &Channel,
+    proxy: &Proxy,
     program: &Program,
     stdin: Option<BorrowedFd<'_>>,
     sinks: [&mut dyn Write; 2],
@@ -59,9 +61,10 @@ pub(super) fn run(
             })?;
         relay.until_exit()
     });
+    let denied = proxy.take_denials();
     match relay.local_error {
         Some(error) => Err(error),
-        None => watch.outcome(exit, relay.truncated),
+        None => watch.outcome(exit, relay.truncated, denied),
     }
 }
 
@@ -97,7 +100,7 @@ impl Watch {
         });
     }
 
-    fn outcome(&self, exit: Result<Exit>, truncated: bool) -> Result<Outcome> {
+    fn outcome(&self, exit: Result<Exit>, truncated: bool, denied: Vec<Denial>) -> Result<Outcome> {
         let exit = match exit {
             Err(Error::Stopped { .. }) if self.cut_short.load(Ordering::SeqCst) => {
                 return Ok(Outcome {
@@ -105,6 +108,7 @@ impl Watch {
                     truncated: true,
                     memory_ran_out: false,
                     disk_full: false,
+                    denied,
                 });
             }
             exit => exit?,
@@ -120,6 +124,7 @@ impl Watch {
             truncated,
             memory_ran_out: exit.out_of_memory,
             disk_full: exit.disk_full,
+            denied,
         })
     }
 }

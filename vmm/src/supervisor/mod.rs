@@ -15,11 +15,11 @@ pub(crate) use self::worker::Worker;
 pub(crate) use self::zygote::{Disks, Zygote};
 use crate::wire::Link;
 
-fn link_pair() -> io::Result<(Link, Link)> {
+fn link_pair(flags: SocketFlags) -> io::Result<(Link, Link)> {
     let (one, other) = socketpair(
         AddressFamily::UNIX,
         SocketType::SEQPACKET,
-        SocketFlags::CLOEXEC,
+        SocketFlags::CLOEXEC | flags,
         None,
     )?;
     Ok((Link(one), Link(other)))

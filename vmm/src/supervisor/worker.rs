@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -75,6 +76,27 @@ impl Worker {
         match std::mem::take(&mut heard.saved) {
             true => Ok(()),
             false => Err(self.end_locked(&mut heard, StopReason::Unresponsive)),
+        }
+    }
+
+    /// Asks for `stream` to be joined to a vsock port of the guest.
+    pub(crate) fn connect(&self, port: u32, stream: UnixStream) -> io::Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match self.link.send(&Command::Connect(port), &[stream.as_fd()]) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    wait_for(&self.link.0, PollFlags::OUT, deadline)?;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Fails if the worker has ended.
+    pub(crate) fn check_alive(&self) -> Result<()> {
+        match wait_for(&self.link.0, PollFlags::RDHUP, Instant::now()) {
+            Ok(()) => Err(self.end(StopReason::Killed)),
+            Err(_) => Ok(()),
         }
     }
 

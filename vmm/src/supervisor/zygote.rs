@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::net::{Shutdown, shutdown};
-use spacelet_guest_init::CONTROL_PORT;
+use rustix::io::ioctl_fionbio;
+use rustix::net::{Shutdown, SocketFlags, shutdown};
+use spacelet_guest_init::{CONTROL_PORT, NETWORK_PORT};
 
 use super::{Worker, link_pair, wait_for};
 use crate::error::{During, Result};
@@ -80,7 +81,7 @@ impl Zygote {
         files: impl Iterator<Item = &'a File>,
     ) -> Result<Arc<Self>> {
         const ACTION: &str = "start the zygote process";
-        let (link, theirs) = link_pair().during(ACTION)?;
+        let (link, theirs) = link_pair(SocketFlags::empty()).during(ACTION)?;
         let mut zygote = Self {
             process: launch(theirs).during(ACTION)?,
             link,
@@ -92,6 +93,7 @@ impl Zygote {
             cpu: hypervisor.cpu().clone(),
             start,
             control_port: CONTROL_PORT,
+            network_port: NETWORK_PORT,
         };
         let files = [&disks.root, &disks.blank]
             .into_iter()
@@ -112,23 +114,35 @@ impl Zygote {
     }
 
     /// Asks for a worker, without waiting for it. `first_bytes` will be waiting for its guest on
-    /// the control connection, which is returned too.
-    pub(crate) fn spawn(self: &Arc<Self>, first_bytes: &[u8]) -> Result<(Worker, UnixStream)> {
+    /// the control connection, which is returned too, as is the link for its outbound connections.
+    pub(crate) fn spawn(
+        self: &Arc<Self>,
+        first_bytes: &[u8],
+    ) -> Result<(Worker, UnixStream, Link)> {
         let folder = &self.layer_folder;
         let layer = tempfile::tempfile_in(folder)
             .during(format_args!("make a writable disk in {folder:?}"))?;
         let order = || -> io::Result<_> {
-            let (link, their_link) = link_pair()?;
+            let (link, their_link) = link_pair(SocketFlags::empty())?;
+            // A worker that reads no commands must not be able to hold us up.
+            ioctl_fionbio(&link.0, true)?;
+            let (connections, their_connections) = link_pair(SocketFlags::NONBLOCK)?;
             let (mut control, their_control) = UnixStream::pair()?;
             control.write_all(first_bytes)?;
             self.link.send(
                 &Order::Spawn,
-                &[their_link.0.as_fd(), their_control.as_fd(), layer.as_fd()],
+                &[
+                    their_link.0.as_fd(),
+                    their_control.as_fd(),
+                    layer.as_fd(),
+                    their_connections.0.as_fd(),
+                ],
             )?;
-            Ok((link, control))
+            Ok((link, control, connections))
         };
-        let (link, control) = order().during("ask the zygote process for a sandbox")?;
-        Ok((Worker::new(link, self.clone()), control))
+        let (link, control, connections) =
+            order().during("ask the zygote process for a sandbox")?;
+        Ok((Worker::new(link, self.clone()), control, connections))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The upper layer's source of sandboxes.
 
+mod authority;
 mod home;
 mod initramfs;
 mod parts;
@@ -13,9 +14,10 @@ pub use self::home::Home;
 pub(crate) use self::parts::Parts;
 pub use self::parts::{TEMPLATES, root_recipe};
 use crate::error::Result;
+use crate::network::Gateway;
 use crate::supervisor::Zygote;
 use crate::vm::{DEFAULT_MEMORY, MAX_MEMORY, MIB, check_shape, check_size};
-use crate::{Hypervisor, Sandbox};
+use crate::{Hypervisor, Sandbox, SandboxBuilder};
 
 /// Less can't hold the kernel and both interpreters.
 const MIN_MEMORY: u64 = 128 * MIB;
@@ -25,11 +27,12 @@ const DEFAULT_DISK: u64 = 4 << 30;
 
 /// A machine with its interpreters running, saved and ready to be copied.
 ///
-/// Opening one starts a small helper process, so keep it and share it: it is cheap to clone.
-/// The helper ends when the template and all its sandboxes are dropped, or this process dies.
+/// Opening one starts a small helper process and the proxy's threads, so keep it and share it: it
+/// is cheap to clone. They end when the template and all its sandboxes are dropped, or this process dies.
 #[derive(Debug, Clone)]
 pub struct Template {
     pub(crate) zygote: Arc<Zygote>,
+    pub(crate) gateway: Arc<Gateway>,
     pub(crate) disk_size: u64,
 }
 
@@ -54,10 +57,16 @@ impl Template {
         }
     }
 
-    /// Starts a fresh sandbox. It returns while the restore is under way, so that the first
-    /// request can be waiting when the guest wakes. If the restore fails, that request does.
+    /// Starts a fresh sandbox that may connect nowhere. It returns while the restore is under way,
+    /// so that the first request can be waiting when the guest wakes. If the restore fails, that
+    /// request does.
     pub fn start(&self) -> Result<Sandbox> {
-        Sandbox::restore(&self.zygote, self.disk_size)
+        self.sandbox().start()
+    }
+
+    /// Prepares to start a sandbox with a network policy or other settings.
+    pub fn sandbox(&self) -> SandboxBuilder {
+        SandboxBuilder::new(self.clone())
     }
 
     /// The layers of the workers' jail that this host refused, each with the reason.
@@ -71,13 +80,13 @@ impl Template {
 pub(crate) struct Shape {
     cpus: u8,
     memory: u64,
-    pub(crate) disk: u64,
+    disk: u64,
 }
 
 /// Settings for a [`Template`]. Each size of machine has a snapshot of its own.
 pub struct TemplateBuilder {
     name: String,
-    pub(crate) shape: Shape,
+    shape: Shape,
     home: Option<PathBuf>,
     progress: Box<dyn Fn(Progress) + Send + Sync>,
 }
@@ -128,10 +137,7 @@ impl TemplateBuilder {
     pub fn open(&self) -> Result<Template> {
         self.check()?;
         let hypervisor = Hypervisor::open()?;
-        Ok(Template {
-            zygote: self.parts()?.warm_zygote(&hypervisor, &self.progress)?,
-            disk_size: self.shape.disk,
-        })
+        self.parts()?.warm(&hypervisor, &self.progress)
     }
 
     pub(crate) fn check(&self) -> Result<()> {

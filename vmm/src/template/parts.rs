@@ -5,9 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use spacelet_image::cache::{Cache, Entry, Key, Progress, Recipe};
+use spacelet_proxy::CertificateAuthority;
 
-use super::{Home, Shape, initramfs};
+use super::{Home, Shape, Template, authority, initramfs};
 use crate::error::{During, Error, Result};
+use crate::network::Gateway;
 use crate::snapshot::{self, SnapshotFiles, open_part};
 use crate::supervisor::{Disks, Zygote};
 use crate::vm::memory_file;
@@ -88,42 +90,51 @@ impl Parts {
             .memory(self.shape.memory)
     }
 
-    pub(crate) fn booting_zygote(&self, hypervisor: &Hypervisor) -> Result<Arc<Zygote>> {
+    /// A template whose sandboxes start from the kernel's first instruction.
+    pub(crate) fn booting(&self, hypervisor: &Hypervisor) -> Result<Template> {
         let kernel = open_part(self.kernel.path(), spacelet_guest_kernel::IMAGE)?;
         let config = self
             .boot_config(kernel)
             .initrd(memory_file(&initramfs::build())?)
             .cmdline(CMDLINE);
-        Zygote::booting(hypervisor, &self.disks, &config)
+        self.template(Zygote::booting(hypervisor, &self.disks, &config)?, None)
     }
 
-    /// Starts a zygote on the warm snapshot, taking that first if it is missing or won't do.
-    pub(super) fn warm_zygote(
+    /// The template on the warm snapshot, which is taken first if it is missing or won't do.
+    pub(super) fn warm(
         &self,
         hypervisor: &Hypervisor,
         progress: &dyn Fn(Progress),
-    ) -> Result<Arc<Zygote>> {
+    ) -> Result<Template> {
         let key = self.snapshot_key(hypervisor);
         let find_or_take = || {
             self.cache.get_or_build(&key, progress, |folder| {
                 self.take_snapshot(hypervisor, folder, progress)
             })
         };
+        let open = |entry: &Entry| {
+            self.restoring(
+                hypervisor,
+                entry.path(),
+                Some(authority::load(entry.path())?),
+            )
+        };
         let entry = find_or_take()?;
-        match self.restoring_zygote(hypervisor, entry.path()) {
+        match open(&entry) {
             Err(Error::Snapshot(_)) => {
                 self.cache.discard(&entry)?;
-                self.restoring_zygote(hypervisor, find_or_take()?.path())
+                open(&find_or_take()?)
             }
             result => result,
         }
     }
 
-    pub(crate) fn restoring_zygote(
+    pub(crate) fn restoring(
         &self,
         hypervisor: &Hypervisor,
         folder: &Path,
-    ) -> Result<Arc<Zygote>> {
+        authority: Option<CertificateAuthority>,
+    ) -> Result<Template> {
         let mut files = Vec::new();
         let snapshot = Snapshot::load(|name| {
             let file = open_part(folder, name)?;
@@ -131,7 +142,22 @@ impl Parts {
             Ok(file)
         })?;
         snapshot.check_cpu(hypervisor)?;
-        Zygote::restoring(hypervisor, &self.disks, &files)
+        self.template(
+            Zygote::restoring(hypervisor, &self.disks, &files)?,
+            authority,
+        )
+    }
+
+    fn template(
+        &self,
+        zygote: Arc<Zygote>,
+        authority: Option<CertificateAuthority>,
+    ) -> Result<Template> {
+        Ok(Template {
+            zygote,
+            gateway: Gateway::start(authority)?,
+            disk_size: self.shape.disk,
+        })
     }
 
     fn snapshot_key(&self, hypervisor: &Hypervisor) -> Key {
@@ -164,9 +190,9 @@ impl Parts {
             title: "the warm snapshot".into(),
         });
         step("booting");
-        let sandbox = Sandbox::boot(&self.booting_zygote(hypervisor)?, self.shape.disk)?;
+        let sandbox = Sandbox::boot(&self.booting(hypervisor)?)?;
         step("starting the interpreters");
-        sandbox.warm()?;
+        sandbox.warm(authority::create(folder)?.certificate_pem())?;
         step("saving");
         sandbox.worker().save(&SnapshotFiles::create(folder, 1)?)?;
         progress(Progress::Finished);

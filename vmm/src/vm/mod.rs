@@ -225,12 +225,16 @@ impl Vm {
     /// Opens a vsock stream to `port` in the guest. If nothing listens there, it ends at once.
     pub fn connect(&self, port: u32) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair().during("create a socket pair")?;
+        self.connect_stream(port, theirs).map(|()| ours)
+    }
+
+    pub(crate) fn connect_stream(&self, port: u32, stream: UnixStream) -> Result<()> {
         // Not during a save, since it may write to guest memory.
         let _execution = lock(&self.execution);
-        if let Err(fault) = self.shared.bus.vsock.connect(port, theirs) {
+        if let Err(fault) = self.shared.bus.vsock.connect(port, stream) {
             self.shared.stop(misbehaved(fault));
         }
-        self.check_alive().map(|()| ours)
+        self.check_alive()
     }
 
     /// Types `bytes` on the serial console, and returns how many fitted in its small buffer.

@@ -2,6 +2,7 @@
 //! each sandbox.
 
 mod jail;
+mod ports;
 mod seccomp;
 mod sys;
 mod worker;
@@ -14,6 +15,7 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spacelet_devices::Memory;
 
+use self::ports::Ports;
 use crate::error::{During, Result};
 use crate::wire::{Link, Order, Ready, Setup, Start, monotonic_nanos};
 use crate::{BootConfig, Hypervisor, Snapshot};
@@ -28,6 +30,7 @@ struct Seed {
     blank_disk: Arc<File>,
     disk_size: u64,
     control_port: u32,
+    network_port: u32,
     guest: Guest,
     _highest_descriptor: OwnedFd,
 }
@@ -61,7 +64,7 @@ pub fn main() -> ! {
 fn serve(supervisor: Link, seed: &Seed) {
     while let Ok(Some((Order::Spawn, files))) = supervisor.receive() {
         // With fewer, descriptors ran out, and the supervisor sees those that it sent close.
-        let Ok([link, control, layer]) = <[OwnedFd; 3]>::try_from(files) else {
+        let Ok([link, control, layer, connections]) = <[OwnedFd; 4]>::try_from(files) else {
             continue;
         };
         let link = Link(link);
@@ -69,7 +72,8 @@ fn serve(supervisor: Link, seed: &Seed) {
             Ok(Some(_)) => {}
             Ok(None) => {
                 drop(supervisor);
-                worker::main(seed, link, control.into(), layer.into());
+                let ports = Ports::new(seed, control.into(), Link(connections));
+                worker::main(seed, link, ports, layer.into());
             }
             Err(error) => worker::report_failure(&link, &error),
         }
@@ -116,6 +120,7 @@ impl Seed {
             root_disk: root_disk.into(),
             blank_disk: blank_disk.into(),
             control_port: setup.control_port,
+            network_port: setup.network_port,
             guest,
         })
     }

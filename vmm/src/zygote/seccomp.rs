@@ -47,16 +47,14 @@ pub(super) fn confine_zygote() -> Result<()> {
 
     let not_executable =
         || Ok::<_, seccompiler::Error>(vec![when(2, MaskedEq(PROT_EXEC as u64), 0)?]);
-    let requests = ioctls::OPERATING
-        .into_iter()
-        .chain(ioctls::CREATING)
-        .chain([FIONBIO]);
+    let requests = ioctls::OPERATING.into_iter().chain(ioctls::CREATING);
     let options = [PR_SET_NAME, PR_SET_PDEATHSIG, PR_SET_NO_NEW_PRIVS];
     let mut allowed = vec![
         (SYS_ioctl, one_of(1, requests)?),
         (SYS_mmap, not_executable()?),
         (SYS_mprotect, not_executable()?),
         (SYS_clone, vec![when(0, MaskedEq(NAMESPACES as u64), 0)?]),
+        (SYS_socketpair, one_of(0, [AF_UNIX as u64])?),
         (SYS_fcntl, one_of(1, [F_GETFD as u64])?),
         (SYS_prctl, one_of(0, options.map(|option| option as u64))?),
     ];

@@ -3,29 +3,26 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal, getpid, pidfd_open, set_parent_process_death_signal};
-use spacelet_devices::Listener;
 
-use super::{Guest, Seed, seccomp, sys};
+use super::{Guest, Ports, Seed, seccomp, sys};
 use crate::error::{During, Result};
 use crate::snapshot::SnapshotFiles;
-use crate::util::lock;
 use crate::vm::Observer;
 use crate::wire::{Command, Event, Link, monotonic_nanos};
 use crate::{Attachments, StopReason, Vm};
 
-pub(super) fn main(seed: &Seed, link: Link, control: UnixStream, layer: File) -> ! {
+pub(super) fn main(seed: &Seed, link: Link, ports: Ports, layer: File) -> ! {
     let link = Arc::new(link);
     let for_panics = link.clone();
     std::panic::set_hook(Box::new(move |panic| {
         report_failure(&for_panics, panic);
         sys::exit();
     }));
-    if let Err(error) = start(seed, &link, control, layer).and_then(|vm| obey(vm, &link)) {
+    if let Err(error) = start(seed, &link, ports, layer).and_then(|vm| obey(vm, &link)) {
         report_failure(&link, &error);
     }
     sys::exit()
@@ -44,15 +41,12 @@ fn report_stop(link: &Link, reason: StopReason, console: String) {
     let _ = link.send(&Event::Stopped { reason, console }, &[]);
 }
 
-fn start(seed: &Seed, link: &Arc<Link>, control: UnixStream, layer: File) -> Result<Vm> {
+fn start(seed: &Seed, link: &Arc<Link>, ports: Ports, layer: File) -> Result<Vm> {
     introduce(link).during("reach the supervisor")?;
     let mut attachments = Attachments::new()
         .disk(seed.root_disk.clone())
         .writable_disk(seed.blank_disk.clone(), layer, seed.disk_size);
-    attachments.listener = Arc::new(ControlPort {
-        port: seed.control_port,
-        stream: Mutex::new(Some(control)),
-    });
+    attachments.listener = Arc::new(ports);
     let reporter = Box::new(Reporter(link.clone()));
     let vm = match &seed.guest {
         Guest::Boot(config) => Vm::boot_paused(&seed.hypervisor, config, attachments, reporter),
@@ -91,6 +85,11 @@ fn obey(vm: Vm, link: &Link) -> Result<()> {
                     .during("reach the supervisor")?;
             }
             Command::Stop => vm.kill(),
+            Command::Connect(port) => {
+                files
+                    .into_iter()
+                    .try_for_each(|stream| vm.connect_stream(port, stream.into()))?;
+            }
         }
     }
     Ok(())
@@ -119,21 +118,5 @@ impl Observer for Reporter {
     fn stopped(&self, reason: &StopReason, console: &dyn Fn() -> String) {
         report_stop(&self.0, reason.clone(), console());
         sys::exit();
-    }
-}
-
-/// The host accepts one connection, which guest-init makes before any other code runs.
-struct ControlPort {
-    port: u32,
-    stream: Mutex<Option<UnixStream>>,
-}
-
-impl Listener for ControlPort {
-    fn accept(&self, port: u32) -> Option<UnixStream> {
-        lock(&self.stream).take_if(|_| port == self.port)
-    }
-
-    fn reattach(&self, port: u32) -> Option<UnixStream> {
-        self.accept(port)
     }
 }

@@ -42,7 +42,7 @@ const ROOT: Mount = Mount(
     "/merged",
     "overlay",
     MountFlags::NOATIME,
-    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on",
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=off",
 );
 
 #[rustfmt::skip]
@@ -79,8 +79,8 @@ pub fn boot() -> Result<Guest> {
     switch_root()?;
     furnish()?;
     set_limits()?;
-    network::set_up()?;
-    Guest::new(User::set_up()?, Cgroups::set_up()?)
+    let relay = network::set_up()?;
+    Guest::new(User::set_up()?, Cgroups::set_up()?, relay)
 }
 
 pub fn make_folder(path: &str) -> Result<()> {

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use spacelet_guest_init::{HOME, Language, Run, Source};
 
 use crate::error::{Error, Result};
+use crate::network::trust;
 use crate::user;
 
 const PATH: &str =
@@ -130,6 +131,8 @@ pub fn interpreter(language: Language) -> Result<Command> {
             ("LOGNAME", user::NAME),
             ("PATH", PATH),
             ("PWD", HOME),
+            ("REQUESTS_CA_BUNDLE", trust::BUNDLE),
+            ("SSL_CERT_FILE", trust::BUNDLE),
             ("USER", user::NAME),
         ]);
     Ok(command)

@@ -7,9 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, ioctl_fionread, read, retry_on_intr, write};
-use spacelet_guest_init::{Bytes, CHUNK, Exit, INPUT_WINDOW, Reply, Request};
+use spacelet_guest_init::{Bytes, CHUNK, Ending, Exit, INPUT_WINDOW, Reply, Request};
 
 use crate::connection::Connection;
+use crate::network::Relay;
 use crate::process::Process;
 
 /// How many requests for later operations are read in search of a `Kill` behind them.
@@ -19,7 +20,12 @@ const FULL_DISK_BYTES: u64 = 256 * 1024;
 const OUTPUT_REPLIES: [fn(Bytes) -> Reply; 2] = [Reply::Stdout, Reply::Stderr];
 
 /// Relays between the host and `process`, up to and including `Exited`.
-pub fn attend(connection: &mut Connection, process: Process, has_input: bool) -> io::Result<()> {
+pub fn attend(
+    connection: &mut Connection,
+    process: Process,
+    has_input: bool,
+    relay: &Relay,
+) -> io::Result<()> {
     let mut run = Attendant {
         connection,
         process,
@@ -29,7 +35,7 @@ pub fn attend(connection: &mut Connection, process: Process, has_input: bool) ->
         postponed: Vec::new(),
     };
     while !run.step()? {}
-    run.finish()
+    run.finish(relay)
 }
 
 struct Attendant<'a> {
@@ -166,7 +172,7 @@ impl Attendant<'_> {
         Ok(0)
     }
 
-    fn finish(mut self) -> io::Result<()> {
+    fn finish(mut self, relay: &Relay) -> io::Result<()> {
         // Before the leftovers die, since their unlinked files go with them.
         let disk_full = is_disk_full();
         let ending = self.process.tree.finish()?;
@@ -179,6 +185,10 @@ impl Attendant<'_> {
             {
                 left = left.saturating_sub(count);
             }
+        }
+        if matches!(ending, Ending::Code(_)) {
+            self.connection.send_some()?;
+            relay.linger();
         }
         self.connection.put_back(self.postponed);
         self.connection.send(&Reply::Exited(Exit {

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use spacelet_guest_init::{Reply, Request, Run};
 
@@ -10,6 +10,7 @@ use crate::cgroup::Cgroups;
 use crate::changes::Marks;
 use crate::connection::Connection;
 use crate::error::Result;
+use crate::network::{Relay, trust};
 use crate::process::{Launcher, Process};
 use crate::program::Program;
 use crate::resume::Resumer;
@@ -20,14 +21,16 @@ use crate::{files, run};
 /// What all connections share.
 pub struct Guest {
     launcher: Launcher,
+    relay: Arc<Relay>,
     resumer: Resumer,
     runners: Mutex<Runners>,
 }
 
 impl Guest {
-    pub fn new(user: User, cgroups: Cgroups) -> Result<Self> {
+    pub fn new(user: User, cgroups: Cgroups, relay: Arc<Relay>) -> Result<Self> {
         Ok(Self {
             launcher: Launcher { user, cgroups },
+            relay,
             resumer: Resumer::new()?,
             runners: Mutex::default(),
         })
@@ -46,7 +49,7 @@ impl Guest {
                 } => self.resume(entropy, unix_nanos),
                 Request::Run(request) => match self.start(&request) {
                     Ok(process) => {
-                        run::attend(connection, process, request.has_input)?;
+                        run::attend(connection, process, request.has_input, &self.relay)?;
                         continue;
                     }
                     Err(error) => Err(error),
@@ -59,6 +62,7 @@ impl Guest {
                 Request::MakeFolder(path) => user.act(|| files::make_folder(&path)),
                 Request::MarkFiles => Marks::of_home().map(|new| marks = new),
                 Request::SendChanges => marks.send_changes(connection),
+                Request::Trust(certificate) => trust::add(&certificate),
                 // Left over from an operation that has ended.
                 Request::Input(_)
                 | Request::InputEnd

@@ -20,6 +20,7 @@ use rustix::process::{Gid, Pid, Uid};
 const RNDADDENTROPY: c_ulong = 0x4008_5203;
 const RNDRESEEDCRNG: c_ulong = 0x5207;
 const LOOPBACK_INDEX: c_int = 1;
+const VSOCK_CONNECT_TIMEOUT: c_int = 6;
 
 fn check(result: c_int) -> io::Result<()> {
     match result {
@@ -40,18 +41,48 @@ fn socket(family: AddressFamily, kind: SocketType) -> io::Result<OwnedFd> {
     Ok(socket_with(family, kind, SocketFlags::CLOEXEC, None)?)
 }
 
-pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
+/// The signature of `connect` and `bind`.
+type Attach = unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int;
+
+fn vsock(attach: Attach, cid: u32, port: u32) -> io::Result<OwnedFd> {
     let socket = socket(AddressFamily::VSOCK, SocketType::STREAM)?;
     let address = libc::sockaddr_vm {
         svm_family: libc::AF_VSOCK as _,
         svm_reserved1: 0,
         svm_port: port,
-        svm_cid: libc::VMADDR_CID_HOST,
+        svm_cid: cid,
         svm_zero: [0; 4],
     };
     let length = size_of_val(&address) as _;
-    // SAFETY: the pointer and the length describe `address`.
-    check(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), length) })?;
+    // The default of 2 s is too short for a busy host.
+    let patience = libc::timeval {
+        tv_sec: 60,
+        tv_usec: 0,
+    };
+    let (fd, patience_length) = (socket.as_raw_fd(), size_of_val(&patience) as _);
+    // SAFETY: each pointer and length describe the value that they were taken from.
+    unsafe {
+        check(libc::setsockopt(
+            fd,
+            libc::AF_VSOCK,
+            VSOCK_CONNECT_TIMEOUT,
+            (&raw const patience).cast(),
+            patience_length,
+        ))?;
+        check(attach(fd, (&raw const address).cast(), length))?;
+    }
+    Ok(socket)
+}
+
+pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
+    vsock(libc::connect, libc::VMADDR_CID_HOST, port)
+}
+
+/// A listening socket that doesn't block.
+pub fn listen_to_host(port: u32, backlog: i32) -> io::Result<OwnedFd> {
+    let socket = vsock(libc::bind, libc::VMADDR_CID_ANY, port)?;
+    rustix::net::listen(&socket, backlog)?;
+    rustix::io::ioctl_fionbio(&socket, true)?;
     Ok(socket)
 }
 

@@ -1,0 +1,244 @@
+//! One outbound connection of a guest, as the plain byte stream that the proxy wants.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::OwnedFd;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
+use spacelet_guest_init::{CHUNK, PIECE_HEADER, piece_header, piece_length};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+
+use super::watch::watch;
+
+/// A port, and the longest name that DNS allows.
+const DESTINATION_BYTES: usize = 2 + 253;
+
+/// Dropping it before `shutdown` resets the guest's connection.
+///
+/// Each call passes `DONTWAIT`: the worker shares the socket, so its mode can't be relied on.
+pub(super) struct Pieces {
+    socket: AsyncFd<OwnedFd>,
+    incoming: Position,
+    outgoing: Position,
+}
+
+/// How far one direction is through its present piece.
+#[derive(Default)]
+struct Position {
+    header: [u8; PIECE_HEADER],
+    header_done: usize,
+    body_left: usize,
+}
+
+impl Position {
+    fn has_ended(&self) -> bool {
+        self.header_done == PIECE_HEADER && self.header == piece_header(0)
+    }
+
+    fn pass_body(&mut self, count: usize) {
+        self.body_left -= count;
+        if self.body_left == 0 {
+            self.header_done = 0;
+        }
+    }
+}
+
+impl Pieces {
+    pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
+        Ok(Self {
+            socket: watch(socket)?,
+            incoming: Position::default(),
+            outgoing: Position::default(),
+        })
+    }
+
+    /// Reads the first piece. The name is the guest's own text.
+    pub(super) async fn destination(&mut self) -> io::Result<(String, u16)> {
+        let port = self.read_u16().await?;
+        if self.incoming.body_left > DESTINATION_BYTES - 2 {
+            return Err(ErrorKind::InvalidData.into());
+        }
+        let mut name = vec![0; self.incoming.body_left];
+        self.read_exact(&mut name).await?;
+        Ok((String::from_utf8_lossy(&name).into(), port))
+    }
+
+    /// Sends the rest of the present header and then some of `body`, and counts the latter.
+    fn poll_send(&mut self, context: &mut Context<'_>, body: &[u8]) -> Poll<io::Result<usize>> {
+        let position = &mut self.outgoing;
+        loop {
+            let header = &position.header[position.header_done..];
+            let parts = [IoSlice::new(header), IoSlice::new(body)];
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            let send = |socket: &AsyncFd<_>| {
+                Ok(sendmsg(
+                    socket,
+                    &parts,
+                    &mut SendAncillaryBuffer::default(),
+                    flags,
+                )?)
+            };
+            let Ok(sent) = ready!(self.socket.poll_write_ready(context))?.try_io(send) else {
+                continue;
+            };
+            let sent = sent?;
+            let of_header = sent.min(header.len());
+            position.header_done += of_header;
+            if sent > of_header || (body.is_empty() && position.header_done == PIECE_HEADER) {
+                return Poll::Ready(Ok(sent - of_header));
+            }
+        }
+    }
+}
+
+/// Reads at least one byte. The end of the socket is a reset, since pieces have their own end.
+fn poll_receive(
+    socket: &AsyncFd<OwnedFd>,
+    context: &mut Context<'_>,
+    into: &mut [u8],
+) -> Poll<io::Result<usize>> {
+    loop {
+        let receive = |socket: &AsyncFd<_>| Ok(recv(socket, &mut *into, RecvFlags::DONTWAIT)?.0);
+        match ready!(socket.poll_read_ready(context))?.try_io(receive) {
+            Ok(Ok(0)) => return Poll::Ready(Err(ErrorKind::ConnectionReset.into())),
+            Ok(result) => return Poll::Ready(result),
+            Err(_would_block) => {}
+        }
+    }
+}
+
+impl AsyncRead for Pieces {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self {
+            socket, incoming, ..
+        } = self.get_mut();
+        while incoming.header_done < PIECE_HEADER {
+            incoming.header_done += ready!(poll_receive(
+                socket,
+                context,
+                &mut incoming.header[incoming.header_done..]
+            ))?;
+            if incoming.header_done == PIECE_HEADER {
+                incoming.body_left = piece_length(incoming.header)?;
+            }
+        }
+        if incoming.has_ended() || into.remaining() == 0 {
+            return Poll::Ready(Ok(()));
+        }
+        // Also after a refused length, which must not pass for a clean end.
+        let wanted @ 1.. = incoming.body_left.min(into.remaining()) else {
+            return Poll::Ready(Err(ErrorKind::InvalidData.into()));
+        };
+        let count = ready!(poll_receive(
+            socket,
+            context,
+            into.initialize_unfilled_to(wanted)
+        ))?;
+        into.advance(count);
+        incoming.pass_body(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Pieces {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let this = self.get_mut();
+        if this.outgoing.has_ended() {
+            return Poll::Ready(Err(ErrorKind::BrokenPipe.into()));
+        }
+        if bytes.is_empty() {
+            return Poll::Ready(Ok(0));
+        }
+        if this.outgoing.header_done == 0 {
+            this.outgoing.body_left = bytes.len().min(CHUNK);
+            this.outgoing.header = piece_header(this.outgoing.body_left);
+        }
+        let count =
+            ready!(this.poll_send(context, &bytes[..bytes.len().min(this.outgoing.body_left)]))?;
+        this.outgoing.pass_body(count);
+        Poll::Ready(Ok(count))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        if this.outgoing.header_done == 0 {
+            this.outgoing = Position::default();
+        }
+        match &this.outgoing {
+            position if position.has_ended() => Poll::Ready(Ok(())),
+            position if position.body_left > 0 => Poll::Ready(Err(ErrorKind::WriteZero.into())),
+            _ => this.poll_send(context, &[]).map_ok(drop),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    fn from_guest(bytes: &[u8]) -> Pieces {
+        let (ours, mut guest) = UnixStream::pair().unwrap();
+        guest.write_all(bytes).unwrap();
+        Pieces::new(ours.into()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn only_an_empty_piece_is_a_clean_end() {
+        let whole = b"\x08\0\0\0\x01\xbba.test\x02\0\0\0hi\0\0\0\0";
+        for length in 0..=whole.len() {
+            let (mut pieces, mut body) = (from_guest(&whole[..length]), String::new());
+            let read = async {
+                assert_eq!(pieces.destination().await?, ("a.test".into(), 443));
+                pieces.read_to_string(&mut body).await
+            };
+            let expected = if length == whole.len() {
+                Ok(2)
+            } else {
+                Err(ErrorKind::ConnectionReset)
+            };
+            assert_eq!(read.await.map_err(|error| error.kind()), expected);
+        }
+    }
+
+    #[tokio::test]
+    async fn overlong_pieces_and_destinations_are_refused() {
+        for bytes in [b"\x01\0\x01\0xx", b"\0\x01\0\0xx"] {
+            let error = from_guest(bytes).destination().await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidData);
+        }
+    }
+
+    #[tokio::test]
+    async fn partial_writes_lose_nothing() {
+        let (one, other) = UnixStream::pair().unwrap();
+        rustix::net::sockopt::set_socket_send_buffer_size(&one, 1).unwrap();
+        let [mut writer, mut reader] = [one, other].map(|end| Pieces::new(end.into()).unwrap());
+        let (sent, mut seen) = (Vec::from_iter((0..=250).cycle().take(500_000)), Vec::new());
+        let write = async {
+            writer.write_all(&sent).await?;
+            writer.shutdown().await?;
+            writer.shutdown().await
+        };
+        tokio::try_join!(write, reader.read_to_end(&mut seen)).unwrap();
+        assert!(seen == sent);
+    }
+}

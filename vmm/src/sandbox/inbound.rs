@@ -1,0 +1,37 @@
+//! Opens a stream to a port on which the guest listens.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use spacelet_guest_init::INBOUND_PORT;
+
+use super::channel::{PATIENCE, guest_error};
+use crate::error::{During, Result};
+use crate::supervisor::Worker;
+
+pub(super) fn connect(worker: &Worker, port: u16) -> Result<UnixStream> {
+    let action = format!("connect to port {port} of the sandbox");
+    match ask(worker, port) {
+        Ok((stream, 0)) => Ok(stream),
+        Ok((_, errno)) => {
+            let cause = io::Error::from_raw_os_error(errno.into());
+            Err(guest_error(
+                errno.into(),
+                &format!("cannot connect to port {port}: {cause}"),
+            ))
+        }
+        Err(error) => worker.check_alive().and(Err(error).during(action)),
+    }
+}
+
+/// The stream, and the guest's error number.
+fn ask(worker: &Worker, port: u16) -> io::Result<(UnixStream, u8)> {
+    let (mut ours, theirs) = UnixStream::pair()?;
+    ours.write_all(&port.to_be_bytes())?;
+    worker.connect(INBOUND_PORT, theirs)?;
+    let mut errno = [0];
+    ours.set_read_timeout(Some(PATIENCE))?;
+    ours.read_exact(&mut errno)?;
+    ours.set_read_timeout(None)?;
+    Ok((ours, errno[0]))
+}

@@ -1,0 +1,33 @@
+//! The proxy's certificate authority. Each warm snapshot has its own, which its interpreters
+//! already trust. The key lies beside the snapshot, and is never given to a zygote or a guest.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use spacelet_proxy::CertificateAuthority;
+
+use crate::error::{During, Result, SnapshotProblem};
+use crate::snapshot::open_part;
+
+const FILE: &str = "authority.pem";
+
+pub(super) fn create(folder: &Path) -> Result<CertificateAuthority> {
+    let create = || -> io::Result<_> {
+        let authority = CertificateAuthority::generate().map_err(io::Error::other)?;
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(folder.join(FILE))?;
+        file.write_all(authority.to_pem().as_bytes())?;
+        Ok(authority)
+    };
+    create().during("make the proxy's certificate authority")
+}
+
+pub(super) fn load(folder: &Path) -> Result<CertificateAuthority> {
+    let pem = io::read_to_string(open_part(folder, FILE)?).unwrap_or_default();
+    Ok(CertificateAuthority::from_pem(&pem).map_err(|_| SnapshotProblem::Damaged(FILE.into()))?)
+}
