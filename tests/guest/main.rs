@@ -4,6 +4,7 @@
 //! takes 0.4 s and a boot 10 s or more, so tests share a template where they can.
 
 mod fidelity;
+mod processes;
 mod support;
 
 mod bare_vm;
@@ -14,6 +15,5 @@ mod failures;
 mod files;
 mod javascript;
 mod limits;
-mod processes;
 mod python;
 mod running;
