@@ -103,3 +103,15 @@ impl From<emulated::Error> for Failure {
         Self::ours(error)
     }
 }
+
+impl From<&clap::Error> for Failure {
+    /// Joins the paragraphs ahead of the usage into one line.
+    fn from(error: &clap::Error) -> Self {
+        let text = error.to_string();
+        let paragraphs = (text.trim_start_matches("error: ").split("\n\n"))
+            .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"))
+            .map(|part| Vec::from_iter(part.lines().map(str::trim)).join(" "));
+        let line = Vec::from_iter(paragraphs).join("; ");
+        Self::usage(line.replace(char::is_control, " ") + "; see --help")
+    }
+}

@@ -8,7 +8,7 @@ use spacelet_benches::Clock;
 use spacelet_vmm::internal::Home;
 use spacelet_vmm::{Error, Hypervisor};
 
-use crate::emulated::{self, Launch, View};
+use crate::emulated::{self, Extras, Launch, View};
 use crate::failure::{Failure, Result, say};
 use crate::progress;
 
@@ -26,6 +26,7 @@ pub struct Emulation {
     /// Why this machine's KVM isn't used.
     pub why: String,
     pub counted: bool,
+    pub extras: Extras,
 }
 
 pub fn choose() -> Result<Host> {
@@ -71,23 +72,28 @@ impl Emulation {
         Self {
             why,
             counted: false,
+            extras: Extras::default(),
         }
     }
 
     pub fn counted() -> Self {
         Self {
-            why: "only it can count instructions".into(),
             counted: true,
+            ..Self::because("only it can count instructions".into())
         }
     }
 
+    pub fn with(self, extras: Extras) -> Self {
+        Self { extras, ..self }
+    }
+
     /// Runs this same command on the emulated host, which sees little more than the paths given.
-    pub fn rerun(&self, read: Vec<PathBuf>, write: Vec<PathBuf>, guest_memory: u64) -> Result<u8> {
+    pub fn rerun(self, read: Vec<PathBuf>, write: Vec<PathBuf>, guest_memory: u64) -> Result<u8> {
         self.rerun_with(Vec::new(), View::Only { read, write }, guest_memory)
     }
 
     pub fn rerun_with(
-        &self,
+        self,
         more_arguments: Vec<OsString>,
         view: View,
         guest_memory: u64,
@@ -101,24 +107,21 @@ impl Emulation {
         self.run(command.collect(), view, guest_memory)
     }
 
-    pub fn run(&self, command: Vec<OsString>, view: View, guest_memory: u64) -> Result<u8> {
+    pub fn run(mut self, command: Vec<OsString>, view: View, guest_memory: u64) -> Result<u8> {
         let home = Home::from_env()?;
+        self.extras.env.push(home.as_variable());
         let launch = Launch {
             command,
             view,
             counted: self.counted,
             memory_mib: (guest_memory >> 20) + HOST_MEMORY_MIB,
-            env: vec![home.as_variable()],
+            extras: self.extras,
             state: home.folder().into(),
         };
         say(format_args!(
             "using the emulated host, which is slow and no security boundary: {}",
             self.why
         ));
-        Ok(emulated::run(
-            &launch,
-            &home.cache(),
-            &progress::reporter(),
-        )?)
+        Ok(emulated::run(launch, &home.cache(), &progress::reporter())?)
     }
 }

@@ -4,21 +4,28 @@ mod commands;
 mod emulated;
 mod failure;
 mod host;
+mod network;
 mod progress;
 mod units;
 
+use std::env;
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::error::ErrorKind;
 
-use crate::commands::{bench, boot, doctor, run, setup, with_kvm};
+use crate::commands::{bench, boot, doctor, policy, run, setup, with_kvm};
+use crate::failure::Failure;
 
 /// Runs untrusted Python and JavaScript in a fresh microVM.
 #[derive(Parser)]
 #[command(name = "spacelet", version)]
 enum Command {
     /// Run a program in a fresh sandbox
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
+    /// Work with network policies
+    #[command(subcommand)]
+    Policy(policy::Action),
     /// Build what is missing: the kernel, the root disk and the warm snapshot
     Setup(setup::Arguments),
     /// Say what this machine can do and how to mend it, changing nothing
@@ -35,8 +42,13 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let status = match Command::parse() {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        Err(error) => return refuse(&error).into(),
+    };
+    let status = match command {
         Command::Run(arguments) => run::main(&arguments),
+        Command::Policy(action) => policy::main(&action),
         Command::Setup(arguments) => setup::main(&arguments),
         Command::Doctor => doctor::main(),
         Command::WithKvm(arguments) => with_kvm::main(arguments),
@@ -45,4 +57,17 @@ fn main() -> ExitCode {
         Command::EmulatedHostAgent => return emulated::agent_main(),
     };
     status.unwrap_or_else(|failure| failure.report()).into()
+}
+
+/// Reports a wrong command line as any other failure, unless the answer is the help or the version.
+fn refuse(error: &clap::Error) -> u8 {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
+    }
+    let failure = Failure::from(error);
+    let mut words = env::args_os().skip(1);
+    if words.next().is_some_and(|word| word == "run") && words.any(|word| word == "--json") {
+        run::print_refusal(&failure);
+    }
+    failure.report()
 }

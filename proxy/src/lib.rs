@@ -50,6 +50,8 @@ pub use authority::CertificateAuthority;
 pub use error::{AuthorityError, PolicyError};
 pub use limits::Limits;
 pub use network::{IoFuture, Network, Stream};
+#[doc(hidden)]
+pub use policy::PolicyInputs;
 pub use policy::{Policy, Secret, Verdict};
 pub use proxy::{Outcome, Proxy, ProxyBuilder};
 

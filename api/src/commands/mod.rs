@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod boot;
 pub mod doctor;
+pub mod policy;
 pub mod run;
 pub mod setup;
 pub mod with_kvm;

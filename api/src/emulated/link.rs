@@ -6,13 +6,17 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use serde_bytes::ByteBuf;
 
-use super::wire::{CHUNK, Flow, Message, StreamId, out_of_turn};
+use super::wire::{CHUNK, Flow, Message, StreamId, encode_frame, out_of_turn};
 
 /// How many chunks of one stream may be under way.
 const WINDOW: usize = 16;
@@ -29,7 +33,7 @@ impl Link {
     }
 
     pub fn send(&self, message: &Message) -> io::Result<()> {
-        let frame = message.encode()?;
+        let frame = encode_frame(message)?;
         let mut port = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         port.write_all(&frame)
     }
@@ -78,6 +82,10 @@ impl Router {
         self.queues.insert(id, sender);
         let link = link.clone();
         Incoming { id, link, queue }
+    }
+
+    pub fn both_ways(&mut self, id: StreamId, link: &Link) -> BothWays {
+        BothWays(self.incoming(id, link), self.outgoing(id, link).0)
     }
 
     /// What arrives for a stream that has ended is dropped.
@@ -173,6 +181,21 @@ impl Incoming {
             reply(Flow::Credit);
         }
         Ok(())
+    }
+}
+
+pub struct BothWays(Incoming, Outgoing);
+
+impl BothWays {
+    /// Returns once all that `socket` had to say is sent. The other direction ends by itself.
+    pub fn pump(self, socket: UnixStream) -> io::Result<()> {
+        let Self(incoming, outgoing) = self;
+        let (sink, closer) = (socket.try_clone()?, socket.try_clone()?);
+        thread::spawn(move || {
+            _ = incoming.pump(OwnedFd::from(sink).into());
+            closer.shutdown(Shutdown::Write)
+        });
+        outgoing.pump(socket)
     }
 }
 

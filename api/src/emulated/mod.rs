@@ -16,6 +16,7 @@ mod view;
 mod wire;
 
 use std::ffi::OsString;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, io};
@@ -29,6 +30,7 @@ use error::Context;
 pub use error::Error;
 use qemu::{Machine, Qemu};
 use wire::Start;
+pub use wire::{encode_frame, read_frame};
 
 /// The hidden subcommand, without arguments, for which `main` must call [`agent_main`].
 pub const AGENT_COMMAND: &str = "emulated-host-agent";
@@ -56,6 +58,8 @@ const MKE2FS: Program = Program {
 const CLOCK_VARIABLE: &str = "SPACELET_CLOCK";
 /// Under `/dev`, because a mount anywhere else would hide some of this machine's files.
 const SCRATCH: &str = "/dev/scratch";
+/// The folder of the sockets that lead outside.
+const SOCKETS: &str = "/dev/outside";
 
 /// One command, and the machine that it runs on.
 pub struct Launch {
@@ -65,10 +69,37 @@ pub struct Launch {
     /// Whether the clock advances by 1 ns per instruction.
     pub counted: bool,
     pub memory_mib: u64,
-    /// Variables to add.
-    pub env: Vec<(OsString, OsString)>,
+    pub extras: Extras,
     /// Our state folder, which is writable inside at the same path.
     pub state: PathBuf,
+}
+
+/// What the command gets besides its view.
+#[derive(Default)]
+pub struct Extras {
+    /// Variables to add.
+    pub env: Vec<(OsString, OsString)>,
+    sockets: Vec<(String, UnixStream)>,
+}
+
+impl Extras {
+    /// Our end of a socket to which the command can [`connect`] once. It must be read promptly,
+    /// and ends when the machine does.
+    pub fn socket(&mut self, name: &str) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        self.sockets.push((name.into(), theirs));
+        Ok(ours)
+    }
+}
+
+/// Whether this process runs on the emulated host, with sockets to the one that started it.
+pub fn has_sockets() -> bool {
+    is_inside() && Path::new(SOCKETS).exists()
+}
+
+/// The inner end of [`Extras::socket`].
+pub fn connect(name: &str) -> io::Result<UnixStream> {
+    UnixStream::connect(Path::new(SOCKETS).join(name))
 }
 
 /// What the machine sees of this one.
@@ -107,13 +138,13 @@ pub fn missing_packages() -> Vec<&'static str> {
 /// Runs the command on our standard streams. Returns its status, or 128 plus a signal's number.
 ///
 /// Exit afterwards: this takes over `SIGINT`, `SIGTERM`, `SIGHUP` and standard input for good.
-pub fn run(launch: &Launch, cache: &Cache, progress: &dyn Fn(Progress)) -> Result<u8, Error> {
+pub fn run(launch: Launch, cache: &Cache, progress: &dyn Fn(Progress)) -> Result<u8, Error> {
     let (qemu, mke2fs) = (QEMU.find()?, MKE2FS.find()?);
     let state = &launch.state;
     fs::create_dir_all(state).context(format_args!("create {state:?}"))?;
     let folder = env::current_dir().context("find the current folder")?;
     let binary = env::current_exe().context("find our own binary")?;
-    let layout = view::layout(launch, &folder, &binary)?;
+    let layout = view::layout(&launch, &folder, &binary)?;
     let built = cache.build(&RECIPE, progress)?;
 
     let reading = tsc::Reading::now();
@@ -127,9 +158,10 @@ pub fn run(launch: &Launch, cache: &Cache, progress: &dyn Fn(Progress)) -> Resul
         counted: launch.counted,
         tsc_khz: reading.khz_since(),
     };
-    let start = describe(launch, folder);
+    let start = describe(&launch, folder);
     let (qemu, port) = Qemu::start(&qemu, machine).context("start QEMU")?;
-    session::run(qemu, port, layout, start)
+    let sockets = launch.extras.sockets.into_iter().map(|(_, socket)| socket);
+    session::run(qemu, port, layout, start, sockets.collect())
 }
 
 fn describe(launch: &Launch, folder: PathBuf) -> Start {
@@ -143,6 +175,7 @@ fn describe(launch: &Launch, folder: PathBuf) -> Start {
         open_files: (open_files.current, open_files.maximum),
         joined_output: fstat(io::stdout()).map(identity) == fstat(io::stderr()).map(identity),
         wall_time: Duration::ZERO,
+        sockets: Vec::from_iter(launch.extras.sockets.iter().map(|(name, _)| name.clone())),
     }
 }
 

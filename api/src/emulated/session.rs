@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -17,7 +18,7 @@ use super::error::{Context, Error};
 use super::link::{Link, Router, receive_content};
 use super::qemu::Qemu;
 use super::sys;
-use super::wire::{Layout, Message, STDERR, STDIN, STDOUT, Start, out_of_turn};
+use super::wire::{FIRST_SOCKET, Layout, Message, STDERR, STDIN, STDOUT, Start, out_of_turn};
 
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 /// How long output may stay stalled once the command was interrupted or the machine has died.
@@ -33,7 +34,13 @@ enum Event {
 }
 
 /// Runs the command to its end, and returns its status.
-pub fn run(qemu: Qemu, port: File, layout: Layout, start: Start) -> Result<u8, Error> {
+pub fn run(
+    qemu: Qemu,
+    port: File,
+    layout: Layout,
+    start: Start,
+    sockets: Vec<UnixStream>,
+) -> Result<u8, Error> {
     let (events, inbox) = mpsc::channel();
     let watched = [SIGINT, SIGTERM, SIGHUP]
         .into_iter()
@@ -52,6 +59,7 @@ pub fn run(qemu: Qemu, port: File, layout: Layout, start: Start) -> Result<u8, E
         port: BufReader::new(port),
         link: link.clone(),
         layout,
+        sockets,
         events,
     };
     thread::spawn(move || {
@@ -146,6 +154,7 @@ struct Conversation {
     port: BufReader<File>,
     link: Link,
     layout: Layout,
+    sockets: Vec<UnixStream>,
     events: Sender<Event>,
 }
 
@@ -203,7 +212,7 @@ impl Conversation {
             .context(format_args!("copy {path:?} from the emulated host"))
     }
 
-    fn connect_streams(&self) -> io::Result<Router> {
+    fn connect_streams(&mut self) -> io::Result<Router> {
         let input = Input(duplicate(io::stdin())?);
         let outputs = [
             (STDOUT, duplicate(io::stdout())?),
@@ -216,6 +225,10 @@ impl Conversation {
         for (id, sink) in outputs {
             let (stream, events) = (router.incoming(id, &self.link), self.events.clone());
             thread::spawn(move || _ = events.send(Event::Written(stream.pump(sink))));
+        }
+        for (id, socket) in (FIRST_SOCKET..).zip(self.sockets.drain(..)) {
+            let streams = router.both_ways(id, &self.link);
+            thread::spawn(|| streams.pump(socket));
         }
         Ok(router)
     }

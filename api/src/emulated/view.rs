@@ -72,7 +72,7 @@ pub fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
         ("SPACELET_SCRATCH", SCRATCH),
     ];
     variables.extend(ours.map(|(name, value)| (name.into(), value.into())));
-    variables.extend(launch.env.iter().cloned());
+    variables.extend(launch.extras.env.iter().cloned());
     variables
 }
 
@@ -225,7 +225,7 @@ mod tests {
             },
             counted: false,
             memory_mib: 0,
-            env: Vec::new(),
+            extras: Default::default(),
             state: "state".into(),
         };
         layout(&launch, folder, Path::new("/opt/spacelet"))

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -16,6 +17,8 @@ pub type StreamId = u32;
 pub const STDIN: StreamId = 0;
 pub const STDOUT: StreamId = 1;
 pub const STDERR: StreamId = 2;
+/// Each socket has one id for both directions.
+pub const FIRST_SOCKET: StreamId = 3;
 
 /// The messages of both sides, in the order of a run.
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,6 +102,8 @@ pub struct Start {
     /// Both outputs lead to one place, so one stream carries them and keeps their order.
     pub joined_output: bool,
     pub wall_time: Duration,
+    /// The names of the sockets that lead outside.
+    pub sockets: Vec<String>,
 }
 
 pub fn share_tag(index: usize) -> String {
@@ -106,21 +111,25 @@ pub fn share_tag(index: usize) -> String {
 }
 
 impl Message {
-    /// A little-endian `u32` length, then that many bytes of postcard.
-    pub fn encode(&self) -> io::Result<Vec<u8>> {
-        let mut frame = postcard::to_extend(self, vec![0; 4]).map_err(io::Error::other)?;
-        let length = within_limit(frame.len() - 4)? as u32;
-        frame[..4].copy_from_slice(&length.to_le_bytes());
-        Ok(frame)
-    }
-
     pub fn read(port: &mut impl Read) -> io::Result<Self> {
-        let mut length = [0; 4];
-        port.read_exact(&mut length)?;
-        let mut body = vec![0; within_limit(u32::from_le_bytes(length) as usize)?];
-        port.read_exact(&mut body)?;
-        postcard::from_bytes(&body).map_err(io::Error::other)
+        read_frame(port)
     }
+}
+
+/// A little-endian `u32` length, then that many bytes of postcard.
+pub fn encode_frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
+    let length = within_limit(frame.len() - 4)? as u32;
+    frame[..4].copy_from_slice(&length.to_le_bytes());
+    Ok(frame)
+}
+
+pub fn read_frame<T: DeserializeOwned>(port: &mut impl Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    port.read_exact(&mut length)?;
+    let mut body = vec![0; within_limit(u32::from_le_bytes(length) as usize)?];
+    port.read_exact(&mut body)?;
+    postcard::from_bytes(&body).map_err(io::Error::other)
 }
 
 fn within_limit(length: usize) -> io::Result<usize> {

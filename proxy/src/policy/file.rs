@@ -8,14 +8,14 @@ use std::time::Duration;
 use toml::de::{DeTable, DeValue};
 
 use super::requests::{parse_method, parse_prefix};
-use super::text::{line_at, read_text};
-use super::{Policy, Secret};
+use super::text::line_at;
+use super::{Policy, PolicyInputs, Secret};
 use crate::error::shorten;
 use crate::{Limits, PolicyError};
 
 type Result<T> = std::result::Result<T, PolicyError>;
 
-pub(super) fn parse(text: &str, folder: &Path) -> Result<Policy> {
+pub(super) fn parse(text: &str, folder: &Path, inputs: &mut PolicyInputs) -> Result<Policy> {
     let source = text.trim_start_matches('\u{feff}');
     let document = DeTable::parse(source).map_err(|error| {
         let line = line_at(source.as_bytes(), error.span().map_or(0, |span| span.start));
@@ -48,7 +48,7 @@ pub(super) fn parse(text: &str, folder: &Path) -> Result<Policy> {
         rule.locate(policy.deny(rule.text()?))?;
     }
     for file in items(roots) {
-        let pem = file.locate(read_text(&folder.join(file.text()?)))?;
+        let pem = file.locate(inputs.file(&folder.join(file.text()?)))?;
         file.locate(policy.trust(&pem))?;
     }
     hosts.map_or(Ok(()), |table| read_hosts(&mut policy, table, ""))?;
@@ -57,7 +57,7 @@ pub(super) fn parse(text: &str, folder: &Path) -> Result<Policy> {
         .try_for_each(|table| read_inspect(&mut policy, table))?;
     items(secret)
         .into_iter()
-        .try_for_each(|table| read_secret(&mut policy, table, folder))?;
+        .try_for_each(|table| read_secret(&mut policy, table, folder, inputs))?;
     upstream.map_or(Ok(()), |table| read_upstream(&mut policy, table))?;
     limits.map_or(Ok(()), |table| read_limits(&mut policy.limits, table))?;
     Ok(policy)
@@ -90,13 +90,18 @@ fn read_inspect(policy: &mut Policy, table: Entry) -> Result<()> {
         .map(drop)
 }
 
-fn read_secret(policy: &mut Policy, table: Entry, folder: &Path) -> Result<()> {
+fn read_secret(
+    policy: &mut Policy,
+    table: Entry,
+    folder: &Path,
+    inputs: &mut PolicyInputs,
+) -> Result<()> {
     let [host, header, env, file, prefix, basic_user] =
         table.fields(["host", "header", "env", "file", "prefix", "basic_user"])?;
     let host = host.ok_or_else(|| table.error("needs a host"))?;
     let secret = match (env, file) {
-        (Some(env), None) => env.locate(Secret::from_env(env.text()?))?,
-        (None, Some(file)) => file.locate(Secret::from_file(folder.join(file.text()?)))?,
+        (Some(env), None) => env.locate(Secret::read_variable(env.text()?, inputs))?,
+        (None, Some(file)) => file.locate(Secret::read_file(&folder.join(file.text()?), inputs))?,
         _ => return Err(table.error("needs either env or file")),
     };
     let secret = match (prefix, basic_user) {

@@ -1,6 +1,7 @@
 //! What a sandbox may reach, and how.
 
 mod file;
+mod inputs;
 mod judge;
 mod requests;
 mod rule;
@@ -15,6 +16,7 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+pub use self::inputs::PolicyInputs;
 pub(crate) use self::judge::Scrutiny;
 pub use self::judge::Verdict;
 use self::requests::Inspection;
@@ -51,11 +53,7 @@ pub struct Policy {
 impl Policy {
     /// Reads a policy file, and the secrets and certificates that it names, relative to its folder.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
-        let path = path.as_ref();
-        file::parse(
-            &text::read_text(path)?,
-            path.parent().unwrap_or(Path::new("")),
-        )
+        PolicyInputs::default().load(path.as_ref())
     }
 
     /// Reads a policy file's text. Paths in it are relative to the current folder.
@@ -63,7 +61,7 @@ impl Policy {
     /// The text can name any file or environment variable as a secret and send it anywhere, so it
     /// must come from someone who may read those.
     pub fn from_toml(text: &str) -> Result<Self, PolicyError> {
-        file::parse(text, Path::new(""))
+        file::parse(text, Path::new(""), &mut PolicyInputs::default())
     }
 
     /// Allows `name`, `*.name`, an address, a CIDR range or `*`: on ports 80 and 443, or on those

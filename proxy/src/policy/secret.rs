@@ -6,8 +6,8 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderName, HeaderValue, TRANSFER_ENCODING};
 
+use super::PolicyInputs;
 use super::rule::{Effect, Rule};
-use super::text::read_text;
 use crate::PolicyError;
 use crate::http::HOP_BY_HOP;
 
@@ -23,17 +23,26 @@ impl Secret {
 
     /// Reads a variable of this process's environment now, without surrounding white space.
     pub fn from_env(variable: &str) -> Result<Self, PolicyError> {
+        Self::read_variable(variable, &mut PolicyInputs::default())
+    }
+
+    pub(super) fn read_variable(
+        name: &str,
+        inputs: &mut PolicyInputs,
+    ) -> Result<Self, PolicyError> {
         // The name isn't repeated: a token pasted in its place would end up in the message.
         let unset =
             || "the secret's environment variable is unset or empty; export it first".into();
-        Self::trimmed(&std::env::var(variable).unwrap_or_default())
-            .ok_or_else(|| PolicyError::Format(unset()))
+        Self::trimmed(inputs.variable(name)).ok_or_else(|| PolicyError::Format(unset()))
     }
 
     /// Reads a file now, without surrounding white space.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
-        let path = path.as_ref();
-        Self::trimmed(&read_text(path)?)
+        Self::read_file(path.as_ref(), &mut PolicyInputs::default())
+    }
+
+    pub(super) fn read_file(path: &Path, inputs: &mut PolicyInputs) -> Result<Self, PolicyError> {
+        Self::trimmed(&inputs.file(path)?)
             .ok_or_else(|| PolicyError::invalid(&path.to_string_lossy(), "is empty"))
     }
 

@@ -11,7 +11,7 @@ use spacelet_vmm::{Language, Program};
 
 use crate::commands::TemplateChoice;
 use crate::failure::{Failure, Result};
-use crate::{emulated, units};
+use crate::{emulated, network, units};
 
 /// Code runs some twenty times slower there.
 const EMULATED_TIMEOUT: Duration = Duration::from_secs(600);
@@ -53,6 +53,8 @@ pub struct Arguments {
     /// Print the result as one JSON object, with the output in it
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub network: network::Arguments,
     #[command(flatten)]
     pub template: TemplateChoice,
 }

@@ -22,6 +22,7 @@ use self::files::Files;
 use self::result::Record;
 use crate::failure::{Failure, Result, print, say, signal_status};
 use crate::host::{self, Host};
+use crate::network::Networking;
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let mut record = Record::default();
@@ -31,6 +32,14 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         print(format_args!("{}\n", record.to_json(status.as_ref().err())))?;
     }
     status
+}
+
+/// What `--json` prints for a command line that can't be parsed.
+pub fn print_refusal(failure: &Failure) {
+    _ = print(format_args!(
+        "{}\n",
+        Record::default().to_json(Some(failure))
+    ));
 }
 
 fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
@@ -43,23 +52,44 @@ fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
         .as_deref()
         .map(prepare_output)
         .transpose()?;
+    let mut networking = Networking::open(&arguments.network)?;
     if let Host::Emulated(emulation) = host {
         builder.prepare()?;
-        let read = files
-            .uploads
-            .into_iter()
-            .map(|upload| upload.host)
-            .collect();
-        return emulation.rerun(
-            read,
-            Vec::from_iter(arguments.output.clone()),
-            arguments.template.size.memory,
-        );
+        let read = Vec::from_iter(files.uploads.into_iter().map(|upload| upload.host));
+        let write = Vec::from_iter(arguments.output.clone());
+        let memory = arguments.template.size.memory;
+        return networking.lend(|extras| emulation.with(extras).rerun(read, write, memory));
     }
 
     let template = builder.open()?;
+    warn_of_gaps(template.jail_gaps());
     let requested = Instant::now();
-    let sandbox = Arc::new(template.start()?);
+    let connected = networking.start(&template)?;
+    run_in(
+        &connected.sandbox,
+        requested,
+        (&files, &program),
+        arguments,
+        record,
+    )
+}
+
+fn warn_of_gaps(gaps: &[String]) {
+    if !gaps.is_empty() {
+        say(format_args!(
+            "warning: the sandbox's jail goes without {}; `spacelet doctor` has the cure",
+            gaps.join(", and without ")
+        ));
+    }
+}
+
+fn run_in(
+    sandbox: &Arc<Sandbox>,
+    requested: Instant,
+    (files, program): (&Files, &Program),
+    arguments: &Arguments,
+    record: &mut Record,
+) -> Result<u8> {
     for upload in &files.uploads {
         name_skipped(
             &sandbox.upload(&upload.host, Path::new(".").join(&upload.guest))?,
@@ -69,7 +99,7 @@ fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
     if arguments.output.is_some() {
         sandbox.mark_files()?;
     }
-    let outcome = match execute(&sandbox, &program, arguments.json, record) {
+    let outcome = match execute(sandbox, program, arguments.json, record) {
         // As for any program whose reader has left.
         Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::BrokenPipe => {
             return Ok(signal_status(libc::SIGPIPE));
@@ -82,7 +112,7 @@ fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
     result::notes(&outcome, arguments).iter().for_each(say);
     if let Some(folder) = &arguments.output {
         name_skipped(
-            &download(&sandbox, folder, arguments.output_limit)?,
+            &download(sandbox, folder, arguments.output_limit)?,
             "brought back",
         );
     }

@@ -32,7 +32,7 @@ pub fn describe(status: Status) -> (&'static str, u8) {
     }
 }
 
-/// A line for each limit that the program ran into, with the flag that raises it.
+/// A line for each denial and each limit that the program ran into, with the flag that lifts it.
 pub fn notes(outcome: &Outcome, arguments: &Arguments) -> Vec<String> {
     let memory = arguments.template.size.memory >> 20;
     let notes = [
@@ -58,10 +58,11 @@ pub fn notes(outcome: &Outcome, arguments: &Arguments) -> Vec<String> {
             ),
         ),
     ];
-    notes
+    let limits = notes
         .into_iter()
-        .filter_map(|(applies, note)| applies.then_some(note))
-        .collect()
+        .filter_map(|(applies, note)| applies.then_some(note));
+    let denials = outcome.denied.iter().map(ToString::to_string);
+    denials.chain(limits).collect()
 }
 
 impl Record {
@@ -82,8 +83,7 @@ impl Record {
             "truncated": truncated,
             "memory_ran_out": flag(|outcome| outcome.memory_ran_out),
             "disk_full": flag(|outcome| outcome.disk_full),
-            // With no way out of the guest, no connection gets as far as a verdict.
-            "denied": [],
+            "denied": self.outcome.as_ref().map_or(&[][..], |outcome| &outcome.denied),
             "timings": {
                 "clock": host::clock(),
                 "restore_ms": millis(self.timings.map(|timings| timings.restore)),

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use rustix::time::{ClockId, clock_settime};
 
+use super::sockets::Sockets;
 use crate::emulated::error::{Context, Error};
 use crate::emulated::link::{Link, Router};
 use crate::emulated::sys;
@@ -35,6 +36,8 @@ pub fn run(start: &Start, user: &User, port: BufReader<File>, link: &Link) -> Re
         let (stream, credits) = router.outgoing(id, link);
         (thread::spawn(|| stream.pump(source)), credits)
     });
+    let sockets =
+        Sockets::listen(&start.sockets, user, &mut router, link).context("make the sockets")?;
 
     let child = spawn(start, user, [stdin, stdout, stderr]).context("start the command")?;
     thread::spawn(move || listen(port, router, child.ok()));
@@ -43,6 +46,7 @@ pub fn run(start: &Start, user: &User, port: BufReader<File>, link: &Link) -> Re
         Err(status) => status,
     };
     end_all_processes();
+    sockets.finish();
     for (_, credits) in &outputs {
         credits.flush();
     }

@@ -2,6 +2,7 @@
 
 mod command;
 mod root;
+mod sockets;
 
 use std::fs::{self, File};
 use std::io::{self, BufReader};

@@ -1,0 +1,137 @@
+//! Writes audit events on a thread of their own, so that a slow file never holds the proxy up.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::failure::{Failure, Result, say};
+
+/// Events beyond these are lost.
+const QUEUED_EVENTS: usize = 8192;
+/// How long the file may take, at the end, for what is still queued.
+const LAST_WRITES: Duration = Duration::from_secs(10);
+
+/// Dropping it writes what is queued, and reports any loss.
+pub struct AuditLog {
+    queue: Queue,
+    written: Arc<AtomicU64>,
+    writer: thread::JoinHandle<()>,
+}
+
+#[derive(Clone)]
+pub struct Queue {
+    lines: SyncSender<String>,
+    offered: Arc<AtomicU64>,
+    refused: Arc<AtomicU64>,
+}
+
+impl Queue {
+    /// Never waits. `line` has no line break.
+    pub fn push(&self, line: String) {
+        self.offered.fetch_add(1, Relaxed);
+        if self.lines.try_send(line).is_err() {
+            self.refused.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+impl AuditLog {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::options().append(true).create(true).open(path);
+        file.map(Self::to).map_err(|error| {
+            Failure::usage(format!(
+                "cannot write {path:?}: {error}; give --audit another file"
+            ))
+        })
+    }
+
+    pub fn to(sink: impl Write + Send + 'static) -> Self {
+        let (lines, queued) = mpsc::sync_channel(QUEUED_EVENTS);
+        let written = Arc::<AtomicU64>::default();
+        let count = written.clone();
+        let writer = thread::spawn(move || {
+            if let Err(error) = write_lines(queued, sink, &count) {
+                say(format_args!("cannot write the audit log: {error}"));
+            }
+        });
+        let (offered, refused) = Default::default();
+        Self {
+            queue: Queue {
+                lines,
+                offered,
+                refused,
+            },
+            written,
+            writer,
+        }
+    }
+
+    pub fn queue(&self) -> Queue {
+        self.queue.clone()
+    }
+
+    /// Returns how many events were not written.
+    fn flush(&self) -> u64 {
+        let deadline = Instant::now() + LAST_WRITES;
+        let offered = self.queue.offered.load(Relaxed);
+        let missing = || offered.saturating_sub(self.written.load(Relaxed));
+        while missing() > self.queue.refused.load(Relaxed)
+            && !self.writer.is_finished()
+            && Instant::now() < deadline
+        {
+            thread::sleep(Duration::from_millis(1));
+        }
+        missing()
+    }
+}
+
+impl Drop for AuditLog {
+    fn drop(&mut self) {
+        if let lost @ 1.. = self.flush() {
+            say(format_args!(
+                "the audit log lacks {lost} of its events; give --audit a file that takes them faster, and has room"
+            ));
+        }
+    }
+}
+
+/// One write for each line, so that several runs can append to one file.
+fn write_lines(lines: Receiver<String>, mut sink: impl Write, count: &AtomicU64) -> io::Result<()> {
+    for line in lines {
+        sink.write_all((line + "\n").as_bytes())?;
+        count.fetch_add(1, Relaxed);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stalled_file_loses_whole_events_and_counts_them() {
+        let (reader, writer) = io::pipe().unwrap();
+        let log = AuditLog::to(writer);
+        let total = 3 * QUEUED_EVENTS;
+        (0..total).for_each(|number| log.queue().push(format!("{number:0999}")));
+        let reading = thread::spawn(|| io::read_to_string(reader).unwrap());
+        let lost = log.flush() as usize;
+        drop(log);
+        let text = reading.join().unwrap();
+        assert!(text.lines().all(|line| line.len() == 999) && text.lines().is_sorted());
+        assert_eq!(text.lines().count() + lost, total);
+        assert!(lost > QUEUED_EVENTS);
+    }
+
+    #[test]
+    fn a_full_disk_loses_every_event() {
+        let log = AuditLog::open(Path::new("/dev/full")).unwrap();
+        (0..5).for_each(|_| log.queue().push("{}".into()));
+        assert_eq!(log.flush(), 5);
+    }
+}

@@ -1,0 +1,9 @@
+//! The `spacelet` command, from outside. Boots are slow, so each test checks all that one can.
+
+mod network;
+#[path = "../../../tests/guest/processes.rs"]
+mod processes;
+mod run;
+mod support;
+mod with_kvm;
+mod without_a_vm;

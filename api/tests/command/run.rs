@@ -1,0 +1,47 @@
+//! `spacelet run`, when it falls back to the emulated host.
+
+use std::fs;
+use std::io::Write;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::processes::{Running, wait_until};
+use crate::support::{NOTICE, spacelet_run, text};
+
+#[test]
+fn streams_files_and_the_status_pass_with_one_notice() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    fs::write(path("in put.txt"), "from a file\n").unwrap();
+    let code = "cat; echo \"$1\" >&2; cp 'in put.txt' 'a copy'; exit 7";
+    fs::write(path("my script.sh"), code).unwrap();
+    let options = ["--file", "in put.txt", "--output", "out put"];
+    let mut command = spacelet_run(&options);
+    command.args(["my script.sh", "an argument"]);
+    let mut run = Running::start(command.current_dir(&folder));
+    run.0.stdin.take().unwrap().write_all(b"in\xff").unwrap();
+
+    let output = run.output();
+    assert_eq!(text(&output.stderr), format!("{NOTICE}an argument\n"));
+    assert_eq!(output.stdout, b"in\xff");
+    assert_eq!(output.status.code(), Some(7));
+    assert_eq!(fs::read(path("out put/a copy")).unwrap(), b"from a file\n");
+}
+
+#[test]
+fn a_killed_run_leaves_its_audit_log_and_no_process() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let code = "echo up; cat </dev/tcp/a.test/22; sleep 1000";
+    let mut command = spacelet_run(&["--lang", "bash", "-c", code, "--audit"]);
+    let mut run = Running::start(command.arg(log.path()));
+    run.expect_line("up");
+    let logged = || fs::read(&log).unwrap();
+    wait_until("the denial is logged", || logged().ends_with(b"\n"));
+    assert_eq!(run.end_with(Signal::KILL).0, None);
+    let event: Value = serde_json::from_slice(&logged()).unwrap();
+    assert_eq!(
+        [&event["event"], &event["destination"]],
+        ["deny", "a.test:22"]
+    );
+}
