@@ -161,7 +161,9 @@ fn ports_are_published_and_lost_events_reported_where_kvm_is_usable() {
     let script = r#"
         guest='import socket
 server = socket.create_server(("127.0.0.1", 8000))
-socket.create_connection(("a.test", 80)).sendall(b"GET / HTTP/1.0\r\n\r\n")
+denied = socket.create_connection(("a.test", 80))
+denied.sendall(b"GET / HTTP/1.0\r\n\r\n")
+denied.recv(1)
 print(flush=True)
 server.accept()[0].sendall(bytes(1000000))'
         "$0" run --publish 8080:8000 --audit /dev/full -c "$guest" |
