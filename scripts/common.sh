@@ -20,3 +20,17 @@ dev_cache() { echo "${XDG_CACHE_HOME:-$HOME/.cache}/spacelet-dev"; }
 target_dir() {
   cargo metadata --no-deps --format-version 1 | sed -E 's/.*"target_directory":"([^"]*)".*/\1/'
 }
+
+lacks_kvm_access() { [[ -e /dev/kvm && ! -w /dev/kvm && $(stat -c %G /dev/kvm) == kvm ]]; }
+# In the system's records, which a login that is under way doesn't follow.
+is_in_kvm_group() { [[ " $(id -nG "$(id -un)") " == *" kvm "* ]]; }
+
+# Runs a command with the group kvm, if that was joined after logging in.
+with_kvm_group() {
+  if lacks_kvm_access && is_in_kvm_group; then
+    say "Using the group kvm for now; log in again to have it everywhere"
+    sg kvm -c "${*@Q}"
+  else
+    "$@"
+  fi
+}

@@ -7,7 +7,7 @@ use spacelet_vmm::Language;
 
 use crate::fidelity::Case;
 
-const CLONES: usize = 50;
+const CLONES: usize = if cfg!(feature = "slow") { 50 } else { 3 };
 
 fn seconds_since_1970() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()

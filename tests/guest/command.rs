@@ -183,7 +183,7 @@ fn host_memory_stays_flat_under_endless_output() {
 
 #[test]
 fn ctrl_c_reaches_the_program() {
-    let code = "import time\ntry:\n print('up', flush=True); time.sleep(1000)\nexcept KeyboardInterrupt:\n exit(7)";
+    let code = "import time\ntry:\n print('up', flush=True)\n while True: time.sleep(0.1)\nexcept KeyboardInterrupt:\n exit(7)";
     let mut run = Running::start(spacelet().args(["run", "-c", code]));
     run.expect_line("up");
     kill_process(run.pid(), Signal::INT).unwrap();

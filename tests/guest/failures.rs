@@ -58,11 +58,10 @@ fn a_reboot_is_never_taken_for_success() {
 
 #[test]
 fn a_hung_guest_is_ended_by_the_host() {
-    // Halts the kernel: reboot(LINUX_REBOOT_CMD_HALT).
-    let code = "exec sudo perl -e 'syscall(169, 0xfee1dead, 0x28121969, 0xcdef0123, 0)'";
-    let (reason, console) = fatal(bash(code).timeout(Duration::from_secs(20)));
+    let code = "sudo sh -c 'echo \"<0>freezing\" >/dev/kmsg; cd /sys/fs/cgroup; mkdir ice; echo 1 >ice/cgroup.freeze; echo 1 >ice/cgroup.procs'";
+    let (reason, console) = fatal(bash(code).timeout(Duration::from_secs(12)));
     assert_eq!(reason, StopReason::Unresponsive);
-    assert!(console.contains("System halted"), "{console}");
+    assert!(console.contains("freezing"), "{console}");
 }
 
 #[test]
@@ -92,11 +91,12 @@ fn a_killed_worker_is_an_error_and_workers_are_jailed() {
 
     kill_process(worker, Signal::KILL).unwrap();
     let (status, stderr) = run.finish();
+    let stderr = stderr.split_once(';').unwrap().0;
     assert_eq!(
-        (status, &*stderr),
+        (status, stderr),
         (
             Some(125),
-            "spacelet: the virtual machine failed: its worker process died\n"
+            "spacelet: the virtual machine failed: its worker process died"
         )
     );
 }

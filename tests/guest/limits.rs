@@ -8,7 +8,7 @@ use spacelet_vmm::{Error, Sandbox, Status, Template};
 use crate::support::*;
 
 /// Two vCPUs, and a disk that is larger than the memory.
-fn small() -> Sandbox {
+pub fn small() -> Sandbox {
     static SMALL: LazyLock<Template> = LazyLock::new(|| {
         Template::builder("base")
             .cpus(2)

@@ -1,16 +1,11 @@
 //! A warm Python behaves as `python3 FILE` and `python3 -c CODE` do.
 
 use spacelet_vmm::Language::Python;
-use spacelet_vmm::{Program, Sandbox, Status, Template};
+use spacelet_vmm::{Program, Status};
 
 use crate::fidelity::{Case, PROBE};
+use crate::limits::small;
 use crate::support::{bash, python, stdout};
-
-/// The same machine as the tests of limits use, so that its snapshot is shared.
-fn small() -> Sandbox {
-    let builder = Template::builder("base").cpus(2).memory(128 << 20);
-    builder.disk(160 << 20).open().unwrap().start().unwrap()
-}
 
 fn script(source: &str) -> Case {
     Case::file(Python, "main.py", source)

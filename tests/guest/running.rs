@@ -229,21 +229,29 @@ fn a_stalled_reader_can_still_kill_the_sandbox() {
     );
 }
 
+#[cfg(feature = "slow")]
 #[test]
-fn the_deadline_holds_while_the_reader_is_stalled() {
-    let sandbox = sandbox();
-    // This sink returns only once the sandbox has been ended.
-    let mut stall = Calling(|_: &[u8]| {
-        while sandbox.signal(0).is_ok() {
-            thread::sleep(Duration::from_millis(200));
-        }
-        Ok(())
-    });
-    let program = bash("yes").timeout(Duration::from_secs(8));
-    let outcome = sandbox
-        .stream(&program, None, &mut stall, &mut io::sink())
-        .unwrap();
-    assert_eq!(outcome.status, Status::TimedOut);
+fn a_reader_that_stalls_far_past_the_deadline_loses_nothing() {
+    for (code, status) in [
+        ("print('x' * 150_000)", Status::Exited(0)),
+        ("while True: print('x')", Status::TimedOut),
+    ] {
+        let sandbox = sandbox();
+        let mut pause = Some(Duration::from_secs(22));
+        let mut stall = Calling(|_: &[u8]| {
+            pause.take().map(thread::sleep);
+            Ok(())
+        });
+        let program = python(code).timeout(Duration::from_secs(8));
+        let outcome = sandbox
+            .stream(&program, None, &mut stall, &mut io::sink())
+            .unwrap();
+        assert_eq!(
+            (outcome.status, outcome.truncated, pause),
+            (status, false, None)
+        );
+        assert_eq!(stdout(&sandbox, bash("echo alive")), "alive\n");
+    }
 }
 
 #[test]

@@ -55,6 +55,8 @@ pub fn stdout(sandbox: &Sandbox, program: Program) -> String {
 
 /// The `spacelet` command that was built with these tests.
 pub fn spacelet() -> Command {
+    // So that it has no snapshot to take, and no progress to report.
+    template();
     let deps = env::current_exe().unwrap().parent().unwrap().to_owned();
     Command::new(deps.with_file_name("spacelet"))
 }

@@ -77,17 +77,27 @@ pub enum Error {
         /// The guest's account of it, with control characters escaped.
         message: String,
     },
-    /// More would come back from the sandbox than the caller allows.
+    /// More bytes would come back from the sandbox than the caller allows.
     #[cfg(feature = "sandbox")]
-    #[error("the sandbox's results are over the limit of {limit} {unit} at {path:?}")]
+    #[error("the sandbox's results are over the limit of {limit} bytes at {path:?}")]
     #[non_exhaustive]
-    TooMuchOutput {
+    TooManyBytes {
+        /// The file that did not fit.
+        path: std::path::PathBuf,
+        /// The limit.
+        limit: u64,
+    },
+    /// More files and folders would come back from the sandbox than the caller allows.
+    #[cfg(feature = "sandbox")]
+    #[error(
+        "the sandbox's results are over the limit of {limit} files and folders at {path:?}; have the code leave fewer"
+    )]
+    #[non_exhaustive]
+    TooManyEntries {
         /// The entry that did not fit.
         path: std::path::PathBuf,
         /// The limit.
         limit: u64,
-        /// What the limit counts.
-        unit: &'static str,
     },
 }
 

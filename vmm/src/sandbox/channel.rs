@@ -1,6 +1,7 @@
 //! The control connection to guest-init. Any fault on it ends the sandbox.
 
 use std::io::{self, ErrorKind};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
@@ -62,10 +63,7 @@ impl Channel {
     }
 
     pub(super) fn send(&self, request: &Request) -> Result<()> {
-        self.send_by(request, Instant::now() + PATIENCE)
-    }
-
-    pub(super) fn send_by(&self, request: &Request, deadline: Instant) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
         let frame = frame(request)?;
         let _whole = lock(&self.sending);
         let mut rest = frame.as_slice();
@@ -75,7 +73,10 @@ impl Channel {
                 rest,
                 SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
             ) {
-                Ok(count) => Ok(rest = &rest[count..]),
+                Ok(count) => {
+                    rest = &rest[count..];
+                    Ok(())
+                }
                 Err(Errno::AGAIN) => wait_for(&self.stream, PollFlags::OUT, deadline),
                 Err(error) => Err(error.into()),
             }
@@ -84,17 +85,28 @@ impl Channel {
         Ok(())
     }
 
+    /// As [`Worker::end`], and wakes whoever is waiting for the guest.
+    pub(super) fn end(&self, reason: StopReason) -> Error {
+        let error = self.worker.end(reason);
+        // A worker could keep its end open past its death, by sending it to us.
+        let _ = self.stream.shutdown(Shutdown::Both);
+        error
+    }
+
     /// Ends the sandbox because guest-init did `what`.
     pub(super) fn violation(&self, what: &str) -> Error {
-        self.worker
-            .end(StopReason::Misbehaved(format!("guest-init {what}")))
+        self.end(StopReason::Misbehaved(format!("guest-init {what}")))
     }
 
     fn broken(&self, error: &io::Error) -> Error {
         match error.kind() {
-            ErrorKind::TimedOut => self.worker.end(StopReason::Unresponsive),
+            ErrorKind::TimedOut => self.end(StopReason::Unresponsive),
             ErrorKind::InvalidData => self.violation("sent a malformed message"),
-            _ => self.violation("closed its connection"),
+            _ => {
+                // A guest that shuts down closes it first, and the better reason follows.
+                self.worker.await_end();
+                self.violation("closed its connection")
+            }
         }
     }
 }

@@ -63,7 +63,7 @@ pub(super) fn download(turn: Turn<'_>, folder: &Path, limits: DownloadLimits) ->
         Err(error @ Error::Guest { .. }) => Err(error),
         Err(error) => {
             // The guest is still sending, and there is no telling how much.
-            channel.worker.end(StopReason::Killed);
+            channel.end(StopReason::Killed);
             Err(error)
         }
     }
@@ -123,11 +123,6 @@ impl Download<'_> {
     }
 
     fn admit(&mut self, path: InsidePath<'_>, size: u64) -> Result<()> {
-        let over = |limit, unit| Error::TooMuchOutput {
-            path: path.path().to_owned(),
-            limit,
-            unit,
-        };
         // Parents that were never announced are made too, so depth counts against the limit.
         self.entries += 1;
         if path.is_safe_to_keep() {
@@ -136,10 +131,12 @@ impl Download<'_> {
         self.transfer.bytes = self.transfer.bytes.saturating_add(size);
         self.deadline += TIME_PER_ENTRY;
         if self.entries > self.limits.entries {
-            return Err(over(self.limits.entries, "files and folders"));
+            let (path, limit) = (path.path().into(), self.limits.entries);
+            return Err(Error::TooManyEntries { path, limit });
         }
         if self.transfer.bytes > self.limits.bytes {
-            return Err(over(self.limits.bytes, "bytes"));
+            let (path, limit) = (path.path().into(), self.limits.bytes);
+            return Err(Error::TooManyBytes { path, limit });
         }
         Ok(())
     }

@@ -129,8 +129,8 @@ impl Sandbox {
     /// Runs `program` to its end, writing its output as it comes. What can be read from `stdin`
     /// follows the program's own [`input`](Program::input).
     ///
-    /// A sink that blocks holds the program up, but not its deadline. If a sink fails, the
-    /// program is killed and that error is returned.
+    /// A sink that blocks holds the program up, and it is still killed at its deadline. If a sink
+    /// fails, the program is killed and that error is returned.
     pub fn stream(
         &self,
         program: &Program,
@@ -164,13 +164,15 @@ impl Sandbox {
 
     /// Opens a stream to a TCP port on which a program listens, at `localhost` or any address.
     /// If none does, the error is [`Error::Guest`](crate::Error::Guest) with `ConnectionRefused`.
+    ///
+    /// A half-close passes both ways. A reset, or the sandbox's end, reads as a plain end.
     pub fn connect(&self, port: u16) -> Result<UnixStream> {
         inbound::connect(self.worker(), port)
     }
 
     /// Ends the guest, whatever it is doing.
     pub fn kill(&self) {
-        self.channel.worker.end(StopReason::Killed);
+        self.channel.end(StopReason::Killed);
     }
 
     /// Writes a file in the sandbox, whole or not at all, and makes its parent folders.

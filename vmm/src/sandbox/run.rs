@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -19,6 +19,7 @@ use crate::error::{During, Error, Result};
 
 /// How long guest-init has to report a killed program, before the whole sandbox is ended.
 const GRACE: Duration = Duration::from_secs(10);
+const GRACE_TICK: Duration = Duration::from_millis(50);
 const SIGKILL: u8 = libc::SIGKILL as u8;
 
 pub(super) fn run(
@@ -55,7 +56,7 @@ pub(super) fn run(
         thread::Builder::new()
             .spawn_scoped(scope, || watch.enforce(channel, program.timeout, finished))
             .map_err(|error| {
-                channel.worker.end(StopReason::HostFailure(format!(
+                channel.end(StopReason::HostFailure(format!(
                     "no thread for its deadline: {error}"
                 )))
             })?;
@@ -64,7 +65,7 @@ pub(super) fn run(
     let denied = proxy.take_denials();
     match relay.local_error {
         Some(error) => Err(error),
-        None => watch.outcome(exit, relay.truncated, denied),
+        None => Ok(watch.outcome(exit?, relay.truncated, denied)),
     }
 }
 
@@ -73,8 +74,6 @@ struct Watch {
     expired: AtomicBool,
     /// The relay is waiting for the caller's sink, rather than for the guest.
     in_sink: AtomicBool,
-    /// The sandbox was ended while that was so.
-    cut_short: AtomicBool,
 }
 
 impl Watch {
@@ -86,46 +85,35 @@ impl Watch {
         self.expired.store(true, Ordering::SeqCst);
         thread::scope(|scope| {
             // The relay may be stuck in a send to a hung guest, and this one would wait behind it.
-            let kill = || channel.send_by(&Request::Kill, Instant::now() + GRACE);
-            let _ = thread::Builder::new().spawn_scoped(scope, kill);
-            if outlasts(GRACE) {
-                let stalled = self.in_sink.load(Ordering::SeqCst);
-                self.cut_short.store(stalled, Ordering::SeqCst);
-                channel.worker.end(if stalled {
-                    StopReason::Killed
-                } else {
-                    StopReason::Unresponsive
-                });
+            let _ = thread::Builder::new().spawn_scoped(scope, || channel.send(&Request::Kill));
+            let mut grace = GRACE;
+            while outlasts(GRACE_TICK) {
+                // The guest's report waits behind its output, so a slow reader's time isn't its.
+                if !self.in_sink.load(Ordering::SeqCst) {
+                    grace = grace.saturating_sub(GRACE_TICK);
+                }
+                if grace.is_zero() {
+                    channel.end(StopReason::Unresponsive);
+                    return;
+                }
             }
         });
     }
 
-    fn outcome(&self, exit: Result<Exit>, truncated: bool, denied: Vec<Denial>) -> Result<Outcome> {
-        let exit = match exit {
-            Err(Error::Stopped { .. }) if self.cut_short.load(Ordering::SeqCst) => {
-                return Ok(Outcome {
-                    status: Status::TimedOut,
-                    truncated: true,
-                    memory_ran_out: false,
-                    disk_full: false,
-                    denied,
-                });
-            }
-            exit => exit?,
-        };
+    fn outcome(&self, exit: Exit, truncated: bool, denied: Vec<Denial>) -> Outcome {
         let status = match exit.ending {
             Ending::Signal(SIGKILL) if self.expired.load(Ordering::SeqCst) => Status::TimedOut,
             Ending::Signal(SIGKILL) if exit.out_of_memory => Status::OutOfMemory,
             Ending::Signal(signal) => Status::Signaled(signal & 0x7f),
             Ending::Code(code) => Status::Exited(code),
         };
-        Ok(Outcome {
+        Outcome {
             status,
             truncated,
             memory_ran_out: exit.out_of_memory,
             disk_full: exit.disk_full,
             denied,
-        })
+        }
     }
 }
 

@@ -15,6 +15,8 @@ pub(crate) use self::worker::Worker;
 pub(crate) use self::zygote::{Disks, Zygote};
 use crate::wire::Link;
 
+const DIED: &str = "died; if memory ran out or seccomp refused a call, the kernel's log says so";
+
 fn link_pair(flags: SocketFlags) -> io::Result<(Link, Link)> {
     let (one, other) = socketpair(
         AddressFamily::UNIX,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::process::{Signal, pidfd_send_signal};
 
-use super::{Zygote, wait_for};
+use super::{DIED, Zygote, wait_for};
 use crate::StopReason;
 use crate::error::{Error, Result};
 use crate::snapshot::SnapshotFiles;
@@ -19,6 +19,7 @@ use crate::wire::{Command, Event, Link, monotonic_nanos};
 
 /// For an answer that takes no work.
 const PATIENCE: Duration = Duration::from_secs(5);
+const START_PATIENCE: Duration = Duration::from_secs(60);
 const SAVE_PATIENCE: Duration = Duration::from_secs(1800);
 
 /// Dropping it kills the worker, without waiting for its teardown.
@@ -49,7 +50,9 @@ impl Worker {
     /// The time from `start` to the guest's first exit, waiting for that if need be.
     pub(crate) fn time_to_first_exit(&self, start: Instant) -> Result<Duration> {
         let mut heard = lock(&self.heard);
-        self.listen(&mut heard, PATIENCE, |heard| heard.first_exit.is_some());
+        self.listen(&mut heard, START_PATIENCE, |heard| {
+            heard.first_exit.is_some()
+        });
         match heard.first_exit {
             Some(at) => {
                 // Read in this order, the two clocks can only overstate the result.
@@ -90,6 +93,11 @@ impl Worker {
                 result => return result,
             }
         }
+    }
+
+    /// Gives the guest a moment to end by itself.
+    pub(crate) fn await_end(&self) {
+        self.listen(&mut lock(&self.heard), PATIENCE, |_| false);
     }
 
     /// Fails if the worker has ended.
@@ -141,7 +149,7 @@ impl Worker {
             match wait_for(&self.link.0, PollFlags::IN, deadline).and_then(|()| self.link.receive())
             {
                 Ok(Some((event, files))) => heard.note(event, files),
-                Ok(None) => heard.fail("its worker process died".into()),
+                Ok(None) => heard.fail(format!("its worker process {DIED}")),
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
                 Err(error) => heard.fail(format!("its worker process is unintelligible: {error}")),
             }

@@ -16,7 +16,7 @@ use rustix::io::ioctl_fionbio;
 use rustix::net::{Shutdown, SocketFlags, shutdown};
 use spacelet_guest_init::{CONTROL_PORT, NETWORK_PORT};
 
-use super::{Worker, link_pair, wait_for};
+use super::{DIED, Worker, link_pair, wait_for};
 use crate::error::{During, Result};
 use crate::wire::{Link, Order, Ready, Setup, Start};
 use crate::{BootConfig, Hypervisor};
@@ -109,7 +109,7 @@ impl Zygote {
         wait_for(&self.link.0, PollFlags::IN, Instant::now() + START_PATIENCE)?;
         match self.link.receive()? {
             Some((Ready(result), _)) => result.map_err(io::Error::other),
-            None => Err(io::Error::other("it died")),
+            None => Err(io::Error::other(format!("it {DIED}"))),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::error::{During, Error, Result};
 use crate::x86::{HostCpu, Platform, probe};
 use crate::{Attachments, BootConfig, StopReason, Vm};
 
-const PROBE_PATIENCE: Duration = Duration::from_secs(10);
+const PROBE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// An open `/dev/kvm`. Cheap to clone; keep one for as long as VMs are being started.
 #[derive(Debug, Clone)]
@@ -45,11 +45,14 @@ impl Hypervisor {
     /// software for machines without hardware virtualization, open well but can't.
     pub fn check(&self) -> Result<()> {
         let config = BootConfig::new(memory_file(&probe::elf(probe::ABILITY))?).memory(2 * MIB);
-        match Vm::boot(self, &config, Attachments::new())?.wait_timeout(PROBE_PATIENCE) {
+        let vm = Vm::boot(self, &config, Attachments::new())?;
+        match vm.wait_timeout(PROBE_PATIENCE) {
             Some(StopReason::Rebooted) => Ok(()),
-            _ => Err(Error::KvmUnusable {
-                why: "this machine's KVM cannot run Linux".into(),
+            Some(reason) => Err(Error::KvmUnusable {
+                why: format!("this machine's KVM cannot run Linux (in a trial, {reason})"),
             }),
+            // That says nothing of KVM, so it is no ground for falling back to a weaker boundary.
+            None => Err(io::ErrorKind::TimedOut).during("run a trial guest"),
         }
     }
 

@@ -103,42 +103,62 @@ pub(super) fn for_vcpu(offered: &[Leaf], id: u8, count: u8) -> Vec<Leaf> {
     leaves
 }
 
+const ALL: u32 = u32::MAX;
+/// The leaves whose bits a guest relies on, with a mask for each register.
+const FEATURE_BITS: [(u32, u32, [u32; 4]); 8] = [
+    (BASIC, 0, [0, 0, ALL, ALL]),
+    (FEATURES, 0, [0, ALL, ALL, ALL]),
+    (FEATURES, 1, [ALL, 0, 0, ALL]),
+    (XSAVE, 0, [ALL, 0, 0, ALL]),
+    (XSAVE, 1, [ALL, 0, 0, 0]),
+    (KVM_FEATURES, 0, [ALL, 0, 0, 0]),
+    (EXTENDED, 0, [0, 0, ALL, ALL]),
+    (SIZES, 0, [0, ALL, 0, 0]),
+];
+
+fn registers(leaves: &[Leaf], function: u32, index: u32) -> [u32; 4] {
+    let leaf = leaves
+        .iter()
+        .find(|leaf| (leaf.function, leaf.index) == (function, index));
+    leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
+}
+
+/// The vendor, model and features. Not the caches, which differ between the cores of some CPUs.
+#[cfg(any(feature = "sandbox", test))]
+pub(super) fn identity(leaves: &[Leaf]) -> Vec<u32> {
+    let model = [
+        (0, 0, [ALL; 4]),
+        (BASIC, 0, [ALL, 0, 0, 0]),
+        (SIZES, 0, [ALL, 0, 0, 0]),
+    ];
+    let masked = |(function, index, masks): (u32, u32, [u32; 4])| {
+        registers(leaves, function, index)
+            .into_iter()
+            .zip(masks)
+            .map(|(value, mask)| value & mask)
+    };
+    model
+        .into_iter()
+        .chain(FEATURE_BITS)
+        .flat_map(masked)
+        .collect()
+}
+
 /// Names something that a guest was told of and `host` doesn't offer.
 pub(super) fn first_missing(guest: &[Leaf], host: &[Leaf]) -> Option<String> {
-    let find = |leaves: &[Leaf], function, index| {
-        let leaf = leaves
-            .iter()
-            .find(|leaf| (leaf.function, leaf.index) == (function, index));
-        leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
-    };
-    if find(guest, 0, 0)[1..] != find(host, 0, 0)[1..] {
+    if registers(guest, 0, 0)[1..] != registers(host, 0, 0)[1..] {
         return Some("the same vendor".into());
     }
-    const ALL: u32 = u32::MAX;
-    let feature_bits = [
-        (BASIC, 0, [0, 0, ALL, ALL]),
-        (FEATURES, 0, [0, ALL, ALL, ALL]),
-        (FEATURES, 1, [ALL, 0, 0, ALL]),
-        (XSAVE, 0, [ALL, 0, 0, ALL]),
-        (XSAVE, 1, [ALL, 0, 0, 0]),
-        (KVM_FEATURES, 0, [ALL, 0, 0, 0]),
-        (EXTENDED, 0, [0, 0, ALL, ALL]),
-        (SIZES, 0, [0, ALL, 0, 0]),
-    ];
-    feature_bits
-        .into_iter()
-        .find_map(|(function, index, masks)| {
-            let (wanted, present) = (find(guest, function, index), find(host, function, index));
-            ["eax", "ebx", "ecx", "edx"]
-                .into_iter()
-                .enumerate()
-                .find_map(|(at, register)| {
-                    let missing = wanted[at] & !present[at] & masks[at];
-                    let bit = missing.trailing_zeros();
-                    (missing != 0)
-                        .then(|| format!("CPUID {function:#x}.{index} {register} bit {bit}"))
-                })
-        })
+    for (function, index, masks) in FEATURE_BITS {
+        let [wanted, present] = [guest, host].map(|leaves| registers(leaves, function, index));
+        for (at, register) in ["eax", "ebx", "ecx", "edx"].into_iter().enumerate() {
+            if let missing @ 1.. = wanted[at] & !present[at] & masks[at] {
+                let bit = missing.trailing_zeros();
+                return Some(format!("CPUID {function:#x}.{index} {register} bit {bit}"));
+            }
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -181,6 +201,12 @@ mod tests {
             ..everything(BASIC)
         };
         assert_eq!(offered(&[from_core(0)]), offered(&[from_core(5)]));
+    }
+
+    #[test]
+    fn features_are_part_of_the_identity_and_caches_are_not() {
+        assert_ne!(identity(&[everything(FEATURES)]), identity(&[]));
+        assert_eq!(identity(&[everything(CACHES)]), identity(&[]));
     }
 
     #[test]

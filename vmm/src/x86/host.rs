@@ -10,7 +10,8 @@ use crate::error::{During, Error, Result, SnapshotProblem};
 /// The TSC rate only times the guest's timer interrupts, so a small difference is harmless.
 const TSC_TOLERANCE: f64 = 0.02;
 
-/// The CPU as guests see it. A snapshot stores the one that it was taken on.
+/// The CPU as guests see it. A snapshot stores the one that it was taken on, so its fields are part
+/// of that format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct HostCpu {
     leaves: Vec<Leaf>,
@@ -58,16 +59,7 @@ impl HostCpu {
     #[cfg(feature = "sandbox")]
     pub(crate) fn fingerprint(&self) -> Vec<u8> {
         let rate_band = f64::from(self.tsc_khz).log(1.0 + TSC_TOLERANCE).floor() as u32;
-        let words = self.leaves.iter().flat_map(|leaf| {
-            [
-                leaf.function,
-                leaf.index,
-                leaf.eax,
-                leaf.ebx,
-                leaf.ecx,
-                leaf.edx,
-            ]
-        });
+        let words = cpuid::identity(&self.leaves).into_iter();
         words
             .chain([rate_band])
             .flat_map(u32::to_le_bytes)

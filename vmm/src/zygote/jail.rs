@@ -7,8 +7,8 @@ use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount,
 };
 use rustix::process::{
-    DumpableBehavior, Resource, Rlimit, WaitOptions, chdir, pivot_root, set_dumpable_behavior,
-    setrlimit, waitpid,
+    DumpableBehavior, Resource, Rlimit, WaitOptions, chdir, getrlimit, pivot_root,
+    set_dumpable_behavior, setrlimit, waitpid,
 };
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags, set_capabilities};
 
@@ -18,7 +18,7 @@ use crate::wire::Link;
 /// Enters the jail, and names each layer that this host refuses. Seccomp is not optional.
 ///
 /// A new PID namespace takes a fork, so it may return in another process than it was called in.
-pub(super) fn enter(supervisor: &Link) -> io::Result<Vec<String>> {
+pub(super) fn enter(supervisor: &Link, largest_file: u64) -> io::Result<Vec<String>> {
     let mut refused = Vec::new();
     let mut attempt = |layer: &str, result: io::Result<()>| {
         result
@@ -34,6 +34,7 @@ pub(super) fn enter(supervisor: &Link) -> io::Result<Vec<String>> {
         }
     }
     attempt("Landlock", landlock());
+    limit(Resource::Fsize, largest_file)?;
     drop_privileges()?;
     seccomp::confine_zygote().map_err(io::Error::other)?;
     Ok(refused)
@@ -81,13 +82,21 @@ fn landlock() -> io::Result<()> {
     }
 }
 
+/// Sets a limit for good, to `wanted` or as near as is allowed, and returns it.
+pub(super) fn limit(resource: Resource, wanted: u64) -> rustix::io::Result<u64> {
+    let value = getrlimit(resource)
+        .maximum
+        .map_or(wanted, |most| most.min(wanted));
+    let both = Rlimit {
+        current: Some(value),
+        maximum: Some(value),
+    };
+    setrlimit(resource, both).map(|()| value)
+}
+
 fn drop_privileges() -> io::Result<()> {
     // A core dump would put a guest's memory on the host's disk.
-    let nothing = Rlimit {
-        current: Some(0),
-        maximum: Some(0),
-    };
-    setrlimit(Resource::Core, nothing)?;
+    limit(Resource::Core, 0)?;
     let none = CapabilitySets {
         effective: CapabilitySet::empty(),
         permitted: CapabilitySet::empty(),

@@ -12,7 +12,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::Resource;
 use spacelet_devices::Memory;
 
 use self::ports::Ports;
@@ -48,10 +48,13 @@ pub fn main() -> ! {
     monotonic_nanos();
     let prepare = || -> Result<_> {
         let seed = Seed::receive(&supervisor)?;
-        Ok((seed, jail::enter(&supervisor).during("enter the jail")?))
+        Ok((
+            jail::enter(&supervisor, seed.largest_file()).during("enter the jail")?,
+            seed,
+        ))
     };
     match prepare() {
-        Ok((seed, refused)) => {
+        Ok((refused, seed)) => {
             if supervisor.send(&Ready(Ok(refused)), &[]).is_ok() {
                 serve(supervisor, &seed);
             }
@@ -81,6 +84,14 @@ fn serve(supervisor: Link, seed: &Seed) {
 }
 
 impl Seed {
+    /// The most that a worker can need to write to one file: its layer, or part of a snapshot.
+    fn largest_file(&self) -> u64 {
+        self.disk_size.max(match &self.guest {
+            Guest::Boot(config) => config.memory,
+            Guest::Restore(snapshot, _) => snapshot.state().memory_size,
+        })
+    }
+
     fn receive(supervisor: &Link) -> Result<Self> {
         const ACTION: &str = "receive the zygote's files";
         let (setup, files): (Setup, _) = supervisor
@@ -129,13 +140,6 @@ impl Seed {
 /// Growing the table stalls a process with threads for tens of milliseconds. A fork's table
 /// reaches its highest open descriptor, so with this one open no worker has to.
 fn grow_descriptor_table(any: &File) -> rustix::io::Result<OwnedFd> {
-    let count = getrlimit(Resource::Nofile)
-        .maximum
-        .map_or(DESCRIPTORS, |most| most.min(DESCRIPTORS));
-    let limit = Rlimit {
-        current: Some(count),
-        maximum: Some(count),
-    };
-    setrlimit(Resource::Nofile, limit)?;
+    let count = jail::limit(Resource::Nofile, DESCRIPTORS)?;
     fcntl_dupfd_cloexec(any, count as i32 - 1)
 }

@@ -52,16 +52,14 @@ impl Files {
     }
 
     fn add(&mut self, upload: Upload) -> Result<()> {
-        // Two folders merge, but a file would be lost.
-        let lost_by = |earlier: &Upload| {
-            let under_earlier = earlier.source_of(&upload.guest);
-            under_earlier
-                .filter(|other| *other != upload.real && !(other.is_dir() && upload.real.is_dir()))
+        let clashes = |earlier: &Upload| {
+            upload
+                .clash_within(earlier)
+                .or_else(|| earlier.clash_within(&upload))
         };
-        if let Some(other) = self.uploads.iter().find_map(lost_by) {
-            let (host, guest) = (&upload.host, &upload.guest);
+        if let Some([one, other, guest]) = self.uploads.iter().find_map(clashes) {
             return Err(Failure::usage(format!(
-                "{other:?} and {host:?} would both be {guest:?} in the sandbox; rename one with --file HOST:GUEST"
+                "{one:?} and {other:?} would both be {guest:?} in the sandbox; rename one with --file HOST:GUEST"
             )));
         }
         self.uploads.push(upload);
@@ -106,15 +104,31 @@ impl Upload {
         )
     }
 
-    /// The file that this puts at `guest`, if any.
-    fn source_of(&self, guest: &Path) -> Option<PathBuf> {
-        let source: PathBuf = self
-            .real
-            .iter()
-            .chain(guest.strip_prefix(&self.guest).ok()?)
-            .collect();
-        source.canonicalize().ok()
+    /// Two files that this and `outer`, which lands at or above it, would put at one guest path.
+    fn clash_within(&self, outer: &Self) -> Option<[PathBuf; 3]> {
+        let below = self.guest.strip_prefix(&outer.guest).ok()?;
+        clash(
+            &outer.real.iter().chain(below).collect::<PathBuf>(),
+            &self.real,
+            &self.guest,
+        )
     }
+}
+
+/// Folders merge, but of two different files one would be lost.
+fn clash(one: &Path, other: &Path, guest: &Path) -> Option<[PathBuf; 3]> {
+    if one.canonicalize().ok()? == other.canonicalize().ok()? {
+        return None;
+    }
+    let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|it| it.is_dir());
+    if !is_folder(one) || !is_folder(other) {
+        return Some([one, other, guest].map(PathBuf::from));
+    }
+    let mut names = fs::read_dir(other)
+        .ok()?
+        .flatten()
+        .map(|entry| entry.file_name());
+    names.find_map(|name| clash(&one.join(&name), &other.join(&name), &guest.join(&name)))
 }
 
 /// Splits `HOST[:GUEST]`. A file that has a colon in its name is taken whole.
@@ -190,8 +204,13 @@ mod tests {
 
     #[test]
     fn one_file_never_silently_replaces_another() {
-        for named in ["@/src/main.py", "@/src:."] {
-            let failure = plan(&[named], "@/main.py").unwrap_err();
+        for named in [
+            &["@/src/main.py"][..],
+            &["@/src:."],
+            &["@/main.py", "@/src:."],
+            &["@:.", "@/src:."],
+        ] {
+            let failure = plan(named, "@/main.py").unwrap_err();
             assert!(
                 failure.message.contains("would both be \"main.py\""),
                 "{failure:?}"

@@ -163,7 +163,7 @@ fn download(sandbox: &Sandbox, folder: &Path, limit: u64) -> Result<Transfer> {
     sandbox
         .download_changes(folder, DownloadLimits::default().bytes(limit))
         .map_err(|error| match error {
-            Error::TooMuchOutput { .. } => Failure::ours(format!(
+            Error::TooManyBytes { .. } => Failure::ours(format!(
                 "{error}; have the code leave less, or raise --output-limit"
             )),
             other => other.into(),

@@ -17,6 +17,8 @@ use crate::error::{Context, Result};
 
 /// No host could create what lies deeper, so such a folder is reported as `Other`.
 const LONGEST_PATH: usize = 4096;
+/// The host keeps none of it, so it is reported as `Other` too, and costs nothing of the limits.
+const REPOSITORY: &CStr = c".git";
 const BYTECODE_CACHE: &CStr = c"__pycache__";
 
 /// The state of each entry at `MarkFiles`, by its path.
@@ -117,7 +119,9 @@ impl Entry<'_> {
     }
 
     fn is_folder(&self) -> bool {
-        self.kind() == FileType::Directory && self.path.len() < LONGEST_PATH
+        self.kind() == FileType::Directory
+            && self.path.len() < LONGEST_PATH
+            && self.name != REPOSITORY
     }
 
     fn stamp(&self) -> Stamp {

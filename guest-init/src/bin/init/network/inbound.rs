@@ -10,7 +10,8 @@ use spacelet_guest_init::CHUNK;
 
 use super::relay::both_at_once;
 
-pub fn carry(mut host: &File) -> io::Result<()> {
+/// Drops `sending` when all that the program sent has gone to the host.
+pub fn carry(mut host: &File, sending: impl Sized) -> io::Result<()> {
     let mut port = [0; 2];
     host.read_exact(&mut port)?;
     let port = u16::from_be_bytes(port);
@@ -26,7 +27,13 @@ pub fn carry(mut host: &File) -> io::Result<()> {
     host.write_all(&[errno as u8])?;
     let server = server?;
     server.set_nodelay(true)?;
-    both_at_once(|| copy(host, &server), || copy(&server, host))
+    both_at_once(
+        || copy(host, &server),
+        || {
+            copy(&server, host);
+            drop(sending);
+        },
+    )
 }
 
 /// Passes on a half-close too.

@@ -75,7 +75,8 @@ impl Relay {
             self.answer_lookup();
             self.accept_captured();
             while let Ok(host) = accept_with(&self.inbound, SocketFlags::CLOEXEC) {
-                let _ = thread().spawn(move || inbound::carry(&File::from(host)));
+                let sending = self.sending.enter();
+                let _ = thread().spawn(move || inbound::carry(&File::from(host), sending));
             }
         }
     }
