@@ -1,6 +1,7 @@
 //! Passes HTTP along request by request, judging each, over one connection to the server.
 //! Bodies stream through untouched, and redirects go back to the client.
 
+mod client;
 mod request;
 mod v1;
 mod v2;

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::task::{Poll, ready};
 
 use http_body_util::Either;
 use hyper::body::Incoming;
@@ -16,6 +17,7 @@ use tokio::io::{self, AsyncWriteExt};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use super::client::Client;
 use super::request::has_token;
 use super::{Exchange, Reply};
 use crate::adapters::Replay;
@@ -51,6 +53,7 @@ impl Exchange {
             sender,
             upgrade: None,
         });
+        let mut client = &Client::new(client);
         let mut inbound = server::Builder::new()
             .preserve_header_case(true)
             .auto_date_header(false)
@@ -63,35 +66,41 @@ impl Exchange {
 
         let mut outbound = pin!(outbound.with_upgrades());
         let mut is_server_done = false;
+        let mut malformed = None;
         let result = poll_fn(|cx| {
             is_server_done = is_server_done || outbound.as_mut().poll(cx).is_ready();
-            let progress = inbound.poll_without_shutdown(cx);
+            let mut progress = inbound.poll_without_shutdown(cx);
             // An idle client learns that the server hung up, as it would without a proxy.
             if progress.is_pending()
                 && is_server_done
                 && side.try_lock().is_ok_and(|side| side.upgrade.is_none())
             {
                 Pin::new(&mut inbound).graceful_shutdown();
-                return inbound.poll_without_shutdown(cx);
+                progress = inbound.poll_without_shutdown(cx);
             }
-            progress
+            match ready!(progress) {
+                // hyper answers these with a 400 or the like.
+                Err(error) if error.is_parse() => malformed = Some(error),
+                Err(_) => return Poll::Ready(Outcome::Reset),
+                Ok(()) => {}
+            }
+            // hyper is done once the last bytes are in its buffer. Further polls flush that.
+            match client.is_behind() {
+                true => Poll::Pending,
+                false => Poll::Ready(Outcome::Closed),
+            }
         })
         .await;
-        let parts = inbound.into_parts();
-        let client = parts.io.into_inner();
-        match result {
-            // hyper has answered these with a 400 or the like.
-            Err(error) if error.is_parse() => {
-                self.connection.report(&Refusal::denied(format!(
-                    "its request is malformed: {error}"
-                )));
-                return close(client).await;
-            }
-            Err(_) => return Outcome::Reset,
-            Ok(()) => {}
+        let unread = inbound.into_parts().read_buf;
+        if let Some(error) = malformed {
+            let reason = format!("its request is malformed: {error}");
+            self.connection.report(&Refusal::denied(reason));
+        }
+        if result == Outcome::Reset {
+            return result;
         }
         let Some(upgrade) = side.lock().await.upgrade.take() else {
-            return close(client).await;
+            return close(&mut client).await;
         };
         if !is_server_done && outbound.await.is_err() {
             return Outcome::Reset;
@@ -99,7 +108,7 @@ impl Exchange {
         match upgrade.await {
             Ok(server) => {
                 pipe(
-                    &mut Replay::new(parts.read_buf, client),
+                    &mut Replay::new(unread, &mut client),
                     &mut TokioIo::new(server),
                 )
                 .await

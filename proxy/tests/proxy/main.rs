@@ -2,6 +2,7 @@
 
 mod addresses;
 mod audit;
+mod endings;
 mod file;
 mod inspection;
 mod limits;
