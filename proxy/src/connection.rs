@@ -17,8 +17,9 @@ use crate::route::{Peer, Route};
 use crate::sniff::Opening;
 use crate::{Event, EventKind, Outcome, Policy, Stream};
 
-/// How long a refused client has to show its protocol. On web ports it is sure to speak first.
-pub(crate) const PATIENCE_ON_WEB_PORTS: Duration = Duration::from_secs(1);
+/// How long a refused client has to show its protocol. On web ports it is sure to speak first,
+/// but a TLS client may load its roots after connecting, which takes seconds on a software CPU.
+pub(crate) const PATIENCE_ON_WEB_PORTS: Duration = Duration::from_secs(30);
 /// Elsewhere it may be waiting for a greeting, and would take a longer silence for a hang.
 pub(crate) const PATIENCE: Duration = Duration::from_millis(200);
 /// Refusals beyond this many at once get no explanation, since each holds a stream open.

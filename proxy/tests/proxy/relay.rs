@@ -35,6 +35,15 @@ async fn a_refused_client_that_waits_for_a_greeting_is_reset() {
     assert_has(&bench.last_denial(), "--allow a.test:3306");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_refused_web_client_that_is_slow_to_speak_still_gets_the_reason() {
+    let bench = Bench::new("").await;
+    let (mut guest, _) = bench.open("a.test", 80);
+    tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+    guest.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+    assert_has(&read_all(&mut guest).await, "--allow a.test");
+}
+
 async fn half_close(first: &mut impl Stream, second: &mut impl Stream, said: &str) {
     first.write_all(said.as_bytes()).await.unwrap();
     first.shutdown().await.unwrap();
