@@ -15,5 +15,6 @@ mod failures;
 mod files;
 mod javascript;
 mod limits;
+mod network;
 mod python;
 mod running;
