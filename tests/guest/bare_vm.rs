@@ -260,7 +260,8 @@ fn tiny_snapshot(parent: &Path) -> PathBuf {
 #[test]
 fn a_damaged_or_foreign_snapshot_is_refused_by_name() {
     let damaged = |name: &str| SnapshotProblem::Damaged(name.into());
-    let cases: [(&str, fn(&File), SnapshotProblem); 5] = [
+    type Damage = fn(&File);
+    let cases: [(&str, Damage, SnapshotProblem); 5] = [
         (
             "state",
             |file| file.set_len(1000).unwrap(),

@@ -25,11 +25,10 @@ impl<F: FnMut(&[u8]) -> io::Result<()>> Write for Calling<F> {
 
 #[test]
 fn each_language_runs_as_the_user_at_home() {
-    let sandbox = sandbox();
-    assert_eq!(stdout(&sandbox, python("print(6 * 7)")), "42\n");
-    assert_eq!(stdout(&sandbox, javascript("console.log(6 * 7)")), "42\n");
+    assert_eq!(stdout(&sandbox(), python("print(6 * 7)")), "42\n");
+    assert_eq!(stdout(&sandbox(), javascript("console.log(6 * 7)")), "42\n");
     assert_eq!(
-        stdout(&sandbox, bash("id -un; pwd; sudo id -un")),
+        stdout(&sandbox(), bash("id -un; pwd; sudo id -un")),
         "user\n/home/user\nroot\n"
     );
 }
@@ -53,8 +52,14 @@ fn endless_output_is_capped_and_flagged() {
     let (mut seen, mut signalled) = (0, false);
     // The program ends only when told to, which is once it is well past the limit.
     let program = bash("head -c 5M /dev/zero; echo past >&2; exec yes").output_limit(100_000);
-    let mut count = Calling(|bytes: &[u8]| Ok(seen += bytes.len()));
-    let mut stop = Calling(|_: &[u8]| Ok(signalled = sandbox.signal(9).is_ok()));
+    let mut count = Calling(|bytes: &[u8]| {
+        seen += bytes.len();
+        Ok(())
+    });
+    let mut stop = Calling(|_: &[u8]| {
+        signalled = sandbox.signal(9).is_ok();
+        Ok(())
+    });
     let outcome = sandbox
         .stream(&program, None, &mut count, &mut stop)
         .unwrap();
@@ -239,7 +244,7 @@ fn a_reader_that_stalls_far_past_the_deadline_loses_nothing() {
         let sandbox = sandbox();
         let mut pause = Some(Duration::from_secs(22));
         let mut stall = Calling(|_: &[u8]| {
-            pause.take().map(thread::sleep);
+            thread::sleep(pause.take().unwrap_or_default());
             Ok(())
         });
         let program = python(code).timeout(Duration::from_secs(8));

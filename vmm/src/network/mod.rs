@@ -71,7 +71,9 @@ impl Gateway {
 impl Drop for Gateway {
     fn drop(&mut self) {
         // A plain drop would wait for name lookups, and would panic in an embedder's async code.
-        self.runtime.take().map(Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 
@@ -96,9 +98,8 @@ impl Drop for Egress {
 async fn accept(link: Link, proxy: Proxy, running: mpsc::Sender<()>) -> io::Result<()> {
     let link = watch::watch(link.0)?;
     let mut connections = JoinSet::new();
-    while let Some((Connection::Outbound, mut files)) = link
-        .async_io(Interest::READABLE, |socket| wire::receive(socket))
-        .await?
+    while let Some((Connection::Outbound, mut files)) =
+        link.async_io(Interest::READABLE, wire::receive).await?
     {
         while connections.try_join_next().is_some() {}
         if let Some(socket) = files.pop().filter(|_| connections.len() < MOST_STREAMS) {

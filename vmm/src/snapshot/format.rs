@@ -67,6 +67,18 @@ mod tests {
         assert_eq!(decode::<String>(GOLDEN).unwrap(), "abc");
     }
 
+    /// Saved from a guest of a few instructions, with 2 vCPUs, 2 MiB and a writable disk.
+    #[test]
+    fn a_state_file_of_version_1_is_read_whole() {
+        let stored = include_bytes!("state-v1.golden");
+        let state: State = decode(stored).unwrap();
+        assert_eq!(
+            (state.vcpus.len(), state.memory_size, state.disks.len()),
+            (2, 2 << 20, 1)
+        );
+        assert!(encode(&state).unwrap() == stored);
+    }
+
     #[test]
     fn every_truncation_is_damage() {
         for length in 0..GOLDEN.len() {

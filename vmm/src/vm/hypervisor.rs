@@ -46,14 +46,15 @@ impl Hypervisor {
     pub fn check(&self) -> Result<()> {
         let config = BootConfig::new(memory_file(&probe::elf(probe::ABILITY))?).memory(2 * MIB);
         let vm = Vm::boot(self, &config, Attachments::new())?;
-        match vm.wait_timeout(PROBE_PATIENCE) {
-            Some(StopReason::Rebooted) => Ok(()),
-            Some(reason) => Err(Error::KvmUnusable {
-                why: format!("this machine's KVM cannot run Linux (in a trial, {reason})"),
-            }),
+        let how = match vm.wait_timeout(PROBE_PATIENCE) {
+            Some(StopReason::Rebooted) => return Ok(()),
+            Some(StopReason::HostFailure(how)) => how,
+            Some(reason) => reason.to_string(),
             // That says nothing of KVM, so it is no ground for falling back to a weaker boundary.
-            None => Err(io::ErrorKind::TimedOut).during("run a trial guest"),
-        }
+            None => return Err(io::ErrorKind::TimedOut).during("run a trial guest"),
+        };
+        let why = format!("this machine's KVM cannot run Linux ({how})");
+        Err(Error::KvmUnusable { why })
     }
 
     /// For the zygote, whose supervisor keeps the idle VM.

@@ -30,8 +30,10 @@ const BZIMAGE_64_BIT_ENTRY: u64 = 0x200;
 /// Puts the kernel and all that it reads at boot into `memory`, and returns its entry point.
 pub(crate) fn load(memory: &Memory, config: &BootConfig, virtio_devices: usize) -> Result<u64> {
     let kernel = load_kernel(memory, &config.kernel)?;
-    let mut params = boot_params::default();
-    params.hdr = kernel.header;
+    let mut params = boot_params {
+        hdr: kernel.header,
+        ..boot_params::default()
+    };
     params.hdr.type_of_loader = UNKNOWN_LOADER;
     params.hdr.cmd_line_ptr = CMDLINE as u32;
     let low_end = config.memory.min(HOLE_START);
