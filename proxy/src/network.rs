@@ -3,11 +3,16 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
+use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, AsyncWrite};
+use rustix::net::sockopt::set_socket_linger;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, lookup_host};
 
 /// A two-way byte stream, on which `shutdown` closes only the sending half.
+///
+/// The proxy shuts a stream down when all that was meant for it has been written. One that is
+/// dropped without that was cut short, and its peer should see a reset.
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -28,11 +33,15 @@ pub trait Network: Send + Sync {
     }
 
     /// Connects to an address that the policy has allowed, or to the upstream proxy.
+    ///
+    /// The stream should reset its connection if it is dropped before `shutdown`, as the default
+    /// one does. Otherwise the server may take part of an upload for the whole.
     fn dial(&self, address: SocketAddr) -> IoFuture<'_, Box<dyn Stream>> {
         Box::pin(async move {
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
-            Ok(Box::new(stream) as Box<dyn Stream>)
+            stream.set_zero_linger()?;
+            Ok(Box::new(ResetUnlessShutDown(stream)) as Box<dyn Stream>)
         })
     }
 
@@ -50,3 +59,35 @@ pub trait Network: Send + Sync {
 pub(crate) struct SystemNetwork;
 
 impl Network for SystemNetwork {}
+
+/// A socket whose linger time is zero until `shutdown`.
+struct ResetUnlessShutDown(TcpStream);
+
+impl AsyncRead for ResetUnlessShutDown {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for ResetUnlessShutDown {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, data)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        set_socket_linger(&self.0, None)?;
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}

@@ -95,7 +95,7 @@ impl Proxy {
     /// Carries one connection from the guest to `host`, a name or an IP address, until it ends.
     ///
     /// All arguments are untrusted. Pass `&mut stream` to be able to reset it afterwards. Dropping
-    /// the future closes the server's side too. It needs a Tokio runtime with I/O and time enabled.
+    /// the future resets the server's side. It needs a Tokio runtime with I/O and time enabled.
     pub async fn serve(&self, host: &str, port: u16, mut stream: impl Stream) -> Outcome {
         self.serve_stream(host, port, &mut stream).await
     }

@@ -80,6 +80,7 @@ impl Relay<'_> {
         let mut greeting = Greeting::default();
         self.await_opening(opening, &mut greeting, client).await?;
         match opening.protocol() {
+            _ if opening.is_broken => Err(Stop::Broken),
             _ if opening.bytes.is_empty() => self.carry_silent_client(&greeting, client).await,
             Protocol::Http => {
                 let exchange =
@@ -212,6 +213,9 @@ impl Relay<'_> {
         while !opening.first_line.is_settled() {
             tokio::select! {
                 () = opening.read_more(client) => {
+                    if opening.is_broken {
+                        return Err(Stop::Broken);
+                    }
                     if opening.first_line == FirstLine::Http {
                         return Err(self.uncheckable("its request line stalled midway").into());
                     }

@@ -80,6 +80,8 @@ pub(crate) struct Opening {
     pub first_line: FirstLine,
     /// The client closed its half, failed, or sent too much: no more will be read here.
     pub is_over: bool,
+    /// It is over because a read failed, which a socket reports only once.
+    pub is_broken: bool,
 }
 
 impl Opening {
@@ -89,6 +91,7 @@ impl Opening {
         self.bytes.reserve(4096);
         let result = client.read_buf(&mut self.bytes).await;
         self.first_line.feed(&self.bytes[known..]);
+        self.is_broken |= result.is_err();
         self.is_over = !matches!(result, Ok(1..)) || self.bytes.len() > MAX_OPENING;
     }
 

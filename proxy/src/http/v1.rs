@@ -99,8 +99,12 @@ impl Exchange {
         if result == Outcome::Reset {
             return result;
         }
-        let Some(upgrade) = side.lock().await.upgrade.take() else {
-            return close(&mut client).await;
+        let ServerSide { sender, upgrade } = side.into_inner();
+        // Without its sender, hyper finishes writing and shuts the server's stream down.
+        drop(sender);
+        let Some(upgrade) = upgrade else {
+            let closing_server = async { is_server_done || outbound.await.is_ok() };
+            return tokio::join!(close(&mut client), closing_server).0;
         };
         if !is_server_done && outbound.await.is_err() {
             return Outcome::Reset;

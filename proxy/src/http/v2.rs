@@ -1,6 +1,5 @@
 //! HTTP/2, under inspection.
 
-use std::pin::pin;
 use std::sync::Arc;
 
 use http_body_util::Either;
@@ -11,8 +10,10 @@ use hyper::server::conn::http2 as server;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::sync::watch;
+use tokio::time::timeout;
 
 use super::{Exchange, Reply};
+use crate::refusal::LINGER;
 use crate::relay::BUFFER;
 use crate::{Outcome, Stream};
 
@@ -29,7 +30,7 @@ impl Exchange {
         client: &mut dyn Stream,
         server: Box<dyn Stream>,
     ) -> Outcome {
-        let (_scope, ended) = watch::channel(());
+        let (scope, ended) = watch::channel(());
         let tasks = ScopedTasks(ended);
         let handshake = client::Builder::new(tasks.clone())
             .initial_stream_window_size(STREAM_WINDOW)
@@ -44,7 +45,7 @@ impl Exchange {
         let exchange = Arc::new(self);
         let service =
             service_fn(move |request| exchange.clone().forward_http2(sender.clone(), request));
-        let mut inbound = pin!(
+        let mut inbound = Box::pin(
             server::Builder::new(tasks)
                 .auto_date_header(false)
                 .max_concurrent_streams(MAX_STREAMS)
@@ -52,15 +53,19 @@ impl Exchange {
                 .initial_connection_window_size(2 * STREAM_WINDOW)
                 .max_send_buf_size(BUFFER)
                 .max_header_list_size(MAX_HEAD)
-                .serve_connection(TokioIo::new(client), service)
+                .serve_connection(TokioIo::new(client), service),
         );
         let result = tokio::select! {
             result = &mut inbound => result,
             _ = outbound => {
                 inbound.as_mut().graceful_shutdown();
-                inbound.await
+                inbound.as_mut().await
             }
         };
+        // With the last sender gone, hyper's task takes leave of the server and shuts down.
+        // That is right after an error too: unfinished streams are reset one by one.
+        drop(inbound);
+        let _ = timeout(LINGER, scope.closed()).await;
         if result.is_ok() {
             Outcome::Closed
         } else {

@@ -1,10 +1,12 @@
 //! How connections end: nothing sent is lost, and nothing cut short looks complete.
 
+use std::io::ErrorKind;
+
 use spacelet_proxy::Stream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::yield_now;
 
-use crate::support::{Bench, Identity, passes, read_head};
+use crate::support::{Bench, Identity, passes, policy, read_head, request};
 
 const POLICY: &str =
     "allow = ['a.test:9,80,443', 'tcp://b.test:9']\n[[inspect]]\nhost = 'a.test:443'";
@@ -14,6 +16,7 @@ const GET: &str = "GET / HTTP/1.1\r\nHost: a.test\r\n";
 async fn http_ends(is_inspected: bool) -> (Box<dyn Stream>, Box<dyn Stream>) {
     let identity = Identity::new(&["a.test"]);
     let bench = Bench::trusting(POLICY, &identity).await;
+    bench.recorded().uses_default_dialer = true;
     if !is_inspected {
         return (
             Box::new(bench.open("a.test", 80).0),
@@ -77,4 +80,76 @@ async fn a_slow_reader_gets_all_of_a_response_whose_server_has_closed() {
             );
         }
     }
+}
+
+/// The error, if any, that ends the stream.
+async fn ending(stream: &mut impl Stream) -> Option<ErrorKind> {
+    let result = stream.read_to_end(&mut Vec::new()).await;
+    result.err().map(|error| error.kind())
+}
+
+#[tokio::test]
+async fn a_server_sees_a_reset_unless_the_guest_finished() {
+    let whole_request = format!("{GET}\r\n");
+    for (host, said) in [
+        ("a.test", ""),
+        ("a.test", "word"),
+        ("a.test", "line\n"),
+        ("b.test", "raw"),
+    ] {
+        for cause in ["guest", "policy", "drop", "finished"] {
+            let bench = Bench::new(POLICY).await;
+            bench.recorded().uses_default_dialer = true;
+            let (mut guest, serving) = bench.open_fragile(host, 9).await;
+            let mut server = bench.accept().await;
+            passes(&mut server, &mut guest, b"hello\n").await;
+            passes(&mut guest, &mut server, said.as_bytes()).await;
+            match cause {
+                "guest" => drop(guest),
+                "policy" => bench.proxy.set_policy(policy("")),
+                "drop" => serving.abort(),
+                _ => guest.shutdown().await.unwrap(),
+            }
+            let expected = (cause != "finished").then_some(ErrorKind::ConnectionReset);
+            assert_eq!(ending(&mut server).await, expected, "{said:?} {cause}");
+        }
+    }
+    for is_inspected in [false, true] {
+        let (mut guest, mut server) = http_ends(is_inspected).await;
+        passes(&mut guest, &mut server, whole_request.as_bytes()).await;
+        passes(&mut server, &mut guest, b"HTTP/1.1 204 No Content\r\n\r\n").await;
+        guest.shutdown().await.unwrap();
+        assert_eq!(ending(&mut server).await, None);
+    }
+}
+
+#[tokio::test]
+async fn a_finished_http2_connection_is_closed_rather_than_reset() {
+    let identity = Identity::new(&["a.test"]);
+    let bench = Bench::trusting(POLICY, &identity).await;
+    bench.recorded().uses_default_dialer = true;
+    let guest = async {
+        let mut client = bench.client("a.test", "h2").await;
+        client
+            .send(request("GET", "https://a.test/", &[]))
+            .await
+            .status()
+    };
+    let server = async {
+        let stream = identity
+            .acceptor
+            .accept(bench.accept().await)
+            .await
+            .unwrap();
+        let answer = |_| async { hyper::Response::builder().body(String::new()) };
+        hyper::server::conn::http2::Builder::new(hyper_util::rt::TokioExecutor::new())
+            .serve_connection(
+                hyper_util::rt::TokioIo::new(stream),
+                hyper::service::service_fn(answer),
+            )
+            .await
+    };
+    let (status, served) = tokio::join!(guest, server);
+    assert_eq!(status, 200);
+    served.unwrap();
 }

@@ -25,10 +25,16 @@ pub struct Recorded {
     pub answers: Vec<IpAddr>,
     /// Addresses that swallow attempts to connect.
     pub black_holes: Vec<IpAddr>,
+    /// Whether the listener is reached through the default dialer, which a paused clock outruns.
+    pub uses_default_dialer: bool,
     pub queries: Vec<String>,
     pub dials: Vec<String>,
     pub events: Vec<serde_json::Value>,
 }
+
+struct Defaults;
+
+impl Network for Defaults {}
 
 struct FakeNetwork {
     recorded: Arc<Mutex<Recorded>>,
@@ -47,6 +53,9 @@ impl Network for FakeNetwork {
         recorded.dials.push(address.to_string());
         if recorded.black_holes.contains(&address.ip()) {
             return Box::pin(std::future::pending());
+        }
+        if recorded.uses_default_dialer {
+            return Defaults.dial(self.listener);
         }
         // A blocking connect, so that a paused clock can't run ahead of it.
         let stream = std::net::TcpStream::connect(self.listener).unwrap();
@@ -119,6 +128,21 @@ impl Bench {
     /// The guest's end of a new connection.
     pub fn open(&self, host: &str, port: u16) -> (DuplexStream, JoinHandle<Outcome>) {
         let (guest, stream) = duplex(1 << 16);
+        let (proxy, host) = (self.proxy.clone(), host.to_owned());
+        (
+            guest,
+            tokio::spawn(async move { proxy.serve(&host, port, stream).await }),
+        )
+    }
+
+    /// Like `open`, but dropping the guest's end resets it.
+    pub async fn open_fragile(&self, host: &str, port: u16) -> (TcpStream, JoinHandle<Outcome>) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let guest = TcpStream::connect(listener.local_addr().unwrap())
+            .await
+            .unwrap();
+        guest.set_zero_linger().unwrap();
+        let stream = listener.accept().await.unwrap().0;
         let (proxy, host) = (self.proxy.clone(), host.to_owned());
         (
             guest,
