@@ -78,6 +78,9 @@ impl Exchange {
                 Pin::new(&mut inbound).graceful_shutdown();
                 progress = inbound.poll_without_shutdown(cx);
             }
+            if progress.is_pending() && client.has_failed(cx) {
+                return Poll::Ready(Outcome::Reset);
+            }
             match ready!(progress) {
                 // hyper answers these with a 400 or the like.
                 Err(error) if error.is_parse() => malformed = Some(error),

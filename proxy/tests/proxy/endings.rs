@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use spacelet_proxy::Stream;
+use spacelet_proxy::{Outcome, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::yield_now;
 
@@ -152,4 +152,34 @@ async fn a_finished_http2_connection_is_closed_rather_than_reset() {
     let (status, served) = tokio::join!(guest, server);
     assert_eq!(status, 200);
     served.unwrap();
+}
+
+#[tokio::test]
+async fn a_request_that_the_guest_abandons_is_cancelled() {
+    for answer_so_far in ["", "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\npart"] {
+        let bench = Bench::new(POLICY).await;
+        bench.recorded().uses_default_dialer = true;
+        let (mut guest, outcome) = bench.open_fragile("a.test", 80).await;
+        let mut server = bench.accept().await;
+        passes(&mut guest, &mut server, format!("{GET}\r\n").as_bytes()).await;
+        passes(&mut server, &mut guest, answer_so_far.as_bytes()).await;
+        drop(guest);
+        assert_eq!(outcome.await.unwrap(), Outcome::Reset);
+        assert_eq!(ending(&mut server).await, Some(ErrorKind::ConnectionReset));
+    }
+}
+
+#[tokio::test]
+async fn what_a_guest_sends_while_it_waits_is_kept() {
+    let (mut guest, mut server) = http_ends(false).await;
+    let handshake = format!("{GET}Upgrade: websocket\r\nConnection: Upgrade\r\n\r\n");
+    passes(&mut guest, &mut server, handshake.as_bytes()).await;
+    let early: Vec<u8> = (0..10_000).map(|index| (index % 251) as u8).collect();
+    guest.write_all(&early).await.unwrap();
+    guest.shutdown().await.unwrap();
+    let switch = b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n";
+    passes(&mut server, &mut guest, switch).await;
+    let mut arrived = Vec::new();
+    server.read_to_end(&mut arrived).await.unwrap();
+    assert_eq!(arrived, early);
 }
