@@ -1,5 +1,6 @@
 //! One rule: a pattern of hosts and a set of ports.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
@@ -104,14 +105,29 @@ impl Rule {
         self.ports.iter().any(|range| range.contains(&port))
     }
 
-    /// Of two rules that match one host, the one that matches fewer hosts ranks higher.
-    pub(crate) fn specificity(&self) -> usize {
-        match &self.pattern {
+    /// Of two rules that match one destination, the one with fewer hosts ranks higher, and then
+    /// the one with fewer ports.
+    pub(crate) fn specificity(&self) -> (usize, Reverse<usize>) {
+        let of_hosts = match &self.pattern {
             Pattern::Any => 0,
             Pattern::Name(_) => usize::MAX,
             Pattern::Subdomains(suffix) => suffix.len(),
             Pattern::Range(range) => 1 + usize::from(range.prefix_len()),
+        };
+        (of_hosts, Reverse(self.port_count()))
+    }
+
+    /// A port that is listed twice counts once.
+    fn port_count(&self) -> usize {
+        let mut ranges = self.ports.clone();
+        ranges.sort_by_key(|range| *range.start());
+        let (mut count, mut next) = (0, 0);
+        for range in ranges {
+            let end = usize::from(*range.end()) + 1;
+            count += end.saturating_sub(next.max(usize::from(*range.start())));
+            next = next.max(end);
         }
+        count
     }
 
     pub(crate) fn single_host(&self) -> Option<Host> {

@@ -262,3 +262,21 @@ async fn without_an_authority_inspection_refuses_rather_than_lapses() {
     assert_eq!(read_all(&mut listener.accept().await.unwrap().0).await, "");
     assert_has(&proxy.denials()[0].reason, "no certificate authority");
 }
+
+#[tokio::test]
+async fn of_entries_for_one_host_the_one_with_fewer_ports_counts() {
+    for (broad, narrow) in [
+        ("a.test", "a.test:443"),
+        ("a.test:80,443", "a.test:443,443,443"),
+        ("*.test:443", "a.test"),
+    ] {
+        let toml = format!(
+            "allow = ['*']\n[[inspect]]\nhost = '{broad}'\n[[inspect]]\nhost = '{narrow}'\nmethods = ['GET']"
+        );
+        let (bench, _) = Bench::with_https(&toml).await;
+        for (method, expected) in [("GET", 200), ("POST", 403)] {
+            let request = request(method, "https://a.test/", &[]);
+            assert_eq!(bench.status("h2", request).await, expected, "{narrow}");
+        }
+    }
+}
