@@ -63,7 +63,7 @@ impl Exchange {
         let policy = self.connection.sandbox.policy.borrow().clone();
         let (mut head, body) = request.into_parts();
         policy.judge(&self.destination)?;
-        request::judge(&head, &policy, &self.destination)?;
+        request::judge(&head, &policy, &self.destination, self.forwarder.as_ref())?;
         if head.version != Version::HTTP_2 {
             request::normalize_http1(&mut head, &self.destination);
         }

@@ -35,6 +35,7 @@ pub(super) fn judge(
     request: &Parts,
     policy: &Policy,
     destination: &Destination,
+    forwarder: Option<&Upstream>,
 ) -> Result<(), Refusal> {
     if request.method == Method::CONNECT {
         return Err(Refusal::denied(
@@ -42,7 +43,8 @@ pub(super) fn judge(
         ));
     }
     check_host(request, destination)?;
-    let has_secret = policy.injections(destination).next().is_some();
+    let has_secret = policy.injections(destination).next().is_some()
+        || forwarder.is_some_and(|it| it.credentials.is_some());
     if has_secret
         && ["TRACE", "TRACK"]
             .iter()

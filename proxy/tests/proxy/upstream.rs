@@ -73,3 +73,16 @@ async fn its_refusal_is_named() {
     });
     assert_has(&reply, "the upstream proxy answered 407");
 }
+
+#[tokio::test]
+async fn no_request_can_echo_its_credentials() {
+    let bench = Bench::new(&format!("{THROUGH}resolves_names = true")).await;
+    let seen = bench.serve_web(None);
+    for method in ["TRACE", "TRACK", "trace"] {
+        let request = format!("{method} / HTTP/1.1\r\nHost: a.test\r\n\r\n");
+        assert_has(&bench.exchange("a.test", 80, request).await, "403");
+    }
+    let disguised = "POST / HTTP/1.1\r\nHost: a.test\r\nX-HTTP-Method: TRACE\r\n\r\n";
+    assert_has(&bench.exchange("a.test", 80, disguised).await, "403");
+    assert!(seen.lines().is_empty());
+}
