@@ -1,7 +1,7 @@
 //! Judges one HTTP request, and readies it for the server.
 
 use hyper::header::{
-    CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION,
+    CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION,
     TRANSFER_ENCODING, UPGRADE,
 };
 use hyper::http::request::Parts;
@@ -52,15 +52,21 @@ pub(super) fn judge(
     {
         return Err(Refusal::denied("TRACE would echo the secret"));
     }
-    let mut overrides = METHOD_OVERRIDES.iter().chain(&TARGET_OVERRIDES);
     if (has_secret || policy.limits_requests(destination))
-        && let Some(header) = overrides.find(|header| request.headers.contains_key(**header))
+        && let Some(header) = request.headers.keys().find(|name| is_override(name))
     {
         return Err(Refusal::denied(format!(
             "the header {header} would override the request line"
         )));
     }
     policy.judge_request(destination, &request.method, request.uri.path())
+}
+
+/// CGI and its heirs read `_`, and some of them any punctuation, as they read `-`.
+fn is_override(name: &HeaderName) -> bool {
+    let words = || name.as_str().split(|c: char| !c.is_ascii_alphanumeric());
+    let mut overrides = METHOD_OVERRIDES.iter().chain(&TARGET_OVERRIDES);
+    overrides.any(|known| words().eq(known.split('-')))
 }
 
 /// A server may go by the target's authority or by any `Host`, so all must name the destination.

@@ -152,3 +152,18 @@ async fn a_truncated_response_ends_in_a_reset() {
     drop(server);
     assert_eq!(outcome.await.unwrap(), Outcome::Reset);
 }
+
+#[tokio::test]
+async fn an_override_header_is_refused_in_any_spelling() {
+    let bench =
+        Bench::new("allow = ['a.test']\n[[inspect]]\nhost = 'a.test'\nmethods = ['GET']").await;
+    let seen = bench.serve_web(None);
+    for name in ["X_HTTP_Method_Override", "x-original_url", "X.Rewrite.URL"] {
+        let request = format!("GET / HTTP/1.1\r\nHost: a.test\r\n{name}: x\r\n\r\n");
+        assert_has(
+            &bench.exchange("a.test", 80, request).await,
+            "would override",
+        );
+    }
+    assert!(seen.lines().is_empty());
+}
