@@ -10,10 +10,11 @@ use tokio::time::sleep_until;
 use crate::audit::unix_time_ms;
 use crate::meter::{Meter, Metered};
 use crate::name::{Destination, is_web_port};
+use crate::policy::{Grant, Scrutiny};
 use crate::proxy::Sandbox;
 use crate::refusal::Refusal;
 use crate::relay::Relay;
-use crate::route::{Peer, Route};
+use crate::route::{Link, Peer, Route};
 use crate::sniff::Opening;
 use crate::{Event, EventKind, Outcome, Policy, Stream};
 
@@ -56,12 +57,22 @@ impl Connection {
         client: &mut dyn Stream,
     ) -> Outcome {
         let mut policies = self.sandbox.policy.subscribe();
-        let policy = policies.borrow_and_update().clone();
-        self.meter.set_bandwidth(policy.limits.bytes_per_second);
-        let (relay, _slot) = match self.dial(&policy, destination).await {
+        let dialling = async {
+            let slot = self.await_turn(destination).await?;
+            Ok((slot, self.dial(&mut policies, destination).await?))
+        };
+        let (_slot, (policy, scrutiny, link)) = match dialling.await {
             Ok(dialled) => dialled,
             Err(refusal) => return self.refuse(&refusal, Opening::default(), client).await,
         };
+        let relay = Relay {
+            connection: self,
+            policy: &policy,
+            destination,
+            scrutiny,
+            link,
+        };
+        self.meter.set_bandwidth(policy.limits.bytes_per_second);
         self.emit(EventKind::Allow, |_| {});
         let mut client = Metered::new(client, &self.meter, &self.sandbox.byte_pacer);
         tokio::select! {
@@ -75,13 +86,9 @@ impl Connection {
         }
     }
 
-    async fn dial<'a>(
-        self: &'a Arc<Self>,
-        policy: &'a Policy,
-        destination: &'a Destination,
-    ) -> Result<(Relay<'a>, Slot<'a>), Refusal> {
-        let grant = policy.judge(destination)?;
-        self.rule.get_or_init(|| grant.rule.to_owned());
+    async fn await_turn(&self, destination: &Destination) -> Result<Slot<'_>, Refusal> {
+        let policy = self.sandbox.policy.borrow().clone();
+        policy.judge(destination)?;
         let limit = policy.limits.connections.get();
         let slot = Slot::take(&self.sandbox.connections_open, limit).ok_or_else(|| {
             Refusal::denied(format!(
@@ -93,27 +100,35 @@ impl Connection {
             .charge(1, policy.limits.connections_per_second.into());
         if let Some(turn) = self.sandbox.connection_pacer.blocked_until() {
             sleep_until(turn).await;
-            // The wait can be long, and no lookup may follow once the name is denied.
-            self.sandbox.policy.borrow().judge(destination)?;
         }
-        let route = Route {
-            network: &*self.sandbox.network,
-            policy,
-            destination,
-        };
-        let (link, peer) = route.connect(grant.scrutiny).await?;
-        self.peer.get_or_init(|| peer);
-        self.meter.keep_active_until(tokio::time::Instant::now());
-        Ok((
-            Relay {
-                connection: self,
-                policy,
+        Ok(slot)
+    }
+
+    /// Starts over whenever the policy is replaced, so that no lookup or dial follows an old one.
+    async fn dial(
+        &self,
+        policies: &mut watch::Receiver<Arc<Policy>>,
+        destination: &Destination,
+    ) -> Result<(Arc<Policy>, Scrutiny, Link), Refusal> {
+        loop {
+            let policy = policies.borrow_and_update().clone();
+            let Grant { rule, scrutiny } = policy.judge(destination)?;
+            let route = Route {
+                network: &*self.sandbox.network,
+                policy: &policy,
                 destination,
-                scrutiny: grant.scrutiny,
-                link,
-            },
-            slot,
-        ))
+            };
+            let connected = tokio::select! {
+                biased;
+                () = changed(policies) => continue,
+                connected = route.connect(scrutiny) => connected,
+            };
+            self.rule.get_or_init(|| rule.to_owned());
+            let (link, peer) = connected?;
+            self.peer.get_or_init(|| peer);
+            self.meter.keep_active_until(tokio::time::Instant::now());
+            return Ok((policy, scrutiny, link));
+        }
     }
 
     /// Returns when the connection must be cut off.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use hyper::Method;
+use rustls::pki_types::TrustAnchor;
 
 use super::Policy;
 use super::requests::Inspection;
@@ -220,6 +221,10 @@ impl Policy {
             .any(|entry| entry.has_limits())
     }
 
+    fn roots(&self) -> &[TrustAnchor<'static>] {
+        self.extra_roots.as_ref().map_or(&[], |store| &store.roots)
+    }
+
     /// Refuses a connection that `earlier` admitted if this policy might not have let it come so far.
     pub(crate) fn judge_again(
         &self,
@@ -232,9 +237,14 @@ impl Policy {
         );
         let keeps_requests =
             now.is_empty() || !before.is_empty() && before.iter().all(|entry| now.contains(entry));
-        if self.judge(destination)?.scrutiny <= earlier.judge(destination)?.scrutiny
-            && keeps_requests
-        {
+        let scrutiny = self.judge(destination)?.scrutiny;
+        let earlier_scrutiny = earlier.judge(destination)?.scrutiny;
+        let keeps_trust = earlier_scrutiny != Scrutiny::Inspected
+            || earlier
+                .roots()
+                .iter()
+                .all(|root| self.roots().contains(root));
+        if scrutiny <= earlier_scrutiny && keeps_requests && keeps_trust {
             return Ok(());
         }
         Err(Refusal::denied(

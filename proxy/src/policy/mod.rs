@@ -17,8 +17,8 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 pub use self::inputs::PolicyInputs;
-pub(crate) use self::judge::Scrutiny;
 pub use self::judge::Verdict;
+pub(crate) use self::judge::{Grant, Scrutiny};
 use self::requests::Inspection;
 use self::rule::{Effect, Rule};
 use self::secret::Injection;

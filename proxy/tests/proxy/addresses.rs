@@ -142,3 +142,15 @@ async fn the_system_network_reaches_loopback_once_a_rule_names_it() {
     )
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_under_way_tries_no_address_that_a_new_policy_denies() {
+    let bench = Bench::new("allow = ['a.test:9']").await;
+    bench.answer(&[PUBLIC, "11.0.0.2"]);
+    bench.recorded().black_holes = vec![PUBLIC.parse().unwrap()];
+    let (_guest, outcome) = bench.open("a.test", 9);
+    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    bench.proxy.set_policy(crate::support::policy(""));
+    assert_eq!(outcome.await.unwrap(), spacelet_proxy::Outcome::Reset);
+    assert_eq!(bench.recorded().dials, ["11.0.0.1:9"]);
+}

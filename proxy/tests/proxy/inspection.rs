@@ -92,11 +92,11 @@ async fn a_websocket_passes_until_its_path_is_no_longer_allowed() {
     let switch = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n\x81\x02hi";
     passes(&mut server, &mut guest, switch).await;
     passes(&mut guest, &mut server, b"\x81\x82\0\0\0\0yo").await;
-    bench.proxy.set_policy(policy(INSPECT_ALL));
+    bench.proxy.set_policy((*bench.proxy.policy()).clone());
     passes(&mut server, &mut guest, b"\x81\x02ok").await;
-    bench
-        .proxy
-        .set_policy(policy(&format!("{INSPECT_ALL}paths = ['/other']")));
+    let mut narrower = (*bench.proxy.policy()).clone();
+    narrower.inspect("a.test", &[], &["/other"]).unwrap();
+    bench.proxy.set_policy(narrower);
     assert!(tokio::io::AsyncReadExt::read_u8(&mut server).await.is_err());
 }
 
@@ -279,4 +279,21 @@ async fn of_entries_for_one_host_the_one_with_fewer_ports_counts() {
             assert_eq!(bench.status("h2", request).await, expected, "{narrow}");
         }
     }
+}
+
+#[tokio::test]
+async fn withdrawing_a_root_cuts_inspected_connections_and_adding_one_does_not() {
+    let (bench, mut guest, mut server) = both_ends().await;
+    let mut wider = (*bench.proxy.policy()).clone();
+    wider.trust(&Identity::new(&["b.test"]).pem).unwrap();
+    bench.proxy.set_policy(wider);
+    passes(
+        &mut guest,
+        &mut server,
+        b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n",
+    )
+    .await;
+    bench.proxy.set_policy(policy(INSPECT_ALL));
+    assert!(tokio::io::AsyncReadExt::read_u8(&mut server).await.is_err());
+    assert_has(&bench.last_denial(), "more strictly");
 }

@@ -135,3 +135,20 @@ async fn little_is_held_for_a_reader_that_stalls() {
     assert!(capacity(&mut guest).await < 512 << 10);
     assert!(capacity(&mut server).await < 512 << 10);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_waits_its_turn_is_dialled_under_the_new_policy() {
+    let mut limited = Limited::new("connections_per_second = 1");
+    let rules = "allow = ['a.test:9']\n[limits]\nconnections_per_second = 1\n[hosts]\n'a.test' = '10.0.0.1'";
+    let _first = limited.connect().await;
+    limited.proxy.set_policy(policy(rules));
+    let replacing = async {
+        sleep(Duration::from_millis(500)).await;
+        limited
+            .proxy
+            .set_policy(policy(&format!("deny = ['10.0.0.1']\n{rules}")));
+    };
+    let (outcome, ()) = tokio::join!(limited.proxy.serve("a.test", 9, duplex(1).0), replacing);
+    assert_eq!(outcome, Outcome::Reset);
+    assert!(limited.servers.is_empty());
+}

@@ -107,11 +107,16 @@ async fn plain_http_gets_no_secret() {
 
 #[tokio::test]
 async fn a_withdrawn_secret_is_gone_from_the_next_request() {
-    let (bench, seen) = bench().await;
+    let (bench, seen) = Bench::with_https("allow = ['a.test']").await;
+    let without = bench.proxy.policy();
+    let mut with = (*without).clone();
+    with.secret("a.test", "Authorization", &Secret::new("token"))
+        .unwrap();
+    bench.proxy.set_policy(with);
     let mut client = bench.client("a.test", "h2").await;
-    bench
-        .proxy
-        .set_policy(crate::support::policy("allow = ['a.test']"));
+    client.send(request("GET", "https://a.test/", &[])).await;
+    assert_eq!(seen.header("authorization"), ["token"]);
+    bench.proxy.set_policy(without);
     client.send(request("GET", "https://a.test/", &[])).await;
     assert!(seen.header("authorization").is_empty());
 }
