@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::limits::Pacer;
 use crate::lock;
-use crate::refusal::Refusal;
+use crate::refusal::{Refusal, verb};
 
 const MAX_DENIALS: usize = 100;
 /// Refusals cost a guest nothing, so it could otherwise fill a disk with them.
@@ -76,12 +76,15 @@ impl fmt::Display for Event {
     }
 }
 
-/// Something that a sandbox was refused, once or more. It displays as one line.
+/// Something that a sandbox was refused or could not reach, once or more. It displays as one line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Denial {
     /// `host:port`. A malformed host is quoted and escaped.
     pub destination: String,
+    /// Set if the policy allowed it, and the lookup, the connection or TLS failed.
+    #[serde(default)]
+    pub unreachable: bool,
     /// Why, in one line.
     pub reason: String,
     /// The command-line flag that would allow it, quoted for a shell, if one would.
@@ -92,7 +95,8 @@ pub struct Denial {
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "denied {}: {}", self.destination, self.reason)?;
+        let verb = verb(self.unreachable);
+        write!(f, "{verb} {}: {}", self.destination, self.reason)?;
         self.flag
             .iter()
             .try_for_each(|flag| write!(f, "; to allow it, add {flag}"))
@@ -135,6 +139,7 @@ impl Audit {
             let (reason, flag) = (refusal.reason.clone(), refusal.flag.clone());
             denials.push(Denial {
                 destination: destination.to_owned(),
+                unreachable: refusal.is_failure,
                 reason,
                 flag,
                 count: 1,

@@ -196,9 +196,7 @@ impl Connection {
     }
 
     pub(crate) fn report(&self, refusal: &Refusal) {
-        if !refusal.is_failure {
-            self.sandbox.audit.list_denial(&self.label, refusal);
-        }
+        self.sandbox.audit.list_denial(&self.label, refusal);
         let kind = if refusal.is_failure {
             EventKind::Fail
         } else {

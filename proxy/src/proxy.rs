@@ -126,7 +126,8 @@ impl Proxy {
         self.0.policy.borrow().clone()
     }
 
-    /// The first 100 distinct denials, oldest first. Each is listed before the guest learns of it.
+    /// The first 100 distinct denials and failures to reach an allowed destination, oldest first.
+    /// Each is listed before the guest learns of it.
     pub fn denials(&self) -> Vec<Denial> {
         lock(&self.0.audit.denials).clone()
     }

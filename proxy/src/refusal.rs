@@ -85,11 +85,7 @@ impl Refusal {
 
     /// What the guest is told, which leaves out any address that a name resolved to.
     pub(crate) fn message(&self, destination: &str) -> String {
-        let verb = if self.is_failure {
-            "could not reach"
-        } else {
-            "denied"
-        };
+        let verb = verb(self.is_failure);
         let cure = match (&self.flag, self.address) {
             (Some(flag), None) => format!("; to allow it, add {flag}"),
             _ => String::new(),
@@ -144,6 +140,14 @@ impl Refusal {
             if is_head { "" } else { &message },
         )
         .into_bytes()
+    }
+}
+
+pub(crate) fn verb(is_failure: bool) -> &'static str {
+    if is_failure {
+        "could not reach"
+    } else {
+        "denied"
     }
 }
 

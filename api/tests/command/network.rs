@@ -140,7 +140,9 @@ fn the_policy_published_ports_and_the_log_work_through_the_emulated_host() {
     );
     let (other, reason) = (format!("other.test:{denied}"), "no rule allows it");
     let flag = format!("--allow {other}");
-    let denial = json!({"destination": other, "reason": reason, "flag": flag, "count": 1});
+    let denial = json!({
+        "destination": other, "unreachable": false, "reason": reason, "flag": flag, "count": 1,
+    });
     assert_eq!(result["denied"], json!([denial]));
     let hint = format!("spacelet: denied {other}: {reason}; to allow it, add {flag}\n");
     assert!(stderr.ends_with(&hint), "{stderr}");

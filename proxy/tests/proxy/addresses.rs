@@ -110,7 +110,7 @@ async fn a_dead_address_does_not_hold_up_the_next() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_outage_is_not_called_a_denial() {
+async fn an_outage_is_listed_but_not_called_a_denial() {
     let bench = Bench::new("allow = ['a.test']").await;
     bench.recorded().black_holes = vec![PUBLIC.parse().unwrap()];
     let reply = bench.get("a.test", 80).await;
@@ -121,7 +121,23 @@ async fn an_outage_is_not_called_a_denial() {
     );
     bench.answer(&[]);
     assert_has(&bench.get("a.test", 80).await, "has no address");
-    assert_eq!(bench.proxy.denials(), []);
+    let lines: Vec<_> = bench
+        .proxy
+        .denials()
+        .iter()
+        .map(ToString::to_string)
+        .collect();
+    assert_eq!(
+        lines,
+        [
+            "could not reach a.test:80: can't connect: timed out",
+            "could not reach a.test:80: the name has no address"
+        ]
+    );
+    assert_eq!(
+        serde_json::json!(bench.proxy.denials())[0]["unreachable"],
+        true
+    );
 }
 
 #[tokio::test]
