@@ -30,6 +30,7 @@ mod address;
 mod audit;
 mod authority;
 mod connection;
+mod drain;
 mod error;
 mod http;
 mod inspect;

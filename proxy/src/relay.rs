@@ -5,11 +5,12 @@ use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::{Instant, sleep};
 
 use crate::adapters::Replay;
 use crate::connection::{Connection, PATIENCE};
+use crate::drain::Draining;
 use crate::http::Exchange;
 use crate::inspect::Inspector;
 use crate::name::{Destination, Host, is_web_port};
@@ -26,10 +27,25 @@ const SMALL_BUFFER: usize = 2048;
 
 /// Copies both ways until both have ended, passing a half-close along.
 pub(crate) async fn pipe(client: &mut dyn Stream, server: &mut dyn Stream) -> Outcome {
-    match copy_bidirectional_with_sizes(client, server, BUFFER, BUFFER).await {
+    let ((from_client, to_client), (from_server, to_server)) = (split(client), split(server));
+    match tokio::try_join!(carry(from_client, to_server), carry(from_server, to_client)) {
         Ok(_) => Outcome::Closed,
         Err(_) => Outcome::Reset,
     }
+}
+
+/// Copies one way and shuts down. Tokio's `copy` reads ahead, and loses what it holds on an error.
+async fn carry(
+    mut source: impl AsyncRead + Unpin,
+    mut sink: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    let mut buffer = Vec::with_capacity(BUFFER);
+    while source.read_buf(&mut buffer).await? > 0 {
+        sink.write_all(&buffer).await?;
+        sink.flush().await?;
+        buffer.clear();
+    }
+    sink.shutdown().await
 }
 
 pub(crate) struct Relay<'a> {
@@ -60,6 +76,7 @@ impl From<io::Error> for Stop {
 
 impl Relay<'_> {
     pub(crate) async fn run(mut self, client: &mut dyn Stream) -> Outcome {
+        self.link.stream = Box::new(Draining::new(self.link.stream));
         if self.scrutiny == Scrutiny::Raw {
             return pipe(client, &mut self.link.stream).await;
         }
@@ -157,8 +174,7 @@ impl Relay<'_> {
     ) -> Result<Outcome, Stop> {
         self.link.stream.shutdown().await?;
         if !greeting.is_over {
-            tokio::io::copy(&mut self.link.stream, client).await?;
-            client.shutdown().await?;
+            carry(&mut self.link.stream, client).await?;
         }
         Ok(Outcome::Closed)
     }
@@ -228,8 +244,7 @@ impl Relay<'_> {
             }
         }
         if greeting.is_over {
-            tokio::io::copy(client, &mut self.link.stream).await?;
-            self.link.stream.shutdown().await?;
+            carry(client, &mut self.link.stream).await?;
             return Ok(Outcome::Closed);
         }
         Ok(pipe(client, &mut self.link.stream).await)

@@ -1,7 +1,7 @@
 //! HTTP/1, and WebSocket on top of it.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Poll, ready};
 
 use http_body_util::Either;
@@ -64,15 +64,15 @@ impl Exchange {
                 service_fn(|request| Box::pin(self.forward_http1(&side, request))),
             );
 
-        let mut outbound = pin!(outbound.with_upgrades());
-        let mut is_server_done = false;
+        let mut outbound = Some(Box::pin(outbound.with_upgrades()));
         let mut malformed = None;
         let result = poll_fn(|cx| {
-            is_server_done = is_server_done || outbound.as_mut().poll(cx).is_ready();
+            // Dropped once done, or the client would be stuck on the request body that it holds.
+            outbound.take_if(|outbound| outbound.as_mut().poll(cx).is_ready());
             let mut progress = inbound.poll_without_shutdown(cx);
             // An idle client learns that the server hung up, as it would without a proxy.
             if progress.is_pending()
-                && is_server_done
+                && outbound.is_none()
                 && side.try_lock().is_ok_and(|side| side.upgrade.is_none())
             {
                 Pin::new(&mut inbound).graceful_shutdown();
@@ -105,11 +105,16 @@ impl Exchange {
         let ServerSide { sender, upgrade } = side.into_inner();
         // Without its sender, hyper finishes writing and shuts the server's stream down.
         drop(sender);
-        let Some(upgrade) = upgrade else {
-            let closing_server = async { is_server_done || outbound.await.is_ok() };
-            return tokio::join!(close(&mut client), closing_server).0;
+        let server_ends_well = async {
+            match outbound {
+                Some(outbound) => outbound.await.is_ok(),
+                None => true,
+            }
         };
-        if !is_server_done && outbound.await.is_err() {
+        let Some(upgrade) = upgrade else {
+            return tokio::join!(close(&mut client), server_ends_well).0;
+        };
+        if !server_ends_well.await {
             return Outcome::Reset;
         }
         match upgrade.await {

@@ -1,9 +1,11 @@
 //! How connections end: nothing sent is lost, and nothing cut short looks complete.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
-use spacelet_proxy::{Outcome, Stream};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use spacelet_proxy::{IoFuture, Network, Outcome, Proxy, Stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::task::yield_now;
 
 use crate::support::{Bench, Identity, passes, policy, read_head, request};
@@ -182,4 +184,53 @@ async fn what_a_guest_sends_while_it_waits_is_kept() {
     let mut arrived = Vec::new();
     server.read_to_end(&mut arrived).await.unwrap();
     assert_eq!(arrived, early);
+}
+
+/// Sends until the stream fails, and counts what comes back meanwhile.
+async fn upload_without_end(guest: impl Stream) -> usize {
+    let (mut reader, mut writer) = tokio::io::split(guest);
+    let sending = async { while writer.write_all(&[0; 8192]).await.is_ok() {} };
+    let mut reader = tokio::io::join(&mut reader, tokio::io::sink());
+    tokio::join!(sending, read_slowly(&mut reader)).1
+}
+
+/// Connects to a server that has said this and left, so that writes fail before it is all read.
+struct Departed(Vec<u8>);
+
+impl Network for Departed {
+    fn dial(&self, _: SocketAddr) -> IoFuture<'_, Box<dyn Stream>> {
+        let (near, mut far) = duplex(1 << 20);
+        let answer = self.0.clone();
+        tokio::spawn(async move {
+            far.read_u8().await.unwrap();
+            far.write_all(&answer).await.unwrap();
+        });
+        Box::pin(async { Ok(Box::new(near) as Box<dyn Stream>) })
+    }
+}
+
+#[tokio::test]
+async fn an_early_answer_arrives_although_the_upload_fails() {
+    let mut answer = b"HTTP/1.1 413 Too Large\r\nContent-Length: 500000\r\n\r\n".to_vec();
+    answer.resize(answer.len() + 500_000, 0);
+    let put = "PUT / HTTP/1.1\r\nHost: 10.0.0.1\r\nContent-Length: 99999999999\r\n\r\n";
+    for (rule, opening) in [
+        ("tcp://10.0.0.1:9", put),
+        ("10.0.0.1:9", "line\n"),
+        ("10.0.0.1:9", put),
+    ] {
+        let proxy = Proxy::builder("box", policy(&format!("allow = ['{rule}']")))
+            .network(Arc::new(Departed(answer.clone())))
+            .build();
+        let (mut guest, stream) = duplex(4096);
+        guest.write_all(opening.as_bytes()).await.unwrap();
+        let (outcome, length) = tokio::join!(
+            proxy.serve("10.0.0.1", 9, stream),
+            upload_without_end(guest)
+        );
+        assert_eq!(length, answer.len(), "{rule} {opening:?}");
+        // HTTP's own framing shows that the answer is whole.
+        let is_http = rule == "10.0.0.1:9" && opening == put;
+        assert_eq!(outcome == Outcome::Closed, is_http);
+    }
 }
