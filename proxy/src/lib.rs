@@ -53,7 +53,7 @@ pub use limits::Limits;
 pub use network::{IoFuture, Network, Stream};
 #[doc(hidden)]
 pub use policy::PolicyInputs;
-pub use policy::{Policy, Secret, Verdict};
+pub use policy::{InspectOptions, Policy, Secret, UpstreamOptions, Verdict};
 pub use proxy::{Outcome, Proxy, ProxyBuilder};
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

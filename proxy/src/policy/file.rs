@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::requests::{parse_method, parse_prefix};
 use super::text::line_at;
-use super::{Policy, PolicyInputs, Secret};
+use super::{InspectOptions, Policy, PolicyInputs, Secret, UpstreamOptions};
 use crate::error::shorten;
 use crate::{Limits, PolicyError};
 
@@ -84,10 +84,14 @@ fn read_hosts(policy: &mut Policy, table: Entry, parents: &str) -> Result<()> {
 fn read_inspect(policy: &mut Policy, table: Entry) -> Result<()> {
     let [host, methods, paths] = table.fields(["host", "methods", "paths"])?;
     let host = host.ok_or_else(|| table.error("needs a host"))?;
-    let methods = methods.map_or(Ok(Vec::new()), |list| list.checked_texts(parse_method))?;
-    let paths = paths.map_or(Ok(Vec::new()), |list| list.checked_texts(parse_prefix))?;
-    host.locate(policy.inspect(host.text()?, &methods, &paths))
-        .map(drop)
+    let mut options = InspectOptions::default();
+    if let Some(list) = methods {
+        options = options.methods(list.checked_texts(parse_method)?);
+    }
+    if let Some(list) = paths {
+        options = options.paths(list.checked_texts(parse_prefix)?);
+    }
+    host.locate(policy.inspect(host.text()?, options)).map(drop)
 }
 
 fn read_secret(
@@ -125,8 +129,8 @@ fn read_upstream(policy: &mut Policy, table: Entry) -> Result<()> {
             .as_bool()
             .ok_or_else(|| entry.error("must be true or false"))
     })?;
-    url.locate(policy.upstream(url.text()?, resolves_names))
-        .map(drop)
+    let options = UpstreamOptions::default().resolves_names(resolves_names);
+    url.locate(policy.upstream(url.text()?, options)).map(drop)
 }
 
 fn read_limits(limits: &mut Limits, table: Entry) -> Result<()> {

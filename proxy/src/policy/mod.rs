@@ -3,6 +3,7 @@
 mod file;
 mod inputs;
 mod judge;
+mod options;
 mod requests;
 mod rule;
 mod secret;
@@ -19,6 +20,7 @@ use rustls::pki_types::pem::PemObject;
 pub use self::inputs::PolicyInputs;
 pub use self::judge::Verdict;
 pub(crate) use self::judge::{Grant, Scrutiny};
+pub use self::options::{InspectOptions, UpstreamOptions};
 use self::requests::Inspection;
 use self::rule::{Effect, Rule};
 use self::secret::Injection;
@@ -100,15 +102,13 @@ impl Policy {
     }
 
     /// Ends TLS at the proxy for allowed destinations that match `rule`, and passes only requests
-    /// with one of these methods and path prefixes. An empty list sets no limit.
+    /// that fit the options.
     pub fn inspect(
         &mut self,
         rule: &str,
-        methods: &[&str],
-        paths: &[&str],
+        options: InspectOptions,
     ) -> Result<&mut Self, PolicyError> {
-        self.inspections
-            .push(Inspection::new(rule, methods, paths)?);
+        self.inspections.push(Inspection::new(rule, options)?);
         Ok(self)
     }
 
@@ -146,11 +146,12 @@ impl Policy {
     }
 
     /// Sends all connections through the HTTP proxy at `http://[user:password@]host:port`.
-    ///
-    /// It is given judged addresses. With `resolves_names` it is given names instead, and
-    /// keeping those away from private addresses becomes its job.
-    pub fn upstream(&mut self, url: &str, resolves_names: bool) -> Result<&mut Self, PolicyError> {
-        self.upstream = Some(Upstream::parse(url, resolves_names)?);
+    pub fn upstream(
+        &mut self,
+        url: &str,
+        options: UpstreamOptions,
+    ) -> Result<&mut Self, PolicyError> {
+        self.upstream = Some(Upstream::parse(url, options.resolves_names)?);
         Ok(self)
     }
 

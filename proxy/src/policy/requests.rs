@@ -5,7 +5,7 @@ use hyper::http::uri::PathAndQuery;
 use percent_encoding::percent_decode_str;
 
 use super::rule::{Effect, Rule};
-use crate::PolicyError;
+use crate::{InspectOptions, PolicyError};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Inspection {
@@ -17,23 +17,11 @@ pub(crate) struct Inspection {
 }
 
 impl Inspection {
-    pub(crate) fn new(
-        rule: &str,
-        methods: &[&str],
-        prefixes: &[&str],
-    ) -> Result<Self, PolicyError> {
+    pub(crate) fn new(rule: &str, options: InspectOptions) -> Result<Self, PolicyError> {
         Ok(Self {
             rule: Rule::parse(rule, Effect::Restricts)?,
-            methods: methods
-                .iter()
-                .copied()
-                .map(parse_method)
-                .collect::<Result<_, _>>()?,
-            prefixes: prefixes
-                .iter()
-                .copied()
-                .map(parse_prefix)
-                .collect::<Result<_, _>>()?,
+            methods: parse_limit("methods", options.methods, parse_method)?,
+            prefixes: parse_limit("paths", options.paths, parse_prefix)?,
         })
     }
 
@@ -46,6 +34,21 @@ impl Inspection {
         (self.methods.is_empty() || self.methods.contains(method))
             && (self.prefixes.is_empty() || has_prefix() && !may_climb(path))
     }
+}
+
+/// An empty list could mean "none" as well as "no limit".
+fn parse_limit<T>(
+    name: &str,
+    list: Option<Vec<String>>,
+    parse: fn(&str) -> Result<T, PolicyError>,
+) -> Result<Vec<T>, PolicyError> {
+    if list.as_ref().is_some_and(Vec::is_empty) {
+        return Err(PolicyError::invalid(
+            name,
+            "is empty; fill it or leave it out",
+        ));
+    }
+    list.iter().flatten().map(|text| parse(text)).collect()
 }
 
 pub(super) fn parse_method(text: &str) -> Result<Method, PolicyError> {
@@ -113,7 +116,10 @@ mod tests {
 
     #[test]
     fn a_prefix_holds_against_path_tricks() {
-        let inspection = Inspection::new("a.test", &["get"], &["/v1/pub"]).unwrap();
+        let options = InspectOptions::default()
+            .methods(["get"])
+            .paths(["/v1/pub"]);
+        let inspection = Inspection::new("a.test", options).unwrap();
         for path in [
             "/v1/pub",
             "/v1/pub/",
@@ -142,6 +148,15 @@ mod tests {
                 !inspection.admits(&Method::GET, &format!("/v1/pub/{tail}")),
                 "{tail}"
             );
+        }
+    }
+
+    #[test]
+    fn an_empty_list_does_not_lift_the_limit() {
+        let (any, none) = (InspectOptions::default, [""; 0]);
+        for options in [any().methods(none), any().paths(none)] {
+            let error = Inspection::new("a.test", options).unwrap_err();
+            assert!(error.to_string().contains("is empty"), "{error}");
         }
     }
 

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use http_body_util::channel::Channel;
 use hyper::HeaderMap;
-use spacelet_proxy::{CertificateAuthority, Proxy, Stream};
+use spacelet_proxy::{CertificateAuthority, InspectOptions, Proxy, Stream};
 use tokio::io::AsyncWriteExt;
 
 use crate::support::{
@@ -95,7 +95,8 @@ async fn a_websocket_passes_until_its_path_is_no_longer_allowed() {
     bench.proxy.set_policy((*bench.proxy.policy()).clone());
     passes(&mut server, &mut guest, b"\x81\x02ok").await;
     let mut narrower = (*bench.proxy.policy()).clone();
-    narrower.inspect("a.test", &[], &["/other"]).unwrap();
+    let elsewhere = InspectOptions::default().paths(["/other"]);
+    narrower.inspect("a.test", elsewhere).unwrap();
     bench.proxy.set_policy(narrower);
     assert!(tokio::io::AsyncReadExt::read_u8(&mut server).await.is_err());
 }

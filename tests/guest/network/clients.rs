@@ -1,5 +1,7 @@
 //! Ordinary HTTP clients work as they are, with no proxy variable.
 
+use spacelet_vmm::proxy::InspectOptions;
+
 use super::internet::{Internet, SITE};
 use super::web::Web;
 use crate::support::*;
@@ -27,7 +29,8 @@ fn curl_speaks_http2_under_inspection_and_is_held_to_its_paths() {
     let internet = Internet::new();
     let web = Web::hello(&internet, SITE);
     let mut policy = web.allowed();
-    policy.inspect(SITE.name, &["GET"], &["/open"]).unwrap();
+    let reading = InspectOptions::default().methods(["GET"]).paths(["/open"]);
+    policy.inspect(SITE.name, reading).unwrap();
     policy.trust(&web.certificate_pem).unwrap();
     let code = r"curl -sS -w '%{http_version} %{http_code}\n' https://site.test/{open,shut}";
     assert_eq!(

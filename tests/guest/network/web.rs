@@ -9,7 +9,7 @@ use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ServerConfig;
-use spacelet_vmm::proxy::{Policy, Stream};
+use spacelet_vmm::proxy::{InspectOptions, Policy, Stream};
 use tokio_rustls::TlsAcceptor;
 
 use super::internet::{Internet, Site};
@@ -61,7 +61,9 @@ impl Web {
     /// A guest can then succeed only by trusting the proxy's authority.
     pub fn inspected(&self) -> Policy {
         let mut policy = self.allowed();
-        policy.inspect(self.site.name, &[], &[]).unwrap();
+        policy
+            .inspect(self.site.name, InspectOptions::default())
+            .unwrap();
         policy.trust(&self.certificate_pem).unwrap();
         policy
     }
