@@ -18,10 +18,8 @@ use crate::route::{Link, Peer, Route};
 use crate::sniff::Opening;
 use crate::{Event, EventKind, Outcome, Policy, Stream};
 
-/// How long a refused client has to show its protocol. On web ports it is sure to speak first,
-/// but a TLS client may load its roots after connecting, which takes seconds on a software CPU.
-pub(crate) const PATIENCE_ON_WEB_PORTS: Duration = Duration::from_secs(30);
-/// Elsewhere it may be waiting for a greeting, and would take a longer silence for a hang.
+/// How long a client off the web ports has to show its protocol. It may be waiting for a greeting,
+/// and would take a longer silence for a hang.
 pub(crate) const PATIENCE: Duration = Duration::from_millis(200);
 /// Refusals beyond this many at once get no explanation, since each holds a stream open.
 const MAX_OPEN_REFUSALS: u32 = 256;
@@ -186,13 +184,17 @@ impl Connection {
         };
         if opening.bytes.is_empty() {
             let patience = if is_web_port(self.port) {
-                PATIENCE_ON_WEB_PORTS
+                self.refusal_wait()
             } else {
                 PATIENCE
             };
             opening.read_for(client, patience).await;
         }
         refusal.deliver(&self.label, &opening, client).await
+    }
+
+    pub(crate) fn refusal_wait(&self) -> Duration {
+        self.sandbox.policy.borrow().limits.refusal_wait
     }
 
     pub(crate) fn report(&self, refusal: &Refusal) {

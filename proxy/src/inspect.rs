@@ -10,7 +10,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client};
 
 use crate::adapters::RaggedEof;
 use crate::authority::crypto;
-use crate::connection::{Connection, PATIENCE_ON_WEB_PORTS};
+use crate::connection::Connection;
 use crate::error::shorten;
 use crate::http::Exchange;
 use crate::name::{Destination, Host};
@@ -104,7 +104,9 @@ impl<'a> Inspector<'a> {
             Err(refusal) => {
                 self.connection.report(&refusal);
                 let mut opening = Opening::default();
-                opening.read_for(&mut client, PATIENCE_ON_WEB_PORTS).await;
+                opening
+                    .read_for(&mut client, self.connection.refusal_wait())
+                    .await;
                 Ok(refusal
                     .deliver(&self.connection.label, &opening, &mut client)
                     .await)

@@ -20,6 +20,9 @@ pub struct Limits {
     pub bytes_per_second: Option<NonZeroU64>,
     /// How long a connection may carry nothing before it is reset. The default is 10 minutes.
     pub idle: Duration,
+    /// How long a refused client on port 80 or 443 has to speak, so that it can be told why in its
+    /// own protocol. It is then reset. The default is a second.
+    pub refusal_wait: Duration,
 }
 
 impl Default for Limits {
@@ -29,6 +32,7 @@ impl Default for Limits {
             connections_per_second: const { NonZeroU32::new(500).unwrap() },
             bytes_per_second: None,
             idle: Duration::from_secs(600),
+            refusal_wait: Duration::from_secs(1),
         }
     }
 }

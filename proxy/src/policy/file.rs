@@ -134,11 +134,12 @@ fn read_upstream(policy: &mut Policy, table: Entry) -> Result<()> {
 }
 
 fn read_limits(limits: &mut Limits, table: Entry) -> Result<()> {
-    let [connections, rate, bandwidth, idle] = table.fields([
+    let [connections, rate, bandwidth, idle, refusal_wait] = table.fields([
         "connections",
         "connections_per_second",
         "bytes_per_second",
         "idle_seconds",
+        "refusal_wait_seconds",
     ])?;
     if let Some(entry) = connections {
         limits.connections = entry.count()?;
@@ -152,6 +153,9 @@ fn read_limits(limits: &mut Limits, table: Entry) -> Result<()> {
         .map(NonZeroU64::from);
     if let Some(entry) = idle {
         limits.idle = Duration::from_secs(entry.count()?.get().into());
+    }
+    if let Some(entry) = refusal_wait {
+        limits.refusal_wait = Duration::from_secs(entry.count()?.get().into());
     }
     Ok(())
 }

@@ -36,8 +36,16 @@ async fn a_refused_client_that_waits_for_a_greeting_is_reset() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refused_web_client_that_is_slow_to_speak_still_gets_the_reason() {
+async fn a_refused_web_client_that_says_nothing_is_reset_after_a_second() {
     let bench = Bench::new("").await;
+    let (start, (mut guest, _)) = (tokio::time::Instant::now(), bench.open("a.test", 443));
+    assert!(read_all(&mut guest).await.is_empty());
+    assert_eq!(start.elapsed().as_secs(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_web_client_can_be_given_longer_to_speak() {
+    let bench = Bench::new("limits.refusal_wait_seconds = 30").await;
     let (mut guest, _) = bench.open("a.test", 80);
     tokio::time::sleep(std::time::Duration::from_secs(10)).await;
     guest.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();

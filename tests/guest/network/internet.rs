@@ -96,7 +96,9 @@ impl Internet {
     }
 
     /// A fresh sandbox that can reach nothing but this internet, whatever the policy.
-    pub fn sandbox(&self, policy: Policy) -> Sandbox {
+    pub fn sandbox(&self, mut policy: Policy) -> Sandbox {
+        // On a software CPU, curl can take seconds between connecting and speaking.
+        policy.limits_mut().refusal_wait = PATIENCE;
         let wiring = self.wiring.clone();
         (template().sandbox())
             .policy(policy)
