@@ -27,7 +27,7 @@ impl Network for Outside {
         Box::pin(async move {
             let channel = self.0.open(Request::Dial(address));
             channel.answered().await?;
-            Ok(Box::new(channel) as Box<dyn Stream>)
+            Ok(Box::new(channel.reset_unless_shut_down()) as Box<dyn Stream>)
         })
     }
 

@@ -118,6 +118,7 @@ async fn a_server_that_half_closes_still_hears_the_client() {
     server.shutdown().await.unwrap();
     assert_eq!(rest(&mut client).await, (Vec::new(), None));
     client.write_all(b"late").await.unwrap();
+    client.shutdown().await.unwrap();
     drop(client);
     assert_eq!(rest(server).await, (b"late".into(), None));
 }
@@ -133,10 +134,19 @@ async fn a_reset_follows_the_bytes_before_it() {
 }
 
 #[test]
+async fn a_cut_connection_is_reset_at_the_server() {
+    let pair = Pair::new();
+    let (client, server) = pair.connection().await;
+    drop(client);
+    assert_eq!(rest(server).await.1, Some(ErrorKind::ConnectionReset));
+}
+
+#[test]
 async fn the_last_bytes_outlive_the_inner_process() {
     let mut pair = Pair::new();
     let (mut client, server) = pair.connection().await;
     client.write_all(&[7; 200_000]).await.unwrap();
+    client.shutdown().await.unwrap();
     drop((client, pair.inner.take()));
     assert!(rest(server).await == (vec![7; 200_000], None));
 }

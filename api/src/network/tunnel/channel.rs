@@ -25,6 +25,8 @@ pub struct Channel {
     tunnel: Opener,
     /// Bytes that were read, of which the sender doesn't know yet.
     consumed: usize,
+    /// Whether dropping it now would reset it.
+    must_shut_down: bool,
 }
 
 /// All that the other side has said on one channel.
@@ -79,7 +81,14 @@ impl Channel {
             inbox,
             tunnel,
             consumed: 0,
+            must_shut_down: false,
         }
+    }
+
+    /// Makes a drop without a shutdown a reset, so that a cut upload can't pass for a whole one.
+    pub fn reset_unless_shut_down(mut self) -> Self {
+        self.must_shut_down = true;
+        self
     }
 
     pub fn answer(&self, addresses: Vec<IpAddr>) {
@@ -111,7 +120,10 @@ impl End for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.tunnel.close(self.id, None);
+        let fault = self
+            .must_shut_down
+            .then_some(Fault::System(libc::ECONNRESET));
+        self.tunnel.close(self.id, fault);
     }
 }
 
@@ -171,7 +183,8 @@ impl AsyncWrite for Channel {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.must_shut_down = false;
         self.tunnel.send(self.id, Frame::End);
         Poll::Ready(Ok(()))
     }
