@@ -4,7 +4,7 @@ set -euo pipefail
 
 readonly out=$1
 readonly packages=(
-  bash ca-certificates curl git netbase passwd procps sudo tzdata
+  bash ca-certificates curl git mount netbase passwd procps sudo tzdata
   python3 python3-pip python3-venv python-is-python3
   nodejs npm
 )
