@@ -172,7 +172,8 @@ pub struct Outcome {
     pub memory_ran_out: bool,
     /// Whether it filled the sandbox's disk.
     pub disk_full: bool,
-    /// The first 100 distinct connections and requests that the network policy refused it.
+    /// The first 100 distinct connections and requests that the network policy refused it, or
+    /// that it allowed but whose server could not be reached.
     pub denied: Vec<Denial>,
 }
 
