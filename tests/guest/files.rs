@@ -104,7 +104,7 @@ fn only_what_changed_comes_back_and_only_as_plain_files() {
         sandbox.write_file(name, &b"before"[..]).unwrap();
     }
     sandbox.mark_files().unwrap();
-    let code = r"printf behind >edited; mkdir -p new/empty .git; truncate -s 2G .git/pack; echo run >new/tool
+    let code = r"printf behind >edited; mkdir -p new/empty .git .cache/pip new/__pycache__; truncate -s 2G .git/pack; echo run >new/tool
         chmod 6777 new/tool; ln -s /etc/passwd link; ln -s / root; mkfifo pipe; echo odd >$'\xff\n'";
     stdout(&sandbox, bash(code));
 

@@ -66,7 +66,10 @@ fn the_disk_holds_more_than_memory_and_its_end_is_named_and_survived() {
         "{error}"
     );
     assert_eq!(
-        stdout(&sandbox, bash("ls -A | grep -v '^\\.\\(bash\\|profile\\)'")),
+        stdout(
+            &sandbox,
+            bash("ls -A | grep -v '^\\.\\(bash\\|profile\\|local\\)'")
+        ),
         "big\n"
     );
 }

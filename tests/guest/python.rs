@@ -125,6 +125,13 @@ fn user_packages_that_arrive_after_the_snapshot_count() {
 }
 
 #[test]
+fn a_package_that_the_program_installs_can_be_imported_at_once() {
+    let source =
+        "import site\nopen(site.USER_SITE + '/fresh.py', 'w').write('print(1)')\nimport fresh";
+    assert_eq!(script(source).warm().success(), "1\n");
+}
+
+#[test]
 fn marks_line_ends_and_coding_lines_are_honoured() {
     for (source, expected) in [
         (

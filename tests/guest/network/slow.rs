@@ -55,10 +55,8 @@ fn pip_installs_a_package_that_python_then_imports() {
     let web = registry(&internet, "pip");
     let sandbox = internet.sandbox(web.inspected());
     let index = "https://site.test/simple/";
-    install(
-        &sandbox,
-        bash("pip install greeting").env("PIP_INDEX_URL", index),
-    );
+    let code = "import os; assert os.system('pip install greeting') == 0; import greeting";
+    install(&sandbox, python(code).env("PIP_INDEX_URL", index));
     assert_fetched(&web, "/greeting-1.0-py3-none-any.whl");
     assert_eq!(stdout(&sandbox, python("import greeting")), "hello\n");
 }

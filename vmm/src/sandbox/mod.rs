@@ -209,7 +209,8 @@ impl Sandbox {
     }
 
     /// Copies what was made or changed in `/home/user` since [`mark_files`](Self::mark_files)
-    /// into `host_folder`, which is made if need be.
+    /// into `host_folder`, which is made if need be. Tools' own folders are left out: `.cache`,
+    /// `.local`, `.npm` and `__pycache__`.
     ///
     /// Only plain files and folders land, never executable and never outside that folder. Links,
     /// special files and `.git` folders are skipped. Past `limits`, or if the host can't write a

@@ -20,6 +20,8 @@ const LONGEST_PATH: usize = 4096;
 /// The host keeps none of it, so it is reported as `Other` too, and costs nothing of the limits.
 const REPOSITORY: &CStr = c".git";
 const BYTECODE_CACHE: &CStr = c"__pycache__";
+/// Where pip, npm and the like keep their own state, which is no program's result.
+const TOOL_FOLDERS: [&[u8]; 3] = [b".cache", b".local", b".npm"];
 
 /// The state of each entry at `MarkFiles`, by its path.
 #[derive(Default)]
@@ -167,7 +169,7 @@ fn walk_home(visit: &mut Visitor) -> io::Result<()> {
         };
         if !entry.is_folder() {
             visit(&entry)?;
-        } else if entry.name != BYTECODE_CACHE {
+        } else if entry.name != BYTECODE_CACHE && !TOOL_FOLDERS.contains(&entry.path) {
             visit(&entry)?;
             let folder = open(entry.parent, entry.name, OFlags::DIRECTORY)?;
             path.push(b'/');

@@ -30,15 +30,16 @@ const EARLIEST_SAFE_TIME: Duration = WARM_TIME.saturating_add(Duration::from_sec
 /// Ample even on a software CPU.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Commands that are run only to leave their files in the page cache.
+/// Commands that leave their files in the page cache. Python's also makes the folder that pip
+/// installs into, since an interpreter only searches it if it was there at its start.
 const PRIMERS: [(Language, &[&str]); 2] = [
     (Language::Bash, &["-c", "ls / | cat"]),
     (
         Language::Python,
         &[
             "-IBc",
-            "import collections, csv, datetime, json, math, pathlib, random, re, subprocess, \
-             traceback, typing",
+            "import collections, csv, datetime, json, math, os, pathlib, random, re, site, \
+             subprocess, traceback, typing; os.makedirs(site.getusersitepackages())",
         ],
     ),
 ];
