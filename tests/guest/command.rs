@@ -182,12 +182,25 @@ fn host_memory_stays_flat_under_endless_output() {
 }
 
 #[test]
-fn ctrl_c_reaches_the_program() {
-    let code = "import time\ntry:\n print('up', flush=True)\n while True: time.sleep(0.1)\nexcept KeyboardInterrupt:\n exit(7)";
-    let mut run = Running::start(spacelet().args(["run", "-c", code]));
+fn ctrl_c_reaches_the_program_and_its_results_still_come_back() {
+    let code = "
+import time
+try:
+    print('up', flush=True)
+    while True: time.sleep(0.1)
+except KeyboardInterrupt:
+    for index in range(300): open(str(index), 'w').close()
+    exit(7)";
+    let out = tempfile::tempdir().unwrap();
+    let mut run = Running::start(
+        spacelet()
+            .args(["run", "-c", code, "--output"])
+            .arg(out.path()),
+    );
     run.expect_line("up");
     kill_process(run.pid(), Signal::INT).unwrap();
     assert_eq!(run.finish(), (Some(7), String::new()));
+    assert_eq!(tree(out.path()).len(), 300);
 }
 
 #[test]

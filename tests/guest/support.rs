@@ -58,5 +58,10 @@ pub fn spacelet() -> Command {
     // So that it has no snapshot to take, and no progress to report.
     template();
     let deps = env::current_exe().unwrap().parent().unwrap().to_owned();
-    Command::new(deps.with_file_name("spacelet"))
+    // The tests may have been started with signals ignored, as a background job is.
+    let mut command = Command::new("env");
+    command
+        .arg("--default-signal")
+        .arg(deps.with_file_name("spacelet"));
+    command
 }

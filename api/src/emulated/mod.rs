@@ -29,6 +29,7 @@ pub use agent::agent_main;
 use error::Context;
 pub use error::Error;
 use qemu::{Machine, Qemu};
+pub use sys::is_ignored;
 use wire::Start;
 pub use wire::{encode_frame, read_frame};
 

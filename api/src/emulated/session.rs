@@ -13,6 +13,7 @@ use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
 
 use super::error::{Context, Error};
 use super::link::{Link, Router, receive_content};
@@ -46,12 +47,14 @@ pub fn run(
         .into_iter()
         .filter(|&signal| !sys::is_ignored(signal));
     let mut signals = Signals::new(watched).context("watch for signals")?;
-    let watch = signals.handle();
     let forward = events.clone();
     thread::spawn(move || {
-        signals
-            .forever()
-            .try_for_each(|number| forward.send(Event::Signal(number)))
+        for number in signals.forever() {
+            // Once the machine has stopped, a signal means what it usually does.
+            if forward.send(Event::Signal(number)).is_err() {
+                _ = emulate_default_handler(number);
+            }
+        }
     });
 
     let link = Link::new(port.try_clone().context("use the emulated host's port")?);
@@ -67,15 +70,13 @@ pub fn run(
         _ = conversation.events.send(Event::Ended(outcome));
     });
 
-    let outcome = Supervisor {
+    Supervisor {
         inbox,
         link,
         outputs: 0,
         interrupted: false,
     }
-    .supervise(qemu);
-    watch.close();
-    outcome
+    .supervise(qemu)
 }
 
 /// Waits only for events, so it always answers a signal.
@@ -213,7 +214,7 @@ impl Conversation {
     }
 
     fn connect_streams(&mut self) -> io::Result<Router> {
-        let input = Input(duplicate(io::stdin())?);
+        let input = Input(duplicate(io::stdin())?, self.events.clone());
         let outputs = [
             (STDOUT, duplicate(io::stdout())?),
             (STDERR, duplicate(io::stderr())?),
@@ -240,7 +241,7 @@ fn duplicate(stream: impl AsFd) -> io::Result<File> {
 }
 
 /// Our standard input, which is read before the command asks for it.
-struct Input(File);
+struct Input(File, Sender<Event>);
 
 impl Read for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -253,6 +254,12 @@ impl Read for Input {
             }
             match self.0.read(buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                // Part of the input must not pass for all of it. `nohup` leaves none to be read.
+                Err(error) if !matches!(error.raw_os_error(), Some(libc::EBADF | libc::EINTR)) => {
+                    let failure = Err(io::Error::other(error)).context("read the command's input");
+                    _ = self.1.send(Event::Ended(failure));
+                    return Ok(0);
+                }
                 outcome => return outcome,
             }
         }

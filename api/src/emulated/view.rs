@@ -77,8 +77,7 @@ pub fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
 }
 
 fn is_harmless(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b"SPACELET_")
-        || HARMLESS_VARIABLES.iter().any(|harmless| name == *harmless)
+    HARMLESS_VARIABLES.iter().any(|harmless| name == *harmless)
 }
 
 /// The machine has its own `/proc`, `/sys` and `/dev`, but can take files in `/dev/shm`.
@@ -297,7 +296,7 @@ mod tests {
 
     #[test]
     fn only_harmless_variables_pass() {
-        assert!(is_harmless("SPACELET_HOME".as_ref()) && is_harmless("TERM".as_ref()));
+        assert!(!is_harmless("SPACELET_TOKEN".as_ref()) && is_harmless("TERM".as_ref()));
         assert!(!is_harmless("API_TOKEN".as_ref()) && !is_harmless("TERM_SESSION".as_ref()));
     }
 }

@@ -12,6 +12,7 @@ mod tunnel;
 
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 
@@ -99,6 +100,10 @@ impl Networking {
         let tunnel = Tunnel::start(connect(TUNNEL_SOCKET)?, Side::Inner, serve);
         networking.tunnel = Some(tunnel.map_err(failure)?);
         Ok(networking)
+    }
+
+    pub fn secret_files(&self) -> impl Iterator<Item = &Path> {
+        self.inputs.secret_files()
     }
 
     /// Starts the one sandbox that this serves.

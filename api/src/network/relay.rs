@@ -29,7 +29,7 @@ pub struct Spawner {
     deliveries: watch::Sender<()>,
 }
 
-/// Held while bytes from the sandbox may still be on their way.
+/// Held while bytes from the sandbox may still be on their way. A change says to give up.
 pub type Delivery = watch::Receiver<()>;
 
 impl Relays {
@@ -52,9 +52,15 @@ impl Relays {
         self.spawner.clone()
     }
 
+    /// Resets those that take too long, so that none ends as if it were complete.
     pub fn wait_for_deliveries(&self) {
         let Spawner { handle, deliveries } = &self.spawner;
-        _ = handle.block_on(async { timeout(LINGER, deliveries.closed()).await });
+        let all_done =
+            || handle.block_on(async { timeout(LINGER, deliveries.closed()).await.is_ok() });
+        if !all_done() {
+            deliveries.send_replace(());
+            all_done();
+        }
     }
 }
 
@@ -105,8 +111,11 @@ pub async fn splice(mut inner: impl End, mut outer: impl End, delivery: Delivery
         let (from_inner, to_inner) = split(&mut inner);
         let (from_outer, to_outer) = split(&mut outer);
         let outward = async {
-            let _held = delivery;
-            carry(from_inner, to_outer, outer_left).await
+            let mut delivery = delivery;
+            select! {
+                outcome = carry(from_inner, to_outer, outer_left) => outcome,
+                Ok(()) = delivery.changed() => Err(io::ErrorKind::TimedOut.into()),
+            }
         };
         let (outward, inward) = try_join!(outward, carry(from_outer, to_inner, inner_left))?;
         outward.and(inward)
@@ -143,5 +152,31 @@ async fn carry(
         biased;
         () = sink_left => Ok(Ok(())),
         outcome = copying => outcome,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_delivery_that_is_given_up_resets_its_client() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap())
+            .await
+            .unwrap();
+        let ((guest, _open), (outer, _)) = (
+            UnixStream::pair().unwrap(),
+            listener.accept().await.unwrap(),
+        );
+        let (deliveries, delivery) = watch::channel(());
+        deliveries.send_replace(());
+        splice(guest, outer, delivery).await;
+        assert_eq!(
+            client.read_u8().await.unwrap_err().kind(),
+            io::ErrorKind::ConnectionReset
+        );
     }
 }

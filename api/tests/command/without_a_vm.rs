@@ -29,6 +29,15 @@ impl Place {
                 "[[secret]]\nhost = 'a.test'\nenv = 'NO_SUCH_TOKEN'",
             ),
             ("roots.toml", "roots = ['gone.pem']"),
+            ("token.txt", "abc"),
+            (
+                "token.toml",
+                "[[secret]]\nhost = 'a.test'\nfile = 'token.txt'",
+            ),
+            (
+                "via.toml",
+                "upstream.url = 'http://user:pw@proxy.test:3128'",
+            ),
         ] {
             fs::write(folder.path().join(name), content).unwrap();
         }
@@ -122,6 +131,16 @@ fn a_wrong_run_gets_one_line_with_the_cause_and_the_cure() {
             "--policy roots.toml a.py",
             "\"roots.toml\", line 1",
             "gone.pem",
+        ),
+        (
+            "--policy token.toml --file . a.py",
+            "\"token.txt\" holds a secret",
+            "move it",
+        ),
+        (
+            "--policy via.toml --file . a.py",
+            "\"via.toml\" holds a secret",
+            "move it",
         ),
         ("--publish 80:0 a.py", "--publish", "such as"),
         (&busy, "already in use", "give --publish another"),

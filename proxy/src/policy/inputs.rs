@@ -17,6 +17,7 @@ use crate::PolicyError;
 #[derive(Default, Serialize, Deserialize)]
 pub struct PolicyInputs {
     files: BTreeMap<OsString, String>,
+    secret_files: Vec<OsString>,
     variables: BTreeMap<String, String>,
     system_roots: Vec<Vec<u8>>,
 }
@@ -26,6 +27,9 @@ impl PolicyInputs {
     pub fn load(&mut self, path: &Path) -> Result<Policy, PolicyError> {
         let text = self.file(path)?;
         let mut policy = file::parse(&text, path.parent().unwrap_or(Path::new("")), self)?;
+        if (policy.upstream.as_ref()).is_some_and(|upstream| upstream.credentials.is_some()) {
+            self.secret_files.push(path.into());
+        }
         if !self.system_roots.is_empty() {
             let roots = self.system_roots.iter().map(|der| der.as_slice().into());
             (policy.extra_roots.get_or_insert_with(RootCertStore::empty))
@@ -39,6 +43,16 @@ impl PolicyInputs {
         let bytes = |certificate: &CertificateDer| certificate.to_vec();
         let found = rustls_native_certs::load_native_certs();
         self.system_roots = found.certs.iter().map(bytes).collect();
+    }
+
+    /// The files that a secret or a password was read from.
+    pub fn secret_files(&self) -> impl Iterator<Item = &Path> {
+        self.secret_files.iter().map(Path::new)
+    }
+
+    pub(super) fn secret_file(&mut self, path: &Path) -> Result<String, PolicyError> {
+        self.secret_files.push(path.into());
+        self.file(path)
     }
 
     pub(super) fn file(&mut self, path: &Path) -> Result<String, PolicyError> {

@@ -42,7 +42,7 @@ impl Secret {
     }
 
     pub(super) fn read_file(path: &Path, inputs: &mut PolicyInputs) -> Result<Self, PolicyError> {
-        Self::trimmed(&inputs.file(path)?)
+        Self::trimmed(&inputs.secret_file(path)?)
             .ok_or_else(|| PolicyError::invalid(&path.to_string_lossy(), "is empty"))
     }
 

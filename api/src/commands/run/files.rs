@@ -51,6 +51,22 @@ impl Files {
         Ok(files)
     }
 
+    /// Refuses to go on if the file `secret` would be copied into the sandbox.
+    pub fn keep_out(&self, secret: &Path) -> Result<()> {
+        // On the emulated host it isn't there, and the outer process has checked.
+        let real = fs::canonicalize(secret).unwrap_or_default();
+        match self
+            .uploads
+            .iter()
+            .find(|upload| real.starts_with(&upload.real))
+        {
+            Some(Upload { host, .. }) => Err(Failure::usage(format!(
+                "{secret:?} holds a secret of the policy, and {host:?} would bring it into the sandbox; move it elsewhere"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     fn add(&mut self, upload: Upload) -> Result<()> {
         let clashes = |earlier: &Upload| {
             upload

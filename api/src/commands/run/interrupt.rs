@@ -12,16 +12,18 @@ use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 use spacelet_vmm::Sandbox;
 
+use crate::emulated::is_ignored;
+
 const CHECK_EVERY: Duration = Duration::from_millis(100);
 /// After this many checks in which the program's end could not be reported, we stop waiting.
 const STUCK_CHECKS: u32 = 10;
 
-/// Set while we wait for the program, rather than for a reader of our output or anything else.
+/// Set unless we are waiting for a reader of the program's output.
 #[derive(Clone)]
 pub struct Listening(Arc<AtomicBool>);
 
 impl Listening {
-    pub fn set(&self, listening: bool) {
+    fn set(&self, listening: bool) {
         self.0.store(listening, Ordering::Relaxed);
     }
 
@@ -34,6 +36,9 @@ impl Listening {
 /// If it can't be set up, Ctrl-C ends us and the sandbox at once, as it does by default.
 pub fn forward_to(sandbox: Weak<Sandbox>) -> Listening {
     let listening = Listening(Arc::new(AtomicBool::new(true)));
+    if is_ignored(SIGINT) {
+        return listening;
+    }
     let watched = listening.clone();
     let _ = thread::Builder::new().spawn(move || {
         let mut signals = Signals::new([SIGINT])?;

@@ -53,9 +53,13 @@ fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
         .map(prepare_output)
         .transpose()?;
     let mut networking = Networking::open(&arguments.network)?;
+    networking
+        .secret_files()
+        .try_for_each(|secret| files.keep_out(secret))?;
     if let Host::Emulated(emulation) = host {
         builder.prepare()?;
-        let read = Vec::from_iter(files.uploads.into_iter().map(|upload| upload.host));
+        let named = files.uploads.into_iter().map(|upload| upload.host);
+        let read = Vec::from_iter(named.chain(arguments.script().map(Path::to_owned)));
         let write = Vec::from_iter(arguments.output.clone());
         let memory = arguments.template.size.memory;
         return networking.lend(|extras| emulation.with(extras).rerun(read, write, memory));
@@ -144,7 +148,7 @@ fn execute(
         .is_ok_and(|flags| flags.contains(rustix::fs::OFlags::WRONLY));
     let input = (!in_background && !write_only).then(|| stdin.as_fd());
     let listening = interrupt::forward_to(Arc::downgrade(sandbox));
-    let outcome = if capture {
+    if capture {
         sandbox.stream(program, input, &mut record.stdout, &mut record.stderr)
     } else {
         let mut stdout = listening.unless_blocked_on(io::stdout());
@@ -154,9 +158,7 @@ fn execute(
             &mut stdout,
             &mut listening.unless_blocked_on(io::stderr()),
         )
-    };
-    listening.set(false);
-    outcome
+    }
 }
 
 fn download(sandbox: &Sandbox, folder: &Path, limit: u64) -> Result<Transfer> {
