@@ -1,6 +1,9 @@
 //! For Spacelet's own command, benchmarks and tests. No part of it is promised to stay.
 
 use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub use spacelet_guest_kernel::{IMAGE as KERNEL_IMAGE, RECIPE as KERNEL};
 pub use spacelet_image::{ROOT_DISK, cache};
@@ -10,6 +13,7 @@ use crate::snapshot::SnapshotFiles;
 use crate::supervisor::{Disks, Zygote};
 pub use crate::template::{Home, TEMPLATES, root_recipe};
 use crate::vm::memory_file;
+use crate::wire::{PHASES, Preparation};
 use crate::x86::probe;
 use crate::{BootConfig, Hypervisor, Sandbox, Template, TemplateBuilder};
 
@@ -29,12 +33,67 @@ pub fn probe_template(builder: &TemplateBuilder) -> Result<Template> {
     let (hypervisor, parts) = (Hypervisor::open()?, builder.parts()?);
     let config = parts.boot_config(tiny_kernel(probe::STAND_IN)?);
     let (worker, _control, _connections) =
-        Zygote::booting(&hypervisor, &parts.disks, &config)?.spawn(&[])?;
+        Zygote::booting(&hypervisor, &parts.disks, &config)?.spawn(&[], Preparation::Nothing)?;
     worker.time_to_first_exit(std::time::Instant::now())?;
     let folder =
         tempfile::tempdir_in(&parts.disks.layer_folder).during("make a folder for a snapshot")?;
     worker.save(&SnapshotFiles::create(folder.path(), 1)?)?;
-    parts.restoring(&hypervisor, folder.path(), None)
+    parts.restoring(&hypervisor, folder.path(), None, Vec::new())
+}
+
+/// Has the template boot the kernel in `file`, rather than Spacelet's own.
+pub fn use_kernel(mut builder: TemplateBuilder, file: &Path) -> TemplateBuilder {
+    builder.kernel = Some(file.into());
+    builder
+}
+
+/// What a template's guest is booted from.
+#[derive(Debug)]
+pub struct Files {
+    /// An ELF file.
+    pub kernel: PathBuf,
+    /// A squashfs.
+    pub root_disk: PathBuf,
+    /// An empty ext4, on which each sandbox has its own layer.
+    pub blank_disk: PathBuf,
+}
+
+/// The template's files, which are built if they are missing.
+pub fn files(builder: &TemplateBuilder) -> Result<Files> {
+    let [kernel, root_disk, blank_disk] = builder.parts()?.paths();
+    Ok(Files {
+        kernel,
+        root_disk,
+        blank_disk,
+    })
+}
+
+/// The folder of the snapshot that `template` restores.
+pub fn snapshot_folder(template: &Template) -> Option<PathBuf> {
+    template.snapshot_folder.as_deref().map(Path::to_owned)
+}
+
+/// Waits until each of the template's pools is full, for at most ten minutes.
+pub fn await_pool(template: &Template) {
+    for pool in template.pools.iter() {
+        pool.await_full(Duration::from_secs(600));
+    }
+}
+
+/// How long each phase of the restore took, in order. There are none if it failed.
+pub fn phases(sandbox: &Sandbox) -> Vec<(&'static str, Duration)> {
+    let ends = sandbox.worker().phase_ends(sandbox.requested_at());
+    let mut start = Duration::ZERO;
+    let lengths = (ends.into_iter().flatten())
+        .map(|end| end.saturating_sub(std::mem::replace(&mut start, end)));
+    PHASES.into_iter().zip(lengths).collect()
+}
+
+/// Opens a stream to a vsock port of the guest. If nothing listens there, it ends at once.
+pub fn connect_vsock(sandbox: &Sandbox, port: u32) -> Result<UnixStream> {
+    let (ours, theirs) = UnixStream::pair().during("create a socket pair")?;
+    let asked = sandbox.worker().connect(port, theirs);
+    asked.map(|()| ours).during("reach the sandbox")
 }
 
 /// Drops `sandbox`, and waits until the host has torn it down.

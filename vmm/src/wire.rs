@@ -8,13 +8,14 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    SendAncillaryMessage, SendFlags, recv, recvmsg, sendmsg,
 };
 use rustix::time::{ClockId, clock_gettime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::StopReason;
+use crate::vm::memory::Pages;
 use crate::x86::HostCpu;
 
 const MAX_FILES: usize = 8;
@@ -46,8 +47,40 @@ pub(crate) enum Start {
         memory: u64,
     },
     /// Files: the snapshot's.
-    Restore,
+    Restore { working_sets: Vec<WorkingSet> },
 }
+
+/// The pages that a guest touched for some job. It is only a hint, and changes no page's contents.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct WorkingSet {
+    pub(crate) written: Vec<Pages>,
+    /// These and the written ones.
+    pub(crate) touched: Vec<Pages>,
+}
+
+impl WorkingSet {
+    /// The most runs in either list, so that a few sets fit in a message.
+    pub(crate) const MOST_RUNS: usize = 2500;
+}
+
+/// What a worker does with the working set of this number, if there is one, before its guest runs.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Preparation {
+    Nothing,
+    Prefault(u8),
+    /// Lets [`Command::Survey`] tell its pages from their neighbours.
+    Isolate(u8),
+}
+
+/// The phases of a worker's start, whose ends [`Event::FirstExit`] reports.
+pub(crate) const PHASES: [&str; 6] = [
+    "fork",
+    "copy pages",
+    "create the VM",
+    "map pages",
+    "seccomp",
+    "first exit",
+];
 
 /// The layers of the jail that this host refused, or why the zygote can't work.
 #[derive(Debug, Serialize, Deserialize)]
@@ -57,14 +90,18 @@ pub(crate) struct Ready(pub(crate) Result<Vec<String>, String>);
 /// the disk's private layer, and the socket for [`Connection`]s.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
-    Spawn,
+    Spawn(Preparation),
 }
 
 /// From the supervisor to a worker.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
-    /// Files: the snapshot's. Answered with `Saved` or `Stopped`.
+    /// Files: the snapshot's, and the worker's `pagemap` if it can be had. Answered with `Done`.
     Save,
+    /// Whether the supervisor may open the worker's `pagemap`. Answered with `Done`.
+    Expose(bool),
+    /// File: the worker's `pagemap`. Answered with `Surveyed`.
+    Survey,
     /// Answered with `Stopped`.
     Stop,
     /// File: a stream to join to this vsock port of the guest.
@@ -83,9 +120,11 @@ pub(crate) enum Connection {
 pub(crate) enum Event {
     /// File: the worker's pidfd.
     Started,
-    /// The guest caused its first exit, at this reading of [`monotonic_nanos`].
-    FirstExit(u64),
-    Saved,
+    /// The guest caused its first exit. [`monotonic_nanos`] at the end of each phase.
+    FirstExit([u64; PHASES.len()]),
+    Done,
+    /// What the guest has touched since its restore.
+    Surveyed(WorkingSet),
     /// The worker's last message.
     Stopped {
         reason: StopReason,
@@ -94,7 +133,7 @@ pub(crate) enum Event {
 }
 
 impl Message for Setup {
-    const LIMIT: usize = 64 * 1024;
+    const LIMIT: usize = 160 * 1024;
 }
 impl Message for Ready {
     const LIMIT: usize = 4096;
@@ -142,17 +181,16 @@ impl Link {
 
 /// The next message and its files, or `None` once the other end has closed.
 pub(crate) fn receive<M: Message>(socket: &OwnedFd) -> io::Result<Option<(M, Vec<OwnedFd>)>> {
-    let mut bytes = vec![0; M::LIMIT];
+    // Most messages are tiny, and clearing room for the longest would cost more than the rest.
+    let peek = RecvFlags::PEEK | RecvFlags::TRUNC;
+    let (_, length) = patiently(|| recv(socket, &mut [0u8; 0], peek))?;
+    let mut bytes = vec![0; length.min(M::LIMIT)];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = loop {
+    let received = patiently(|| {
         let mut body = [IoSliceMut::new(&mut bytes)];
-        match recvmsg(socket, &mut body, &mut control, RecvFlags::CMSG_CLOEXEC) {
-            // A peer that closed with a message unread causes one reset, ahead of its own.
-            Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
-            result => break result?,
-        }
-    };
+        recvmsg(socket, &mut body, &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
     let mut files = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
@@ -167,4 +205,14 @@ pub(crate) fn receive<M: Message>(socket: &OwnedFd) -> io::Result<Option<(M, Vec
     }
     let message = postcard::from_bytes(&bytes[..received.bytes]).map_err(io::Error::other)?;
     Ok(Some((message, files)))
+}
+
+fn patiently<T>(mut receive: impl FnMut() -> rustix::io::Result<T>) -> rustix::io::Result<T> {
+    loop {
+        match receive() {
+            // A peer that closed with a message unread causes one reset, ahead of its own.
+            Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
+            result => return result,
+        }
+    }
 }

@@ -8,8 +8,11 @@ use spacelet_proxy::{Event, Network, Policy, Proxy};
 
 use super::channel::{self, Channel};
 use super::{Sandbox, random_bytes, resume_request};
-use crate::Template;
 use crate::error::Result;
+use crate::supervisor::Zygote;
+use crate::template::training;
+use crate::wire::{Link, Preparation};
+use crate::{Language, Template};
 
 type Audit = Box<dyn Fn(&Event) + Send + Sync>;
 
@@ -20,6 +23,29 @@ pub struct SandboxBuilder {
     policy: Arc<Policy>,
     audit: Option<Audit>,
     network: Option<Arc<dyn Network>>,
+    language: Option<Language>,
+}
+
+/// A guest that is starting or running, and belongs to no sandbox yet.
+#[derive(Debug)]
+pub(super) struct Guest {
+    pub(super) channel: Channel,
+    connections: Link,
+}
+
+impl Guest {
+    /// Restores one. The request that renews its randomness and clock goes ahead of it.
+    pub(super) fn spawn(zygote: &Arc<Zygote>, preparation: Preparation) -> Result<Self> {
+        Self::new(zygote, &channel::frame(&resume_request()?)?, preparation)
+    }
+
+    fn new(zygote: &Arc<Zygote>, resume: &[u8], preparation: Preparation) -> Result<Self> {
+        let (worker, stream, connections) = zygote.spawn(resume, preparation)?;
+        Ok(Self {
+            channel: Channel::new(worker, stream, !resume.is_empty()),
+            connections,
+        })
+    }
 }
 
 impl SandboxBuilder {
@@ -29,6 +55,7 @@ impl SandboxBuilder {
             policy: Arc::default(),
             audit: None,
             network: None,
+            language: None,
         }
     }
 
@@ -51,21 +78,42 @@ impl SandboxBuilder {
         self
     }
 
-    /// Starts the sandbox, as [`Template::start`] does.
-    pub fn start(self) -> Result<Sandbox> {
-        self.launch(true)
+    /// Says which language the first program will be in, so that it finds its memory mapped and
+    /// finishes sooner. Any language still works.
+    pub fn language(mut self, language: Language) -> Self {
+        self.language = Some(language);
+        self
     }
 
-    /// With `resume`, the request that renews a restored guest goes ahead of it.
-    pub(super) fn launch(self, resume: bool) -> Result<Sandbox> {
+    /// Starts the sandbox, as [`Template::start`] does.
+    pub fn start(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
-        let first_bytes = if resume {
-            channel::frame(&resume_request()?)?
-        } else {
-            Vec::new()
+        let pools = self.template.pools.iter();
+        let pooled = pools
+            .filter(|pool| self.language.is_none_or(|it| it == pool.language))
+            .find_map(|pool| pool.take());
+        let guest = match pooled {
+            Some(guest) => guest,
+            None => Guest::spawn(&self.template.zygote, training::preparation(self.language))?,
         };
-        let (worker, stream, connections) = self.template.zygote.spawn(&first_bytes)?;
+        self.adopt(guest, requested_at)
+    }
 
+    /// Restores one that is prepared in a way of the caller's choosing.
+    pub(crate) fn launch(self, preparation: Preparation) -> Result<Sandbox> {
+        let requested_at = Instant::now();
+        let guest = Guest::spawn(&self.template.zygote, preparation)?;
+        self.adopt(guest, requested_at)
+    }
+
+    /// Starts one from a template whose zygote boots.
+    pub(super) fn boot(self) -> Result<Sandbox> {
+        let requested_at = Instant::now();
+        let guest = Guest::new(&self.template.zygote, &[], Preparation::Nothing)?;
+        self.adopt(guest, requested_at)
+    }
+
+    fn adopt(self, guest: Guest, requested_at: Instant) -> Result<Sandbox> {
         let id = format!("{:016x}", u64::from_ne_bytes(random_bytes()?));
         let mut proxy = Proxy::builder(&id, self.policy);
         if let Some(authority) = &self.template.gateway.authority {
@@ -79,8 +127,11 @@ impl SandboxBuilder {
         }
         Ok(Sandbox {
             id,
-            channel: Channel::new(worker, stream, resume),
-            egress: self.template.gateway.attach(connections, proxy.build()),
+            channel: guest.channel,
+            egress: self
+                .template
+                .gateway
+                .attach(guest.connections, proxy.build()),
             requested_at,
             disk_size: self.template.disk_size,
         })

@@ -167,10 +167,26 @@ impl Turn<'_> {
             if let Some(reply) = self.take()? {
                 return Ok(reply);
             }
-            wait_for(self.stream(), PollFlags::IN, deadline)
-                .map_err(|error| self.channel.broken(&error))?;
-            self.fill()?;
+            self.fill_by(deadline)?;
         }
+    }
+
+    /// Waits for the answer to the `Resume` that was sent ahead.
+    pub(super) fn await_resume(&mut self) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        while self.inbox.awaits_resume {
+            self.fill_by(deadline)?;
+            if self.take()?.is_some() {
+                return Err(self.out_of_turn());
+            }
+        }
+        Ok(())
+    }
+
+    fn fill_by(&mut self, deadline: Instant) -> Result<()> {
+        wait_for(self.stream(), PollFlags::IN, deadline)
+            .map_err(|error| self.channel.broken(&error))?;
+        self.fill()
     }
 
     /// Sends `request`, and waits for `Done`.

@@ -5,6 +5,7 @@ mod channel;
 mod download;
 mod inbound;
 mod landing;
+mod pool;
 mod program;
 mod run;
 mod upload;
@@ -23,6 +24,7 @@ use spacelet_proxy::Policy;
 pub use self::builder::SandboxBuilder;
 use self::channel::{Channel, PATIENCE};
 pub use self::download::DownloadLimits;
+pub(crate) use self::pool::Pool;
 pub use self::program::{Language, Outcome, Output, Program, Status};
 use crate::error::{During, Result};
 use crate::network::Egress;
@@ -85,7 +87,7 @@ impl Transfer {
 impl Sandbox {
     /// Starts one from a template whose zygote boots, and waits for guest-init.
     pub(crate) fn boot(template: &Template) -> Result<Self> {
-        let sandbox = template.sandbox().launch(false)?;
+        let sandbox = template.sandbox().boot()?;
         let greeting = sandbox
             .channel
             .turn()
@@ -107,6 +109,10 @@ impl Sandbox {
             .turn()
             .call(&Request::Trust(program::bytes(certificate_pem)), PATIENCE)?;
         self.channel.turn().call(&Request::Warm, BOOT_PATIENCE)
+    }
+
+    pub(crate) fn requested_at(&self) -> Instant {
+        self.requested_at
     }
 
     pub(crate) fn worker(&self) -> &Worker {
@@ -231,7 +237,7 @@ impl Sandbox {
                 .channel
                 .resumed_at
                 .get()
-                .map(|at| *at - self.requested_at),
+                .map(|at| at.saturating_duration_since(self.requested_at)),
         })
     }
 }

@@ -9,13 +9,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use spacelet_devices::{FrozenLayer, Memory};
+use spacelet_devices::FrozenLayer;
 
 #[cfg(feature = "sandbox")]
 pub(crate) use self::format::VERSION;
 pub(crate) use self::format::{DiskState, State};
 use crate::error::{During, Result, SnapshotProblem};
-use crate::vm::{Hypervisor, check_shape, memory};
+use crate::vm::memory::Ram;
+use crate::vm::{Hypervisor, check_shape};
 
 const STATE: &str = "state";
 const MEMORY: &str = "memory";
@@ -76,8 +77,8 @@ impl Snapshot {
         self.layers.get(disk)?.clone()
     }
 
-    pub(crate) fn map(&self) -> Result<Memory> {
-        memory::private_copy(&self.memory, self.state.memory_size)
+    pub(crate) fn map(&self) -> Result<Ram> {
+        Ram::private_copy(&self.memory, self.state.memory_size)
     }
 
     pub(crate) fn check_cpu(&self, hypervisor: &Hypervisor) -> Result<()> {

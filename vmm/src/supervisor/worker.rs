@@ -1,8 +1,9 @@
 //! A handle on one worker. Its guest may have taken it over, so nothing here waits on it for long,
 //! and all that it says is bounded and escaped.
 
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -12,10 +13,10 @@ use rustix::process::{Signal, pidfd_send_signal};
 
 use super::{DIED, Zygote, wait_for};
 use crate::StopReason;
-use crate::error::{Error, Result};
+use crate::error::{During, Error, Result};
 use crate::snapshot::SnapshotFiles;
 use crate::util::{lock, printable, printable_lines};
-use crate::wire::{Command, Event, Link, monotonic_nanos};
+use crate::wire::{Command, Event, Link, PHASES, WorkingSet, monotonic_nanos};
 
 /// For an answer that takes no work.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -33,8 +34,8 @@ pub(crate) struct Worker {
 #[derive(Debug, Default)]
 struct Heard {
     pidfd: Option<OwnedFd>,
-    first_exit: Option<u64>,
-    saved: bool,
+    first_exit: Option<[u64; PHASES.len()]>,
+    answer: Option<Event>,
     end: Option<(StopReason, String)>,
 }
 
@@ -49,37 +50,55 @@ impl Worker {
 
     /// The time from `start` to the guest's first exit, waiting for that if need be.
     pub(crate) fn time_to_first_exit(&self, start: Instant) -> Result<Duration> {
+        self.phase_ends(start).map(|[.., last]| last)
+    }
+
+    /// The time from `start` to the end of each of the [`PHASES`], waiting for them if need be.
+    pub(crate) fn phase_ends(&self, start: Instant) -> Result<[Duration; PHASES.len()]> {
         let mut heard = lock(&self.heard);
         self.listen(&mut heard, START_PATIENCE, |heard| {
             heard.first_exit.is_some()
         });
-        match heard.first_exit {
-            Some(at) => {
-                // Read in this order, the two clocks can only overstate the result.
-                let ago = Duration::from_nanos(monotonic_nanos().saturating_sub(at));
-                Ok(start.elapsed().saturating_sub(ago))
-            }
-            None => Err(self.end_locked(&mut heard, StopReason::Unresponsive)),
-        }
+        let Some(ends) = heard.first_exit else {
+            return Err(self.end_locked(&mut heard, StopReason::Unresponsive));
+        };
+        // Read in this order, the two clocks can only overstate the result.
+        let (now, elapsed) = (monotonic_nanos(), start.elapsed());
+        Ok(ends.map(|at| elapsed.saturating_sub(Duration::from_nanos(now.saturating_sub(at)))))
     }
 
     /// Pauses the guest, and has it written to `files`.
     pub(crate) fn save(&self, files: &SnapshotFiles) -> Result<()> {
+        let page_map = self.page_map().ok();
+        let files = Vec::from_iter(files.all().chain(&page_map).map(AsFd::as_fd));
+        self.ask(&Command::Save, &files, SAVE_PATIENCE).map(drop)
+    }
+
+    /// What the guest has touched since its restore.
+    pub(crate) fn working_set(&self) -> Result<WorkingSet> {
+        let page_map = self.page_map()?;
+        match self.ask(&Command::Survey, &[page_map.as_fd()], START_PATIENCE)? {
+            Event::Surveyed(set) => Ok(set),
+            _ => Err(self.end(StopReason::Unresponsive)),
+        }
+    }
+
+    /// Opens the worker's `pagemap`, which the jail keeps it from doing itself.
+    pub(crate) fn page_map(&self) -> Result<File> {
+        self.ask(&Command::Expose(true), &[], PATIENCE)?;
+        let opened = lock(&self.heard).pidfd.as_ref().map(open_page_map);
+        // An answer also shows that the number was still the worker's.
+        self.ask(&Command::Expose(false), &[], PATIENCE)?;
+        (opened.unwrap_or(Err(io::ErrorKind::NotFound.into()))).during("open a worker's page map")
+    }
+
+    /// Sends `command` and waits for its answer. A worker that gives none is ended.
+    fn ask(&self, command: &Command, files: &[BorrowedFd<'_>], time: Duration) -> Result<Event> {
         let mut heard = lock(&self.heard);
-        if self
-            .link
-            .send(
-                &Command::Save,
-                &Vec::from_iter(files.all().map(AsFd::as_fd)),
-            )
-            .is_ok()
-        {
-            self.listen(&mut heard, SAVE_PATIENCE, |heard| heard.saved);
+        if self.link.send(command, files).is_ok() {
+            self.listen(&mut heard, time, |heard| heard.answer.is_some());
         }
-        match std::mem::take(&mut heard.saved) {
-            true => Ok(()),
-            false => Err(self.end_locked(&mut heard, StopReason::Unresponsive)),
-        }
+        (heard.answer.take()).ok_or_else(|| self.end_locked(&mut heard, StopReason::Unresponsive))
     }
 
     /// Asks for `stream` to be joined to a vsock port of the guest.
@@ -157,6 +176,12 @@ impl Worker {
     }
 }
 
+fn open_page_map(pidfd: &OwnedFd) -> io::Result<File> {
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()))?;
+    let pid = info.lines().find_map(|line| line.strip_prefix("Pid:\t"));
+    File::open(format!("/proc/{}/pagemap", pid.unwrap_or_default()))
+}
+
 impl Heard {
     fn note(&mut self, event: Event, mut files: Vec<OwnedFd>) {
         match event {
@@ -169,7 +194,7 @@ impl Heard {
             }
             Event::Started => {}
             Event::FirstExit(at) => self.first_exit = self.first_exit.or(Some(at)),
-            Event::Saved => self.saved = true,
+            Event::Done | Event::Surveyed(_) => self.answer = Some(event),
             Event::Stopped { reason, console } => {
                 let reason = match reason {
                     StopReason::Misbehaved(text) => StopReason::Misbehaved(printable(&text)),

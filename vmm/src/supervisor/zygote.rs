@@ -18,7 +18,7 @@ use spacelet_guest_init::{CONTROL_PORT, NETWORK_PORT};
 
 use super::{DIED, Worker, link_pair, wait_for};
 use crate::error::{During, Result};
-use crate::wire::{Link, Order, Ready, Setup, Start};
+use crate::wire::{Link, Order, Preparation, Ready, Setup, Start, WorkingSet};
 use crate::{BootConfig, Hypervisor};
 
 static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/spacelet-zygote"));
@@ -70,8 +70,10 @@ impl Zygote {
         hypervisor: &Hypervisor,
         disks: &Disks,
         files: &[File],
+        working_sets: Vec<WorkingSet>,
     ) -> Result<Arc<Self>> {
-        Self::start(hypervisor, disks, Start::Restore, files.iter())
+        let start = Start::Restore { working_sets };
+        Self::start(hypervisor, disks, start, files.iter())
     }
 
     fn start<'a>(
@@ -118,6 +120,7 @@ impl Zygote {
     pub(crate) fn spawn(
         self: &Arc<Self>,
         first_bytes: &[u8],
+        preparation: Preparation,
     ) -> Result<(Worker, UnixStream, Link)> {
         let folder = &self.layer_folder;
         let layer = tempfile::tempfile_in(folder)
@@ -130,7 +133,7 @@ impl Zygote {
             let (mut control, their_control) = UnixStream::pair()?;
             control.write_all(first_bytes)?;
             self.link.send(
-                &Order::Spawn,
+                &Order::Spawn(preparation),
                 &[
                     their_link.0.as_fd(),
                     their_control.as_fd(),

@@ -4,8 +4,9 @@ mod authority;
 mod home;
 mod initramfs;
 mod parts;
+pub(crate) mod training;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use spacelet_image::cache::Progress;
@@ -15,14 +16,16 @@ pub(crate) use self::parts::Parts;
 pub use self::parts::{TEMPLATES, root_recipe};
 use crate::error::Result;
 use crate::network::Gateway;
+use crate::sandbox::Pool;
 use crate::supervisor::Zygote;
 use crate::vm::{DEFAULT_MEMORY, MAX_MEMORY, MIB, check_shape, check_size};
-use crate::{Hypervisor, Sandbox, SandboxBuilder};
+use crate::{Error, Hypervisor, Language, Sandbox, SandboxBuilder};
 
 /// Less can't hold the kernel and both interpreters.
 const MIN_MEMORY: u64 = 128 * MIB;
 const MIN_DISK: u64 = 16 * MIB;
 const MAX_DISK: u64 = 1 << 40;
+const MAX_POOL: usize = 1024;
 const DEFAULT_DISK: u64 = 4 << 30;
 
 /// A machine with its interpreters running, saved and ready to be copied.
@@ -34,6 +37,8 @@ pub struct Template {
     pub(crate) zygote: Arc<Zygote>,
     pub(crate) gateway: Arc<Gateway>,
     pub(crate) disk_size: u64,
+    pub(crate) pools: Arc<[Pool]>,
+    pub(crate) snapshot_folder: Option<Arc<Path>>,
 }
 
 impl Template {
@@ -53,6 +58,8 @@ impl Template {
                 disk: DEFAULT_DISK,
             },
             home: None,
+            kernel: None,
+            pools: Vec::new(),
             progress: Box::new(|_| {}),
         }
     }
@@ -88,6 +95,8 @@ pub struct TemplateBuilder {
     name: String,
     shape: Shape,
     home: Option<PathBuf>,
+    pub(crate) kernel: Option<PathBuf>,
+    pools: Vec<(Language, usize)>,
     progress: Box<dyn Fn(Progress) + Send + Sync>,
 }
 
@@ -120,6 +129,16 @@ impl TemplateBuilder {
         self
     }
 
+    /// Keeps `count` sandboxes restored ahead, up to 1024, for first programs in `language`. Each
+    /// is handed out once, to a start that names that [language](SandboxBuilder::language) or
+    /// none, and is replaced in the background. A start that finds none restores as usual.
+    #[must_use]
+    pub fn pool(mut self, language: Language, count: usize) -> Self {
+        self.pools.retain(|(other, _)| *other != language);
+        self.pools.extend((count > 0).then_some((language, count)));
+        self
+    }
+
     /// Has `report` told of the steps of any slow build.
     #[must_use]
     pub fn on_progress(mut self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
@@ -137,20 +156,28 @@ impl TemplateBuilder {
     pub fn open(&self) -> Result<Template> {
         self.check()?;
         let hypervisor = Hypervisor::open()?;
-        self.parts()?.warm(&hypervisor, &self.progress)
+        let mut template = self.parts()?.warm(&hypervisor, &self.progress)?;
+        let start = |&(language, count)| Pool::start(template.zygote.clone(), language, count);
+        template.pools = self.pools.iter().map(start).collect::<Result<_>>()?;
+        Ok(template)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
         root_recipe(&self.name)?;
         check_size("the memory size", self.shape.memory, MIN_MEMORY, MAX_MEMORY)?;
         check_size("the disk size", self.shape.disk, MIN_DISK, MAX_DISK)?;
+        if let Some((_, count)) = self.pools.iter().find(|pool| pool.1 > MAX_POOL) {
+            let problem = format!("is {count}, but must be at most {MAX_POOL}");
+            return Err(Error::invalid("the size of a pool", problem));
+        }
         check_shape(self.shape.cpus, self.shape.memory)
     }
 
     pub(crate) fn parts(&self) -> Result<Parts> {
         self.check()?;
         let home = self.home.as_deref().map_or_else(Home::from_env, Home::at)?;
-        Parts::gather(&home, &self.name, self.shape, &self.progress)
+        let kernel = self.kernel.as_deref();
+        Parts::gather(&home, &self.name, self.shape, kernel, &self.progress)
     }
 }
 

@@ -1,18 +1,21 @@
 //! What a template is made from, each taken from the cache or built into it.
 
 use std::fs::File;
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use spacelet_image::cache::{Cache, Entry, Key, Progress, Recipe};
 use spacelet_proxy::CertificateAuthority;
 
-use super::{Home, Shape, Template, authority, initramfs};
+use super::{Home, Shape, Template, authority, initramfs, training};
 use crate::error::{During, Error, Result};
 use crate::network::Gateway;
 use crate::snapshot::{self, SnapshotFiles, open_part};
 use crate::supervisor::{Disks, Zygote};
 use crate::vm::memory_file;
+use crate::wire::WorkingSet;
 use crate::{BootConfig, Hypervisor, Sandbox, Snapshot};
 
 /// The templates that Spacelet builds itself.
@@ -47,10 +50,38 @@ impl From<spacelet_image::Error> for Error {
 pub(crate) struct Parts {
     cache: Cache,
     shape: Shape,
-    kernel: Entry,
+    kernel: Kernel,
     root: Entry,
     blank: Entry,
     pub(crate) disks: Disks,
+}
+
+enum Kernel {
+    Ours(Entry),
+    /// A researcher's file, and what tells one version of it from the next.
+    Given(PathBuf, String),
+}
+
+impl Kernel {
+    fn given(path: &Path) -> Result<Self> {
+        let file = path.metadata().during(format_args!("open {path:?}"))?;
+        let version = (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
+        Ok(Self::Given(path.into(), format!("{version:?}")))
+    }
+
+    fn path(&self) -> PathBuf {
+        match self {
+            Self::Ours(entry) => entry.path().join(spacelet_guest_kernel::IMAGE),
+            Self::Given(path, _) => path.clone(),
+        }
+    }
+
+    fn add_to(&self, key: Key) -> Key {
+        match self {
+            Self::Ours(entry) => key.with(entry.id()),
+            Self::Given(path, version) => key.with(path.as_os_str().as_bytes()).with(version),
+        }
+    }
 }
 
 impl Parts {
@@ -58,11 +89,15 @@ impl Parts {
         home: &Home,
         name: &str,
         shape: Shape,
+        kernel: Option<&Path>,
         progress: &dyn Fn(Progress),
     ) -> Result<Self> {
         let cache = home.cache();
         let root = cache.build(root_recipe(name)?, progress)?;
-        let kernel = cache.build(&spacelet_guest_kernel::RECIPE, progress)?;
+        let kernel = match kernel {
+            Some(path) => Kernel::given(path)?,
+            None => Kernel::Ours(cache.build(&spacelet_guest_kernel::RECIPE, progress)?),
+        };
         let key = Key::new("blank-disk")
             .with(shape.disk.to_le_bytes())
             .with(env!("EMBEDDED_DIGEST"));
@@ -84,6 +119,15 @@ impl Parts {
         })
     }
 
+    /// The kernel, the root disk and the empty writable disk.
+    pub(crate) fn paths(&self) -> [PathBuf; 3] {
+        [
+            self.kernel.path(),
+            self.root.path().join(spacelet_image::ROOT_DISK),
+            self.blank.path().join(BLANK_DISK),
+        ]
+    }
+
     pub(crate) fn boot_config(&self, kernel: File) -> BootConfig {
         BootConfig::new(kernel)
             .cpus(self.shape.cpus)
@@ -92,7 +136,8 @@ impl Parts {
 
     /// A template whose sandboxes start from the kernel's first instruction.
     pub(crate) fn booting(&self, hypervisor: &Hypervisor) -> Result<Template> {
-        let kernel = open_part(self.kernel.path(), spacelet_guest_kernel::IMAGE)?;
+        let path = self.kernel.path();
+        let kernel = File::open(&path).during(format_args!("open {path:?}"))?;
         let config = self
             .boot_config(kernel)
             .initrd(memory_file(&initramfs::build())?)
@@ -117,6 +162,7 @@ impl Parts {
                 hypervisor,
                 entry.path(),
                 Some(authority::load(entry.path())?),
+                training::load(entry.path())?,
             )
         };
         let entry = find_or_take()?;
@@ -134,6 +180,7 @@ impl Parts {
         hypervisor: &Hypervisor,
         folder: &Path,
         authority: Option<CertificateAuthority>,
+        working_sets: Vec<WorkingSet>,
     ) -> Result<Template> {
         let mut files = Vec::new();
         let snapshot = Snapshot::load(|name| {
@@ -142,10 +189,11 @@ impl Parts {
             Ok(file)
         })?;
         snapshot.check_cpu(hypervisor)?;
-        self.template(
-            Zygote::restoring(hypervisor, &self.disks, &files)?,
-            authority,
-        )
+        let zygote = Zygote::restoring(hypervisor, &self.disks, &files, working_sets)?;
+        Ok(Template {
+            snapshot_folder: Some(folder.into()),
+            ..self.template(zygote, authority)?
+        })
     }
 
     fn template(
@@ -157,14 +205,15 @@ impl Parts {
             zygote,
             gateway: Gateway::start(authority)?,
             disk_size: self.shape.disk,
+            pools: Arc::default(),
+            snapshot_folder: None,
         })
     }
 
     fn snapshot_key(&self, hypervisor: &Hypervisor) -> Key {
-        Key::new("snapshot")
+        (self.kernel.add_to(Key::new("snapshot")))
             .with(snapshot::VERSION.to_le_bytes())
             .with(env!("EMBEDDED_DIGEST"))
-            .with(self.kernel.id())
             .with(self.root.id())
             .with(self.blank.id())
             .with(CMDLINE)
@@ -195,6 +244,11 @@ impl Parts {
         sandbox.warm(authority::create(folder)?.certificate_pem())?;
         step("saving");
         sandbox.worker().save(&SnapshotFiles::create(folder, 1)?)?;
+        drop(sandbox);
+        step("finding the pages that a first program needs");
+        training::train(folder, |sets| {
+            self.restoring(hypervisor, folder, None, sets)
+        })?;
         progress(Progress::Finished);
         Ok(())
     }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use rustix::fs::{MemfdFlags, memfd_create};
-use spacelet_devices::Memory;
 
 use super::MIB;
+use super::memory::Ram;
 use crate::error::{During, Error, Result};
 use crate::x86::{HostCpu, Platform, probe};
 use crate::{Attachments, BootConfig, StopReason, Vm};
@@ -32,7 +32,7 @@ impl Hypervisor {
     /// Opens `/dev/kvm`.
     pub fn open() -> Result<Self> {
         let kvm = Kvm::new().map_err(|error| explain_open(error.into()))?;
-        let platform = Platform::new(create_vm(&kvm)?, Memory::default())?;
+        let platform = Platform::new(create_vm(&kvm)?, Ram::blank(0)?)?;
         let vcpu = platform.vm().create_vcpu(0).during("create a vCPU")?;
         Ok(Self(Arc::new(Inner {
             cpu: HostCpu::inspect(&kvm, platform.vm(), &vcpu)?,

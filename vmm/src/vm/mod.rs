@@ -6,6 +6,10 @@ mod console;
 mod hypervisor;
 mod kick;
 pub(crate) mod memory;
+pub(crate) mod page_map;
+#[cfg(feature = "zygote")]
+mod prefault;
+mod sparse;
 mod stop;
 mod threads;
 
@@ -15,7 +19,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
-use spacelet_devices::{Memory, Polled};
+use spacelet_devices::Polled;
 
 use self::bus::{Bus, misbehaved};
 pub use self::config::{Attachments, BootConfig};
@@ -25,6 +29,8 @@ pub(crate) use self::config::{MAX_CPUS, MIB, check_shape};
 pub use self::hypervisor::Hypervisor;
 #[cfg(feature = "sandbox")]
 pub(crate) use self::hypervisor::memory_file;
+use self::memory::Ram;
+use self::page_map::PageMap;
 pub use self::stop::StopReason;
 pub(crate) use self::threads::Observer;
 use self::threads::{Shared, Threads};
@@ -90,8 +96,7 @@ impl Vm {
     ) -> Result<Self> {
         check_shape(config.cpus, config.memory)?;
         let cpu = hypervisor.cpu();
-        let (platform, vcpus) =
-            create(hypervisor, memory::blank(config.memory)?, cpu, config.cpus)?;
+        let (platform, vcpus) = create(hypervisor, Ram::blank(config.memory)?, cpu, config.cpus)?;
         let bus = Bus::new(platform, attachments, None)?;
         x86::enter(
             &vcpus,
@@ -110,7 +115,7 @@ impl Vm {
     pub(crate) fn restore_paused(
         hypervisor: &Hypervisor,
         snapshot: &Snapshot,
-        memory: Memory,
+        memory: Ram,
         attachments: Attachments,
         observer: Box<dyn Observer>,
     ) -> Result<Self> {
@@ -186,11 +191,11 @@ impl Vm {
             .filter(|disk| disk.writable)
             .count();
         snapshot::publish(folder.as_ref(), writable_disks, |files| {
-            self.save_into(files)
+            self.save_into(files, PageMap::own().as_ref())
         })
     }
 
-    pub(crate) fn save_into(&self, files: &SnapshotFiles) -> Result<()> {
+    pub(crate) fn save_into(&self, files: &SnapshotFiles, map: Option<&PageMap>) -> Result<()> {
         let mut execution = lock(&self.execution);
         self.pause_locked(&mut execution)?;
         let bus = &self.shared.bus;
@@ -210,7 +215,7 @@ impl Vm {
                 layer: layer.during("save a disk's changes")?,
             });
         }
-        memory::save(bus.platform.memory(), &files.memory).during("save the guest's memory")?;
+        sparse::save(bus.platform.ram(), map, &files.memory).during("save the guest's memory")?;
         files.write_state(&State {
             cpu: self.cpu.clone(),
             memory_size: self.memory_size,
@@ -293,12 +298,12 @@ impl std::fmt::Debug for Vm {
 /// Memory comes first: on some hosts a slot added after an in-kernel device waits milliseconds.
 fn create(
     hypervisor: &Hypervisor,
-    memory: Memory,
+    memory: Ram,
     cpu: &HostCpu,
     count: u8,
 ) -> Result<(Platform, Vec<VcpuFd>)> {
     let vm = hypervisor::create_vm(hypervisor.kvm())?;
-    memory::register(&vm, &memory)?;
+    memory.register(&vm)?;
     let platform = Platform::new(vm, memory)?;
     let vcpus = (0..count).map(|id| {
         let vcpu = platform

@@ -15,8 +15,12 @@ const fn set<T>(number: u32) -> u64 {
     ioctl_expr(_IOC_WRITE, KVMIO, number, size_of::<T>() as u32)
 }
 
+pub(super) const PRE_FAULT_MEMORY: u64 =
+    get::<kvm_pre_fault_memory>(0xd5) | set::<kvm_pre_fault_memory>(0xd5);
+
 /// Those that add to a VM, which a worker gives up before its guest runs.
-pub(crate) const CREATING: [u64; 4] = [
+pub(crate) const CREATING: [u64; 5] = [
+    PRE_FAULT_MEMORY,
     plain(0x01), // CREATE_VM
     plain(0x41), // CREATE_VCPU
     set::<kvm_userspace_memory_region>(0x46),

@@ -3,6 +3,8 @@
 use spacelet_devices::MMIO_SIZE;
 use vm_memory::GuestAddress;
 
+use crate::vm::memory::{PAGE, Pages};
+
 /// Linux stores 0x1234 here ahead of a warm reboot.
 pub(super) const REBOOT_MODE: u64 = 0x472;
 pub(super) const GDT: u64 = 0x500;
@@ -29,10 +31,23 @@ const FIRST_VIRTIO_IRQ: u8 = 5;
 
 /// The start and length of each stretch of RAM.
 pub(crate) fn ram_ranges(size: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
-    let low = size.min(HOLE_START);
-    [(GuestAddress(0), low), (GuestAddress(HOLE_END), size - low)]
-        .into_iter()
-        .filter(|&(_, length)| length > 0)
+    around_the_hole(0, size)
+}
+
+/// The start and length of each stretch that `pages` make up.
+pub(crate) fn guest_spans(pages: &Pages) -> impl Iterator<Item = (GuestAddress, u64)> + use<> {
+    let [start, end] = [pages.start, pages.end].map(|page| u64::from(page) * PAGE as u64);
+    around_the_hole(start, end)
+}
+
+fn around_the_hole(start: u64, end: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
+    let high = start.max(HOLE_START);
+    let below = (GuestAddress(start), end.min(high).saturating_sub(start));
+    let above = (
+        GuestAddress(high - HOLE_START + HOLE_END),
+        end.saturating_sub(high),
+    );
+    [below, above].into_iter().filter(|&(_, length)| length > 0)
 }
 
 /// The address and interrupt line of virtio device number `index`.
@@ -58,5 +73,7 @@ mod tests {
         let ranges = |size| Vec::from_iter(ram_ranges(size).map(|(at, length)| (at.0, length)));
         assert_eq!(ranges(3 << 30), [(0, 3 << 30)]);
         assert_eq!(ranges(8 << 30), [(0, 3 << 30), (4 << 30, 5 << 30)]);
+        let beyond = Vec::from_iter(guest_spans(&(0xc0001..0xc0003)));
+        assert_eq!(beyond, [(GuestAddress(0x1_0000_1000), 0x2000)]);
     }
 }

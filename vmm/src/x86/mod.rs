@@ -9,11 +9,15 @@ pub(crate) mod ioctls;
 mod layout;
 mod mptable;
 mod platform;
+#[cfg(feature = "zygote")]
+mod prefault;
 pub(crate) mod probe;
 mod vcpu_state;
 
 pub(crate) use boot::{enter, load};
 pub(crate) use host::HostCpu;
-pub(crate) use layout::{SERIAL_IRQ, ram_ranges, virtio_at, virtio_slot};
+pub(crate) use layout::{SERIAL_IRQ, guest_spans, ram_ranges, virtio_at, virtio_slot};
 pub(crate) use platform::{Platform, PlatformState};
+#[cfg(feature = "zygote")]
+pub(crate) use prefault::prefault;
 pub(crate) use vcpu_state::VcpuState;

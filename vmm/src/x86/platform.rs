@@ -13,6 +13,7 @@ use super::layout::{IDENTITY_MAP, IOAPIC, REBOOT_MODE, TSS};
 use crate::StopReason;
 use crate::error::{During, Result};
 use crate::util::lock;
+use crate::vm::memory::Ram;
 
 const SERIAL_PORT: u16 = 0x3f8;
 const SERIAL_LAST_PORT: u16 = 0x3ff;
@@ -26,7 +27,7 @@ pub(crate) struct Platform {
     vm: VmFd,
     ioapic: Mutex<Ioapic>,
     /// After `vm`, so that it stays mapped for as long as KVM may use it.
-    memory: Memory,
+    ram: Ram,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,7 +38,7 @@ pub(crate) struct PlatformState {
 
 impl Platform {
     /// `vm` has its memory, and no vCPU yet.
-    pub(crate) fn new(vm: VmFd, memory: Memory) -> Result<Self> {
+    pub(crate) fn new(vm: VmFd, ram: Ram) -> Result<Self> {
         vm.set_identity_map_address(IDENTITY_MAP)
             .during("place KVM's identity map")?;
         vm.set_tss_address(TSS)
@@ -52,7 +53,7 @@ impl Platform {
         Ok(Self {
             vm,
             ioapic: Mutex::new(Ioapic::new()),
-            memory,
+            ram,
         })
     }
 
@@ -61,7 +62,11 @@ impl Platform {
     }
 
     pub(crate) fn memory(&self) -> &Memory {
-        &self.memory
+        self.ram.regions()
+    }
+
+    pub(crate) fn ram(&self) -> &Ram {
+        &self.ram
     }
 
     pub(crate) fn save(&self) -> Result<PlatformState> {
@@ -137,7 +142,7 @@ impl Platform {
                     .for_each(|&byte| serial.write((port - SERIAL_PORT) as u8, byte));
             }
             (KEYBOARD_COMMAND_PORT, [RESET_COMMAND]) => {
-                return Err(match self.memory.read_obj(GuestAddress(REBOOT_MODE)) {
+                return Err(match self.memory().read_obj(GuestAddress(REBOOT_MODE)) {
                     Ok(WARM_REBOOT) => StopReason::Panicked,
                     _ => StopReason::Rebooted,
                 });

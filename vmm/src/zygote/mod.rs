@@ -13,11 +13,11 @@ use std::sync::Arc;
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::Resource;
-use spacelet_devices::Memory;
 
 use self::ports::Ports;
 use crate::error::{During, Result};
-use crate::wire::{Link, Order, Ready, Setup, Start, monotonic_nanos};
+use crate::vm::memory::Ram;
+use crate::wire::{Link, Order, Ready, Setup, Start, WorkingSet, monotonic_nanos};
 use crate::{BootConfig, Hypervisor, Snapshot};
 
 /// Enough for a worker's own descriptors, and one for each vsock stream.
@@ -32,13 +32,14 @@ struct Seed {
     control_port: u32,
     network_port: u32,
     guest: Guest,
+    working_sets: Vec<WorkingSet>,
     _highest_descriptor: OwnedFd,
 }
 
 enum Guest {
     Boot(BootConfig),
     /// The mapping is private, and the zygote never touches it, so each fork gets a clean one.
-    Restore(Box<Snapshot>, Memory),
+    Restore(Box<Snapshot>, Ram),
 }
 
 /// The zygote's `main`. It ends when the supervisor closes its socket, or dies.
@@ -65,7 +66,7 @@ pub fn main() -> ! {
 }
 
 fn serve(supervisor: Link, seed: &Seed) {
-    while let Ok(Some((Order::Spawn, files))) = supervisor.receive() {
+    while let Ok(Some((Order::Spawn(preparation), files))) = supervisor.receive() {
         // With fewer, descriptors ran out, and the supervisor sees those that it sent close.
         let Ok([link, control, layer, connections]) = <[OwnedFd; 4]>::try_from(files) else {
             continue;
@@ -76,7 +77,7 @@ fn serve(supervisor: Link, seed: &Seed) {
             Ok(None) => {
                 drop(supervisor);
                 let ports = Ports::new(seed, control.into(), Link(connections));
-                worker::main(seed, link, ports, layer.into());
+                worker::main(seed, link, ports, layer.into(), preparation);
             }
             Err(error) => worker::report_failure(&link, &error),
         }
@@ -102,6 +103,7 @@ impl Seed {
         let mut files = files.into_iter().map(File::from);
         let mut next = || files.next().ok_or(Errno::MFILE).during(ACTION);
         let (kvm, root_disk, blank_disk) = (next()?, next()?, next()?);
+        let mut working_sets = Vec::new();
         let guest = match setup.start {
             Start::Boot {
                 cmdline,
@@ -115,7 +117,8 @@ impl Seed {
                 config.initrd = next().ok();
                 Guest::Boot(config)
             }
-            Start::Restore => {
+            Start::Restore { working_sets: sets } => {
+                working_sets = sets;
                 let snapshot = Snapshot::load(|_| next())?;
                 let memory = snapshot.map()?;
                 Guest::Restore(Box::new(snapshot), memory)
@@ -133,6 +136,7 @@ impl Seed {
             control_port: setup.control_port,
             network_port: setup.network_port,
             guest,
+            working_sets,
         })
     }
 }

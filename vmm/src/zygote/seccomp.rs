@@ -26,7 +26,7 @@ const UNCONDITIONAL: &[c_long] = &[
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_futex,
     SYS_sched_yield, SYS_restart_syscall,
     // Memory
-    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_memfd_create,
+    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
     // Threads and processes
     SYS_clone3, SYS_set_robust_list, SYS_rseq, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_getpid,
     SYS_gettid, SYS_tgkill, SYS_pidfd_open, SYS_seccomp, SYS_exit, SYS_exit_group,
@@ -48,7 +48,12 @@ pub(super) fn confine_zygote() -> Result<()> {
     let not_executable =
         || Ok::<_, seccompiler::Error>(vec![when(2, MaskedEq(PROT_EXEC as u64), 0)?]);
     let requests = ioctls::OPERATING.into_iter().chain(ioctls::CREATING);
-    let options = [PR_SET_NAME, PR_SET_PDEATHSIG, PR_SET_NO_NEW_PRIVS];
+    let options = [
+        PR_SET_NAME,
+        PR_SET_DUMPABLE,
+        PR_SET_PDEATHSIG,
+        PR_SET_NO_NEW_PRIVS,
+    ];
     let mut allowed = vec![
         (SYS_ioctl, one_of(1, requests)?),
         (SYS_mmap, not_executable()?),
@@ -68,8 +73,7 @@ pub(super) fn confine_worker() -> Result<()> {
         (SYS_ioctl, one_of(1, ioctls::CREATING)?),
         (SYS_clone, vec![when(0, MaskedEq(CLONE_THREAD as u64), 0)?]),
         (SYS_tgkill, vec![when(0, Ne, std::process::id().into())?]),
-        (SYS_prctl, vec![when(0, Ne, PR_SET_NAME as u64)?]),
-        (SYS_memfd_create, vec![]),
+        (SYS_prctl, one_of(0, [PR_SET_PDEATHSIG as u64])?),
         (SYS_pidfd_open, vec![]),
         (SYS_seccomp, vec![]),
     ];

@@ -3,26 +3,38 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
-use rustix::process::{PidfdFlags, Signal, getpid, pidfd_open, set_parent_process_death_signal};
+use rustix::process::{
+    DumpableBehavior, PidfdFlags, Signal, getpid, pidfd_open, set_dumpable_behavior,
+    set_parent_process_death_signal,
+};
 
 use super::{Guest, Ports, Seed, seccomp, sys};
 use crate::error::{During, Result};
 use crate::snapshot::SnapshotFiles;
+use crate::util::lock;
 use crate::vm::Observer;
-use crate::wire::{Command, Event, Link, monotonic_nanos};
+use crate::vm::page_map::PageMap;
+use crate::wire::{Command, Event, Link, PHASES, Preparation, WorkingSet, monotonic_nanos};
 use crate::{Attachments, StopReason, Vm};
 
-pub(super) fn main(seed: &Seed, link: Link, ports: Ports, layer: File) -> ! {
+pub(super) fn main(
+    seed: &Seed,
+    link: Link,
+    ports: Ports,
+    layer: File,
+    preparation: Preparation,
+) -> ! {
     let link = Arc::new(link);
     let for_panics = link.clone();
     std::panic::set_hook(Box::new(move |panic| {
         report_failure(&for_panics, panic);
         sys::exit();
     }));
-    if let Err(error) = start(seed, &link, ports, layer).and_then(|vm| obey(vm, &link)) {
+    let started = start(seed, &link, ports, layer, preparation);
+    if let Err(error) = started.and_then(|vm| obey(vm, &link)) {
         report_failure(&link, &error);
     }
     sys::exit()
@@ -41,27 +53,58 @@ fn report_stop(link: &Link, reason: StopReason, console: String) {
     let _ = link.send(&Event::Stopped { reason, console }, &[]);
 }
 
-fn start(seed: &Seed, link: &Arc<Link>, ports: Ports, layer: File) -> Result<Vm> {
+fn start(
+    seed: &Seed,
+    link: &Arc<Link>,
+    ports: Ports,
+    layer: File,
+    preparation: Preparation,
+) -> Result<Vm> {
+    let phases = Phases::default();
     introduce(link).during("reach the supervisor")?;
+    phases.end_one();
+    let working_set = prepare_memory(seed, preparation);
+    phases.end_one();
+
     let mut attachments = Attachments::new()
         .disk(seed.root_disk.clone())
         .writable_disk(seed.blank_disk.clone(), layer, seed.disk_size);
     attachments.listener = Arc::new(ports);
-    let reporter = Box::new(Reporter(link.clone()));
+    let reporter = Box::new(Reporter(link.clone(), phases.clone()));
     let vm = match &seed.guest {
         Guest::Boot(config) => Vm::boot_paused(&seed.hypervisor, config, attachments, reporter),
-        Guest::Restore(snapshot, memory) => Vm::restore_paused(
+        Guest::Restore(snapshot, ram) => Vm::restore_paused(
             &seed.hypervisor,
             snapshot,
-            memory.clone(),
+            ram.clone(),
             attachments,
             reporter,
         ),
     }?;
+    phases.end_one();
+    working_set.inspect(|set| vm.prefault(set));
+    phases.end_one();
     seccomp::confine_worker()
         .map_err(io::Error::other)
         .during("confine the worker")?;
+    phases.end_one();
     vm.resume().map(|()| vm)
+}
+
+/// Returns the working set that the VM is to map.
+fn prepare_memory(seed: &Seed, preparation: Preparation) -> Option<&WorkingSet> {
+    let Guest::Restore(_, ram) = &seed.guest else {
+        return None;
+    };
+    let set = |number: u8| seed.working_sets.get(usize::from(number));
+    match preparation {
+        Preparation::Nothing => None,
+        Preparation::Prefault(number) => set(number).inspect(|set| set.copy_written(ram)),
+        Preparation::Isolate(number) => {
+            set(number)?.isolate(ram);
+            None
+        }
+    }
 }
 
 /// Gives the supervisor and the kernel the means to kill this process, whatever it later does.
@@ -78,41 +121,69 @@ fn introduce(link: &Link) -> io::Result<()> {
 fn obey(vm: Vm, link: &Link) -> Result<()> {
     let vm = std::mem::ManuallyDrop::new(vm);
     while let Some((command, files)) = link.receive().during("hear from the supervisor")? {
-        match command {
+        let mut files = files.into_iter().map(File::from);
+        let answer = match command {
             Command::Save => {
-                vm.save_into(&snapshot_files(files)?)?;
-                link.send(&Event::Saved, &[])
-                    .during("reach the supervisor")?;
+                let snapshot = snapshot_files(&mut files)?;
+                vm.save_into(&snapshot, files.next().map(PageMap).as_ref())?;
+                Event::Done
             }
-            Command::Stop => vm.kill(),
+            Command::Expose(exposed) => {
+                set_dumpable_behavior(match exposed {
+                    true => DumpableBehavior::Dumpable,
+                    false => DumpableBehavior::NotDumpable,
+                })
+                .during("show the supervisor the page map")?;
+                Event::Done
+            }
+            Command::Survey => {
+                let map = PageMap(next_file(&mut files)?);
+                Event::Surveyed(vm.working_set(&map).during("read the page map")?)
+            }
+            Command::Stop => {
+                vm.kill();
+                continue;
+            }
             Command::Connect(port) => {
-                files
-                    .into_iter()
-                    .try_for_each(|stream| vm.connect_stream(port, stream.into()))?;
+                files.try_for_each(|it| vm.connect_stream(port, OwnedFd::from(it).into()))?;
+                continue;
             }
-        }
+        };
+        link.send(&answer, &[]).during("reach the supervisor")?;
     }
     Ok(())
 }
 
-fn snapshot_files(files: Vec<OwnedFd>) -> Result<SnapshotFiles> {
-    let files = <[OwnedFd; 3]>::try_from(files).map_err(|_| Errno::MFILE);
-    let [state, memory, layer] = files
-        .during("receive the snapshot's files")?
-        .map(File::from);
-    let layers = vec![layer];
+fn next_file(files: &mut impl Iterator<Item = File>) -> Result<File> {
+    files.next().ok_or(Errno::MFILE).during("receive a file")
+}
+
+fn snapshot_files(files: &mut impl Iterator<Item = File>) -> Result<SnapshotFiles> {
     Ok(SnapshotFiles {
-        state,
-        memory,
-        layers,
+        state: next_file(files)?,
+        memory: next_file(files)?,
+        layers: vec![next_file(files)?],
     })
 }
 
-struct Reporter(Arc<Link>);
+/// When each of the [`PHASES`] so far ended.
+#[derive(Clone, Default)]
+struct Phases(Arc<Mutex<Vec<u64>>>);
+
+impl Phases {
+    fn end_one(&self) {
+        lock(&self.0).push(monotonic_nanos());
+    }
+}
+
+struct Reporter(Arc<Link>, Phases);
 
 impl Observer for Reporter {
     fn first_exit(&self) {
-        let _ = self.0.send(&Event::FirstExit(monotonic_nanos()), &[]);
+        self.1.end_one();
+        if let Ok(ends) = <[u64; PHASES.len()]>::try_from(lock(&self.1.0).as_slice()) {
+            let _ = self.0.send(&Event::FirstExit(ends), &[]);
+        }
     }
 
     fn stopped(&self, reason: &StopReason, console: &dyn Fn() -> String) {

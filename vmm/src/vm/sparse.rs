@@ -1,0 +1,121 @@
+//! The sparse file that holds guest RAM in a snapshot.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+use vm_memory::Bytes;
+
+use super::memory::{PAGE, Pages, Ram, union};
+use super::page_map::{PageMap, Touch};
+use crate::x86::guest_spans;
+
+const COPY_PAGES: u32 = 64;
+
+/// Writes `ram` to the empty file `into`, leaving holes for pages of zeros. Without `map`, all of
+/// it has to be read.
+pub(super) fn save(ram: &Ram, map: Option<&PageMap>, into: &File) -> io::Result<()> {
+    let mut buffer = vec![0; COPY_PAGES as usize * PAGE];
+    for run in maybe_not_zero(ram, map)? {
+        for first in run.clone().step_by(COPY_PAGES as usize) {
+            let mut offset = u64::from(first) * PAGE as u64;
+            for (address, length) in guest_spans(&(first..run.end.min(first + COPY_PAGES))) {
+                let chunk = &mut buffer[..length as usize];
+                let read = ram.regions().read_slice(chunk, address);
+                read.map_err(io::Error::other)?;
+                write_sparsely(chunk, into, offset)?;
+                offset += length;
+            }
+        }
+    }
+    into.set_len(u64::from(ram.all().end) * PAGE as u64)
+}
+
+fn maybe_not_zero(ram: &Ram, map: Option<&PageMap>) -> io::Result<Vec<Pages>> {
+    let Some(map) = map else {
+        return Ok(Vec::from([ram.all()]));
+    };
+    let mut runs = map.find(ram, Touch::Written)?;
+    if let Some(file) = ram.origin() {
+        runs.extend(pages_with_data(file)?);
+    }
+    Ok(union(runs))
+}
+
+fn pages_with_data(file: &File) -> io::Result<Vec<Pages>> {
+    let (mut runs, mut end) = (Vec::new(), 0);
+    loop {
+        let start = match seek(file, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(runs),
+            found => found?,
+        };
+        end = seek(file, SeekFrom::Hole(start))?;
+        runs.push((start / PAGE as u64) as u32..end.div_ceil(PAGE as u64) as u32);
+    }
+}
+
+fn write_sparsely(bytes: &[u8], into: &File, mut offset: u64) -> io::Result<()> {
+    let is_zero = |page: &[u8; PAGE]| *page == [0; PAGE];
+    let (pages, _) = bytes.as_chunks();
+    for run in pages.chunk_by(|one, next| is_zero(one) == is_zero(next)) {
+        if !is_zero(&run[0]) {
+            into.write_all_at(run.as_flattened(), offset)?;
+        }
+        offset += size_of_val(run) as u64;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+    use std::sync::Arc;
+
+    use vm_memory::GuestAddress;
+
+    use super::*;
+
+    fn saved(ram: &Ram, map: Option<&PageMap>) -> Arc<File> {
+        let file = tempfile::tempfile().unwrap();
+        save(ram, map, &file).unwrap();
+        Arc::new(file)
+    }
+
+    fn word(ram: &Ram, address: u64) -> u64 {
+        ram.regions().read_obj(GuestAddress(address)).unwrap()
+    }
+
+    fn write(ram: &Ram, address: u64, word: u64) {
+        let written = ram.regions().write_obj(word, GuestAddress(address));
+        written.unwrap();
+    }
+
+    #[test]
+    fn both_sides_of_the_hole_are_saved_sparsely() {
+        let addresses = [0, 0x5ffc, (3 << 30) - 8, 4 << 30, (9 << 30) - 8];
+        let ram = Ram::blank(8 << 30).unwrap();
+        addresses.iter().for_each(|&at| write(&ram, at, !at));
+        (256..1280).for_each(|page| write(&ram, page * PAGE as u64, 0));
+        let file = saved(&ram, Some(&PageMap::own().unwrap()));
+        assert!(file.metadata().unwrap().blocks() * 512 < 1 << 20);
+        let copy = Ram::private_copy(&file, 8 << 30).unwrap();
+        assert_eq!(addresses.map(|at| word(&copy, at)), addresses.map(|at| !at));
+    }
+
+    #[test]
+    fn a_copy_keeps_its_writes_to_itself_and_saves_them() {
+        const SIZE: u64 = 4 << 20;
+        for map in [None, Some(&PageMap::own().unwrap())] {
+            let original = Ram::blank(SIZE).unwrap();
+            write(&original, 0, 1);
+            let file = saved(&original, map);
+            let copy = Ram::private_copy(&file, SIZE).unwrap();
+            write(&copy, 0x9000, 2);
+            assert_eq!(word(&Ram::private_copy(&file, SIZE).unwrap(), 0x9000), 0);
+            let grandchild = Ram::private_copy(&saved(&copy, map), SIZE).unwrap();
+            assert_eq!((word(&grandchild, 0), word(&grandchild, 0x9000)), (1, 2));
+        }
+    }
+}
