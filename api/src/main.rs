@@ -34,7 +34,7 @@ enum Command {
     WithKvm(with_kvm::Arguments),
     /// Boot a bare VM, with its serial console on the standard streams
     Boot(boot::Arguments),
-    /// Measure how fast sandboxes start
+    /// Measure how fast sandboxes start, what they cost, and their throughput
     #[command(subcommand)]
     Bench(bench::Benchmark),
     #[command(name = emulated::AGENT_COMMAND, hide = true)]

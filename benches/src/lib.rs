@@ -1,7 +1,24 @@
 //! The measurements behind `spacelet bench`. They go through the same calls as `spacelet run`.
 
+mod bench;
+mod contender;
+mod density;
+mod error;
+mod firecracker;
+mod host;
+mod io;
+mod jobs;
+mod ours;
 mod report;
 mod restore;
+mod samples;
+mod stage;
 
-pub use report::{Clock, Guest, Report, Run, Summary};
-pub use restore::{Counts, Error, linux, probe};
+pub use bench::Setup;
+pub use density::density;
+pub use error::Error;
+pub use host::describe;
+pub use io::io;
+pub use report::Report;
+pub use restore::{Part, Plan, restore};
+pub use samples::{Clock, Guest, Series};

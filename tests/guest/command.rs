@@ -213,31 +213,6 @@ fn a_client_that_stops_reading_can_cancel_and_nothing_is_left() {
 }
 
 #[test]
-fn the_benchmark_reports_all_four_clocks() {
-    let (status, report) = json_of(spacelet().args([
-        "bench",
-        "restore",
-        "--json",
-        "--runs",
-        "2",
-        "--cold-boots",
-        "1",
-    ]));
-    let run = &report["runs"][0];
-    assert_eq!(
-        (status, &run["system"], &run["guest"]),
-        (Some(0), &json!("spacelet"), &json!("linux"))
-    );
-    assert_eq!(
-        run["clock"],
-        std::env::var("SPACELET_CLOCK").unwrap_or("native".into())
-    );
-    for clock in ["restore", "first_reply", "first_result", "cold_boot"] {
-        assert!(run[clock]["p99_ms"].as_f64().unwrap() >= run[clock]["p50_ms"].as_f64().unwrap());
-    }
-}
-
-#[test]
 fn boot_has_a_console_in_both_directions() {
     // The end is reboot(LINUX_REBOOT_CMD_RESTART).
     let script = "echo up; read line; echo got $line; read; perl -e 'syscall(169, 0xfee1dead, 0x28121969, 0x1234567)'";

@@ -8,6 +8,7 @@ mod processes;
 mod support;
 
 mod bare_vm;
+mod benchmarks;
 mod cache;
 mod clones;
 mod command;

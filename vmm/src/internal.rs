@@ -28,17 +28,15 @@ pub fn tiny_kernel(code: &[u8]) -> Result<File> {
 }
 
 /// A template with the size and devices of `builder`'s, but a guest of a few instructions.
-/// Of its sandboxes only [`Sandbox::timings`] is any use.
-pub fn probe_template(builder: &TemplateBuilder) -> Result<Template> {
+/// Of its sandboxes only [`Sandbox::timings`] is any use. Its snapshot goes in `folder`.
+pub fn probe_template(builder: &TemplateBuilder, folder: &Path) -> Result<Template> {
     let (hypervisor, parts) = (Hypervisor::open()?, builder.parts()?);
     let config = parts.boot_config(tiny_kernel(probe::STAND_IN)?);
     let (worker, _control, _connections) =
         Zygote::booting(&hypervisor, &parts.disks, &config)?.spawn(&[], Preparation::Nothing)?;
     worker.time_to_first_exit(std::time::Instant::now())?;
-    let folder =
-        tempfile::tempdir_in(&parts.disks.layer_folder).during("make a folder for a snapshot")?;
-    worker.save(&SnapshotFiles::create(folder.path(), 1)?)?;
-    parts.restoring(&hypervisor, folder.path(), None, Vec::new())
+    worker.save(&SnapshotFiles::create(folder, 1)?)?;
+    parts.restoring(&hypervisor, folder, None, Vec::new())
 }
 
 /// Has the template boot the kernel in `file`, rather than Spacelet's own.

@@ -220,3 +220,23 @@ fn policy_check_gives_no_verdict_if_the_file_or_a_destination_is_bad() {
         assert_eq!(Place::new().refusal(&mut command, 2, &[cause]).0, "");
     }
 }
+
+#[test]
+fn a_wrong_benchmark_is_refused_before_anything_is_measured() {
+    let place = Place::new();
+    for (line, cause) in [
+        ("restore --runs 0", "--runs"),
+        ("restore --only warm", "single"),
+        ("restore --at-once 2,999", "256"),
+        ("restore --samples a.txt", ".json or .csv"),
+        ("restore --plot gone/a.svg", "\"gone/a.svg\": No such file"),
+        ("restore --only cold --clock counted", "without --clock"),
+        ("boot --kernel home", "\"home\": is a directory"),
+        ("boot --firecracker gone", "\"gone\": No such file"),
+        ("boot --firecracker /bin/true", "--version"),
+        ("density --memory 1M", "128"),
+        ("io --size 1K", "1M to 1G"),
+    ] {
+        place.refusal(&mut words(&format!("bench {line}")), 2, &[cause]);
+    }
+}

@@ -1,0 +1,60 @@
+//! Why a benchmark has no figures.
+
+use std::fmt::Display;
+use std::io;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a benchmark has no figures.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A sandbox failed.
+    #[error(transparent)]
+    Sandbox(#[from] spacelet_vmm::Error),
+    /// A guest ran, but not to the right result.
+    #[error("{what} gave {got}, not {expected:?}")]
+    WrongResult {
+        /// The program or transfer.
+        what: String,
+        /// What came of it, escaped.
+        got: String,
+        /// What should have.
+        expected: String,
+    },
+    /// The peer failed.
+    #[error("Firecracker {0}")]
+    Firecracker(String),
+    /// The host refused something.
+    #[error("cannot {action}: {cause}")]
+    Io {
+        /// What was tried.
+        action: String,
+        /// The system's answer.
+        cause: io::Error,
+    },
+}
+
+pub(crate) trait During<T> {
+    fn during(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: impl Display) -> Result<T> {
+        self.map_err(|cause| Error::Io {
+            action: action.to_string(),
+            cause: cause.into(),
+        })
+    }
+}
+
+/// Fails unless `got` is exactly what was expected of `what`.
+pub(crate) fn check(what: impl Display, got: &[u8], expected: &str) -> Result<()> {
+    if got == expected.as_bytes() {
+        return Ok(());
+    }
+    Err(Error::WrongResult {
+        what: what.to_string(),
+        got: format!("{:?}", String::from_utf8_lossy(&got[..got.len().min(500)])),
+        expected: expected.into(),
+    })
+}

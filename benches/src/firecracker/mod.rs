@@ -1,0 +1,253 @@
+//! The peer: a Firecracker binary that the user supplies, on our kernel and root disk.
+//!
+//! Where there is a choice, it is made in the peer's favour. `docs/benchmarks.md` lists each.
+
+mod process;
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use spacelet_vmm::Language;
+use spacelet_vmm::internal::{self, Files};
+
+use self::process::Launch;
+pub(crate) use self::process::Process;
+use crate::contender::{Contender, Machine, Started, Times};
+use crate::error::{During, Result, check};
+use crate::jobs::{JAVASCRIPT, Job, PYTHON, UNTRAINED};
+use crate::samples::{COLD_BOOT, FIRST_REPLY, FIRST_RESULT, RESTORE, System};
+use crate::stage::copy_sparse;
+
+const PYTHON_LISTENER: &str = include_str!("../../guest/listener.py");
+const NODE_LISTENER: &str = include_str!("../../guest/listener.js");
+/// Firecracker's defaults, which leave the serial port out, but a panic ends the guest at once.
+/// The second disk is the listener's source.
+const BOOT_ARGS: &str = "reboot=k panic=-1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux \
+     i8042.dumbkbd swiotlb=noforce quiet rootfstype=squashfs init=/usr/bin/python3 -- /dev/vdb";
+/// `again: hlt; jmp again`. A probe that sleeps doesn't compete with the API's answer for a CPU.
+const PROBE: &[u8] = &[0xf4, 0xeb, 0xfd];
+const SECTOR: usize = 512;
+const WARM_UP_CALLS: usize = 3;
+/// Long enough for a guest to fall idle.
+const SETTLING: Duration = Duration::from_millis(200);
+/// How long a sandbox that was restored ahead has waited for its request, in either system.
+pub(crate) const TIME_IN_POOL: Duration = Duration::from_millis(50);
+
+pub(crate) struct Firecracker {
+    binary: PathBuf,
+    files: Files,
+    listener: Unnamed,
+    cpus: u8,
+    memory: u64,
+    /// On the file system that holds our own snapshots.
+    folder: PathBuf,
+}
+
+pub(crate) struct Snapshot {
+    state: Unnamed,
+    memory: Unnamed,
+}
+
+/// A file that a child can open, and that no interruption leaves behind.
+struct Unnamed(File);
+
+impl Unnamed {
+    fn new(folder: &Path, mut contents: impl io::Read) -> Result<Self> {
+        let file = tempfile::tempfile_in(folder)
+            .and_then(|mut file| io::copy(&mut contents, &mut file).map(|_| Self(file)));
+        file.during(format_args!("make a file in {folder:?}"))
+    }
+
+    fn path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd()).into()
+    }
+}
+
+impl Snapshot {
+    pub(crate) fn paths(&self) -> [PathBuf; 2] {
+        [self.state.path(), self.memory.path()]
+    }
+}
+
+impl Firecracker {
+    pub(crate) fn new(
+        binary: PathBuf,
+        files: Files,
+        (cpus, memory): (u8, u64),
+        folder: PathBuf,
+    ) -> Result<Self> {
+        let mut source = PYTHON_LISTENER.as_bytes().to_vec();
+        source.resize(source.len().next_multiple_of(SECTOR), b'\n');
+        Ok(Self {
+            binary,
+            files,
+            listener: Unnamed::new(&folder, source.as_slice())?,
+            cpus,
+            memory,
+            folder,
+        })
+    }
+
+    /// A snapshot with a warm listener for `language`, or with none of the probe guest.
+    pub(crate) fn snapshot(&self, language: Option<Language>) -> Result<Snapshot> {
+        let mut code = internal::tiny_kernel(PROBE)?;
+        code.rewind().during("read the probe guest")?;
+        let probe = Unnamed::new(&self.folder, code)?;
+        let kernel = language.map_or(probe.path(), |_| self.files.kernel.clone());
+        let config = self.config(&kernel, None);
+        let mut process = Launch::new(&self.binary, Some(&config), true)?.spawn()?;
+        let api = process.await_api()?;
+        if let Some(language) = language {
+            process.await_boot()?;
+            warm_up(&process, language)?;
+        }
+        thread::sleep(SETTLING);
+        let snapshot = Snapshot {
+            state: Unnamed::new(&self.folder, io::empty())?,
+            memory: Unnamed::new(&self.folder, io::empty())?,
+        };
+        let [state, memory] = snapshot.paths();
+        process.request(&api, "PATCH /vm", &json!({"state": "Paused"}))?;
+        let order = json!({"snapshot_path": state, "mem_file_path": memory});
+        process.request(&api, "PUT /snapshot/create", &order)?;
+        Ok(snapshot)
+    }
+
+    /// Starts a process, restores `snapshot` and runs `job`. The probe guest takes none.
+    pub(crate) fn restoring<'a>(
+        &'a self,
+        snapshot: Arc<Snapshot>,
+        job: Option<&'a Job>,
+    ) -> Contender<'a> {
+        Contender::new(System::Firecracker, move || {
+            let (process, mut times) = self.restore(&snapshot)?;
+            if let Some(job) = job {
+                let [reply, result] = process.run(job)?.map(|at| at - times.requested);
+                let restore = times.clocks[0].1;
+                (times.clocks).extend([(FIRST_REPLY, reply), (FIRST_RESULT, result)]);
+                times.phases.push(("to the first reply", reply - restore));
+                times.phases.push(("to the result", result - reply));
+            }
+            let machine = Machine::Peer(process);
+            Ok(Started { times, machine })
+        })
+    }
+
+    /// Runs `job` in a machine that was restored ahead of the request.
+    pub(crate) fn pooled<'a>(&'a self, snapshot: Arc<Snapshot>, job: &'a Job) -> Contender<'a> {
+        Contender::new(System::Firecracker, move || {
+            let (process, _) = self.restore(&snapshot)?;
+            thread::sleep(TIME_IN_POOL);
+            finish(process, job, Instant::now(), FIRST_RESULT)
+        })
+    }
+
+    pub(crate) fn booting<'a>(&'a self, job: &'a Job) -> Contender<'a> {
+        Contender::new(System::Firecracker, move || {
+            let config = self.config(&self.files.kernel, None);
+            let launch = Launch::new(&self.binary, Some(&config), false)?;
+            let requested = Instant::now();
+            let mut process = launch.spawn()?;
+            process.await_boot()?;
+            finish(process, job, requested, COLD_BOOT)
+        })
+    }
+
+    /// Boots a machine that has a copy of our empty writable disk at `/mnt`.
+    pub(crate) fn boot_with_disk(&self) -> Result<Process> {
+        let disk = Unnamed::new(&self.folder, io::empty())?;
+        copy_sparse(&self.files.blank_disk, &disk.0).during("copy the writable disk")?;
+        let config = self.config(&self.files.kernel, Some(&disk.path()));
+        let mut process = Launch::new(&self.binary, Some(&config), false)?.spawn()?;
+        process.await_boot()?;
+        let mount = "mount -t ext4 -o noatime,nobarrier,noinit_itable /dev/vdc /mnt";
+        let (_, status) = process.call(&format!("import os; print(os.system('{mount}'))"))?;
+        check("mounting Firecracker's disk", &status, "0\n").map(|()| process)
+    }
+
+    fn restore(&self, snapshot: &Snapshot) -> Result<(Process, Times)> {
+        let [state, memory] = snapshot.paths();
+        let order = json!({
+            "snapshot_path": state,
+            "mem_backend": {"backend_type": "File", "backend_path": memory},
+            "resume_vm": true,
+        });
+        let launch = Launch::new(&self.binary, None, true)?;
+        let requested = Instant::now();
+        let mut process = launch.spawn()?;
+        let api = process.await_api()?;
+        let listening = requested.elapsed();
+        process.request(&api, "PUT /snapshot/load", &order)?;
+        let restore = requested.elapsed();
+        let times = Times {
+            requested,
+            clocks: vec![(RESTORE, restore)],
+            phases: vec![
+                ("start the process", listening),
+                ("load and resume", restore - listening),
+            ],
+        };
+        Ok((process, times))
+    }
+
+    fn config(&self, kernel: &Path, writable_disk: Option<&Path>) -> Value {
+        let drive = |id: &str, path: &Path| {
+            json!({
+                "drive_id": id,
+                "path_on_host": path.to_string_lossy(),
+                "is_root_device": id == "root",
+                "is_read_only": id != "writable",
+            })
+        };
+        let mut drives = vec![
+            drive("root", &self.files.root_disk),
+            drive("listener", &self.listener.path()),
+        ];
+        drives.extend(writable_disk.map(|path| drive("writable", path)));
+        json!({
+            "boot-source": {"kernel_image_path": kernel.to_string_lossy(), "boot_args": BOOT_ARGS},
+            "drives": drives,
+            "machine-config": {"vcpu_count": self.cpus, "mem_size_mib": self.memory >> 20},
+            "vsock": {"guest_cid": 3, "uds_path": process::VSOCK},
+        })
+    }
+}
+
+fn finish(process: Process, job: &Job, requested: Instant, clock: &'static str) -> Result<Started> {
+    let [_, result] = process.run(job)?;
+    Ok(Started {
+        times: Times {
+            requested,
+            clocks: vec![(clock, result - requested)],
+            phases: Vec::new(),
+        },
+        machine: Machine::Peer(process),
+    })
+}
+
+/// Leaves a listener for `language` that has served calls, and the files that the jobs read in
+/// the guest's page cache.
+fn warm_up(process: &Process, language: Language) -> Result<()> {
+    // A JSON string is a Python one too.
+    let execute = |call: &str, program: &str, flag: &str, code: &str| {
+        let arguments = json!([program, flag, code]);
+        process.call(&format!("import os\n{call}'{program}', {arguments})"))
+    };
+    let job = if language == Language::Python {
+        let jobs = UNTRAINED.iter().filter(|job| job.language == language);
+        let code = Vec::from_iter(jobs.map(|job| job.code)).join("\n");
+        execute("os.spawnv(os.P_WAIT, ", "/usr/bin/python3", "-c", &code)?;
+        &PYTHON
+    } else {
+        let call = "os.dup2(listener.fileno(), 9); os.execv(";
+        execute(call, "/usr/bin/node", "-e", NODE_LISTENER)?;
+        &JAVASCRIPT
+    };
+    (0..WARM_UP_CALLS).try_for_each(|_| process.run(job).map(drop))
+}

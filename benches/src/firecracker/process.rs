@@ -1,0 +1,185 @@
+//! One Firecracker process: its API, and the listener in its guest.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::error::{During, Error, Result, check};
+use crate::jobs::Job;
+use crate::ours::PATIENCE;
+
+/// These are relative to the process's own folder, so that clones of one snapshot don't collide.
+pub(super) const VSOCK: &str = "vsock";
+const KNOCKS: &str = "vsock_1";
+const API: &str = "api";
+const CONFIG: &str = "config.json";
+const LOG: &str = "log";
+const LISTENER_PORT: u32 = 5;
+/// Nothing says when the API's socket is ready, so it is tried this often.
+const RETRY: Duration = Duration::from_micros(50);
+
+/// All that can be done for a process ahead of its clock.
+pub(super) struct Launch {
+    command: Command,
+    folder: TempDir,
+    knocks: Option<UnixListener>,
+}
+
+/// Dropping it kills the process, and waits for its end.
+pub(crate) struct Process {
+    child: Child,
+    folder: TempDir,
+    knocks: Option<UnixListener>,
+}
+
+impl Launch {
+    /// The process will boot `config` if there is one.
+    pub(super) fn new(binary: &Path, config: Option<&Value>, with_api: bool) -> Result<Self> {
+        let prepare = || {
+            let folder = TempDir::with_prefix("spacelet-bench-")?;
+            let log = File::create(folder.path().join(LOG))?;
+            let mut command = Command::new(binary);
+            command.current_dir(&folder).env_clear();
+            command.stdin(Stdio::null());
+            command.stdout(log.try_clone()?).stderr(log);
+            command.args(["--level", "Error"]);
+            match with_api {
+                true => command.args(["--api-sock", API]),
+                false => command.arg("--no-api"),
+            };
+            let mut knocks = None;
+            if let Some(config) = config {
+                fs::write(folder.path().join(CONFIG), config.to_string())?;
+                command.args(["--config-file", CONFIG]);
+                knocks = Some(UnixListener::bind(folder.path().join(KNOCKS))?);
+            }
+            io::Result::Ok(Self {
+                command,
+                folder,
+                knocks,
+            })
+        };
+        prepare().during("make a folder for Firecracker")
+    }
+
+    pub(super) fn spawn(mut self) -> Result<Process> {
+        Ok(Process {
+            child: self.command.spawn().during("start Firecracker")?,
+            folder: self.folder,
+            knocks: self.knocks,
+        })
+    }
+}
+
+impl Process {
+    pub(super) fn await_api(&mut self) -> Result<UnixStream> {
+        let (path, deadline) = (self.folder.path().join(API), Instant::now() + PATIENCE);
+        for attempt in 1u64.. {
+            if let Ok(stream) = UnixStream::connect(&path) {
+                return Ok(stream);
+            }
+            let has_ended = attempt % 1000 == 0 && !matches!(self.child.try_wait(), Ok(None));
+            if has_ended || Instant::now() > deadline {
+                break;
+            }
+            thread::sleep(RETRY);
+        }
+        Err(self.failure("opened no API socket"))
+    }
+
+    /// Sends a request such as `PUT /actions`, whose right answer has no body.
+    pub(super) fn request(&self, mut api: &UnixStream, line: &str, body: &Value) -> Result<()> {
+        let body = body.to_string();
+        let length = body.len();
+        let request = format!("{line} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}");
+        let mut answer = [0; 2048];
+        let length = (api.set_read_timeout(Some(PATIENCE)))
+            .and_then(|()| api.write_all(request.as_bytes()))
+            .and_then(|()| api.read(&mut answer))
+            .map_err(|error| self.failure(&format!("gave no answer to {line} ({error})")))?;
+        match String::from_utf8_lossy(&answer[..length]) {
+            answer if answer.starts_with("HTTP/1.1 204") => Ok(()),
+            answer => Err(self.failure(&format!("answered {line} with {answer:?}"))),
+        }
+    }
+
+    /// Waits until the guest's listener says that it is there.
+    pub(super) fn await_boot(&mut self) -> Result<()> {
+        let wait = |knocks: UnixListener| {
+            let ended = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
+            let mut watched = [
+                PollFd::new(&knocks, PollFlags::IN),
+                PollFd::new(&ended, PollFlags::IN),
+            ];
+            poll(&mut watched, Timespec::try_from(PATIENCE).ok().as_ref())?;
+            io::Result::Ok(watched[0].revents().contains(PollFlags::IN))
+        };
+        match self.knocks.take().map(wait) {
+            Some(Ok(true)) => Ok(()),
+            _ => Err(self.failure("did not boot its guest")),
+        }
+    }
+
+    /// Opens a stream to a port of the guest. `first_bytes` go at once, to save a round trip.
+    pub(crate) fn connect(
+        &self,
+        port: u32,
+        first_bytes: &str,
+    ) -> io::Result<BufReader<UnixStream>> {
+        let mut stream = UnixStream::connect(self.folder.path().join(VSOCK))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(format!("CONNECT {port}\n{first_bytes}").as_bytes())?;
+        let (mut stream, mut line) = (BufReader::new(stream), String::new());
+        stream.read_line(&mut line)?;
+        match line.starts_with("OK ") {
+            true => Ok(stream),
+            false => Err(io::ErrorKind::ConnectionRefused.into()),
+        }
+    }
+
+    /// Gives `code` to the listener, and returns the stream on which its output will come.
+    pub(crate) fn submit(&self, code: &str) -> Result<BufReader<UnixStream>> {
+        (self.connect(LISTENER_PORT, &format!("{code}\0")))
+            .map_err(|error| self.failure(&format!("did not reach its guest ({error})")))
+    }
+
+    /// Runs `code`. Returns when the guest's kernel accepted the connection, and the output.
+    pub(super) fn call(&self, code: &str) -> Result<(Instant, Vec<u8>)> {
+        let mut stream = self.submit(code)?;
+        let (accepted, mut output) = (Instant::now(), Vec::new());
+        (stream.read_until(0, &mut output))
+            .map_err(|error| self.failure(&format!("gave no result ({error})")))?;
+        output.pop_if(|last| *last == 0);
+        Ok((accepted, output))
+    }
+
+    /// Returns when the guest's kernel accepted the connection, and when the right result came.
+    pub(crate) fn run(&self, job: &Job) -> Result<[Instant; 2]> {
+        let (accepted, output) = self.call(job.code)?;
+        let moments = [accepted, Instant::now()];
+        let what = format_args!("Firecracker's {:?}", job.name);
+        check(what, &output, job.output).map(|()| moments)
+    }
+
+    fn failure(&self, what: &str) -> Error {
+        let log = fs::read(self.folder.path().join(LOG)).unwrap_or_default();
+        let end = String::from_utf8_lossy(&log[log.len().saturating_sub(500)..]);
+        Error::Firecracker(format!("{what}; its log ended with {:?}", end.trim()))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,63 @@
+//! The details of the machine, which go with every figure.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::bench::Setup;
+use crate::error::{During, Error, Result};
+
+/// Describes this host and the setup. It fails if the peer is no Firecracker.
+pub fn describe(setup: &Setup) -> Result<BTreeMap<String, Value>, Error> {
+    let build = match cfg!(debug_assertions) {
+        true => "debug",
+        false => "release",
+    };
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let cores = std::thread::available_parallelism().map_or(0, usize::from);
+    let kernel = setup.kernel.as_deref().map(Path::to_string_lossy);
+    let peer = setup.firecracker.as_deref().map(peer_version).transpose()?;
+    let details = [
+        ("spacelet", json!(env!("CARGO_PKG_VERSION"))),
+        ("build", json!(build)),
+        ("firecracker", json!(peer)),
+        ("cpu", json!(field("/proc/cpuinfo", "model name"))),
+        ("cores", json!(cores)),
+        ("memory_mib", json!(memory_kib("MemTotal")? >> 10)),
+        ("kernel", json!(release.trim())),
+        ("guest_cpus", json!(setup.cpus)),
+        ("guest_memory_mib", json!(setup.memory >> 20)),
+        ("guest_kernel", json!(kernel)),
+    ];
+    Ok(details.map(|(name, value)| (name.into(), value)).into())
+}
+
+fn peer_version(binary: &Path) -> Result<String> {
+    let mut command = Command::new(binary);
+    let output = command.arg("--version").stdin(Stdio::null()).output();
+    let output = output.during(format_args!("run {binary:?}"))?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let version = (text.lines()).find_map(|line| line.strip_prefix("Firecracker v"));
+    version.map(str::to_owned).ok_or_else(|| {
+        Error::Firecracker(format!(
+            "is not {binary:?}, whose --version doesn't name it"
+        ))
+    })
+}
+
+/// A line of `/proc/meminfo`.
+pub(crate) fn memory_kib(name: &str) -> Result<u64> {
+    let kib = field("/proc/meminfo", name).and_then(|it| it.strip_suffix(" kB")?.parse().ok());
+    (kib.ok_or(ErrorKind::NotFound)).during(format_args!("read {name} in /proc/meminfo"))
+}
+
+fn field(path: &str, name: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    let (_, value) = fields.find(|(key, _)| key.trim() == name)?;
+    Some(value.trim().into())
+}

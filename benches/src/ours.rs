@@ -1,0 +1,116 @@
+//! Spacelet's ways to start a sandbox.
+
+use std::process::{Command, Stdio};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use spacelet_vmm::internal::{self, ColdTemplate};
+use spacelet_vmm::{Program, Sandbox, Status, Template};
+
+use crate::contender::{Contender, Machine, Started, Times};
+use crate::error::{During, Result, check};
+use crate::jobs::Job;
+use crate::samples::{COLD_BOOT, FIRST_REPLY, FIRST_RESULT, RESTORE, System};
+
+/// It only ends a run that has hung.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
+
+/// Restores a sandbox and runs `job`. The probe guest takes none.
+pub(crate) fn restoring<'a>(template: Template, job: Option<&'a Job>) -> Contender<'a> {
+    Contender::new(System::Spacelet, move || {
+        let requested = Instant::now();
+        let sandbox = match job {
+            Some(job) => template.sandbox().language(job.language).start()?,
+            None => template.start()?,
+        };
+        let result = job.map(|job| run(&sandbox, job, requested)).transpose()?;
+        let timings = sandbox.timings()?;
+        let mut clocks = vec![(RESTORE, timings.restore)];
+        clocks.extend(timings.first_reply.map(|time| (FIRST_REPLY, time)));
+        clocks.extend(result.map(|time| (FIRST_RESULT, time)));
+        let mut phases = internal::phases(&sandbox);
+        if let Some((reply, result)) = timings.first_reply.zip(result) {
+            phases.push(("to the first reply", reply.saturating_sub(timings.restore)));
+            phases.push(("to the result", result.saturating_sub(reply)));
+        }
+        Ok(started(sandbox, requested, clocks, phases))
+    })
+}
+
+/// Takes a sandbox from the template's pool, which is full again before each request.
+pub(crate) fn pooled(template: Template, job: &Job) -> Contender<'_> {
+    let same = template.clone();
+    restoring(template, Some(job)).after(move || {
+        internal::await_pool(&same);
+        std::thread::sleep(crate::firecracker::TIME_IN_POOL);
+        Ok(())
+    })
+}
+
+pub(crate) fn booting(template: ColdTemplate, job: &Job) -> Contender<'_> {
+    let template = Mutex::new(template);
+    Contender::new(System::Spacelet, move || {
+        let mut template = template.lock().unwrap_or_else(PoisonError::into_inner);
+        let requested = Instant::now();
+        let sandbox = template.start()?;
+        let ready = requested.elapsed();
+        let result = run(&sandbox, job, requested)?;
+        let phases = vec![
+            ("boot to guest-init", ready),
+            ("start Python and run", result - ready),
+        ];
+        let clocks = vec![(COLD_BOOT, result)];
+        Ok(started(sandbox, requested, clocks, phases))
+    })
+}
+
+/// Runs `job` with `command`, a `spacelet run`, from that process's start to its exit.
+pub(crate) fn whole_process(command: Command, job: &Job) -> Contender<'_> {
+    let command = Mutex::new(command);
+    Contender::new(System::Spacelet, move || {
+        let mut command = command.lock().unwrap_or_else(PoisonError::into_inner);
+        let requested = Instant::now();
+        let output = (command.stdin(Stdio::null()).output()).during("start `spacelet run`")?;
+        let elapsed = requested.elapsed();
+        let got = match output.status.success() {
+            true => output.stdout,
+            false => [format!("{}: ", output.status).into(), output.stderr].concat(),
+        };
+        check("`spacelet run`", &got, job.output)?;
+        Ok(Started {
+            times: Times {
+                requested,
+                clocks: vec![(FIRST_RESULT, elapsed)],
+                phases: Vec::new(),
+            },
+            machine: Machine::Gone,
+        })
+    })
+}
+
+fn started(
+    sandbox: Sandbox,
+    requested: Instant,
+    clocks: Vec<(&'static str, Duration)>,
+    phases: Vec<(&'static str, Duration)>,
+) -> Started {
+    Started {
+        times: Times {
+            requested,
+            clocks,
+            phases,
+        },
+        machine: Machine::Ours(sandbox.into()),
+    }
+}
+
+/// The time from `requested` to the right result.
+fn run(sandbox: &Sandbox, job: &Job, requested: Instant) -> Result<Duration> {
+    let output = sandbox.run(&Program::code(job.language, job.code).timeout(PATIENCE))?;
+    let elapsed = requested.elapsed();
+    let got = match output.outcome.status {
+        Status::Exited(0) => [output.stdout, output.stderr].concat(),
+        other => [format!("{other:?}: ").into(), output.stderr].concat(),
+    };
+    check(format_args!("Spacelet's {:?}", job.name), &got, job.output).map(|()| elapsed)
+}

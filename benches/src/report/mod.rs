@@ -1,0 +1,73 @@
+//! The figures, for programs and for people.
+
+mod json;
+mod plot;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::samples::{Clock, Guest, Label, Series};
+
+/// All that one benchmark measured. It serializes as its raw samples, and displays as tables.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// What [`describe`](crate::describe) found.
+    pub host: BTreeMap<String, Value>,
+    /// In the order of measuring.
+    pub series: Vec<Series>,
+}
+
+/// Gathers those with the same key, and keeps the order of first appearance.
+fn grouped<'a, K: PartialEq>(
+    series: impl IntoIterator<Item = &'a Series>,
+    key: impl Fn(&'a Label) -> K,
+) -> Vec<(K, Vec<&'a Series>)> {
+    let mut groups: Vec<(K, Vec<&Series>)> = Vec::new();
+    for series in series {
+        let key = key(&series.label);
+        match groups.iter_mut().find(|group| group.0 == key) {
+            Some(group) => group.1.push(series),
+            None => groups.push((key, vec![series])),
+        }
+    }
+    groups
+}
+
+fn heading(clock: Clock, guest: Guest) -> String {
+    let guest = match guest {
+        Guest::Linux => "Linux guest",
+        Guest::Probe => "Probe guest (this KVM cannot run Linux)",
+    };
+    let clock = match clock {
+        Clock::Native => "native time",
+        Clock::Counted => "counted time (1 ns per instruction; a model, not a hardware time)",
+        Clock::Emulated => "emulated time (a software CPU; not a hardware time)",
+    };
+    format!("{guest}, {clock}")
+}
+
+fn case_name(label: &Label) -> String {
+    let pool = if label.pool { ", from a pool" } else { "" };
+    format!("{}{pool}", label.case)
+}
+
+/// To three significant digits, or to a whole number if that is more.
+fn rounded(value: f64) -> String {
+    let decimals = [99.95, 9.995, 0.9995].iter();
+    let decimals = decimals.filter(|bound| value.abs() < **bound).count();
+    format!("{value:.decimals$}")
+}
+
+/// A string without its quotes, and nothing for null.
+fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}

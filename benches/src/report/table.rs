@@ -1,0 +1,100 @@
+//! The figures as tables, which read well in a terminal and are Markdown too.
+
+use std::fmt;
+
+use super::{Report, case_name, grouped, heading, plain, rounded};
+use crate::samples::{Series, System};
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let detail = |name| self.host.get(name).map(plain).unwrap_or_default();
+        let [cpu, cores, kernel, build] = ["cpu", "cores", "kernel", "build"].map(detail);
+        let [cpus, mib, peer] = ["guest_cpus", "guest_memory_mib", "firecracker"].map(detail);
+        write!(out, "{cpu}, {cores} cores, Linux {kernel}; a {build} build")?;
+        if !peer.is_empty() {
+            write!(out, "; Firecracker {peer}")?;
+        }
+        writeln!(out, "; guests of {cpus} vCPU and {mib} MiB.")?;
+        for ((clock, guest), series) in grouped(&self.series, |it| (it.clock, it.guest)) {
+            let (phases, totals): (Vec<_>, _) = series.into_iter().partition(|it| it.label.phase);
+            writeln!(out, "\n{}:\n", heading(clock, guest))?;
+            write_table(out, &totals_table(totals))?;
+            if !phases.is_empty() {
+                writeln!(out)?;
+                write_table(out, &phases_table(phases))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+type Table = Vec<Vec<String>>;
+/// Each table starts with this many columns of text. The others hold numbers.
+const TEXT_COLUMNS: usize = 2;
+
+fn totals_table(series: Vec<&Series>) -> Table {
+    let has_peer = (series.iter()).any(|it| it.label.system == System::Firecracker);
+    let mut names = vec!["Case", "Measure", "p50", "p90", "p99", "Max", "Samples"];
+    if has_peer {
+        names.extend(["Firecracker p50", "Its p99", "Ours / its"]);
+    }
+    let mut table = vec![Vec::from_iter(names.iter().map(|name| name.to_string()))];
+    for ((case, measure, unit), both) in
+        grouped(series, |it| (case_name(it), &it.measure, &it.unit))
+    {
+        let of = |system| Some(both.iter().find(|it| it.label.system == system)?.summary());
+        let mut row = vec![case, format!("{measure}, {unit}")];
+        if let Some(ours) = of(System::Spacelet) {
+            row.extend([ours.p50, ours.p90, ours.p99, ours.max].map(rounded));
+            row.push(ours.samples.to_string());
+            if let Some(peer) = of(System::Firecracker) {
+                row.extend([peer.p50, peer.p99].map(rounded));
+                let ratio = Some(ours.p50 / peer.p50).filter(|ratio| ratio.is_finite());
+                row.extend(ratio.map(|ratio| format!("{ratio:.2}")));
+            }
+        }
+        row.resize(names.len(), String::new());
+        table.push(row);
+    }
+    table
+}
+
+fn phases_table(series: Vec<&Series>) -> Table {
+    let cases = grouped(series.iter().copied(), case_name);
+    let mut names = vec!["System".into(), "Phase".into()];
+    names.extend(cases.iter().map(|(case, _)| format!("{case}, p50 ms")));
+    let mut table = vec![names];
+    let by_system = grouped(series, |it| it.system).into_iter();
+    let series = by_system.flat_map(|(_, series)| series);
+    for ((system, phase), series) in grouped(series, |it| (it.system, &it.measure)) {
+        let mut row = vec![format!("{system:?}"), phase.clone()];
+        row.extend(cases.iter().map(|(case, _)| {
+            let found = series.iter().find(|it| case_name(&it.label) == *case);
+            found.map_or(String::new(), |series| rounded(series.summary().p50))
+        }));
+        table.push(row);
+    }
+    table
+}
+
+fn write_table(out: &mut fmt::Formatter<'_>, table: &Table) -> fmt::Result {
+    let width = |column: usize| table.iter().map(|row| row[column].len()).max();
+    let widths = Vec::from_iter((0..table[0].len()).filter_map(width));
+    for (index, row) in table.iter().enumerate() {
+        for (column, (cell, &width)) in row.iter().zip(&widths).enumerate() {
+            match column < TEXT_COLUMNS {
+                true => write!(out, "| {cell:<width$} ")?,
+                false => write!(out, "| {cell:>width$} ")?,
+            }
+        }
+        writeln!(out, "|")?;
+        if index == 0 {
+            for (column, &width) in widths.iter().enumerate() {
+                let end = if column < TEXT_COLUMNS { '-' } else { ':' };
+                write!(out, "|{}{end}", "-".repeat(width + 1))?;
+            }
+            writeln!(out, "|")?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+use serde_json::json;
+
+use super::*;
+use crate::samples::{FIRST_RESULT, RESTORE, System};
+
+fn series(system: System, case: &str, measure: &str, count: u32) -> Series {
+    Series {
+        label: Label {
+            system,
+            clock: Clock::Counted,
+            guest: Guest::Linux,
+            pool: false,
+            case: case.into(),
+            measure: measure.into(),
+            phase: false,
+            unit: "ms".into(),
+        },
+        values: (1..=count).rev().map(f64::from).collect(),
+    }
+}
+
+fn report() -> Report {
+    Report {
+        host: [("cpu".into(), json!("a \"fast\", <new> one"))].into(),
+        series: vec![
+            series(System::Spacelet, "JavaScript", FIRST_RESULT, 1),
+            series(System::Spacelet, "Python", RESTORE, 200),
+            series(System::Firecracker, "Python", RESTORE, 800),
+            series(System::Spacelet, "Python, 4 GiB", RESTORE, 5),
+        ],
+    }
+}
+
+#[test]
+fn percentiles_are_by_nearest_rank() {
+    let of = |count| {
+        let summary = series(System::Spacelet, "", "", count).summary();
+        [summary.p50, summary.p90, summary.p99, summary.max]
+    };
+    assert_eq!(of(200), [100.0, 180.0, 198.0, 200.0]);
+    assert_eq!(of(5), [3.0, 5.0, 5.0, 5.0]);
+    assert_eq!(of(1), [1.0; 4]);
+}
+
+#[test]
+fn a_run_has_the_clocks_of_plain_python_and_null_for_the_rest() {
+    let summary = report().summary();
+    let [ours, peer] = summary["runs"].as_array().unwrap().as_slice() else {
+        panic!("{summary}");
+    };
+    assert_eq!(ours["system"], "spacelet");
+    assert_eq!(ours["restore"]["p50_ms"], 100.0);
+    assert_eq!(ours.get("first_result"), Some(&Value::Null));
+    assert_eq!(ours["figures"].as_array().unwrap().len(), 3);
+    assert_eq!(peer["system"], "firecracker");
+    assert_eq!(peer["restore"]["p99_ms"], 792.0);
+}
+
+#[test]
+fn the_table_sets_the_systems_side_by_side() {
+    let text = report().to_string().replace(' ', "");
+    assert!(text.contains("|Python|restore,ms|100|180|198|200|200|400|792|0.25|"));
+    assert!(text.contains("|Python,4GiB|restore,ms|3.00|5.00|5.00|5.00|5||||"));
+}
+
+#[test]
+fn raw_samples_survive_json_and_csv() {
+    let report = report();
+    let text = serde_json::to_string(&report).unwrap();
+    assert_eq!(serde_json::from_str::<Report>(&text).unwrap(), report);
+    let csv = report.csv();
+    assert_eq!(csv.lines().count(), 1 + 1 + 200 + 800 + 5);
+    assert_eq!(
+        csv.lines().last().unwrap(),
+        r#"spacelet,counted,linux,false,"Python, 4 GiB",restore,false,ms,4,1,"a ""fast"", <new> one""#
+    );
+}
+
+#[test]
+fn the_plot_takes_zeros_and_nothing_at_all() {
+    let mut report = report();
+    report.series[0].values = vec![0.0, -1.0];
+    assert!(report.svg().unwrap().contains("Python, 4 GiB: restore"));
+    assert!(Report::default().svg().unwrap().contains("</svg>"));
+}

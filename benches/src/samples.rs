@@ -1,0 +1,101 @@
+//! What was measured, and its percentiles.
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) const RESTORE: &str = "restore";
+pub(crate) const FIRST_REPLY: &str = "first reply";
+pub(crate) const FIRST_RESULT: &str = "first result";
+pub(crate) const COLD_BOOT: &str = "cold boot";
+pub(crate) const TEARDOWN: &str = "teardown";
+pub(crate) const MILLISECONDS: &str = "ms";
+
+/// What kind of time was measured.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Clock {
+    /// Real time on this machine.
+    Native,
+    /// A model: 1 ns for each instruction, of host and guest together.
+    Counted,
+    /// Real time, on a software CPU.
+    Emulated,
+}
+
+/// What ran in the VM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Guest {
+    /// The real template.
+    Linux,
+    /// A few instructions, in a machine of the same size and devices.
+    Probe,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum System {
+    Spacelet,
+    Firecracker,
+}
+
+/// The samples of one quantity, in the order of their taking.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Series {
+    #[serde(flatten)]
+    pub(crate) label: Label,
+    pub(crate) values: Vec<f64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Label {
+    pub(crate) system: System,
+    pub(crate) clock: Clock,
+    pub(crate) guest: Guest,
+    /// Whether anything was made for a sandbox ahead of its request.
+    pub(crate) pool: bool,
+    pub(crate) case: String,
+    pub(crate) measure: String,
+    /// Whether it is the length of one step, and so isn't counted from the request.
+    pub(crate) phase: bool,
+    pub(crate) unit: String,
+}
+
+/// Nearest-rank percentiles, so each figure is a value that was measured.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub(crate) struct Summary {
+    pub(crate) p50: f64,
+    pub(crate) p90: f64,
+    pub(crate) p99: f64,
+    pub(crate) max: f64,
+    pub(crate) samples: usize,
+}
+
+impl Series {
+    /// Adds `value` to the series with this label, starting one if need be. So none is empty.
+    pub(crate) fn record(all: &mut Vec<Self>, label: Label, value: f64) {
+        match all.iter_mut().find(|series| series.label == label) {
+            Some(series) => series.values.push(value),
+            None => all.push(Self {
+                label,
+                values: vec![value],
+            }),
+        }
+    }
+
+    pub(crate) fn percentile(&self, percent: usize) -> f64 {
+        let mut sorted = self.values.clone();
+        sorted.sort_unstable_by(f64::total_cmp);
+        sorted[(sorted.len() * percent).div_ceil(100).saturating_sub(1)]
+    }
+
+    pub(crate) fn summary(&self) -> Summary {
+        let [p50, p90, p99, max] = [50, 90, 99, 100].map(|percent| self.percentile(percent));
+        Summary {
+            p50,
+            p90,
+            p99,
+            max,
+            samples: self.values.len(),
+        }
+    }
+}
