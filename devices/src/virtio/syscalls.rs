@@ -12,10 +12,14 @@ use std::os::unix::net::UnixStream;
 
 use super::Buffers;
 
+/// Some kernels probe all the rest of a write's source before each page that they copy, so the
+/// cost of one call grows with the square of its length.
+const LONGEST_WRITE: usize = 64 << 10;
+
 impl Buffers<'_> {
     /// Fills the buffers from `file` at `offset`.
     pub fn read_exact_at(&self, file: &File, offset: u64) -> io::Result<()> {
-        self.transfer_all(offset, |vectors, offset| {
+        self.transfer_all(offset, self.len(), |vectors, offset| {
             // SAFETY: the vectors describe writable memory that `self` borrows.
             unsafe {
                 libc::preadv(
@@ -30,7 +34,7 @@ impl Buffers<'_> {
 
     /// Writes all of the buffers to `file` at `offset`.
     pub fn write_all_at(&self, file: &File, offset: u64) -> io::Result<()> {
-        self.transfer_all(offset, |vectors, offset| {
+        self.transfer_all(offset, LONGEST_WRITE, |vectors, offset| {
             // SAFETY: the vectors describe memory that `self` borrows.
             unsafe {
                 libc::pwritev(
@@ -70,12 +74,14 @@ impl Buffers<'_> {
     fn transfer_all(
         &self,
         offset: u64,
+        longest: usize,
         call: impl Fn(&[libc::iovec], i64) -> isize,
     ) -> io::Result<()> {
         let mut done = 0;
         while done < self.len() {
             let offset = i64::try_from(offset + done as u64).map_err(io::Error::other)?;
-            match self.after(done).transfer(|vectors| call(vectors, offset))? {
+            let part = self.part(done..self.len().min(done + longest));
+            match part.transfer(|vectors| call(vectors, offset))? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 count => done += count,
             }
