@@ -21,8 +21,9 @@ pub(crate) const ABILITY: &[u8] = &[
     0xe6, 0x64,                               // out 0x64, al       ; reset
 ];
 
-/// Turns on the x2APIC and kvm-clock as Linux does, then causes exits for ever. It stands in for
-/// Linux when timing a restore on a KVM that can't run Linux.
+/// Turns on the x2APIC and kvm-clock as Linux does, then causes exits until kvm-clock says that
+/// it was paused. After one more it sleeps, and leaves the CPU to others. It stands in for Linux
+/// when timing a restore on a KVM that can't run Linux.
 #[cfg(feature = "sandbox")]
 #[rustfmt::skip]
 pub(crate) const STAND_IN: &[u8] = &[
@@ -34,7 +35,12 @@ pub(crate) const STAND_IN: &[u8] = &[
     0xb8, 0x01, 0x10, 0x00, 0x00, // mov eax, 0x1001
     0x0f, 0x30,                   // wrmsr
     0xe6, 0x80,                   // again: out 0x80, al
-    0xeb, 0xfc,                   // jmp again
+    0xbf, 0x1d, 0x10, 0x00, 0x00, // mov edi, 0x101d    ; the clock's flags
+    0xf6, 0x07, 0x02,             // test byte [rdi], PVCLOCK_GUEST_STOPPED
+    0x74, 0xf4,                   // jz again
+    0xe6, 0x80,                   // out 0x80, al
+    0xf4,                         // sleep: hlt
+    0xeb, 0xfd,                   // jmp sleep
 ];
 
 /// Wraps `code` in an ELF file that loads it at 1 MiB and starts at its first byte.
