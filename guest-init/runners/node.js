@@ -21,6 +21,9 @@ const path = require("node:path");
 /** Loaded ahead. None of them reads the user's files or draws a random value as it loads. */
 const COMMON_MODULES = ["child_process", "crypto", "fs/promises", "net", "os", "readline", "util"];
 
+/** Node's own modules that may have something to write as the process ends. */
+const NATIVE_STATE = ["sqlite", "trace_events", "wasi"];
+
 /** The size of the state of V8's generator, xorshift128+. */
 const STATE_BYTES = 16;
 /** V8 draws a context's seed a byte at a time. */
@@ -72,16 +75,23 @@ function withProperty(object, name, value, action) {
 }
 
 /**
+ * Has V8 compile what a first `console.log` needs. guest-init discards the output.
+ *
  * Leaves the real streams alone: opening one makes its pipe non-blocking, even for `writeSync`.
  * @param {Internals} internals
  */
 function loadCommonModules(internals) {
-  const sink = new (require("node:stream").Writable)({ write: (_, __, done) => done() });
+  const fd = fs.openSync("/proc/self/fd/1", "w");
+  const sink = new (require("node:net").Socket)({ fd, readable: false, writable: true });
   withProperty(process, "stderr", sink, () => {
     COMMON_MODULES.forEach((id) => internals.require(id));
     internals.require("internal/modules/esm/loader").getOrInitializeCascadedLoader();
-    new console.Console(sink).log("%s", "text", 1, [{}]);
+    const { log } = new console.Console(sink);
+    log("%s", "text", 1, [{}]);
+    log(1);
   });
+  Reflect.get(process, "_tickCallback")();
+  Reflect.get(sink, "_handle").close();
 }
 
 /**
@@ -220,6 +230,72 @@ function prepareEval(internals) {
 }
 
 /**
+ * Calls `action`, then gives `object` back the properties that it had.
+ * @param {object} object
+ * @param {() => void} action
+ */
+function keepingProperties(object, action) {
+  const before = Object.getOwnPropertyDescriptors(object);
+  action();
+  for (const key of Reflect.ownKeys(object)) {
+    if (!Object.hasOwn(before, key)) Reflect.deleteProperty(object, key);
+  }
+  Object.defineProperties(object, before);
+}
+
+/**
+ * Has V8 compile both ways of starting a program, by taking each with an empty one.
+ * @param {(code: string) => () => void} evaluator
+ */
+function rehearse(evaluator) {
+  const empty = path.join(__dirname, "empty.js");
+  Module.runMain(empty);
+  keepingProperties(globalThis, evaluator("0"));
+  Reflect.deleteProperty(process, "mainModule");
+  Reflect.deleteProperty(process, "_eval");
+  delete require.cache[empty];
+  process.execArgv.length = 0;
+}
+
+/**
+ * Spares a program that ends well Node's teardown, when that could show no effect. guest-init
+ * then reports status 0, and kills the process.
+ * @param {Internals} internals
+ * @param {string} farewell
+ */
+function prepareQuickExit(internals, farewell) {
+  const { openSync, writeSync } = fs;
+  const hooks = () => [process.emit, Reflect.get(process, "reallyExit")];
+  const ownHooks = hooks();
+  /** @type {string[]} */
+  const loaded = Reflect.get(process, "moduleLoadList");
+  const loadedAhead = loaded.length;
+  // Where this is set, Node finds an unsettled top-level `await` only after the event.
+  const entry = internals.binding("util").privateSymbols.entry_point_promise_private_symbol;
+  const never = new Int32Array(new SharedArrayBuffer(4));
+  const teardownMatters = () =>
+    process.listenerCount("exit") > 1 ||
+    hooks().some((hook, index) => hook !== ownHooks[index]) ||
+    loaded.slice(loadedAhead).some((name) => NATIVE_STATE.some((it) => name.includes(it))) ||
+    Object.keys(require.cache).some((name) => name.endsWith(".node")) ||
+    (entry !== undefined && Reflect.get(globalThis, entry) !== undefined);
+  /** @param {number} status */
+  const leave = (status) => {
+    try {
+      if (teardownMatters() || status !== 0 || !Reflect.get(process, "_exiting")) return;
+      writeSync(openSync(farewell, fs.constants.O_WRONLY), "1");
+      Atomics.wait(never, 0, 0);
+    } catch {
+      // Node then ends as it always does.
+    }
+  };
+  process.on("exit", leave);
+  process.once("worker", () => process.off("exit", leave));
+  // For V8 to compile it.
+  leave(1);
+}
+
+/**
  * Tells guest-init that all is ready, and waits for the job that comes after the snapshot.
  * @param {number} channel
  */
@@ -236,14 +312,18 @@ function awaitJob(channel) {
 
 /** @param {number} channel */
 function warmUp(channel) {
+  const farewell = String(process.env.SPACELET_FAREWELL);
   delete process.env.SPACELET_CHANNEL;
+  delete process.env.SPACELET_FAREWELL;
   delete process.env.NODE_OPTIONS;
   process.chdir(String(process.env.HOME));
   const internals = findInternals();
   const restartClocks = prepareClocks(internals);
   const evaluator = prepareEval(internals);
+  rehearse(evaluator);
   loadCommonModules(internals);
   const reseed = prepareReseeding();
+  prepareQuickExit(internals, farewell);
 
   const { runMain } = Module;
   Object.defineProperty(Module, "runMain", {

@@ -6,7 +6,8 @@ reaches the user's code through built-in callables alone. So no frame of ours is
 and the interpreter itself prints tracebacks, joins threads and chooses the exit status.
 
 Only modules that every start of Python loads may stay in `sys.modules`. Others would hide the
-user's modules of the same name.
+user's modules of the same name. What an image preloads does stay, so a program beside a module of
+the same name starts cold.
 """
 
 # ruff: noqa: E402, SIM105 - when a module is imported matters here, and so does which
@@ -24,6 +25,8 @@ from _collections import defaultdict  # type: ignore[import-not-found]
 from _frozen_importlib_external import SourceFileLoader
 from _functools import partial  # type: ignore[import-not-found]
 
+from quick_exit import QuickExit
+
 for _name in set(sys.modules) - _LOADED_AT_START:
     del sys.modules[_name]
 
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
 
 FOLDER = os.environ.pop("PYTHONPATH")
 CHANNEL = int(os.environ.pop("SPACELET_CHANNEL"))
+EXIT = QuickExit(os.environ.pop("SPACELET_FAREWELL"))
+PRELOAD = "/etc/spacelet/warm.py"
 
 
 class NeedsColdStart(Exception):
@@ -55,7 +60,9 @@ def frameless(code: "CodeType") -> object:
     run = partial(exec, code, vars(sys.modules["__main__"]))
     call: type = partial if sys.argv[0] == "-c" else FlushingCall
     # `format` allows spare arguments, and looking up the missing key calls `run`.
-    return call("{0[0]}".format, defaultdict(run))
+    result = defaultdict(run)
+    EXIT.watch(result)
+    return call("{0[0]}".format, result)
 
 
 def user_packages_stamp() -> "int | None":
@@ -72,8 +79,30 @@ def read_all(descriptor: int) -> bytes:
         return file.readall()
 
 
+def preload() -> "frozenset[str]":
+    """Runs the image's script for the snapshot, and returns the top-level modules that it added."""
+    if not os.path.exists(PRELOAD):
+        return frozenset()
+    before = set(sys.modules)
+    source = read_all(os.open(PRELOAD, os.O_RDONLY))
+    exec(compile(source, PRELOAD, "exec"), {"__name__": "warm"})
+    # A preloaded `runpy` gives way to the stand-in, and is imported anew when needed.
+    return frozenset(name for name in set(sys.modules) - before if "." not in name)
+
+
+def hides_any(folder: str, modules: "frozenset[str]") -> bool:
+    """Whether an import might find one of `modules` in `folder` first."""
+    for name in os.listdir(folder) if modules else ():
+        is_module = name.endswith((".py", ".pyc", ".so"))
+        if name.partition(".")[0] in modules and (
+            is_module or os.path.exists(os.path.join(folder, name, "__init__.py"))
+        ):
+            return True
+    return False
+
+
 def reseed() -> None:
-    """Covers the generators that an image's own start-up hooks may have imported."""
+    """Covers the generators that an image may have imported."""
     for name in ("random", "numpy.random"):
         if name in sys.modules:
             sys.modules[name].seed()
@@ -129,8 +158,9 @@ def prepare_code(source: str) -> "CodeType":
 def await_program() -> "CodeType":
     """Tells guest-init that all is ready, and sets up the job that comes after the snapshot."""
     stamp = user_packages_stamp()
-    # The compiler's first use builds its tables.
-    compile_program("print(1 + 1)", "<string>")
+    # First uses build tables and bind symbols. guest-init discards the output.
+    exec(compile_program("print(1 + 1, flush=True)", "<string>"), {})
+    EXIT.freeze()
     os.write(CHANNEL, b"\n")
 
     kind, source, count, *rest = read_all(CHANNEL).decode().split("\0")[:-1]
@@ -144,6 +174,9 @@ def await_program() -> "CodeType":
     sys.orig_argv = [sys.executable, *start, *arguments]
     try:
         if user_packages_stamp() != stamp:
+            raise NeedsColdStart
+        folder = os.path.dirname(os.path.realpath(source)) if PRELOADED and kind == "file" else "."
+        if hides_any(folder, PRELOADED):
             raise NeedsColdStart
         return prepare_file(source) if kind == "file" else prepare_code(source)
     except Exception:  # The interpreter's own report is the right one.
@@ -163,7 +196,8 @@ sys.path.remove(FOLDER)
 sys.path_importer_cache.pop(FOLDER, None)
 del sys.modules["sitecustomize"]
 try:
-    # The image's own. If there is none, `site` expects the error.
-    __import__("sitecustomize")
+    __import__("sitecustomize")  # The image's own.
 finally:
+    # Only now: `site` expects the error if there is none, and reports any other.
+    PRELOADED = preload()
     sys.modules["runpy"] = Runpy()  # type: ignore[assignment]

@@ -76,7 +76,8 @@ bootstrap() {
 }
 
 pack() {
-  sqfstar -quiet -no-progress -exit-on-error -comp lz4 -b 64K -mem 256M \
+  # Files are not compressed: every guest would spend longer unpacking them than reading them.
+  sqfstar -quiet -no-progress -exit-on-error -comp lz4 -noD -noF -b 64K -mem 256M \
     -root-mode 755 -root-uid 0 -root-gid 0 "$out/root.squashfs"
 }
 

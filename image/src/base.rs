@@ -2,7 +2,7 @@
 
 use crate::cache::{Recipe, Tool};
 
-/// The name of the root disk, an lz4 squashfs, in the entry that [`BASE`] builds.
+/// The name of the root disk, a squashfs, in the entry that [`BASE`] builds.
 pub const ROOT_DISK: &str = "root.squashfs";
 
 /// Debian 13 with Python, Node, bash, git and curl, and passwordless sudo for `user` (uid 1000).

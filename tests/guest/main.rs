@@ -17,5 +17,7 @@ mod files;
 mod javascript;
 mod limits;
 mod network;
+mod pool;
 mod python;
+mod quick_exit;
 mod running;

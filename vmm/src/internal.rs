@@ -13,7 +13,7 @@ use crate::snapshot::SnapshotFiles;
 use crate::supervisor::{Disks, Zygote};
 pub use crate::template::{Home, TEMPLATES, root_recipe};
 use crate::vm::memory_file;
-use crate::wire::{PHASES, Preparation};
+use crate::wire::{Hints, PHASES, Preparation};
 use crate::x86::probe;
 use crate::{BootConfig, Hypervisor, Sandbox, Template, TemplateBuilder};
 
@@ -36,7 +36,7 @@ pub fn probe_template(builder: &TemplateBuilder, folder: &Path) -> Result<Templa
         Zygote::booting(&hypervisor, &parts.disks, &config)?.spawn(&[], Preparation::Nothing)?;
     worker.time_to_first_exit(std::time::Instant::now())?;
     worker.save(&SnapshotFiles::create(folder, 1)?)?;
-    parts.restoring(&hypervisor, folder, None, Vec::new())
+    parts.restoring(&hypervisor, folder, None, Hints::default())
 }
 
 /// Has the template boot the kernel in `file`, rather than Spacelet's own.
@@ -78,7 +78,8 @@ pub fn await_pool(template: &Template) {
     }
 }
 
-/// How long each phase of the restore took, in order. There are none if it failed.
+/// How long each phase took, in order, up to the mapping of the working set.
+/// There are none if it failed.
 pub fn phases(sandbox: &Sandbox) -> Vec<(&'static str, Duration)> {
     let ends = sandbox.worker().phase_ends(sandbox.requested_at());
     let mut start = Duration::ZERO;

@@ -47,7 +47,15 @@ pub(crate) enum Start {
         memory: u64,
     },
     /// Files: the snapshot's.
-    Restore { working_sets: Vec<WorkingSet> },
+    Restore(Hints),
+}
+
+/// What makes a snapshot's guests quicker, and changes nothing else.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Hints {
+    pub(crate) working_sets: Vec<WorkingSet>,
+    /// Whether to spend time and memory once on huge pages for them, which pays over many guests.
+    pub(crate) huge_pages: bool,
 }
 
 /// The pages that a guest touched for some job. It is only a hint, and changes no page's contents.
@@ -60,10 +68,11 @@ pub(crate) struct WorkingSet {
 
 impl WorkingSet {
     /// The most runs in either list, so that a few sets fit in a message.
+    #[cfg(feature = "zygote")]
     pub(crate) const MOST_RUNS: usize = 2500;
 }
 
-/// What a worker does with the working set of this number, if there is one, before its guest runs.
+/// What a worker does with the working set of this number, if there is one.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Preparation {
     Nothing,
@@ -75,11 +84,11 @@ pub(crate) enum Preparation {
 /// The phases of a worker's start, whose ends [`Event::FirstExit`] reports.
 pub(crate) const PHASES: [&str; 6] = [
     "fork",
-    "copy pages",
     "create the VM",
-    "map pages",
     "seccomp",
     "first exit",
+    "copy pages",
+    "map pages",
 ];
 
 /// The layers of the jail that this host refused, or why the zygote can't work.

@@ -18,7 +18,7 @@ use std::thread;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spacelet_vmm::proxy::{Policy, PolicyInputs};
-use spacelet_vmm::{Sandbox, Template};
+use spacelet_vmm::{Sandbox, SandboxBuilder};
 
 pub use self::arguments::{Arguments, load_policy};
 use self::audit::AuditLog;
@@ -107,8 +107,8 @@ impl Networking {
     }
 
     /// Starts the one sandbox that this serves.
-    pub fn start(&mut self, template: &Template) -> Result<Connected<'_>> {
-        let mut builder = template.sandbox().policy(self.policy.clone());
+    pub fn start(&mut self, builder: SandboxBuilder) -> Result<Connected<'_>> {
+        let mut builder = builder.policy(self.policy.clone());
         if let Some(queue) = self.audit.as_ref().map(AuditLog::queue) {
             builder = builder.audit(move |event| queue.push(event.to_string()));
         }

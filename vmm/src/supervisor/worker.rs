@@ -50,7 +50,8 @@ impl Worker {
 
     /// The time from `start` to the guest's first exit, waiting for that if need be.
     pub(crate) fn time_to_first_exit(&self, start: Instant) -> Result<Duration> {
-        self.phase_ends(start).map(|[.., last]| last)
+        self.phase_ends(start)
+            .map(|[.., first_exit, _, _]| first_exit)
     }
 
     /// The time from `start` to the end of each of the [`PHASES`], waiting for them if need be.
@@ -74,9 +75,8 @@ impl Worker {
         self.ask(&Command::Save, &files, SAVE_PATIENCE).map(drop)
     }
 
-    /// What the guest has touched since its restore.
-    pub(crate) fn working_set(&self) -> Result<WorkingSet> {
-        let page_map = self.page_map()?;
+    /// Pauses the guest, and finds what it has touched since its restore.
+    pub(crate) fn working_set(&self, page_map: &File) -> Result<WorkingSet> {
         match self.ask(&Command::Survey, &[page_map.as_fd()], START_PATIENCE)? {
             Event::Surveyed(set) => Ok(set),
             _ => Err(self.end(StopReason::Unresponsive)),

@@ -18,7 +18,7 @@ use spacelet_guest_init::{CONTROL_PORT, NETWORK_PORT};
 
 use super::{DIED, Worker, link_pair, wait_for};
 use crate::error::{During, Result};
-use crate::wire::{Link, Order, Preparation, Ready, Setup, Start, WorkingSet};
+use crate::wire::{Hints, Link, Order, Preparation, Ready, Setup, Start};
 use crate::{BootConfig, Hypervisor};
 
 static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/spacelet-zygote"));
@@ -70,10 +70,9 @@ impl Zygote {
         hypervisor: &Hypervisor,
         disks: &Disks,
         files: &[File],
-        working_sets: Vec<WorkingSet>,
+        hints: Hints,
     ) -> Result<Arc<Self>> {
-        let start = Start::Restore { working_sets };
-        Self::start(hypervisor, disks, start, files.iter())
+        Self::start(hypervisor, disks, Start::Restore(hints), files.iter())
     }
 
     fn start<'a>(

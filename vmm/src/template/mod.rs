@@ -59,6 +59,7 @@ impl Template {
             },
             home: None,
             kernel: None,
+            huge_pages: true,
             pools: Vec::new(),
             progress: Box::new(|_| {}),
         }
@@ -96,6 +97,7 @@ pub struct TemplateBuilder {
     shape: Shape,
     home: Option<PathBuf>,
     pub(crate) kernel: Option<PathBuf>,
+    huge_pages: bool,
     pools: Vec<(Language, usize)>,
     progress: Box<dyn Fn(Progress) + Send + Sync>,
 }
@@ -129,6 +131,14 @@ impl TemplateBuilder {
         self
     }
 
+    /// Sets whether opening copies the snapshot's busiest memory, up to 128 MiB, into huge pages
+    /// that all its sandboxes share. It is on by default. Turn it off if only a few will start.
+    #[must_use]
+    pub fn huge_pages(mut self, enabled: bool) -> Self {
+        self.huge_pages = enabled;
+        self
+    }
+
     /// Keeps `count` sandboxes restored ahead, up to 1024, for first programs in `language`. Each
     /// is handed out once, to a start that names that [language](SandboxBuilder::language) or
     /// none, and is replaced in the background. A start that finds none restores as usual.
@@ -156,7 +166,9 @@ impl TemplateBuilder {
     pub fn open(&self) -> Result<Template> {
         self.check()?;
         let hypervisor = Hypervisor::open()?;
-        let mut template = self.parts()?.warm(&hypervisor, &self.progress)?;
+        let mut template = self
+            .parts()?
+            .warm(&hypervisor, self.huge_pages, &self.progress)?;
         let start = |&(language, count)| Pool::start(template.zygote.clone(), language, count);
         template.pools = self.pools.iter().map(start).collect::<Result<_>>()?;
         Ok(template)

@@ -15,7 +15,7 @@ use crate::network::Gateway;
 use crate::snapshot::{self, SnapshotFiles, open_part};
 use crate::supervisor::{Disks, Zygote};
 use crate::vm::memory_file;
-use crate::wire::WorkingSet;
+use crate::wire::Hints;
 use crate::{BootConfig, Hypervisor, Sandbox, Snapshot};
 
 /// The templates that Spacelet builds itself.
@@ -23,7 +23,9 @@ pub const TEMPLATES: [(&str, &Recipe); 1] = [("base", &spacelet_image::BASE)];
 
 /// Only errors reach the console: each byte costs an exit.
 /// No device needs bounce buffers, which would take 64 MiB of a large guest.
-const CMDLINE: &str = "quiet swiotlb=noforce";
+/// The clocks' watchdog would wake an idle guest twice a second.
+/// Protecting the kernel's code would free its padding, and so mix written pages in with it.
+const CMDLINE: &str = "quiet swiotlb=noforce tsc=nowatchdog rodata=off";
 const BLANK_DISK: &str = "blank.ext4";
 
 /// The recipe for a template's root disk.
@@ -149,6 +151,7 @@ impl Parts {
     pub(super) fn warm(
         &self,
         hypervisor: &Hypervisor,
+        huge_pages: bool,
         progress: &dyn Fn(Progress),
     ) -> Result<Template> {
         let key = self.snapshot_key(hypervisor);
@@ -162,7 +165,10 @@ impl Parts {
                 hypervisor,
                 entry.path(),
                 Some(authority::load(entry.path())?),
-                training::load(entry.path())?,
+                Hints {
+                    working_sets: training::load(entry.path())?,
+                    huge_pages,
+                },
             )
         };
         let entry = find_or_take()?;
@@ -180,7 +186,7 @@ impl Parts {
         hypervisor: &Hypervisor,
         folder: &Path,
         authority: Option<CertificateAuthority>,
-        working_sets: Vec<WorkingSet>,
+        hints: Hints,
     ) -> Result<Template> {
         let mut files = Vec::new();
         let snapshot = Snapshot::load(|name| {
@@ -189,7 +195,7 @@ impl Parts {
             Ok(file)
         })?;
         snapshot.check_cpu(hypervisor)?;
-        let zygote = Zygote::restoring(hypervisor, &self.disks, &files, working_sets)?;
+        let zygote = Zygote::restoring(hypervisor, &self.disks, &files, hints)?;
         Ok(Template {
             snapshot_folder: Some(folder.into()),
             ..self.template(zygote, authority)?
@@ -246,8 +252,12 @@ impl Parts {
         sandbox.worker().save(&SnapshotFiles::create(folder, 1)?)?;
         drop(sandbox);
         step("finding the pages that a first program needs");
-        training::train(folder, |sets| {
-            self.restoring(hypervisor, folder, None, sets)
+        training::train(folder, |working_sets| {
+            let hints = Hints {
+                working_sets,
+                huge_pages: false,
+            };
+            self.restoring(hypervisor, folder, None, hints)
         })?;
         progress(Progress::Finished);
         Ok(())

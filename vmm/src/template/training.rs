@@ -10,6 +10,7 @@ use crate::wire::{Preparation, WorkingSet};
 use crate::{Language, Program, Template};
 
 const FILE: &str = "working-sets";
+const REHEARSAL: &str = "/etc/spacelet/rehearsal.py";
 /// The magic and the version.
 const HEADER: &[u8] = b"SPLTWSET\x01\0\0\0";
 /// Bounds what a guest that misbehaves in training can make each later sandbox pay.
@@ -34,8 +35,13 @@ pub(super) fn train(
     folder: &Path,
     open: impl Fn(Vec<WorkingSet>) -> Result<Template>,
 ) -> Result<()> {
-    let rough = observe(&open(Vec::new())?);
-    let mut sets = observe(&open(rough)?);
+    let untrained = open(Vec::new())?;
+    let mut lessons = LESSONS.map(|(language, code)| Program::code(language, code));
+    if let Some(code) = rehearsal(&untrained) {
+        lessons[0] = Program::code(Language::Python, code);
+    }
+    let rough = observe(&untrained, &lessons);
+    let mut sets = observe(&open(rough)?, &lessons);
     for set in &mut sets {
         set.written = union(single_pages(&set.written).take(MOST_WRITTEN).collect());
         set.touched = union(single_pages(&set.touched).take(MOST_TOUCHED).collect());
@@ -56,16 +62,23 @@ pub(super) fn load(folder: &Path) -> Result<Vec<WorkingSet>> {
     (sets.and_then(Result::ok)).ok_or_else(|| SnapshotProblem::Damaged(FILE.into()).into())
 }
 
+/// The image's own idea of a first Python program, if it has one.
+fn rehearsal(template: &Template) -> Option<String> {
+    let read = Program::code(Language::Bash, format!("echo \"$(<{REHEARSAL})\""));
+    let output = template.start().ok()?.run(&read).ok()?;
+    let code = String::from_utf8(output.stdout).ok()?;
+    (!code.trim().is_empty()).then_some(code)
+}
+
 /// A lesson that fails, as in an image without its language, teaches nothing.
-fn observe(template: &Template) -> Vec<WorkingSet> {
-    let attempt = |index: usize, (language, code)| {
-        let sandbox = template
-            .sandbox()
-            .launch(Preparation::Isolate(index as u8))?;
-        sandbox.run(&Program::code(language, code))?;
-        sandbox.worker().working_set()
+fn observe(template: &Template, lessons: &[Program]) -> Vec<WorkingSet> {
+    let attempt = |index, lesson| {
+        let sandbox = template.sandbox().launch(Preparation::Isolate(index))?;
+        let page_map = sandbox.worker().page_map()?;
+        sandbox.run(lesson)?;
+        sandbox.worker().working_set(&page_map)
     };
-    let lessons = LESSONS.into_iter().enumerate();
+    let lessons = (0..).zip(lessons);
     lessons
         .map(|(index, lesson)| attempt(index, lesson).unwrap_or_default())
         .collect()

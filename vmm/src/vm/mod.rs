@@ -3,6 +3,8 @@
 mod bus;
 mod config;
 mod console;
+#[cfg(feature = "zygote")]
+pub(crate) mod huge;
 mod hypervisor;
 mod kick;
 pub(crate) mod memory;

@@ -3,21 +3,27 @@
 
 use std::io;
 
+use kvm_ioctls::VcpuFd;
 use rustix::mm::Advice;
 
 use super::Vm;
 use super::memory::{Ram, union};
 use super::page_map::{PageMap, Touch};
-use crate::util::lock;
 use crate::wire::WorkingSet;
 use crate::x86::{self, guest_spans};
 
 impl WorkingSet {
-    /// Makes this process's own copies of the written pages. It is quicker before KVM watches them.
+    /// Makes this process's own copies of the written pages.
     pub(crate) fn copy_written(&self, ram: &Ram) {
         for pages in &self.written {
             let _ = ram.advise(pages, Advice::LinuxPopulateWrite);
         }
+    }
+
+    /// Enters the pages in the nested page tables, if this KVM can.
+    pub(crate) fn map_touched(&self, vcpu: &VcpuFd) {
+        let mut spans = self.touched.iter().flat_map(guest_spans);
+        let _ = spans.try_for_each(|(address, length)| x86::prefault(vcpu, address, length));
     }
 
     /// Gives each page a mapping of its own. The kernel then can't map its neighbours along with
@@ -30,14 +36,6 @@ impl WorkingSet {
 }
 
 impl Vm {
-    /// Enters the pages in the paused guest's nested page tables, if this KVM can.
-    pub(crate) fn prefault(&self, set: &WorkingSet) {
-        if let Some(vcpu) = lock(&self.execution).paused.first() {
-            let mut spans = set.touched.iter().flat_map(guest_spans);
-            let _ = spans.try_for_each(|(address, length)| x86::prefault(vcpu, address, length));
-        }
-    }
-
     /// What has been touched since the restore.
     pub(crate) fn working_set(&self, map: &PageMap) -> io::Result<WorkingSet> {
         let ram = self.shared.bus.platform.ram();

@@ -14,14 +14,15 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::bus::{Bus, misbehaved};
 use super::kick::{self, Kicker};
+use super::memory::Ram;
 use crate::StopReason;
 use crate::error::{During, Result};
 use crate::util::lock;
 
 /// Hears of a VM's milestones, on the thread that reached them.
 pub(crate) trait Observer: Send + Sync {
-    /// The guest has caused its first exit.
-    fn first_exit(&self) {}
+    /// The guest has caused its first exit, which has been served.
+    fn first_exit(&self, _vcpu: &VcpuFd, _ram: &Ram) {}
     fn stopped(&self, _reason: &StopReason, _console: &dyn Fn() -> String) {}
 }
 
@@ -177,12 +178,13 @@ fn run_vcpu(mut vcpu: VcpuFd, shared: &Shared) -> VcpuFd {
 fn step(vcpu: &mut VcpuFd, shared: &Shared) -> Result<bool, StopReason> {
     match vcpu.run() {
         Ok(exit) => {
+            shared.bus.handle(exit)?;
             if !shared.has_exited.load(Ordering::Relaxed)
                 && !shared.has_exited.swap(true, Ordering::Relaxed)
             {
-                shared.observer.first_exit();
+                shared.observer.first_exit(vcpu, shared.bus.platform.ram());
             }
-            shared.bus.handle(exit).map(|()| true)
+            Ok(true)
         }
         Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(false),
         Err(error) => Err(StopReason::HostFailure(format!("KVM_RUN failed: {error}"))),

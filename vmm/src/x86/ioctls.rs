@@ -19,8 +19,7 @@ pub(super) const PRE_FAULT_MEMORY: u64 =
     get::<kvm_pre_fault_memory>(0xd5) | set::<kvm_pre_fault_memory>(0xd5);
 
 /// Those that add to a VM, which a worker gives up before its guest runs.
-pub(crate) const CREATING: [u64; 5] = [
-    PRE_FAULT_MEMORY,
+pub(crate) const CREATING: [u64; 4] = [
     plain(0x01), // CREATE_VM
     plain(0x41), // CREATE_VCPU
     set::<kvm_userspace_memory_region>(0x46),
@@ -28,7 +27,8 @@ pub(crate) const CREATING: [u64; 5] = [
 ];
 
 /// The rest, with the most frequent first.
-pub(crate) const OPERATING: [u64; 28] = [
+pub(crate) const OPERATING: [u64; 29] = [
+    PRE_FAULT_MEMORY,
     plain(0x80),          // RUN
     set::<kvm_msi>(0xa5), // SIGNAL_MSI
     plain(0x04),          // GET_VCPU_MMAP_SIZE

@@ -16,6 +16,7 @@ use rustix::process::Resource;
 
 use self::ports::Ports;
 use crate::error::{During, Result};
+use crate::vm::huge::share_huge_pages;
 use crate::vm::memory::Ram;
 use crate::wire::{Link, Order, Ready, Setup, Start, WorkingSet, monotonic_nanos};
 use crate::{BootConfig, Hypervisor, Snapshot};
@@ -117,10 +118,13 @@ impl Seed {
                 config.initrd = next().ok();
                 Guest::Boot(config)
             }
-            Start::Restore { working_sets: sets } => {
-                working_sets = sets;
+            Start::Restore(hints) => {
+                working_sets = hints.working_sets;
                 let snapshot = Snapshot::load(|_| next())?;
                 let memory = snapshot.map()?;
+                if hints.huge_pages {
+                    share_huge_pages(&memory, &mut working_sets).during("make huge pages")?;
+                }
                 Guest::Restore(Box::new(snapshot), memory)
             }
         };

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
+use kvm_ioctls::VcpuFd;
 use rustix::io::Errno;
 use rustix::process::{
     DumpableBehavior, PidfdFlags, Signal, getpid, pidfd_open, set_dumpable_behavior,
@@ -16,6 +17,7 @@ use crate::error::{During, Result};
 use crate::snapshot::SnapshotFiles;
 use crate::util::lock;
 use crate::vm::Observer;
+use crate::vm::memory::Ram;
 use crate::vm::page_map::PageMap;
 use crate::wire::{Command, Event, Link, PHASES, Preparation, WorkingSet, monotonic_nanos};
 use crate::{Attachments, StopReason, Vm};
@@ -63,14 +65,17 @@ fn start(
     let phases = Phases::default();
     introduce(link).during("reach the supervisor")?;
     phases.end_one();
-    let working_set = prepare_memory(seed, preparation);
-    phases.end_one();
+    let working_set = prepare_memory(seed, preparation).cloned();
 
     let mut attachments = Attachments::new()
         .disk(seed.root_disk.clone())
         .writable_disk(seed.blank_disk.clone(), layer, seed.disk_size);
     attachments.listener = Arc::new(ports);
-    let reporter = Box::new(Reporter(link.clone(), phases.clone()));
+    let reporter = Box::new(Reporter {
+        link: link.clone(),
+        phases: phases.clone(),
+        working_set: working_set.unwrap_or_default(),
+    });
     let vm = match &seed.guest {
         Guest::Boot(config) => Vm::boot_paused(&seed.hypervisor, config, attachments, reporter),
         Guest::Restore(snapshot, ram) => Vm::restore_paused(
@@ -82,8 +87,6 @@ fn start(
         ),
     }?;
     phases.end_one();
-    working_set.inspect(|set| vm.prefault(set));
-    phases.end_one();
     seccomp::confine_worker()
         .map_err(io::Error::other)
         .during("confine the worker")?;
@@ -91,7 +94,7 @@ fn start(
     vm.resume().map(|()| vm)
 }
 
-/// Returns the working set that the VM is to map.
+/// Returns the working set to map at the first exit.
 fn prepare_memory(seed: &Seed, preparation: Preparation) -> Option<&WorkingSet> {
     let Guest::Restore(_, ram) = &seed.guest else {
         return None;
@@ -99,7 +102,7 @@ fn prepare_memory(seed: &Seed, preparation: Preparation) -> Option<&WorkingSet> 
     let set = |number: u8| seed.working_sets.get(usize::from(number));
     match preparation {
         Preparation::Nothing => None,
-        Preparation::Prefault(number) => set(number).inspect(|set| set.copy_written(ram)),
+        Preparation::Prefault(number) => set(number),
         Preparation::Isolate(number) => {
             set(number)?.isolate(ram);
             None
@@ -137,6 +140,7 @@ fn obey(vm: Vm, link: &Link) -> Result<()> {
                 Event::Done
             }
             Command::Survey => {
+                vm.pause()?;
                 let map = PageMap(next_file(&mut files)?);
                 Event::Surveyed(vm.working_set(&map).during("read the page map")?)
             }
@@ -176,18 +180,26 @@ impl Phases {
     }
 }
 
-struct Reporter(Arc<Link>, Phases);
+struct Reporter {
+    link: Arc<Link>,
+    phases: Phases,
+    working_set: WorkingSet,
+}
 
 impl Observer for Reporter {
-    fn first_exit(&self) {
-        self.1.end_one();
-        if let Ok(ends) = <[u64; PHASES.len()]>::try_from(lock(&self.1.0).as_slice()) {
-            let _ = self.0.send(&Event::FirstExit(ends), &[]);
+    fn first_exit(&self, vcpu: &VcpuFd, ram: &Ram) {
+        self.phases.end_one();
+        self.working_set.copy_written(ram);
+        self.phases.end_one();
+        self.working_set.map_touched(vcpu);
+        self.phases.end_one();
+        if let Ok(ends) = <[u64; PHASES.len()]>::try_from(lock(&self.phases.0).as_slice()) {
+            let _ = self.link.send(&Event::FirstExit(ends), &[]);
         }
     }
 
     fn stopped(&self, reason: &StopReason, console: &dyn Fn() -> String) {
-        report_stop(&self.0, reason.clone(), console());
+        report_stop(&self.link, reason.clone(), console());
         sys::exit();
     }
 }

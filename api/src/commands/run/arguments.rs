@@ -115,7 +115,7 @@ impl Arguments {
             .fold(program, |program, (name, value)| program.env(name, value)))
     }
 
-    fn language(&self) -> Result<Language> {
+    pub fn language(&self) -> Result<Language> {
         let lang = match (self.lang, self.script()) {
             (Some(lang), _) => lang,
             (None, None) => Lang::Python,

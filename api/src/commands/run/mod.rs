@@ -65,10 +65,10 @@ fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
         return networking.lend(|extras| emulation.with(extras).rerun(read, write, memory));
     }
 
-    let template = builder.open()?;
+    let template = builder.huge_pages(false).open()?;
     warn_of_gaps(template.jail_gaps());
     let requested = Instant::now();
-    let connected = networking.start(&template)?;
+    let connected = networking.start(template.sandbox().language(arguments.language()?))?;
     run_in(
         &connected.sandbox,
         requested,

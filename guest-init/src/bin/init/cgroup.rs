@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
+use rustix::process::Pid;
 
 use crate::boot::make_folder;
 use crate::error::{Context, Result};
@@ -51,6 +52,7 @@ impl Cgroups {
         Ok(Cgroup {
             events: File::open(format!("{path}/cgroup.events"))?,
             memory_events: File::open(format!("{path}/memory.events"))?,
+            members: File::open(format!("{path}/cgroup.procs"))?,
             kill: open_to_write(&path, "cgroup.kill")?,
             path,
         })
@@ -62,6 +64,7 @@ pub struct Cgroup {
     path: String,
     events: File,
     memory_events: File,
+    members: File,
     kill: File,
 }
 
@@ -83,6 +86,12 @@ impl Cgroup {
             let deadline = Instant::now() + KILL_PATIENCE;
             while populated() && wait_for(&self.events, PollFlags::PRI, deadline) {}
         }
+    }
+
+    pub fn holds_only(&self, process: Pid) -> bool {
+        let mut text = [0; 32];
+        let length = self.members.read_at(&mut text, 0).unwrap_or(0);
+        text[..length] == *format!("{}\n", process.as_raw_pid()).as_bytes()
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

@@ -8,6 +8,7 @@ mod error;
 mod files;
 mod memory;
 mod network;
+mod preload;
 mod process;
 mod program;
 mod resume;

@@ -58,6 +58,7 @@ impl Launcher {
         Ok(Process {
             tree,
             ended,
+            farewell: None,
             stdin: Some(stdin),
             outputs: [Some(stdout), Some(stderr)],
         })
@@ -76,6 +77,8 @@ pub struct Process {
     pub tree: Tree,
     /// Readable once the main process has ended.
     pub ended: OwnedFd,
+    /// Readable once a warm runner's program has succeeded, and waits to be killed.
+    pub farewell: Option<OwnedFd>,
     pub stdin: Option<OwnedFd>,
     /// Standard output, then standard error.
     pub outputs: [Option<OwnedFd>; 2],

@@ -23,8 +23,8 @@ const LONGEST_STRING: usize = 128 * 1024 - 1;
 // Variables that are read at start-up, and so come too late for a warm runner. `*` ends a prefix.
 const READ_BY_ALL: &str = "HOME LANG LANGUAGE LC_* LOCPATH GCONV_PATH TZ TZDIR LD_* MALLOC_* \
     GLIBC_TUNABLES OPENSSL_* SSL_*";
-const READ_BY_PYTHON: &str =
-    "PYTHON* _PYTHON* __PYVENV_LAUNCHER__ MIMALLOC_* SETUPTOOLS_* COVERAGE_*";
+const READ_BY_PYTHON: &str = "PYTHON* _PYTHON* __PYVENV_LAUNCHER__ MIMALLOC_* SETUPTOOLS_* COVERAGE_* \
+    MATPLOTLIB* MPL* NPY_* NUMPY_* OMP_* OPENBLAS_* PANDAS_*";
 const READ_BY_NODE: &str = "NODE_* UV_* V8_* ICU_* FORCE_COLOR NO_COLOR";
 /// Common, and read only by packages.
 const NOT_READ_BY_NODE: &[u8] = b"NODE_ENV";

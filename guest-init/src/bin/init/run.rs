@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -11,21 +12,24 @@ use spacelet_guest_init::{Bytes, CHUNK, Ending, Exit, INPUT_WINDOW, Reply, Reque
 
 use crate::connection::Connection;
 use crate::network::Relay;
-use crate::process::Process;
+use crate::process::{Process, wait_for};
 
 /// How many requests for later operations are read in search of a `Kill` behind them.
 const MOST_POSTPONED: usize = 64;
 /// A write can be refused while a few blocks are still free.
 const FULL_DISK_BYTES: u64 = 256 * 1024;
+/// How long a process that has said farewell may stay. A sandbox that is used once is gone by then.
+const TEARDOWN_DELAY: Duration = Duration::from_millis(10);
 const OUTPUT_REPLIES: [fn(Bytes) -> Reply; 2] = [Reply::Stdout, Reply::Stderr];
 
-/// Relays between the host and `process`, up to and including `Exited`.
+/// Relays between the host and `process`, up to and including `Exited`. Gives it back if it is
+/// left alive but inert.
 pub fn attend(
     connection: &mut Connection,
     process: Process,
     has_input: bool,
     relay: &Relay,
-) -> io::Result<()> {
+) -> io::Result<Option<Process>> {
     let mut run = Attendant {
         connection,
         process,
@@ -34,8 +38,11 @@ pub fn attend(
         input_taken: 0,
         postponed: Vec::new(),
     };
-    while !run.step()? {}
-    run.finish(relay)
+    loop {
+        if let Some(end) = run.step()? {
+            return run.finish(end, relay);
+        }
+    }
 }
 
 struct Attendant<'a> {
@@ -51,13 +58,19 @@ struct Attendant<'a> {
 
 struct Ready {
     request: bool,
-    ended: bool,
+    end: Option<End>,
     outputs: [bool; 2],
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    Death,
+    Farewell,
+}
+
 impl Attendant<'_> {
-    /// Does what can be done after one wait. Returns whether the main process has ended.
-    fn step(&mut self) -> io::Result<bool> {
+    /// Does what can be done after one wait. Returns how the program has ended, if it has.
+    fn step(&mut self) -> io::Result<Option<End>> {
         while self.wants_requests()
             && let Some(request) = self.connection.take()?
         {
@@ -78,7 +91,7 @@ impl Attendant<'_> {
         for stream in (0..2).filter(|&stream| ready.outputs[stream]) {
             self.relay_output(stream, CHUNK)?;
         }
-        Ok(ready.ended)
+        Ok(ready.end)
     }
 
     /// Only a host that overruns its limits is ever left unread.
@@ -135,6 +148,7 @@ impl Attendant<'_> {
         let mut fds = [
             PollFd::new(&*self.connection, socket_events),
             PollFd::new(&self.process.ended, PollFlags::IN),
+            watch(&self.process.farewell, true, PollFlags::IN, idle),
             watch(stdout, !behind, PollFlags::IN, idle),
             watch(stderr, !behind, PollFlags::IN, idle),
             watch(
@@ -145,12 +159,13 @@ impl Attendant<'_> {
             ),
         ];
         retry_on_intr(|| poll(&mut fds, None))?;
-        let [request, ended, stdout, stderr, _] =
+        let [request, died, farewell, stdout, stderr, _] =
             fds.map(|fd| !(fd.revents() - PollFlags::OUT).is_empty());
+        let end = (died.then_some(End::Death)).or(farewell.then_some(End::Farewell));
         Ok(Ready {
             request,
-            ended,
-            outputs: [stdout && !ended, stderr && !ended],
+            end,
+            outputs: [stdout, stderr].map(|ready| ready && end.is_none()),
         })
     }
 
@@ -172,10 +187,20 @@ impl Attendant<'_> {
         Ok(0)
     }
 
-    fn finish(mut self, relay: &Relay) -> io::Result<()> {
+    fn finish(mut self, end: End, relay: &Relay) -> io::Result<Option<Process>> {
         // Before the leftovers die, since their unlinked files go with them.
         let disk_full = is_disk_full();
-        let ending = self.process.tree.finish()?;
+        let tree = &mut self.process.tree;
+        let can_wait =
+            end == End::Farewell && tree.cgroup.holds_only(tree.pid()) && relay.is_idle();
+        let ending = match end {
+            End::Death => tree.finish()?,
+            End::Farewell if can_wait => Ending::Code(0),
+            End::Farewell => {
+                tree.kill();
+                tree.finish().map(|_| Ending::Code(0))?
+            }
+        };
         for stream in 0..2 {
             // Not up to the pipe's end: a process that left the cgroup could write for ever.
             let pipe = self.process.outputs[stream].as_ref();
@@ -186,7 +211,7 @@ impl Attendant<'_> {
                 left = left.saturating_sub(count);
             }
         }
-        if matches!(ending, Ending::Code(_)) {
+        if matches!(ending, Ending::Code(_)) && !can_wait {
             self.connection.send_some()?;
             relay.linger();
         }
@@ -195,8 +220,22 @@ impl Attendant<'_> {
             ending,
             out_of_memory: self.process.tree.cgroup.ran_out_of_memory(),
             disk_full,
-        }))
+        }))?;
+        if can_wait {
+            if is_inert(&self.process) {
+                return Ok(Some(self.process));
+            }
+            // Dropping the process then kills it, before any further request is served.
+            let deadline = Instant::now() + TEARDOWN_DELAY;
+            wait_for(&*self.connection, PollFlags::IN, deadline);
+        }
+        Ok(None)
     }
+}
+
+fn is_inert(process: &Process) -> bool {
+    let mut word = [0];
+    (process.farewell.as_ref()).is_some_and(|fifo| read(fifo, &mut word).is_ok() && word == *b"0")
 }
 
 /// Watches `pipe` if it is open and `wanted`. Otherwise `idle` fills its place, since `poll`

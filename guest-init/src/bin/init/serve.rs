@@ -49,7 +49,9 @@ impl Guest {
                 } => self.resume(entropy, unix_nanos),
                 Request::Run(request) => match self.start(&request) {
                     Ok(process) => {
-                        run::attend(connection, process, request.has_input, &self.relay)?;
+                        let left =
+                            run::attend(connection, process, request.has_input, &self.relay)?;
+                        left.into_iter().for_each(|it| self.runners().retire(it));
                         continue;
                     }
                     Err(error) => Err(error),

@@ -2,33 +2,41 @@
 //!
 //! A runner inherits a socket, whose number is in `SPACELET_CHANNEL`. It writes one byte when it
 //! is ready, reads a [job](Program::job) up to the end of the stream, and becomes that program.
+//! What it prints before that is discarded. A program that has succeeded, and has only its
+//! interpreter's teardown left, may write a byte to the FIFO named in `SPACELET_FAREWELL` instead:
+//! `0` if it holds no descriptor and will never run again, and otherwise `1`.
 
 use std::fs;
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
+use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
 use spacelet_guest_init::Language;
 
 use crate::boot::make_folder;
 use crate::error::{Context, Error, Result};
+use crate::memory;
+use crate::preload::preload;
 use crate::process::{Launcher, Process, wait_for};
 use crate::program::{Program, interpreter};
 use crate::resume::set_clock;
 
 const FOLDER: &str = "/run/spacelet";
 const PYTHON_RUNNER: &str = include_str!("../../../runners/python.py");
+const PYTHON_EXIT: &str = include_str!("../../../runners/quick_exit.py");
 const NODE_RUNNER: &str = include_str!("../../../runners/node.js");
 
 /// The wall clock while runners start, in 2001. OpenSSL's generators reseed from the kernel once
 /// an hour has passed, so the step to the present makes each clone's do so before its first use.
 const WARM_TIME: Duration = Duration::from_secs(1_000_000_000);
 const EARLIEST_SAFE_TIME: Duration = WARM_TIME.saturating_add(Duration::from_secs(86_400));
-/// Ample even on a software CPU.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// Ample even for an image that preloads much, on a software CPU.
+const PATIENCE: Duration = Duration::from_secs(480);
 
 /// Commands that leave their files in the page cache. Python's also makes the folder that pip
 /// installs into, since an interpreter only searches it if it was there at its start.
@@ -47,6 +55,8 @@ const PRIMERS: [(Language, &[&str]); 2] = [
 #[derive(Default)]
 pub struct Runners {
     waiting: Vec<Runner>,
+    /// One whose program has ended, and which holds nothing but memory.
+    retired: Option<Process>,
     stage: Stage,
 }
 
@@ -65,6 +75,7 @@ impl Runners {
         *self = Self::default();
         set_clock(WARM_TIME)?;
         make_folder(FOLDER)?;
+        preload(memory::limit()? / 4);
         for (language, arguments) in PRIMERS {
             prime(launcher, language, arguments);
         }
@@ -86,8 +97,14 @@ impl Runners {
         }
     }
 
+    /// Leaves `process` to be killed before the next one starts. Most sandboxes never start one.
+    pub fn retire(&mut self, process: Process) {
+        self.retired = Some(process);
+    }
+
     /// Gives `program` to its runner, if that can do what a cold interpreter would.
     pub fn start(&mut self, program: &Program) -> Option<Process> {
+        self.retired = None;
         // The first program doesn't wait for the other runners to die; the second does.
         if std::mem::replace(&mut self.stage, Stage::Stale) != Stage::Fresh {
             self.waiting.clear();
@@ -110,13 +127,20 @@ impl Runner {
     fn start(launcher: &Launcher, language: Language, mut command: Command) -> Result<Self> {
         let (mut channel, theirs) = UnixStream::pair().context("make a runner's channel")?;
         command.env("SPACELET_CHANNEL", theirs.as_raw_fd().to_string());
-        let process = launcher.spawn(command, Some(theirs.into()))?;
+        let path = format!("{FOLDER}/farewell-{language:?}");
+        command.env("SPACELET_FAREWELL", &path);
+        let farewell = make_fifo(&path).context(format_args!("make {path}"))?;
+        let mut process = launcher.spawn(command, Some(theirs.into()))?;
+        process.farewell = Some(farewell);
         let answered = wait_for(&channel, PollFlags::IN, Instant::now() + PATIENCE);
         if !answered || channel.read_exact(&mut [0]).is_err() {
             return Err(Error::new(
                 "warm it",
                 io::Error::other(last_words(&process)),
             ));
+        }
+        for output in process.outputs.iter().flatten() {
+            while let Ok(1..) = rustix::io::read(output, &mut [0; 4096]) {}
         }
         Ok(Self {
             language,
@@ -144,6 +168,7 @@ impl Runner {
 fn python() -> Result<Command> {
     let mut command = interpreter(Language::Python)?;
     install("sitecustomize.py", PYTHON_RUNNER)?;
+    install("quick_exit.py", PYTHON_EXIT)?;
     command.env("PYTHONPATH", FOLDER).args(["-m", "program"]);
     Ok(command)
 }
@@ -151,6 +176,7 @@ fn python() -> Result<Command> {
 fn node() -> Result<Command> {
     let mut command = interpreter(Language::JavaScript)?;
     let runner = install("runner.cjs", NODE_RUNNER)?;
+    install("empty.js", "")?;
     // In the user's home, Node would remember that there was no package.json.
     command.current_dir(FOLDER).arg("program");
     command.env("NODE_OPTIONS", format!("--require={runner}"));
@@ -161,6 +187,14 @@ fn install(name: &str, source: &str) -> Result<String> {
     let path = format!("{FOLDER}/{name}");
     fs::write(&path, source).context(format_args!("write {path}"))?;
     Ok(path)
+}
+
+/// Open for writing too, so that it never reads as closed.
+fn make_fifo(path: &str) -> io::Result<OwnedFd> {
+    mkfifoat(CWD, path, Mode::empty())?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o622))?;
+    let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::empty())?)
 }
 
 fn prime(launcher: &Launcher, language: Language, arguments: &[&str]) {

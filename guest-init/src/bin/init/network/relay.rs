@@ -64,6 +64,12 @@ impl Relay {
         self.open.wait_for_none(CLOSE_PATIENCE);
     }
 
+    /// Whether no connection to the host is open, or about to be.
+    pub fn is_idle(&self) -> bool {
+        self.accept_captured();
+        [&self.sending, &self.open].map(|tally| *lock(&tally.count)) == [0, 0]
+    }
+
     fn serve(&self) -> ! {
         let sockets = [self.lookups.as_fd(), self.inbound.as_fd()]
             .into_iter()

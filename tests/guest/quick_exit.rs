@@ -1,0 +1,89 @@
+//! A warm interpreter skips its teardown only when nobody could tell.
+
+use spacelet_vmm::Language::{JavaScript, Python};
+use spacelet_vmm::{Language, Status};
+
+use crate::fidelity::Case;
+use crate::support::{bash, stdout};
+
+/// A runner's farewell gives its FIFO, which was made in 2001, the present time.
+const QUICK: &str = "find /run/spacelet -type p -newermt 2002-01-01 -printf quick";
+
+/// The program's output, `quick` if the teardown was skipped, and what `afterwards` prints.
+#[track_caller]
+fn ending(language: Language, source: &str, afterwards: &str) -> String {
+    let case = Case::code(language, source);
+    case.warm().success() + &stdout(&case.sandbox, bash(&format!("{QUICK}; {afterwards}")))
+}
+
+#[test]
+fn an_ordinary_python_program_ends_quickly_and_whole() {
+    let source = "import atexit, collections, csv, datetime, json, math, random, re, threading
+atexit.register(print, 'atexit', end=' ')
+with open('kept', 'w') as file:
+    file.write(' kept')
+del file
+threading.Thread(target=lambda: (threading.main_thread().join(), print('thread', end=' '))).start()";
+    assert_eq!(
+        ending(Python, source, "cat kept"),
+        "thread atexit quick kept"
+    );
+}
+
+#[test]
+fn whatever_python_runs_in_its_teardown_still_runs() {
+    for source in [
+        "class Last:\n def __del__(self): print(word)\nword, last = 'late', Last()",
+        "def paused():\n try: yield\n finally: print('late')\nnext(it := paused())",
+        "import sys, weakref\nsys.kept = weakref.ref(it := {1}, lambda _, say=print: say('late'))",
+        "import ctypes\nctypes.CDLL(None).puts(b'late')",
+        "import sys\nsys.stdout = open(1, 'w')\nprint('late')",
+    ] {
+        assert_eq!(ending(Python, source, ":"), "late\n", "{source}");
+    }
+}
+
+#[test]
+fn a_quick_exit_leaves_no_process_and_no_lock() {
+    let lock = "import fcntl, os\nfcntl.flock(os.open('lock', os.O_CREAT), fcntl.LOCK_EX)";
+    for rest in [
+        "",
+        "if not os.fork(): os.setsid(); os.read(os.pipe()[0], 1)",
+    ] {
+        assert_eq!(
+            ending(
+                Python,
+                &format!("{lock}\n{rest}"),
+                "flock -n lock echo ' free'"
+            ),
+            "quick free\n"
+        );
+    }
+}
+
+#[test]
+fn a_forked_child_does_not_end_its_parents_run() {
+    let source = "import os\nif child := os.fork():\n os.waitpid(child, 0)\n raise SystemExit(3)";
+    assert_eq!(Case::code(Python, source).warm().status, Status::Exited(3));
+}
+
+#[test]
+fn a_last_flush_that_fails_is_reported() {
+    let seen = Case::code(Python, "import os\nprint('lost')\nos.close(1)").warm();
+    assert_eq!(seen.status, Status::Exited(120), "{seen:?}");
+}
+
+#[test]
+fn node_ends_quickly_unless_the_program_has_hooks() {
+    for (source, expected) in [
+        ("setTimeout(() => console.log('timer'), 1)", "timer\nquick"),
+        ("process.on('exit', () => console.log('late'))", "late\n"),
+        (
+            "process.reallyExit = () => console.log('late'); process.exit()",
+            "late\n",
+        ),
+        ("process.emit('exit', 0); console.log('on')", "on\nquick"),
+    ] {
+        assert_eq!(ending(JavaScript, source, ":"), expected, "{source}");
+    }
+}
