@@ -30,7 +30,8 @@ pub(crate) fn restoring<'a>(template: Template, job: Option<&'a Job>) -> Contend
         clocks.extend(result.map(|time| (FIRST_RESULT, time)));
         let mut phases = internal::phases(&sandbox);
         if let Some((reply, result)) = timings.first_reply.zip(result) {
-            phases.push(("to the first reply", reply.saturating_sub(timings.restore)));
+            let so_far = phases.iter().map(|phase| phase.1).sum();
+            phases.push(("to the first reply", reply.saturating_sub(so_far)));
             phases.push(("to the result", result.saturating_sub(reply)));
         }
         Ok(started(sandbox, requested, clocks, phases))

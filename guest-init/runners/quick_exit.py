@@ -13,10 +13,24 @@ import gc
 import sys
 from _signal import SIG_BLOCK, pause, pthread_sigmask, valid_signals  # type: ignore
 from _weakref import CallableProxyType, ProxyType, ReferenceType
-from io import BufferedRandom, BufferedWriter
+from io import (
+    BufferedRandom,
+    BufferedReader,
+    BufferedWriter,
+    BytesIO,
+    FileIO,
+    StringIO,
+    TextIOWrapper,
+)
 from posix import O_WRONLY, closerange, getpid, write
 from posix import open as open_descriptor
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+FILES = (BufferedRandom, BufferedReader, BufferedWriter, FileIO, TextIOWrapper)
+GENERATOR = type(it for it in "")
 # Modules in C that keep nothing for the end of the process.
 PLAIN_MODULES = frozenset(
     """_ast _asyncio _bisect _blake2 _bz2 _collections _contextvars _csv _datetime _decimal
@@ -27,30 +41,36 @@ PLAIN_MODULES = frozenset(
 )
 # Their weak references' callbacks only prune their own tables.
 BOOKKEEPERS = frozenset(["_weakrefset", "importlib._bootstrap", "logging", "weakref"])
+BUILT_IN_BOOKKEEPERS = frozenset(["_destroy", "clear_locals"])
 # Listing more objects than this could take memory that the program has left no room for.
 MOST_BLOCKS = 1_000_000
 SIGNALS = tuple(valid_signals())
 
 
 def has_last_word(objects: "list[object]") -> bool:
-    """Whether the end of one of these would run code: a finalizer, or a C library's."""
-    kinds = set(map(type, objects))
-    if ProxyType in kinds or CallableProxyType in kinds:
-        return True
-    if any(hasattr(kind, "__del__") or hasattr(kind, "_func_flags_") for kind in kinds):
-        return True
-    references = {kind for kind in kinds if issubclass(kind, ReferenceType)}
-    return bool(references) and any(
-        is_watched(it) for it in objects if type(it) in references and isinstance(it, ReferenceType)
-    )
+    """Whether the end of one of these would run code."""
+    suspects = set(filter(is_suspect, set(map(type, objects))))
+    return bool(suspects) and not all(is_spent(it) for it in objects if type(it) in suspects)
 
 
-def is_watched(reference: "ReferenceType[object]") -> bool:
-    callback = reference.__callback__
-    if callback is None or getattr(callback, "__module__", None) in BOOKKEEPERS:
-        return False
-    # That of the abstract base classes' caches.
-    return not (isinstance(callback, type(len)) and callback.__name__ == "_destroy")
+def is_suspect(kind: type) -> bool:
+    # The second attribute marks a C library that ctypes has loaded.
+    has_finalizer = hasattr(kind, "__del__") or hasattr(kind, "_func_flags_")
+    return has_finalizer or issubclass(kind, (ReferenceType, ProxyType, CallableProxyType))
+
+
+def is_spent(suspect: "Any") -> bool:
+    kind = type(suspect)
+    if kind in FILES:
+        return bool(suspect.closed)
+    if kind is GENERATOR:
+        return suspect.gi_frame is None
+    if not issubclass(kind, ReferenceType) or hasattr(kind, "__del__"):
+        return kind in (BytesIO, StringIO)
+    callback = suspect.__callback__
+    if isinstance(callback, type(len)):
+        return callback.__name__ in BUILT_IN_BOOKKEEPERS
+    return callback is None or getattr(callback, "__module__", None) in BOOKKEEPERS
 
 
 def is_plain(module: object) -> bool:

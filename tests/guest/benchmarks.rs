@@ -25,8 +25,17 @@ fn bench(arguments: &str, files: &[&str]) -> Vec<Value> {
 }
 
 fn figures(run: &Value) -> Vec<String> {
-    let name = |it: &Value| ["case", "measure"].map(|key| it[key].as_str().unwrap()).join(": ");
-    run["figures"].as_array().unwrap().iter().map(name).collect()
+    let name = |it: &Value| {
+        ["case", "measure"]
+            .map(|key| it[key].as_str().unwrap())
+            .join(": ")
+    };
+    run["figures"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(name)
+        .collect()
 }
 
 #[test]

@@ -22,7 +22,6 @@ fn an_ordinary_python_program_ends_quickly_and_whole() {
 atexit.register(print, 'atexit', end=' ')
 with open('kept', 'w') as file:
     file.write(' kept')
-del file
 threading.Thread(target=lambda: (threading.main_thread().join(), print('thread', end=' '))).start()";
     assert_eq!(
         ending(Python, source, "cat kept"),
@@ -35,7 +34,8 @@ fn whatever_python_runs_in_its_teardown_still_runs() {
     for source in [
         "class Last:\n def __del__(self): print(word)\nword, last = 'late', Last()",
         "def paused():\n try: yield\n finally: print('late')\nnext(it := paused())",
-        "import sys, weakref\nsys.kept = weakref.ref(it := {1}, lambda _, say=print: say('late'))",
+        "import os, sys, weakref\nsay = eval(r'lambda _: write(1, b\"late\\n\")', {'write': os.write})\n\
+         sys.kept = weakref.ref(it := {1}, say)",
         "import ctypes\nctypes.CDLL(None).puts(b'late')",
         "import sys\nsys.stdout = open(1, 'w')\nprint('late')",
     ] {
