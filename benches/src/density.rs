@@ -28,14 +28,18 @@ pub fn density(setup: &Setup, count: u32, idle: Duration) -> Result<Vec<Series>,
 
 fn measure(bench: &Bench, contender: &Contender, count: u32, idle: Duration) -> Result<()> {
     let system = contender.system;
-    (bench.setup.progress)(&format!("starting {count} sandboxes with {system:?}"));
     let available_mib = || {
         thread::sleep(SETTLING);
         memory_kib("MemAvailable").map(|kib| kib as f64 / 1024.0)
     };
     contender.alone()?;
     let before = available_mib()?;
-    let machines = (0..count).map(|_| Ok(contender.start()?.machine));
+    let machines = (0..count).map(|index| {
+        if index % 50 == 0 {
+            (bench.setup.progress)(&format!("{system:?} has started {index} of {count}"));
+        }
+        Ok(contender.start()?.machine)
+    });
     let machines = machines.collect::<Result<Vec<_>>>()?;
     let each = (before - available_mib()?) / f64::from(count);
 
