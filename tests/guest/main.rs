@@ -7,6 +7,7 @@ mod fidelity;
 mod processes;
 mod support;
 
+mod asynchronous;
 mod bare_vm;
 mod benchmarks;
 mod cache;

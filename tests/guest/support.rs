@@ -65,3 +65,9 @@ pub fn spacelet() -> Command {
         .arg(deps.with_file_name("spacelet"));
     command
 }
+
+/// Runs `future` on one thread, with no timers or I/O of the caller's for the library to lean on.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().build();
+    runtime.unwrap().block_on(future)
+}

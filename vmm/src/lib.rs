@@ -44,8 +44,8 @@ mod zygote;
 pub use error::{Error, Result, SnapshotProblem};
 #[cfg(feature = "sandbox")]
 pub use sandbox::{
-    DownloadLimits, Language, Outcome, Output, Program, Sandbox, SandboxBuilder, Status, Timings,
-    Transfer,
+    Async, Blocking, DownloadLimits, KillHandle, Language, Mode, Outcome, Output, Program, Sandbox,
+    SandboxBuilder, Status, Timings, Transfer,
 };
 pub use snapshot::Snapshot;
 #[cfg(feature = "sandbox")]

@@ -20,6 +20,8 @@ use crate::util::lock;
 use crate::wire::{self, Connection, Link};
 
 const MOST_THREADS: usize = 8;
+/// Each async `Sandbox::run` takes one, and name lookups must not queue behind those.
+const MOST_WAITING_THREADS: usize = 1 << 16;
 /// As many as the vsock allows. The policy's own limit is lower unless it was raised.
 const MOST_STREAMS: usize = 1024;
 /// For the guest to name its destination, and later to close its half.
@@ -42,6 +44,7 @@ impl Gateway {
             .min(MOST_THREADS);
         let runtime = Builder::new_multi_thread()
             .worker_threads(threads)
+            .max_blocking_threads(MOST_WAITING_THREADS)
             .thread_name("spacelet-proxy")
             .enable_all()
             .build()
@@ -51,6 +54,11 @@ impl Gateway {
             handle: runtime.handle().clone(),
             runtime: Some(runtime),
         }))
+    }
+
+    /// The threads that also wait on behalf of async callers.
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.handle
     }
 
     /// Serves the connections that a worker passes over `link`, until the result is dropped.
@@ -63,7 +71,7 @@ impl Gateway {
                 .abort_handle(),
             proxy,
             all_ended: Mutex::new(all_ended),
-            _gateway: self.clone(),
+            gateway: self.clone(),
         }
     }
 }
@@ -84,7 +92,7 @@ pub(crate) struct Egress {
     task: AbortHandle,
     /// Disconnects when every task has dropped its sender.
     all_ended: Mutex<mpsc::Receiver<()>>,
-    _gateway: Arc<Gateway>,
+    pub(crate) gateway: Arc<Gateway>,
 }
 
 impl Drop for Egress {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use spacelet_proxy::{Event, Network, Policy, Proxy};
 
 use super::channel::{self, Channel};
-use super::{Sandbox, random_bytes, resume_request};
+use super::{Inner, Sandbox, random_bytes, resume_request};
 use crate::error::Result;
 use crate::supervisor::Zygote;
 use crate::template::training;
@@ -125,7 +125,7 @@ impl SandboxBuilder {
         if let Some(network) = self.network {
             proxy = proxy.network(network);
         }
-        Ok(Sandbox {
+        Ok(Sandbox::new(Inner {
             id,
             channel: guest.channel,
             egress: self
@@ -134,7 +134,7 @@ impl SandboxBuilder {
                 .attach(guest.connections, proxy.build()),
             requested_at,
             disk_size: self.template.disk_size,
-        })
+        }))
     }
 }
 

@@ -5,12 +5,15 @@ mod channel;
 mod download;
 mod inbound;
 mod landing;
+mod mode;
+mod owner;
 mod pool;
 mod program;
 mod run;
 mod upload;
 
 use std::io::{Read, Write};
+use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -22,12 +25,14 @@ use spacelet_guest_init::{Reply, Request, VERSION};
 use spacelet_proxy::Policy;
 
 pub use self::builder::SandboxBuilder;
-use self::channel::{Channel, PATIENCE};
+use self::channel::PATIENCE;
 pub use self::download::DownloadLimits;
+pub use self::mode::{Async, Blocking, Mode};
+pub use self::owner::KillHandle;
+use self::owner::{Inner, Owner};
 pub(crate) use self::pool::Pool;
 pub use self::program::{Language, Outcome, Output, Program, Status};
 use crate::error::{During, Result};
-use crate::network::Egress;
 use crate::supervisor::Worker;
 use crate::{StopReason, Template};
 
@@ -37,16 +42,15 @@ const MOST_SKIPPED_NAMES: usize = 100;
 
 /// A microVM of its own, in a jailed process, whose only way out is a proxy that denies by default.
 ///
-/// Programs and file transfers take turns; the other methods can be called from another thread
-/// at any time. Dropping it discards the machine and its disk.
-/// Once the guest has ended, operations fail with [`Error::Stopped`](crate::Error::Stopped).
+/// Every method can be called from any thread at any time, though programs and whole-folder
+/// transfers take turns. Methods block, or after [`into_async`](Self::into_async) return futures.
+///
+/// Dropping it discards the machine and its disk, whatever handles are left. Once the guest has
+/// ended, operations fail with [`Error::Stopped`](crate::Error::Stopped).
 #[derive(Debug)]
-pub struct Sandbox {
-    id: String,
-    channel: Channel,
-    egress: Egress,
-    requested_at: Instant,
-    disk_size: u64,
+pub struct Sandbox<M: Mode = Blocking> {
+    inner: Owner,
+    mode: PhantomData<M>,
 }
 
 /// How long a sandbox took to start, counted from the request for it.
@@ -89,47 +93,31 @@ impl Sandbox {
     pub(crate) fn boot(template: &Template) -> Result<Self> {
         let sandbox = template.sandbox().boot()?;
         let greeting = sandbox
+            .inner
             .channel
             .turn()
             .receive_by(Instant::now() + BOOT_PATIENCE)?;
         if greeting != (Reply::Booted { version: VERSION }) {
-            return Err(sandbox.channel.violation("did not introduce itself"));
+            return Err(sandbox.inner.channel.violation("did not introduce itself"));
         }
         Ok(sandbox)
     }
 
     /// Readies a booted guest for programs, with cold interpreters.
     pub(crate) fn resume(&self) -> Result<()> {
-        self.channel.turn().call(&resume_request()?, PATIENCE)
+        self.inner.channel.turn().call(&resume_request()?, PATIENCE)
     }
 
     /// Has a booted guest trust the proxy's certificate authority, and start its interpreters.
     pub(crate) fn warm(&self, certificate_pem: &str) -> Result<()> {
-        self.channel
+        self.inner
+            .channel
             .turn()
             .call(&Request::Trust(program::bytes(certificate_pem)), PATIENCE)?;
-        self.channel.turn().call(&Request::Warm, BOOT_PATIENCE)
-    }
-
-    pub(crate) fn requested_at(&self) -> Instant {
-        self.requested_at
-    }
-
-    pub(crate) fn worker(&self) -> &Worker {
-        &self.channel.worker
-    }
-
-    /// Runs `program` to its end, and collects its output. All that it started ends with it.
-    ///
-    /// A sandbox's first program finds Python or Node running already; later ones start it anew.
-    pub fn run(&self, program: &Program) -> Result<Output> {
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        let outcome = self.stream(program, None, &mut stdout, &mut stderr)?;
-        Ok(Output {
-            outcome,
-            stdout,
-            stderr,
-        })
+        self.inner
+            .channel
+            .turn()
+            .call(&Request::Warm, BOOT_PATIENCE)
     }
 
     /// Runs `program` to its end, writing its output as it comes. What can be read from `stdin`
@@ -144,41 +132,7 @@ impl Sandbox {
         stdout: &mut dyn Write,
         stderr: &mut dyn Write,
     ) -> Result<Outcome> {
-        run::run(
-            &self.channel,
-            &self.egress.proxy,
-            program,
-            stdin,
-            [stdout, stderr],
-        )
-    }
-
-    /// Sends a signal to the running program's process group, if a program is running.
-    pub fn signal(&self, signal: i32) -> Result<()> {
-        self.channel.send(&Request::Signal(signal))
-    }
-
-    /// The random name that this sandbox has in audit events.
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    /// Replaces the network policy, and resets open connections that the new one doesn't allow.
-    pub fn set_policy(&self, policy: impl Into<Arc<Policy>>) {
-        self.egress.proxy.set_policy(policy);
-    }
-
-    /// Opens a stream to a TCP port on which a program listens, at `localhost` or any address.
-    /// If none does, the error is [`Error::Guest`](crate::Error::Guest) with `ConnectionRefused`.
-    ///
-    /// A half-close passes both ways. A reset, or the sandbox's end, reads as a plain end.
-    pub fn connect(&self, port: u16) -> Result<UnixStream> {
-        inbound::connect(self.worker(), port)
-    }
-
-    /// Ends the guest, whatever it is doing.
-    pub fn kill(&self) {
-        self.channel.end(StopReason::Killed);
+        self.inner.stream(program, stdin, [stdout, stderr])
     }
 
     /// Writes a file in the sandbox, whole or not at all, and makes its parent folders.
@@ -186,14 +140,103 @@ impl Sandbox {
     pub fn write_file(&self, guest_path: impl AsRef<Path>, contents: impl Read) -> Result<()> {
         let (path, now) = (guest_path.as_ref(), since_1970().as_secs() as i64);
         let action = format!("read the contents for {path:?}");
-        upload::write_file(
-            &mut self.channel.turn(),
-            path,
-            0o644,
-            now,
-            contents,
-            &action,
-        )
+        let mut turn = self.inner.channel.turn();
+        upload::write_file(&mut turn, path, 0o644, now, contents, &action)
+    }
+
+    /// The same sandbox, with methods that return futures.
+    pub fn into_async(self) -> Sandbox<Async> {
+        Sandbox {
+            inner: self.inner,
+            mode: PhantomData,
+        }
+    }
+}
+
+impl<M: Mode> Sandbox<M> {
+    fn new(inner: Inner) -> Self {
+        Self {
+            inner: Owner::new(inner),
+            mode: PhantomData,
+        }
+    }
+
+    /// Does blocking `work` on this thread, or for an async caller on another.
+    fn offload<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Inner) -> Result<T> + Send + 'static,
+    ) -> M::Result<'static, T> {
+        self.offload_with(&(), |inner, ()| work(inner))
+    }
+
+    /// As [`offload`](Self::offload). Only an async caller pays for a copy of `argument`.
+    fn offload_with<A: Clone + Send + 'static, T: Send + 'static>(
+        &self,
+        argument: &A,
+        work: impl FnOnce(&Inner, &A) -> Result<T> + Send + 'static,
+    ) -> M::Result<'static, T> {
+        // Weak, since a future that is never polled must not keep the sandbox.
+        let inner = Arc::downgrade(&self.inner);
+        M::offload(self.inner.egress.gateway.runtime(), argument, move |it| {
+            work(&*inner.upgrade().ok_or_else(mode::dropped)?, it)
+        })
+    }
+
+    pub(crate) fn requested_at(&self) -> Instant {
+        self.inner.requested_at
+    }
+
+    pub(crate) fn worker(&self) -> &Worker {
+        &self.inner.channel.worker
+    }
+
+    /// Runs `program` to its end, and collects its output. All that it started ends with it.
+    ///
+    /// A sandbox's first program finds Python or Node running already; later ones start it anew.
+    /// Dropping the future of an async call doesn't stop the program.
+    pub fn run(&self, program: &Program) -> M::Result<'static, Output> {
+        self.offload_with(program, |inner, program| {
+            let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+            let outcome = inner.stream(program, None, [&mut stdout, &mut stderr])?;
+            Ok(Output {
+                outcome,
+                stdout,
+                stderr,
+            })
+        })
+    }
+
+    /// Sends a signal to the running program's process group, if a program is running.
+    pub fn signal(&self, signal: i32) -> M::Result<'static, ()> {
+        self.offload(move |inner| inner.channel.send(&Request::Signal(signal)))
+    }
+
+    /// The random name that this sandbox has in audit events.
+    pub fn id(&self) -> &str {
+        &self.inner.id
+    }
+
+    /// Replaces the network policy, and resets open connections that the new one doesn't allow.
+    pub fn set_policy(&self, policy: impl Into<Arc<Policy>>) {
+        self.inner.egress.proxy.set_policy(policy);
+    }
+
+    /// Opens a stream to a TCP port on which a program listens, at `localhost` or any address.
+    /// If none does, the error is [`Error::Guest`](crate::Error::Guest) with `ConnectionRefused`.
+    ///
+    /// A half-close passes both ways. A reset, or the sandbox's end, reads as a plain end.
+    pub fn connect(&self, port: u16) -> M::Result<'static, UnixStream> {
+        self.offload(move |inner| inbound::connect(&inner.channel.worker, port))
+    }
+
+    /// Ends the guest, whatever it is doing.
+    pub fn kill(&self) {
+        self.inner.channel.end(StopReason::Killed);
+    }
+
+    /// A handle with which another thread can [`kill`](Self::kill) this sandbox.
+    pub fn kill_handle(&self) -> KillHandle {
+        KillHandle(Arc::downgrade(&self.inner))
     }
 
     /// Copies a file, or a folder with all that it holds, to `guest_path`.
@@ -204,14 +247,19 @@ impl Sandbox {
         &self,
         host_path: impl AsRef<Path>,
         guest_path: impl AsRef<Path>,
-    ) -> Result<Transfer> {
-        upload::Plan::new(host_path.as_ref(), guest_path.as_ref(), self.disk_size)?
-            .send(&mut self.channel.turn())
+    ) -> M::Result<'static, Transfer> {
+        let (host, guest) = (
+            host_path.as_ref().to_owned(),
+            guest_path.as_ref().to_owned(),
+        );
+        self.offload(move |inner| {
+            upload::Plan::new(&host, &guest, inner.disk_size)?.send(&mut inner.channel.turn())
+        })
     }
 
     /// Notes what `/home/user` holds now, for [`download_changes`](Self::download_changes).
-    pub fn mark_files(&self) -> Result<()> {
-        self.channel.turn().call(&Request::MarkFiles, PATIENCE)
+    pub fn mark_files(&self) -> M::Result<'static, ()> {
+        self.offload(|inner| inner.channel.turn().call(&Request::MarkFiles, PATIENCE))
     }
 
     /// Copies what was made or changed in `/home/user` since [`mark_files`](Self::mark_files)
@@ -225,20 +273,34 @@ impl Sandbox {
         &self,
         host_folder: impl AsRef<Path>,
         limits: DownloadLimits,
-    ) -> Result<Transfer> {
-        download::download(self.channel.turn(), host_folder.as_ref(), limits)
+    ) -> M::Result<'static, Transfer> {
+        let folder = host_folder.as_ref().to_owned();
+        self.offload(move |inner| download::download(inner.channel.turn(), &folder, limits))
     }
 
     /// How long the start took. It waits until the guest is running.
-    pub fn timings(&self) -> Result<Timings> {
-        Ok(Timings {
-            restore: self.channel.worker.time_to_first_exit(self.requested_at)?,
-            first_reply: self
-                .channel
-                .resumed_at
-                .get()
-                .map(|at| at.saturating_duration_since(self.requested_at)),
+    pub fn timings(&self) -> M::Result<'static, Timings> {
+        self.offload(|inner| {
+            let (channel, start) = (&inner.channel, inner.requested_at);
+            Ok(Timings {
+                restore: channel.worker.time_to_first_exit(start)?,
+                first_reply: channel
+                    .resumed_at
+                    .get()
+                    .map(|at| at.saturating_duration_since(start)),
+            })
         })
+    }
+}
+
+impl Inner {
+    fn stream(
+        &self,
+        program: &Program,
+        stdin: Option<BorrowedFd<'_>>,
+        sinks: [&mut dyn Write; 2],
+    ) -> Result<Outcome> {
+        run::run(&self.channel, &self.egress.proxy, program, stdin, sinks)
     }
 }
 
