@@ -3,6 +3,7 @@
 mod frame;
 mod piece;
 mod protocol;
+pub mod service;
 
 pub use frame::{FrameReader, MAX_FRAME, encode};
 pub use piece::*;

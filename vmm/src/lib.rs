@@ -43,6 +43,12 @@ mod zygote;
 
 pub use error::{Error, Result, SnapshotProblem};
 #[cfg(feature = "sandbox")]
+pub use sandbox::service::{
+    Cell, CellError, CellEvent, CellOutput, CellStatus, Command, Context, ContextConfig,
+    ContextInfo, Events, Execution, FileEvent, FileInfo, FileKind, FileReader, FileWriter, Files,
+    Process, ProcessEvent, ProcessInfo, ProcessOutput, Rich, Watch,
+};
+#[cfg(feature = "sandbox")]
 pub use sandbox::{
     Async, Blocking, DownloadLimits, KillHandle, Language, Mode, Outcome, Output, Program, Sandbox,
     SandboxBuilder, Status, Timings, Transfer,

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
@@ -60,6 +60,26 @@ impl Channel {
             channel: self,
             inbox: lock(&self.inbox),
         }
+    }
+
+    /// As [`Turn::await_resume`], without queueing behind an operation, which reads that answer too.
+    pub(super) fn await_resume(&self) -> Result<()> {
+        while self.resumed_at.get().is_none() {
+            let inbox = match self.inbox.try_lock() {
+                Ok(inbox) => inbox,
+                Err(TryLockError::Poisoned(inbox)) => inbox.into_inner(),
+                Err(TryLockError::WouldBlock) => {
+                    std::thread::sleep(Duration::from_micros(200));
+                    continue;
+                }
+            };
+            return Turn {
+                channel: self,
+                inbox,
+            }
+            .await_resume();
+        }
+        Ok(())
     }
 
     pub(super) fn send(&self, request: &Request) -> Result<()> {

@@ -10,6 +10,7 @@ mod owner;
 mod pool;
 mod program;
 mod run;
+pub(crate) mod service;
 mod upload;
 
 use std::io::{Read, Write};
@@ -22,7 +23,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use spacelet_guest_init::{Reply, Request, VERSION};
-use spacelet_proxy::Policy;
+use spacelet_proxy::{Denial, Policy};
 
 pub use self::builder::SandboxBuilder;
 use self::channel::PATIENCE;
@@ -219,6 +220,12 @@ impl<M: Mode> Sandbox<M> {
     /// Replaces the network policy, and resets open connections that the new one doesn't allow.
     pub fn set_policy(&self, policy: impl Into<Arc<Policy>>) {
         self.inner.egress.proxy.set_policy(policy);
+    }
+
+    /// Takes the first 100 distinct connections and requests that were denied, as in
+    /// [`Outcome::denied`], since the last call of this or the end of the last program.
+    pub fn take_denials(&self) -> Vec<Denial> {
+        self.inner.egress.proxy.take_denials()
     }
 
     /// Opens a stream to a TCP port on which a program listens, at `localhost` or any address.

@@ -25,6 +25,16 @@ pub enum Language {
     Bash,
 }
 
+impl Language {
+    pub(super) fn on_the_wire(self) -> protocol::Language {
+        match self {
+            Self::Python => protocol::Language::Python,
+            Self::JavaScript => protocol::Language::JavaScript,
+            Self::Bash => protocol::Language::Bash,
+        }
+    }
+}
+
 /// Code to run in a sandbox, as the user `user` in `/home/user`.
 #[derive(Debug, Clone)]
 pub struct Program {
@@ -53,14 +63,9 @@ impl Program {
     }
 
     fn new(language: Language, source: Source) -> Self {
-        let language = match language {
-            Language::Python => protocol::Language::Python,
-            Language::JavaScript => protocol::Language::JavaScript,
-            Language::Bash => protocol::Language::Bash,
-        };
         Self {
             run: Run {
-                language,
+                language: language.on_the_wire(),
                 source,
                 args: Vec::new(),
                 env: Vec::new(),
@@ -82,9 +87,7 @@ impl Program {
     /// Sets a variable. One that the interpreter reads at start-up costs a cold start of it.
     #[must_use]
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-        let name = bytes(name);
-        self.run.env.retain(|(earlier, _)| *earlier != name);
-        self.run.env.push((name, bytes(value)));
+        set_variable(&mut self.run.env, name, value);
         self
     }
 
@@ -119,13 +122,7 @@ impl Program {
             .args
             .iter()
             .try_for_each(|arg| check_argument("an argument", arg))?;
-        for (name, value) in &self.run.env {
-            let what = format!("the variable {:?}", OsStr::from_bytes(name));
-            if name.is_empty() || name.contains(&b'=') {
-                return Err(Error::invalid(what, "needs a name, with no `=` in it"));
-            }
-            check_argument(&what, &[name, b"=".as_slice(), value].concat())?;
-        }
+        check_variables(&self.run.env)?;
         Ok(Run {
             has_input,
             ..self.run.clone()
@@ -133,7 +130,28 @@ impl Program {
     }
 }
 
-fn check_argument(what: &str, text: &[u8]) -> Result<()> {
+pub(super) fn set_variable(
+    env: &mut Vec<(Bytes, Bytes)>,
+    name: impl AsRef<OsStr>,
+    value: impl AsRef<OsStr>,
+) {
+    let name = bytes(name);
+    env.retain(|(earlier, _)| *earlier != name);
+    env.push((name, bytes(value)));
+}
+
+pub(super) fn check_variables(env: &[(Bytes, Bytes)]) -> Result<()> {
+    for (name, value) in env {
+        let what = format!("the variable {:?}", OsStr::from_bytes(name));
+        if name.is_empty() || name.contains(&b'=') {
+            return Err(Error::invalid(what, "needs a name, with no `=` in it"));
+        }
+        check_argument(&what, &[name, b"=".as_slice(), value].concat())?;
+    }
+    Ok(())
+}
+
+pub(super) fn check_argument(what: &str, text: &[u8]) -> Result<()> {
     if text.len() > LONGEST_ARGUMENT {
         return Err(Error::invalid(
             what,

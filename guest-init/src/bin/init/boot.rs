@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
+use std::sync::Arc;
 
 use rustix::fs::Mode;
 use rustix::mount::{MountFlags, mount, mount_move};
@@ -12,6 +13,7 @@ use crate::cgroup::Cgroups;
 use crate::error::{Context, Result};
 use crate::network;
 use crate::serve::Guest;
+use crate::service::Service;
 use crate::user::User;
 
 /// Source, target, type, flags and options.
@@ -74,13 +76,20 @@ impl Mount {
     }
 }
 
-pub fn boot() -> Result<Guest> {
+pub fn boot() -> Result<Arc<Guest>> {
     umask(Mode::from_raw_mode(0o022));
     switch_root()?;
     furnish()?;
     set_limits()?;
     let relay = network::set_up()?;
-    Guest::new(User::set_up()?, Cgroups::set_up()?, relay)
+    let guest = Arc::new(Guest::new(
+        User::set_up()?,
+        Cgroups::set_up()?,
+        relay.clone(),
+    )?);
+    let service = Service::new(guest.clone());
+    relay.pass_calls_to(move |socket| service.accept(socket));
+    Ok(guest)
 }
 
 pub fn make_folder(path: &str) -> Result<()> {

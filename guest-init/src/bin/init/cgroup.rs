@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -78,13 +78,16 @@ impl Cgroup {
         let _ = self.kill.write_at(b"1", 0);
     }
 
+    pub fn is_populated(&self) -> bool {
+        read_counter(&self.events, "populated") > 0
+    }
+
     /// Kills every process and waits until all are gone.
     pub fn clear(&self) {
-        let populated = || read_counter(&self.events, "populated") > 0;
-        if populated() {
+        if self.is_populated() {
             self.kill();
             let deadline = Instant::now() + KILL_PATIENCE;
-            while populated() && wait_for(&self.events, PollFlags::PRI, deadline) {}
+            while self.is_populated() && wait_for(&self.events, PollFlags::PRI, deadline) {}
         }
     }
 
@@ -96,6 +99,13 @@ impl Cgroup {
 
     pub fn ran_out_of_memory(&self) -> bool {
         read_counter(&self.memory_events, "oom_kill") > 0
+    }
+}
+
+/// Reports `PRI` when [`is_populated`](Cgroup::is_populated) may have changed.
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
     }
 }
 

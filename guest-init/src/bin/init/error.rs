@@ -3,6 +3,7 @@
 use std::{fmt, io};
 
 use spacelet_guest_init::Reply;
+use spacelet_guest_init::service::Answer;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -10,15 +11,24 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     action: String,
     cause: io::Error,
+    errno: i32,
 }
 
 impl Error {
     /// `action` completes "cannot ...".
     pub fn new(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
         Self {
             action: action.to_string(),
-            cause: cause.into(),
+            errno: cause.raw_os_error().unwrap_or(0),
+            cause,
         }
+    }
+
+    /// Keeps the error number, but gives a better reason than the system's words for it.
+    pub fn because(mut self, reason: impl fmt::Display) -> Self {
+        self.cause = io::Error::other(reason.to_string());
+        self
     }
 }
 
@@ -31,7 +41,16 @@ impl fmt::Display for Error {
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {
         Reply::Failed {
-            errno: error.cause.raw_os_error().unwrap_or(0),
+            errno: error.errno,
+            message: error.to_string(),
+        }
+    }
+}
+
+impl From<Error> for Answer {
+    fn from(error: Error) -> Self {
+        Answer::Failed {
+            errno: error.errno,
             message: error.to_string(),
         }
     }

@@ -1,10 +1,10 @@
 //! Files and folders that the host sends. The caller takes on the user's rights first.
 
 use std::ffi::OsStr;
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Timespec, Timestamps, futimens};
@@ -13,6 +13,14 @@ use spacelet_guest_init::{HOME, Request};
 
 use crate::connection::Connection;
 use crate::error::{Context, Result};
+
+const DRAFT: &str = ".spacelet-upload-";
+/// The name's start tells a watch that the file is not a new one.
+pub const REPLACING_DRAFT: &str = ".spacelet-upload-over-";
+
+pub fn is_draft(name: &[u8]) -> bool {
+    name.starts_with(DRAFT.as_bytes())
+}
 
 fn resolve(path: &[u8]) -> PathBuf {
     Path::new(HOME).join(OsStr::from_bytes(path))
@@ -31,11 +39,13 @@ pub fn receive(
     modified: i64,
 ) -> io::Result<Result<()>> {
     let path = resolve(path);
-    let mut draft = Draft::beside(&path);
+    let mut draft = Draft::beside(&path, false);
     let outcome = loop {
         match connection.receive()? {
             Request::Data(bytes) => draft = draft.and_then(|draft| draft.append(&bytes)),
-            Request::DataEnd => break draft.and_then(|it| it.publish(&path, mode, modified)),
+            Request::DataEnd => {
+                break draft.and_then(|it| it.publish(&path, mode, Some(modified)).map(drop));
+            }
             Request::DataAbort => break draft.and(Err(Errno::CANCELED.into())),
             Request::Input(_) | Request::InputEnd | Request::Signal(_) | Request::Kill => {}
             other => {
@@ -48,20 +58,21 @@ pub fn receive(
 }
 
 /// A file under a temporary name, which is removed unless it is published.
-struct Draft {
+pub struct Draft {
     file: File,
     path: Option<PathBuf>,
 }
 
 impl Draft {
-    fn beside(target: &Path) -> io::Result<Self> {
+    pub fn beside(target: &Path, replaces: bool) -> io::Result<Self> {
+        let prefix = if replaces { REPLACING_DRAFT } else { DRAFT };
         let folder = target.parent().ok_or(Errno::ISDIR)?;
         fs::create_dir_all(folder)?;
         let mut options = OpenOptions::new();
         options.write(true).create_new(true).mode(0o600);
         let mut attempt = 0_u64;
         loop {
-            let path = folder.join(format!(".spacelet-upload-{attempt}"));
+            let path = folder.join(format!("{prefix}{attempt}"));
             match options.open(&path) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => attempt += 1,
                 opened => {
@@ -74,28 +85,37 @@ impl Draft {
         }
     }
 
-    fn append(mut self, bytes: &[u8]) -> io::Result<Self> {
+    pub fn append(mut self, bytes: &[u8]) -> io::Result<Self> {
         self.file.write_all(bytes)?;
         Ok(self)
     }
 
-    fn publish(mut self, target: &Path, mode: u32, modified: i64) -> io::Result<()> {
-        let time = Timespec {
-            tv_sec: modified,
-            tv_nsec: 0,
-        };
-        let times = Timestamps {
-            last_access: time,
-            last_modification: time,
-        };
+    /// Only root can give a file away.
+    pub fn try_to_keep_owner(&self, old: &Metadata) {
+        let _ = fchown(&self.file, Some(old.uid()), Some(old.gid()));
+    }
+
+    pub fn publish(
+        mut self,
+        target: &Path,
+        mode: u32,
+        modified: Option<i64>,
+    ) -> io::Result<Metadata> {
         self.file
             .set_permissions(Permissions::from_mode(mode & 0o777))?;
-        futimens(&self.file, &times)?;
+        if let Some(tv_sec) = modified {
+            let time = Timespec { tv_sec, tv_nsec: 0 };
+            let times = Timestamps {
+                last_access: time,
+                last_modification: time,
+            };
+            futimens(&self.file, &times)?;
+        }
         if let Some(path) = &self.path {
             fs::rename(path, target)?;
         }
         self.path = None;
-        Ok(())
+        self.file.metadata()
     }
 }
 

@@ -14,6 +14,7 @@ mod program;
 mod resume;
 mod run;
 mod serve;
+mod service;
 mod sys;
 mod user;
 mod warm;

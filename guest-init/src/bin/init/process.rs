@@ -11,7 +11,10 @@ use rustix::fs::fchown;
 use rustix::io::{ioctl_fionbio, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{Winsize, tcsetwinsize};
 use spacelet_guest_init::Ending;
+use spacelet_guest_init::service::Size;
 
 use crate::cgroup::{Cgroup, Cgroups};
 use crate::error::{Context, Result};
@@ -25,15 +28,36 @@ pub struct Launcher {
 
 impl Launcher {
     /// Starts `command` in a session and a cgroup of its own, with pipes as its standard streams.
-    pub fn spawn(&self, mut command: Command, inherited: Option<OwnedFd>) -> Result<Process> {
-        self.try_spawn(&mut command, inherited)
-            .context(format_args!("start {}", command.get_program().display()))
+    pub fn spawn(&self, command: Command, inherited: Option<OwnedFd>) -> Result<Process> {
+        self.spawn_as(self.user, command, inherited, None)
     }
 
-    fn try_spawn(&self, command: &mut Command, inherited: Option<OwnedFd>) -> io::Result<Process> {
-        let (child_stdin, stdin) = self.pipe()?;
-        let (stdout, child_stdout) = self.pipe()?;
-        let (stderr, child_stderr) = self.pipe()?;
+    /// Likewise as `user`, with this thread's groups, and on a terminal if that has a size.
+    pub fn spawn_as(
+        &self,
+        user: User,
+        mut command: Command,
+        inherited: Option<OwnedFd>,
+        terminal: Option<Size>,
+    ) -> Result<Process> {
+        self.try_spawn(user, &mut command, inherited, terminal)
+            .context(format_args!(
+                "start {:.4096}",
+                command.get_program().to_string_lossy()
+            ))
+    }
+
+    fn try_spawn(
+        &self,
+        user: User,
+        command: &mut Command,
+        inherited: Option<OwnedFd>,
+        terminal: Option<Size>,
+    ) -> io::Result<Process> {
+        let ([stdin, stdout, stderr], [child_stdin, child_stdout, child_stderr]) = match terminal {
+            Some(size) => open_terminal(user, size)?,
+            None => open_pipes(user)?,
+        };
         for ours in [&stdin, &stdout, &stderr] {
             ioctl_fionbio(ours, true)?;
         }
@@ -41,8 +65,9 @@ impl Launcher {
         let setup = ChildSetup {
             cgroup: cgroup.entrance()?,
             inherited,
-            uid: self.user.uid,
-            gid: self.user.gid,
+            has_terminal: terminal.is_some(),
+            uid: user.uid,
+            gid: user.gid,
         };
         setup.attach(
             command
@@ -60,16 +85,44 @@ impl Launcher {
             ended,
             farewell: None,
             stdin: Some(stdin),
-            outputs: [Some(stdout), Some(stderr)],
+            outputs: [Some(stdout), terminal.is_none().then_some(stderr)],
         })
     }
+}
 
-    /// The user owns it, or opening `/dev/stdout` would be refused.
-    fn pipe(&self) -> io::Result<(OwnedFd, OwnedFd)> {
+/// Our ends of the standard streams, and the child's.
+type Streams = ([OwnedFd; 3], [OwnedFd; 3]);
+
+fn open_pipes(user: User) -> io::Result<Streams> {
+    let pipe = || -> io::Result<_> {
         let ends = pipe_with(PipeFlags::CLOEXEC)?;
-        fchown(&ends.0, Some(self.user.uid), Some(self.user.gid))?;
+        // Or opening `/dev/stdout` would be refused.
+        fchown(&ends.0, Some(user.uid), Some(user.gid))?;
         Ok(ends)
-    }
+    };
+    let (input, output, errors) = (pipe()?, pipe()?, pipe()?);
+    Ok(([input.1, output.0, errors.0], [input.0, output.1, errors.1]))
+}
+
+fn open_terminal(user: User, size: Size) -> io::Result<Streams> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = openpt(flags)?;
+    unlockpt(&ours)?;
+    resize_terminal(&ours, size)?;
+    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    fchown(&theirs, Some(user.uid), None)?;
+    let thrice = |end: OwnedFd| io::Result::Ok([end.try_clone()?, end.try_clone()?, end]);
+    Ok((thrice(ours)?, thrice(theirs)?))
+}
+
+pub fn resize_terminal(terminal: impl AsFd, size: Size) -> rustix::io::Result<()> {
+    let size = Winsize {
+        ws_col: size.columns,
+        ws_row: size.rows,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    tcsetwinsize(terminal, size)
 }
 
 /// A running program. Our ends of its pipes never block, and are `None` once closed.
@@ -108,8 +161,14 @@ impl Tree {
 
     /// Waits for the main process, then kills what it left behind.
     pub fn finish(&mut self) -> io::Result<Ending> {
-        let status = self.main.wait()?;
+        let ending = self.reap()?;
         self.cgroup.clear();
+        Ok(ending)
+    }
+
+    /// Waits for the main process alone.
+    pub fn reap(&mut self) -> io::Result<Ending> {
+        let status = self.main.wait()?;
         Ok(match status.signal() {
             Some(signal) => Ending::Signal(signal as u8),
             None => Ending::Code(status.code().unwrap_or(-1) as u8),

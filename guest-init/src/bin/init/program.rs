@@ -119,6 +119,11 @@ pub fn interpreter(language: Language) -> Result<Command> {
     };
     let path = find(name)
         .ok_or_else(|| Error::new(format_args!("find {name} in this template"), Errno::NOENT))?;
+    Ok(command(path))
+}
+
+/// Any program, likewise.
+pub fn command(path: impl AsRef<OsStr>) -> Command {
     let shell = find("bash").unwrap_or_else(|| "/bin/sh".into());
     let mut command = Command::new(path);
     command
@@ -135,7 +140,7 @@ pub fn interpreter(language: Language) -> Result<Command> {
             ("SSL_CERT_FILE", trust::BUNDLE),
             ("USER", user::NAME),
         ]);
-    Ok(command)
+    command
 }
 
 fn find(name: &str) -> Option<PathBuf> {

@@ -20,7 +20,7 @@ use crate::{files, run};
 
 /// What all connections share.
 pub struct Guest {
-    launcher: Launcher,
+    pub launcher: Launcher,
     relay: Arc<Relay>,
     resumer: Resumer,
     runners: Mutex<Runners>,
@@ -91,7 +91,7 @@ impl Guest {
         warm.map_or_else(|| self.launcher.spawn(program.cold_command()?, None), Ok)
     }
 
-    fn runners(&self) -> MutexGuard<'_, Runners> {
+    pub fn runners(&self) -> MutexGuard<'_, Runners> {
         self.runners.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

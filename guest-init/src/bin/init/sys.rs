@@ -212,6 +212,8 @@ pub struct ChildSetup {
     pub cgroup: OwnedFd,
     /// A descriptor that the program inherits.
     pub inherited: Option<OwnedFd>,
+    /// Whether standard input is to be its controlling terminal.
+    pub has_terminal: bool,
     pub uid: Uid,
     pub gid: Gid,
 }
@@ -225,6 +227,9 @@ impl ChildSetup {
     fn enter(&self) -> io::Result<()> {
         rustix::io::write(&self.cgroup, b"0")?;
         rustix::process::setsid()?;
+        if self.has_terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
         if let Some(fd) = &self.inherited {
             rustix::io::fcntl_setfd(fd, FdFlags::empty())?;
         }

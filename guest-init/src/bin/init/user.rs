@@ -29,8 +29,7 @@ impl User {
             Some(ids) => ids,
             None => add_account(&groups)?,
         };
-        let memberships: Vec<_> = memberships(&groups, gid).map(Gid::from_raw).collect();
-        set_thread_groups(&memberships).context("join the user's groups")?;
+        join_groups(&groups, NAME, gid)?;
         make_folder(HOME)?;
         chown(HOME, Some(uid), Some(gid)).context("give the user a home")?;
         Ok(Self {
@@ -56,11 +55,17 @@ impl User {
     }
 }
 
-fn read_table(path: &str) -> String {
+/// Gives this thread the groups of the account `name`.
+pub fn join_groups(table: &str, name: &str, primary: u32) -> Result<()> {
+    let groups = Vec::from_iter(memberships(table, name, primary).map(Gid::from_raw_unchecked));
+    set_thread_groups(&groups).context("join the user's groups")
+}
+
+pub fn read_table(path: &str) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
-fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
+pub fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
     table.lines().map(|line| line.split(':').collect())
 }
 
@@ -71,9 +76,9 @@ fn find_ids(passwd: &str) -> Option<(u32, u32)> {
     })
 }
 
-fn memberships(groups: &str, primary: u32) -> impl Iterator<Item = u32> {
-    let others = rows(groups).filter_map(|row| match row[..] {
-        [_, _, gid, members] if members.split(',').any(|name| name == NAME) => gid.parse().ok(),
+fn memberships(groups: &str, account: &str, primary: u32) -> impl Iterator<Item = u32> {
+    let others = rows(groups).filter_map(move |row| match row[..] {
+        [_, _, gid, members] if members.split(',').any(|name| name == account) => gid.parse().ok(),
         _ => None,
     });
     std::iter::once(primary).chain(others.filter(move |&gid| gid != primary))
@@ -121,6 +126,9 @@ mod tests {
     #[test]
     fn lists_each_group_once() {
         let groups = "sudo:x:27:admin,user\nuser:x:1000:user\nstaff:x:50:users\nbroken\n";
-        assert_eq!(memberships(groups, 1000).collect::<Vec<_>>(), [1000, 27]);
+        assert_eq!(
+            memberships(groups, NAME, 1000).collect::<Vec<_>>(),
+            [1000, 27]
+        );
     }
 }

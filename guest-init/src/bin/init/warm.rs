@@ -109,6 +109,19 @@ impl Runners {
         if std::mem::replace(&mut self.stage, Stage::Stale) != Stage::Fresh {
             self.waiting.clear();
         }
+        self.adopt(program)
+    }
+
+    /// Notes that other code than a program's is about to run.
+    pub fn spoil(&mut self) {
+        self.retired = None;
+        if std::mem::replace(&mut self.stage, Stage::Stale) == Stage::Unseeded {
+            self.waiting.clear();
+        }
+    }
+
+    /// Gives `program` to its runner even if that is stale, as a context's interpreter may be.
+    pub fn adopt(&mut self, program: &Program) -> Option<Process> {
         let index = (self.waiting.iter()).position(|it| it.language == program.language())?;
         let job = program.job()?;
         let mut runner = self.waiting.swap_remove(index);

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Builder};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{SocketFlags, accept_with, sockopt};
 use spacelet_guest_init::INBOUND_PORT;
+use spacelet_guest_init::service::SERVICE_PORT;
 
 use super::names::Names;
 use super::{NAME_SERVER, dns, inbound, outbound};
@@ -27,6 +28,9 @@ const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
 pub struct Relay {
     captured: Vec<TcpListener>,
     inbound: OwnedFd,
+    /// The service's listener is watched here, so that it needs no thread until it is called.
+    calls: OwnedFd,
+    service: OnceLock<Box<dyn Fn(OwnedFd) + Send + Sync>>,
     lookups: UdpSocket,
     names: Mutex<Names>,
     sending: Arc<Tally>,
@@ -46,6 +50,8 @@ impl Relay {
                 listen((Ipv6Addr::LOCALHOST, PORT).into())?,
             ],
             inbound: sys::listen_to_host(INBOUND_PORT, BACKLOG)?,
+            calls: sys::listen_to_host(SERVICE_PORT, BACKLOG)?,
+            service: OnceLock::new(),
             lookups: UdpSocket::bind((NAME_SERVER, 53))?,
             names: Mutex::default(),
             sending: Arc::default(),
@@ -55,6 +61,10 @@ impl Relay {
         let serving = relay.clone();
         thread().spawn(move || serving.serve())?;
         Ok(relay)
+    }
+
+    pub fn pass_calls_to(&self, service: impl Fn(OwnedFd) + Send + Sync + 'static) {
+        let _ = self.service.set(Box::new(service));
     }
 
     /// A kernel goes on sending after a process ends, but this whole machine may end with it.
@@ -71,13 +81,23 @@ impl Relay {
     }
 
     fn serve(&self) -> ! {
-        let sockets = [self.lookups.as_fd(), self.inbound.as_fd()]
-            .into_iter()
-            .chain(self.captured.iter().map(AsFd::as_fd));
+        let sockets = [
+            self.calls.as_fd(),
+            self.lookups.as_fd(),
+            self.inbound.as_fd(),
+        ]
+        .into_iter()
+        .chain(self.captured.iter().map(AsFd::as_fd));
         let mut watched =
             Vec::from_iter(sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)));
         loop {
             let _ = poll(&mut watched, None);
+            if !watched[0].revents().is_empty()
+                && let Ok(host) = accept_with(&self.calls, SocketFlags::CLOEXEC)
+            {
+                self.service.get().inspect(|service| service(host));
+                continue;
+            }
             self.answer_lookup();
             self.accept_captured();
             while let Ok(host) = accept_with(&self.inbound, SocketFlags::CLOEXEC) {

@@ -1,0 +1,309 @@
+//! Calls to the guest's service: processes, files and contexts.
+//!
+//! The host opens a stream to [`SERVICE_PORT`] and sends a [`Call`], and another once that one is
+//! answered. Any call may be answered with `Failed`, which ends the stream. Nothing that has an id
+//! depends on a stream, so it all survives a snapshot. These messages only grow, as the others do.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, Language};
+
+/// The guest's vsock port for calls.
+pub const SERVICE_PORT: u32 = 3;
+
+/// From the host to guest-init. Unless it says otherwise, the answer is `Done`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Call {
+    /// Starts a process. Answered with `Found`, then as `Follow` is.
+    Spawn(Spawn),
+    /// Asks whether this id is known and of this kind. Answered with `Found`.
+    Find(Kind, u64),
+    /// Asks for all of a kind that have not ended. Answered with a `Process` or a `Context` for
+    /// each, then `Done`.
+    List(Kind),
+    /// Reads a journal. Answered with `Position` and each `Entry`, then `Done` after the last.
+    Follow {
+        /// Whose journal.
+        id: u64,
+        /// How many entries to pass over.
+        position: u64,
+    },
+    /// As `Follow`, but `Done` comes after the entries that are there now.
+    Peek {
+        /// Whose journal.
+        id: u64,
+        /// How many entries to pass over.
+        position: u64,
+    },
+    /// Asks for a journal's last `Entry`. Answered with `Done` if there is none yet.
+    Ending {
+        /// Whose journal.
+        id: u64,
+        /// Whether to wait for it.
+        wait: bool,
+    },
+    /// Kills a process's tree, closes a context, interrupts a cell or ends a watch.
+    Stop(u64),
+    /// Sends a signal to a process's group.
+    Signal(u64, i32),
+    /// Writes to a process's input. Answered once all of it is in the pipe.
+    Input(u64, Bytes),
+    /// Closes a process's input.
+    CloseInput(u64),
+    /// Resizes a process's terminal.
+    Resize(u64, Size),
+    /// Acts on a path.
+    File {
+        /// The account whose rights apply, and whose home a relative path starts at.
+        user: String,
+        /// The path.
+        path: Bytes,
+        /// What to do.
+        action: Action,
+    },
+    /// Part of the file being written. Not answered.
+    Data(Bytes),
+    /// The file being written is complete. Answered with `File`.
+    DataEnd,
+    /// Starts a context. Answered with `Found`.
+    CreateContext(Language, Surroundings),
+    /// Replaces a context's interpreter.
+    Restart(u64),
+    /// Interrupts whichever cell a context is running.
+    Interrupt(u64),
+    /// Queues a cell in a context. Answered with `Found`, then as `Follow` is.
+    Submit(u64, Cell),
+}
+
+/// What an id can stand for. No two have the same id.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    /// A process and its descendants.
+    Process,
+    /// A watch on a folder.
+    Watch,
+    /// An interpreter that keeps its state.
+    Context,
+    /// Code that was submitted to a context.
+    Cell,
+}
+
+/// Who a process runs as, and where.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// The account's name.
+    pub user: String,
+    /// The working folder, relative to the account's home.
+    pub folder: Bytes,
+    /// Variables set on top of the default environment.
+    pub env: Vec<(Bytes, Bytes)>,
+}
+
+/// A process to start.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spawn {
+    /// A path, or a name to find in `PATH`.
+    pub program: Bytes,
+    /// Its arguments.
+    pub args: Vec<Bytes>,
+    /// Who it runs as, and where.
+    pub surroundings: Surroundings,
+    /// Whether `Input` may follow. If not, and without a terminal, its input is at its end.
+    pub has_input: bool,
+    /// The size of its terminal, if it is to have one in place of pipes.
+    pub terminal: Option<Size>,
+    /// When its tree is killed.
+    pub timeout_millis: Option<u64>,
+    /// The host's own note.
+    pub label: Option<String>,
+}
+
+/// A terminal's size in characters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    /// Its width.
+    pub columns: u16,
+    /// Its height.
+    pub rows: u16,
+}
+
+/// Code for a context.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cell {
+    /// The source.
+    pub code: String,
+    /// Variables that are set while it runs.
+    pub env: Vec<(Bytes, Bytes)>,
+    /// When it is interrupted, counted from now.
+    pub timeout_millis: Option<u64>,
+}
+
+/// What to do with a path.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    /// Answered with `File`. A link is not followed.
+    Stat,
+    /// Answered with a `File` for each entry, then `Done`.
+    List,
+    /// Answered with `File` and the `Data`, then `Done`.
+    Read,
+    /// Writes a file, whole or not at all, making its parents. After the answer `Data` follows.
+    Write,
+    /// Makes a folder and its parents. Answered with `File` if it is new, and else with `Done`.
+    MakeFolder,
+    /// Moves it to this path, making the parents.
+    Rename(Bytes),
+    /// Removes it, with all that it holds.
+    Remove,
+    /// Watches a folder. Answered with `Found`, then as `Follow` is.
+    Watch {
+        /// Whether the folders in it are watched too.
+        recursive: bool,
+    },
+}
+
+/// From guest-init to the host, which trusts none of it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    /// The call succeeded, and nothing more comes.
+    Done,
+    /// The call failed.
+    Failed {
+        /// The system's error number, or 0.
+        errno: i32,
+        /// What failed, and why.
+        message: String,
+    },
+    /// What was started or asked for.
+    Found {
+        /// Its id.
+        id: u64,
+        /// A process's number in the guest, and otherwise 0.
+        pid: u32,
+    },
+    /// How many entries come before the next. More than was asked for, if some have been dropped.
+    Position(u64),
+    /// An entry of a journal.
+    Entry(Entry),
+    /// A running process.
+    Process {
+        /// Its id.
+        id: u64,
+        /// Its number in the guest.
+        pid: u32,
+        /// How it was started, with its folder in full.
+        spawn: Spawn,
+    },
+    /// An open context.
+    Context {
+        /// Its id.
+        id: u64,
+        /// Its interpreter.
+        language: Language,
+        /// How it was started, with its folder in full.
+        surroundings: Surroundings,
+        /// Whether its interpreter is running.
+        is_alive: bool,
+    },
+    /// A file's particulars.
+    File(Stat),
+    /// Part of the file being read.
+    Data(Bytes),
+}
+
+/// Something that happened to a process, a watch or a cell.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Entry {
+    /// Standard output, or the terminal's.
+    Stdout(Bytes),
+    /// Standard error.
+    Stderr(Bytes),
+    /// The main process has ended.
+    Exited(Fate),
+    /// Entries are missing here.
+    Missed,
+    /// This path, relative to the watched folder, changed.
+    Changed(Bytes, Change),
+    /// The cell began, as the interpreter's nth.
+    Began(u64),
+    /// A bundle of this many bytes follows, in `Piece`s and with nothing between them. It is a
+    /// series of fields, each `LENGTH NAME`, a line feed and then that many bytes.
+    Bundle(Bundle, u64),
+    /// Part of a bundle.
+    Piece(Bytes),
+    /// The cell has ended.
+    Finished(CellFate),
+}
+
+/// What a bundle holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Bundle {
+    /// Something that the cell displayed. The fields are named by media type.
+    Display,
+    /// The value of its last expression, likewise.
+    Value,
+    /// Its error, as the fields `name`, `value` and `traceback`.
+    Error,
+}
+
+/// How a process ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fate {
+    /// It exited with this status.
+    Code(u8),
+    /// This signal killed it.
+    Signal(u8),
+    /// It was killed at its deadline.
+    TimedOut,
+    /// It was killed for lack of memory.
+    OutOfMemory,
+}
+
+/// How a cell ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CellFate {
+    /// It ran to its end.
+    Succeeded,
+    /// It raised an error.
+    Failed,
+    /// The host interrupted it.
+    Interrupted,
+    /// It was interrupted at its deadline.
+    TimedOut,
+    /// Its interpreter ended.
+    Died(Fate),
+}
+
+/// What happened to a watched path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// It was made, or moved here.
+    Created,
+    /// Its contents changed.
+    Written,
+    /// It was removed.
+    Removed,
+    /// It was moved elsewhere.
+    MovedAway,
+    /// Its mode, owner or times changed.
+    Attributes,
+}
+
+/// A file's particulars.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stat {
+    /// Its path in full.
+    pub path: Bytes,
+    /// Its type and permission bits, as in `st_mode`.
+    pub mode: u32,
+    /// Its length.
+    pub size: u64,
+    /// Its owner's name, or else number.
+    pub owner: String,
+    /// Its group's name, or else number.
+    pub group: String,
+    /// Its modification time: seconds since 1970, and nanoseconds.
+    pub modified: (i64, u32),
+    /// Where it leads, if it is a link.
+    pub link: Option<Bytes>,
+}

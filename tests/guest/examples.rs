@@ -1,0 +1,42 @@
+//! The library's examples, which `cargo test --workspace` builds.
+
+use std::env;
+use std::process::Command;
+
+use spacelet_vmm::{Template, internal};
+
+use crate::support::{template, text};
+
+pub fn example(name: &str) -> Command {
+    let deps = env::current_exe().unwrap().parent().unwrap().to_owned();
+    let path = deps.with_file_name("examples").join(name);
+    assert!(
+        path.exists(),
+        "{path:?} is missing; run: cargo build --examples"
+    );
+    Command::new(path)
+}
+
+#[track_caller]
+pub fn printed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    text(&output.stdout).into()
+}
+
+#[test]
+fn ten_lines_run_code() {
+    template();
+    assert_eq!(printed(&mut example("hello")), "42\n");
+}
+
+#[test]
+fn the_bare_vm_serves_from_its_copies() {
+    let files = internal::files(&Template::builder("base")).unwrap();
+    assert_eq!(
+        printed(example("bare_vm").args([files.kernel, files.root_disk])),
+        "hello original, you are caller 1\n\
+         hello one copy, you are caller 2\n\
+         hello another, you are caller 2\n"
+    );
+}

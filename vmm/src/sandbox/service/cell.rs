@@ -1,0 +1,205 @@
+//! Code for a context, and what comes of it.
+
+use std::ffi::OsStr;
+use std::time::Duration;
+
+use spacelet_guest_init::service::{self as protocol, Call, CellFate, Entry};
+
+use super::command::{check_size, millis};
+use super::events::{Events, append_capped};
+use super::line::Client;
+use super::process::status;
+use super::rich::{Assembly, CellError, Rich};
+use crate::error::Result;
+use crate::sandbox::program::{check_variables, set_variable};
+use crate::sandbox::{Blocking, Mode, Status};
+
+const MOST_DISPLAYED_BYTES: usize = 64 << 20;
+
+/// Up to 512 KiB of code for a [`Context`](crate::Context). A string converts to one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
+pub struct Cell(protocol::Cell);
+
+impl Cell {
+    /// A cell with no deadline.
+    pub fn new(code: impl Into<String>) -> Self {
+        Self(protocol::Cell {
+            code: code.into(),
+            env: Vec::new(),
+            timeout_millis: None,
+        })
+    }
+
+    /// Sets a variable for as long as the cell runs.
+    pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        set_variable(&mut self.0.env, name, value);
+        self
+    }
+
+    /// Sets the time from its submission after which it is interrupted. If it ignores that for
+    /// 10 s, its interpreter is killed.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.0.timeout_millis = Some(millis(timeout));
+        self
+    }
+
+    pub(super) fn request(self) -> Result<protocol::Cell> {
+        check_variables(&self.0.env)?;
+        check_size("the cell", &self.0).map(|()| self.0)
+    }
+}
+
+impl From<&str> for Cell {
+    fn from(code: &str) -> Self {
+        Self::new(code)
+    }
+}
+
+impl From<String> for Cell {
+    fn from(code: String) -> Self {
+        Self::new(code)
+    }
+}
+
+/// Something that a cell did.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CellEvent {
+    /// It began, as its interpreter's nth cell.
+    Began(u64),
+    /// It wrote to standard output.
+    Stdout(Vec<u8>),
+    /// It wrote to standard error.
+    Stderr(Vec<u8>),
+    /// It displayed something, such as a chart.
+    Display(Rich),
+    /// Its last expression had this value.
+    Value(Rich),
+    /// It raised an error.
+    Error(CellError),
+    /// Something is missing here: a result of over 32 MiB, or events that overflowed the journal.
+    Missed,
+    /// It ended. This is the last event.
+    Ended(CellStatus),
+}
+
+/// How a cell ended. The context keeps its state in every case but the last.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CellStatus {
+    /// It ran to its end.
+    Succeeded,
+    /// It raised an error.
+    Failed,
+    /// It was interrupted.
+    Interrupted,
+    /// It was interrupted at its deadline.
+    TimedOut,
+    /// Its interpreter ended, in this way, and needs a [restart](crate::Context::restart).
+    InterpreterDied(Status),
+}
+
+/// A finished cell, with up to 16 MiB of each output stream and 64 MiB of displays.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CellOutput {
+    /// How it ended.
+    pub status: CellStatus,
+    /// Which of its interpreter's cells it was, unless it never began.
+    pub number: Option<u64>,
+    /// Its standard output. Bytes that are not UTF-8 are replaced.
+    pub stdout: String,
+    /// Its standard error, likewise.
+    pub stderr: String,
+    /// What it displayed.
+    pub displays: Vec<Rich>,
+    /// The value of its last expression, unless that was `None` or `undefined`.
+    pub value: Option<Rich>,
+    /// What it raised.
+    pub error: Option<CellError>,
+    /// Whether any of that is incomplete.
+    pub truncated: bool,
+}
+
+/// A handle on a submitted cell. Dropping it leaves the cell running.
+#[derive(Debug, Clone)]
+pub struct Execution<M: Mode = Blocking> {
+    pub(super) client: Client<M>,
+    pub(super) id: u64,
+}
+
+impl<M: Mode> Execution<M> {
+    /// Its name in this sandbox, which is never reused, and holds in the sandbox's copies too.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Follows it from a [position](Events::position), or with 0 from its start.
+    pub fn events(&self, position: u64) -> M::Result<'_, Events<CellEvent, M>> {
+        Events::follow(&self.client, self.id, position, decode)
+    }
+
+    /// Interrupts it if it runs, and cancels it if it is still queued. No other cell is touched.
+    pub fn interrupt(&self) -> M::Result<'_, ()> {
+        self.client.order(Call::Stop(self.id))
+    }
+}
+
+impl<M: Mode> Events<CellEvent, M> {
+    /// Collects the events that are left, up to the cell's end.
+    pub fn output(self) -> M::Result<'static, CellOutput> {
+        M::drive(collect(self))
+    }
+}
+
+pub(super) async fn collect<M: Mode>(events: Events<CellEvent, M>) -> Result<CellOutput> {
+    let (mut stdout, mut stderr, mut displays) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut number, mut value, mut error) = (None, None, None);
+    let (mut room, mut truncated) = (MOST_DISPLAYED_BYTES, false);
+    let take = |event| {
+        match event {
+            CellEvent::Began(count) => number = Some(count),
+            CellEvent::Stdout(bytes) => truncated |= append_capped(&mut stdout, &bytes),
+            CellEvent::Stderr(bytes) => truncated |= append_capped(&mut stderr, &bytes),
+            CellEvent::Display(rich) if rich.size() <= room => {
+                room -= rich.size();
+                displays.push(rich);
+            }
+            CellEvent::Value(rich) => value = Some(rich),
+            CellEvent::Error(raised) => error = Some(raised),
+            CellEvent::Display(_) | CellEvent::Missed => truncated = true,
+            CellEvent::Ended(status) => return Some(status),
+        }
+        None
+    };
+    Ok(CellOutput {
+        status: events.gather(take).await?,
+        number,
+        stdout: String::from_utf8_lossy(&stdout).into_owned(),
+        stderr: String::from_utf8_lossy(&stderr).into_owned(),
+        displays,
+        value,
+        error,
+        truncated,
+    })
+}
+
+pub(super) fn decode(entry: Entry, assembly: &mut Assembly) -> Option<CellEvent> {
+    match entry {
+        Entry::Began(number) => Some(CellEvent::Began(number)),
+        Entry::Stdout(bytes) => Some(CellEvent::Stdout(bytes.into_vec())),
+        Entry::Stderr(bytes) => Some(CellEvent::Stderr(bytes.into_vec())),
+        Entry::Bundle(bundle, length) => assembly.begin(bundle, length),
+        Entry::Piece(bytes) => assembly.add(&bytes),
+        Entry::Missed => Some(CellEvent::Missed),
+        Entry::Finished(fate) => Some(CellEvent::Ended(match fate {
+            CellFate::Succeeded => CellStatus::Succeeded,
+            CellFate::Failed => CellStatus::Failed,
+            CellFate::Interrupted => CellStatus::Interrupted,
+            CellFate::TimedOut => CellStatus::TimedOut,
+            CellFate::Died(fate) => CellStatus::InterpreterDied(status(fate)),
+        })),
+        Entry::Exited(_) | Entry::Changed(..) => None,
+    }
+}

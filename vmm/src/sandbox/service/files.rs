@@ -1,0 +1,224 @@
+//! A sandbox's files.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use spacelet_guest_init::Bytes;
+use spacelet_guest_init::service::{Action, Answer, Call};
+
+use super::command::{DEFAULT_USER, check_path, os};
+use super::line::{Client, Line};
+use super::transfer::{FileReader, FileWriter};
+use crate::error::{Error, Result};
+use crate::sandbox::program::bytes;
+use crate::sandbox::{Blocking, Mode, Sandbox};
+
+const MOST_READ_AT_ONCE: u64 = 256 << 20;
+/// A large tree takes long, and the guest says nothing until it is gone.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(600);
+
+/// A sandbox's files, as one of its accounts sees them. A relative path starts at that one's home.
+///
+/// What the guest refuses is an [`Error::Guest`] with the usual kind, such as `NotFound`.
+#[derive(Debug, Clone)]
+pub struct Files<M: Mode = Blocking> {
+    pub(super) client: Client<M>,
+    user: String,
+}
+
+/// The particulars of a file, a folder or the like. They are the guest's own word.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileInfo {
+    /// Its path in full.
+    pub path: PathBuf,
+    /// What it is.
+    pub kind: FileKind,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its permission bits.
+    pub mode: u32,
+    /// Its owner's name, or else number.
+    pub owner: String,
+    /// Its group's name, or else number.
+    pub group: String,
+    /// When its contents last changed.
+    pub modified: SystemTime,
+}
+
+/// What a path leads to.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FileKind {
+    /// A plain file.
+    File,
+    /// A folder.
+    Folder,
+    /// A symbolic link, with its target.
+    Link(PathBuf),
+    /// A pipe, a socket or a device.
+    Other,
+}
+
+impl<M: Mode> Sandbox<M> {
+    /// Its files, with the rights of `user`, whose home is `/home/user`.
+    pub fn files(&self) -> Files<M> {
+        Files {
+            client: self.client(),
+            user: DEFAULT_USER.into(),
+        }
+    }
+}
+
+impl<M: Mode> Files<M> {
+    /// The same files with the rights of another account, such as `root`.
+    #[must_use]
+    pub fn user(mut self, name: impl Into<String>) -> Self {
+        self.user = name.into();
+        self
+    }
+
+    /// Reads a whole file of up to 256 MiB.
+    pub fn read(&self, path: impl AsRef<Path>) -> M::Result<'static, Vec<u8>> {
+        let line = self.call(&path, Action::Read);
+        let (path, limit) = (path.as_ref().to_owned(), MOST_READ_AT_ONCE);
+        M::drive(async move {
+            let mut reader = FileReader::<M>::new(line.await?).await?;
+            let mut contents = Vec::new();
+            while reader.info().size.max(contents.len() as u64) <= limit {
+                match reader.next_chunk().await? {
+                    Some(chunk) => contents.extend(chunk),
+                    None => return Ok(contents),
+                }
+            }
+            Err(Error::TooManyBytes { path, limit })
+        })
+    }
+
+    /// Starts to read a plain file of any size.
+    pub fn open(&self, path: impl AsRef<Path>) -> M::Result<'static, FileReader<M>> {
+        let line = self.call(&path, Action::Read);
+        M::drive(async { FileReader::new(line.await?).await })
+    }
+
+    /// Writes a whole file, as [`create`](Self::create) does.
+    pub fn write<'a>(
+        &self,
+        path: impl AsRef<Path>,
+        contents: impl AsRef<[u8]> + Send + 'a,
+    ) -> M::Result<'a, FileInfo> {
+        let line = self.call(&path, Action::Write);
+        M::drive(async move {
+            let mut writer = FileWriter::<M>::new(line.await?).await?;
+            writer.send_all(contents.as_ref()).await?;
+            writer.publish().await
+        })
+    }
+
+    /// Starts to write a file, and makes its parent folders. It appears, or replaces the old one
+    /// and takes its mode, only once it is [finished](FileWriter::finish). Links are followed.
+    pub fn create(&self, path: impl AsRef<Path>) -> M::Result<'static, FileWriter<M>> {
+        let line = self.call(&path, Action::Write);
+        M::drive(async { FileWriter::new(line.await?).await })
+    }
+
+    /// Describes what is at `path`, without following a link there.
+    pub fn stat(&self, path: impl AsRef<Path>) -> M::Result<'static, FileInfo> {
+        let line = self.call(&path, Action::Stat);
+        M::drive(async { line.await?.file().await })
+    }
+
+    /// Describes each entry of a folder, sorted by name.
+    pub fn list(&self, folder: impl AsRef<Path>) -> M::Result<'static, Vec<FileInfo>> {
+        let (client, call) = (
+            self.client.clone(),
+            self.request(folder.as_ref(), Action::List),
+        );
+        M::drive(async move {
+            let mut entries = client.list(&call?, describe).await?;
+            entries.sort_unstable_by(|one, other| one.path.cmp(&other.path));
+            Ok(entries)
+        })
+    }
+
+    /// Makes a folder and its parents. Returns false if it was there already.
+    pub fn make_folder(&self, path: impl AsRef<Path>) -> M::Result<'static, bool> {
+        let line = self.call(&path, Action::MakeFolder);
+        M::drive(async { Ok(line.await?.receive().await? != Answer::Done) })
+    }
+
+    /// Moves a file or a folder within its file system, and makes the new parent folders. A file
+    /// at `to` is replaced.
+    pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> M::Result<'static, ()> {
+        let rename = |to| self.call(&from, Action::Rename(to));
+        let line = named(from.as_ref()).and(named(to.as_ref())).map(rename);
+        M::drive(async { line?.await?.done().await })
+    }
+
+    /// Removes a file, a link, or a folder with all that it holds.
+    pub fn remove(&self, path: impl AsRef<Path>) -> M::Result<'static, ()> {
+        let line = named(path.as_ref()).map(|_| self.call(&path, Action::Remove));
+        M::drive(async {
+            let mut line = line?.await?;
+            line.patience = Some(REMOVAL_PATIENCE);
+            line.done().await
+        })
+    }
+
+    pub(super) fn call(
+        &self,
+        path: &dyn AsRef<Path>,
+        action: Action,
+    ) -> impl Future<Output = Result<Line>> + use<M> {
+        let (client, call) = (self.client.clone(), self.request(path.as_ref(), action));
+        async move { client.open(&call?).await }
+    }
+
+    fn request(&self, path: &Path, action: Action) -> Result<Call> {
+        let (user, path) = (self.user.clone(), bytes(path));
+        check_path(&path).map(|()| Call::File { user, path, action })
+    }
+}
+
+/// Keeps an empty string from standing for the whole home.
+fn named(path: &Path) -> Result<Bytes> {
+    if path.file_name().is_none() {
+        let what = format!("the path {path:?}");
+        return Err(Error::invalid(what, "must end in a name"));
+    }
+    let path = bytes(path);
+    check_path(&path).map(|()| path)
+}
+
+impl Line {
+    pub(super) async fn file(&mut self) -> Result<FileInfo> {
+        describe(self.receive().await?).ok_or_else(|| self.out_of_turn())
+    }
+}
+
+fn describe(answer: Answer) -> Option<FileInfo> {
+    let Answer::File(stat) = answer else {
+        return None;
+    };
+    let (seconds, nanos) = stat.modified;
+    let distance = Duration::from_secs(seconds.unsigned_abs());
+    let modified = match seconds {
+        0.. => SystemTime::UNIX_EPOCH.checked_add(distance),
+        _ => SystemTime::UNIX_EPOCH.checked_sub(distance),
+    };
+    let modified = modified.and_then(|time| time.checked_add(Duration::from_nanos(nanos.into())));
+    Some(FileInfo {
+        path: os(&stat.path),
+        kind: match (stat.mode & libc::S_IFMT, stat.link) {
+            (libc::S_IFREG, _) => FileKind::File,
+            (libc::S_IFDIR, _) => FileKind::Folder,
+            (libc::S_IFLNK, target) => FileKind::Link(os(&target.unwrap_or_default())),
+            _ => FileKind::Other,
+        },
+        size: stat.size,
+        mode: stat.mode & 0o7777,
+        owner: stat.owner,
+        group: stat.group,
+        modified: modified.unwrap_or(SystemTime::UNIX_EPOCH),
+    })
+}

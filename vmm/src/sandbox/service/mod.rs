@@ -1,0 +1,25 @@
+//! Processes, files and contexts, which live in the guest and are reached by id.
+//!
+//! Each call has a stream of its own, so none waits for another, and the host keeps no state that
+//! a copy of the sandbox would need.
+
+mod cell;
+mod command;
+mod context;
+mod events;
+mod files;
+mod line;
+mod process;
+mod rich;
+mod transfer;
+mod watch;
+
+pub use self::cell::{Cell, CellEvent, CellOutput, CellStatus, Execution};
+pub use self::command::Command;
+pub use self::context::{Context, ContextConfig, ContextInfo};
+pub use self::events::Events;
+pub use self::files::{FileInfo, FileKind, Files};
+pub use self::process::{Process, ProcessEvent, ProcessInfo, ProcessOutput};
+pub use self::rich::{CellError, Rich};
+pub use self::transfer::{FileReader, FileWriter};
+pub use self::watch::{FileEvent, Watch};
