@@ -182,6 +182,7 @@ class Context {
 
     const workerData = { folder, running: this.running };
     const options = { workerData, execArgv: [], env: {}, stdout: true, stderr: true };
+    // Starting it also switches off the warm runner's quick exit, which nothing here would hear.
     new threads.Worker(__filename, options).on("message", (number) => {
       const error = { name: "Interrupted", value: "", traceback: "Interrupted" };
       if (number !== 0) this.finish(number, "error", error);

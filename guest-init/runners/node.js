@@ -275,6 +275,9 @@ function prepareQuickExit(internals, farewell) {
   const never = new Int32Array(new SharedArrayBuffer(4));
   const teardownMatters = () =>
     process.listenerCount("exit") > 1 ||
+    Boolean(process.exitCode) ||
+    // Node finishes what its thread pool has queued, even on `process.exit`.
+    Reflect.get(process, "_getActiveRequests")().length > 0 ||
     hooks().some((hook, index) => hook !== ownHooks[index]) ||
     loaded.slice(loadedAhead).some((name) => NATIVE_STATE.some((it) => name.includes(it))) ||
     Object.keys(require.cache).some((name) => name.endsWith(".node")) ||

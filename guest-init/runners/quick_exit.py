@@ -105,6 +105,7 @@ class QuickExit:
         del writers
         gc.freeze()
         self.collections = gc.get_stats()
+        self.sentinel: list[object] = []
 
     def watch(self, result: "dict[int, object]") -> None:
         """Call it as the program starts. `result` gets an entry if the program returns."""
@@ -122,7 +123,9 @@ class QuickExit:
             or sys.stderr is not self.streams[1]
             or self.has_odd_modules()
             or self.has_too_many_objects()
-            or has_last_word(gc.get_objects())
+            # If it is missing, the program has frozen objects too, and so hidden them.
+            or id(self.sentinel) not in map(id, objects := gc.get_objects())
+            or has_last_word(objects)
         )
 
     # The first test in each of these two spares a short program many page faults.
@@ -156,5 +159,7 @@ class QuickExit:
                 self.say_farewell()
         except Exception:  # The interpreter meets the same trouble, and reports it.
             pass
+        # It holds the program's globals, whose files must be closed in order and not as a cycle.
+        self.result = {}
         # Or cycles that hold the program's globals would never be finalized.
         gc.unfreeze()

@@ -60,6 +60,11 @@ fn every_way_out_has_its_status() {
             Status::Exited(4),
             "",
         ),
+        (
+            "process.prependOnceListener('exit', () => (process.exitCode = 3))",
+            Status::Exited(3),
+            "",
+        ),
         ("process.exit(5); for (;;);", Status::Exited(5), ""),
         (
             "Promise.reject(new Error('late'))",

@@ -36,6 +36,8 @@ fn whatever_python_runs_in_its_teardown_still_runs() {
         "def paused():\n try: yield\n finally: print('late')\nnext(it := paused())",
         "import os, sys, weakref\nsay = eval(r'lambda _: write(1, b\"late\\n\")', {'write': os.write})\n\
          sys.kept = weakref.ref(it := {1}, say)",
+        "import gc\ngc.disable()\nunclosed = open(1, 'w')\nunclosed.write('late\\n')",
+        "import gc\nunclosed = open(1, 'w')\nunclosed.write('late\\n')\ngc.freeze()",
         "import ctypes\nctypes.CDLL(None).puts(b'late')",
         "import sys\nsys.stdout = open(1, 'w')\nprint('late')",
     ] {
@@ -77,6 +79,10 @@ fn a_last_flush_that_fails_is_reported() {
 fn node_ends_quickly_unless_the_program_has_hooks() {
     for (source, expected) in [
         ("setTimeout(() => console.log('timer'), 1)", "timer\nquick"),
+        (
+            "require('fs').write(1, 'late\\n', () => {}); process.exit(0)",
+            "late\n",
+        ),
         ("process.on('exit', () => console.log('late'))", "late\n"),
         (
             "process.reallyExit = () => console.log('late'); process.exit()",

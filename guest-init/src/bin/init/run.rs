@@ -11,25 +11,24 @@ use rustix::io::{Errno, ioctl_fionread, read, retry_on_intr, write};
 use spacelet_guest_init::{Bytes, CHUNK, Ending, Exit, INPUT_WINDOW, Reply, Request};
 
 use crate::connection::Connection;
-use crate::network::Relay;
 use crate::process::{Process, wait_for};
+use crate::serve::Guest;
 
 /// How many requests for later operations are read in search of a `Kill` behind them.
 const MOST_POSTPONED: usize = 64;
 /// A write can be refused while a few blocks are still free.
 const FULL_DISK_BYTES: u64 = 256 * 1024;
-/// How long a process that has said farewell may stay. A sandbox that is used once is gone by then.
+/// How long a process that still holds descriptors may outlive its farewell. Most sandboxes don't.
 const TEARDOWN_DELAY: Duration = Duration::from_millis(10);
 const OUTPUT_REPLIES: [fn(Bytes) -> Reply; 2] = [Reply::Stdout, Reply::Stderr];
 
-/// Relays between the host and `process`, up to and including `Exited`. Gives it back if it is
-/// left alive but inert.
+/// Relays between the host and `process`, up to and including `Exited`.
 pub fn attend(
     connection: &mut Connection,
     process: Process,
     has_input: bool,
-    relay: &Relay,
-) -> io::Result<Option<Process>> {
+    guest: &Guest,
+) -> io::Result<()> {
     let mut run = Attendant {
         connection,
         process,
@@ -40,7 +39,7 @@ pub fn attend(
     };
     loop {
         if let Some(end) = run.step()? {
-            return run.finish(end, relay);
+            return run.finish(end, guest);
         }
     }
 }
@@ -187,7 +186,8 @@ impl Attendant<'_> {
         Ok(0)
     }
 
-    fn finish(mut self, end: End, relay: &Relay) -> io::Result<Option<Process>> {
+    fn finish(mut self, end: End, guest: &Guest) -> io::Result<()> {
+        let relay = &guest.relay;
         // Before the leftovers die, since their unlinked files go with them.
         let disk_full = is_disk_full();
         let tree = &mut self.process.tree;
@@ -216,20 +216,22 @@ impl Attendant<'_> {
             relay.linger();
         }
         self.connection.put_back(self.postponed);
-        self.connection.send(&Reply::Exited(Exit {
+        let exit = Exit {
             ending,
             out_of_memory: self.process.tree.cgroup.ran_out_of_memory(),
             disk_full,
-        }))?;
+        };
+        let must_die_soon = can_wait && !is_inert(&self.process);
         if can_wait {
-            if is_inert(&self.process) {
-                return Ok(Some(self.process));
-            }
-            // Dropping the process then kills it, before any further request is served.
+            guest.runners().retire(self.process);
+        }
+        self.connection.send(&Reply::Exited(exit))?;
+        if must_die_soon {
             let deadline = Instant::now() + TEARDOWN_DELAY;
             wait_for(&*self.connection, PollFlags::IN, deadline);
+            guest.runners().kill_retired();
         }
-        Ok(None)
+        Ok(())
     }
 }
 

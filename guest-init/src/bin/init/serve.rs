@@ -21,7 +21,7 @@ use crate::{files, run};
 /// What all connections share.
 pub struct Guest {
     pub launcher: Launcher,
-    relay: Arc<Relay>,
+    pub relay: Arc<Relay>,
     resumer: Resumer,
     runners: Mutex<Runners>,
 }
@@ -49,9 +49,7 @@ impl Guest {
                 } => self.resume(entropy, unix_nanos),
                 Request::Run(request) => match self.start(&request) {
                     Ok(process) => {
-                        let left =
-                            run::attend(connection, process, request.has_input, &self.relay)?;
-                        left.into_iter().for_each(|it| self.runners().retire(it));
+                        run::attend(connection, process, request.has_input, self)?;
                         continue;
                     }
                     Err(error) => Err(error),

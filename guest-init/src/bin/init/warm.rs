@@ -55,8 +55,10 @@ const PRIMERS: [(Language, &[&str]); 2] = [
 #[derive(Default)]
 pub struct Runners {
     waiting: Vec<Runner>,
-    /// One whose program has ended, and which holds nothing but memory.
+    /// One whose program has said farewell.
     retired: Option<Process>,
+    /// Whether a process or a context has been started.
+    has_company: bool,
     stage: Stage,
 }
 
@@ -98,13 +100,18 @@ impl Runners {
     }
 
     /// Leaves `process` to be killed before the next one starts. Most sandboxes never start one.
+    /// Beside other code, which could miss what it holds, it is killed at once.
     pub fn retire(&mut self, process: Process) {
-        self.retired = Some(process);
+        self.retired = (!self.has_company).then_some(process);
+    }
+
+    pub fn kill_retired(&mut self) {
+        self.retired = None;
     }
 
     /// Gives `program` to its runner, if that can do what a cold interpreter would.
     pub fn start(&mut self, program: &Program) -> Option<Process> {
-        self.retired = None;
+        self.kill_retired();
         // The first program doesn't wait for the other runners to die; the second does.
         if std::mem::replace(&mut self.stage, Stage::Stale) != Stage::Fresh {
             self.waiting.clear();
@@ -114,7 +121,8 @@ impl Runners {
 
     /// Notes that other code than a program's is about to run.
     pub fn spoil(&mut self) {
-        self.retired = None;
+        self.has_company = true;
+        self.kill_retired();
         if std::mem::replace(&mut self.stage, Stage::Stale) == Stage::Unseeded {
             self.waiting.clear();
         }
