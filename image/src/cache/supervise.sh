@@ -2,7 +2,8 @@
 # Runs ./build.sh in a process group that ends when the script does or when standard input closes,
 # which happens however the caller dies. Standard output becomes the script's descriptor 3.
 
-exec 3>&1 >&2
+# Only the script writes to the log: bash's own notice of its end could pass for its last words.
+exec 3>&1 4>&2 &>/dev/null
 
 stop_group() {
   kill -TERM -- "-$group" || return 0
@@ -12,10 +13,10 @@ stop_group() {
     sleep 0.05
   done
   kill -KILL -- "-$group"
-} 2>/dev/null 3>&-
+} 3>&-
 
 set -m
-bash build.sh "$1" </dev/null &
+bash build.sh "$1" </dev/null >&4 2>&4 4>&- &
 group=$!
 set +m
 
@@ -28,8 +29,6 @@ watchdog=$!
 wait "$group"
 status=$?
 stop_group
-{
-  kill -KILL "$watchdog"
-  wait "$watchdog"
-} 2>/dev/null
+kill -KILL "$watchdog"
+wait "$watchdog"
 exit "$status"
