@@ -2,28 +2,14 @@
 
 use std::thread;
 
-use spacelet_vmm::{Error, Status, StopReason};
+use spacelet_vmm::Status;
 
 use crate::processes::wait_until;
-use crate::support::{bash, block_on, python, sandbox, text};
+use crate::support::{assert_killed, bash, block_on, python, sandbox, text};
 
 const LISTEN_FOR_EVER: &str = "import socket
 server = socket.create_server(('', 8000))
 while True: server.accept()";
-
-#[track_caller]
-fn assert_killed<T: std::fmt::Debug>(result: Result<T, Error>) {
-    assert!(
-        matches!(
-            result,
-            Err(Error::Stopped {
-                reason: StopReason::Killed,
-                ..
-            })
-        ),
-        "{result:?}"
-    );
-}
 
 #[test]
 fn a_run_leaves_the_executor_free_and_ends_when_its_sandbox_is_dropped() {

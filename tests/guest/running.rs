@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use spacelet_vmm::{Error, Status, StopReason};
+use spacelet_vmm::Status;
 
 use crate::support::*;
 
@@ -222,16 +222,7 @@ fn a_stalled_reader_can_still_kill_the_sandbox() {
         });
         sandbox.stream(&bash("yes"), None, &mut stall, &mut io::sink())
     });
-    assert!(
-        matches!(
-            result,
-            Err(Error::Stopped {
-                reason: StopReason::Killed,
-                ..
-            })
-        ),
-        "{result:?}"
-    );
+    assert_killed(result);
 }
 
 #[cfg(feature = "slow")]

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use spacelet_vmm::{Language, Output, Program, Sandbox, Status, Template};
+use spacelet_vmm::{Error, Language, Output, Program, Sandbox, Status, StopReason, Template};
 
 /// Long enough for the emulated host on a busy machine. It only ends a test that has hung.
 pub const PATIENCE: Duration = Duration::from_secs(300);
@@ -51,6 +51,20 @@ pub fn stdout(sandbox: &Sandbox, program: Program) -> String {
         (Status::Exited(0), "")
     );
     text(&output.stdout).into()
+}
+
+#[track_caller]
+pub fn assert_killed<T: std::fmt::Debug>(result: Result<T, Error>) {
+    assert!(
+        matches!(
+            result,
+            Err(Error::Stopped {
+                reason: StopReason::Killed,
+                ..
+            })
+        ),
+        "{result:?}"
+    );
 }
 
 /// The `spacelet` command that was built with these tests.
