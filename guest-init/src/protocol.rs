@@ -66,6 +66,23 @@ pub enum Request {
     /// Adds a certificate authority, in PEM, to those that programs trust. It comes before
     /// `Warm`. Answered with `Done` or `Failed`.
     Trust(Bytes),
+    /// Freezes every program, ahead of a fork or a save. Answered with `Done`, or with `Failed`
+    /// and nothing frozen.
+    Hold {
+        /// Whether to write all files out to the disk too.
+        sync: bool,
+    },
+    /// Undoes `Hold`, in the machine that was copied. Answered with `Done`.
+    Release,
+    /// The first request in a copy of a held machine: `Resume`, then `Release`. Answered with `Done`.
+    Wake {
+        /// Fresh bytes for the kernel's generator.
+        entropy: [u8; 32],
+        /// The wall clock, since 1970.
+        unix_nanos: u64,
+        /// The sandbox's id, for programs to read.
+        id: String,
+    },
 }
 
 /// A program to run as `user`, in [`HOME`].

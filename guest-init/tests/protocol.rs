@@ -52,6 +52,14 @@ fn requests_keep_their_bytes() {
     golden(Request::MarkFiles, b"\x0c");
     golden(Request::SendChanges, b"\x0d");
     golden(Request::Trust(Bytes::from("c")), b"\x0e\x01c");
+    golden(Request::Hold { sync: true }, b"\x0f\x01");
+    golden(Request::Release, b"\x10");
+    let wake = Request::Wake {
+        entropy: [7; 32],
+        unix_nanos: 300,
+        id: "i".into(),
+    };
+    golden(wake, &[&b"\x11"[..], &[7; 32], b"\xac\x02\x01i"].concat());
 }
 
 #[test]

@@ -72,7 +72,7 @@ impl Connection {
         };
         self.meter.set_bandwidth(policy.limits.bytes_per_second);
         self.emit(EventKind::Allow, |_| {});
-        let mut client = Metered::new(client, &self.meter, &self.sandbox.byte_pacer);
+        let mut client = Metered::new(client, &self.meter, &self.sandbox);
         tokio::select! {
             // First, so that no byte moves under a policy that was replaced meanwhile.
             biased;

@@ -12,6 +12,14 @@ use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use crate::Stream;
 use crate::limits::Pacer;
+use crate::proxy::Sandbox;
+
+/// The bytes of all of a sandbox's connections.
+#[derive(Default)]
+pub(crate) struct Totals {
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+}
 
 /// One connection's counters.
 pub(crate) struct Meter {
@@ -99,23 +107,27 @@ pub(crate) struct Metered<'a> {
     stream: &'a mut dyn Stream,
     meter: &'a Meter,
     pacer: &'a Pacer,
+    totals: &'a Totals,
     read_turn: Turn,
     write_turn: Turn,
 }
 
 impl<'a> Metered<'a> {
-    pub(crate) fn new(stream: &'a mut dyn Stream, meter: &'a Meter, pacer: &'a Pacer) -> Self {
+    pub(crate) fn new(stream: &'a mut dyn Stream, meter: &'a Meter, sandbox: &'a Sandbox) -> Self {
         Self {
             stream,
             meter,
-            pacer,
+            pacer: &sandbox.byte_pacer,
+            totals: &sandbox.totals,
             read_turn: Turn::Unasked,
             write_turn: Turn::Unasked,
         }
     }
 
-    fn count(&self, counter: &AtomicU64, bytes: usize) {
-        counter.fetch_add(bytes as u64, Relaxed);
+    fn count(&self, counters: [&AtomicU64; 2], bytes: usize) {
+        for counter in counters {
+            counter.fetch_add(bytes as u64, Relaxed);
+        }
         self.meter.keep_active_until(Instant::now());
         if let Some(rate) = self.meter.bandwidth() {
             self.pacer.charge(bytes as u64, rate);
@@ -142,7 +154,8 @@ impl AsyncRead for Metered<'_> {
             buf.advance(length);
         }
         this.read_turn = Turn::Unasked;
-        this.count(&this.meter.sent, buf.filled().len() - before);
+        let counters = [&this.meter.sent, &this.totals.sent];
+        this.count(counters, buf.filled().len() - before);
         Poll::Ready(Ok(()))
     }
 }
@@ -157,7 +170,7 @@ impl AsyncWrite for Metered<'_> {
         let allowed = ready!(this.write_turn.poll(cx, this.meter, this.pacer)).min(data.len());
         let written = ready!(Pin::new(&mut *this.stream).poll_write(cx, &data[..allowed]))?;
         this.write_turn = Turn::Unasked;
-        this.count(&this.meter.received, written);
+        this.count([&this.meter.received, &this.totals.received], written);
         Poll::Ready(Ok(written))
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use tokio::sync::watch;
 
@@ -10,6 +10,7 @@ use crate::audit::Audit;
 use crate::connection::Connection;
 use crate::error::shorten;
 use crate::limits::Pacer;
+use crate::meter::Totals;
 use crate::name::Destination;
 use crate::network::SystemNetwork;
 use crate::refusal::Refusal;
@@ -38,6 +39,7 @@ pub(crate) struct Sandbox {
     pub refusals_open: AtomicU32,
     pub connection_pacer: Pacer,
     pub byte_pacer: Pacer,
+    pub totals: Totals,
 }
 
 /// Judges and carries one sandbox's connections. Clones share its policy, limits and denials.
@@ -89,6 +91,7 @@ impl Proxy {
             refusals_open: 0.into(),
             connection_pacer: Pacer::default(),
             byte_pacer: Pacer::default(),
+            totals: Totals::default(),
         })
     }
 
@@ -124,6 +127,16 @@ impl Proxy {
     /// The policy in force.
     pub fn policy(&self) -> Arc<Policy> {
         self.0.policy.borrow().clone()
+    }
+
+    /// How many bytes the guest has sent on allowed connections, open ones included.
+    pub fn bytes_sent(&self) -> u64 {
+        self.0.totals.sent.load(Relaxed)
+    }
+
+    /// How many bytes the guest has received on allowed connections, open ones included.
+    pub fn bytes_received(&self) -> u64 {
+        self.0.totals.received.load(Relaxed)
     }
 
     /// The first 100 distinct denials and failures to reach an allowed destination, oldest first.

@@ -23,4 +23,5 @@ mod pool;
 mod python;
 mod quick_exit;
 mod running;
+mod saving;
 mod service;

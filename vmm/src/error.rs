@@ -63,6 +63,25 @@ pub enum Error {
         /// The names that exist.
         known: Vec<String>,
     },
+    /// The store holds no sandbox of this name.
+    #[cfg(feature = "sandbox")]
+    #[error("there is no saved sandbox named {name:?}")]
+    #[non_exhaustive]
+    NotSaved {
+        /// The name that was asked for.
+        name: String,
+    },
+    /// A saved sandbox can't be continued here. Unless the problem is with its disks or its
+    /// manifest, [`Store::recover`](crate::Store::recover) still gives its files.
+    #[cfg(feature = "sandbox")]
+    #[error("the saved sandbox {name:?} {problem}{}", problem.consolation())]
+    #[non_exhaustive]
+    Saved {
+        /// Its name in the store.
+        name: String,
+        /// What is wrong with it.
+        problem: SnapshotProblem,
+    },
     /// Something that Spacelet builds for itself could not be built.
     #[cfg(feature = "sandbox")]
     #[error(transparent)]
@@ -117,6 +136,16 @@ pub enum SnapshotProblem {
     /// The guest relies on this, which the CPU here lacks.
     #[error("comes from another kind of CPU: this one lacks {0}")]
     Cpu(String),
+}
+
+#[cfg(feature = "sandbox")]
+impl SnapshotProblem {
+    fn consolation(&self) -> &'static str {
+        match self {
+            Self::Cpu(_) => "; its files can still be recovered",
+            _ => "",
+        }
+    }
 }
 
 impl Error {

@@ -88,6 +88,11 @@ pub fn phases(sandbox: &Sandbox) -> Vec<(&'static str, Duration)> {
     PHASES.into_iter().zip(lengths).collect()
 }
 
+/// How long the sandbox's programs stood still for its latest fork or save.
+pub fn last_hold(sandbox: &Sandbox) -> Option<Duration> {
+    sandbox.last_hold()
+}
+
 /// Opens a stream to a vsock port of the guest. If nothing listens there, it ends at once.
 pub fn connect_vsock(sandbox: &Sandbox, port: u32) -> Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair().during("create a socket pair")?;

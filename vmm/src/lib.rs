@@ -28,6 +28,8 @@ pub mod internal;
 mod network;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+#[cfg(feature = "sandbox")]
+mod saving;
 mod snapshot;
 #[cfg(feature = "sandbox")]
 mod supervisor;
@@ -51,8 +53,10 @@ pub use sandbox::service::{
 #[cfg(feature = "sandbox")]
 pub use sandbox::{
     Async, Blocking, DownloadLimits, KillHandle, Language, Mode, Outcome, Output, Program, Sandbox,
-    SandboxBuilder, Status, Timings, Transfer,
+    SandboxBuilder, Status, Timings, Transfer, Usage,
 };
+#[cfg(feature = "sandbox")]
+pub use saving::{Saved, Store};
 pub use snapshot::Snapshot;
 #[cfg(feature = "sandbox")]
 pub use spacelet_image::cache::Progress;

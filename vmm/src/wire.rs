@@ -1,9 +1,11 @@
 //! Messages between the supervisor, the zygote and workers. All three come from one build, so
 //! there is no version.
 
+use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -13,12 +15,15 @@ use rustix::net::{
 use rustix::time::{ClockId, clock_gettime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use spacelet_devices::LayerMap;
 
 use crate::StopReason;
 use crate::vm::memory::Pages;
 use crate::x86::HostCpu;
 
-const MAX_FILES: usize = 8;
+const MAX_FILES: usize = 32;
+/// Room for some eight million extents.
+const MAX_ENCLOSURE: u64 = 32 << 20;
 
 pub(crate) trait Message: Serialize + DeserializeOwned {
     /// The most bytes that the receiver accepts.
@@ -79,6 +84,27 @@ pub(crate) enum Preparation {
     Prefault(u8),
     /// Lets [`Command::Survey`] tell its pages from their neighbours.
     Isolate(u8),
+    /// It starts from a [`Plan`] instead, whose files follow those of the order, and prefaults.
+    Inherit(Option<u8>),
+}
+
+/// A machine as layers. It comes in a file, which is followed by the machine's state, its base
+/// memory, and the layers of its memory and of its disk. No two layers hold the same byte.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    /// The vCPUs and the bytes of memory that the state must have. `None` if there is no state,
+    /// and so only the disk counts.
+    pub(crate) shape: Option<(u8, u64)>,
+    pub(crate) has_base_memory: bool,
+    pub(crate) memory: Vec<LayerMap>,
+    pub(crate) disk: Vec<LayerMap>,
+}
+
+/// What a capture's two new layers hold. It comes in a file.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Changes {
+    pub(crate) memory: LayerMap,
+    pub(crate) disk: LayerMap,
 }
 
 /// The phases of a worker's start, whose ends [`Event::FirstExit`] reports.
@@ -115,6 +141,13 @@ pub(crate) enum Command {
     Stop,
     /// File: a stream to join to this vsock port of the guest.
     Connect(u32),
+    /// Pauses the guest until `Continue`, writes what it has changed in memory, and freezes its
+    /// disk's top layer. Files: its `pagemap`, and empty ones for the state, the memory, the
+    /// [`Changes`] and the next top layer. Answered with `Done`, or `Failed` if it froze nothing.
+    Capture,
+    Continue,
+    /// Files: a [`Plan`]'s, whose disk reads as the frozen layers do. Answered with `Done`.
+    Restack,
 }
 
 /// From a worker, on a socket of its own, since the proxy's threads wait for these.
@@ -134,6 +167,8 @@ pub(crate) enum Event {
     Done,
     /// What the guest has touched since its restore.
     Surveyed(WorkingSet),
+    /// The command met this error number, and the guest is none the worse.
+    Failed(i32),
     /// The worker's last message.
     Stopped {
         reason: StopReason,
@@ -158,6 +193,21 @@ impl Message for Connection {
 }
 impl Message for Event {
     const LIMIT: usize = 64 * 1024;
+}
+
+/// Fills an empty file with what may be too long for a message.
+pub(crate) fn write_enclosure(value: &impl Serialize, file: &File) -> io::Result<()> {
+    file.write_all_at(&postcard::to_stdvec(value).map_err(io::Error::other)?, 0)
+}
+
+pub(crate) fn read_enclosure<T: DeserializeOwned>(file: &File) -> io::Result<T> {
+    let length = file.metadata()?.len();
+    if length > MAX_ENCLOSURE {
+        return Err(io::Error::other("a map of changes is too long"));
+    }
+    let mut bytes = vec![0; length as usize];
+    file.read_exact_at(&mut bytes, 0)?;
+    postcard::from_bytes(&bytes).map_err(io::Error::other)
 }
 
 /// A clock that reads the same in all three processes.

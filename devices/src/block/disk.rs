@@ -22,7 +22,8 @@ const COPY_CHUNK: usize = 256 << 10;
 pub struct Disk {
     base: Arc<File>,
     base_len: u64,
-    frozen: Option<FrozenLayer>,
+    /// The uppermost last.
+    frozen: Vec<FrozenLayer>,
     top: Option<Top>,
 }
 
@@ -32,6 +33,7 @@ struct Top {
     held: RangeSet<u64>,
     /// What counts against the cap. It exceeds `held` after a failed write, which may take space.
     charged: RangeSet<u64>,
+    cap: u64,
     allowance: u64,
 }
 
@@ -41,7 +43,7 @@ impl Disk {
         Ok(Self {
             base_len: file_len(&base)?,
             base,
-            frozen: None,
+            frozen: Vec::new(),
             top: None,
         })
     }
@@ -58,18 +60,30 @@ impl Disk {
         cap: u64,
     ) -> io::Result<Disk> {
         let mut disk = Self::read_only(base)?;
-        let last = frozen.as_ref().and_then(|frozen| frozen.held.last());
-        if last.is_some_and(|last| last.end > disk.len()) {
+        disk.restack(Vec::from_iter(frozen))?;
+        disk.top = Some(Top::new(top, cap));
+        Ok(disk)
+    }
+
+    pub(super) fn restack(&mut self, frozen: Vec<FrozenLayer>) -> io::Result<()> {
+        let mut lasts = frozen.iter().filter_map(|layer| layer.held.last());
+        if lasts.any(|last| last.end > self.len()) {
             return Err(misfit("a disk layer is longer than its base"));
         }
-        disk.frozen = frozen;
-        disk.top = Some(Top {
-            file: top,
-            held: RangeSet::new(),
-            charged: RangeSet::new(),
-            allowance: cap,
-        });
-        Ok(disk)
+        self.frozen = frozen;
+        Ok(())
+    }
+
+    pub(super) fn top_map(&self) -> LayerMap {
+        LayerMap::of(self.top.iter().flat_map(|top| top.held.iter().cloned()))
+    }
+
+    pub(super) fn freeze_top(&mut self, next: File) {
+        if let Some(top) = &mut self.top {
+            let Top { file, held, .. } = std::mem::replace(top, Top::new(next, top.cap));
+            let (file, held) = (file.into(), held.into());
+            self.frozen.push(FrozenLayer { file, held });
+        }
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -123,7 +137,7 @@ impl Disk {
                 buffers.write_all_at(into, start)?;
             }
         }
-        Ok(LayerMap::of(&held))
+        Ok(LayerMap::of(held))
     }
 
     fn top(&mut self) -> io::Result<&mut Top> {
@@ -133,7 +147,8 @@ impl Disk {
     /// The layers over the base, uppermost first.
     fn layers(&self) -> impl Iterator<Item = (&File, &RangeSet<u64>)> {
         let top = self.top.iter().map(|top| (&top.file, &top.held));
-        top.chain(self.frozen.iter().map(|layer| (&*layer.file, &*layer.held)))
+        let frozen = self.frozen.iter().rev();
+        top.chain(frozen.map(|layer| (&*layer.file, &*layer.held)))
     }
 
     /// The file that holds the start of `range`, or none for padding, and where its share ends.
@@ -178,6 +193,16 @@ impl Disk {
 }
 
 impl Top {
+    fn new(file: File, cap: u64) -> Self {
+        Self {
+            file,
+            held: RangeSet::new(),
+            charged: RangeSet::new(),
+            cap,
+            allowance: cap,
+        }
+    }
+
     fn charge(&mut self, blocks: Range<u64>) -> io::Result<()> {
         let gaps = self.charged.gaps(&blocks);
         let cost = gaps.map(|gap| (gap.end - gap.start).next_multiple_of(BLOCK));

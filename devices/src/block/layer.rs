@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rangemap::RangeSet;
@@ -22,9 +23,10 @@ pub struct FrozenLayer {
 }
 
 impl LayerMap {
-    pub(super) fn of(held: &RangeSet<u64>) -> Self {
+    /// The map of `held`, which are in order, apart and not empty.
+    pub fn of(held: impl IntoIterator<Item = Range<u64>>) -> Self {
         let mut end = 0;
-        let extents = held.iter().map(|range| {
+        let extents = held.into_iter().map(|range| {
             let gap = range.start - std::mem::replace(&mut end, range.end);
             (gap, range.end - range.start)
         });
@@ -32,24 +34,27 @@ impl LayerMap {
             extents: extents.collect(),
         }
     }
+
+    /// Its extents in order, unless one is empty or ends beyond `limit`.
+    pub fn ranges(&self, limit: u64) -> io::Result<Vec<Range<u64>>> {
+        let mut end = 0u64;
+        let ranges = self.extents.iter().map(|&(gap, len)| {
+            let start = end.saturating_add(gap);
+            end = start.saturating_add(len);
+            match len == 0 || end > limit {
+                true => Err(misfit("a layer's map doesn't fit its file")),
+                false => Ok(start..end),
+            }
+        });
+        ranges.collect()
+    }
 }
 
 impl FrozenLayer {
     /// Pairs a file that [`Block::save_layer`](super::Block::save_layer) wrote with the map that
     /// it returned. The file must never change again.
     pub fn new(file: Arc<File>, map: LayerMap) -> io::Result<Self> {
-        let file_len = file_len(&file)?;
-        let mut held = RangeSet::new();
-        let mut end = 0u64;
-        for (gap, len) in map.extents {
-            let start = end.saturating_add(gap);
-            end = start.saturating_add(len);
-            if len == 0 || end > file_len {
-                return Err(misfit("a disk layer's map doesn't fit its file"));
-            }
-            held.insert(start..end);
-        }
-        let held = Arc::new(held);
+        let held = Arc::new(RangeSet::from_iter(map.ranges(file_len(&file)?)?));
         Ok(Self { file, held })
     }
 }

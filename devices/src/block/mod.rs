@@ -109,6 +109,23 @@ impl Block {
         lock(&self.disk).save_layer(into)
     }
 
+    /// What the top layer's file holds.
+    pub fn top_map(&self) -> LayerMap {
+        lock(&self.disk).top_map()
+    }
+
+    /// Makes the top layer a frozen one without copying it. From now on writes go to the empty
+    /// file `next`, under the same cap.
+    pub fn freeze_top(&self, next: File) {
+        lock(&self.disk).freeze_top(next);
+    }
+
+    /// Replaces the frozen layers, the uppermost last. Once the guest has run, the new ones must
+    /// read as the old ones did.
+    pub fn restack(&self, frozen: Vec<FrozenLayer>) -> io::Result<()> {
+        lock(&self.disk).restack(frozen)
+    }
+
     fn assemble(
         transport: Transport,
         disk: Disk,

@@ -48,7 +48,12 @@ fn generations_of_layers_match_the_model() {
                     allocated.clear();
                 }
                 1 => drop(freeze(&driver)),
-                2..12 => {
+                2 => {
+                    driver.device.freeze_top(empty_file());
+                    allocated.clear();
+                }
+                3 => driver.device.restack(vec![freeze(&driver)]).unwrap(),
+                4..14 => {
                     let data = noise(rng.u64(..), bytes.len());
                     let needed = &allocated | &(first / 8..(first + count).div_ceil(8)).collect();
                     let fits = needed.len() <= cap;

@@ -7,6 +7,7 @@ mod web;
 
 mod bulk;
 mod clients;
+mod copies;
 mod git;
 mod inbound;
 mod refusals;

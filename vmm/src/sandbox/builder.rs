@@ -1,29 +1,33 @@
 //! Settings for one sandbox.
 
 use std::fmt;
-use std::sync::Arc;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use spacelet_guest_init::Request;
 use spacelet_proxy::{Event, Network, Policy, Proxy};
 
 use super::channel::{self, Channel};
-use super::{Inner, Sandbox, random_bytes, resume_request};
+use super::copying::Lineage;
+use super::{Inner, Sandbox, random_bytes, resume_request, since_1970};
 use crate::error::Result;
-use crate::supervisor::Zygote;
+use crate::supervisor::{Worker, Zygote};
 use crate::template::training;
 use crate::wire::{Link, Preparation};
 use crate::{Language, Template};
 
-type Audit = Box<dyn Fn(&Event) + Send + Sync>;
+pub(super) type Audit = Arc<dyn Fn(&Event) + Send + Sync>;
 
 /// Settings for a [`Sandbox`], from [`Template::sandbox`].
 #[must_use]
 pub struct SandboxBuilder {
     template: Template,
     policy: Arc<Policy>,
-    audit: Option<Audit>,
-    network: Option<Arc<dyn Network>>,
-    language: Option<Language>,
+    pub(super) audit: Option<Audit>,
+    pub(super) network: Option<Arc<dyn Network>>,
+    id: Option<String>,
+    pub(super) language: Option<Language>,
 }
 
 /// A guest that is starting or running, and belongs to no sandbox yet.
@@ -36,15 +40,28 @@ pub(super) struct Guest {
 impl Guest {
     /// Restores one. The request that renews its randomness and clock goes ahead of it.
     pub(super) fn spawn(zygote: &Arc<Zygote>, preparation: Preparation) -> Result<Self> {
-        Self::new(zygote, &channel::frame(&resume_request()?)?, preparation)
+        let resume = channel::frame(&resume_request()?)?;
+        Ok(Self::new(zygote.spawn(&resume, preparation)?, true))
     }
 
-    fn new(zygote: &Arc<Zygote>, resume: &[u8], preparation: Preparation) -> Result<Self> {
-        let (worker, stream, connections) = zygote.spawn(resume, preparation)?;
-        Ok(Self {
-            channel: Channel::new(worker, stream, !resume.is_empty()),
+    /// Starts one that `template` hands down, or else its zygote's own.
+    fn inherit(template: &Template, wake: &[u8], language: Option<Language>) -> Result<Self> {
+        let preparation = Preparation::Inherit(match training::preparation(language) {
+            Preparation::Prefault(set) if language.is_some() => Some(set),
+            _ => None,
+        });
+        let spawned = match template.heritage.files() {
+            Some(files) => (template.zygote).spawn_with(wake, preparation, &files),
+            None => template.zygote.spawn(wake, Preparation::Nothing),
+        };
+        Ok(Self::new(spawned?, !wake.is_empty()))
+    }
+
+    fn new((worker, stream, connections): (Worker, UnixStream, Link), resume_sent: bool) -> Self {
+        Self {
+            channel: Channel::new(worker, stream, resume_sent),
             connections,
-        })
+        }
     }
 }
 
@@ -55,6 +72,7 @@ impl SandboxBuilder {
             policy: Arc::default(),
             audit: None,
             network: None,
+            id: None,
             language: None,
         }
     }
@@ -68,7 +86,7 @@ impl SandboxBuilder {
     /// Has `sink` told of each of the proxy's verdicts. It is called on the threads that carry
     /// the connections of all the template's sandboxes, so it must not block.
     pub fn audit(mut self, sink: impl Fn(&Event) + Send + Sync + 'static) -> Self {
-        self.audit = Some(Box::new(sink));
+        self.audit = Some(Arc::new(sink));
         self
     }
 
@@ -88,6 +106,9 @@ impl SandboxBuilder {
     /// Starts the sandbox, as [`Template::start`] does.
     pub fn start(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
+        if self.template.heritage.is_captured() {
+            return self.inherit(requested_at);
+        }
         let pools = self.template.pools.iter();
         let pooled = pools
             .filter(|pool| self.language.is_none_or(|it| it == pool.language))
@@ -97,6 +118,24 @@ impl SandboxBuilder {
             None => Guest::spawn(&self.template.zygote, training::preparation(self.language))?,
         };
         self.adopt(guest, requested_at)
+    }
+
+    /// Has a resumed sandbox keep its id.
+    pub(crate) fn id(mut self, id: String) -> Self {
+        self.id = Some(id);
+        self
+    }
+
+    /// Starts a copy of a captured sandbox.
+    pub(super) fn inherit(mut self, requested_at: Instant) -> Result<Sandbox> {
+        let id = self.id.take().map_or_else(new_id, Ok)?;
+        let wake = channel::frame(&Request::Wake {
+            entropy: random_bytes()?,
+            unix_nanos: since_1970().as_nanos() as u64,
+            id: id.clone(),
+        })?;
+        let guest = Guest::inherit(&self.template, &wake, self.language)?;
+        self.id(id).adopt(guest, requested_at)
     }
 
     /// Restores one that is prepared in a way of the caller's choosing.
@@ -109,20 +148,20 @@ impl SandboxBuilder {
     /// Starts one from a template whose zygote boots.
     pub(super) fn boot(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
-        let guest = Guest::new(&self.template.zygote, &[], Preparation::Nothing)?;
+        let guest = Guest::inherit(&self.template, &[], None)?;
         self.adopt(guest, requested_at)
     }
 
     fn adopt(self, guest: Guest, requested_at: Instant) -> Result<Sandbox> {
-        let id = format!("{:016x}", u64::from_ne_bytes(random_bytes()?));
+        let id = self.id.map_or_else(new_id, Ok)?;
         let mut proxy = Proxy::builder(&id, self.policy);
         if let Some(authority) = &self.template.gateway.authority {
             proxy = proxy.authority(authority.clone());
         }
-        if let Some(audit) = self.audit {
-            proxy = proxy.audit(audit);
+        if let Some(audit) = self.audit.clone() {
+            proxy = proxy.audit(move |event| audit(event));
         }
-        if let Some(network) = self.network {
+        if let Some(network) = self.network.clone() {
             proxy = proxy.network(network);
         }
         Ok(Sandbox::new(Inner {
@@ -134,8 +173,19 @@ impl SandboxBuilder {
                 .attach(guest.connections, proxy.build()),
             requested_at,
             disk_size: self.template.disk_size,
+            lineage: Lineage {
+                heritage: Mutex::new(self.template.heritage),
+                audit: self.audit,
+                network: self.network,
+                language: self.language,
+                last_hold: Mutex::default(),
+            },
         }))
     }
+}
+
+fn new_id() -> Result<String> {
+    Ok(format!("{:016x}", u64::from_ne_bytes(random_bytes()?)))
 }
 
 impl fmt::Debug for SandboxBuilder {

@@ -2,6 +2,7 @@
 
 mod builder;
 mod channel;
+mod copying;
 mod download;
 mod inbound;
 mod landing;
@@ -12,6 +13,7 @@ mod program;
 mod run;
 pub(crate) mod service;
 mod upload;
+mod usage;
 
 use std::io::{Read, Write};
 use std::marker::PhantomData;
@@ -33,6 +35,7 @@ pub use self::owner::KillHandle;
 use self::owner::{Inner, Owner};
 pub(crate) use self::pool::Pool;
 pub use self::program::{Language, Outcome, Output, Program, Status};
+pub use self::usage::Usage;
 use crate::error::{During, Result};
 use crate::supervisor::Worker;
 use crate::{StopReason, Template};
@@ -147,6 +150,10 @@ impl Sandbox {
 
     /// The same sandbox, with methods that return futures.
     pub fn into_async(self) -> Sandbox<Async> {
+        self.into_mode()
+    }
+
+    fn into_mode<M: Mode>(self) -> Sandbox<M> {
         Sandbox {
             inner: self.inner,
             mode: PhantomData,
@@ -320,13 +327,13 @@ fn resume_request() -> Result<Request> {
     })
 }
 
-fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .during("get random bytes")?;
     Ok(bytes)
 }
 
-fn since_1970() -> Duration {
+pub(crate) fn since_1970() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

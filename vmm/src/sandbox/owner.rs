@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::channel::Channel;
+use super::copying::Lineage;
 use crate::StopReason;
 use crate::network::Egress;
 
@@ -16,6 +17,7 @@ pub(crate) struct Inner {
     pub(super) egress: Egress,
     pub(super) requested_at: Instant,
     pub(super) disk_size: u64,
+    pub(super) lineage: Lineage,
 }
 
 /// The sandbox's own share of [`Inner`].

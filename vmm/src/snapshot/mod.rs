@@ -1,9 +1,9 @@
 //! A snapshot: a folder of immutable files.
 
+mod envelope;
 mod format;
 
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use spacelet_devices::FrozenLayer;
 
+pub(crate) use self::envelope::Envelope;
 #[cfg(feature = "sandbox")]
 pub(crate) use self::format::VERSION;
 pub(crate) use self::format::{DiskState, State};
@@ -19,10 +20,10 @@ use crate::vm::memory::Ram;
 use crate::vm::{Hypervisor, check_shape};
 
 const STATE: &str = "state";
-const MEMORY: &str = "memory";
+pub(crate) const MEMORY: &str = "memory";
 const MAX_STATE_BYTES: u64 = 512 << 20;
 
-fn layer_name(index: usize) -> String {
+pub(crate) fn layer_name(index: usize) -> String {
     format!("layer-{index}")
 }
 
@@ -33,7 +34,8 @@ fn layer_name(index: usize) -> String {
 #[derive(Debug)]
 pub struct Snapshot {
     state: State,
-    memory: Arc<File>,
+    /// Without one, memory starts out as zeros.
+    memory: Option<Arc<File>>,
     /// One for each disk.
     layers: Vec<Option<FrozenLayer>>,
 }
@@ -46,7 +48,7 @@ impl Snapshot {
 
     /// Takes the files from `open`, in the order of [`SnapshotFiles`].
     pub(crate) fn load(mut open: impl FnMut(&str) -> Result<File>) -> Result<Self> {
-        let state = read_state(&open(STATE)?)?;
+        let state = State::read(&open(STATE)?)?;
         let memory = open(MEMORY)?;
         if memory.metadata().during("read a snapshot")?.len() != state.memory_size {
             return Err(damaged(MEMORY).into());
@@ -61,12 +63,22 @@ impl Snapshot {
                 None => None,
             });
         }
-        let memory = Arc::new(memory);
+        let memory = Some(Arc::new(memory));
         Ok(Self {
             state,
             memory,
             layers,
         })
+    }
+
+    /// One whose changes to memory and disks the caller will lay on top.
+    #[cfg(feature = "zygote")]
+    pub(crate) fn beneath_layers(state: State, memory: Option<File>) -> Self {
+        Self {
+            state,
+            memory: memory.map(Arc::new),
+            layers: Vec::new(),
+        }
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -78,7 +90,10 @@ impl Snapshot {
     }
 
     pub(crate) fn map(&self) -> Result<Ram> {
-        Ram::private_copy(&self.memory, self.state.memory_size)
+        match &self.memory {
+            Some(file) => Ram::private_copy(file, self.state.memory_size),
+            None => Ram::blank(self.state.memory_size),
+        }
     }
 
     pub(crate) fn check_cpu(&self, hypervisor: &Hypervisor) -> Result<()> {
@@ -95,18 +110,26 @@ fn damaged(name: &str) -> SnapshotProblem {
     SnapshotProblem::Damaged(name.into())
 }
 
-fn read_state(file: &File) -> Result<State> {
-    let length = file.metadata().during("read a snapshot")?.len();
-    if length > MAX_STATE_BYTES {
-        return Err(SnapshotProblem::Foreign.into());
+impl State {
+    pub(crate) fn read(file: &File) -> Result<Self> {
+        let length = file.metadata().during("read a snapshot")?.len();
+        if length > MAX_STATE_BYTES {
+            return Err(SnapshotProblem::Foreign.into());
+        }
+        let mut bytes = vec![0; length as usize];
+        file.read_exact_at(&mut bytes, 0)
+            .during("read a snapshot")?;
+        let state: State = format::ENVELOPE.decode(&bytes)?;
+        let cpus = u8::try_from(state.vcpus.len()).unwrap_or(0);
+        check_shape(cpus, state.memory_size).map_err(|_| damaged(STATE))?;
+        Ok(state)
     }
-    let mut bytes = vec![0; length as usize];
-    file.read_exact_at(&mut bytes, 0)
-        .during("read a snapshot")?;
-    let state: State = format::decode(&bytes)?;
-    let cpus = u8::try_from(state.vcpus.len()).unwrap_or(0);
-    check_shape(cpus, state.memory_size).map_err(|_| damaged(STATE))?;
-    Ok(state)
+
+    pub(crate) fn write(&self, file: &File) -> Result<()> {
+        (format::ENVELOPE.encode(self))
+            .and_then(|bytes| file.write_all_at(&bytes, 0))
+            .during("save the machine's state")
+    }
 }
 
 /// The files of a snapshot that is being written.
@@ -134,13 +157,6 @@ impl SnapshotFiles {
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &File> {
         [&self.state, &self.memory].into_iter().chain(&self.layers)
-    }
-
-    pub(crate) fn write_state(&self, state: &State) -> Result<()> {
-        let bytes = format::encode(state).map_err(io::Error::other);
-        bytes
-            .and_then(|bytes| self.state.write_all_at(&bytes, 0))
-            .during("save the machine's state")
     }
 }
 

@@ -1,5 +1,7 @@
 //! The supervisor's handles on the zygote and its workers.
 
+mod capture;
+mod usage;
 mod worker;
 mod zygote;
 
@@ -11,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
+pub(crate) use self::capture::{Captured, Medium, Written, plan_file, read_only};
 pub(crate) use self::worker::Worker;
 pub(crate) use self::zygote::{Disks, Zygote};
 use crate::wire::Link;

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
+use rustix::io::Errno;
 use rustix::process::{Signal, pidfd_send_signal};
 
 use super::{DIED, Zygote, wait_for};
@@ -19,16 +20,22 @@ use crate::util::{lock, printable, printable_lines};
 use crate::wire::{Command, Event, Link, PHASES, WorkingSet, monotonic_nanos};
 
 /// For an answer that takes no work.
-const PATIENCE: Duration = Duration::from_secs(5);
-const START_PATIENCE: Duration = Duration::from_secs(60);
-const SAVE_PATIENCE: Duration = Duration::from_secs(1800);
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const START_PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const SAVE_PATIENCE: Duration = Duration::from_secs(1800);
+/// How soon a wait for an answer notices that another thread has read it.
+const GLANCE: Duration = Duration::from_millis(50);
 
 /// Dropping it kills the worker, without waiting for its teardown.
 #[derive(Debug)]
 pub(crate) struct Worker {
     link: Link,
     heard: Mutex<Heard>,
-    _zygote: Arc<Zygote>,
+    /// Held from a command to its answer.
+    asking: Mutex<()>,
+    /// The file that takes the guest's writes to its disk.
+    pub(super) top_layer: Mutex<File>,
+    pub(crate) zygote: Arc<Zygote>,
 }
 
 #[derive(Debug, Default)]
@@ -40,11 +47,13 @@ struct Heard {
 }
 
 impl Worker {
-    pub(super) fn new(link: Link, zygote: Arc<Zygote>) -> Self {
+    pub(super) fn new(link: Link, top_layer: File, zygote: Arc<Zygote>) -> Self {
         Self {
             link,
             heard: Mutex::default(),
-            _zygote: zygote,
+            asking: Mutex::default(),
+            top_layer: Mutex::new(top_layer),
+            zygote,
         }
     }
 
@@ -86,26 +95,57 @@ impl Worker {
     /// Opens the worker's `pagemap`, which the jail keeps it from doing itself.
     pub(crate) fn page_map(&self) -> Result<File> {
         self.ask(&Command::Expose(true), &[], PATIENCE)?;
-        let opened = lock(&self.heard).pidfd.as_ref().map(open_page_map);
+        let opened = (self.pid()).and_then(|pid| File::open(format!("/proc/{pid}/pagemap")));
         // An answer also shows that the number was still the worker's.
         self.ask(&Command::Expose(false), &[], PATIENCE)?;
-        (opened.unwrap_or(Err(io::ErrorKind::NotFound.into()))).during("open a worker's page map")
+        opened.during("open a worker's page map")
+    }
+
+    /// The worker's number here, which is another process's once the worker has ended.
+    pub(super) fn pid(&self) -> io::Result<i32> {
+        let mut heard = lock(&self.heard);
+        self.listen(&mut heard, START_PATIENCE, |heard| heard.pidfd.is_some());
+        let pidfd = heard.pidfd.as_ref().ok_or(Errno::SRCH)?.as_raw_fd();
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{pidfd}"))?;
+        let pid = info.lines().find_map(|line| line.strip_prefix("Pid:\t"));
+        let pid = pid.and_then(|pid| pid.parse().ok()).filter(|pid| *pid > 0);
+        Ok(pid.ok_or(Errno::SRCH)?)
     }
 
     /// Sends `command` and waits for its answer. A worker that gives none is ended.
-    fn ask(&self, command: &Command, files: &[BorrowedFd<'_>], time: Duration) -> Result<Event> {
-        let mut heard = lock(&self.heard);
-        if self.link.send(command, files).is_ok() {
-            self.listen(&mut heard, time, |heard| heard.answer.is_some());
+    pub(super) fn ask(
+        &self,
+        command: &Command,
+        files: &[BorrowedFd<'_>],
+        time: Duration,
+    ) -> Result<Event> {
+        let _asking = lock(&self.asking);
+        let (sent, deadline) = (self.tell(command, files).is_ok(), Instant::now() + time);
+        while sent && Instant::now() < deadline {
+            // Without the lock, so that a kill need not wait for a long save.
+            let _ = wait_for(&self.link.0, PollFlags::IN, Instant::now() + GLANCE);
+            let mut heard = lock(&self.heard);
+            if heard.end.is_none() {
+                self.hear_one(&mut heard, Instant::now());
+            }
+            match heard.answer.take() {
+                Some(answer) => return Ok(answer),
+                None if heard.end.is_some() => break,
+                None => {}
+            }
         }
-        (heard.answer.take()).ok_or_else(|| self.end_locked(&mut heard, StopReason::Unresponsive))
+        Err(self.end(StopReason::Unresponsive))
     }
 
     /// Asks for `stream` to be joined to a vsock port of the guest.
     pub(crate) fn connect(&self, port: u32, stream: UnixStream) -> io::Result<()> {
+        self.tell(&Command::Connect(port), &[stream.as_fd()])
+    }
+
+    pub(super) fn tell(&self, command: &Command, files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let deadline = Instant::now() + PATIENCE;
         loop {
-            match self.link.send(&Command::Connect(port), &[stream.as_fd()]) {
+            match self.link.send(command, files) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     wait_for(&self.link.0, PollFlags::OUT, deadline)?;
                 }
@@ -165,21 +205,18 @@ impl Worker {
     fn listen(&self, heard: &mut Heard, patience: Duration, enough: impl Fn(&Heard) -> bool) {
         let deadline = Instant::now() + patience;
         while heard.end.is_none() && !enough(heard) && Instant::now() < deadline {
-            match wait_for(&self.link.0, PollFlags::IN, deadline).and_then(|()| self.link.receive())
-            {
-                Ok(Some((event, files))) => heard.note(event, files),
-                Ok(None) => heard.fail(format!("its worker process {DIED}")),
-                Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
-                Err(error) => heard.fail(format!("its worker process is unintelligible: {error}")),
-            }
+            self.hear_one(heard, deadline);
         }
     }
-}
 
-fn open_page_map(pidfd: &OwnedFd) -> io::Result<File> {
-    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()))?;
-    let pid = info.lines().find_map(|line| line.strip_prefix("Pid:\t"));
-    File::open(format!("/proc/{}/pagemap", pid.unwrap_or_default()))
+    fn hear_one(&self, heard: &mut Heard, deadline: Instant) {
+        match wait_for(&self.link.0, PollFlags::IN, deadline).and_then(|()| self.link.receive()) {
+            Ok(Some((event, files))) => heard.note(event, files),
+            Ok(None) => heard.fail(format!("its worker process {DIED}")),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
+            Err(error) => heard.fail(format!("its worker process is unintelligible: {error}")),
+        }
+    }
 }
 
 impl Heard {
@@ -194,7 +231,7 @@ impl Heard {
             }
             Event::Started => {}
             Event::FirstExit(at) => self.first_exit = self.first_exit.or(Some(at)),
-            Event::Done | Event::Surveyed(_) => self.answer = Some(event),
+            Event::Done | Event::Surveyed(_) | Event::Failed(_) => self.answer = Some(event),
             Event::Stopped { reason, console } => {
                 let reason = match reason {
                     StopReason::Misbehaved(text) => StopReason::Misbehaved(printable(&text)),

@@ -18,6 +18,7 @@ use spacelet_guest_init::{CONTROL_PORT, NETWORK_PORT};
 
 use super::{DIED, Worker, link_pair, wait_for};
 use crate::error::{During, Result};
+use crate::vm::memory_file;
 use crate::wire::{Hints, Link, Order, Preparation, Ready, Setup, Start};
 use crate::{BootConfig, Hypervisor};
 
@@ -39,10 +40,10 @@ pub(crate) struct Disks {
 pub(crate) struct Zygote {
     link: Link,
     process: Child,
-    layer_folder: PathBuf,
+    pub(crate) layer_folder: PathBuf,
     /// The layers of the jail that this host refused, each with the reason.
     pub(crate) jail_gaps: Vec<String>,
-    _hypervisor: Hypervisor,
+    pub(crate) hypervisor: Hypervisor,
 }
 
 impl Zygote {
@@ -75,6 +76,16 @@ impl Zygote {
         Self::start(hypervisor, disks, Start::Restore(hints), files.iter())
     }
 
+    /// One with no guest of its own, whose workers all inherit one with this much memory.
+    pub(crate) fn for_heirs(
+        hypervisor: &Hypervisor,
+        disks: &Disks,
+        memory: u64,
+    ) -> Result<Arc<Self>> {
+        let no_kernel = BootConfig::new(memory_file(&[])?).memory(memory);
+        Self::booting(hypervisor, disks, &no_kernel)
+    }
+
     fn start<'a>(
         hypervisor: &'a Hypervisor,
         disks: &'a Disks,
@@ -88,7 +99,7 @@ impl Zygote {
             link,
             layer_folder: disks.layer_folder.clone(),
             jail_gaps: Vec::new(),
-            _hypervisor: hypervisor.clone(),
+            hypervisor: hypervisor.clone(),
         };
         let setup = Setup {
             cpu: hypervisor.cpu().clone(),
@@ -121,9 +132,17 @@ impl Zygote {
         first_bytes: &[u8],
         preparation: Preparation,
     ) -> Result<(Worker, UnixStream, Link)> {
-        let folder = &self.layer_folder;
-        let layer = tempfile::tempfile_in(folder)
-            .during(format_args!("make a writable disk in {folder:?}"))?;
+        self.spawn_with(first_bytes, preparation, &[])
+    }
+
+    /// As [`spawn`](Self::spawn), with the files that [`Preparation::Inherit`] calls for.
+    pub(crate) fn spawn_with(
+        self: &Arc<Self>,
+        first_bytes: &[u8],
+        preparation: Preparation,
+        inherited: &[BorrowedFd<'_>],
+    ) -> Result<(Worker, UnixStream, Link)> {
+        let layer = self.scratch_file()?;
         let order = || -> io::Result<_> {
             let (link, their_link) = link_pair(SocketFlags::empty())?;
             // A worker that reads no commands must not be able to hold us up.
@@ -131,20 +150,24 @@ impl Zygote {
             let (connections, their_connections) = link_pair(SocketFlags::NONBLOCK)?;
             let (mut control, their_control) = UnixStream::pair()?;
             control.write_all(first_bytes)?;
-            self.link.send(
-                &Order::Spawn(preparation),
-                &[
-                    their_link.0.as_fd(),
-                    their_control.as_fd(),
-                    layer.as_fd(),
-                    their_connections.0.as_fd(),
-                ],
-            )?;
+            let own = [
+                their_link.0.as_fd(),
+                their_control.as_fd(),
+                layer.as_fd(),
+                their_connections.0.as_fd(),
+            ];
+            (self.link).send(&Order::Spawn(preparation), &[&own, inherited].concat())?;
             Ok((link, control, connections))
         };
         let (link, control, connections) =
             order().during("ask the zygote process for a sandbox")?;
-        Ok((Worker::new(link, self.clone()), control, connections))
+        Ok((Worker::new(link, layer, self.clone()), control, connections))
+    }
+
+    /// An empty file with no name, on the host's disk.
+    pub(crate) fn scratch_file(&self) -> Result<File> {
+        let folder = &self.layer_folder;
+        tempfile::tempfile_in(folder).during(format_args!("make a writable disk in {folder:?}"))
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use spacelet_proxy::CertificateAuthority;
@@ -11,7 +11,8 @@ use spacelet_proxy::CertificateAuthority;
 use crate::error::{During, Result, SnapshotProblem};
 use crate::snapshot::open_part;
 
-const FILE: &str = "authority.pem";
+pub(super) const FILE: &str = "authority.pem";
+const MOST_BYTES: usize = 16 << 10;
 
 pub(super) fn create(folder: &Path) -> Result<CertificateAuthority> {
     let create = || -> io::Result<_> {
@@ -28,6 +29,12 @@ pub(super) fn create(folder: &Path) -> Result<CertificateAuthority> {
 }
 
 pub(super) fn load(folder: &Path) -> Result<CertificateAuthority> {
-    let pem = io::read_to_string(open_part(folder, FILE)?).unwrap_or_default();
+    read(&open_part(folder, FILE)?)
+}
+
+pub(crate) fn read(file: &File) -> Result<CertificateAuthority> {
+    let mut bytes = vec![0; MOST_BYTES];
+    let length = file.read_at(&mut bytes, 0).unwrap_or(0);
+    let pem = String::from_utf8_lossy(&bytes[..length]);
     Ok(CertificateAuthority::from_pem(&pem).map_err(|_| SnapshotProblem::Damaged(FILE.into()))?)
 }

@@ -1,6 +1,7 @@
 //! The upper layer's source of sandboxes.
 
-mod authority;
+mod ancestry;
+pub(crate) mod authority;
 mod home;
 mod initramfs;
 mod parts;
@@ -12,11 +13,12 @@ use std::sync::Arc;
 use spacelet_image::cache::Progress;
 
 pub use self::home::Home;
-pub(crate) use self::parts::Parts;
+pub(crate) use self::parts::{Parts, own_kernel};
 pub use self::parts::{TEMPLATES, root_recipe};
 use crate::error::Result;
 use crate::network::Gateway;
 use crate::sandbox::Pool;
+use crate::saving::Heritage;
 use crate::supervisor::Zygote;
 use crate::vm::{DEFAULT_MEMORY, MAX_MEMORY, MIB, check_shape, check_size};
 use crate::{Error, Hypervisor, Language, Sandbox, SandboxBuilder};
@@ -39,6 +41,7 @@ pub struct Template {
     pub(crate) disk_size: u64,
     pub(crate) pools: Arc<[Pool]>,
     pub(crate) snapshot_folder: Option<Arc<Path>>,
+    pub(crate) heritage: Arc<Heritage>,
 }
 
 impl Template {

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use spacelet_image::cache::{Cache, Entry, Key, Progress, Recipe};
 use spacelet_proxy::CertificateAuthority;
@@ -51,10 +50,10 @@ impl From<spacelet_image::Error> for Error {
 /// All that needs no KVM to make.
 pub(crate) struct Parts {
     cache: Cache,
-    shape: Shape,
+    pub(super) shape: Shape,
     kernel: Kernel,
-    root: Entry,
-    blank: Entry,
+    pub(super) root: Entry,
+    pub(super) blank: Entry,
     pub(crate) disks: Disks,
 }
 
@@ -78,12 +77,24 @@ impl Kernel {
         }
     }
 
+    fn with_guest_init(&self) -> Result<BootConfig> {
+        let path = self.path();
+        let kernel = File::open(&path).during(format_args!("open {path:?}"))?;
+        let initrd = memory_file(&initramfs::build())?;
+        Ok(BootConfig::new(kernel).initrd(initrd).cmdline(CMDLINE))
+    }
+
     fn add_to(&self, key: Key) -> Key {
         match self {
             Self::Ours(entry) => key.with(entry.id()),
             Self::Given(path, version) => key.with(path.as_os_str().as_bytes()).with(version),
         }
     }
+}
+
+/// Boots Spacelet's kernel, which is built if it is missing, and guest-init.
+pub(crate) fn own_kernel(home: &Home) -> Result<BootConfig> {
+    Kernel::Ours((home.cache()).build(&spacelet_guest_kernel::RECIPE, &|_| {})?).with_guest_init()
 }
 
 impl Parts {
@@ -138,13 +149,14 @@ impl Parts {
 
     /// A template whose sandboxes start from the kernel's first instruction.
     pub(crate) fn booting(&self, hypervisor: &Hypervisor) -> Result<Template> {
-        let path = self.kernel.path();
-        let kernel = File::open(&path).during(format_args!("open {path:?}"))?;
-        let config = self
-            .boot_config(kernel)
-            .initrd(memory_file(&initramfs::build())?)
-            .cmdline(CMDLINE);
-        self.template(Zygote::booting(hypervisor, &self.disks, &config)?, None)
+        let config = self.kernel.with_guest_init()?;
+        let config = config.cpus(self.shape.cpus).memory(self.shape.memory);
+        let zygote = Zygote::booting(hypervisor, &self.disks, &config)?;
+        Ok(Template::of(
+            zygote,
+            Gateway::start(None)?,
+            self.bare_heritage()?,
+        ))
     }
 
     /// The template on the warm snapshot, which is taken first if it is missing or won't do.
@@ -196,23 +208,10 @@ impl Parts {
         })?;
         snapshot.check_cpu(hypervisor)?;
         let zygote = Zygote::restoring(hypervisor, &self.disks, &files, hints)?;
+        let heritage = self.heritage(folder, &snapshot, authority.is_some())?;
         Ok(Template {
             snapshot_folder: Some(folder.into()),
-            ..self.template(zygote, authority)?
-        })
-    }
-
-    fn template(
-        &self,
-        zygote: Arc<Zygote>,
-        authority: Option<CertificateAuthority>,
-    ) -> Result<Template> {
-        Ok(Template {
-            zygote,
-            gateway: Gateway::start(authority)?,
-            disk_size: self.shape.disk,
-            pools: Arc::default(),
-            snapshot_folder: None,
+            ..Template::of(zygote, Gateway::start(authority)?, heritage)
         })
     }
 

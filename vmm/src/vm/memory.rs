@@ -92,6 +92,26 @@ impl Ram {
         Ok(())
     }
 
+    /// Fills `pages` from the same place in `file`. Nothing else may be using the memory.
+    #[cfg(feature = "zygote")]
+    pub(super) fn read_from(&self, pages: &Pages, file: &File) -> io::Result<()> {
+        use std::os::unix::fs::FileExt;
+        let (start, length) = self.span(pages)?;
+        // SAFETY: the span is mapped, and the slice is only handed to the kernel.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(start, length) };
+        file.read_exact_at(bytes, bytes_of(pages).start)
+    }
+
+    /// Writes `pages` to the same place in `file`. The guest must be paused.
+    #[cfg(feature = "zygote")]
+    pub(super) fn write_to(&self, pages: &Pages, file: &File) -> io::Result<()> {
+        use std::os::unix::fs::FileExt;
+        let (start, length) = self.span(pages)?;
+        // SAFETY: as in `read_from`.
+        let bytes = unsafe { std::slice::from_raw_parts(start, length) };
+        file.write_all_at(bytes, bytes_of(pages).start)
+    }
+
     pub(crate) fn advise(&self, pages: &Pages, advice: Advice) -> io::Result<()> {
         let (start, length) = self.span(pages)?;
         // SAFETY: as in `overlay`. No advice unmaps anything.
@@ -140,6 +160,16 @@ impl Ram {
         }
         Ok(())
     }
+}
+
+/// Where `pages` lie in a memory file.
+pub(crate) fn bytes_of(pages: &Pages) -> Range<u64> {
+    u64::from(pages.start) * PAGE as u64..u64::from(pages.end) * PAGE as u64
+}
+
+/// The pages that `bytes` of a memory file lie in.
+pub(crate) fn pages_of(bytes: &Range<u64>) -> Pages {
+    (bytes.start / PAGE as u64) as u32..bytes.end.div_ceil(PAGE as u64) as u32
 }
 
 /// Adds `more`, which starts no earlier than any of `runs`, joining it to the last if they meet.

@@ -1,6 +1,8 @@
 //! The lower layer: one virtual machine, on threads of the calling process.
 
 mod bus;
+#[cfg(feature = "zygote")]
+pub(crate) mod capture;
 mod config;
 mod console;
 #[cfg(feature = "zygote")]
@@ -11,7 +13,7 @@ pub(crate) mod memory;
 pub(crate) mod page_map;
 #[cfg(feature = "zygote")]
 mod prefault;
-mod sparse;
+pub(crate) mod sparse;
 mod stop;
 mod threads;
 
@@ -201,31 +203,33 @@ impl Vm {
         let mut execution = lock(&self.execution);
         self.pause_locked(&mut execution)?;
         let bus = &self.shared.bus;
-        let vcpus = execution
-            .paused
-            .iter()
-            .map(|vcpu| VcpuState::save(vcpu, self.hypervisor.cpu()));
-        let (vcpus, platform) = (vcpus.collect::<Result<_>>()?, bus.platform.save()?);
-
-        let mut layer_files = files.layers.iter();
-        let mut disks = Vec::new();
-        for disk in &bus.disks {
-            let file = disk.writable.then(|| layer_files.next()).flatten();
-            let layer = file.map(|file| disk.device.save_layer(file)).transpose();
-            disks.push(DiskState {
-                device: disk.device.save(),
-                layer: layer.during("save a disk's changes")?,
-            });
+        let mut state = self.state(&execution)?;
+        let disks = bus.disks.iter().zip(&mut state.disks);
+        for ((disk, saved), file) in disks.filter(|(disk, _)| disk.writable).zip(&files.layers) {
+            let layer = disk.device.save_layer(file);
+            saved.layer = Some(layer.during("save a disk's changes")?);
         }
         sparse::save(bus.platform.ram(), map, &files.memory).during("save the guest's memory")?;
-        files.write_state(&State {
+        state.write(&files.state)
+    }
+
+    /// Of the paused machine, naming no layers.
+    fn state(&self, execution: &Execution) -> Result<State> {
+        let bus = &self.shared.bus;
+        let vcpus = execution.paused.iter();
+        let vcpus = vcpus.map(|vcpu| VcpuState::save(vcpu, self.hypervisor.cpu()));
+        let disks = bus.disks.iter().map(|disk| DiskState {
+            device: disk.device.save(),
+            layer: None,
+        });
+        Ok(State {
             cpu: self.cpu.clone(),
             memory_size: self.memory_size,
-            vcpus,
-            platform,
+            vcpus: vcpus.collect::<Result<_>>()?,
+            platform: bus.platform.save()?,
             serial: bus.serial.save(),
             vsock: bus.vsock.save(),
-            disks,
+            disks: disks.collect(),
         })
     }
 

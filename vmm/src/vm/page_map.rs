@@ -1,10 +1,14 @@
 //! Which pages of guest RAM have been touched, as the kernel's `pagemap` file tells.
+#![expect(unsafe_code, reason = "the scanning ioctl has no safe wrapper")]
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
-use super::memory::{PAGE, Pages, Ram, append};
+use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr};
+
+use super::memory::{PAGE, Pages, Ram, append, pages_of};
 
 const ENTRY_BYTES: usize = size_of::<u64>();
 const ENTRIES_PER_READ: u32 = 8192;
@@ -12,6 +16,36 @@ const ENTRIES_PER_READ: u32 = 8192;
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FROM_FILE: u64 = 1 << 61;
+
+/// `PAGEMAP_SCAN`, of Linux 6.7.
+pub(crate) const SCAN: u64 = ioctl_expr(
+    _IOC_READ | _IOC_WRITE,
+    b'f' as u32,
+    16,
+    size_of::<Scan>() as u32,
+);
+const REGIONS_PER_SCAN: usize = 512;
+const SCAN_FROM_FILE: u64 = 1 << 2;
+const SCAN_PRESENT: u64 = 1 << 3;
+const SCAN_SWAPPED: u64 = 1 << 4;
+
+/// The kernel's `pm_scan_arg`.
+#[repr(C)]
+#[derive(Default)]
+struct Scan {
+    size: u64,
+    flags: u64,
+    start: u64,
+    end: u64,
+    walk_end: u64,
+    regions: u64,
+    region_count: u64,
+    most_pages: u64,
+    inverted: u64,
+    all_of: u64,
+    any_of: u64,
+    reported: u64,
+}
 
 /// The open `pagemap` of this process.
 #[derive(Debug)]
@@ -34,6 +68,43 @@ impl PageMap {
 
     /// The pages of `ram` with this `touch`, in order.
     pub(crate) fn find(&self, ram: &Ram, touch: Touch) -> io::Result<Vec<Pages>> {
+        self.scan(ram, touch).or_else(|_| self.read(ram, touch))
+    }
+
+    /// Skips page tables that don't exist, so its time follows what was touched.
+    fn scan(&self, ram: &Ram, touch: Touch) -> io::Result<Vec<Pages>> {
+        let (first, length) = ram.span(&ram.all())?;
+        let (first, end) = (first.addr() as u64, (first.addr() + length) as u64);
+        let mut regions = [[0u64; 3]; REGIONS_PER_SCAN];
+        let (mut found, mut start) = (Vec::new(), first);
+        while start < end {
+            let mut scan = Scan {
+                size: size_of::<Scan>() as u64,
+                start,
+                end,
+                regions: regions.as_mut_ptr() as u64,
+                region_count: REGIONS_PER_SCAN as u64,
+                inverted: match touch {
+                    Touch::Read => 0,
+                    Touch::Written => SCAN_FROM_FILE,
+                },
+                all_of: SCAN_FROM_FILE,
+                any_of: SCAN_PRESENT | SCAN_SWAPPED,
+                ..Scan::default()
+            };
+            // SAFETY: the kernel writes to `scan`, and to as many regions as `regions` holds.
+            let count = unsafe { libc::ioctl(self.0.as_raw_fd(), SCAN as _, &raw mut scan) };
+            let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+            for [from, to, _] in &regions[..count] {
+                append(&mut found, pages_of(&(from - first..to - first)));
+            }
+            start = scan.walk_end;
+        }
+        Ok(found)
+    }
+
+    /// Takes an entry for every page, touched or not.
+    fn read(&self, ram: &Ram, touch: Touch) -> io::Result<Vec<Pages>> {
         let mut buffer = vec![0; ENTRIES_PER_READ as usize * ENTRY_BYTES];
         let mut found = Vec::new();
         for first in ram.all().step_by(ENTRIES_PER_READ as usize) {
@@ -56,4 +127,34 @@ fn touch_of(entry: u64) -> Option<Touch> {
         0 => Touch::Written,
         _ => Touch::Read,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+
+    #[test]
+    fn both_ways_find_exactly_the_written_pages() {
+        const SIZE: u64 = 64 << 20;
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(SIZE).unwrap();
+        let ram = Ram::private_copy(&Arc::new(file), SIZE).unwrap();
+        let address = |page: u32| GuestAddress(u64::from(page) * PAGE as u64);
+        // More runs than one scan returns.
+        let written = Vec::from_iter((1..1500).map(|run| run * 7..run * 7 + 1 + run % 3));
+        for page in written.iter().cloned().flatten() {
+            ram.regions().write_obj(1u8, address(page)).unwrap();
+        }
+        assert_eq!(ram.regions().read_obj::<u8>(address(16_000)).unwrap(), 0);
+        let map = PageMap::own().unwrap();
+        for way in [PageMap::find, PageMap::read] {
+            assert_eq!(way(&map, &ram, Touch::Written).unwrap(), written);
+            let read = way(&map, &ram, Touch::Read).unwrap();
+            assert!(read.iter().any(|run| run.contains(&16_000)));
+        }
+    }
 }

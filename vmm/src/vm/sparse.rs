@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use vm_memory::Bytes;
 
-use super::memory::{PAGE, Pages, Ram, union};
+use super::memory::{PAGE, Pages, Ram, bytes_of, pages_of, union};
 use super::page_map::{PageMap, Touch};
 use crate::x86::guest_spans;
 
@@ -30,7 +31,7 @@ pub(super) fn save(ram: &Ram, map: Option<&PageMap>, into: &File) -> io::Result<
             }
         }
     }
-    into.set_len(u64::from(ram.all().end) * PAGE as u64)
+    into.set_len(bytes_of(&ram.all()).end)
 }
 
 fn maybe_not_zero(ram: &Ram, map: Option<&PageMap>) -> io::Result<Vec<Pages>> {
@@ -39,12 +40,13 @@ fn maybe_not_zero(ram: &Ram, map: Option<&PageMap>) -> io::Result<Vec<Pages>> {
     };
     let mut runs = map.find(ram, Touch::Written)?;
     if let Some(file) = ram.origin() {
-        runs.extend(pages_with_data(file)?);
+        runs.extend(ranges_with_data(file)?.iter().map(pages_of));
     }
     Ok(union(runs))
 }
 
-fn pages_with_data(file: &File) -> io::Result<Vec<Pages>> {
+/// All of `file` but its holes.
+pub(crate) fn ranges_with_data(file: &File) -> io::Result<Vec<Range<u64>>> {
     let (mut runs, mut end) = (Vec::new(), 0);
     loop {
         let start = match seek(file, SeekFrom::Data(end)) {
@@ -52,20 +54,38 @@ fn pages_with_data(file: &File) -> io::Result<Vec<Pages>> {
             found => found?,
         };
         end = seek(file, SeekFrom::Hole(start))?;
-        runs.push((start / PAGE as u64) as u32..end.div_ceil(PAGE as u64) as u32);
+        runs.push(start..end);
     }
+}
+
+/// Copies `ranges` of `from` to the same places in `into`, leaving holes for pages of zeros.
+#[cfg(feature = "sandbox")]
+pub(crate) fn copy(
+    from: &File,
+    ranges: impl IntoIterator<Item = Range<u64>>,
+    into: &File,
+) -> io::Result<()> {
+    let mut buffer = vec![0; COPY_PAGES as usize * PAGE];
+    for range in ranges {
+        for offset in range.clone().step_by(buffer.len()) {
+            let length = (range.end - offset).min(buffer.len() as u64) as usize;
+            from.read_exact_at(&mut buffer[..length], offset)?;
+            write_sparsely(&buffer[..length], into, offset)?;
+        }
+    }
+    Ok(())
 }
 
 fn write_sparsely(bytes: &[u8], into: &File, mut offset: u64) -> io::Result<()> {
     let is_zero = |page: &[u8; PAGE]| *page == [0; PAGE];
-    let (pages, _) = bytes.as_chunks();
+    let (pages, rest) = bytes.as_chunks();
     for run in pages.chunk_by(|one, next| is_zero(one) == is_zero(next)) {
         if !is_zero(&run[0]) {
             into.write_all_at(run.as_flattened(), offset)?;
         }
         offset += size_of_val(run) as u64;
     }
-    Ok(())
+    into.write_all_at(rest, offset)
 }
 
 #[cfg(test)]

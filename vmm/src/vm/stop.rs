@@ -27,4 +27,7 @@ pub enum StopReason {
     /// The caller stopped it.
     #[error("the virtual machine was killed")]
     Killed,
+    /// The caller paused it to disk, from where it can be resumed.
+    #[error("the sandbox was paused to disk")]
+    Paused,
 }

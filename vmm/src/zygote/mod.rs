@@ -1,6 +1,7 @@
 //! The zygote: a jailed process with one thread and a snapshot ready, which forks a worker for
 //! each sandbox.
 
+mod inheritance;
 mod jail;
 mod ports;
 mod seccomp;
@@ -67,7 +68,8 @@ pub fn main() -> ! {
 }
 
 fn serve(supervisor: Link, seed: &Seed) {
-    while let Ok(Some((Order::Spawn(preparation), files))) = supervisor.receive() {
+    while let Ok(Some((Order::Spawn(preparation), mut files))) = supervisor.receive() {
+        let inherited = files.split_off(files.len().min(4));
         // With fewer, descriptors ran out, and the supervisor sees those that it sent close.
         let Ok([link, control, layer, connections]) = <[OwnedFd; 4]>::try_from(files) else {
             continue;
@@ -78,7 +80,7 @@ fn serve(supervisor: Link, seed: &Seed) {
             Ok(None) => {
                 drop(supervisor);
                 let ports = Ports::new(seed, control.into(), Link(connections));
-                worker::main(seed, link, ports, layer.into(), preparation);
+                worker::main(seed, link, ports, layer.into(), preparation, inherited);
             }
             Err(error) => worker::report_failure(&link, &error),
         }

@@ -11,6 +11,7 @@ use seccompiler::{
     SeccompRule, apply_filter,
 };
 
+use crate::vm::page_map;
 use crate::x86::ioctls;
 
 type Result<T> = seccompiler::Result<T>;
@@ -55,7 +56,7 @@ pub(super) fn confine_zygote() -> Result<()> {
         PR_SET_NO_NEW_PRIVS,
     ];
     let mut allowed = vec![
-        (SYS_ioctl, one_of(1, requests)?),
+        (SYS_ioctl, one_of(1, requests.chain([page_map::SCAN]))?),
         (SYS_mmap, not_executable()?),
         (SYS_mprotect, not_executable()?),
         (SYS_clone, vec![when(0, MaskedEq(NAMESPACES as u64), 0)?]),

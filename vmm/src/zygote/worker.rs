@@ -12,11 +12,13 @@ use rustix::process::{
     set_parent_process_death_signal,
 };
 
+use super::inheritance::Inheritance;
 use super::{Guest, Ports, Seed, seccomp, sys};
-use crate::error::{During, Result};
+use crate::error::{During, Error, Result};
 use crate::snapshot::SnapshotFiles;
 use crate::util::lock;
 use crate::vm::Observer;
+use crate::vm::capture::CaptureFiles;
 use crate::vm::memory::Ram;
 use crate::vm::page_map::PageMap;
 use crate::wire::{Command, Event, Link, PHASES, Preparation, WorkingSet, monotonic_nanos};
@@ -28,6 +30,7 @@ pub(super) fn main(
     ports: Ports,
     layer: File,
     preparation: Preparation,
+    inherited: Vec<OwnedFd>,
 ) -> ! {
     let link = Arc::new(link);
     let for_panics = link.clone();
@@ -35,8 +38,8 @@ pub(super) fn main(
         report_failure(&for_panics, panic);
         sys::exit();
     }));
-    let started = start(seed, &link, ports, layer, preparation);
-    if let Err(error) = started.and_then(|vm| obey(vm, &link)) {
+    let started = start(seed, &link, ports, layer, preparation, inherited);
+    if let Err(error) = started.and_then(|vm| obey(seed, vm, &link)) {
         report_failure(&link, &error);
     }
     sys::exit()
@@ -61,10 +64,15 @@ fn start(
     ports: Ports,
     layer: File,
     preparation: Preparation,
+    inherited: Vec<OwnedFd>,
 ) -> Result<Vm> {
     let phases = Phases::default();
     introduce(link).during("reach the supervisor")?;
     phases.end_one();
+    let inheritance = matches!(preparation, Preparation::Inherit(_))
+        .then(|| Inheritance::receive(seed, inherited.into_iter().map(File::from)))
+        .transpose()?;
+    let inherited_guest = inheritance.as_ref().and_then(|it| it.guest.as_ref());
     let working_set = prepare_memory(seed, preparation).cloned();
 
     let mut attachments = Attachments::new()
@@ -76,7 +84,7 @@ fn start(
         phases: phases.clone(),
         working_set: working_set.unwrap_or_default(),
     });
-    let vm = match &seed.guest {
+    let vm = match inherited_guest.unwrap_or(&seed.guest) {
         Guest::Boot(config) => Vm::boot_paused(&seed.hypervisor, config, attachments, reporter),
         Guest::Restore(snapshot, ram) => Vm::restore_paused(
             &seed.hypervisor,
@@ -86,6 +94,7 @@ fn start(
             reporter,
         ),
     }?;
+    inheritance.map_or(Ok(()), |it| vm.restack(it.disk))?;
     phases.end_one();
     seccomp::confine_worker()
         .map_err(io::Error::other)
@@ -101,8 +110,8 @@ fn prepare_memory(seed: &Seed, preparation: Preparation) -> Option<&WorkingSet> 
     };
     let set = |number: u8| seed.working_sets.get(usize::from(number));
     match preparation {
-        Preparation::Nothing => None,
-        Preparation::Prefault(number) => set(number),
+        Preparation::Nothing | Preparation::Inherit(None) => None,
+        Preparation::Prefault(number) | Preparation::Inherit(Some(number)) => set(number),
         Preparation::Isolate(number) => {
             set(number)?.isolate(ram);
             None
@@ -121,7 +130,7 @@ fn introduce(link: &Link) -> io::Result<()> {
 }
 
 /// Leaves the VM for the kernel to tear down at exit, which is quicker.
-fn obey(vm: Vm, link: &Link) -> Result<()> {
+fn obey(seed: &Seed, vm: Vm, link: &Link) -> Result<()> {
     let vm = std::mem::ManuallyDrop::new(vm);
     while let Some((command, files)) = link.receive().during("hear from the supervisor")? {
         let mut files = files.into_iter().map(File::from);
@@ -144,6 +153,17 @@ fn obey(vm: Vm, link: &Link) -> Result<()> {
                 let map = PageMap(next_file(&mut files)?);
                 Event::Surveyed(vm.working_set(&map).during("read the page map")?)
             }
+            Command::Capture => {
+                capture(&vm, &mut files).map_or_else(failure, |()| Ok(Event::Done))?
+            }
+            Command::Continue => {
+                vm.resume()?;
+                continue;
+            }
+            Command::Restack => {
+                vm.restack(Inheritance::receive(seed, files)?.disk)?;
+                Event::Done
+            }
             Command::Stop => {
                 vm.kill();
                 continue;
@@ -158,7 +178,25 @@ fn obey(vm: Vm, link: &Link) -> Result<()> {
     Ok(())
 }
 
-fn next_file(files: &mut impl Iterator<Item = File>) -> Result<File> {
+fn capture(vm: &Vm, files: &mut impl Iterator<Item = File>) -> Result<()> {
+    vm.capture(CaptureFiles {
+        page_map: PageMap(next_file(files)?),
+        state: next_file(files)?,
+        memory: next_file(files)?,
+        changes: next_file(files)?,
+        next_top: next_file(files)?,
+    })
+}
+
+/// A lack of room, say, need not end the guest.
+fn failure(error: Error) -> Result<Event> {
+    match error {
+        Error::Io { cause, .. } => Ok(Event::Failed(cause.raw_os_error().unwrap_or(libc::EIO))),
+        fatal => Err(fatal),
+    }
+}
+
+pub(super) fn next_file(files: &mut impl Iterator<Item = File>) -> Result<File> {
     files.next().ok_or(Errno::MFILE).during("receive a file")
 }
 

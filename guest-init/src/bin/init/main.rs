@@ -6,6 +6,7 @@ mod changes;
 mod connection;
 mod error;
 mod files;
+mod hold;
 mod memory;
 mod network;
 mod preload;

@@ -16,7 +16,7 @@ use crate::program::Program;
 use crate::resume::Resumer;
 use crate::user::User;
 use crate::warm::Runners;
-use crate::{files, run};
+use crate::{files, hold, run};
 
 /// What all connections share.
 pub struct Guest {
@@ -63,6 +63,13 @@ impl Guest {
                 Request::MarkFiles => Marks::of_home().map(|new| marks = new),
                 Request::SendChanges => marks.send_changes(connection),
                 Request::Trust(certificate) => trust::add(&certificate),
+                Request::Hold { sync } => hold::hold(sync),
+                Request::Release => hold::release(),
+                Request::Wake {
+                    entropy,
+                    unix_nanos,
+                    id,
+                } => (self.resume(entropy, unix_nanos)).and_then(|()| hold::release_as(&id)),
                 // Left over from an operation that has ended.
                 Request::Input(_)
                 | Request::InputEnd

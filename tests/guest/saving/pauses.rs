@@ -1,0 +1,104 @@
+//! Copies that go to disk.
+
+use std::fs;
+
+use spacelet_vmm::{Error, SnapshotProblem, StopReason};
+
+use super::{ask, file_names, keeper, resume, store, write};
+use crate::support::*;
+
+const CYCLES: usize = if cfg!(feature = "slow") { 20 } else { 2 };
+
+#[test]
+fn pauses_lose_nothing_and_take_bounded_room() {
+    let (folder, store) = store();
+    let mut sandbox = keeper();
+    let (id, mut sizes) = (sandbox.id().to_owned(), Vec::new());
+    let words = Vec::from_iter((0..CYCLES).map(|number| number.to_string()));
+    for word in &words {
+        write(&sandbox, word);
+        sandbox.pause(&store, "work").unwrap();
+        let refused = sandbox.run(&bash("true"));
+        assert!(
+            matches!(refused, Err(Error::Stopped { reason, .. }) if reason == StopReason::Paused)
+        );
+        sizes.push(store.inspect("work").unwrap().changed_bytes >> 20);
+        // Nine layers each of memory and disk, the template's four files, the state and the manifest.
+        assert!(file_names(&folder.path().join("work")).len() <= 24);
+        sandbox = resume(&store, "work");
+    }
+    assert_eq!(ask(&sandbox, "check"), words.join(" "));
+    assert_eq!(
+        (sandbox.id(), &store.inspect("work").unwrap().sandbox_id),
+        (&*id, &id)
+    );
+    // Each cycle adds about 1 MiB that stays live, and as much again may be waste.
+    assert!(
+        sizes.iter().all(|size| *size <= 2 * (sizes[0] + 20) + 16),
+        "{sizes:?}"
+    );
+}
+
+#[test]
+fn snapshots_stand_alone_and_a_foreign_one_gives_its_files() {
+    let (folder, store) = store();
+    let sandbox = keeper();
+    write(&sandbox, "one");
+    sandbox.save(&store, "first").unwrap();
+    write(&sandbox, "two");
+    // This is only in the guest's page cache until the save.
+    sandbox.write_file("last-words", &b"kept"[..]).unwrap();
+    sandbox.save(&store, "second").unwrap();
+    assert!(matches!(
+        sandbox.pause(&store, "../out"),
+        Err(Error::Invalid { .. })
+    ));
+    assert_eq!(ask(&sandbox, "check"), "one two");
+    assert_eq!(store.names().unwrap(), ["first", "second"]);
+
+    let first = store.template("first").unwrap();
+    store.remove("first").unwrap();
+    assert_eq!(file_names(folder.path()), ["second"]);
+    let copy = first.start().unwrap();
+    assert_ne!(copy.id(), sandbox.id());
+    assert_eq!(ask(&copy, "check"), "one");
+    assert_eq!(ask(&resume(&store, "second"), "check"), "one two");
+    drop((sandbox, copy));
+
+    let second = folder.path().join("second");
+    let state = file_names(&second)
+        .into_iter()
+        .find(|it| it.starts_with("state-"));
+    change_vendor(&second.join(state.unwrap()));
+    let refusal = store.resume("second").unwrap_err();
+    assert!(matches!(
+        refusal,
+        Error::Saved {
+            problem: SnapshotProblem::Cpu(_),
+            ..
+        }
+    ));
+    assert_eq!(
+        refusal.to_string(),
+        "the saved sandbox \"second\" comes from another kind of CPU: \
+         this one lacks the same vendor; its files can still be recovered"
+    );
+    let recovered = store.recover("second").unwrap();
+    let report = || bash("cat last-words; wc -c <note-2");
+    assert_eq!(stdout(&recovered, report()), "kept262144\n");
+    recovered.pause(&store, "second").unwrap();
+    assert_eq!(stdout(&resume(&store, "second"), report()), "kept262144\n");
+}
+
+/// Makes a state file as a CPU of another maker would have.
+fn change_vendor(file: &std::path::Path) {
+    const BODY: usize = 16;
+    let mut bytes = fs::read(file).unwrap();
+    let vendor = bytes
+        .windows(4)
+        .position(|it| it == b"Auth" || it == b"Genu");
+    bytes[vendor.unwrap()..][..4].copy_from_slice(b"Else");
+    let checksum = crc32fast::hash(&bytes[BODY..]);
+    bytes[BODY - 4..BODY].copy_from_slice(&checksum.to_le_bytes());
+    fs::write(file, bytes).unwrap();
+}

@@ -1,0 +1,191 @@
+//! Forks, saves and pauses a running sandbox.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use spacelet_guest_init::{Reply, Request};
+use spacelet_proxy::Network;
+
+use super::builder::Audit;
+use super::channel::{PATIENCE, Turn};
+use super::{Inner, Mode, Sandbox};
+use crate::error::{During, Error, Result};
+use crate::saving::Heritage;
+use crate::supervisor::{Medium, Written};
+use crate::util::lock;
+use crate::{Language, StopReason, Store, Template};
+
+const MOST_CHILDREN: usize = 1024;
+/// The guest may have all its memory to write out.
+const SYNC_PATIENCE: Duration = Duration::from_secs(1800);
+
+/// What a sandbox hands down to its copies.
+pub(super) struct Lineage {
+    /// Replaced only by whoever has the turn.
+    pub(super) heritage: Mutex<Arc<Heritage>>,
+    pub(super) audit: Option<Audit>,
+    pub(super) network: Option<Arc<dyn Network>>,
+    pub(super) language: Option<Language>,
+    /// How long its programs stood still for the latest copy.
+    pub(super) last_hold: Mutex<Option<Duration>>,
+}
+
+impl fmt::Debug for Lineage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Lineage").finish_non_exhaustive()
+    }
+}
+
+impl<M: Mode> Sandbox<M> {
+    /// Starts `count` copies of this sandbox, up to 1024, with its memory, processes and files,
+    /// and with its policy, audit sink and network. It goes on too, and each may outlive the others.
+    ///
+    /// Each copy has its own id and fresh randomness in its kernel, but a generator that a running
+    /// program holds continues alike in all. Connections to the outside are reset in the copies.
+    /// Like the other ways to copy a sandbox, it first waits for a [`run`](Self::run) to end.
+    pub fn fork(&self, count: usize) -> M::Result<'static, Vec<Self>> {
+        self.offload(move |inner| {
+            if count > MOST_CHILDREN {
+                let problem = format!("is {count}, but must be at most {MOST_CHILDREN}");
+                return Err(Error::invalid("the number of children", problem));
+            }
+            let requested_at = Instant::now();
+            let template = inner.copy(Medium::Memory)?;
+            let child = |_| {
+                let mut builder = template.sandbox().policy(inner.egress.proxy.policy());
+                builder.audit = inner.lineage.audit.clone();
+                builder.network = inner.lineage.network.clone();
+                builder.language = inner.lineage.language;
+                Ok(builder.inherit(requested_at)?.into_mode())
+            };
+            (0..count).map(child).collect()
+        })
+    }
+
+    /// A template whose sandboxes are [forks](Self::fork) of this one as it is now, to be started
+    /// at any later time and with settings of their own. It lives in this process alone.
+    pub fn to_template(&self) -> M::Result<'static, Template> {
+        self.offload(|inner| inner.copy(Medium::Memory))
+    }
+
+    /// Writes a snapshot of this sandbox to `store`, and goes on.
+    ///
+    /// It replaces what had that name, whole or not at all, and is on disk when this returns.
+    pub fn save(&self, store: &Store, name: &str) -> M::Result<'static, ()> {
+        let (store, name) = (store.clone(), name.to_owned());
+        self.offload(move |inner| {
+            store.path(&name)?;
+            store.put(&name, &inner.id, &inner.copy(Medium::Disk)?)
+        })
+    }
+
+    /// As [`save`](Self::save), but the sandbox does nothing more, and ends with
+    /// [`StopReason::Paused`]. [`Store::resume`] continues it. If the save fails, it goes on here.
+    pub fn pause(&self, store: &Store, name: &str) -> M::Result<'static, ()> {
+        let (store, name) = (store.clone(), name.to_owned());
+        self.offload(move |inner| {
+            store.path(&name)?;
+            let (mut hold, written) = inner.hold(Medium::Disk)?;
+            let template = inner.template_from(written);
+            match template.and_then(|it| store.put(&name, &inner.id, &it)) {
+                Ok(()) => {
+                    inner.channel.end(StopReason::Paused);
+                    Ok(())
+                }
+                Err(error) => hold.release().and(Err(error)),
+            }
+        })
+    }
+
+    pub(crate) fn last_hold(&self) -> Option<Duration> {
+        *lock(&self.inner.lineage.last_hold)
+    }
+}
+
+/// A guest that is paused, with its programs frozen and nothing under way on its control connection.
+struct Hold<'a> {
+    inner: &'a Inner,
+    turn: Turn<'a>,
+    since: Instant,
+}
+
+impl Hold<'_> {
+    fn release(&mut self) -> Result<()> {
+        self.inner.channel.send(&Request::Release)?;
+        self.inner.channel.worker.proceed()?;
+        if self.turn.receive_by(Instant::now() + PATIENCE)? != Reply::Done {
+            return Err(self.turn.out_of_turn());
+        }
+        *lock(&self.inner.lineage.last_hold) = Some(self.since.elapsed());
+        Ok(())
+    }
+}
+
+impl Inner {
+    fn copy(&self, medium: Medium) -> Result<Template> {
+        let (mut hold, written) = self.hold(medium)?;
+        let released = hold.release();
+        // In any case, since the disk has a new layer.
+        released.and(self.template_from(written))
+    }
+
+    /// What goes to disk is a saved sandbox, whose files must be whole without its memory.
+    fn hold(&self, medium: Medium) -> Result<(Hold<'_>, Written)> {
+        let (worker, mut turn) = (&self.channel.worker, self.channel.turn());
+        turn.await_resume()?;
+        worker.check_alive()?;
+        let heritage = self.heritage().tidied(&worker.zygote, medium)?;
+        worker.restack(&heritage.files().unwrap_or_default())?;
+        *lock(&self.lineage.heritage) = Arc::new(heritage);
+        let blanks = worker.prepare_capture(medium)?;
+        let sync = medium == Medium::Disk;
+        if sync {
+            self.check_room()?;
+        }
+
+        let since = Instant::now();
+        turn.call(
+            &Request::Hold { sync },
+            if sync { SYNC_PATIENCE } else { PATIENCE },
+        )?;
+        let mut hold = Hold {
+            inner: self,
+            turn,
+            since,
+        };
+        match worker.capture(blanks) {
+            Ok(written) => Ok((hold, written)),
+            Err(error) => hold.release().and(Err(error)),
+        }
+    }
+
+    /// A guest forgets what it fails to write out, so it isn't asked to without room for that.
+    fn check_room(&self) -> Result<()> {
+        let worker = &self.channel.worker;
+        let folder = &worker.zygote.layer_folder;
+        let action = format_args!("save the sandbox by way of {folder:?}");
+        let disk = rustix::fs::statvfs(folder).during(action)?;
+        match disk.f_bavail.saturating_mul(disk.f_frsize) < worker.own_memory()? {
+            true => Err(Errno::NOSPC).during(action),
+            false => Ok(()),
+        }
+    }
+
+    fn template_from(&self, written: Written) -> Result<Template> {
+        let (worker, heritage) = (&self.channel.worker, self.heritage());
+        let captured = written.check(heritage.base.memory_size, self.disk_size);
+        let captured = captured.during("use what the worker process captured");
+        // After a failure here, what the disk's layers hold is unknown.
+        let fail = |error: Error| self.channel.end(StopReason::HostFailure(error.to_string()));
+        let (own, theirs) = captured.and_then(|it| heritage.divide(it)).map_err(fail)?;
+        *lock(&self.lineage.heritage) = Arc::new(own);
+        let (zygote, gateway) = (worker.zygote.clone(), self.egress.gateway.clone());
+        Ok(Template::of(zygote, gateway, theirs.with_plan()?))
+    }
+
+    pub(super) fn heritage(&self) -> Arc<Heritage> {
+        lock(&self.lineage.heritage).clone()
+    }
+}

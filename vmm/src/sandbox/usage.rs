@@ -1,0 +1,39 @@
+//! What a sandbox takes from the host.
+
+use std::time::Duration;
+
+use super::{Mode, Sandbox};
+
+/// What a sandbox has used, as the host measures it. A fork or a resume starts the counts of time
+/// and traffic again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The time that its vCPUs and devices have run, in steps of 10 ms. The proxy's is left out.
+    pub cpu_time: Duration,
+    /// The bytes of the host's memory that it alone holds now: the pages that it has written.
+    pub memory: u64,
+    /// The bytes of the host's disk that its writable disk holds, those that it inherited
+    /// included. A write counts once the guest's kernel has passed it on, and a deletion frees none.
+    pub disk: u64,
+    /// The bytes that it has sent through the proxy.
+    pub sent: u64,
+    /// The bytes that it has received through the proxy.
+    pub received: u64,
+}
+
+impl<M: Mode> Sandbox<M> {
+    /// Measures the sandbox. It asks the guest nothing, so it neither waits for it nor trusts it.
+    pub fn usage(&self) -> M::Result<'static, Usage> {
+        self.offload(|inner| {
+            let (worker, proxy) = (&inner.channel.worker, &inner.egress.proxy);
+            Ok(Usage {
+                cpu_time: worker.cpu_time()?,
+                memory: worker.own_memory()?,
+                disk: worker.top_layer_bytes()? + inner.heritage().disk.live_bytes(),
+                sent: proxy.bytes_sent(),
+                received: proxy.bytes_received(),
+            })
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! The folder of one saved sandbox. Its parts are put in place first, so renaming the manifest
+//! is the one step from the last good state to the next.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{AtFlags, CWD, linkat};
+
+use super::Part;
+use super::manifest::{self, Manifest};
+use super::part::SUFFIX;
+use crate::vm::sparse;
+
+/// Ends in the parts' suffix, so that it is swept with them.
+const UNFINISHED: &str = "unfinished.part";
+/// Holds a further link to each of the store's parts, by which a save finds it.
+const SHARED: &str = ".parts";
+/// Far longer than a save takes, for file systems on which a lock tells nothing.
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+/// Locked for as long as it is held.
+pub(super) struct Folder {
+    pub(super) path: PathBuf,
+    handle: File,
+}
+
+impl Folder {
+    pub(super) fn for_reading(path: PathBuf) -> io::Result<Self> {
+        Self::lock(path, File::lock_shared)
+    }
+
+    pub(super) fn for_changing(path: PathBuf) -> io::Result<Self> {
+        Self::lock(path, File::lock)
+    }
+
+    /// Makes it if need be.
+    pub(super) fn for_saving(path: PathBuf) -> io::Result<Self> {
+        loop {
+            create_private(&path)?;
+            match Self::for_changing(path.clone()) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                result => return result,
+            }
+        }
+    }
+
+    fn lock(path: PathBuf, lock: fn(&File) -> io::Result<()>) -> io::Result<Self> {
+        loop {
+            let handle = File::open(&path)?;
+            match lock(&handle) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                result => result?,
+            }
+            // It may have been removed, and made again, during the wait.
+            if handle.metadata()?.ino() == path.metadata()?.ino() {
+                return Ok(Self { path, handle });
+            }
+        }
+    }
+
+    /// Whether it succeeds or not, only what the manifest then names is left.
+    pub(super) fn save<'a>(
+        &self,
+        manifest: &Manifest,
+        mut parts: impl Iterator<Item = &'a Part>,
+    ) -> io::Result<()> {
+        self.sweep();
+        let mut publish = || {
+            parts.try_for_each(|part| self.place(part))?;
+            self.handle.sync_all()?;
+            self.write(manifest::FILE, |mut file| {
+                file.write_all(&manifest.encode()?)
+            })?;
+            self.handle.sync_all()?;
+            File::open(self.store())?.sync_all()
+        };
+        let published = publish();
+        self.sweep();
+        published
+    }
+
+    pub(super) fn remove(&self) -> io::Result<()> {
+        fs::remove_file(self.path.join(manifest::FILE))?;
+        self.handle.sync_all()?;
+        self.sweep();
+        Ok(())
+    }
+
+    /// Deletes what belongs to no saved sandbox in `store`.
+    pub(super) fn sweep_store(store: &Path) {
+        let others = names(store).filter(|name| name != SHARED);
+        others.for_each(|name| Self::sweep_if_abandoned(store.join(name)));
+        let parts = names(&store.join(SHARED)).filter(|name| name.ends_with(SUFFIX));
+        parts.for_each(|name| remove_if_last(&store.join(SHARED).join(name)));
+    }
+
+    /// Deletes what a first save left behind when it was killed, once that is long ago.
+    fn sweep_if_abandoned(path: PathBuf) {
+        let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
+        let holds_parts = || names(&path).any(|name| name.ends_with(SUFFIX));
+        if !path.join(manifest::FILE).exists()
+            && age() > Some(ABANDONED_AFTER)
+            && holds_parts()
+            && let Ok(folder) = Self::lock(path, |handle| Ok(handle.try_lock()?))
+        {
+            folder.sweep();
+        }
+    }
+
+    fn store(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    fn shared(&self, name: &str) -> PathBuf {
+        self.store().join(SHARED).join(name)
+    }
+
+    /// Opens a part by the name that lasts longest. Over 9p, removing the name by which a file is
+    /// open makes its other names fail too.
+    pub(super) fn open(&self, name: &str) -> io::Result<File> {
+        let (own, shared) = (self.path.join(name), self.shared(name));
+        let inode = own.metadata()?.ino();
+        let is_same = shared.metadata().is_ok_and(|file| file.ino() == inode);
+        File::open(if is_same { shared } else { own })
+    }
+
+    /// Shares the part's blocks with the cache or with another saved sandbox, if it can.
+    fn place(&self, part: &Part) -> io::Result<()> {
+        let (target, shared) = (self.path.join(&part.name), self.shared(&part.name));
+        let length = part.file.metadata()?.len();
+        let is_whole = |path: &Path| path.metadata().is_ok_and(|file| file.len() == length);
+        if is_whole(&target) || is_whole(&shared) && fs::hard_link(&shared, &target).is_ok() {
+            return Ok(());
+        }
+        let source = format!("/proc/self/fd/{}", part.file.as_raw_fd());
+        if !part.is_settled || linkat(CWD, source, CWD, &target, AtFlags::SYMLINK_FOLLOW).is_err() {
+            self.write(&part.name, |file| {
+                file.set_len(length)?;
+                sparse::copy(&part.file, sparse::ranges_with_data(&part.file)?, file)
+            })?;
+        }
+        // Without it the part is only not shared.
+        let _ =
+            create_private(&self.store().join(SHARED)).and_then(|()| fs::hard_link(target, shared));
+        Ok(())
+    }
+
+    /// Gives the file its name only once it is whole and on disk.
+    fn write(&self, name: &str, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+        let unfinished = self.path.join(UNFINISHED);
+        let mut options = File::options();
+        let file = (options.write(true).create_new(true).mode(0o600)).open(&unfinished)?;
+        fill(&file)?;
+        file.sync_all()?;
+        fs::rename(unfinished, self.path.join(name))
+    }
+
+    /// Deletes the parts that the manifest doesn't name.
+    fn sweep(&self) {
+        let _ = fs::remove_file(self.path.join(UNFINISHED));
+        let manifest = match fs::read(self.path.join(manifest::FILE)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            read => match read.map(|bytes| Manifest::decode(&bytes)) {
+                Ok(Ok(manifest)) => Some(manifest),
+                // A later release may know what it names.
+                _ => return,
+            },
+        };
+        let is_named =
+            |name: &str| (manifest.iter().flat_map(Manifest::parts)).any(|it| it.name == name);
+        for name in names(&self.path).filter(|name| name.ends_with(SUFFIX) && !is_named(name)) {
+            let _ = fs::remove_file(self.path.join(&name));
+            remove_if_last(&self.shared(&name));
+        }
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        // It fails unless the folder is empty.
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+/// Saved memory holds whatever the guest knew.
+pub(super) fn create_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+fn remove_if_last(link: &Path) {
+    if link.metadata().is_ok_and(|file| file.nlink() == 1) {
+        let _ = fs::remove_file(link);
+    }
+}
+
+fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
+}

@@ -1,0 +1,166 @@
+//! Turns a saved sandbox's folder back into a template.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::sync::{Arc, Mutex, Weak};
+
+use rangemap::RangeSet;
+use spacelet_guest_init::VERSION;
+
+use super::folder::Folder;
+use super::manifest::{Manifest, StoredBase, StoredLayer, StoredPart};
+use super::stack::Layer;
+use super::{Base, Heritage, Part, Stack};
+use crate::error::{During, Result, SnapshotProblem};
+use crate::network::Gateway;
+use crate::snapshot::State;
+use crate::supervisor::{Disks, Zygote};
+use crate::template::{Home, authority, own_kernel};
+use crate::util::lock;
+use crate::{Hypervisor, Template};
+
+/// The helper process and the threads of each base that is in use, for its relatives to share.
+#[derive(Debug, Default)]
+pub(super) struct Families(Mutex<HashMap<StoredBase, Family>>);
+
+#[derive(Debug)]
+struct Family {
+    base: Weak<Base>,
+    zygote: Weak<Zygote>,
+    gateway: Weak<Gateway>,
+}
+
+type Members = (Arc<Base>, Arc<Zygote>, Arc<Gateway>);
+
+impl Families {
+    /// Lets the sandboxes saved with `key` be resumed on what `template` has started.
+    pub(super) fn offer(&self, key: &StoredBase, template: &Template) {
+        let base = template.heritage.base.clone();
+        let members = (base, template.zygote.clone(), template.gateway.clone());
+        let _ = self.find_or(key, || Ok(members));
+    }
+
+    fn find_or(
+        &self,
+        key: &StoredBase,
+        found: impl FnOnce() -> Result<Members>,
+    ) -> Result<Members> {
+        let mut all = lock(&self.0);
+        all.retain(|_, family| family.base.strong_count() > 0);
+        let upgrade = |it: &Family| {
+            Some((
+                it.base.upgrade()?,
+                it.zygote.upgrade()?,
+                it.gateway.upgrade()?,
+            ))
+        };
+        let members = all.get(key).and_then(upgrade).map_or_else(found, Ok)?;
+        let family = Family {
+            base: Arc::downgrade(&members.0),
+            zygote: Arc::downgrade(&members.1),
+            gateway: Arc::downgrade(&members.2),
+        };
+        all.insert(key.clone(), family);
+        Ok(members)
+    }
+}
+
+/// A saved sandbox, which nobody can change meanwhile.
+pub(super) struct Loader {
+    pub(super) folder: Folder,
+    pub(super) manifest: Manifest,
+    pub(super) home: Home,
+}
+
+impl Loader {
+    /// Its sandboxes go on where the saved one was.
+    pub(super) fn restoring(&self, families: &Families) -> Result<Template> {
+        let manifest = &self.manifest;
+        let state = self.part(&manifest.state)?;
+        let cpu = State::read(&state.file)?.cpu;
+        let (memory, disk) = (self.stack(&manifest.memory)?, self.stack(&manifest.disk)?);
+        let (base, zygote, gateway) = families.find_or(&manifest.base, || {
+            let base = self.base(manifest.base.memory.as_ref(), manifest.base.protocol)?;
+            let zygote =
+                Zygote::for_heirs(&Hypervisor::open()?, &self.disks(&base)?, base.memory_size)?;
+            let gateway = gateway(&base)?;
+            Ok((Arc::new(base), zygote, gateway))
+        })?;
+        zygote.hypervisor.cpu().can_stand_in_for(&cpu)?;
+        let heritage = Heritage::new(base, memory, disk, Some(state)).with_plan()?;
+        Ok(Template::of(zygote, gateway, heritage))
+    }
+
+    /// Its sandbox boots this release's kernel and guest-init on the saved disks.
+    pub(super) fn booting(&self) -> Result<Template> {
+        let (base, disk) = (self.base(None, VERSION)?, self.stack(&self.manifest.disk)?);
+        let config = own_kernel(&self.home)?
+            .cpus(base.cpus)
+            .memory(base.memory_size);
+        let zygote = Zygote::booting(&Hypervisor::open()?, &self.disks(&base)?, &config)?;
+        let gateway = gateway(&base)?;
+        let heritage = Heritage::original(base, disk).with_plan()?;
+        Ok(Template::of(zygote, gateway, heritage))
+    }
+
+    fn base(&self, memory: Option<&StoredPart>, protocol: u32) -> Result<Base> {
+        let stored = &self.manifest.base;
+        let optional = |part: Option<&StoredPart>| part.map(|it| self.part(it)).transpose();
+        Ok(Base {
+            cpus: stored.cpus,
+            memory_size: stored.memory_size,
+            disk_size: stored.blank.length,
+            protocol,
+            root: self.part(&stored.root)?,
+            blank: self.part(&stored.blank)?,
+            memory: optional(memory)?,
+            authority: optional(stored.authority.as_ref())?,
+        })
+    }
+
+    fn disks(&self, base: &Base) -> Result<Disks> {
+        let layer_folder = self.home.layer_folder();
+        // The cache may have been deleted since the save.
+        std::fs::create_dir_all(&layer_folder).during(format_args!("make {layer_folder:?}"))?;
+        Ok(Disks {
+            root: base.root.file.try_clone().during("open the root disk")?,
+            blank: (base.blank.file.try_clone()).during("open the writable disk")?,
+            layer_folder,
+        })
+    }
+
+    fn stack(&self, layers: &[StoredLayer]) -> Result<Stack> {
+        let layers = layers.iter().map(|layer| {
+            let live = layer.live.ranges(layer.part.length);
+            Ok(Layer {
+                live: RangeSet::from_iter(live.map_err(|_| damaged(&layer.part))?),
+                part: Arc::new(self.part(&layer.part)?),
+                size: layer.size,
+            })
+        });
+        layers.collect::<Result<_>>().map(Stack)
+    }
+
+    fn part(&self, stored: &StoredPart) -> Result<Part> {
+        let path = self.folder.path.join(&stored.name);
+        let opened = self.folder.open(&stored.name);
+        match opened.and_then(|file| Ok((file.metadata()?.len(), file))) {
+            Ok((length, file)) if length == stored.length => {
+                Ok(Part::settled(stored.name.clone(), file))
+            }
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(error).during(format_args!("open {path:?}"))
+            }
+            _ => Err(damaged(stored).into()),
+        }
+    }
+}
+
+fn gateway(base: &Base) -> Result<Arc<Gateway>> {
+    let authority = base.authority.as_ref();
+    Gateway::start(authority.map(|it| authority::read(&it.file)).transpose()?)
+}
+
+fn damaged(part: &StoredPart) -> SnapshotProblem {
+    SnapshotProblem::Damaged(part.name.clone())
+}

@@ -1,0 +1,193 @@
+//! The file that names a saved sandbox's parts. These structs are the stored format: every later
+//! release must read them, so a change takes a new version beside this one.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use spacelet_devices::LayerMap;
+
+use super::part::SUFFIX;
+use super::stack::MOST_LAYERS;
+use super::{Base, Heritage, Part, Stack};
+use crate::SnapshotProblem;
+use crate::sandbox::since_1970;
+use crate::snapshot::Envelope;
+use crate::vm::check_shape;
+
+pub(super) const FILE: &str = "manifest";
+const ENVELOPE: Envelope = Envelope {
+    file: FILE,
+    magic: *b"SPLTSAVE",
+    version: 1,
+};
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub(super) sandbox_id: String,
+    pub(super) unix_millis: u64,
+    pub(super) base: StoredBase,
+    pub(super) state: StoredPart,
+    pub(super) memory: Vec<StoredLayer>,
+    pub(super) disk: Vec<StoredLayer>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct StoredBase {
+    pub(super) cpus: u8,
+    pub(super) memory_size: u64,
+    pub(super) protocol: u32,
+    pub(super) root: StoredPart,
+    pub(super) blank: StoredPart,
+    pub(super) memory: Option<StoredPart>,
+    pub(super) authority: Option<StoredPart>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct StoredPart {
+    pub(super) name: String,
+    pub(super) length: u64,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct StoredLayer {
+    pub(super) part: StoredPart,
+    /// How many bytes it held at first.
+    pub(super) size: u64,
+    pub(super) live: LayerMap,
+}
+
+impl Manifest {
+    pub(super) fn of(sandbox_id: &str, heritage: &Heritage) -> io::Result<Self> {
+        let state = heritage.state.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(Self {
+            sandbox_id: sandbox_id.into(),
+            unix_millis: since_1970().as_millis() as u64,
+            base: StoredBase::of(&heritage.base)?,
+            state: StoredPart::of(state)?,
+            memory: StoredLayer::all_of(&heritage.memory)?,
+            disk: StoredLayer::all_of(&heritage.disk)?,
+        })
+    }
+
+    pub(super) fn encode(&self) -> io::Result<Vec<u8>> {
+        ENVELOPE.encode(self)
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, SnapshotProblem> {
+        let manifest: Self = ENVELOPE.decode(bytes)?;
+        let is_plain = |name: &str| name.ends_with(SUFFIX) && !name.contains('/');
+        let is_sound = manifest.parts().all(|part| is_plain(&part.name))
+            && manifest.memory.len().max(manifest.disk.len()) <= MOST_LAYERS + 1
+            && (manifest.layers()).all(|layer| layer.size <= layer.part.length)
+            && check_shape(manifest.base.cpus, manifest.base.memory_size).is_ok();
+        (is_sound.then_some(manifest)).ok_or_else(|| SnapshotProblem::Damaged(FILE.into()))
+    }
+
+    pub(super) fn layers(&self) -> impl Iterator<Item = &StoredLayer> {
+        self.memory.iter().chain(&self.disk)
+    }
+
+    pub(super) fn parts(&self) -> impl Iterator<Item = &StoredPart> {
+        let base = &self.base;
+        ([&base.root, &base.blank, &self.state].into_iter())
+            .chain(base.memory.iter().chain(&base.authority))
+            .chain(self.layers().map(|layer| &layer.part))
+    }
+}
+
+impl StoredBase {
+    fn of(base: &Base) -> io::Result<Self> {
+        let optional = |part: &Option<Part>| part.as_ref().map(StoredPart::of).transpose();
+        Ok(Self {
+            cpus: base.cpus,
+            memory_size: base.memory_size,
+            protocol: base.protocol,
+            root: StoredPart::of(&base.root)?,
+            blank: StoredPart::of(&base.blank)?,
+            memory: optional(&base.memory)?,
+            authority: optional(&base.authority)?,
+        })
+    }
+}
+
+impl StoredPart {
+    fn of(part: &Part) -> io::Result<Self> {
+        Ok(Self {
+            name: part.name.clone(),
+            length: part.file.metadata()?.len(),
+        })
+    }
+}
+
+impl StoredLayer {
+    fn all_of(stack: &Stack) -> io::Result<Vec<Self>> {
+        let layers = stack.0.iter().map(|layer| {
+            Ok(Self {
+                part: StoredPart::of(&layer.part)?,
+                size: layer.size,
+                live: layer.map(),
+            })
+        });
+        layers.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GOLDEN: &[u8] = include_bytes!("manifest-v1.golden");
+
+    fn example() -> Manifest {
+        let part = |role: &str, length| StoredPart {
+            name: format!("{role}-1.part"),
+            length,
+        };
+        Manifest {
+            sandbox_id: "0123456789abcdef".into(),
+            unix_millis: 1_700_000_000_000,
+            base: StoredBase {
+                cpus: 2,
+                memory_size: 512 << 20,
+                protocol: 1,
+                root: part("root", 300 << 20),
+                blank: part("blank", 4 << 30),
+                memory: Some(part("base", 512 << 20)),
+                authority: Some(part("authority", 900)),
+            },
+            state: part("state", 9000),
+            memory: vec![StoredLayer {
+                part: part("memory", 512 << 20),
+                size: 0x8000,
+                live: LayerMap::of([0x1000..0x3000, 0x9000..0xa000]),
+            }],
+            disk: vec![StoredLayer {
+                part: part("disk", 0x20_0000),
+                size: 0x2000,
+                live: LayerMap::of([0..0x1000, 0x1f_f000..0x20_0000]),
+            }],
+        }
+    }
+
+    #[test]
+    fn version_1_keeps_its_bytes() {
+        assert_eq!(Manifest::decode(GOLDEN), Ok(example()));
+        assert_eq!(example().encode().unwrap(), GOLDEN);
+    }
+
+    #[test]
+    fn one_that_leads_out_of_its_folder_or_past_a_limit_is_damaged() {
+        let edits: [fn(&mut Manifest); 4] = [
+            |it| it.state.name = "../other/state-1.part".into(),
+            |it| it.base.root.name = FILE.into(),
+            |it| it.base.cpus = 0,
+            |it| (it.disk).extend((0..=MOST_LAYERS).flat_map(|_| example().disk)),
+        ];
+        for edit in edits {
+            let mut manifest = example();
+            edit(&mut manifest);
+            let decoded = Manifest::decode(&manifest.encode().unwrap());
+            assert_eq!(decoded, Err(SnapshotProblem::Damaged(FILE.into())));
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Copies of sandboxes that have run: as layers of immutable files, and under names on disk.
+
+mod folder;
+mod heritage;
+mod loading;
+mod manifest;
+mod part;
+mod stack;
+mod store;
+
+pub(crate) use self::heritage::{Base, Heritage};
+pub(crate) use self::part::Part;
+pub(crate) use self::stack::Stack;
+pub use self::store::{Saved, Store};

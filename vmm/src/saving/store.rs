@@ -1,0 +1,255 @@
+//! Saved sandboxes, by name.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::folder::{Folder, create_private};
+use super::loading::{Families, Loader};
+use super::manifest::{self, Manifest};
+use crate::error::{During, Error, Result};
+use crate::template::Home;
+use crate::{Sandbox, SandboxBuilder, Template};
+
+const LONGEST_NAME: usize = 128;
+
+/// A folder of sandboxes that [`Sandbox::pause`] or [`Sandbox::save`] wrote, each under a name.
+///
+/// A name has 1 to 128 ASCII letters, digits, `-`, `_` or `.`, and starts with a letter or digit.
+/// A saved sandbox holds all that it needs, so it outlasts the process, the cache and the release
+/// that made it. Any number of processes may use one store. It is cheap to clone, and sandboxes
+/// that come from one store and one template share a helper process. Its methods block.
+#[derive(Debug, Clone)]
+pub struct Store {
+    folder: Arc<Path>,
+    home: Option<Arc<Path>>,
+    families: Arc<Families>,
+}
+
+/// What is known of a saved sandbox without starting it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Saved {
+    /// The [id](Sandbox::id) that it had.
+    pub sandbox_id: String,
+    /// When it was saved.
+    pub saved_at: SystemTime,
+    /// Its number of vCPUs.
+    pub cpus: u8,
+    /// The size of its memory in bytes.
+    pub memory: u64,
+    /// The size of its writable disk in bytes.
+    pub disk: u64,
+    /// The bytes of its changes to memory and disk. Relatives in the store share some of them.
+    pub changed_bytes: u64,
+}
+
+impl Store {
+    /// Opens the store in `folder`, which is made if need be.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let open = |folder: &Path| -> io::Result<_> {
+            let folder = path::absolute(folder)?;
+            create_private(&folder)?;
+            Folder::sweep_store(&folder);
+            Ok(folder)
+        };
+        let folder = folder.as_ref();
+        let folder = open(folder).during(format_args!("open the store {folder:?}"))?;
+        Ok(Self {
+            folder: folder.into(),
+            home: None,
+            families: Arc::default(),
+        })
+    }
+
+    /// As [`TemplateBuilder::home`](crate::TemplateBuilder::home), for the sandboxes that it starts.
+    #[must_use]
+    pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.home = Some(folder.into().into());
+        self
+    }
+
+    /// The names of its sandboxes, in order.
+    pub fn names(&self) -> Result<Vec<String>> {
+        let entries = fs::read_dir(&self.folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries = entries.during(format_args!("list the store {:?}", self.folder))?;
+        let mut names: Vec<_> = (entries.into_iter())
+            .filter(|entry| entry.path().join(manifest::FILE).exists())
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .filter(|name| self.path(name).is_ok())
+            .collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// Describes the sandbox saved as `name`. It needs no KVM.
+    pub fn inspect(&self, name: &str) -> Result<Saved> {
+        let manifest = self.manifest(name)?;
+        Ok(Saved {
+            saved_at: SystemTime::UNIX_EPOCH + Duration::from_millis(manifest.unix_millis),
+            cpus: manifest.base.cpus,
+            memory: manifest.base.memory_size,
+            disk: manifest.base.blank.length,
+            changed_bytes: (manifest.layers()).fold(0, |sum, it| sum.saturating_add(it.size)),
+            sandbox_id: manifest.sandbox_id,
+        })
+    }
+
+    /// Prepares to continue the sandbox saved as `name`, with the id that it had. Its policy was
+    /// not saved, so set it again. The saved state stays until it is replaced or removed.
+    ///
+    /// If this machine's CPU can't continue it, the error is [`Error::Saved`] with the reason.
+    pub fn resume(&self, name: &str) -> Result<SandboxBuilder> {
+        let loader = self.loader(name)?;
+        let template = loader.restoring(&self.families).map_err(naming(name))?;
+        Ok(template.sandbox().id(loader.manifest.sandbox_id))
+    }
+
+    /// A template whose sandboxes are copies of the one saved as `name`, each with a new id.
+    pub fn template(&self, name: &str) -> Result<Template> {
+        (self.loader(name)?.restoring(&self.families)).map_err(naming(name))
+    }
+
+    /// Boots a new sandbox on the disk of the one saved as `name`, on any CPU. It has the files,
+    /// but none of the processes or memory, and so nothing from `/run` or `/dev/shm`.
+    pub fn recover(&self, name: &str) -> Result<Sandbox> {
+        let template = self.loader(name)?.booting().map_err(naming(name))?;
+        let sandbox = Sandbox::boot(&template)?;
+        sandbox.resume().map(|()| sandbox)
+    }
+
+    /// Deletes the sandbox saved as `name`. Sandboxes and templates that came from it go on.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        let removed = Folder::for_changing(self.path(name)?).and_then(|folder| folder.remove());
+        found(name, "remove", removed)
+    }
+
+    /// Makes the copy in `template` the sandbox saved as `name`, or else changes nothing.
+    pub(crate) fn put(&self, name: &str, sandbox_id: &str, template: &Template) -> Result<()> {
+        let path = self.path(name)?;
+        let put = || -> io::Result<()> {
+            let manifest = Manifest::of(sandbox_id, &template.heritage)?;
+            Folder::for_saving(path)?.save(&manifest, template.heritage.parts())?;
+            self.families.offer(&manifest.base, template);
+            Ok(())
+        };
+        let folder = &self.folder;
+        put().during(format_args!("save the sandbox as {name:?} in {folder:?}"))
+    }
+
+    /// The folder for `name`, if that is a name.
+    pub(crate) fn path(&self, name: &str) -> Result<PathBuf> {
+        if name.len() <= LONGEST_NAME
+            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && (name.bytes()).all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        {
+            return Ok(self.folder.join(name));
+        }
+        let shown = &name[..name.floor_char_boundary(LONGEST_NAME)];
+        Err(Error::invalid(
+            format!("the name {shown:?}"),
+            format!(
+                "must be 1 to {LONGEST_NAME} letters, digits, '-', '_' or '.', \
+                 and start with a letter or digit"
+            ),
+        ))
+    }
+
+    fn manifest(&self, name: &str) -> Result<Manifest> {
+        let bytes = found(
+            name,
+            "read",
+            fs::read(self.path(name)?.join(manifest::FILE)),
+        )?;
+        Manifest::decode(&bytes).map_err(|problem| naming(name)(problem.into()))
+    }
+
+    fn loader(&self, name: &str) -> Result<Loader> {
+        Ok(Loader {
+            folder: found(name, "open", Folder::for_reading(self.path(name)?))?,
+            manifest: self.manifest(name)?,
+            home: self.home.as_deref().map_or_else(Home::from_env, Home::at)?,
+        })
+    }
+}
+
+fn found<T>(name: &str, verb: &str, result: io::Result<T>) -> Result<T> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            Err(Error::NotSaved { name: name.into() })
+        }
+        other => other.during(format_args!("{verb} the saved sandbox {name:?}")),
+    }
+}
+
+/// Unlike a template's snapshot, a saved sandbox can't be taken again.
+fn naming(name: &str) -> impl Fn(Error) -> Error {
+    move |error| match error {
+        Error::Snapshot(problem) => Error::Saved {
+            name: name.into(),
+            problem,
+        },
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+
+    fn store_with_golden() -> (tempfile::TempDir, Store) {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("old")).unwrap();
+        let golden = include_bytes!("manifest-v1.golden");
+        fs::write(folder.path().join("old/manifest"), golden).unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        (folder, store)
+    }
+
+    #[test]
+    fn names_are_checked_and_missing_things_are_named() {
+        let (_folder, store) = store_with_golden();
+        for name in ["", "..", ".x", "a/b", "-a", "é", "a\n", &"a".repeat(129)] {
+            assert!(matches!(store.remove(name), Err(Error::Invalid { .. })));
+        }
+        assert_eq!(store.names().unwrap(), ["old"]);
+        assert_eq!(store.inspect("old").unwrap().changed_bytes, 0xa000);
+        assert_eq!(
+            store.resume("old").unwrap_err().to_string(),
+            "the saved sandbox \"old\" is damaged: its state-1.part file is truncated or altered"
+        );
+        store.remove("old").unwrap();
+        assert!(matches!(store.remove("old"), Err(Error::NotSaved { .. })));
+        assert!(matches!(store.resume("old"), Err(Error::NotSaved { .. })));
+    }
+
+    #[test]
+    fn opening_deletes_only_our_own_long_abandoned_files() {
+        let (folder, _) = store_with_golden();
+        let files = [
+            "old/root-1.part",
+            "new/a.part",
+            "lost/a.part",
+            "yours/a.txt",
+        ];
+        let files = files.map(|name| folder.path().join(name));
+        for file in &files {
+            let parent = file.parent().unwrap();
+            fs::create_dir_all(parent).unwrap();
+            fs::write(file, "x").unwrap();
+            if !parent.ends_with("new") {
+                (File::open(parent)
+                    .unwrap()
+                    .set_modified(SystemTime::UNIX_EPOCH))
+                .unwrap();
+            }
+        }
+        Store::open(folder.path()).unwrap();
+        assert_eq!(files.map(|file| file.exists()), [true, true, false, true]);
+        assert!(!folder.path().join("lost").exists());
+    }
+}

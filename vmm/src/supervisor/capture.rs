@@ -1,0 +1,146 @@
+//! Has a worker hand over what its guest has changed, in files that other workers can share.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+
+use super::worker::{SAVE_PATIENCE, START_PATIENCE};
+use super::{Worker, Zygote};
+use crate::StopReason;
+use crate::error::{During, Result};
+use crate::util::lock;
+use crate::vm::memory::PAGE;
+use crate::wire::{Changes, Command, Event, Plan, read_enclosure, write_enclosure};
+
+const ACTION: &str = "capture the sandbox";
+
+/// Where a nameless file lives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Medium {
+    /// It is quick, and can be sealed against its writer.
+    Memory,
+    /// The host can evict it from memory.
+    Disk,
+}
+
+impl Medium {
+    pub(crate) fn create(self, zygote: &Zygote) -> Result<File> {
+        match self {
+            Self::Memory => sealable().during("make a file in memory"),
+            Self::Disk => zygote.scratch_file(),
+        }
+    }
+}
+
+/// The files for a capture, made ahead so that the guest's pause doesn't include that.
+pub(crate) struct Blanks {
+    page_map: File,
+    state: File,
+    memory: File,
+    medium: Medium,
+    changes: File,
+    next_top: File,
+    /// The present top layer, for reading only.
+    top: File,
+}
+
+/// What a worker wrote, not yet checked.
+pub(crate) struct Written(Blanks);
+
+/// A machine's state, and a file with its extents for each of memory and the disk.
+pub(crate) struct Captured {
+    pub(crate) state: File,
+    pub(crate) memory: (File, Vec<Range<u64>>),
+    pub(crate) disk: (File, Vec<Range<u64>>),
+}
+
+impl Worker {
+    /// `medium` is for the changes to memory.
+    pub(crate) fn prepare_capture(&self, medium: Medium) -> Result<Blanks> {
+        Ok(Blanks {
+            page_map: self.page_map()?,
+            state: Medium::Memory.create(&self.zygote)?,
+            memory: medium.create(&self.zygote)?,
+            medium,
+            changes: Medium::Memory.create(&self.zygote)?,
+            next_top: self.zygote.scratch_file()?,
+            top: read_only(&lock(&self.top_layer)).during(ACTION)?,
+        })
+    }
+
+    /// Whether it succeeds or not, the guest is paused until [`proceed`](Self::proceed).
+    pub(crate) fn capture(&self, mut blanks: Blanks) -> Result<Written> {
+        let files = [
+            &blanks.page_map,
+            &blanks.state,
+            &blanks.memory,
+            &blanks.changes,
+            &blanks.next_top,
+        ];
+        match self.ask(&Command::Capture, &files.map(File::as_fd), SAVE_PATIENCE)? {
+            Event::Failed(errno) => Err(io::Error::from_raw_os_error(errno)).during(ACTION),
+            _ => {
+                std::mem::swap(&mut *lock(&self.top_layer), &mut blanks.next_top);
+                Ok(Written(blanks))
+            }
+        }
+    }
+
+    pub(crate) fn proceed(&self) -> Result<()> {
+        (self.tell(&Command::Continue, &[])).map_err(|_| self.end(StopReason::Unresponsive))
+    }
+
+    /// Gives the running guest's disk the frozen layers of the [`Plan`] in `files`.
+    pub(crate) fn restack(&self, files: &[BorrowedFd<'_>]) -> Result<()> {
+        self.ask(&Command::Restack, files, START_PATIENCE).map(drop)
+    }
+}
+
+impl Written {
+    pub(crate) fn check(self, memory_size: u64, disk_size: u64) -> io::Result<Captured> {
+        let Self(files) = self;
+        seal(&files.state)?;
+        if files.medium == Medium::Memory {
+            seal(&files.memory)?;
+        }
+        let changes: Changes = read_enclosure(&files.changes)?;
+        let memory = (changes.memory).ranges(memory_size.min(files.memory.metadata()?.len()))?;
+        let disk = (changes.disk).ranges(disk_size.min(files.top.metadata()?.len()))?;
+        if (memory.iter()).any(|bytes| !(bytes.start | bytes.end).is_multiple_of(PAGE as u64)) {
+            return Err(io::Error::other("it holds part of a page"));
+        }
+        Ok(Captured {
+            state: files.state,
+            memory: (files.memory, memory),
+            disk: (files.top, disk),
+        })
+    }
+}
+
+/// A file that holds `plan`, and that no worker can change for the others.
+pub(crate) fn plan_file(plan: &Plan) -> Result<File> {
+    let create = || {
+        let file = sealable()?;
+        write_enclosure(plan, &file)?;
+        seal(&file).map(|()| file)
+    };
+    create().during("list a sandbox's layers")
+}
+
+/// Opens a nameless file again, for workers that may only read it.
+pub(crate) fn read_only(file: &File) -> io::Result<File> {
+    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+fn sealable() -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    Ok(memfd_create("spacelet-layer", flags)?.into())
+}
+
+fn seal(file: &File) -> io::Result<()> {
+    let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK;
+    Ok(fcntl_add_seals(file, seals)?)
+}

@@ -1,0 +1,73 @@
+//! A template's files, as the saved descendants of its sandboxes will keep them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use spacelet_guest_init::VERSION;
+
+use super::{Parts, Template, authority};
+use crate::Snapshot;
+use crate::error::{During, Result};
+use crate::network::Gateway;
+use crate::saving::{Base, Heritage, Part, Stack};
+use crate::snapshot::{MEMORY, layer_name, open_part};
+use crate::supervisor::Zygote;
+
+impl Template {
+    /// One whose sandboxes start from `heritage`.
+    pub(crate) fn of(zygote: Arc<Zygote>, gateway: Arc<Gateway>, heritage: Heritage) -> Self {
+        Self {
+            zygote,
+            gateway,
+            disk_size: heritage.base.disk_size,
+            pools: Arc::default(),
+            snapshot_folder: None,
+            heritage: Arc::new(heritage),
+        }
+    }
+}
+
+impl Parts {
+    /// Of sandboxes that boot.
+    pub(super) fn bare_heritage(&self) -> Result<Heritage> {
+        Ok(Heritage::original(self.base()?, Stack::default()))
+    }
+
+    /// Of sandboxes that restore `snapshot`, from the cache entry in `folder`.
+    pub(super) fn heritage(
+        &self,
+        folder: &Path,
+        snapshot: &Snapshot,
+        has_authority: bool,
+    ) -> Result<Heritage> {
+        let id = folder.file_name().unwrap_or_default().to_string_lossy();
+        let part = |role, name: &str| open_part(folder, name).map(|it| Part::cached(role, &id, it));
+        let mut disk = Stack::default();
+        if let Some(map) = (snapshot.state().disks.iter()).find_map(|disk| disk.layer.as_ref()) {
+            let ranges = map.ranges(self.shape.disk).during("read a snapshot")?;
+            disk.push(part("disk", &layer_name(0))?, ranges);
+        }
+        let authority = has_authority.then(|| part("authority", authority::FILE));
+        let base = Base {
+            memory: Some(part("base", MEMORY)?),
+            authority: authority.transpose()?,
+            ..self.base()?
+        };
+        Ok(Heritage::original(base, disk))
+    }
+
+    fn base(&self) -> Result<Base> {
+        let root = self.disks.root.try_clone().during("open the root disk")?;
+        let blank = (self.disks.blank.try_clone()).during("open the writable disk")?;
+        Ok(Base {
+            cpus: self.shape.cpus,
+            memory_size: self.shape.memory,
+            disk_size: self.shape.disk,
+            protocol: VERSION,
+            root: Part::cached("root", self.root.id(), root),
+            blank: Part::cached("blank", self.blank.id(), blank),
+            memory: None,
+            authority: None,
+        })
+    }
+}
