@@ -106,7 +106,7 @@ fn started(
 }
 
 /// The time from `requested` to the right result.
-fn run(sandbox: &Sandbox, job: &Job, requested: Instant) -> Result<Duration> {
+pub(crate) fn run(sandbox: &Sandbox, job: &Job, requested: Instant) -> Result<Duration> {
     let output = sandbox.run(&Program::code(job.language, job.code).timeout(PATIENCE))?;
     let elapsed = requested.elapsed();
     let got = match output.outcome.status {

@@ -37,6 +37,24 @@ pub enum Benchmark {
         #[command(flatten)]
         common: Common,
     },
+    /// Time a fork's pause of its parent, and the child's first result
+    Fork {
+        /// How many families to time [default: 50 natively, else 2]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+        runs: Option<u32>,
+        /// How much each parent changes, from 1M to 1G
+        #[arg(long, value_name = "SIZE", default_value = "10M", value_parser = whole_mib)]
+        change: u32,
+        /// How many generations a family has; the first and the last are timed
+        #[arg(long, value_name = "N", default_value_t = 5)]
+        #[arg(value_parser = value_parser!(u32).range(1..=1000))]
+        generations: u32,
+        /// A second size of memory to measure
+        #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::size)]
+        other_memory: u64,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Measure the throughput of vsock and of the block device
     Io {
         /// How many transfers of each kind to time [default: 20 natively, else 3]
@@ -118,6 +136,7 @@ impl Benchmark {
             Self::Restore(Restore { common, .. })
             | Self::Boot { common, .. }
             | Self::Density { common, .. }
+            | Self::Fork { common, .. }
             | Self::Io { common, .. } => common,
         }
     }

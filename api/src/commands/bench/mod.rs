@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::path::{self, Path, PathBuf};
 
 use rustix::fs::{Access, access};
-use spacelet_benches::{Clock, Guest, Report, Series, Setup};
+use spacelet_benches::{Clock, Forks, Guest, Report, Series, Setup};
 use spacelet_vmm::{Template, internal};
 
 pub use self::arguments::Benchmark;
@@ -94,6 +94,21 @@ fn measure(benchmark: &Benchmark, setup: &Setup) -> Result<Vec<Series>> {
         Benchmark::Density {
             sandboxes, idle, ..
         } => spacelet_benches::density(setup, sandboxes, idle),
+        Benchmark::Fork {
+            runs,
+            change,
+            generations,
+            other_memory,
+            ..
+        } => {
+            let forks = Forks {
+                runs,
+                change,
+                generations,
+                other_memory,
+            };
+            spacelet_benches::fork(setup, forks)
+        }
         Benchmark::Io { runs, size, .. } => spacelet_benches::io(setup, runs, size),
         _ => plan.map_or(Ok(Vec::new()), |plan| {
             spacelet_benches::restore(setup, &plan)

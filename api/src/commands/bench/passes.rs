@@ -131,6 +131,11 @@ fn memory_needed(benchmark: &Benchmark) -> u64 {
     let more = match benchmark {
         Benchmark::Restore(it) => 32 * it.at_once.iter().copied().max().unwrap_or(8),
         Benchmark::Density { sandboxes, .. } => 12 * sandboxes,
+        Benchmark::Fork {
+            change,
+            generations,
+            ..
+        } => 512 + change * (3 + 2 * generations),
         Benchmark::Io { size, .. } => 3 * size.unwrap_or(16),
         Benchmark::Boot { .. } => 0,
     };

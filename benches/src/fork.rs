@@ -1,0 +1,88 @@
+//! How long a fork stops its parent, and how soon the child has a result.
+
+use std::time::{Duration, Instant};
+
+use spacelet_vmm::{Sandbox, Template, internal};
+
+use crate::bench::{Bench, Setup};
+use crate::error::{Error, Result};
+use crate::jobs::PYTHON;
+use crate::ours;
+use crate::samples::{FIRST_REPLY, FIRST_RESULT, Label, RESTORE, Series, System};
+
+const MIB: usize = 1 << 20;
+
+/// What to fork.
+#[derive(Debug, Clone, Copy)]
+pub struct Forks {
+    /// How many families to time.
+    pub runs: Option<u32>,
+    /// How many MiB each parent writes.
+    pub change: u32,
+    /// The first and the last of these are timed.
+    pub generations: u32,
+    /// A second size of memory to measure, in bytes.
+    pub other_memory: u64,
+}
+
+/// Times forks at the template's size of memory, and at another.
+pub fn fork(setup: &Setup, forks: Forks) -> Result<Vec<Series>, Error> {
+    let bench = Bench::new(setup, false)?;
+    let mut sizes = vec![setup.memory, forks.other_memory];
+    sizes.dedup();
+    for memory in sizes {
+        let size = format!("{} MiB", memory >> 20);
+        (setup.progress)(&format!("timing forks of {size}"));
+        let template = bench.builder().memory(memory).open()?;
+        for _ in 0..bench.count(forks.runs, 50, 2) {
+            family(&bench, &template, forks, &size)?;
+        }
+    }
+    Ok(bench.finish())
+}
+
+/// Each generation writes a new file, which stays in its page cache and so changes its memory.
+fn family(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Result<()> {
+    let mut parent = template.sandbox().language(PYTHON.language).start()?;
+    for generation in 1..=forks.generations {
+        let contents = vec![generation as u8 | 1; forks.change as usize * MIB];
+        parent.write_file(format!("change-{generation}"), &contents[..])?;
+        if generation == 1 || generation == forks.generations {
+            let case = format!("{size}, generation {generation}");
+            time_one(bench, &parent, &case)?;
+        }
+        // Another child, since the timed one has used up its waiting interpreter.
+        let heir = parent.fork(1)?.remove(0);
+        internal::discard(std::mem::replace(&mut parent, heir));
+    }
+    internal::discard(parent);
+    Ok(())
+}
+
+fn time_one(bench: &Bench, parent: &Sandbox, case: &str) -> Result<()> {
+    let requested = Instant::now();
+    let child = parent.fork(1)?.remove(0);
+    let first_result = ours::run(&child, &PYTHON, requested)?;
+    let timings = child.timings()?;
+    let label = |measure| bench.label(System::Spacelet, case, measure);
+    let record = |label, time: Option<Duration>| {
+        time.inspect(|time| bench.record(label, time.as_secs_f64() * 1000.0));
+    };
+    record(label("the parent's pause"), internal::last_hold(parent));
+    record(label(RESTORE), Some(timings.restore));
+    record(label(FIRST_REPLY), timings.first_reply);
+    record(label(FIRST_RESULT), Some(first_result));
+    for (name, time) in internal::phases(&child) {
+        record(
+            Label {
+                phase: true,
+                ..label(name)
+            },
+            Some(time),
+        );
+    }
+    let written = parent.usage()?.memory as f64 / MIB as f64;
+    bench.record_as("MiB", label("memory that the parent wrote"), written);
+    internal::discard(child);
+    Ok(())
+}
