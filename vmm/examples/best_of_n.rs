@@ -1,6 +1,5 @@
 //! Prepares one sandbox, tries a candidate solution in each of its forks, and keeps the best.
 
-use std::thread;
 use std::time::Duration;
 
 use spacelet_vmm::{Language, Program, Result, Sandbox, Status, Template};
@@ -60,20 +59,12 @@ fn main() -> Result<()> {
     parent.run(&Program::code(Language::Bash, PREPARE))?;
     let branches = parent.fork(CANDIDATES.len())?;
 
-    let verdicts = thread::scope(|scope| {
-        let attempts = (branches.into_iter().zip(CANDIDATES)).map(|(branch, (name, code))| {
-            // A real evaluation has one limit. This spares the example a long wait.
-            let limit = Duration::from_secs(if name == "loops" { 2 } else { 600 });
-            scope.spawn(move || attempt(branch, code, limit))
-        });
-        let finished = Vec::from_iter(attempts).into_iter().map(|it| it.join());
-        finished
-            .map(|it| it.expect("no attempt panics"))
-            .collect::<Result<Vec<_>>>()
-    })?;
-
     let mut best = None;
-    for ((name, _), verdict) in CANDIDATES.into_iter().zip(verdicts) {
+    // One at a time suits a small machine. Each branch could as well move to a thread of its own.
+    for (branch, (name, code)) in branches.into_iter().zip(CANDIDATES) {
+        // A real evaluation has one limit. This spares the example a long wait.
+        let limit = Duration::from_secs(if name == "loops" { 5 } else { 600 });
+        let verdict = attempt(branch, code, limit)?;
         println!("{name}: {verdict:?}");
         if let Verdict::Scored(score) = verdict {
             best = best.max(Some((score, name)));
