@@ -25,7 +25,10 @@ const CANDIDATES: [(&str, &str); 5] = [
         "fills the disk",
         "import os; os.posix_fallocate(os.open('log', os.O_CREAT | os.O_RDWR), 0, 1 << 40)",
     ),
-    ("fills memory", "hoard = b'x' * (1 << 27)"),
+    (
+        "fills memory",
+        "hoard = [b'x' * (n | 1 << 20) for n in range(1000)]",
+    ),
 ];
 
 #[derive(Debug)]
