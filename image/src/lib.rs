@@ -2,10 +2,12 @@
 
 mod base;
 pub mod cache;
+mod data;
 mod error;
 mod scratch;
 mod tool;
 
 pub use base::{BASE, ROOT_DISK};
+pub use data::DATA;
 pub use error::Error;
 pub use scratch::format_scratch_disk;

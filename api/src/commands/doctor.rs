@@ -131,7 +131,7 @@ fn built(home: &Home, recipe: &Recipe) -> Finding {
         (Some(entry), _) => (Fine, format!("built, in {:?}", entry.path())),
         (None, []) => (
             Note,
-            "not built yet; `spacelet setup` or the first run builds it".into(),
+            "not built yet; `spacelet setup` or the first run that needs it builds it".into(),
         ),
         (None, missing) => needs(missing),
     }

@@ -1,6 +1,7 @@
 //! Processes, files and contexts.
 
 mod contexts;
+mod data;
 mod files;
 mod processes;
 

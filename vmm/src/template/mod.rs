@@ -51,7 +51,8 @@ impl Template {
     }
 
     /// Prepares to open the template `name`, with 1 vCPU, 512 MiB of memory and 4 GiB of
-    /// writable disk. `base` has Debian 13 with Python, Node, bash, git and curl.
+    /// writable disk. `base` has Debian 13 with Python, Node, bash, git and curl. `data` adds
+    /// numpy, pandas and matplotlib, which are imported already, and scipy and openpyxl.
     pub fn builder(name: &str) -> TemplateBuilder {
         TemplateBuilder {
             name: name.into(),

@@ -18,7 +18,10 @@ use crate::wire::Hints;
 use crate::{BootConfig, Hypervisor, Sandbox, Snapshot};
 
 /// The templates that Spacelet builds itself.
-pub const TEMPLATES: [(&str, &Recipe); 1] = [("base", &spacelet_image::BASE)];
+pub const TEMPLATES: [(&str, &Recipe); 2] = [
+    ("base", &spacelet_image::BASE),
+    ("data", &spacelet_image::DATA),
+];
 
 /// Only errors reach the console: each byte costs an exit.
 /// No device needs bounce buffers, which would take 64 MiB of a large guest.
