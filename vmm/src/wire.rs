@@ -21,7 +21,8 @@ use crate::StopReason;
 use crate::vm::memory::Pages;
 use crate::x86::HostCpu;
 
-const MAX_FILES: usize = 32;
+/// An order for a worker may carry two full stacks of layers.
+const MAX_FILES: usize = 64;
 /// Room for some eight million extents.
 const MAX_ENCLOSURE: u64 = 32 << 20;
 
@@ -69,6 +70,9 @@ pub(crate) struct WorkingSet {
     pub(crate) written: Vec<Pages>,
     /// These and the written ones.
     pub(crate) touched: Vec<Pages>,
+    /// The 2 MiB regions that are copied whole. Each zygote chooses its own.
+    #[serde(skip)]
+    pub(crate) dense: Vec<u32>,
 }
 
 impl WorkingSet {
@@ -141,9 +145,11 @@ pub(crate) enum Command {
     Stop,
     /// File: a stream to join to this vsock port of the guest.
     Connect(u32),
+    /// Does what it can of a capture while the guest runs. Files: its `pagemap`, and empty ones for
+    /// the state, the memory, the [`Changes`] and the next top layer. Answered with `Done`.
+    PrepareCapture,
     /// Pauses the guest until `Continue`, writes what it has changed in memory, and freezes its
-    /// disk's top layer. Files: its `pagemap`, and empty ones for the state, the memory, the
-    /// [`Changes`] and the next top layer. Answered with `Done`, or `Failed` if it froze nothing.
+    /// disk's top layer. Answered with `Done`, or `Failed` if it froze nothing.
     Capture,
     Continue,
     /// Files: a [`Plan`]'s, whose disk reads as the frozen layers do. Answered with `Done`.

@@ -37,7 +37,6 @@ impl Medium {
 
 /// The files for a capture, made ahead so that the guest's pause doesn't include that.
 pub(crate) struct Blanks {
-    page_map: File,
     state: File,
     memory: File,
     medium: Medium,
@@ -60,27 +59,33 @@ pub(crate) struct Captured {
 impl Worker {
     /// `medium` is for the changes to memory.
     pub(crate) fn prepare_capture(&self, medium: Medium) -> Result<Blanks> {
-        Ok(Blanks {
-            page_map: self.page_map()?,
+        let page_map = self.page_map()?;
+        let blanks = Blanks {
             state: Medium::Memory.create(&self.zygote)?,
             memory: medium.create(&self.zygote)?,
             medium,
             changes: Medium::Memory.create(&self.zygote)?,
             next_top: self.zygote.scratch_file()?,
             top: read_only(&lock(&self.top_layer)).during(ACTION)?,
-        })
-    }
-
-    /// Whether it succeeds or not, the guest is paused until [`proceed`](Self::proceed).
-    pub(crate) fn capture(&self, mut blanks: Blanks) -> Result<Written> {
+        };
         let files = [
-            &blanks.page_map,
+            &page_map,
             &blanks.state,
             &blanks.memory,
             &blanks.changes,
             &blanks.next_top,
         ];
-        match self.ask(&Command::Capture, &files.map(File::as_fd), SAVE_PATIENCE)? {
+        self.ask(
+            &Command::PrepareCapture,
+            &files.map(File::as_fd),
+            SAVE_PATIENCE,
+        )?;
+        Ok(blanks)
+    }
+
+    /// Whether it succeeds or not, the guest is paused until [`proceed`](Self::proceed).
+    pub(crate) fn capture(&self, mut blanks: Blanks) -> Result<Written> {
+        match self.ask(&Command::Capture, &[], SAVE_PATIENCE)? {
             Event::Failed(errno) => Err(io::Error::from_raw_os_error(errno)).during(ACTION),
             _ => {
                 std::mem::swap(&mut *lock(&self.top_layer), &mut blanks.next_top);

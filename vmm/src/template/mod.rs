@@ -135,7 +135,7 @@ impl TemplateBuilder {
         self
     }
 
-    /// Sets whether opening copies the snapshot's busiest memory, up to 128 MiB, into huge pages
+    /// Sets whether opening copies the snapshot's busiest memory, up to 256 MiB, into huge pages
     /// that all its sandboxes share. It is on by default. Turn it off if only a few will start.
     #[must_use]
     pub fn huge_pages(mut self, enabled: bool) -> Self {

@@ -49,6 +49,7 @@ pub(super) fn train(
     sets.push(WorkingSet {
         written: intersection(&sets[0].written, &sets[1].written),
         touched: intersection(&sets[0].touched, &sets[1].touched),
+        dense: Vec::new(),
     });
     let bytes = postcard::to_extend(&sets, HEADER.to_vec()).map_err(std::io::Error::other);
     bytes

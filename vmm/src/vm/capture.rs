@@ -7,7 +7,8 @@ use std::io;
 use spacelet_devices::{Block, FrozenLayer, LayerMap};
 
 use super::Vm;
-use super::memory::{Ram, bytes_of, pages_of};
+use super::dense::reserve_dense;
+use super::memory::{Pages, Ram, bytes_of, pages_of, union};
 use super::page_map::{PageMap, Touch};
 use crate::error::{During, Error, Result};
 use crate::util::lock;
@@ -16,7 +17,7 @@ use crate::wire::{Changes, write_enclosure};
 /// Each takes up to two of the 65,530 mappings that a process may have by default.
 const MOST_MAPPED_RUNS: usize = 8192;
 /// A shorter run is cheaper to copy than to map.
-const SHORTEST_MAPPED_RUN: usize = 2;
+const SHORTEST_MAPPED_RUN: usize = 3;
 
 /// All but the first are empty.
 pub(crate) struct CaptureFiles {
@@ -27,15 +28,31 @@ pub(crate) struct CaptureFiles {
     pub(crate) next_top: File,
 }
 
+/// A capture that has all it needs but the pause.
+pub(crate) struct Prepared {
+    files: CaptureFiles,
+    /// Where the memory file has huge pages, which are filled whole.
+    dense: Vec<Pages>,
+}
+
 impl Vm {
+    /// The guest runs on. What fails here fails again in the capture, or only makes it slower.
+    pub(crate) fn prepare_capture(&self, files: CaptureFiles) -> Prepared {
+        let ram = self.shared.bus.platform.ram();
+        let written = (files.memory.set_len(self.memory_size))
+            .and_then(|()| files.page_map.find(ram, Touch::Written));
+        let dense = reserve_dense(ram, &written.unwrap_or_default(), &files.memory);
+        Prepared { files, dense }
+    }
+
     /// Leaves the guest paused. The disk's top layer is frozen last, and so only on success.
-    pub(crate) fn capture(&self, files: CaptureFiles) -> Result<()> {
+    pub(crate) fn capture(&self, Prepared { files, dense }: Prepared) -> Result<()> {
         let mut execution = lock(&self.execution);
         self.pause_locked(&mut execution)?;
         self.state(&execution)?.write(&files.state)?;
         let (ram, disk) = (self.shared.bus.platform.ram(), self.writable_disk()?);
         let write = || {
-            let written = files.page_map.find(ram, Touch::Written)?;
+            let written = written_or_dense(ram, &files.page_map, dense)?;
             files.memory.set_len(self.memory_size)?;
             (written.iter()).try_for_each(|pages| ram.write_to(pages, &files.memory))?;
             let changes = Changes {
@@ -58,6 +75,17 @@ impl Vm {
         let found = self.shared.bus.disks.iter().find(|disk| disk.writable);
         (found.map(|disk| &disk.device)).ok_or_else(|| Error::invalid("a disk", "is missing"))
     }
+}
+
+/// Searches only between the `dense` runs, which are taken whole.
+fn written_or_dense(ram: &Ram, map: &PageMap, dense: Vec<Pages>) -> io::Result<Vec<Pages>> {
+    let starts = [0].into_iter().chain(dense.iter().map(|run| run.end));
+    let ends = dense.iter().map(|run| run.start).chain([ram.all().end]);
+    let mut found = dense.clone();
+    for (start, end) in starts.zip(ends) {
+        found.extend(map.find_in(ram, &(start..end), Touch::Written)?);
+    }
+    Ok(union(found))
 }
 
 impl Ram {

@@ -8,19 +8,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::mm::Advice;
 
-use super::memory::{HUGE_PAGE, PAGE, Pages, Ram, append};
+use super::memory::{HUGE_PAGE, PAGE, Pages, Ram, append, bytes_of};
 use crate::wire::WorkingSet;
 
 const PAGES: u32 = (HUGE_PAGE / PAGE) as u32;
-/// Bounds the copy at 128 MiB.
-const MOST_REGIONS: usize = 64;
+/// Bounds the copy at 256 MiB.
+const MOST_REGIONS: usize = 128;
 /// A region with fewer pages in use isn't worth its memory.
-const FEWEST_PAGES: usize = 8;
+const FEWEST_PAGES: usize = 4;
 
 /// Does so for the regions that `sets` use most, as far as the host has huge pages to give. `ram`
 /// must be unwritten, and its contents stay the same.
@@ -39,12 +38,14 @@ pub(crate) fn share_huge_pages(ram: &Ram, sets: &mut [WorkingSet]) -> io::Result
 fn copy_all(ram: &Ram, regions: Vec<u32>) -> io::Result<(File, BTreeSet<u32>)> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(memfd_create("spacelet-huge", flags)?);
-    let size = (ram.all().len() * PAGE) as u64;
-    file.set_len(size)?;
-    let window = Ram::blank(size).map_err(io::Error::other)?;
-    window.overlay(&window.all(), &file, 0)?;
-    let regions = regions.into_iter();
-    let copied = regions.take_while(|&region| copy(ram, &window, &file, region).is_ok());
+    file.set_len(bytes_of(&ram.all()).end)?;
+    let window = Window::on(&file, ram)?;
+    let copy = |region| {
+        window
+            .make_huge(region)
+            .and_then(|()| ram.write_to(&pages_of(region), &file))
+    };
+    let copied = regions.into_iter().take_while(|&it| copy(it).is_ok());
     let copied = BTreeSet::from_iter(copied);
     fcntl_add_seals(
         &file,
@@ -53,7 +54,11 @@ fn copy_all(ram: &Ram, regions: Vec<u32>) -> io::Result<(File, BTreeSet<u32>)> {
     Ok((file, copied))
 }
 
-fn pages_of(region: u32) -> Pages {
+pub(super) fn region_of(page: u32) -> u32 {
+    page / PAGES
+}
+
+pub(super) fn pages_of(region: u32) -> Pages {
     region * PAGES..(region + 1) * PAGES
 }
 
@@ -72,20 +77,31 @@ fn busiest(sets: &[WorkingSet]) -> Vec<u32> {
     Vec::from_iter(regions.into_iter().take(MOST_REGIONS).map(|it| it.0))
 }
 
-/// `window` maps `file`.
-fn copy(ram: &Ram, window: &Ram, file: &File, region: u32) -> io::Result<()> {
-    let (source, length) = ram.span(&pages_of(region))?;
-    let (target, _) = window.span(&pages_of(region))?;
-    // The kernel won't collapse a mere hole, nor where it has no page table yet.
-    let first = pages_of(region).start;
-    window.advise(&(first..first + 1), Advice::LinuxPopulateRead)?;
-    // SAFETY: the span is mapped, and this advice changes no contents.
-    if unsafe { libc::madvise(target.cast(), length, libc::MADV_COLLAPSE) } != 0 {
-        return Err(io::Error::last_os_error());
+/// A mapping of a memory file, through which it is given huge pages.
+pub(super) struct Window(Ram);
+
+impl Window {
+    /// `file` is as large as `ram`.
+    pub(super) fn on(file: &File, ram: &Ram) -> io::Result<Self> {
+        let window = Ram::blank(bytes_of(&ram.all()).end).map_err(io::Error::other)?;
+        window.overlay(&window.all(), file, 0)?;
+        Ok(Self(window))
     }
-    // SAFETY: the span is mapped, and no guest runs in it yet.
-    let bytes = unsafe { std::slice::from_raw_parts(source, length) };
-    file.write_all_at(bytes, offset_of(region))
+
+    pub(super) fn make_huge(&self, region: u32) -> io::Result<()> {
+        let (start, length) = self.0.span(&pages_of(region))?;
+        // The kernel won't collapse a mere hole, nor where it has no page table yet.
+        let first = pages_of(region).start;
+        (self.0).advise(&(first..first + 1), Advice::LinuxPopulateRead)?;
+        // SAFETY: the span is mapped, and this advice changes no contents.
+        let collapse = || match unsafe { libc::madvise(start.cast(), length, libc::MADV_COLLAPSE) }
+        {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        };
+        // It fails if the page is busy just then, or if one round of compaction is too little.
+        collapse().or_else(|_| collapse())
+    }
 }
 
 impl WorkingSet {
@@ -105,6 +121,7 @@ impl WorkingSet {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::FileExt;
     use std::sync::Arc;
 
     use vm_memory::{Bytes, GuestAddress};
@@ -115,6 +132,7 @@ mod tests {
         WorkingSet {
             written: vec![1030..1031, 1040..1042],
             touched: vec![3..6, 500..530, 600..610, 1024..1050, 2000..2002],
+            dense: Vec::new(),
         }
     }
 

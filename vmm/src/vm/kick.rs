@@ -57,6 +57,21 @@ pub(super) fn allow(vcpu: &VcpuFd) -> io::Result<()> {
     }
 }
 
+/// Forgets any kick that this thread has had.
+pub(super) fn clear() {
+    let mut kicks = MaybeUninit::uninit();
+    let no_wait = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: the set is written before it is read, and no details of the signal are asked for.
+    unsafe {
+        libc::sigemptyset(kicks.as_mut_ptr());
+        libc::sigaddset(kicks.as_mut_ptr(), libc::SIGRTMIN());
+        while libc::sigtimedwait(kicks.as_ptr(), ptr::null_mut(), &no_wait) > 0 {}
+    }
+}
+
 /// Kicks one thread. It must be dropped before that thread is joined.
 #[derive(Debug)]
 pub(super) struct Kicker(RawPthread);

@@ -6,6 +6,8 @@ pub(crate) mod capture;
 mod config;
 mod console;
 #[cfg(feature = "zygote")]
+pub(crate) mod dense;
+#[cfg(feature = "zygote")]
 pub(crate) mod huge;
 mod hypervisor;
 mod kick;
@@ -166,7 +168,7 @@ impl Vm {
     }
 
     fn pause_locked(&self, execution: &mut Execution) -> Result<()> {
-        let mut vcpus = execution.threads.join(&self.shared);
+        let mut vcpus = execution.threads.halt(&self.shared);
         execution.paused.append(&mut vcpus);
         self.check_alive()
     }

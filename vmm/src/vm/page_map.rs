@@ -68,15 +68,26 @@ impl PageMap {
 
     /// The pages of `ram` with this `touch`, in order.
     pub(crate) fn find(&self, ram: &Ram, touch: Touch) -> io::Result<Vec<Pages>> {
-        self.scan(ram, touch).or_else(|_| self.read(ram, touch))
+        self.find_in(ram, &ram.all(), touch)
+    }
+
+    /// As [`find`](Self::find), among the pages `within`.
+    pub(crate) fn find_in(
+        &self,
+        ram: &Ram,
+        within: &Pages,
+        touch: Touch,
+    ) -> io::Result<Vec<Pages>> {
+        (self.scan(ram, within, touch)).or_else(|_| self.read(ram, within, touch))
     }
 
     /// Skips page tables that don't exist, so its time follows what was touched.
-    fn scan(&self, ram: &Ram, touch: Touch) -> io::Result<Vec<Pages>> {
-        let (first, length) = ram.span(&ram.all())?;
-        let (first, end) = (first.addr() as u64, (first.addr() + length) as u64);
+    fn scan(&self, ram: &Ram, within: &Pages, touch: Touch) -> io::Result<Vec<Pages>> {
+        let first = ram.span(&ram.all())?.0.addr() as u64;
+        let (start, length) = ram.span(within)?;
+        let (mut start, end) = (start.addr() as u64, (start.addr() + length) as u64);
         let mut regions = [[0u64; 3]; REGIONS_PER_SCAN];
-        let (mut found, mut start) = (Vec::new(), first);
+        let mut found = Vec::new();
         while start < end {
             let mut scan = Scan {
                 size: size_of::<Scan>() as u64,
@@ -104,11 +115,11 @@ impl PageMap {
     }
 
     /// Takes an entry for every page, touched or not.
-    fn read(&self, ram: &Ram, touch: Touch) -> io::Result<Vec<Pages>> {
+    fn read(&self, ram: &Ram, within: &Pages, touch: Touch) -> io::Result<Vec<Pages>> {
         let mut buffer = vec![0; ENTRIES_PER_READ as usize * ENTRY_BYTES];
         let mut found = Vec::new();
-        for first in ram.all().step_by(ENTRIES_PER_READ as usize) {
-            let pages = first..ram.all().end.min(first + ENTRIES_PER_READ);
+        for first in within.clone().step_by(ENTRIES_PER_READ as usize) {
+            let pages = first..within.end.min(first + ENTRIES_PER_READ);
             let offset = ram.span(&pages)?.0.addr() / PAGE * ENTRY_BYTES;
             let entries = &mut buffer[..pages.len() * ENTRY_BYTES];
             self.0.read_exact_at(entries, offset as u64)?;
@@ -151,9 +162,16 @@ mod tests {
         }
         assert_eq!(ram.regions().read_obj::<u8>(address(16_000)).unwrap(), 0);
         let map = PageMap::own().unwrap();
-        for way in [PageMap::find, PageMap::read] {
-            assert_eq!(way(&map, &ram, Touch::Written).unwrap(), written);
-            let read = way(&map, &ram, Touch::Read).unwrap();
+        for way in [PageMap::find_in, PageMap::read] {
+            assert_eq!(
+                way(&map, &ram, &ram.all(), Touch::Written).unwrap(),
+                written
+            );
+            assert_eq!(
+                way(&map, &ram, &(8..22), Touch::Written).unwrap(),
+                [8..9, 14..17, 21..22]
+            );
+            let read = way(&map, &ram, &ram.all(), Touch::Read).unwrap();
             assert!(read.iter().any(|run| run.contains(&16_000)));
         }
     }

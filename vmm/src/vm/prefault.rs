@@ -43,6 +43,10 @@ impl Vm {
         let mut touched = union([map.find(ram, Touch::Read)?, written.clone()].concat());
         written.truncate(WorkingSet::MOST_RUNS);
         touched.truncate(WorkingSet::MOST_RUNS);
-        Ok(WorkingSet { written, touched })
+        Ok(WorkingSet {
+            written,
+            touched,
+            ..WorkingSet::default()
+        })
     }
 }

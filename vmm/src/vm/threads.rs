@@ -1,8 +1,9 @@
-//! The threads of a running VM. Pausing ends them, and gets the vCPUs back: holding those proves
-//! that nothing is running.
+//! The threads of a running VM. Pausing ends those of the devices, and gets the vCPUs back from
+//! theirs: holding those proves that nothing is running.
 
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -90,12 +91,40 @@ impl Shared {
 
 #[derive(Default)]
 pub(super) struct Threads {
-    vcpus: Vec<JoinHandle<VcpuFd>>,
+    vcpus: Vec<VcpuThread>,
+    /// How many of those have their vCPU.
+    running: usize,
     devices: Vec<JoinHandle<()>>,
 }
 
+/// It outlasts pauses. Before Linux 6.13, a vCPU that changes threads waits for an RCU grace period.
+struct VcpuThread {
+    hand_over: Sender<VcpuFd>,
+    take_back: Receiver<VcpuFd>,
+    thread: JoinHandle<()>,
+}
+
+impl VcpuThread {
+    fn spawn(id: usize, shared: Arc<Shared>) -> Result<Self> {
+        let ((hand_over, given), (give_back, take_back)) = (mpsc::channel(), mpsc::channel());
+        let work = move || {
+            for (round, vcpu) in given.iter().enumerate() {
+                if round > 0 {
+                    kick::clear();
+                }
+                let _ = give_back.send(run_vcpu(vcpu, &shared));
+            }
+        };
+        Ok(Self {
+            hand_over,
+            take_back,
+            thread: kick::spawn(format!("vcpu{id}"), work).during("start a vCPU thread")?,
+        })
+    }
+}
+
 impl Threads {
-    /// Starts them all. After an error some may be running, until [`join`](Self::join).
+    /// Starts them all. After an error some may be running, until [`halt`](Self::halt).
     pub(super) fn start(&mut self, shared: &Arc<Shared>, vcpus: Vec<VcpuFd>) -> Result<()> {
         // Held throughout, so that a halt comes either before all threads or after them all.
         let mut kickers = lock(&shared.kickers);
@@ -106,11 +135,13 @@ impl Threads {
             shared.halt_event.read().during("reset an eventfd")?;
         }
         for (id, vcpu) in vcpus.into_iter().enumerate() {
-            let shared = shared.clone();
-            let thread = kick::spawn(format!("vcpu{id}"), move || run_vcpu(vcpu, &shared))
-                .during("start a vCPU thread")?;
-            kickers.push(Kicker::new(&thread));
-            self.vcpus.push(thread);
+            if id == self.vcpus.len() {
+                self.vcpus.push(VcpuThread::spawn(id, shared.clone())?);
+            }
+            kickers.push(Kicker::new(&self.vcpus[id].thread));
+            // If its thread has panicked, the guest is stopped at the next pause.
+            let _ = self.vcpus[id].hand_over.send(vcpu);
+            self.running += 1;
         }
         // Disks have a thread of their own, so that a slow one can't hold up the vsock.
         self.start_devices("vsock", shared, |bus| vec![&bus.vsock])?;
@@ -140,22 +171,29 @@ impl Threads {
     }
 
     pub(super) fn are_running(&self) -> bool {
-        !self.vcpus.is_empty()
+        self.running > 0
     }
 
-    /// Ends the threads and returns the vCPUs, each between two instructions.
-    pub(super) fn join(&mut self, shared: &Shared) -> Vec<VcpuFd> {
+    /// Returns the vCPUs, each between two instructions.
+    pub(super) fn halt(&mut self, shared: &Shared) -> Vec<VcpuFd> {
         shared.halt();
-        let panicked = |_| shared.stop(StopReason::HostFailure("a thread panicked".into()));
-        let vcpus = self
-            .vcpus
-            .drain(..)
-            .filter_map(|thread| thread.join().map_err(panicked).ok())
-            .collect();
-        self.devices
-            .drain(..)
-            .for_each(|thread| thread.join().unwrap_or_else(panicked));
+        let panicked = || shared.stop(StopReason::HostFailure("a thread panicked".into()));
+        let vcpus = self.vcpus[..std::mem::take(&mut self.running)].iter();
+        let vcpus = vcpus.filter_map(|it| it.take_back.recv().map_err(|_| panicked()).ok());
+        let vcpus = vcpus.collect();
+        for thread in self.devices.drain(..) {
+            thread.join().unwrap_or_else(|_| panicked());
+        }
         vcpus
+    }
+
+    /// Ends them all, for good.
+    pub(super) fn join(&mut self, shared: &Shared) {
+        self.halt(shared);
+        for vcpu in self.vcpus.drain(..) {
+            drop(vcpu.hand_over);
+            let _ = vcpu.thread.join();
+        }
     }
 }
 

@@ -17,6 +17,7 @@ use rustix::process::Resource;
 
 use self::ports::Ports;
 use crate::error::{During, Result};
+use crate::vm::dense::host_has_huge_pages;
 use crate::vm::huge::share_huge_pages;
 use crate::vm::memory::Ram;
 use crate::wire::{Link, Order, Ready, Setup, Start, WorkingSet, monotonic_nanos};
@@ -126,6 +127,9 @@ impl Seed {
                 let memory = snapshot.map()?;
                 if hints.huge_pages {
                     share_huge_pages(&memory, &mut working_sets).during("make huge pages")?;
+                    if host_has_huge_pages() {
+                        (working_sets.iter_mut()).for_each(|set| set.set_dense_apart(&memory));
+                    }
                 }
                 Guest::Restore(Box::new(snapshot), memory)
             }

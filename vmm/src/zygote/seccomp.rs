@@ -25,7 +25,7 @@ const UNCONDITIONAL: &[c_long] = &[
     SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_shutdown,
     // Waiting
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_futex,
-    SYS_sched_yield, SYS_restart_syscall,
+    SYS_sched_yield, SYS_restart_syscall, SYS_rt_sigtimedwait,
     // Memory
     SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
     // Threads and processes

@@ -73,7 +73,9 @@ fn start(
         .then(|| Inheritance::receive(seed, inherited.into_iter().map(File::from)))
         .transpose()?;
     let inherited_guest = inheritance.as_ref().and_then(|it| it.guest.as_ref());
-    let working_set = prepare_memory(seed, preparation).cloned();
+    let working_set = prepare_memory(seed, preparation)
+        .during("copy the busiest memory")?
+        .cloned();
 
     let mut attachments = Attachments::new()
         .disk(seed.root_disk.clone())
@@ -104,17 +106,19 @@ fn start(
 }
 
 /// Returns the working set to map at the first exit.
-fn prepare_memory(seed: &Seed, preparation: Preparation) -> Option<&WorkingSet> {
+fn prepare_memory(seed: &Seed, preparation: Preparation) -> io::Result<Option<&WorkingSet>> {
     let Guest::Restore(_, ram) = &seed.guest else {
-        return None;
+        return Ok(None);
     };
     let set = |number: u8| seed.working_sets.get(usize::from(number));
     match preparation {
-        Preparation::Nothing | Preparation::Inherit(None) => None,
-        Preparation::Prefault(number) | Preparation::Inherit(Some(number)) => set(number),
+        Preparation::Nothing | Preparation::Inherit(None) => Ok(None),
+        Preparation::Prefault(number) | Preparation::Inherit(Some(number)) => set(number)
+            .map(|set| set.copy_dense(ram).map(|()| set))
+            .transpose(),
         Preparation::Isolate(number) => {
-            set(number)?.isolate(ram);
-            None
+            set(number).inspect(|set| set.isolate(ram));
+            Ok(None)
         }
     }
 }
@@ -132,6 +136,7 @@ fn introduce(link: &Link) -> io::Result<()> {
 /// Leaves the VM for the kernel to tear down at exit, which is quicker.
 fn obey(seed: &Seed, vm: Vm, link: &Link) -> Result<()> {
     let vm = std::mem::ManuallyDrop::new(vm);
+    let mut prepared = None;
     while let Some((command, files)) = link.receive().during("hear from the supervisor")? {
         let mut files = files.into_iter().map(File::from);
         let answer = match command {
@@ -153,8 +158,14 @@ fn obey(seed: &Seed, vm: Vm, link: &Link) -> Result<()> {
                 let map = PageMap(next_file(&mut files)?);
                 Event::Surveyed(vm.working_set(&map).during("read the page map")?)
             }
+            Command::PrepareCapture => {
+                prepared = Some(vm.prepare_capture(capture_files(&mut files)?));
+                Event::Done
+            }
             Command::Capture => {
-                capture(&vm, &mut files).map_or_else(failure, |()| Ok(Event::Done))?
+                let capture = prepared.take().ok_or(Errno::INVAL).during("capture")?;
+                vm.capture(capture)
+                    .map_or_else(failure, |()| Ok(Event::Done))?
             }
             Command::Continue => {
                 vm.resume()?;
@@ -178,8 +189,8 @@ fn obey(seed: &Seed, vm: Vm, link: &Link) -> Result<()> {
     Ok(())
 }
 
-fn capture(vm: &Vm, files: &mut impl Iterator<Item = File>) -> Result<()> {
-    vm.capture(CaptureFiles {
+fn capture_files(files: &mut impl Iterator<Item = File>) -> Result<CaptureFiles> {
+    Ok(CaptureFiles {
         page_map: PageMap(next_file(files)?),
         state: next_file(files)?,
         memory: next_file(files)?,
