@@ -299,6 +299,18 @@ function prepareQuickExit(internals, farewell) {
 }
 
 /**
+ * Or a collection that start-up has made due would fall on every first program.
+ * @param {Internals} internals
+ */
+function collectGarbage(internals) {
+  const { setFlagsFromString } = internals.binding("v8");
+  setFlagsFromString("--expose-gc");
+  const collect = require("node:vm").runInNewContext("gc");
+  setFlagsFromString("--no-expose-gc");
+  collect();
+}
+
+/**
  * Tells guest-init that all is ready, and waits for the job that comes after the snapshot.
  * @param {number} channel
  */
@@ -326,6 +338,8 @@ function warmUp(channel) {
   rehearse(evaluator);
   loadCommonModules(internals);
   const reseed = prepareReseeding();
+  collectGarbage(internals);
+  rehearse(evaluator);
   prepareQuickExit(internals, farewell);
 
   const { runMain } = Module;

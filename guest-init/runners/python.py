@@ -26,6 +26,7 @@ from _frozen_importlib_external import SourceFileLoader
 from _functools import partial  # type: ignore[import-not-found]
 
 from quick_exit import QuickExit
+from spacelet_twin import Twin
 
 for _name in set(sys.modules) - _LOADED_AT_START:
     del sys.modules[_name]
@@ -38,6 +39,7 @@ FOLDER = os.environ.pop("PYTHONPATH")
 CHANNEL = int(os.environ.pop("SPACELET_CHANNEL"))
 EXIT = QuickExit(os.environ.pop("SPACELET_FAREWELL"))
 PRELOAD = "/etc/spacelet/warm.py"
+SIGKILL = 9
 
 
 class NeedsColdStart(Exception):
@@ -86,6 +88,7 @@ def preload() -> "frozenset[str]":
     before = set(sys.modules)
     source = read_all(os.open(PRELOAD, os.O_RDONLY))
     exec(compile(source, PRELOAD, "exec"), {"__name__": "warm"})
+    __import__("ctypes")  # For the twin.
     # A preloaded `runpy` gives way to the stand-in, and is imported anew when needed.
     return frozenset(name for name in set(sys.modules) - before if "." not in name)
 
@@ -160,8 +163,10 @@ def await_program() -> "CodeType":
     stamp = user_packages_stamp()
     # First uses build tables and bind symbols. guest-init discards the output.
     exec(compile_program("print(1 + 1, flush=True)", "<string>"), {})
+    twin = Twin() if PRELOADED else None
     EXIT.freeze()
-    os.write(CHANNEL, b"\n")
+    twin_pid = twin.start() if twin else 0
+    os.write(CHANNEL, b"%d\n" % twin_pid)
 
     kind, source, count, *rest = read_all(CHANNEL).decode().split("\0")[:-1]
     arguments, variables = rest[: int(count)], rest[int(count) :]
@@ -180,6 +185,8 @@ def await_program() -> "CodeType":
             raise NeedsColdStart
         return prepare_file(source) if kind == "file" else prepare_code(source)
     except Exception:  # The interpreter's own report is the right one.
+        if twin_pid:
+            os.kill(twin_pid, SIGKILL)
         os.execv(sys.executable, sys.orig_argv)
 
 

@@ -7,6 +7,7 @@ console.log(JSON.stringify(RegExp.lastMatch), process.argv, process.execArgv, pr
 console.log(Object.entries(process.env).sort(), Object.keys(globalThis));
 console.log(require.main === module, module, Object.keys(require.cache));
 console.log(Object.getOwnPropertyDescriptor(require("node:module"), "runMain"));
+console.log("gc" in globalThis, require("node:vm").runInNewContext("typeof gc"));
 console.log(JSON.stringify(fs.readFileSync(0, "utf8")));
 
 setTimeout(() => console.log("timer"), 1);

@@ -29,7 +29,8 @@ const NODE_LISTENER: &str = include_str!("../../guest/listener.js");
 /// Firecracker's defaults, which leave the serial port out, but a panic ends the guest at once.
 /// The second disk is the listener's source.
 const BOOT_ARGS: &str = "reboot=k panic=-1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux \
-     i8042.dumbkbd swiotlb=noforce tsc=nowatchdog rodata=off quiet rootfstype=squashfs \
+     i8042.dumbkbd swiotlb=noforce tsc=nowatchdog rodata=off rcupdate.rcu_expedited=1 quiet \
+     rootfstype=squashfs \
      init=/usr/bin/python3 -- /dev/vdb";
 /// `again: hlt; jmp again`. A probe that sleeps doesn't compete with the API's answer for a CPU.
 const PROBE: &[u8] = &[0xf4, 0xeb, 0xfd];

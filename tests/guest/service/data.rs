@@ -3,10 +3,11 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use spacelet_vmm::{Language, Template};
+use spacelet_vmm::{Language, Sandbox, Template};
 
 use super::contexts::{interrupt, succeed, value};
-use crate::support::{spacelet, text};
+use super::shell;
+use crate::support::{python, spacelet, stdout, text};
 
 static DATA: LazyLock<Template> = LazyLock::new(|| Template::open("data").unwrap());
 
@@ -56,6 +57,48 @@ fn a_csv_is_loaded_grouped_and_plotted_and_outlasts_an_interrupt() {
     assert_eq!(value(&python, "int(frame.amount.sum())"), "80");
     let others = "import openpyxl, scipy.special\nfloat(scipy.special.gamma(5))";
     assert_eq!(value(&python, others), "24.0");
+}
+
+#[test]
+fn the_twin_is_no_child_of_the_program_and_ends_with_it() {
+    const PYTHONS: &str = "grep -lx python3 /proc/[0-9]*/comm | wc -l";
+    let sandbox = DATA.start().unwrap();
+    let code = "import os, sys
+try: os.wait()
+except ChildProcessError: print('no child')
+print(sum(open(f'/proc/{it}/comm').read() == 'python3\\n' for it in os.listdir('/proc') if it.isdigit()))
+sys.stdout.flush()
+os._exit(0)";
+    assert_eq!(stdout(&sandbox, python(code)), "no child\n2\n");
+    assert_eq!(shell(&sandbox, PYTHONS), "0\n");
+
+    let sandbox = DATA.start().unwrap();
+    let context = sandbox.create_context(Language::Python).unwrap();
+    context.run("import os; os._exit(1)").unwrap();
+    assert_eq!(shell(&sandbox, PYTHONS), "0\n");
+}
+
+#[test]
+fn copies_of_a_context_draw_their_own_numbers_unless_it_chose_a_seed() {
+    let parent = DATA.start().unwrap();
+    let context = parent.create_context(Language::Python).unwrap();
+    succeed(&context, "import numpy, random; random.seed(1)");
+    let draw = |copy: &Sandbox| {
+        let context = copy.context(context.id()).unwrap();
+        ["numpy.random.random()", "random.random()"].map(|code| value(&context, code))
+    };
+    let children = parent.fork(2).unwrap();
+    let [one, other] = [&children[0], &children[1]].map(draw);
+    assert_ne!(one[0], other[0]);
+    assert_eq!(one[1], other[1]);
+
+    let first_draw = || {
+        stdout(
+            &DATA.start().unwrap(),
+            python("import numpy; print(numpy.random.random())"),
+        )
+    };
+    assert_ne!(first_draw(), first_draw());
 }
 
 #[test]

@@ -27,7 +27,8 @@ pub const TEMPLATES: [(&str, &Recipe); 2] = [
 /// No device needs bounce buffers, which would take 64 MiB of a large guest.
 /// The clocks' watchdog would wake an idle guest twice a second.
 /// Protecting the kernel's code would free its padding, and so mix written pages in with it.
-const CMDLINE: &str = "quiet swiotlb=noforce tsc=nowatchdog rodata=off";
+/// A process that joins a cgroup waits for an RCU grace period, which would take a tick or two.
+const CMDLINE: &str = "quiet swiotlb=noforce tsc=nowatchdog rodata=off rcupdate.rcu_expedited=1";
 const BLANK_DISK: &str = "blank.ext4";
 
 /// The recipe for a template's root disk.

@@ -81,6 +81,8 @@ pub fn boot() -> Result<Arc<Guest>> {
     switch_root()?;
     furnish()?;
     set_limits()?;
+    // It would wake an idle guest twice a second. A caller's own kernel may lack it.
+    let _ = fs::write("/proc/sys/vm/compaction_proactiveness", "0");
     let relay = network::set_up()?;
     let guest = Arc::new(Guest::new(
         User::set_up()?,

@@ -4,6 +4,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use rustix::process::Pid;
 
 use crate::boot::make_folder;
 use crate::error::{Context, Result};
+use crate::freezer::Freezer;
 use crate::memory::{self, MIB};
 use crate::process::wait_for;
 
@@ -25,6 +27,7 @@ const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Cgroups {
     next: AtomicU64,
+    pub freezer: Arc<Freezer>,
 }
 
 impl Cgroups {
@@ -43,19 +46,23 @@ impl Cgroups {
         set(RUNS, "cgroup.subtree_control", "+memory")?;
         Ok(Self {
             next: AtomicU64::new(1),
+            freezer: Arc::default(),
         })
     }
 
     pub fn create(&self) -> io::Result<Cgroup> {
         let path = format!("{RUNS}/{}", self.next.fetch_add(1, Ordering::Relaxed));
         fs::create_dir(&path)?;
-        Ok(Cgroup {
+        let cgroup = Cgroup {
             events: File::open(format!("{path}/cgroup.events"))?,
             memory_events: File::open(format!("{path}/memory.events"))?,
             members: File::open(format!("{path}/cgroup.procs"))?,
             kill: open_to_write(&path, "cgroup.kill")?,
+            freeze: Arc::new(open_to_write(&path, "cgroup.freeze")?),
+            freezer: self.freezer.clone(),
             path,
-        })
+        };
+        cgroup.start_freezing().map(|()| cgroup)
     }
 }
 
@@ -66,12 +73,23 @@ pub struct Cgroup {
     memory_events: File,
     members: File,
     kill: File,
+    freeze: Arc<File>,
+    freezer: Arc<Freezer>,
 }
 
 impl Cgroup {
     /// The file to which a process writes `0` to join.
     pub fn entrance(&self) -> io::Result<OwnedFd> {
         Ok(open_to_write(&self.path, "cgroup.procs")?.into())
+    }
+
+    /// Lets it run on while the machine is copied.
+    pub fn stop_freezing(&self) {
+        self.freezer.exempt(&self.freeze);
+    }
+
+    pub fn start_freezing(&self) -> io::Result<()> {
+        self.freezer.enlist(&self.freeze)
     }
 
     pub fn kill(&self) {
@@ -91,10 +109,20 @@ impl Cgroup {
         }
     }
 
-    pub fn holds_only(&self, process: Pid) -> bool {
+    pub fn holds_only(&self, processes: [Option<Pid>; 2]) -> bool {
         let mut text = [0; 32];
-        let length = self.members.read_at(&mut text, 0).unwrap_or(0);
-        text[..length] == *format!("{}\n", process.as_raw_pid()).as_bytes()
+        let Ok(length) = self.members.read_at(&mut text, 0) else {
+            return false;
+        };
+        let is_listed = |line: &str| {
+            processes
+                .iter()
+                .flatten()
+                .any(|it| line.parse() == Ok(it.as_raw_pid()))
+        };
+        String::from_utf8_lossy(&text[..length])
+            .lines()
+            .all(is_listed)
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

@@ -4,7 +4,6 @@
 //! can map it in huge pages. And no program waits for the disk to reach a part of it.
 
 use std::fs::File;
-use std::hint::black_box;
 use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -12,19 +11,16 @@ use std::process::Stdio;
 use spacelet_guest_init::Language;
 
 use crate::program::interpreter;
+use crate::scraps;
 
 /// Tens of megabytes of tables, of which a program reads a few pages.
 const MOSTLY_UNUSED: &str = "libicudata";
 
-/// Enough to use up the scraps of free memory, which lie among pages that are written.
-const FILLER_BYTES: usize = 4 << 20;
-
 /// Reads at most `room` bytes, leaving out the files that don't fit.
 pub fn preload(mut room: u64) {
-    // Bash's files come last, and so share their region with whatever is allocated next.
     let languages = [Language::Python, Language::JavaScript, Language::Bash];
     let files = Vec::from_iter(languages.into_iter().filter_map(files_of).flatten());
-    let _filler = black_box(vec![1u8; FILLER_BYTES]);
+    scraps::use_up();
     for path in files {
         let size = path.metadata().map_or(u64::MAX, |file| file.len());
         if let Some(left) = room.checked_sub(size)
@@ -34,6 +30,7 @@ pub fn preload(mut room: u64) {
             let _ = io::copy(&mut file, &mut io::sink());
         }
     }
+    scraps::use_up();
 }
 
 fn files_of(language: Language) -> Option<Vec<PathBuf>> {

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::fchown;
 use rustix::io::{ioctl_fionbio, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, waitpid};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 use spacelet_guest_init::Ending;
@@ -77,6 +77,7 @@ impl Launcher {
         );
         let tree = Tree {
             main: command.spawn()?,
+            twin: None,
             cgroup,
         };
         let ended = pidfd_open(tree.pid(), PidfdFlags::empty())?;
@@ -140,12 +141,19 @@ pub struct Process {
 /// A main process and its descendants, none of which outlives this value.
 pub struct Tree {
     main: Child,
+    /// A child of ours that only shares the main process's memory, and so ends with it.
+    pub twin: Option<Pid>,
     pub cgroup: Cgroup,
 }
 
 impl Tree {
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.main)
+    }
+
+    /// Whether nothing that the main process started is left.
+    pub fn is_alone(&self) -> bool {
+        self.cgroup.holds_only([Some(self.pid()), self.twin])
     }
 
     pub fn signal(&self, signal: i32) {
@@ -169,6 +177,10 @@ impl Tree {
     /// Waits for the main process alone.
     pub fn reap(&mut self) -> io::Result<Ending> {
         let status = self.main.wait()?;
+        if let Some(twin) = self.twin.take() {
+            let _ = kill_process(twin, Signal::KILL);
+            let _ = retry_on_intr(|| waitpid(Some(twin), WaitOptions::empty()));
+        }
         Ok(match status.signal() {
             Some(signal) => Ending::Signal(signal as u8),
             None => Ending::Code(status.code().unwrap_or(-1) as u8),

@@ -191,8 +191,7 @@ impl Attendant<'_> {
         // Before the leftovers die, since their unlinked files go with them.
         let disk_full = is_disk_full();
         let tree = &mut self.process.tree;
-        let can_wait =
-            end == End::Farewell && tree.cgroup.holds_only(tree.pid()) && relay.is_idle();
+        let can_wait = end == End::Farewell && tree.is_alone() && relay.is_idle();
         let ending = match end {
             End::Death => tree.finish()?,
             End::Farewell if can_wait => Ending::Code(0),

@@ -38,7 +38,7 @@ impl Guest {
 
     /// Serves one connection until it fails or closes.
     pub fn serve(&self, connection: &mut Connection) -> io::Result<Infallible> {
-        let user = self.launcher.user;
+        let (user, freezer) = (self.launcher.user, &self.launcher.cgroups.freezer);
         let mut marks = Marks::default();
         loop {
             let outcome = match connection.receive()? {
@@ -63,13 +63,16 @@ impl Guest {
                 Request::MarkFiles => Marks::of_home().map(|new| marks = new),
                 Request::SendChanges => marks.send_changes(connection),
                 Request::Trust(certificate) => trust::add(&certificate),
-                Request::Hold { sync } => hold::hold(sync),
-                Request::Release => hold::release(),
+                Request::Hold { sync } => hold::hold(freezer, sync),
+                Request::Release => {
+                    freezer.set(false);
+                    Ok(())
+                }
                 Request::Wake {
                     entropy,
                     unix_nanos,
                     id,
-                } => (self.resume(entropy, unix_nanos)).and_then(|()| hold::release_as(&id)),
+                } => (self.resume(entropy, unix_nanos)).map(|()| hold::release_as(freezer, &id)),
                 // Left over from an operation that has ended.
                 Request::Input(_)
                 | Request::InputEnd
@@ -92,6 +95,7 @@ impl Guest {
 
     fn start(&self, request: &Run) -> Result<Process> {
         let program = Program::new(request)?;
+        self.relay.begin_run();
         let warm = self.runners().start(&program);
         warm.map_or_else(|| self.launcher.spawn(program.cold_command()?, None), Ok)
     }

@@ -1,7 +1,7 @@
 //! The system calls for which neither std nor rustix has a safe form.
 #![allow(
     unsafe_code,
-    reason = "raw ioctls, vsock addresses, signals and `pre_exec`"
+    reason = "raw ioctls, vsock addresses, signals, mappings and `pre_exec`"
 )]
 
 use std::ffi::{c_int, c_ulong};
@@ -14,6 +14,7 @@ use std::process::Command;
 use std::ptr::null_mut;
 
 use rustix::io::FdFlags;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{Gid, Pid, Uid};
 
@@ -159,6 +160,23 @@ pub fn add_loopback_ipv6(address: Ipv6Addr) -> io::Result<()> {
 pub fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
     // SAFETY: `killpg` takes no pointers.
     check(unsafe { libc::killpg(leader.as_raw_pid(), signal) })
+}
+
+/// Takes `length` bytes of memory for good, unless the kernel runs short.
+pub fn occupy_until_needed(length: usize) -> io::Result<()> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new, and nothing ever reads it.
+    unsafe {
+        let start = mmap_anonymous(
+            null_mut(),
+            length,
+            access,
+            MapFlags::PRIVATE | MapFlags::POPULATE,
+        )?;
+        // Or starting a process would copy its page tables.
+        madvise(start, length, Advice::LinuxDontFork)?;
+        Ok(madvise(start, length, Advice::LinuxFree)?)
+    }
 }
 
 /// Waits until the serial port has sent what was written to it.

@@ -1,7 +1,8 @@
 //! Interpreters that are started ahead of the snapshot, and wait for one program each.
 //!
-//! A runner inherits a socket, whose number is in `SPACELET_CHANNEL`. It writes one byte when it
-//! is ready, reads a [job](Program::job) up to the end of the stream, and becomes that program.
+//! A runner inherits a socket, whose number is in `SPACELET_CHANNEL`. It writes a line when it is
+//! ready, with the number of its [twin](crate::process::Tree::twin) if it has one. It then
+//! reads a [job](Program::job) up to the end of the stream, and becomes that program.
 //! What it prints before that is discarded. A program that has succeeded, and has only its
 //! interpreter's teardown left, may write a byte to the FIFO named in `SPACELET_FAREWELL` instead:
 //! `0` if it holds no descriptor and will never run again, and otherwise `1`.
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
+use rustix::process::Pid;
 use spacelet_guest_init::Language;
 
 use crate::boot::make_folder;
@@ -25,10 +27,12 @@ use crate::preload::preload;
 use crate::process::{Launcher, Process, wait_for};
 use crate::program::{Program, interpreter};
 use crate::resume::set_clock;
+use crate::scraps;
 
 const FOLDER: &str = "/run/spacelet";
 const PYTHON_RUNNER: &str = include_str!("../../../runners/python.py");
 const PYTHON_EXIT: &str = include_str!("../../../runners/quick_exit.py");
+const PYTHON_TWIN: &str = include_str!("../../../runners/spacelet_twin.py");
 const NODE_RUNNER: &str = include_str!("../../../runners/node.js");
 
 /// The wall clock while runners start, in 2001. OpenSSL's generators reseed from the kernel once
@@ -82,6 +86,7 @@ impl Runners {
             prime(launcher, language, arguments);
         }
         for (language, command) in [(Language::Python, python()), (Language::JavaScript, node())] {
+            scraps::use_up();
             match command.and_then(|command| Runner::start(launcher, language, command)) {
                 Ok(runner) => self.waiting.push(runner),
                 Err(error) => crate::log(format_args!("{language:?} will start cold: {error}")),
@@ -89,6 +94,7 @@ impl Runners {
         }
         rustix::fs::sync();
         self.waiting.iter().for_each(Runner::settle);
+        scraps::use_up();
         Ok(())
     }
 
@@ -133,6 +139,7 @@ impl Runners {
         let index = (self.waiting.iter()).position(|it| it.language == program.language())?;
         let job = program.job()?;
         let mut runner = self.waiting.swap_remove(index);
+        runner.process.tree.cgroup.start_freezing().ok()?;
         runner.channel.write_all(&job).ok()?;
         Some(runner.process)
     }
@@ -154,12 +161,18 @@ impl Runner {
         let mut process = launcher.spawn(command, Some(theirs.into()))?;
         process.farewell = Some(farewell);
         let answered = wait_for(&channel, PollFlags::IN, Instant::now() + PATIENCE);
-        if !answered || channel.read_exact(&mut [0]).is_err() {
+        let mut line = [0; 16];
+        if !answered || !matches!(channel.read(&mut line), Ok(1..)) {
             return Err(Error::new(
                 "warm it",
                 io::Error::other(last_words(&process)),
             ));
         }
+        let twin = str::from_utf8(&line)
+            .ok()
+            .and_then(|it| it.lines().next()?.parse::<u32>().ok());
+        process.tree.twin = twin.and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
+        process.tree.cgroup.stop_freezing();
         for output in process.outputs.iter().flatten() {
             while let Ok(1..) = rustix::io::read(output, &mut [0; 4096]) {}
         }
@@ -190,6 +203,7 @@ fn python() -> Result<Command> {
     let mut command = interpreter(Language::Python)?;
     install("sitecustomize.py", PYTHON_RUNNER)?;
     install("quick_exit.py", PYTHON_EXIT)?;
+    install("spacelet_twin.py", PYTHON_TWIN)?;
     command.env("PYTHONPATH", FOLDER).args(["-m", "program"]);
     Ok(command)
 }

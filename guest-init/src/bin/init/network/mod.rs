@@ -7,6 +7,7 @@ mod names;
 mod netlink;
 mod outbound;
 mod relay;
+mod tally;
 pub mod trust;
 
 use std::fs;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Builder};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use spacelet_guest_init::INBOUND_PORT;
 use spacelet_guest_init::service::SERVICE_PORT;
 
 use super::names::Names;
+use super::tally::Tally;
 use super::{NAME_SERVER, dns, inbound, outbound};
 use crate::sys;
 
@@ -67,6 +68,12 @@ impl Relay {
         let _ = self.service.set(Box::new(service));
     }
 
+    /// Leaves the present connections, which are other processes', out of what follows.
+    pub fn begin_run(&self) {
+        self.sending.forget_members();
+        self.open.forget_members();
+    }
+
     /// A kernel goes on sending after a process ends, but this whole machine may end with it.
     pub fn linger(&self) {
         self.accept_captured();
@@ -74,10 +81,10 @@ impl Relay {
         self.open.wait_for_none(CLOSE_PATIENCE);
     }
 
-    /// Whether no connection to the host is open, or about to be.
+    /// Whether no connection of this run to the host is open, or about to be.
     pub fn is_idle(&self) -> bool {
         self.accept_captured();
-        [&self.sending, &self.open].map(|tally| *lock(&tally.count)) == [0, 0]
+        self.sending.is_empty() && self.open.is_empty()
     }
 
     fn serve(&self) -> ! {
@@ -175,36 +182,6 @@ pub fn both_at_once(one: impl FnOnce() + Send, other: impl FnOnce()) -> io::Resu
     thread::scope(|scope| thread().spawn_scoped(scope, one).map(|_| other()))
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Counts its live [`Member`]s.
-#[derive(Default)]
-struct Tally {
-    count: Mutex<usize>,
-    fell: Condvar,
-}
-
-struct Member(Arc<Tally>);
-
-impl Tally {
-    fn enter(self: &Arc<Self>) -> Member {
-        *lock(&self.count) += 1;
-        Member(self.clone())
-    }
-
-    fn wait_for_none(&self, patience: Duration) {
-        drop(
-            self.fell
-                .wait_timeout_while(lock(&self.count), patience, |count| *count > 0),
-        );
-    }
-}
-
-impl Drop for Member {
-    fn drop(&mut self) {
-        *lock(&self.0.count) -= 1;
-        self.0.fell.notify_all();
-    }
 }
