@@ -62,14 +62,14 @@ fn five_generations_lose_nothing_and_keep_apart() {
 #[test]
 fn one_parent_can_be_copied_again_and_again() {
     let parent = keeper();
-    let words = Vec::from_iter((0..12).map(|number| number.to_string()));
+    let words = Vec::from_iter((0..28).map(|number| number.to_string()));
     let templates = Vec::from_iter(words.iter().map(|word| {
         write(&parent, word);
         parent.to_template().unwrap()
     }));
     assert_eq!(ask(&parent, "check"), words.join(" "));
     drop(parent);
-    for last in [0, 11] {
+    for last in [0, 27] {
         let copy = templates[last].start().unwrap();
         assert_eq!(ask(&copy, "check"), words[..=last].join(" "));
     }

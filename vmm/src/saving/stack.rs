@@ -13,7 +13,7 @@ use crate::supervisor::read_only;
 use crate::vm::sparse;
 
 /// A tidy stack has at most this many, and a capture adds one.
-pub(super) const MOST_LAYERS: usize = 8;
+pub(super) const MOST_LAYERS: usize = 24;
 /// So little overwritten data isn't worth a copy.
 const TOLERATED_WASTE: u64 = 4 << 20;
 
