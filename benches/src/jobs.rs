@@ -27,6 +27,16 @@ pub(crate) const JAVASCRIPT: Job = Job {
     output: "2\n",
 };
 
+/// The template `data` is trained on another program, which also groups a frame.
+pub(crate) const PANDAS: Job = Job {
+    name: "pandas",
+    language: Language::Python,
+    code: "import pandas as pd\n\
+           frame = pd.DataFrame({'city': ['a', 'b', 'a'], 'sold': [3, 4, 5]})\n\
+           print(frame.groupby('city').sold.sum().max())",
+    output: "8\n",
+};
+
 /// No working set is recorded from these, nor from anything like them.
 pub(crate) const UNTRAINED: [Job; 5] = [
     Job {

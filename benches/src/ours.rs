@@ -65,6 +65,22 @@ pub(crate) fn booting(template: ColdTemplate, job: &Job) -> Contender<'_> {
     })
 }
 
+/// Starts an interpreter for `job` in `sandbox`, which is running already and keeps its page cache.
+pub(crate) fn fresh_python(sandbox: Sandbox, job: &Job) -> Contender<'_> {
+    Contender::new(System::Spacelet, move || {
+        let requested = Instant::now();
+        let output =
+            sandbox.execute(&spacelet_vmm::Command::new("python3").args(["-c", job.code]))?;
+        let elapsed = requested.elapsed();
+        check(
+            "a fresh python3",
+            &[output.stdout, output.stderr].concat(),
+            job.output,
+        )?;
+        Ok(finished(requested, elapsed))
+    })
+}
+
 /// Runs `job` with `command`, a `spacelet run`, from that process's start to its exit.
 pub(crate) fn whole_process(command: Command, job: &Job) -> Contender<'_> {
     let command = Mutex::new(command);
@@ -78,15 +94,19 @@ pub(crate) fn whole_process(command: Command, job: &Job) -> Contender<'_> {
             false => [format!("{}: ", output.status).into(), output.stderr].concat(),
         };
         check("`spacelet run`", &got, job.output)?;
-        Ok(Started {
-            times: Times {
-                requested,
-                clocks: vec![(FIRST_RESULT, elapsed)],
-                phases: Vec::new(),
-            },
-            machine: Machine::Gone,
-        })
+        Ok(finished(requested, elapsed))
     })
+}
+
+fn finished(requested: Instant, result: Duration) -> Started {
+    Started {
+        times: Times {
+            requested,
+            clocks: vec![(FIRST_RESULT, result)],
+            phases: Vec::new(),
+        },
+        machine: Machine::Gone,
+    }
 }
 
 fn started(

@@ -84,6 +84,29 @@ fn density_reports_memory_and_time() {
 }
 
 #[test]
+fn fork_reports_the_pause_and_the_childs_result() {
+    let runs = bench(
+        "fork --runs 1 --change 1M --generations 1 --other-memory 512M",
+        &[],
+    );
+    for measure in ["the parent's pause", "first result"] {
+        assert!(figures(&runs[0]).contains(&format!("512 MiB, generation 1: {measure}")));
+    }
+}
+
+#[test]
+#[cfg(feature = "slow")]
+fn restore_compares_pandas_with_a_fresh_python() {
+    let runs = bench("restore --template data --only pandas --runs 1", &[]);
+    for name in [
+        "pandas: first result",
+        "pandas, in a fresh python3: first result",
+    ] {
+        assert!(figures(&runs[0]).contains(&name.into()), "{name}");
+    }
+}
+
+#[test]
 fn io_reports_each_kind_of_transfer() {
     assert_eq!(figures(&bench("io --runs 1 --size 1M", &[])[0]).len(), 6);
 }

@@ -28,8 +28,8 @@ pub struct MachineSize {
 #[command(next_help_heading = "Sandbox")]
 pub struct TemplateChoice {
     /// The system that the sandbox starts from
-    #[arg(long, value_name = "NAME", default_value = "base")]
-    template: String,
+    #[arg(long = "template", value_name = "NAME", default_value = "base")]
+    pub name: String,
     #[command(flatten)]
     pub size: MachineSize,
     /// Writable disk
@@ -40,7 +40,7 @@ pub struct TemplateChoice {
 impl TemplateChoice {
     /// Refuses a wrong choice now, ahead of anything slow.
     pub fn builder(&self) -> Result<TemplateBuilder> {
-        let builder = Template::builder(&self.template)
+        let builder = Template::builder(&self.name)
             .cpus(self.size.cpus)
             .memory(self.size.memory)
             .disk(self.disk)

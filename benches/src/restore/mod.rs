@@ -10,7 +10,7 @@ pub(crate) use self::sources::Sources;
 use crate::bench::{Bench, Setup};
 use crate::contender::{Contender, Times};
 use crate::error::{Error, Result};
-use crate::jobs::{JAVASCRIPT, Job, PROBE, PYTHON, UNTRAINED};
+use crate::jobs::{JAVASCRIPT, Job, PANDAS, PROBE, PYTHON, UNTRAINED};
 use crate::ours;
 use crate::samples::{COLD_BOOT, Clock, FIRST_RESULT, Guest, Label, RESTORE, Series, System};
 
@@ -89,6 +89,7 @@ impl Run<'_> {
             Part::Single => self.simplest().try_for_each(|job| self.single(Some(job))),
             Part::Pool => self.simplest().try_for_each(|job| self.pool(job)),
             Part::Programs => (self.chosen(&UNTRAINED)).try_for_each(|job| self.program(job)),
+            Part::Pandas => self.pandas(),
             Part::Process => job.map_or(Ok(()), |job| self.process(job)),
             Part::Burst => (self.at_once().into_iter()).try_for_each(|size| self.burst(job, size)),
             Part::Rate => (self.at_once().into_iter()).try_for_each(|size| self.rate(job, size)),
@@ -117,6 +118,15 @@ impl Run<'_> {
     fn program(&self, job: &'static Job) -> Result<()> {
         let contenders = self.sources.restoring(Some(job))?;
         self.take_turns(&Case::result_of(job), self.few_runs, &contenders)
+    }
+
+    fn pandas(&self) -> Result<()> {
+        let template = self.sources.template()?;
+        let warm = ours::restoring(template.clone(), Some(&PANDAS));
+        self.take_turns(&Case::detailed(Some(&PANDAS)), self.few_runs, &[warm])?;
+        let fresh = ours::fresh_python(template.start()?, &PANDAS);
+        let case = Case::variant(Some(&PANDAS), "in a fresh python3");
+        self.take_turns(&case, self.few_runs.div_ceil(5), &[fresh])
     }
 
     fn process(&self, job: &'static Job) -> Result<()> {

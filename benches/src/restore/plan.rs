@@ -13,6 +13,8 @@ pub enum Part {
     Pool,
     /// Five small programs that no prefaulting was trained on
     Programs,
+    /// pandas, beside a fresh `python3`; by default only with `--template data`
+    Pandas,
     /// A whole `spacelet run` process
     Process,
     /// Many requests at one moment
@@ -32,7 +34,9 @@ impl Part {
     pub fn suits(self, clock: Clock, guest: Guest) -> bool {
         match self {
             Self::Single | Self::Burst | Self::Rate | Self::Large => true,
-            Self::Pool | Self::Programs | Self::Process | Self::Boot => guest == Guest::Linux,
+            Self::Pool | Self::Programs | Self::Pandas | Self::Process | Self::Boot => {
+                guest == Guest::Linux
+            }
             // Waiting for a disk takes no instructions.
             Self::Cold => clock != Clock::Counted,
         }

@@ -33,7 +33,7 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
     let choice = &common.template;
     let checked = choice.builder()?;
     let builder = || {
-        Template::builder(&choice.template)
+        Template::builder(&choice.name)
             .cpus(choice.size.cpus)
             .memory(choice.size.memory)
             .disk(choice.disk)
@@ -42,7 +42,7 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
     let mut setup = Setup {
         builder: &builder,
         run_options: vec![
-            format!("--template={}", choice.template),
+            format!("--template={}", choice.name),
             format!("--cpus={}", choice.size.cpus),
             format!("--memory={}B", choice.size.memory),
             format!("--disk={}B", choice.disk),

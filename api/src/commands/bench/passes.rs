@@ -74,12 +74,12 @@ pub fn plan(
 ) -> Option<Plan> {
     let mut plan = match benchmark {
         Benchmark::Restore(arguments) => Plan {
-            parts: Vec::from_iter(
-                Part::value_variants()
-                    .iter()
-                    .copied()
-                    .filter(|part| arguments.only.is_empty() || arguments.only.contains(part)),
-            ),
+            parts: Vec::from_iter(Part::value_variants().iter().copied().filter(|part| {
+                match arguments.only.is_empty() {
+                    true => *part != Part::Pandas || arguments.common.template.name == "data",
+                    false => arguments.only.contains(part),
+                }
+            })),
             language: arguments.lang.map(Into::into),
             runs: arguments.runs,
             cold_boots: arguments.cold_boots,
