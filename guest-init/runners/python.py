@@ -39,6 +39,7 @@ FOLDER = os.environ.pop("PYTHONPATH")
 CHANNEL = int(os.environ.pop("SPACELET_CHANNEL"))
 EXIT = QuickExit(os.environ.pop("SPACELET_FAREWELL"))
 PRELOAD = "/etc/spacelet/warm.py"
+REHEARSAL = "/etc/spacelet/rehearsal.py"
 SIGKILL = 9
 
 
@@ -81,13 +82,20 @@ def read_all(descriptor: int) -> bytes:
         return file.readall()
 
 
+def run_script(path: str) -> None:
+    """Runs one of the image's scripts, if it has it. guest-init discards the output."""
+    if os.path.exists(path):
+        exec(compile(read_all(os.open(path, os.O_RDONLY)), path, "exec"), {"__name__": "warm"})
+        sys.stdout.flush()
+
+
 def preload() -> "frozenset[str]":
-    """Runs the image's script for the snapshot, and returns the top-level modules that it added."""
+    """Runs the image's scripts for the snapshot, and returns the top-level modules that it added."""
     if not os.path.exists(PRELOAD):
         return frozenset()
     before = set(sys.modules)
-    source = read_all(os.open(PRELOAD, os.O_RDONLY))
-    exec(compile(source, PRELOAD, "exec"), {"__name__": "warm"})
+    run_script(PRELOAD)
+    run_script(REHEARSAL)
     __import__("ctypes")  # For the twin.
     # A preloaded `runpy` gives way to the stand-in, and is imported anew when needed.
     return frozenset(name for name in set(sys.modules) - before if "." not in name)
@@ -166,6 +174,10 @@ def await_program() -> "CodeType":
     twin = Twin() if PRELOADED else None
     EXIT.freeze()
     twin_pid = twin.start() if twin else 0
+    if twin_pid:
+        # What a first program is likely to write to is then copied already, and lies together.
+        run_script(REHEARSAL)
+        EXIT.freeze()
     os.write(CHANNEL, b"%d\n" % twin_pid)
 
     kind, source, count, *rest = read_all(CHANNEL).decode().split("\0")[:-1]
