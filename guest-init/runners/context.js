@@ -163,7 +163,7 @@ class Context {
   running = new Int32Array(new SharedArrayBuffer(4));
   number = 0;
   session = new Session();
-  identity = "";
+  copiedAt = 0;
   ownRandom = Math.random;
   /** @type {Map<string, string | undefined>} */
   earlierVariables = new Map();
@@ -277,11 +277,12 @@ class Context {
 
   /** Keeps copies of a sandbox from drawing the same numbers, unless the user has a generator. */
   renewRandomInCopy() {
-    const identity = fs.existsSync(IDENTITY) ? fs.readFileSync(IDENTITY, "utf8") : "";
-    if (identity !== this.identity && Math.random === this.ownRandom) {
+    // A resume keeps the id, but writes it again.
+    const copiedAt = fs.statSync(IDENTITY, { throwIfNoEntry: false })?.mtimeMs ?? 0;
+    if (copiedAt !== this.copiedAt && Math.random === this.ownRandom) {
       Math.random = this.ownRandom = freshRandom();
     }
-    this.identity = identity;
+    this.copiedAt = copiedAt;
   }
 }
 

@@ -109,7 +109,7 @@ class Generators:
 
     def __init__(self) -> None:
         self.unseeded: dict[ModuleType, Callable[[], None]] = {}
-        self.identity = ""
+        self.copied_at = 0
 
     def adopt(self, module: ModuleType) -> None:
         def note(function: "Callable[..., object]") -> "Callable[..., object]":
@@ -126,9 +126,10 @@ class Generators:
                 setattr(module, name, note(getattr(module, name)))
 
     def renew_in_copy(self) -> None:
-        identity = read(IDENTITY) if os.path.exists(IDENTITY) else ""
-        if identity != self.identity:
-            self.identity = identity
+        # A resume keeps the id, but writes it again.
+        copied_at = os.stat(IDENTITY).st_mtime_ns if os.path.exists(IDENTITY) else 0
+        if copied_at != self.copied_at:
+            self.copied_at = copied_at
             for seed in self.unseeded.values():
                 seed()
 

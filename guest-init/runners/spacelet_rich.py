@@ -77,6 +77,14 @@ def describe(value: "Any") -> "dict[str, bytes]":
 
 
 def describe_error(error: BaseException, own_folder: str) -> "dict[str, bytes]":
+    try:
+        value, trace = format_error(error, own_folder)
+    except Exception:  # A module of the user's may hide one that this needs.
+        value, trace = ", ".join(it for it in error.args if isinstance(it, str)), ""
+    return {"name": utf8(type(error).__name__), "value": utf8(value), "traceback": utf8(trace)}
+
+
+def format_error(error: BaseException, own_folder: str) -> "tuple[str, str]":
     import traceback
 
     report = traceback.TracebackException.from_exception(error)
@@ -84,12 +92,7 @@ def describe_error(error: BaseException, own_folder: str) -> "dict[str, bytes]":
     # What comes before the cell is the event loop.
     cells = (index for index, it in enumerate(frames) if it.filename.startswith("<cell "))
     report.stack[:] = frames[next(cells, len(frames)) :]
-    fields = {
-        "name": type(error).__name__,
-        "value": str(report),
-        "traceback": "".join(report.format()),
-    }
-    return {name: utf8(text) for name, text in fields.items()}
+    return str(report), "".join(report.format())
 
 
 class Charts:

@@ -298,3 +298,21 @@ fn bash_cells_queue_time_out_and_outlive_their_interpreter() {
     assert_eq!(sandbox.contexts().unwrap(), []);
     assert_refused(bash.run("true"), ErrorKind::NotFound, "context");
 }
+
+#[test]
+fn a_reader_that_stalls_and_a_module_that_hides_ours_cost_no_state() {
+    let sandbox = sandbox();
+    sandbox
+        .files()
+        .write("traceback.py", "raise OSError")
+        .unwrap();
+    let python = sandbox.create_context(Language::Python).unwrap();
+    let raised = error(&python, "x = 42\nraise ValueError('no')");
+    assert_eq!((&*raised.name, &*raised.value), ("ValueError", "no"));
+
+    let flood = Cell::new("while True: print('x' * 60000)").timeout(Duration::from_secs(8));
+    let (cell, events) = python.submit(flood).unwrap();
+    let _stalled = cell.events(0).unwrap();
+    assert_eq!(events.output().unwrap().status, CellStatus::TimedOut);
+    assert_eq!(value(&python, "x"), "42");
+}

@@ -15,6 +15,7 @@ pub fn hold(freezer: &Freezer, sync: bool) -> Result<()> {
     if !sync {
         return Ok(());
     }
+    freezer.await_changes();
     let synced = File::open("/").and_then(|root| Ok(rustix::fs::syncfs(root)?));
     synced
         .context("write files out to the disk")

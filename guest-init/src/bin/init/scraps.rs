@@ -13,6 +13,8 @@ const STEP: usize = 256 << 10;
 /// The order of a 2 MiB block.
 const REGION_ORDER: usize = 9;
 const MOST_BYTES: u64 = 16 * MIB;
+/// More than the runners free as they start.
+const WIPED_BYTES: u64 = 32 * MIB;
 
 /// The pages hold zeros, which a snapshot leaves out, and the kernel takes them back at need.
 pub fn use_up() {
@@ -26,6 +28,13 @@ pub fn use_up() {
             break;
         }
     }
+}
+
+/// Zeroes the free memory that is handed out next, which may have held something. The host treats
+/// long runs of zeros as room to grow.
+pub fn wipe_next() {
+    let bytes = (free_regions().unwrap_or(0) * MIB).min(WIPED_BYTES);
+    let _ = sys::occupy_briefly(bytes as usize);
 }
 
 fn free_regions() -> Option<u64> {

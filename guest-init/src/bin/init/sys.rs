@@ -4,7 +4,7 @@
     reason = "raw ioctls, vsock addresses, signals, mappings and `pre_exec`"
 )]
 
-use std::ffi::{c_int, c_ulong};
+use std::ffi::{c_int, c_ulong, c_void};
 use std::io;
 use std::mem::zeroed;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -14,7 +14,7 @@ use std::process::Command;
 use std::ptr::null_mut;
 
 use rustix::io::FdFlags;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{Gid, Pid, Uid};
 
@@ -162,17 +162,26 @@ pub fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
     check(unsafe { libc::killpg(leader.as_raw_pid(), signal) })
 }
 
+fn occupy(length: usize) -> io::Result<*mut c_void> {
+    let (access, flags) = (
+        ProtFlags::READ | ProtFlags::WRITE,
+        MapFlags::PRIVATE | MapFlags::POPULATE,
+    );
+    // SAFETY: the kernel chooses a free place.
+    Ok(unsafe { mmap_anonymous(null_mut(), length, access, flags) }?)
+}
+
+/// Takes `length` bytes of memory, which zeroes them, and gives them back.
+pub fn occupy_briefly(length: usize) -> io::Result<()> {
+    // SAFETY: the mapping is new, and nothing points into it.
+    Ok(unsafe { munmap(occupy(length)?, length) }?)
+}
+
 /// Takes `length` bytes of memory for good, unless the kernel runs short.
 pub fn occupy_until_needed(length: usize) -> io::Result<()> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let start = occupy(length)?;
     // SAFETY: the mapping is new, and nothing ever reads it.
     unsafe {
-        let start = mmap_anonymous(
-            null_mut(),
-            length,
-            access,
-            MapFlags::PRIVATE | MapFlags::POPULATE,
-        )?;
         // Or starting a process would copy its page tables.
         madvise(start, length, Advice::LinuxDontFork)?;
         Ok(madvise(start, length, Advice::LinuxFree)?)

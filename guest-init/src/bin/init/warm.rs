@@ -42,6 +42,9 @@ const EARLIEST_SAFE_TIME: Duration = WARM_TIME.saturating_add(Duration::from_sec
 /// Ample even for an image that preloads much, on a software CPU.
 const PATIENCE: Duration = Duration::from_secs(480);
 
+/// It must fit in the socket, since the runner may be frozen.
+const LONGEST_JOB: usize = 64 << 10;
+
 /// Commands that leave their files in the page cache. Python's also makes the folder that pip
 /// installs into, since an interpreter only searches it if it was there at its start.
 const PRIMERS: [(Language, &[&str]); 2] = [
@@ -94,6 +97,7 @@ impl Runners {
         }
         rustix::fs::sync();
         self.waiting.iter().for_each(Runner::settle);
+        scraps::wipe_next();
         scraps::use_up();
         Ok(())
     }
@@ -137,7 +141,7 @@ impl Runners {
     /// Gives `program` to its runner even if that is stale, as a context's interpreter may be.
     pub fn adopt(&mut self, program: &Program) -> Option<Process> {
         let index = (self.waiting.iter()).position(|it| it.language == program.language())?;
-        let job = program.job()?;
+        let job = program.job().filter(|job| job.len() <= LONGEST_JOB)?;
         let mut runner = self.waiting.swap_remove(index);
         runner.process.tree.cgroup.start_freezing().ok()?;
         runner.channel.write_all(&job).ok()?;

@@ -93,6 +93,8 @@ struct Running {
     deadline: Option<Instant>,
     has_begun: bool,
     has_raised: bool,
+    /// Its output is dropped, since a reader has held it up past its deadline and grace.
+    is_muted: bool,
     /// Why it was interrupted.
     interruption: Option<CellFate>,
 }
@@ -132,7 +134,8 @@ impl Context<'_> {
     }
 
     fn journal(&self) -> Option<Arc<Journal>> {
-        self.running.as_ref().map(|it| it.record.journal.clone())
+        let running = self.running.as_ref().filter(|it| !it.is_muted);
+        running.map(|it| it.record.journal.clone())
     }
 
     fn begin_next(&mut self) {
@@ -149,6 +152,7 @@ impl Context<'_> {
                 deadline: next.deadline,
                 has_begun: false,
                 has_raised: false,
+                is_muted: false,
                 interruption: None,
             });
             if begun.is_err() {
@@ -170,9 +174,10 @@ impl Context<'_> {
             };
             let journal = &*running.record.journal;
             if matches!(report, Report::Bundle(..) | Report::Done) {
-                output::drain(&mut kernel.process, Some(journal));
+                output::drain(&mut kernel.process, (!running.is_muted).then_some(journal));
             }
             match report {
+                Report::Bundle(..) | Report::Piece(_) if running.is_muted => {}
                 Report::Began => {
                     journal.push(Entry::Began(kernel.number));
                     running.has_begun = true;
@@ -248,9 +253,13 @@ impl Context<'_> {
             running.deadline = Some(now + GRACE);
             if running.interruption != Some(CellFate::TimedOut) {
                 self.interrupt(CellFate::TimedOut);
+            } else if self.service.guest.launcher.cgroups.freezer.is_frozen() {
+                // It can't answer during a save.
             } else if has_room {
-                // Without room it is the reader that is slow.
                 self.bury(true);
+            } else {
+                running.is_muted = true;
+                running.record.journal.push(Entry::Missed);
             }
         }
     }

@@ -16,25 +16,37 @@ use super::line::Line;
 use super::misplaced;
 use crate::error::{Context, Error, Result};
 use crate::files::{Draft, is_draft};
+use crate::freezer::Freezer;
 use crate::user::{read_table, rows};
 
 /// Sends all answers but the last, which it returns.
-pub fn act(account: &Account, path: &Path, action: Action, line: &mut Line) -> Result<Answer> {
+pub fn act(
+    account: &Account,
+    path: &Path,
+    action: Action,
+    line: &mut Line,
+    freezer: &Freezer,
+) -> Result<Answer> {
     let doing = |verb: &str| format!("{verb} {}", path.display());
     match action {
         Action::Stat => Names::load().describe(path).context(doing("find")),
         Action::List => list(path, line, &doing("list")),
         Action::Read => read(path, line, &doing("read")),
-        Action::Write => write(path, line, &doing("write")),
+        Action::Write => write(path, line, freezer, &doing("write")),
         Action::MakeFolder if path.is_dir() => Ok(Answer::Done),
-        Action::MakeFolder => fs::create_dir_all(path)
+        Action::MakeFolder => freezer
+            .outside(|| fs::create_dir_all(path))
             .and_then(|()| Names::load().describe(path))
             .context(doing("make")),
         Action::Rename(to) => {
             let to = account.resolve(&to)?;
-            rename(path, &to).context(format_args!("{} to {}", doing("move"), to.display()))
+            freezer.outside(|| rename(path, &to)).context(format_args!(
+                "{} to {}",
+                doing("move"),
+                to.display()
+            ))
         }
-        Action::Remove => remove(path).context(doing("remove")),
+        Action::Remove => freezer.outside(|| remove(path)).context(doing("remove")),
         Action::Watch { .. } => Err(misplaced()),
     }
 }
@@ -71,25 +83,31 @@ fn read(path: &Path, line: &Line, action: &str) -> Result<Answer> {
 }
 
 /// Like a plain write it follows links, and an existing file keeps its mode and must allow it.
-fn write(path: &Path, line: &mut Line, action: &str) -> Result<Answer> {
+fn write(path: &Path, line: &mut Line, freezer: &Freezer, action: &str) -> Result<Answer> {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let old = fs::metadata(&target).ok();
     if let Some(old) = &old {
         check_plain(old, action)?;
         accessat(CWD, &target, Access::WRITE_OK, AtFlags::EACCESS).context(action)?;
     }
-    let mut draft = Draft::beside(&target, old.is_some()).context(action)?;
+    let mut draft = freezer
+        .outside(|| Draft::beside(&target, old.is_some()))
+        .context(action)?;
     line.send(&Answer::Done)?;
     loop {
         match line.receive()? {
-            Call::Data(bytes) => draft = draft.append(&bytes).context(action)?,
+            Call::Data(bytes) => {
+                draft = freezer.outside(|| draft.append(&bytes)).context(action)?
+            }
             Call::DataEnd => break,
             _ => return Err(misplaced()),
         }
     }
     old.as_ref().inspect(|old| draft.try_to_keep_owner(old));
     let mode = old.map_or(0o644, |old| old.mode());
-    let metadata = draft.publish(&target, mode, None).context(action)?;
+    let metadata = freezer
+        .outside(|| draft.publish(&target, mode, None))
+        .context(action)?;
     Ok(Names::load().stat(path, &metadata))
 }
 

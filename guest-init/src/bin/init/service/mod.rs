@@ -76,7 +76,8 @@ impl Service {
                 if let Action::Watch { recursive } = action {
                     return watch::start(registry, account, path, recursive, line).map(Some);
                 }
-                (account.user).act(|| files::act(&account, &path, action, line))?
+                let freezer = &self.guest.launcher.cgroups.freezer;
+                (account.user).act(|| files::act(&account, &path, action, line, freezer))?
             }
             Call::Submit(id, cell) => context::submit(registry, id, cell, line)?,
             Call::Find(kind, id) => registry.find(kind, id)?.found(),
