@@ -117,8 +117,7 @@ impl ColdTemplate {
 
     /// Boots a sandbox, and waits until it is ready for a program.
     pub fn start(&mut self) -> Result<Sandbox> {
-        let sandbox = Sandbox::boot(&self.0)?;
-        sandbox.resume().map(|()| sandbox)
+        self.0.sandbox().booting().start()
     }
 }
 

@@ -89,7 +89,7 @@ pub(crate) enum Preparation {
     /// Lets [`Command::Survey`] tell its pages from their neighbours.
     Isolate(u8),
     /// It starts from a [`Plan`] instead, whose files follow those of the order, and prefaults.
-    Inherit(Option<u8>),
+    Inherit(u8),
 }
 
 /// A machine as layers. It comes in a file, which is followed by the machine's state, its base
@@ -104,9 +104,11 @@ pub(crate) struct Plan {
     pub(crate) disk: Vec<LayerMap>,
 }
 
-/// What a capture's two new layers hold. It comes in a file.
+/// What a capture's new layers hold. It comes in a file.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Changes {
+    /// Of the file that came with the [`Order`]. It lies beneath `memory`.
+    pub(crate) growth: LayerMap,
     pub(crate) memory: LayerMap,
     pub(crate) disk: LayerMap,
 }
@@ -126,7 +128,7 @@ pub(crate) const PHASES: [&str; 6] = [
 pub(crate) struct Ready(pub(crate) Result<Vec<String>, String>);
 
 /// Asks the zygote for a worker. Files: the worker's socket, the guest's control connection,
-/// the disk's private layer, and the socket for [`Connection`]s.
+/// the disk's private layer, the socket for [`Connection`]s, and a file for memory's growth.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     Spawn(Preparation),

@@ -1,5 +1,6 @@
 //! Forks and saved sandboxes keep memory, files and processes, and share nothing afterwards.
 
+mod busy;
 mod failures;
 mod forks;
 mod pauses;

@@ -7,7 +7,7 @@ use spacelet_vmm::{Error, SnapshotProblem, StopReason};
 use super::{ask, file_names, keeper, resume, store, write};
 use crate::support::*;
 
-const CYCLES: usize = if cfg!(feature = "slow") { 20 } else { 2 };
+const CYCLES: usize = if cfg!(feature = "slow") { 30 } else { 2 };
 
 #[test]
 fn pauses_lose_nothing_and_take_bounded_room() {
@@ -23,8 +23,8 @@ fn pauses_lose_nothing_and_take_bounded_room() {
             matches!(refused, Err(Error::Stopped { reason, .. }) if reason == StopReason::Paused)
         );
         sizes.push(store.inspect("work").unwrap().changed_bytes >> 20);
-        // Nine layers each of memory and disk, the template's four files, the state and the manifest.
-        assert!(file_names(&folder.path().join("work")).len() <= 24);
+        // The most layers of memory and of disk, the template's four files, the state, the manifest.
+        assert!(file_names(&folder.path().join("work")).len() <= 26 + 25 + 6);
         sandbox = resume(&store, "work");
     }
     assert_eq!(ask(&sandbox, "check"), words.join(" "));
@@ -34,7 +34,9 @@ fn pauses_lose_nothing_and_take_bounded_room() {
     );
     // Each cycle adds about 1 MiB that stays live, and as much again may be waste.
     assert!(
-        sizes.iter().all(|size| *size <= 2 * (sizes[0] + 20) + 16),
+        sizes
+            .iter()
+            .all(|size| *size <= 2 * (sizes[0] + CYCLES as u64) + 16),
         "{sizes:?}"
     );
 }
@@ -83,7 +85,7 @@ fn snapshots_stand_alone_and_a_foreign_one_gives_its_files() {
         "the saved sandbox \"second\" comes from another kind of CPU: \
          this one lacks the same vendor; its files can still be recovered"
     );
-    let recovered = store.recover("second").unwrap();
+    let recovered = store.recover("second").unwrap().start().unwrap();
     let report = || bash("cat last-words; wc -c <note-2");
     assert_eq!(stdout(&recovered, report()), "kept262144\n");
     recovered.pause(&store, "second").unwrap();

@@ -5,12 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use spacelet_guest_init::Request;
+use spacelet_guest_init::{Reply, Request, VERSION};
 use spacelet_proxy::{Event, Network, Policy, Proxy};
 
 use super::channel::{self, Channel};
 use super::copying::Lineage;
-use super::{Inner, Sandbox, random_bytes, resume_request, since_1970};
+use super::{BOOT_PATIENCE, Inner, Sandbox, random_bytes, resume_request, since_1970};
 use crate::error::Result;
 use crate::supervisor::{Worker, Zygote};
 use crate::template::training;
@@ -27,6 +27,8 @@ pub struct SandboxBuilder {
     pub(super) audit: Option<Audit>,
     pub(super) network: Option<Arc<dyn Network>>,
     id: Option<String>,
+    /// Whether the template's zygote boots its guests.
+    boots: bool,
     pub(super) language: Option<Language>,
 }
 
@@ -46,10 +48,7 @@ impl Guest {
 
     /// Starts one that `template` hands down, or else its zygote's own.
     fn inherit(template: &Template, wake: &[u8], language: Option<Language>) -> Result<Self> {
-        let preparation = Preparation::Inherit(match training::preparation(language) {
-            Preparation::Prefault(set) if language.is_some() => Some(set),
-            _ => None,
-        });
+        let preparation = Preparation::Inherit(training::set_for(language));
         let spawned = match template.heritage.files() {
             Some(files) => (template.zygote).spawn_with(wake, preparation, &files),
             None => template.zygote.spawn(wake, Preparation::Nothing),
@@ -73,6 +72,7 @@ impl SandboxBuilder {
             audit: None,
             network: None,
             id: None,
+            boots: false,
             language: None,
         }
     }
@@ -106,6 +106,10 @@ impl SandboxBuilder {
     /// Starts the sandbox, as [`Template::start`] does.
     pub fn start(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
+        if self.boots {
+            let sandbox = self.boot()?;
+            return sandbox.resume().map(|()| sandbox);
+        }
         if self.template.heritage.is_captured() {
             return self.inherit(requested_at);
         }
@@ -118,6 +122,12 @@ impl SandboxBuilder {
             None => Guest::spawn(&self.template.zygote, training::preparation(self.language))?,
         };
         self.adopt(guest, requested_at)
+    }
+
+    /// Has it start from a template whose zygote boots.
+    pub(crate) fn booting(mut self) -> Self {
+        self.boots = true;
+        self
     }
 
     /// Has a resumed sandbox keep its id.
@@ -145,10 +155,14 @@ impl SandboxBuilder {
         self.adopt(guest, requested_at)
     }
 
-    /// Starts one from a template whose zygote boots.
-    pub(super) fn boot(self) -> Result<Sandbox> {
+    /// Starts one from a template whose zygote boots, and waits for guest-init.
+    pub(crate) fn boot(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
         let guest = Guest::inherit(&self.template, &[], None)?;
+        let greeting = (guest.channel.turn()).receive_by(Instant::now() + BOOT_PATIENCE)?;
+        if greeting != (Reply::Booted { version: VERSION }) {
+            return Err(guest.channel.violation("did not introduce itself"));
+        }
         self.adopt(guest, requested_at)
     }
 

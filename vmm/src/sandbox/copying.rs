@@ -167,7 +167,9 @@ impl Inner {
         let folder = &worker.zygote.layer_folder;
         let action = format_args!("save the sandbox by way of {folder:?}");
         let disk = rustix::fs::statvfs(folder).during(action)?;
-        match disk.f_bavail.saturating_mul(disk.f_frsize) < worker.own_memory()? {
+        // What it inherited may hold unwritten files too.
+        let needed = worker.own_memory()? + self.heritage().memory.live_bytes();
+        match disk.f_bavail.saturating_mul(disk.f_frsize) < needed {
             true => Err(Errno::NOSPC).during(action),
             false => Ok(()),
         }

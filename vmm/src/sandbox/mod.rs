@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use spacelet_guest_init::{Reply, Request, VERSION};
+use spacelet_guest_init::Request;
 use spacelet_proxy::{Denial, Policy};
 
 pub use self::builder::SandboxBuilder;
@@ -36,9 +36,9 @@ use self::owner::{Inner, Owner};
 pub(crate) use self::pool::Pool;
 pub use self::program::{Language, Outcome, Output, Program, Status};
 pub use self::usage::Usage;
+use crate::StopReason;
 use crate::error::{During, Result};
 use crate::supervisor::Worker;
-use crate::{StopReason, Template};
 
 /// Booting and warming up take seconds natively, and minutes on a busy emulated host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(600);
@@ -93,23 +93,12 @@ impl Transfer {
 }
 
 impl Sandbox {
-    /// Starts one from a template whose zygote boots, and waits for guest-init.
-    pub(crate) fn boot(template: &Template) -> Result<Self> {
-        let sandbox = template.sandbox().boot()?;
-        let greeting = sandbox
-            .inner
-            .channel
-            .turn()
-            .receive_by(Instant::now() + BOOT_PATIENCE)?;
-        if greeting != (Reply::Booted { version: VERSION }) {
-            return Err(sandbox.inner.channel.violation("did not introduce itself"));
-        }
-        Ok(sandbox)
-    }
-
     /// Readies a booted guest for programs, with cold interpreters.
     pub(crate) fn resume(&self) -> Result<()> {
-        self.inner.channel.turn().call(&resume_request()?, PATIENCE)
+        let channel = &self.inner.channel;
+        channel.turn().call(&resume_request()?, PATIENCE)?;
+        channel.resumed_at.get_or_init(Instant::now);
+        Ok(())
     }
 
     /// Has a booted guest trust the proxy's certificate authority, and start its interpreters.
@@ -145,6 +134,8 @@ impl Sandbox {
         let (path, now) = (guest_path.as_ref(), since_1970().as_secs() as i64);
         let action = format!("read the contents for {path:?}");
         let mut turn = self.inner.channel.turn();
+        // Other calls wait for this answer, and `contents` may be slow.
+        turn.await_resume()?;
         upload::write_file(&mut turn, path, 0o644, now, contents, &action)
     }
 

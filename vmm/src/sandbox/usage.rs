@@ -11,7 +11,8 @@ use super::{Mode, Sandbox};
 pub struct Usage {
     /// The time that its vCPUs and devices have run, in steps of 10 ms. The proxy's is left out.
     pub cpu_time: Duration,
-    /// The bytes of the host's memory that it alone holds now: the pages that it has written.
+    /// The bytes of the host's memory that it has taken: the pages that it has written, and those
+    /// that were copied ahead for it. What it inherited is left out.
     pub memory: u64,
     /// The bytes of the host's disk that its writable disk holds, those that it inherited
     /// included. A write counts once the guest's kernel has passed it on, and a deletion frees none.

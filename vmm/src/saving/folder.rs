@@ -12,10 +12,9 @@ use rustix::fs::{AtFlags, CWD, linkat};
 
 use super::Part;
 use super::manifest::{self, Manifest};
-use super::part::SUFFIX;
+use super::part::{TEMPLATE_ROLES, role};
 use crate::vm::sparse;
 
-/// Ends in the parts' suffix, so that it is swept with them.
 const UNFINISHED: &str = "unfinished.part";
 /// Holds a further link to each of the store's parts, by which a save finds it.
 const SHARED: &str = ".parts";
@@ -94,14 +93,14 @@ impl Folder {
     pub(super) fn sweep_store(store: &Path) {
         let others = names(store).filter(|name| name != SHARED);
         others.for_each(|name| Self::sweep_if_abandoned(store.join(name)));
-        let parts = names(&store.join(SHARED)).filter(|name| name.ends_with(SUFFIX));
-        parts.for_each(|name| remove_if_last(&store.join(SHARED).join(name)));
+        let parts = names(&store.join(SHARED)).filter(|name| role(name).is_some());
+        parts.for_each(|name| unshare_if_unused(store, &name));
     }
 
     /// Deletes what a first save left behind when it was killed, once that is long ago.
     fn sweep_if_abandoned(path: PathBuf) {
         let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
-        let holds_parts = || names(&path).any(|name| name.ends_with(SUFFIX));
+        let holds_parts = || names(&path).any(|name| role(&name).is_some());
         if !path.join(manifest::FILE).exists()
             && age() > Some(ABANDONED_AFTER)
             && holds_parts()
@@ -172,9 +171,17 @@ impl Folder {
         };
         let is_named =
             |name: &str| (manifest.iter().flat_map(Manifest::parts)).any(|it| it.name == name);
-        for name in names(&self.path).filter(|name| name.ends_with(SUFFIX) && !is_named(name)) {
+        for name in names(&self.path).filter(|name| role(name).is_some() && !is_named(name)) {
             let _ = fs::remove_file(self.path.join(&name));
-            remove_if_last(&self.shared(&name));
+            // Over 9p, removing the name by which the cache's file is open would harm the cache.
+            let is_in_cache = role(&name).is_some_and(|it| TEMPLATE_ROLES.contains(&it))
+                && self
+                    .shared(&name)
+                    .metadata()
+                    .is_ok_and(|file| file.nlink() > 1);
+            if !is_in_cache {
+                unshare_if_unused(self.store(), &name);
+            }
         }
     }
 }
@@ -191,9 +198,11 @@ pub(super) fn create_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-fn remove_if_last(link: &Path) {
-    if link.metadata().is_ok_and(|file| file.nlink() == 1) {
-        let _ = fs::remove_file(link);
+/// Its count of links can't tell, since another store may have some.
+fn unshare_if_unused(store: &Path, part: &str) {
+    let mut folders = names(store).filter(|name| name != SHARED);
+    if !folders.any(|name| store.join(name).join(part).exists()) {
+        let _ = fs::remove_file(store.join(SHARED).join(part));
     }
 }
 

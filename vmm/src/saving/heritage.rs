@@ -91,15 +91,17 @@ impl Heritage {
         Self::new(self.base.clone(), memory, disk, None).with_plan()
     }
 
-    /// What the captured sandbox now stands on, and what its copies do. Its memory stays as it
-    /// was mapped, so its next capture holds these changes again.
+    /// What the captured sandbox now stands on, and what its copies do. Its other changes to
+    /// memory stay private, so its next capture holds them again.
     pub(crate) fn divide(&self, captured: Captured) -> Result<(Self, Self)> {
         let (mut memory, mut disk) = (self.memory.clone(), self.disk.clone());
+        memory.push(Part::fresh("memory", captured.growth.0)?, captured.growth.1);
+        let own_memory = memory.clone();
         memory.push(Part::fresh("memory", captured.memory.0)?, captured.memory.1);
         disk.push(Part::fresh("disk", captured.disk.0)?, captured.disk.1);
         let state = Part::fresh("state", captured.state)?;
         Ok((
-            Self::new(self.base.clone(), self.memory.clone(), disk.clone(), None),
+            Self::new(self.base.clone(), own_memory, disk.clone(), None),
             Self::new(self.base.clone(), memory, disk, Some(state)),
         ))
     }

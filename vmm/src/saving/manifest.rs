@@ -6,8 +6,7 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use spacelet_devices::LayerMap;
 
-use super::part::SUFFIX;
-use super::stack::MOST_LAYERS;
+use super::part;
 use super::{Base, Heritage, Part, Stack};
 use crate::SnapshotProblem;
 use crate::sandbox::since_1970;
@@ -15,6 +14,8 @@ use crate::snapshot::Envelope;
 use crate::vm::check_shape;
 
 pub(super) const FILE: &str = "manifest";
+/// Of each stack.
+const MOST_LAYERS: usize = 28;
 const ENVELOPE: Envelope = Envelope {
     file: FILE,
     magic: *b"SPLTSAVE",
@@ -75,9 +76,8 @@ impl Manifest {
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, SnapshotProblem> {
         let manifest: Self = ENVELOPE.decode(bytes)?;
-        let is_plain = |name: &str| name.ends_with(SUFFIX) && !name.contains('/');
-        let is_sound = manifest.parts().all(|part| is_plain(&part.name))
-            && manifest.memory.len().max(manifest.disk.len()) <= MOST_LAYERS + 1
+        let is_sound = manifest.parts().all(|it| part::role(&it.name).is_some())
+            && manifest.memory.len().max(manifest.disk.len()) <= MOST_LAYERS
             && (manifest.layers()).all(|layer| layer.size <= layer.part.length)
             && check_shape(manifest.base.cpus, manifest.base.memory_size).is_ok();
         (is_sound.then_some(manifest)).ok_or_else(|| SnapshotProblem::Damaged(FILE.into()))

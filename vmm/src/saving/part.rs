@@ -5,8 +5,17 @@ use std::fs::File;
 use crate::error::Result;
 use crate::sandbox::random_bytes;
 
-/// Marks the files in a store that are ours to delete.
-pub(super) const SUFFIX: &str = ".part";
+const SUFFIX: &str = ".part";
+/// The roles of the files that come from the cache.
+pub(super) const TEMPLATE_ROLES: [&str; 4] = ["root", "blank", "base", "authority"];
+const OWN_ROLES: [&str; 3] = ["state", "memory", "disk"];
+
+/// `None` unless it is a part's name, and so ours to delete.
+pub(super) fn role(name: &str) -> Option<&str> {
+    let (role, id) = name.strip_suffix(SUFFIX)?.split_once('-')?;
+    let is_known = TEMPLATE_ROLES.contains(&role) || OWN_ROLES.contains(&role);
+    (is_known && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(role)
+}
 
 #[derive(Debug)]
 pub(crate) struct Part {

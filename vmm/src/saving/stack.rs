@@ -12,8 +12,8 @@ use crate::error::{During, Result};
 use crate::supervisor::read_only;
 use crate::vm::sparse;
 
-/// A tidy stack has at most this many, and a capture adds one.
-pub(super) const MOST_LAYERS: usize = 24;
+/// A tidy stack has at most this many, and a capture adds up to two.
+const MOST_LAYERS: usize = 24;
 /// So little overwritten data isn't worth a copy.
 const TOLERATED_WASTE: u64 = 4 << 20;
 
@@ -120,7 +120,7 @@ mod tests {
     fn push(stack: &mut Stack, units: Range<usize>, value: u8) {
         let (file, start) = (scratch().unwrap(), (units.start * UNIT) as u64);
         (file.write_all_at(&vec![value; units.len() * UNIT], start)).unwrap();
-        let ranges = Vec::from([start..(units.end * UNIT) as u64]);
+        let ranges = Vec::from_iter(std::iter::once(start..(units.end * UNIT) as u64));
         stack.push(Part::fresh("test", file).unwrap(), ranges);
     }
 

@@ -11,11 +11,12 @@ use super::loading::{Families, Loader};
 use super::manifest::{self, Manifest};
 use crate::error::{During, Error, Result};
 use crate::template::Home;
-use crate::{Sandbox, SandboxBuilder, Template};
+use crate::{SandboxBuilder, Template};
 
 const LONGEST_NAME: usize = 128;
 
-/// A folder of sandboxes that [`Sandbox::pause`] or [`Sandbox::save`] wrote, each under a name.
+/// A folder of sandboxes that [`pause`](crate::Sandbox::pause) or
+/// [`save`](crate::Sandbox::save) wrote, each under a name.
 ///
 /// A name has 1 to 128 ASCII letters, digits, `-`, `_` or `.`, and starts with a letter or digit.
 /// A saved sandbox holds all that it needs, so it outlasts the process, the cache and the release
@@ -32,7 +33,7 @@ pub struct Store {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Saved {
-    /// The [id](Sandbox::id) that it had.
+    /// The [id](crate::Sandbox::id) that it had.
     pub sandbox_id: String,
     /// When it was saved.
     pub saved_at: SystemTime,
@@ -112,12 +113,11 @@ impl Store {
         (self.loader(name)?.restoring(&self.families)).map_err(naming(name))
     }
 
-    /// Boots a new sandbox on the disk of the one saved as `name`, on any CPU. It has the files,
-    /// but none of the processes or memory, and so nothing from `/run` or `/dev/shm`.
-    pub fn recover(&self, name: &str) -> Result<Sandbox> {
+    /// Prepares to boot a new sandbox on the disk of the one saved as `name`, on any CPU. It has
+    /// the files, but none of the processes or memory, and so nothing from `/run` or `/dev/shm`.
+    pub fn recover(&self, name: &str) -> Result<SandboxBuilder> {
         let template = self.loader(name)?.booting().map_err(naming(name))?;
-        let sandbox = Sandbox::boot(&template)?;
-        sandbox.resume().map(|()| sandbox)
+        Ok(template.sandbox().booting())
     }
 
     /// Deletes the sandbox saved as `name`. Sandboxes and templates that came from it go on.
@@ -232,9 +232,11 @@ mod tests {
         let (folder, _) = store_with_golden();
         let files = [
             "old/root-1.part",
-            "new/a.part",
-            "lost/a.part",
-            "yours/a.txt",
+            "new/root-2.part",
+            "lost/root-2.part",
+            "yours/disk-image.iso.part",
+            ".parts/root-1.part",
+            ".parts/memory-3.part",
         ];
         let files = files.map(|name| folder.path().join(name));
         for file in &files {
@@ -249,7 +251,10 @@ mod tests {
             }
         }
         Store::open(folder.path()).unwrap();
-        assert_eq!(files.map(|file| file.exists()), [true, true, false, true]);
+        assert_eq!(
+            files.map(|file| file.exists()),
+            [true, true, false, true, true, false]
+        );
         assert!(!folder.path().join("lost").exists());
     }
 }

@@ -1,5 +1,7 @@
 //! The state file.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use spacelet_devices::{BlockState, LayerMap, SerialState, VsockState};
 
@@ -24,6 +26,8 @@ pub(crate) struct State {
     pub(crate) serial: SerialState,
     pub(crate) vsock: VsockState,
     pub(crate) disks: Vec<DiskState>,
+    /// The largest runs of pages that hold only zeros.
+    pub(crate) blank: Vec<Range<u32>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,6 +59,7 @@ mod tests {
             (state.vcpus.len(), state.memory_size, state.disks.len()),
             (2, 2 << 20, 1)
         );
+        assert_eq!(state.blank, [100..200, 300..512]);
         assert!(ENVELOPE.encode(&state).unwrap() == stored);
     }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use spacelet_devices::LayerMap;
 
 use super::worker::{SAVE_PATIENCE, START_PATIENCE};
 use super::{Worker, Zygote};
@@ -40,6 +41,7 @@ pub(crate) struct Blanks {
     state: File,
     memory: File,
     medium: Medium,
+    growth: File,
     changes: File,
     next_top: File,
     /// The present top layer, for reading only.
@@ -49,9 +51,10 @@ pub(crate) struct Blanks {
 /// What a worker wrote, not yet checked.
 pub(crate) struct Written(Blanks);
 
-/// A machine's state, and a file with its extents for each of memory and the disk.
+/// A machine's state, and a file with its extents for each new layer.
 pub(crate) struct Captured {
     pub(crate) state: File,
+    pub(crate) growth: (File, Vec<Range<u64>>),
     pub(crate) memory: (File, Vec<Range<u64>>),
     pub(crate) disk: (File, Vec<Range<u64>>),
 }
@@ -64,6 +67,7 @@ impl Worker {
             state: Medium::Memory.create(&self.zygote)?,
             memory: medium.create(&self.zygote)?,
             medium,
+            growth: self.growth.try_clone().during(ACTION)?,
             changes: Medium::Memory.create(&self.zygote)?,
             next_top: self.zygote.scratch_file()?,
             top: read_only(&lock(&self.top_layer)).during(ACTION)?,
@@ -114,11 +118,18 @@ impl Written {
         let changes: Changes = read_enclosure(&files.changes)?;
         let memory = (changes.memory).ranges(memory_size.min(files.memory.metadata()?.len()))?;
         let disk = (changes.disk).ranges(disk_size.min(files.top.metadata()?.len()))?;
-        if (memory.iter()).any(|bytes| !(bytes.start | bytes.end).is_multiple_of(PAGE as u64)) {
+        if changes.growth != LayerMap::default() {
+            seal(&files.growth)?;
+        }
+        let growth = (changes.growth).ranges(memory_size.min(files.growth.metadata()?.len()))?;
+        if (memory.iter().chain(&growth))
+            .any(|bytes| !(bytes.start | bytes.end).is_multiple_of(PAGE as u64))
+        {
             return Err(io::Error::other("it holds part of a page"));
         }
         Ok(Captured {
             state: files.state,
+            growth: (files.growth, growth),
             memory: (files.memory, memory),
             disk: (files.top, disk),
         })

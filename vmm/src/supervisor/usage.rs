@@ -24,11 +24,12 @@ impl Worker {
         })
     }
 
-    /// Its resident bytes, less those of files, which other workers share.
+    /// Its resident bytes, less those of the files that it started from.
     pub(crate) fn own_memory(&self) -> Result<u64> {
+        let growth = self.growth.metadata().during("measure a sandbox")?;
         self.inspect("statm", |statm| {
             let pages = number(statm, 1)?.saturating_sub(number(statm, 2)?);
-            Some(pages * PAGE as u64)
+            Some(pages * PAGE as u64 + growth.blocks() * 512)
         })
     }
 

@@ -35,6 +35,8 @@ pub(crate) struct Worker {
     asking: Mutex<()>,
     /// The file that takes the guest's writes to its disk.
     pub(super) top_layer: Mutex<File>,
+    /// The file that takes its writes to blank memory, up to its first capture.
+    pub(super) growth: File,
     pub(crate) zygote: Arc<Zygote>,
 }
 
@@ -47,12 +49,13 @@ struct Heard {
 }
 
 impl Worker {
-    pub(super) fn new(link: Link, top_layer: File, zygote: Arc<Zygote>) -> Self {
+    pub(super) fn new(link: Link, top_layer: File, growth: File, zygote: Arc<Zygote>) -> Self {
         Self {
             link,
             heard: Mutex::default(),
             asking: Mutex::default(),
             top_layer: Mutex::new(top_layer),
+            growth,
             zygote,
         }
     }

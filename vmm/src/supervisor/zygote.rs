@@ -16,7 +16,7 @@ use rustix::io::ioctl_fionbio;
 use rustix::net::{Shutdown, SocketFlags, shutdown};
 use spacelet_guest_init::{CONTROL_PORT, NETWORK_PORT};
 
-use super::{DIED, Worker, link_pair, wait_for};
+use super::{DIED, Medium, Worker, link_pair, wait_for};
 use crate::error::{During, Result};
 use crate::vm::memory_file;
 use crate::wire::{Hints, Link, Order, Preparation, Ready, Setup, Start};
@@ -143,6 +143,7 @@ impl Zygote {
         inherited: &[BorrowedFd<'_>],
     ) -> Result<(Worker, UnixStream, Link)> {
         let layer = self.scratch_file()?;
+        let growth = Medium::Memory.create(self)?;
         let order = || -> io::Result<_> {
             let (link, their_link) = link_pair(SocketFlags::empty())?;
             // A worker that reads no commands must not be able to hold us up.
@@ -155,13 +156,34 @@ impl Zygote {
                 their_control.as_fd(),
                 layer.as_fd(),
                 their_connections.0.as_fd(),
+                growth.as_fd(),
             ];
-            (self.link).send(&Order::Spawn(preparation), &[&own, inherited].concat())?;
+            self.order(&Order::Spawn(preparation), &[&own, inherited].concat())?;
             Ok((link, control, connections))
         };
         let (link, control, connections) =
             order().during("ask the zygote process for a sandbox")?;
-        Ok((Worker::new(link, layer, self.clone()), control, connections))
+        Ok((
+            Worker::new(link, layer, growth, self.clone()),
+            control,
+            connections,
+        ))
+    }
+
+    /// Descriptors on their way count against a limit, so a burst of orders may have to wait.
+    fn order(&self, order: &Order, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let deadline = Instant::now() + START_PATIENCE;
+        loop {
+            match self.link.send(order, files) {
+                Err(error)
+                    if error.raw_os_error() == Some(libc::ETOOMANYREFS)
+                        && Instant::now() < deadline =>
+                {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                result => return result,
+            }
+        }
     }
 
     /// An empty file with no name, on the host's disk.

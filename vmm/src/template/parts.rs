@@ -15,7 +15,7 @@ use crate::snapshot::{self, SnapshotFiles, open_part};
 use crate::supervisor::{Disks, Zygote};
 use crate::vm::memory_file;
 use crate::wire::Hints;
-use crate::{BootConfig, Hypervisor, Sandbox, Snapshot};
+use crate::{BootConfig, Hypervisor, Snapshot};
 
 /// The templates that Spacelet builds itself.
 pub const TEMPLATES: [(&str, &Recipe); 2] = [
@@ -248,7 +248,7 @@ impl Parts {
             title: "the warm snapshot".into(),
         });
         step("booting");
-        let sandbox = Sandbox::boot(&self.booting(hypervisor)?)?;
+        let sandbox = self.booting(hypervisor)?.sandbox().boot()?;
         step("starting the interpreters");
         sandbox.warm(authority::create(folder)?.certificate_pem())?;
         step("saving");

@@ -25,8 +25,12 @@ const LESSONS: [(Language, &str); 2] = [
 
 /// How to prepare a worker whose first program will be in `language`.
 pub(crate) fn preparation(language: Option<Language>) -> Preparation {
+    Preparation::Prefault(set_for(language))
+}
+
+pub(crate) fn set_for(language: Option<Language>) -> u8 {
     let lesson = LESSONS.iter().position(|it| Some(it.0) == language);
-    Preparation::Prefault(lesson.unwrap_or(LESSONS.len()) as u8)
+    lesson.unwrap_or(LESSONS.len()) as u8
 }
 
 /// Runs each lesson twice, on templates from `open`: to find the neighbourhoods that it touches,

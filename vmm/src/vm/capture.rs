@@ -8,8 +8,10 @@ use spacelet_devices::{Block, FrozenLayer, LayerMap};
 
 use super::Vm;
 use super::dense::reserve_dense;
+use super::growth::Growth;
 use super::memory::{Pages, Ram, bytes_of, pages_of, union};
 use super::page_map::{PageMap, Touch};
+use crate::StopReason;
 use crate::error::{During, Error, Result};
 use crate::util::lock;
 use crate::wire::{Changes, write_enclosure};
@@ -37,33 +39,49 @@ pub(crate) struct Prepared {
 
 impl Vm {
     /// The guest runs on. What fails here fails again in the capture, or only makes it slower.
-    pub(crate) fn prepare_capture(&self, files: CaptureFiles) -> Prepared {
+    pub(crate) fn prepare_capture(&self, files: CaptureFiles, growth: &Growth) -> Prepared {
         let ram = self.shared.bus.platform.ram();
         let written = (files.memory.set_len(self.memory_size))
-            .and_then(|()| files.page_map.find(ram, Touch::Written));
+            .and_then(|()| written_or_dense(ram, &files.page_map, growth, Vec::new()));
         let dense = reserve_dense(ram, &written.unwrap_or_default(), &files.memory);
         Prepared { files, dense }
     }
 
-    /// Leaves the guest paused. The disk's top layer is frozen last, and so only on success.
-    pub(crate) fn capture(&self, Prepared { files, dense }: Prepared) -> Result<()> {
+    /// Leaves the guest paused. The growth and the disk's top layer are frozen last, and so only on
+    /// success. After any error but [`Error::Io`], the guest can't go on.
+    pub(crate) fn capture(
+        &self,
+        Prepared { files, dense }: Prepared,
+        growth: &mut Growth,
+    ) -> Result<()> {
+        const ACTION: &str = "capture the guest's memory";
         let mut execution = lock(&self.execution);
         self.pause_locked(&mut execution)?;
-        self.state(&execution)?.write(&files.state)?;
         let (ram, disk) = (self.shared.bus.platform.ram(), self.writable_disk()?);
         let write = || {
-            let written = written_or_dense(ram, &files.page_map, dense)?;
+            let written = written_or_dense(ram, &files.page_map, growth, dense)?;
             files.memory.set_len(self.memory_size)?;
             (written.iter()).try_for_each(|pages| ram.write_to(pages, &files.memory))?;
+            let grown = growth.grown()?;
             let changes = Changes {
+                growth: LayerMap::of(grown.iter().map(bytes_of)),
                 memory: LayerMap::of(written.iter().map(bytes_of)),
                 disk: disk.top_map(),
             };
-            write_enclosure(&changes, &files.changes)
+            write_enclosure(&changes, &files.changes).map(|()| (written, grown))
         };
-        write().during("capture the guest's memory")?;
+        let (written, grown) = write().during(ACTION)?;
+        let mut state = self.state(&execution)?;
+        state.blank = growth.blank_without(written.iter().chain(&grown));
+        state.write(&files.state)?;
+        if !grown.is_empty()
+            && let Err(error) = growth.hand_over(ram)
+        {
+            self.shared
+                .stop(StopReason::HostFailure(format!("cannot {ACTION}: {error}")));
+        }
         disk.freeze_top(files.next_top);
-        Ok(())
+        self.check_alive()
     }
 
     /// Replaces the writable disk's frozen layers.
@@ -77,13 +95,18 @@ impl Vm {
     }
 }
 
-/// Searches only between the `dense` runs, which are taken whole.
-fn written_or_dense(ram: &Ram, map: &PageMap, dense: Vec<Pages>) -> io::Result<Vec<Pages>> {
-    let starts = [0].into_iter().chain(dense.iter().map(|run| run.end));
-    let ends = dense.iter().map(|run| run.start).chain([ram.all().end]);
-    let mut found = dense.clone();
-    for (start, end) in starts.zip(ends) {
-        found.extend(map.find_in(ram, &(start..end), Touch::Written)?);
+/// The private pages, and all the `dense` ones. A search takes time for each page that is mapped.
+fn written_or_dense(
+    ram: &Ram,
+    map: &PageMap,
+    growth: &Growth,
+    dense: Vec<Pages>,
+) -> io::Result<Vec<Pages>> {
+    let mut skipped = growth.mapped();
+    skipped.extend(dense.iter().cloned());
+    let mut found = dense;
+    for pages in skipped.gaps(&ram.all()) {
+        found.extend(map.find_in(ram, &pages, Touch::Written)?);
     }
     Ok(union(found))
 }

@@ -22,6 +22,11 @@ use crate::x86::ram_ranges;
 pub(crate) const PAGE: usize = 4096;
 pub(crate) const HUGE_PAGE: usize = 512 * PAGE;
 
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const PRIVATE: MapFlags = MapFlags::PRIVATE
+    .union(MapFlags::FIXED)
+    .union(MapFlags::NORESERVE);
+
 /// Page numbers, counted from the start of RAM.
 pub(crate) type Pages = Range<u32>;
 
@@ -85,10 +90,36 @@ impl Ram {
     /// Replaces `pages` with a private copy of `file` from `offset` on.
     pub(crate) fn overlay(&self, pages: &Pages, file: &File, offset: u64) -> io::Result<()> {
         let (start, length) = self.span(pages)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the span is in the reservation, to which only volatile accesses are made.
-        unsafe { mmap(start.cast(), length, access, flags, file, offset) }?;
+        unsafe { mmap(start.cast(), length, ACCESS, PRIVATE, file, offset) }?;
+        Ok(())
+    }
+
+    /// Replaces `pages` with the same place in `file`, which then takes what is written to them.
+    #[cfg(feature = "zygote")]
+    pub(super) fn share(&self, pages: &Pages, file: &File) -> io::Result<()> {
+        let (start, length) = self.span(pages)?;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: as in `overlay`.
+        unsafe {
+            mmap(
+                start.cast(),
+                length,
+                ACCESS,
+                flags,
+                file,
+                bytes_of(pages).start,
+            )
+        }?;
+        Ok(())
+    }
+
+    /// Replaces `pages` with zeros.
+    #[cfg(feature = "zygote")]
+    pub(super) fn clear(&self, pages: &Pages) -> io::Result<()> {
+        let (start, length) = self.span(pages)?;
+        // SAFETY: as in `overlay`.
+        unsafe { rustix::mm::mmap_anonymous(start.cast(), length, ACCESS, PRIVATE) }?;
         Ok(())
     }
 

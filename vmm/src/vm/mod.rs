@@ -8,6 +8,8 @@ mod console;
 #[cfg(feature = "zygote")]
 pub(crate) mod dense;
 #[cfg(feature = "zygote")]
+pub(crate) mod growth;
+#[cfg(feature = "zygote")]
 pub(crate) mod huge;
 mod hypervisor;
 mod kick;
@@ -211,7 +213,8 @@ impl Vm {
             let layer = disk.device.save_layer(file);
             saved.layer = Some(layer.during("save a disk's changes")?);
         }
-        sparse::save(bus.platform.ram(), map, &files.memory).during("save the guest's memory")?;
+        state.blank = sparse::save(bus.platform.ram(), map, &files.memory)
+            .during("save the guest's memory")?;
         state.write(&files.state)
     }
 
@@ -232,6 +235,7 @@ impl Vm {
             serial: bus.serial.save(),
             vsock: bus.vsock.save(),
             disks: disks.collect(),
+            blank: Vec::new(),
         })
     }
 

@@ -5,20 +5,24 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use rangemap::RangeSet;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use vm_memory::Bytes;
 
-use super::memory::{PAGE, Pages, Ram, bytes_of, pages_of, union};
+use super::memory::{HUGE_PAGE, PAGE, Pages, Ram, bytes_of, pages_of, union};
 use super::page_map::{PageMap, Touch};
 use crate::x86::guest_spans;
 
 const COPY_PAGES: u32 = 64;
+/// Each costs a worker a mapping.
+pub(super) const MOST_BLANK_RUNS: usize = 8;
 
 /// Writes `ram` to the empty file `into`, leaving holes for pages of zeros. Without `map`, all of
-/// it has to be read.
-pub(super) fn save(ram: &Ram, map: Option<&PageMap>, into: &File) -> io::Result<()> {
+/// it has to be read. Returns the [largest](largest_blank) holes.
+pub(super) fn save(ram: &Ram, map: Option<&PageMap>, into: &File) -> io::Result<Vec<Pages>> {
     let mut buffer = vec![0; COPY_PAGES as usize * PAGE];
+    let mut data = RangeSet::new();
     for run in maybe_not_zero(ram, map)? {
         for first in run.clone().step_by(COPY_PAGES as usize) {
             let mut offset = u64::from(first) * PAGE as u64;
@@ -26,12 +30,23 @@ pub(super) fn save(ram: &Ram, map: Option<&PageMap>, into: &File) -> io::Result<
                 let chunk = &mut buffer[..length as usize];
                 let read = ram.regions().read_slice(chunk, address);
                 read.map_err(io::Error::other)?;
-                write_sparsely(chunk, into, offset)?;
+                if write_sparsely(chunk, into, offset)? {
+                    data.insert(pages_of(&(offset..offset + length)));
+                }
                 offset += length;
             }
         }
     }
-    into.set_len(bytes_of(&ram.all()).end)
+    into.set_len(bytes_of(&ram.all()).end)?;
+    Ok(largest_blank(data.gaps(&ram.all())))
+}
+
+/// Those of `runs` that are worth a mapping of their own.
+pub(super) fn largest_blank(runs: impl Iterator<Item = Pages>) -> Vec<Pages> {
+    let mut runs = Vec::from_iter(runs.filter(|run| run.len() * PAGE >= HUGE_PAGE));
+    runs.sort_by_key(|run| std::cmp::Reverse(run.len()));
+    runs.truncate(MOST_BLANK_RUNS);
+    runs
 }
 
 fn maybe_not_zero(ram: &Ram, map: Option<&PageMap>) -> io::Result<Vec<Pages>> {
@@ -76,16 +91,19 @@ pub(crate) fn copy(
     Ok(())
 }
 
-fn write_sparsely(bytes: &[u8], into: &File, mut offset: u64) -> io::Result<()> {
+/// Returns whether it wrote anything.
+fn write_sparsely(bytes: &[u8], into: &File, mut offset: u64) -> io::Result<bool> {
     let is_zero = |page: &[u8; PAGE]| *page == [0; PAGE];
     let (pages, rest) = bytes.as_chunks();
+    let mut has_written = !rest.is_empty();
     for run in pages.chunk_by(|one, next| is_zero(one) == is_zero(next)) {
         if !is_zero(&run[0]) {
             into.write_all_at(run.as_flattened(), offset)?;
+            has_written = true;
         }
         offset += size_of_val(run) as u64;
     }
-    into.write_all_at(rest, offset)
+    into.write_all_at(rest, offset).map(|()| has_written)
 }
 
 #[cfg(test)]
@@ -122,6 +140,16 @@ mod tests {
         assert!(file.metadata().unwrap().blocks() * 512 < 1 << 20);
         let copy = Ram::private_copy(&file, 8 << 30).unwrap();
         assert_eq!(addresses.map(|at| word(&copy, at)), addresses.map(|at| !at));
+    }
+
+    #[test]
+    fn the_long_runs_of_zeros_are_named() {
+        let ram = Ram::blank(8 << 20).unwrap();
+        [0, 300, 1100]
+            .iter()
+            .for_each(|page| write(&ram, page * PAGE as u64, 1));
+        let blank = save(&ram, None, &tempfile::tempfile().unwrap()).unwrap();
+        assert_eq!(blank, [1152..2048, 320..1088]);
     }
 
     #[test]

@@ -16,6 +16,7 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::Resource;
 
 use self::ports::Ports;
+use self::worker::OwnFiles;
 use crate::error::{During, Result};
 use crate::vm::dense::host_has_huge_pages;
 use crate::vm::huge::share_huge_pages;
@@ -70,9 +71,10 @@ pub fn main() -> ! {
 
 fn serve(supervisor: Link, seed: &Seed) {
     while let Ok(Some((Order::Spawn(preparation), mut files))) = supervisor.receive() {
-        let inherited = files.split_off(files.len().min(4));
+        let inherited = files.split_off(files.len().min(5));
         // With fewer, descriptors ran out, and the supervisor sees those that it sent close.
-        let Ok([link, control, layer, connections]) = <[OwnedFd; 4]>::try_from(files) else {
+        let Ok([link, control, layer, connections, growth]) = <[OwnedFd; 5]>::try_from(files)
+        else {
             continue;
         };
         let link = Link(link);
@@ -81,7 +83,11 @@ fn serve(supervisor: Link, seed: &Seed) {
             Ok(None) => {
                 drop(supervisor);
                 let ports = Ports::new(seed, control.into(), Link(connections));
-                worker::main(seed, link, ports, layer.into(), preparation, inherited);
+                let own = OwnFiles {
+                    layer: layer.into(),
+                    growth: growth.into(),
+                };
+                worker::main(seed, link, ports, own, preparation, inherited);
             }
             Err(error) => worker::report_failure(&link, &error),
         }

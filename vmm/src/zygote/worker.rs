@@ -19,16 +19,23 @@ use crate::snapshot::SnapshotFiles;
 use crate::util::lock;
 use crate::vm::Observer;
 use crate::vm::capture::CaptureFiles;
+use crate::vm::growth::Growth;
 use crate::vm::memory::Ram;
 use crate::vm::page_map::PageMap;
 use crate::wire::{Command, Event, Link, PHASES, Preparation, WorkingSet, monotonic_nanos};
 use crate::{Attachments, StopReason, Vm};
 
+/// Where the guest's writes go.
+pub(super) struct OwnFiles {
+    pub(super) layer: File,
+    pub(super) growth: File,
+}
+
 pub(super) fn main(
     seed: &Seed,
     link: Link,
     ports: Ports,
-    layer: File,
+    own: OwnFiles,
     preparation: Preparation,
     inherited: Vec<OwnedFd>,
 ) -> ! {
@@ -38,8 +45,8 @@ pub(super) fn main(
         report_failure(&for_panics, panic);
         sys::exit();
     }));
-    let started = start(seed, &link, ports, layer, preparation, inherited);
-    if let Err(error) = started.and_then(|vm| obey(seed, vm, &link)) {
+    let started = start(seed, &link, ports, own, preparation, inherited);
+    if let Err(error) = started.and_then(|(vm, growth)| obey(seed, vm, growth, &link)) {
         report_failure(&link, &error);
     }
     sys::exit()
@@ -62,31 +69,30 @@ fn start(
     seed: &Seed,
     link: &Arc<Link>,
     ports: Ports,
-    layer: File,
+    own: OwnFiles,
     preparation: Preparation,
     inherited: Vec<OwnedFd>,
-) -> Result<Vm> {
+) -> Result<(Vm, Growth)> {
     let phases = Phases::default();
     introduce(link).during("reach the supervisor")?;
     phases.end_one();
     let inheritance = matches!(preparation, Preparation::Inherit(_))
         .then(|| Inheritance::receive(seed, inherited.into_iter().map(File::from)))
         .transpose()?;
-    let inherited_guest = inheritance.as_ref().and_then(|it| it.guest.as_ref());
-    let working_set = prepare_memory(seed, preparation)
-        .during("copy the busiest memory")?
-        .cloned();
+    let guest = (inheritance.as_ref().and_then(|it| it.guest.as_ref())).unwrap_or(&seed.guest);
+    let (working_set, growth) = prepare_memory(seed, guest, preparation, own.growth)
+        .during("prepare the guest's memory")?;
 
     let mut attachments = Attachments::new()
         .disk(seed.root_disk.clone())
-        .writable_disk(seed.blank_disk.clone(), layer, seed.disk_size);
+        .writable_disk(seed.blank_disk.clone(), own.layer, seed.disk_size);
     attachments.listener = Arc::new(ports);
     let reporter = Box::new(Reporter {
         link: link.clone(),
         phases: phases.clone(),
-        working_set: working_set.unwrap_or_default(),
+        working_set,
     });
-    let vm = match inherited_guest.unwrap_or(&seed.guest) {
+    let vm = match guest {
         Guest::Boot(config) => Vm::boot_paused(&seed.hypervisor, config, attachments, reporter),
         Guest::Restore(snapshot, ram) => Vm::restore_paused(
             &seed.hypervisor,
@@ -102,25 +108,33 @@ fn start(
         .map_err(io::Error::other)
         .during("confine the worker")?;
     phases.end_one();
-    vm.resume().map(|()| vm)
+    vm.resume().map(|()| (vm, growth))
 }
 
-/// Returns the working set to map at the first exit.
-fn prepare_memory(seed: &Seed, preparation: Preparation) -> io::Result<Option<&WorkingSet>> {
-    let Guest::Restore(_, ram) = &seed.guest else {
-        return Ok(None);
+/// The working set is what is left to map at the first exit.
+fn prepare_memory(
+    seed: &Seed,
+    guest: &Guest,
+    preparation: Preparation,
+    growth: File,
+) -> io::Result<(WorkingSet, Growth)> {
+    let Guest::Restore(snapshot, ram) = guest else {
+        return Ok(Default::default());
     };
     let set = |number: u8| seed.working_sets.get(usize::from(number));
-    match preparation {
-        Preparation::Nothing | Preparation::Inherit(None) => Ok(None),
-        Preparation::Prefault(number) | Preparation::Inherit(Some(number)) => set(number)
-            .map(|set| set.copy_dense(ram).map(|()| set))
-            .transpose(),
+    let set = match preparation {
+        Preparation::Nothing => WorkingSet::default(),
+        Preparation::Prefault(number) | Preparation::Inherit(number) => {
+            set(number).cloned().unwrap_or_default()
+        }
         Preparation::Isolate(number) => {
             set(number).inspect(|set| set.isolate(ram));
-            Ok(None)
+            return Ok(Default::default());
         }
-    }
+    };
+    set.copy_dense(ram)?;
+    let growth = Growth::start(ram, &snapshot.state().blank, &set.dense, growth)?;
+    Ok((set, growth))
 }
 
 /// Gives the supervisor and the kernel the means to kill this process, whatever it later does.
@@ -134,7 +148,7 @@ fn introduce(link: &Link) -> io::Result<()> {
 }
 
 /// Leaves the VM for the kernel to tear down at exit, which is quicker.
-fn obey(seed: &Seed, vm: Vm, link: &Link) -> Result<()> {
+fn obey(seed: &Seed, vm: Vm, mut growth: Growth, link: &Link) -> Result<()> {
     let vm = std::mem::ManuallyDrop::new(vm);
     let mut prepared = None;
     while let Some((command, files)) = link.receive().during("hear from the supervisor")? {
@@ -159,12 +173,12 @@ fn obey(seed: &Seed, vm: Vm, link: &Link) -> Result<()> {
                 Event::Surveyed(vm.working_set(&map).during("read the page map")?)
             }
             Command::PrepareCapture => {
-                prepared = Some(vm.prepare_capture(capture_files(&mut files)?));
+                prepared = Some(vm.prepare_capture(capture_files(&mut files)?, &growth));
                 Event::Done
             }
             Command::Capture => {
                 let capture = prepared.take().ok_or(Errno::INVAL).during("capture")?;
-                vm.capture(capture)
+                vm.capture(capture, &mut growth)
                     .map_or_else(failure, |()| Ok(Event::Done))?
             }
             Command::Continue => {

@@ -32,8 +32,10 @@ pub struct Events<E, M: Mode = Blocking> {
     entries: u64,
     position: u64,
     has_missed: bool,
-    /// When a guest that keeps its word is sure to have ended the source.
-    overdue_at: Option<Instant>,
+    /// When a guest that keeps its word ends the source.
+    due_at: Option<Instant>,
+    /// How much longer it is waited for after that. A slow reader's time isn't the guest's.
+    grace: Duration,
     mode: PhantomData<M>,
 }
 
@@ -51,7 +53,8 @@ impl<E: Send, M: Mode> Events<E, M> {
             entries,
             position,
             has_missed: entries > position,
-            overdue_at: None,
+            due_at: None,
+            grace: PATIENCE,
             mode: PhantomData,
         })
     }
@@ -72,18 +75,15 @@ impl<E: Send, M: Mode> Events<E, M> {
     }
 
     pub(super) fn expecting_end_in(mut self, timeout: Option<Duration>) -> Self {
-        let time = timeout.map(|timeout| timeout.saturating_add(PATIENCE));
         // Tokio's timers overflow a little before `Instant` does.
-        let time = time.filter(|time| time.as_secs() < u32::MAX.into());
-        self.overdue_at = time.map(|time| Instant::now() + time);
+        let time = timeout.filter(|time| time.as_secs() < u32::MAX.into());
+        self.due_at = time.map(|time| Instant::now() + time);
         self
     }
 
     /// Waits for the next event. `None` comes after the last. Dropping the future loses none.
     pub fn receive(&mut self) -> M::Result<'_, Option<E>> {
-        // A slow reader's time isn't the guest's.
-        let overdue_at = self.overdue_at.map(|at| at.max(Instant::now() + PATIENCE));
-        M::drive(self.next_by(overdue_at))
+        M::drive(self.next_event())
     }
 
     /// Where to follow the journal from, to get just the events after those received so far.
@@ -94,16 +94,9 @@ impl<E: Send, M: Mode> Events<E, M> {
 
     /// Passes `take` each event that is left. It returns the outcome at the last one.
     pub(super) async fn gather<T>(mut self, mut take: impl FnMut(E) -> Option<T>) -> Result<T> {
-        let overdue_at = self.overdue_at.map(|at| at.max(Instant::now() + PATIENCE));
-        while let Some(event) = self.next_by(overdue_at).await? {
+        while let Some(event) = self.next_event().await? {
             if let Some(outcome) = take(event) {
                 return Ok(outcome);
-            }
-            // Endless output would keep the alarm from ever being heard.
-            if let (Some(line), Some(at)) = (&self.line, overdue_at)
-                && at < Instant::now()
-            {
-                return Err(line.give_up());
             }
         }
         Err(crate::Error::invalid(
@@ -114,22 +107,23 @@ impl<E: Send, M: Mode> Events<E, M> {
 
     /// All the events of a journal that the guest sends without waiting, and the position after.
     pub(super) async fn backlog(mut self) -> Result<(Vec<E>, u64)> {
-        let (mut events, overdue_at) = (Vec::new(), Instant::now() + PATIENCE);
+        let mut events = Vec::new();
+        self.due_at = Some(Instant::now());
         while self
             .line
             .as_ref()
             .is_some_and(|line| line.received <= MOST_COLLECTED)
         {
-            events.extend(self.next_by(Some(overdue_at)).await?);
+            events.extend(self.next_event().await?);
         }
         Ok((events, self.position))
     }
 
-    async fn next_by(&mut self, overdue_at: Option<Instant>) -> Result<Option<E>> {
+    async fn next_event(&mut self) -> Result<Option<E>> {
         loop {
             let entry = match std::mem::take(&mut self.has_missed) {
                 true => Ok(Some(Entry::Missed)),
-                false => self.read_entry(overdue_at).await,
+                false => self.read_entry().await,
             };
             let Ok(Some(entry)) = entry else {
                 self.line = None;
@@ -142,13 +136,31 @@ impl<E: Send, M: Mode> Events<E, M> {
         }
     }
 
-    async fn read_entry(&mut self, overdue_at: Option<Instant>) -> Result<Option<Entry>> {
+    async fn read_entry(&mut self) -> Result<Option<Entry>> {
         let Some(line) = &mut self.line else {
             return Ok(None);
         };
-        let alarm = overdue_at.map(|at| line.sleep_until(at));
-        let answer = unless(alarm, async { Ok(line.receive().await) }).await;
-        match answer.map_err(|_| line.give_up())?? {
+        let answer = loop {
+            let now = Instant::now();
+            let is_due = self.due_at.is_some_and(|at| at <= now);
+            if is_due && self.grace.is_zero() {
+                return Err(line.give_up());
+            }
+            let alarm = if is_due {
+                Some(now + self.grace)
+            } else {
+                self.due_at
+            };
+            let alarm = alarm.map(|at| line.sleep_until(at));
+            let answer = unless(alarm, async { Ok(line.receive().await) }).await;
+            if is_due {
+                self.grace = self.grace.saturating_sub(now.elapsed());
+            }
+            if let Ok(answer) = answer {
+                break answer?;
+            }
+        };
+        match answer {
             Answer::Entry(entry) => {
                 self.entries = self.entries.saturating_add(1);
                 Ok(Some(entry))
