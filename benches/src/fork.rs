@@ -8,7 +8,7 @@ use crate::bench::{Bench, Setup};
 use crate::error::{Error, Result};
 use crate::jobs::PYTHON;
 use crate::ours;
-use crate::samples::{FIRST_REPLY, FIRST_RESULT, Label, RESTORE, Series, System};
+use crate::samples::{FIRST_RESULT, Series, System};
 
 const MIB: usize = 1 << 20;
 
@@ -41,12 +41,12 @@ pub fn fork(setup: &Setup, forks: Forks) -> Result<Vec<Series>, Error> {
     Ok(bench.finish())
 }
 
-/// Each generation writes a new file, which stays in its page cache and so changes its memory.
+/// Each generation writes a new file in memory. One on disk would be written out in mid-sample.
 fn family(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Result<()> {
-    let mut parent = template.sandbox().language(PYTHON.language).start()?;
+    let mut parent = template.start()?;
     for generation in 1..=forks.generations {
         let contents = vec![generation as u8 | 1; forks.change as usize * MIB];
-        parent.write_file(format!("change-{generation}"), &contents[..])?;
+        parent.write_file(format!("/dev/shm/change-{generation}"), &contents[..])?;
         if generation == 1 || generation == forks.generations {
             let case = format!("{size}, generation {generation}");
             time_one(bench, &parent, &case)?;
@@ -61,26 +61,18 @@ fn family(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Resul
 
 fn time_one(bench: &Bench, parent: &Sandbox, case: &str) -> Result<()> {
     let requested = Instant::now();
-    let child = parent.fork(1)?.remove(0);
+    // This is `fork`, but for naming the child's language, as the restore benchmark does.
+    let copy = parent.to_template()?;
+    let copied = requested.elapsed();
+    let child = copy.sandbox().language(PYTHON.language).start()?;
     let first_result = ours::run(&child, &PYTHON, requested)?;
-    let timings = child.timings()?;
     let label = |measure| bench.label(System::Spacelet, case, measure);
     let record = |label, time: Option<Duration>| {
         time.inspect(|time| bench.record(label, time.as_secs_f64() * 1000.0));
     };
     record(label("the parent's pause"), internal::last_hold(parent));
-    record(label(RESTORE), Some(timings.restore));
-    record(label(FIRST_REPLY), timings.first_reply);
+    record(label("the whole copy"), Some(copied));
     record(label(FIRST_RESULT), Some(first_result));
-    for (name, time) in internal::phases(&child) {
-        record(
-            Label {
-                phase: true,
-                ..label(name)
-            },
-            Some(time),
-        );
-    }
     let written = parent.usage()?.memory as f64 / MIB as f64;
     bench.record_as("MiB", label("memory that the parent wrote"), written);
     internal::discard(child);
