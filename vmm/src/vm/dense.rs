@@ -46,7 +46,9 @@ impl WorkingSet {
     pub(crate) fn set_dense_apart(&mut self, ram: &Ram) {
         self.dense = dense_regions(&self.written, FEWEST_TO_PREPARE);
         (self.dense).retain(|&region| ram.span(&pages_of(region)).is_ok());
-        self.dense.truncate(MOST_PREPARED);
+        // A small set's copies then take at most about three times the memory of its pages.
+        let written: usize = self.written.iter().map(Pages::len).sum();
+        self.dense.truncate(MOST_PREPARED.min(written / 256));
         let elsewhere = |runs: &[Pages]| {
             let (pages, mut kept) = (runs.iter().cloned().flatten(), Vec::new());
             (pages.filter(|&page| !self.dense.contains(&region_of(page))))

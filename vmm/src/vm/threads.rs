@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
@@ -19,6 +19,8 @@ use super::memory::Ram;
 use crate::StopReason;
 use crate::error::{During, Result};
 use crate::util::lock;
+
+const FIRST_EXIT_PATIENCE: Duration = Duration::from_millis(1);
 
 /// Hears of a VM's milestones, on the thread that reached them.
 pub(crate) trait Observer: Send + Sync {
@@ -34,6 +36,8 @@ pub(super) struct Shared {
     pub(super) bus: Bus,
     observer: Box<dyn Observer>,
     has_exited: AtomicBool,
+    /// The thread that made the VM, which may be waiting for that.
+    starter: Thread,
     halting: AtomicBool,
     /// Readable while `halting`, to wake the device threads.
     halt_event: EventFd,
@@ -48,6 +52,7 @@ impl Shared {
             bus,
             observer,
             has_exited: AtomicBool::new(false),
+            starter: thread::current(),
             halting: AtomicBool::new(false),
             halt_event: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).during("create an eventfd")?,
             kickers: Mutex::default(),
@@ -82,6 +87,13 @@ impl Shared {
         // It fails only if the counter is full, and then it is readable already.
         let _ = self.halt_event.write(1);
         kickers.drain(..).for_each(Kicker::kick);
+    }
+
+    /// Starting more threads meanwhile would hold up the vCPU's page faults.
+    fn await_first_exit(&self) {
+        if !self.has_exited.load(Ordering::Relaxed) {
+            thread::park_timeout(FIRST_EXIT_PATIENCE);
+        }
     }
 
     fn goes_on(&self) -> bool {
@@ -143,6 +155,7 @@ impl Threads {
             let _ = self.vcpus[id].hand_over.send(vcpu);
             self.running += 1;
         }
+        shared.await_first_exit();
         // Disks have a thread of their own, so that a slow one can't hold up the vsock.
         self.start_devices("vsock", shared, |bus| vec![&bus.vsock])?;
         self.start_devices("disks", shared, |bus| {
@@ -221,6 +234,7 @@ fn step(vcpu: &mut VcpuFd, shared: &Shared) -> Result<bool, StopReason> {
                 && !shared.has_exited.swap(true, Ordering::Relaxed)
             {
                 shared.observer.first_exit(vcpu, shared.bus.platform.ram());
+                shared.starter.unpark();
             }
             Ok(true)
         }
