@@ -108,6 +108,9 @@ impl Policy {
         let matching = self.allow.iter().filter(|rule| rule.matches(destination));
         let rule = matching
             .max_by_key(|rule| (rule.is_raw, rule.specificity()))
+            .filter(|_| {
+                (self.narrowings.iter()).all(|rules| rules.iter().any(|it| it.matches(destination)))
+            })
             .ok_or_else(|| Refusal::denied("no rule allows it").lifted_by(destination))?;
         if let Host::Address(address) = destination.host {
             self.judge_address(destination, address, &[])?;

@@ -44,6 +44,8 @@ use crate::{Limits, PolicyError};
 pub struct Policy {
     allow: Vec<Rule>,
     deny: Vec<Rule>,
+    /// A destination must also match a rule in each of these.
+    narrowings: Vec<Vec<Rule>>,
     hosts: BTreeMap<String, Vec<IpAddr>>,
     inspections: Vec<Inspection>,
     injections: Vec<Injection>,
@@ -77,6 +79,33 @@ impl Policy {
     pub fn deny(&mut self, rule: &str) -> Result<&mut Self, PolicyError> {
         self.deny.push(Rule::parse(rule, Effect::Restricts)?);
         Ok(self)
+    }
+
+    /// Keeps, of all that the policy allows, only what one of these rules matches too. They open
+    /// nothing, so they may come from someone who is trusted less.
+    ///
+    /// ```
+    /// let mut policy = spacelet_proxy::Policy::default();
+    /// policy.allow("*.example.com")?.narrow(["www.example.com", "other.test"])?;
+    /// assert!(policy.check("www.example.com:443")?.allowed);
+    /// assert!(!policy.check("api.example.com:443")?.allowed);
+    /// assert!(!policy.check("other.test:443")?.allowed);
+    /// # Ok::<(), spacelet_proxy::PolicyError>(())
+    /// ```
+    pub fn narrow(
+        &mut self,
+        rules: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<&mut Self, PolicyError> {
+        let rules = (rules.into_iter()).map(|rule| Rule::parse(rule.as_ref(), Effect::Grants));
+        self.narrowings.push(rules.collect::<Result<_, _>>()?);
+        Ok(self)
+    }
+
+    /// Whether the allow rules match all the hosts and ports that `rule` names, so that
+    /// [narrowing](Self::narrow) to it gives what it says. `*` names none in particular, and so is
+    /// always covered. Deny rules and the checks on addresses are not looked at.
+    pub fn covers(&self, rule: &str) -> Result<bool, PolicyError> {
+        Ok(Rule::parse(rule, Effect::Grants)?.is_covered_by(&self.allow))
     }
 
     /// Gives a name an address, public or not, in place of a lookup. Call it again to add another.

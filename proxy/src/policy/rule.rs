@@ -101,6 +101,24 @@ impl Rule {
             && matches!(&self.pattern, Pattern::Range(range) if range.prefix_len() > 0 && range.contains(&address))
     }
 
+    /// Whether, on each of its ports, one of `others` matches all its hosts as leniently.
+    pub(crate) fn is_covered_by(&self, others: &[Self]) -> bool {
+        if self.pattern == Pattern::Any && !self.is_raw {
+            return true;
+        }
+        let wider = (others.iter()).filter(|other| {
+            other.pattern.contains(&self.pattern) && (other.is_raw || !self.is_raw)
+        });
+        let open = Vec::from_iter(wider.flat_map(|other| &other.ports));
+        let is_open = |port: u16| open.iter().any(|range| range.contains(&port));
+        // A gap begins where a range does, or just past the end of an open one.
+        let starts = self.ports.iter().map(|range| *range.start());
+        let past_ends = open.iter().filter_map(|range| range.end().checked_add(1));
+        starts
+            .chain(past_ends.filter(|&port| self.has_port(port)))
+            .all(is_open)
+    }
+
     fn has_port(&self, port: u16) -> bool {
         self.ports.iter().any(|range| range.contains(&port))
     }
@@ -164,6 +182,17 @@ fn has_path(text: &str, is_url: bool) -> bool {
 }
 
 impl Pattern {
+    fn contains(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Any, _) => true,
+            (Self::Subdomains(suffix), Self::Name(name) | Self::Subdomains(name)) => {
+                name.ends_with(suffix)
+            }
+            (Self::Range(range), Self::Range(part)) => range.contains(part),
+            _ => self == other,
+        }
+    }
+
     fn parse(text: &str) -> Result<Self, &'static str> {
         if text == "*" {
             return Ok(Self::Any);
@@ -273,6 +302,35 @@ mod tests {
         ] {
             let error = Rule::parse(rule, Effect::Grants).unwrap_err().to_string();
             assert!(error.contains(cause), "{rule}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_rule_is_covered_only_on_all_its_hosts_and_ports() {
+        let parse = |rule| Rule::parse(rule, Effect::Grants).unwrap();
+        let ceiling = [
+            "*.a.test",
+            "x.a.test:81-90",
+            "10.0.0.0/8:*",
+            "tcp://b.test:22",
+        ]
+        .map(parse);
+        for (rule, expected) in [
+            ("x.a.test:80-90", true),
+            ("x.a.test:80-91", false),
+            ("x.a.test:79-80", false),
+            ("*.x.a.test", true),
+            ("a.test", false),
+            ("*.test", false),
+            ("10.1.0.0/16:22", true),
+            ("10.0.0.0/7", false),
+            ("b.test:22", true),
+            ("tcp://b.test:22", true),
+            ("tcp://x.a.test:443", false),
+            ("*:*", true),
+            ("tcp://*:22", false),
+        ] {
+            assert_eq!(parse(rule).is_covered_by(&ceiling), expected, "{rule}");
         }
     }
 
