@@ -16,6 +16,19 @@ fail() { echo "error: $*" >&2; exit 1; }
 # Where tools and build products are kept between checkouts.
 dev_cache() { echo "${XDG_CACHE_HOME:-$HOME/.cache}/spacelet-dev"; }
 
+# Prints the folder of a virtual environment with these requirements files installed.
+python_environment() {
+  local venv
+  venv=$(dev_cache)/python-$(cat -- "$@" | sha256sum | cut -c 1-12)
+  if [[ ! -e $venv/complete ]] || ! "$venv/bin/python" -m pip --version &>/dev/null; then
+    say "Installing into $venv: $(cat -- "$@" | xargs)"
+    python3 -m venv --clear "$venv" >&2 || return
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "${@/#/-r}" >&2 || return
+    touch "$venv/complete"
+  fi
+  echo "$venv"
+}
+
 # Cargo's output folder, wherever the environment or a config file has put it.
 target_dir() {
   cargo metadata --no-deps --format-version 1 | sed -E 's/.*"target_directory":"([^"]*)".*/\1/'

@@ -6,6 +6,7 @@ mod failure;
 mod host;
 mod network;
 mod progress;
+mod server;
 mod units;
 
 use std::env;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::error::ErrorKind;
 
-use crate::commands::{bench, boot, doctor, policy, run, setup, with_kvm};
+use crate::commands::{bench, boot, doctor, policy, run, serve, setup, with_kvm};
 use crate::failure::Failure;
 
 /// Runs untrusted Python and JavaScript in a fresh microVM.
@@ -23,6 +24,8 @@ use crate::failure::Failure;
 enum Command {
     /// Run a program in a fresh sandbox
     Run(Box<run::Arguments>),
+    /// Serve sandboxes over HTTP: our own API, the E2B protocol and MCP
+    Serve(serve::Arguments),
     /// Work with network policies
     #[command(subcommand)]
     Policy(policy::Action),
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
     };
     let status = match command {
         Command::Run(arguments) => run::main(&arguments),
+        Command::Serve(arguments) => serve::main(&arguments),
         Command::Policy(action) => policy::main(&action),
         Command::Setup(arguments) => setup::main(&arguments),
         Command::Doctor => doctor::main(),

@@ -5,6 +5,7 @@ pub mod boot;
 pub mod doctor;
 pub mod policy;
 pub mod run;
+pub mod serve;
 pub mod setup;
 pub mod with_kvm;
 

@@ -80,6 +80,8 @@ pub struct Launch {
 pub struct Extras {
     /// Variables to add.
     pub env: Vec<(OsString, OsString)>,
+    /// Whether `SIGTERM` acts as Ctrl-C does, for a command that has work to do before it ends.
+    pub interrupts_on_term: bool,
     sockets: Vec<(String, UnixStream)>,
 }
 
@@ -162,7 +164,15 @@ pub fn run(launch: Launch, cache: &Cache, progress: &dyn Fn(Progress)) -> Result
     let start = describe(&launch, folder);
     let (qemu, port) = Qemu::start(&qemu, machine).context("start QEMU")?;
     let sockets = launch.extras.sockets.into_iter().map(|(_, socket)| socket);
-    session::run(qemu, port, layout, start, sockets.collect())
+    let interrupts_on_term = launch.extras.interrupts_on_term;
+    session::run(
+        qemu,
+        port,
+        layout,
+        start,
+        sockets.collect(),
+        interrupts_on_term,
+    )
 }
 
 fn describe(launch: &Launch, folder: PathBuf) -> Start {

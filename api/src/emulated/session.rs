@@ -41,6 +41,7 @@ pub fn run(
     layout: Layout,
     start: Start,
     sockets: Vec<UnixStream>,
+    interrupts_on_term: bool,
 ) -> Result<u8, Error> {
     let (events, inbox) = mpsc::channel();
     let watched = [SIGINT, SIGTERM, SIGHUP]
@@ -75,6 +76,7 @@ pub fn run(
         link,
         outputs: 0,
         interrupted: false,
+        interrupts_on_term,
     }
     .supervise(qemu)
 }
@@ -86,6 +88,7 @@ struct Supervisor {
     /// Output streams that are not yet written out.
     outputs: usize,
     interrupted: bool,
+    interrupts_on_term: bool,
 }
 
 impl Supervisor {
@@ -101,6 +104,7 @@ impl Supervisor {
                 Event::Booted => limit = Duration::MAX,
                 Event::Started => (started, self.outputs) = (true, 2),
                 Event::Signal(SIGINT) if started => self.interrupt(),
+                Event::Signal(SIGTERM) if started && self.interrupts_on_term => self.interrupt(),
                 Event::Signal(number) => return Ok(128 + number as u8),
                 Event::Written(outcome) => self.note_written(outcome)?,
                 Event::Ended(outcome) => break outcome,

@@ -5,10 +5,10 @@
 
 mod arguments;
 mod audit;
-mod outside;
+pub mod outside;
 mod publish;
-mod relay;
-mod tunnel;
+pub mod relay;
+pub mod tunnel;
 
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::net::UnixStream;
@@ -189,7 +189,7 @@ fn failure(error: io::Error) -> Failure {
 }
 
 /// Each connection takes two, and the usual soft limit is 1024.
-fn raise_open_files() {
+pub fn raise_open_files() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });

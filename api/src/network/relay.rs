@@ -78,7 +78,11 @@ impl Spawner {
     where
         T: Future<Output = ()> + Send + 'static,
     {
-        self.handle.spawn(task(self.deliveries.subscribe()));
+        self.handle.spawn(task(self.delivery()));
+    }
+
+    pub fn delivery(&self) -> Delivery {
+        self.deliveries.subscribe()
     }
 }
 
@@ -140,7 +144,9 @@ async fn carry(
     let copying = async {
         let mut buffer = Vec::with_capacity(BUFFER);
         while source.read_buf(&mut buffer).await? > 0 {
-            if let Err(error) = sink.write_all(&buffer).await {
+            // TLS holds back what its socket has no room for.
+            let written = async { sink.write_all(&buffer).await.and(sink.flush().await) };
+            if let Err(error) = written.await {
                 return Ok(Err(error));
             }
             buffer.clear();

@@ -47,7 +47,7 @@ pub async fn serve(network: &dyn Network, request: Request, channel: Channel, de
             Request::Resolve(name) => (network.resolve(&name).await?, None),
             Request::OwnAddresses => (network.own_addresses().await?, None),
             Request::Dial(address) => (Vec::new(), Some(network.dial(address).await?)),
-            Request::Guest(_) => return Err(io::ErrorKind::Unsupported.into()),
+            Request::Guest(_) | Request::Client => return Err(io::ErrorKind::Unsupported.into()),
         })
     };
     let outcome: io::Result<_> = select! {

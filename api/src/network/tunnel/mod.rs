@@ -30,6 +30,8 @@ pub enum Request {
     Dial(SocketAddr),
     /// From outside: a client for this port of the guest.
     Guest(u16),
+    /// From outside: a client of the server.
+    Client,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,0 +1,263 @@
+//! The operator's settings: a TOML file, and variables that override it.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
+use std::path::{self, Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Failure, Result};
+use crate::units;
+
+pub const DEFAULT_ADDRESS: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 7820);
+pub const DEFAULT_TEMPLATE: &str = "base";
+pub const DEFAULT_PROFILE: &str = "default";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: SocketAddr,
+    /// The folder of keys, records and saved sandboxes.
+    pub data: Option<PathBuf>,
+    pub tls: Option<Tls>,
+    pub limits: Limits,
+    pub templates: BTreeMap<String, TemplateConfig>,
+    pub profiles: BTreeMap<String, ProfileConfig>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+/// For the whole server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub running: NonZeroU32,
+    /// The sum of the running sandboxes' sizes.
+    pub memory: Option<Size>,
+    pub queue: u32,
+    pub queue_wait: Time,
+    pub body: Size,
+    pub connections: NonZeroU32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TemplateConfig {
+    /// The library's template, by default the one of the same name.
+    pub from: Option<String>,
+    pub cpus: u8,
+    pub memory: Size,
+    pub disk: Size,
+    pub pool: usize,
+}
+
+/// For each key that has this profile.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ProfileConfig {
+    pub running: Option<NonZeroU32>,
+    pub sandboxes: usize,
+    pub snapshots: usize,
+    pub requests_per_second: NonZeroU32,
+    pub timeout: Time,
+    pub max_timeout: Time,
+    pub idle_timeout: Option<Time>,
+    pub retention: Option<Time>,
+    /// The rules of a sandbox whose request names none.
+    pub allow: Vec<String>,
+    /// A policy file. Without one, requests may allow any public address.
+    pub ceiling: Option<PathBuf>,
+}
+
+/// Bytes, written like `512M`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Size(pub u64);
+
+/// Written like `30s`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Time(pub Duration);
+
+impl Default for Config {
+    fn default() -> Self {
+        let templates = [DEFAULT_TEMPLATE, "data"].map(|name| (name.into(), Default::default()));
+        Self {
+            listen: DEFAULT_ADDRESS,
+            data: None,
+            tls: None,
+            limits: Limits::default(),
+            templates: templates.into(),
+            profiles: [(DEFAULT_PROFILE.into(), ProfileConfig::default())].into(),
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            running: const { NonZeroU32::new(100).unwrap() },
+            memory: None,
+            queue: 100,
+            queue_wait: Time(Duration::from_secs(30)),
+            body: Size(8 << 20),
+            connections: const { NonZeroU32::new(4096).unwrap() },
+        }
+    }
+}
+
+impl Default for TemplateConfig {
+    fn default() -> Self {
+        Self {
+            from: None,
+            cpus: 1,
+            memory: Size(512 << 20),
+            disk: Size(4 << 30),
+            pool: 0,
+        }
+    }
+}
+
+impl Default for ProfileConfig {
+    fn default() -> Self {
+        Self {
+            running: None,
+            sandboxes: 1000,
+            snapshots: 100,
+            requests_per_second: const { NonZeroU32::new(1000).unwrap() },
+            timeout: Time(Duration::from_secs(300)),
+            max_timeout: Time(Duration::from_secs(24 * 3600)),
+            idle_timeout: None,
+            retention: None,
+            allow: Vec::new(),
+            ceiling: None,
+        }
+    }
+}
+
+impl Config {
+    /// Reads the file, if there is one, and then this process's variables.
+    pub fn load(file: Option<&Path>) -> Result<Self> {
+        let config = match file {
+            Some(path) => {
+                let unreadable = |error| Failure::unreadable(path, &error);
+                let text = fs::read_to_string(path).map_err(unreadable)?;
+                let whole = path::absolute(path).map_err(unreadable)?;
+                Self::parse(&text, whole.parent().unwrap_or(&whole))
+                    .map_err(|cause| Failure::usage(format!("{path:?}, {cause}")))?
+            }
+            None => Self::default(),
+        };
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        };
+        (config.overridden(env::vars_os().filter_map(text))).map_err(Failure::usage)
+    }
+
+    fn parse(text: &str, folder: &Path) -> Result<Self, String> {
+        let mut config: Self = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start));
+            let line = before.unwrap_or_default().matches('\n').count() + 1;
+            format!(
+                "line {line}: {}",
+                error.message().trim().replace('\n', "; ")
+            )
+        })?;
+        config.profiles.entry(DEFAULT_PROFILE.into()).or_default();
+        let ceilings = (config.profiles.values_mut()).filter_map(|it| it.ceiling.as_mut());
+        let tls = (config.tls.iter_mut()).flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        for path in ceilings.chain(tls).chain(&mut config.data) {
+            *path = folder.join(&path);
+        }
+        Ok(config)
+    }
+
+    /// `SPACELET_LIMITS_QUEUE` sets `limits.queue`, and so on.
+    fn overridden(self, variables: impl Iterator<Item = (String, String)>) -> Result<Self, String> {
+        let mut tree = serde_json::to_value(self).map_err(|error| error.to_string())?;
+        let mut applied = Vec::new();
+        for (name, text) in variables.filter(|(_, text)| !text.is_empty()) {
+            let Some(key) = name.strip_prefix("SPACELET_").map(str::to_lowercase) else {
+                continue;
+            };
+            match key.split_once('_') {
+                Some(("tls", key)) => tree["tls"][key] = text.into(),
+                Some(("limits", "queue_wait")) => tree["limits"]["queue_wait"] = text.into(),
+                Some(("limits", key)) => {
+                    tree["limits"][key] = text.parse::<u64>().map_or(text.into(), Into::into);
+                }
+                None if matches!(&*key, "listen" | "data") => tree[key] = text.into(),
+                _ => continue,
+            }
+            applied.push(name);
+        }
+        serde_json::from_value(tree).map_err(|error| format!("{}: {error}", applied.join(" or ")))
+    }
+
+    /// `server` in `$SPACELET_HOME`, or else `spacelet/server` in the user's XDG data folder.
+    pub fn data_folder(&self) -> Result<PathBuf> {
+        let variable = |name| {
+            env::var_os(name)
+                .filter(|it| !it.is_empty())
+                .map(PathBuf::from)
+        };
+        let shared = || {
+            let named = variable("XDG_DATA_HOME").filter(|folder| folder.is_absolute());
+            Some(
+                named
+                    .or(Some(env::home_dir()?.join(".local/share")))?
+                    .join("spacelet"),
+            )
+        };
+        (self.data.clone())
+            .or_else(|| Some(variable("SPACELET_HOME").or_else(shared)?.join("server")))
+            .and_then(|folder| path::absolute(folder).ok())
+            .ok_or_else(|| Failure::usage("the data folder is unknown; set SPACELET_DATA"))
+    }
+}
+
+impl Limits {
+    /// By default, as much as this machine has.
+    pub fn memory(&self) -> u64 {
+        let system = rustix::system::sysinfo();
+        (self.memory).map_or(system.totalram * u64::from(system.mem_unit), |size| size.0)
+    }
+}
+
+impl TryFrom<String> for Size {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        units::size(&text).map(Self)
+    }
+}
+
+impl From<Size> for String {
+    fn from(size: Size) -> Self {
+        format!("{}B", size.0)
+    }
+}
+
+impl TryFrom<String> for Time {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+        units::duration(&text).map(|time| Self(time.min(CENTURY)))
+    }
+}
+
+impl From<Time> for String {
+    fn from(time: Time) -> Self {
+        format!("{}s", time.0.as_secs_f64())
+    }
+}

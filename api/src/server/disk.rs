@@ -1,0 +1,106 @@
+//! The server's stored files: JSON with a version, written whole.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use super::{Code, Result};
+
+const VERSION: u32 = 1;
+const DRAFT: &str = ".draft-";
+
+/// A folder with one file for each thing of a kind, named by its id.
+#[derive(Clone)]
+pub struct Shelf(PathBuf);
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+pub fn create_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+pub fn encode(body: impl Serialize) -> io::Result<Vec<u8>> {
+    let version = VERSION;
+    let mut bytes = serde_json::to_vec_pretty(&Versioned { version, body })?;
+    bytes.push(b'\n');
+    Ok(bytes)
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    match serde_json::from_slice::<Versioned<()>>(bytes)?.version {
+        VERSION => Ok(serde_json::from_slice(bytes)?),
+        later => Err(io::Error::other(format!(
+            "it has version {later}, which only a later release reads"
+        ))),
+    }
+}
+
+impl Shelf {
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        create_private(&folder).map_err(failed("create", &folder))?;
+        Ok(Self(folder))
+    }
+
+    /// A file that can't be read is an error, so that nothing is silently forgotten.
+    pub fn load<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        for entry in fs::read_dir(&self.0).map_err(failed("list", &self.0))? {
+            let entry = entry.map_err(failed("list", &self.0))?;
+            let (name, path) = (entry.file_name(), entry.path());
+            if name.as_encoded_bytes().starts_with(DRAFT.as_bytes()) {
+                _ = fs::remove_file(path);
+            } else if name.as_encoded_bytes().ends_with(b".json") {
+                let read = fs::read(&path).and_then(|bytes| decode(&bytes));
+                all.push(read.map_err(failed("read", &path))?);
+            }
+        }
+        Ok(all)
+    }
+
+    pub fn put_now(&self, id: &str, body: impl Serialize) -> Result<()> {
+        let path = self.path(id);
+        let write = || {
+            let mut draft = tempfile::Builder::new()
+                .prefix(DRAFT)
+                .tempfile_in(&self.0)?;
+            draft.write_all(&encode(body)?)?;
+            draft.as_file().sync_all()?;
+            draft.persist(&path)?;
+            File::open(&self.0)?.sync_all()
+        };
+        write().map_err(failed("write", &path))
+    }
+
+    pub async fn put(&self, id: &str, body: impl Serialize + Send + 'static) -> Result<()> {
+        let (shelf, id) = (self.clone(), id.to_owned());
+        spawn_blocking(move || shelf.put_now(&id, body)).await?
+    }
+
+    pub async fn remove(&self, id: &str) -> Result<()> {
+        let (folder, path) = (self.0.clone(), self.path(id));
+        let remove = move || match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            other => (other.and_then(|()| File::open(folder)?.sync_all()))
+                .map_err(failed("remove", &path)),
+        };
+        spawn_blocking(remove).await?
+    }
+
+    fn path(&self, id: &str) -> PathBuf {
+        self.0.join(format!("{id}.json"))
+    }
+}
+
+fn failed(verb: &str, path: &Path) -> impl Fn(io::Error) -> super::Problem {
+    move |error| Code::Internal.because(format_args!("cannot {verb} {path:?}: {error}"))
+}

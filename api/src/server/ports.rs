@@ -1,0 +1,155 @@
+//! A guest's ports, over HTTP and WebSocket.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use hyper::client::conn::http1;
+use hyper::upgrade::{self, OnUpgrade};
+use hyper_util::rt::TokioIo;
+use tokio::io::copy_bidirectional;
+use tokio::net::UnixStream;
+
+use super::{Code, Entry, Problem, Result, Server};
+
+const TOKEN_HEADERS: [&str; 2] = ["spacelet-token", "e2b-traffic-access-token"];
+/// For browsers, which can't give a WebSocket headers.
+const TOKEN_PARAMETER: &str = "spacelet_token=";
+const HOP_BY_HOP: [&str; 5] = [
+    "connection",
+    "keep-alive",
+    "proxy-authorization",
+    "proxy-connection",
+    "upgrade",
+];
+
+/// The port and the sandbox's id in a `Host` of `PORT-ID.DOMAIN`.
+pub fn addressed(headers: &HeaderMap) -> Option<(u16, &str)> {
+    let host = headers.get(header::HOST)?.to_str().ok()?;
+    let (port, id) = host.split_once('.')?.0.split_once('-')?;
+    let is_id = id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    Some((port.parse().ok().filter(|_| is_id)?, id))
+}
+
+/// Takes the requests that name a guest's port in their `Host`, or in a path of
+/// `/v1/sandboxes/ID/ports/PORT/`.
+pub async fn intercept(
+    State(server): State<Arc<Server>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let (port, id) = if let Some((port, id)) = addressed(request.headers()) {
+        (port, id.to_owned())
+    } else if let Some((port, id, rest)) = within_path(request.uri()) {
+        *request.uri_mut() = rest;
+        (port, id)
+    } else {
+        return next.run(request).await;
+    };
+    let answer = async {
+        let entry = server.find_by_token(&id, token(&request))?;
+        forward(&server, &entry, port, request).await
+    };
+    answer.await.into_response()
+}
+
+fn within_path(uri: &Uri) -> Option<(u16, String, Uri)> {
+    let (id, rest) = uri.path().strip_prefix("/v1/sandboxes/")?.split_once('/')?;
+    let rest = rest.strip_prefix("ports/")?;
+    let (port, path) = rest.split_once('/').unwrap_or((rest, ""));
+    let query = uri
+        .query()
+        .map_or(String::new(), |query| format!("?{query}"));
+    Some((
+        port.parse().ok()?,
+        id.into(),
+        format!("/{path}{query}").parse().ok()?,
+    ))
+}
+
+/// The sandbox's token, if the request has one.
+pub fn token(request: &Request) -> Option<&str> {
+    let mut parameters = request.uri().query().unwrap_or_default().split('&');
+    (TOKEN_HEADERS
+        .iter()
+        .find_map(|name| request.headers().get(*name)?.to_str().ok()))
+    .or_else(|| parameters.find_map(|pair| pair.strip_prefix(TOKEN_PARAMETER)))
+}
+
+/// Passes a request, without its token, to a port of the guest. The caller has checked its right to.
+pub async fn forward(
+    server: &Arc<Server>,
+    entry: &Arc<Entry>,
+    port: u16,
+    mut request: Request,
+) -> Result<Response> {
+    let closed = |cause: &dyn std::fmt::Display| {
+        Code::PortClosed.because(format!(
+            "the sandbox is running but its port is not open: {port}: {cause}"
+        ))
+    };
+    let lease = Arc::new(server.lease(entry).await?);
+    let stream = lease
+        .connect(port)
+        .await
+        .map_err(|error| match Problem::from(error) {
+            problem if problem.code == Code::Lost => problem,
+            problem => closed(&problem),
+        })?;
+    let stream = (stream
+        .set_nonblocking(true)
+        .and_then(|()| UnixStream::from_std(stream)))
+    .map_err(|error| Code::Internal.because(error))?;
+    let (mut sender, connection) =
+        (http1::handshake(TokioIo::new(stream)).await).map_err(|error| closed(&error))?;
+    let held = lease.clone();
+    tokio::spawn(async move {
+        _ = connection.with_upgrades().await;
+        drop(held);
+    });
+
+    let client = request.extensions_mut().remove::<OnUpgrade>();
+    *request.uri_mut() = without_token(request.uri());
+    for name in TOKEN_HEADERS {
+        request.headers_mut().remove(name);
+    }
+    let upgrades = pass_on(request.headers_mut());
+    let mut response = (sender.send_request(request).await).map_err(|error| closed(&error))?;
+    pass_on(response.headers_mut());
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let client = (client.filter(|_| upgrades))
+            .ok_or_else(|| closed(&"it switched protocols unasked"))?;
+        let guest = upgrade::on(&mut response);
+        tokio::spawn(async move {
+            if let Ok((client, guest)) = tokio::try_join!(client, guest) {
+                _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+            }
+            drop(lease);
+        });
+    }
+    Ok(response.map(Body::new))
+}
+
+/// Removes the headers that concern one connection only. Returns whether it is a WebSocket's start.
+fn pass_on(headers: &mut HeaderMap) -> bool {
+    let is_websocket = (headers.get(header::UPGRADE))
+        .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    for name in HOP_BY_HOP {
+        headers.remove(name);
+    }
+    if is_websocket {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+    }
+    is_websocket
+}
+
+fn without_token(uri: &Uri) -> Uri {
+    let parameters = uri.query().into_iter().flat_map(|query| query.split('&'));
+    let kept = Vec::from_iter(parameters.filter(|pair| !pair.starts_with(TOKEN_PARAMETER)));
+    let mark = if kept.is_empty() { "" } else { "?" };
+    (format!("{}{mark}{}", uri.path(), kept.join("&")).parse()).unwrap_or_default()
+}

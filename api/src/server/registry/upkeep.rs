@@ -1,0 +1,179 @@
+//! What the server does by itself: at its start, as time passes, and at its stop.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use spacelet_vmm::Error;
+use tokio::time::sleep;
+
+use super::{Entry, OnTimeout, Record, Snapshot, State};
+use crate::server::config::DEFAULT_TEMPLATE;
+use crate::server::keys::FIRST;
+use crate::server::{Code, Key, Problem, Result, Server, detached, lock};
+
+const TICK: Duration = Duration::from_millis(250);
+const TICKS_BETWEEN_PULSES: u64 = 20;
+/// Before a pause that failed, such as for want of disk, is tried again.
+const RETRY_DELAY: Duration = Duration::from_secs(30);
+const SAVES_AT_ONCE: usize = 8;
+
+impl Server {
+    pub(in crate::server) fn read_records(&self) -> Result<()> {
+        let mut orphans = Vec::new();
+        for mut record in self.entry_shelf.load::<Record>()? {
+            let Some(key) = self.keys.find(&record.key) else {
+                orphans.push(record.id);
+                continue;
+            };
+            if record.state == State::Running {
+                record.enter(State::Lost);
+                record.reason = Some("the server was killed while it ran".into());
+                tracing::warn!(sandbox = record.id, reason = record.reason, "lost");
+                self.entry_shelf.put_now(&record.id, &record)?;
+            }
+            lock(&self.entries).insert(record.id.clone(), Entry::new(key, record, Arc::default()));
+        }
+        for snapshot in self.snapshot_shelf.load::<Snapshot>()? {
+            lock(&self.snapshots).insert(snapshot.id.clone(), Arc::new(snapshot));
+        }
+        for sandbox in orphans {
+            tracing::warn!(sandbox, "its key is missing, so it is left on disk");
+        }
+        Ok(())
+    }
+
+    /// Opens the templates that should be ready, and resumes what the last stop paused.
+    pub(in crate::server) async fn warm_up(self: &Arc<Self>) -> Result<()> {
+        for offer in self.templates.values() {
+            if offer.name == DEFAULT_TEMPLATE || offer.settings.pool > 0 {
+                offer.open().await?;
+            }
+        }
+        for entry in self.entries() {
+            if entry.read(|record| record.resumes_at_start) {
+                _ = (self.resume(&entry, None).await)
+                    .inspect_err(|it| complain(&entry, "resume", it));
+            }
+        }
+        self.is_ready.store(true, SeqCst);
+        Ok(())
+    }
+
+    /// Ends timeouts, pauses idle sandboxes, and notices guests that have ended.
+    pub(in crate::server) async fn keep_time(self: Arc<Self>) {
+        for tick in 0.. {
+            sleep(TICK).await;
+            let takes_pulse = tick % TICKS_BETWEEN_PULSES == 0;
+            for entry in self.entries() {
+                let is_due = entry.is_expired() || entry.is_idle();
+                if (is_due || takes_pulse && entry.machine().is_some()) && entry.begin_upkeep() {
+                    tokio::spawn(self.clone().tend(entry));
+                }
+            }
+        }
+    }
+
+    async fn tend(self: Arc<Self>, entry: Arc<Entry>) {
+        if let Err(problem) = self.settle(&entry).await {
+            complain(&entry, "pause or remove", &problem);
+            sleep(RETRY_DELAY).await;
+        }
+        entry.is_tended.store(false, SeqCst);
+    }
+
+    async fn settle(&self, entry: &Entry) -> Result<()> {
+        let pulse = match entry.machine() {
+            Some(machine) => Some((machine.usage().await, machine)),
+            None => None,
+        };
+        let _turn = entry.turn.lock().await;
+        // A pause ends the guest too.
+        if let Some((Err(Error::Stopped { reason, .. }), machine)) = pulse
+            && entry
+                .machine()
+                .is_some_and(|current| Arc::ptr_eq(&current, &machine))
+        {
+            return self.lose_in_turn(entry, reason.to_string()).await;
+        }
+        let pauses = entry
+            .read(|it| it.state == State::Running && it.lifetime.on_timeout == OnTimeout::Pause);
+        match entry.is_expired() {
+            _ if self.is_stopping.load(SeqCst) => Ok(()),
+            true if !pauses => self.remove_in_turn(entry).await,
+            expired if expired || entry.is_idle() => {
+                self.pause_in_turn(entry, false).await.map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Starts nothing more, and pauses every running sandbox. Returns how many could not be.
+    pub(in crate::server) async fn suspend(&self) -> usize {
+        self.is_stopping.store(true, SeqCst);
+        self.admission.close();
+        drop(self.starts.write().await);
+        let suspend = async |entry: Arc<Entry>| {
+            let _turn = entry.turn.lock().await;
+            if entry.machine().is_none() {
+                return 0;
+            }
+            let paused = self.pause_in_turn(&entry, true).await;
+            usize::from(
+                paused
+                    .inspect_err(|it| complain(&entry, "pause", it))
+                    .is_err(),
+            )
+        };
+        let failures = stream::iter(self.entries())
+            .map(suspend)
+            .buffer_unordered(SAVES_AT_ONCE);
+        failures.fold(0, async |sum, failed| sum + failed).await
+    }
+
+    /// Ends a key, and removes its sandboxes and snapshots.
+    pub async fn revoke(self: &Arc<Self>, key: Arc<Key>) -> Result<()> {
+        if key.id() == FIRST {
+            return Err(Code::Conflict.because(
+                "the first key can only be replaced, by a start with another SPACELET_API_KEY",
+            ));
+        }
+        let server = self.clone();
+        detached(async move {
+            let mut outcome = server.keys.revoke(&key).await.map(Ok)?;
+            for entry in server.list(&key) {
+                outcome = outcome.and(server.remove(&entry).await);
+            }
+            for snapshot in server.snapshots(&key) {
+                outcome = outcome.and(server.remove_snapshot(&snapshot).await);
+            }
+            outcome
+        })
+        .await
+    }
+}
+
+impl Entry {
+    fn is_expired(&self) -> bool {
+        (self.read(Record::expires_at)).is_some_and(|time| time <= Timestamp::now())
+    }
+
+    fn is_idle(&self) -> bool {
+        let now = lock(&self.now);
+        now.machine.is_some() && now.is_idle()
+    }
+
+    fn begin_upkeep(&self) -> bool {
+        !self.is_tended.swap(true, SeqCst)
+    }
+}
+
+fn complain(entry: &Entry, verb: &str, problem: &Problem) {
+    tracing::error!(
+        sandbox = entry.id,
+        error = problem.detail,
+        "cannot {verb} it"
+    );
+}

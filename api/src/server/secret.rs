@@ -1,0 +1,28 @@
+//! Random names and tokens, and how they are compared.
+
+use ring::digest::{SHA256, digest};
+use ring::rand::{SystemRandom, generate};
+
+use super::{Code, Result};
+
+/// `N` random bytes, in hexadecimal.
+pub fn random<const N: usize>() -> Result<String> {
+    let bytes = generate::<[u8; 32]>(&SystemRandom::new());
+    let bytes = bytes.map_err(|_| Code::Internal.because("cannot get random bytes"))?;
+    Ok(hex(&bytes.expose()[..N]))
+}
+
+/// Keys are long and random, so a quick hash is enough.
+pub fn hash(secret: &str) -> String {
+    hex(digest(&SHA256, secret.as_bytes()).as_ref())
+}
+
+/// By their hashes, so that the time taken tells nothing.
+pub fn same(one: &str, other: &str) -> bool {
+    hash(one) == hash(other)
+}
+
+fn hex(bytes: &[u8]) -> String {
+    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    (digits.filter_map(|digit| char::from_digit(digit.into(), 16))).collect()
+}

@@ -1,0 +1,115 @@
+"""Starts a real `spacelet serve` on loopback."""
+
+import contextlib
+import os
+import re
+import signal
+import ssl
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import httpx
+
+T = TypeVar("T")
+
+HERE = Path(__file__).parent
+CHECKOUT = HERE.parent.parent
+KEY = "e2b_" + "0123456789" * 4
+
+
+def spacelet() -> str:
+    return os.environ["SPACELET_BINARY"]
+
+
+def eventually(probe: Callable[[], T | None], seconds: float = 120) -> T:
+    """The first true value that `probe` returns."""
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"it never came true in {seconds} s"
+        time.sleep(0.1)
+    return value
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder beside the cache, so that saves can share its files."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    parent = Path(os.environ.get("SPACELET_HOME") or caches / "spacelet") / "tests"
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        yield Path(folder)
+
+
+class Server:
+    """A server whose data and log are in `folder`. It can be stopped and started again."""
+
+    def __init__(self, folder: Path, config: Path = HERE / "server.toml") -> None:
+        self.folder = folder
+        self.data = folder / "data"
+        self.config = config
+        self.key = KEY
+        self.url = ""
+        self.env = {"SPACELET_API_KEY": KEY, "SPACELET_DATA": str(self.data)}
+        self.trust: ssl.SSLContext | bool = True
+        self.wrapper: list[str] = []
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def command(self) -> list[str]:
+        flags = ["--listen", "127.0.0.1:0", "--config", str(self.config)]
+        return [*self.wrapper, spacelet(), "serve", *flags]
+
+    def start(self) -> None:
+        """Returns once it is ready."""
+        inherited = {name: value for name, value in os.environ.items() if name != "SPACELET_API_KEY"}
+        with (self.folder / "log").open("wb") as log:
+            self.process = subprocess.Popen(
+                self.command(), env=inherited | self.env, stdin=subprocess.DEVNULL, stderr=log
+            )
+        self.url = self.await_log(r"listening on (\S+)")
+        self.await_log(r'"message":"(ready)"')
+
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> int | None:
+        process, self.process = self.process, None
+        if process is None:
+            return None
+        process.send_signal(how)
+        return process.wait()
+
+    def log(self) -> str:
+        return (self.folder / "log").read_text(errors="replace")
+
+    def await_log(self, pattern: str) -> str:
+        """The first group of `pattern`, once the log holds it."""
+
+        def probe() -> re.Match[str] | None:
+            assert self.process and self.process.poll() is None, self.log()
+            return re.search(pattern, self.log())
+
+        return eventually(probe, 1800)[1]
+
+    def client(self, key: str | None = None) -> httpx.Client:
+        """With the first key, or the one given. An empty key sends none."""
+        key = self.key if key is None else key
+        return httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=600,
+            trust_env=False,
+            verify=self.trust,
+        )
+
+    def add_key(self, profile: str = "default") -> str:
+        with self.client() as client:
+            reply = client.post("/v1/keys", json={"name": "test", "profile": profile})
+        return str(reply.raise_for_status().json()["secret"])
+
+    def metric(self, name: str) -> float:
+        with self.client() as client:
+            text = client.get("/metrics").raise_for_status().text
+        found = re.search(rf"^{re.escape(name)} (\S+)$", text, re.MULTILINE)
+        assert found, text
+        return float(found[1])
