@@ -3,10 +3,11 @@
 use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use spacelet_benches::Clock;
 use spacelet_vmm::internal::Home;
-use spacelet_vmm::{Error, Hypervisor};
+use spacelet_vmm::{Error, Hypervisor, Program};
 
 use crate::emulated::{self, Extras, Launch, View};
 use crate::failure::{Failure, Result, say};
@@ -15,6 +16,8 @@ use crate::progress;
 const SETTING: &str = "SPACELET_EMULATE";
 /// For the emulated host's own kernel and page cache, on top of what its guests may use.
 const HOST_MEMORY_MIB: u64 = 1024;
+/// Code runs some twenty times slower there.
+const EMULATED_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Where VMs can run.
 pub enum Host {
@@ -64,6 +67,14 @@ pub fn clock() -> Clock {
         (true, _) => Clock::Counted,
         (_, true) => Clock::Emulated,
         _ => Clock::Native,
+    }
+}
+
+/// For a program that is given none.
+pub fn default_timeout() -> Duration {
+    match emulated::is_inside() {
+        true => EMULATED_TIMEOUT,
+        false => Program::DEFAULT_TIMEOUT,
     }
 }
 

@@ -6,6 +6,7 @@ mod failure;
 mod host;
 mod network;
 mod progress;
+mod report;
 mod server;
 mod units;
 

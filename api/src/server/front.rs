@@ -104,6 +104,10 @@ async fn greet(client: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<Box<dy
     })
 }
 
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds in seconds"
+)]
 fn acceptor(tls: &Tls) -> Result<TlsAcceptor> {
     let bad = |path: &Path, error| Failure::usage(format!("cannot read {path:?} as PEM: {error}"));
     let chain = CertificateDer::pem_file_iter(&tls.certificate).and_then(Iterator::collect);

@@ -17,6 +17,7 @@ mod router;
 mod secret;
 mod serving;
 mod templates;
+pub mod v1;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
@@ -48,6 +49,7 @@ pub struct Server {
     pub templates: Templates,
     pub metrics: Metrics,
     admission: Admission,
+    replays: v1::Replays,
     store: Store,
     /// In place of the system's, on the emulated host.
     network: Option<Arc<dyn Network>>,
@@ -74,6 +76,7 @@ impl Server {
             templates: templates::offered(&config),
             metrics: Metrics::new(),
             admission: Admission::new(&config.limits),
+            replays: Default::default(),
             store: Store::open(data.join("saved"))?,
             network,
             entries: Mutex::default(),

@@ -13,7 +13,7 @@ use axum::routing::get;
 use tracing::Instrument;
 
 use super::admission::stopping;
-use super::{Caller, Code, Problem, Result, Server, e2b, mcp, metrics, ports, secret};
+use super::{Caller, Code, Problem, Result, Server, e2b, mcp, metrics, ports, secret, v1};
 
 const REQUEST_ID: &str = "x-request-id";
 
@@ -23,6 +23,7 @@ pub fn router(server: &Arc<Server>) -> Router {
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(report_metrics))
+        .merge(v1::routes())
         .merge(e2b::routes(server))
         .merge(mcp::routes(server))
         .fallback(async || Code::NotFound.because("no route has this path"))

@@ -22,7 +22,7 @@ pub fn same(one: &str, other: &str) -> bool {
     hash(one) == hash(other)
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub fn hex(bytes: &[u8]) -> String {
     let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
     (digits.filter_map(|digit| char::from_digit(digit.into(), 16))).collect()
 }

@@ -11,10 +11,7 @@ use spacelet_vmm::{Language, Program};
 
 use crate::commands::TemplateChoice;
 use crate::failure::{Failure, Result};
-use crate::{emulated, network, units};
-
-/// Code runs some twenty times slower there.
-const EMULATED_TIMEOUT: Duration = Duration::from_secs(600);
+use crate::{host, network, units};
 
 #[derive(Args)]
 #[command(override_usage = "spacelet run [OPTIONS] (FILE | -c CODE) [ARG]...")]
@@ -90,11 +87,7 @@ impl Arguments {
     }
 
     pub fn timeout(&self) -> Duration {
-        self.timeout.unwrap_or(if emulated::is_inside() {
-            EMULATED_TIMEOUT
-        } else {
-            Program::DEFAULT_TIMEOUT
-        })
+        self.timeout.unwrap_or_else(host::default_timeout)
     }
 
     /// `guest_script` is where [`script`](Self::script) will be in the sandbox.

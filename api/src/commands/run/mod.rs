@@ -19,17 +19,17 @@ use spacelet_vmm::{DownloadLimits, Error, Outcome, Program, Sandbox, Transfer};
 
 pub use self::arguments::Arguments;
 use self::files::Files;
-use self::result::Record;
 use crate::failure::{Failure, Result, print, say, signal_status};
 use crate::host::{self, Host};
 use crate::network::Networking;
+use crate::report::{Ending, Record};
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let mut record = Record::default();
     let status = run(arguments, &mut record);
     // With neither, the emulated host ran it, and printed the result.
     if arguments.json && (status.is_err() || record.outcome.is_some()) {
-        print(format_args!("{}\n", record.to_json(status.as_ref().err())))?;
+        print(format_args!("{}\n", record.report(status.as_ref().err())))?;
     }
     status
 }
@@ -38,7 +38,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
 pub fn print_refusal(failure: &Failure) {
     _ = print(format_args!(
         "{}\n",
-        Record::default().to_json(Some(failure))
+        Record::default().report(Some(failure))
     ));
 }
 
@@ -120,7 +120,7 @@ fn run_in(
             "brought back",
         );
     }
-    Ok(result::describe(outcome.status).1)
+    Ok(Ending::from(outcome.status).exit_code)
 }
 
 /// Ahead of the run, so that no result is computed only to be lost.

@@ -23,8 +23,7 @@ impl AuditLog {
         events.push_back((number, event.clone()));
     }
 
-    pub fn after(&self, number: u64) -> Vec<(u64, Event)> {
-        let events = lock(&self.0);
-        events.iter().filter(|it| it.0 > number).cloned().collect()
+    pub fn events(&self) -> Vec<(u64, Event)> {
+        lock(&self.0).iter().cloned().collect()
     }
 }
