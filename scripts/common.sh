@@ -29,6 +29,14 @@ python_environment() {
   echo "$venv"
 }
 
+install_node_modules() {
+  if ! cmp --silent package-lock.json node_modules/.installed-lock.json; then
+    say "Installing into node_modules: the linters and the E2B SDKs"
+    npm ci --ignore-scripts --no-audit --no-fund --prefer-offline --loglevel=error
+    cp package-lock.json node_modules/.installed-lock.json
+  fi
+}
+
 # Cargo's output folder, wherever the environment or a config file has put it.
 target_dir() {
   cargo metadata --no-deps --format-version 1 | sed -E 's/.*"target_directory":"([^"]*)".*/\1/'

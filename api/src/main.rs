@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::error::ErrorKind;
 
-use crate::commands::{bench, boot, doctor, policy, run, serve, setup, with_kvm};
+use crate::commands::{bench, boot, doctor, mcp, policy, run, serve, setup, with_kvm};
 use crate::failure::Failure;
 
 /// Runs untrusted Python and JavaScript in a fresh microVM.
@@ -27,6 +27,8 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Serve sandboxes over HTTP: our own API, the E2B protocol and MCP
     Serve(serve::Arguments),
+    /// Offer a sandbox to an MCP client, on standard input and output
+    Mcp(mcp::Arguments),
     /// Work with network policies
     #[command(subcommand)]
     Policy(policy::Action),
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
     let status = match command {
         Command::Run(arguments) => run::main(&arguments),
         Command::Serve(arguments) => serve::main(&arguments),
+        Command::Mcp(arguments) => mcp::main(&arguments),
         Command::Policy(action) => policy::main(&action),
         Command::Setup(arguments) => setup::main(&arguments),
         Command::Doctor => doctor::main(),

@@ -20,6 +20,22 @@ def server() -> Iterator[Server]:
         assert "panicked" not in server.log(), server.log()
 
 
+@pytest.fixture(scope="module")
+def e2b_variables(server: Server) -> Iterator[None]:
+    """Points E2B's SDKs at the server, with a key whose revocation removes all that they made."""
+    with server.client() as admin, pytest.MonkeyPatch.context() as patch:
+        key = admin.post("/v1/keys", json={"name": "e2b"}).raise_for_status().json()
+        patch.setenv("E2B_API_KEY", key["secret"])
+        patch.setenv("E2B_API_URL", server.url)
+        patch.setenv("E2B_SANDBOX_URL", server.url)
+        patch.setenv("E2B_DOMAIN", "localhost")
+        patch.delenv("E2B_DEBUG", raising=False)
+        patch.setenv("no_proxy", "*")
+        patch.setenv("NO_PROXY", "*")
+        yield
+        admin.delete(f"/v1/keys/{key['id']}").raise_for_status()
+
+
 @pytest.fixture
 def api(server: Server) -> Iterator[httpx.Client]:
     """A client with a key of its own, whose revocation removes all that the test made."""

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod boot;
 pub mod doctor;
+pub mod mcp;
 pub mod policy;
 pub mod run;
 pub mod serve;

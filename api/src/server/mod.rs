@@ -7,7 +7,7 @@ mod e2b;
 mod front;
 mod hosting;
 mod keys;
-mod mcp;
+pub mod mcp;
 mod metrics;
 mod ports;
 mod problem;

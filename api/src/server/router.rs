@@ -24,8 +24,8 @@ pub fn router(server: &Arc<Server>) -> Router {
         .route("/readyz", get(readiness))
         .route("/metrics", get(report_metrics))
         .merge(v1::routes())
-        .merge(e2b::routes(server))
-        .merge(mcp::routes(server))
+        .merge(e2b::routes())
+        .merge(mcp::routes())
         .fallback(async || Code::NotFound.because("no route has this path"))
         .method_not_allowed_fallback(async || {
             Code::MethodNotAllowed.because("this path has no such method")
@@ -35,7 +35,7 @@ pub fn router(server: &Arc<Server>) -> Router {
     Router::new()
         .fallback_service(by_path)
         .layer(from_fn_with_state(server.clone(), ports::intercept))
-        .layer(from_fn_with_state(e2b::planes(server), e2b::intercept))
+        .layer(from_fn_with_state(server.clone(), e2b::intercept))
         .layer(DefaultBodyLimit::max(body_limit))
         .layer(from_fn_with_state(server.clone(), observe))
 }

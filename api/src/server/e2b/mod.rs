@@ -1,25 +1,143 @@
-//! The E2B protocol.
+//! The E2B protocol: a control plane that takes a key, and two services that take a sandbox's
+//! token. E2B runs those in the guest, on two ports. Here the server answers for them.
+
+mod connect;
+mod files;
+mod filesystem;
+mod guest;
+mod interpreter;
+mod listing;
+mod metrics;
+mod network;
+mod outlet;
+mod processes;
+mod refusal;
+mod request;
+mod results;
+mod sandboxes;
+mod snapshots;
+mod transfer;
+mod watches;
 
 use std::sync::Arc;
 
-use axum::Router;
-use axum::extract::{Request, State};
-use axum::middleware::Next;
-use axum::response::Response;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::header::HOST;
+use axum::http::{HeaderValue, StatusCode};
+use axum::middleware::{Next, from_fn};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, delete, get, post, put};
+use axum::{Extension, Router};
 
-use super::Server;
+use self::guest::{Guest, Turns};
+use self::refusal::{Refusal, Result};
+use self::request::header;
+use super::{Server, ports};
 
-/// The routes that are matched by path, beside our own.
-pub fn routes(_: &Arc<Server>) -> Router<Arc<Server>> {
+const SANDBOX_ID: &str = "e2b-sandbox-id";
+const SANDBOX_PORT: &str = "e2b-sandbox-port";
+const SERVICE_PORTS: [u16; 2] = [49983, 49999];
+
+pub fn routes() -> Router<Arc<Server>> {
+    let uploads = post(transfer::upload).layer(DefaultBodyLimit::disable());
     Router::new()
+        .route("/health", get(health))
+        .route("/files", uploads.get(transfer::download))
+        .route("/execute", post(interpreter::execute))
+        .route(
+            "/contexts",
+            get(interpreter::list).post(interpreter::create),
+        )
+        .route("/contexts/{id}", delete(interpreter::remove))
+        .route("/contexts/{id}/restart", post(interpreter::restart))
+        .merge(calls())
+        .layer(Extension(Turns::default()))
+        .merge(control())
 }
 
-/// The state of [`intercept`].
-pub fn planes(server: &Arc<Server>) -> Arc<Server> {
-    server.clone()
+fn control() -> Router<Arc<Server>> {
+    let lacking = |what| any(async move || Refusal::unsupported(what));
+    Router::new()
+        .route("/sandboxes", post(sandboxes::create))
+        .route(
+            "/v2/sandboxes",
+            get(listing::sandboxes).post(sandboxes::create),
+        )
+        .route(
+            "/sandboxes/{id}",
+            get(sandboxes::describe).delete(sandboxes::kill),
+        )
+        .route("/sandboxes/{id}/connect", post(sandboxes::connect))
+        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
+        .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
+        .route("/sandboxes/{id}/pause", post(sandboxes::pause))
+        .route(
+            "/sandboxes/{id}/paused-retention",
+            put(sandboxes::set_retention),
+        )
+        .route("/sandboxes/{id}/fork", post(sandboxes::fork))
+        .route("/sandboxes/{id}/network", put(network::update))
+        .route("/sandboxes/{id}/metrics", get(metrics::sample))
+        .route("/sandboxes/{id}/snapshots", post(snapshots::create))
+        .route("/snapshots", get(snapshots::list))
+        .route("/templates/{id}", delete(snapshots::remove))
+        .route("/v3/templates", lacking("E2B's template builds"))
+        .route("/volumes", lacking("volumes"))
+        .route("/secrets", lacking("stored secrets"))
 }
 
-/// Sees each request ahead of the guests' ports and of any route.
-pub async fn intercept(_: State<Arc<Server>>, request: Request, next: Next) -> Response {
+fn calls() -> Router<Arc<Server>> {
+    let process = Router::new()
+        .route("/Start", post(processes::start))
+        .route("/Connect", post(processes::connect))
+        .route("/List", post(processes::list))
+        .route("/Update", post(processes::update))
+        .route("/SendInput", post(processes::send_input))
+        .route("/StreamInput", post(processes::stream_input))
+        .route("/SendSignal", post(processes::send_signal))
+        .route("/CloseStdin", post(processes::close_stdin));
+    let filesystem = Router::new()
+        .route("/Stat", post(filesystem::stat))
+        .route("/MakeDir", post(filesystem::make_dir))
+        .route("/Move", post(filesystem::rename))
+        .route("/ListDir", post(filesystem::list_dir))
+        .route("/Remove", post(filesystem::remove))
+        .route("/WatchDir", post(watches::stream))
+        .route("/CreateWatcher", post(watches::create))
+        .route("/GetWatcherEvents", post(watches::poll))
+        .route("/RemoveWatcher", post(watches::remove));
+    Router::new()
+        .nest("/process.Process", process)
+        .nest("/filesystem.Filesystem", filesystem)
+        .route_layer(from_fn(connect::speak))
+}
+
+async fn health(guest: Guest) -> Result<StatusCode> {
+    guest.usage().await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// E2B's clients name a sandbox and a port in the host or in two headers. This leaves the two
+/// services to the routes, and any other port to the guest.
+pub async fn intercept(
+    State(server): State<Arc<Server>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let headers = request.headers();
+    if let Some((port, id)) = ports::addressed(headers) {
+        if let (true, Ok(id)) = (SERVICE_PORTS.contains(&port), HeaderValue::from_str(id)) {
+            request.headers_mut().remove(HOST);
+            request.headers_mut().insert(SANDBOX_ID, id);
+        }
+    } else if let Some(id) = header(headers, SANDBOX_ID)
+        && let Some(port) = header(headers, SANDBOX_PORT).and_then(|it| it.parse().ok())
+        && !SERVICE_PORTS.contains(&port)
+    {
+        return match server.find_by_token(id, ports::token(&request)) {
+            Ok(entry) => (ports::forward(&server, &entry, port, request).await).into_response(),
+            Err(problem) => Refusal::of_guest(problem).into_response(),
+        };
+    }
     next.run(request).await
 }

@@ -73,18 +73,18 @@ impl Server {
     }
 
     /// Replaces its policy, and resets the connections that the new one denies.
-    /// `adapter` replaces that of its record.
-    pub async fn set_egress(
+    pub async fn set_egress(self: &Arc<Self>, entry: &Arc<Entry>, egress: Egress) -> Result<()> {
+        entry.key.profile.grant(&egress)?;
+        self.amend(entry, |record| record.egress = egress).await
+    }
+
+    /// Changes what an adapter keeps in its record.
+    pub async fn annotate(
         self: &Arc<Self>,
         entry: &Arc<Entry>,
-        egress: Egress,
-        adapter: serde_json::Value,
+        change: impl FnOnce(&mut serde_json::Value) + Send + 'static,
     ) -> Result<()> {
-        entry.key.profile.grant(&egress)?;
-        self.amend(entry, |record| {
-            (record.egress, record.adapter) = (egress, adapter)
-        })
-        .await
+        (self.amend(entry, |record| change(&mut record.adapter))).await
     }
 
     async fn amend(

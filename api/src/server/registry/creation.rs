@@ -35,7 +35,6 @@ pub struct Spec {
     pub idle_timeout: Option<Duration>,
     pub auto_resume: bool,
     pub retention: Option<Duration>,
-    pub adapter: serde_json::Value,
 }
 
 /// A sandbox that is admitted, and about to start.
@@ -45,6 +44,7 @@ pub struct Launch {
     /// The variables that come with a snapshot.
     pub env: BTreeMap<String, String>,
     shape: Shape,
+    adapter: serde_json::Value,
 }
 
 impl Server {
@@ -60,6 +60,7 @@ impl Server {
             key.profile.grant(egress)?,
         );
         let (template, shape, env, seat);
+        let mut adapter = serde_json::Value::Null;
         if let Some(offer) = self.templates.get(name) {
             (shape, env) = (offer.shape(), BTreeMap::new());
             template = offer.open().await?;
@@ -69,6 +70,7 @@ impl Server {
                 Code::NotFound.because(format!("the template or snapshot {name:?} was not found"))
             })?;
             (shape, env) = (snapshot.shape, snapshot.env.clone());
+            adapter = snapshot.adapter.clone();
             seat = self.admission.admit_one(key, shape.memory).await?;
             let store = self.store.clone();
             template = spawn_blocking(move || store.template(&snapshot.id)).await??;
@@ -79,6 +81,7 @@ impl Server {
             seat,
             env,
             shape,
+            adapter,
         })
     }
 
@@ -116,7 +119,7 @@ impl Server {
             deadline: now,
             resumes_at_start: false,
             reason: None,
-            adapter: spec.adapter,
+            adapter: launch.adapter,
         };
         let (server, key) = (self.clone(), key.clone());
         detached(async move {

@@ -34,7 +34,7 @@ pub struct Record {
     pub resumes_at_start: bool,
     /// Why it is lost.
     pub reason: Option<String>,
-    /// What an adapter keeps in order to answer in its own terms. Forks inherit it.
+    /// What an adapter keeps in order to answer in its own terms. Copies inherit it.
     pub adapter: serde_json::Value,
 }
 
@@ -81,6 +81,8 @@ pub struct Snapshot {
     pub shape: Shape,
     pub env: BTreeMap<String, String>,
     pub created_at: Timestamp,
+    #[serde(default)]
+    pub adapter: serde_json::Value,
 }
 
 impl State {

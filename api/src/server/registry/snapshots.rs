@@ -29,6 +29,7 @@ impl Server {
             shape: record.shape,
             env: record.env,
             created_at: Timestamp::now(),
+            adapter: record.adapter,
         };
         detached(async move {
             lease.save(&server.store, &snapshot.id).await?;

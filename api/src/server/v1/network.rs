@@ -73,7 +73,7 @@ pub async fn set_policy(
     Object(egress): Object<Egress>,
 ) -> Result<Json<Sandbox>> {
     server
-        .set_egress(&entry, egress, Default::default())
+        .set_egress(&entry, egress)
         .await?;
     Ok(Json(describe(entry)))
 }

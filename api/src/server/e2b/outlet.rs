@@ -1,0 +1,35 @@
+//! A response's body that is written while it is sent.
+
+use std::io;
+
+use axum::body::{Body, Bytes};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use tokio::sync::mpsc;
+
+pub struct Outlet(mpsc::Sender<io::Result<Bytes>>);
+
+impl Outlet {
+    pub fn open(content_type: &'static str) -> (Self, Response) {
+        let (sender, mut receiver) = mpsc::channel(1);
+        let body = Body::from_stream(stream::poll_fn(move |task| receiver.poll_recv(task)));
+        let response = ([(CONTENT_TYPE, content_type)], body).into_response();
+        (Self(sender), response)
+    }
+
+    /// Waits while the client is slow. If it has left, the bytes are dropped.
+    pub async fn send(&self, bytes: impl Into<Bytes>) {
+        _ = self.0.send(Ok(bytes.into())).await;
+    }
+
+    /// Breaks the connection, which makes the SDKs ask whether the sandbox still runs.
+    pub async fn cut(&self) {
+        _ = self.0.send(Err(io::ErrorKind::BrokenPipe.into())).await;
+    }
+
+    /// Waits until the client has left.
+    pub async fn abandoned(&self) {
+        self.0.closed().await;
+    }
+}

@@ -1,0 +1,298 @@
+//! The service `process.Process`: commands and terminals.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::body::Body;
+use axum::response::Response;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use spacelet_vmm::{Async, Command, Events, Process, ProcessEvent, ProcessInfo, Status};
+use tokio::time::{Instant, timeout_at};
+
+use super::connect::{self, Incoming, Opening, Pace, Replies};
+use super::files::from_home;
+use super::guest::Guest;
+use super::refusal::{Code, Refusal, Result};
+use super::request::Message;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Start {
+    process: Config,
+    pty: Option<Terminal>,
+    tag: Option<String>,
+    stdin: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Config {
+    cmd: String,
+    args: Vec<String>,
+    envs: BTreeMap<String, String>,
+    cwd: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Terminal {
+    size: Size,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Size {
+    cols: u16,
+    rows: u16,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Selector {
+    Pid(u32),
+    Tag(String),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    process: Selector,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Update {
+    process: Selector,
+    pty: Option<Terminal>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SendInput {
+    process: Selector,
+    input: Input,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Input {
+    Stdin(String),
+    Pty(String),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+enum InputEvent {
+    Start { process: Selector },
+    Data { input: Input },
+    Keepalive {},
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SendSignal {
+    process: Selector,
+    signal: Signal,
+}
+
+#[derive(Deserialize)]
+enum Signal {
+    #[serde(rename = "SIGNAL_SIGTERM")]
+    Terminate,
+    #[serde(rename = "SIGNAL_SIGKILL")]
+    Kill,
+}
+
+/// Kept in the guest as the process's label, so that it holds in copies too.
+#[derive(Default, Deserialize, Serialize)]
+struct Label {
+    tag: Option<String>,
+    terminal: bool,
+}
+
+impl Label {
+    fn of(info: &ProcessInfo) -> Self {
+        let text = info.label.as_deref().unwrap_or_default();
+        serde_json::from_str(text).unwrap_or_else(|_| Self {
+            tag: info.label.clone(),
+            terminal: false,
+        })
+    }
+}
+
+pub async fn start(guest: Guest, pace: Pace, Opening(start): Opening<Start>) -> Result<Response> {
+    let (config, terminal) = (start.process, start.pty.is_some());
+    let tag = start.tag;
+    let mut command = Command::new(config.cmd)
+        .args(config.args)
+        .user(&guest.user)
+        .folder(from_home(&config.cwd.unwrap_or_default()))
+        .label(json!(Label { tag, terminal }).to_string());
+    for (name, value) in guest.variables().into_iter().chain(config.envs) {
+        command = command.env(name, value);
+    }
+    if let Some(Terminal { size }) = start.pty {
+        command = command.terminal(size.cols, size.rows);
+    } else if start.stdin.unwrap_or(true) {
+        command = command.open_input();
+    }
+    let (process, events) = guest.spawn(&command).await.map_err(|error| {
+        let refusal = Refusal::from(error);
+        match refusal.code {
+            Code::NotFound | Code::Forbidden => Refusal::invalid(refusal.message),
+            _ => refusal,
+        }
+    })?;
+
+    let (replies, response) = Replies::open(pace);
+    tokio::spawn(async move {
+        let outcome = relay(&replies, process.pid(), terminal, events).await;
+        drop(guest);
+        let deadline = pace.deadline.filter(|_| outcome.is_err());
+        tokio::join!(replies.close(outcome), kill_at(deadline, &process));
+    });
+    Ok(response)
+}
+
+/// The guest's own deadline would also take the daemons of a command that has ended in time.
+async fn kill_at(deadline: Option<Instant>, process: &Process<Async>) {
+    if let Some(deadline) = deadline
+        && timeout_at(deadline, process.wait()).await.is_err()
+        && let Ok(None) = process.status().await
+    {
+        _ = process.kill().await;
+    }
+}
+
+pub async fn connect(guest: Guest, pace: Pace, Opening(to): Opening<Target>) -> Result<Response> {
+    let (process, label) = find(&guest, &to.process).await?;
+    let events = process.events(0).await?;
+    let (replies, response) = Replies::open(pace);
+    tokio::spawn(async move {
+        let outcome = relay(&replies, process.pid(), label.terminal, events).await;
+        drop(guest);
+        replies.close(outcome).await;
+    });
+    Ok(response)
+}
+
+async fn relay(
+    replies: &Replies,
+    pid: u32,
+    terminal: bool,
+    mut events: Events<ProcessEvent, Async>,
+) -> Result<()> {
+    let data = |stream: &str, bytes| json!({"data": {stream: BASE64_STANDARD.encode(bytes)}});
+    let work = async {
+        let start = json!({"start": {"pid": pid}});
+        replies.send(json!({"event": start})).await;
+        while let Some(event) = events.receive().await? {
+            let event = match event {
+                ProcessEvent::Stdout(bytes) if terminal => data("pty", bytes),
+                ProcessEvent::Stdout(bytes) => data("stdout", bytes),
+                ProcessEvent::Stderr(bytes) => data("stderr", bytes),
+                ProcessEvent::Ended(status) => json!({"end": end(status)}),
+                _ => continue,
+            };
+            replies.send(json!({"event": event})).await;
+        }
+        Ok(())
+    };
+    let keepalive = json!({"event": {"keepalive": {}}});
+    replies.attend(keepalive, work).await
+}
+
+fn end(status: Status) -> Value {
+    let (code, words) = match status {
+        Status::Exited(code) => (i32::from(code), format!("exit status {code}")),
+        Status::Signaled(9) => (-1, "signal: killed".into()),
+        Status::Signaled(15) => (-1, "signal: terminated".into()),
+        Status::Signaled(signal) => (-1, format!("signal: {signal}")),
+        Status::OutOfMemory => (-1, "signal: killed, as memory ran out".into()),
+        _ => (-1, "signal: killed".into()),
+    };
+    let error = (code != 0).then_some(&words);
+    json!({"exitCode": code, "exited": code >= 0, "status": words, "error": error})
+}
+
+pub async fn list(guest: Guest) -> Result<Json<Value>> {
+    let processes = guest.processes().await?;
+    let processes = processes.iter().map(|info| {
+        let args = Vec::from_iter(info.args.iter().map(|it| it.to_string_lossy()));
+        let envs = (info.env.iter()).map(|it| (it.0.to_string_lossy(), it.1.to_string_lossy()));
+        let config = json!({
+            "cmd": info.program.to_string_lossy(),
+            "args": args,
+            "envs": BTreeMap::from_iter(envs),
+            "cwd": info.folder.to_string_lossy(),
+        });
+        json!({"pid": info.pid, "tag": Label::of(info).tag, "config": config})
+    });
+    Ok(Json(json!({"processes": Vec::from_iter(processes)})))
+}
+
+pub async fn update(guest: Guest, Message(update): Message<Update>) -> Result<Json<Value>> {
+    let (process, _) = find(&guest, &update.process).await?;
+    if let Some(Terminal { size }) = update.pty {
+        process.resize(size.cols, size.rows).await?;
+    }
+    Ok(Json(json!({})))
+}
+
+pub async fn send_input(guest: Guest, Message(sent): Message<SendInput>) -> Result<Json<Value>> {
+    write(&find(&guest, &sent.process).await?.0, sent.input).await?;
+    Ok(Json(json!({})))
+}
+
+pub async fn stream_input(guest: Guest, body: Body) -> Result<Response> {
+    let (mut incoming, mut chosen) = (Incoming::new(body), None);
+    while let Some(event) = incoming.next().await? {
+        match (event, &chosen) {
+            (InputEvent::Start { process }, _) => chosen = Some(find(&guest, &process).await?.0),
+            (InputEvent::Data { input }, Some(process)) => write(process, input).await?,
+            (InputEvent::Data { .. }, None) => {
+                return Err(Refusal::invalid("the stream must first name its process"));
+            }
+            (InputEvent::Keepalive {}, _) => {}
+        }
+    }
+    Ok(connect::only_reply(&json!({})))
+}
+
+async fn write(process: &Process<Async>, input: Input) -> Result<()> {
+    let (Input::Stdin(text) | Input::Pty(text)) = input;
+    let bad = |error| Refusal::invalid(format_args!("the input is not base64: {error}"));
+    let bytes = BASE64_STANDARD.decode(text).map_err(bad)?;
+    Ok(process.write(&bytes).await?)
+}
+
+pub async fn send_signal(guest: Guest, Message(sent): Message<SendSignal>) -> Result<Json<Value>> {
+    let (process, _) = find(&guest, &sent.process).await?;
+    match sent.signal {
+        Signal::Terminate => process.signal(libc::SIGTERM).await?,
+        Signal::Kill => process.kill().await?,
+    }
+    Ok(Json(json!({})))
+}
+
+pub async fn close_stdin(guest: Guest, Message(target): Message<Target>) -> Result<Json<Value>> {
+    let (process, _) = find(&guest, &target.process).await?;
+    process.close_input().await?;
+    Ok(Json(json!({})))
+}
+
+async fn find(guest: &Guest, selector: &Selector) -> Result<(Process<Async>, Label)> {
+    let processes = guest.processes().await?;
+    let found = processes.iter().find(|info| match selector {
+        Selector::Pid(pid) => info.pid == *pid,
+        Selector::Tag(tag) => Label::of(info).tag.as_ref() == Some(tag),
+    });
+    let Some(info) = found else {
+        let message = format!("no running process has {selector:?}");
+        return Err(Refusal::new(Code::NotFound, message));
+    };
+    Ok((guest.process(info.id).await?, Label::of(info)))
+}

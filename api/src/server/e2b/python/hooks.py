@@ -1,0 +1,51 @@
+"""Runs once in a Python context, and adds the forms that E2B's clients call `data` and `chart`."""
+
+import functools
+import sys
+
+import spacelet_rich
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MOST_CELLS = 100_000
+EXACTLY = {"date_format": "iso", "double_precision": 15, "default_handler": str}
+describe_plainly = spacelet_rich.describe
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+@functools.cache
+def charts() -> "dict[str, Any]":
+    """Compiled at the first chart, since most contexts never draw one."""
+    names: dict[str, Any] = {}
+    exec(globals()["CHARTS"], names)
+    return names
+
+
+def columns(frame: "Any") -> str:
+    import json
+
+    lists = (
+        json.dumps(str(name)) + ":" + column.to_json(orient="values", **EXACTLY)
+        for name, column in frame.items()
+    )
+    return "{" + ",".join(lists) + "}"
+
+
+def describe(value: "Any") -> "dict[str, bytes]":
+    fields = describe_plainly(value)
+    try:
+        if is_a(value, "pandas", "DataFrame") and value.size <= MOST_CELLS:
+            fields["application/vnd.e2b.data+json"] = columns(value).encode()
+        elif is_a(value, "matplotlib.figure", "Figure"):
+            fields["application/vnd.e2b.chart+json"] = charts()["as_json"](value).encode()
+    except Exception:  # What the value shows by itself is still worth having.
+        pass
+    return fields
+
+
+spacelet_rich.describe = describe

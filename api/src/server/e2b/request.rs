@@ -1,0 +1,98 @@
+//! Reads the parts of a request, and refuses in E2B's way what is wrong with them.
+
+use std::sync::Arc;
+
+use axum::body::to_bytes;
+use axum::extract::{self, FromRequest, FromRequestParts, Path, Request};
+use axum::http::HeaderMap;
+use axum::http::request::Parts;
+use serde::de::DeserializeOwned;
+
+use super::refusal::{Code, Refusal, Result};
+use crate::server::{Caller, Entry, Key, Server, State};
+
+/// Of any message but a file.
+pub const MOST_BODY_BYTES: usize = 16 << 20;
+
+/// A JSON body. An empty one counts as `{}`.
+pub struct Message<T>(pub T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Message<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let bytes = to_bytes(request.into_body(), MOST_BODY_BYTES).await;
+        match &*bytes.map_err(|_| too_large())? {
+            b"" => parse(b"{}"),
+            text => parse(text),
+        }
+        .map(Self)
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = extract::Query::try_from_uri(&parts.uri).map_err(Refusal::invalid)?;
+        Ok(Self(query.0))
+    }
+}
+
+/// The request's key.
+pub struct Holder(pub Arc<Key>);
+
+impl FromRequestParts<Arc<Server>> for Holder {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
+        Ok(Self(Caller::from_request_parts(parts, server).await?.0))
+    }
+}
+
+/// The sandbox in the request's path, if it is the key's. E2B has no lost ones.
+pub struct Owned(pub Arc<Server>, pub Arc<Entry>);
+
+impl FromRequestParts<Arc<Server>> for Owned {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
+        let Holder(key) = Holder::from_request_parts(parts, server).await?;
+        let id = Path::<String>::from_request_parts(parts, server).await;
+        let entry = server.find(&key, &id.map_err(Refusal::invalid)?.0)?;
+        match entry.state() {
+            State::Lost => Err(Refusal::new(Code::NotFound, "the sandbox is lost")),
+            _ => Ok(Self(server.clone(), entry)),
+        }
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
+    serde_json::from_slice(text).map_err(|error| {
+        let message = error.to_string();
+        match message
+            .strip_prefix("unknown field ")
+            .and_then(|it| it.split(',').next())
+        {
+            Some(field) => Refusal::unsupported(format_args!("the field {field}")),
+            None => Refusal::invalid(format_args!("the request is malformed: {message}")),
+        }
+    })
+}
+
+pub fn too_large() -> Refusal {
+    let limit = MOST_BODY_BYTES >> 20;
+    Refusal::new(Code::TooLarge, format!("the message is over {limit} MiB"))
+}
+
+pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// The content type without its parameters.
+pub fn media_type(headers: &HeaderMap) -> &str {
+    let content_type = header(headers, "content-type").unwrap_or_default();
+    content_type.split(';').next().unwrap_or_default().trim()
+}

@@ -1,0 +1,166 @@
+"""The official MCP client, over streamable HTTP and over the standard streams."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from typing import Any, Literal
+
+import httpx
+import httpx2
+import pytest
+from harness import CHECKOUT, Server, spacelet
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types import (
+    BlobResourceContents,
+    CallToolResult,
+    EmbeddedResource,
+    ImageContent,
+    TextContent,
+)
+
+TOOLS = ["run_code", "run_command", "write_file", "read_file", "discard_sandbox"]
+CHART = "import matplotlib.pyplot as plt; plt.plot([1, 3, 2]); plt.savefig('c.png'); plt.show()"
+PAGE = CHECKOUT / "docs/mcp.md"
+
+
+class Caller:
+    """Calls tools in one sandbox."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.sandbox: dict[str, str] = {}
+
+    async def call(self, tool: str, **arguments: Any) -> CallToolResult:
+        result = await self.client.call_tool(tool, arguments | self.sandbox)
+        if started := re.search(r"Started the sandbox (\w+)", text(result)):
+            self.sandbox = {"sandbox": started[1]}
+        return result
+
+    async def succeed(self, tool: str, **arguments: Any) -> str:
+        result = await self.call(tool, **arguments)
+        assert not result.is_error, text(result)
+        return text(result)
+
+    async def fail(self, tool: str, **arguments: Any) -> str:
+        result = await self.call(tool, **arguments)
+        assert result.is_error, text(result)
+        return text(result)
+
+
+def text(result: CallToolResult) -> str:
+    return "\n".join(it.text for it in result.content if isinstance(it, TextContent))
+
+
+def assert_png(result: CallToolResult) -> None:
+    [image] = [it for it in result.content if isinstance(it, ImageContent)]
+    assert image.mime_type == "image/png"
+    assert base64.b64decode(image.data).startswith(b"\x89PNG")
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    api: httpx.Client, mode: Literal["auto", "legacy"] = "auto"
+) -> AsyncIterator[Caller]:
+    headers = {"Authorization": api.headers["Authorization"]}
+    async with httpx2.AsyncClient(headers=headers, timeout=900, trust_env=False) as http:
+        transport = streamable_http_client(str(api.base_url.join("/mcp")), http_client=http)
+        async with Client(transport, mode=mode) as client:
+            assert [it.name for it in (await client.list_tools()).tools] == TOOLS
+            yield Caller(client)
+
+
+async def run_cells(caller: Caller) -> None:
+    await caller.succeed("run_code", code="import time; x = 21")
+    assert await caller.succeed("run_code", code="print('é'); x * 2") == "é\n\n42"
+    assert_png(await caller.call("run_code", code=CHART, timeout_seconds=600))
+    assert "ZeroDivisionError" in await caller.fail("run_code", code="1 / 0")
+    slow = "time.sleep(600)"
+    assert "interrupted after 1s" in await caller.fail("run_code", code=slow, timeout_seconds=1)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(caller.call("run_code", code=slow, timeout_seconds=3600), 1)
+    assert await caller.succeed("run_code", code="x") == "21"
+    assert "variables are lost" in await caller.fail("run_code", code="kill -9 $$", language="bash")
+    assert await caller.succeed("run_code", code="echo again", language="bash") == "again\n"
+    assert "`cod`" in await caller.fail("run_code", cod="1")
+
+
+async def run_commands(caller: Caller) -> None:
+    failure = await caller.fail("run_command", command="echo out; echo err >&2; exit 3")
+    assert failure == "out\n\nStandard error:\nerr\n\nIt exited with status 3."
+    long = await caller.succeed("run_command", command="seq 50000")
+    assert long.startswith("1\n") and long.endswith("\n50000\n") and len(long) < 20_000
+    assert "killed" in await caller.fail("run_command", command="sleep 600", timeout_seconds=1)
+    denied = await caller.fail("run_command", command="curl -sf http://web.test/")
+    assert "network policy denied web.test:80" in denied and "operator" in denied
+
+
+async def move_files(caller: Caller) -> None:
+    long = "a" + "é" * 40_000
+    await caller.succeed("write_file", path="in/long", content=long)
+    first, note = (await caller.succeed("read_file", path="in/long")).split("\n")
+    assert note.endswith("offset 65535.")
+    assert first + await caller.succeed("read_file", path="in/long", offset=65535) == long
+    await caller.succeed("write_file", path="bytes", content="AP8=", encoding="base64")
+    [resource] = (await caller.call("read_file", path="bytes")).content
+    assert isinstance(resource, EmbeddedResource)
+    assert isinstance(resource.resource, BlobResourceContents) and resource.resource.blob == "AP8="
+    assert_png(await caller.call("read_file", path="c.png"))
+    assert "No such file" in await caller.fail("read_file", path="nowhere")
+
+
+def test_the_tools_over_http(server: Server, api: httpx.Client) -> None:
+    async def main() -> None:
+        async with connect(api) as caller:
+            await run_cells(caller)
+            await run_commands(caller)
+            await move_files(caller)
+            with server.client() as other_key:
+                async with connect(other_key) as stranger:
+                    assert "not found" in await stranger.fail("discard_sandbox", **caller.sandbox)
+                    refusal = await stranger.fail("run_code", code="x", **caller.sandbox)
+                    assert "not found" in refusal
+        async with connect(api, "legacy") as older:
+            older.sandbox = caller.sandbox
+            assert await older.succeed("run_code", code="x") == "21"
+            await older.succeed("discard_sandbox")
+            assert "not found" in await older.fail("run_code", code="x")
+
+    asyncio.run(main())
+    with server.client("") as nobody:
+        assert nobody.post("/mcp", json={}).status_code == 401
+
+
+def test_the_command_that_the_page_gives() -> None:
+    [settings] = re.findall(r"^```json\n(.*?)^```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
+    arguments = json.loads(settings)["mcpServers"]["spacelet"]["args"]
+    command = StdioServerParameters(command=spacelet(), args=arguments, env=dict(os.environ))
+
+    async def main() -> None:
+        async with Client(command, mode="legacy") as client:
+            assert [it.name for it in (await client.list_tools()).tools] == TOOLS
+            assert "It can reach only: example.com." in (client.instructions or "")
+            caller = Caller(client)
+            assert_png(await caller.call("run_code", code=CHART, timeout_seconds=600))
+            denied = await caller.fail("run_command", command="ls; curl -sf http://web.test/")
+            assert "c.png" in denied and "adding --allow web.test" in denied
+            await caller.succeed("discard_sandbox")
+            assert "No such file" in await caller.fail("read_file", path="c.png")
+
+    asyncio.run(main())
+
+
+def test_the_example_prints_what_the_page_says(api: httpx.Client) -> None:
+    [code] = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
+    variables = {
+        "SPACELET_URL": str(api.base_url).rstrip("/"),
+        "SPACELET_API_KEY": api.headers["Authorization"].removeprefix("Bearer "),
+    }
+    printed = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+    assert printed.splitlines() == re.findall(r"  # (.*)", code)
