@@ -72,9 +72,7 @@ pub async fn set_policy(
     Owned(entry): Owned,
     Object(egress): Object<Egress>,
 ) -> Result<Json<Sandbox>> {
-    server
-        .set_egress(&entry, egress)
-        .await?;
+    server.set_egress(&entry, egress).await?;
     Ok(Json(describe(entry)))
 }
 
