@@ -5,7 +5,6 @@ import io
 import re
 import subprocess
 import sys
-from collections.abc import AsyncIterator
 
 import pytest
 from e2b import ALL_TRAFFIC, FilesystemEvent, PtySize, SandboxQuery
@@ -21,11 +20,8 @@ async def use_processes(sandbox: AsyncSandbox) -> None:
     await first.disconnect()
     assert first.pid in [it.pid for it in await sandbox.commands.list()]
     second = await sandbox.commands.connect(first.pid)
-
-    async def typed() -> AsyncIterator[str]:
-        yield "two"
-
-    await sandbox.commands.stream_input(first.pid, typed())
+    async with sandbox.commands.stream_input(first.pid) as typing:
+        await typing.send("two")
     await second.close_stdin()
     assert (await second.wait()).stdout == "one two"
     assert await (await sandbox.commands.run("sleep 600", background=True)).kill()

@@ -69,8 +69,8 @@ def test_any_path_can_be_used_and_the_named_account_owns_what_is_made(sandbox: S
 
 def test_what_is_refused_leaves_the_files_as_they_were(sandbox: Sandbox, server: Server) -> None:
     sandbox.files.write("kept", "old")
-    with pytest.raises(InvalidArgumentException, match="does not support metadata"):
-        sandbox.files.write("kept", "new", metadata={"a": "b"})
+    with pytest.raises(InvalidArgumentException, match="4000 bytes"):
+        sandbox.files.write("kept", "new", metadata={"a": "b" * 4000})
     with pytest.raises(InvalidArgumentException):
         sandbox.files.make_dir("kept")
     with pytest.raises(InvalidArgumentException):
@@ -121,3 +121,12 @@ def test_a_watch_reports_each_change_once(sandbox: Sandbox) -> None:
         watch.stop()
     with pytest.raises(FileNotFoundException):
         sandbox.files.watch_dir("nowhere")
+
+
+def test_metadata_follows_its_file_until_that_is_replaced(sandbox: Sandbox) -> None:
+    metadata = {"author": "A. B.", "empty": "", "long": "x" * 3800}
+    assert sandbox.files.write("tagged/a", "", metadata=metadata).metadata == metadata
+    sandbox.commands.run("cd tagged; mv a b; touch c")
+    assert [it.metadata for it in sandbox.files.list("tagged")] == [metadata, None]
+    sandbox.files.write("tagged/b", "")
+    assert sandbox.files.get_info("tagged/b").metadata is None

@@ -24,7 +24,7 @@ def charts(sandbox: Sandbox, code: str) -> list[dict[str, Any]]:
 def test_cells_share_state_and_report_all_that_they_do(sandbox: Sandbox) -> None:
     first = sandbox.run_code("import os, sys\nx = 21\nprint('é\\u2028')\n[*globals()][-3:]")
     assert (first.execution_count, first.logs.stdout) == (1, ["é\u2028\n"])
-    assert first.results[0].json == ["os", "sys", "x"]  # type: ignore[comparison-overlap]
+    assert first.results[0].json == ["os", "sys", "x"]
     code = "print(x * 2, file=sys.stderr); os.environ['SHARED'] + os.environ['OWN']"
     second = sandbox.run_code(code, envs={"OWN": "!"})
     assert (second.execution_count, second.logs.stderr, second.text) == (2, ["42\n"], "by all!")
@@ -49,6 +49,8 @@ def test_results_have_rich_forms(sandbox: Sandbox) -> None:
     [shown] = sandbox.run_code(raw).results
     assert (shown.markdown, shown.is_main_result) == ("*a*", False)
     assert shown.extra == {"x/y+json": [1], "image/gif": "R0lG"}
+    [image] = sandbox.run_code("from PIL import Image; Image.new('L', (1, 1)).show()").results
+    assert base64.b64decode(image.png).startswith(b"\x89PNG")
 
 
 def test_a_chart_comes_as_an_image_and_as_data(sandbox: Sandbox) -> None:

@@ -92,6 +92,13 @@ def test_state_survives_a_pause_a_fork_and_a_snapshot(sandbox: Sandbox) -> None:
     assert all(Sandbox.kill(it) for it in ids[1:])
 
 
+def test_a_repeated_creation_makes_nothing_more() -> None:
+    with Sandbox.create("base", idempotency_key="once") as first:
+        assert Sandbox.create("base", idempotency_key="once").sandbox_id == first.sandbox_id
+        with pytest.raises(SandboxException, match="another request"):
+            Sandbox.create("base", idempotency_key="once", timeout=5)
+
+
 def test_a_timeout_pauses_or_kills() -> None:
     sandbox = Sandbox.create("base", lifecycle={"on_timeout": "pause", "auto_resume": True})
     sandbox.files.write("note", "kept")

@@ -74,7 +74,7 @@ impl Guest {
             return Ok(made?);
         }
         let is_new = self.stat(path).await.is_err();
-        self.as_root(MAKE_FOLDERS, path).await.map(|()| is_new)
+        self.run_script(MAKE_FOLDERS, path).await.map(|()| is_new)
     }
 
     pub async fn begin_upload(&self, path: &Path) -> Result<Upload> {
@@ -93,7 +93,7 @@ impl Guest {
     pub async fn finish_upload(&self, upload: Upload) -> Result<FileInfo> {
         let info = upload.writer.finish().await?;
         if upload.is_roots {
-            self.as_root(GIVE_AWAY, &info.path).await?;
+            self.run_script(GIVE_AWAY, &info.path).await?;
         }
         Ok(info)
     }
@@ -135,17 +135,22 @@ impl Guest {
         self.files().user(&self.user)
     }
 
-    async fn as_root(&self, script: &str, path: &Path) -> Result<()> {
+    async fn run_script(&self, script: &str, path: &Path) -> Result<()> {
         let command = Command::shell(script).args(["bash", &self.user]);
-        let command = command.args([self.in_full(path).await?]).user(ROOT);
-        let command = command.timeout(Duration::from_secs(60));
+        let command = command.args([self.in_full(path).await?]);
+        (self.as_root(command, &format!("make {path:?}")).await).map(drop)
+    }
+
+    /// Returns what it printed. `action` completes "cannot ...".
+    pub async fn as_root(&self, command: Command, action: &str) -> Result<Vec<u8>> {
+        let command = command.user(ROOT).timeout(Duration::from_secs(60));
         let output = self.execute(&command).await?;
         let complaint = String::from_utf8_lossy(&output.stderr);
+        let complaint = complaint.lines().last().unwrap_or("its process was ended");
         match output.status {
-            Status::Exited(0) => Ok(()),
-            _ => Err(Refusal::invalid(format_args!(
-                "cannot make {path:?}: {:.200}",
-                complaint.trim()
+            Status::Exited(0) => Ok(output.stdout),
+            _ => Err(Refusal::invalid(format!(
+                "cannot {action}: {complaint:.200}"
             ))),
         }
     }

@@ -87,6 +87,7 @@ pub async fn list_dir(guest: Guest, Message(listing): Message<Listing>) -> Resul
             )));
         }
         let Some((info, depth)) = pending.pop() else {
+            guest.add_metadata(&mut entries).await?;
             return Ok(Json(json!({"entries": entries})));
         };
         entries.push(guest.entry(&info).await?);
@@ -98,5 +99,7 @@ pub async fn list_dir(guest: Guest, Message(listing): Message<Listing>) -> Resul
 
 async fn describe(guest: &Guest, path: &str) -> Result<Json<Value>> {
     let info = guest.stat(&from_home(path)).await?;
-    Ok(Json(json!({"entry": guest.entry(&info).await?})))
+    let mut entry = [guest.entry(&info).await?];
+    guest.add_metadata(&mut entry).await?;
+    Ok(Json(json!({"entry": entry[0]})))
 }

@@ -22,7 +22,7 @@ use super::refusal::{Code, Refusal, Result};
 use super::request::{Query, header};
 use super::transfer::FileQuery;
 use super::watches::Watcher;
-use crate::server::{Entry, Lease, Server, lock, secret};
+use crate::server::{Entry, Lease, Server, State, lock, secret};
 
 const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
 
@@ -41,6 +41,7 @@ pub struct Guest {
 pub struct Notes {
     pub contexts: Vec<Known>,
     pub watchers: BTreeMap<u64, Watcher>,
+    pub has_metadata: bool,
 }
 
 /// A lock for each sandbox on which a request holds or awaits one.
@@ -121,6 +122,7 @@ impl FromRequestParts<Arc<Server>> for Guest {
             Some(_) => query.username,
             None => query.username.or(basic_user(headers)?),
         };
+        wake(server, &entry).await.map_err(Refusal::of_guest)?;
         Ok(Self {
             user: user.filter(|it| !it.is_empty()).unwrap_or("user".into()),
             lease: server.lease(&entry).await.map_err(Refusal::of_guest)?,
@@ -128,6 +130,17 @@ impl FromRequestParts<Arc<Server>> for Guest {
             turns: parts.extensions.get().cloned().unwrap_or_default(),
         })
     }
+}
+
+/// In E2B a short timeout that paused a sandbox doesn't hold for its next run too.
+async fn wake(server: &Arc<Server>, entry: &Arc<Entry>) -> crate::server::Result<()> {
+    let (lifetime, state) = entry.read(|record| (record.lifetime, record.state));
+    if lifetime.auto_resume && state == State::Paused {
+        let usual = entry.key.profile.settings.timeout.0;
+        let is_short = u128::from(lifetime.timeout_ms) < usual.as_millis();
+        server.resume(entry, is_short.then_some(usual)).await?;
+    }
+    Ok(())
 }
 
 fn basic_user(headers: &HeaderMap) -> Result<Option<String>> {

@@ -7,6 +7,7 @@ mod filesystem;
 mod guest;
 mod interpreter;
 mod listing;
+mod metadata;
 mod metrics;
 mod network;
 mod outlet;

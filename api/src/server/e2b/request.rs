@@ -7,8 +7,10 @@ use axum::extract::{self, FromRequest, FromRequestParts, Path, Request};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::refusal::{Code, Refusal, Result};
+use crate::server::v1::{Claim, Idempotency};
 use crate::server::{Caller, Entry, Key, Server, State};
 
 /// Of any message but a file.
@@ -27,6 +29,23 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Message<T> {
             text => parse(text),
         }
         .map(Self)
+    }
+}
+
+/// A JSON body that asks for something new, which a repeat with its `Idempotency-Key` gets again.
+pub struct Creation<T>(pub T, pub Claim);
+
+impl<T: DeserializeOwned> FromRequest<Arc<Server>> for Creation<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let Holder(key) = Holder::from_request_parts(&mut parts, server).await?;
+        let Message(body) = Message::<Value>::from_request(Request::new(body), server).await?;
+        let message = parse(body.to_string().as_bytes())?;
+        let claim =
+            Idempotency::of(&parts.headers)?.claim(server, &key, (parts.uri.path(), body))?;
+        Ok(Self(message, claim))
     }
 }
 

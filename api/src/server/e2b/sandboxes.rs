@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::listing::{self, admission, template_name};
 use super::network::{self, Network};
 use super::refusal::{Code, Refusal, Result};
-use super::request::{Holder, Message, Owned};
+use super::request::{Creation, Holder, Message, Owned};
 use crate::server::templates::Shape;
 use crate::server::{OnTimeout, Server, Spec};
 
@@ -91,7 +91,7 @@ pub async fn create(
     State(server): State<Arc<Server>>,
     Holder(key): Holder,
     headers: HeaderMap,
-    Message(new): Message<Create>,
+    Creation(new, claim): Creation<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
     require_memory(new.auto_pause_memory)?;
     let template = template_name(&server, &new.template);
@@ -114,7 +114,9 @@ pub async fn create(
         retention: new.paused_retention_seconds.map(Duration::from_secs),
         ..Spec::default()
     };
-    let entry = server.create(&key, spec).await?;
+    let (maker, owner) = (server.clone(), key.clone());
+    let create = async move { Ok(vec![maker.create(&owner, spec).await?.id.clone()]) };
+    let entry = server.find(&key, &claim.once(create).await?.concat())?;
     let created = admission(&entry.record(), &headers);
     Ok((StatusCode::CREATED, Json(created)))
 }
@@ -197,7 +199,7 @@ pub async fn pause(
 pub async fn fork(
     Owned(server, entry): Owned,
     headers: HeaderMap,
-    Message(fork): Message<Fork>,
+    Creation(fork, claim): Creation<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
     let count = fork.count.unwrap_or(1);
     if !(1..=MOST_FORKS).contains(&count) {
@@ -205,10 +207,15 @@ pub async fn fork(
             "the count must be from 1 to {MOST_FORKS}"
         )));
     }
-    let children = server
-        .fork(&entry, count, fork.timeout.map(seconds))
-        .await?;
-    let results = (children.iter()).map(|it| json!({"sandbox": admission(&it.record(), &headers)}));
+    let (maker, key) = (server.clone(), entry.key.clone());
+    let create = async move {
+        let children = maker.fork(&entry, count, fork.timeout.map(seconds)).await?;
+        Ok(children.iter().map(|child| child.id.clone()).collect())
+    };
+    let results = (claim.once(create).await?.into_iter()).map(|id| match server.find(&key, &id) {
+        Ok(child) => json!({"sandbox": admission(&child.record(), &headers)}),
+        Err(gone) => json!({"error": {"code": 404, "message": gone.detail}}),
+    });
     Ok((StatusCode::CREATED, Json(results.collect())))
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::listing::{Order, page, place};
 use super::refusal::Result;
-use super::request::{Holder, Message, Owned, Query};
+use super::request::{Creation, Holder, Owned, Query};
 use super::sandboxes::require_memory;
 use crate::server::{Server, Snapshot};
 
@@ -34,10 +34,12 @@ pub struct Filter {
 
 pub async fn create(
     Owned(server, entry): Owned,
-    Message(new): Message<Create>,
+    Creation(new, claim): Creation<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
     require_memory(new.memory)?;
-    let snapshot = server.snapshot(&entry, new.name).await?;
+    let (maker, key) = (server.clone(), entry.key.clone());
+    let create = async move { Ok(vec![maker.snapshot(&entry, new.name).await?.id.clone()]) };
+    let snapshot = server.find_snapshot(&key, &claim.once(create).await?.concat())?;
     Ok((StatusCode::CREATED, Json(describe(&snapshot))))
 }
 

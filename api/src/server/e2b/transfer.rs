@@ -17,6 +17,7 @@ use spacelet_vmm::{Async, FileInfo, FileWriter};
 
 use super::files::from_home;
 use super::guest::Guest;
+use super::metadata;
 use super::refusal::{Refusal, Result};
 use super::request::{MOST_BODY_BYTES, Query, header, media_type};
 
@@ -60,18 +61,27 @@ pub async fn upload(
     request: Request,
 ) -> Result<Json<Vec<Value>>> {
     let headers = request.headers();
-    if (headers.keys()).any(|name| name.as_str().starts_with("x-metadata-")) {
-        return Err(Refusal::unsupported("metadata on files"));
-    }
+    let metadata = metadata::from_headers(headers)?;
     let is_form = media_type(headers) == "multipart/form-data";
     let is_gzip = match header(headers, "content-encoding") {
         None | Some("identity") => false,
         Some("gzip") if !is_form => true,
         Some(other) => return Err(Refusal::unsupported(format_args!("this body in {other}"))),
     };
-    if is_form {
-        return Ok(Json(upload_form(&guest, &query, request).await?));
-    }
+    let mut files = match is_form {
+        true => upload_form(&guest, &query, request).await?,
+        false => vec![upload_body(&guest, &query, request, is_gzip).await?],
+    };
+    guest.set_metadata(&mut files, &metadata).await?;
+    Ok(Json(files))
+}
+
+async fn upload_body(
+    guest: &Guest,
+    query: &FileQuery,
+    request: Request,
+    is_gzip: bool,
+) -> Result<Value> {
     let mut upload = (guest.begin_upload(&from_home(query.required_path()?))).await?;
     let mut decoder = is_gzip.then(|| MultiGzDecoder::new(Vec::new()));
     let mut chunks = request.into_body().into_data_stream();
@@ -86,7 +96,7 @@ pub async fn upload(
         let rest = decoder.finish().map_err(unreadable)?;
         upload.writer.append(&rest).await?;
     }
-    Ok(Json(vec![written(&guest.finish_upload(upload).await?)]))
+    Ok(written(&guest.finish_upload(upload).await?))
 }
 
 /// A step at a time, since a small chunk can hold a great deal.

@@ -21,7 +21,7 @@ use axum::{Json, Router};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use self::replays::Replays;
+pub use self::replays::{Claim, Idempotency, Replays};
 use super::Server;
 
 type App = axum::extract::State<Arc<Server>>;

@@ -84,7 +84,7 @@ def points(axes: Any) -> Fields | None:
     dots = [(it, it.get_offsets()) for it in axes.collections if isinstance(it, PathCollection)]
     if bool(lines) == bool(dots):
         return None
-    fields = {"type": "line" if lines else "scatter", "elements": []} | titles(axes, 0)
+    fields: Fields = {"type": "line" if lines else "scatter", "elements": []} | titles(axes, 0)
     for index, (artist, pairs) in enumerate(lines or dots):
         xs, ys = values(axes.xaxis, pairs[:, 0]), values(axes.yaxis, pairs[:, 1])
         label = label_of(artist, f"{'Line' if lines else 'Dataset'} {index}")
@@ -98,8 +98,10 @@ def points(axes: Any) -> Fields | None:
 
 def titles(axes: Any, side: int) -> Fields:
     """`x` is the axis `side`. A unit is what a label ends with in brackets."""
-    fields = {}
-    for name, label in zip("yx" if side else "xy", (axes.get_xlabel(), axes.get_ylabel()), strict=True):
+    fields: Fields = {}
+    for name, label in zip(
+        "yx" if side else "xy", (axes.get_xlabel(), axes.get_ylabel()), strict=True
+    ):
         unit = re.search(r"[(\[]([^()\[\]]+)[)\]]\s*$", label)
         fields |= {f"{name}_label": label or None, f"{name}_unit": unit and unit[1]}
     return fields
@@ -134,7 +136,9 @@ def values(axis: Any, coordinates: Any) -> list[Any]:
     if period := getattr(axis, "freq", None):
         import pandas
 
-        starts = (it if it is None else pandas.Period(ordinal=int(it), freq=period) for it in numbers)
+        starts = (
+            it if it is None else pandas.Period(ordinal=int(it), freq=period) for it in numbers
+        )
         return [None if it is None else it.start_time.isoformat() for it in starts]
     return [None if it is None else dates.num2date(it).isoformat() for it in numbers]
 

@@ -1,5 +1,6 @@
 """Runs once in a Python context, and adds the forms that E2B's clients call `data` and `chart`."""
 
+import builtins
 import functools
 import sys
 
@@ -48,4 +49,11 @@ def describe(value: "Any") -> "dict[str, bytes]":
     return fields
 
 
+def show(image: object, title: object = None) -> None:
+    vars(builtins)["display"](image)
+
+
 spacelet_rich.describe = describe
+# matplotlib has imported it in the template `data`. There is no viewer for it to open.
+if pillow := sys.modules.get("PIL.Image"):
+    pillow.Image.show = show
