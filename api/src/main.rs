@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::error::ErrorKind;
 
-use crate::commands::{bench, boot, doctor, mcp, policy, run, serve, setup, with_kvm};
+use crate::commands::{bench, boot, doctor, mcp, policy, run, sandbox, serve, setup, with_kvm};
 use crate::failure::Failure;
 
 /// Runs untrusted Python and JavaScript in a fresh microVM.
@@ -29,6 +29,8 @@ enum Command {
     Serve(serve::Arguments),
     /// Offer a sandbox to an MCP client, on standard input and output
     Mcp(mcp::Arguments),
+    /// Work with a server's sandboxes
+    Sandbox(sandbox::Arguments),
     /// Work with network policies
     #[command(subcommand)]
     Policy(policy::Action),
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(&arguments),
         Command::Serve(arguments) => serve::main(&arguments),
         Command::Mcp(arguments) => mcp::main(&arguments),
+        Command::Sandbox(arguments) => sandbox::main(arguments),
         Command::Policy(action) => policy::main(&action),
         Command::Setup(arguments) => setup::main(&arguments),
         Command::Doctor => doctor::main(),

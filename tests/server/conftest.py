@@ -17,7 +17,7 @@ def server() -> Iterator[Server]:
             yield server
         finally:
             server.stop(signal.SIGKILL)
-        assert "panicked" not in server.log(), server.log()
+        assert [line for line in server.log().splitlines() if "panicked at" in line] == []
 
 
 @pytest.fixture(scope="module")

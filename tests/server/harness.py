@@ -54,17 +54,18 @@ class Server:
         self.key = KEY
         self.url = ""
         self.env = {"SPACELET_API_KEY": KEY, "SPACELET_DATA": str(self.data)}
-        self.trust: ssl.SSLContext | bool = True
-        self.wrapper: list[str] = []
+        self.trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.process: subprocess.Popen[bytes] | None = None
 
     def command(self) -> list[str]:
         flags = ["--listen", "127.0.0.1:0", "--config", str(self.config)]
-        return [*self.wrapper, spacelet(), "serve", *flags]
+        return [spacelet(), "serve", *flags]
 
     def start(self) -> None:
         """Returns once it is ready."""
-        inherited = {name: value for name, value in os.environ.items() if name != "SPACELET_API_KEY"}
+        inherited = {
+            name: value for name, value in os.environ.items() if name != "SPACELET_API_KEY"
+        }
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
                 self.command(), env=inherited | self.env, stdin=subprocess.DEVNULL, stderr=log

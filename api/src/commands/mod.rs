@@ -6,6 +6,7 @@ pub mod doctor;
 pub mod mcp;
 pub mod policy;
 pub mod run;
+pub mod sandbox;
 pub mod serve;
 pub mod setup;
 pub mod with_kvm;

@@ -104,3 +104,34 @@ impl Shelf {
 fn failed(verb: &str, path: &Path) -> impl Fn(io::Error) -> super::Problem {
     move |error| Code::Internal.because(format_args!("cannot {verb} {path:?}: {error}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::server::keys::KeyRecord;
+    use crate::server::{Record, Snapshot};
+
+    fn assert_round_trip<T: Serialize + DeserializeOwned>(golden: &str) {
+        let bytes = encode(decode::<T>(golden.as_bytes()).unwrap()).unwrap();
+        assert_eq!(str::from_utf8(&bytes), Ok(golden));
+    }
+
+    #[test]
+    fn version_1_is_read_and_written_as_it_always_was() {
+        assert_round_trip::<KeyRecord>(include_str!("golden/key-v1.json"));
+        assert_round_trip::<Record>(include_str!("golden/sandbox-v1.json"));
+        assert_round_trip::<Snapshot>(include_str!("golden/snapshot-v1.json"));
+    }
+
+    #[test]
+    fn drafts_are_swept_and_a_later_version_is_named() {
+        let folder = tempfile::tempdir().unwrap();
+        let shelf = Shelf::open(folder.path().into()).unwrap();
+        fs::write(folder.path().join(".draft-1"), "{").unwrap();
+        assert!(shelf.load::<KeyRecord>().unwrap().is_empty());
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+        fs::write(shelf.path("a"), r#"{"version": 2}"#).unwrap();
+        let refusal = shelf.load::<KeyRecord>().unwrap_err().detail;
+        assert!(refusal.ends_with("a.json\": it has version 2, which only a later release reads"));
+    }
+}

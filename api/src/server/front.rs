@@ -8,6 +8,7 @@ use std::{fmt, io};
 
 use rustix::net::sockopt;
 use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use spacelet_vmm::proxy::Stream;
@@ -108,21 +109,24 @@ async fn greet(client: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<Box<dy
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds in seconds"
 )]
+pub fn crypto() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
 fn acceptor(tls: &Tls) -> Result<TlsAcceptor> {
     let bad = |path: &Path, error| Failure::usage(format!("cannot read {path:?} as PEM: {error}"));
     let chain = CertificateDer::pem_file_iter(&tls.certificate).and_then(Iterator::collect);
     let chain = chain.map_err(|error| bad(&tls.certificate, error))?;
     let key = PrivateKeyDer::from_pem_file(&tls.key).map_err(|error| bad(&tls.key, error))?;
-    let mut config =
-        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
-            .map_err(|error| {
-                let Tls { certificate, key } = tls;
-                Failure::usage(format!(
-                    "cannot serve TLS with {certificate:?} and {key:?}: {error}"
-                ))
-            })?;
+    let mut config = ServerConfig::builder_with_provider(crypto())
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
+        .map_err(|error| {
+            let Tls { certificate, key } = tls;
+            Failure::usage(format!(
+                "cannot serve TLS with {certificate:?} and {key:?}: {error}"
+            ))
+        })?;
     config.alpn_protocols = vec![b"http/1.1".into()];
     Ok(Arc::new(config).into())
 }

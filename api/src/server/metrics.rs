@@ -10,7 +10,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 use spacelet_vmm::Timings;
 
-use super::{Server, State};
+use super::{Server, State, census};
 
 pub const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -21,6 +21,8 @@ pub struct Metrics {
     running: Gauge,
     waiting: Gauge,
     reserved: Gauge,
+    processes: Gauge,
+    descriptors: Gauge,
     pub connections: Gauge,
     restore: Histogram,
     first_reply: Histogram,
@@ -34,10 +36,17 @@ fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metri
 
 impl Metrics {
     pub fn new() -> Self {
-        let mut registry = Registry::with_prefix("spacelet");
+        let mut whole = Registry::default();
+        let descriptors = add(
+            &mut whole,
+            "process_open_fds",
+            "Open descriptors",
+            Gauge::default(),
+        );
+        let registry = whole.sub_registry_with_prefix("spacelet");
         let mut clock = |name, help| {
             let buckets = exponential_buckets(0.00025, 2.0, 16);
-            add(&mut registry, name, help, Histogram::new(buckets))
+            add(registry, name, help, Histogram::new(buckets))
         };
         let restore = clock("restore_seconds", "From a start to the guest's first exit");
         let first_reply = clock(
@@ -45,7 +54,7 @@ impl Metrics {
             "From a run's start to the guest's answer",
         );
         let first_result = clock("first_result_seconds", "From a run's start to its result");
-        let mut gauge = |name, help| add(&mut registry, name, help, Gauge::default());
+        let mut gauge = |name, help| add(registry, name, help, Gauge::default());
         Self {
             running: gauge("running", "Admitted VMs, those of single runs included"),
             waiting: gauge("waiting", "Requests in the admission queue"),
@@ -53,15 +62,14 @@ impl Metrics {
                 "reserved_memory_bytes",
                 "The sum of the admitted VMs' sizes",
             ),
-            connections: gauge("connections", "Open connections from clients"),
-            requests: add(
-                &mut registry,
-                "requests",
-                "Answered requests",
-                Family::default(),
+            processes: gauge(
+                "processes",
+                "Processes below the server: its VMs and their helpers",
             ),
+            connections: gauge("connections", "Open connections from clients"),
+            requests: add(registry, "requests", "Answered requests", Family::default()),
             sandboxes: add(
-                &mut registry,
+                registry,
                 "sandboxes",
                 "Sandboxes on record",
                 Family::default(),
@@ -69,7 +77,8 @@ impl Metrics {
             restore,
             first_reply,
             first_result,
-            registry,
+            descriptors,
+            registry: whole,
         }
     }
 
@@ -91,11 +100,14 @@ impl Metrics {
 }
 
 impl Server {
+    /// It reads all of `/proc`, and so blocks.
     pub fn report_metrics(&self) -> String {
         let (metrics, admission) = (&self.metrics, &self.admission);
         metrics.running.set(admission.running() as i64);
         metrics.waiting.set(admission.waiting() as i64);
         metrics.reserved.set(admission.reserved_bytes() as i64);
+        metrics.processes.set(census::descendants() as i64);
+        metrics.descriptors.set(census::open_descriptors() as i64);
         let states = Vec::from_iter(self.entries().iter().map(|entry| entry.state()));
         for state in [State::Running, State::Paused, State::Lost] {
             let count = states.iter().filter(|it| **it == state).count();

@@ -1,6 +1,7 @@
 //! `spacelet serve`: one registry of sandboxes behind three interfaces.
 
 mod admission;
+mod census;
 pub mod config;
 mod disk;
 mod e2b;
@@ -10,7 +11,7 @@ mod keys;
 pub mod mcp;
 mod metrics;
 mod ports;
-mod problem;
+pub mod problem;
 mod profile;
 mod registry;
 mod router;
@@ -30,7 +31,7 @@ use tracing::Instrument;
 use self::admission::Admission;
 pub use self::config::Config;
 use self::disk::Shelf;
-pub use self::front::Front;
+pub use self::front::{Front, crypto};
 pub use self::hosting::{Hosted, Settings, run_private};
 use self::keys::Keys;
 pub use self::keys::{Caller, Key, settle_first as settle_first_key};

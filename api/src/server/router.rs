@@ -10,6 +10,7 @@ use axum::http::{HeaderValue, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use tokio::task::spawn_blocking;
 use tracing::Instrument;
 
 use super::admission::stopping;
@@ -47,11 +48,9 @@ async fn readiness(State(server): State<Arc<Server>>) -> Result<&'static str> {
     }
 }
 
-async fn report_metrics(State(server): State<Arc<Server>>, _: Caller) -> impl IntoResponse {
-    (
-        [(header::CONTENT_TYPE, metrics::MEDIA_TYPE)],
-        server.report_metrics(),
-    )
+async fn report_metrics(State(server): State<Arc<Server>>, _: Caller) -> Result<impl IntoResponse> {
+    let text = spawn_blocking(move || server.report_metrics()).await?;
+    Ok(([(header::CONTENT_TYPE, metrics::MEDIA_TYPE)], text))
 }
 
 /// Gives the request an id, and logs and counts its answer. The query may hold a token, and is left out.

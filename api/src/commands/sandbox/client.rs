@@ -1,0 +1,152 @@
+//! Requests to a server, each on a connection of its own.
+
+use std::env;
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1;
+use hyper::{Method, Request, Uri, header};
+use hyper_util::rt::TokioIo;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use spacelet_vmm::proxy::Stream;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+
+use crate::failure::{Failure, Result};
+use crate::server::v1::events::MEDIA_TYPE;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Client {
+    url: Uri,
+    key: String,
+    tls: Option<TlsConnector>,
+}
+
+pub fn sandbox_path(id: &str) -> String {
+    format!(
+        "/v1/sandboxes/{}",
+        utf8_percent_encode(id, NON_ALPHANUMERIC)
+    )
+}
+
+pub fn unintelligible(cause: impl Display) -> Failure {
+    Failure::ours(format!("cannot understand the server: {cause}"))
+}
+
+impl Client {
+    pub fn new(text: &str) -> Result<Self> {
+        let url = (text.parse().ok())
+            .filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
+        let url = url.ok_or_else(|| {
+            Failure::usage(format!(
+                "{text:?} is no URL; give one like http://127.0.0.1:7820"
+            ))
+        })?;
+        let key = env::var("SPACELET_API_KEY")
+            .ok()
+            .filter(|key| !key.is_empty());
+        let key = key.ok_or_else(|| Failure::usage("there is no key; set SPACELET_API_KEY"))?;
+        let tls = (url.scheme_str() == Some("https"))
+            .then(connector)
+            .transpose()?;
+        Ok(Self { url, key, tls })
+    }
+
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: impl Into<Bytes>,
+    ) -> Result<T> {
+        let answer = self.send(method, path, body).await?.collect().await;
+        serde_json::from_slice(&answer.map_err(unintelligible)?.to_bytes()).map_err(unintelligible)
+    }
+
+    /// The body of a successful answer, which is a stream wherever the API offers one.
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: impl Into<Bytes>,
+    ) -> Result<Incoming> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", self.url.path().trim_end_matches('/')))
+            .header(
+                header::HOST,
+                self.url.authority().map_or("", |it| it.as_str()),
+            )
+            .header(header::AUTHORIZATION, format!("Bearer {}", self.key.trim()))
+            .header(header::ACCEPT, format!("{MEDIA_TYPE}, application/json"))
+            .body(Full::new(body.into()))
+            .map_err(|error| Failure::usage(format!("the URL or the key is unusable: {error}")))?;
+        let unreachable = |cause: &dyn Display| {
+            Failure::ours(format!(
+                "cannot reach the server at {}: {cause}; check --url",
+                self.url
+            ))
+        };
+        let stream = async { timeout(CONNECT_PATIENCE, self.connect()).await? };
+        let stream = TokioIo::new(stream.await.map_err(|it| unreachable(&it))?);
+        let (mut sender, connection) = http1::handshake(stream)
+            .await
+            .map_err(|it| unreachable(&it))?;
+        tokio::spawn(connection);
+        let response = sender
+            .send_request(request)
+            .await
+            .map_err(|it| unreachable(&it))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
+        }
+        let body = response
+            .into_body()
+            .collect()
+            .await
+            .map_err(unintelligible)?
+            .to_bytes();
+        let problem: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let detail = (problem["detail"].as_str())
+            .map_or(format!("the server answered {status}"), Into::into);
+        let detail = detail.replace(char::is_control, " ");
+        Err(match status.as_u16() {
+            400..=409 => Failure::usage(detail),
+            _ => Failure::ours(detail),
+        })
+    }
+
+    async fn connect(&self) -> io::Result<Box<dyn Stream>> {
+        let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
+        let port = (self.url.port_u16()).unwrap_or(if self.tls.is_some() { 443 } else { 80 });
+        let stream = TcpStream::connect((host, port)).await?;
+        stream.set_nodelay(true)?;
+        let Some(tls) = &self.tls else {
+            return Ok(Box::new(stream));
+        };
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        Ok(Box::new(tls.connect(name, stream).await?))
+    }
+}
+
+fn connector() -> Result<TlsConnector> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    let builder = ClientConfig::builder_with_provider(crate::server::crypto())
+        .with_safe_default_protocol_versions();
+    let config = builder
+        .map_err(Failure::ours)?
+        .with_root_certificates(roots);
+    Ok(Arc::new(config.with_no_client_auth()).into())
+}

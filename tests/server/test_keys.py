@@ -1,0 +1,88 @@
+"""Who may do what, and how much."""
+
+import json
+import re
+from collections.abc import Iterator
+
+import httpx
+from calls import create, ok, refusal
+from harness import CHECKOUT, Server
+
+OPENAPI = CHECKOUT / "docs" / "openapi.json"
+
+
+def operations() -> Iterator[tuple[str, str]]:
+    for path, item in json.loads(OPENAPI.read_text())["paths"].items():
+        yield from ((method, path) for method in item if method != "parameters")
+
+
+def test_the_checked_in_openapi_file_is_the_served_one(server: Server) -> None:
+    with server.client("") as anyone:
+        served = ok(anyone.get("/openapi.json"))
+    cure = "fetch /openapi.json, and pass it through `python3 -m json.tool --indent 2`"
+    assert served == json.loads(OPENAPI.read_text()), cure
+
+
+def test_every_route_refuses_a_missing_or_wrong_key(server: Server) -> None:
+    for key in ["", "spl_" + "0" * 48]:
+        with server.client(key) as stranger:
+            for method, path in [*operations(), ("get", "/metrics")]:
+                reply = stranger.request(method, re.sub(r"\{\w+\}", "1", path))
+                assert refusal(reply) == (401, "unauthorized"), (method, path)
+
+
+def test_every_route_refuses_what_another_key_owns(api: httpx.Client, server: Server) -> None:
+    sandbox = create(api)
+    snapshot = ok(api.post(f"{sandbox}/snapshots", json={"name": "mine"}))
+    ids = {"sandbox": snapshot["sandbox"], "snapshot": snapshot["id"]}
+    with server.client(server.add_key()) as other:
+        for method, path in operations():
+            if "{sandbox}" in path or "{snapshot}" in path:
+                reply = other.request(
+                    method, re.sub(r"\{(\w+)\}", lambda m: ids.get(m[1], "1"), path)
+                )
+                assert refusal(reply) == (404, "not_found"), (method, path)
+                assert any(id in reply.text for id in ids.values()), (method, path)
+            elif path.startswith("/v1/keys"):
+                reply = other.request(method, path.replace("{key}", "first"), json={"name": ""})
+                assert refusal(reply) == (403, "forbidden"), (method, path)
+        for name in [snapshot["id"], "mine"]:
+            reply = other.post("/v1/run", json={"code": "", "template": name})
+            assert refusal(reply) == (404, "not_found")
+        assert ok(other.get("/v1/sandboxes"))["items"] == []
+        assert ok(other.get("/v1/snapshots"))["items"] == []
+    assert ok(api.get(sandbox))["state"] == "running"
+
+
+def test_a_revoked_key_loses_all_and_none_is_stored_in_the_clear(server: Server) -> None:
+    with server.client() as admin:
+        key = ok(admin.post("/v1/keys", json={"name": "brief"}))
+        assert key["id"] in (it["id"] for it in ok(admin.get("/v1/keys?limit=1000"))["items"])
+        stored = "".join(file.read_text() for file in server.data.glob("keys/*")) + server.log()
+        assert key["secret"] not in stored and server.key not in stored
+        with server.client(key["secret"]) as api:
+            sandbox = create(api).rsplit("/", 1)[1]
+            ok(admin.delete(f"/v1/keys/{key['id']}"))
+            assert refusal(api.get("/v1/sandboxes")) == (401, "unauthorized")
+        assert not list(server.data.glob(f"*/{sandbox}*"))
+        assert refusal(admin.delete("/v1/keys/first")) == (409, "conflict")
+
+
+def test_quotas(server: Server) -> None:
+    with server.client(server.add_key("tight")) as api:
+        assert refusal(api.post("/v1/sandboxes", json={"timeout_seconds": 601}))[0] == 400
+        first = create(api)
+        for reply in [
+            api.post("/v1/run", json={"code": ""}),
+            api.post(f"{first}/fork"),
+            api.post(f"{first}/snapshots"),
+        ]:
+            assert refusal(reply) == (429, "busy") and reply.headers["Retry-After"] == "1"
+        ok(api.post(f"{first}/pause"))
+        second = create(api)
+        assert refusal(api.post(f"{first}/resume")) == (429, "busy")
+        assert "may have 2 sandboxes" in api.post("/v1/sandboxes").text
+        ok(api.delete(first))
+        ok(api.delete(second))
+    with server.client(server.add_key("slow")) as api:
+        assert [api.get("/v1/templates").status_code for _ in range(20)].count(429) > 0

@@ -1,0 +1,90 @@
+"""Too many clients, and clients that leave."""
+
+import contextlib
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+from calls import STREAM, create, lines, ok, refusal, sh
+from harness import Server, eventually
+
+
+@contextlib.contextmanager
+def leaving_nothing(server: Server) -> Iterator[None]:
+    def census() -> dict[str, float]:
+        assert server.process
+        names = ["spacelet_running", "spacelet_waiting", "spacelet_processes", "process_open_fds"]
+        return {name: server.metric(name) for name in names} | {
+            # On the emulated host, these are those of the process outside it.
+            "descriptors": len(os.listdir(f"/proc/{server.process.pid}/fd")),
+            "files": len(list(server.data.rglob("*"))),
+        }
+
+    def settled() -> dict[str, float] | None:
+        counts = census()
+        return counts if counts == census() else None
+
+    before = eventually(settled)
+    yield
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: all(count <= before[name] for name, count in census().items()), 30)
+    after = census()
+    print(f"before: {before}\nafter:  {after}")
+    assert {name: count for name, count in after.items() if count > before[name]} == {}
+
+
+def test_a_burst_ends_with_only_results_and_429s(api: httpx.Client, server: Server) -> None:
+    together = threading.Barrier(200)
+
+    def run(number: int) -> int:
+        with server.client(api.headers["Authorization"].split()[1]) as client:
+            together.wait()
+            reply = client.post("/v1/run", json={"code": f"print({number})"})
+        if reply.is_success:
+            assert reply.json()["stdout"] == f"{number}\n"
+        else:
+            assert refusal(reply) == (429, "busy") and reply.headers["Retry-After"] == "1"
+        return reply.status_code
+
+    with leaving_nothing(server), ThreadPoolExecutor(200) as pool:
+        statuses = Counter(pool.map(run, range(200)))
+    print(statuses)
+    assert statuses[200] >= 15 and statuses[200] + statuses[429] == 200
+
+
+def test_clients_that_leave_a_run_leave_nothing(api: httpx.Client, server: Server) -> None:
+    with leaving_nothing(server):
+        running = server.metric("spacelet_running")
+        for code in [
+            "while 1: print('x' * 9999)",
+            "print(flush=True); __import__('time').sleep(999)",
+        ]:
+            request = {"code": code, "timeout_seconds": 900}
+            with api.stream("POST", "/v1/run", json=request, headers=STREAM) as reply:
+                events = lines(reply)
+                assert next(events)["type"] == "stdout"
+                assert server.metric("spacelet_running") > running
+        for patience in [0.05, 2]:
+            with contextlib.suppress(httpx.ReadTimeout):
+                api.post("/v1/run", json=request, timeout=httpx.Timeout(60, read=patience))
+
+
+def test_clients_that_leave_a_sandbox_leave_nothing(api: httpx.Client, server: Server) -> None:
+    sandbox = create(api)
+    sh(api, sandbox, "truncate -s 1G large")
+    with leaving_nothing(server):
+        for command in [["yes"], ["sleep", "999"]]:
+            with api.stream(
+                "POST", f"{sandbox}/exec", json={"command": command}, headers=STREAM
+            ) as reply:
+                assert next(lines(reply))["type"] == "started"
+        with contextlib.suppress(httpx.ReadTimeout):
+            api.post(
+                f"{sandbox}/exec", json={"command": command}, timeout=httpx.Timeout(60, read=1)
+            )
+        with api.stream("GET", f"{sandbox}/files", params={"path": "large"}) as reply:
+            assert next(reply.iter_bytes())[0] == 0
+        eventually(lambda: ok(api.get(f"{sandbox}/processes"))["items"] == [])

@@ -1,0 +1,70 @@
+"""schemathesis, against the checked-in OpenAPI file."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+from calls import create, ok, sh
+from harness import CHECKOUT, Server
+
+CHECKS = [
+    "not_a_server_error",
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_headers_conformance",
+    "response_schema_conformance",
+    "negative_data_rejection",
+    "ignored_auth",
+]
+
+
+def fuzz(server: Server, folder: Path, key: str, fixed: dict[str, object], *flags: str) -> None:
+    """`fixed` holds ids, with which requests get past the 404."""
+    table = "".join(f'"{name}" = "{value}"\n' for name, value in fixed.items())
+    (folder / "schemathesis.toml").write_text(f"[parameters]\n{table}")
+    command = [
+        *(sys.executable, "-m", "schemathesis.cli", "run", str(CHECKOUT / "docs/openapi.json")),
+        *("--url", server.url, "--header", f"Authorization: Bearer {key}"),
+        *("--checks", ",".join(CHECKS), "--seed", "1", "--max-examples", "20"),
+        *("--phases", "coverage,fuzzing", "--request-timeout", "120", "--no-color"),
+        *("--suppress-health-check", "all", *flags),
+    ]
+    assert subprocess.run(command, cwd=folder).returncode == 0
+
+
+@pytest.mark.slow
+def test_calls_within_a_sandbox(api: httpx.Client, server: Server, tmp_path: Path) -> None:
+    sandbox = create(api, timeout_seconds=3600)
+    # They have ended, so that their streams end too.
+    process = ok(api.post(f"{sandbox}/processes", json={"command": ["echo"]}))["id"]
+    sh(api, sandbox, "mkdir watched")
+    watch = ok(api.post(f"{sandbox}/watches", json={"path": "watched"}))["id"]
+    ok(api.delete(f"{sandbox}/watches/{watch}"))
+    context = ok(api.post(f"{sandbox}/contexts"))["id"]
+    cell = ok(api.post(f"{sandbox}/contexts/{context}/cells", json={"code": "1"}))["id"]
+    ids = {"sandbox": sandbox.rsplit("/", 1)[1], "process": process, "watch": watch}
+    ids |= {"context": context, "cell": cell}
+    tags = [f"--include-tag={tag}" for tag in ["processes", "files", "contexts", "network"]]
+    key = api.headers["Authorization"].split()[1]
+    fuzz(server, tmp_path, key, ids, *tags, "--exclude-operation-id=close_context")
+    fuzz(server, tmp_path, key, ids, "--include-operation-id=close_context")
+
+
+@pytest.mark.slow
+def test_calls_on_a_sandbox(server: Server, tmp_path: Path) -> None:
+    with server.client() as admin:
+        key = ok(admin.post("/v1/keys", json={"name": "fuzz", "profile": "fuzzed"}))
+        with server.client(key["secret"]) as api:
+            sandbox = create(api, timeout_seconds=3600, auto_resume=True)
+            snapshot = ok(api.post(f"{sandbox}/snapshots"))
+        ids = {"sandbox": snapshot["sandbox"], "snapshot": snapshot["id"]}
+        # These can end the sandbox, so they come last.
+        last = ["update_sandbox", "remove_sandbox"]
+        tags = [f"--include-tag={tag}" for tag in ["run", "sandboxes", "snapshots"]]
+        others = [f"--exclude-operation-id={name}" for name in last]
+        fuzz(server, tmp_path, key["secret"], ids, *tags, *others)
+        for name in last:
+            fuzz(server, tmp_path, key["secret"], ids, f"--include-operation-id={name}")
+        fuzz(server, tmp_path, server.key, {"key": key["id"]}, "--include-tag=keys")

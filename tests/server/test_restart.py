@@ -1,0 +1,75 @@
+"""A server of its own: a generated key, TLS, a pool, a small queue, a stop and a kill."""
+
+import os
+import signal
+import ssl
+import subprocess
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from calls import create, ok, refusal, sh
+from harness import Server, eventually, scratch_folder, spacelet
+
+CONFIG = """
+tls = { certificate = "certificate.pem", key = "key.pem" }
+limits = { memory = "1G", queue = 1 }
+templates.base.pool = 1
+"""
+SELF_SIGNED = """
+openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test
+-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:false
+-keyout key.pem -out certificate.pem
+"""
+
+
+@pytest.fixture
+def own() -> Iterator[Server]:
+    with scratch_folder() as folder:
+        subprocess.run(SELF_SIGNED.split(), cwd=folder, check=True, capture_output=True)
+        (folder / "server.toml").write_text(CONFIG)
+        server = Server(folder, folder / "server.toml")
+        server.trust = ssl.create_default_context(cafile=folder / "certificate.pem")
+        del server.env["SPACELET_API_KEY"]
+        try:
+            server.start()
+            server.key = server.await_log(r"shown only now: (\S+)")
+            yield server
+        finally:
+            server.stop(signal.SIGKILL)
+
+
+def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own: Server) -> None:
+    assert own.url.startswith("https://")
+    with own.client() as api, ThreadPoolExecutor() as pool:
+        paused, live = create(api), create(api, timeout_seconds=3600)
+        sh(api, paused, "echo one > /dev/shm/a")
+        cat = ok(api.post(f"{live}/processes", json={"command": ["cat"], "open_input": True}))
+
+        # The memory is taken, and the queue has one place.
+        waiting = pool.submit(api.post, "/v1/run", json={"code": "print(2)"})
+        eventually(lambda: own.metric("spacelet_waiting") == 1)
+        assert refusal(api.post("/v1/sandboxes")) == (429, "busy")
+        ok(api.post(f"{paused}/pause"))
+        assert ok(waiting.result())["stdout"] == "2\n"
+        before = ok(api.get(live))
+    assert own.stop(signal.SIGTERM) == 0, own.log()
+
+    own.start()
+    assert "shown only now" not in own.log()
+    with own.client() as api:
+        after = ok(api.get(live))
+        assert after.pop("expires_at") > before.pop("expires_at") and after == before
+        assert ok(api.get(f"{live}/processes/{cat['id']}")) == cat
+        assert ok(api.get(paused))["state"] == "paused"
+    own.stop(signal.SIGKILL)
+
+    own.start()
+    with own.client() as api:
+        assert "was killed" in ok(api.get(live))["reason"]
+        assert refusal(api.post(f"{live}/resume")) == (410, "lost")
+        ok(api.post(f"{paused}/resume"))
+        assert sh(api, paused, "cat /dev/shm/a") == "one\n"
+    env = {"SPACELET_API_KEY": own.key, "SSL_CERT_FILE": str(own.folder / "certificate.pem")}
+    command = [spacelet(), "sandbox", "list", "--url", own.url]
+    assert " lost " in subprocess.check_output(command, env=os.environ | env, text=True)

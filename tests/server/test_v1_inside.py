@@ -1,0 +1,113 @@
+"""Processes, files and contexts."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+
+import httpx
+import pytest
+from calls import STREAM, create, lines, ok, refusal, sh, stdout
+from harness import eventually
+
+
+@pytest.fixture
+def sandbox(api: httpx.Client) -> str:
+    return create(api, env={"SHARED": "yes"})
+
+
+def test_processes(api: httpx.Client, sandbox: str) -> None:
+    request = {"command": ["sh", "-c", "echo $SHARED $OWN $PWD $USER"], "env": {"OWN": "1"}}
+    result = ok(api.post(f"{sandbox}/exec", json=request | {"user": "root", "folder": "/tmp"}))
+    assert result["stdout"] == "yes 1 /tmp root\n"
+    assert refusal(api.post(f"{sandbox}/exec", json={"command": ["nothing"]}))[0] == 404
+
+    started = api.post(f"{sandbox}/processes", json={"command": ["cat"], "open_input": True})
+    cat = f"{sandbox}/processes/{ok(started)['id']}"
+    assert [it["command"] for it in ok(api.get(f"{sandbox}/processes"))["items"]] == [["cat"]]
+    ok(api.post(f"{cat}/input", content="one"))
+    with api.stream("GET", f"{cat}/events") as reply:
+        first = next(lines(reply))
+    assert first["text"] == "one" and ok(api.get(cat))["ended"] is None
+    ok(api.post(f"{cat}/input", params={"close": True}, content="two"))
+    rest = list(lines(api.get(f"{cat}/events", params={"position": first["position"]})))
+    assert stdout(rest) == "two" and rest[-1]["type"] == "ended"
+    assert ok(api.get(cat))["ended"] == {"status": "exited", "exit_code": 0}
+
+    for end, exit_code in [("signal", 143), ("kill", 137)]:
+        started = api.post(f"{sandbox}/processes", json={"command": ["sleep", "600"]})
+        sleep = f"{sandbox}/processes/{ok(started)['id']}"
+        ok(api.delete(sleep) if end == "kill" else api.post(f"{sleep}/signal", json={"signal": 15}))
+        assert list(lines(api.get(f"{sleep}/events")))[-1]["exit_code"] == exit_code
+
+
+def test_a_terminal(api: httpx.Client, sandbox: str) -> None:
+    request = {"command": ["sh", "-c", "read _; stty size"], "terminal": {"columns": 9, "rows": 9}}
+    with api.stream("POST", f"{sandbox}/exec", json=request, headers=STREAM) as reply:
+        events = lines(reply)
+        process = f"{sandbox}/processes/{next(events)['id']}"
+        ok(api.post(f"{process}/resize", json={"columns": 100, "rows": 30}))
+        ok(api.post(f"{process}/input", content="\n"))
+        assert stdout(list(events)) == "\r\n30 100\r\n"
+
+
+def test_files(api: httpx.Client, sandbox: str) -> None:
+    files, folders = f"{sandbox}/files", f"{sandbox}/folders"
+    ok(api.put(folders, params={"path": "in"}))
+    watch = f"{sandbox}/watches/{ok(api.post(f'{sandbox}/watches', json={'path': 'in'}))['id']}"
+    data = random.Random(1).randbytes(1_200_000)
+    info = ok(api.put(files, params={"path": "in/a é&b"}, content=data))
+    assert (info["path"], info["size"], info["owner"]) == ("/home/user/in/a é&b", len(data), "user")
+    ok(api.post(f"{files}/move", json={"from": "in/a é&b", "to": "in/c"}))
+    assert sh(api, sandbox, "sha256sum in/c").split()[0] == hashlib.sha256(data).hexdigest()
+    assert api.get(files, params={"path": "in/c"}).content == data
+
+    sh(api, sandbox, "ln -s c in/link")
+    first = ok(api.get(folders, params={"path": "in", "limit": 1}))
+    second = ok(api.get(folders, params={"path": "in", "limit": 1, "after": first["next"]}))
+    assert [it["kind"] for it in first["items"] + second["items"]] == ["file", "link"]
+    assert second["next"] is None
+    assert ok(api.get(f"{files}/info", params={"path": "in/link"}))["target"] == "c"
+
+    with api.stream("GET", f"{watch}/events") as reply:
+        assert ("created", "link") in ((it["change"], it["path"]) for it in lines(reply))
+    ok(api.delete(watch))
+    ok(api.delete(files, params={"path": "in"}))
+    assert refusal(api.get(files, params={"path": "in/c"})) == (404, "not_found")
+    assert refusal(api.put(files, params={"path": "/etc/a"})) == (403, "forbidden")
+    ok(api.put(files, params={"path": "/etc/a", "user": "root"}))
+
+
+def test_an_upload_that_breaks_off_leaves_no_file(api: httpx.Client, sandbox: str) -> None:
+    def broken() -> Iterator[bytes]:
+        yield b"x" * 100_000
+        eventually(lambda: sh(api, sandbox, "ls -A up || true"))
+        raise ConnectionAbortedError
+
+    with pytest.raises((ConnectionAbortedError, httpx.TransportError)):
+        api.put(f"{sandbox}/files", params={"path": "up/a"}, content=broken())
+    eventually(lambda: sh(api, sandbox, "ls -A up") == "")
+
+
+def test_contexts(api: httpx.Client, sandbox: str) -> None:
+    made = ok(api.post(f"{sandbox}/contexts"))
+    assert ok(api.get(f"{sandbox}/contexts"))["items"] == [made]
+    context = f"{sandbox}/contexts/{made['id']}"
+    code = "import os; x = os.environ['SHARED']; display({'image/png': b'\\0'}, raw=True); x"
+    result = ok(api.post(f"{context}/cells", json={"code": code}))
+    assert result["value"] == {"text/plain": "'yes'"}
+    assert result["displays"] == [{"image/png": "AA=="}]
+
+    for interrupt in ["{context}/interrupt", "{sandbox}/cells/{id}/interrupt"]:
+        endless = {"code": "print(x, flush=True)\nwhile 1: pass"}
+        with api.stream("POST", f"{context}/cells", json=endless, headers=STREAM) as reply:
+            events = lines(reply)
+            cell = next(events)["id"]
+            assert "stdout" in (event["type"] for event in events)
+        ok(api.post(interrupt.format(context=context, sandbox=sandbox, id=cell)))
+        again = list(lines(api.get(f"{sandbox}/cells/{cell}/events")))
+        assert stdout(again) == "yes\n" and again[-1]["status"] == "interrupted"
+
+    ok(api.post(f"{context}/restart"))
+    assert ok(api.post(f"{context}/cells", json={"code": "x"}))["error"]["name"] == "NameError"
+    ok(api.delete(context))
+    assert refusal(api.post(f"{context}/cells", json={"code": "1"})) == (404, "not_found")

@@ -1,0 +1,72 @@
+"""A sandbox's life."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+from calls import create, ok, refusal, sh
+from harness import Server, eventually
+
+
+def test_a_pause_a_fork_and_a_snapshot_keep_memory(api: httpx.Client, server: Server) -> None:
+    parent = create(api, env={"A": "1"}, metadata={"job": "17"})
+    sh(api, parent, "echo kept > /dev/shm/a")
+    assert ok(api.get(f"{parent}/usage"))["memory_bytes"] > 0
+    assert ok(api.post(f"{parent}/pause"))["state"] == "paused"
+    assert refusal(api.get(f"{parent}/processes")) == (409, "paused")
+    assert ok(api.post(f"{parent}/resume", json={"timeout_seconds": 600}))["state"] == "running"
+
+    children = ok(api.post(f"{parent}/fork", json={"count": 2}))["items"]
+    assert len({it["token"] for it in [*children, ok(api.get(parent))]}) == 3
+    assert children[0]["metadata"] == {"job": "17"}
+    snapshot = ok(api.post(f"{parent}/snapshots", json={"name": "prepared"}))
+    assert ok(api.get("/v1/snapshots"))["items"] == [snapshot]
+    ok(api.delete(parent))
+    assert refusal(api.get(parent)) == (404, "not_found")
+
+    copy = create(api, template="prepared")
+    ok(api.delete(f"/v1/snapshots/{snapshot['id']}"))
+    assert refusal(api.get("/v1/snapshots/prepared")) == (404, "not_found")
+    for sandbox in [copy, *(f"/v1/sandboxes/{it['id']}" for it in children)]:
+        assert sh(api, sandbox, "echo $A $(cat /dev/shm/a)") == "1 kept\n"
+    for name in [snapshot["id"], snapshot["sandbox"]]:
+        assert not list(server.data.glob(f"*/{name}*"))
+
+
+def test_timeouts_idleness_and_retention(api: httpx.Client) -> None:
+    removed, idle = create(api), create(api, idle_timeout_seconds=0.5)
+    ok(api.patch(removed, json={"timeout_seconds": 0.1}))
+    # A request that is under way keeps it awake.
+    sh(api, idle, "sleep 1.5; echo awake > a")
+    kept = create(api, timeout_seconds=0.1, on_timeout="pause")
+    eventually(lambda: api.get(removed).status_code == 404)
+    eventually(lambda: len(ok(api.get("/v1/sandboxes?state=paused"))["items"]) == 2)
+    assert sh(api, idle, "cat a") == "awake\n"
+    assert ok(api.get(kept))["expires_at"] is None
+    ok(api.patch(kept, json={"retention_seconds": 0.1}))
+    eventually(lambda: api.get(kept).status_code == 404)
+
+
+def test_a_guest_that_ends_is_reported_as_lost(api: httpx.Client) -> None:
+    sandbox = create(api)
+    crash = {"command": ["sh", "-c", "echo c >/proc/sysrq-trigger; sleep 60"], "user": "root"}
+    assert refusal(api.post(f"{sandbox}/exec", json=crash)) == (410, "lost")
+    eventually(lambda: ok(api.get(sandbox))["state"] == "lost")
+    assert refusal(api.post(f"{sandbox}/resume")) == (410, "lost")
+
+
+def test_a_repeated_creation_makes_one_sandbox_and_lists_are_paged(api: httpx.Client) -> None:
+    def post(key: str, job: str) -> httpx.Response:
+        body = {"metadata": {"job": job}}
+        return api.post("/v1/sandboxes", json=body, headers={"Idempotency-Key": key})
+
+    with ThreadPoolExecutor() as pool:
+        (first,) = {ok(reply)["id"] for reply in pool.map(post, "aaa", "111")}
+    assert refusal(post("a", "2")) == (409, "conflict")
+    second = ok(post("b", "1"))["id"]
+
+    page = ok(api.get("/v1/sandboxes", params={"limit": 1}))
+    assert [it["id"] for it in page["items"]] == [first]
+    ok(api.delete(f"/v1/sandboxes/{first}"))
+    page = ok(api.get("/v1/sandboxes", params={"limit": 1, "after": page["next"]}))
+    assert ([it["id"] for it in page["items"]], page["next"]) == ([second], None)
+    assert refusal(api.get("/v1/sandboxes?limit=0")) == (400, "invalid")
