@@ -19,6 +19,11 @@ T = TypeVar("T")
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parent.parent
 KEY = "e2b_" + "0123456789" * 4
+SELF_SIGNED = """
+openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test
+-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:false
+-keyout key.pem -out certificate.pem
+"""
 
 
 def spacelet() -> str:
@@ -42,6 +47,21 @@ def scratch_folder() -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         yield Path(folder)
+
+
+def make_certificate(folder: Path) -> None:
+    """Writes certificate.pem and key.pem, for loopback."""
+    subprocess.run(SELF_SIGNED.split(), cwd=folder, check=True, capture_output=True)
+
+
+def refused_start(folder: Path, config: str, env: dict[str, str]) -> str:
+    """The one line with which a server refuses to start."""
+    (folder / "server.toml").write_text(config)
+    defaults = {"SPACELET_DATA": str(folder / "data"), "SPACELET_LISTEN": "127.0.0.1:0"}
+    command = [spacelet(), "serve", "--config", str(folder / "server.toml")]
+    ended = subprocess.run(command, env=os.environ | defaults | env, capture_output=True, text=True)
+    assert ended.returncode == 2 and ended.stderr.count("\n") == 1, ended.stderr
+    return ended.stderr
 
 
 class Server:

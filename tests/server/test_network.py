@@ -55,6 +55,8 @@ def test_a_guests_port_takes_http_and_websocket(api: httpx.Client, server: Serve
         assert by_path.text.startswith("GET /a/b?x=1 HTTP/1.1\r\n")
         by_host = anyone.get("/v1/keys", headers=token | {"Host": f"8000-{info['id']}.box.test"})
         assert by_host.text.startswith("GET /v1/keys HTTP/1.1\r\n")
+        with_key = api.get(f"{port}/", headers=token | {"X-Other": "Bearer kept"}).text.lower()
+        assert "authorization" not in with_key and "x-other: bearer kept" in with_key
         assert info["token"] not in by_path.text + by_host.text + server.log()
 
     url = f"ws{server.url.removeprefix('http')}{port}/?spacelet_token={info['token']}"

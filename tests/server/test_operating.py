@@ -1,15 +1,13 @@
 """What an operator sees: probes, logs, limits, and mistakes in the settings."""
 
 import json
-import os
 import socket
-import subprocess
 from pathlib import Path
 
 import httpx
 import pytest
 from calls import ok, refusal
-from harness import KEY, Server, spacelet
+from harness import KEY, Server, refused_start
 
 
 def test_probes_metrics_and_the_log(api: httpx.Client, server: Server) -> None:
@@ -32,15 +30,6 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(server: Server) -> N
         head = f"POST /v1/run HTTP/1.1\r\nHost: a\r\nX-API-Key: {KEY}\r\nContent-Length: 9000000"
         client.sendall(f"{head}\r\n\r\n".encode())
         assert client.makefile().readline().startswith("HTTP/1.1 413")
-
-
-def refused_start(folder: Path, config: str, env: dict[str, str]) -> str:
-    (folder / "server.toml").write_text(config)
-    defaults = {"SPACELET_DATA": str(folder / "data"), "SPACELET_LISTEN": "127.0.0.1:0"}
-    command = [spacelet(), "serve", "--config", str(folder / "server.toml")]
-    ended = subprocess.run(command, env=os.environ | defaults | env, capture_output=True, text=True)
-    assert ended.returncode == 2 and ended.stderr.count("\n") == 1, ended.stderr
-    return ended.stderr
 
 
 @pytest.mark.parametrize(

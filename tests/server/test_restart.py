@@ -9,24 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from calls import create, ok, refusal, sh
-from harness import Server, eventually, scratch_folder, spacelet
+from harness import Server, eventually, make_certificate, scratch_folder, spacelet
 
 CONFIG = """
 tls = { certificate = "certificate.pem", key = "key.pem" }
 limits = { memory = "1G", queue = 1 }
 templates.base.pool = 1
 """
-SELF_SIGNED = """
-openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test
--addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:false
--keyout key.pem -out certificate.pem
-"""
 
 
 @pytest.fixture
 def own() -> Iterator[Server]:
     with scratch_folder() as folder:
-        subprocess.run(SELF_SIGNED.split(), cwd=folder, check=True, capture_output=True)
+        make_certificate(folder)
         (folder / "server.toml").write_text(CONFIG)
         server = Server(folder, folder / "server.toml")
         server.trust = ssl.create_default_context(cafile=folder / "certificate.pem")

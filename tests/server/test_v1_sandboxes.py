@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-from calls import create, ok, refusal, sh
+from calls import create, lines, ok, refusal, sh
 from harness import Server, eventually
 
 
@@ -11,7 +11,10 @@ def test_a_pause_a_fork_and_a_snapshot_keep_memory(api: httpx.Client, server: Se
     parent = create(api, env={"A": "1"}, metadata={"job": "17"})
     sh(api, parent, "echo kept > /dev/shm/a")
     assert ok(api.get(f"{parent}/usage"))["memory_bytes"] > 0
-    assert ok(api.post(f"{parent}/pause"))["state"] == "paused"
+    started = ok(api.post(f"{parent}/processes", json={"command": ["sleep", "999"]}))
+    with api.stream("GET", f"{parent}/processes/{started['id']}/events") as reply:
+        assert ok(api.post(f"{parent}/pause"))["state"] == "paused"
+        assert [(it["type"], it["code"]) for it in lines(reply)] == [("problem", "paused")]
     assert refusal(api.get(f"{parent}/processes")) == (409, "paused")
     assert ok(api.post(f"{parent}/resume", json={"timeout_seconds": 600}))["state"] == "running"
 

@@ -139,11 +139,13 @@ impl Keys {
         let secret = text("x-api-key").or(bearer).ok_or_else(|| {
             Code::Unauthorized.because("the request has no key; send `Authorization: Bearer KEY`")
         })?;
-        let key = lock(&self.by_hash)
-            .get(&secret::hash(secret.trim()))
-            .cloned();
+        let key = self.by_secret(secret.trim());
         let key = key.ok_or_else(|| Code::Unauthorized.because("the key is unknown or revoked"))?;
         key.charge().map(|()| key)
+    }
+
+    pub fn by_secret(&self, secret: &str) -> Option<Arc<Key>> {
+        lock(&self.by_hash).get(&secret::hash(secret)).cloned()
     }
 
     pub fn find(&self, id: &str) -> Option<Arc<Key>> {

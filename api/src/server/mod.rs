@@ -39,7 +39,7 @@ use self::metrics::Metrics;
 pub use self::problem::{Code, Problem, Result};
 use self::profile::Profile;
 pub use self::profile::{Egress, HeaderSecret};
-pub use self::registry::{Entry, Lease, Lifetime, OnTimeout, Record, Snapshot, Spec, State};
+pub use self::registry::{Entry, Lease, OnTimeout, Record, Snapshot, Spec, State};
 pub use self::serving::{serve, start_log};
 use self::templates::Templates;
 

@@ -79,7 +79,7 @@ pub fn token(request: &Request) -> Option<&str> {
     .or_else(|| parameters.find_map(|pair| pair.strip_prefix(TOKEN_PARAMETER)))
 }
 
-/// Passes a request, without its token, to a port of the guest. The caller has checked its right to.
+/// Passes a request, without its token or any key, to a port of the guest. The caller has checked its right to.
 pub async fn forward(
     server: &Arc<Server>,
     entry: &Arc<Entry>,
@@ -96,7 +96,7 @@ pub async fn forward(
         .connect(port)
         .await
         .map_err(|error| match Problem::from(error) {
-            problem if problem.code == Code::Lost => problem,
+            problem if matches!(problem.code, Code::Lost | Code::Paused) => problem,
             problem => closed(&problem),
         })?;
     let stream = (stream
@@ -113,9 +113,7 @@ pub async fn forward(
 
     let client = request.extensions_mut().remove::<OnUpgrade>();
     *request.uri_mut() = without_token(request.uri());
-    for name in TOKEN_HEADERS {
-        request.headers_mut().remove(name);
-    }
+    withhold_secrets(server, entry, request.headers_mut());
     let upgrades = pass_on(request.headers_mut());
     let mut response = (sender.send_request(request).await).map_err(|error| closed(&error))?;
     pass_on(response.headers_mut());
@@ -131,6 +129,26 @@ pub async fn forward(
         });
     }
     Ok(response.map(Body::new))
+}
+
+/// A client may send its key with every request, and the guest must not learn it.
+fn withhold_secrets(server: &Server, entry: &Entry, headers: &mut HeaderMap) {
+    let is_secret = |value: &HeaderValue| {
+        let last_word = value
+            .to_str()
+            .ok()
+            .and_then(|text| text.split_ascii_whitespace().next_back());
+        last_word.is_some_and(|word| server.keys.by_secret(word).is_some() || entry.has_token(word))
+    };
+    let names = Vec::from_iter(
+        headers
+            .iter()
+            .filter(|(_, value)| is_secret(value))
+            .map(|(name, _)| name.clone()),
+    );
+    for name in names {
+        headers.remove(name);
+    }
 }
 
 /// Removes the headers that concern one connection only. Returns whether it is a WebSocket's start.

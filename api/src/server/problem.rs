@@ -7,8 +7,8 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::Error;
 use spacelet_vmm::proxy::PolicyError;
+use spacelet_vmm::{Error, StopReason};
 use utoipa::ToSchema;
 
 pub const MEDIA_TYPE: &str = "application/problem+json";
@@ -135,6 +135,10 @@ impl From<Error> for Problem {
         let code = match &error {
             Error::Invalid { .. } => Code::Invalid,
             Error::UnknownTemplate { .. } | Error::NotSaved { .. } => Code::NotFound,
+            Error::Stopped {
+                reason: StopReason::Paused,
+                ..
+            } => Code::Paused,
             Error::Stopped { .. } => Code::Lost,
             Error::Saved { .. } => Code::Conflict,
             Error::TooManyBytes { .. } | Error::TooManyEntries { .. } => Code::TooLarge,

@@ -11,13 +11,22 @@ use super::record::after;
 use super::{Entry, Record, State};
 use crate::server::{Code, Egress, Result, Server, detached, lock};
 
+/// Why a sandbox is paused.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Occasion {
+    Order,
+    /// It is left running unless it is still idle.
+    Idleness,
+    Stop,
+}
+
 impl Server {
     /// Saves it to disk and ends its VM. Returns false if it was paused already.
     pub async fn pause(self: &Arc<Self>, entry: &Arc<Entry>) -> Result<bool> {
         let (server, entry) = (self.clone(), entry.clone());
         detached(async move {
             let _turn = entry.turn.lock().await;
-            server.pause_in_turn(&entry, false).await
+            server.pause_in_turn(&entry, Occasion::Order).await
         })
         .await
     }
@@ -112,14 +121,15 @@ impl Server {
         .await
     }
 
-    pub(super) async fn pause_in_turn(
-        &self,
-        entry: &Entry,
-        resumes_at_start: bool,
-    ) -> Result<bool> {
+    pub(super) async fn pause_in_turn(&self, entry: &Entry, occasion: Occasion) -> Result<bool> {
         entry.check_present()?;
         // Taken, so that new requests wait for the outcome.
-        let Some((machine, seat)) = lock(&entry.now).machine.take() else {
+        let taken = {
+            let mut now = lock(&entry.now);
+            let is_due = occasion != Occasion::Idleness || now.is_idle();
+            now.machine.take_if(|_| is_due)
+        };
+        let Some((machine, seat)) = taken else {
             return Ok(false);
         };
         if let Err(error) = machine.pause(&self.store, &entry.id).await {
@@ -131,7 +141,7 @@ impl Server {
         }
         let mut record = entry.record();
         record.enter(State::Paused);
-        record.resumes_at_start = resumes_at_start;
+        record.resumes_at_start = occasion == Occasion::Stop;
         lock(&entry.now).record = record.clone();
         self.entry_shelf.put(&entry.id, record).await?;
         tracing::info!(sandbox = entry.id, "paused");

@@ -237,8 +237,7 @@ impl Server {
             return Err(Code::Unauthorized.because("the key is revoked"));
         }
         let most = key.profile.settings.sandboxes;
-        let counts =
-            |entry: &&Arc<Entry>| entry.key.id() == key.id() && entry.state() != State::Lost;
+        let counts = |entry: &&Arc<Entry>| entry.key.id() == key.id();
         match lock(&self.entries).values().filter(counts).count() + more > most {
             true => {
                 Err(Code::Busy.because(format!("this key may have {most} sandboxes; remove one")))

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use spacelet_vmm::Error;
 use tokio::time::sleep;
 
+use super::changes::Occasion;
 use super::{Entry, OnTimeout, Record, Snapshot, State};
 use crate::server::config::DEFAULT_TEMPLATE;
 use crate::server::keys::FIRST;
@@ -22,10 +23,12 @@ const SAVES_AT_ONCE: usize = 8;
 
 impl Server {
     pub(in crate::server) fn read_records(&self) -> Result<()> {
-        let mut orphans = Vec::new();
         for mut record in self.entry_shelf.load::<Record>()? {
             let Some(key) = self.keys.find(&record.key) else {
-                orphans.push(record.id);
+                tracing::warn!(
+                    sandbox = record.id,
+                    "its key is missing, so it is left on disk"
+                );
                 continue;
             };
             if record.state == State::Running {
@@ -39,8 +42,13 @@ impl Server {
         for snapshot in self.snapshot_shelf.load::<Snapshot>()? {
             lock(&self.snapshots).insert(snapshot.id.clone(), Arc::new(snapshot));
         }
-        for sandbox in orphans {
-            tracing::warn!(sandbox, "its key is missing, so it is left on disk");
+        for name in self.store.names()? {
+            if self.lookup(&name).is_none() && !lock(&self.snapshots).contains_key(&name) {
+                tracing::warn!(
+                    name,
+                    "no record names this folder in saved/, so it may be deleted"
+                );
+            }
         }
         Ok(())
     }
@@ -103,9 +111,11 @@ impl Server {
         match entry.is_expired() {
             _ if self.is_stopping.load(SeqCst) => Ok(()),
             true if !pauses => self.remove_in_turn(entry).await,
-            expired if expired || entry.is_idle() => {
-                self.pause_in_turn(entry, false).await.map(drop)
-            }
+            true => self.pause_in_turn(entry, Occasion::Order).await.map(drop),
+            false if entry.is_idle() => self
+                .pause_in_turn(entry, Occasion::Idleness)
+                .await
+                .map(drop),
             _ => Ok(()),
         }
     }
@@ -120,7 +130,7 @@ impl Server {
             if entry.machine().is_none() {
                 return 0;
             }
-            let paused = self.pause_in_turn(&entry, true).await;
+            let paused = self.pause_in_turn(&entry, Occasion::Stop).await;
             usize::from(
                 paused
                     .inspect_err(|it| complain(&entry, "pause", it))
@@ -143,6 +153,7 @@ impl Server {
         let server = self.clone();
         detached(async move {
             let mut outcome = server.keys.revoke(&key).await.map(Ok)?;
+            server.replays.forget(&key);
             for entry in server.list(&key) {
                 outcome = outcome.and(server.remove(&entry).await);
             }

@@ -34,6 +34,12 @@ struct Replay {
     ids: OnceCell<Vec<String>>,
 }
 
+impl Replays {
+    pub fn forget(&self, key: &Key) {
+        lock(&self.0).remove(key.id());
+    }
+}
+
 impl Idempotency {
     pub fn of(headers: &HeaderMap) -> Result<Self> {
         let value = headers

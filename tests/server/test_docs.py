@@ -1,0 +1,34 @@
+"""The examples in the manual."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import CHECKOUT, HERE, Server, make_certificate, refused_start, spacelet
+
+
+def blocks(page: str, language: str) -> str:
+    text = (CHECKOUT / "docs" / page).read_text()
+    return "".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+
+
+@pytest.mark.parametrize("page", ["api.md", "server.md"])
+def test_the_commands_print_what_they_say(server: Server, tmp_path: Path, page: str) -> None:
+    (tmp_path / "spacelet").symlink_to(spacelet())
+    env = {"SPACELET_URL": server.url, "SPACELET_API_KEY": server.key}
+    env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    script = blocks(page, "sh")
+    output = subprocess.check_output(["bash", "-euo", "pipefail", "-c", script], env=env, text=True)
+    promised = re.findall(r"# prints: (.*)", script)
+    assert promised and re.search(".*".join(map(re.escape, promised)), output, re.DOTALL), output
+
+
+def test_the_config_passes_every_check(tmp_path: Path) -> None:
+    make_certificate(tmp_path)
+    shutil.copy(HERE / "ceiling.toml", tmp_path)
+    # The key is checked last.
+    refusal = refused_start(tmp_path, blocks("server.md", "toml"), {"SPACELET_API_KEY": "short"})
+    assert "16 or more" in refusal
