@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import httpx
+from harness import CHECKOUT
+from jsonschema import Draft202012Validator
 
+OPENAPI = json.loads((CHECKOUT / "docs/openapi.json").read_text())
+LINE = Draft202012Validator(OPENAPI | {"$ref": "#/components/schemas/StreamLine"})
 STREAM = {"Accept": "application/x-ndjson"}
 
 
@@ -39,9 +43,12 @@ def sh(api: httpx.Client, sandbox: str, script: str) -> str:
 
 
 def lines(reply: httpx.Response) -> Iterator[Any]:
+    """A stream's lines, each held to its schema, which schemathesis can't do."""
     assert reply.status_code == 200, reply.read()
     assert reply.headers["content-type"] == STREAM["Accept"]
-    return map(json.loads, reply.iter_lines())
+    for line in map(json.loads, reply.iter_lines()):
+        LINE.validate(line)
+        yield line
 
 
 def stdout(events: list[Any]) -> str:

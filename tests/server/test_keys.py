@@ -1,18 +1,15 @@
 """Who may do what, and how much."""
 
-import json
 import re
 from collections.abc import Iterator
 
 import httpx
-from calls import create, ok, refusal
-from harness import CHECKOUT, Server
-
-OPENAPI = CHECKOUT / "docs" / "openapi.json"
+from calls import OPENAPI, create, ok, refusal
+from harness import Server
 
 
 def operations() -> Iterator[tuple[str, str]]:
-    for path, item in json.loads(OPENAPI.read_text())["paths"].items():
+    for path, item in OPENAPI["paths"].items():
         yield from ((method, path) for method in item if method != "parameters")
 
 
@@ -20,7 +17,7 @@ def test_the_checked_in_openapi_file_is_the_served_one(server: Server) -> None:
     with server.client("") as anyone:
         served = ok(anyone.get("/openapi.json"))
     cure = "fetch /openapi.json, and pass it through `python3 -m json.tool --indent 2`"
-    assert served == json.loads(OPENAPI.read_text()), cure
+    assert served == OPENAPI, cure
 
 
 def test_every_route_refuses_a_missing_or_wrong_key(server: Server) -> None:

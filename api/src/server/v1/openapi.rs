@@ -58,7 +58,7 @@ pub fn complete(document: &utoipa::openapi::OpenApi) -> Value {
 fn parameter(name: &str) -> Value {
     let schema = match name {
         "process" | "watch" | "context" | "cell" => {
-            json!({"type": "integer", "format": "int64", "minimum": 0})
+            json!({"type": "integer", "minimum": 0})
         }
         _ => json!({"type": "string"}),
     };
