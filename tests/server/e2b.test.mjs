@@ -87,7 +87,8 @@ test("cells", async () => {
   await sandbox.restartCodeContext(context);
   assert.deepEqual((await sandbox.runCode("pwd", { context })).logs.stdout, ["/tmp\n"]);
   await sandbox.removeCodeContext(context);
-  await assert.rejects(sandbox.runCode("pwd", { context }), /no context/);
+  // After a refusal, the SDK's timer would keep Node running.
+  await assert.rejects(sandbox.runCode("pwd", { context, requestTimeoutMs: 0 }), /no context/);
 });
 
 test("the sandbox's life", async () => {

@@ -13,6 +13,8 @@ use super::guest::Guest;
 use super::refusal::{Code, Refusal, Result};
 
 pub const ROOT: &str = "root";
+/// Of one reply's descriptions, whose size the guest decides.
+pub const MOST_DESCRIBED_BYTES: usize = 32 << 20;
 /// Linux's own limit.
 const MOST_LINKS: usize = 40;
 /// Makes the folder `$2` and its missing parents, each for the account `$1`.

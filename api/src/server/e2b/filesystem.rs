@@ -3,16 +3,14 @@
 use axum::Json;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use spacelet_vmm::FileKind;
+use spacelet_vmm::{FileInfo, FileKind};
 
-use super::files::from_home;
+use super::files::{MOST_DESCRIBED_BYTES, from_home};
 use super::guest::Guest;
 use super::refusal::{Code, Refusal, Result};
 use super::request::Message;
 
 const MOST_ENTRIES: usize = 50_000;
-/// Of their paths and owners together.
-const MOST_LISTED_BYTES: usize = 16 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -75,26 +73,33 @@ pub async fn list_dir(guest: Guest, Message(listing): Message<Listing>) -> Resul
                 Err(refusal) if refusal.code == Code::NotFound && depth > 1 => Vec::new(),
                 found => found?,
             };
-            let size = |it: &spacelet_vmm::FileInfo| {
-                it.path.as_os_str().len() + it.owner.len() + it.group.len()
-            };
             bytes += found.iter().map(size).sum::<usize>();
             pending.extend(found.into_iter().rev().map(|info| (info, depth)));
         }
-        if entries.len() + pending.len() > MOST_ENTRIES || bytes > MOST_LISTED_BYTES {
+        if entries.len() + pending.len() > MOST_ENTRIES || bytes > MOST_DESCRIBED_BYTES {
             return Err(Refusal::invalid(format_args!(
-                "the listing is over {MOST_ENTRIES} entries or 16 MiB; ask for less depth"
+                "the listing is over {MOST_ENTRIES} entries or 32 MiB; ask for less depth"
             )));
         }
         let Some((info, depth)) = pending.pop() else {
             guest.add_metadata(&mut entries).await?;
             return Ok(Json(json!({"entries": entries})));
         };
-        entries.push(guest.entry(&info).await?);
+        let entry = guest.entry(&info).await?;
+        bytes += entry["symlinkTarget"].as_str().map_or(0, str::len);
+        entries.push(entry);
         if info.kind == FileKind::Folder && depth < listing.depth {
             to_open = Some((info.path, depth + 1));
         }
     }
+}
+
+fn size(info: &FileInfo) -> usize {
+    let target = match &info.kind {
+        FileKind::Link(target) => target.as_os_str().len(),
+        _ => 0,
+    };
+    info.path.as_os_str().len() + info.owner.len() + info.group.len() + target
 }
 
 async fn describe(guest: &Guest, path: &str) -> Result<Json<Value>> {

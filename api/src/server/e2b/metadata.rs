@@ -8,6 +8,7 @@ use axum::http::HeaderMap;
 use serde_json::{Value, json};
 use spacelet_vmm::Command;
 
+use super::files::MOST_DESCRIBED_BYTES;
 use super::guest::Guest;
 use super::refusal::{Refusal, Result};
 
@@ -60,6 +61,7 @@ impl Guest {
     }
 
     async fn exchange_metadata(&self, files: &mut [Value], new: &Metadata) -> Result<()> {
+        let mut bytes = 0;
         for files in files.chunks_mut(PATHS_AT_ONCE) {
             let command = Command::new("python3")
                 .args(["-I", "-S", "-c", include_str!("python/metadata.py")])
@@ -73,6 +75,10 @@ impl Guest {
             let printed = self.as_root(command, "use the files' metadata").await?;
             let printed = String::from_utf8_lossy(&printed);
             for (file, line) in files.iter_mut().zip(printed.lines()) {
+                bytes += line.len() + BYTES_FOR_EACH * line.matches('\t').count();
+                if bytes > MOST_DESCRIBED_BYTES {
+                    return Err(Refusal::invalid("the files' metadata is over 32 MiB"));
+                }
                 file["metadata"] = json!(Metadata::from_iter(pairs(line)));
             }
         }
@@ -82,7 +88,6 @@ impl Guest {
 
 /// Names and values take turns, with tabs between them.
 fn pairs(line: &str) -> impl Iterator<Item = (String, String)> {
-    let line = if line.len() <= MOST_BYTES { line } else { "" };
     let mut words = line.split('\t').map(String::from);
     std::iter::from_fn(move || words.next().zip(words.next()))
 }

@@ -9,13 +9,14 @@ use serde_json::{Value, json};
 use spacelet_vmm::{Async, Events, FileEvent, Watch};
 
 use super::connect::{Opening, Pace, Replies};
-use super::files::from_home;
+use super::files::{MOST_DESCRIBED_BYTES, from_home};
 use super::guest::Guest;
 use super::refusal::{Code, Refusal, Result};
 use super::request::Message;
 
 /// As many as a guest runs. A watch also ends, unheard, when its folder is removed.
 const MOST_WATCHERS: usize = 256;
+const MOST_EVENTS: usize = 100_000;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -84,14 +85,7 @@ pub async fn poll(guest: Guest, Message(id): Message<WatcherId>) -> Result<Json<
     let _turn = guest.turn().await;
     let (watch, mut watcher) = find(&guest, &id.watcher_id).await?;
     let (events, position) = watch.poll(watcher.position).await?;
-    let mut described = Ok(Vec::new());
-    for event in events {
-        let Ok(list) = &mut described else { break };
-        match describe(&guest, watcher.described.as_deref(), event).await {
-            Ok(event) => list.push(event),
-            Err(refusal) => described = Err(refusal),
-        }
-    }
+    let described = describe_all(&guest, watcher.described.as_deref(), events).await;
     if std::mem::replace(&mut watcher.position, position) != position {
         let id = watch.id();
         (guest.note(move |notes| drop(notes.watchers.insert(id, watcher)))).await?;
@@ -131,6 +125,23 @@ async fn find(guest: &Guest, id: &str) -> Result<(Watch<Async>, Watcher)> {
     Ok((guest.files().find_watch(number).await?, watcher))
 }
 
+async fn describe_all(
+    guest: &Guest,
+    folder: Option<&str>,
+    events: Vec<FileEvent>,
+) -> Result<Vec<Value>> {
+    let (mut described, mut bytes) = (Vec::new(), 0);
+    for event in events {
+        let event = describe(guest, folder, event).await?;
+        bytes += event.to_string().len();
+        if bytes > MOST_DESCRIBED_BYTES || described.len() == MOST_EVENTS {
+            return Err(missed());
+        }
+        described.push(event);
+    }
+    Ok(described)
+}
+
 async fn describe(guest: &Guest, folder: Option<&str>, event: FileEvent) -> Result<Value> {
     let (kind, name, is_there): (_, PathBuf, _) = match event {
         FileEvent::Created(name) => ("EVENT_TYPE_CREATE", name, true),
@@ -138,10 +149,7 @@ async fn describe(guest: &Guest, folder: Option<&str>, event: FileEvent) -> Resu
         FileEvent::AttributesChanged(name) => ("EVENT_TYPE_CHMOD", name, true),
         FileEvent::Removed(name) => ("EVENT_TYPE_REMOVE", name, false),
         FileEvent::MovedAway(name) => ("EVENT_TYPE_RENAME", name, false),
-        _ => {
-            let message = "changes came too fast, and some were missed; list the folder again";
-            return Err(Refusal::new(Code::Lost, message));
-        }
+        _ => return Err(missed()),
     };
     let mut entry = None;
     if let Some(folder) = folder.filter(|_| is_there)
@@ -150,4 +158,9 @@ async fn describe(guest: &Guest, folder: Option<&str>, event: FileEvent) -> Resu
         entry = Some(guest.entry(&info).await?);
     }
     Ok(json!({"name": name.to_string_lossy(), "type": kind, "entry": entry}))
+}
+
+fn missed() -> Refusal {
+    let message = "changes came too fast, and some were missed; list the folder again";
+    Refusal::new(Code::Lost, message)
 }
