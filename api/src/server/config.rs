@@ -261,3 +261,32 @@ impl From<Time> for String {
         format!("{}s", time.0.as_secs_f64())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn variables_beat_the_file_whose_paths_start_at_its_folder() {
+        let text = "data = 'd'\nlimits = { queue = 1, body = '1K' }";
+        let variables = [
+            ("LIMITS_QUEUE", "7"),
+            ("LIMITS_QUEUE_WAIT", "5"),
+            ("LISTEN", "[::1]:1"),
+            ("HOME", "x"),
+        ];
+        let variables = variables.map(|(name, value)| (format!("SPACELET_{name}"), value.into()));
+        let config = Config::parse(text, Path::new("/etc")).unwrap();
+        let Config {
+            listen,
+            data,
+            limits,
+            ..
+        } = config.overridden(variables.into_iter()).unwrap();
+        assert_eq!((listen.port(), data), (1, Some("/etc/d".into())));
+        assert_eq!(
+            (limits.queue, limits.queue_wait.0.as_secs(), limits.body.0),
+            (7, 5, 1024)
+        );
+    }
+}

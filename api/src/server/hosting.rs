@@ -22,7 +22,7 @@ use super::front::Front;
 use super::profile::Profile;
 use super::{Code, Config, Key, Problem, Server, disk, keys, secret, templates};
 use crate::emulated::{self, Extras};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, say};
 use crate::host::{self, Emulation, Host};
 use crate::network::outside::{self, Outside, SystemNetwork};
 use crate::network::relay::{Relays, splice};
@@ -121,6 +121,14 @@ impl Settings {
                 .builder()
                 .on_progress(progress::reporter())
                 .prepare()?;
+        }
+        let home = Home::from_env()?;
+        if !self.data.starts_with(home.folder()) {
+            say(format_args!(
+                "on the emulated host a pause can take minutes, to copy its template; \
+                 it is quick with SPACELET_DATA={:?}",
+                home.folder().join("server")
+            ));
         }
         self.config.data = Some(self.data.clone());
         let Size(memory) = *(self.config.limits.memory).get_or_insert(Size(EMULATED_MEMORY));

@@ -4,6 +4,7 @@ mod contexts;
 pub mod events;
 mod files;
 mod input;
+mod joiner;
 mod keys;
 mod network;
 mod openapi;

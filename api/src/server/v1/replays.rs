@@ -23,9 +23,11 @@ pub struct Idempotency {
     value: Option<Vec<u8>>,
 }
 
-/// By the caller's key, and then by the header's value.
+/// By the id of the caller's key.
 #[derive(Default)]
-pub struct Replays(Mutex<HashMap<String, HashMap<Vec<u8>, Arc<Replay>>>>);
+pub struct Replays(Mutex<HashMap<String, ByValue>>);
+
+type ByValue = HashMap<Vec<u8>, Arc<Replay>>;
 
 struct Replay {
     request_hash: String,

@@ -19,8 +19,9 @@ use tokio::time::timeout_at;
 use utoipa::ToSchema;
 
 use super::App;
-use super::events::{self, Event, Joiner, Line, Output};
+use super::events::{self, Event, Line};
 use super::input::{Language, Object, Seconds};
+use super::joiner::{Joiner, Output};
 use crate::host;
 use crate::report::{Record, Report};
 use crate::server::admission::Seat;

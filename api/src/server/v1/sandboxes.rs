@@ -156,7 +156,6 @@ pub async fn create_sandbox(
         idle_timeout: request.idle_timeout_seconds.map(|time| time.0),
         auto_resume: request.auto_resume,
         retention: request.retention_seconds.map(|time| time.0),
-        ..Spec::default()
     };
     let (maker, owner) = (server.clone(), key.clone());
     let ids = claim
