@@ -33,6 +33,17 @@ def test_cells_share_state_and_report_all_that_they_do(sandbox: Sandbox) -> None
     assert "line 1" in error.traceback
 
 
+def test_a_cell_may_be_indented_as_a_whole(sandbox: Sandbox) -> None:
+    code = """
+        for number in range(3):
+            last = number
+
+        last
+    """
+    assert sandbox.run_code(code).text == "2"
+    assert sandbox.run_code("  # odd\nif True:\n  last = 3\nlast").text == "3"
+
+
 def test_each_language_has_a_context(sandbox: Sandbox) -> None:
     assert sandbox.run_code("await Promise.resolve(6 * 7)", language="js").text == "42"
     assert sandbox.run_code("echo $SHARED", language="bash").logs.stdout == ["by all\n"]

@@ -62,9 +62,13 @@ pub async fn execute(guest: Guest, Message(execute): Message<Execute>) -> Result
         (Some(id), None) => id,
         (None, name) => language(name.as_deref())?.1,
     };
-    let variables = execute.env_vars.into_iter().flatten();
-    let cell = variables.fold(Cell::new(execute.code), |cell, it| cell.env(it.0, it.1));
     let (known, context) = find_or_start(&guest, id).await?;
+    let code = match &*known.language {
+        "python" => unindented(&execute.code),
+        _ => execute.code,
+    };
+    let variables = execute.env_vars.into_iter().flatten();
+    let cell = variables.fold(Cell::new(code), |cell, it| cell.env(it.0, it.1));
     let (execution, events) = match context.submit(cell.clone()).await {
         Err(Error::Guest {
             kind: ErrorKind::BrokenPipe,
@@ -91,6 +95,15 @@ pub async fn execute(guest: Guest, Message(execute): Message<Execute>) -> Result
         drop(guest);
     });
     Ok(response)
+}
+
+/// Code for E2B often comes from an indented string, since Jupyter takes away the first line's indent.
+fn unindented(code: &str) -> String {
+    let is_code = |line: &&str| !matches!(line.trim_start().chars().next(), None | Some('#'));
+    let first = code.lines().find(is_code).unwrap_or_default();
+    let indent = &first[..first.len() - first.trim_start().len()];
+    let lines = code.split_inclusive('\n');
+    (lines.map(|line| line.strip_prefix(indent).unwrap_or(line))).collect()
 }
 
 async fn relay(
