@@ -43,7 +43,7 @@ pub enum Fate {
 }
 
 /// What a program wrote.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Streams {
     stdout: String,
     /// The exact bytes, only if they are not UTF-8.
@@ -70,7 +70,7 @@ pub struct Denial {
 }
 
 /// What a run came to.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = RunResult)]
 pub struct Report {
     #[serde(flatten)]
@@ -92,7 +92,7 @@ pub struct Report {
 }
 
 /// Each is counted from the start of the sandbox.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Timings)]
 pub struct Clocks {
     /// `native`, `emulated` or `counted`.

@@ -1,13 +1,14 @@
 """schemathesis, against the checked-in OpenAPI file."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx
 import pytest
-from calls import create, ok, sh
-from harness import CHECKOUT, Server
+from calls import OPENAPI, create, ok, sh
+from harness import Server
 
 CHECKS = [
     "not_a_server_error",
@@ -22,10 +23,16 @@ CHECKS = [
 
 def fuzz(server: Server, folder: Path, key: str, fixed: dict[str, object], *flags: str) -> None:
     """`fixed` holds ids, with which requests get past the 404."""
-    table = "".join(f'"{name}" = "{value}"\n' for name, value in fixed.items())
-    (folder / "schemathesis.toml").write_text(f"[parameters]\n{table}")
+    # As overrides, they would also replace the bad ids that schemathesis expects to be refused.
+    paths = {}
+    for path, item in OPENAPI["paths"].items():
+        for name, value in fixed.items():
+            path = path.replace(f"{{{name}}}", str(value))
+        left = [it for it in item.get("parameters", []) if it["name"] not in fixed]
+        paths[path] = item | {"parameters": left}
+    (folder / "openapi.json").write_text(json.dumps(OPENAPI | {"paths": paths}))
     command = [
-        *(sys.executable, "-m", "schemathesis.cli", "run", str(CHECKOUT / "docs/openapi.json")),
+        *(sys.executable, "-m", "schemathesis.cli", "run", "openapi.json"),
         *("--url", server.url, "--header", f"Authorization: Bearer {key}"),
         *("--checks", ",".join(CHECKS), "--seed", "1", "--max-examples", "20"),
         *("--phases", "coverage,fuzzing", "--request-timeout", "120", "--no-color"),

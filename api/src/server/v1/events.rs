@@ -51,7 +51,6 @@ pub enum Event {
         denied: Vec<Denial>,
     },
     /// The last line of a run. Its output came in the lines before.
-    #[serde(skip_deserializing)]
     Result(Box<Report>),
     /// The cell began, as its interpreter's nth.
     Began {
