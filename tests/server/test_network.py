@@ -23,6 +23,7 @@ def test_a_policy_starts_as_the_default_and_stays_under_the_ceiling(server: Serv
 
         beyond = api.put(f"{sandbox}/policy", json={"allow": [f"127.0.0.1:{port}"]})
         assert refusal(beyond) == (403, "forbidden")
+        assert refusal(api.put(f"{sandbox}/policy", json={"deny": ["a" * 70_000]}))[0] == 400
         secret = {"host": "other.test", "header": "X-Token", "value": "hidden"}
         policy = {"allow": ["*:*"], "deny": ["web.test"], "secrets": [secret]}
         assert "hidden" not in str(ok(api.put(f"{sandbox}/policy", json=policy)))

@@ -13,6 +13,7 @@ use crate::failure::{self, Failure};
 use crate::network::load_policy;
 
 const MOST_RULES: usize = 1000;
+const MOST_BYTES: usize = 64 << 10;
 
 /// Where a sandbox may connect, within its key's ceiling.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -85,6 +86,16 @@ impl Profile {
         let allow = egress.allow.as_deref().unwrap_or_default();
         if allow.len() + egress.deny.len() + egress.secrets.len() > MOST_RULES {
             return Err(Code::Invalid.because(format!("a policy may have {MOST_RULES} rules")));
+        }
+        let secrets = egress
+            .secrets
+            .iter()
+            .flat_map(|it| [&it.host, &it.header, &it.value]);
+        let texts = allow.iter().chain(&egress.deny).chain(secrets);
+        if texts.map(String::len).sum::<usize>() > MOST_BYTES {
+            return Err(
+                Code::Invalid.because(format!("the policy is over {} KiB", MOST_BYTES >> 10))
+            );
         }
         for rule in allow {
             if !self.ceiling.covers(rule)? {

@@ -195,9 +195,11 @@ impl Policy {
             .collect()
     }
 
+    /// The first comes last, so that none added later can replace its header.
     pub(crate) fn injections(&self, destination: &Destination) -> impl Iterator<Item = &Injection> {
         self.injections
             .iter()
+            .rev()
             .filter(|injection| injection.rule.matches(destination))
     }
 

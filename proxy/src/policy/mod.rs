@@ -142,7 +142,7 @@ impl Policy {
     }
 
     /// Sets a header on HTTPS requests to one host, which is inspected to that end.
-    /// The host still needs a rule that allows it.
+    /// The host still needs a rule that allows it. Of two for one header, the first holds.
     pub fn secret(
         &mut self,
         host: &str,

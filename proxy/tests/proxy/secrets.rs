@@ -49,6 +49,20 @@ async fn a_secret_replaces_its_header_and_leaves_the_body_alone() {
 }
 
 #[tokio::test]
+async fn a_later_secret_does_not_replace_an_earlier_one() {
+    let (bench, seen) = bench().await;
+    let mut policy = Policy::clone(&bench.proxy.policy());
+    policy
+        .secret("a.test", "authorization", &Secret::new("other"))
+        .unwrap();
+    bench.proxy.set_policy(policy);
+    bench
+        .status("h2", request("GET", "https://a.test/", &[]))
+        .await;
+    assert_eq!(seen.header("authorization"), ["Bearer s3cr3t"]);
+}
+
+#[tokio::test]
 async fn a_redirect_is_not_followed_and_the_next_host_gets_no_secret() {
     let (bench, seen) = bench().await;
     for version in VERSIONS {
