@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-from calls import OPENAPI, create, ok, refusal
+from calls import OPENAPI, create, eventually, ok, refusal
 from harness import Server
 
 
@@ -63,6 +64,35 @@ def test_a_revoked_key_loses_all_and_none_is_stored_in_the_clear(server: Server)
             assert refusal(api.get("/v1/sandboxes")) == (401, "unauthorized")
         assert not list(server.data.glob(f"*/{sandbox}*"))
         assert refusal(admin.delete("/v1/keys/first")) == (409, "conflict")
+
+
+def test_revoking_a_key_ends_its_runs(server: Server) -> None:
+    with server.client() as admin, ThreadPoolExecutor() as threads:
+        key = ok(admin.post("/v1/keys", json={"name": "leaked"}))
+        run = {"code": "echo; sleep 600", "language": "bash", "timeout_seconds": 600}
+        streaming = {"Accept": "application/x-ndjson"}
+        with server.client(key["secret"]) as api:
+            waiting = threads.submit(api.post, "/v1/run", json=run)
+            with api.stream("POST", "/v1/run", json=run, headers=streaming) as reply:
+                lines = reply.iter_lines()
+                assert "stdout" in next(lines)
+                ok(admin.delete(f"/v1/keys/{key['id']}"))
+                assert not any(lines)
+            assert refusal(waiting.result()) == (401, "unauthorized")
+
+
+def test_lost_sandboxes_give_way_to_new_ones(server: Server) -> None:
+    crash = {"command": ["bash", "-c", "echo b >/proc/sysrq-trigger"], "user": "root"}
+    with server.client(server.add_key("tight")) as api:
+        paused = create(api)
+        ok(api.post(f"{paused}/pause"))
+        lost = create(api)
+        assert refusal(api.post(f"{lost}/exec", json=crash)) == (410, "lost")
+        eventually(lambda: ok(api.get(lost))["state"] == "lost")
+        new = create(api)
+        assert refusal(api.get(lost)) == (404, "not_found")
+        ok(api.delete(new))
+        ok(api.delete(paused))
 
 
 def test_quotas(server: Server) -> None:

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -11,7 +10,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::config::DEFAULT_PROFILE;
 use super::disk::Shelf;
@@ -40,7 +39,7 @@ pub struct Key {
     pub(super) running: Arc<Semaphore>,
     /// When the requests so far will have been paid for.
     paid_at: Mutex<Instant>,
-    is_revoked: AtomicBool,
+    is_revoked: watch::Sender<bool>,
 }
 
 pub struct Keys {
@@ -99,7 +98,11 @@ impl Key {
     }
 
     pub fn is_revoked(&self) -> bool {
-        self.is_revoked.load(SeqCst)
+        *self.is_revoked.borrow()
+    }
+
+    pub async fn until_revoked(self: Arc<Self>) {
+        _ = self.is_revoked.subscribe().wait_for(|it| *it).await;
     }
 
     /// Counts a request against its rate, which allows a burst of one second's worth.
@@ -173,11 +176,14 @@ impl Keys {
         Ok((key, secret))
     }
 
-    pub(super) async fn revoke(&self, key: &Key) -> Result<()> {
-        self.shelf.remove(key.id()).await?;
-        key.is_revoked.store(true, SeqCst);
+    /// For good only once it is also [deleted](Self::delete).
+    pub(super) fn revoke(&self, key: &Key) {
+        key.is_revoked.send_replace(true);
         lock(&self.by_hash).remove(&key.record.sha256);
-        Ok(())
+    }
+
+    pub(super) async fn delete(&self, key: &Key) -> Result<()> {
+        self.shelf.remove(key.id()).await
     }
 
     fn insert(&self, key: Arc<Key>) {
@@ -197,7 +203,7 @@ impl Keys {
             running: Arc::new(Semaphore::new(running as usize)),
             profile,
             paid_at: Mutex::new(Instant::now()),
-            is_revoked: AtomicBool::new(false),
+            is_revoked: watch::Sender::new(false),
         }))
     }
 }

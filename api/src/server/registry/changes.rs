@@ -41,7 +41,10 @@ impl Server {
         let (server, entry) = (self.clone(), entry.clone());
         detached(async move {
             let _starting = server.begin_start().await?;
-            let _turn = entry.turn.lock().await;
+            // Or each of many resumes would wait for room in turn.
+            let turn = tokio::time::timeout(server.config.limits.queue_wait.0, entry.turn.lock());
+            let busy = |_| Code::Busy.because("the sandbox is still being paused or resumed");
+            let _turn = turn.await.map_err(busy)?;
             server.resume_in_turn(&entry, asked).await
         })
         .await
@@ -51,6 +54,14 @@ impl Server {
     pub async fn remove(self: &Arc<Self>, entry: &Arc<Entry>) -> Result<()> {
         let (server, entry) = (self.clone(), entry.clone());
         detached(async move {
+            // A guest can drag out its pause, and so the wait for the turn.
+            let pausing = entry
+                .machine()
+                .is_none()
+                .then(|| lock(&entry.now).kill.take());
+            if let Some(vm) = pausing.flatten() {
+                spawn_blocking(move || vm.kill()).await?;
+            }
             let _turn = entry.turn.lock().await;
             server.remove_in_turn(&entry).await
         })
@@ -66,7 +77,12 @@ impl Server {
         let millis = entry.key.timeout_ms(Some(timeout))?;
         self.amend(entry, move |record| {
             record.lifetime.timeout_ms = millis;
-            record.deadline = after(Timestamp::now(), millis);
+            let start = if record.resumes_at_start {
+                record.since
+            } else {
+                Timestamp::now()
+            };
+            record.deadline = after(start, millis);
         })
         .await
     }
@@ -96,7 +112,7 @@ impl Server {
         (self.amend(entry, |record| change(&mut record.adapter))).await
     }
 
-    async fn amend(
+    pub(super) async fn amend(
         self: &Arc<Self>,
         entry: &Arc<Entry>,
         change: impl FnOnce(&mut Record) + Send + 'static,
@@ -130,7 +146,11 @@ impl Server {
             now.machine.take_if(|_| is_due)
         };
         let Some((machine, seat)) = taken else {
-            return Ok(false);
+            if occasion == Occasion::Order {
+                let mut now = lock(&entry.now);
+                now.is_unstored |= std::mem::take(&mut now.record.resumes_at_start);
+            }
+            return self.store_record(entry).await.map(|()| false);
         };
         if let Err(error) = machine.pause(&self.store, &entry.id).await {
             lock(&entry.now).machine = Some((machine, seat));
@@ -142,10 +162,22 @@ impl Server {
         let mut record = entry.record();
         record.enter(State::Paused);
         record.resumes_at_start = occasion == Occasion::Stop;
-        lock(&entry.now).record = record.clone();
-        self.entry_shelf.put(&entry.id, record).await?;
+        {
+            let mut now = lock(&entry.now);
+            (now.record, now.is_unstored) = (record, true);
+        }
+        self.store_record(entry).await?;
         tracing::info!(sandbox = entry.id, "paused");
         Ok(true)
+    }
+
+    /// Until it succeeds, a restart would take a paused sandbox for a lost one.
+    pub(super) async fn store_record(&self, entry: &Entry) -> Result<()> {
+        if entry.is_unstored() {
+            self.entry_shelf.put(&entry.id, entry.record()).await?;
+            lock(&entry.now).is_unstored = false;
+        }
+        Ok(())
     }
 
     async fn resume_in_turn(&self, entry: &Entry, timeout_ms: Option<u64>) -> Result<bool> {
@@ -215,6 +247,11 @@ impl Server {
 }
 
 impl Entry {
+    pub(super) fn is_unstored(&self) -> bool {
+        let now = lock(&self.now);
+        now.is_unstored && !now.is_removed
+    }
+
     fn check_present(&self) -> Result<()> {
         let is_removed = lock(&self.now).is_removed;
         match is_removed || self.state() == State::Lost {

@@ -97,7 +97,7 @@ impl Server {
         };
         check_size("metadata", &spec.metadata, MOST_METADATA_BYTES)?;
         check_env(&spec.env)?;
-        self.check_quota(key, 1)?;
+        self.make_room(key, 1).await?;
         let mut launch = self
             .launch(key, spec.template.as_deref(), &spec.egress)
             .await?;
@@ -141,7 +141,7 @@ impl Server {
         if timeout.is_some() {
             pattern.lifetime.timeout_ms = key.timeout_ms(timeout)?;
         }
-        self.check_quota(&key, count as usize)?;
+        self.make_room(&key, count as usize).await?;
         let policy = key.profile.policy(&pattern.egress)?;
         let lease = self.lease(parent).await?;
         let seats = self
@@ -230,6 +230,18 @@ impl Server {
         let (timings, sandbox) = started.map_err(|error| Code::Internal.because(error))?;
         self.metrics.time_restore(timings);
         Ok(sandbox.into_async())
+    }
+
+    /// The records of lost sandboxes give way, the oldest first.
+    async fn make_room(self: &Arc<Self>, key: &Key, more: usize) -> Result<()> {
+        if self.check_quota(key, more).is_err() {
+            for entry in self.list(key) {
+                if entry.state() == State::Lost && self.check_quota(key, more).is_err() {
+                    self.remove(&entry).await?;
+                }
+            }
+        }
+        self.check_quota(key, more)
     }
 
     fn check_quota(&self, key: &Key, more: usize) -> Result<()> {

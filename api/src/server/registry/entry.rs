@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use spacelet_vmm::{Async, Command, ContextConfig, Language, Sandbox};
+use spacelet_vmm::{Async, Command, ContextConfig, KillHandle, Language, Sandbox};
 
 use super::audit::AuditLog;
 use super::record::{Record, State};
@@ -28,7 +28,11 @@ pub(super) struct Now {
     pub record: Record,
     /// `None` unless it runs and may be lent.
     pub machine: Option<(Arc<Machine>, Seat)>,
+    /// Reaches its VM even while a pause has that.
+    pub kill: Option<KillHandle>,
     pub is_removed: bool,
+    /// Whether the record on disk may be older than this one.
+    pub is_unstored: bool,
     leases: usize,
     last_used: Instant,
 }
@@ -52,7 +56,9 @@ impl Entry {
             now: Mutex::new(Now {
                 record,
                 machine: None,
+                kill: None,
                 is_removed: false,
+                is_unstored: false,
                 leases: 0,
                 last_used: Instant::now(),
             }),
@@ -80,6 +86,7 @@ impl Entry {
 
     pub(super) fn install(&self, sandbox: Sandbox<Async>, seat: Seat) {
         let mut now = lock(&self.now);
+        now.kill = Some(sandbox.kill_handle());
         now.machine = Some((Arc::new(Machine(Some(sandbox))), seat));
         now.last_used = Instant::now();
     }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use spacelet_vmm::Error;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::changes::Occasion;
 use super::{Entry, OnTimeout, Record, Snapshot, State};
@@ -20,6 +21,8 @@ const TICKS_BETWEEN_PULSES: u64 = 20;
 /// Before a pause that failed, such as for want of disk, is tried again.
 const RETRY_DELAY: Duration = Duration::from_secs(30);
 const SAVES_AT_ONCE: usize = 8;
+/// A save that takes longer no longer counts among those, so that no guest can hold up the others.
+const SAVE_SLOT: Duration = Duration::from_secs(10);
 
 impl Server {
     pub(in crate::server) fn read_records(&self) -> Result<()> {
@@ -60,12 +63,19 @@ impl Server {
                 offer.open().await?;
             }
         }
-        for entry in self.entries() {
-            if entry.read(|record| record.resumes_at_start) {
-                _ = (self.resume(&entry, None).await)
-                    .inspect_err(|it| complain(&entry, "resume", it));
+        let resume = async |entry: Arc<Entry>| {
+            if entry.read(|record| record.resumes_at_start)
+                && let Err(problem) = self.resume(&entry, None).await
+                && !self.is_stopping.load(SeqCst)
+            {
+                complain(&entry, "resume", &problem);
+                // It is then paused like any other.
+                _ = self
+                    .amend(&entry, |record| record.enter(record.state))
+                    .await;
             }
-        }
+        };
+        join_all(self.entries().into_iter().map(resume)).await;
         self.is_ready.store(true, SeqCst);
         Ok(())
     }
@@ -76,7 +86,7 @@ impl Server {
             sleep(TICK).await;
             let takes_pulse = tick % TICKS_BETWEEN_PULSES == 0;
             for entry in self.entries() {
-                let is_due = entry.is_expired() || entry.is_idle();
+                let is_due = entry.is_expired() || entry.is_idle() || entry.is_unstored();
                 if (is_due || takes_pulse && entry.machine().is_some()) && entry.begin_upkeep() {
                     tokio::spawn(self.clone().tend(entry));
                 }
@@ -98,6 +108,7 @@ impl Server {
             None => None,
         };
         let _turn = entry.turn.lock().await;
+        let stored = self.store_record(entry).await;
         // A pause ends the guest too.
         if let Some((Err(Error::Stopped { reason, .. }), machine)) = pulse
             && entry
@@ -116,31 +127,44 @@ impl Server {
                 .pause_in_turn(entry, Occasion::Idleness)
                 .await
                 .map(drop),
-            _ => Ok(()),
+            _ => stored,
         }
     }
 
     /// Starts nothing more, and pauses every running sandbox. Returns how many could not be.
-    pub(in crate::server) async fn suspend(&self) -> usize {
+    pub(in crate::server) async fn suspend(self: &Arc<Self>) -> usize {
         self.is_stopping.store(true, SeqCst);
         self.admission.close();
         drop(self.starts.write().await);
-        let suspend = async |entry: Arc<Entry>| {
-            let _turn = entry.turn.lock().await;
-            if entry.machine().is_none() {
-                return 0;
-            }
-            let paused = self.pause_in_turn(&entry, Occasion::Stop).await;
-            usize::from(
-                paused
-                    .inspect_err(|it| complain(&entry, "pause", it))
-                    .is_err(),
-            )
+        let begin = |entry| {
+            let mut save = tokio::spawn(self.clone().suspend_one(entry));
+            async move { timeout(SAVE_SLOT, &mut save).await.map_err(|_| save) }
         };
-        let failures = stream::iter(self.entries())
-            .map(suspend)
-            .buffer_unordered(SAVES_AT_ONCE);
-        failures.fold(0, async |sum, failed| sum + failed).await
+        let saves = stream::iter(self.entries()).map(begin);
+        let mut failures = 0;
+        for save in saves
+            .buffer_unordered(SAVES_AT_ONCE)
+            .collect::<Vec<_>>()
+            .await
+        {
+            let is_saved = match save {
+                Ok(ended) => ended,
+                Err(slow) => slow.await,
+            };
+            failures += usize::from(!is_saved.unwrap_or(false));
+        }
+        failures
+    }
+
+    async fn suspend_one(self: Arc<Self>, entry: Arc<Entry>) -> bool {
+        let _turn = entry.turn.lock().await;
+        let saved = match entry.machine() {
+            Some(_) => self.pause_in_turn(&entry, Occasion::Stop).await.map(drop),
+            None => self.store_record(&entry).await,
+        };
+        saved
+            .inspect_err(|it| complain(&entry, "pause", it))
+            .is_ok()
     }
 
     /// Ends a key, and removes its sandboxes and snapshots.
@@ -152,7 +176,8 @@ impl Server {
         }
         let server = self.clone();
         detached(async move {
-            let mut outcome = server.keys.revoke(&key).await.map(Ok)?;
+            server.keys.revoke(&key);
+            let mut outcome = Ok(());
             server.replays.forget(&key);
             for entry in server.list(&key) {
                 outcome = outcome.and(server.remove(&entry).await);
@@ -160,7 +185,8 @@ impl Server {
             for snapshot in server.snapshots(&key) {
                 outcome = outcome.and(server.remove_snapshot(&snapshot).await);
             }
-            outcome
+            // Last, or after a crash nothing could delete what is left of its data.
+            server.keys.delete(&key).await.and(outcome)
         })
         .await
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use axum::Json;
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use spacelet_vmm::{Error, KillHandle, Program, Sandbox, SandboxBuilder};
 use tokio::runtime::Handle;
@@ -99,16 +99,18 @@ pub async fn run(
         spawn_blocking(move || {
             job.carry_out(builder, seat, Some(&relay), |result| relay.finish(result))
         });
-        return Ok(events::respond(stream::poll_fn(move |context| {
+        let lines = stream::poll_fn(move |context| {
             let _held = &leash;
             receiver.poll_recv(context)
-        })));
+        });
+        return Ok(events::respond(lines.take_until(key.until_revoked())));
     }
     let (answer, result) = oneshot::channel();
     spawn_blocking(move || job.carry_out(builder, seat, None, |result| _ = answer.send(result)));
-    let report = result
-        .await
-        .map_err(|_| Code::Internal.because("the run's thread failed"))?;
+    let report = tokio::select! {
+        report = result => report.map_err(|_| Code::Internal.because("the run's thread failed"))?,
+        () = key.until_revoked() => Err(Code::Unauthorized.because("the key is revoked")),
+    };
     Ok(Json(report?).into_response())
 }
 
