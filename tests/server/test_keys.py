@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-from calls import OPENAPI, create, eventually, ok, refusal
-from harness import Server
+from calls import OPENAPI, create, ok, refusal
+from harness import Server, eventually
 
 
 def operations() -> Iterator[tuple[str, str]]:

@@ -56,6 +56,10 @@ def test_a_guests_port_takes_http_and_websocket(api: httpx.Client, server: Serve
         assert by_path.text.startswith("GET /a/b?x=1 HTTP/1.1\r\n")
         by_host = anyone.get("/v1/keys", headers=token | {"Host": f"8000-{info['id']}.box.test"})
         assert by_host.text.startswith("GET /v1/keys HTTP/1.1\r\n")
+        assert by_path.headers["Content-Security-Policy"].startswith("sandbox ")
+        assert "Content-Security-Policy" not in by_host.headers
+        referred = anyone.get(f"{port}/", headers=token | {"Referer": str(by_path.url)})
+        assert referred.text.startswith("GET / ") and info["token"] not in referred.text
         with_key = api.get(f"{port}/", headers=token | {"X-Other": "Bearer kept"}).text.lower()
         assert "authorization" not in with_key and "x-other: bearer kept" in with_key
         assert info["token"] not in by_path.text + by_host.text + server.log()

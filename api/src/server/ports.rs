@@ -1,16 +1,18 @@
 //! A guest's ports, over HTTP and WebSocket.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use futures_util::future::{join_all, select_all};
 use hyper::client::conn::http1;
-use hyper::upgrade::{self, OnUpgrade};
+use hyper::upgrade::{self, OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
-use tokio::io::copy_bidirectional;
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::UnixStream;
 
 use super::{Code, Entry, Problem, Result, Server};
@@ -18,6 +20,14 @@ use super::{Code, Entry, Problem, Result, Server};
 const TOKEN_HEADERS: [&str; 2] = ["spacelet-token", "e2b-traffic-access-token"];
 /// For browsers, which can't give a WebSocket headers.
 const TOKEN_PARAMETER: &str = "spacelet_token=";
+const ORIGIN_WIDE: [&str; 4] = [
+    "alt-svc",
+    "clear-site-data",
+    "service-worker-allowed",
+    "strict-transport-security",
+];
+/// How long one side of a WebSocket may outlast the other.
+const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 const HOP_BY_HOP: [&str; 5] = [
     "connection",
     "keep-alive",
@@ -41,11 +51,11 @@ pub async fn intercept(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (port, id) = if let Some((port, id)) = addressed(request.headers()) {
-        (port, id.to_owned())
+    let (port, id, has_own_origin) = if let Some((port, id)) = addressed(request.headers()) {
+        (port, id.to_owned(), true)
     } else if let Some((port, id, rest)) = within_path(request.uri()) {
         *request.uri_mut() = rest;
-        (port, id)
+        (port, id, false)
     } else {
         return next.run(request).await;
     };
@@ -53,7 +63,20 @@ pub async fn intercept(
         let entry = server.find_by_token(&id, token(&request))?;
         forward(&server, &entry, port, request).await
     };
-    answer.await.into_response()
+    let mut response = answer.await.into_response();
+    if !has_own_origin {
+        keep_from_origin(response.headers_mut());
+    }
+    response
+}
+
+/// In a browser, a guest's page would otherwise share our origin with every other sandbox's.
+fn keep_from_origin(headers: &mut HeaderMap) {
+    for name in ORIGIN_WIDE {
+        headers.remove(name);
+    }
+    let policy = HeaderValue::from_static("sandbox allow-scripts allow-forms");
+    headers.append(header::CONTENT_SECURITY_POLICY, policy);
 }
 
 fn within_path(uri: &Uri) -> Option<(u16, String, Uri)> {
@@ -123,7 +146,7 @@ pub async fn forward(
         let guest = upgrade::on(&mut response);
         tokio::spawn(async move {
             if let Ok((client, guest)) = tokio::try_join!(client, guest) {
-                _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+                join(client, guest).await;
             }
             drop(lease);
         });
@@ -131,14 +154,27 @@ pub async fn forward(
     Ok(response.map(Body::new))
 }
 
+async fn join(client: Upgraded, guest: Upgraded) {
+    let [client, guest] = [client, guest].map(|it| tokio::io::split(TokioIo::new(it)));
+    let carry = |(mut from, mut to): (ReadHalf<_>, WriteHalf<_>)| {
+        Box::pin(async move {
+            _ = tokio::io::copy(&mut from, &mut to).await;
+            _ = to.shutdown().await;
+        })
+    };
+    let (.., other) = select_all([(client.0, guest.1), (guest.0, client.1)].map(carry)).await;
+    _ = tokio::time::timeout(CLOSE_PATIENCE, join_all(other)).await;
+}
+
 /// A client may send its key with every request, and the guest must not learn it.
 fn withhold_secrets(server: &Server, entry: &Entry, headers: &mut HeaderMap) {
     let is_secret = |value: &HeaderValue| {
-        let last_word = value
-            .to_str()
-            .ok()
-            .and_then(|text| text.split_ascii_whitespace().next_back());
-        last_word.is_some_and(|word| server.keys.by_secret(word).is_some() || entry.has_token(word))
+        let text = value.to_str().unwrap_or_default();
+        let last_word = text.split_ascii_whitespace().next_back();
+        // A browser repeats the page's address in `Referer`.
+        text.contains(TOKEN_PARAMETER)
+            || last_word
+                .is_some_and(|word| server.keys.by_secret(word).is_some() || entry.has_token(word))
     };
     let names = Vec::from_iter(
         headers

@@ -15,6 +15,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -111,9 +112,9 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Opening<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let mut messages = Incoming::new(request.into_body());
-        let first = messages.next::<Value>().await?;
-        match (first, messages.next::<Value>().await?) {
-            (Some(message), None) => request::parse(message.to_string().as_bytes()).map(Self),
+        let first = messages.next::<Box<RawValue>>().await?;
+        match (first, messages.next::<Box<RawValue>>().await?) {
+            (Some(message), None) => request::parse(message.get().as_bytes()).map(Self),
             _ => Err(Refusal::invalid("this call takes exactly one message")),
         }
     }

@@ -10,7 +10,7 @@ use axum::http::{HeaderMap, Method};
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use jiff::Timestamp;
-use ring::digest::{SHA256, digest};
+use ring::digest::{self, SHA256};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use spacelet_vmm::{Async, Sandbox};
@@ -25,6 +25,8 @@ use super::watches::Watcher;
 use crate::server::{Entry, Lease, Server, State, lock, secret};
 
 const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
+
+const LONGEST_SIGNED: usize = 4096 + 256;
 
 pub struct Guest {
     /// The account that the request names.
@@ -162,6 +164,11 @@ fn signer(
     signature: &str,
 ) -> Result<Arc<Entry>> {
     let [path, user] = [&query.path, &query.username].map(|it| it.as_deref().unwrap_or_default());
+    if path.len() + user.len() > LONGEST_SIGNED {
+        return Err(Refusal::invalid(
+            "the path and the user's name are too long",
+        ));
+    }
     let operation = if method == Method::POST {
         "write"
     } else {
@@ -169,9 +176,14 @@ fn signer(
     };
     let expiry = query.signature_expiration;
     let suffix = expiry.map(|time| format!(":{time}")).unwrap_or_default();
+    // Hashed once, since anyone may ask.
+    let mut prefix = digest::Context::new(&SHA256);
+    prefix.update(format!("{path}:{operation}:{user}:").as_bytes());
     let has_signed = |entry: &Arc<Entry>| {
-        let text = entry.read(|it| format!("{path}:{operation}:{user}:{}{suffix}", it.token));
-        let hash = BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, text.as_bytes()));
+        let mut text = prefix.clone();
+        entry.read(|it| text.update(it.token.as_bytes()));
+        text.update(suffix.as_bytes());
+        let hash = BASE64_STANDARD_NO_PAD.encode(text.finish());
         secret::same(&format!("v1_{hash}"), signature)
     };
     let mut entries = server.entries().into_iter();

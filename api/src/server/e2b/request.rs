@@ -7,7 +7,7 @@ use axum::extract::{self, FromRequest, FromRequestParts, Path, Request};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::refusal::{Code, Refusal, Result};
 use crate::server::v1::{Claim, Idempotency};
@@ -41,10 +41,11 @@ impl<T: DeserializeOwned> FromRequest<Arc<Server>> for Creation<T> {
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
         let Holder(key) = Holder::from_request_parts(&mut parts, server).await?;
-        let Message(body) = Message::<Value>::from_request(Request::new(body), server).await?;
-        let message = parse(body.to_string().as_bytes())?;
+        let Message(body) =
+            Message::<Box<RawValue>>::from_request(Request::new(body), server).await?;
+        let message = parse(body.get().as_bytes())?;
         let claim =
-            Idempotency::of(&parts.headers)?.claim(server, &key, (parts.uri.path(), body))?;
+            Idempotency::of(&parts.headers)?.claim(server, &key, (parts.uri.path(), body.get()))?;
         Ok(Self(message, claim))
     }
 }
