@@ -82,7 +82,7 @@ def test_revoking_a_key_ends_its_runs(server: Server) -> None:
 
 
 def test_lost_sandboxes_give_way_to_new_ones(server: Server) -> None:
-    crash = {"command": ["bash", "-c", "echo b >/proc/sysrq-trigger"], "user": "root"}
+    crash = {"command": ["sh", "-c", "echo c >/proc/sysrq-trigger; sleep 60"], "user": "root"}
     with server.client(server.add_key("tight")) as api:
         paused = create(api)
         ok(api.post(f"{paused}/pause"))
