@@ -36,7 +36,7 @@ const DISKS: [Mount; 3] = [
     DEV,
     Mount("/dev/vda", "/image", "squashfs", MountFlags::RDONLY, c""),
     // The disk is private and dies with the sandbox, so barriers would protect nothing.
-    Mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"nobarrier,noinit_itable,no_prefetch_block_bitmaps"),
+    Mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"nobarrier,noinit_itable"),
 ];
 
 const ROOT: Mount = Mount(
