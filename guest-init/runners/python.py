@@ -90,7 +90,7 @@ def run_script(path: str) -> None:
 
 
 def preload() -> "frozenset[str]":
-    """Runs the image's scripts for the snapshot, and returns the top-level modules that it added."""
+    """Runs the image's scripts for the snapshot, and returns the top-level modules added."""
     if not os.path.exists(PRELOAD):
         return frozenset()
     before = set(sys.modules)
