@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use rustix::process::{Signal, kill_process};
-use spacelet_vmm::{Error, Program, StopReason};
+use spacelet_vmm::{Command, Error, Program, StopReason};
 
-use crate::processes::{Running, descendants, status_field};
+use crate::processes::{Running, descendants, status_field, wait_until};
 use crate::support::*;
 
 /// Runs `program`, which must end its sandbox, beside a neighbour that must survive.
@@ -58,8 +58,28 @@ fn a_reboot_is_never_taken_for_success() {
 
 #[test]
 fn a_hung_guest_is_ended_by_the_host() {
-    let code = "sudo sh -c 'echo \"<0>freezing\" >/dev/kmsg; cd /sys/fs/cgroup; mkdir ice; echo 1 >ice/cgroup.freeze; echo 1 >ice/cgroup.procs'";
-    let (reason, console) = fatal(bash(code).timeout(Duration::from_secs(12)));
+    let code = "read; echo '<0>freezing' >/dev/kmsg; cd /sys/fs/cgroup; mkdir ice
+        echo 1 >ice/cgroup.freeze; echo 1 >ice/cgroup.procs";
+    let sandbox = sandbox();
+    let freezer = Command::shell(code).user("root").open_input();
+    let (freezer, _) = sandbox.spawn(&freezer).unwrap();
+    let mut ended = None;
+    std::thread::scope(|scope| {
+        // Its answer may be frozen too.
+        scope.spawn(|| freezer.write(b"\n"));
+        wait_until("it is frozen", || {
+            ended = sandbox
+                .run(&bash("true").timeout(Duration::from_secs(1)))
+                .err();
+            ended.is_some()
+        });
+    });
+    let Some(Error::Stopped {
+        reason, console, ..
+    }) = ended
+    else {
+        panic!("{ended:?}");
+    };
     assert_eq!(reason, StopReason::Unresponsive);
     assert!(console.contains("freezing"), "{console}");
 }

@@ -188,7 +188,9 @@ fn a_kill_or_a_deadline_takes_the_whole_tree_even_behind_a_stalled_reader() {
     let greedy = sandbox.execute(&Command::shell(greedy).user("root"));
     assert_eq!(greedy.unwrap().status, Status::OutOfMemory);
 
-    let polite = Command::shell("trap 'exit 5' TERM; echo up; read").open_input();
+    // bash misses a signal that comes just before it blocks, so it never blocks for long.
+    let polite = "trap 'exit 5' TERM; echo up; while :; do read -t 1; done";
+    let polite = Command::shell(polite).open_input();
     let (polite, mut events) = sandbox.spawn(&polite).unwrap();
     read_until(&mut events, "up");
     polite.signal(15).unwrap();
