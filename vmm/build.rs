@@ -10,7 +10,14 @@ use sha2::{Digest, Sha256};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROFILE: &str = "embedded";
-const SOURCES: [&str; 5] = ["Cargo.lock", "Cargo.toml", "devices", "guest-init", "vmm"];
+const SOURCES: [&str; 6] = [
+    "Cargo.lock",
+    "Cargo.toml",
+    "devices",
+    "guest-init",
+    "image",
+    "vmm",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");

@@ -11,7 +11,7 @@ use spacelet_vmm::{Error, Hypervisor, Program};
 
 use crate::emulated::{self, Extras, Launch, View};
 use crate::failure::{Failure, Result, say};
-use crate::progress;
+use crate::{jail, progress};
 
 const SETTING: &str = "SPACELET_EMULATE";
 /// For the emulated host's own kernel and page cache, on top of what its guests may use.
@@ -121,6 +121,8 @@ impl Emulation {
     pub fn run(mut self, command: Vec<OsString>, view: View, guest_memory: u64) -> Result<u8> {
         let home = Home::from_env()?;
         self.extras.env.push(home.as_variable());
+        let given = |name: &str| Some((name.into(), env::var_os(name)?));
+        (self.extras.env).extend(jail::VARIABLES.into_iter().filter_map(given));
         let launch = Launch {
             command,
             view,

@@ -4,6 +4,7 @@ mod commands;
 mod emulated;
 mod failure;
 mod host;
+mod jail;
 mod network;
 mod progress;
 mod report;

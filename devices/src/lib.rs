@@ -22,7 +22,7 @@ mod vsock;
 use std::os::fd::BorrowedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use block::{Block, BlockState, Disk, FrozenLayer, LayerMap};
+pub use block::{Block, BlockState, Disk, FrozenLayer, LayerMap, Served};
 pub use fault::Fault;
 pub use serial::{Serial, SerialState};
 pub use vsock::{Listener, Vsock, VsockState};

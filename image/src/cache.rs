@@ -24,11 +24,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::checksum;
 use crate::error::Context;
 pub use crate::error::Error;
 pub use crate::tool::Tool;
 pub use key::Key;
 use lock::Lock;
+use manifest::{Check, Checksums};
 pub use recipe::Recipe;
 
 /// What a slow build is doing.
@@ -58,6 +60,7 @@ pub enum Progress {
 pub struct Entry {
     path: PathBuf,
     id: String,
+    checksums: Checksums,
 }
 
 impl Entry {
@@ -71,9 +74,18 @@ impl Entry {
         &self.id
     }
 
-    fn open(path: PathBuf) -> Option<Self> {
-        let id = manifest::verify(&path)?;
-        path.ends_with(&id).then_some(Self { path, id })
+    /// The [`checksum`] of its file `name`.
+    pub fn checksum(&self, name: &str) -> Option<u32> {
+        self.checksums.get(Path::new(name)).copied()
+    }
+
+    fn open(path: PathBuf, check: Check) -> io::Result<Option<Self>> {
+        let found = manifest::verify(&path, check)?.filter(|(id, _)| path.ends_with(id));
+        Ok(found.map(|(id, checksums)| Self {
+            path,
+            id,
+            checksums,
+        }))
     }
 }
 
@@ -89,9 +101,18 @@ impl Cache {
         Self { dir: dir.into() }
     }
 
-    /// The entry for `key`, if all its files are there at their recorded sizes. Changes nothing.
+    /// The entry for `key`, if all its files are as they were built. Changes nothing.
     pub fn find(&self, key: &Key) -> Option<Entry> {
-        children(&self.dir.join(key.name())).find_map(Entry::open)
+        self.search(key, checksum::matches).ok()?
+    }
+
+    fn search(&self, key: &Key, check: Check) -> Result<Option<Entry>, Error> {
+        let slot = self.dir.join(key.name());
+        let mut builds = children(&slot).map(|path| Entry::open(path, check));
+        builds
+            .find_map(Result::transpose)
+            .transpose()
+            .context("check", &slot)
     }
 
     /// The entry for `key`. If it is missing or damaged, `build` fills an empty folder to make it.
@@ -104,7 +125,7 @@ impl Cache {
         progress: &dyn Fn(Progress),
         build: impl FnOnce(&Path) -> Result<(), E>,
     ) -> Result<Entry, E> {
-        if let Some(entry) = self.find(key) {
+        if let Some(entry) = self.search(key, checksum::verify)? {
             cleanup::mark_used(&entry);
             return Ok(entry);
         }
@@ -114,7 +135,7 @@ impl Cache {
         let lock_path = self.lock_path(&name);
         let lock =
             Lock::wait(&lock_path, || progress(Progress::Waiting)).context("lock", &lock_path)?;
-        if let Some(entry) = self.find(key) {
+        if let Some(entry) = self.search(key, checksum::verify)? {
             return Ok(entry);
         }
         self.sweep_staging(lock.as_ref().map(|_| name.as_str()));
@@ -124,8 +145,17 @@ impl Cache {
         let files = staging.path().join(&id);
         create_dir(&files)?;
         build(&files)?;
-        manifest::seal(&files, &id).context("store", &files)?;
-        let entry = self.publish(staging.path(), key, id)?;
+        let checksums = manifest::seal(&files, &id).context("store", &files)?;
+        let path = self.dir.join(&name).join(&id);
+        let entry = self.publish(
+            staging.path(),
+            key,
+            Entry {
+                path,
+                id,
+                checksums,
+            },
+        )?;
         self.prune(&name);
         Ok(entry)
     }
@@ -136,7 +166,7 @@ impl Cache {
     }
 
     /// Makes the staged build the entry for `key`, unless a sound one got there first.
-    fn publish(&self, staging: &Path, key: &Key, id: String) -> Result<Entry, Error> {
+    fn publish(&self, staging: &Path, key: &Key, entry: Entry) -> Result<Entry, Error> {
         let slot = self.dir.join(key.name());
         sync(staging).context("sync", staging)?;
         let mut attempts_left = 4;
@@ -151,8 +181,7 @@ impl Cache {
             self.clear_damage(&slot).context("replace", &slot)?;
         }
         sync(&self.dir).context("sync", &self.dir)?;
-        let path = slot.join(&id);
-        Ok(Entry { path, id })
+        Ok(entry)
     }
 
     fn clear_damage(&self, slot: &Path) -> io::Result<()> {
@@ -160,7 +189,7 @@ impl Cache {
             return fs::remove_file(slot);
         }
         children(slot)
-            .filter(|path| Entry::open(path.clone()).is_none())
+            .filter(|path| matches!(Entry::open(path.clone(), checksum::matches), Ok(None)))
             .try_for_each(|path| self.remove(&path))
     }
 

@@ -2,6 +2,7 @@
 
 mod base;
 pub mod cache;
+pub mod checksum;
 mod data;
 mod error;
 mod scratch;

@@ -116,8 +116,29 @@ fn a_failed_build_leaves_nothing() {
 }
 
 #[test]
+fn no_flipped_bit_or_cut_in_a_manifest_goes_unnoticed() {
+    let fixture = Fixture::new();
+    let entry = fixture.build(&fixture.key);
+    let path = entry.path().join(".manifest");
+    let whole = fs::read(&path).unwrap();
+    for bit in 0..whole.len() * 8 {
+        let mut flipped = whole.clone();
+        flipped[bit / 8] ^= 1 << (bit % 8);
+        for bytes in [&flipped, &whole[..bit / 8]] {
+            fs::write(&path, bytes).unwrap();
+            assert_eq!(fixture.cache.find(&fixture.key), None, "bit {bit}");
+        }
+    }
+}
+
+#[test]
 fn a_damaged_entry_is_replaced() {
-    let damages: [fn(&Path) -> std::io::Result<()>; 8] = [
+    let damages: [fn(&Path) -> std::io::Result<()>; 9] = [
+        |entry| {
+            let mut bytes = fs::read(entry.join("sub/file"))?;
+            bytes[2] ^= 1;
+            fs::write(entry.join("sub/file"), bytes)
+        },
         |entry| fs::write(entry.join("sub/file"), "short"),
         |entry| fs::write(entry.join("sub/file"), "rather longer"),
         |entry| fs::remove_file(entry.join("sub/file")),

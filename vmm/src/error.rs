@@ -53,6 +53,14 @@ pub enum Error {
         /// The last of its console's output, with control characters escaped.
         console: String,
     },
+    /// The host refuses a layer of a [strict](crate::Jail::strict) jail.
+    #[cfg(feature = "sandbox")]
+    #[error("the jail is strict, but this host would have it go without {}", gaps.join(", and without "))]
+    #[non_exhaustive]
+    JailIncomplete {
+        /// Each layer, with the reason.
+        gaps: Vec<String>,
+    },
     /// No template has this name.
     #[cfg(feature = "sandbox")]
     #[error("there is no template named {name:?}; use one of: {}", known.join(", "))]

@@ -15,7 +15,7 @@ pub use crate::template::{Home, TEMPLATES, root_recipe};
 use crate::vm::memory_file;
 use crate::wire::{Hints, PHASES, Preparation};
 use crate::x86::probe;
-use crate::{BootConfig, Hypervisor, Sandbox, Template, TemplateBuilder};
+use crate::{BootConfig, Hypervisor, Jail, Sandbox, Template, TemplateBuilder};
 
 /// Checks the name and the sizes, and builds nothing.
 pub fn check_settings(builder: &TemplateBuilder) -> Result<()> {
@@ -33,10 +33,11 @@ pub fn probe_template(builder: &TemplateBuilder, folder: &Path) -> Result<Templa
     let (hypervisor, parts) = (Hypervisor::open()?, builder.parts()?);
     let config = parts.boot_config(tiny_kernel(probe::STAND_IN)?);
     let (worker, _control, _connections) =
-        Zygote::booting(&hypervisor, &parts.disks, &config)?.spawn(&[], Preparation::Nothing)?;
+        Zygote::booting(&hypervisor, &parts.disks, &config, &parts.jail)?
+            .spawn(&[], Preparation::Nothing)?;
     worker.time_to_first_exit(std::time::Instant::now())?;
     worker.save(&SnapshotFiles::create(folder, 1)?)?;
-    parts.restoring(&hypervisor, folder, None, Hints::default())
+    parts.restoring(&hypervisor, folder, Hints::default())
 }
 
 /// Has the template boot the kernel in `file`, rather than Spacelet's own.
@@ -128,6 +129,11 @@ pub fn jail_gaps(hypervisor: &Hypervisor) -> Result<Vec<String>> {
         blank: memory_file(&[])?,
         layer_folder: std::env::temp_dir(),
     };
-    let zygote = Zygote::booting(hypervisor, &disks, &BootConfig::new(memory_file(&[])?))?;
+    let zygote = Zygote::booting(
+        hypervisor,
+        &disks,
+        &BootConfig::new(memory_file(&[])?),
+        &Jail::default(),
+    )?;
     Ok(zygote.jail_gaps.clone())
 }

@@ -63,6 +63,8 @@ pub use spacelet_image::cache::Progress;
 #[cfg(feature = "sandbox")]
 pub use spacelet_proxy as proxy;
 #[cfg(feature = "sandbox")]
+pub use supervisor::Jail;
+#[cfg(feature = "sandbox")]
 pub use template::{Template, TemplateBuilder};
 pub use vm::{Attachments, BootConfig, Hypervisor, StopReason, Vm};
 #[cfg(feature = "zygote")]

@@ -7,6 +7,10 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Held by tests that fork, and by those that a fork's copy of their mappings would upset.
+#[cfg(all(test, feature = "zygote"))]
+pub(crate) static FORKING: Mutex<()> = Mutex::new(());
+
 /// Makes a guest's text one line that can't act on a terminal or a log.
 pub(crate) fn printable(text: &str) -> String {
     let reorders = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

@@ -19,6 +19,7 @@ use spacelet_devices::LayerMap;
 
 use crate::StopReason;
 use crate::vm::memory::Pages;
+use crate::vm::throttle::DiskRate;
 use crate::x86::HostCpu;
 
 /// An order for a worker may carry two full stacks of layers.
@@ -41,6 +42,9 @@ pub(crate) struct Setup {
     pub(crate) control_port: u32,
     /// The host's vsock port for the guest's outbound connections.
     pub(crate) network_port: u32,
+    pub(crate) disk_rate: DiskRate,
+    /// Whether each [`Order`] brings a cgroup.
+    pub(crate) has_cgroups: bool,
 }
 
 /// How each worker starts its guest.
@@ -128,7 +132,8 @@ pub(crate) const PHASES: [&str; 6] = [
 pub(crate) struct Ready(pub(crate) Result<Vec<String>, String>);
 
 /// Asks the zygote for a worker. Files: the worker's socket, the guest's control connection,
-/// the disk's private layer, the socket for [`Connection`]s, and a file for memory's growth.
+/// the disk's private layer, the socket for [`Connection`]s, a file for memory's growth, and its
+/// cgroup if it has one.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     Spawn(Preparation),
@@ -147,8 +152,9 @@ pub(crate) enum Command {
     Stop,
     /// File: a stream to join to this vsock port of the guest.
     Connect(u32),
-    /// Does what it can of a capture while the guest runs. Files: its `pagemap`, and empty ones for
-    /// the state, the memory, the [`Changes`] and the next top layer. Answered with `Done`.
+    /// Does what it can of a capture while the guest runs. Files: its `pagemap`, its disk's top
+    /// layer, and empty ones for the state, the memory, the [`Changes`] and the next top layer.
+    /// Answered with `Done`.
     PrepareCapture,
     /// Pauses the guest until `Continue`, writes what it has changed in memory, and freezes its
     /// disk's top layer. Answered with `Done`, or `Failed` if it froze nothing.

@@ -3,13 +3,13 @@
 use std::fmt::Display;
 
 use rustix::fs::{Access, access, statvfs};
-use spacelet_vmm::Hypervisor;
 use spacelet_vmm::internal::cache::Recipe;
 use spacelet_vmm::internal::{self, Home};
+use spacelet_vmm::{Hypervisor, Jail};
 
-use crate::emulated;
 use crate::failure::{Result, print};
 use crate::host::{self, Host};
+use crate::{emulated, jail};
 
 const OLDEST_LINUX: [u32; 2] = [6, 1];
 /// About what building the kernel and the root disk takes at its peak.
@@ -32,7 +32,9 @@ pub fn main() -> Result<u8> {
     let mut findings = vec![("Linux", linux())];
     match host::choose() {
         Ok(Host::Here) => {
-            findings.extend([("KVM", (Fine, "can run Linux".into())), ("jail", jail())])
+            let settings = jail::from_env()?;
+            findings.push(("KVM", (Fine, "can run Linux".into())));
+            findings.extend([("jail", layers(&settings)), ("cgroup", cgroup(&settings))]);
         }
         Ok(Host::Emulated(emulation)) => {
             let text = format!(
@@ -85,7 +87,19 @@ fn linux() -> Finding {
     }
 }
 
-fn jail() -> Finding {
+fn cgroup(settings: &Jail) -> Finding {
+    match settings
+        .cgroup
+        .as_deref()
+        .map(|it| (it, jail::check_controllers(it)))
+    {
+        None => (Note, jail::NO_CGROUP.into()),
+        Some((folder, Ok(()))) => (Fine, format!("{folder:?} limits CPU, memory and threads")),
+        Some((folder, Err(error))) => broken(format!("cannot use {folder:?}: {error}")),
+    }
+}
+
+fn layers(settings: &Jail) -> Finding {
     match Hypervisor::open().and_then(|hypervisor| internal::jail_gaps(&hypervisor)) {
         Ok(gaps) if gaps.is_empty() => (
             Fine,
@@ -95,7 +109,7 @@ fn jail() -> Finding {
             let cure =
                 "allow unprivileged user namespaces, and have landlock in the kernel's lsm= list";
             (
-                Note,
+                if settings.strict { Broken } else { Note },
                 format!("workers go without {}; {cure}", gaps.join(", and without ")),
             )
         }

@@ -15,7 +15,7 @@ use clap::Args;
 use spacelet_vmm::{Template, TemplateBuilder, internal};
 
 use crate::failure::Result;
-use crate::{progress, units};
+use crate::{jail, progress, units};
 
 #[derive(Args)]
 pub struct MachineSize {
@@ -43,10 +43,13 @@ pub struct TemplateChoice {
 impl TemplateChoice {
     /// Refuses a wrong choice now, ahead of anything slow.
     pub fn builder(&self) -> Result<TemplateBuilder> {
+        let jail = jail::from_env()?;
+        jail::vacate(&jail)?;
         let builder = Template::builder(&self.name)
             .cpus(self.size.cpus)
             .memory(self.size.memory)
             .disk(self.disk)
+            .jail(jail)
             .on_progress(progress::reporter());
         internal::check_settings(&builder)?;
         Ok(builder)

@@ -51,8 +51,8 @@ impl Disk {
     /// A writable disk. Reads fall through `top`, then `frozen`, to `base`.
     ///
     /// Writes go to `top`, an empty file that is open for reading and writing, and grows sparsely
-    /// in blocks of 4 KiB. A write that would take it past `cap` bytes, or that finds the host's
-    /// disk full, gives the guest an I/O error.
+    /// in blocks of 4 KiB. A write that would take it past `cap` bytes gives the guest an I/O
+    /// error. One that fails on the host is a [`Fault`](crate::Fault).
     pub fn layered(
         base: Arc<File>,
         frozen: Option<FrozenLayer>,
@@ -83,6 +83,12 @@ impl Disk {
             let Top { file, held, .. } = std::mem::replace(top, Top::new(next, top.cap));
             let (file, held) = (file.into(), held.into());
             self.frozen.push(FrozenLayer { file, held });
+        }
+    }
+
+    pub(super) fn reopen_uppermost(&mut self, file: File) {
+        if let Some(layer) = self.frozen.last_mut() {
+            layer.file = file.into();
         }
     }
 

@@ -42,6 +42,16 @@ struct Front {
     transport: Transport,
     /// Whether the driver has reset the device since the latest request was taken.
     was_reset: bool,
+    served: Served,
+}
+
+/// An amount of a [`Block`]'s work.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Served {
+    /// Requests of any kind, failed ones too.
+    pub requests: u64,
+    /// The data in them, either way.
+    pub bytes: u64,
 }
 
 /// A saved [`Block`], without its data.
@@ -120,6 +130,17 @@ impl Block {
         lock(&self.disk).freeze_top(next);
     }
 
+    /// Has the uppermost frozen layer read from `file`, which is the same one opened anew, and
+    /// closes the descriptor that could write to it.
+    pub fn reopen_uppermost(&self, file: File) {
+        lock(&self.disk).reopen_uppermost(file);
+    }
+
+    /// What it has done since the last call.
+    pub fn take_served(&self) -> Served {
+        std::mem::take(&mut lock(&self.front).served)
+    }
+
     /// Replaces the frozen layers, the uppermost last. Once the guest has run, the new ones must
     /// read as the old ones did.
     pub fn restack(&self, frozen: Vec<FrozenLayer>) -> io::Result<()> {
@@ -138,6 +159,7 @@ impl Block {
             front: Mutex::new(Front {
                 transport,
                 was_reset: false,
+                served: Served::default(),
             }),
             id,
             doorbell: Doorbell::new(busy)?,
@@ -151,8 +173,10 @@ impl Block {
         (front.transport.ring(0)).map_or(Ok(None), |ring| ring.pop(&self.memory))
     }
 
-    fn finish(&self, chain: &Chain, written: usize) -> Result<(), Fault> {
+    fn finish(&self, chain: &Chain, written: usize, data_len: usize) -> Result<(), Fault> {
         let mut front = lock(&self.front);
+        front.served.requests += 1;
+        front.served.bytes = front.served.bytes.saturating_add(data_len as u64);
         if !front.was_reset
             && let Some(ring) = front.transport.ring(0)
         {
@@ -205,8 +229,8 @@ impl Polled for Block {
         for _ in 0..REQUESTS_PER_TURN {
             let Some(chain) = self.take()? else { break };
             let request = Request::parse(&chain)?;
-            let written = request.execute(&mut disk, &self.id);
-            self.finish(&chain, written)?;
+            let written = request.execute(&mut disk, &self.id)?;
+            self.finish(&chain, written, request.data_len())?;
             bytes += request.data_len();
             if bytes >= BYTES_PER_TURN {
                 break;

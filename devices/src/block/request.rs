@@ -1,5 +1,7 @@
 //! One virtio-blk request.
 
+use std::io::{self, ErrorKind};
+
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
@@ -49,17 +51,22 @@ impl<'a> Request<'a> {
     }
 
     /// Carries the request out, and returns how many bytes it wrote to the guest.
-    pub fn execute(&self, disk: &mut Disk, id: &Id) -> usize {
+    pub fn execute(&self, disk: &mut Disk, id: &Id) -> Result<usize, Fault> {
         let (status, filled) = match self.transfer(disk, id) {
             Ok(filled) => (VIRTIO_BLK_S_OK, filled),
-            Err(status) => (status, 0),
+            // Linux writes back long after a program's `write`, and forgets what it fails to.
+            Err(error) if self.kind == VIRTIO_BLK_T_OUT && error.raw_os_error().is_some() => {
+                return Err(Fault::Storage(error));
+            }
+            Err(error) if error.kind() == ErrorKind::Unsupported => (VIRTIO_BLK_S_UNSUPP, 0),
+            Err(_) => (VIRTIO_BLK_S_IOERR, 0),
         };
         self.status.copy_from(&[status as u8]);
-        filled + 1
+        Ok(filled + 1)
     }
 
-    fn transfer(&self, disk: &mut Disk, id: &Id) -> Result<usize, u32> {
-        let result = match self.kind {
+    fn transfer(&self, disk: &mut Disk, id: &Id) -> io::Result<usize> {
+        match self.kind {
             VIRTIO_BLK_T_IN => (disk.read(self.offset(&self.to_guest)?, &self.to_guest))
                 .map(|()| self.to_guest.len()),
             VIRTIO_BLK_T_OUT => {
@@ -71,16 +78,15 @@ impl<'a> Request<'a> {
                 self.to_guest.copy_from(id);
                 Ok(id.len().min(self.to_guest.len()))
             }
-            _ => return Err(VIRTIO_BLK_S_UNSUPP),
-        };
-        result.map_err(|_| VIRTIO_BLK_S_IOERR)
+            _ => Err(ErrorKind::Unsupported.into()),
+        }
     }
 
     /// Where on the disk `data` starts, if it is whole sectors and all the data there is.
-    fn offset(&self, data: &Buffers) -> Result<u64, u32> {
+    fn offset(&self, data: &Buffers) -> io::Result<u64> {
         let len = data.len();
         let valid =
             len == self.data_len() && len <= MAX_DATA_LEN && len.is_multiple_of(SECTOR as usize);
-        (self.sector.checked_mul(SECTOR).filter(|_| valid)).ok_or(VIRTIO_BLK_S_IOERR)
+        (self.sector.checked_mul(SECTOR).filter(|_| valid)).ok_or(ErrorKind::InvalidInput.into())
     }
 }

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use serde_json::json;
-use spacelet_devices::{Block, Disk, FrozenLayer, LayerMap};
+use spacelet_devices::{Block, Disk, Fault, FrozenLayer, LayerMap, Polled};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_T_OUT;
 
 use crate::guest::Driver;
 use crate::guest::block::{IOERR, OK, writable_disk};
+use crate::guest::queue::Part;
 use crate::host::{edited, empty_file, file_of, noise, stored};
 
 fn freeze(driver: &Driver<Block>) -> FrozenLayer {
@@ -109,13 +112,18 @@ fn a_map_grows_with_extents_and_not_with_the_disk() {
 }
 
 #[test]
-fn a_full_host_disk_fails_the_write_and_keeps_the_data() {
-    let full = File::options().read(true).write(true).open("/dev/full");
-    let disk = Disk::layered(file_of(&[1; 8192]), None, full.unwrap(), u64::MAX);
-    let mut driver = Driver::over(disk.unwrap());
-    assert_eq!(driver.write(0, &[2; 4096]), IOERR);
-    assert_eq!(driver.write(9, &[2; 512]), IOERR);
-    assert_eq!(driver.read(0, 8192), Ok(vec![1; 8192]));
+fn a_full_host_disk_is_a_fault_and_the_guest_hears_nothing() {
+    for (sector, len) in [(0, 4096), (9, 512)] {
+        let full = File::options().read(true).write(true).open("/dev/full");
+        let disk = Disk::layered(file_of(&[1; 8192]), None, full.unwrap(), u64::MAX);
+        let mut driver = Driver::over(disk.unwrap());
+        driver.submit(VIRTIO_BLK_T_OUT, sector, Part::Readable(&vec![2; len]));
+        let fault = driver.device.process();
+        assert!(
+            matches!(fault, Err(Fault::Storage(cause)) if cause.kind() == ErrorKind::StorageFull)
+        );
+        assert!(driver.queues[0].collect().is_empty());
+    }
 }
 
 #[test]

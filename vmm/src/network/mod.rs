@@ -3,11 +3,12 @@
 mod pieces;
 mod watch;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
+use rustix::process::{Resource, getrlimit};
 use spacelet_proxy::{CertificateAuthority, Outcome, Proxy};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::runtime::{Builder, Handle, Runtime};
@@ -24,6 +25,8 @@ const MOST_THREADS: usize = 8;
 const MOST_WAITING_THREADS: usize = 1 << 16;
 /// As many as the vsock allows. The policy's own limit is lower unless it was raised.
 const MOST_STREAMS: usize = 1024;
+/// What a sandbox may have even while descriptors are short.
+const ASSURED_STREAMS: usize = 16;
 /// For the guest to name its destination, and later to close its half.
 const GUEST_PATIENCE: Duration = Duration::from_secs(30);
 const AUDIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -110,11 +113,19 @@ async fn accept(link: Link, proxy: Proxy, running: mpsc::Sender<()>) -> io::Resu
         link.async_io(Interest::READABLE, wire::receive).await?
     {
         while connections.try_join_next().is_some() {}
-        if let Some(socket) = files.pop().filter(|_| connections.len() < MOST_STREAMS) {
+        if let Some(socket) = files.pop().filter(|it| has_room(it, connections.len())) {
             connections.spawn(carry(socket, proxy.clone(), running.clone()));
         }
     }
     Ok(())
+}
+
+/// Descriptors are numbered from the lowest that is free, so a high one shows that they are running
+/// out. Each stream may take a second, and the rest are for other sandboxes.
+fn has_room(socket: &OwnedFd, open: usize) -> bool {
+    let is_low = |limit: u64| u64::from(socket.as_raw_fd().unsigned_abs()) < limit / 3;
+    open < ASSURED_STREAMS
+        || open < MOST_STREAMS && getrlimit(Resource::Nofile).current.is_none_or(is_low)
 }
 
 async fn carry(socket: OwnedFd, proxy: Proxy, _running: mpsc::Sender<()>) -> io::Result<()> {

@@ -9,10 +9,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::{AtFlags, CWD, linkat};
+use spacelet_image::checksum;
 
 use super::Part;
 use super::manifest::{self, Manifest};
 use super::part::{TEMPLATE_ROLES, role};
+use crate::SnapshotProblem;
 use crate::vm::sparse;
 
 const UNFINISHED: &str = "unfinished.part";
@@ -130,17 +132,30 @@ impl Folder {
     /// Shares the part's blocks with the cache or with another saved sandbox, if it can.
     fn place(&self, part: &Part) -> io::Result<()> {
         let (target, shared) = (self.path.join(&part.name), self.shared(&part.name));
-        let length = part.file.metadata()?.len();
-        let is_whole = |path: &Path| path.metadata().is_ok_and(|file| file.len() == length);
-        if is_whole(&target) || is_whole(&shared) && fs::hard_link(&shared, &target).is_ok() {
+        let (length, sum) = (part.file.metadata()?.len(), part.checksum()?);
+        let holds_it = |path: &Path| match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            opened => match is_whole(&opened?, length, sum)? {
+                true => Ok(true),
+                // The name is needed for a good one. The last good state keeps its own till then.
+                false if path == shared => fs::remove_file(path).map(|()| false),
+                false => Ok(false),
+            },
+        };
+        if holds_it(&target)? || holds_it(&shared)? && fs::hard_link(&shared, &target).is_ok() {
             return Ok(());
+        }
+        if part.is_settled && !is_whole(&part.file, length, sum)? {
+            let harm = SnapshotProblem::Damaged(part.name.clone());
+            return Err(io::Error::other(format!("what it started from {harm}")));
         }
         let source = format!("/proc/self/fd/{}", part.file.as_raw_fd());
         if !part.is_settled || linkat(CWD, source, CWD, &target, AtFlags::SYMLINK_FOLLOW).is_err() {
-            self.write(&part.name, |file| {
+            let file = self.write(&part.name, |file| {
                 file.set_len(length)?;
-                sparse::copy(&part.file, sparse::ranges_with_data(&part.file)?, file)
+                sparse::copy(&part.file, checksum::ranges_with_data(&part.file)?, file)
             })?;
+            checksum::stamp(&file, sum);
         }
         // Without it the part is only not shared.
         let _ =
@@ -149,13 +164,13 @@ impl Folder {
     }
 
     /// Gives the file its name only once it is whole and on disk.
-    fn write(&self, name: &str, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    fn write(&self, name: &str, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
         let unfinished = self.path.join(UNFINISHED);
         let mut options = File::options();
         let file = (options.write(true).create_new(true).mode(0o600)).open(&unfinished)?;
         fill(&file)?;
         file.sync_all()?;
-        fs::rename(unfinished, self.path.join(name))
+        fs::rename(unfinished, self.path.join(name)).map(|()| file)
     }
 
     /// Deletes the parts that the manifest doesn't name.
@@ -191,6 +206,10 @@ impl Drop for Folder {
         // It fails unless the folder is empty.
         let _ = fs::remove_dir(&self.path);
     }
+}
+
+pub(super) fn is_whole(file: &File, length: u64, sum: u32) -> io::Result<bool> {
+    Ok(file.metadata()?.len() == length && checksum::verify(file, sum)?)
 }
 
 /// Saved memory holds whatever the guest knew.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rangemap::RangeSet;
 use spacelet_guest_init::VERSION;
 
-use super::folder::Folder;
+use super::folder::{Folder, is_whole};
 use super::manifest::{Manifest, StoredBase, StoredLayer, StoredPart};
 use super::stack::Layer;
 use super::{Base, Heritage, Part, Stack};
@@ -17,11 +17,11 @@ use crate::snapshot::State;
 use crate::supervisor::{Disks, Zygote};
 use crate::template::{Home, authority, own_kernel};
 use crate::util::lock;
-use crate::{Hypervisor, Template};
+use crate::{Hypervisor, Jail, Template};
 
 /// The helper process and the threads of each base that is in use, for its relatives to share.
 #[derive(Debug, Default)]
-pub(super) struct Families(Mutex<HashMap<StoredBase, Family>>);
+pub(super) struct Families(Mutex<HashMap<(StoredBase, Jail), Family>>);
 
 #[derive(Debug)]
 struct Family {
@@ -37,12 +37,12 @@ impl Families {
     pub(super) fn offer(&self, key: &StoredBase, template: &Template) {
         let base = template.heritage.base.clone();
         let members = (base, template.zygote.clone(), template.gateway.clone());
-        let _ = self.find_or(key, || Ok(members));
+        let _ = self.find_or((key.clone(), template.zygote.jail.clone()), || Ok(members));
     }
 
     fn find_or(
         &self,
-        key: &StoredBase,
+        key: (StoredBase, Jail),
         found: impl FnOnce() -> Result<Members>,
     ) -> Result<Members> {
         let mut all = lock(&self.0);
@@ -54,13 +54,13 @@ impl Families {
                 it.gateway.upgrade()?,
             ))
         };
-        let members = all.get(key).and_then(upgrade).map_or_else(found, Ok)?;
+        let members = all.get(&key).and_then(upgrade).map_or_else(found, Ok)?;
         let family = Family {
             base: Arc::downgrade(&members.0),
             zygote: Arc::downgrade(&members.1),
             gateway: Arc::downgrade(&members.2),
         };
-        all.insert(key.clone(), family);
+        all.insert(key, family);
         Ok(members)
     }
 }
@@ -70,6 +70,7 @@ pub(super) struct Loader {
     pub(super) folder: Folder,
     pub(super) manifest: Manifest,
     pub(super) home: Home,
+    pub(super) jail: Jail,
 }
 
 impl Loader {
@@ -79,13 +80,19 @@ impl Loader {
         let state = self.part(&manifest.state)?;
         let cpu = State::read(&state.file)?.cpu;
         let (memory, disk) = (self.stack(&manifest.memory)?, self.stack(&manifest.disk)?);
-        let (base, zygote, gateway) = families.find_or(&manifest.base, || {
-            let base = self.base(manifest.base.memory.as_ref(), manifest.base.protocol)?;
-            let zygote =
-                Zygote::for_heirs(&Hypervisor::open()?, &self.disks(&base)?, base.memory_size)?;
-            let gateway = gateway(&base)?;
-            Ok((Arc::new(base), zygote, gateway))
-        })?;
+        // Checked each time, since a family's files may have been harmed since it began.
+        let base = self.base(manifest.base.memory.as_ref(), manifest.base.protocol)?;
+        let (base, zygote, gateway) =
+            families.find_or((manifest.base.clone(), self.jail.clone()), || {
+                let zygote = Zygote::for_heirs(
+                    &Hypervisor::open()?,
+                    &self.disks(&base)?,
+                    base.memory_size,
+                    &self.jail,
+                )?;
+                let gateway = gateway(&base)?;
+                Ok((Arc::new(base), zygote, gateway))
+            })?;
         zygote.hypervisor.cpu().can_stand_in_for(&cpu)?;
         let heritage = Heritage::new(base, memory, disk, Some(state)).with_plan()?;
         Ok(Template::of(zygote, gateway, heritage))
@@ -97,7 +104,12 @@ impl Loader {
         let config = own_kernel(&self.home)?
             .cpus(base.cpus)
             .memory(base.memory_size);
-        let zygote = Zygote::booting(&Hypervisor::open()?, &self.disks(&base)?, &config)?;
+        let zygote = Zygote::booting(
+            &Hypervisor::open()?,
+            &self.disks(&base)?,
+            &config,
+            &self.jail,
+        )?;
         let gateway = gateway(&base)?;
         let heritage = Heritage::original(base, disk).with_plan()?;
         Ok(Template::of(zygote, gateway, heritage))
@@ -143,11 +155,17 @@ impl Loader {
 
     fn part(&self, stored: &StoredPart) -> Result<Part> {
         let path = self.folder.path.join(&stored.name);
-        let opened = self.folder.open(&stored.name);
-        match opened.and_then(|file| Ok((file.metadata()?.len(), file))) {
-            Ok((length, file)) if length == stored.length => {
-                Ok(Part::settled(stored.name.clone(), file))
-            }
+        let open = || {
+            let file = self.folder.open(&stored.name)?;
+            let is_whole = is_whole(&file, stored.length, stored.checksum)?;
+            std::io::Result::Ok(is_whole.then_some(file))
+        };
+        match open() {
+            Ok(Some(file)) => Ok(Part::settled(
+                stored.name.clone(),
+                file,
+                Some(stored.checksum),
+            )),
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 Err(error).during(format_args!("open {path:?}"))
             }

@@ -47,6 +47,7 @@ pub(super) struct StoredBase {
 pub(super) struct StoredPart {
     pub(super) name: String,
     pub(super) length: u64,
+    pub(super) checksum: u32,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -115,6 +116,7 @@ impl StoredPart {
         Ok(Self {
             name: part.name.clone(),
             length: part.file.metadata()?.len(),
+            checksum: part.checksum()?,
         })
     }
 }
@@ -142,6 +144,7 @@ mod tests {
         let part = |role: &str, length| StoredPart {
             name: format!("{role}-1.part"),
             length,
+            checksum: crc32fast::hash(role.as_bytes()),
         };
         Manifest {
             sandbox_id: "0123456789abcdef".into(),

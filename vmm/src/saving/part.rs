@@ -1,6 +1,11 @@
 //! One immutable file of a machine, with the name that it has in every store.
 
 use std::fs::File;
+use std::io;
+use std::sync::OnceLock;
+
+use spacelet_image::cache::Entry;
+use spacelet_image::checksum;
 
 use crate::error::Result;
 use crate::sandbox::random_bytes;
@@ -24,19 +29,30 @@ pub(crate) struct Part {
     pub(super) file: File,
     /// Whether it is on disk for good, and no worker can write to it. Others must be copied.
     pub(super) is_settled: bool,
+    /// A fork has no need of it.
+    checksum: OnceLock<u32>,
 }
 
 impl Part {
-    /// A file of the cache entry `id`.
-    pub(crate) fn cached(role: &str, id: &str, file: File) -> Self {
-        Self::settled(format!("{role}-{id}{SUFFIX}"), file)
+    /// The file that has `name` in `entry`.
+    pub(crate) fn cached(role: &str, entry: &Entry, name: &str, file: File) -> Self {
+        let id = entry.id();
+        Self::settled(format!("{role}-{id}{SUFFIX}"), file, entry.checksum(name))
     }
 
-    pub(super) fn settled(name: String, file: File) -> Self {
+    pub(super) fn settled(name: String, file: File, checksum: Option<u32>) -> Self {
         Self {
             name,
             file,
             is_settled: true,
+            checksum: checksum.map_or_else(OnceLock::new, OnceLock::from),
+        }
+    }
+
+    pub(super) fn checksum(&self) -> io::Result<u32> {
+        match self.checksum.get() {
+            Some(&known) => Ok(known),
+            None => checksum::compute(&self.file).map(|it| *self.checksum.get_or_init(|| it)),
         }
     }
 
@@ -47,6 +63,7 @@ impl Part {
             name: format!("{role}-{id:032x}{SUFFIX}"),
             file,
             is_settled: false,
+            checksum: OnceLock::new(),
         })
     }
 }

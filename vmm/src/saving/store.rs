@@ -11,7 +11,7 @@ use super::loading::{Families, Loader};
 use super::manifest::{self, Manifest};
 use crate::error::{During, Error, Result};
 use crate::template::Home;
-use crate::{SandboxBuilder, Template};
+use crate::{Jail, SandboxBuilder, Template};
 
 const LONGEST_NAME: usize = 128;
 
@@ -26,6 +26,7 @@ const LONGEST_NAME: usize = 128;
 pub struct Store {
     folder: Arc<Path>,
     home: Option<Arc<Path>>,
+    jail: Jail,
     families: Arc<Families>,
 }
 
@@ -61,6 +62,7 @@ impl Store {
         Ok(Self {
             folder: folder.into(),
             home: None,
+            jail: Jail::default(),
             families: Arc::default(),
         })
     }
@@ -69,6 +71,13 @@ impl Store {
     #[must_use]
     pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
         self.home = Some(folder.into().into());
+        self
+    }
+
+    /// As [`TemplateBuilder::jail`](crate::TemplateBuilder::jail), for the sandboxes that it starts.
+    #[must_use]
+    pub fn jail(mut self, jail: Jail) -> Self {
+        self.jail = jail;
         self
     }
 
@@ -171,6 +180,7 @@ impl Store {
             folder: found(name, "open", Folder::for_reading(self.path(name)?))?,
             manifest: self.manifest(name)?,
             home: self.home.as_deref().map_or_else(Home::from_env, Home::at)?,
+            jail: self.jail.clone(),
         })
     }
 }

@@ -4,12 +4,14 @@ mod envelope;
 mod format;
 
 use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 use spacelet_devices::FrozenLayer;
+use spacelet_image::checksum;
 
 pub(crate) use self::envelope::Envelope;
 #[cfg(feature = "sandbox")]
@@ -22,6 +24,13 @@ use crate::vm::{Hypervisor, check_shape};
 const STATE: &str = "state";
 pub(crate) const MEMORY: &str = "memory";
 const MAX_STATE_BYTES: u64 = 512 << 20;
+const MAX_CHECKSUMS_BYTES: u64 = 4096;
+/// Of the memory, and then of each layer. A snapshot in the cache has the cache's instead.
+const CHECKSUMS: Envelope = Envelope {
+    file: "checksums",
+    magic: *b"SPLTSUMS",
+    version: 1,
+};
 
 pub(crate) fn layer_name(index: usize) -> String {
     format!("layer-{index}")
@@ -43,7 +52,26 @@ pub struct Snapshot {
 impl Snapshot {
     /// Opens a folder that [`Vm::save`](crate::Vm::save) wrote, and checks that it is whole.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        Self::load(|name| open_part(folder.as_ref(), name))
+        let folder = folder.as_ref();
+        let mut sums = Vec::new();
+        let read = open_part(folder, CHECKSUMS.file)?
+            .take(MAX_CHECKSUMS_BYTES)
+            .read_to_end(&mut sums);
+        read.during("read a snapshot")?;
+        let mut sums = CHECKSUMS.decode::<Vec<u32>>(&sums)?.into_iter();
+        Self::load(|name| {
+            let file = open_part(folder, name)?;
+            if name == STATE {
+                return Ok(file);
+            }
+            let is_whole = sums
+                .next()
+                .map_or(Ok(false), |sum| checksum::verify(&file, sum));
+            match is_whole.during("read a snapshot")? {
+                true => Ok(file),
+                false => Err(damaged(name).into()),
+            }
+        })
     }
 
     /// Takes the files from `open`, in the order of [`SnapshotFiles`].
@@ -158,6 +186,18 @@ impl SnapshotFiles {
     pub(crate) fn all(&self) -> impl Iterator<Item = &File> {
         [&self.state, &self.memory].into_iter().chain(&self.layers)
     }
+
+    /// Syncs them, and stores the checksums of the large ones beside them.
+    fn seal(&self, folder: &Path) -> io::Result<()> {
+        self.all().try_for_each(File::sync_all)?;
+        let large = [&self.memory].into_iter().chain(&self.layers);
+        let sums =
+            large.map(|file| checksum::compute(file).inspect(|&sum| checksum::stamp(file, sum)));
+        let sums = sums.collect::<io::Result<Vec<_>>>()?;
+        let mut file = File::create_new(folder.join(CHECKSUMS.file))?;
+        file.write_all(&CHECKSUMS.encode(&sums)?)?;
+        file.sync_all()
+    }
 }
 
 /// Has `write` fill a snapshot's files under another name, and renames them to `folder` when
@@ -177,7 +217,7 @@ pub(crate) fn publish(
     let files = SnapshotFiles::create(staging.path(), writable_disks)?;
     write(&files)?;
     let sync_folder = |path: &Path| File::open(path)?.sync_all();
-    files.all().try_for_each(File::sync_all).during(&action)?;
+    files.seal(staging.path()).during(&action)?;
     sync_folder(staging.path()).during(&action)?;
     // A plain rename is enough: it fails unless the name is free or an empty folder.
     fs::rename(staging.path(), folder).during(&action)?;

@@ -62,6 +62,7 @@ pub(crate) struct Captured {
 impl Worker {
     /// `medium` is for the changes to memory.
     pub(crate) fn prepare_capture(&self, medium: Medium) -> Result<Blanks> {
+        self.make_room_for_a_copy()?;
         let page_map = self.page_map()?;
         let blanks = Blanks {
             state: Medium::Memory.create(&self.zygote)?,
@@ -74,6 +75,7 @@ impl Worker {
         };
         let files = [
             &page_map,
+            &blanks.top,
             &blanks.state,
             &blanks.memory,
             &blanks.changes,

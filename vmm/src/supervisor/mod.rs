@@ -1,6 +1,9 @@
 //! The supervisor's handles on the zygote and its workers.
 
 mod capture;
+mod cgroup;
+mod jail;
+mod process;
 mod usage;
 mod worker;
 mod zygote;
@@ -14,6 +17,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 pub(crate) use self::capture::{Captured, Medium, Written, plan_file, read_only};
+pub use self::jail::Jail;
 pub(crate) use self::worker::Worker;
 pub(crate) use self::zygote::{Disks, Zygote};
 use crate::wire::Link;

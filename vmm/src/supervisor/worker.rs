@@ -12,6 +12,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Signal, pidfd_send_signal};
 
+use super::cgroup::Cgroup;
 use super::{DIED, Zygote, wait_for};
 use crate::StopReason;
 use crate::error::{During, Error, Result};
@@ -37,6 +38,7 @@ pub(crate) struct Worker {
     pub(super) top_layer: Mutex<File>,
     /// The file that takes its writes to blank memory, up to its first capture.
     pub(super) growth: File,
+    cgroup: Option<Cgroup>,
     pub(crate) zygote: Arc<Zygote>,
 }
 
@@ -49,13 +51,20 @@ struct Heard {
 }
 
 impl Worker {
-    pub(super) fn new(link: Link, top_layer: File, growth: File, zygote: Arc<Zygote>) -> Self {
+    pub(super) fn new(
+        link: Link,
+        top_layer: File,
+        growth: File,
+        cgroup: Option<Cgroup>,
+        zygote: Arc<Zygote>,
+    ) -> Self {
         Self {
             link,
             heard: Mutex::default(),
             asking: Mutex::default(),
             top_layer: Mutex::new(top_layer),
             growth,
+            cgroup,
             zygote,
         }
     }
@@ -82,9 +91,14 @@ impl Worker {
 
     /// Pauses the guest, and has it written to `files`.
     pub(crate) fn save(&self, files: &SnapshotFiles) -> Result<()> {
+        self.make_room_for_a_copy()?;
         let page_map = self.page_map().ok();
         let files = Vec::from_iter(files.all().chain(&page_map).map(AsFd::as_fd));
         self.ask(&Command::Save, &files, SAVE_PATIENCE).map(drop)
+    }
+
+    pub(super) fn make_room_for_a_copy(&self) -> Result<()> {
+        (self.cgroup.iter().try_for_each(Cgroup::make_room)).during("raise a worker's memory limit")
     }
 
     /// Pauses the guest, and finds what it has touched since its restore.

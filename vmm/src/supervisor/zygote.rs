@@ -1,29 +1,27 @@
-//! Starts a zygote, and asks it for workers.
+//! Starts a zygote, asks it for workers, and starts it again if it has died.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
 
-use rustix::event::PollFlags;
-use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::ioctl_fionbio;
-use rustix::net::{Shutdown, SocketFlags, shutdown};
+use rustix::net::SocketFlags;
 use spacelet_guest_init::{CONTROL_PORT, NETWORK_PORT};
 
-use super::{DIED, Medium, Worker, link_pair, wait_for};
+use super::cgroup::Cgroups;
+use super::process::Process;
+use super::{Jail, Medium, Worker, link_pair};
 use crate::error::{During, Result};
+use crate::util::lock;
 use crate::vm::memory_file;
-use crate::wire::{Hints, Link, Order, Preparation, Ready, Setup, Start};
+use crate::vm::throttle::DiskRate;
+use crate::wire::{Hints, Link, Order, Preparation, Setup, Start};
 use crate::{BootConfig, Hypervisor};
 
-static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/spacelet-zygote"));
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START: &str = "start the zygote process";
 
 /// What every sandbox of a template has for disks.
 #[derive(Debug)]
@@ -38,8 +36,12 @@ pub(crate) struct Disks {
 /// Dropping it ends the zygote and all its workers, and waits for that.
 #[derive(Debug)]
 pub(crate) struct Zygote {
-    link: Link,
-    process: Child,
+    process: Mutex<Arc<Process>>,
+    /// After `process`, since only an empty cgroup can be removed.
+    cgroups: Option<Arc<Cgroups>>,
+    /// What it was started with.
+    origin: (Setup, Vec<OwnedFd>),
+    pub(crate) jail: Jail,
     pub(crate) layer_folder: PathBuf,
     /// The layers of the jail that this host refused, each with the reason.
     pub(crate) jail_gaps: Vec<String>,
@@ -52,18 +54,15 @@ impl Zygote {
         hypervisor: &Hypervisor,
         disks: &Disks,
         config: &BootConfig,
+        jail: &Jail,
     ) -> Result<Arc<Self>> {
         let start = Start::Boot {
             cmdline: config.cmdline.clone(),
             cpus: config.cpus,
             memory: config.memory,
         };
-        Self::start(
-            hypervisor,
-            disks,
-            start,
-            [&config.kernel].into_iter().chain(&config.initrd),
-        )
+        let files = [&config.kernel].into_iter().chain(&config.initrd);
+        Self::start(hypervisor, disks, start, files, config.memory, jail)
     }
 
     /// One whose workers restore the snapshot made of `files`.
@@ -71,9 +70,18 @@ impl Zygote {
         hypervisor: &Hypervisor,
         disks: &Disks,
         files: &[File],
+        memory: u64,
         hints: Hints,
+        jail: &Jail,
     ) -> Result<Arc<Self>> {
-        Self::start(hypervisor, disks, Start::Restore(hints), files.iter())
+        Self::start(
+            hypervisor,
+            disks,
+            Start::Restore(hints),
+            files.iter(),
+            memory,
+            jail,
+        )
     }
 
     /// One with no guest of its own, whose workers all inherit one with this much memory.
@@ -81,9 +89,10 @@ impl Zygote {
         hypervisor: &Hypervisor,
         disks: &Disks,
         memory: u64,
+        jail: &Jail,
     ) -> Result<Arc<Self>> {
         let no_kernel = BootConfig::new(memory_file(&[])?).memory(memory);
-        Self::booting(hypervisor, disks, &no_kernel)
+        Self::booting(hypervisor, disks, &no_kernel, jail)
     }
 
     fn start<'a>(
@@ -91,38 +100,44 @@ impl Zygote {
         disks: &'a Disks,
         start: Start,
         files: impl Iterator<Item = &'a File>,
+        memory: u64,
+        jail: &Jail,
     ) -> Result<Arc<Self>> {
-        const ACTION: &str = "start the zygote process";
-        let (link, theirs) = link_pair(SocketFlags::empty()).during(ACTION)?;
-        let mut zygote = Self {
-            process: launch(theirs).during(ACTION)?,
-            link,
-            layer_folder: disks.layer_folder.clone(),
-            jail_gaps: Vec::new(),
-            hypervisor: hypervisor.clone(),
-        };
+        jail.check()?;
+        let cgroups = jail
+            .cgroup
+            .as_deref()
+            .map(|it| Cgroups::open(it, jail, disks, memory));
+        let cgroups = cgroups.transpose()?;
         let setup = Setup {
             cpu: hypervisor.cpu().clone(),
             start,
             control_port: CONTROL_PORT,
             network_port: NETWORK_PORT,
+            disk_rate: DiskRate {
+                bytes: jail.disk_bytes_per_second,
+                requests: jail.disk_requests_per_second,
+            },
+            has_cgroups: cgroups.is_some(),
         };
         let files = [&disks.root, &disks.blank]
             .into_iter()
             .chain(files)
             .map(File::as_fd);
-        let files = Vec::from_iter([hypervisor.as_fd()].into_iter().chain(files));
-        zygote.jail_gaps = zygote.set_up(&setup, &files).during(ACTION)?;
-        Ok(Arc::new(zygote))
-    }
-
-    fn set_up(&self, setup: &Setup, files: &[BorrowedFd<'_>]) -> io::Result<Vec<String>> {
-        self.link.send(setup, files)?;
-        wait_for(&self.link.0, PollFlags::IN, Instant::now() + START_PATIENCE)?;
-        match self.link.receive()? {
-            Some((Ready(result), _)) => result.map_err(io::Error::other),
-            None => Err(io::Error::other(format!("it {DIED}"))),
-        }
+        let files = [hypervisor.as_fd()].into_iter().chain(files);
+        let files = files.map(|file| file.try_clone_to_owned());
+        let files = files.collect::<io::Result<Vec<_>>>().during(START)?;
+        let (process, jail_gaps) = Process::start(&setup, &files).during(START)?;
+        jail.accept(&jail_gaps)?;
+        Ok(Arc::new(Self {
+            process: Mutex::new(process.into()),
+            cgroups,
+            origin: (setup, files),
+            jail: jail.clone(),
+            layer_folder: disks.layer_folder.clone(),
+            jail_gaps,
+            hypervisor: hypervisor.clone(),
+        }))
     }
 
     /// Asks for a worker, without waiting for it. `first_bytes` will be waiting for its guest on
@@ -144,6 +159,8 @@ impl Zygote {
     ) -> Result<(Worker, UnixStream, Link)> {
         let layer = self.scratch_file()?;
         let growth = Medium::Memory.create(self)?;
+        let cgroup = self.cgroups.as_ref().map(Cgroups::create).transpose()?;
+        let (cgroup, cgroup_folder) = cgroup.unzip();
         let order = || -> io::Result<_> {
             let (link, their_link) = link_pair(SocketFlags::empty())?;
             // A worker that reads no commands must not be able to hold us up.
@@ -158,32 +175,49 @@ impl Zygote {
                 their_connections.0.as_fd(),
                 growth.as_fd(),
             ];
-            self.order(&Order::Spawn(preparation), &[&own, inherited].concat())?;
+            let cgroup = cgroup_folder.as_ref().map(File::as_fd);
+            self.order(
+                &Order::Spawn(preparation),
+                &[&own, cgroup.as_slice(), inherited].concat(),
+            )?;
             Ok((link, control, connections))
         };
         let (link, control, connections) =
             order().during("ask the zygote process for a sandbox")?;
         Ok((
-            Worker::new(link, layer, growth, self.clone()),
+            Worker::new(link, layer, growth, cgroup, self.clone()),
             control,
             connections,
         ))
     }
 
-    /// Descriptors on their way count against a limit, so a burst of orders may have to wait.
     fn order(&self, order: &Order, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let deadline = Instant::now() + START_PATIENCE;
-        loop {
-            match self.link.send(order, files) {
-                Err(error)
-                    if error.raw_os_error() == Some(libc::ETOOMANYREFS)
-                        && Instant::now() < deadline =>
-                {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-                result => return result,
+        let process = lock(&self.process).clone();
+        match process.order(order, files) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+                ) =>
+            {
+                self.successor_of(&process)?.order(order, files)
             }
+            result => result,
         }
+    }
+
+    /// Starts one, unless another thread has.
+    fn successor_of(&self, dead: &Arc<Process>) -> io::Result<Arc<Process>> {
+        let mut current = lock(&self.process);
+        if Arc::ptr_eq(&current, dead) {
+            let (process, gaps) = Process::start(&self.origin.0, &self.origin.1)?;
+            if let Some(gap) = gaps.iter().find(|gap| !self.jail_gaps.contains(gap)) {
+                let problem = format!("it died, and a new one would go without {gap}");
+                return Err(io::Error::other(problem));
+            }
+            *current = process.into();
+        }
+        Ok(current.clone())
     }
 
     /// An empty file with no name, on the host's disk.
@@ -191,31 +225,4 @@ impl Zygote {
         let folder = &self.layer_folder;
         tempfile::tempfile_in(folder).during(format_args!("make a writable disk in {folder:?}"))
     }
-}
-
-impl Drop for Zygote {
-    fn drop(&mut self) {
-        // Not a mere close, since a fork of the embedder may hold the socket too.
-        let _ = shutdown(&self.link.0, Shutdown::Both);
-        let _ = self.process.wait();
-    }
-}
-
-/// Runs the embedded program, with `link` as its standard input and nothing else of ours.
-fn launch(link: Link) -> io::Result<Child> {
-    const NAME: &str = "spacelet-zygote";
-    // Kernels before 6.3 refuse the flag, and need none.
-    let program = memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::EXEC)
-        .or_else(|_| memfd_create(NAME, MemfdFlags::CLOEXEC))?;
-    let mut program = File::from(program);
-    program.write_all(PROGRAM)?;
-    Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
-        .arg0(NAME)
-        .env_clear()
-        .stdin(link.0)
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        // Out of reach of the terminal's Ctrl-C, which is the supervisor's to handle.
-        .process_group(0)
-        .spawn()
 }

@@ -1,10 +1,12 @@
 //! A template's files, as the saved descendants of its sandboxes will keep them.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use spacelet_guest_init::VERSION;
+use spacelet_image::ROOT_DISK;
+use spacelet_image::cache::Entry;
 
+use super::parts::BLANK_DISK;
 use super::{Parts, Template, authority};
 use crate::Snapshot;
 use crate::error::{During, Result};
@@ -28,29 +30,24 @@ impl Template {
 }
 
 impl Parts {
-    /// Of sandboxes that boot.
+    /// Of sandboxes that boot, or that are never copied.
     pub(super) fn bare_heritage(&self) -> Result<Heritage> {
         Ok(Heritage::original(self.base()?, Stack::default()))
     }
 
-    /// Of sandboxes that restore `snapshot`, from the cache entry in `folder`.
-    pub(super) fn heritage(
-        &self,
-        folder: &Path,
-        snapshot: &Snapshot,
-        has_authority: bool,
-    ) -> Result<Heritage> {
-        let id = folder.file_name().unwrap_or_default().to_string_lossy();
-        let part = |role, name: &str| open_part(folder, name).map(|it| Part::cached(role, &id, it));
+    /// Of sandboxes that restore `snapshot`, which is in `entry`.
+    pub(super) fn heritage(&self, entry: &Entry, snapshot: &Snapshot) -> Result<Heritage> {
+        let part = |role, name: &str| {
+            open_part(entry.path(), name).map(|it| Part::cached(role, entry, name, it))
+        };
         let mut disk = Stack::default();
         if let Some(map) = (snapshot.state().disks.iter()).find_map(|disk| disk.layer.as_ref()) {
             let ranges = map.ranges(self.shape.disk).during("read a snapshot")?;
             disk.push(part("disk", &layer_name(0))?, ranges);
         }
-        let authority = has_authority.then(|| part("authority", authority::FILE));
         let base = Base {
             memory: Some(part("base", MEMORY)?),
-            authority: authority.transpose()?,
+            authority: Some(part("authority", authority::FILE)?),
             ..self.base()?
         };
         Ok(Heritage::original(base, disk))
@@ -64,8 +61,8 @@ impl Parts {
             memory_size: self.shape.memory,
             disk_size: self.shape.disk,
             protocol: VERSION,
-            root: Part::cached("root", self.root.id(), root),
-            blank: Part::cached("blank", self.blank.id(), blank),
+            root: Part::cached("root", &self.root, ROOT_DISK, root),
+            blank: Part::cached("blank", &self.blank, BLANK_DISK, blank),
             memory: None,
             authority: None,
         })

@@ -21,7 +21,7 @@ use crate::sandbox::Pool;
 use crate::saving::Heritage;
 use crate::supervisor::Zygote;
 use crate::vm::{DEFAULT_MEMORY, MAX_MEMORY, MIB, check_shape, check_size};
-use crate::{Error, Hypervisor, Language, Sandbox, SandboxBuilder};
+use crate::{Error, Hypervisor, Jail, Language, Sandbox, SandboxBuilder};
 
 /// Less can't hold the kernel and both interpreters.
 const MIN_MEMORY: u64 = 128 * MIB;
@@ -63,6 +63,7 @@ impl Template {
             },
             home: None,
             kernel: None,
+            jail: Jail::default(),
             huge_pages: true,
             pools: Vec::new(),
             progress: Box::new(|_| {}),
@@ -101,6 +102,7 @@ pub struct TemplateBuilder {
     shape: Shape,
     home: Option<PathBuf>,
     pub(crate) kernel: Option<PathBuf>,
+    jail: Jail,
     huge_pages: bool,
     pools: Vec<(Language, usize)>,
     progress: Box<dyn Fn(Progress) + Send + Sync>,
@@ -132,6 +134,13 @@ impl TemplateBuilder {
     #[must_use]
     pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
         self.home = Some(folder.into());
+        self
+    }
+
+    /// Sets what the host demands of each sandbox's jail, and the limits that it keeps there.
+    #[must_use]
+    pub fn jail(mut self, jail: Jail) -> Self {
+        self.jail = jail;
         self
     }
 
@@ -180,6 +189,7 @@ impl TemplateBuilder {
 
     pub(crate) fn check(&self) -> Result<()> {
         root_recipe(&self.name)?;
+        self.jail.check()?;
         check_size("the memory size", self.shape.memory, MIN_MEMORY, MAX_MEMORY)?;
         check_size("the disk size", self.shape.disk, MIN_DISK, MAX_DISK)?;
         if let Some((_, count)) = self.pools.iter().find(|pool| pool.1 > MAX_POOL) {
@@ -193,7 +203,14 @@ impl TemplateBuilder {
         self.check()?;
         let home = self.home.as_deref().map_or_else(Home::from_env, Home::at)?;
         let kernel = self.kernel.as_deref();
-        Parts::gather(&home, &self.name, self.shape, kernel, &self.progress)
+        Parts::gather(
+            &home,
+            &self.name,
+            self.shape,
+            kernel,
+            self.jail.clone(),
+            &self.progress,
+        )
     }
 }
 

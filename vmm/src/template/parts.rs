@@ -4,9 +4,9 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use spacelet_image::cache::{Cache, Entry, Key, Progress, Recipe};
-use spacelet_proxy::CertificateAuthority;
 
 use super::{Home, Shape, Template, authority, initramfs, training};
 use crate::error::{During, Error, Result};
@@ -15,7 +15,7 @@ use crate::snapshot::{self, SnapshotFiles, open_part};
 use crate::supervisor::{Disks, Zygote};
 use crate::vm::memory_file;
 use crate::wire::Hints;
-use crate::{BootConfig, Hypervisor, Snapshot};
+use crate::{BootConfig, Hypervisor, Jail, Snapshot};
 
 /// The templates that Spacelet builds itself.
 pub const TEMPLATES: [(&str, &Recipe); 2] = [
@@ -29,7 +29,7 @@ pub const TEMPLATES: [(&str, &Recipe); 2] = [
 /// Protecting the kernel's code would free its padding, and so mix written pages in with it.
 /// A process that joins a cgroup waits for an RCU grace period, which would take a tick or two.
 const CMDLINE: &str = "quiet swiotlb=noforce tsc=nowatchdog rodata=off rcupdate.rcu_expedited=1";
-const BLANK_DISK: &str = "blank.ext4";
+pub(super) const BLANK_DISK: &str = "blank.ext4";
 
 /// The recipe for a template's root disk.
 pub fn root_recipe(name: &str) -> Result<&'static Recipe> {
@@ -59,6 +59,7 @@ pub(crate) struct Parts {
     pub(super) root: Entry,
     pub(super) blank: Entry,
     pub(crate) disks: Disks,
+    pub(crate) jail: Jail,
 }
 
 enum Kernel {
@@ -107,6 +108,7 @@ impl Parts {
         name: &str,
         shape: Shape,
         kernel: Option<&Path>,
+        jail: Jail,
         progress: &dyn Fn(Progress),
     ) -> Result<Self> {
         let cache = home.cache();
@@ -133,6 +135,7 @@ impl Parts {
             root,
             blank,
             disks,
+            jail,
         })
     }
 
@@ -155,7 +158,7 @@ impl Parts {
     pub(crate) fn booting(&self, hypervisor: &Hypervisor) -> Result<Template> {
         let config = self.kernel.with_guest_init()?;
         let config = config.cpus(self.shape.cpus).memory(self.shape.memory);
-        let zygote = Zygote::booting(hypervisor, &self.disks, &config)?;
+        let zygote = Zygote::booting(hypervisor, &self.disks, &config, &self.jail)?;
         Ok(Template::of(
             zygote,
             Gateway::start(None)?,
@@ -177,15 +180,16 @@ impl Parts {
             })
         };
         let open = |entry: &Entry| {
-            self.restoring(
-                hypervisor,
-                entry.path(),
-                Some(authority::load(entry.path())?),
-                Hints {
-                    working_sets: training::load(entry.path())?,
-                    huge_pages,
-                },
-            )
+            let hints = Hints {
+                working_sets: training::load(entry.path())?,
+                huge_pages,
+            };
+            let gateway = Gateway::start(Some(authority::load(entry.path())?))?;
+            let (zygote, snapshot) = self.zygote(hypervisor, entry.path(), hints)?;
+            Ok(Template {
+                snapshot_folder: Some(entry.path().into()),
+                ..Template::of(zygote, gateway, self.heritage(entry, &snapshot)?)
+            })
         };
         let entry = find_or_take()?;
         match open(&entry) {
@@ -197,13 +201,26 @@ impl Parts {
         }
     }
 
+    /// A template on a snapshot that is in no cache, whose sandboxes are never copied.
     pub(crate) fn restoring(
         &self,
         hypervisor: &Hypervisor,
         folder: &Path,
-        authority: Option<CertificateAuthority>,
         hints: Hints,
     ) -> Result<Template> {
+        let (zygote, _) = self.zygote(hypervisor, folder, hints)?;
+        Ok(Template {
+            snapshot_folder: Some(folder.into()),
+            ..Template::of(zygote, Gateway::start(None)?, self.bare_heritage()?)
+        })
+    }
+
+    fn zygote(
+        &self,
+        hypervisor: &Hypervisor,
+        folder: &Path,
+        hints: Hints,
+    ) -> Result<(Arc<Zygote>, Snapshot)> {
         let mut files = Vec::new();
         let snapshot = Snapshot::load(|name| {
             let file = open_part(folder, name)?;
@@ -211,12 +228,15 @@ impl Parts {
             Ok(file)
         })?;
         snapshot.check_cpu(hypervisor)?;
-        let zygote = Zygote::restoring(hypervisor, &self.disks, &files, hints)?;
-        let heritage = self.heritage(folder, &snapshot, authority.is_some())?;
-        Ok(Template {
-            snapshot_folder: Some(folder.into()),
-            ..Template::of(zygote, Gateway::start(authority)?, heritage)
-        })
+        let zygote = Zygote::restoring(
+            hypervisor,
+            &self.disks,
+            &files,
+            self.shape.memory,
+            hints,
+            &self.jail,
+        )?;
+        Ok((zygote, snapshot))
     }
 
     fn snapshot_key(&self, hypervisor: &Hypervisor) -> Key {
@@ -260,7 +280,7 @@ impl Parts {
                 working_sets,
                 huge_pages: false,
             };
-            self.restoring(hypervisor, folder, None, hints)
+            self.restoring(hypervisor, folder, hints)
         })?;
         progress(Progress::Finished);
         Ok(())

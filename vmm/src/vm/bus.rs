@@ -7,6 +7,7 @@ use spacelet_devices::{Block, Disk, Fault, FrozenLayer, Interrupt, MmioDevice, S
 
 use super::config::{Attachments, DiskFiles, MAX_DISKS};
 use super::console::{Console, ConsoleTail};
+use super::throttle::DiskRate;
 use crate::error::{During, Error, Result};
 use crate::x86::{self, Platform};
 use crate::{Snapshot, StopReason};
@@ -19,6 +20,7 @@ pub(super) struct Bus {
     pub(super) serial: Serial,
     pub(super) vsock: Vsock,
     pub(super) disks: Vec<Drive>,
+    pub(super) disk_rate: DiskRate,
     pub(super) console: ConsoleTail,
 }
 
@@ -91,6 +93,7 @@ impl Bus {
             serial,
             vsock,
             disks,
+            disk_rate: host.disk_rate,
             console,
         })
     }
@@ -109,7 +112,7 @@ impl Bus {
                 None => self.platform.read_mmio(address, data),
             },
             VcpuExit::MmioWrite(address, data) => match self.virtio_at(address) {
-                Some((device, offset)) => device.write(offset, data).map_err(misbehaved)?,
+                Some((device, offset)) => device.write(offset, data).map_err(stop_reason)?,
                 None => self.platform.write_mmio(address, data),
             },
             VcpuExit::Shutdown => return Err(StopReason::TripleFault),
@@ -131,8 +134,11 @@ impl Bus {
     }
 }
 
-pub(super) fn misbehaved(fault: Fault) -> StopReason {
-    StopReason::Misbehaved(fault.to_string())
+pub(super) fn stop_reason(fault: Fault) -> StopReason {
+    match fault {
+        Fault::Host(_) | Fault::Storage(_) => StopReason::HostFailure(fault.to_string()),
+        _ => StopReason::Misbehaved(fault.to_string()),
+    }
 }
 
 fn unfit(fault: Fault) -> Error {

@@ -21,9 +21,11 @@ const MOST_MAPPED_RUNS: usize = 8192;
 /// A shorter run is cheaper to copy than to map.
 const SHORTEST_MAPPED_RUN: usize = 3;
 
-/// All but the first are empty.
+/// All but the first two are empty.
 pub(crate) struct CaptureFiles {
     pub(crate) page_map: PageMap,
+    /// The disk's top layer, for reading only.
+    pub(crate) top: File,
     pub(crate) state: File,
     pub(crate) memory: File,
     pub(crate) changes: File,
@@ -81,6 +83,8 @@ impl Vm {
                 .stop(StopReason::HostFailure(format!("cannot {ACTION}: {error}")));
         }
         disk.freeze_top(files.next_top);
+        // Or a guest that later takes this process over could change what its copies read.
+        disk.reopen_uppermost(files.top);
         self.check_alive()
     }
 

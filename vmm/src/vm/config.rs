@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use spacelet_devices::Listener;
 
+use super::throttle::DiskRate;
 use crate::error::{Error, Result};
 
 pub(crate) const MAX_CPUS: u8 = 8;
@@ -87,6 +88,7 @@ pub(crate) fn check_size(what: &str, bytes: u64, least: u64, most: u64) -> Resul
 /// The host's side of a VM's devices. A restore needs the same disks, in the same order.
 pub struct Attachments {
     pub(super) disks: Vec<DiskFiles>,
+    pub(crate) disk_rate: DiskRate,
     pub(super) console: Box<dyn Write + Send>,
     pub(crate) listener: Arc<dyn Listener>,
 }
@@ -102,6 +104,7 @@ impl Attachments {
     pub fn new() -> Self {
         Self {
             disks: Vec::new(),
+            disk_rate: DiskRate::default(),
             console: Box::new(io::sink()),
             listener: Arc::new(Accept(|_| None)),
         }
@@ -118,7 +121,8 @@ impl Attachments {
     }
 
     /// Adds a disk that starts out as `base`, which is never written. The guest's writes go to
-    /// `layer`, an empty file open for reading and writing, and fail past `cap` bytes.
+    /// `layer`, an empty file open for reading and writing, and fail past `cap` bytes. If the
+    /// host fails to store one, the guest is ended.
     #[must_use]
     pub fn writable_disk(mut self, base: impl Into<Arc<File>>, layer: File, cap: u64) -> Self {
         self.disks.push(DiskFiles {

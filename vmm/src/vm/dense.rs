@@ -2,13 +2,13 @@
 //! small page is several times that of the copy itself.
 #![expect(unsafe_code, reason = "guest memory is replaced by hand")]
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 
 use rustix::mm::{MremapFlags, mremap_fixed};
 
-use super::huge::{Window, pages_of, region_of};
+use super::huge::{Window, dense_regions, pages_in, region_of};
 use super::memory::{HUGE_PAGE, Pages, Ram, append, union};
 use crate::wire::WorkingSet;
 
@@ -18,22 +18,6 @@ const FEWEST_TO_CAPTURE: usize = 170;
 const FEWEST_TO_PREPARE: usize = 80;
 /// They are copied before the guest runs, so this bounds the time of a restore.
 const MOST_PREPARED: usize = 6;
-
-/// The regions with at least `fewest` pages of `written`, the fullest first.
-fn dense_regions(written: &[Pages], fewest: usize) -> Vec<u32> {
-    let mut counts = BTreeMap::<u32, usize>::new();
-    for mut run in written.iter().cloned() {
-        while !run.is_empty() {
-            let region = region_of(run.start);
-            let end = run.end.min(pages_of(region).end);
-            *counts.entry(region).or_default() += (end - run.start) as usize;
-            run.start = end;
-        }
-    }
-    let mut regions = Vec::from_iter(counts.into_iter().filter(|it| it.1 >= fewest));
-    regions.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-    Vec::from_iter(regions.into_iter().map(|it| it.0))
-}
 
 /// Whether a process can have huge pages of its own. The jail hides the answer.
 pub(crate) fn host_has_huge_pages() -> bool {
@@ -45,7 +29,7 @@ impl WorkingSet {
     /// Leaves its dense regions to [`copy_dense`](Self::copy_dense), and one page of each to map.
     pub(crate) fn set_dense_apart(&mut self, ram: &Ram) {
         self.dense = dense_regions(&self.written, FEWEST_TO_PREPARE);
-        (self.dense).retain(|&region| ram.span(&pages_of(region)).is_ok());
+        (self.dense).retain(|&region| ram.span(&pages_in(region)).is_ok());
         // A small set's copies then take at most about three times the memory of its pages.
         let written: usize = self.written.iter().map(Pages::len).sum();
         self.dense.truncate(MOST_PREPARED.min(written / 256));
@@ -56,7 +40,7 @@ impl WorkingSet {
             kept
         };
         let (written, mut touched) = (elsewhere(&self.written), elsewhere(&self.touched));
-        let firsts = self.dense.iter().map(|&region| pages_of(region).start);
+        let firsts = self.dense.iter().map(|&region| pages_in(region).start);
         touched.extend(firsts.map(|page| page..page + 1));
         (self.written, self.touched) = (written, union(touched));
     }
@@ -66,7 +50,7 @@ impl WorkingSet {
         for &region in &self.dense {
             let fresh = Ram::blank(HUGE_PAGE as u64).map_err(io::Error::other)?;
             let (copy, _) = fresh.span(&fresh.all())?;
-            let (place, _) = ram.span(&pages_of(region))?;
+            let (place, _) = ram.span(&pages_in(region))?;
             // SAFETY: both spans are mapped and unused. The move leaves no gap in `fresh`.
             unsafe {
                 copy.copy_from_nonoverlapping(place, HUGE_PAGE);
@@ -85,9 +69,9 @@ pub(super) fn reserve_dense(ram: &Ram, written: &[Pages], file: &File) -> Vec<Pa
         return Vec::new();
     };
     let regions = BTreeSet::from_iter(dense_regions(written, FEWEST_TO_CAPTURE)).into_iter();
-    let whole = regions.filter(|&region| ram.span(&pages_of(region)).is_ok());
+    let whole = regions.filter(|&region| ram.span(&pages_in(region)).is_ok());
     let reserved = whole.take_while(|&region| window.make_huge(region).is_ok());
-    union(reserved.map(pages_of).collect())
+    union(reserved.map(pages_in).collect())
 }
 
 #[cfg(test)]

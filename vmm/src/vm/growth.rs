@@ -5,10 +5,11 @@ use std::fs::File;
 use std::io;
 
 use rangemap::RangeSet;
+use spacelet_image::checksum::ranges_with_data;
 
 use super::huge;
 use super::memory::{Pages, Ram, bytes_of, pages_of};
-use super::sparse::{MOST_BLANK_RUNS, largest_blank, ranges_with_data};
+use super::sparse::{MOST_BLANK_RUNS, largest_blank};
 
 #[derive(Default)]
 pub(crate) struct Growth {
@@ -35,7 +36,7 @@ impl Growth {
             return Ok(Self { blank, shared });
         }
         let mut mapped = blank.clone();
-        (private.iter()).for_each(|&region| mapped.remove(huge::pages_of(region)));
+        (private.iter()).for_each(|&region| mapped.remove(huge::pages_in(region)));
         mapped.iter().try_for_each(|run| ram.share(run, &file))?;
         let shared = Some((file, mapped));
         Ok(Self { blank, shared })
@@ -93,6 +94,7 @@ mod tests {
     #[test]
     fn the_file_keeps_what_was_written_before_it_is_handed_over() {
         const SIZE: u64 = 16 << 20;
+        let _alone = crate::util::lock(&crate::util::FORKING);
         let base = Arc::new(tempfile::tempfile().unwrap());
         base.set_len(SIZE).unwrap();
         let ram = Ram::private_copy(&base, SIZE).unwrap();

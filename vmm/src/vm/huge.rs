@@ -12,7 +12,7 @@ use std::io;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::mm::Advice;
 
-use super::memory::{HUGE_PAGE, PAGE, Pages, Ram, append, bytes_of};
+use super::memory::{HUGE_PAGE, PAGE, Pages, Ram, append, bytes_of, union};
 use crate::wire::WorkingSet;
 
 const PAGES: u32 = (HUGE_PAGE / PAGE) as u32;
@@ -28,7 +28,7 @@ pub(crate) fn share_huge_pages(ram: &Ram, sets: &mut [WorkingSet]) -> io::Result
         return Ok(());
     };
     for &region in &copied {
-        ram.overlay(&pages_of(region), &file, offset_of(region))?;
+        ram.overlay(&pages_in(region), &file, offset_of(region))?;
     }
     sets.iter_mut().for_each(|set| set.condense(&copied));
     Ok(())
@@ -43,7 +43,7 @@ fn copy_all(ram: &Ram, regions: Vec<u32>) -> io::Result<(File, BTreeSet<u32>)> {
     let copy = |region| {
         window
             .make_huge(region)
-            .and_then(|()| ram.write_to(&pages_of(region), &file))
+            .and_then(|()| ram.write_to(&pages_in(region), &file))
     };
     let copied = regions.into_iter().take_while(|&it| copy(it).is_ok());
     let copied = BTreeSet::from_iter(copied);
@@ -58,7 +58,7 @@ pub(super) fn region_of(page: u32) -> u32 {
     page / PAGES
 }
 
-pub(super) fn pages_of(region: u32) -> Pages {
+pub(super) fn pages_in(region: u32) -> Pages {
     region * PAGES..(region + 1) * PAGES
 }
 
@@ -66,15 +66,27 @@ fn offset_of(region: u32) -> u64 {
     u64::from(region) * HUGE_PAGE as u64
 }
 
-fn busiest(sets: &[WorkingSet]) -> Vec<u32> {
-    let touched = sets.iter().flat_map(|set| set.touched.clone()).flatten();
+/// The regions with at least `fewest` pages of `runs`, the fullest first.
+pub(super) fn dense_regions(runs: &[Pages], fewest: usize) -> Vec<u32> {
     let mut counts = BTreeMap::<u32, usize>::new();
-    for page in BTreeSet::from_iter(touched) {
-        *counts.entry(page / PAGES).or_default() += 1;
+    for mut run in runs.iter().cloned() {
+        while !run.is_empty() {
+            let region = region_of(run.start);
+            let end = run.end.min(pages_in(region).end);
+            *counts.entry(region).or_default() += (end - run.start) as usize;
+            run.start = end;
+        }
     }
-    let mut regions = Vec::from_iter(counts.into_iter().filter(|it| it.1 >= FEWEST_PAGES));
+    let mut regions = Vec::from_iter(counts.into_iter().filter(|it| it.1 >= fewest));
     regions.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-    Vec::from_iter(regions.into_iter().take(MOST_REGIONS).map(|it| it.0))
+    Vec::from_iter(regions.into_iter().map(|it| it.0))
+}
+
+fn busiest(sets: &[WorkingSet]) -> Vec<u32> {
+    let touched = union(sets.iter().flat_map(|set| set.touched.clone()).collect());
+    let mut regions = dense_regions(&touched, FEWEST_PAGES);
+    regions.truncate(MOST_REGIONS);
+    regions
 }
 
 /// A mapping of a memory file, through which it is given huge pages.
@@ -89,9 +101,9 @@ impl Window {
     }
 
     pub(super) fn make_huge(&self, region: u32) -> io::Result<()> {
-        let (start, length) = self.0.span(&pages_of(region))?;
+        let (start, length) = self.0.span(&pages_in(region))?;
         // The kernel won't collapse a mere hole, nor where it has no page table yet.
-        let first = pages_of(region).start;
+        let first = pages_in(region).start;
         (self.0).advise(&(first..first + 1), Advice::LinuxPopulateRead)?;
         // SAFETY: the span is mapped, and this advice changes no contents.
         let collapse = || match unsafe { libc::madvise(start.cast(), length, libc::MADV_COLLAPSE) }

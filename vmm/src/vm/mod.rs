@@ -15,11 +15,13 @@ mod hypervisor;
 mod kick;
 pub(crate) mod memory;
 pub(crate) mod page_map;
+mod polling;
 #[cfg(feature = "zygote")]
 mod prefault;
 pub(crate) mod sparse;
 mod stop;
 mod threads;
+pub(crate) mod throttle;
 
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -29,7 +31,7 @@ use std::time::Duration;
 use kvm_ioctls::VcpuFd;
 use spacelet_devices::Polled;
 
-use self::bus::{Bus, misbehaved};
+use self::bus::{Bus, stop_reason};
 pub use self::config::{Attachments, BootConfig};
 #[cfg(feature = "sandbox")]
 pub(crate) use self::config::{DEFAULT_MEMORY, MAX_MEMORY, check_size};
@@ -41,6 +43,8 @@ use self::memory::Ram;
 use self::page_map::PageMap;
 pub use self::stop::StopReason;
 pub(crate) use self::threads::Observer;
+#[cfg(feature = "zygote")]
+pub(crate) use self::threads::Role;
 use self::threads::{Shared, Threads};
 use crate::error::{During, Error, Result};
 use crate::snapshot::{self, DiskState, Snapshot, SnapshotFiles, State};
@@ -136,7 +140,7 @@ impl Vm {
         let shared = Shared::new(Bus::new(platform, attachments, Some(snapshot))?, observer)?;
         // What the host has sent already then waits in the guest's ring when it wakes.
         if let Err(fault) = shared.bus.vsock.process() {
-            shared.stop(misbehaved(fault));
+            shared.stop(stop_reason(fault));
         }
         Ok(Self::new(
             hypervisor,
@@ -162,6 +166,13 @@ impl Vm {
             cpu: cpu.clone(),
             memory_size,
         }
+    }
+
+    /// Starts the vCPUs' threads, which wait for [`resume`](Self::resume).
+    #[cfg(feature = "zygote")]
+    pub(crate) fn ready_vcpus(&self) -> Result<()> {
+        let Execution { paused, threads } = &mut *lock(&self.execution);
+        threads.ready_vcpus(&self.shared, paused.len())
     }
 
     /// Stops the vCPUs and devices until [`resume`](Self::resume). The guest's clock runs on.
@@ -249,7 +260,7 @@ impl Vm {
         // Not during a save, since it may write to guest memory.
         let _execution = lock(&self.execution);
         if let Err(fault) = self.shared.bus.vsock.connect(port, stream) {
-            self.shared.stop(misbehaved(fault));
+            self.shared.stop(stop_reason(fault));
         }
         self.check_alive()
     }

@@ -2,12 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rangemap::RangeSet;
-use rustix::fs::{SeekFrom, seek};
-use rustix::io::Errno;
+use spacelet_image::checksum::ranges_with_data;
 use vm_memory::Bytes;
 
 use super::memory::{HUGE_PAGE, PAGE, Pages, Ram, bytes_of, pages_of, union};
@@ -60,24 +58,11 @@ fn maybe_not_zero(ram: &Ram, map: Option<&PageMap>) -> io::Result<Vec<Pages>> {
     Ok(union(runs))
 }
 
-/// All of `file` but its holes.
-pub(crate) fn ranges_with_data(file: &File) -> io::Result<Vec<Range<u64>>> {
-    let (mut runs, mut end) = (Vec::new(), 0);
-    loop {
-        let start = match seek(file, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return Ok(runs),
-            found => found?,
-        };
-        end = seek(file, SeekFrom::Hole(start))?;
-        runs.push(start..end);
-    }
-}
-
 /// Copies `ranges` of `from` to the same places in `into`, leaving holes for pages of zeros.
 #[cfg(feature = "sandbox")]
 pub(crate) fn copy(
     from: &File,
-    ranges: impl IntoIterator<Item = Range<u64>>,
+    ranges: impl IntoIterator<Item = std::ops::Range<u64>>,
     into: &File,
 ) -> io::Result<()> {
     let mut buffer = vec![0; COPY_PAGES as usize * PAGE];

@@ -1,29 +1,41 @@
-//! The threads of a running VM. Pausing ends those of the devices, and gets the vCPUs back from
-//! theirs: holding those proves that nothing is running.
+//! The threads of a running VM. Pausing gets back from each what it needs to work, such as its vCPU:
+//! holding those proves that nothing is running.
 
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
-use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use kvm_ioctls::VcpuFd;
-use spacelet_devices::Polled;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::bus::{Bus, misbehaved};
+use super::bus::Bus;
 use super::kick::{self, Kicker};
 use super::memory::Ram;
+use super::polling::Poller;
 use crate::StopReason;
 use crate::error::{During, Result};
 use crate::util::lock;
 
 const FIRST_EXIT_PATIENCE: Duration = Duration::from_millis(1);
+const DEVICE_THREADS: [(&str, Role); 2] = [("vsock", Role::Vsock), ("disks", Role::Disks)];
+
+/// The work of one of a VM's threads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Vcpu,
+    Vsock,
+    /// Apart, so that a slow disk can't hold up the vsock.
+    Disks,
+}
 
 /// Hears of a VM's milestones, on the thread that reached them.
 pub(crate) trait Observer: Send + Sync {
+    /// A new thread has yet to touch anything of the guest's. An error ends the guest.
+    fn thread_started(&self, _role: Role) -> Result<(), StopReason> {
+        Ok(())
+    }
     /// The guest has caused its first exit, which has been served.
     fn first_exit(&self, _vcpu: &VcpuFd, _ram: &Ram) {}
     fn stopped(&self, _reason: &StopReason, _console: &dyn Fn() -> String) {}
@@ -40,7 +52,7 @@ pub(super) struct Shared {
     starter: Thread,
     halting: AtomicBool,
     /// Readable while `halting`, to wake the device threads.
-    halt_event: EventFd,
+    pub(super) halt_event: EventFd,
     kickers: Mutex<Vec<Kicker>>,
     stop: Mutex<Option<StopReason>>,
     stop_changed: Condvar,
@@ -96,46 +108,75 @@ impl Shared {
         }
     }
 
-    fn goes_on(&self) -> bool {
+    pub(super) fn goes_on(&self) -> bool {
         !self.halting.load(Ordering::SeqCst)
     }
 }
 
 #[derive(Default)]
 pub(super) struct Threads {
-    vcpus: Vec<VcpuThread>,
-    /// How many of those have their vCPU.
-    running: usize,
-    devices: Vec<JoinHandle<()>>,
+    vcpus: Vec<Runner<VcpuFd>>,
+    devices: Vec<Runner<()>>,
 }
 
-/// It outlasts pauses. Before Linux 6.13, a vCPU that changes threads waits for an RCU grace period.
-struct VcpuThread {
-    hand_over: Sender<VcpuFd>,
-    take_back: Receiver<VcpuFd>,
+/// A thread that works while it holds a `T`. It outlasts pauses: before Linux 6.13, a vCPU that
+/// changes threads waits for an RCU grace period, and a worker's new thread needs a new filter.
+struct Runner<T> {
+    hand_over: Sender<T>,
+    take_back: Receiver<T>,
+    is_running: bool,
     thread: JoinHandle<()>,
 }
 
-impl VcpuThread {
-    fn spawn(id: usize, shared: Arc<Shared>) -> Result<Self> {
+impl<T: Send + 'static> Runner<T> {
+    /// `work` takes each `T` from the receiver, and sends it back at the next halt.
+    fn spawn(
+        name: String,
+        shared: &Arc<Shared>,
+        work: impl FnOnce(&Shared, &Receiver<T>, &Sender<T>) -> Result<(), StopReason> + Send + 'static,
+    ) -> Result<Self> {
         let ((hand_over, given), (give_back, take_back)) = (mpsc::channel(), mpsc::channel());
-        let work = move || {
-            for (round, vcpu) in given.iter().enumerate() {
-                if round > 0 {
-                    kick::clear();
-                }
-                let _ = give_back.send(run_vcpu(vcpu, &shared));
-            }
-        };
+        let shared = shared.clone();
+        let work = move || work(&shared, &given, &give_back).unwrap_or_else(|why| shared.stop(why));
         Ok(Self {
             hand_over,
             take_back,
-            thread: kick::spawn(format!("vcpu{id}"), work).during("start a vCPU thread")?,
+            is_running: false,
+            thread: kick::spawn(name, work).during("start a thread")?,
         })
+    }
+
+    fn give(&mut self, token: T) {
+        // If its thread has panicked, the guest is stopped at the next pause.
+        let _ = self.hand_over.send(token);
+        self.is_running = true;
+    }
+
+    fn take(&mut self, shared: &Shared) -> Option<T> {
+        if !std::mem::take(&mut self.is_running) {
+            return None;
+        }
+        // It may be resting for a throttle.
+        self.thread.thread().unpark();
+        let panicked = |_| shared.stop(StopReason::HostFailure("a thread panicked".into()));
+        self.take_back.recv().map_err(panicked).ok()
+    }
+
+    fn join(self) {
+        drop(self.hand_over);
+        let _ = self.thread.join();
     }
 }
 
 impl Threads {
+    pub(super) fn ready_vcpus(&mut self, shared: &Arc<Shared>, count: usize) -> Result<()> {
+        for id in self.vcpus.len()..count {
+            self.vcpus
+                .push(Runner::spawn(format!("vcpu{id}"), shared, serve_vcpu)?);
+        }
+        Ok(())
+    }
+
     /// Starts them all. After an error some may be running, until [`halt`](Self::halt).
     pub(super) fn start(&mut self, shared: &Arc<Shared>, vcpus: Vec<VcpuFd>) -> Result<()> {
         // Held throughout, so that a halt comes either before all threads or after them all.
@@ -146,56 +187,33 @@ impl Threads {
         if shared.halting.swap(false, Ordering::SeqCst) {
             shared.halt_event.read().during("reset an eventfd")?;
         }
-        for (id, vcpu) in vcpus.into_iter().enumerate() {
-            if id == self.vcpus.len() {
-                self.vcpus.push(VcpuThread::spawn(id, shared.clone())?);
-            }
-            kickers.push(Kicker::new(&self.vcpus[id].thread));
-            // If its thread has panicked, the guest is stopped at the next pause.
-            let _ = self.vcpus[id].hand_over.send(vcpu);
-            self.running += 1;
+        self.ready_vcpus(shared, vcpus.len())?;
+        for (runner, vcpu) in self.vcpus.iter_mut().zip(vcpus) {
+            kickers.push(Kicker::new(&runner.thread));
+            runner.give(vcpu);
         }
         shared.await_first_exit();
-        // Disks have a thread of their own, so that a slow one can't hold up the vsock.
-        self.start_devices("vsock", shared, |bus| vec![&bus.vsock])?;
-        self.start_devices("disks", shared, |bus| {
-            bus.disks
-                .iter()
-                .map(|disk| &disk.device as &dyn Polled)
-                .collect()
-        })
-    }
-
-    fn start_devices(
-        &mut self,
-        name: &str,
-        shared: &Arc<Shared>,
-        pick: fn(&Bus) -> Vec<&dyn Polled>,
-    ) -> Result<()> {
-        let shared = shared.clone();
-        let work = move || {
-            if let Err(error) = run_devices(pick(&shared.bus), &shared) {
-                shared.stop(cannot_poll(error));
+        for (index, (name, role)) in DEVICE_THREADS.into_iter().enumerate() {
+            if index == self.devices.len() {
+                let work =
+                    move |shared: &_, given: &_, back: &_| serve_devices(role, shared, given, back);
+                self.devices.push(Runner::spawn(name.into(), shared, work)?);
             }
-        };
-        self.devices
-            .push(kick::spawn(name.into(), work).during("start a device thread")?);
+            self.devices[index].give(());
+        }
         Ok(())
     }
 
     pub(super) fn are_running(&self) -> bool {
-        self.running > 0
+        self.vcpus.iter().any(|runner| runner.is_running)
     }
 
     /// Returns the vCPUs, each between two instructions.
     pub(super) fn halt(&mut self, shared: &Shared) -> Vec<VcpuFd> {
         shared.halt();
-        let panicked = || shared.stop(StopReason::HostFailure("a thread panicked".into()));
-        let vcpus = self.vcpus[..std::mem::take(&mut self.running)].iter();
-        let vcpus = vcpus.filter_map(|it| it.take_back.recv().map_err(|_| panicked()).ok());
-        let vcpus = vcpus.collect();
-        for thread in self.devices.drain(..) {
-            thread.join().unwrap_or_else(|_| panicked());
+        let vcpus = Vec::from_iter(self.vcpus.iter_mut().filter_map(|it| it.take(shared)));
+        for runner in &mut self.devices {
+            runner.take(shared);
         }
         vcpus
     }
@@ -203,11 +221,39 @@ impl Threads {
     /// Ends them all, for good.
     pub(super) fn join(&mut self, shared: &Shared) {
         self.halt(shared);
-        for vcpu in self.vcpus.drain(..) {
-            drop(vcpu.hand_over);
-            let _ = vcpu.thread.join();
-        }
+        self.vcpus.drain(..).for_each(Runner::join);
+        self.devices.drain(..).for_each(Runner::join);
     }
+}
+
+fn serve_devices(
+    role: Role,
+    shared: &Shared,
+    given: &Receiver<()>,
+    back: &Sender<()>,
+) -> Result<(), StopReason> {
+    let mut poller = Poller::new(role, shared)?;
+    shared.observer.thread_started(role)?;
+    for () in given {
+        poller.run()?;
+        let _ = back.send(());
+    }
+    Ok(())
+}
+
+fn serve_vcpu(
+    shared: &Shared,
+    given: &Receiver<VcpuFd>,
+    back: &Sender<VcpuFd>,
+) -> Result<(), StopReason> {
+    shared.observer.thread_started(Role::Vcpu)?;
+    for (round, vcpu) in given.iter().enumerate() {
+        if round > 0 {
+            kick::clear();
+        }
+        let _ = back.send(run_vcpu(vcpu, shared));
+    }
+    Ok(())
 }
 
 fn run_vcpu(mut vcpu: VcpuFd, shared: &Shared) -> VcpuFd {
@@ -240,48 +286,5 @@ fn step(vcpu: &mut VcpuFd, shared: &Shared) -> Result<bool, StopReason> {
         }
         Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => Ok(false),
         Err(error) => Err(StopReason::HostFailure(format!("KVM_RUN failed: {error}"))),
-    }
-}
-
-fn run_devices(devices: Vec<&dyn Polled>, shared: &Shared) -> event_manager::Result<()> {
-    let mut manager = EventManager::new_with_capacity(devices.len() + 1)?;
-    manager.add_subscriber(Subscriber { devices, shared });
-    while shared.goes_on() {
-        manager.run()?;
-    }
-    Ok(())
-}
-
-fn cannot_poll(error: event_manager::Error) -> StopReason {
-    StopReason::HostFailure(format!("cannot wait for devices: {error}"))
-}
-
-/// An event's data is an index into `devices`; one past them is the halt event.
-struct Subscriber<'a> {
-    devices: Vec<&'a dyn Polled>,
-    shared: &'a Shared,
-}
-
-impl MutEventSubscriber for Subscriber<'_> {
-    fn init(&mut self, operations: &mut EventOps) {
-        let devices = self
-            .devices
-            .iter()
-            .map(|device| device.ready_fd().as_raw_fd());
-        for (index, fd) in (0..).zip(devices.chain([self.shared.halt_event.as_raw_fd()])) {
-            if let Err(error) = operations.add(Events::with_data_raw(fd, index, EventSet::IN)) {
-                self.shared.stop(cannot_poll(error));
-            }
-        }
-    }
-
-    fn process(&mut self, events: Events, _: &mut EventOps) {
-        if let Some(Err(fault)) = self
-            .devices
-            .get(events.data() as usize)
-            .map(|device| device.process())
-        {
-            self.shared.stop(misbehaved(fault));
-        }
     }
 }

@@ -15,7 +15,9 @@ const fn set<T>(number: u32) -> u64 {
     ioctl_expr(_IOC_WRITE, KVMIO, number, size_of::<T>() as u32)
 }
 
-pub(super) const PRE_FAULT_MEMORY: u64 =
+pub(crate) const RUN: u64 = plain(0x80);
+pub(crate) const SIGNAL_MSI: u64 = set::<kvm_msi>(0xa5);
+pub(crate) const PRE_FAULT_MEMORY: u64 =
     get::<kvm_pre_fault_memory>(0xd5) | set::<kvm_pre_fault_memory>(0xd5);
 
 /// Those that add to a VM, which a worker gives up before its guest runs.
@@ -29,12 +31,12 @@ pub(crate) const CREATING: [u64; 4] = [
 /// The rest, with the most frequent first.
 pub(crate) const OPERATING: [u64; 29] = [
     PRE_FAULT_MEMORY,
-    plain(0x80),          // RUN
-    set::<kvm_msi>(0xa5), // SIGNAL_MSI
-    plain(0x04),          // GET_VCPU_MMAP_SIZE
-    plain(0x47),          // SET_TSS_ADDR
-    set::<u64>(0x48),     // SET_IDENTITY_MAP_ADDR
-    plain(0xad),          // KVMCLOCK_CTRL
+    RUN,
+    SIGNAL_MSI,
+    plain(0x04),      // GET_VCPU_MMAP_SIZE
+    plain(0x47),      // SET_TSS_ADDR
+    set::<u64>(0x48), // SET_IDENTITY_MAP_ADDR
+    plain(0xad),      // KVMCLOCK_CTRL
     set::<kvm_signal_mask>(0x8b),
     set::<kvm_cpuid2>(0x90),
     set::<kvm_clock_data>(0x7b),

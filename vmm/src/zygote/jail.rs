@@ -12,10 +12,10 @@ use rustix::process::{
 };
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags, set_capabilities};
 
-use super::{seccomp, sys};
+use super::sys;
 use crate::wire::Link;
 
-/// Enters the jail, and names each layer that this host refuses. Seccomp is not optional.
+/// Enters all of the jail but seccomp, and names each layer that this host refuses.
 ///
 /// A new PID namespace takes a fork, so it may return in another process than it was called in.
 pub(super) fn enter(supervisor: &Link, largest_file: u64) -> io::Result<Vec<String>> {
@@ -36,7 +36,6 @@ pub(super) fn enter(supervisor: &Link, largest_file: u64) -> io::Result<Vec<Stri
     attempt("Landlock", landlock());
     limit(Resource::Fsize, largest_file)?;
     drop_privileges()?;
-    seccomp::confine_zygote().map_err(io::Error::other)?;
     Ok(refused)
 }
 
@@ -60,7 +59,7 @@ fn become_first_process(supervisor: &Link) -> io::Result<()> {
         return Ok(());
     };
     // The supervisor waits for this process, which therefore stays, but off the socket.
-    sys::close_before_exit(supervisor);
+    sys::close_for_good(&supervisor.0);
     let _ = drop_privileges();
     let _ = rustix::io::retry_on_intr(|| waitpid(Some(zygote), WaitOptions::empty()));
     sys::exit()

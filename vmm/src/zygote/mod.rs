@@ -6,9 +6,12 @@ mod jail;
 mod ports;
 mod seccomp;
 mod sys;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::fs::File;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -16,11 +19,13 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::Resource;
 
 use self::ports::Ports;
+use self::seccomp::Filters;
 use self::worker::OwnFiles;
 use crate::error::{During, Result};
 use crate::vm::dense::host_has_huge_pages;
 use crate::vm::huge::share_huge_pages;
 use crate::vm::memory::Ram;
+use crate::vm::throttle::DiskRate;
 use crate::wire::{Link, Order, Ready, Setup, Start, WorkingSet, monotonic_nanos};
 use crate::{BootConfig, Hypervisor, Snapshot};
 
@@ -35,6 +40,8 @@ struct Seed {
     disk_size: u64,
     control_port: u32,
     network_port: u32,
+    disk_rate: DiskRate,
+    has_cgroups: bool,
     guest: Guest,
     working_sets: Vec<WorkingSet>,
     _highest_descriptor: OwnedFd,
@@ -53,15 +60,14 @@ pub fn main() -> ! {
     monotonic_nanos();
     let prepare = || -> Result<_> {
         let seed = Seed::receive(&supervisor)?;
-        Ok((
-            jail::enter(&supervisor, seed.largest_file()).during("enter the jail")?,
-            seed,
-        ))
+        let refused = jail::enter(&supervisor, seed.largest_file()).during("enter the jail")?;
+        let filters = seccomp::confine_zygote(seed.has_cgroups).map_err(io::Error::other);
+        Ok((refused, seed, filters.during("turn on seccomp")?))
     };
     match prepare() {
-        Ok((refused, seed)) => {
+        Ok((refused, seed, filters)) => {
             if supervisor.send(&Ready(Ok(refused)), &[]).is_ok() {
-                serve(supervisor, &seed);
+                serve(supervisor, &seed, Box::leak(filters.into()));
             }
         }
         Err(error) => drop(supervisor.send(&Ready(Err(error.to_string())), &[])),
@@ -69,16 +75,21 @@ pub fn main() -> ! {
     sys::exit()
 }
 
-fn serve(supervisor: Link, seed: &Seed) {
+fn serve(supervisor: Link, seed: &Seed, filters: &'static Filters) {
     while let Ok(Some((Order::Spawn(preparation), mut files))) = supervisor.receive() {
-        let inherited = files.split_off(files.len().min(5));
+        let mut inherited = files.split_off(files.len().min(5));
         // With fewer, descriptors ran out, and the supervisor sees those that it sent close.
         let Ok([link, control, layer, connections, growth]) = <[OwnedFd; 5]>::try_from(files)
         else {
             continue;
         };
+        let forked = match seed.has_cgroups {
+            true if inherited.is_empty() => continue,
+            true => sys::fork_into(inherited.remove(0)),
+            false => sys::fork(),
+        };
         let link = Link(link);
-        match sys::fork().during("start a worker process") {
+        match forked.during("start a worker process") {
             Ok(Some(_)) => {}
             Ok(None) => {
                 drop(supervisor);
@@ -86,8 +97,9 @@ fn serve(supervisor: Link, seed: &Seed) {
                 let own = OwnFiles {
                     layer: layer.into(),
                     growth: growth.into(),
+                    inherited,
                 };
-                worker::main(seed, link, ports, own, preparation, inherited);
+                worker::main(seed, filters, link, ports, own, preparation);
             }
             Err(error) => worker::report_failure(&link, &error),
         }
@@ -151,6 +163,8 @@ impl Seed {
             blank_disk: blank_disk.into(),
             control_port: setup.control_port,
             network_port: setup.network_port,
+            disk_rate: setup.disk_rate,
+            has_cgroups: setup.has_cgroups,
             guest,
             working_sets,
         })

@@ -1,7 +1,7 @@
 //! The system calls that the zygote and its workers may make. Any other kills the process.
 //!
-//! The kernel compiles a filter at each install, so workers inherit the long one from the zygote
-//! and add only a short one.
+//! The kernel compiles a filter at each install, so workers inherit the long one from the zygote,
+//! and each of their threads adds only a short one, which the zygote has assembled.
 
 use libc::*;
 use seccompiler::SeccompAction::{Allow, Errno, KillProcess};
@@ -11,7 +11,7 @@ use seccompiler::{
     SeccompRule, apply_filter,
 };
 
-use crate::vm::page_map;
+use crate::vm::{Role, page_map};
 use crate::x86::ioctls;
 
 type Result<T> = seccompiler::Result<T>;
@@ -30,12 +30,89 @@ const UNCONDITIONAL: &[c_long] = &[
     SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
     // Threads and processes
     SYS_clone3, SYS_set_robust_list, SYS_rseq, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_getpid,
-    SYS_gettid, SYS_tgkill, SYS_pidfd_open, SYS_seccomp, SYS_exit, SYS_exit_group,
+    SYS_gettid, SYS_tgkill, SYS_pidfd_open, SYS_exit, SYS_exit_group,
     SYS_clock_gettime, SYS_getrandom,
 ];
 
+/// What each thread that serves a guest needs: locks, the allocator, eventfds, and a last report.
+#[rustfmt::skip]
+const EVERY_ROLE: &[c_long] = &[
+    SYS_futex, SYS_sched_yield, SYS_restart_syscall, SYS_clock_gettime, SYS_brk, SYS_mmap,
+    SYS_munmap, SYS_mremap, SYS_madvise, SYS_read, SYS_write, SYS_sendmsg, SYS_exit_group,
+];
+#[rustfmt::skip]
+const STREAMS: &[c_long] = &[SYS_recvmsg, SYS_shutdown, SYS_socketpair, SYS_epoll_ctl, SYS_close];
+const POLLING: &[c_long] = &[SYS_epoll_wait, SYS_epoll_pwait];
+/// Stands for a worker's own number, which no process can have.
+const OWN_PID: u32 = 0x7fff_fffe;
+
+/// The filters that a worker's threads add to the zygote's.
+pub(super) struct Filters {
+    /// Left to the workers of a zygote that makes that call itself.
+    no_clone3: Option<BpfProgram>,
+    control: BpfProgram,
+    vcpu: BpfProgram,
+    vsock: BpfProgram,
+    disks: BpfProgram,
+}
+
+impl Filters {
+    /// Confines a new worker, ahead of its first thread.
+    pub(super) fn confine_newborn(&self) -> Result<()> {
+        self.no_clone3.as_deref().map_or(Ok(()), apply_filter)
+    }
+
+    /// Takes from a worker's main thread what it needed only to make its VM, and its reach to other
+    /// workers. Its vCPUs must have their threads already.
+    pub(super) fn confine_control(&self) -> Result<()> {
+        let mut program = self.control.clone();
+        let own = program.iter_mut().filter(|step| step.k == OWN_PID);
+        own.for_each(|step| step.k = std::process::id());
+        apply_filter(&program)
+    }
+
+    pub(super) fn confine(&self, role: Role) -> Result<()> {
+        apply_filter(match role {
+            Role::Vcpu => &self.vcpu,
+            Role::Vsock => &self.vsock,
+            Role::Disks => &self.disks,
+        })
+    }
+}
+
 /// Confines the zygote, and so each worker from its first instruction.
-pub(super) fn confine_zygote() -> Result<()> {
+pub(super) fn confine_zygote(forks_into_cgroups: bool) -> Result<Filters> {
+    use ioctls::{PRE_FAULT_MEMORY, RUN, SIGNAL_MSI};
+    let mut filters = Filters {
+        // A filter can't read clone3's flags. When it is missing, libc falls back to clone.
+        no_clone3: Some(compile(
+            vec![(SYS_clone3, vec![])],
+            Errno(ENOSYS as u32),
+            Allow,
+        )?),
+        control: control_filter()?,
+        // The guest's vsock packets are served on its vCPUs' threads.
+        vcpu: role_filter(
+            &[STREAMS, &[SYS_rt_sigtimedwait]],
+            &[RUN, SIGNAL_MSI, PRE_FAULT_MEMORY],
+        )?,
+        vsock: role_filter(&[STREAMS, POLLING], &[SIGNAL_MSI])?,
+        disks: role_filter(&[POLLING, &[SYS_preadv, SYS_pwritev]], &[SIGNAL_MSI])?,
+    };
+    if let Some(program) = filters.no_clone3.take_if(|_| !forks_into_cgroups) {
+        apply_filter(&program)?;
+    }
+    apply_filter(&zygote_filter()?).map(|()| filters)
+}
+
+fn role_filter(calls: &[&[c_long]], requests: &[u64]) -> Result<BpfProgram> {
+    let mut allowed = vec![(SYS_ioctl, one_of(1, requests.iter().copied())?)];
+    let calls = calls.iter().copied().flatten().chain(EVERY_ROLE);
+    allowed.extend(calls.map(|&call| (call, vec![])));
+    compile(allowed, Allow, KillProcess)
+}
+
+fn zygote_filter() -> Result<BpfProgram> {
     const NAMESPACES: c_int = CLONE_NEWUSER
         | CLONE_NEWNS
         | CLONE_NEWPID
@@ -43,9 +120,6 @@ pub(super) fn confine_zygote() -> Result<()> {
         | CLONE_NEWIPC
         | CLONE_NEWUTS
         | CLONE_NEWCGROUP;
-    // A filter can't read clone3's flags. When it is missing, libc falls back to clone.
-    install(vec![(SYS_clone3, vec![])], Errno(ENOSYS as u32), Allow)?;
-
     let not_executable =
         || Ok::<_, seccompiler::Error>(vec![when(2, MaskedEq(PROT_EXEC as u64), 0)?]);
     let requests = ioctls::OPERATING.into_iter().chain(ioctls::CREATING);
@@ -60,30 +134,52 @@ pub(super) fn confine_zygote() -> Result<()> {
         (SYS_mmap, not_executable()?),
         (SYS_mprotect, not_executable()?),
         (SYS_clone, vec![when(0, MaskedEq(NAMESPACES as u64), 0)?]),
-        (SYS_socketpair, one_of(0, [AF_UNIX as u64])?),
+        // One for datagrams could send to any address.
+        (SYS_socketpair, both([AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC])?),
+        (SYS_seccomp, both([SECCOMP_SET_MODE_FILTER as c_int, 0])?),
         (SYS_fcntl, one_of(1, [F_GETFD as u64])?),
         (SYS_prctl, one_of(0, options.map(|option| option as u64))?),
     ];
     allowed.extend(UNCONDITIONAL.iter().map(|&call| (call, vec![])));
-    install(allowed, Allow, KillProcess)
+    compile(allowed, Allow, KillProcess)
 }
 
-/// Takes from a worker what it needed only to make its VM, and its reach to other workers.
-pub(super) fn confine_worker() -> Result<()> {
+fn control_filter() -> Result<BpfProgram> {
     let denied = vec![
-        (SYS_ioctl, one_of(1, ioctls::CREATING)?),
+        (
+            SYS_ioctl,
+            one_of(1, ioctls::CREATING.into_iter().chain([ioctls::RUN]))?,
+        ),
         (SYS_clone, vec![when(0, MaskedEq(CLONE_THREAD as u64), 0)?]),
-        (SYS_tgkill, vec![when(0, Ne, std::process::id().into())?]),
+        (SYS_tgkill, vec![when(0, Ne, OWN_PID.into())?]),
         (SYS_prctl, one_of(0, [PR_SET_PDEATHSIG as u64])?),
         (SYS_pidfd_open, vec![]),
-        (SYS_seccomp, vec![]),
     ];
-    install(denied, KillProcess, Allow)
+    compile(denied, KillProcess, Allow)
+}
+
+fn condition(argument: u8, operator: SeccompCmpOp, value: u64) -> Result<SeccompCondition> {
+    Ok(SeccompCondition::new(
+        argument,
+        SeccompCmpArgLen::Dword,
+        operator,
+        value,
+    )?)
 }
 
 fn when(argument: u8, operator: SeccompCmpOp, value: u64) -> Result<SeccompRule> {
-    let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, value)?;
-    Ok(SeccompRule::new(vec![condition])?)
+    Ok(SeccompRule::new(vec![condition(
+        argument, operator, value,
+    )?])?)
+}
+
+/// The first two arguments are these.
+fn both([first, second]: [c_int; 2]) -> Result<Vec<SeccompRule>> {
+    let conditions = vec![
+        condition(0, Eq, first as u64)?,
+        condition(1, Eq, second as u64)?,
+    ];
+    Ok(vec![SeccompRule::new(conditions)?])
 }
 
 fn one_of(argument: u8, values: impl IntoIterator<Item = u64>) -> Result<Vec<SeccompRule>> {
@@ -93,7 +189,7 @@ fn one_of(argument: u8, values: impl IntoIterator<Item = u64>) -> Result<Vec<Sec
         .collect()
 }
 
-fn install(rules: Rules, on_match: SeccompAction, otherwise: SeccompAction) -> Result<()> {
+fn compile(rules: Rules, on_match: SeccompAction, otherwise: SeccompAction) -> Result<BpfProgram> {
     let architecture = std::env::consts::ARCH.try_into()?;
     let filter = SeccompFilter::new(
         rules.into_iter().collect(),
@@ -101,5 +197,5 @@ fn install(rules: Rules, on_match: SeccompAction, otherwise: SeccompAction) -> R
         on_match,
         architecture,
     )?;
-    apply_filter(&BpfProgram::try_from(filter)?)
+    Ok(filter.try_into()?)
 }

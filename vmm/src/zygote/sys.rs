@@ -2,7 +2,7 @@
 #![expect(unsafe_code, reason = "these calls have no safe wrapper")]
 
 use std::io;
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 
 use kvm_ioctls::Kvm;
 use rustix::process::Pid;
@@ -36,6 +36,22 @@ pub(super) fn fork() -> io::Result<Option<Pid>> {
     }
 }
 
+/// As [`fork`], with the child born in `cgroup`.
+pub(super) fn fork_into(cgroup: OwnedFd) -> io::Result<Option<Pid>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // SAFETY: all zeros asks for nothing.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = CLONE_INTO_CGROUP;
+    arguments.exit_signal = libc::SIGCHLD as u64;
+    arguments.cgroup = cgroup.as_raw_fd() as u64;
+    // SAFETY: as in `fork`. libc's note of the main thread's number goes stale, which matters only
+    // for signalling that thread and for its own mutexes, and a worker uses neither.
+    match unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid as i32)),
+    }
+}
+
 pub(super) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table is unsafe, and that is masked out.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
@@ -52,8 +68,8 @@ pub(super) fn exit() -> ! {
     unsafe { libc::_exit(0) }
 }
 
-/// Closes a socket in a process that will never use or drop it.
-pub(super) fn close_before_exit(link: &crate::wire::Link) {
-    // SAFETY: the caller goes on only to `exit`, opening nothing that could take the number.
-    unsafe { libc::close(std::os::fd::AsRawFd::as_raw_fd(&link.0)) };
+/// Closes a descriptor whose owner this process will never again use or drop.
+pub(super) fn close_for_good(file: &impl AsRawFd) {
+    // SAFETY: it leaves only by `exit`, so nothing else closes or uses the number as that owner's.
+    unsafe { libc::close(file.as_raw_fd()) };
 }

@@ -13,31 +13,32 @@ use rustix::process::{
 };
 
 use super::inheritance::Inheritance;
-use super::{Guest, Ports, Seed, seccomp, sys};
+use super::{Filters, Guest, Ports, Seed, sys};
 use crate::error::{During, Error, Result};
 use crate::snapshot::SnapshotFiles;
 use crate::util::lock;
-use crate::vm::Observer;
 use crate::vm::capture::CaptureFiles;
 use crate::vm::growth::Growth;
 use crate::vm::memory::Ram;
 use crate::vm::page_map::PageMap;
+use crate::vm::{Observer, Role};
 use crate::wire::{Command, Event, Link, PHASES, Preparation, WorkingSet, monotonic_nanos};
 use crate::{Attachments, StopReason, Vm};
 
-/// Where the guest's writes go.
+/// Where the guest's writes go, and what an earlier sandbox hands down.
 pub(super) struct OwnFiles {
     pub(super) layer: File,
     pub(super) growth: File,
+    pub(super) inherited: Vec<OwnedFd>,
 }
 
 pub(super) fn main(
     seed: &Seed,
+    filters: &'static Filters,
     link: Link,
     ports: Ports,
     own: OwnFiles,
     preparation: Preparation,
-    inherited: Vec<OwnedFd>,
 ) -> ! {
     let link = Arc::new(link);
     let for_panics = link.clone();
@@ -45,7 +46,7 @@ pub(super) fn main(
         report_failure(&for_panics, panic);
         sys::exit();
     }));
-    let started = start(seed, &link, ports, own, preparation, inherited);
+    let started = start(seed, filters, &link, ports, own, preparation);
     if let Err(error) = started.and_then(|(vm, growth)| obey(seed, vm, growth, &link)) {
         report_failure(&link, &error);
     }
@@ -67,17 +68,18 @@ fn report_stop(link: &Link, reason: StopReason, console: String) {
 
 fn start(
     seed: &Seed,
+    filters: &'static Filters,
     link: &Arc<Link>,
     ports: Ports,
     own: OwnFiles,
     preparation: Preparation,
-    inherited: Vec<OwnedFd>,
 ) -> Result<(Vm, Growth)> {
     let phases = Phases::default();
     introduce(link).during("reach the supervisor")?;
+    confined(filters.confine_newborn())?;
     phases.end_one();
     let inheritance = matches!(preparation, Preparation::Inherit(_))
-        .then(|| Inheritance::receive(seed, inherited.into_iter().map(File::from)))
+        .then(|| Inheritance::receive(seed, own.inherited.into_iter().map(File::from)))
         .transpose()?;
     let guest = (inheritance.as_ref().and_then(|it| it.guest.as_ref())).unwrap_or(&seed.guest);
     let (working_set, growth) = prepare_memory(seed, guest, preparation, own.growth)
@@ -86,11 +88,13 @@ fn start(
     let mut attachments = Attachments::new()
         .disk(seed.root_disk.clone())
         .writable_disk(seed.blank_disk.clone(), own.layer, seed.disk_size);
+    attachments.disk_rate = seed.disk_rate;
     attachments.listener = Arc::new(ports);
     let reporter = Box::new(Reporter {
         link: link.clone(),
         phases: phases.clone(),
         working_set,
+        filters,
     });
     let vm = match guest {
         Guest::Boot(config) => Vm::boot_paused(&seed.hypervisor, config, attachments, reporter),
@@ -103,12 +107,18 @@ fn start(
         ),
     }?;
     inheritance.map_or(Ok(()), |it| vm.restack(it.disk))?;
+    sys::close_for_good(seed.hypervisor.kvm());
     phases.end_one();
-    seccomp::confine_worker()
-        .map_err(io::Error::other)
-        .during("confine the worker")?;
+    vm.ready_vcpus()?;
+    confined(filters.confine_control())?;
     phases.end_one();
     vm.resume().map(|()| (vm, growth))
+}
+
+fn confined(result: seccompiler::Result<()>) -> Result<()> {
+    result
+        .map_err(io::Error::other)
+        .during("confine the worker")
 }
 
 /// The working set is what is left to map at the first exit.
@@ -206,6 +216,7 @@ fn obey(seed: &Seed, vm: Vm, mut growth: Growth, link: &Link) -> Result<()> {
 fn capture_files(files: &mut impl Iterator<Item = File>) -> Result<CaptureFiles> {
     Ok(CaptureFiles {
         page_map: PageMap(next_file(files)?),
+        top: next_file(files)?,
         state: next_file(files)?,
         memory: next_file(files)?,
         changes: next_file(files)?,
@@ -247,9 +258,14 @@ struct Reporter {
     link: Arc<Link>,
     phases: Phases,
     working_set: WorkingSet,
+    filters: &'static Filters,
 }
 
 impl Observer for Reporter {
+    fn thread_started(&self, role: Role) -> Result<(), StopReason> {
+        confined(self.filters.confine(role)).map_err(|it| StopReason::HostFailure(it.to_string()))
+    }
+
     fn first_exit(&self, vcpu: &VcpuFd, ram: &Ram) {
         self.phases.end_one();
         self.working_set.copy_written(ram);
