@@ -1,7 +1,7 @@
 //! What every benchmark starts from: the settings, both systems' files, and the samples so far.
 
 use std::cell::RefCell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -90,6 +90,11 @@ impl<'a> Bench<'a> {
             Some(kernel) => internal::use_kernel(builder, kernel),
             None => builder,
         }
+    }
+
+    /// The state folder, if the files are staged.
+    pub(crate) fn own_folder(&self) -> Option<&Path> {
+        self.stage.as_ref().map(Stage::path)
     }
 
     /// `spacelet run`, on the same template.

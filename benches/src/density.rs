@@ -1,14 +1,13 @@
 //! What idle sandboxes cost the host.
 
 use std::fs;
-use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::bench::{Bench, Setup};
 use crate::contender::Contender;
 use crate::error::{Error, Result};
-use crate::host::memory_kib;
+use crate::host::{descendants, listing, memory_kib};
 use crate::jobs::PYTHON;
 use crate::restore::Sources;
 use crate::samples::Series;
@@ -59,22 +58,6 @@ fn measure(bench: &Bench, contender: &Contender, count: u32, idle: Duration) -> 
     Ok(())
 }
 
-fn descendants(ancestor: u32) -> Vec<u32> {
-    let parent_of = |entry: fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
-        let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
-        Some((pid, parent.parse().ok()?))
-    };
-    let all: Vec<(u32, u32)> = listing("/proc").filter_map(parent_of).collect();
-    let (mut found, mut next) = (vec![ancestor], 0);
-    while let Some(&parent) = found.get(next) {
-        found.extend(all.iter().filter(|it| it.1 == parent).map(|it| it.0));
-        next += 1;
-    }
-    found.split_off(1)
-}
-
 /// Of all their threads, in the guest or out of it. The scheduler counts this in nanoseconds.
 fn cpu_time(processes: &[u32]) -> Duration {
     let threads = (processes.iter()).flat_map(|pid| listing(format!("/proc/{pid}/task")));
@@ -83,10 +66,6 @@ fn cpu_time(processes: &[u32]) -> Duration {
         stat.split(' ').next()?.parse::<u64>().ok()
     });
     Duration::from_nanos(nanos.sum())
-}
-
-fn listing(folder: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 #[cfg(test)]

@@ -21,6 +21,18 @@ pub enum Error {
         /// What should have.
         expected: String,
     },
+    /// A soak found that sandboxes leave something behind.
+    #[error("the count of {measure} rose from {from} to {to} within {cycles} cycles")]
+    Leak {
+        /// What was counted.
+        measure: &'static str,
+        /// The count after the first round.
+        from: u64,
+        /// The count now.
+        to: u64,
+        /// How many were done.
+        cycles: u32,
+    },
     /// The peer failed.
     #[error("Firecracker {0}")]
     Firecracker(String),

@@ -55,9 +55,29 @@ pub(crate) fn memory_kib(name: &str) -> Result<u64> {
     (kib.ok_or(ErrorKind::NotFound)).during(format_args!("read {name} in /proc/meminfo"))
 }
 
-fn field(path: &str, name: &str) -> Option<String> {
+pub(crate) fn field(path: &str, name: &str) -> Option<String> {
     let text = fs::read_to_string(path).ok()?;
     let mut fields = text.lines().filter_map(|line| line.split_once(':'));
     let (_, value) = fields.find(|(key, _)| key.trim() == name)?;
     Some(value.trim().into())
+}
+
+pub(crate) fn descendants(ancestor: u32) -> Vec<u32> {
+    let parent_of = |entry: fs::DirEntry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
+        let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
+        Some((pid, parent.parse().ok()?))
+    };
+    let all: Vec<(u32, u32)> = listing("/proc").filter_map(parent_of).collect();
+    let (mut found, mut next) = (vec![ancestor], 0);
+    while let Some(&parent) = found.get(next) {
+        found.extend(all.iter().filter(|it| it.1 == parent).map(|it| it.0));
+        next += 1;
+    }
+    found.split_off(1)
+}
+
+pub(crate) fn listing(folder: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
 }

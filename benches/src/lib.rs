@@ -13,6 +13,7 @@ mod ours;
 mod report;
 mod restore;
 mod samples;
+mod soak;
 mod stage;
 
 pub use bench::Setup;
@@ -24,3 +25,4 @@ pub use io::io;
 pub use report::Report;
 pub use restore::{Part, Plan, restore};
 pub use samples::{Clock, Guest, Series};
+pub use soak::soak;

@@ -66,6 +66,16 @@ pub enum Benchmark {
         #[command(flatten)]
         common: Common,
     },
+    /// Start and discard sandboxes, and fail if descriptors, threads, memory or files pile up
+    ///
+    /// Where KVM can't run Linux, it cycles a probe guest natively, and Linux in emulated time.
+    Soak {
+        /// How many sandboxes [default: 10000 natively, else 2000]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(10..=100_000_000))]
+        cycles: Option<u32>,
+        #[command(flatten)]
+        common: Common,
+    },
 }
 
 #[derive(Args)]
@@ -137,7 +147,8 @@ impl Benchmark {
             | Self::Boot { common, .. }
             | Self::Density { common, .. }
             | Self::Fork { common, .. }
-            | Self::Io { common, .. } => common,
+            | Self::Io { common, .. }
+            | Self::Soak { common, .. } => common,
         }
     }
 }

@@ -32,11 +32,13 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
     }
     let choice = &common.template;
     let checked = choice.builder()?;
+    let jail = crate::jail::from_env()?;
     let builder = || {
         Template::builder(&choice.name)
             .cpus(choice.size.cpus)
             .memory(choice.size.memory)
             .disk(choice.disk)
+            .jail(jail.clone())
             .on_progress(progress::reporter())
     };
     let mut setup = Setup {
@@ -110,6 +112,7 @@ fn measure(benchmark: &Benchmark, setup: &Setup) -> Result<Vec<Series>> {
             spacelet_benches::fork(setup, forks)
         }
         Benchmark::Io { runs, size, .. } => spacelet_benches::io(setup, runs, size),
+        Benchmark::Soak { cycles, .. } => spacelet_benches::soak(setup, cycles),
         _ => plan.map_or(Ok(Vec::new()), |plan| {
             spacelet_benches::restore(setup, &plan)
         }),

@@ -34,13 +34,16 @@ pub fn choose(benchmark: &Benchmark) -> Result<Vec<Pass>> {
         (_, None, _) => vec![host::clock()],
         (.., Benchmark::Restore(_)) => vec![Clock::Native, Clock::Counted, Clock::Emulated],
         (.., Benchmark::Density { .. }) => vec![Clock::Emulated],
+        (.., Benchmark::Soak { .. }) => vec![Clock::Native, Clock::Emulated],
         _ => vec![Clock::Counted],
     };
     let pass = |clock| {
         let is_probe = clock == Clock::Native && why.is_some();
         let guest = if is_probe { Guest::Probe } else { Guest::Linux };
-        let has_work = plan(benchmark, clock, guest, why.is_some())
-            .map_or(!is_probe, |plan| !plan.parts.is_empty());
+        let has_work = plan(benchmark, clock, guest, why.is_some()).map_or(
+            !is_probe || matches!(benchmark, Benchmark::Soak { .. }),
+            |plan| !plan.parts.is_empty(),
+        );
         if !has_work || is_probe && Hypervisor::open().is_err() {
             None
         } else if clock == host::clock() {
@@ -137,7 +140,7 @@ fn memory_needed(benchmark: &Benchmark) -> u64 {
             ..
         } => 512 + change * (3 + 2 * generations),
         Benchmark::Io { size, .. } => 3 * size.unwrap_or(16),
-        Benchmark::Boot { .. } => 0,
+        Benchmark::Boot { .. } | Benchmark::Soak { .. } => 0,
     };
     common.template.size.memory * copies + (1024 + u64::from(more)) * MIB
 }
