@@ -5,12 +5,14 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::{Resource, Signal};
 use sha2::{Digest, Sha256};
 use spacelet_vmm::internal::cache::Recipe;
 use spacelet_vmm::internal::{self, Home};
@@ -18,6 +20,7 @@ use spacelet_vmm::{
     Attachments, BootConfig, Error, Hypervisor, Snapshot, SnapshotProblem, StopReason, Vm,
 };
 
+use crate::apart;
 use crate::processes::wait_until;
 use crate::support::{PATIENCE, text};
 
@@ -261,7 +264,7 @@ fn tiny_snapshot(parent: &Path) -> PathBuf {
 fn a_damaged_or_foreign_snapshot_is_refused_by_name() {
     let damaged = |name: &str| SnapshotProblem::Damaged(name.into());
     type Damage = fn(&File);
-    let cases: [(&str, Damage, SnapshotProblem); 5] = [
+    let cases: [(&str, Damage, SnapshotProblem); 8] = [
         (
             "state",
             |file| file.set_len(1000).unwrap(),
@@ -287,6 +290,21 @@ fn a_damaged_or_foreign_snapshot_is_refused_by_name() {
             |file| file.set_len(1 << 20).unwrap(),
             damaged("memory"),
         ),
+        (
+            "memory",
+            |file| file.write_all_at(&[1], 1 << 19).unwrap(),
+            damaged("memory"),
+        ),
+        (
+            "layer-0",
+            |file| file.write_all_at(&[1], 0).unwrap(),
+            damaged("layer-0"),
+        ),
+        (
+            "checksums",
+            |file| file.set_len(17).unwrap(),
+            damaged("checksums"),
+        ),
     ];
     for (name, damage, expected) in cases {
         let parent = tempfile::tempdir().unwrap();
@@ -297,6 +315,33 @@ fn a_damaged_or_foreign_snapshot_is_refused_by_name() {
             "{expected}"
         );
     }
+}
+
+#[test]
+fn a_process_that_dies_in_a_save_leaves_no_snapshot() {
+    const FOLDER: &str = "TEST_FOLDER";
+    if let Some(parent) = std::env::var_os(FOLDER) {
+        apart::limit(Resource::Core, 0);
+        apart::limit(Resource::Fsize, 1 << 20);
+        panic!("it survived: {:?}", tiny_snapshot(parent.as_ref()));
+    }
+    let (parent, mut env) = (
+        tempfile::tempdir().unwrap(),
+        std::process::Command::new("env"),
+    );
+    env.arg("--default-signal").env(FOLDER, parent.path());
+    let ended = apart::this_test_under(env).output().unwrap();
+    assert_eq!(
+        ended.status.signal(),
+        Some(Signal::XFSZ.as_raw()),
+        "{ended:?}"
+    );
+    let names = Vec::from_iter(
+        fs::read_dir(&parent)
+            .unwrap()
+            .map(|it| it.unwrap().file_name()),
+    );
+    assert!(matches!(&names[..], [draft] if draft.as_encoded_bytes().starts_with(b".snapshot-")));
 }
 
 #[test]

@@ -84,11 +84,9 @@ fn a_killed_build_a_race_and_damage_all_end_in_a_right_result() {
     );
     assert_eq!(children(&home.path().join("cache/staging")).count(), 0);
 
-    let state = File::options()
-        .write(true)
-        .open(only_snapshot(home.path()).join("state"))
-        .unwrap();
-    state.write_all_at(b"FOREIGN!", 0).unwrap();
+    let memory = only_snapshot(home.path()).join("memory");
+    let memory = File::options().write(true).open(memory).unwrap();
+    memory.write_all_at(b"flipped", 20 << 20).unwrap();
     assert_eq!(builds(&mut [Running::start(&mut run_in(home.path()))]), 1);
     assert_eq!(builds(&mut [Running::start(&mut run_in(home.path()))]), 0);
     only_snapshot(home.path());

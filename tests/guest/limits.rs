@@ -8,7 +8,7 @@ use spacelet_vmm::{Error, Sandbox, Status, Template};
 use crate::support::*;
 
 /// Two vCPUs, and a disk that is larger than the memory.
-pub fn small() -> Sandbox {
+pub fn small_template() -> &'static Template {
     static SMALL: LazyLock<Template> = LazyLock::new(|| {
         Template::builder("base")
             .cpus(2)
@@ -17,7 +17,11 @@ pub fn small() -> Sandbox {
             .open()
             .unwrap()
     });
-    SMALL.start().unwrap()
+    &SMALL
+}
+
+pub fn small() -> Sandbox {
+    small_template().start().unwrap()
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! Cargo's runner starts this binary through `spacelet with-kvm`. On the emulated host a restore
 //! takes 0.4 s and a boot 10 s or more, so tests share a template where they can.
 
+mod apart;
 mod fidelity;
 mod processes;
 mod support;
@@ -15,7 +16,9 @@ mod clones;
 mod command;
 mod examples;
 mod failures;
+mod faults;
 mod files;
+mod hostile;
 mod javascript;
 mod limits;
 mod network;

@@ -3,19 +3,26 @@
 use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::{env, fs, io};
 
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::{Resource, Signal};
 use spacelet_vmm::{Error, Store};
 
 use super::{ask, file_names, keeper, resume, store, write};
+use crate::apart;
 
 const SAVED: &str = "TEST_SAVED";
 const EMPTY: &str = "TEST_EMPTY";
+const FAULT: &str = "TEST_FAULT";
 
 #[test]
 fn a_killed_save_and_a_full_disk_leave_the_last_good_state() {
+    match env::var(FAULT).as_deref() {
+        Ok("full") => return meets_a_full_disk(),
+        Ok(kind) => dies_in(kind),
+        Err(_) => {}
+    }
     let (folder, store) = store();
     let saved = folder.path().join("work");
     let sandbox = keeper();
@@ -23,23 +30,45 @@ fn a_killed_save_and_a_full_disk_leave_the_last_good_state() {
     sandbox.pause(&store, "work").unwrap();
     let good_files = file_names(&saved);
 
+    let [empty, home] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let elsewhere = |fault: &str, wrapper: &[&str]| {
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).env(FAULT, fault);
+        // It has no cache, as after an upgrade.
+        let paths: [(_, &Path); 3] = [
+            (SAVED, &saved),
+            (EMPTY, empty.path()),
+            ("SPACELET_HOME", home.path()),
+        ];
+        command.envs(paths);
+        apart::this_test_under(command)
+    };
     let mount = r#"mount -t tmpfs -o size=1m small "$TEST_EMPTY" && exec "$@""#;
-    let unshare = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        mount,
-        "sh",
-    ];
-    let (status, output) = in_another_process(&unshare, "meets_a_full_disk", &saved);
-    assert!(status.success() && output.contains("1 passed"), "{output}");
+    apart::passes(elsewhere(
+        "full",
+        &[
+            "unshare",
+            "--map-root-user",
+            "--mount",
+            "sh",
+            "-c",
+            mount,
+            "sh",
+        ],
+    ));
 
-    let (status, output) =
-        in_another_process(&["env", "--default-signal"], "dies_in_a_save", &saved);
-    assert_eq!(status.signal(), Some(Signal::XFSZ.as_raw()), "{output}");
-    assert!(file_names(&saved).contains(&"unfinished.part".into()));
+    for (kind, name) in [("pause", "work"), ("save", "work"), ("first save", "new")] {
+        let ended = elsewhere(kind, &["env", "--default-signal"])
+            .output()
+            .unwrap();
+        assert_eq!(
+            ended.status.signal(),
+            Some(Signal::XFSZ.as_raw()),
+            "{ended:?}"
+        );
+        assert!(file_names(&folder.path().join(name)).contains(&"unfinished.part".into()));
+        assert_eq!(store.names().unwrap(), ["work"]);
+    }
     let sandbox = resume(&store, "work");
     assert_eq!(ask(&sandbox, "check"), "good");
     sandbox.pause(&store, "work").unwrap();
@@ -49,30 +78,10 @@ fn a_killed_save_and_a_full_disk_leave_the_last_good_state() {
     assert_ne!(files, good_files);
 }
 
-/// It has no cache, as after an upgrade.
-fn in_another_process(wrapper: &[&str], test: &str, saved: &Path) -> (ExitStatus, String) {
-    let [empty, home] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let output = Command::new(wrapper[0])
-        .args(&wrapper[1..])
-        .arg(env::current_exe().unwrap())
-        .args(["--ignored", "--exact", &format!("saving::failures::{test}")])
-        .envs([
-            (SAVED, saved),
-            (EMPTY, empty.path()),
-            ("SPACELET_HOME", home.path()),
-        ])
-        .output()
-        .unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
-    (output.status, text)
-}
-
 fn given(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap().into()
 }
 
-#[test]
-#[ignore = "a part of the test above, which runs it"]
 fn meets_a_full_disk() {
     // The saved sandbox wouldn't fit on the small disk, but links to it do.
     let (original, saved) = (given(SAVED), given(EMPTY).join("work"));
@@ -103,23 +112,17 @@ fn meets_a_full_disk() {
     assert_eq!(ask(&resume(&store, "work"), "check"), "good");
 }
 
-#[test]
-#[ignore = "a part of the test above, which runs it"]
-fn dies_in_a_save() {
+fn dies_in(kind: &str) -> ! {
     let store = Store::open(given(SAVED).parent().unwrap()).unwrap();
     let sandbox = resume(&store, "work");
     write(&sandbox, "lost");
     // The kernel then kills this process at the first large file, with the small ones in place.
-    for (resource, limit) in [(Resource::Core, 0), (Resource::Fsize, 1 << 20)] {
-        let current = Some(limit);
-        setrlimit(
-            resource,
-            Rlimit {
-                current,
-                ..getrlimit(resource)
-            },
-        )
-        .unwrap();
-    }
-    panic!("it survived: {:?}", sandbox.pause(&store, "work"));
+    apart::limit(Resource::Core, 0);
+    apart::limit(Resource::Fsize, 1 << 20);
+    let outcome = match kind {
+        "pause" => sandbox.pause(&store, "work"),
+        "save" => sandbox.save(&store, "work"),
+        _ => sandbox.save(&store, "new"),
+    };
+    panic!("it survived: {outcome:?}");
 }

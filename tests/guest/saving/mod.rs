@@ -1,6 +1,7 @@
 //! Forks and saved sandboxes keep memory, files and processes, and share nothing afterwards.
 
 mod busy;
+mod damage;
 mod failures;
 mod forks;
 mod pauses;
@@ -40,7 +41,7 @@ fn write(keeper: &Sandbox, word: &str) {
 }
 
 /// On the cache's file system, so that the root disk is linked rather than copied.
-fn store() -> (TempDir, Store) {
+pub fn store() -> (TempDir, Store) {
     template();
     let home = Home::from_env().unwrap();
     let folder = TempDir::with_prefix_in("test-store-", home.folder()).unwrap();

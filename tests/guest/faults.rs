@@ -1,0 +1,116 @@
+//! Faults of the host end in a clear error or in a recovery, and never in a wrong answer.
+
+use std::fs::File;
+use std::process::Command;
+
+use rustix::process::{Signal, getpid, kill_process};
+use spacelet_vmm::{Error, Result, StopReason, Template};
+
+use crate::apart::{self, limit_descriptors};
+use crate::processes::{descendants, is_gone, wait_until};
+use crate::support::*;
+
+fn quick_template() -> Result<Template> {
+    Template::builder("base").huge_pages(false).open()
+}
+
+#[track_caller]
+fn assert_host_failure<T: std::fmt::Debug>(result: Result<T>, words: &str) {
+    match result {
+        Err(Error::Stopped {
+            reason: StopReason::HostFailure(text),
+            ..
+        }) if text.contains(words) => {}
+        other => panic!("expected the host's failure with {words:?}, but got {other:?}"),
+    }
+}
+
+#[test]
+fn a_killed_zygote_takes_its_sandboxes_and_is_started_again() {
+    if !apart::is_apart() {
+        template();
+        return apart::passes(apart::this_test());
+    }
+    let template = quick_template().unwrap();
+    let parent = template.start().unwrap();
+    stdout(&parent, bash("echo kept >file"));
+    let copies = parent.to_template().unwrap();
+    let mut victim = parent;
+    for _ in 0..2 {
+        let family = descendants(getpid());
+        let [_keeper, zygote, _worker] = family[..] else {
+            panic!("expected three helper processes: {family:?}");
+        };
+        kill_process(zygote, Signal::KILL).unwrap();
+        assert_host_failure(victim.run(&bash("true")), "its worker process died");
+        wait_until("they have gone", || family.iter().all(|&it| is_gone(it)));
+        victim = copies.start().unwrap();
+        assert_eq!(stdout(&victim, bash("echo $(<file)")), "kept\n");
+    }
+    assert_eq!(
+        stdout(&template.start().unwrap(), bash("echo fine")),
+        "fine\n"
+    );
+}
+
+#[test]
+fn a_full_disk_of_the_host_ends_the_sandbox_that_meets_it() {
+    if !apart::is_apart() {
+        template();
+        let (folder, mut unshare) = (tempfile::tempdir().unwrap(), Command::new("unshare"));
+        let mount = r#"mount -t tmpfs -o size=2m small "$SPACELET_SCRATCH" && exec "$@""#;
+        unshare.args(["--map-root-user", "--mount", "sh", "-c", mount, "sh"]);
+        unshare.env("SPACELET_SCRATCH", folder.path());
+        return apart::passes(apart::this_test_under(unshare));
+    }
+    let template = quick_template().unwrap();
+    let [victim, neighbour] = [(); 2].map(|()| template.start().unwrap());
+    // Nothing here would notice a lost write.
+    let ended = victim.run(&bash("head -c 4M /dev/zero >big; sync; echo stored"));
+    assert_host_failure(
+        ended,
+        "the host cannot store the guest's disk: No space left",
+    );
+    assert_eq!(stdout(&neighbour, bash("echo fine")), "fine\n");
+}
+
+#[test]
+fn with_few_descriptors_left_each_step_works_or_says_so() {
+    if !apart::is_apart() {
+        template();
+        return apart::passes(apart::this_test());
+    }
+    limit_descriptors(200);
+    /// Tries `step` with one more free each time, until it works.
+    fn starved<T>(step: impl Fn() -> Result<T>) -> T {
+        for free in 0.. {
+            let mut hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+            hoard.truncate(hoard.len().checked_sub(free).unwrap());
+            let error = match step() {
+                Ok(value) if free > 0 => return value,
+                Ok(_) => panic!("it needs no descriptor"),
+                Err(error) => error.to_string().to_lowercase(),
+            };
+            let names_it = ["too many open files", "too many files open"]
+                .iter()
+                .any(|it| error.contains(it));
+            assert!(names_it, "with {free} free: {error}");
+        }
+        unreachable!()
+    }
+    let template = starved(quick_template);
+    let sandbox = starved(|| {
+        let sandbox = template.start()?;
+        assert_eq!(
+            sandbox.run(&bash("echo kept | tee file"))?.stdout,
+            b"kept\n"
+        );
+        Ok(sandbox)
+    });
+    assert_eq!(starved(|| sandbox.files().read("file")), b"kept\n");
+    let (_folder, store) = crate::saving::store();
+    starved(|| sandbox.save(&store, "work"));
+    let copy = starved(|| store.resume("work")?.start()?.run(&bash("echo $(<file)")));
+    assert_eq!(copy.stdout, b"kept\n");
+    assert_eq!(stdout(&sandbox, bash("echo $(<file)")), "kept\n");
+}

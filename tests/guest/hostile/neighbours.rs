@@ -1,0 +1,111 @@
+//! A well-behaved sandbox beside guests that use up all they can.
+
+use std::io::{self, Write};
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+
+use rustix::process::getpid;
+use spacelet_vmm::proxy::Policy;
+
+use crate::apart::{self, limit_descriptors};
+use crate::limits::small_template;
+use crate::processes::{status_field, wait_until};
+use crate::support::*;
+
+const SLOW: bool = cfg!(feature = "slow");
+/// Few enough for one guest to use them all up, if it were let.
+const DESCRIPTORS: u64 = if SLOW { 1024 } else { 256 };
+const MOST_GROWTH_KIB: u64 = 48 << 10;
+
+/// Each prints once it is at its worst.
+const ABUSES: [&str; 5] = [
+    "echo; while :; do :; done",
+    "sudo sh -c 'echo 100 >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max'
+     bomb() { bomb | bomb & }; bomb; read -t 3600 <> <(:)",
+    "dd if=/dev/zero of=big bs=1M count=$MIB conv=fsync status=none
+     while :; do tail /dev/zero; done",
+    "sudo sh -c 'exec yes >/dev/ttyS0' & exec yes",
+    "ulimit -n 4096; for ((n = 0; ; n++)); do
+       ((n == STREAMS)) && echo; ((n > 2000)) && exec {fd}>&-
+       exec {fd}<>/dev/tcp/$ADDRESS/$PORT
+     done 2>/dev/null",
+];
+
+struct Counter<'a>(&'a AtomicU64);
+
+impl Write for Counter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn own_memory_kib() -> u64 {
+    let value = status_field(getpid(), "RssAnon").unwrap();
+    value.strip_suffix(" kB").unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
+    if !apart::is_apart() {
+        small_template();
+        return apart::passes(apart::this_test());
+    }
+    let template = small_template();
+    // The flood's connections wait in the queue of a server that accepts none.
+    let [flooded, served] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let ports = [&flooded, &served].map(|it| it.local_addr().unwrap().port());
+    let mut policy = Policy::default();
+    policy.resolve("server.test", "127.0.0.1").unwrap();
+    for port in ports {
+        for host in ["server.test", "127.0.0.1"] {
+            policy.allow(&format!("{host}:{port}")).unwrap();
+        }
+    }
+    let start = || template.sandbox().policy(policy.clone()).start().unwrap();
+    thread::spawn(move || served.incoming().try_for_each(|it| it?.write_all(b"42\n")));
+    let fetch = format!(
+        "read answer </dev/tcp/server.test/{}; echo $answer >f; echo $(<f)",
+        ports[1]
+    );
+    assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
+
+    let before = own_memory_kib();
+    limit_descriptors(DESCRIPTORS);
+    let abusers = ABUSES.map(|code| (start(), code, AtomicU64::new(0)));
+    thread::scope(|scope| {
+        for (sandbox, code, printed) in &abusers {
+            let program = (bash(code).timeout(10 * PATIENCE).output_limit(u64::MAX))
+                .env("ADDRESS", "server.test")
+                .env("PORT", ports[0].to_string())
+                .env("STREAMS", (DESCRIPTORS * 2 / 3).to_string())
+                .env("MIB", if SLOW { "1000" } else { "8" });
+            scope.spawn(move || {
+                assert_killed(sandbox.stream(
+                    &program,
+                    None,
+                    &mut Counter(printed),
+                    &mut Counter(printed),
+                ));
+            });
+        }
+        let neighbour = scope.spawn(|| {
+            for (_, code, printed) in &abusers {
+                wait_until(code, || printed.load(Ordering::Relaxed) > 0);
+            }
+            for _ in 0..if SLOW { 10 } else { 2 } {
+                assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
+                let growth = own_memory_kib().saturating_sub(before);
+                assert!(growth < MOST_GROWTH_KIB, "it grew by {growth} KiB");
+            }
+        });
+        let outcome = neighbour.join();
+        abusers.iter().for_each(|(sandbox, ..)| sandbox.kill());
+        outcome.unwrap();
+    });
+}
