@@ -61,6 +61,8 @@ def web_server() -> Iterator[tuple[int, list[str]]]:
     paths: list[str] = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        timeout = 60
+
         def do_GET(self) -> None:
             paths.append(self.path)
             self.send_response(200)
@@ -69,7 +71,7 @@ def web_server() -> Iterator[tuple[int, list[str]]]:
             self.wfile.write(b"hello")
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server.server_port, paths
         finally:

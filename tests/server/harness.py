@@ -1,5 +1,6 @@
 """Starts a real `spacelet serve` on loopback."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -8,9 +9,9 @@ import ssl
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
 
@@ -19,6 +20,8 @@ T = TypeVar("T")
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parent.parent
 KEY = "e2b_" + "0123456789" * 4
+# In seconds, for any one wait. The emulated host can be very slow on a busy machine.
+PATIENCE = 600
 SELF_SIGNED = """
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test
 -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:false
@@ -39,6 +42,16 @@ def eventually(probe: Callable[[], T | None], seconds: float = 120) -> T:
     return value
 
 
+def complete(work: Awaitable[T]) -> T:
+    """`asyncio.run`, with a deadline."""
+    return asyncio.run(asyncio.wait_for(work, PATIENCE))
+
+
+def printed_by(command: Sequence[str | Path], **options: Any) -> str:
+    """The output of a command that must succeed."""
+    return str(subprocess.check_output(command, text=True, timeout=PATIENCE, **options))
+
+
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A folder beside the cache, so that saves can share its files."""
@@ -51,7 +64,7 @@ def scratch_folder() -> Iterator[Path]:
 
 def make_certificate(folder: Path) -> None:
     """Writes certificate.pem and key.pem, for loopback."""
-    subprocess.run(SELF_SIGNED.split(), cwd=folder, check=True, capture_output=True)
+    subprocess.run(SELF_SIGNED.split(), cwd=folder, check=True, capture_output=True, timeout=60)
 
 
 def refused_start(folder: Path, config: str, env: dict[str, str]) -> str:
@@ -59,7 +72,9 @@ def refused_start(folder: Path, config: str, env: dict[str, str]) -> str:
     (folder / "server.toml").write_text(config)
     defaults = {"SPACELET_DATA": str(folder / "data"), "SPACELET_LISTEN": "127.0.0.1:0"}
     command = [spacelet(), "serve", "--config", str(folder / "server.toml")]
-    ended = subprocess.run(command, env=os.environ | defaults | env, capture_output=True, text=True)
+    ended = subprocess.run(
+        command, env=os.environ | defaults | env, capture_output=True, text=True, timeout=60
+    )
     assert ended.returncode == 2 and ended.stderr.count("\n") == 1, ended.stderr
     return ended.stderr
 
@@ -98,7 +113,10 @@ class Server:
         if process is None:
             return None
         process.send_signal(how)
-        return process.wait()
+        try:
+            return process.wait(PATIENCE)
+        finally:
+            process.kill()
 
     def log(self) -> str:
         return (self.folder / "log").read_text(errors="replace")
@@ -118,7 +136,7 @@ class Server:
         return httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=600,
+            timeout=PATIENCE,
             trust_env=False,
             verify=self.trust,
         )

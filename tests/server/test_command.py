@@ -4,15 +4,17 @@ import fcntl
 import json
 import os
 import pty
+import select
 import signal
 import struct
 import subprocess
 import termios
+import time
 
 import httpx
 import pytest
 from calls import create, ok
-from harness import spacelet
+from harness import PATIENCE, spacelet
 
 
 @pytest.fixture
@@ -23,7 +25,9 @@ def sandbox(api: httpx.Client, monkeypatch: pytest.MonkeyPatch) -> str:
 
 
 def run(*words: str, stdin: bytes = b"", status: int = 0) -> subprocess.CompletedProcess[bytes]:
-    ended = subprocess.run([spacelet(), "sandbox", *words], input=stdin, capture_output=True)
+    ended = subprocess.run(
+        [spacelet(), "sandbox", *words], input=stdin, capture_output=True, timeout=PATIENCE
+    )
     assert ended.returncode == status, ended.stderr
     return ended
 
@@ -48,14 +52,19 @@ def test_list_fork_pause_resume_and_rm(sandbox: str, api: httpx.Client) -> None:
     assert run("list", "--json").stdout == b"[]\n"
 
 
-def test_a_shell_follows_the_terminal_and_restores_it(sandbox: str) -> None:
+def test_a_shell_follows_the_terminal_and_restores_it(
+    sandbox: str, request: pytest.FixtureRequest
+) -> None:
     ours, theirs = pty.openpty()
     settings = termios.tcgetattr(theirs)
     shell = subprocess.Popen([spacelet(), "sandbox", "shell", sandbox], stdin=theirs, stdout=theirs)
+    request.addfinalizer(shell.kill)
+    deadline = time.monotonic() + PATIENCE
 
     def read_until(text: bytes) -> None:
         seen = b""
         while text not in seen:
+            assert select.select([ours], [], [], max(0, deadline - time.monotonic()))[0], seen
             seen += os.read(ours, 1000)
 
     read_until(b"$ ")
@@ -63,7 +72,7 @@ def test_a_shell_follows_the_terminal_and_restores_it(sandbox: str) -> None:
     shell.send_signal(signal.SIGWINCH)
     os.write(ours, b"until [[ $(stty size) = '31 101' ]]; do :; done; echo $((6 * 7))x; exit 5\r")
     read_until(b"42x")
-    assert shell.wait() == 5
+    assert shell.wait(PATIENCE) == 5
     assert termios.tcgetattr(theirs) == settings
     os.close(ours)
     os.close(theirs)

@@ -3,11 +3,10 @@
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-from harness import CHECKOUT, HERE, Server, make_certificate, refused_start, spacelet
+from harness import CHECKOUT, HERE, Server, make_certificate, printed_by, refused_start, spacelet
 
 
 def blocks(page: str, language: str) -> str:
@@ -21,7 +20,7 @@ def test_the_commands_print_what_they_say(server: Server, tmp_path: Path, page: 
     env = {"SPACELET_URL": server.url, "SPACELET_API_KEY": server.key}
     env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     script = blocks(page, "sh")
-    output = subprocess.check_output(["bash", "-euo", "pipefail", "-c", script], env=env, text=True)
+    output = printed_by(["bash", "-euo", "pipefail", "-c", script], env=env)
     promised = re.findall(r"# prints: (.*)", script)
     assert promised and re.search(".*".join(map(re.escape, promised)), output, re.DOTALL), output
 

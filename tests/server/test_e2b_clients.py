@@ -9,7 +9,7 @@ import sys
 import pytest
 from e2b import ALL_TRAFFIC, FilesystemEvent, PtySize, SandboxQuery
 from e2b_code_interpreter import AsyncSandbox
-from harness import CHECKOUT, HERE
+from harness import CHECKOUT, HERE, PATIENCE, complete, printed_by
 
 pytestmark = pytest.mark.usefixtures("e2b_variables")
 
@@ -83,11 +83,13 @@ async def use_everything() -> None:
 
 
 def test_the_async_python_sdk() -> None:
-    asyncio.run(use_everything())
+    complete(use_everything())
 
 
 def test_the_javascript_sdk() -> None:
-    subprocess.run(["node", "--test-reporter=spec", HERE / "e2b.test.mjs"], check=True)
+    subprocess.run(
+        ["node", "--test-reporter=spec", HERE / "e2b.test.mjs"], check=True, timeout=PATIENCE
+    )
 
 
 def test_the_examples_print_what_the_page_says() -> None:
@@ -96,5 +98,5 @@ def test_the_examples_print_what_the_page_says() -> None:
     examples = re.findall(r"^```(python|js)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     assert {language for language, _ in examples} == set(commands)
     for language, code in examples:
-        printed = subprocess.check_output([*commands[language], code], cwd=HERE, text=True)
+        printed = printed_by([*commands[language], code], cwd=HERE)
         assert printed.splitlines() == re.findall(r"  (?:#|//) (.*)", code)

@@ -51,6 +51,15 @@ def test_each_language_has_a_context(sandbox: Sandbox) -> None:
         sandbox.run_code("1", language="r")
 
 
+def test_typescript_runs_without_its_types(sandbox: Sandbox) -> None:
+    code = "import type { A } from 'a'; import os from 'os'; enum E { X = 6 }; const n: number = 7"
+    assert sandbox.run_code(code, language="ts").error is None
+    second = sandbox.run_code("(await E.X as A) * n * os.EOL.length", language="typescript")
+    assert (second.text, second.execution_count) == ("42", 2)
+    error = sandbox.run_code("\nlet x: = 1", language="ts").error
+    assert error and error.name == "SyntaxError" and "(2:7)" in error.value
+
+
 def test_results_have_rich_forms(sandbox: Sandbox) -> None:
     code = "import pandas as pd\npd.DataFrame({'z': [1, 2], 'a': [0.5, None]})"
     [table] = sandbox.run_code(code).results
@@ -60,8 +69,9 @@ def test_results_have_rich_forms(sandbox: Sandbox) -> None:
     [shown] = sandbox.run_code(raw).results
     assert (shown.markdown, shown.is_main_result) == ("*a*", False)
     assert shown.extra == {"x/y+json": [1], "image/gif": "R0lG"}
-    [image] = sandbox.run_code("from PIL import Image; Image.new('L', (1, 1)).show()").results
-    assert base64.b64decode(image.png).startswith(b"\x89PNG")
+    code = "from PIL import Image; dot = Image.new('L', (1, 1)); dot.show(); dot.save('dot.png')"
+    images = sandbox.run_code(code).results
+    assert [base64.b64decode(it.png)[:4] for it in images] == [b"\x89PNG"] * 2
 
 
 def test_a_chart_comes_as_an_image_and_as_data(sandbox: Sandbox) -> None:

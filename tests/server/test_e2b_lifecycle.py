@@ -1,12 +1,12 @@
 """Sandboxes from start to end, through E2B's Python SDK."""
 
-import http.server
-import threading
+import os
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import pytest
+from calls import ok, web_server
 from e2b import (
     ALL_TRAFFIC,
     AuthenticationException,
@@ -16,10 +16,13 @@ from e2b import (
     SandboxQuery,
     SandboxState,
 )
+from e2b.sandbox.signature import get_signature
 from e2b_code_interpreter import Sandbox
 from harness import Server, eventually
 
 pytestmark = pytest.mark.usefixtures("e2b_variables")
+
+TOKEN_HEADERS = ["X-Access-Token", "E2B-Traffic-Access-Token"]
 
 
 @pytest.fixture(scope="module")
@@ -29,17 +32,8 @@ def sandbox(e2b_variables: None) -> Sandbox:
 
 @pytest.fixture
 def site() -> Iterator[int]:
-    """The port of a server that answers every request with 204."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            self.send_response(204)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as site:
-        threading.Thread(target=site.serve_forever).start()
-        yield site.server_port
-        site.shutdown()
+    with web_server() as (port, _):
+        yield port
 
 
 def printed(sandbox: Sandbox, script: str) -> str:
@@ -92,6 +86,38 @@ def test_state_survives_a_pause_a_fork_and_a_snapshot(sandbox: Sandbox) -> None:
     assert all(Sandbox.kill(it) for it in ids[1:])
 
 
+def test_a_pause_without_memory_keeps_files_and_forgets_contexts() -> None:
+    with Sandbox.create("base") as sandbox:
+        printed(sandbox, "lost=memory; echo file >note")
+        assert sandbox.pause(mode="filesystem")
+        # The new guest gives this the number that the default context had.
+        other = sandbox.connect().create_code_context(language="bash")
+        sandbox.run_code("lost=other", context=other)
+        assert printed(sandbox, "echo $lost $(<note)") == "file"
+
+
+@pytest.mark.slow
+def test_a_timeout_a_snapshot_and_a_resume_can_leave_memory_out_too() -> None:
+    def boot_id(sandbox: Sandbox) -> str:
+        assert sandbox.files.read("note") == "kept"
+        return sandbox.files.read("/proc/sys/kernel/random/boot_id")
+
+    on_timeout: Any = {"action": "pause", "mode": "filesystem"}
+    with Sandbox.create("base", lifecycle={"on_timeout": on_timeout}) as sandbox:
+        sandbox.files.write("note", "kept")
+        boots = [boot_id(sandbox)]
+        with Sandbox.create(sandbox.create_snapshot(mode="filesystem").snapshot_id) as copy:
+            boots.append(boot_id(copy))
+        sandbox.set_timeout(0)
+        eventually(lambda: sandbox.get_info().state == SandboxState.PAUSED)
+        boots.append(boot_id(sandbox.connect()))
+        sandbox.pause()
+        assert boot_id(sandbox.connect()) == boots[-1]
+        sandbox.pause()
+        boots.append(boot_id(sandbox.connect(on_resume="reboot")))
+    assert len(set(boots)) == 4
+
+
 def test_a_repeated_creation_makes_nothing_more() -> None:
     with Sandbox.create("base", idempotency_key="once") as first:
         assert Sandbox.create("base", idempotency_key="once").sandbox_id == first.sandbox_id
@@ -117,7 +143,7 @@ def test_a_stream_never_ends_as_a_success_when_its_sandbox_is_killed() -> None:
     command = sandbox.commands.run("sleep 600", background=True)
     with pytest.raises(SandboxException, match="killed"):
         sandbox.run_code("echo; sleep 600", language="bash", on_stdout=lambda _: sandbox.kill())
-    with pytest.raises(SandboxNotRunningException):
+    with pytest.raises(SandboxNotRunningException, match="killed or reached its end of life"):
         command.wait()
     assert not sandbox.kill()
 
@@ -131,14 +157,14 @@ def test_network_rules_open_only_what_they_name(sandbox: Sandbox, site: int) -> 
     sandbox.update_network(
         {"allow_out": [f"web.test:{site}"], "deny_out": [ALL_TRAFFIC], "rules": secret}
     )
-    assert (status("web.test"), status("other.test")) == ("204", "403")
+    assert (status("web.test"), status("other.test")) == ("200", "403")
     network = sandbox.get_info().network
     assert network and network["allow_out"] == [f"web.test:{site}"]
     assert list(network["rules"]) == ["web.test"] and "hidden" not in repr(network)
     with pytest.raises(SandboxException, match="ceiling"):
         sandbox.update_network({"allow_out": ["example.com"]})
     sandbox.update_network({"allow_out": ["0.0.0.0/0"]})
-    assert status("other.test") == "204"
+    assert status("other.test") == "200"
     sandbox.update_network({"allow_internet_access": False})
     assert status("other.test") == "403"
 
@@ -169,7 +195,6 @@ def test_a_port_is_reached_with_the_token(sandbox: Sandbox, server: Server) -> N
         ({"volume_mounts": {"/data": "name"}}, "`volumeMounts`"),
         ({"network": {"mask_request_host": "example.com"}}, "`maskRequestHost`"),
         ({"network": {"allow_public_traffic": True}}, "allowPublicTraffic"),
-        ({"lifecycle": {"on_timeout": {"action": "pause", "mode": "filesystem"}}}, "memory"),
     ],
 )
 def test_what_is_unsupported_is_refused_by_name(options: dict[str, Any], named: str) -> None:
@@ -200,6 +225,16 @@ def test_every_route_wants_its_own_key_or_token(sandbox: Sandbox, server: Server
         calls += [f"POST /process.Process/{it}" for it in processes.split()]
         calls += [f"POST /filesystem.Filesystem/{it}" for it in files.split()]
         named = {"E2b-Sandbox-Id": sandbox.sandbox_id}
+        with server.client(os.environ["E2B_API_KEY"]) as owner:
+            for_ports = ok(owner.get(f"/v1/sandboxes/{sandbox.sandbox_id}"))["token"]
+        traffic = sandbox.traffic_access_token or ""
         for method, path in (it.split(" ") for it in calls):
-            for headers in (named, named | {"X-Access-Token": "wrong"}):
-                assert stranger.request(method, path, json={}, headers=headers).status_code == 401
+            tokens = ["wrong", for_ports] + ([] if path.startswith("/contexts") else [traffic])
+            shown = [{name: it} for name in TOKEN_HEADERS for it in tokens]
+            for headers in [{}, *shown]:
+                reply = stranger.request(method, path, json={}, headers=named | headers)
+                assert reply.status_code == 401, (path, headers)
+        for token, status in [(traffic, 401), (for_ports, 401), (sandbox._envd_access_token, 200)]:
+            signature = get_signature("/etc/passwd", "read", None, token)["signature"]
+            reply = nobody.get("/files", params={"path": "/etc/passwd", "signature": signature})
+            assert reply.status_code == status

@@ -93,7 +93,8 @@ def test_a_tag_names_a_process_and_a_quiet_stream_is_kept_alive(
     start = json.dumps({"process": {"cmd": "sleep", "args": ["600"]}, "tag": "nap"}).encode()
     with server.client("") as client:
         client.headers["Host"] = sandbox.get_host(49983)
-        client.headers["X-Access-Token"] = sandbox.traffic_access_token or ""
+        client.headers["X-Access-Token"] = sandbox._envd_access_token or ""
+        client.headers["Connect-Timeout-Ms"] = "120000"
         with client.stream(
             "POST",
             "/process.Process/Start",
@@ -108,3 +109,14 @@ def test_a_tag_names_a_process_and_a_quiet_stream_is_kept_alive(
             received += b"".join(chunks)
     assert b"signal: terminated" in received
     assert received.endswith(b"\x02\0\0\0\x02{}")
+
+
+def test_a_message_is_held_to_the_servers_limit(sandbox: Sandbox, server: Server) -> None:
+    with server.client("") as client:
+        client.headers["Host"] = sandbox.get_host(49983)
+        client.headers["X-Access-Token"] = sandbox._envd_access_token or ""
+        client.headers["Content-Type"] = "application/connect+json"
+        for call in ["Start", "StreamInput"]:
+            prefix = struct.pack(">BI", 0, (8 << 20) + 1)
+            reply = client.post(f"/process.Process/{call}", content=prefix)
+            assert b"over the limit of 8388608 bytes" in reply.content

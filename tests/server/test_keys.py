@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from calls import OPENAPI, create, ok, refusal
-from harness import Server, eventually
+from harness import PATIENCE, Server, eventually
 
 
 def operations() -> Iterator[tuple[str, str]]:
@@ -78,7 +78,7 @@ def test_revoking_a_key_ends_its_runs(server: Server) -> None:
                 assert "stdout" in next(lines)
                 ok(admin.delete(f"/v1/keys/{key['id']}"))
                 assert not any(lines)
-            assert refusal(waiting.result()) == (401, "unauthorized")
+            assert refusal(waiting.result(PATIENCE)) == (401, "unauthorized")
 
 
 def test_lost_sandboxes_give_way_to_new_ones(server: Server) -> None:

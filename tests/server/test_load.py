@@ -37,7 +37,7 @@ def leaving_nothing(server: Server) -> Iterator[None]:
 
 
 def test_a_burst_ends_with_only_results_and_429s(api: httpx.Client, server: Server) -> None:
-    together = threading.Barrier(200)
+    together = threading.Barrier(200, timeout=120)
 
     def run(number: int) -> int:
         code = f"import time; time.sleep(3); print({number})"

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import re
-import subprocess
 import sys
 from collections.abc import AsyncIterator
 from typing import Any, Literal
@@ -14,7 +13,7 @@ from typing import Any, Literal
 import httpx
 import httpx2
 import pytest
-from harness import CHECKOUT, Server, spacelet
+from harness import CHECKOUT, Server, complete, printed_by, spacelet
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import (
@@ -132,7 +131,7 @@ def test_the_tools_over_http(server: Server, api: httpx.Client) -> None:
             await older.succeed("discard_sandbox")
             assert "not found" in await older.fail("run_code", code="x")
 
-    asyncio.run(main())
+    complete(main())
     with server.client("") as nobody:
         assert nobody.post("/mcp", json={}).status_code == 401
 
@@ -153,7 +152,7 @@ def test_the_command_that_the_page_gives() -> None:
             await caller.succeed("discard_sandbox")
             assert "No such file" in await caller.fail("read_file", path="c.png")
 
-    asyncio.run(main())
+    complete(main())
 
 
 def test_the_example_prints_what_the_page_says(api: httpx.Client) -> None:
@@ -162,5 +161,5 @@ def test_the_example_prints_what_the_page_says(api: httpx.Client) -> None:
         "SPACELET_URL": str(api.base_url).rstrip("/"),
         "SPACELET_API_KEY": api.headers["Authorization"].removeprefix("Bearer "),
     }
-    printed = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+    printed = printed_by([sys.executable, "-c", code], env=variables)
     assert printed.splitlines() == re.findall(r"  # (.*)", code)

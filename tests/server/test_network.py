@@ -2,7 +2,7 @@
 
 import httpx
 from calls import create, ok, refusal, web_server
-from harness import HERE, Server
+from harness import HERE, Server, eventually
 from websockets.sync.client import connect
 
 
@@ -68,4 +68,6 @@ def test_a_guests_port_takes_http_and_websocket(api: httpx.Client, server: Serve
     with connect(url, proxy=None, open_timeout=60, close_timeout=0) as socket:
         for message in ["one", "two"]:
             socket.send(message)
-            assert socket.recv() == message
+            assert socket.recv(60) == message
+        with_socket = server.metric("spacelet_connections")
+    eventually(lambda: server.metric("spacelet_connections") == with_socket - 1)

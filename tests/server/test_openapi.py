@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 from calls import OPENAPI, create, ok, sh
-from harness import Server
+from harness import PATIENCE, Server
 
 CHECKS = [
     "not_a_server_error",
@@ -38,7 +38,7 @@ def fuzz(server: Server, folder: Path, key: str, fixed: dict[str, object], *flag
         *("--phases", "coverage,fuzzing", "--request-timeout", "120", "--no-color"),
         *("--suppress-health-check", "all", *flags),
     ]
-    assert subprocess.run(command, cwd=folder).returncode == 0
+    assert subprocess.run(command, cwd=folder, timeout=PATIENCE).returncode == 0
 
 
 @pytest.mark.slow
@@ -55,8 +55,14 @@ def test_calls_within_a_sandbox(api: httpx.Client, server: Server, tmp_path: Pat
     ids |= {"context": context, "cell": cell}
     tags = [f"--include-tag={tag}" for tag in ["processes", "files", "contexts", "network"]]
     key = api.headers["Authorization"].split()[1]
-    fuzz(server, tmp_path, key, ids, *tags, "--exclude-operation-id=close_context")
+    apart = [f"--exclude-operation-id={name}" for name in ["close_context", "download_folder"]]
+    fuzz(server, tmp_path, key, ids, *tags, *apart)
     fuzz(server, tmp_path, key, ids, "--include-operation-id=close_context")
+    # With a path of its own choosing it would download the whole system.
+    sh(api, sandbox, "mkdir -p watched")
+    (tmp_path / "schemathesis.toml").write_text('parameters."query.path" = "watched"')
+    only = ["--include-operation-id=download_folder", "--exclude-checks=negative_data_rejection"]
+    fuzz(server, tmp_path, key, ids, *only)
 
 
 @pytest.mark.slow

@@ -1,7 +1,11 @@
 """What an operator sees: probes, logs, limits, and mistakes in the settings."""
 
+import http.client
 import json
 import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -24,12 +28,25 @@ def test_probes_metrics_and_the_log(api: httpx.Client, server: Server) -> None:
     assert (line["method"], line["path"], line["status"]) == ("POST", "/v1/run", 200)
 
 
-def test_a_body_over_the_limit_is_refused_before_it_is_sent(server: Server) -> None:
+@pytest.mark.parametrize("path", ["/v1/run", "/v2/sandboxes"])
+def test_a_body_over_the_limit_is_refused_before_it_is_sent(server: Server, path: str) -> None:
     url = httpx.URL(server.url)
-    with socket.create_connection((url.host, url.port or 0)) as client:
-        head = f"POST /v1/run HTTP/1.1\r\nHost: a\r\nX-API-Key: {KEY}\r\nContent-Length: 9000000"
+    with socket.create_connection((url.host, url.port or 0), timeout=60) as client:
+        head = f"POST {path} HTTP/1.1\r\nHost: a\r\nX-API-Key: {KEY}\r\nContent-Length: 9000000"
         client.sendall(f"{head}\r\n\r\n".encode())
         assert client.makefile().readline().startswith("HTTP/1.1 413")
+
+
+def test_a_refusal_leaves_the_connection_open_for_the_next_request(server: Server) -> None:
+    def late() -> Iterator[bytes]:
+        time.sleep(0.5)
+        yield b"{}"
+
+    url = httpx.URL(server.url)
+    with closing(http.client.HTTPConnection(url.host, url.port, timeout=60)) as client:
+        for _ in range(2):
+            client.request("POST", "/v1/run", late(), {"Content-Length": "2"})
+            assert json.load(client.getresponse())["code"] == "unauthorized"
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,20 @@
 import os
 import signal
 import ssl
-import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from calls import create, ok, refusal, sh
-from harness import Server, eventually, make_certificate, scratch_folder, spacelet
+from harness import (
+    PATIENCE,
+    Server,
+    eventually,
+    make_certificate,
+    printed_by,
+    scratch_folder,
+    spacelet,
+)
 
 CONFIG = """
 tls = { certificate = "certificate.pem", key = "key.pem" }
@@ -46,7 +53,7 @@ def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own: Server) -> None:
         eventually(lambda: own.metric("spacelet_waiting") == 1)
         assert refusal(api.post("/v1/sandboxes")) == (429, "busy")
         ok(api.post(f"{paused}/pause"))
-        assert ok(waiting.result())["stdout"] == "2\n"
+        assert ok(waiting.result(PATIENCE))["stdout"] == "2\n"
         before = ok(api.get(live))
     assert own.stop(signal.SIGTERM) == 0, own.log()
 
@@ -67,4 +74,4 @@ def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own: Server) -> None:
         assert sh(api, paused, "cat /dev/shm/a") == "one\n"
     env = {"SPACELET_API_KEY": own.key, "SSL_CERT_FILE": str(own.folder / "certificate.pem")}
     command = [spacelet(), "sandbox", "list", "--url", own.url]
-    assert " lost " in subprocess.check_output(command, env=os.environ | env, text=True)
+    assert " lost " in printed_by(command, env=os.environ | env)

@@ -1,7 +1,9 @@
 """Processes, files and contexts."""
 
 import hashlib
+import io
 import random
+import tarfile
 from collections.abc import Iterator
 
 import httpx
@@ -75,6 +77,30 @@ def test_files(api: httpx.Client, sandbox: str) -> None:
     assert refusal(api.get(files, params={"path": "in/c"})) == (404, "not_found")
     assert refusal(api.put(files, params={"path": "/etc/a"})) == (403, "forbidden")
     ok(api.put(files, params={"path": "/etc/a", "user": "root"}))
+
+
+def test_a_folder_goes_in_and_out_as_an_archive(api: httpx.Client, sandbox: str) -> None:
+    archive, data = f"{sandbox}/folders/archive", random.Random(1).randbytes(1_200_000)
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as tar:
+        member = tarfile.TarInfo("bin/é")
+        member.size, member.mode = len(data), 0o755
+        tar.addfile(member, io.BytesIO(data))
+    ok(api.put(archive, params={"path": "new/site"}, content=packed.getvalue()))
+    reply = api.get(archive, params={"path": "new"}).raise_for_status()
+    with tarfile.open(fileobj=io.BytesIO(reply.content)) as tar:
+        assert tar.getnames() == [".", "./site", "./site/bin", "./site/bin/é"]
+        member = tar.getmember("./site/bin/é")
+        file = tar.extractfile(member)
+        assert file and (file.read(), member.mode, member.uname) == (data, 0o755, "user")
+
+    for bad, cause in [(b"no tar" * 200, "not look like"), (packed.getvalue()[:9999], "EOF")]:
+        reply = api.put(archive, params={"path": "new/bad"}, content=bad)
+        assert refusal(reply) == (400, "invalid") and cause in reply.text
+    assert refusal(api.get(archive, params={"path": "nowhere"})) == (404, "not_found")
+    assert refusal(api.put(archive, params={"path": "/etc/new"})) == (403, "forbidden")
+    sh(api, sandbox, "chmod 0 new/site/bin")
+    with pytest.raises(httpx.RemoteProtocolError):
+        api.get(archive, params={"path": "new/site"})
 
 
 def test_an_upload_that_breaks_off_leaves_no_file(api: httpx.Client, sandbox: str) -> None:

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 from calls import create, lines, ok, refusal, sh
 from harness import Server, eventually
 
@@ -33,6 +34,23 @@ def test_a_pause_a_fork_and_a_snapshot_keep_memory(api: httpx.Client, server: Se
         assert sh(api, sandbox, "echo $A $(cat /dev/shm/a)") == "1 kept\n"
     for name in [snapshot["id"], snapshot["sandbox"]]:
         assert not list(server.data.glob(f"*/{name}*"))
+
+
+def test_a_paused_sandbox_is_recovered_with_only_its_files(api: httpx.Client) -> None:
+    sandbox = create(api, env={"A": "1"})
+    sh(api, sandbox, "echo file > a; echo memory > /dev/shm/a")
+    ok(api.post(f"{sandbox}/pause"))
+    ok(api.post(f"{sandbox}/resume", json={"recover": True}))
+    assert sh(api, sandbox, "echo $A $(cat a /dev/shm/a)") == "1 file\n"
+    assert refusal(api.post("/v1/sandboxes", json={"recover": True})) == (400, "invalid")
+
+
+@pytest.mark.slow
+def test_a_snapshot_is_recovered_with_only_its_files(api: httpx.Client) -> None:
+    parent = create(api)
+    sh(api, parent, "echo file > a; echo memory > /dev/shm/a")
+    copy = create(api, template=ok(api.post(f"{parent}/snapshots"))["id"], recover=True)
+    assert sh(api, copy, "echo $(cat a /dev/shm/a)") == "file\n"
 
 
 def test_timeouts_idleness_and_retention(api: httpx.Client) -> None:

@@ -19,6 +19,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Config;
 use super::config::Tls;
+use super::held::Held;
 use crate::failure::{Failure, Result, say};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
@@ -78,9 +79,8 @@ impl Front {
             let (tls, serve) = (self.tls.clone(), serve.clone());
             tokio::spawn(async move {
                 if let Ok(client) = greet(client, tls).await {
-                    serve(client).await;
+                    serve(Box::new(Held::new(client, place))).await;
                 }
-                drop(place);
             });
         }
     }
@@ -129,4 +129,31 @@ fn acceptor(tls: &Tls) -> Result<TlsAcceptor> {
         })?;
     config.alpn_protocols = vec![b"http/1.1".into()];
     Ok(Arc::new(config).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::mpsc::unbounded_channel;
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    #[tokio::test]
+    async fn a_connection_that_is_handed_on_keeps_its_place() {
+        let config = "listen = '127.0.0.1:0'\nlimits.connections = 1";
+        let front = Front::bind(&toml::from_str(config).unwrap()).unwrap();
+        let _clients = [(); 2].map(|()| net::TcpStream::connect(front.address).unwrap());
+        // As at an upgrade, the stream outlasts the call.
+        let (sender, mut served) = unbounded_channel();
+        tokio::spawn(front.accept(move |client| {
+            _ = sender.send(client);
+            async {}
+        }));
+        let first = timeout(PATIENCE, served.recv()).await.unwrap();
+        let early = timeout(Duration::from_millis(200), served.recv()).await;
+        assert!(first.is_some() && early.is_err());
+        drop(first);
+        assert!(timeout(PATIENCE, served.recv()).await.unwrap().is_some());
+    }
 }

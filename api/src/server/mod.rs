@@ -6,6 +6,7 @@ pub mod config;
 mod disk;
 mod e2b;
 mod front;
+mod held;
 mod hosting;
 mod keys;
 pub mod mcp;
@@ -39,7 +40,7 @@ use self::metrics::Metrics;
 pub use self::problem::{Code, Problem, Result};
 use self::profile::Profile;
 pub use self::profile::{Egress, HeaderSecret};
-pub use self::registry::{Entry, Lease, OnTimeout, Record, Snapshot, Spec, State};
+pub use self::registry::{Entry, Kept, Lease, OnTimeout, Reach, Record, Snapshot, Spec, State};
 pub use self::serving::{serve, start_log};
 use self::templates::Templates;
 

@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::UnixStream;
 
-use super::{Code, Entry, Problem, Result, Server};
+use super::{Code, Entry, Problem, Reach, Result, Server};
 
 const TOKEN_HEADERS: [&str; 2] = ["spacelet-token", "e2b-traffic-access-token"];
 /// For browsers, which can't give a WebSocket headers.
@@ -60,7 +60,7 @@ pub async fn intercept(
         return next.run(request).await;
     };
     let answer = async {
-        let entry = server.find_by_token(&id, token(&request))?;
+        let entry = server.find_by_token(&id, token(&request), Reach::Ports)?;
         forward(&server, &entry, port, request).await
     };
     let mut response = answer.await.into_response();
@@ -173,8 +173,9 @@ fn withhold_secrets(server: &Server, entry: &Entry, headers: &mut HeaderMap) {
         let last_word = text.split_ascii_whitespace().next_back();
         // A browser repeats the page's address in `Referer`.
         text.contains(TOKEN_PARAMETER)
-            || last_word
-                .is_some_and(|word| server.keys.by_secret(word).is_some() || entry.has_token(word))
+            || last_word.is_some_and(|word| {
+                server.keys.by_secret(word).is_some() || entry.reach_of(word).is_some()
+            })
     };
     let names = Vec::from_iter(
         headers

@@ -2,21 +2,25 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::Router;
+use axum::body::{Body, HttpBody, to_bytes};
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderValue, header};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::admission::stopping;
 use super::{Caller, Code, Problem, Result, Server, e2b, mcp, metrics, ports, secret, v1};
 
 const REQUEST_ID: &str = "x-request-id";
+const SHORT_BODY: u64 = 64 << 10;
+const SHORT_BODY_PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn router(server: &Arc<Server>) -> Router {
     let body_limit = usize::try_from(server.config.limits.body.0).unwrap_or(usize::MAX);
@@ -38,6 +42,7 @@ pub fn router(server: &Arc<Server>) -> Router {
         .layer(from_fn_with_state(server.clone(), ports::intercept))
         .layer(from_fn_with_state(server.clone(), e2b::intercept))
         .layer(DefaultBodyLimit::max(body_limit))
+        .layer(from_fn(await_short_body))
         .layer(from_fn_with_state(server.clone(), observe))
 }
 
@@ -51,6 +56,20 @@ async fn readiness(State(server): State<Arc<Server>>) -> Result<&'static str> {
 async fn report_metrics(State(server): State<Arc<Server>>, _: Caller) -> Result<impl IntoResponse> {
     let text = spawn_blocking(move || server.report_metrics()).await?;
     Ok(([(header::CONTENT_TYPE, metrics::MEDIA_TYPE)], text))
+}
+
+/// An answer that comes ahead of its request's body ends the connection, unknown to a client that
+/// is about to use it again.
+async fn await_short_body(request: Request, next: Next) -> Result<Response> {
+    let Some(1..=SHORT_BODY) = request.body().size_hint().exact() else {
+        return Ok(next.run(request).await);
+    };
+    let (parts, body) = request.into_parts();
+    let read = timeout(SHORT_BODY_PATIENCE, to_bytes(body, usize::MAX)).await;
+    let bytes = read.map_err(v1::cut_short)?.map_err(v1::cut_short)?;
+    Ok(next
+        .run(Request::from_parts(parts, Body::from(bytes)))
+        .await)
 }
 
 /// Gives the request an id, and logs and counts its answer. The query may hold a token, and is left out.

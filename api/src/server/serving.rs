@@ -22,6 +22,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
 use super::front::Front;
+use super::held::Held;
 use super::hosting::Hosted;
 use super::router::router;
 use crate::emulated;
@@ -100,12 +101,12 @@ pub fn serve(mut hosted: Hosted, front: Option<Front>) -> Result<u8> {
 impl Connections {
     async fn answer(self, client: Box<dyn Stream>) {
         let mut closing = self.closing.subscribe();
+        let client = Held::new(client, Counted::new(&self.open));
         let service = service_fn(|request| self.router.clone().call(request));
         let connection = (http1::Builder::new().timer(TokioTimer::new()))
             .header_read_timeout(HEAD_PATIENCE)
             .serve_connection(TokioIo::new(client), service);
         let mut connection = std::pin::pin!(connection.with_upgrades());
-        self.open.inc();
         select! {
             _ = &mut connection => {}
             () = async { _ = closing.wait_for(|closing| *closing).await } => {
@@ -113,7 +114,22 @@ impl Connections {
                 _ = connection.await;
             }
         }
-        self.open.dec();
+    }
+}
+
+/// Adds one to a gauge while it lasts.
+struct Counted(Gauge);
+
+impl Counted {
+    fn new(gauge: &Gauge) -> Self {
+        gauge.inc();
+        Self(gauge.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
     }
 }
 

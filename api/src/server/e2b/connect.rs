@@ -4,6 +4,7 @@
 //! and its length, and the reply's last one holds the outcome.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -21,12 +22,15 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::outlet::Outlet;
 use super::refusal::{Code, Refusal, Result};
-use super::request::{self, MOST_BODY_BYTES, header, media_type};
+use super::request::{self, header, media_type};
+use crate::server::Server;
 
 const UNARY: &str = "application/json";
 const STREAMING: &str = "application/connect+json";
 const PREFIX: usize = 5;
 const END_OF_STREAM: u8 = 2;
+/// With the words that the SDKs have for a stream that E2B breaks off, which programs look for.
+const GONE_MEANWHILE: &str = "; the sandbox was killed or reached its end of life, or was paused";
 const DEFAULT_KEEPALIVE_SECONDS: u32 = 50;
 
 /// Refuses other codecs, and words every refusal as Connect does.
@@ -71,13 +75,16 @@ fn error(refusal: &Refusal) -> Value {
 pub struct Incoming {
     body: BodyDataStream,
     unread: Vec<u8>,
+    /// For each message, in bytes.
+    limit: u64,
 }
 
 impl Incoming {
-    pub fn new(body: Body) -> Self {
+    pub fn new(body: Body, limit: u64) -> Self {
         Self {
             body: body.into_data_stream(),
             unread: Vec::new(),
+            limit,
         }
     }
 
@@ -87,8 +94,9 @@ impl Incoming {
                 let length = u32::from_be_bytes(length) as usize;
                 if flags != 0 {
                     return Err(Refusal::unsupported("a compressed message"));
-                } else if length > MOST_BODY_BYTES {
-                    return Err(request::too_large());
+                } else if length as u64 > self.limit {
+                    let message = format!("the message is over the limit of {} bytes", self.limit);
+                    return Err(Refusal::new(Code::TooLarge, message));
                 } else if let Some(text) = self.unread.get(PREFIX..PREFIX + length) {
                     let message = request::parse(text);
                     self.unread.drain(..PREFIX + length);
@@ -107,11 +115,11 @@ impl Incoming {
 /// The one message of a call that is answered with a stream.
 pub struct Opening<T>(pub T);
 
-impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Opening<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<Server>> for Opening<T> {
     type Rejection = Refusal;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let mut messages = Incoming::new(request.into_body());
+    async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
+        let mut messages = Incoming::new(request.into_body(), server.config.limits.body.0);
         let first = messages.next::<Box<RawValue>>().await?;
         match (first, messages.next::<Box<RawValue>>().await?) {
             (Some(message), None) => request::parse(message.get().as_bytes()).map(Self),
@@ -180,11 +188,13 @@ impl Replies {
         }
     }
 
-    pub async fn close(self, outcome: Result<()>) {
-        match outcome {
-            Err(refusal) if refusal.code == Code::Gone => self.outlet.cut().await,
-            outcome => self.outlet.send(ending(outcome)).await,
+    pub async fn close(self, mut outcome: Result<()>) {
+        if let Err(refusal) = &mut outcome
+            && refusal.code == Code::Gone
+        {
+            refusal.message += GONE_MEANWHILE;
         }
+        self.outlet.send(ending(outcome)).await;
     }
 
     async fn repeat(&self, message: Value) -> Infallible {
@@ -203,7 +213,7 @@ mod tests {
 
     async fn read(pieces: [&[u8]; 2]) -> Result<Vec<Value>> {
         let pieces = pieces.map(|it| Ok::<_, Infallible>(it.to_vec()));
-        let mut incoming = Incoming::new(Body::from_stream(stream::iter(pieces)));
+        let mut incoming = Incoming::new(Body::from_stream(stream::iter(pieces)), 16);
         let mut messages = Vec::new();
         while let Some(message) = incoming.next().await? {
             messages.push(message);
@@ -227,6 +237,7 @@ mod tests {
             (&b"\0\0\0\0\x03{}"[..], Code::Invalid),
             (b"\0\0", Code::Invalid),
             (b"\x01\0\0\0\x02{}", Code::Unsupported),
+            (b"\0\0\0\0\x11", Code::TooLarge),
             (b"\0\xff\xff\xff\xff", Code::TooLarge),
         ] {
             assert_eq!(read([bytes, b""]).await.unwrap_err().code, code);

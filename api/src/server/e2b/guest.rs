@@ -11,18 +11,15 @@ use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use jiff::Timestamp;
 use ring::digest::{self, SHA256};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 use spacelet_vmm::{Async, Sandbox};
 use tokio::sync::OwnedMutexGuard;
 
 use super::SANDBOX_ID;
-use super::interpreter::Known;
+use super::notes::Notes;
 use super::refusal::{Code, Refusal, Result};
 use super::request::{Query, header};
 use super::transfer::FileQuery;
-use super::watches::Watcher;
-use crate::server::{Entry, Lease, Server, State, lock, secret};
+use crate::server::{Entry, Kept, Lease, Reach, Server, State, lock, secret};
 
 const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
 
@@ -34,16 +31,6 @@ pub struct Guest {
     server: Arc<Server>,
     lease: Lease,
     turns: Turns,
-}
-
-/// What the protocol needs to know of a sandbox and the guest doesn't keep. It is stored with the
-/// sandbox's record, and its copies inherit it.
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Notes {
-    pub contexts: Vec<Known>,
-    pub watchers: BTreeMap<u64, Watcher>,
-    pub has_metadata: bool,
 }
 
 /// A lock for each sandbox on which a request holds or awaits one.
@@ -65,16 +52,17 @@ impl Guest {
         variables
     }
 
+    /// The limit on one message, in bytes.
+    pub fn longest_message(&self) -> u64 {
+        self.server.config.limits.body.0
+    }
+
     pub fn notes(&self) -> Notes {
-        (self.lease.entry).read(|record| Notes::deserialize(&record.adapter).unwrap_or_default())
+        (self.lease.entry).read(|record| Notes::read(&record.adapter))
     }
 
     pub async fn note(&self, change: impl FnOnce(&mut Notes) + Send + 'static) -> Result<()> {
-        let noted = self.server.annotate(&self.lease.entry, |stored| {
-            let mut notes = Notes::deserialize(&*stored).unwrap_or_default();
-            change(&mut notes);
-            *stored = json!(notes);
-        });
+        let noted = (self.server).annotate(&self.lease.entry, |it| Notes::change(it, change));
         noted.await.map_err(Refusal::of_guest)
     }
 
@@ -113,7 +101,11 @@ impl FromRequestParts<Arc<Server>> for Guest {
             (Some(signature), id) => signer(server, id, &parts.method, &query, signature)?,
             (None, Some(id)) => {
                 let token = TOKEN_HEADERS.iter().find_map(|name| header(headers, name));
-                server.find_by_token(id, token).map_err(Refusal::of_guest)?
+                let needed = match parts.uri.path().split('/').nth(1) {
+                    Some("contexts") => Reach::Contexts,
+                    _ => Reach::Everything,
+                };
+                (server.find_by_token(id, token, needed)).map_err(Refusal::of_guest)?
             }
             (None, None) => {
                 let message = "the request needs the headers E2b-Sandbox-Id and X-Access-Token";
@@ -140,7 +132,9 @@ async fn wake(server: &Arc<Server>, entry: &Arc<Entry>) -> crate::server::Result
     if lifetime.auto_resume && state == State::Paused {
         let usual = entry.key.profile.settings.timeout.0;
         let is_short = u128::from(lifetime.timeout_ms) < usual.as_millis();
-        server.resume(entry, is_short.then_some(usual)).await?;
+        server
+            .resume(entry, is_short.then_some(usual), Kept::Everything)
+            .await?;
     }
     Ok(())
 }
@@ -181,7 +175,7 @@ fn signer(
     prefix.update(format!("{path}:{operation}:{user}:").as_bytes());
     let has_signed = |entry: &Arc<Entry>| {
         let mut text = prefix.clone();
-        entry.read(|it| text.update(it.token.as_bytes()));
+        entry.read(|it| text.update(it.tokens.everything.as_bytes()));
         text.update(suffix.as_bytes());
         let hash = BASE64_STANDARD_NO_PAD.encode(text.finish());
         secret::same(&format!("v1_{hash}"), signature)

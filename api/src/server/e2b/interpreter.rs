@@ -82,7 +82,7 @@ pub async fn execute(guest: Guest, Message(execute): Message<Execute>) -> Result
 
     let (outlet, response) = Outlet::open("application/json");
     tokio::spawn(async move {
-        let hidden_cells = u64::from(known.language == "python");
+        let hidden_cells = u64::from(matches!(&*known.language, "python" | "typescript"));
         let outcome = tokio::select! {
             outcome = relay(&outlet, events, hidden_cells) => Some(outcome),
             () = outlet.abandoned() => None,
@@ -190,9 +190,10 @@ fn language(name: Option<&str>) -> Result<(Language, &'static str)> {
     match &*name.unwrap_or("python").trim().to_lowercase() {
         "python" => Ok((Language::Python, "python")),
         "javascript" | "js" => Ok((Language::JavaScript, "javascript")),
+        "typescript" | "ts" => Ok((Language::JavaScript, "typescript")),
         "bash" => Ok((Language::Bash, "bash")),
         other => Err(Refusal::unsupported(format_args!(
-            "the language {other:?}, only python, javascript and bash"
+            "the language {other:?}, only python, javascript, typescript and bash"
         ))),
     }
 }
@@ -258,13 +259,18 @@ async fn revive(guest: &Guest, known: &Known, context: &Context<Async>) -> Resul
     Ok(())
 }
 
-/// Queues a first cell that gives Python's results their fields `data` and `chart`.
+/// Queues a first cell, which gives Python's results their fields `data` and `chart`, or teaches
+/// Node TypeScript.
 async fn prepare(known: &Known, context: &Context<Async>) -> Result<()> {
-    if known.language == "python" {
-        let hooks = json!(include_str!("python/hooks.py"));
-        let charts = json!(include_str!("python/charts.py"));
-        let code = format!("exec({hooks}, {{'CHARTS': {charts}}})");
-        drop((context.submit(Cell::new(code).timeout(PRELUDE_TIMEOUT))).await?);
-    }
+    let code = match &*known.language {
+        "python" => {
+            let hooks = json!(include_str!("python/hooks.py"));
+            let charts = json!(include_str!("python/charts.py"));
+            format!("exec({hooks}, {{'CHARTS': {charts}}})")
+        }
+        "typescript" => format!("{{\n{}}}", include_str!("javascript/typescript.cjs")),
+        _ => return Ok(()),
+    };
+    drop((context.submit(Cell::new(code).timeout(PRELUDE_TIMEOUT))).await?);
     Ok(())
 }

@@ -134,8 +134,8 @@ pub fn summary(record: &Record) -> Value {
 /// All that a client needs to reach the sandbox.
 pub fn admission(record: &Record, headers: &HeaderMap) -> Value {
     let mut described = summary(record);
-    described["envdAccessToken"] = json!(record.token);
-    described["trafficAccessToken"] = json!(record.token);
+    described["envdAccessToken"] = json!(record.tokens.everything);
+    described["trafficAccessToken"] = json!(record.tokens.contexts);
     described["domain"] = json!(domain(headers));
     described
 }

@@ -10,6 +10,7 @@ mod listing;
 mod metadata;
 mod metrics;
 mod network;
+mod notes;
 mod outlet;
 mod processes;
 mod refusal;
@@ -31,9 +32,10 @@ use axum::routing::{any, delete, get, post, put};
 use axum::{Extension, Router};
 
 use self::guest::{Guest, Turns};
+pub use self::notes::note_boot;
 use self::refusal::{Refusal, Result};
 use self::request::header;
-use super::{Server, ports};
+use super::{Reach, Server, ports};
 
 const SANDBOX_ID: &str = "e2b-sandbox-id";
 const SANDBOX_PORT: &str = "e2b-sandbox-port";
@@ -135,7 +137,7 @@ pub async fn intercept(
         && let Some(port) = header(headers, SANDBOX_PORT).and_then(|it| it.parse().ok())
         && !SERVICE_PORTS.contains(&port)
     {
-        return match server.find_by_token(id, ports::token(&request)) {
+        return match server.find_by_token(id, ports::token(&request), Reach::Ports) {
             Ok(entry) => (ports::forward(&server, &entry, port, request).await).into_response(),
             Err(problem) => Refusal::of_guest(problem).into_response(),
         };

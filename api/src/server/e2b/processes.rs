@@ -248,7 +248,7 @@ pub async fn send_input(guest: Guest, Message(sent): Message<SendInput>) -> Resu
 }
 
 pub async fn stream_input(guest: Guest, body: Body) -> Result<Response> {
-    let (mut incoming, mut chosen) = (Incoming::new(body), None);
+    let (mut incoming, mut chosen) = (Incoming::new(body, guest.longest_message()), None);
     while let Some(event) = incoming.next().await? {
         match (event, &chosen) {
             (InputEvent::Start { process }, _) => chosen = Some(find(&guest, &process).await?.0),

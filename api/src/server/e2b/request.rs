@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::body::to_bytes;
 use axum::extract::{self, FromRequest, FromRequestParts, Path, Request};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
@@ -10,21 +9,17 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::refusal::{Code, Refusal, Result};
-use crate::server::v1::{Claim, Idempotency};
+use crate::server::v1::{Claim, Idempotency, Whole};
 use crate::server::{Caller, Entry, Key, Server, State};
-
-/// Of any message but a file.
-pub const MOST_BODY_BYTES: usize = 16 << 20;
 
 /// A JSON body. An empty one counts as `{}`.
 pub struct Message<T>(pub T);
 
-impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Message<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<Server>> for Message<T> {
     type Rejection = Refusal;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes = to_bytes(request.into_body(), MOST_BODY_BYTES).await;
-        match &*bytes.map_err(|_| too_large())? {
+    async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
+        match &*Whole::from_request(request, server).await?.0 {
             b"" => parse(b"{}"),
             text => parse(text),
         }
@@ -100,11 +95,6 @@ pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
             None => Refusal::invalid(format_args!("the request is malformed: {message}")),
         }
     })
-}
-
-pub fn too_large() -> Refusal {
-    let limit = MOST_BODY_BYTES >> 20;
-    Refusal::new(Code::TooLarge, format!("the message is over {limit} MiB"))
 }
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

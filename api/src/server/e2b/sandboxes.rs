@@ -16,7 +16,7 @@ use super::network::{self, Network};
 use super::refusal::{Code, Refusal, Result};
 use super::request::{Creation, Holder, Message, Owned};
 use crate::server::templates::Shape;
-use crate::server::{OnTimeout, Server, Spec};
+use crate::server::{Kept, OnTimeout, Server, Spec};
 
 const MOST_FORKS: u32 = 100;
 
@@ -33,7 +33,7 @@ pub struct Create {
     auto_pause_memory: Option<bool>,
     auto_resume: Option<Switch>,
     paused_retention_seconds: Option<u64>,
-    /// Every sandbox has a token, which the clients then send whatever they asked for.
+    /// Every sandbox has tokens, which the clients then send whatever they asked for.
     #[serde(rename = "secure")]
     _secure: Option<bool>,
     #[serde(rename = "allow_internet_access")]
@@ -93,7 +93,6 @@ pub async fn create(
     headers: HeaderMap,
     Creation(new, claim): Creation<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    require_memory(new.auto_pause_memory)?;
     let template = template_name(&server, &new.template);
     let offered = server.templates.get(template).map(|offer| offer.shape());
     if let Some(shape) = offered.or_else(|| Some(server.find_snapshot(&key, template).ok()?.shape))
@@ -110,6 +109,7 @@ pub async fn create(
             Some(true) => OnTimeout::Pause,
             _ => OnTimeout::Remove,
         },
+        kept_on_timeout: kept(new.auto_pause_memory),
         auto_resume: new.auto_resume.is_some_and(|it| it.enabled),
         retention: new.paused_retention_seconds.map(Duration::from_secs),
         ..Spec::default()
@@ -125,7 +125,7 @@ pub async fn describe(Owned(_, entry): Owned, headers: HeaderMap) -> Json<Value>
     let record = entry.record();
     let mut detail = listing::summary(&record);
     let pauses = record.lifetime.on_timeout == OnTimeout::Pause;
-    detail["envdAccessToken"] = json!(record.token);
+    detail["envdAccessToken"] = json!(record.tokens.everything);
     detail["domain"] = json!(listing::domain(&headers));
     detail["allowInternetAccess"] = json!(record.egress.allow.as_ref().map(|it| !it.is_empty()));
     detail["network"] = network::describe(&record.egress);
@@ -147,7 +147,6 @@ pub async fn connect(
     headers: HeaderMap,
     Message(connect): Message<Connect>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    require_memory(connect.memory)?;
     check_size(
         entry.read(|it| it.shape),
         connect.cpu_count,
@@ -155,7 +154,10 @@ pub async fn connect(
     )?;
     let timeout = Duration::from_millis(entry.key.timeout_ms(connect.timeout.map(seconds))?);
     let mut status = StatusCode::CREATED;
-    if !server.resume(&entry, Some(timeout)).await? {
+    if !server
+        .resume(&entry, Some(timeout), kept(connect.memory))
+        .await?
+    {
         status = StatusCode::OK;
         let left = entry.read(|it| it.deadline.duration_since(Timestamp::now()));
         if left.as_secs_f64() < timeout.as_secs_f64() {
@@ -186,8 +188,7 @@ pub async fn pause(
     Owned(server, entry): Owned,
     Message(pause): Message<Pause>,
 ) -> Result<StatusCode> {
-    require_memory(pause.memory)?;
-    match server.pause(&entry).await? {
+    match server.pause(&entry, kept(pause.memory)).await? {
         true => Ok(StatusCode::NO_CONTENT),
         false => Err(Refusal::new(
             Code::Conflict,
@@ -219,11 +220,8 @@ pub async fn fork(
     Ok((StatusCode::CREATED, Json(results.collect())))
 }
 
-pub fn require_memory(memory: Option<bool>) -> Result<()> {
-    match memory {
-        Some(false) => Err(Refusal::unsupported("saving or resuming without memory")),
-        _ => Ok(()),
-    }
+pub fn kept(memory: Option<bool>) -> Kept {
+    Kept::files_if(memory == Some(false))
 }
 
 fn check_size(shape: Shape, cpus: Option<u64>, memory_mb: Option<u64>) -> Result<()> {

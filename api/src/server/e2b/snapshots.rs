@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::listing::{Order, page, place};
 use super::refusal::Result;
 use super::request::{Creation, Holder, Owned, Query};
-use super::sandboxes::require_memory;
+use super::sandboxes::kept;
 use crate::server::{Server, Snapshot};
 
 #[derive(Deserialize)]
@@ -36,9 +36,16 @@ pub async fn create(
     Owned(server, entry): Owned,
     Creation(new, claim): Creation<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    require_memory(new.memory)?;
     let (maker, key) = (server.clone(), entry.key.clone());
-    let create = async move { Ok(vec![maker.snapshot(&entry, new.name).await?.id.clone()]) };
+    let create = async move {
+        Ok(vec![
+            maker
+                .snapshot(&entry, new.name, kept(new.memory))
+                .await?
+                .id
+                .clone(),
+        ])
+    };
     let snapshot = server.find_snapshot(&key, &claim.once(create).await?.concat())?;
     Ok((StatusCode::CREATED, Json(describe(&snapshot))))
 }

@@ -19,9 +19,11 @@ use super::files::from_home;
 use super::guest::Guest;
 use super::metadata;
 use super::refusal::{Refusal, Result};
-use super::request::{MOST_BODY_BYTES, Query, header, media_type};
+use super::request::{Query, header, media_type};
 
 const MOST_FILES: usize = 10_000;
+/// Of a form, between two pieces of its files. Its parser also reads ahead.
+const MOST_HELD_BYTES: usize = 16 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -123,7 +125,7 @@ async fn upload_form(guest: &Guest, query: &FileQuery, request: Request) -> Resu
         Body::from_stream(body.into_data_stream().map(move |chunk| {
             let chunk = chunk.map_err(io::Error::other)?;
             match counter.fetch_add(chunk.len(), Relaxed) {
-                ..=MOST_BODY_BYTES => Ok(chunk),
+                ..=MOST_HELD_BYTES => Ok(chunk),
                 _ => Err(io::Error::other("a part's headers are too long")),
             }
         }))

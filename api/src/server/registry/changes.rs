@@ -8,13 +8,14 @@ use spacelet_vmm::Error;
 use tokio::task::spawn_blocking;
 
 use super::record::after;
-use super::{Entry, Record, State};
-use crate::server::{Code, Egress, Result, Server, detached, lock};
+use super::{Entry, Kept, Record, State};
+use crate::server::{Code, Egress, Result, Server, detached, e2b, lock};
 
 /// Why a sandbox is paused.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Occasion {
-    Order,
+    /// A request or its timeout, with what the resume is to keep.
+    Order(Kept),
     /// It is left running unless it is still idle.
     Idleness,
     Stop,
@@ -22,11 +23,11 @@ pub(super) enum Occasion {
 
 impl Server {
     /// Saves it to disk and ends its VM. Returns false if it was paused already.
-    pub async fn pause(self: &Arc<Self>, entry: &Arc<Entry>) -> Result<bool> {
+    pub async fn pause(self: &Arc<Self>, entry: &Arc<Entry>, kept: Kept) -> Result<bool> {
         let (server, entry) = (self.clone(), entry.clone());
         detached(async move {
             let _turn = entry.turn.lock().await;
-            server.pause_in_turn(&entry, Occasion::Order).await
+            server.pause_in_turn(&entry, Occasion::Order(kept)).await
         })
         .await
     }
@@ -36,6 +37,7 @@ impl Server {
         self: &Arc<Self>,
         entry: &Arc<Entry>,
         timeout: Option<Duration>,
+        kept: Kept,
     ) -> Result<bool> {
         let asked = timeout.map(|_| entry.key.timeout_ms(timeout)).transpose()?;
         let (server, entry) = (self.clone(), entry.clone());
@@ -45,7 +47,7 @@ impl Server {
             let turn = tokio::time::timeout(server.config.limits.queue_wait.0, entry.turn.lock());
             let busy = |_| Code::Busy.because("the sandbox is still being paused or resumed");
             let _turn = turn.await.map_err(busy)?;
-            server.resume_in_turn(&entry, asked).await
+            server.resume_in_turn(&entry, asked, kept).await
         })
         .await
     }
@@ -146,7 +148,7 @@ impl Server {
             now.machine.take_if(|_| is_due)
         };
         let Some((machine, seat)) = taken else {
-            if occasion == Occasion::Order {
+            if let Occasion::Order(_) = occasion {
                 let mut now = lock(&entry.now);
                 now.is_unstored |= std::mem::take(&mut now.record.resumes_at_start);
             }
@@ -162,6 +164,9 @@ impl Server {
         let mut record = entry.record();
         record.enter(State::Paused);
         record.resumes_at_start = occasion == Occasion::Stop;
+        if let Occasion::Order(kept) = occasion {
+            record.kept = kept;
+        }
         {
             let mut now = lock(&entry.now);
             (now.record, now.is_unstored) = (record, true);
@@ -180,7 +185,12 @@ impl Server {
         Ok(())
     }
 
-    async fn resume_in_turn(&self, entry: &Entry, timeout_ms: Option<u64>) -> Result<bool> {
+    async fn resume_in_turn(
+        &self,
+        entry: &Entry,
+        timeout_ms: Option<u64>,
+        kept: Kept,
+    ) -> Result<bool> {
         entry.check_present()?;
         let mut record = entry.record();
         if record.state == State::Running {
@@ -188,9 +198,17 @@ impl Server {
         }
         let seat = (self.admission.admit_one(&entry.key, record.shape.memory)).await?;
         let (store, id) = (self.store.clone(), entry.id.clone());
-        let builder = spawn_blocking(move || store.resume(&id)).await??;
+        let kept = kept.min(record.kept);
+        let open = move || match kept {
+            Kept::Files => store.recover(&id),
+            Kept::Everything => store.resume(&id),
+        };
+        let builder = spawn_blocking(open).await??;
         let builder = self.wire(builder, entry.key.profile.policy(&record.egress)?);
-        let sandbox = self.start(builder, &entry.audit).await?;
+        let sandbox = self.start(builder, &entry.audit, kept).await?;
+        if kept == Kept::Files {
+            e2b::note_boot(&mut record.adapter);
+        }
 
         record.lifetime.timeout_ms = timeout_ms.unwrap_or(record.lifetime.timeout_ms);
         let left = match record.resumes_at_start && timeout_ms.is_none() {

@@ -2,22 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use spacelet_vmm::proxy::Policy;
-use spacelet_vmm::{Async, Sandbox, SandboxBuilder};
-use tokio::sync::RwLockReadGuard;
-use tokio::task::spawn_blocking;
+use spacelet_vmm::SandboxBuilder;
 
 use super::audit::AuditLog;
 use super::record::after;
-use super::{Entry, Lifetime, OnTimeout, Record, State};
-use crate::server::admission::{Seat, stopping};
+use super::tokens::Tokens;
+use super::{Entry, Kept, Lifetime, OnTimeout, Record, State};
+use crate::server::admission::Seat;
 use crate::server::config::DEFAULT_TEMPLATE;
-use crate::server::templates::Shape;
-use crate::server::{Code, Egress, Key, Result, Server, detached, lock, secret};
+use crate::server::{Code, Egress, Key, Result, Server, detached, e2b, lock};
 
 const MOST_METADATA_BYTES: usize = 64 << 10;
 const MOST_ENV_BYTES: usize = 128 << 10;
@@ -27,69 +23,26 @@ const MOST_ENV_BYTES: usize = 128 << 10;
 pub struct Spec {
     /// A template's name, or the id or name of one of the key's snapshots.
     pub template: Option<String>,
+    /// Of that snapshot.
+    pub kept: Kept,
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
     pub egress: Egress,
     pub timeout: Option<Duration>,
     pub on_timeout: OnTimeout,
+    pub kept_on_timeout: Kept,
     pub idle_timeout: Option<Duration>,
     pub auto_resume: bool,
     pub retention: Option<Duration>,
 }
 
-/// A sandbox that is admitted, and about to start.
-pub struct Launch {
-    pub builder: SandboxBuilder,
-    pub seat: Seat,
-    /// The variables that come with a snapshot.
-    pub env: BTreeMap<String, String>,
-    shape: Shape,
-    adapter: serde_json::Value,
-}
-
 impl Server {
-    /// Waits for room, and readies a sandbox that nothing records.
-    pub async fn launch(
-        &self,
-        key: &Key,
-        template: Option<&str>,
-        egress: &Egress,
-    ) -> Result<Launch> {
-        let (name, policy) = (
-            template.unwrap_or(DEFAULT_TEMPLATE),
-            key.profile.grant(egress)?,
-        );
-        let (template, shape, env, seat);
-        let mut adapter = serde_json::Value::Null;
-        if let Some(offer) = self.templates.get(name) {
-            (shape, env) = (offer.shape(), BTreeMap::new());
-            template = offer.open().await?;
-            seat = self.admission.admit_one(key, shape.memory).await?;
-        } else {
-            let snapshot = self.find_snapshot(key, name).map_err(|_| {
-                Code::NotFound.because(format!("the template or snapshot {name:?} was not found"))
-            })?;
-            (shape, env) = (snapshot.shape, snapshot.env.clone());
-            adapter = snapshot.adapter.clone();
-            seat = self.admission.admit_one(key, shape.memory).await?;
-            let store = self.store.clone();
-            template = spawn_blocking(move || store.template(&snapshot.id)).await??;
-        }
-        let builder = self.wire(template.sandbox(), policy);
-        Ok(Launch {
-            builder,
-            seat,
-            env,
-            shape,
-            adapter,
-        })
-    }
-
     pub async fn create(self: &Arc<Self>, key: &Arc<Key>, spec: Spec) -> Result<Arc<Entry>> {
         let settings = &key.profile.settings;
         let lifetime = Lifetime {
             timeout_ms: key.timeout_ms(spec.timeout)?,
             on_timeout: spec.on_timeout,
+            kept_on_timeout: spec.kept_on_timeout,
             idle_timeout_ms: (spec.idle_timeout.or(settings.idle_timeout.map(|it| it.0)))
                 .map(millis),
             auto_resume: spec.auto_resume,
@@ -99,14 +52,14 @@ impl Server {
         check_env(&spec.env)?;
         self.make_room(key, 1).await?;
         let mut launch = self
-            .launch(key, spec.template.as_deref(), &spec.egress)
+            .launch(key, spec.template.as_deref(), &spec.egress, spec.kept)
             .await?;
         launch.env.extend(spec.env);
         let now = Timestamp::now();
         let pattern = Record {
             id: String::new(),
             key: key.id().into(),
-            token: String::new(),
+            tokens: Tokens::default(),
             template: spec.template.unwrap_or(DEFAULT_TEMPLATE.into()),
             shape: launch.shape,
             metadata: spec.metadata,
@@ -118,6 +71,7 @@ impl Server {
             since: now,
             deadline: now,
             resumes_at_start: false,
+            kept: launch.kept,
             reason: None,
             adapter: launch.adapter,
         };
@@ -130,20 +84,20 @@ impl Server {
         .await
     }
 
-    /// Starts `count` copies, or none. Each has its own id, token and timeout, and else is as the parent.
+    /// Starts `count` copies, or none. Each has its own id, tokens and timeout, and else is as the parent.
     pub async fn fork(
         self: &Arc<Self>,
         parent: &Arc<Entry>,
         count: u32,
         timeout: Option<Duration>,
     ) -> Result<Vec<Arc<Entry>>> {
-        let (server, key, mut pattern) = (self.clone(), parent.key.clone(), parent.record());
-        if timeout.is_some() {
-            pattern.lifetime.timeout_ms = key.timeout_ms(timeout)?;
-        }
+        let (server, key) = (self.clone(), parent.key.clone());
+        let asked = timeout.map(|_| key.timeout_ms(timeout)).transpose()?;
         self.make_room(&key, count as usize).await?;
+        // In this order, since the lease may resume the parent.
+        let (lease, mut pattern) = (self.lease(parent).await?, parent.record());
+        pattern.lifetime.timeout_ms = asked.unwrap_or(pattern.lifetime.timeout_ms);
         let policy = key.profile.policy(&pattern.egress)?;
-        let lease = self.lease(parent).await?;
         let seats = self
             .admission
             .admit(&key, count, pattern.shape.memory)
@@ -179,8 +133,11 @@ impl Server {
     ) -> Result<Arc<Entry>> {
         let _starting = self.begin_start().await?;
         let audit = Arc::<AuditLog>::default();
-        let sandbox = self.start(builder, &audit).await?;
-        (record.id, record.token) = (sandbox.id().into(), secret::random::<24>()?);
+        let sandbox = self.start(builder, &audit, record.kept).await?;
+        if record.kept == Kept::Files {
+            e2b::note_boot(&mut record.adapter);
+        }
+        (record.id, record.tokens) = (sandbox.id().into(), Tokens::generate()?);
         record.enter(State::Running);
         record.created_at = record.since;
         record.deadline = after(record.since, record.lifetime.timeout_ms);
@@ -200,36 +157,6 @@ impl Server {
         }
         tracing::info!(sandbox = entry.id, "created");
         Ok(entry)
-    }
-
-    /// Holds off the server's stop, unless that has begun.
-    pub(super) async fn begin_start(&self) -> Result<RwLockReadGuard<'_, ()>> {
-        let starting = self.starts.read().await;
-        (!self.is_stopping.load(SeqCst))
-            .then_some(starting)
-            .ok_or_else(stopping)
-    }
-
-    pub(super) fn wire(&self, builder: SandboxBuilder, policy: Arc<Policy>) -> SandboxBuilder {
-        match &self.network {
-            Some(network) => builder.policy(policy).network(network.clone()),
-            None => builder.policy(policy),
-        }
-    }
-
-    /// Returns once the guest runs.
-    pub(super) async fn start(
-        &self,
-        builder: SandboxBuilder,
-        audit: &Arc<AuditLog>,
-    ) -> Result<Sandbox<Async>> {
-        let audit = audit.clone();
-        let builder = builder.audit(move |event| audit.push(event));
-        let start = || builder.start().and_then(|it| Ok((it.timings()?, it)));
-        let started = spawn_blocking(start).await?;
-        let (timings, sandbox) = started.map_err(|error| Code::Internal.because(error))?;
-        self.metrics.time_restore(timings);
-        Ok(sandbox.into_async())
     }
 
     /// The records of lost sandboxes give way, the oldest first.

@@ -10,8 +10,9 @@ use spacelet_vmm::{Async, Command, ContextConfig, KillHandle, Language, Sandbox}
 
 use super::audit::AuditLog;
 use super::record::{Record, State};
+use super::tokens::Reach;
 use crate::server::admission::Seat;
-use crate::server::{Code, Key, Problem, lock, secret};
+use crate::server::{Code, Key, Problem, lock};
 
 pub struct Entry {
     pub id: String,
@@ -80,8 +81,8 @@ impl Entry {
         self.read(|record| record.state)
     }
 
-    pub fn has_token(&self, token: &str) -> bool {
-        self.read(|record| secret::same(&record.token, token))
+    pub fn reach_of(&self, token: &str) -> Option<Reach> {
+        self.read(|record| record.tokens.reach_of(token))
     }
 
     pub(super) fn install(&self, sandbox: Sandbox<Async>, seat: Seat) {

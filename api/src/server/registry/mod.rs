@@ -6,8 +6,10 @@ mod audit;
 mod changes;
 mod creation;
 mod entry;
+mod launch;
 mod record;
 mod snapshots;
+mod tokens;
 mod upkeep;
 
 use std::sync::Arc;
@@ -16,7 +18,8 @@ use spacelet_vmm::Usage;
 
 pub use self::creation::Spec;
 pub use self::entry::{Entry, Lease};
-pub use self::record::{Lifetime, OnTimeout, Record, Snapshot, State};
+pub use self::record::{Kept, Lifetime, OnTimeout, Record, Snapshot, State};
+pub use self::tokens::Reach;
 use super::{Code, Key, Problem, Result, Server, lock};
 
 impl Server {
@@ -25,14 +28,21 @@ impl Server {
         (self.lookup(id).filter(|entry| entry.key.id() == key.id())).ok_or_else(|| unknown(id))
     }
 
-    /// For requests that carry the sandbox's token in place of a key. They count against its
+    /// For requests that carry a sandbox's token in place of a key. They count against its
     /// key's rate.
-    pub fn find_by_token(&self, id: &str, token: Option<&str>) -> Result<Arc<Entry>> {
+    pub fn find_by_token(
+        &self,
+        id: &str,
+        token: Option<&str>,
+        needed: Reach,
+    ) -> Result<Arc<Entry>> {
         let entry = self.lookup(id).ok_or_else(|| unknown(id))?;
-        if !token.is_some_and(|token| entry.has_token(token)) {
-            return Err(Code::Unauthorized.because("the sandbox's token is missing or wrong"));
-        }
-        entry.key.charge().map(|()| entry)
+        let refusal = match token.and_then(|token| entry.reach_of(token)) {
+            Some(reach) if reach >= needed => return entry.key.charge().map(|()| entry),
+            Some(_) => "this token is for the sandbox's ports, and not for this call",
+            None => "the sandbox's token is missing or wrong",
+        };
+        Err(Code::Unauthorized.because(refusal))
     }
 
     /// A key's sandboxes, oldest first.
@@ -60,7 +70,7 @@ impl Server {
             lifetime.auto_resume || lifetime.idle_timeout_ms.is_some() || record.resumes_at_start
         });
         if wakes && entry.state() == State::Paused {
-            self.resume(entry, None).await?;
+            self.resume(entry, None, Kept::Everything).await?;
         }
         entry.lend().ok_or_else(|| entry.absence())
     }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::tokens::Tokens;
 use crate::server::Egress;
 use crate::server::templates::Shape;
 
@@ -14,8 +15,7 @@ pub struct Record {
     pub id: String,
     /// The id of its key.
     pub key: String,
-    /// Opens this one sandbox to whoever has it.
-    pub token: String,
+    pub tokens: Tokens,
     /// The template or the snapshot, as the request named it.
     pub template: String,
     pub shape: Shape,
@@ -32,6 +32,8 @@ pub struct Record {
     pub deadline: Timestamp,
     /// Set while it is paused only because the server stopped.
     pub resumes_at_start: bool,
+    /// What its next resume keeps.
+    pub kept: Kept,
     /// Why it is lost.
     pub reason: Option<String>,
     /// What an adapter keeps in order to answer in its own terms. Copies inherit it.
@@ -56,11 +58,23 @@ pub enum OnTimeout {
     Pause,
 }
 
+/// What a start from a saved sandbox keeps of it, the least first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kept {
+    /// A new guest boots on its disk.
+    Files,
+    #[default]
+    Everything,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lifetime {
     /// How long it runs from a start or a resume.
     pub timeout_ms: u64,
     pub on_timeout: OnTimeout,
+    /// What the resume keeps after its timeout has paused it.
+    pub kept_on_timeout: Kept,
     /// It is paused after this long with no request under way, and the next one resumes it.
     pub idle_timeout_ms: Option<u64>,
     /// Whether a request to a paused sandbox resumes it.
@@ -81,6 +95,8 @@ pub struct Snapshot {
     pub shape: Shape,
     pub env: BTreeMap<String, String>,
     pub created_at: Timestamp,
+    /// What the sandboxes that start from it keep.
+    pub kept: Kept,
     #[serde(default)]
     pub adapter: serde_json::Value,
 }
@@ -91,6 +107,15 @@ impl State {
             Self::Running => "running",
             Self::Paused => "paused",
             Self::Lost => "lost",
+        }
+    }
+}
+
+impl Kept {
+    pub fn files_if(only_files: bool) -> Self {
+        match only_files {
+            true => Self::Files,
+            false => Self::Everything,
         }
     }
 }
@@ -109,7 +134,7 @@ impl Record {
 
     pub(super) fn enter(&mut self, state: State) {
         (self.state, self.since) = (state, Timestamp::now());
-        self.resumes_at_start = false;
+        (self.resumes_at_start, self.kept) = (false, Kept::Everything);
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use super::{Entry, Snapshot};
+use super::{Entry, Kept, Snapshot};
 use crate::server::{Code, Key, Result, Server, detached, lock, secret};
 
 const LONGEST_NAME: usize = 128;
@@ -16,6 +16,7 @@ impl Server {
         self: &Arc<Self>,
         entry: &Arc<Entry>,
         name: Option<String>,
+        kept: Kept,
     ) -> Result<Arc<Snapshot>> {
         name.iter().try_for_each(|name| self.check_name(name))?;
         self.check_snapshot_quota(&entry.key, 1)?;
@@ -29,15 +30,16 @@ impl Server {
             shape: record.shape,
             env: record.env,
             created_at: Timestamp::now(),
+            kept,
             adapter: record.adapter,
         };
         detached(async move {
             lease.save(&server.store, &snapshot.id).await?;
-            let kept = server.keep(&lease.entry.key, &snapshot).await;
-            if kept.is_err() {
+            let stored = server.keep(&lease.entry.key, &snapshot).await;
+            if stored.is_err() {
                 _ = server.remove_snapshot(&snapshot).await;
             }
-            kept
+            stored
         })
         .await
     }

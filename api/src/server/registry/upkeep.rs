@@ -11,7 +11,7 @@ use spacelet_vmm::Error;
 use tokio::time::{sleep, timeout};
 
 use super::changes::Occasion;
-use super::{Entry, OnTimeout, Record, Snapshot, State};
+use super::{Entry, Kept, OnTimeout, Record, Snapshot, State};
 use crate::server::config::DEFAULT_TEMPLATE;
 use crate::server::keys::FIRST;
 use crate::server::{Code, Key, Problem, Result, Server, detached, lock};
@@ -65,7 +65,7 @@ impl Server {
         }
         let resume = async |entry: Arc<Entry>| {
             if entry.read(|record| record.resumes_at_start)
-                && let Err(problem) = self.resume(&entry, None).await
+                && let Err(problem) = self.resume(&entry, None, Kept::Everything).await
                 && !self.is_stopping.load(SeqCst)
             {
                 complain(&entry, "resume", &problem);
@@ -122,7 +122,10 @@ impl Server {
         match entry.is_expired() {
             _ if self.is_stopping.load(SeqCst) => Ok(()),
             true if !pauses => self.remove_in_turn(entry).await,
-            true => self.pause_in_turn(entry, Occasion::Order).await.map(drop),
+            true => {
+                let occasion = Occasion::Order(entry.read(|it| it.lifetime.kept_on_timeout));
+                self.pause_in_turn(entry, occasion).await.map(drop)
+            }
             false if entry.is_idle() => self
                 .pause_in_turn(entry, Occasion::Idleness)
                 .await

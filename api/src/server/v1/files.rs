@@ -25,9 +25,9 @@ pub struct Binary(#[expect(dead_code, reason = "only its schema is used")] Vec<u
 #[into_params(parameter_in = Query)]
 pub struct Place {
     /// A relative one starts at the account's home.
-    path: String,
+    pub path: String,
     /// The account whose rights apply. The default is `user`.
-    user: Option<String>,
+    pub user: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -96,7 +96,7 @@ fn describe(info: vmm::FileInfo) -> FileInfo {
     }
 }
 
-fn files(lease: &Lease, user: Option<String>) -> Files<Async> {
+pub fn files(lease: &Lease, user: Option<String>) -> Files<Async> {
     user.into_iter().fold(lease.files(), Files::user)
 }
 

@@ -1,11 +1,13 @@
 //! Our own API. Its OpenAPI file is made from the handlers and the types here.
 
+mod archives;
 mod contexts;
 pub mod events;
 mod files;
 mod input;
 mod joiner;
 mod keys;
+mod leash;
 mod network;
 mod openapi;
 pub mod paging;
@@ -22,6 +24,7 @@ use axum::{Json, Router};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub use self::input::{Whole, cut_short};
 pub use self::replays::{Claim, Idempotency, Replays};
 use super::Server;
 
@@ -69,6 +72,7 @@ fn described() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(files::get_file_info))
         .routes(routes!(files::move_file))
         .routes(routes!(files::list_folder, files::make_folder))
+        .routes(routes!(archives::download_folder, archives::upload_folder))
         .routes(routes!(files::watch_folder))
         .routes(routes!(files::stop_watch))
         .routes(routes!(files::follow_watch))

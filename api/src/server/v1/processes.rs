@@ -7,12 +7,13 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{self as vmm, Async, Command};
+use spacelet_vmm::{self as vmm, Command};
 use utoipa::{IntoParams, ToSchema};
 
 use super::events::{self, Event, Following, Line};
 use super::files::Binary;
 use super::input::{Id, Object, Options, Running, Seconds, Whole};
+use super::leash::Leash;
 use super::paging::{Page, Paging};
 use crate::report::{Denial, Ending, Streams};
 use crate::server::{Code, Lease, Result};
@@ -112,17 +113,6 @@ impl ProcessRequest {
     }
 }
 
-/// Kills a process whose request ends before it does.
-struct Leash(Option<vmm::Process<Async>>);
-
-impl Drop for Leash {
-    fn drop(&mut self) {
-        if let Some(process) = self.0.take() {
-            tokio::spawn(async move { process.kill().await });
-        }
-    }
-}
-
 /// Run a process to its end
 ///
 /// It is killed if the client leaves first.
@@ -136,27 +126,20 @@ pub async fn exec(
     headers: HeaderMap,
     Object(request): Object<ProcessRequest>,
 ) -> Result<Response> {
-    let spawning = lease.spawn(&request.command(&lease)?);
-    // In a task, so that a client who leaves just now leaves no process either.
-    let leashed = async {
-        spawning
-            .await
-            .map(|(it, journal)| (it.id(), Leash(Some(it)), journal))
-    };
-    let (id, mut leash, journal) = tokio::spawn(leashed).await??;
+    let (mut leash, process, journal) = Leash::spawn(&lease, &request.command(&lease)?).await?;
     if events::are_wanted(&headers) {
+        let id = process.id();
         let lines = events::follow(lease, journal).inspect(move |line| {
-            let leash = &mut leash;
-            leash
-                .0
-                .take_if(|_| matches!(line.event, Event::Ended { .. }));
+            if matches!(line.event, Event::Ended { .. }) {
+                leash.release();
+            }
         });
         return Ok(events::respond(
             stream::iter([Event::Started { id }.into()]).chain(lines),
         ));
     }
     let output = journal.output().await?;
-    leash.0 = None;
+    leash.release();
     let result = ExecResult {
         ending: output.status.into(),
         streams: Streams::new(&output.stdout, &output.stderr, output.truncated),

@@ -25,7 +25,7 @@ use super::joiner::{Joiner, Output};
 use crate::host;
 use crate::report::{Record, Report};
 use crate::server::admission::Seat;
-use crate::server::{Caller, Code, Egress, Result, Server, lock};
+use crate::server::{Caller, Code, Egress, Kept, Result, Server, lock};
 
 /// Lets the answer leave before the VM's teardown competes with it.
 const TEARDOWN_DELAY: Duration = Duration::from_millis(2);
@@ -73,7 +73,12 @@ pub async fn run(
     let timeout = request.timeout_seconds.map_or(usual, |time| time.0);
     key.timeout_ms(Some(timeout))?;
     let launch = server
-        .launch(&key, request.template.as_deref(), &request.policy)
+        .launch(
+            &key,
+            request.template.as_deref(),
+            &request.policy,
+            Kept::Everything,
+        )
         .await?;
     let language = request.language.into();
     let program = (Program::code(language, request.code).args(request.args))

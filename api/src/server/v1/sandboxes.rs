@@ -14,7 +14,7 @@ use super::input::{Object, Options, Owned, Seconds};
 use super::network::PolicyInfo;
 use super::paging::{Page, Paging, by_age};
 use super::replays::Idempotency;
-use crate::server::{Caller, Code, Egress, Entry, OnTimeout, Result, Spec, State};
+use crate::server::{Caller, Code, Egress, Entry, Kept, OnTimeout, Result, Spec, State};
 
 const MOST_FORKS: u32 = 1024;
 
@@ -23,6 +23,8 @@ const MOST_FORKS: u32 = 1024;
 pub struct SandboxRequest {
     /// A template's name, or a snapshot's id or name. The default is `base`.
     template: Option<String>,
+    /// Boots anew on that snapshot's files, with none of its processes or memory. It works on any CPU.
+    recover: bool,
     /// Your own notes, up to 64 KiB.
     metadata: BTreeMap<String, String>,
     /// Variables for every process and context.
@@ -51,7 +53,7 @@ pub struct Sandbox {
     pub disk_bytes: u64,
     pub metadata: BTreeMap<String, String>,
     pub policy: PolicyInfo,
-    /// Opens its ports, and the E2B protocol's calls on it, without a key.
+    /// Opens its ports without a key, and nothing else.
     pub token: String,
     #[schema(value_type = String, format = DateTime)]
     pub created_at: Timestamp,
@@ -85,6 +87,9 @@ pub struct SandboxChange {
 pub struct ResumeRequest {
     /// The default is the timeout that it had.
     timeout_seconds: Option<Seconds>,
+    /// Boots anew on its files, with none of its processes or memory. It works on any CPU.
+    #[serde(default)]
+    recover: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -126,7 +131,7 @@ pub fn describe(entry: Arc<Entry>) -> Sandbox {
         memory_bytes: record.shape.memory,
         disk_bytes: record.shape.disk,
         metadata: record.metadata,
-        token: record.token,
+        token: record.tokens.ports,
         created_at: record.created_at,
         timeout_seconds: seconds(record.lifetime.timeout_ms),
         on_timeout: record.lifetime.on_timeout,
@@ -148,11 +153,13 @@ pub async fn create_sandbox(
     let claim = Idempotency::of(&headers)?.claim(&server, &key, ("create", &request))?;
     let spec = Spec {
         template: request.template,
+        kept: Kept::files_if(request.recover),
         metadata: request.metadata,
         env: request.env,
         egress: request.policy,
         timeout: request.timeout_seconds.map(|time| time.0),
         on_timeout: request.on_timeout,
+        kept_on_timeout: Kept::Everything,
         idle_timeout: request.idle_timeout_seconds.map(|time| time.0),
         auto_resume: request.auto_resume,
         retention: request.retention_seconds.map(|time| time.0),
@@ -220,7 +227,7 @@ pub async fn remove_sandbox(server: App, Owned(entry): Owned) -> Result<StatusCo
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/pause", tag = "sandboxes",
     responses((status = 200, description = "It is paused, or was already.", body = Sandbox)))]
 pub async fn pause_sandbox(server: App, Owned(entry): Owned) -> Result<Json<Sandbox>> {
-    server.pause(&entry).await?;
+    server.pause(&entry, Kept::Everything).await?;
     Ok(Json(describe(entry)))
 }
 
@@ -232,9 +239,9 @@ pub async fn resume_sandbox(
     Owned(entry): Owned,
     Object(request): Object<ResumeRequest>,
 ) -> Result<Json<Sandbox>> {
-    server
-        .resume(&entry, request.timeout_seconds.map(|time| time.0))
-        .await?;
+    let timeout = request.timeout_seconds.map(|time| time.0);
+    let kept = Kept::files_if(request.recover);
+    server.resume(&entry, timeout, kept).await?;
     Ok(Json(describe(entry)))
 }
 

@@ -12,7 +12,7 @@ use super::App;
 use super::input::{Id, Object, Options, Owned};
 use super::paging::{Page, Paging, by_age};
 use super::replays::Idempotency;
-use crate::server::{self, Caller, Result};
+use crate::server::{self, Caller, Kept, Result};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -66,7 +66,15 @@ pub async fn take_snapshot(
     let (maker, key) = (server.clone(), entry.key.clone());
     let claim = Idempotency::of(&headers)?.claim(&server, &key, ("snapshot", &entry.id, &name))?;
     let ids = claim
-        .once(async move { Ok(vec![maker.snapshot(&entry, name).await?.id.clone()]) })
+        .once(async move {
+            Ok(vec![
+                maker
+                    .snapshot(&entry, name, Kept::Everything)
+                    .await?
+                    .id
+                    .clone(),
+            ])
+        })
         .await?;
     Ok((
         StatusCode::CREATED,

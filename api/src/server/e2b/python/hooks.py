@@ -53,7 +53,15 @@ def show(image: object, title: object = None) -> None:
     vars(builtins)["display"](image)
 
 
+def save(image: object, fp: object, *others: object, **options: object) -> None:
+    """In E2B, an image that is saved under a name is also a result."""
+    save_plainly(image, fp, *others, **options)
+    if isinstance(fp, str):
+        show(image)
+
+
 spacelet_rich.describe = describe
 # matplotlib has imported it in the template `data`. There is no viewer for it to open.
 if pillow := sys.modules.get("PIL.Image"):
-    pillow.Image.show = show
+    save_plainly = pillow.Image.save
+    pillow.Image.show, pillow.Image.save = show, save
