@@ -32,8 +32,13 @@ fn generations_of_layers_match_the_model() {
         let original = noise(seed, sectors * 512);
         let (base, mut model) = (file_of(&original), original.clone());
         let cap = rng.usize(20..200);
-        let layered = |frozen| Disk::layered(base.clone(), frozen, empty_file(), cap as u64 * 4096);
-        let mut driver = Driver::over(layered(None).unwrap());
+        let layered = |frozen, top: &File| {
+            let top = top.try_clone().unwrap();
+            Disk::layered(base.clone(), frozen, top, cap as u64 * 4096).unwrap()
+        };
+        // The files beneath the device, as a supervisor keeps them.
+        let (mut top, mut stack) = (empty_file(), Vec::new());
+        let mut driver = Driver::over(layered(None, &top));
         let mut allocated = BTreeSet::new();
         for _ in 0..600 {
             let first = rng.usize(..sectors);
@@ -42,18 +47,23 @@ fn generations_of_layers_match_the_model() {
             match rng.usize(..40) {
                 0 => {
                     let (state, frozen) = (driver.device.save(), freeze(&driver));
-                    driver
-                        .restore(&state, layered(Some(frozen)).unwrap())
-                        .unwrap();
+                    (top, stack) = (empty_file(), vec![frozen.clone()]);
+                    driver.restore(&state, layered(Some(frozen), &top)).unwrap();
                     allocated.clear();
                 }
                 1 => drop(freeze(&driver)),
-                2 => {
-                    driver.device.freeze_top(empty_file());
+                2 | 3 => {
+                    let file = std::mem::replace(&mut top, empty_file());
+                    stack.push(FrozenLayer::new(file.into(), driver.device.top_map()).unwrap());
+                    driver.device.freeze_top(top.try_clone().unwrap());
                     allocated.clear();
                 }
-                3 => driver.device.restack(vec![freeze(&driver)]).unwrap(),
-                4..14 => {
+                4 => {
+                    stack = vec![freeze(&driver)];
+                    driver.device.restack(stack.clone()).unwrap();
+                }
+                5 => driver.device.restack(stack.clone()).unwrap(),
+                6..16 => {
                     let data = noise(rng.u64(..), bytes.len());
                     let needed = &allocated | &(first / 8..(first + count).div_ceil(8)).collect();
                     let fits = needed.len() <= cap;
