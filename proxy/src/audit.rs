@@ -62,7 +62,7 @@ pub struct Event {
     /// Why it was denied or failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// A request's method and path, without its query.
+    /// A request's method and path, without its query. What is not ASCII is percent-encoded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<String>,
     /// How many `Deny` events before this one were dropped for exceeding 1,000 a second.

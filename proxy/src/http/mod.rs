@@ -13,6 +13,7 @@ use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, Version};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 pub(crate) use self::request::HOP_BY_HOP;
 use crate::EventKind;
@@ -77,7 +78,9 @@ impl Exchange {
             }
         }
         self.connection.emit(EventKind::Request, |event| {
-            event.request = Some(shorten(&format!("{} {}", head.method, head.uri.path())));
+            // A path may hold any character beyond ASCII, and some of those act on a terminal.
+            let path = utf8_percent_encode(head.uri.path(), CONTROLS);
+            event.request = Some(shorten(&format!("{} {path}", head.method)));
         });
         Ok(Request::from_parts(head, body))
     }

@@ -86,3 +86,13 @@ async fn a_flood_of_denials_is_counted_rather_than_kept() {
         (1002, &json!(499))
     );
 }
+
+#[tokio::test]
+async fn a_recorded_path_cannot_act_on_a_terminal() {
+    let bench = Bench::new("allow = ['a.test']").await;
+    bench.serve_web(None);
+    let request = "GET /\u{9b}2J\u{202e} HTTP/1.1\r\nHost: a.test\r\n\r\n";
+    bench.exchange("a.test", 80, request).await;
+    let recorded = &bench.recorded().events[1]["request"];
+    assert_eq!(recorded, "GET /%C2%9B2J%E2%80%AE");
+}
