@@ -178,8 +178,25 @@ impl Record {
 
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?)
+        formatter.write_str(&inert(
+            &serde_json::to_string(self).map_err(|_| fmt::Error)?,
+        ))
     }
+}
+
+/// The same JSON, with escapes also for the characters above U+001F that act on a terminal, end a
+/// line or reorder one.
+fn inert(json: &str) -> String {
+    let mut inert = String::with_capacity(json.len());
+    for character in json.chars() {
+        match character {
+            '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                inert += &format!("\\u{:04x}", u32::from(character));
+            }
+            _ => inert.push(character),
+        }
+    }
+    inert
 }
 
 /// JSON holds only text, so other output also comes whole in base64.
@@ -209,6 +226,22 @@ mod tests {
             text_and_bytes(b"a\xc3", false),
             ("a\u{fffd}".into(), Some("YcM=".into()))
         );
+    }
+
+    #[test]
+    fn output_comes_back_exactly_from_a_line_that_cannot_act_on_a_terminal() {
+        let output = "é\x1b[2J\x7f\u{85}\u{9b}2J\\\u{202e}\u{2028}";
+        let record = Record {
+            stdout: output.into(),
+            ..Record::default()
+        };
+        let line = record.report(None).to_string();
+        assert!(
+            line.chars().all(|it| it == 'é' || matches!(it, ' '..='~')),
+            "{line:?}"
+        );
+        let parsed: serde_json::Value = serde_json::from_str(&line).unwrap();
+        assert_eq!(parsed["stdout"], output);
     }
 
     #[test]
