@@ -1,11 +1,15 @@
 //! The state file.
 
+use std::fmt;
+use std::marker::PhantomData;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::de::{Error, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use spacelet_devices::{BlockState, LayerMap, SerialState, VsockState};
 
 use super::Envelope;
+use crate::vm::{MAX_CPUS, MAX_DISKS};
 use crate::x86::{HostCpu, PlatformState, VcpuState};
 
 /// Raised by any change to [`State`], or to what it holds.
@@ -21,10 +25,12 @@ pub(super) const ENVELOPE: Envelope = Envelope {
 pub(crate) struct State {
     pub(crate) cpu: HostCpu,
     pub(crate) memory_size: u64,
+    #[serde(deserialize_with = "at_most::<_, _, { MAX_CPUS as usize }>")]
     pub(crate) vcpus: Vec<VcpuState>,
     pub(crate) platform: PlatformState,
     pub(crate) serial: SerialState,
     pub(crate) vsock: VsockState,
+    #[serde(deserialize_with = "at_most::<_, _, MAX_DISKS>")]
     pub(crate) disks: Vec<DiskState>,
     /// The largest runs of pages that hold only zeros.
     pub(crate) blank: Vec<Range<u32>>,
@@ -35,6 +41,34 @@ pub(crate) struct DiskState {
     pub(crate) device: BlockState,
     /// Which blocks the layer file holds, if the snapshot has one for this disk.
     pub(crate) layer: Option<LayerMap>,
+}
+
+/// Refuses a longer list before it is built. A worker wrote it, and nine bytes make a vCPU of 2 KiB.
+fn at_most<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize>(
+    source: D,
+) -> Result<Vec<T>, D::Error> {
+    struct List<T>(usize, PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+            write!(formatter, "at most {} items", self.0)
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut source: A) -> Result<Vec<T>, A::Error> {
+            let mut items = Vec::new();
+            while let Some(item) = source.next_element()? {
+                if items.len() == self.0 {
+                    return Err(A::Error::invalid_length(self.0 + 1, &self));
+                }
+                items.push(item);
+            }
+            Ok(items)
+        }
+    }
+
+    source.deserialize_seq(List(MOST, PhantomData))
 }
 
 #[cfg(test)]
@@ -61,6 +95,25 @@ mod tests {
         );
         assert_eq!(state.blank, [100..200, 300..512]);
         assert!(ENVELOPE.encode(&state).unwrap() == stored);
+    }
+
+    #[test]
+    fn more_vcpus_or_disks_than_a_machine_can_have_are_not_decoded() {
+        let golden = || {
+            ENVELOPE
+                .decode::<State>(include_bytes!("state-v1.golden"))
+                .unwrap()
+        };
+        let decodes = |(cpus, disks)| {
+            let state = State {
+                vcpus: Vec::from_iter((0..cpus).map(|_| golden().vcpus.remove(0))),
+                disks: Vec::from_iter((0..disks).map(|_| golden().disks.remove(0))),
+                ..golden()
+            };
+            (ENVELOPE.decode::<State>(&ENVELOPE.encode(&state).unwrap())).is_ok()
+        };
+        let shapes = [(MAX_CPUS, MAX_DISKS), (MAX_CPUS + 1, 1), (1, MAX_DISKS + 1)];
+        assert_eq!(shapes.map(decodes), [true, false, false]);
     }
 
     #[test]

@@ -33,7 +33,7 @@ use self::bus::{Bus, misbehaved};
 pub use self::config::{Attachments, BootConfig};
 #[cfg(feature = "sandbox")]
 pub(crate) use self::config::{DEFAULT_MEMORY, MAX_MEMORY, check_size};
-pub(crate) use self::config::{MAX_CPUS, MIB, check_shape};
+pub(crate) use self::config::{MAX_CPUS, MAX_DISKS, MIB, check_shape};
 pub use self::hypervisor::Hypervisor;
 #[cfg(feature = "sandbox")]
 pub(crate) use self::hypervisor::memory_file;
