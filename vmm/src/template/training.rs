@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use crate::error::{During, Result, SnapshotProblem};
-use crate::vm::memory::{Pages, union};
+use crate::vm::MAX_MEMORY;
+use crate::vm::memory::{Pages, bytes_of, union};
 use crate::wire::{Preparation, WorkingSet};
 use crate::{Language, Program, Template};
 
@@ -16,6 +17,8 @@ const HEADER: &[u8] = b"SPLTWSET\x01\0\0\0";
 /// Bounds what a guest that misbehaves in training can make each later sandbox pay.
 const MOST_WRITTEN: usize = 4096;
 const MOST_TOUCHED: usize = 16_384;
+/// With their neighbours, as a worker first reports them.
+const MOST_SURVEYED: usize = 64 * MOST_TOUCHED;
 
 /// Each has the working set of its position. The set after them is what they have in common.
 const LESSONS: [(Language, &str); 2] = [
@@ -61,10 +64,20 @@ pub(super) fn train(
         .during("store the working sets")
 }
 
-pub(super) fn load(folder: &Path) -> Result<Vec<WorkingSet>> {
+pub(crate) fn load(folder: &Path) -> Result<Vec<WorkingSet>> {
     let bytes = fs::read(folder.join(FILE)).during("read the working sets")?;
     let sets = bytes.strip_prefix(HEADER).map(postcard::from_bytes);
-    (sets.and_then(Result::ok)).ok_or_else(|| SnapshotProblem::Damaged(FILE.into()).into())
+    let are_sound = |sets: &Vec<_>| sets.iter().all(|set| fits(set, MOST_TOUCHED));
+    (sets.and_then(Result::ok).filter(are_sound))
+        .ok_or_else(|| SnapshotProblem::Damaged(FILE.into()).into())
+}
+
+/// Whether each list has at most `most` pages, all of which a guest can have. The zygote walks them.
+fn fits(set: &WorkingSet, most: usize) -> bool {
+    [&set.written, &set.touched].into_iter().all(|runs| {
+        runs.iter().map(Pages::len).sum::<usize>() <= most
+            && (runs.iter()).all(|run| !run.is_empty() && bytes_of(run).end <= MAX_MEMORY)
+    })
 }
 
 /// The image's own idea of a first Python program, if it has one.
@@ -85,7 +98,11 @@ fn observe(template: &Template, lessons: &[Program]) -> Vec<WorkingSet> {
     };
     let lessons = (0..).zip(lessons);
     lessons
-        .map(|(index, lesson)| attempt(index, lesson).unwrap_or_default())
+        .map(|(index, lesson)| attempt(index, lesson).ok())
+        .map(|set| {
+            set.filter(|set| fits(set, MOST_SURVEYED))
+                .unwrap_or_default()
+        })
         .collect()
 }
 
@@ -103,6 +120,23 @@ fn intersection(one: &[Pages], other: &[Pages]) -> Vec<Pages> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_set_that_training_cannot_have_made_is_damaged() {
+        let folder = tempfile::tempdir().unwrap();
+        let loads = |run: Pages| {
+            let touched = vec![0..1, run];
+            let sets = vec![WorkingSet {
+                touched,
+                ..WorkingSet::default()
+            }];
+            let bytes = postcard::to_extend(&sets, HEADER.to_vec()).unwrap();
+            fs::write(folder.path().join(FILE), bytes).unwrap();
+            load(folder.path()).is_ok()
+        };
+        let runs = [2..16_385, 2..16_386, u32::MAX - 1..u32::MAX, 5..5];
+        assert_eq!(runs.map(loads), [true, false, false, false]);
+    }
 
     #[test]
     fn an_intersection_comes_in_the_fewest_runs() {
