@@ -127,6 +127,10 @@ impl Written {
         {
             return Err(io::Error::other("it holds part of a page"));
         }
+        // Whole blocks are written, which bounds the number of extents that are kept.
+        if (disk.iter()).any(|bytes| !bytes.start.is_multiple_of(PAGE as u64)) {
+            return Err(io::Error::other("it holds part of a disk's block"));
+        }
         Ok(Captured {
             state: files.state,
             growth: (files.growth, growth),
