@@ -1,9 +1,9 @@
 //! The upper layer's running machine.
 
 mod builder;
-mod channel;
+pub(crate) mod channel;
 mod copying;
-mod download;
+pub(crate) mod download;
 mod inbound;
 mod landing;
 mod mode;

@@ -95,6 +95,14 @@ impl Manifest {
     }
 }
 
+/// A sound manifest as it would be stored again, and the names of its parts.
+#[cfg(feature = "fuzzing")]
+pub fn read_manifest(bytes: &[u8]) -> Option<(Vec<u8>, Vec<String>)> {
+    let manifest = Manifest::decode(bytes).ok()?;
+    let names = manifest.parts().map(|part| part.name.clone()).collect();
+    Some((manifest.encode().ok()?, names))
+}
+
 impl StoredBase {
     fn of(base: &Base) -> io::Result<Self> {
         let optional = |part: &Option<Part>| part.as_ref().map(StoredPart::of).transpose();

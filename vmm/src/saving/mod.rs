@@ -3,7 +3,7 @@
 mod folder;
 mod heritage;
 mod loading;
-mod manifest;
+pub(crate) mod manifest;
 mod part;
 mod stack;
 mod store;
