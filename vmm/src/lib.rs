@@ -21,6 +21,9 @@
 //! process. With default features off, only that is built.
 
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 #[cfg(feature = "sandbox")]
 #[doc(hidden)]
 pub mod internal;

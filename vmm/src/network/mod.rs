@@ -1,6 +1,6 @@
 //! Hands a sandbox's outbound connections to its proxy, which runs in the supervisor.
 
-mod pieces;
+pub(crate) mod pieces;
 mod watch;
 
 use std::os::fd::OwnedFd;

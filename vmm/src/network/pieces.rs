@@ -18,7 +18,7 @@ const DESTINATION_BYTES: usize = 2 + 253;
 /// Dropping it before `shutdown` resets the guest's connection.
 ///
 /// Each call passes `DONTWAIT`: the worker shares the socket, so its mode can't be relied on.
-pub(super) struct Pieces {
+pub(crate) struct Pieces {
     socket: AsyncFd<OwnedFd>,
     incoming: Position,
     outgoing: Position,
@@ -46,7 +46,7 @@ impl Position {
 }
 
 impl Pieces {
-    pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
+    pub(crate) fn new(socket: OwnedFd) -> io::Result<Self> {
         Ok(Self {
             socket: watch(socket)?,
             incoming: Position::default(),
@@ -55,7 +55,7 @@ impl Pieces {
     }
 
     /// Reads the first piece. The name is the guest's own text.
-    pub(super) async fn destination(&mut self) -> io::Result<(String, u16)> {
+    pub(crate) async fn destination(&mut self) -> io::Result<(String, u16)> {
         let port = self.read_u16().await?;
         if self.incoming.body_left > DESTINATION_BYTES - 2 {
             return Err(ErrorKind::InvalidData.into());

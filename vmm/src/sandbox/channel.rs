@@ -18,6 +18,7 @@ use crate::util::{lock, printable};
 
 /// How long the guest may take over a step that runs none of the user's code.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const OUT_OF_TURN: &str = "sent a message out of turn";
 const LONGEST_GUEST_MESSAGE: usize = 1000;
 
 #[derive(Debug)]
@@ -219,11 +220,12 @@ impl Turn<'_> {
     }
 
     pub(super) fn out_of_turn(&self) -> Error {
-        self.channel.violation("sent a message out of turn")
+        self.channel.violation(OUT_OF_TURN)
     }
 }
 
-pub(super) fn guest_error(errno: i32, message: &str) -> Error {
+/// What a guest's `Failed` becomes.
+pub fn guest_error(errno: i32, message: &str) -> Error {
     Error::Guest {
         kind: match errno {
             0 => ErrorKind::Other,

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use spacelet_guest_init::{EntryKind, Reply, Request};
+use spacelet_guest_init::{CHUNK, EntryKind, Reply, Request};
 
 use super::Transfer;
-use super::channel::{PATIENCE, Turn};
+use super::channel::{OUT_OF_TURN, PATIENCE, Turn};
 use super::landing::{InsidePath, Landing, PartialFile};
 use crate::StopReason;
 use crate::error::{During, Error, Result};
@@ -45,12 +45,79 @@ impl DownloadLimits {
     }
 }
 
-pub(super) fn download(turn: Turn<'_>, folder: &Path, limits: DownloadLimits) -> Result<Transfer> {
-    let landing = Landing::create(folder).during(format_args!("create the folder {folder:?}"))?;
+/// The guest's side of a download.
+trait Source {
+    fn receive_by(&mut self, deadline: Instant) -> Result<Reply>;
+
+    /// Ends the sandbox because guest-init did `what`.
+    fn violation(&self, what: &str) -> Error;
+}
+
+impl Source for Turn<'_> {
+    fn receive_by(&mut self, deadline: Instant) -> Result<Reply> {
+        Turn::receive_by(self, deadline)
+    }
+
+    fn violation(&self, what: &str) -> Error {
+        self.channel.violation(what)
+    }
+}
+
+pub(super) fn download(
+    mut turn: Turn<'_>,
+    folder: &Path,
+    limits: DownloadLimits,
+) -> Result<Transfer> {
+    let landing = open(folder)?;
     let channel = turn.channel;
     channel.send(&Request::SendChanges)?;
+    receive(&mut turn, landing, folder, limits).inspect_err(|error| {
+        if !matches!(error, Error::Guest { .. }) {
+            // The guest is still sending, and there is no telling how much.
+            channel.end(StopReason::Killed);
+        }
+    })
+}
+
+/// As [`download`], with no sandbox.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn download_replies(
+    replies: Vec<Reply>,
+    folder: &Path,
+    limits: DownloadLimits,
+) -> Result<Transfer> {
+    struct Script(std::vec::IntoIter<Reply>);
+
+    impl Source for Script {
+        fn receive_by(&mut self, _: Instant) -> Result<Reply> {
+            self.0.next().ok_or_else(|| self.violation("fell silent"))
+        }
+
+        fn violation(&self, what: &str) -> Error {
+            Error::invalid("guest-init", what)
+        }
+    }
+
+    receive(
+        &mut Script(replies.into_iter()),
+        open(folder)?,
+        folder,
+        limits,
+    )
+}
+
+fn open(folder: &Path) -> Result<Landing> {
+    Landing::create(folder).during(format_args!("create the folder {folder:?}"))
+}
+
+fn receive(
+    guest: &mut dyn Source,
+    landing: Landing,
+    folder: &Path,
+    limits: DownloadLimits,
+) -> Result<Transfer> {
     let mut download = Download {
-        turn,
+        guest,
         folder,
         landing,
         limits,
@@ -58,19 +125,11 @@ pub(super) fn download(turn: Turn<'_>, folder: &Path, limits: DownloadLimits) ->
         deadline: Instant::now() + PATIENCE,
         transfer: Transfer::default(),
     };
-    match download.all() {
-        Ok(()) => Ok(download.transfer),
-        Err(error @ Error::Guest { .. }) => Err(error),
-        Err(error) => {
-            // The guest is still sending, and there is no telling how much.
-            channel.end(StopReason::Killed);
-            Err(error)
-        }
-    }
+    download.all().map(|()| download.transfer)
 }
 
 struct Download<'a> {
-    turn: Turn<'a>,
+    guest: &'a mut dyn Source,
     folder: &'a Path,
     landing: Landing,
     limits: DownloadLimits,
@@ -82,18 +141,13 @@ struct Download<'a> {
 impl Download<'_> {
     fn all(&mut self) -> Result<()> {
         loop {
-            match self.turn.receive_by(self.deadline)? {
+            match self.guest.receive_by(self.deadline)? {
                 Reply::Done => return Ok(()),
                 Reply::Changed { path, kind } => match InsidePath::new(&path) {
                     Some(path) => self.entry(path, kind)?,
-                    None => {
-                        return Err(self
-                            .turn
-                            .channel
-                            .violation("named a file outside its folder"));
-                    }
+                    None => return Err(self.guest.violation("named a file outside its folder")),
                 },
-                _ => return Err(self.turn.out_of_turn()),
+                _ => return Err(self.guest.violation(OUT_OF_TURN)),
             }
         }
     }
@@ -104,7 +158,7 @@ impl Download<'_> {
             EntryKind::Folder | EntryKind::Other => 0,
         };
         self.admit(path, size)?;
-        let action = format!("write {:?}", self.folder.join(path.path()));
+        let action = format!("write {:?}", self.folder.join(path.shortened()));
         match kind {
             EntryKind::Folder if path.is_safe_to_keep() => {
                 self.landing.make_folder(path).during(action)
@@ -116,7 +170,7 @@ impl Download<'_> {
                 file.finish().during(action)
             }
             _ => {
-                self.transfer.skip(path.path());
+                self.transfer.skip(&path.shortened());
                 self.contents(size, None, &action)
             }
         }
@@ -131,11 +185,11 @@ impl Download<'_> {
         self.transfer.bytes = self.transfer.bytes.saturating_add(size);
         self.deadline += TIME_PER_ENTRY;
         if self.entries > self.limits.entries {
-            let (path, limit) = (path.path().into(), self.limits.entries);
+            let (path, limit) = (path.shortened(), self.limits.entries);
             return Err(Error::TooManyEntries { path, limit });
         }
         if self.transfer.bytes > self.limits.bytes {
-            let (path, limit) = (path.path().into(), self.limits.bytes);
+            let (path, limit) = (path.shortened(), self.limits.bytes);
             return Err(Error::TooManyBytes { path, limit });
         }
         Ok(())
@@ -148,9 +202,11 @@ impl Download<'_> {
         action: &str,
     ) -> Result<()> {
         while left > 0 {
-            let chunk = match self.turn.receive_by(self.deadline)? {
-                Reply::Data(chunk) if (1..=left).contains(&(chunk.len() as u64)) => chunk,
-                _ => return Err(self.turn.out_of_turn()),
+            // Only whole chunks count, or a gigabyte could be a billion writes.
+            let due = left.min(CHUNK as u64);
+            let chunk = match self.guest.receive_by(self.deadline)? {
+                Reply::Data(chunk) if chunk.len() as u64 == due => chunk,
+                _ => return Err(self.guest.violation(OUT_OF_TURN)),
             };
             left -= chunk.len() as u64;
             let before = Instant::now();
@@ -160,5 +216,41 @@ impl Download<'_> {
             self.deadline += TIME_PER_BYTE * chunk.len() as u32 + before.elapsed();
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changed(path: &str, kind: EntryKind) -> Reply {
+        let path = path.as_bytes().to_vec().into();
+        Reply::Changed { path, kind }
+    }
+
+    fn attempt(mut replies: Vec<Reply>, limits: DownloadLimits) -> Result<Transfer> {
+        replies.push(Reply::Done);
+        download_replies(replies, tempfile::tempdir().unwrap().path(), limits)
+    }
+
+    #[test]
+    fn a_file_must_come_in_whole_chunks() {
+        let size = CHUNK as u64 + 2;
+        let lands = |chunks: &[usize]| {
+            let mut replies = vec![changed("a", EntryKind::File { size })];
+            replies.extend(chunks.iter().map(|&it| Reply::Data(vec![0; it].into())));
+            attempt(replies, DownloadLimits::default()).is_ok()
+        };
+        assert!(lands(&[CHUNK, 2]));
+        assert!(!lands(&[CHUNK, 1, 1]) && !lands(&[2, CHUNK]) && !lands(&[CHUNK, 3]));
+    }
+
+    #[test]
+    fn an_overlong_name_is_reported_in_short() {
+        let entry = || vec![changed(&"n".repeat(1_000_000), EntryKind::Folder)];
+        let transfer = attempt(entry(), DownloadLimits::default()).unwrap();
+        assert_eq!(transfer.skipped, [Path::new(&("n".repeat(4095) + "..."))]);
+        let error = attempt(entry(), DownloadLimits::default().entries(0)).unwrap_err();
+        assert!(matches!(error, Error::TooManyEntries { .. }) && error.to_string().len() < 5000);
     }
 }

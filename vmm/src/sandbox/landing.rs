@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, open, openat, renameat, statat, unlinkat};
 use rustix::io::Errno;
@@ -28,8 +28,12 @@ impl<'a> InsidePath<'a> {
             .then(|| Self(Path::new(OsStr::from_bytes(path))))
     }
 
-    pub(super) fn path(self) -> &'a Path {
-        self.0
+    /// For reports, with an ellipsis in place of what no path can hold.
+    pub(super) fn shortened(self) -> PathBuf {
+        match self.0.as_os_str().as_bytes().split_at_checked(LONGEST_PATH) {
+            Some((start, [_, ..])) => OsStr::from_bytes(&[start, b"..."].concat()).into(),
+            _ => self.0.into(),
+        }
     }
 
     /// Whether ordinary tools could open it, and it is no part of a `.git` folder, whose config
@@ -161,7 +165,7 @@ mod tests {
         ] {
             assert!(InsidePath::new(path.as_bytes()).is_none(), "{path:?}");
         }
-        assert_eq!(inside("..a/b..").path(), Path::new("..a/b.."));
+        assert_eq!(inside("..a/b..").shortened(), Path::new("..a/b.."));
     }
 
     #[test]

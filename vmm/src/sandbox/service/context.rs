@@ -168,7 +168,7 @@ impl<M: Mode> Context<M> {
     }
 }
 
-fn describe(answer: Answer) -> Option<ContextInfo> {
+pub(super) fn describe(answer: Answer) -> Option<ContextInfo> {
     let Answer::Context {
         id,
         language,

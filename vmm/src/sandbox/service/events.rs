@@ -45,7 +45,7 @@ impl<E: Send, M: Mode> Events<E, M> {
         let Answer::Position(entries) = line.receive().await? else {
             return Err(line.out_of_turn());
         };
-        line.patience = None;
+        line.patience.each = None;
         Ok(Self {
             line: Some(line),
             decode,
@@ -109,10 +109,8 @@ impl<E: Send, M: Mode> Events<E, M> {
     pub(super) async fn backlog(mut self) -> Result<(Vec<E>, u64)> {
         let mut events = Vec::new();
         self.due_at = Some(Instant::now());
-        while self
-            .line
-            .as_ref()
-            .is_some_and(|line| line.received <= MOST_COLLECTED)
+        while (self.line.as_ref())
+            .is_some_and(|line| line.received + events.len() * size_of::<E>() <= MOST_COLLECTED)
         {
             events.extend(self.next_event().await?);
         }

@@ -1,7 +1,7 @@
 //! A sandbox's files.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use spacelet_guest_init::Bytes;
 use spacelet_guest_init::service::{Action, Answer, Call};
@@ -78,12 +78,14 @@ impl<M: Mode> Files<M> {
         self
     }
 
-    /// Reads a whole file of up to 256 MiB.
+    /// Reads a whole file of up to 256 MiB, within ten minutes.
     pub fn read(&self, path: impl AsRef<Path>) -> M::Result<'static, Vec<u8>> {
         let line = self.call(&path, Action::Read);
         let (path, limit) = (path.as_ref().to_owned(), MOST_READ_AT_ONCE);
         M::drive(async move {
-            let mut reader = FileReader::<M>::new(line.await?).await?;
+            let mut line = line.await?;
+            line.patience.limit_all(Instant::now());
+            let mut reader = FileReader::<M>::new(line).await?;
             let mut contents = Vec::new();
             while reader.info().size.max(contents.len() as u64) <= limit {
                 match reader.next_chunk().await? {
@@ -160,7 +162,7 @@ impl<M: Mode> Files<M> {
         let line = named(path.as_ref()).map(|_| self.call(&path, Action::Remove));
         M::drive(async {
             let mut line = line?.await?;
-            line.patience = Some(REMOVAL_PATIENCE);
+            line.patience.each = Some(REMOVAL_PATIENCE);
             line.done().await
         })
     }
@@ -196,7 +198,7 @@ impl Line {
     }
 }
 
-fn describe(answer: Answer) -> Option<FileInfo> {
+pub(super) fn describe(answer: Answer) -> Option<FileInfo> {
     let Answer::File(stat) = answer else {
         return None;
     };

@@ -13,10 +13,11 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::time::{Sleep, sleep_until};
 
+use super::patience::Patience;
 use crate::StopReason;
 use crate::error::{During, Error, Result};
 use crate::network::Gateway;
-use crate::sandbox::channel::{PATIENCE, guest_error};
+use crate::sandbox::channel::{OUT_OF_TURN, guest_error};
 use crate::sandbox::mode::dropped;
 use crate::sandbox::{Async, Inner, Mode, Sandbox};
 
@@ -25,6 +26,8 @@ const ACTION: &str = "reach the sandbox";
 const END_TICK: Duration = Duration::from_millis(20);
 const END_TICKS: u32 = 100;
 const MOST_LISTED_BYTES: usize = 64 << 20;
+/// Its handle, and the allocator's smallest block.
+const STRING_OVERHEAD: usize = size_of::<String>() + 32;
 
 /// What every handle holds. It doesn't keep the sandbox alive.
 #[derive(Debug, Clone)]
@@ -73,15 +76,27 @@ impl<M: Mode> Client<M> {
         item: fn(Answer) -> Option<T>,
     ) -> Result<Vec<T>> {
         let (mut line, mut items) = (self.open(call).await?, Vec::new());
-        while line.received + items.len() * size_of::<T>() <= MOST_LISTED_BYTES {
-            match line.receive().await? {
-                Answer::Done => return Ok(items),
-                answer => items.push(item(answer).ok_or_else(|| line.out_of_turn())?),
+        line.patience.limit_all(Instant::now());
+        let mut overhead = 0;
+        while line.received + overhead <= MOST_LISTED_BYTES {
+            let answer = line.receive().await?;
+            if answer == Answer::Done {
+                return Ok(items);
             }
+            overhead += size_of::<T>() + overhead_of(&answer);
+            items.push(item(answer).ok_or_else(|| line.out_of_turn())?);
         }
         let problem = format!("is over the limit of {} MiB", MOST_LISTED_BYTES >> 20);
         Err(Error::invalid("the list", problem))
     }
+}
+
+/// The memory that an answer's lists take beyond its length, in which an empty string is one byte.
+fn overhead_of(answer: &Answer) -> usize {
+    let Answer::Process { spawn, .. } = answer else {
+        return 0;
+    };
+    (spawn.args.len() + 2 * spawn.surroundings.env.len()) * STRING_OVERHEAD
 }
 
 /// Dropping one of its futures loses nothing, and leaves no frame half sent.
@@ -92,15 +107,13 @@ pub(super) struct Line {
     pub(super) received: usize,
     outgoing: Vec<u8>,
     sandbox: Weak<Inner>,
-    /// How long the guest may take over an answer or over taking a call, if there is a limit.
-    pub(super) patience: Option<Duration>,
+    pub(super) patience: Patience,
     gateway: Arc<Gateway>,
 }
 
 impl Line {
     fn connect(sandbox: Weak<Inner>, gateway: Arc<Gateway>) -> Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair().during(ACTION)?;
-        ours.set_nonblocking(true).during(ACTION)?;
         let inner = sandbox.upgrade().ok_or_else(dropped)?;
         // If the worker has ended, the stream ends, and the reason is found then.
         if let Err(error) = inner.channel.worker.connect(SERVICE_PORT, theirs)
@@ -108,6 +121,15 @@ impl Line {
         {
             return Err(error).during(ACTION);
         }
+        Self::over(ours, sandbox, gateway)
+    }
+
+    fn over(
+        ours: std::os::unix::net::UnixStream,
+        sandbox: Weak<Inner>,
+        gateway: Arc<Gateway>,
+    ) -> Result<Self> {
+        ours.set_nonblocking(true).during(ACTION)?;
         let stream = {
             let _runtime = gateway.runtime().enter();
             UnixStream::from_std(ours).during(ACTION)?
@@ -118,15 +140,16 @@ impl Line {
             received: 0,
             outgoing: Vec::new(),
             sandbox,
-            patience: Some(PATIENCE),
+            patience: Patience::default(),
             gateway,
         })
     }
 
     pub(super) async fn send(&mut self, call: &Call) -> Result<()> {
         encode(call, &mut self.outgoing).during("send a request to the sandbox")?;
+        let deadline = self.patience.deadline(Instant::now());
         while !self.outgoing.is_empty() {
-            let alarm = self.alarm();
+            let alarm = deadline.map(|at| self.sleep_until(at));
             match unless(alarm, self.stream.write(&self.outgoing)).await {
                 Ok(count) => drop(self.outgoing.drain(..count)),
                 Err(error) if error.kind() == ErrorKind::TimedOut => Err(error).during(ACTION)?,
@@ -139,11 +162,12 @@ impl Line {
 
     /// The next answer. `Failed` becomes an error.
     pub(super) async fn receive(&mut self) -> Result<Answer> {
+        let deadline = self.patience.deadline(Instant::now());
         loop {
             match self.incoming.take() {
                 Ok(Some(Answer::Failed { errno, message })) => Err(guest_error(errno, &message))?,
                 Ok(Some(answer)) => return Ok(answer),
-                Ok(None) => self.fill().await?,
+                Ok(None) => self.fill(deadline).await?,
                 Err(_) => Err(self.violation("sent a malformed message"))?,
             }
         }
@@ -164,9 +188,10 @@ impl Line {
         }
     }
 
-    async fn fill(&mut self) -> Result<()> {
+    async fn fill(&mut self, deadline: Option<Instant>) -> Result<()> {
         let readable = poll_fn(|context| self.stream.poll_read_ready(context));
-        unless(self.alarm(), readable).await.during(ACTION)?;
+        let alarm = deadline.map(|at| self.sleep_until(at));
+        unless(alarm, readable).await.during(ACTION)?;
         match self.incoming.fill(AtOnce(&self.stream)) {
             Ok(count @ 1..) => self.received = self.received.saturating_add(count),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
@@ -185,17 +210,13 @@ impl Line {
         Err(io::Error::new(ErrorKind::ConnectionReset, cause)).during(ACTION)
     }
 
-    fn alarm(&self) -> Option<Sleep> {
-        Some(self.sleep_until(Instant::now() + self.patience?))
-    }
-
     pub(super) fn sleep_until(&self, time: Instant) -> Sleep {
         let _runtime = self.gateway.runtime().enter();
         sleep_until(time.into())
     }
 
     pub(super) fn out_of_turn(&self) -> Error {
-        self.violation("sent a message out of turn")
+        self.violation(OUT_OF_TURN)
     }
 
     fn violation(&self, what: &str) -> Error {
@@ -228,5 +249,44 @@ struct AtOnce<'a>(&'a UnixStream);
 impl Read for AtOnce<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.try_read(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use spacelet_guest_init::Bytes;
+
+    use super::*;
+    use crate::Command;
+
+    #[test]
+    fn a_byte_now_and_then_earns_a_guest_no_time() {
+        let gateway = Gateway::start(None).unwrap();
+        let (ours, mut guest) = std::os::unix::net::UnixStream::pair().unwrap();
+        let mut line = Line::over(ours, Weak::new(), gateway.clone()).unwrap();
+        line.patience.each = Some(Duration::from_millis(200));
+        // The frame would take it 20 s, and be malformed.
+        let trickle = std::thread::spawn(move || {
+            for byte in [2000u32.to_le_bytes().to_vec(), vec![0xff; 2000]].concat() {
+                guest.write_all(&[byte])?;
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            io::Result::Ok(())
+        });
+        let error = gateway.runtime().block_on(line.receive()).unwrap_err();
+        assert!(matches!(error, Error::Io { cause, .. } if cause.kind() == ErrorKind::TimedOut));
+        drop(line);
+        assert!(trickle.join().unwrap().is_err());
+    }
+
+    #[test]
+    fn empty_arguments_count_for_the_memory_that_they_take() {
+        let mut spawn = Command::new("true").request().unwrap();
+        spawn.args = vec![Bytes::new(); 1000];
+        spawn.surroundings.env = vec![Default::default(); 1000];
+        let (id, pid) = (1, 1);
+        assert!(overhead_of(&Answer::Process { id, pid, spawn }) >= 3000 * size_of::<String>());
     }
 }

@@ -8,7 +8,10 @@ mod command;
 mod context;
 mod events;
 mod files;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod line;
+mod patience;
 mod process;
 mod rich;
 mod transfer;

@@ -133,7 +133,7 @@ impl<M: Mode> Process<M> {
                 return Ok(());
             };
             let mut line = self.client.open(&first).await?;
-            line.patience = None;
+            line.patience.each = None;
             for call in calls {
                 line.done().await?;
                 line.send(&call).await?;
@@ -181,7 +181,7 @@ impl<M: Mode> Process<M> {
         M::drive(async {
             let (id, wait) = (self.id, true);
             let mut line = self.client.open(&Call::Ending { id, wait }).await?;
-            line.patience = None;
+            line.patience.each = None;
             match line.receive().await? {
                 Answer::Entry(Entry::Exited(fate)) => Ok(status(fate)),
                 _ => Err(line.out_of_turn()),
@@ -234,7 +234,7 @@ async fn collect<M: Mode>(events: Events<ProcessEvent, M>) -> Result<ProcessOutp
     })
 }
 
-fn decode(entry: Entry, _: &mut Assembly) -> Option<ProcessEvent> {
+pub(super) fn decode(entry: Entry, _: &mut Assembly) -> Option<ProcessEvent> {
     match entry {
         Entry::Stdout(bytes) => Some(ProcessEvent::Stdout(bytes.into_vec())),
         Entry::Stderr(bytes) => Some(ProcessEvent::Stderr(bytes.into_vec())),
@@ -244,7 +244,7 @@ fn decode(entry: Entry, _: &mut Assembly) -> Option<ProcessEvent> {
     }
 }
 
-fn describe(answer: Answer) -> Option<ProcessInfo> {
+pub(super) fn describe(answer: Answer) -> Option<ProcessInfo> {
     let Answer::Process { id, pid, spawn } = answer else {
         return None;
     };

@@ -92,7 +92,7 @@ impl<M: Mode> Watch<M> {
     }
 }
 
-fn decode(entry: Entry, _: &mut Assembly) -> Option<FileEvent> {
+pub(super) fn decode(entry: Entry, _: &mut Assembly) -> Option<FileEvent> {
     match entry {
         Entry::Changed(path, Change::Created) => Some(FileEvent::Created(os(&path))),
         Entry::Changed(path, Change::Written) => Some(FileEvent::Written(os(&path))),
