@@ -29,6 +29,23 @@ python_environment() {
   echo "$venv"
 }
 
+# Prints the folder of this version of a program that is written in Rust. With a third argument,
+# conda-forge has it, which spares compiling it where micromamba is installed.
+cargo_tool() {
+  local name=$1 version=$2 is_packaged=${3:-} root
+  root=$(dev_cache)/$name-$version
+  if ! "$root/bin/$name" --version &>/dev/null; then
+    say "Installing into $root"
+    rm -rf -- "$root"
+    if [[ -z $is_packaged ]] || ! command -v micromamba >/dev/null ||
+      ! micromamba create --yes --quiet --prefix "$root" --override-channels --channel conda-forge "$name=$version" >&2; then
+      # Unoptimized, since it runs for less time than optimizing it would take.
+      env -u CARGO_TARGET_DIR cargo install --quiet --locked --debug --root "$root" "$name@$version" >&2 || return
+    fi
+  fi
+  echo "$root/bin"
+}
+
 install_node_modules() {
   if ! cmp --silent package-lock.json node_modules/.installed-lock.json; then
     say "Installing into node_modules: the linters and the E2B SDKs"

@@ -92,7 +92,8 @@ pub fn socket_pair() -> (UnixStream, UnixStream) {
 fn becomes_ready(device: &dyn Polled, tv_nsec: i64) -> bool {
     let fd = device.ready_fd();
     let timeout = Timespec { tv_sec: 0, tv_nsec };
-    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout)).unwrap() == 1
+    let files = &mut [PollFd::new(&fd, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(files, Some(&timeout))).unwrap() == 1
 }
 
 pub fn is_ready(device: &dyn Polled) -> bool {

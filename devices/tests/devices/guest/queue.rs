@@ -17,6 +17,12 @@ const AREA: u64 = 72 << 20;
 const SLOT: u64 = 256 << 10;
 const TABLE: u64 = 8192;
 pub const FIRST_BUFFER: u64 = FIRST_AREA + SLOT + TABLE;
+pub const RINGS_LEN: usize = 3 * 4096;
+
+/// Where the area of the queue with this index starts.
+pub fn area(index: u32) -> u64 {
+    FIRST_AREA + u64::from(index) * AREA
+}
 
 /// One descriptor's buffer.
 pub enum Part<'a> {
@@ -51,8 +57,8 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(memory: Memory, index: u32, event_idx: bool) -> Self {
-        let area = FIRST_AREA + u64::from(index) * AREA;
-        (memory.write_slice(&[0; 3 * 4096], GuestAddress(area))).unwrap();
+        let area = area(index);
+        (memory.write_slice(&[0; RINGS_LEN], GuestAddress(area))).unwrap();
         Self {
             memory,
             event_idx,
