@@ -1,8 +1,8 @@
 //! Checksums of large, sparse files that never change, with a memory of the last check.
 //!
 //! Reading half a gigabyte at each use would take longer than all else. So a file that has passed
-//! is stamped: its modification time is set to the second of the check, and to a fraction that
-//! depends on its checksum. Any write replaces that, and all the file's hard links share it.
+//! is stamped: its modification time is set to one that depends on its checksum and on the time of
+//! the check. Any write replaces that, and all the file's hard links share it.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -14,7 +14,11 @@ use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
 /// A disk can rot without a write.
-const STAMP_LASTS: Duration = Duration::from_secs(24 * 3600);
+const STAMP_LASTS: u64 = 24 * 3600;
+/// For a coarse stamp. No write leaves a time that far back.
+const BACKDATING: u64 = 3650 * 24 * 3600;
+/// The seconds between two of those. It is odd, so that no flipped bit in a checksum gives the same one.
+const SLOT: u64 = 61;
 const PAGE: usize = 4096;
 const CHUNK: usize = 64 * PAGE;
 
@@ -62,8 +66,15 @@ pub fn verify(file: &File, checksum: u32) -> io::Result<bool> {
 
 /// Notes that `file`, which is synced, has this checksum now. If that fails it is only read again.
 pub fn stamp(file: &File, checksum: u32) {
-    let now = UNIX_EPOCH.elapsed().unwrap_or_default();
-    let _ = file.set_modified(stamp_at(now.as_secs(), checksum));
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let kept = |time| {
+        file.set_modified(time)
+            .and_then(|()| file.metadata()?.modified())
+    };
+    let fine = fine_stamp(now, checksum);
+    if kept(fine).is_ok_and(|time| time != fine) {
+        let _ = file.set_modified(coarse_stamp(now, checksum));
+    }
 }
 
 /// All of `file` but its holes.
@@ -79,22 +90,32 @@ pub fn ranges_with_data(file: &File) -> io::Result<Vec<Range<u64>>> {
     }
 }
 
-/// Some file systems keep only 100 ns. Those that keep whole seconds never match.
-fn stamp_at(seconds: u64, checksum: u32) -> SystemTime {
+/// Within the second of the check, so that backups and cleaners see the file as new.
+fn fine_stamp(seconds: u64, checksum: u32) -> SystemTime {
     let hash = crc32fast::hash(&[seconds, checksum.into()].map(u64::to_le_bytes).concat());
-    UNIX_EPOCH + Duration::new(seconds, (hash % 9_999_999 + 1) * 100)
+    UNIX_EPOCH + Duration::new(seconds, hash % 999_999_999 + 1)
+}
+
+/// Where only whole seconds can be set, as over 9p.
+fn coarse_stamp(seconds: u64, checksum: u32) -> SystemTime {
+    let slot = seconds.saturating_sub(BACKDATING) / SLOT;
+    UNIX_EPOCH + Duration::from_secs(slot * SLOT + u64::from(checksum) % SLOT)
 }
 
 fn is_stamped(file: &Metadata, checksum: u32) -> bool {
-    let since_1970 = |time: io::Result<SystemTime>| time.ok()?.duration_since(UNIX_EPOCH).ok();
-    let (Some(stamp), Ok(now)) = (since_1970(file.modified()), UNIX_EPOCH.elapsed()) else {
-        return false;
+    let seconds = |time: SystemTime| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs());
+    let is_stamped = || {
+        let (stamp, mut checked) = (file.modified().ok()?, seconds(file.modified().ok()?)?);
+        let mut latest = checked;
+        if stamp != fine_stamp(checked, checksum) {
+            checked += BACKDATING;
+            latest = (stamp == coarse_stamp(checked, checksum)).then_some(checked + SLOT)?;
+        }
+        // A copy that keeps times would keep the stamp, but is younger than the check.
+        let is_copy = file.created().ok().and_then(seconds) > Some(latest);
+        Some(seconds(SystemTime::now())?.abs_diff(checked) < STAMP_LASTS && !is_copy)
     };
-    // A copy that keeps times would keep the stamp, but is younger than that.
-    let is_copy = since_1970(file.created()).is_some_and(|it| it.as_secs() > stamp.as_secs());
-    UNIX_EPOCH + stamp == stamp_at(stamp.as_secs(), checksum)
-        && now.abs_diff(stamp) < STAMP_LASTS
-        && !is_copy
+    is_stamped() == Some(true)
 }
 
 #[cfg(test)]
@@ -139,7 +160,7 @@ mod tests {
         for damage in damages {
             let file = sparse();
             let checksum = compute(&file).unwrap();
-            assert!(verify(&file, checksum).unwrap() && !verify(&file, !checksum).unwrap());
+            assert!(verify(&file, checksum).unwrap() && !verify(&file, checksum ^ 8).unwrap());
             damage(&file);
             assert!(!matches(&file, checksum).unwrap() && !verify(&file, checksum).unwrap());
         }
@@ -151,16 +172,15 @@ mod tests {
         let checksum = compute(&file).unwrap();
         flip(&file, 0);
         let now = UNIX_EPOCH.elapsed().unwrap().as_secs();
-        let believes = |seconds| {
-            file.set_modified(stamp_at(seconds, checksum)).unwrap();
-            matches(&file, checksum).unwrap()
-        };
-        let day = STAMP_LASTS.as_secs();
-        assert_eq!(
-            [now, now - day - 2, now + day + 600].map(believes),
-            [true, false, false]
-        );
+        let day = STAMP_LASTS + 600;
         let knows_its_birth = file.metadata().unwrap().created().is_ok();
-        assert_eq!(believes(now - 600), !knows_its_birth);
+        for stamp_at in [fine_stamp, coarse_stamp] {
+            let believes = |seconds| {
+                file.set_modified(stamp_at(seconds, checksum)).unwrap();
+                matches(&file, checksum).unwrap()
+            };
+            let beliefs = [now, now - day, now + day, now - 600].map(believes);
+            assert_eq!(beliefs, [true, false, false, !knows_its_birth]);
+        }
     }
 }

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
 use serde::{Deserialize, Serialize};
+use spacelet_vmm::Jail;
 
 use crate::failure::{Failure, Result};
-use crate::units;
+use crate::{jail, units};
 
 pub const DEFAULT_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 7820);
@@ -47,6 +48,10 @@ pub struct Limits {
     pub queue_wait: Time,
     pub body: Size,
     pub connections: NonZeroU32,
+    /// This and the next two are for each sandbox.
+    pub cpu_percent: Option<NonZeroU32>,
+    pub disk_rate: Option<Size>,
+    pub disk_requests: Option<NonZeroU64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -111,6 +116,9 @@ impl Default for Limits {
             queue_wait: Time(Duration::from_secs(30)),
             body: Size(8 << 20),
             connections: const { NonZeroU32::new(4096).unwrap() },
+            cpu_percent: None,
+            disk_rate: None,
+            disk_requests: None,
         }
     }
 }
@@ -203,6 +211,19 @@ impl Config {
         serde_json::from_value(tree).map_err(|error| format!("{}: {error}", applied.join(" or ")))
     }
 
+    /// The environment's, with these limits.
+    pub fn jail(&self) -> Result<Jail> {
+        let (mut jail, limits) = (jail::from_env()?, &self.limits);
+        let no_rate = || Failure::usage("limits.disk_rate is 0; leave it out for no limit");
+        let rate = limits
+            .disk_rate
+            .map(|it| NonZeroU64::new(it.0).ok_or_else(no_rate));
+        jail.disk_bytes_per_second = rate.transpose()?;
+        jail.disk_requests_per_second = limits.disk_requests;
+        jail.cpu_percent = limits.cpu_percent;
+        Ok(jail)
+    }
+
     /// `server` in `$SPACELET_HOME`, or else `spacelet/server` in the user's XDG data folder.
     pub fn data_folder(&self) -> Result<PathBuf> {
         let variable = |name| {
@@ -265,6 +286,27 @@ impl From<Time> for String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_limits_for_each_sandbox_reach_its_jail() {
+        let jail = |limits| {
+            Config::parse(&format!("limits = {{ {limits} }}"), Path::new("/"))
+                .unwrap()
+                .jail()
+        };
+        let limited = jail("cpu_percent = 50, disk_rate = '2K', disk_requests = 9")
+            .ok()
+            .unwrap();
+        let rates = [
+            limited.disk_bytes_per_second,
+            limited.disk_requests_per_second,
+        ];
+        assert_eq!(
+            (limited.cpu_percent, rates),
+            (NonZeroU32::new(50), [2048, 9].map(NonZeroU64::new))
+        );
+        assert!(jail("disk_rate = '0B'").is_err());
+    }
 
     #[test]
     fn variables_beat_the_file_whose_paths_start_at_its_folder() {

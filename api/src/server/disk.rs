@@ -1,4 +1,4 @@
-//! The server's stored files: JSON with a version, written whole.
+//! The server's stored files: JSON with a version and a checksum, written whole.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
@@ -32,13 +32,23 @@ pub fn create_private(folder: &Path) -> io::Result<()> {
 pub fn encode(body: impl Serialize) -> io::Result<Vec<u8>> {
     let version = VERSION;
     let mut bytes = serde_json::to_vec_pretty(&Versioned { version, body })?;
-    bytes.push(b'\n');
+    bytes.truncate(bytes.len() - b"\n}".len());
+    bytes.extend(ending(&bytes).bytes());
     Ok(bytes)
 }
 
+/// The last field, which holds the checksum of all before it.
+fn ending(start: &[u8]) -> String {
+    format!(",\n  \"crc32\": \"{:08x}\"\n}}\n", crc32fast::hash(start))
+}
+
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    let (start, end) = bytes.split_at(bytes.len().saturating_sub(ending(&[]).len()));
     match serde_json::from_slice::<Versioned<()>>(bytes)?.version {
-        VERSION => Ok(serde_json::from_slice(bytes)?),
+        VERSION if end == ending(start).as_bytes() => Ok(serde_json::from_slice(bytes)?),
+        VERSION => Err(io::Error::other(
+            "it is altered or damaged; restore it from a backup, or delete it",
+        )),
         later => Err(io::Error::other(format!(
             "it has version {later}, which only a later release reads"
         ))),
@@ -121,6 +131,17 @@ mod tests {
         assert_round_trip::<KeyRecord>(include_str!("golden/key-v1.json"));
         assert_round_trip::<Record>(include_str!("golden/sandbox-v1.json"));
         assert_round_trip::<Snapshot>(include_str!("golden/snapshot-v1.json"));
+    }
+
+    #[test]
+    fn every_flipped_bit_and_every_cut_is_refused() {
+        let whole = include_bytes!("golden/key-v1.json");
+        for bit in 0..whole.len() * 8 {
+            let mut flipped = whole.to_vec();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(decode::<KeyRecord>(&flipped).is_err(), "bit {bit}");
+            assert!(decode::<KeyRecord>(&whole[..bit / 8]).is_err());
+        }
     }
 
     #[test]

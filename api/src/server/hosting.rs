@@ -12,6 +12,7 @@ use std::thread;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
+use spacelet_vmm::Jail;
 use spacelet_vmm::internal::{self, Home};
 use spacelet_vmm::proxy::{Network, PolicyInputs};
 use tokio::runtime::{self, Runtime};
@@ -27,7 +28,7 @@ use crate::host::{self, Emulation, Host};
 use crate::network::outside::{self, Outside, SystemNetwork};
 use crate::network::relay::{Relays, splice};
 use crate::network::tunnel::{Channel, Request, Side, Tunnel};
-use crate::{network, progress};
+use crate::{jail, network, progress};
 
 const SETTINGS_SOCKET: &str = "settings";
 const TUNNEL_SOCKET: &str = "tunnel";
@@ -41,6 +42,7 @@ const MOST_BLOCKING_THREADS: usize = 1 << 14;
 pub struct Settings {
     config: Config,
     pub data: PathBuf,
+    jail: Jail,
     inputs: PolicyInputs,
     profiles: BTreeMap<String, Arc<Profile>>,
     _lock: Option<File>,
@@ -68,7 +70,7 @@ impl Settings {
     /// Refuses a wrong setting now, ahead of anything slow.
     pub fn check(config: Config) -> Result<Self> {
         let mut settings = Self::new(config, PolicyInputs::default())?;
-        for (name, offer) in templates::offered(&settings.config) {
+        for (name, offer) in templates::offered(&settings.config, &settings.jail) {
             internal::check_settings(&offer.builder())
                 .map_err(|error| Failure::usage(format!("the template {name:?}: {error}")))?;
         }
@@ -85,6 +87,7 @@ impl Settings {
         }
         Ok(Self {
             data: config.data_folder()?,
+            jail: config.jail()?,
             config,
             inputs,
             profiles,
@@ -97,12 +100,13 @@ impl Settings {
     }
 
     fn open_with(self, network: Option<Arc<dyn Network>>) -> Result<Hosted> {
+        jail::vacate(&self.jail)?;
         let runtime = runtime::Builder::new_multi_thread()
             .max_blocking_threads(MOST_BLOCKING_THREADS)
             .enable_all()
             .build()
             .map_err(failure)?;
-        let server = Server::open(self.config, &self.data, self.profiles, network)?;
+        let server = Server::open(self.config, self.jail, &self.data, self.profiles, network)?;
         runtime.spawn(server.clone().keep_time());
         Ok(Hosted {
             server,
@@ -116,7 +120,7 @@ impl Settings {
     /// Runs this same command on the emulated host, and passes it the clients of `front`.
     pub fn lend(mut self, emulation: Emulation, front: Option<Front>) -> Result<u8> {
         // The tools that build them are only here.
-        for offer in templates::offered(&self.config).values() {
+        for offer in templates::offered(&self.config, &self.jail).values() {
             offer
                 .builder()
                 .on_progress(progress::reporter())

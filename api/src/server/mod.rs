@@ -25,8 +25,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use spacelet_vmm::Store;
 use spacelet_vmm::proxy::Network;
+use spacelet_vmm::{Jail, Store};
 use tracing::Instrument;
 
 use self::admission::Admission;
@@ -69,17 +69,18 @@ impl Server {
     /// Reads the data folder, which the caller has locked.
     fn open(
         config: Config,
+        jail: Jail,
         data: &std::path::Path,
         profiles: BTreeMap<String, Arc<Profile>>,
         network: Option<Arc<dyn Network>>,
     ) -> Result<Arc<Self>> {
         let server = Self {
             keys: Keys::open(data, profiles)?,
-            templates: templates::offered(&config),
+            templates: templates::offered(&config, &jail),
             metrics: Metrics::new(),
             admission: Admission::new(&config.limits),
             replays: Default::default(),
-            store: Store::open(data.join("saved"))?,
+            store: Store::open(data.join("saved"))?.jail(jail),
             network,
             entries: Mutex::default(),
             entry_shelf: Shelf::open(data.join("sandboxes"))?,

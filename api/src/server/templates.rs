@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{Language, Template, TemplateBuilder};
+use spacelet_vmm::{Jail, Language, Template, TemplateBuilder};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
@@ -22,16 +22,18 @@ pub struct Shape {
 pub struct Offer {
     pub name: String,
     pub settings: TemplateConfig,
+    jail: Jail,
     opened: OnceCell<Template>,
 }
 
 pub type Templates = BTreeMap<String, Arc<Offer>>;
 
-pub fn offered(config: &Config) -> Templates {
+pub fn offered(config: &Config, jail: &Jail) -> Templates {
     let offer = |(name, settings): (&String, &TemplateConfig)| {
         let offer = Offer {
             name: name.clone(),
             settings: settings.clone(),
+            jail: jail.clone(),
             opened: OnceCell::new(),
         };
         (name.clone(), Arc::new(offer))
@@ -54,6 +56,7 @@ impl Offer {
             .cpus(cpus)
             .memory(memory)
             .disk(disk)
+            .jail(self.jail.clone())
             .pool(Language::Python, self.settings.pool)
     }
 
@@ -75,6 +78,9 @@ impl Offer {
 
     async fn build(&self) -> Result<Template> {
         tracing::info!(template = self.name, "opening a template");
+        if self.jail.cgroup.is_none() {
+            tracing::warn!("{}", crate::jail::NO_CGROUP);
+        }
         let builder = self.builder();
         let template = spawn_blocking(move || builder.open()).await??;
         for gap in template.jail_gaps() {

@@ -77,8 +77,12 @@ fn each_worker_has_a_cgroup_that_holds_it_and_goes_with_it() {
     assert_eq!(stdout(&sandbox, bash("echo up")), "up\n");
     let [cgroup] = sandboxes_in(&folder).try_into().unwrap();
     assert_eq!(setting(&cgroup, "cgroup.procs").lines().count(), 1);
-    let settings = ["cpu.max", "pids.max", "memory.max"].map(|name| setting(&cgroup, name));
-    assert_eq!(settings, ["30000 100000", "16", &(776 << 20).to_string()]);
+    let settings =
+        ["cpu.weight", "cpu.max", "pids.max", "memory.max"].map(|name| setting(&cgroup, name));
+    assert_eq!(
+        settings,
+        ["1", "30000 100000", "16", &(776 << 20).to_string()]
+    );
     wait_until("it is throttled", || {
         stdout(&sandbox, bash("for n in {1..2000}; do :; done"));
         counter(&cgroup, "cpu.stat", "nr_throttled") > 0
@@ -211,18 +215,17 @@ fn a_refused_layer_is_named_and_strictness_makes_it_fatal() {
 fn a_slowed_disk_keeps_to_its_rate_and_holds_up_neither_calls_nor_a_fork() {
     const RATE: u64 = 1 << 20;
     let template = jailed(|jail| jail.disk_bytes_per_second = NonZeroU64::new(RATE)).unwrap();
-    let (since, sandbox) = (Instant::now(), template.start().unwrap());
+    let sandbox = template.start().unwrap();
     let flood = "exec dd if=/dev/zero of=big bs=256K oflag=direct status=none";
     sandbox.spawn(&spacelet_vmm::Command::shell(flood)).unwrap();
     let written = |it: &Sandbox| it.usage().unwrap().disk;
-    wait_until("it has written 5 MiB", || written(&sandbox) > 5 << 20);
-    // Only a bound that no slow machine can break: the burst, and the turn that is under way.
-    let allowed = |time: Duration| RATE * (time.as_secs() + 3);
-    assert!(
-        written(&sandbox) < allowed(since.elapsed()),
-        "{:?}",
-        since.elapsed()
-    );
+    wait_until("it writes", || written(&sandbox) > RATE);
+    let (since, so_far) = (Instant::now(), written(&sandbox));
+    wait_until("it has written more", || {
+        written(&sandbox) > so_far + 5 * RATE
+    });
+    // No slow machine can break this. The rest is the burst, and the turn that is under way.
+    assert!(since.elapsed() > Duration::from_secs(3));
     assert_eq!(sandbox.processes().unwrap().len(), 1);
     assert_eq!(sandbox.fork(1).unwrap()[0].processes().unwrap().len(), 1);
 }

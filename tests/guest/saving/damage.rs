@@ -3,10 +3,12 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::process::Command;
 
 use spacelet_vmm::{Error, Store};
 
 use super::{file_names, resume};
+use crate::limits::small;
 use crate::support::*;
 
 /// Calls `check` with a bit flipped, and then with the last byte cut off. It leaves the file whole.
@@ -31,31 +33,30 @@ fn harm(path: &Path, check: impl Fn()) {
 
 #[test]
 fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
-    let sandbox = sandbox();
+    let (sandbox, (linked, mut store)) = (small(), super::store());
     stdout(&sandbox, bash("echo kept >file"));
-    let (linked, first) = super::store();
-    sandbox.save(&first, "work").unwrap();
-    // Copies, since the store's links lead to the cache that other tests are using.
-    let folder = tempfile::tempdir().unwrap();
-    let saved = folder.path().join("work");
-    fs::create_dir(&saved).unwrap();
-    let names = file_names(&linked.path().join("work"));
-    let is_large = |name: &str| {
-        ["root-", "base-", "blank-"]
-            .iter()
-            .any(|it| name.starts_with(it))
-    };
-    let is_spared = |name: &str| !cfg!(feature = "slow") && is_large(name);
-    for name in &names {
-        let (from, to) = (linked.path().join("work").join(name), saved.join(name));
-        match is_spared(name) {
-            true => std::os::unix::fs::symlink(from, to).unwrap(),
-            false => copy_sparsely(&from, &to),
-        }
+    sandbox.save(&store, "work").unwrap();
+    let (mut saved, copied) = (linked.path().join("work"), tempfile::tempdir().unwrap());
+    let mut names = file_names(&saved);
+    // The template's parts are links into the cache, which other tests are using.
+    if cfg!(feature = "slow") {
+        let mut copy = Command::new("cp");
+        assert!(
+            copy.args(["-r", "--sparse=always"])
+                .args([&saved, copied.path()])
+                .status()
+                .unwrap()
+                .success()
+        );
+        (saved, store) = (copied.path().join("work"), Store::open(&copied).unwrap());
+    } else {
+        names.retain(|name| {
+            !["root-", "base-", "blank-", "authority-"]
+                .iter()
+                .any(|it| name.starts_with(it))
+        });
     }
-
-    let store = Store::open(&folder).unwrap();
-    for name in names.iter().filter(|name| !is_spared(name)) {
+    for name in &names {
         harm(&saved.join(name), || {
             let error = store.resume("work").unwrap_err();
             assert!(matches!(error, Error::Saved { .. }), "{error}");
@@ -74,16 +75,5 @@ fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
     assert_eq!(
         stdout(&resume(&store, "work"), bash("echo $(<file)")),
         "kept\n"
-    );
-}
-
-fn copy_sparsely(from: &Path, to: &Path) {
-    let mut copy = std::process::Command::new("cp");
-    assert!(
-        copy.arg("--sparse=always")
-            .args([from, to])
-            .status()
-            .unwrap()
-            .success()
     );
 }

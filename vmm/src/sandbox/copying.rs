@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
 use spacelet_guest_init::{Reply, Request};
 use spacelet_proxy::Network;
 
@@ -12,7 +11,7 @@ use super::builder::Audit;
 use super::channel::{PATIENCE, Turn};
 use super::{Inner, Mode, Sandbox};
 use crate::error::{During, Error, Result};
-use crate::saving::Heritage;
+use crate::saving::{Heritage, check_room};
 use crate::supervisor::{Medium, Written};
 use crate::util::lock;
 use crate::{Language, StopReason, Store, Template};
@@ -166,13 +165,9 @@ impl Inner {
         let worker = &self.channel.worker;
         let folder = &worker.zygote.layer_folder;
         let action = format_args!("save the sandbox by way of {folder:?}");
-        let disk = rustix::fs::statvfs(folder).during(action)?;
-        // What it inherited may hold unwritten files too.
-        let needed = worker.own_memory()? + self.heritage().memory.live_bytes();
-        match disk.f_bavail.saturating_mul(disk.f_frsize) < needed {
-            true => Err(Errno::NOSPC).during(action),
-            false => Ok(()),
-        }
+        // What it inherited may hold unwritten files too. They go to its disk, and into the capture.
+        let memory = worker.own_memory()? + self.heritage().memory.live_bytes();
+        check_room(folder, 2 * memory).during(action)
     }
 
     fn template_from(&self, written: Written) -> Result<Template> {

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rangemap::RangeSet;
 use spacelet_guest_init::VERSION;
+use spacelet_image::checksum;
 
 use super::folder::{Folder, is_whole};
 use super::manifest::{Manifest, StoredBase, StoredLayer, StoredPart};
@@ -54,7 +55,11 @@ impl Families {
                 it.gateway.upgrade()?,
             ))
         };
-        let members = all.get(&key).and_then(upgrade).map_or_else(found, Ok)?;
+        let members = all
+            .get(&key)
+            .and_then(upgrade)
+            .filter(|it| is_sound(&it.0))
+            .map_or_else(found, Ok)?;
         let family = Family {
             base: Arc::downgrade(&members.0),
             zygote: Arc::downgrade(&members.1),
@@ -80,7 +85,7 @@ impl Loader {
         let state = self.part(&manifest.state)?;
         let cpu = State::read(&state.file)?.cpu;
         let (memory, disk) = (self.stack(&manifest.memory)?, self.stack(&manifest.disk)?);
-        // Checked each time, since a family's files may have been harmed since it began.
+        // Checked even if a family has files of its own, so that the next process holds no surprise.
         let base = self.base(manifest.base.memory.as_ref(), manifest.base.protocol)?;
         let (base, zygote, gateway) =
             families.find_or((manifest.base.clone(), self.jail.clone()), || {
@@ -172,6 +177,16 @@ impl Loader {
             _ => Err(damaged(stored).into()),
         }
     }
+}
+
+/// A family's files need not be the store's, and may have been harmed since it began.
+fn is_sound(base: &Base) -> bool {
+    let mut parts = [&base.root, &base.blank].into_iter().chain(&base.memory);
+    parts.all(|part| {
+        part.checksum()
+            .and_then(|sum| checksum::verify(&part.file, sum))
+            .unwrap_or(false)
+    })
 }
 
 fn gateway(base: &Base) -> Result<Arc<Gateway>> {

@@ -18,6 +18,8 @@ const PREFIX: &str = "sandbox-";
 const MOST_THREADS: u8 = MAX_CPUS + 8;
 /// For the worker itself, and for the buffers of its vsock streams.
 const OWN_MEMORY: u64 = 256 * MIB;
+/// The least, so that beside a hundred busy sandboxes the supervisor still has half.
+const CPU_WEIGHT: &str = "1";
 const CPU_PERIOD_MICROS: u64 = 100_000;
 /// Far longer than a new cgroup waits for its worker.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
@@ -84,6 +86,7 @@ impl Cgroups {
                 family: self.clone(),
             };
             cgroup.make_room()?;
+            set(&cgroup.path, "cpu.weight", CPU_WEIGHT)?;
             set(&cgroup.path, "pids.max", &MOST_THREADS.to_string())?;
             (self.cpu_max.iter()).try_for_each(|most| set(&cgroup.path, "cpu.max", most))?;
             File::open(&cgroup.path).map(|folder| (cgroup, folder))

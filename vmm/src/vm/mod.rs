@@ -97,6 +97,7 @@ impl Vm {
             attachments,
             Box::new(()),
         )?;
+        vm.serve_vsock();
         vm.resume().map(|()| vm)
     }
 
@@ -138,10 +139,6 @@ impl Vm {
         }
         platform.restore(&state.platform)?;
         let shared = Shared::new(Bus::new(platform, attachments, Some(snapshot))?, observer)?;
-        // What the host has sent already then waits in the guest's ring when it wakes.
-        if let Err(fault) = shared.bus.vsock.process() {
-            shared.stop(stop_reason(fault));
-        }
         Ok(Self::new(
             hypervisor,
             shared,
@@ -165,6 +162,13 @@ impl Vm {
             hypervisor: hypervisor.clone(),
             cpu: cpu.clone(),
             memory_size,
+        }
+    }
+
+    /// Ahead of a restored guest's first run, so that what the host has sent already waits in its ring.
+    pub(crate) fn serve_vsock(&self) {
+        if let Err(fault) = self.shared.bus.vsock.process() {
+            self.shared.stop(stop_reason(fault));
         }
     }
 

@@ -170,15 +170,25 @@ impl<T: Send + 'static> Runner<T> {
 
 impl Threads {
     pub(super) fn ready_vcpus(&mut self, shared: &Arc<Shared>, count: usize) -> Result<()> {
+        let (pending, all_started) = mpsc::channel();
         for id in self.vcpus.len()..count {
+            let pending = pending.clone();
+            let work =
+                move |shared: &_, given: &_, back: &_| serve_vcpu(pending, shared, given, back);
             self.vcpus
-                .push(Runner::spawn(format!("vcpu{id}"), shared, serve_vcpu)?);
+                .push(Runner::spawn(format!("vcpu{id}"), shared, work)?);
+        }
+        drop(pending);
+        // No vCPU may run before the observer has seen every thread. A single one waits for itself.
+        if count > 1 {
+            let _ = all_started.recv();
         }
         Ok(())
     }
 
     /// Starts them all. After an error some may be running, until [`halt`](Self::halt).
     pub(super) fn start(&mut self, shared: &Arc<Shared>, vcpus: Vec<VcpuFd>) -> Result<()> {
+        self.ready_vcpus(shared, vcpus.len())?;
         // Held throughout, so that a halt comes either before all threads or after them all.
         let mut kickers = lock(&shared.kickers);
         if lock(&shared.stop).is_some() {
@@ -187,7 +197,6 @@ impl Threads {
         if shared.halting.swap(false, Ordering::SeqCst) {
             shared.halt_event.read().during("reset an eventfd")?;
         }
-        self.ready_vcpus(shared, vcpus.len())?;
         for (runner, vcpu) in self.vcpus.iter_mut().zip(vcpus) {
             kickers.push(Kicker::new(&runner.thread));
             runner.give(vcpu);
@@ -242,11 +251,13 @@ fn serve_devices(
 }
 
 fn serve_vcpu(
+    pending: Sender<()>,
     shared: &Shared,
     given: &Receiver<VcpuFd>,
     back: &Sender<VcpuFd>,
 ) -> Result<(), StopReason> {
     shared.observer.thread_started(Role::Vcpu)?;
+    drop(pending);
     for (round, vcpu) in given.iter().enumerate() {
         if round > 0 {
             kick::clear();

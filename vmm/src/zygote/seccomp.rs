@@ -38,10 +38,10 @@ const UNCONDITIONAL: &[c_long] = &[
 #[rustfmt::skip]
 const EVERY_ROLE: &[c_long] = &[
     SYS_futex, SYS_sched_yield, SYS_restart_syscall, SYS_clock_gettime, SYS_brk, SYS_mmap,
-    SYS_munmap, SYS_mremap, SYS_madvise, SYS_read, SYS_write, SYS_sendmsg, SYS_exit_group,
+    SYS_munmap, SYS_mremap, SYS_madvise, SYS_read, SYS_write, SYS_sendmsg, SYS_close,
+    SYS_exit_group,
 ];
-#[rustfmt::skip]
-const STREAMS: &[c_long] = &[SYS_recvmsg, SYS_shutdown, SYS_socketpair, SYS_epoll_ctl, SYS_close];
+const STREAMS: &[c_long] = &[SYS_recvmsg, SYS_shutdown, SYS_socketpair, SYS_epoll_ctl];
 const POLLING: &[c_long] = &[SYS_epoll_wait, SYS_epoll_pwait];
 /// Stands for a worker's own number, which no process can have.
 const OWN_PID: u32 = 0x7fff_fffe;

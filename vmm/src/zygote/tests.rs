@@ -64,7 +64,8 @@ fn try_within(layers: Layers, attempt: &dyn Fn(i32) -> bool) -> Outcome {
         // The zygote's own filter would forbid this process to wait, so the worker takes that too.
         let worker = spawn(|| {
             if let Layers::All(role) = layers {
-                let filters = seccomp::confine_zygote(false).unwrap();
+                let filters = seccomp::confine_zygote(role.is_none()).unwrap();
+                filters.confine_newborn().unwrap();
                 match role {
                     Some(role) => filters.confine(role).unwrap(),
                     None => filters.confine_control().unwrap(),
@@ -148,6 +149,13 @@ fn no_program_or_process_starts_and_no_code_is_made() {
     let pointers = [program.as_ptr() as i64, arguments.as_ptr() as i64, 0];
     assert_stopped(Failed, |_| call(libc::SYS_execve, pointers));
     assert_stopped(Done, |_| sys::fork().is_ok());
+
+    // No filter can read its flags. A worker whose zygote needs it has to give it up.
+    let is_missing = |_| {
+        !call(libc::SYS_clone3, [0; 3])
+            && io::Error::last_os_error().raw_os_error() == Some(libc::ENOSYS)
+    };
+    assert_eq!(try_within(Layers::All(None), &is_missing), Done);
 
     let page = vm_memory::MmapRegion::<()>::new(4096).unwrap();
     let executable = [page.as_ptr() as i64, 4096, libc::PROT_EXEC.into()];

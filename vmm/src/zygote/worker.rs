@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
@@ -47,7 +48,7 @@ pub(super) fn main(
         sys::exit();
     }));
     let started = start(seed, filters, &link, ports, own, preparation);
-    if let Err(error) = started.and_then(|(vm, growth)| obey(seed, vm, growth, &link)) {
+    if let Err(error) = started.and_then(|(vm, growth)| obey(seed, &vm, growth, &link)) {
         report_failure(&link, &error);
     }
     sys::exit()
@@ -73,7 +74,7 @@ fn start(
     ports: Ports,
     own: OwnFiles,
     preparation: Preparation,
-) -> Result<(Vm, Growth)> {
+) -> Result<(ManuallyDrop<Vm>, Growth)> {
     let phases = Phases::default();
     introduce(link).during("reach the supervisor")?;
     confined(filters.confine_newborn())?;
@@ -106,12 +107,16 @@ fn start(
             reporter,
         ),
     }?;
+    // The kernel tears it down at exit, which is quicker, and needs no call that a filter forbids.
+    let vm = ManuallyDrop::new(vm);
     inheritance.map_or(Ok(()), |it| vm.restack(it.disk))?;
     sys::close_for_good(seed.hypervisor.kvm());
     phases.end_one();
     vm.ready_vcpus()?;
     confined(filters.confine_control())?;
     phases.end_one();
+    // Only now, since a copy's rings hold whatever its parent left there.
+    vm.serve_vsock();
     vm.resume().map(|()| (vm, growth))
 }
 
@@ -157,9 +162,7 @@ fn introduce(link: &Link) -> io::Result<()> {
     )
 }
 
-/// Leaves the VM for the kernel to tear down at exit, which is quicker.
-fn obey(seed: &Seed, vm: Vm, mut growth: Growth, link: &Link) -> Result<()> {
-    let vm = std::mem::ManuallyDrop::new(vm);
+fn obey(seed: &Seed, vm: &Vm, mut growth: Growth, link: &Link) -> Result<()> {
     let mut prepared = None;
     while let Some((command, files)) = link.receive().during("hear from the supervisor")? {
         let mut files = files.into_iter().map(File::from);
