@@ -82,11 +82,13 @@ fn with_few_descriptors_left_each_step_works_or_says_so() {
     }
     limit_descriptors(200);
     /// Tries `step` with one more free each time, until it works.
+    #[track_caller]
     fn starved<T>(step: impl Fn() -> Result<T>) -> T {
-        for free in 0.. {
+        let mut error = String::new();
+        for free in 0..40 {
             let mut hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
             hoard.truncate(hoard.len().checked_sub(free).unwrap());
-            let error = match step() {
+            error = match step() {
                 Ok(value) if free > 0 => return value,
                 Ok(_) => panic!("it needs no descriptor"),
                 Err(error) => error.to_string().to_lowercase(),
@@ -96,7 +98,7 @@ fn with_few_descriptors_left_each_step_works_or_says_so() {
                 .any(|it| error.contains(it));
             assert!(names_it, "with {free} free: {error}");
         }
-        unreachable!()
+        panic!("it never worked: {error}")
     }
     let template = starved(quick_template);
     let sandbox = starved(|| {

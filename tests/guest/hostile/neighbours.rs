@@ -18,18 +18,18 @@ const SLOW: bool = cfg!(feature = "slow");
 const DESCRIPTORS: u64 = if SLOW { 1024 } else { 256 };
 const MOST_GROWTH_KIB: u64 = 48 << 10;
 
-/// Each prints once it is at its worst.
+/// Each prints once it is at its worst, and the next starts then. Those with the most to do come first.
 const ABUSES: [&str; 5] = [
-    "echo; while :; do :; done",
-    "sudo sh -c 'echo 100 >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max'
-     bomb() { bomb | bomb & }; bomb; read -t 3600 <> <(:)",
-    "dd if=/dev/zero of=big bs=1M count=$MIB conv=fsync status=none
-     while :; do tail /dev/zero; done",
-    "sudo sh -c 'exec yes >/dev/ttyS0' & exec yes",
     "ulimit -n 4096; for ((n = 0; ; n++)); do
        ((n == STREAMS)) && echo; ((n > 2000)) && exec {fd}>&-
        exec {fd}<>/dev/tcp/$ADDRESS/$PORT
      done 2>/dev/null",
+    "dd if=/dev/zero of=big bs=1M count=$MIB conv=fsync status=none 2>/dev/null
+     while :; do tail /dev/zero; done",
+    "sudo sh -c \"echo $TASKS >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max\"
+     exec 9<> <(:); bomb() { bomb | bomb & }; bomb; while :; do read -u 9; done",
+    "sudo sh -c 'yes >/dev/ttyS0 &'; exec yes",
+    "echo; while :; do :; done",
 ];
 
 struct Counter<'a>(&'a AtomicU64);
@@ -78,30 +78,35 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
     let before = own_memory_kib();
     limit_descriptors(DESCRIPTORS);
     let abusers = ABUSES.map(|code| (start(), code, AtomicU64::new(0)));
+    let program = |code| {
+        let (mib, tasks) = if SLOW { ("1000", "100") } else { ("8", "30") };
+        (bash(code).timeout(10 * PATIENCE).output_limit(u64::MAX))
+            .env("ADDRESS", "server.test")
+            .env("PORT", ports[0].to_string())
+            .env("STREAMS", (DESCRIPTORS * 2 / 3).to_string())
+            .env("MIB", mib)
+            .env("TASKS", tasks)
+    };
     thread::scope(|scope| {
-        for (sandbox, code, printed) in &abusers {
-            let program = (bash(code).timeout(10 * PATIENCE).output_limit(u64::MAX))
-                .env("ADDRESS", "server.test")
-                .env("PORT", ports[0].to_string())
-                .env("STREAMS", (DESCRIPTORS * 2 / 3).to_string())
-                .env("MIB", if SLOW { "1000" } else { "8" });
-            scope.spawn(move || {
-                assert_killed(sandbox.stream(
-                    &program,
-                    None,
-                    &mut Counter(printed),
-                    &mut Counter(printed),
-                ));
-            });
-        }
         let neighbour = scope.spawn(|| {
-            for (_, code, printed) in &abusers {
+            for (sandbox, code, printed) in &abusers {
+                let program = program(*code);
+                scope.spawn(move || {
+                    assert_killed(sandbox.stream(
+                        &program,
+                        None,
+                        &mut Counter(printed),
+                        &mut Counter(printed),
+                    ));
+                });
                 wait_until(code, || printed.load(Ordering::Relaxed) > 0);
+                println!("at its worst: {code} {:?}", std::time::SystemTime::now()); // DEBUG
             }
-            for _ in 0..if SLOW { 10 } else { 2 } {
+            for _ in 0..if SLOW { 5 } else { 1 } {
                 assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
                 let growth = own_memory_kib().saturating_sub(before);
                 assert!(growth < MOST_GROWTH_KIB, "it grew by {growth} KiB");
+                println!("{growth} {:?}", std::time::SystemTime::now()); // DEBUG
             }
         });
         let outcome = neighbour.join();

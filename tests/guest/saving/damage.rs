@@ -5,10 +5,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 
-use spacelet_vmm::{Error, Store};
+use spacelet_vmm::{Error, Store, internal};
 
 use super::{file_names, resume};
-use crate::limits::small;
+use crate::limits::{small, small_template};
 use crate::support::*;
 
 /// Calls `check` with a bit flipped, and then with the last byte cut off. It leaves the file whole.
@@ -39,6 +39,9 @@ fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
     let (mut saved, copied) = (linked.path().join("work"), tempfile::tempdir().unwrap());
     let mut names = file_names(&saved);
     // The template's parts are links into the cache, which other tests are using.
+    let snapshot = internal::snapshot_folder(small_template()).unwrap();
+    let id = snapshot.file_name().unwrap().to_str().unwrap();
+    let is_inherited = |name: &str| ["root-", "blank-", id].iter().any(|it| name.contains(it));
     if cfg!(feature = "slow") {
         let mut copy = Command::new("cp");
         assert!(
@@ -50,12 +53,9 @@ fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
         );
         (saved, store) = (copied.path().join("work"), Store::open(&copied).unwrap());
     } else {
-        names.retain(|name| {
-            !["root-", "base-", "blank-", "authority-"]
-                .iter()
-                .any(|it| name.starts_with(it))
-        });
+        names.retain(|name| !is_inherited(name));
     }
+    assert!(names.len() >= 4, "{names:?}");
     for name in &names {
         harm(&saved.join(name), || {
             let error = store.resume("work").unwrap_err();
@@ -68,7 +68,10 @@ fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
             );
         });
     }
-    let disk = names.iter().find(|it| it.starts_with("disk-")).unwrap();
+    let disk = names
+        .iter()
+        .find(|it| it.starts_with("disk-") && !is_inherited(it))
+        .unwrap();
     fs::write(saved.join(disk), "spoilt").unwrap();
     assert!(matches!(store.recover("work"), Err(Error::Saved { .. })));
     sandbox.save(&store, "work").unwrap();

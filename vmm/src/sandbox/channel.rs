@@ -157,6 +157,7 @@ impl Turn<'_> {
                 Some(Reply::Done) if self.inbox.awaits_resume => {
                     self.inbox.awaits_resume = false;
                     self.channel.resumed_at.get_or_init(Instant::now);
+                    self.channel.worker.meet()?;
                     continue;
                 }
                 Some(_) if self.inbox.awaits_resume => Err(self

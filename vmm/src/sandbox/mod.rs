@@ -98,7 +98,7 @@ impl Sandbox {
         let channel = &self.inner.channel;
         channel.turn().call(&resume_request()?, PATIENCE)?;
         channel.resumed_at.get_or_init(Instant::now);
-        Ok(())
+        channel.worker.meet()
     }
 
     /// Has a booted guest trust the proxy's certificate authority, and start its interpreters.

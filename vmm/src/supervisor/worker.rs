@@ -69,6 +69,16 @@ impl Worker {
         }
     }
 
+    /// Takes in its pidfd now, while a lack of descriptors can cost only a sandbox that is new.
+    pub(crate) fn meet(&self) -> Result<()> {
+        let mut heard = lock(&self.heard);
+        self.listen(&mut heard, PATIENCE, |heard| heard.pidfd.is_some());
+        match heard.pidfd {
+            Some(_) => Ok(()),
+            None => Err(self.end_locked(&mut heard, StopReason::Unresponsive)),
+        }
+    }
+
     /// The time from `start` to the guest's first exit, waiting for that if need be.
     pub(crate) fn time_to_first_exit(&self, start: Instant) -> Result<Duration> {
         self.phase_ends(start)
