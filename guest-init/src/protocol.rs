@@ -152,7 +152,7 @@ pub enum Reply {
         /// What it is.
         kind: EntryKind,
     },
-    /// Part of the file that `Changed` announced.
+    /// Part of the file that `Changed` announced: [`CHUNK`] bytes, or all that is left.
     Data(Bytes),
 }
 
