@@ -100,7 +100,7 @@ def test_a_pause_without_memory_keeps_files_and_forgets_contexts() -> None:
 def test_a_timeout_a_snapshot_and_a_resume_can_leave_memory_out_too() -> None:
     def boot_id(sandbox: Sandbox) -> str:
         assert sandbox.files.read("note") == "kept"
-        return sandbox.files.read("/proc/sys/kernel/random/boot_id")
+        return str(sandbox.files.read("/proc/sys/kernel/random/boot_id"))
 
     on_timeout: Any = {"action": "pause", "mode": "filesystem"}
     with Sandbox.create("base", lifecycle={"on_timeout": on_timeout}) as sandbox:

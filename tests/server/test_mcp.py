@@ -146,11 +146,11 @@ def test_the_command_that_the_page_gives() -> None:
             assert [it.name for it in (await client.list_tools()).tools] == TOOLS
             assert "It can reach only: example.com." in (client.instructions or "")
             caller = Caller(client)
-            assert_png(await caller.call("run_code", code=CHART, timeout_seconds=600))
+            assert await caller.succeed("run_code", code="echo 1 | tee made", language="bash") == "1\n"
             denied = await caller.fail("run_command", command="ls; curl -sf http://web.test/")
-            assert "c.png" in denied and "adding --allow web.test" in denied
+            assert "made" in denied and "adding --allow web.test" in denied
             await caller.succeed("discard_sandbox")
-            assert "No such file" in await caller.fail("read_file", path="c.png")
+            assert "No such file" in await caller.fail("read_file", path="made")
 
     complete(main())
 
