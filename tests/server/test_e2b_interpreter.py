@@ -51,6 +51,7 @@ def test_each_language_has_a_context(sandbox: Sandbox) -> None:
         sandbox.run_code("1", language="r")
 
 
+@pytest.mark.slow
 def test_typescript_runs_without_its_types(sandbox: Sandbox) -> None:
     code = "import type { A } from 'a'; import os from 'os'; enum E { X = 6 }; const n: number = 7"
     assert sandbox.run_code(code, language="ts").error is None
@@ -74,6 +75,7 @@ def test_results_have_rich_forms(sandbox: Sandbox) -> None:
     assert [base64.b64decode(it.png)[:4] for it in images] == [b"\x89PNG"] * 2
 
 
+@pytest.mark.slow
 def test_a_chart_comes_as_an_image_and_as_data(sandbox: Sandbox) -> None:
     code = "plt.bar(['a', 'b'], [3, 4], label='sold'); plt.ylabel('Mass (kg)'); plt.show()"
     [chart] = charts(sandbox, code)
