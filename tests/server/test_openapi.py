@@ -30,7 +30,10 @@ def fuzz(server: Server, folder: Path, key: str, fixed: dict[str, object], *flag
             path = path.replace(f"{{{name}}}", str(value))
         left = [it for it in item.get("parameters", []) if it["name"] not in fixed]
         paths[path] = item | {"parameters": left}
-    (folder / "openapi.json").write_text(json.dumps(OPENAPI | {"paths": paths}))
+    # It can make no body of that type, and the server takes any.
+    text = json.dumps(OPENAPI | {"paths": paths})
+    body = '"requestBody": {"content": {"application/'
+    (folder / "openapi.json").write_text(text.replace(f"{body}x-tar", f"{body}octet-stream"))
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", "openapi.json"),
         *("--url", server.url, "--header", f"Authorization: Bearer {key}"),
@@ -55,12 +58,19 @@ def test_calls_within_a_sandbox(api: httpx.Client, server: Server, tmp_path: Pat
     ids |= {"context": context, "cell": cell}
     tags = [f"--include-tag={tag}" for tag in ["processes", "files", "contexts", "network"]]
     key = api.headers["Authorization"].split()[1]
-    apart = [f"--exclude-operation-id={name}" for name in ["close_context", "download_folder"]]
+    names = ["close_context", "upload_folder", "download_folder"]
+    apart = [f"--exclude-operation-id={name}" for name in names]
     fuzz(server, tmp_path, key, ids, *tags, *apart)
     fuzz(server, tmp_path, key, ids, "--include-operation-id=close_context")
+
+
+@pytest.mark.slow
+def test_calls_on_archives(api: httpx.Client, server: Server, tmp_path: Path) -> None:
+    ids: dict[str, object] = {"sandbox": create(api, timeout_seconds=3600).rsplit("/", 1)[1]}
+    key = api.headers["Authorization"].split()[1]
+    fuzz(server, tmp_path, key, ids, "--include-operation-id=upload_folder")
     # With a path of its own choosing it would download the whole system.
-    sh(api, sandbox, "mkdir -p watched")
-    (tmp_path / "schemathesis.toml").write_text('parameters."query.path" = "watched"')
+    (tmp_path / "schemathesis.toml").write_text('parameters."query.path" = "/etc/skel"')
     only = ["--include-operation-id=download_folder", "--exclude-checks=negative_data_rejection"]
     fuzz(server, tmp_path, key, ids, *only)
 
