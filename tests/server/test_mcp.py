@@ -146,7 +146,9 @@ def test_the_command_that_the_page_gives() -> None:
             assert [it.name for it in (await client.list_tools()).tools] == TOOLS
             assert "It can reach only: example.com." in (client.instructions or "")
             caller = Caller(client)
-            assert await caller.succeed("run_code", code="echo 1 | tee made", language="bash") == "1\n"
+            assert (
+                await caller.succeed("run_code", code="echo 1 | tee made", language="bash") == "1\n"
+            )
             denied = await caller.fail("run_command", command="ls; curl -sf http://web.test/")
             assert "made" in denied and "adding --allow web.test" in denied
             await caller.succeed("discard_sandbox")
