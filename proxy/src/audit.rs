@@ -16,6 +16,8 @@ use crate::refusal::{Refusal, verb};
 const MAX_DENIALS: usize = 100;
 /// Refusals cost a guest nothing, so it could otherwise fill a disk with them.
 const DENY_EVENTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
+/// Past this they wait, since a guest could hide one among those that were dropped.
+const REQUESTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
 
 /// What an [`Event`] reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -110,6 +112,7 @@ pub(crate) struct Audit {
     pub sink: Option<Sink>,
     pub denials: Mutex<Vec<Denial>>,
     deny_pacer: Pacer,
+    request_pacer: Pacer,
     dropped: AtomicU64,
 }
 
@@ -127,6 +130,16 @@ impl Audit {
         }
         event.dropped = NonZeroU64::new(self.dropped.swap(0, Relaxed));
         sink(&event);
+    }
+
+    /// Waits until one more request may be recorded.
+    pub(crate) async fn make_way_for_a_request(&self) {
+        if self.sink.is_some() {
+            self.request_pacer.charge(1, REQUESTS_PER_SECOND);
+            if let Some(turn) = self.request_pacer.blocked_until() {
+                tokio::time::sleep_until(turn).await;
+            }
+        }
     }
 
     pub(crate) fn list_denial(&self, destination: &str, refusal: &Refusal) {
@@ -153,4 +166,24 @@ pub(crate) fn unix_time_ms() -> u64 {
         .duration_since(UNIX_EPOCH)
         .unwrap_or_default()
         .as_millis() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_requests_that_are_recorded_wait_their_turn() {
+        for (sink, seconds) in [(None, 0), (Some(Box::new(|_: &Event| {}) as Sink), 2)] {
+            let audit = Audit {
+                sink,
+                ..Audit::default()
+            };
+            let start = tokio::time::Instant::now();
+            for _ in 0..3500 {
+                audit.make_way_for_a_request().await;
+            }
+            assert_eq!(start.elapsed().as_secs(), seconds);
+        }
+    }
 }

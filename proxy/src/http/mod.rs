@@ -60,7 +60,8 @@ impl Exchange {
     }
 
     /// Judges a request by the policy now in force, and gives what the server should get.
-    fn admit(&self, request: Request<Incoming>) -> Result<Request<Incoming>, Refusal> {
+    async fn admit(&self, request: Request<Incoming>) -> Result<Request<Incoming>, Refusal> {
+        self.connection.sandbox.audit.make_way_for_a_request().await;
         let policy = self.connection.sandbox.policy.borrow().clone();
         let (mut head, body) = request.into_parts();
         policy.judge(&self.destination)?;

@@ -136,7 +136,7 @@ impl Exchange {
         side: &Mutex<ServerSide>,
         request: Request<Incoming>,
     ) -> hyper::Result<Reply> {
-        let request = match self.admit(request) {
+        let request = match self.admit(request).await {
             Ok(request) => request,
             Err(refusal) => return Ok(self.refuse_and_close(&refusal)),
         };

@@ -79,7 +79,7 @@ impl Exchange {
         mut sender: SendRequest<Incoming>,
         request: Request<Incoming>,
     ) -> hyper::Result<Reply> {
-        match self.admit(request) {
+        match self.admit(request).await {
             Ok(request) => Ok(sender.send_request(request).await?.map(Either::Left)),
             Err(refusal) => Ok(self.refuse(&refusal)),
         }
