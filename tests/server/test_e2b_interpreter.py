@@ -51,7 +51,6 @@ def test_each_language_has_a_context(sandbox: Sandbox) -> None:
         sandbox.run_code("1", language="r")
 
 
-@pytest.mark.slow
 def test_typescript_runs_without_its_types(sandbox: Sandbox) -> None:
     code = "import type { A } from 'a'; import os from 'os'; enum E { X = 6 }; const n: number = 7"
     assert sandbox.run_code(code, language="ts").error is None

@@ -100,13 +100,11 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
                     ));
                 });
                 wait_until(code, || printed.load(Ordering::Relaxed) > 0);
-                println!("at its worst: {code} {:?}", std::time::SystemTime::now()); // DEBUG
             }
             for _ in 0..if SLOW { 5 } else { 1 } {
                 assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
                 let growth = own_memory_kib().saturating_sub(before);
                 assert!(growth < MOST_GROWTH_KIB, "it grew by {growth} KiB");
-                println!("{growth} {:?}", std::time::SystemTime::now()); // DEBUG
             }
         });
         let outcome = neighbour.join();

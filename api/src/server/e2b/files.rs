@@ -149,6 +149,7 @@ impl Guest {
         let output = self.execute(&command).await?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         let complaint = complaint.lines().last().unwrap_or("its process was ended");
+        let complaint = complaint.replace(char::is_control, " ");
         match output.status {
             Status::Exited(0) => Ok(output.stdout),
             _ => Err(Refusal::invalid(format!(
