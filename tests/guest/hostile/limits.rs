@@ -107,7 +107,7 @@ fn each_worker_has_a_cgroup_that_holds_it_and_goes_with_it() {
     assert!(counter(&cgroup, "memory.events", "oom_kill") > 0);
     assert_eq!(stdout(&child, bash("echo fine")), "fine\n");
     drop((template, sandbox, child));
-    assert_eq!(sandboxes_in(&folder), [PathBuf::new(); 0]);
+    assert_eq!(sandboxes_in(&folder), Vec::<PathBuf>::new());
 }
 
 #[test]

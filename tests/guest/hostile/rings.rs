@@ -326,7 +326,8 @@ fn a_false_guest_init_ends_only_its_own_sandbox() {
     range.ends("did not introduce itself", |guest| {
         Socket::connect(guest).say(&[0, 99])
     });
-    let lies: [(&str, fn(&mut Socket)); 5] = [
+    type Lie = fn(&mut Socket);
+    let lies: [(&str, Lie); 5] = [
         ("malformed", |it| {
             it.send(Packet::DATA, &u32::MAX.to_le_bytes())
         }),
