@@ -1,8 +1,9 @@
 //! A guest or a worker that dies ends its own sandbox, with the reason, and no other.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use spacelet_vmm::{Command, Error, Program, StopReason};
 
 use crate::processes::{Running, descendants, status_field, wait_until};
@@ -87,8 +88,13 @@ fn a_hung_guest_is_ended_by_the_host() {
 #[test]
 fn a_killed_worker_is_an_error_and_workers_are_jailed() {
     let mut command = spacelet();
-    let mut run =
-        Running::start(command.args(["run", "--lang", "bash", "-c", "echo up; sleep 1000"]));
+    let mut run = Running::start(command.args([
+        "run",
+        "--lang",
+        "bash",
+        "-c",
+        "echo >file; sync; echo up; sleep 1000",
+    ]));
     run.expect_line("up");
     let [_keeper, zygote, worker] = descendants(run.pid())[..] else {
         panic!("expected three helper processes");
@@ -106,6 +112,21 @@ fn a_killed_worker_is_an_error_and_workers_are_jailed() {
         assert_eq!(status_field(process, "NoNewPrivs").unwrap(), "1");
         assert_eq!(status_field(process, "CapPrm").unwrap(), "0000000000000000");
     }
+    let threads = std::fs::read_dir(format!("/proc/{}/task", worker.as_raw_nonzero())).unwrap();
+    let threads =
+        threads.filter_map(|it| Pid::from_raw(it.ok()?.file_name().to_str()?.parse().ok()?));
+    let named = BTreeMap::from_iter(threads.map(|it| (status_field(it, "Name").unwrap(), it)));
+    let count = |of| {
+        status_field(of, "Seccomp_filters")
+            .unwrap()
+            .parse::<u32>()
+            .unwrap()
+    };
+    // A vCPU's thread starts from the zygote's filters, and the disks' from the main thread's.
+    assert_eq!(
+        ["vcpu0", "disks"].map(|name| count(named[name]) - count(zygote)),
+        [1, 2]
+    );
     assert!(status_field(zygote, "NSpid").unwrap().ends_with("\t1"));
     assert_eq!(status_field(zygote, "Threads").unwrap(), "1");
 

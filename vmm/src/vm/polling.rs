@@ -30,7 +30,11 @@ impl<'a> Poller<'a> {
         };
         let mut manager =
             EventManager::new_with_capacity(devices.len() + 1).map_err(cannot_poll)?;
-        manager.add_subscriber(Subscriber { devices, shared });
+        manager.add_subscriber(Subscriber {
+            devices,
+            shared,
+            unannounced: Some(role),
+        });
         Ok(Self {
             manager,
             throttle,
@@ -65,6 +69,8 @@ fn cannot_poll(error: event_manager::Error) -> StopReason {
 struct Subscriber<'a> {
     devices: Vec<&'a dyn Polled>,
     shared: &'a Shared,
+    /// Until its first work, which a short program may never cause.
+    unannounced: Option<Role>,
 }
 
 impl MutEventSubscriber for Subscriber<'_> {
@@ -81,12 +87,16 @@ impl MutEventSubscriber for Subscriber<'_> {
     }
 
     fn process(&mut self, events: Events, _: &mut EventOps) {
-        if let Some(Err(fault)) = self
-            .devices
-            .get(events.data() as usize)
-            .map(|device| device.process())
-        {
-            self.shared.stop(stop_reason(fault));
+        let Some(device) = self.devices.get(events.data() as usize) else {
+            return;
+        };
+        let observer = &self.shared.observer;
+        let announced = self
+            .unannounced
+            .take()
+            .map_or(Ok(()), |role| observer.first_work(role));
+        if let Err(reason) = announced.and_then(|()| device.process().map_err(stop_reason)) {
+            self.shared.stop(reason);
         }
     }
 }

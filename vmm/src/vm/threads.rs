@@ -32,8 +32,8 @@ pub(crate) enum Role {
 
 /// Hears of a VM's milestones, on the thread that reached them.
 pub(crate) trait Observer: Send + Sync {
-    /// A new thread has yet to touch anything of the guest's. An error ends the guest.
-    fn thread_started(&self, _role: Role) -> Result<(), StopReason> {
+    /// A thread is about to do its first work for the guest. An error ends the guest.
+    fn first_work(&self, _role: Role) -> Result<(), StopReason> {
         Ok(())
     }
     /// The guest has caused its first exit, which has been served.
@@ -46,7 +46,7 @@ impl Observer for () {}
 /// What a VM's threads share.
 pub(super) struct Shared {
     pub(super) bus: Bus,
-    observer: Box<dyn Observer>,
+    pub(super) observer: Box<dyn Observer>,
     has_exited: AtomicBool,
     /// The thread that made the VM, which may be waiting for that.
     starter: Thread,
@@ -242,7 +242,6 @@ fn serve_devices(
     back: &Sender<()>,
 ) -> Result<(), StopReason> {
     let mut poller = Poller::new(role, shared)?;
-    shared.observer.thread_started(role)?;
     for () in given {
         poller.run()?;
         let _ = back.send(());
@@ -256,7 +255,7 @@ fn serve_vcpu(
     given: &Receiver<VcpuFd>,
     back: &Sender<VcpuFd>,
 ) -> Result<(), StopReason> {
-    shared.observer.thread_started(Role::Vcpu)?;
+    shared.observer.first_work(Role::Vcpu)?;
     drop(pending);
     for (round, vcpu) in given.iter().enumerate() {
         if round > 0 {

@@ -95,9 +95,9 @@ pub(super) fn confine_zygote(forks_into_cgroups: bool) -> Result<Filters> {
         vcpu: role_filter(
             &[STREAMS, &[SYS_rt_sigtimedwait]],
             &[RUN, SIGNAL_MSI, PRE_FAULT_MEMORY],
-        )?,
-        vsock: role_filter(&[STREAMS, POLLING], &[SIGNAL_MSI])?,
-        disks: role_filter(&[POLLING, &[SYS_preadv, SYS_pwritev]], &[SIGNAL_MSI])?,
+        ),
+        vsock: role_filter(&[STREAMS, POLLING], &[SIGNAL_MSI]),
+        disks: role_filter(&[POLLING, &[SYS_preadv, SYS_pwritev]], &[SIGNAL_MSI]),
     };
     if let Some(program) = filters.no_clone3.take_if(|_| !forks_into_cgroups) {
         apply_filter(&program)?;
@@ -105,11 +105,35 @@ pub(super) fn confine_zygote(forks_into_cgroups: bool) -> Result<Filters> {
     apply_filter(&zygote_filter()?).map(|()| filters)
 }
 
-fn role_filter(calls: &[&[c_long]], requests: &[u64]) -> Result<BpfProgram> {
-    let mut allowed = vec![(SYS_ioctl, one_of(1, requests.iter().copied())?)];
-    let calls = calls.iter().copied().flatten().chain(EVERY_ROLE);
-    allowed.extend(calls.map(|&call| (call, vec![])));
-    compile(allowed, Allow, KillProcess)
+/// An install takes time for each step, and seccompiler spends five on a call where one will do.
+/// The zygote's filter, which applies too, checks the architecture and the other arguments.
+fn role_filter(calls: &[&[c_long]], requests: &[u64]) -> BpfProgram {
+    const NUMBER: u32 = 0;
+    const SECOND_ARGUMENT: u32 = 24;
+    let step = |code: u32, k, jt, jf| seccompiler::sock_filter {
+        code: code as u16,
+        jt,
+        jf,
+        k,
+    };
+    let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
+    let compare = |value, if_so, if_not| step(BPF_JMP | BPF_JEQ | BPF_K, value, if_so, if_not);
+    let calls = Vec::from_iter(calls.iter().copied().flatten().chain(EVERY_ROLE));
+    // A jump counts the steps that it skips. The last step allows, and the one before it kills.
+    let last = calls.len() + requests.len() + 4;
+    let to_last = |program: &BpfProgram| (last - program.len() - 1) as u8;
+    let mut program = vec![load(NUMBER)];
+    for &call in calls {
+        program.push(compare(call as u32, to_last(&program), 0));
+    }
+    program.push(compare(SYS_ioctl as u32, 0, to_last(&program) - 1));
+    program.push(load(SECOND_ARGUMENT));
+    for &request in requests {
+        program.push(compare(request as u32, to_last(&program), 0));
+    }
+    let verdicts = [SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW];
+    program.extend(verdicts.map(|verdict| step(BPF_RET | BPF_K, verdict, 0, 0)));
+    program
 }
 
 fn zygote_filter() -> Result<BpfProgram> {

@@ -265,7 +265,7 @@ struct Reporter {
 }
 
 impl Observer for Reporter {
-    fn thread_started(&self, role: Role) -> Result<(), StopReason> {
+    fn first_work(&self, role: Role) -> Result<(), StopReason> {
         confined(self.filters.confine(role)).map_err(|it| StopReason::HostFailure(it.to_string()))
     }
 
