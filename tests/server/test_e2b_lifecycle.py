@@ -97,6 +97,14 @@ def test_a_pause_without_memory_keeps_files_and_forgets_contexts() -> None:
 
 
 @pytest.mark.slow
+def test_a_disk_that_no_longer_boots_is_resumed_with_its_memory() -> None:
+    with Sandbox.create("base") as sandbox:
+        sandbox.commands.run("rm /etc/hosts; mkdir /etc/hosts; echo kept >/note", user="root")
+        assert sandbox.pause(mode="filesystem")
+        assert sandbox.connect().files.read("/note") == "kept\n"
+
+
+@pytest.mark.slow
 def test_a_timeout_a_snapshot_and_a_resume_can_leave_memory_out_too() -> None:
     def boot_id(sandbox: Sandbox) -> str:
         assert sandbox.files.read("note") == "kept"

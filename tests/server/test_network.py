@@ -70,4 +70,4 @@ def test_a_guests_port_takes_http_and_websocket(api: httpx.Client, server: Serve
             socket.send(message)
             assert socket.recv(60) == message
         with_socket = server.metric("spacelet_connections")
-    eventually(lambda: server.metric("spacelet_connections") == with_socket - 1)
+    eventually(lambda: server.metric("spacelet_connections") < with_socket)

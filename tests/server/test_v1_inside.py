@@ -83,7 +83,7 @@ def test_a_folder_goes_in_and_out_as_an_archive(api: httpx.Client, sandbox: str)
     archive, data = f"{sandbox}/folders/archive", random.Random(1).randbytes(1_200_000)
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as tar:
         member = tarfile.TarInfo("bin/é")
-        member.size, member.mode = len(data), 0o755
+        member.size, member.mode = len(data), 0o775
         tar.addfile(member, io.BytesIO(data))
     ok(api.put(archive, params={"path": "new/site"}, content=packed.getvalue()))
     reply = api.get(archive, params={"path": "new"}).raise_for_status()
@@ -91,7 +91,7 @@ def test_a_folder_goes_in_and_out_as_an_archive(api: httpx.Client, sandbox: str)
         assert tar.getnames() == [".", "./site", "./site/bin", "./site/bin/é"]
         member = tar.getmember("./site/bin/é")
         file = tar.extractfile(member)
-        assert file and (file.read(), member.mode, member.uname) == (data, 0o755, "user")
+        assert file and (file.read(), member.mode, member.uname) == (data, 0o775, "user")
 
     for bad, cause in [(b"no tar" * 200, "not look like"), (packed.getvalue()[:9999], "EOF")]:
         reply = api.put(archive, params={"path": "new/bad"}, content=bad)

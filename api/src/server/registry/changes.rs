@@ -197,15 +197,28 @@ impl Server {
             return Ok(false);
         }
         let seat = (self.admission.admit_one(&entry.key, record.shape.memory)).await?;
-        let (store, id) = (self.store.clone(), entry.id.clone());
-        let kept = kept.min(record.kept);
-        let open = move || match kept {
-            Kept::Files => store.recover(&id),
-            Kept::Everything => store.resume(&id),
+        let policy = entry.key.profile.policy(&record.egress)?;
+        let revive = async |kept| {
+            let (store, id) = (self.store.clone(), entry.id.clone());
+            let open = move || match kept {
+                Kept::Files => store.recover(&id),
+                Kept::Everything => store.resume(&id),
+            };
+            let builder = self.wire(spawn_blocking(open).await??, policy.clone());
+            Result::Ok((self.start(builder, &entry.audit, kept).await?, kept))
         };
-        let builder = spawn_blocking(open).await??;
-        let builder = self.wire(builder, entry.key.profile.policy(&record.egress)?);
-        let sandbox = self.start(builder, &entry.audit, kept).await?;
+        let (sandbox, kept) = match revive(kept.min(record.kept)).await {
+            // Its memory was saved all the same, and is then the only way to its files.
+            Err(problem) if record.kept < kept => {
+                tracing::warn!(
+                    sandbox = entry.id,
+                    reason = problem.detail,
+                    "its disk doesn't boot"
+                );
+                revive(kept).await?
+            }
+            revived => revived?,
+        };
         if kept == Kept::Files {
             e2b::note_boot(&mut record.adapter);
         }

@@ -61,7 +61,11 @@ pub async fn upload_folder(
     body: Body,
 ) -> Result<StatusCode> {
     (files(&lease, place.user.clone()).make_folder(&place.path)).await?;
-    let command = tar(place, &["--extract", "--no-same-owner"]).open_input();
+    let command = tar(
+        place,
+        &["--extract", "--no-same-owner", "--same-permissions"],
+    )
+    .open_input();
     let (_leash, process, events) = Leash::spawn(&lease, &command).await?;
     let output = async { Ok(events.output().await?) };
     let ((), output) = tokio::try_join!(feed(&process, body), output)?;

@@ -1,7 +1,7 @@
 """Runs once in a Python context, and adds the forms that E2B's clients call `data` and `chart`."""
 
+# Only what is loaded already: any other import would look in the context's folder first.
 import builtins
-import functools
 import sys
 
 import spacelet_rich
@@ -13,18 +13,18 @@ if TYPE_CHECKING:
 MOST_CELLS = 100_000
 EXACTLY = {"date_format": "iso", "double_precision": 15, "default_handler": str}
 describe_plainly = spacelet_rich.describe
+chart_names: "dict[str, Any]" = {}
 
 
 def is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-@functools.cache
 def charts() -> "dict[str, Any]":
     """Compiled at the first chart, since most contexts never draw one."""
-    names: dict[str, Any] = {}
-    exec(globals()["CHARTS"], names)
-    return names
+    if "as_json" not in chart_names:
+        exec(globals()["CHARTS"], chart_names)
+    return chart_names
 
 
 def columns(frame: "Any") -> str:
