@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::TcpListener;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
@@ -18,18 +19,20 @@ const SLOW: bool = cfg!(feature = "slow");
 const DESCRIPTORS: u64 = if SLOW { 1024 } else { 256 };
 const MOST_GROWTH_KIB: u64 = 48 << 10;
 
-/// Each prints once it is at its worst, and the next starts then. Those with the most to do come first.
+/// Each takes what it can and prints a line. At the end of its input it prints another, and goes on
+/// for ever. Taking it beside all the others would be too slow on the emulated host.
 const ABUSES: [&str; 5] = [
-    "ulimit -n 4096; for ((n = 0; ; n++)); do
-       ((n == STREAMS)) && echo; ((n > 2000)) && exec {fd}>&-
-       exec {fd}<>/dev/tcp/$ADDRESS/$PORT
-     done 2>/dev/null",
-    "dd if=/dev/zero of=big bs=1M count=$MIB conv=fsync status=none 2>/dev/null
-     while :; do tail /dev/zero; done",
+    "ulimit -n 4096; connect() { exec {fd}<>/dev/tcp/$ADDRESS/$PORT; }
+     for ((n = 0; n < STREAMS; n++)); do connect; done 2>/dev/null
+     echo; read; echo; while :; do connect; exec {fd}>&-; done 2>/dev/null",
+    "exec 2>/dev/null; dd if=/dev/zero of=big bs=1M count=$MIB conv=fsync; tail /dev/zero
+     echo; read; echo; while :; do tail /dev/zero; done",
     "sudo sh -c \"echo $TASKS >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max\"
-     exec 9<> <(:); bomb() { bomb | bomb & }; bomb; while :; do read -u 9; done",
-    "sudo sh -c 'yes >/dev/ttyS0 &'; exec yes",
-    "echo; while :; do :; done",
+     exec 9<> <(:); bomb() { bomb | bomb & }
+     echo; read; bomb & echo; while :; do read -u 9; done",
+    "echo; read; exec yes",
+    // The console's interrupts may keep this guest from ever being heard again.
+    "echo; echo; read; sudo sh -c 'exec yes >/dev/ttyS0' & while :; do :; done",
 ];
 
 struct Counter<'a>(&'a AtomicU64);
@@ -87,6 +90,8 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
             .env("MIB", mib)
             .env("TASKS", tasks)
     };
+    let (input, go) = io::pipe().unwrap();
+    let input = input.as_fd();
     thread::scope(|scope| {
         let neighbour = scope.spawn(|| {
             for (sandbox, code, printed) in &abusers {
@@ -94,12 +99,16 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
                 scope.spawn(move || {
                     assert_killed(sandbox.stream(
                         &program,
-                        None,
+                        Some(input),
                         &mut Counter(printed),
                         &mut Counter(printed),
                     ));
                 });
                 wait_until(code, || printed.load(Ordering::Relaxed) > 0);
+            }
+            drop(go);
+            for (_, code, printed) in &abusers {
+                wait_until(code, || printed.load(Ordering::Relaxed) > 1);
             }
             for _ in 0..if SLOW { 5 } else { 1 } {
                 assert_eq!(stdout(&start(), bash(&fetch)), "42\n");

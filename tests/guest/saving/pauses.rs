@@ -1,6 +1,7 @@
 //! Copies that go to disk.
 
 use std::fs;
+use std::path::Path;
 
 use spacelet_vmm::{Error, SnapshotProblem, StopReason};
 
@@ -92,14 +93,35 @@ fn snapshots_stand_alone_and_a_foreign_one_gives_its_files() {
     assert_eq!(stdout(&resume(&store, "second"), report()), "kept262144\n");
 }
 
-/// Makes a state file as a CPU of another maker would have.
-fn change_vendor(file: &std::path::Path) {
+/// Makes a state file as a CPU of another maker would have, and its manifest to match.
+fn change_vendor(state: &Path) {
+    let stored_checksum = || {
+        let bytes = fs::read(state).unwrap();
+        let pages = bytes.chunks(4096).zip((0u64..).step_by(4096));
+        let pages = pages.filter(|(page, _)| page.iter().any(|&byte| byte != 0));
+        let mut summed = (bytes.len() as u64).to_le_bytes().to_vec();
+        summed.extend(pages.flat_map(|(page, offset)| [&offset.to_le_bytes(), page].concat()));
+        postcard::to_stdvec(&crc32fast::hash(&summed)).unwrap()
+    };
+    let old = stored_checksum();
+    replace_in(state, &[b"Auth", b"Genu"], b"Else");
+    replace_in(
+        &state.with_file_name("manifest"),
+        &[&old],
+        &stored_checksum(),
+    );
+}
+
+/// Replaces the first of `olds` that `file` holds, and mends the checksum in its header.
+fn replace_in(file: &Path, olds: &[&[u8]], new: &[u8]) {
     const BODY: usize = 16;
     let mut bytes = fs::read(file).unwrap();
-    let vendor = bytes
-        .windows(4)
-        .position(|it| it == b"Auth" || it == b"Genu");
-    bytes[vendor.unwrap()..][..4].copy_from_slice(b"Else");
+    let find = |old: &&[u8]| {
+        let start = bytes.windows(old.len()).position(|it| it == *old)?;
+        Some(start..start + old.len())
+    };
+    let place = olds.iter().find_map(find).unwrap();
+    bytes.splice(place, new.iter().copied());
     let checksum = crc32fast::hash(&bytes[BODY..]);
     bytes[BODY - 4..BODY].copy_from_slice(&checksum.to_le_bytes());
     fs::write(file, bytes).unwrap();
