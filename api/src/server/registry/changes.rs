@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use spacelet_vmm::Error;
+use spacelet_vmm::proxy::Policy;
+use spacelet_vmm::{Async, Sandbox};
 use tokio::task::spawn_blocking;
 
 use super::record::after;
@@ -198,15 +200,7 @@ impl Server {
         }
         let seat = (self.admission.admit_one(&entry.key, record.shape.memory)).await?;
         let policy = entry.key.profile.policy(&record.egress)?;
-        let revive = async |kept| {
-            let (store, id) = (self.store.clone(), entry.id.clone());
-            let open = move || match kept {
-                Kept::Files => store.recover(&id),
-                Kept::Everything => store.resume(&id),
-            };
-            let builder = self.wire(spawn_blocking(open).await??, policy.clone());
-            Result::Ok((self.start(builder, &entry.audit, kept).await?, kept))
-        };
+        let revive = |kept| self.revive(entry, policy.clone(), kept);
         let (sandbox, kept) = match revive(kept.min(record.kept)).await {
             // Its memory was saved all the same, and is then the only way to its files.
             Err(problem) if record.kept < kept => {
@@ -242,6 +236,21 @@ impl Server {
         entry.install(sandbox, seat);
         tracing::info!(sandbox = entry.id, "resumed");
         Ok(true)
+    }
+
+    async fn revive(
+        &self,
+        entry: &Entry,
+        policy: Arc<Policy>,
+        kept: Kept,
+    ) -> Result<(Sandbox<Async>, Kept)> {
+        let (store, id) = (self.store.clone(), entry.id.clone());
+        let open = move || match kept {
+            Kept::Files => store.recover(&id),
+            Kept::Everything => store.resume(&id),
+        };
+        let builder = self.wire(spawn_blocking(open).await??, policy);
+        Ok((self.start(builder, &entry.audit, kept).await?, kept))
     }
 
     pub(super) async fn remove_in_turn(&self, entry: &Entry) -> Result<()> {
