@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use spacelet_vmm::Error;
 use spacelet_vmm::proxy::Policy;
-use spacelet_vmm::{Async, Sandbox};
+use spacelet_vmm::{Async, Error, Sandbox};
 use tokio::task::spawn_blocking;
 
 use super::record::after;
