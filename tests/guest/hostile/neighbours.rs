@@ -14,9 +14,8 @@ use crate::limits::small_template;
 use crate::processes::{status_field, wait_until};
 use crate::support::*;
 
-const SLOW: bool = cfg!(feature = "slow");
 /// Few enough for one guest to use them all up, if it were let.
-const DESCRIPTORS: u64 = if SLOW { 1024 } else { 256 };
+const DESCRIPTORS: u64 = 256;
 const MOST_GROWTH_KIB: u64 = 48 << 10;
 
 /// Each takes what it can and prints a line. At the end of its input it prints another, and goes on
@@ -25,9 +24,9 @@ const ABUSES: [&str; 5] = [
     "ulimit -n 4096; connect() { exec {fd}<>/dev/tcp/$ADDRESS/$PORT; }
      for ((n = 0; n < STREAMS; n++)); do connect; done 2>/dev/null
      echo; read; echo; while :; do connect; exec {fd}>&-; done 2>/dev/null",
-    "exec 2>/dev/null; dd if=/dev/zero of=big bs=1M count=$MIB conv=fsync; tail /dev/zero
+    "exec 2>/dev/null; dd if=/dev/zero of=big bs=1M conv=fsync; tail /dev/zero
      echo; read; echo; while :; do tail /dev/zero; done",
-    "sudo sh -c \"echo $TASKS >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max\"
+    "sudo sh -c \"echo 30 >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max\"
      exec 9<> <(:); bomb() { bomb | bomb & }
      echo; read; bomb & echo; while :; do read -u 9; done",
     "echo; read; exec yes",
@@ -82,13 +81,10 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
     limit_descriptors(DESCRIPTORS);
     let abusers = ABUSES.map(|code| (start(), code, AtomicU64::new(0)));
     let program = |code| {
-        let (mib, tasks) = if SLOW { ("1000", "100") } else { ("8", "30") };
         (bash(code).timeout(10 * PATIENCE).output_limit(u64::MAX))
             .env("ADDRESS", "server.test")
             .env("PORT", ports[0].to_string())
             .env("STREAMS", (DESCRIPTORS * 2 / 3).to_string())
-            .env("MIB", mib)
-            .env("TASKS", tasks)
     };
     let (input, go) = io::pipe().unwrap();
     let input = input.as_fd();
@@ -110,7 +106,7 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
             for (_, code, printed) in &abusers {
                 wait_until(code, || printed.load(Ordering::Relaxed) > 1);
             }
-            for _ in 0..if SLOW { 5 } else { 1 } {
+            for _ in 0..2 {
                 assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
                 let growth = own_memory_kib().saturating_sub(before);
                 assert!(growth < MOST_GROWTH_KIB, "it grew by {growth} KiB");
