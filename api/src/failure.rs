@@ -8,6 +8,7 @@ use spacelet_vmm::Error;
 
 use crate::emulated;
 
+const STEP_FAILED: u8 = 1;
 pub const WRONG_USAGE: u8 = 2;
 pub const TIMED_OUT: u8 = 124;
 pub const OUR_FAULT: u8 = 125;
@@ -91,6 +92,10 @@ impl From<Error> for Failure {
             Error::Invalid { .. } | Error::UnknownTemplate { .. } => Self::usage(error),
             Error::Stopped { console, .. } => Self {
                 console: Some(console.clone()),
+                ..Self::ours(error)
+            },
+            Error::Step { .. } => Self {
+                status: STEP_FAILED,
                 ..Self::ours(error)
             },
             _ => Self::ours(error),

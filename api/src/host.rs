@@ -1,9 +1,10 @@
 //! Chooses between this machine's KVM and the emulated host.
 
-use std::env;
 use std::ffi::OsString;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{env, fs};
 
 use spacelet_benches::Clock;
 use spacelet_vmm::internal::Home;
@@ -30,6 +31,7 @@ pub struct Emulation {
     pub why: String,
     pub counted: bool,
     pub extras: Extras,
+    pub is_announced: bool,
 }
 
 pub fn choose() -> Result<Host> {
@@ -84,6 +86,7 @@ impl Emulation {
             why,
             counted: false,
             extras: Extras::default(),
+            is_announced: false,
         }
     }
 
@@ -91,6 +94,16 @@ impl Emulation {
         Self {
             counted: true,
             ..Self::because("only it can count instructions".into())
+        }
+    }
+
+    /// Says that it is used, unless that has been said.
+    pub fn announce(&self) {
+        if !self.is_announced {
+            say(format_args!(
+                "using the emulated host, which is slow and no security boundary: {}",
+                self.why
+            ));
         }
     }
 
@@ -120,9 +133,16 @@ impl Emulation {
 
     pub fn run(mut self, command: Vec<OsString>, view: View, guest_memory: u64) -> Result<u8> {
         let home = Home::from_env()?;
-        self.extras.env.push(home.as_variable());
+        self.extras.env.extend(home.as_variables());
+        // One that doesn't exist could not be made from inside.
+        _ = fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(home.templates());
+        self.extras.state.push(home.templates().into());
         let given = |name: &str| Some((name.into(), env::var_os(name)?));
         (self.extras.env).extend(jail::VARIABLES.into_iter().filter_map(given));
+        self.announce();
         let launch = Launch {
             command,
             view,
@@ -131,10 +151,6 @@ impl Emulation {
             extras: self.extras,
             state: home.folder().into(),
         };
-        say(format_args!(
-            "using the emulated host, which is slow and no security boundary: {}",
-            self.why
-        ));
         Ok(emulated::run(launch, &home.cache(), &progress::reporter())?)
     }
 }

@@ -17,7 +17,9 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::error::ErrorKind;
 
-use crate::commands::{bench, boot, doctor, mcp, policy, run, sandbox, serve, setup, with_kvm};
+use crate::commands::{
+    bench, boot, doctor, mcp, policy, run, sandbox, serve, setup, template, with_kvm,
+};
 use crate::failure::Failure;
 
 /// Runs untrusted Python and JavaScript in a fresh microVM.
@@ -32,6 +34,9 @@ enum Command {
     Mcp(mcp::Arguments),
     /// Work with a server's sandboxes
     Sandbox(sandbox::Arguments),
+    /// Build your own templates from images and recipes, and manage them
+    #[command(subcommand)]
+    Template(template::Action),
     /// Work with network policies
     #[command(subcommand)]
     Policy(policy::Action),
@@ -60,6 +65,7 @@ fn main() -> ExitCode {
         Command::Serve(arguments) => serve::main(&arguments),
         Command::Mcp(arguments) => mcp::main(&arguments),
         Command::Sandbox(arguments) => sandbox::main(arguments),
+        Command::Template(action) => template::main(action),
         Command::Policy(action) => policy::main(&action),
         Command::Setup(arguments) => setup::main(&arguments),
         Command::Doctor => doctor::main(),

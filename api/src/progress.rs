@@ -48,6 +48,10 @@ impl Display {
                     None => name,
                 });
             }
+            Progress::Output { line } => {
+                let _ = io::stderr().write_all(format!("    {line}\n").as_bytes());
+                self.shown = None;
+            }
             Progress::Finished => {
                 self.line(format!("done in {} s", self.started.elapsed().as_secs()));
                 self.shown = None;
@@ -61,7 +65,12 @@ impl Display {
             return;
         }
         // Each line is ended, so that an error can follow it; the next moves up and replaces it.
-        let replaces = self.is_terminal && self.shown.is_some();
+        // A template's steps stay, since their output follows them.
+        let replaces = self.is_terminal
+            && self
+                .shown
+                .as_ref()
+                .is_some_and(|it| !it.starts_with("step "));
         let erase = if replaces { "\x1b[A\x1b[2K" } else { "" };
         let _ = io::stderr().write_all(format!("{erase}  {text}\n").as_bytes());
         self.shown = Some(text);

@@ -24,6 +24,9 @@ const COMMON_MODULES = ["child_process", "crypto", "fs/promises", "net", "os", "
 /** Node's own modules that may have something to write as the process ends. */
 const NATIVE_STATE = ["sqlite", "trace_events", "wasi"];
 
+/** How many values Node draws ahead. */
+const [CACHED_UUIDS, CACHED_INTEGERS] = [128, 1024];
+
 /** The size of the state of V8's generator, xorshift128+. */
 const STATE_BYTES = 16;
 /** V8 draws a context's seed a byte at a time. */
@@ -179,6 +182,25 @@ function prepareReseeding() {
 }
 
 /**
+ * Loads the template's modules, which may draw random values or keep hold of `Math.random`.
+ * @param {string[]} imports
+ * @returns {() => void} Drops the random state that they have left in Node.
+ */
+function importAhead(imports) {
+  const unseeded = Math.random;
+  let source = require("node:vm").runInNewContext("Math.random");
+  Math.random = () => source();
+  imports.forEach((id) => Module.createRequire(path.resolve("program"))(id));
+  Math.random = unseeded;
+  return () => {
+    source = require("node:vm").runInNewContext("Math.random");
+    const { randomInt, randomUUID } = require("node:crypto");
+    for (let count = 0; count < CACHED_UUIDS; count++) randomUUID();
+    for (let count = 0; count < CACHED_INTEGERS; count++) randomInt(2);
+  };
+}
+
+/**
  * @param {Internals} internals
  * @returns {() => void} Takes the time since this call out of the process's age.
  */
@@ -330,13 +352,18 @@ function warmUp(channel) {
   const farewell = String(process.env.SPACELET_FAREWELL);
   delete process.env.SPACELET_CHANNEL;
   delete process.env.SPACELET_FAREWELL;
+  const imports = String(process.env.SPACELET_IMPORTS).split(" ").filter(Boolean);
+  delete process.env.SPACELET_IMPORTS;
+  const [, ...imagesOptions] = String(process.env.NODE_OPTIONS).split(" ");
   delete process.env.NODE_OPTIONS;
-  process.chdir(String(process.env.HOME));
+  if (imagesOptions.length > 0) process.env.NODE_OPTIONS = imagesOptions.join(" ");
+  process.chdir(String(process.env.PWD));
   const internals = findInternals();
   const restartClocks = prepareClocks(internals);
   const evaluator = prepareEval(internals);
   rehearse(evaluator);
   loadCommonModules(internals);
+  const renewImports = imports.length > 0 ? importAhead(imports) : undefined;
   const reseed = prepareReseeding();
   collectGarbage(internals);
   rehearse(evaluator);
@@ -348,6 +375,7 @@ function warmUp(channel) {
       Object.defineProperty(Module, "runMain", { value: runMain, writable: true });
       const { kind, source, args } = awaitJob(channel);
       reseed();
+      renewImports?.();
       restartClocks();
       const file = kind === "file" ? [path.resolve(source)] : [];
       process.argv = [process.execPath, ...file, ...args];

@@ -35,7 +35,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
 
-FOLDER = os.environ.pop("PYTHONPATH")
+FOLDER, _has_path, _images_path = os.environ.pop("PYTHONPATH").partition(":")
+if _has_path:
+    os.environ["PYTHONPATH"] = _images_path
+IMPORTS = os.environ.pop("SPACELET_IMPORTS").split()
 CHANNEL = int(os.environ.pop("SPACELET_CHANNEL"))
 EXIT = QuickExit(os.environ.pop("SPACELET_FAREWELL"))
 PRELOAD = "/etc/spacelet/warm.py"
@@ -90,10 +93,12 @@ def run_script(path: str) -> None:
 
 
 def preload() -> "frozenset[str]":
-    """Runs the image's scripts for the snapshot, and returns the top-level modules added."""
-    if not os.path.exists(PRELOAD):
+    """Imports and runs what the template asks for, and returns the top-level modules added."""
+    if not IMPORTS and not os.path.exists(PRELOAD):
         return frozenset()
     before = set(sys.modules)
+    for name in IMPORTS:
+        __import__(name)
     run_script(PRELOAD)
     run_script(REHEARSAL)
     __import__("ctypes")  # For the twin.

@@ -4,7 +4,9 @@ mod frame;
 mod piece;
 mod protocol;
 pub mod service;
+mod settings;
 
 pub use frame::{FrameReader, MAX_FRAME, encode};
 pub use piece::*;
 pub use protocol::*;
+pub use settings::*;

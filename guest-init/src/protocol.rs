@@ -7,6 +7,8 @@
 use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf as Bytes;
 
+use crate::Settings;
+
 /// What guest-init announces in [`Reply::Booted`].
 pub const VERSION: u32 = 1;
 /// The host's vsock port, to which guest-init connects once it has booted.
@@ -15,7 +17,8 @@ pub const CONTROL_PORT: u32 = 1;
 pub const CHUNK: usize = 64 * 1024;
 /// How many bytes of [`Request::Input`] the host may send ahead of [`Reply::InputTaken`].
 pub const INPUT_WINDOW: usize = 4 * CHUNK;
-/// The folder in which code runs, and against which relative paths resolve.
+/// The home of `user`, and so the working folder unless the [`Settings`] say otherwise.
+/// Relative paths start at the working folder.
 pub const HOME: &str = "/home/user";
 
 /// From the host to guest-init.
@@ -58,9 +61,9 @@ pub enum Request {
     DataAbort,
     /// Makes a folder and its parents. Answered with `Done` or `Failed`.
     MakeFolder(Bytes),
-    /// Notes the present state of [`HOME`], for `SendChanges`. Answered with `Done` or `Failed`.
+    /// Notes the present state of the working folder, for `SendChanges`. Answered with `Done` or `Failed`.
     MarkFiles,
-    /// Asks for all that is new or changed in [`HOME`] since `MarkFiles`. Answered with a
+    /// Asks for all that is new or changed there since `MarkFiles`. Answered with a
     /// `Changed` for each, parents first, then `Done` or `Failed`.
     SendChanges,
     /// Adds a certificate authority, in PEM, to those that programs trust. It comes before
@@ -83,9 +86,14 @@ pub enum Request {
         /// The sandbox's id, for programs to read.
         id: String,
     },
+    /// Replaces the settings, for a build's next step. Answered with `Done` or `Failed`.
+    Adopt(Settings),
+    /// In a build, asks for what has changed since the boot or the last such request. Answered
+    /// with a tar in `Data` of any length, then `Done` or `Failed`.
+    SendLayer,
 }
 
-/// A program to run as `user`, in [`HOME`].
+/// A program to run as the [`Settings`] say.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Run {
     /// Which interpreter runs it.
@@ -118,6 +126,8 @@ pub enum Source {
     File(Bytes),
     /// Here, as in `python3 -c CODE`, `node -e CODE` or `bash -c CODE`.
     Code(Bytes),
+    /// In an executable, by its path or its name. The language is ignored.
+    Executable(Bytes),
 }
 
 /// From guest-init to the host, which trusts none of it.
@@ -147,7 +157,7 @@ pub enum Reply {
     Exited(Exit),
     /// A new or changed entry.
     Changed {
-        /// Relative to [`HOME`].
+        /// Relative to the working folder.
         path: Bytes,
         /// What it is.
         kind: EntryKind,

@@ -91,9 +91,9 @@ pub enum Kind {
 /// Who a process runs as, and where.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Surroundings {
-    /// The account's name.
+    /// The account's name, or nothing for the template's.
     pub user: String,
-    /// The working folder, relative to the account's home.
+    /// The working folder, relative to the template's or to another account's home.
     pub folder: Bytes,
     /// Variables set on top of the default environment.
     pub env: Vec<(Bytes, Bytes)>,

@@ -8,8 +8,8 @@ use proptest::test_runner::{Config, RngSeed};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use spacelet_guest_init::{
-    Bytes, Ending, EntryKind, Exit, FrameReader, Language, MAX_FRAME, Reply, Request, Run, Source,
-    encode,
+    Bytes, Daemon, Ending, EntryKind, Exit, FrameReader, Language, MAX_FRAME, Reply, Request, Run,
+    Settings, Source, encode,
 };
 
 fn frame(body: &[u8]) -> Vec<u8> {
@@ -60,6 +60,29 @@ fn requests_keep_their_bytes() {
         id: "i".into(),
     };
     golden(wake, &[&b"\x11"[..], &[7; 32], b"\xac\x02\x01i"].concat());
+    golden(Request::Adopt(Settings::default()), b"\x12\0\0\0\0\0\0");
+    golden(Request::SendLayer, b"\x13");
+    golden(Source::Executable(Bytes::from("x")), b"\x02\x01x");
+}
+
+#[test]
+fn a_templates_settings_keep_their_bytes() {
+    let settings = Settings {
+        env: vec![("K".into(), "V".into())],
+        user: Some("u".into()),
+        folder: Some("/f".into()),
+        python_imports: vec!["p".into()],
+        node_imports: vec!["n".into()],
+        service: Some(Daemon {
+            command: "c".into(),
+            port: Some(80),
+            ready: Some("r".into()),
+        }),
+    };
+    let file = b"SPLTSETS\x01\0\0\0\x01\x01K\x01V\x01\x01u\x01\x02/f\x01\x01p\x01\x01n\x01\x01c\x01P\x01\x01r";
+    assert_eq!(settings.to_file(), file);
+    assert_eq!(Settings::from_file(file), Some(settings));
+    assert_eq!(Settings::from_file(&file[..file.len() - 1]), None);
 }
 
 #[test]

@@ -28,6 +28,7 @@ use crate::checksum;
 use crate::error::Context;
 pub use crate::error::Error;
 pub use crate::tool::Tool;
+pub use cleanup::Stock;
 pub use key::Key;
 use lock::Lock;
 use manifest::{Check, Checksums};
@@ -50,6 +51,11 @@ pub enum Progress {
         name: String,
         /// How many parts are done and how many there are, where the step can tell.
         count: Option<(u64, u64)>,
+    },
+    /// A template's step printed a line, or the build has a remark to make.
+    Output {
+        /// With control characters escaped.
+        line: String,
     },
     /// The build succeeded.
     Finished,

@@ -71,6 +71,26 @@ pub enum Error {
         /// The names that exist.
         known: Vec<String>,
     },
+    /// A user's template can't be opened.
+    #[cfg(feature = "sandbox")]
+    #[error("the template {name:?} {problem}; build it again")]
+    #[non_exhaustive]
+    Template {
+        /// Its name.
+        name: String,
+        /// What is wrong with it.
+        problem: SnapshotProblem,
+    },
+    /// A step of a [recipe](crate::Recipe) failed.
+    #[cfg(feature = "sandbox")]
+    #[error("the step {step:?} {problem}")]
+    #[non_exhaustive]
+    Step {
+        /// Which one.
+        step: String,
+        /// How it ended, its last words, and what the policy denied it.
+        problem: String,
+    },
     /// The store holds no sandbox of this name.
     #[cfg(feature = "sandbox")]
     #[error("there is no saved sandbox named {name:?}")]

@@ -8,6 +8,7 @@ use std::time::Duration;
 pub use spacelet_guest_kernel::{IMAGE as KERNEL_IMAGE, RECIPE as KERNEL};
 pub use spacelet_image::{ROOT_DISK, cache};
 
+pub use crate::building::{Job, build_elsewhere, carry_out};
 use crate::error::{During, Result};
 use crate::snapshot::SnapshotFiles;
 use crate::supervisor::{Disks, Zygote};
@@ -15,11 +16,28 @@ pub use crate::template::{Home, TEMPLATES, root_recipe};
 use crate::vm::memory_file;
 use crate::wire::{Hints, PHASES, Preparation};
 use crate::x86::probe;
-use crate::{BootConfig, Hypervisor, Jail, Sandbox, Template, TemplateBuilder};
+use crate::{BootConfig, Hypervisor, Jail, Recipe, Sandbox, Template, TemplateBuilder, Templates};
 
 /// Checks the name and the sizes, and builds nothing.
 pub fn check_settings(builder: &TemplateBuilder) -> Result<()> {
     builder.check()
+}
+
+/// Changes whenever the user's template `name` is rebuilt. `None` if there is none.
+pub fn revision(templates: &Templates, name: &str) -> Option<String> {
+    // A damaged one is there too, and opening it says what is wrong.
+    (templates.record(name)).map_or(Some(String::new()), |it| Some(it?.id))
+}
+
+/// The root disk of a template, built if it is missing.
+pub fn root_disk(name: &str, progress: &dyn Fn(cache::Progress)) -> Result<PathBuf> {
+    Ok(Templates::open()?.root(name, progress)?.0.place.path)
+}
+
+/// Refuses a recipe whose source is a path that leads out of its context.
+pub fn confine(mut recipe: Recipe) -> Recipe {
+    recipe.is_confined = true;
+    recipe
 }
 
 /// A kernel file that holds just `code`, which starts in long mode.

@@ -20,6 +20,8 @@
 //! The lower layer, [`Vm`] and [`Snapshot`], boots, saves and restores any kernel in the calling
 //! process. With default features off, only that is built.
 
+#[cfg(feature = "sandbox")]
+mod building;
 mod error;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
@@ -46,6 +48,8 @@ mod x86;
 #[cfg(feature = "zygote")]
 mod zygote;
 
+#[cfg(feature = "sandbox")]
+pub use building::Recipe;
 pub use error::{Error, Result, SnapshotProblem};
 #[cfg(feature = "sandbox")]
 pub use sandbox::service::{
@@ -68,7 +72,7 @@ pub use spacelet_proxy as proxy;
 #[cfg(feature = "sandbox")]
 pub use supervisor::Jail;
 #[cfg(feature = "sandbox")]
-pub use template::{Template, TemplateBuilder};
+pub use template::{Template, TemplateBuilder, TemplateInfo, Templates, Unused};
 pub use vm::{Attachments, BootConfig, Hypervisor, StopReason, Vm};
 #[cfg(feature = "zygote")]
 #[doc(hidden)]

@@ -25,6 +25,24 @@ pub(crate) fn printable(text: &str) -> String {
     line
 }
 
+/// For a name that becomes a folder's.
+#[cfg(feature = "sandbox")]
+pub(crate) fn check_name(name: &str) -> crate::Result<()> {
+    const LONGEST: usize = 128;
+    if name.len() <= LONGEST
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && (name.bytes()).all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+    {
+        return Ok(());
+    }
+    Err(crate::Error::invalid(
+        format!("the name {:?}", &name[..name.floor_char_boundary(LONGEST)]),
+        format!(
+            "must be 1 to {LONGEST} letters, digits, '-', '_' or '.', and start with a letter or digit"
+        ),
+    ))
+}
+
 /// As [`printable`], line by line.
 pub(crate) fn printable_lines(text: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join("\n")

@@ -51,14 +51,9 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         .chain(&arguments.initrd)
         .chain(&arguments.disk);
     named.clone().try_for_each(|path| open(path).map(drop))?;
-    let root_recipe = arguments
-        .template
-        .as_deref()
-        .map(internal::root_recipe)
-        .transpose()?;
     let host = host::choose()?;
-    let root = root_recipe
-        .map(|recipe| built(recipe, internal::ROOT_DISK))
+    let root = (arguments.template.as_deref())
+        .map(|name| internal::root_disk(name, &progress::reporter()))
         .transpose()?;
     let kernel = arguments
         .kernel

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 use crate::server::config::DEFAULT_PROFILE;
 use crate::server::{self, Config, mcp};
 
@@ -36,13 +36,8 @@ fn config(arguments: &Arguments) -> Result<Config> {
         Config::load(arguments.config.as_deref())?,
         &arguments.template,
     );
-    let Some(template) = config.templates.remove_entry(name) else {
-        let known = Vec::from_iter(config.templates.into_keys()).join(", ");
-        return Err(Failure::usage(format!(
-            "there is no template named {name:?}; use one of: {known}"
-        )));
-    };
-    config.templates = [template].into();
+    let settings = config.templates.remove(name).unwrap_or_default();
+    config.templates = [(name.clone(), settings)].into();
     let profile = config.profiles.entry(DEFAULT_PROFILE.into()).or_default();
     profile.allow.extend(arguments.allow.iter().cloned());
     // Its background processes should go on for as long as the client does.

@@ -9,6 +9,7 @@ pub mod run;
 pub mod sandbox;
 pub mod serve;
 pub mod setup;
+pub mod template;
 pub mod with_kvm;
 
 use clap::Args;
@@ -34,23 +35,35 @@ pub struct TemplateChoice {
     #[arg(long = "template", value_name = "NAME", default_value = "base")]
     pub name: String,
     #[command(flatten)]
-    pub size: MachineSize,
+    pub size: SandboxSize,
+}
+
+#[derive(Args)]
+pub struct SandboxSize {
+    #[command(flatten)]
+    pub machine: MachineSize,
     /// Writable disk
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::size)]
     disk: u64,
 }
 
+impl SandboxSize {
+    pub fn builder(&self, template: &str) -> Result<TemplateBuilder> {
+        let jail = jail::from_env()?;
+        jail::vacate(&jail)?;
+        Ok(Template::builder(template)
+            .cpus(self.machine.cpus)
+            .memory(self.machine.memory)
+            .disk(self.disk)
+            .jail(jail)
+            .on_progress(progress::reporter()))
+    }
+}
+
 impl TemplateChoice {
     /// Refuses a wrong choice now, ahead of anything slow.
     pub fn builder(&self) -> Result<TemplateBuilder> {
-        let jail = jail::from_env()?;
-        jail::vacate(&jail)?;
-        let builder = Template::builder(&self.name)
-            .cpus(self.size.cpus)
-            .memory(self.size.memory)
-            .disk(self.disk)
-            .jail(jail)
-            .on_progress(progress::reporter());
+        let builder = self.size.builder(&self.name)?;
         internal::check_settings(&builder)?;
         Ok(builder)
     }

@@ -17,7 +17,11 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let host = host::choose()?;
     builder.prepare()?;
     if let Host::Emulated(emulation) = host {
-        return emulation.rerun(Vec::new(), Vec::new(), arguments.template.size.memory);
+        return emulation.rerun(
+            Vec::new(),
+            Vec::new(),
+            arguments.template.size.machine.memory,
+        );
     }
     builder.open()?;
     say("ready");

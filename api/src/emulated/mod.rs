@@ -80,6 +80,8 @@ pub struct Launch {
 pub struct Extras {
     /// Variables to add.
     pub env: Vec<(OsString, OsString)>,
+    /// Further folders of our state, which are writable if they exist.
+    pub state: Vec<PathBuf>,
     /// Whether `SIGTERM` acts as Ctrl-C does, for a command that has work to do before it ends.
     pub interrupts_on_term: bool,
     sockets: Vec<(String, UnixStream)>,

@@ -33,7 +33,9 @@ const HARMLESS_VARIABLES: [&str; 4] = ["TERM", "LANG", "NO_COLOR", "RUST_BACKTRA
 pub fn layout(launch: &Launch, folder: &Path, binary: &Path) -> Result<Layout, Error> {
     let mut tree = Tree::default();
     tree.folders.insert(folder.into());
-    tree.add(&folder.join(&launch.state), true)?;
+    for state in [&launch.state].into_iter().chain(&launch.extras.state) {
+        tree.add(&folder.join(state), true)?;
+    }
     match &launch.view {
         View::Machine => {
             tree.add(Path::new("/"), false)?;

@@ -26,7 +26,7 @@ pub struct Arguments {
     policy: Option<PathBuf>,
     /// Pass connections to a port here, on loopback by default, into the sandbox; may be repeated
     #[arg(long, value_name = "[[ADDRESS:]HOST_PORT:]GUEST_PORT")]
-    pub(super) publish: Vec<Mapping>,
+    pub publish: Vec<Mapping>,
     /// Append every verdict to a file, as lines of JSON
     #[arg(long, value_name = "FILE")]
     pub(super) audit: Option<PathBuf>,

@@ -106,8 +106,12 @@ impl Networking {
         self.inputs.secret_files()
     }
 
-    /// Starts the one sandbox that this serves.
-    pub fn start(&mut self, builder: SandboxBuilder) -> Result<Connected<'_>> {
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Gives a sandbox the policy, the audit log and the way out.
+    pub fn equip(&self, builder: SandboxBuilder) -> SandboxBuilder {
         let mut builder = builder.policy(self.policy.clone());
         if let Some(queue) = self.audit.as_ref().map(AuditLog::queue) {
             builder = builder.audit(move |event| queue.push(event.to_string()));
@@ -115,7 +119,12 @@ impl Networking {
         if let Some(tunnel) = &self.tunnel {
             builder = builder.network(Arc::new(Outside(tunnel.opener())));
         }
-        let sandbox = Arc::new(builder.start()?);
+        builder
+    }
+
+    /// Starts the one sandbox that this serves.
+    pub fn start(&mut self, builder: SandboxBuilder) -> Result<Connected<'_>> {
+        let sandbox = Arc::new(self.equip(builder).start()?);
         self.guest.set(&sandbox);
         for listener in self.listeners.drain(..) {
             let guest = self.guest.clone();

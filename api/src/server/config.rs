@@ -24,6 +24,8 @@ pub struct Config {
     pub listen: SocketAddr,
     /// The folder of keys, records and saved sandboxes.
     pub data: Option<PathBuf>,
+    /// Whether the first key may build and remove templates.
+    pub allow_builds: bool,
     pub tls: Option<Tls>,
     pub limits: Limits,
     pub templates: BTreeMap<String, TemplateConfig>,
@@ -99,6 +101,7 @@ impl Default for Config {
         Self {
             listen: DEFAULT_ADDRESS,
             data: None,
+            allow_builds: false,
             tls: None,
             limits: Limits::default(),
             templates: templates.into(),

@@ -21,7 +21,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use super::config::Size;
 use super::front::Front;
 use super::profile::Profile;
-use super::{Code, Config, Key, Problem, Server, disk, keys, secret, templates};
+use super::templates::Templates;
+use super::{Code, Config, Key, Problem, Server, disk, keys, secret};
 use crate::emulated::{self, Extras};
 use crate::failure::{Failure, Result, say};
 use crate::host::{self, Emulation, Host};
@@ -70,7 +71,8 @@ impl Settings {
     /// Refuses a wrong setting now, ahead of anything slow.
     pub fn check(config: Config) -> Result<Self> {
         let mut settings = Self::new(config, PolicyInputs::default())?;
-        for (name, offer) in templates::offered(&settings.config, &settings.jail) {
+        for offer in Templates::new(&settings.config, &settings.jail)?.configured() {
+            let name = &offer.name;
             internal::check_settings(&offer.builder())
                 .map_err(|error| Failure::usage(format!("the template {name:?}: {error}")))?;
         }
@@ -120,7 +122,7 @@ impl Settings {
     /// Runs this same command on the emulated host, and passes it the clients of `front`.
     pub fn lend(mut self, emulation: Emulation, front: Option<Front>) -> Result<u8> {
         // The tools that build them are only here.
-        for offer in templates::offered(&self.config, &self.jail).values() {
+        for offer in Templates::new(&self.config, &self.jail)?.configured() {
             offer
                 .builder()
                 .on_progress(progress::reporter())

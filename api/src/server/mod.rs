@@ -50,6 +50,8 @@ pub struct Server {
     pub keys: Keys,
     pub templates: Templates,
     pub metrics: Metrics,
+    /// Held by the one build that may be under way.
+    building: Arc<tokio::sync::Mutex<()>>,
     admission: Admission,
     replays: v1::Replays,
     store: Store,
@@ -76,7 +78,8 @@ impl Server {
     ) -> Result<Arc<Self>> {
         let server = Self {
             keys: Keys::open(data, profiles)?,
-            templates: templates::offered(&config, &jail),
+            templates: Templates::new(&config, &jail)?,
+            building: Arc::default(),
             metrics: Metrics::new(),
             admission: Admission::new(&config.limits),
             replays: Default::default(),

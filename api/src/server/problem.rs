@@ -133,7 +133,7 @@ impl std::error::Error for Problem {}
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let code = match &error {
-            Error::Invalid { .. } => Code::Invalid,
+            Error::Invalid { .. } | Error::Step { .. } => Code::Invalid,
             Error::UnknownTemplate { .. } | Error::NotSaved { .. } => Code::NotFound,
             Error::Stopped {
                 reason: StopReason::Paused,

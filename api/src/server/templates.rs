@@ -1,15 +1,15 @@
-//! The templates that the config names, each opened when it is first needed.
+//! The templates that the config names and those that were built, each opened when it is first needed.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{Jail, Language, Template, TemplateBuilder};
+use spacelet_vmm::{Jail, Language, Template, TemplateBuilder, internal};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
 use super::config::{Config, TemplateConfig};
-use super::{Result, detached};
+use super::{Result, detached, lock};
 
 /// The size of a sandbox. Memory and disk are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,25 +23,76 @@ pub struct Offer {
     pub name: String,
     pub settings: TemplateConfig,
     jail: Jail,
+    /// Of the user's template that it comes from.
+    revision: Option<String>,
     opened: OnceCell<Template>,
 }
 
-pub type Templates = BTreeMap<String, Arc<Offer>>;
+pub struct Templates {
+    pub built: spacelet_vmm::Templates,
+    configured: BTreeMap<String, TemplateConfig>,
+    jail: Jail,
+    offers: Mutex<BTreeMap<String, Arc<Offer>>>,
+}
 
-pub fn offered(config: &Config, jail: &Jail) -> Templates {
-    let offer = |(name, settings): (&String, &TemplateConfig)| {
-        let offer = Offer {
-            name: name.clone(),
-            settings: settings.clone(),
+impl Templates {
+    pub fn new(config: &Config, jail: &Jail) -> Result<Self> {
+        Ok(Self {
+            built: spacelet_vmm::Templates::open()?,
+            configured: config.templates.clone(),
             jail: jail.clone(),
+            offers: Mutex::default(),
+        })
+    }
+
+    /// As it is now: a rebuild, by any process, makes it a new offer.
+    pub fn get(&self, name: &str) -> Option<Arc<Offer>> {
+        let from = self.configured.get(name).and_then(|it| it.from.as_deref());
+        let revision = internal::revision(&self.built, from.unwrap_or(name));
+        let mut offers = lock(&self.offers);
+        if let Some(known) = offers.get(name).filter(|it| it.revision == revision) {
+            return Some(known.clone());
+        }
+        let _outdated = offers.remove(name);
+        let is_offered = revision.is_some() || self.configured.contains_key(name);
+        let offer = is_offered.then(|| Arc::new(self.offer(name, revision)))?;
+        offers.insert(name.into(), offer.clone());
+        Some(offer)
+    }
+
+    /// Has the settings that `name` has or would have.
+    pub fn offer(&self, name: &str, revision: Option<String>) -> Offer {
+        Offer {
+            name: name.into(),
+            settings: self.configured.get(name).cloned().unwrap_or_default(),
+            jail: self.jail.clone(),
+            revision,
             opened: OnceCell::new(),
-        };
-        (name.clone(), Arc::new(offer))
-    };
-    config.templates.iter().map(offer).collect()
+        }
+    }
+
+    pub fn configured(&self) -> Vec<Arc<Offer>> {
+        self.configured
+            .keys()
+            .filter_map(|name| self.get(name))
+            .collect()
+    }
+
+    pub fn all(&self) -> Result<Vec<Arc<Offer>>> {
+        let built = self.built.list()?.into_iter().map(|it| it.name);
+        let others = built.filter(|name| !self.configured.contains_key(name));
+        let mut all = self.configured();
+        all.extend(others.filter_map(|name| self.get(&name)));
+        all.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(all)
+    }
 }
 
 impl Offer {
+    pub fn is_built(&self) -> bool {
+        self.revision.is_some()
+    }
+
     pub fn shape(&self) -> Shape {
         Shape {
             cpus: self.settings.cpus,
@@ -69,14 +120,14 @@ impl Offer {
         detached(async move {
             offer
                 .opened
-                .get_or_try_init(|| offer.build())
+                .get_or_try_init(|| offer.start())
                 .await
                 .cloned()
         })
         .await
     }
 
-    async fn build(&self) -> Result<Template> {
+    async fn start(&self) -> Result<Template> {
         tracing::info!(template = self.name, "opening a template");
         if self.jail.cgroup.is_none() {
             tracing::warn!("{}", crate::jail::NO_CGROUP);

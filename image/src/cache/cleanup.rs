@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use super::key::kind_of;
 use super::lock::Lock;
-use super::{Cache, Entry, children, manifest, unique_id};
+use super::{Cache, Entry, Error, Key, children, manifest, unique_id};
+use crate::error::Context;
 
 const HOUR: Duration = Duration::from_secs(3600);
 const MARK_USE_EVERY: Duration = HOUR.saturating_mul(24);
@@ -30,7 +31,55 @@ impl Drop for Staging {
     }
 }
 
+/// One build in the cache, whole or not.
+#[derive(Debug)]
+pub struct Stock {
+    /// The kind of its key.
+    pub kind: String,
+    /// Its folder.
+    pub path: PathBuf,
+}
+
+impl Stock {
+    /// Whether it was built for `key`.
+    pub fn is_for(&self, key: &Key) -> bool {
+        self.path
+            .parent()
+            .is_some_and(|slot| slot.ends_with(key.name()))
+    }
+}
+
 impl Cache {
+    /// Every build.
+    pub fn inventory(&self) -> Vec<Stock> {
+        let builds = |slot: PathBuf| {
+            let kind = kind_of(file_name(&slot))?.to_owned();
+            Some(children(&slot).map(move |path| Stock {
+                kind: kind.clone(),
+                path,
+            }))
+        };
+        children(&self.dir).filter_map(builds).flatten().collect()
+    }
+
+    /// Deletes these, and what killed builds have left.
+    pub fn evict<'a>(&self, stock: impl IntoIterator<Item = &'a Stock>) -> Result<(), Error> {
+        for Stock { path, .. } in stock {
+            self.remove(path).context("remove", path)?;
+            path.parent().inspect(|slot| self.forget_if_empty(slot));
+        }
+        self.sweep_staging(None);
+        Ok(())
+    }
+
+    fn forget_if_empty(&self, slot: &Path) {
+        let name = file_name(slot);
+        if fs::remove_dir(slot).is_ok() && Lock::is_held(&self.lock_path(name)) != Some(true) {
+            let _ = fs::remove_file(self.log_path(name));
+            let _ = fs::remove_file(self.lock_path(name));
+        }
+    }
+
     /// Names a staging folder `KEY.BOOT.ID`. A lock speaks only for builders on the same kernel.
     pub(super) fn stage(&self, name: &str, id: &str) -> Staging {
         let boot = boot_id().unwrap_or_default();
@@ -70,10 +119,7 @@ impl Cache {
                     let _ = self.remove(&build);
                 }
             }
-            if fs::remove_dir(&slot).is_ok() && Lock::is_held(&self.lock_path(name)) != Some(true) {
-                let _ = fs::remove_file(self.log_path(name));
-                let _ = fs::remove_file(self.lock_path(name));
-            }
+            self.forget_if_empty(&slot);
         }
     }
 

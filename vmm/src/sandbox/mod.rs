@@ -6,6 +6,7 @@ mod copying;
 pub(crate) mod download;
 mod inbound;
 mod landing;
+mod layer;
 mod mode;
 mod owner;
 mod pool;
@@ -129,7 +130,7 @@ impl Sandbox {
     }
 
     /// Writes a file in the sandbox, whole or not at all, and makes its parent folders.
-    /// A relative path starts at `/home/user`.
+    /// A relative path starts at the working folder.
     pub fn write_file(&self, guest_path: impl AsRef<Path>, contents: impl Read) -> Result<()> {
         let (path, now) = (guest_path.as_ref(), since_1970().as_secs() as i64);
         let action = format!("read the contents for {path:?}");
@@ -262,12 +263,12 @@ impl<M: Mode> Sandbox<M> {
         })
     }
 
-    /// Notes what `/home/user` holds now, for [`download_changes`](Self::download_changes).
+    /// Notes what the working folder holds now, for [`download_changes`](Self::download_changes).
     pub fn mark_files(&self) -> M::Result<'static, ()> {
         self.offload(|inner| inner.channel.turn().call(&Request::MarkFiles, PATIENCE))
     }
 
-    /// Copies what was made or changed in `/home/user` since [`mark_files`](Self::mark_files)
+    /// Copies what was made or changed there since [`mark_files`](Self::mark_files)
     /// into `host_folder`, which is made if need be. Tools' own folders are left out: `.cache`,
     /// `.local`, `.npm` and `__pycache__`.
     ///

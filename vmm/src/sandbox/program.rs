@@ -21,7 +21,7 @@ pub enum Language {
     Python,
     /// `node`.
     JavaScript,
-    /// `bash`.
+    /// `bash`, or `sh` in an image that has none.
     Bash,
 }
 
@@ -35,7 +35,8 @@ impl Language {
     }
 }
 
-/// Code to run in a sandbox, as the user `user` in `/home/user`.
+/// Code to run in a sandbox, as the template's account and in its working folder. In the built-in
+/// templates those are `user` and `/home/user`.
 #[derive(Debug, Clone)]
 pub struct Program {
     run: Run,
@@ -60,6 +61,11 @@ impl Program {
     /// Runs a file that is in the sandbox, as `python3 FILE`, `node FILE` or `bash FILE` would.
     pub fn file(language: Language, guest_path: impl AsRef<Path>) -> Self {
         Self::new(language, Source::File(bytes(guest_path.as_ref())))
+    }
+
+    /// Runs an executable of the sandbox, by its path or by a name to find in `PATH`.
+    pub fn executable(program: impl AsRef<OsStr>) -> Self {
+        Self::new(Language::Bash, Source::Executable(bytes(program)))
     }
 
     fn new(language: Language, source: Source) -> Self {
@@ -116,7 +122,9 @@ impl Program {
     pub(super) fn request(&self, has_input: bool) -> Result<Run> {
         match &self.run.source {
             Source::Code(code) => check_argument("the code", code)?,
-            Source::File(path) => check_argument("the program's path", path)?,
+            Source::File(path) | Source::Executable(path) => {
+                check_argument("the program's path", path)?
+            }
         }
         self.run
             .args

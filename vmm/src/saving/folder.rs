@@ -227,7 +227,7 @@ pub(super) fn is_whole(file: &File, length: u64, sum: u32) -> io::Result<bool> {
 }
 
 /// Saved memory holds whatever the guest knew.
-pub(super) fn create_private(path: &Path) -> io::Result<()> {
+pub(crate) fn create_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 

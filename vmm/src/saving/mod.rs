@@ -8,7 +8,7 @@ mod part;
 mod stack;
 mod store;
 
-pub(crate) use self::folder::check_room;
+pub(crate) use self::folder::{check_room, create_private};
 pub(crate) use self::heritage::{Base, Heritage};
 pub(crate) use self::part::Part;
 pub(crate) use self::stack::Stack;

@@ -36,8 +36,12 @@ pub(crate) struct Part {
 impl Part {
     /// The file that has `name` in `entry`.
     pub(crate) fn cached(role: &str, entry: &Entry, name: &str, file: File) -> Self {
-        let id = entry.id();
-        Self::settled(format!("{role}-{id}{SUFFIX}"), file, entry.checksum(name))
+        Self::lasting(role, entry.id(), file, entry.checksum(name))
+    }
+
+    /// A template's file, from the build that has `id`.
+    pub(crate) fn lasting(role: &str, id: &str, file: File, checksum: Option<u32>) -> Self {
+        Self::settled(format!("{role}-{id}{SUFFIX}"), file, checksum)
     }
 
     pub(super) fn settled(name: String, file: File, checksum: Option<u32>) -> Self {

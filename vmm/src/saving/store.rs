@@ -11,9 +11,8 @@ use super::loading::{Families, Loader};
 use super::manifest::{self, Manifest};
 use crate::error::{During, Error, Result};
 use crate::template::Home;
+use crate::util::check_name;
 use crate::{Jail, SandboxBuilder, Template};
-
-const LONGEST_NAME: usize = 128;
 
 /// A folder of sandboxes that [`pause`](crate::Sandbox::pause) or
 /// [`save`](crate::Sandbox::save) wrote, each under a name.
@@ -150,20 +149,7 @@ impl Store {
 
     /// The folder for `name`, if that is a name.
     pub(crate) fn path(&self, name: &str) -> Result<PathBuf> {
-        if name.len() <= LONGEST_NAME
-            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && (name.bytes()).all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-        {
-            return Ok(self.folder.join(name));
-        }
-        let shown = &name[..name.floor_char_boundary(LONGEST_NAME)];
-        Err(Error::invalid(
-            format!("the name {shown:?}"),
-            format!(
-                "must be 1 to {LONGEST_NAME} letters, digits, '-', '_' or '.', \
-                 and start with a letter or digit"
-            ),
-        ))
+        check_name(name).map(|()| self.folder.join(name))
     }
 
     fn manifest(&self, name: &str) -> Result<Manifest> {

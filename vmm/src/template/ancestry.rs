@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use spacelet_guest_init::VERSION;
-use spacelet_image::ROOT_DISK;
 use spacelet_image::cache::Entry;
 
 use super::parts::BLANK_DISK;
@@ -61,7 +60,7 @@ impl Parts {
             memory_size: self.shape.memory,
             disk_size: self.shape.disk,
             protocol: VERSION,
-            root: Part::cached("root", &self.root, ROOT_DISK, root),
+            root: Part::lasting("root", &self.root.place.id, root, self.root.place.checksum),
             blank: Part::cached("blank", &self.blank, BLANK_DISK, blank),
             memory: None,
             authority: None,

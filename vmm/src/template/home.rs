@@ -8,27 +8,28 @@ use spacelet_image::cache::Cache;
 
 use crate::error::{During, Error, Result};
 
+const TEMPLATES: &str = "templates";
+
 /// The state folder.
 #[derive(Debug, Clone)]
 pub struct Home {
     folder: PathBuf,
     cache: PathBuf,
+    templates: PathBuf,
 }
 
 impl Home {
-    /// `$SPACELET_HOME`, or else `spacelet` in the user's XDG cache folder.
+    /// `$SPACELET_HOME`, or else `spacelet` in the user's XDG folders.
     pub fn from_env() -> Result<Self> {
         if let Some(folder) = variable("SPACELET_HOME") {
             return Self::at(&folder);
         }
-        // The XDG specification says to ignore a relative path.
-        let caches = variable("XDG_CACHE_HOME").filter(|folder| folder.is_absolute());
-        let caches = caches.or_else(|| Some(path::absolute(env::home_dir()?).ok()?.join(".cache")));
-        let folder = caches
-            .ok_or_else(|| Error::invalid("the state folder", "is unknown; set SPACELET_HOME"))?
-            .join("spacelet");
+        let folder = xdg_folder("XDG_CACHE_HOME", ".cache")?;
+        // A service may be given a cache, and no home.
+        let data = xdg_folder("XDG_DATA_HOME", ".local/share").unwrap_or_else(|_| folder.clone());
         Ok(Self {
             cache: folder.clone(),
+            templates: data.join(TEMPLATES),
             folder,
         })
     }
@@ -39,21 +40,30 @@ impl Home {
             path::absolute(folder).during(format_args!("find the state folder {folder:?}"))?;
         Ok(Self {
             cache: folder.join("cache"),
+            templates: folder.join(TEMPLATES),
             folder,
         })
     }
 
-    /// The folder that holds all the state.
+    /// The folder that holds the cache, and with `$SPACELET_HOME` all the state.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// The variable that leads another process to the same state, from any folder.
-    pub fn as_variable(&self) -> (OsString, OsString) {
-        match self.folder.parent() {
-            Some(caches) if self.cache == self.folder => ("XDG_CACHE_HOME".into(), caches.into()),
-            _ => ("SPACELET_HOME".into(), self.folder.clone().into()),
+    /// The variables that lead another process to the same state, from any folder.
+    pub fn as_variables(&self) -> Vec<(OsString, OsString)> {
+        match (self.folder.parent(), self.templates.ancestors().nth(2)) {
+            (Some(caches), Some(data)) if self.cache == self.folder => vec![
+                ("XDG_CACHE_HOME".into(), caches.into()),
+                ("XDG_DATA_HOME".into(), data.into()),
+            ],
+            _ => vec![("SPACELET_HOME".into(), self.folder.clone().into())],
         }
+    }
+
+    /// The user's own templates, which are no cache.
+    pub fn templates(&self) -> &Path {
+        &self.templates
     }
 
     /// What Spacelet builds for itself, and can build again.
@@ -65,6 +75,14 @@ impl Home {
     pub fn layer_folder(&self) -> PathBuf {
         variable("SPACELET_SCRATCH").unwrap_or_else(|| self.cache.clone())
     }
+}
+
+fn xdg_folder(name: &str, default: &str) -> Result<PathBuf> {
+    // The XDG specification says to ignore a relative path.
+    let named = variable(name).filter(|folder| folder.is_absolute());
+    let folder = named.or_else(|| Some(path::absolute(env::home_dir()?).ok()?.join(default)));
+    (folder.map(|it| it.join("spacelet")))
+        .ok_or_else(|| Error::invalid("the state folder", "is unknown; set SPACELET_HOME"))
 }
 
 fn variable(name: &str) -> Option<PathBuf> {

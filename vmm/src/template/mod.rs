@@ -2,19 +2,28 @@
 
 mod ancestry;
 pub(crate) mod authority;
+mod catalog;
 mod home;
 mod initramfs;
 mod parts;
+mod record;
+mod root;
 pub(crate) mod training;
+mod unused;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use spacelet_image::cache::Progress;
 
+pub use self::catalog::{TemplateInfo, Templates};
 pub use self::home::Home;
 pub(crate) use self::parts::{Parts, own_kernel};
-pub use self::parts::{TEMPLATES, root_recipe};
+pub(crate) use self::record::Record;
+pub(crate) use self::root::{Place, Root};
+pub use self::root::{TEMPLATES, root_recipe};
+pub use self::unused::Unused;
+pub(crate) use self::unused::{DISK_KIND, STEP_KIND, hold_off_pruning};
 use crate::error::Result;
 use crate::network::Gateway;
 use crate::sandbox::Pool;
@@ -52,7 +61,8 @@ impl Template {
 
     /// Prepares to open the template `name`, with 1 vCPU, 512 MiB of memory and 4 GiB of
     /// writable disk. `base` has Debian 13 with Python, Node, bash, git and curl. `data` adds
-    /// numpy, pandas and matplotlib, which are imported already, and scipy and openpyxl.
+    /// numpy, pandas and matplotlib, which are imported already, and scipy and openpyxl. Other
+    /// names are those that you have [built](TemplateBuilder::build).
     pub fn builder(name: &str) -> TemplateBuilder {
         TemplateBuilder {
             name: name.into(),
@@ -89,23 +99,31 @@ impl Template {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Shape {
-    cpus: u8,
-    memory: u64,
-    disk: u64,
+    pub(crate) cpus: u8,
+    pub(crate) memory: u64,
+    pub(crate) disk: u64,
+}
+
+impl Shape {
+    pub(crate) fn check(self) -> Result<()> {
+        check_size("the memory size", self.memory, MIN_MEMORY, MAX_MEMORY)?;
+        check_size("the disk size", self.disk, MIN_DISK, MAX_DISK)?;
+        check_shape(self.cpus, self.memory)
+    }
 }
 
 /// Settings for a [`Template`]. Each size of machine has a snapshot of its own.
 pub struct TemplateBuilder {
-    name: String,
-    shape: Shape,
+    pub(crate) name: String,
+    pub(crate) shape: Shape,
     home: Option<PathBuf>,
     pub(crate) kernel: Option<PathBuf>,
     jail: Jail,
     huge_pages: bool,
     pools: Vec<(Language, usize)>,
-    progress: Box<dyn Fn(Progress) + Send + Sync>,
+    pub(crate) progress: Box<dyn Fn(Progress) + Send + Sync>,
 }
 
 impl TemplateBuilder {
@@ -179,34 +197,46 @@ impl TemplateBuilder {
     pub fn open(&self) -> Result<Template> {
         self.check()?;
         let hypervisor = Hypervisor::open()?;
-        let mut template = self
-            .parts()?
-            .warm(&hypervisor, self.huge_pages, &self.progress)?;
+        self.warm(&hypervisor, &self.parts()?)
+    }
+
+    pub(crate) fn warm(&self, hypervisor: &Hypervisor, parts: &Parts) -> Result<Template> {
+        let mut template = parts.warm(hypervisor, self.huge_pages, &self.progress)?;
         let start = |&(language, count)| Pool::start(template.zygote.clone(), language, count);
         template.pools = self.pools.iter().map(start).collect::<Result<_>>()?;
         Ok(template)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        root_recipe(&self.name)?;
+        self.templates()?.require(&self.name)?;
+        self.check_sizes()
+    }
+
+    pub(crate) fn check_sizes(&self) -> Result<()> {
         self.jail.check()?;
-        check_size("the memory size", self.shape.memory, MIN_MEMORY, MAX_MEMORY)?;
-        check_size("the disk size", self.shape.disk, MIN_DISK, MAX_DISK)?;
         if let Some((_, count)) = self.pools.iter().find(|pool| pool.1 > MAX_POOL) {
             let problem = format!("is {count}, but must be at most {MAX_POOL}");
             return Err(Error::invalid("the size of a pool", problem));
         }
-        check_shape(self.shape.cpus, self.shape.memory)
+        self.shape.check()
+    }
+
+    pub(crate) fn templates(&self) -> Result<Templates> {
+        (self.home.as_deref()).map_or_else(Templates::open, Templates::at)
     }
 
     pub(crate) fn parts(&self) -> Result<Parts> {
         self.check()?;
-        let home = self.home.as_deref().map_or_else(Home::from_env, Home::at)?;
-        let kernel = self.kernel.as_deref();
+        let (root, _) = self.templates()?.root(&self.name, &self.progress)?;
+        self.parts_on(root, self.shape)
+    }
+
+    pub(crate) fn parts_on(&self, root: Root, shape: Shape) -> Result<Parts> {
+        let (home, kernel) = (self.templates()?.home, self.kernel.as_deref());
         Parts::gather(
             &home,
-            &self.name,
-            self.shape,
+            root,
+            shape,
             kernel,
             self.jail.clone(),
             &self.progress,

@@ -6,9 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use spacelet_image::cache::{Cache, Entry, Key, Progress, Recipe};
+use spacelet_guest_init::BUILD_VARIABLE;
+use spacelet_image::cache::{Cache, Entry, Key, Progress};
+use spacelet_proxy::CertificateAuthority;
 
-use super::{Home, Shape, Template, authority, initramfs, training};
+use super::{Home, Root, Shape, Template, authority, initramfs, training, unused};
 use crate::error::{During, Error, Result};
 use crate::network::Gateway;
 use crate::snapshot::{self, SnapshotFiles, open_part};
@@ -17,37 +19,23 @@ use crate::vm::memory_file;
 use crate::wire::Hints;
 use crate::{BootConfig, Hypervisor, Jail, Snapshot};
 
-/// The templates that Spacelet builds itself.
-pub const TEMPLATES: [(&str, &Recipe); 2] = [
-    ("base", &spacelet_image::BASE),
-    ("data", &spacelet_image::DATA),
-];
-
 /// Only errors reach the console: each byte costs an exit.
 /// No device needs bounce buffers, which would take 64 MiB of a large guest.
 /// The clocks' watchdog would wake an idle guest twice a second.
 /// Protecting the kernel's code would free its padding, and so mix written pages in with it.
 /// A process that joins a cgroup waits for an RCU grace period, which would take a tick or two.
 const CMDLINE: &str = "quiet swiotlb=noforce tsc=nowatchdog rodata=off rcupdate.rcu_expedited=1";
+pub(super) const BLANK_KIND: &str = "blank-disk";
+pub(super) const SNAPSHOT_KIND: &str = "snapshot";
 pub(super) const BLANK_DISK: &str = "blank.ext4";
-
-/// The recipe for a template's root disk.
-pub fn root_recipe(name: &str) -> Result<&'static Recipe> {
-    let found = TEMPLATES.iter().find(|(known, _)| *known == name);
-    found
-        .map(|(_, recipe)| *recipe)
-        .ok_or_else(|| Error::UnknownTemplate {
-            name: name.into(),
-            known: TEMPLATES
-                .iter()
-                .map(|(known, _)| known.to_string())
-                .collect(),
-        })
-}
 
 impl From<spacelet_image::Error> for Error {
     fn from(error: spacelet_image::Error) -> Self {
-        Self::Build(Box::new(error))
+        match error {
+            spacelet_image::Error::Image { what, problem } => Self::invalid(what, problem),
+            spacelet_image::Error::Recipe { place, problem } => Self::invalid(place + ":", problem),
+            other => Self::Build(Box::new(other)),
+        }
     }
 }
 
@@ -56,7 +44,7 @@ pub(crate) struct Parts {
     cache: Cache,
     pub(super) shape: Shape,
     kernel: Kernel,
-    pub(super) root: Entry,
+    pub(super) root: Root,
     pub(super) blank: Entry,
     pub(crate) disks: Disks,
     pub(crate) jail: Jail,
@@ -105,26 +93,26 @@ pub(crate) fn own_kernel(home: &Home) -> Result<BootConfig> {
 impl Parts {
     pub(super) fn gather(
         home: &Home,
-        name: &str,
+        root: Root,
         shape: Shape,
         kernel: Option<&Path>,
         jail: Jail,
         progress: &dyn Fn(Progress),
     ) -> Result<Self> {
         let cache = home.cache();
-        let root = cache.build(root_recipe(name)?, progress)?;
         let kernel = match kernel {
             Some(path) => Kernel::given(path)?,
             None => Kernel::Ours(cache.build(&spacelet_guest_kernel::RECIPE, progress)?),
         };
-        let key = Key::new("blank-disk")
+        let key = Key::new(BLANK_KIND)
             .with(shape.disk.to_le_bytes())
             .with(env!("EMBEDDED_DIGEST"));
         let blank = cache.get_or_build(&key, progress, |folder| {
-            spacelet_image::format_scratch_disk(&folder.join(BLANK_DISK), shape.disk)
+            spacelet_image::format_scratch_disk(&folder.join(BLANK_DISK), shape.disk)?;
+            unused::note_origin(folder, None)
         })?;
         let disks = Disks {
-            root: open_part(root.path(), spacelet_image::ROOT_DISK)?,
+            root: root.file.try_clone().during("open the root disk")?,
             blank: open_part(blank.path(), BLANK_DISK)?,
             layer_folder: home.layer_folder(),
         };
@@ -143,7 +131,7 @@ impl Parts {
     pub(crate) fn paths(&self) -> [PathBuf; 3] {
         [
             self.kernel.path(),
-            self.root.path().join(spacelet_image::ROOT_DISK),
+            self.root.place.path.clone(),
             self.blank.path().join(BLANK_DISK),
         ]
     }
@@ -156,18 +144,40 @@ impl Parts {
 
     /// A template whose sandboxes start from the kernel's first instruction.
     pub(crate) fn booting(&self, hypervisor: &Hypervisor) -> Result<Template> {
-        let config = self.kernel.with_guest_init()?;
+        self.booting_with(hypervisor, CMDLINE, None)
+    }
+
+    /// Likewise, for the steps of a template's build.
+    pub(crate) fn building(
+        &self,
+        hypervisor: &Hypervisor,
+        authority: CertificateAuthority,
+    ) -> Result<Template> {
+        self.booting_with(
+            hypervisor,
+            &format!("{CMDLINE} {BUILD_VARIABLE}=1"),
+            Some(authority),
+        )
+    }
+
+    fn booting_with(
+        &self,
+        hypervisor: &Hypervisor,
+        cmdline: &str,
+        authority: Option<CertificateAuthority>,
+    ) -> Result<Template> {
+        let config = self.kernel.with_guest_init()?.cmdline(cmdline);
         let config = config.cpus(self.shape.cpus).memory(self.shape.memory);
         let zygote = Zygote::booting(hypervisor, &self.disks, &config, &self.jail)?;
         Ok(Template::of(
             zygote,
-            Gateway::start(None)?,
+            Gateway::start(authority)?,
             self.bare_heritage()?,
         ))
     }
 
     /// The template on the warm snapshot, which is taken first if it is missing or won't do.
-    pub(super) fn warm(
+    pub(crate) fn warm(
         &self,
         hypervisor: &Hypervisor,
         huge_pages: bool,
@@ -240,10 +250,10 @@ impl Parts {
     }
 
     fn snapshot_key(&self, hypervisor: &Hypervisor) -> Key {
-        (self.kernel.add_to(Key::new("snapshot")))
+        (self.kernel.add_to(Key::new(SNAPSHOT_KIND)))
             .with(snapshot::VERSION.to_le_bytes())
             .with(env!("EMBEDDED_DIGEST"))
-            .with(self.root.id())
+            .with(&self.root.place.id)
             .with(self.blank.id())
             .with(CMDLINE)
             .with([self.shape.cpus])
@@ -282,6 +292,7 @@ impl Parts {
             };
             self.restoring(hypervisor, folder, hints)
         })?;
+        unused::note_origin(folder, Some(&self.root))?;
         progress(Progress::Finished);
         Ok(())
     }

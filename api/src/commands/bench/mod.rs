@@ -35,8 +35,8 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
     let jail = crate::jail::from_env()?;
     let builder = || {
         Template::builder(&choice.name)
-            .cpus(choice.size.cpus)
-            .memory(choice.size.memory)
+            .cpus(choice.size.machine.cpus)
+            .memory(choice.size.machine.memory)
             .disk(choice.disk)
             .jail(jail.clone())
             .on_progress(progress::reporter())
@@ -45,12 +45,12 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
         builder: &builder,
         run_options: vec![
             format!("--template={}", choice.name),
-            format!("--cpus={}", choice.size.cpus),
-            format!("--memory={}B", choice.size.memory),
+            format!("--cpus={}", choice.size.machine.cpus),
+            format!("--memory={}B", choice.size.machine.memory),
             format!("--disk={}B", choice.disk),
         ],
-        cpus: choice.size.cpus,
-        memory: choice.size.memory,
+        cpus: choice.size.machine.cpus,
+        memory: choice.size.machine.memory,
         kernel: common.kernel.as_deref().map(find).transpose()?,
         firecracker: common.firecracker.as_deref().map(find).transpose()?,
         clock: host::clock(),

@@ -142,7 +142,7 @@ fn memory_needed(benchmark: &Benchmark) -> u64 {
         Benchmark::Io { size, .. } => 3 * size.unwrap_or(16),
         Benchmark::Boot { .. } | Benchmark::Soak { .. } => 0,
     };
-    common.template.size.memory * copies + (1024 + u64::from(more)) * MIB
+    common.template.size.machine.memory * copies + (1024 + u64::from(more)) * MIB
 }
 
 /// Starts this command anew with its scratch files in memory, unless they are. The counted clock

@@ -14,7 +14,7 @@ use crate::failure::{Failure, Result};
 use crate::{host, network, units};
 
 #[derive(Args)]
-#[command(override_usage = "spacelet run [OPTIONS] (FILE | -c CODE) [ARG]...")]
+#[command(override_usage = "spacelet run [OPTIONS] (FILE | -c CODE | --exec PROGRAM) [ARG]...")]
 pub struct Arguments {
     /// The program's file, and its arguments. Spacelet's own options come before it
     #[arg(
@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Run this code rather than a file
     #[arg(short = 'c', value_name = "CODE", allow_hyphen_values = true)]
     code: Option<OsString>,
+    /// Take FILE for a program of the template, and run it with no interpreter
+    #[arg(long, conflicts_with_all = ["code", "lang"])]
+    exec: bool,
     /// The interpreter [default: by the file's extension; python for -c]
     #[arg(long, value_enum, ignore_case = true)]
     lang: Option<Lang>,
@@ -82,7 +85,7 @@ impl Arguments {
     pub fn script(&self) -> Option<&Path> {
         self.words
             .first()
-            .filter(|_| self.code.is_none())
+            .filter(|_| self.code.is_none() && !self.exec)
             .map(Path::new)
     }
 
@@ -95,6 +98,7 @@ impl Arguments {
         let language = self.language()?;
         let program = match guest_script {
             Some(path) => Program::file(language, path).args(&self.words[1..]),
+            None if self.exec => Program::executable(&self.words[0]).args(&self.words[1..]),
             None => {
                 Program::code(language, self.code.as_deref().unwrap_or_default()).args(&self.words)
             }
@@ -111,6 +115,7 @@ impl Arguments {
     pub fn language(&self) -> Result<Language> {
         let lang = match (self.lang, self.script()) {
             (Some(lang), _) => lang,
+            (None, None) if self.exec => Lang::Bash,
             (None, None) => Lang::Python,
             (None, Some(script)) => match script
                 .extension()

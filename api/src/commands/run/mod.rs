@@ -61,7 +61,7 @@ fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
         let named = files.uploads.into_iter().map(|upload| upload.host);
         let read = Vec::from_iter(named.chain(arguments.script().map(Path::to_owned)));
         let write = Vec::from_iter(arguments.output.clone());
-        let memory = arguments.template.size.memory;
+        let memory = arguments.template.size.machine.memory;
         return networking.lend(|extras| emulation.with(extras).rerun(read, write, memory));
     }
 

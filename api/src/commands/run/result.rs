@@ -6,7 +6,7 @@ use super::Arguments;
 
 /// A line for each denial and each limit that the program ran into, with the flag that lifts it.
 pub fn notes(outcome: &Outcome, arguments: &Arguments) -> Vec<String> {
-    let memory = arguments.template.size.memory >> 20;
+    let memory = arguments.template.size.machine.memory >> 20;
     let notes = [
         (
             outcome.status == Status::TimedOut,

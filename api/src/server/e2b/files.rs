@@ -13,16 +13,17 @@ use super::guest::Guest;
 use super::refusal::{Code, Refusal, Result};
 
 pub const ROOT: &str = "root";
+const PATIENCE: Duration = Duration::from_secs(60);
 /// Of one reply's descriptions, whose size the guest decides.
 pub const MOST_DESCRIBED_BYTES: usize = 32 << 20;
 /// Linux's own limit.
 const MOST_LINKS: usize = 40;
-/// Makes the folder `$2` and its missing parents, each for the account `$1`.
+/// Makes the folder `$2` and its missing parents, each for the owner `$1`.
 const MAKE_FOLDERS: &str = r#"make() {
-  [[ -d $1 ]] || { make "$(dirname -- "$1")" && mkdir -- "$1" && chown -- "$owner:" "$1"; }
+  [ -d "$1" ] || { make "$(dirname -- "$1")" && mkdir -- "$1" && chown -- "$owner" "$1"; }
 }
 owner=$1; make "$2""#;
-const GIVE_AWAY: &str = r#"chown -- "$1:" "$2""#;
+const GIVE_AWAY: &str = r#"chown -- "$1" "$2""#;
 
 /// The guest starts relative paths at the account's home, which is all that `~` means.
 pub fn from_home(path: &str) -> PathBuf {
@@ -138,14 +139,26 @@ impl Guest {
     }
 
     async fn run_script(&self, script: &str, path: &Path) -> Result<()> {
-        let command = Command::shell(script).args(["bash", &self.user]);
+        let owner = match self.user.is_empty() {
+            true => self.as_usual("echo \"$(id -u):$(id -g)\"").await?,
+            false => format!("{}:", self.user),
+        };
+        let command = Command::shell(script).args(["bash", owner.trim()]);
         let command = command.args([self.in_full(path).await?]);
         (self.as_root(command, &format!("make {path:?}")).await).map(drop)
     }
 
+    /// What `script` prints when the template's account runs it.
+    async fn as_usual(&self, script: &str) -> Result<String> {
+        let output = self
+            .execute(&Command::shell(script).timeout(PATIENCE))
+            .await?;
+        Ok(String::from_utf8_lossy(&output.stdout).into())
+    }
+
     /// Returns what it printed. `action` completes "cannot ...".
     pub async fn as_root(&self, command: Command, action: &str) -> Result<Vec<u8>> {
-        let command = command.user(ROOT).timeout(Duration::from_secs(60));
+        let command = command.user(ROOT).timeout(PATIENCE);
         let output = self.execute(&command).await?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         let complaint = complaint.lines().last().unwrap_or("its process was ended");

@@ -118,7 +118,7 @@ impl FromRequestParts<Arc<Server>> for Guest {
         };
         wake(server, &entry).await.map_err(Refusal::of_guest)?;
         Ok(Self {
-            user: user.filter(|it| !it.is_empty()).unwrap_or("user".into()),
+            user: user.unwrap_or_default(),
             lease: server.lease(&entry).await.map_err(Refusal::of_guest)?,
             server: server.clone(),
             turns: parts.extensions.get().cloned().unwrap_or_default(),

@@ -220,7 +220,9 @@ async fn start(
     cwd: String,
 ) -> Result<(Known, Context<Async>)> {
     let (language, name) = language(name)?;
-    let config = ContextConfig::new(language).folder(from_home(&cwd));
+    // A user's template has a working folder of its own, and perhaps no such home.
+    let folder = if cwd == HOME { "" } else { &cwd };
+    let config = ContextConfig::new(language).folder(from_home(folder));
     let config = (guest.variables().into_iter()).fold(config, |config, it| config.env(it.0, it.1));
     let mut context = guest.create_context(config.clone()).await;
     if is_denied(&context) {

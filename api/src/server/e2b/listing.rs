@@ -106,7 +106,7 @@ pub fn page<T>(
 
 /// The operator's own template of E2B's name comes first.
 pub fn template_name<'a>(server: &Server, name: &'a str) -> &'a str {
-    match name == INTERPRETER_ALIAS && !server.templates.contains_key(name) {
+    match name == INTERPRETER_ALIAS && server.templates.get(name).is_none() {
         true => INTERPRETER_TEMPLATE,
         false => name,
     }

@@ -203,6 +203,7 @@ impl ServerHandler for Session {
     ) -> Result<ListToolsResult, ErrorData> {
         let offer = self.server.templates.get(&self.template);
         let origin = offer
+            .as_ref()
             .and_then(|it| it.settings.from.as_ref())
             .unwrap_or(&self.template);
         Ok(ListToolsResult::with_all_items(catalogue::tools(

@@ -42,7 +42,10 @@ impl Server {
         );
         let (builder, shape, env, seat);
         let mut adapter = serde_json::Value::Null;
-        if let Some(offer) = self.templates.get(name) {
+        // A template that is built later doesn't take the name of a snapshot.
+        let offer = (self.templates.get(name))
+            .filter(|it| !it.is_built() || self.find_snapshot(key, name).is_err());
+        if let Some(offer) = offer {
             if kept == Kept::Files {
                 let message =
                     format!("{name:?} is a template, and only a snapshot can be recovered");

@@ -113,7 +113,7 @@ impl Server {
                 "a snapshot's name is 1 to {LONGEST_NAME} letters, digits, '-', '_', '.' or ':', and starts with a letter or digit"
             )));
         }
-        match self.templates.contains_key(name) {
+        match self.templates.get(name).is_some() {
             true => Err(Code::Conflict.because(format!("{name:?} is the name of a template"))),
             false => Ok(()),
         }

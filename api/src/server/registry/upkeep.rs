@@ -58,7 +58,7 @@ impl Server {
 
     /// Opens the templates that should be ready, and resumes what the last stop paused.
     pub(in crate::server) async fn warm_up(self: &Arc<Self>) -> Result<()> {
-        for offer in self.templates.values() {
+        for offer in self.templates.configured() {
             if offer.name == DEFAULT_TEMPLATE || offer.settings.pool > 0 {
                 offer.open().await?;
             }

@@ -16,6 +16,7 @@ mod replays;
 mod run;
 pub mod sandboxes;
 mod snapshots;
+mod templates;
 
 use std::sync::Arc;
 
@@ -86,7 +87,11 @@ fn described() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(snapshots::take_snapshot))
         .routes(routes!(snapshots::list_snapshots))
         .routes(routes!(snapshots::get_snapshot, snapshots::remove_snapshot))
-        .routes(routes!(snapshots::list_templates))
+        .routes(routes!(templates::list_templates))
+        .routes(routes!(
+            templates::build_template,
+            templates::remove_template
+        ))
         .routes(routes!(keys::add_key, keys::list_keys))
         .routes(routes!(keys::revoke_key))
 }

@@ -1,4 +1,4 @@
-//! What sandboxes start from: the operator's templates, and a key's own snapshots.
+//! A key's own snapshots, from which sandboxes can start.
 
 use std::sync::Arc;
 
@@ -32,14 +32,6 @@ pub struct Snapshot {
     disk_bytes: u64,
     #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Template {
-    name: String,
-    cpus: u8,
-    memory_bytes: u64,
-    disk_bytes: u64,
 }
 
 fn describe(snapshot: Arc<server::Snapshot>) -> Snapshot {
@@ -123,24 +115,4 @@ pub async fn remove_snapshot(
         .remove_snapshot(&snapshot)
         .await
         .map(|()| StatusCode::NO_CONTENT)
-}
-
-/// List the server's templates
-#[utoipa::path(get, path = "/v1/templates", tag = "snapshots", params(Paging),
-    responses((status = 200, description = "A page of them.", body = Page<Template>)))]
-pub async fn list_templates(
-    server: App,
-    _: Caller,
-    Options(paging): Options<Paging>,
-) -> Result<Json<Page<Template>>> {
-    let offers = server
-        .templates
-        .values()
-        .map(|offer| (offer.name.clone(), offer));
-    paging.page(offers, |offer| Template {
-        name: offer.name.clone(),
-        cpus: offer.shape().cpus,
-        memory_bytes: offer.shape().memory,
-        disk_bytes: offer.shape().disk,
-    })
 }

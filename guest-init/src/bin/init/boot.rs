@@ -1,7 +1,7 @@
 //! From the initramfs to a system in which programs can run.
 
 use std::ffi::CStr;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::sync::Arc;
 
@@ -11,10 +11,10 @@ use rustix::process::{Resource, Rlimit, chdir, setrlimit, umask};
 
 use crate::cgroup::Cgroups;
 use crate::error::{Context, Result};
-use crate::network;
+use crate::layer::Upper;
 use crate::serve::Guest;
 use crate::service::Service;
-use crate::user::User;
+use crate::{network, profile};
 
 /// Source, target, type, flags and options.
 struct Mount(
@@ -47,6 +47,10 @@ const ROOT: Mount = Mount(
     c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=off",
 );
 
+/// A renamed folder is then copied, so that the upper folder alone tells what has changed.
+const BUILD_OPTIONS: &CStr =
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=off,xino=off";
+
 #[rustfmt::skip]
 const SYSTEM: [Mount; 7] = [
     DEV,
@@ -76,22 +80,20 @@ impl Mount {
     }
 }
 
-pub fn boot() -> Result<Arc<Guest>> {
+/// In a build it also gives the source of layers.
+pub fn boot() -> Result<(Arc<Guest>, Option<Upper>)> {
     umask(Mode::from_raw_mode(0o022));
-    switch_root()?;
+    let upper = switch_root()?;
     furnish()?;
     set_limits()?;
     // It would wake an idle guest twice a second. A caller's own kernel may lack it.
     let _ = fs::write("/proc/sys/vm/compaction_proactiveness", "0");
     let relay = network::set_up()?;
-    let guest = Arc::new(Guest::new(
-        User::set_up()?,
-        Cgroups::set_up()?,
-        relay.clone(),
-    )?);
+    profile::set_up()?;
+    let guest = Arc::new(Guest::new(Cgroups::set_up()?, relay.clone())?);
     let service = Service::new(guest.clone());
     relay.pass_calls_to(move |socket| service.accept(socket));
-    Ok(guest)
+    Ok((guest, upper.map(Upper::new).transpose()?))
 }
 
 pub fn make_folder(path: &str) -> Result<()> {
@@ -99,15 +101,21 @@ pub fn make_folder(path: &str) -> Result<()> {
 }
 
 /// Moves the merged disks over the initramfs. A mere `chroot` would forbid user namespaces.
-fn switch_root() -> Result<()> {
+fn switch_root() -> Result<Option<File>> {
     DISKS.iter().try_for_each(Mount::apply)?;
     make_folder("/disk/upper")?;
     make_folder("/disk/work")?;
-    ROOT.apply()?;
+    let (mut root, mut upper) = (ROOT, None);
+    if profile::is_building() {
+        root.4 = BUILD_OPTIONS;
+        upper = Some(File::open("/disk/upper").context("open the writable disk")?);
+    }
+    root.apply()?;
     fs::remove_file("/init").context("empty the initramfs")?;
     chdir(ROOT.1).context("enter the new root")?;
     mount_move(".", "/").context("move the new root")?;
-    chroot(".").context("switch to the new root")
+    chroot(".").context("switch to the new root")?;
+    Ok(upper)
 }
 
 fn furnish() -> Result<()> {

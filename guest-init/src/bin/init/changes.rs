@@ -1,4 +1,4 @@
-//! Finds what is new or changed in the user's home, and sends it to the host.
+//! Finds what is new or changed in the working folder, and sends it to the host.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
@@ -7,13 +7,14 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, openat, statat};
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, fstat, openat, statat};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
-use spacelet_guest_init::{CHUNK, EntryKind, HOME, Reply};
+use spacelet_guest_init::{CHUNK, EntryKind, Reply};
 
 use crate::connection::Connection;
 use crate::error::{Context, Result};
+use crate::profile;
 
 /// No host could create what lies deeper, so such a folder is reported as `Other`.
 const LONGEST_PATH: usize = 4096;
@@ -39,9 +40,9 @@ enum Stamp {
 }
 
 impl Marks {
-    pub fn of_home() -> Result<Self> {
+    pub fn of_working_folder() -> Result<Self> {
         let mut marks = BTreeMap::new();
-        walk_home(&mut |entry| {
+        walk(&mut |entry| {
             let stamp = entry.stamp();
             // File times move in ticks, and a write within the same tick would go unnoticed.
             while matches!(stamp, Stamp::Leaf { modified, .. } if modified == file_clock()) {
@@ -50,13 +51,13 @@ impl Marks {
             marks.insert(entry.path.to_vec(), stamp);
             Ok(())
         })
-        .context(format_args!("list {HOME}"))?;
+        .context("list the working folder")?;
         Ok(Self(marks))
     }
 
     pub fn send_changes(&self, connection: &mut Connection) -> Result<()> {
         let mut last_sent = Vec::new();
-        walk_home(&mut |entry| {
+        walk(&mut |entry| {
             if self.0.get(entry.path) == Some(&entry.stamp()) {
                 return Ok(());
             }
@@ -66,7 +67,7 @@ impl Marks {
             last_sent = [entry.path, b"/"].concat();
             send_entry(connection, entry)
         })
-        .context(format_args!("send the changes in {HOME}"))
+        .context("send the changes in the working folder")
     }
 }
 
@@ -110,7 +111,7 @@ fn send_entry(connection: &mut Connection, entry: &Entry) -> io::Result<()> {
 struct Entry<'a> {
     parent: BorrowedFd<'a>,
     name: &'a CStr,
-    /// Relative to the home.
+    /// Relative to the working folder.
     path: &'a [u8],
     stat: Stat,
 }
@@ -146,9 +147,14 @@ fn open(parent: impl AsFd, name: impl rustix::path::Arg, flags: OFlags) -> io::R
     Ok(openat(parent, name, flags, Mode::empty())?)
 }
 
-/// Visits every entry, depth first and in the order of their names, following no link.
-fn walk_home(visit: &mut Visitor) -> io::Result<()> {
-    let mut levels = vec![Level::new(open(CWD, HOME, OFlags::DIRECTORY)?, 0)?];
+/// Visits every entry, depth first and in the order of their names, following no link and
+/// entering no other file system.
+fn walk(visit: &mut Visitor) -> io::Result<()> {
+    // The dot lets the working folder itself be a link.
+    let top = profile::current().account.folder.join(".");
+    let top = open(CWD, &top, OFlags::DIRECTORY)?;
+    let device = fstat(&top)?.st_dev;
+    let mut levels = vec![Level::new(top, 0)?];
     let mut path = Vec::new();
     while let Some(level) = levels.last_mut() {
         let Some(name) = level.names.pop() else {
@@ -169,7 +175,10 @@ fn walk_home(visit: &mut Visitor) -> io::Result<()> {
         };
         if !entry.is_folder() {
             visit(&entry)?;
-        } else if entry.name != BYTECODE_CACHE && !TOOL_FOLDERS.contains(&entry.path) {
+        } else if stat.st_dev == device
+            && entry.name != BYTECODE_CACHE
+            && !TOOL_FOLDERS.contains(&entry.path)
+        {
             visit(&entry)?;
             let folder = open(entry.parent, entry.name, OFlags::DIRECTORY)?;
             path.push(b'/');

@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Timespec, Timestamps, futimens};
 use rustix::io::Errno;
-use spacelet_guest_init::{HOME, Request};
+use spacelet_guest_init::Request;
 
 use crate::connection::Connection;
 use crate::error::{Context, Result};
+use crate::profile;
 
 const DRAFT: &str = ".spacelet-upload-";
 /// The name's start tells a watch that the file is not a new one.
@@ -23,7 +24,7 @@ pub fn is_draft(name: &[u8]) -> bool {
 }
 
 fn resolve(path: &[u8]) -> PathBuf {
-    Path::new(HOME).join(OsStr::from_bytes(path))
+    (profile::current().account.folder).join(OsStr::from_bytes(path))
 }
 
 pub fn make_folder(path: &[u8]) -> Result<()> {

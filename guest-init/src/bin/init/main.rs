@@ -1,17 +1,21 @@
 //! The guest's PID 1: it prepares the system, then serves the host's requests over vsock.
 
+mod account;
 mod boot;
 mod cgroup;
 mod changes;
 mod connection;
+mod daemon;
 mod error;
 mod files;
 mod freezer;
 mod hold;
+mod layer;
 mod memory;
 mod network;
 mod preload;
 mod process;
+mod profile;
 mod program;
 mod resume;
 mod run;
@@ -25,12 +29,14 @@ mod warm;
 use std::convert::Infallible;
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::system::{RebootCommand, reboot};
 use spacelet_guest_init::{CONTROL_PORT, Reply, VERSION};
 
 use crate::connection::Connection;
 use crate::error::{Context, Result};
+use crate::layer::Upper;
 use crate::serve::Guest;
 
 fn main() -> ExitCode {
@@ -47,23 +53,29 @@ fn main() -> ExitCode {
 
 fn start() -> Result<Infallible> {
     let reaper = sys::Reaper::new().context("block SIGCHLD")?;
-    let guest = boot::boot()?;
+    let (guest, upper) = boot::boot()?;
     std::thread::Builder::new()
         .spawn(move || {
-            let Err(error) = serve_control(&guest);
+            let Err(error) = serve_control(&guest, upper);
             stop(error)
         })
         .context("start the control thread")?;
     reaper.run()
 }
 
-fn serve_control(guest: &Guest) -> Result<Infallible> {
+fn serve_control(guest: &Guest, upper: Option<Upper>) -> Result<Infallible> {
     let socket = sys::connect_to_host(CONTROL_PORT).context("connect to the host")?;
     let mut connection = Connection::new(socket);
     connection
         .send(&Reply::Booted { version: VERSION })
         .context("greet the host")?;
-    guest.serve(&mut connection).context("talk to the host")
+    guest
+        .serve(&mut connection, upper)
+        .context("talk to the host")
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Prints one line on the console.

@@ -18,18 +18,18 @@ use spacelet_guest_init::service::Size;
 
 use crate::cgroup::{Cgroup, Cgroups};
 use crate::error::{Context, Result};
+use crate::profile;
 use crate::sys::{self, ChildSetup};
 use crate::user::User;
 
 pub struct Launcher {
-    pub user: User,
     pub cgroups: Cgroups,
 }
 
 impl Launcher {
     /// Starts `command` in a session and a cgroup of its own, with pipes as its standard streams.
     pub fn spawn(&self, command: Command, inherited: Option<OwnedFd>) -> Result<Process> {
-        self.spawn_as(self.user, command, inherited, None)
+        self.spawn_as(profile::current().account.user, command, inherited, None)
     }
 
     /// Likewise as `user`, with this thread's groups, and on a terminal if that has a size.

@@ -3,20 +3,16 @@
 use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use rustix::io::Errno;
-use spacelet_guest_init::{HOME, Language, Run, Source};
+use spacelet_guest_init::{Language, Run, Source};
 
+use crate::account::text;
 use crate::error::{Error, Result};
-use crate::network::trust;
-use crate::user;
+use crate::profile;
 
-const PATH: &str =
-    "/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The kernel's limit on one argument or variable, less its terminator.
 const LONGEST_STRING: usize = 128 * 1024 - 1;
 
@@ -40,7 +36,9 @@ impl<'a> Program<'a> {
     pub fn new(run: &'a Run) -> Result<Self> {
         let source = match (&run.source, run.language) {
             (Source::File(path), _) => shield(path, b"./"),
-            (Source::Code(code), Language::Python) => Cow::from(&code[..]),
+            (Source::Executable(code), _) | (Source::Code(code), Language::Python) => {
+                Cow::from(&code[..])
+            }
             (Source::Code(code), _) => shield(code, b" "),
         };
         check("pass the code or its path", &source, 0)?;
@@ -62,9 +60,13 @@ impl<'a> Program<'a> {
     }
 
     pub fn cold_command(&self) -> Result<Command> {
-        let mut command = interpreter(self.run.language)?;
         let source = text(&self.source);
+        let mut command = match self.run.source {
+            Source::Executable(_) => executable(source),
+            _ => interpreter(self.run.language)?,
+        };
         match (&self.run.source, self.run.language) {
+            (Source::Executable(_), _) => &mut command,
             (Source::File(_), _) => command.arg(source),
             (_, Language::Python) => command.arg("-c").arg(source),
             (_, Language::JavaScript) => command.arg("-e").arg(source).arg("--"),
@@ -95,6 +97,7 @@ impl<'a> Program<'a> {
         let kind: &[u8] = match self.run.source {
             Source::File(_) => b"file",
             Source::Code(_) => b"code",
+            Source::Executable(_) => return None,
         };
         let count = args.len().to_string();
         let fields = [kind, &self.source, count.as_bytes()]
@@ -110,49 +113,25 @@ impl<'a> Program<'a> {
     }
 }
 
-/// The interpreter, in the user's home and with the default environment.
+/// The interpreter, in the working folder and with the default environment.
 pub fn interpreter(language: Language) -> Result<Command> {
-    let name = match language {
-        Language::Python => "python3",
-        Language::JavaScript => "node",
-        Language::Bash => "bash",
-    };
-    let path = find(name)
-        .ok_or_else(|| Error::new(format_args!("find {name} in this template"), Errno::NOENT))?;
-    Ok(command(path))
+    let profile = profile::current();
+    Ok(profile.command(match language {
+        Language::Python => profile.require(&["python3", "python"])?,
+        Language::JavaScript => profile.require(&["node"])?,
+        Language::Bash => profile.shell()?,
+    }))
 }
 
-/// Any program, likewise.
-pub fn command(path: impl AsRef<OsStr>) -> Command {
-    let shell = find("bash").unwrap_or_else(|| "/bin/sh".into());
-    let mut command = Command::new(path);
-    command
-        .current_dir(HOME)
-        .env_clear()
-        .env("SHELL", shell)
-        .envs([
-            ("HOME", HOME),
-            ("LANG", "C.UTF-8"),
-            ("LOGNAME", user::NAME),
-            ("PATH", PATH),
-            ("PWD", HOME),
-            ("REQUESTS_CA_BUNDLE", trust::BUNDLE),
-            ("SSL_CERT_FILE", trust::BUNDLE),
-            ("USER", user::NAME),
-        ]);
-    command
-}
-
-fn find(name: &str) -> Option<PathBuf> {
-    let mut candidates = PATH.split(':').map(|folder| Path::new(folder).join(name));
-    candidates.find(|path| {
-        path.metadata()
-            .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    })
-}
-
-fn text(bytes: &[u8]) -> &OsStr {
-    OsStr::from_bytes(bytes)
+/// Any program, likewise. Clients ask for bash whatever the image, so its own shell stands in.
+pub fn executable(program: &OsStr) -> Command {
+    let profile = profile::current();
+    let wants_shell =
+        program == "bash" || program == "/bin/bash" && !profile::is_program(Path::new(program));
+    match profile.shell() {
+        Ok(shell) if wants_shell && !shell.ends_with(program) => profile.command(shell),
+        _ => profile.command(program),
+    }
 }
 
 fn shield<'a>(source: &'a [u8], prefix: &[u8]) -> Cow<'a, [u8]> {

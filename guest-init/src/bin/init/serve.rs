@@ -2,21 +2,22 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use rustix::io::Errno;
 use spacelet_guest_init::{Reply, Request, Run};
 
 use crate::cgroup::Cgroups;
 use crate::changes::Marks;
 use crate::connection::Connection;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::layer::Upper;
 use crate::network::{Relay, trust};
 use crate::process::{Launcher, Process};
 use crate::program::Program;
 use crate::resume::Resumer;
-use crate::user::User;
 use crate::warm::Runners;
-use crate::{files, hold, run};
+use crate::{files, hold, lock, profile, run};
 
 /// What all connections share.
 pub struct Guest {
@@ -27,9 +28,9 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn new(user: User, cgroups: Cgroups, relay: Arc<Relay>) -> Result<Self> {
+    pub fn new(cgroups: Cgroups, relay: Arc<Relay>) -> Result<Self> {
         Ok(Self {
-            launcher: Launcher { user, cgroups },
+            launcher: Launcher { cgroups },
             relay,
             resumer: Resumer::new()?,
             runners: Mutex::default(),
@@ -37,8 +38,13 @@ impl Guest {
     }
 
     /// Serves one connection until it fails or closes.
-    pub fn serve(&self, connection: &mut Connection) -> io::Result<Infallible> {
-        let (user, freezer) = (self.launcher.user, &self.launcher.cgroups.freezer);
+    pub fn serve(
+        &self,
+        connection: &mut Connection,
+        mut upper: Option<Upper>,
+    ) -> io::Result<Infallible> {
+        let user = || profile::current().account.user;
+        let freezer = &self.launcher.cgroups.freezer;
         let mut marks = Marks::default();
         loop {
             let outcome = match connection.receive()? {
@@ -58,9 +64,9 @@ impl Guest {
                     path,
                     mode,
                     modified,
-                } => user.act(|| files::receive(connection, &path, mode, modified))?,
-                Request::MakeFolder(path) => user.act(|| files::make_folder(&path)),
-                Request::MarkFiles => Marks::of_home().map(|new| marks = new),
+                } => user().act(|| files::receive(connection, &path, mode, modified))?,
+                Request::MakeFolder(path) => user().act(|| files::make_folder(&path)),
+                Request::MarkFiles => Marks::of_working_folder().map(|new| marks = new),
                 Request::SendChanges => marks.send_changes(connection),
                 Request::Trust(certificate) => trust::add(&certificate),
                 Request::Hold { sync } => hold::hold(freezer, sync),
@@ -73,6 +79,11 @@ impl Guest {
                     unix_nanos,
                     id,
                 } => (self.resume(entropy, unix_nanos)).map(|()| hold::release_as(freezer, &id)),
+                Request::Adopt(settings) => profile::adopt(settings),
+                Request::SendLayer => match &mut upper {
+                    Some(upper) => upper.send(connection),
+                    None => Err(Error::new("send a layer outside a build", Errno::INVAL)),
+                },
                 // Left over from an operation that has ended.
                 Request::Input(_)
                 | Request::InputEnd
@@ -89,7 +100,7 @@ impl Guest {
     fn resume(&self, entropy: [u8; 32], unix_nanos: u64) -> Result<()> {
         let now = std::time::Duration::from_nanos(unix_nanos);
         self.resumer.resume(entropy, now)?;
-        self.runners().resumed(now);
+        self.runners().resumed(&self.launcher, now);
         Ok(())
     }
 
@@ -101,6 +112,6 @@ impl Guest {
     }
 
     pub fn runners(&self) -> MutexGuard<'_, Runners> {
-        self.runners.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.runners)
     }
 }

@@ -1,11 +1,11 @@
-//! The account that owns the sandbox's programs and files.
+//! Acting with an account's rights, and the account `user`.
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::chown;
 
 use rustix::process::{Gid, Uid};
-use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 use spacelet_guest_init::HOME;
 
 use crate::boot::make_folder;
@@ -21,23 +21,6 @@ pub struct User {
 }
 
 impl User {
-    /// Finds the account or adds it, and moves to its home. The calling thread takes on the
-    /// account's groups, which mean nothing to root, so that threads and children inherit them.
-    pub fn set_up() -> Result<Self> {
-        let groups = read_table("/etc/group");
-        let (uid, gid) = match find_ids(&read_table("/etc/passwd")) {
-            Some(ids) => ids,
-            None => add_account(&groups)?,
-        };
-        join_groups(&groups, NAME, gid)?;
-        make_folder(HOME)?;
-        chown(HOME, Some(uid), Some(gid)).context("give the user a home")?;
-        Ok(Self {
-            uid: Uid::from_raw(uid),
-            gid: Gid::from_raw(gid),
-        })
-    }
-
     /// Does `work` on this thread with the user's rights alone.
     pub fn act<T>(self, work: impl FnOnce() -> T) -> T {
         // Root's saved id allows both switches. Going on with the wrong rights would be worse
@@ -55,10 +38,14 @@ impl User {
     }
 }
 
-/// Gives this thread the groups of the account `name`.
-pub fn join_groups(table: &str, name: &str, primary: u32) -> Result<()> {
-    let groups = Vec::from_iter(memberships(table, name, primary).map(Gid::from_raw_unchecked));
-    set_thread_groups(&groups).context("join the user's groups")
+/// Makes sure of the account `user` and of its home.
+pub fn add_if_missing() -> Result<()> {
+    let (uid, gid) = match find_ids(&read_table("/etc/passwd")) {
+        Some(ids) => ids,
+        None => add_account(&read_table("/etc/group"))?,
+    };
+    make_folder(HOME)?;
+    chown(HOME, Some(uid), Some(gid)).context("give the user a home")
 }
 
 pub fn read_table(path: &str) -> String {
@@ -76,7 +63,7 @@ fn find_ids(passwd: &str) -> Option<(u32, u32)> {
     })
 }
 
-fn memberships(groups: &str, account: &str, primary: u32) -> impl Iterator<Item = u32> {
+pub fn memberships(groups: &str, account: &str, primary: u32) -> impl Iterator<Item = u32> {
     let others = rows(groups).filter_map(move |row| match row[..] {
         [_, _, gid, members] if members.split(',').any(|name| name == account) => gid.parse().ok(),
         _ => None,

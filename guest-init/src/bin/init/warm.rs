@@ -1,6 +1,7 @@
 //! Interpreters that are started ahead of the snapshot, and wait for one program each.
 //!
-//! A runner inherits a socket, whose number is in `SPACELET_CHANNEL`. It writes a line when it is
+//! A runner inherits a socket, whose number is in `SPACELET_CHANNEL`, and imports the modules in
+//! `SPACELET_IMPORTS`. It writes a line when it is
 //! ready, with the number of its [twin](crate::process::Tree::twin) if it has one. It then
 //! reads a [job](Program::job) up to the end of the stream, and becomes that program.
 //! What it prints before that is discarded. A program that has succeeded, and has only its
@@ -22,12 +23,11 @@ use spacelet_guest_init::Language;
 
 use crate::boot::make_folder;
 use crate::error::{Context, Error, Result};
-use crate::memory;
 use crate::preload::preload;
 use crate::process::{Launcher, Process, wait_for};
 use crate::program::{Program, interpreter};
 use crate::resume::set_clock;
-use crate::scraps;
+use crate::{daemon, memory, profile, scraps};
 
 const FOLDER: &str = "/run/spacelet";
 const PYTHON_RUNNER: &str = include_str!("../../../runners/python.py");
@@ -66,6 +66,8 @@ pub struct Runners {
     retired: Option<Process>,
     /// Whether a process or a context has been started.
     has_company: bool,
+    /// Whether the template's service, if it has one, has been started.
+    is_served: bool,
     stage: Stage,
 }
 
@@ -84,14 +86,23 @@ impl Runners {
         *self = Self::default();
         set_clock(WARM_TIME)?;
         make_folder(FOLDER)?;
+        self.start_service(launcher, true)?;
         preload(memory::limit()? / 4);
         for (language, arguments) in PRIMERS {
             prime(launcher, language, arguments);
         }
-        for (language, command) in [(Language::Python, python()), (Language::JavaScript, node())] {
+        let settings = &profile::current().settings;
+        for (language, command, imports) in [
+            (Language::Python, python(), &settings.python_imports),
+            (Language::JavaScript, node(), &settings.node_imports),
+        ] {
             scraps::use_up();
-            match command.and_then(|command| Runner::start(launcher, language, command)) {
+            match command.and_then(|command| Runner::start(launcher, language, command, imports)) {
                 Ok(runner) => self.waiting.push(runner),
+                Err(error) if !imports.is_empty() => {
+                    let action = format!("import {}", imports.join(", "));
+                    return Err(Error::new(action, io::Error::other(error.to_string())));
+                }
                 Err(error) => crate::log(format_args!("{language:?} will start cold: {error}")),
             }
         }
@@ -103,10 +114,23 @@ impl Runners {
     }
 
     /// Notes that the kernel is reseeded, and that the clock is set to `now`.
-    pub fn resumed(&mut self, now: Duration) {
+    pub fn resumed(&mut self, launcher: &Launcher, now: Duration) {
+        // After a boot with no snapshot. A recovered sandbox is of use even without it.
+        self.start_service(launcher, false)
+            .unwrap_or_else(crate::log);
         if self.stage == Stage::Unseeded && now >= EARLIEST_SAFE_TIME {
             self.stage = Stage::Fresh;
         }
+    }
+
+    fn start_service(&mut self, launcher: &Launcher, awaits_readiness: bool) -> Result<()> {
+        if !std::mem::replace(&mut self.is_served, true)
+            && let Some(service) = &profile::current().settings.service
+        {
+            self.has_company = true;
+            daemon::start(launcher, service, awaits_readiness)?;
+        }
+        Ok(())
     }
 
     /// Leaves `process` to be killed before the next one starts. Most sandboxes never start one.
@@ -156,7 +180,13 @@ struct Runner {
 }
 
 impl Runner {
-    fn start(launcher: &Launcher, language: Language, mut command: Command) -> Result<Self> {
+    fn start(
+        launcher: &Launcher,
+        language: Language,
+        mut command: Command,
+        imports: &[String],
+    ) -> Result<Self> {
+        command.env("SPACELET_IMPORTS", imports.join(" "));
         let (mut channel, theirs) = UnixStream::pair().context("make a runner's channel")?;
         command.env("SPACELET_CHANNEL", theirs.as_raw_fd().to_string());
         let path = format!("{FOLDER}/farewell-{language:?}");
@@ -208,7 +238,8 @@ fn python() -> Result<Command> {
     install("sitecustomize.py", PYTHON_RUNNER)?;
     install("quick_exit.py", PYTHON_EXIT)?;
     install("spacelet_twin.py", PYTHON_TWIN)?;
-    command.env("PYTHONPATH", FOLDER).args(["-m", "program"]);
+    prepend(&mut command, "PYTHONPATH", FOLDER, ":");
+    command.args(["-m", "program"]);
     Ok(command)
 }
 
@@ -216,10 +247,25 @@ fn node() -> Result<Command> {
     let mut command = interpreter(Language::JavaScript)?;
     let runner = install("runner.cjs", NODE_RUNNER)?;
     install("empty.js", "")?;
-    // In the user's home, Node would remember that there was no package.json.
+    // In the working folder, Node would remember that there was no package.json.
     command.current_dir(FOLDER).arg("program");
-    command.env("NODE_OPTIONS", format!("--require={runner}"));
+    prepend(
+        &mut command,
+        "NODE_OPTIONS",
+        &format!("--require={runner}"),
+        " ",
+    );
     Ok(command)
+}
+
+/// The image's own value follows ours, and the runner restores it.
+fn prepend(command: &mut Command, name: &str, ours: &str, separator: &str) {
+    let images = command
+        .get_envs()
+        .find(|it| it.0 == name)
+        .and_then(|it| it.1);
+    let images = images.map(|value| format!("{separator}{}", value.display()));
+    command.env(name, format!("{ours}{}", images.unwrap_or_default()));
 }
 
 fn install(name: &str, source: &str) -> Result<String> {

@@ -13,10 +13,9 @@ use crate::sandbox::program::{bytes, check_argument, check_variables, set_variab
 
 /// Well within a message, so that the guest can repeat it in a list.
 const MOST_BYTES: usize = 512 << 10;
-pub(super) const DEFAULT_USER: &str = "user";
 
-/// A program to [spawn](crate::Sandbox::spawn). By default it runs as `user` in `/home/user`, with
-/// no input and no deadline.
+/// A program to [spawn](crate::Sandbox::spawn). By default it runs as the template's account in its
+/// working folder, with no input and no deadline.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[must_use]
 pub struct Command(Spawn);
@@ -58,7 +57,7 @@ impl Command {
         self
     }
 
-    /// Sets the working folder. A relative path starts at the account's home.
+    /// Sets the working folder. A relative path starts at the template's, or at another account's home.
     pub fn folder(mut self, path: impl AsRef<Path>) -> Self {
         self.0.surroundings.folder = bytes(path.as_ref());
         self
@@ -100,7 +99,7 @@ impl Command {
 
 pub(super) fn default_surroundings() -> Surroundings {
     Surroundings {
-        user: DEFAULT_USER.into(),
+        user: String::new(),
         folder: Bytes::new(),
         env: Vec::new(),
     }

@@ -23,7 +23,7 @@ pub struct Context<M: Mode = Blocking> {
     id: u64,
 }
 
-/// Settings for a [`Context`]. A [`Language`] converts to the defaults: `user`, in `/home/user`.
+/// Settings for a [`Context`]. A [`Language`] converts to the template's account and working folder.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[must_use]
 pub struct ContextConfig {

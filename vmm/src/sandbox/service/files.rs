@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use spacelet_guest_init::Bytes;
 use spacelet_guest_init::service::{Action, Answer, Call};
 
-use super::command::{DEFAULT_USER, check_path, os};
+use super::command::{check_path, os};
 use super::line::{Client, Line};
 use super::transfer::{FileReader, FileWriter};
 use crate::error::{Error, Result};
@@ -61,11 +61,11 @@ pub enum FileKind {
 }
 
 impl<M: Mode> Sandbox<M> {
-    /// Its files, with the rights of `user`, whose home is `/home/user`.
+    /// Its files, with the rights of the template's account. Relative paths start at its working folder.
     pub fn files(&self) -> Files<M> {
         Files {
             client: self.client(),
-            user: DEFAULT_USER.into(),
+            user: String::new(),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, Builder};
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use spacelet_guest_init::service::SERVICE_PORT;
 use super::names::Names;
 use super::tally::Tally;
 use super::{NAME_SERVER, dns, inbound, outbound};
+use crate::lock;
 use crate::sys;
 
 /// Above the ports that the kernel hands out, and no well-known one.
@@ -180,8 +181,4 @@ fn thread() -> Builder {
 
 pub fn both_at_once(one: impl FnOnce() + Send, other: impl FnOnce()) -> io::Result<()> {
     thread::scope(|scope| thread().spawn_scoped(scope, one).map(|_| other()))
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

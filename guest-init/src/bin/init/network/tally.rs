@@ -3,7 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use super::relay::lock;
+use crate::lock;
 
 /// Counts its live [`Member`]s.
 #[derive(Default)]

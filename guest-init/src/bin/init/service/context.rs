@@ -8,13 +8,13 @@ use rustix::io::Errno;
 use spacelet_guest_init::Language;
 use spacelet_guest_init::service::{Answer, Bundle, Cell, CellFate, Entry, Kind, Surroundings};
 
-use super::account::Account;
 use super::journal::Journal;
 use super::kernel::{Kernel, Report};
 use super::line::Line;
 use super::registry::{Inbox, Order, Record, Registry};
 use super::waiting::{self, has_passed, readable, wait};
 use super::{Attendant, Service, misplaced, output};
+use crate::account::Account;
 use crate::error::{Error, Result};
 
 /// How long a cell may ignore the interrupt at its deadline, before its interpreter is killed.

@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use spacelet_guest_init::service::{Action, Answer, Call, Stat};
 use spacelet_guest_init::{Bytes, CHUNK};
 
-use super::account::Account;
 use super::line::Line;
 use super::misplaced;
+use crate::account::Account;
 use crate::error::{Context, Error, Result};
 use crate::files::{Draft, is_draft};
 use crate::freezer::Freezer;

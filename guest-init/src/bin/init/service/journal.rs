@@ -13,9 +13,9 @@ use spacelet_guest_init::service::{Answer, Entry};
 use spacelet_guest_init::{CHUNK, encode};
 
 use super::line::Line;
-use super::lock;
 use super::waiting::Bell;
 use crate::error::{Error, Result};
+use crate::lock;
 
 const MOST_BYTES: usize = 1 << 20;
 /// What a journal may hold even when all of them together are over [`BUDGET`].

@@ -19,12 +19,12 @@ use rustix::fs::{CWD, Mode, OFlags, fchown, mkfifoat};
 use spacelet_guest_init::service::{Bundle, Cell, Surroundings};
 use spacelet_guest_init::{Bytes, CHUNK, Language, Run, Source};
 
-use super::account::Account;
+use crate::account::Account;
 use crate::error::{Context, Result};
 use crate::process::Process;
 use crate::program::Program;
 use crate::serve::Guest;
-use crate::user::{self, User};
+use crate::user::User;
 
 const LONGEST_HEADER: usize = 64;
 const PYTHON: &[(&str, &str)] = &[
@@ -83,7 +83,7 @@ impl Kernel {
         };
         let program = Program::new(&run)?;
         guest.runners().spoil();
-        let warm = (surroundings.user == user::NAME).then(|| guest.runners().adopt(&program));
+        let warm = account.is_usual().then(|| guest.runners().adopt(&program));
         let process = match warm.flatten() {
             Some(process) => process,
             None => {

@@ -3,7 +3,6 @@
 //! A call that starts a process, a watch or a context gives up its stream and stays on as that
 //! thing's attendant: the reaper would take the children of a thread that had ended.
 
-mod account;
 mod context;
 mod files;
 mod journal;
@@ -16,16 +15,17 @@ mod waiting;
 mod watch;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::Builder;
 
 use rustix::io::Errno;
 use spacelet_guest_init::service::{Action, Answer, Call};
 
-use self::account::Account;
 use self::line::Line;
 use self::registry::{Order, Registry};
+use crate::account::Account;
 use crate::error::{Error, Result};
+use crate::lock;
 use crate::serve::Guest;
 
 const STACK_BYTES: usize = 256 * 1024;
@@ -117,8 +117,4 @@ fn misplaced() -> Error {
 
 fn thread() -> Builder {
     Builder::new().stack_size(STACK_BYTES)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -9,11 +9,11 @@ use rustix::io::{Errno, write};
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
 use spacelet_guest_init::service::{Answer, Entry, Kind, Spawn};
 
-use super::account::{Account, text};
 use super::line::Line;
 use super::registry::{Inbox, Order, Record};
 use super::waiting::{self, has_passed, readable, wait};
 use super::{Attendant, Service, misplaced, output};
+use crate::account::{Account, text};
 use crate::error::{Context, Error, Result};
 use crate::process::{Process, resize_terminal};
 use crate::{program, sys};
@@ -25,7 +25,7 @@ pub fn start<'a>(service: &'a Service, mut spawn: Spawn, line: &Line) -> Result<
     registry.check_room(Kind::Process)?;
     let account = Account::assume(&spawn.surroundings.user)?;
     account.settle(&mut spawn.surroundings)?;
-    let mut command = program::command(text(&spawn.program));
+    let mut command = program::executable(text(&spawn.program));
     command.args(spawn.args.iter().map(|argument| text(argument)));
     command.envs(spawn.terminal.map(|_| ("TERM", "xterm-256color")));
     account.furnish(&mut command, &spawn.surroundings);

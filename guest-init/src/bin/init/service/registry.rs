@@ -10,9 +10,10 @@ use spacelet_guest_init::service::{Answer, Cell, Entry, Kind, Size};
 
 use super::journal::Journal;
 use super::line::Line;
+use super::thread;
 use super::waiting::Bell;
-use super::{lock, thread};
 use crate::error::{Error, Result};
+use crate::lock;
 
 /// Of each kind.
 const MOST_LIVE: usize = 256;

@@ -12,12 +12,12 @@ use rustix::io::Errno;
 use spacelet_guest_init::Bytes;
 use spacelet_guest_init::service::{Change, Entry, Kind};
 
-use super::account::{Account, text};
 use super::journal::Journal;
 use super::line::Line;
 use super::registry::{Inbox, Order, Registry};
 use super::waiting::{readable, wait};
 use super::{Attendant, misplaced};
+use crate::account::{Account, text};
 use crate::error::{Context, Result};
 use crate::files::{REPLACING_DRAFT, is_draft};
 

@@ -1,0 +1,58 @@
+//! Lets the blocking registry client connect through an embedder's [`Network`].
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use spacelet_proxy::{Network, Stream};
+
+use crate::error::Result;
+use crate::network::Gateway;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+type Dial = Arc<dyn Fn(&str, u16) -> io::Result<UnixStream> + Send + Sync>;
+
+pub(super) fn through(network: Arc<dyn Network>) -> Result<Dial> {
+    let threads = Gateway::start(None)?;
+    Ok(Arc::new(move |host, port| {
+        let (ours, theirs) = UnixStream::pair()?;
+        theirs.set_nonblocking(true)?;
+        let (network, host) = (network.clone(), host.to_ascii_lowercase());
+        let (report, outcome) = mpsc::channel();
+        threads.runtime().spawn(async move {
+            let ends = async {
+                let server = connect(&*network, &host, port).await?;
+                Ok((server, tokio::net::UnixStream::from_std(theirs)?))
+            };
+            match ends.await {
+                Ok((mut server, mut client)) => {
+                    let _ = report.send(Ok(()));
+                    let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        });
+        let outcome = outcome.recv_timeout(PATIENCE);
+        outcome
+            .unwrap_or(Err(ErrorKind::TimedOut.into()))
+            .map(|()| ours)
+    }))
+}
+
+async fn connect(network: &dyn Network, host: &str, port: u16) -> io::Result<Box<dyn Stream>> {
+    let addresses = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => vec![address],
+        Err(_) => network.resolve(host).await?,
+    };
+    let mut failure = io::Error::new(ErrorKind::NotFound, "the name has no address");
+    for address in addresses {
+        match network.dial(SocketAddr::new(address, port)).await {
+            Ok(stream) => return Ok(stream),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}

@@ -1,0 +1,53 @@
+//! A root disk, wherever it is kept.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use spacelet_image::ROOT_DISK;
+use spacelet_image::cache::{Entry, Recipe};
+
+use crate::error::{During, Result};
+
+/// The templates that Spacelet builds itself.
+pub const TEMPLATES: [(&str, &Recipe); 2] = [
+    ("base", &spacelet_image::BASE),
+    ("data", &spacelet_image::DATA),
+];
+
+/// The recipe for a built-in template's root disk.
+pub fn root_recipe(name: &str) -> Option<&'static Recipe> {
+    let found = TEMPLATES.iter().find(|(known, _)| *known == name);
+    found.map(|(_, recipe)| *recipe)
+}
+
+/// How another process finds it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) path: PathBuf,
+    /// Equal ids mean equal contents.
+    pub(crate) id: String,
+    pub(crate) checksum: Option<u32>,
+}
+
+/// It is open, so it outlasts a rebuild or a removal.
+#[derive(Debug)]
+pub(crate) struct Root {
+    pub(crate) place: Place,
+    pub(crate) file: File,
+}
+
+impl Place {
+    pub(crate) fn in_entry(entry: &Entry) -> Self {
+        Self {
+            path: entry.path().join(ROOT_DISK),
+            id: entry.id().into(),
+            checksum: entry.checksum(ROOT_DISK),
+        }
+    }
+
+    pub(crate) fn open(self) -> Result<Root> {
+        let file = File::open(&self.path).during(format_args!("open {:?}", self.path))?;
+        Ok(Root { place: self, file })
+    }
+}
