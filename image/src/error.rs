@@ -35,6 +35,14 @@ pub enum Error {
         /// The script's whole output.
         log: PathBuf,
     },
+    /// A template's recipe, or what it names, is at fault.
+    #[error("{place}: {problem}")]
+    Recipe {
+        /// Where, such as `Dockerfile, line 7`.
+        place: String,
+        /// What is wrong, in one line.
+        problem: String,
+    },
     /// A scratch disk of this size cannot be made.
     #[error("a disk of {size} bytes is out of range; choose between 8 MiB and 1 TiB")]
     DiskSize {

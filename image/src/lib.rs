@@ -5,6 +5,8 @@ pub mod cache;
 pub mod checksum;
 mod data;
 mod error;
+#[cfg(feature = "templates")]
+pub mod recipe;
 mod scratch;
 mod tool;
 

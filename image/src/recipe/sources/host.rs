@@ -1,0 +1,128 @@
+//! Asks the user's own tools and files where packages come from.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use super::super::Manager;
+use super::config;
+
+const TOOL_DEADLINE: Duration = Duration::from_secs(60);
+const PIP_DEFAULTS: &str =
+    "from pip._internal.models.index import PyPI as i; print(i.simple_url, i.file_storage_domain)";
+
+/// What this machine's tools and files say, not yet interpreted. It may hold passwords.
+#[derive(Clone, Default)]
+pub struct HostConfig {
+    /// The environment.
+    pub variables: BTreeMap<String, String>,
+    /// The text of each of apt's source files, in either format, and of the mirror lists they name.
+    pub apt_sources: Vec<String>,
+    /// What `pip config list` prints.
+    pub pip_config: String,
+    /// The URL of pip's own default index, a space, and the host of that index's files.
+    pub pip_defaults: String,
+    /// What `npm config list --json` prints.
+    pub npm_config: String,
+    /// The text of npm's global file and the user's, since npm prints no tokens.
+    pub npmrc: String,
+}
+
+impl HostConfig {
+    /// A tool or file that is missing says nothing.
+    pub(super) fn gather(managers: impl Iterator<Item = Manager>) -> Self {
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        };
+        let mut host = Self {
+            variables: env::vars_os().filter_map(text).collect(),
+            ..Self::default()
+        };
+        for manager in managers {
+            match manager {
+                Manager::Apt => host.apt_sources = apt_sources(),
+                Manager::Pip => {
+                    let list = ask("python3", &["-m", "pip", "config", "list"]);
+                    host.pip_config = list
+                        .or_else(|| ask("pip", &["config", "list"]))
+                        .unwrap_or_default();
+                    host.pip_defaults = ask("python3", &["-c", PIP_DEFAULTS]).unwrap_or_default();
+                }
+                Manager::Npm => {
+                    let arguments = ["config", "list", "--json", "--no-update-notifier"];
+                    host.npm_config = ask("npm", &arguments).unwrap_or_default();
+                    let settings = config::npm(&host);
+                    let home = host
+                        .variables
+                        .get("HOME")
+                        .map(|home| format!("{home}/.npmrc"));
+                    let files = [
+                        settings.get("globalconfig"),
+                        settings.get("userconfig").or(home.as_ref()),
+                    ];
+                    let texts = files
+                        .into_iter()
+                        .filter_map(|path| fs::read_to_string(path?).ok());
+                    host.npmrc = texts.collect::<Vec<_>>().join("\n");
+                }
+            }
+        }
+        host
+    }
+}
+
+fn apt_sources() -> Vec<String> {
+    let parts = fs::read_dir("/etc/apt/sources.list.d")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut paths: Vec<_> = parts.map(|entry| entry.path()).collect();
+    paths.retain(|path| {
+        path.extension()
+            .is_some_and(|end| end == "list" || end == "sources")
+    });
+    paths.push("/etc/apt/sources.list".into());
+    paths.sort();
+    let mut texts: Vec<_> = paths
+        .iter()
+        .filter_map(|path| fs::read_to_string(path).ok())
+        .collect();
+    let uris: Vec<_> = texts
+        .iter()
+        .flat_map(|text| config::apt_uris(text))
+        .collect();
+    let mirror_lists = uris
+        .iter()
+        .filter_map(|uri| uri.strip_prefix("mirror+file:"));
+    texts.extend(mirror_lists.filter_map(|path| fs::read_to_string(path).ok()));
+    texts
+}
+
+/// A tool's output, if it succeeds in time.
+fn ask(program: &str, arguments: &[&str]) -> Option<String> {
+    let mut command = Command::new(program);
+    // In a project's folder, Python would import that project's files, and npm read its settings.
+    command.args(arguments).current_dir("/");
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null());
+    let mut child = command.spawn().ok()?;
+    let mut stdout = child.stdout.take()?;
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || {
+        let mut text = String::new();
+        sender
+            .send(stdout.read_to_string(&mut text).map(|_| text))
+            .ok();
+    });
+    let text = receiver.recv_timeout(TOOL_DEADLINE).ok();
+    if text.is_none() {
+        child.kill().ok();
+    }
+    let succeeded = child.wait().ok()?.success();
+    text?.ok().filter(|_| succeeded)
+}
