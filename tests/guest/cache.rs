@@ -13,7 +13,7 @@ use crate::processes::Running;
 use crate::support::*;
 
 /// A state folder of its own, which borrows the kernel and the root disk.
-fn fresh_home() -> tempfile::TempDir {
+pub fn fresh_home() -> tempfile::TempDir {
     let home = tempfile::tempdir().unwrap();
     fs::create_dir(home.path().join("cache")).unwrap();
     for recipe in [&internal::KERNEL, internal::root_recipe("base").unwrap()] {

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::process::Command;
 
 use rustix::process::{Signal, getpid, kill_process};
-use spacelet_vmm::{Error, Result, StopReason, Template};
+use spacelet_vmm::StopReason::HostFailure;
+use spacelet_vmm::{Error, Result, Template};
 
 use crate::apart::{self, limit_descriptors};
 use crate::processes::{descendants, is_gone, wait_until};
@@ -12,17 +13,6 @@ use crate::support::*;
 
 fn quick_template() -> Result<Template> {
     Template::builder("base").huge_pages(false).open()
-}
-
-#[track_caller]
-fn assert_host_failure<T: std::fmt::Debug>(result: Result<T>, words: &str) {
-    match result {
-        Err(Error::Stopped {
-            reason: StopReason::HostFailure(text),
-            ..
-        }) if text.contains(words) => {}
-        other => panic!("expected the host's failure with {words:?}, but got {other:?}"),
-    }
 }
 
 #[test]
@@ -42,7 +32,11 @@ fn a_killed_zygote_takes_its_sandboxes_and_is_started_again() {
             panic!("expected three helper processes: {family:?}");
         };
         kill_process(zygote, Signal::KILL).unwrap();
-        assert_host_failure(victim.run(&bash("true")), "its worker process died");
+        assert_stopped(
+            HostFailure,
+            victim.run(&bash("true")),
+            "its worker process died",
+        );
         wait_until("they have gone", || family.iter().all(|&it| is_gone(it)));
         victim = copies.start().unwrap();
         assert_eq!(stdout(&victim, bash("echo $(<file)")), "kept\n");
@@ -67,7 +61,8 @@ fn a_full_disk_of_the_host_ends_the_sandbox_that_meets_it() {
     let [victim, neighbour] = [(); 2].map(|()| template.start().unwrap());
     // Nothing here would notice a lost write.
     let ended = victim.run(&bash("head -c 4M /dev/zero >big; sync; echo stored"));
-    assert_host_failure(
+    assert_stopped(
+        HostFailure,
         ended,
         "the host cannot store the guest's disk: No space left",
     );

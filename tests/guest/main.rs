@@ -28,3 +28,4 @@ mod quick_exit;
 mod running;
 mod saving;
 mod service;
+mod templates;

@@ -1,6 +1,7 @@
 //! What the tests share.
 
 use std::env;
+use std::mem::discriminant;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -64,6 +65,23 @@ pub fn assert_killed<T: std::fmt::Debug>(result: Result<T, Error>) {
             })
         ),
         "{result:?}"
+    );
+}
+
+/// The sandbox must have ended for a reason of this `kind`, whose text holds `words`.
+#[track_caller]
+pub fn assert_stopped<T: std::fmt::Debug>(
+    kind: fn(String) -> StopReason,
+    result: Result<T, Error>,
+    words: &str,
+) {
+    let expected = kind(words.into());
+    let is_expected = |it: &StopReason| {
+        discriminant(it) == discriminant(&expected) && it.to_string().contains(words)
+    };
+    assert!(
+        matches!(&result, Err(Error::Stopped { reason, .. }) if is_expected(reason)),
+        "expected {expected:?}, but got {result:?}"
     );
 }
 

@@ -1,9 +1,9 @@
 #!/bin/bash
 # Lays out, in the current folder, a registry with one package that says hello.
-# Usage: publish.sh pip|npm|apt
+# Usage: publish.sh pip|npm|apt [URL]
 set -euo pipefail
 
-site=$PWD
+site=$PWD url=${2:-https://site.test}
 cd "$(mktemp -d)"
 
 for_pip() {
@@ -27,7 +27,7 @@ for_npm() {
 {
   "name": "greeting",
   "dist-tags": {"latest": "1.0.0"},
-  "versions": {"1.0.0": {$fields, "dist": {"tarball": "https://site.test/$tarball"}}}
+  "versions": {"1.0.0": {$fields, "dist": {"tarball": "$url/$tarball"}}}
 }
 END
 }

@@ -89,6 +89,8 @@ class Server:
         self.key = KEY
         self.url = ""
         self.env = {"SPACELET_API_KEY": KEY, "SPACELET_DATA": str(self.data)}
+        # Apart from the templates of whoever runs the tests.
+        self.env["XDG_DATA_HOME"] = str(folder)
         self.trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.process: subprocess.Popen[bytes] | None = None
 

@@ -85,7 +85,7 @@ def test_calls_on_a_sandbox(server: Server, tmp_path: Path) -> None:
         ids = {"sandbox": snapshot["sandbox"], "snapshot": snapshot["id"]}
         # These can end the sandbox, so they come last.
         last = ["update_sandbox", "remove_sandbox"]
-        tags = [f"--include-tag={tag}" for tag in ["run", "sandboxes", "snapshots"]]
+        tags = [f"--include-tag={tag}" for tag in ["run", "sandboxes", "snapshots", "templates"]]
         others = [f"--exclude-operation-id={name}" for name in last]
         fuzz(server, tmp_path, key["secret"], ids, *tags, *others)
         for name in last:

@@ -26,6 +26,8 @@ pub struct Config {
     pub data: Option<PathBuf>,
     /// Whether the first key may build and remove templates.
     pub allow_builds: bool,
+    /// Whether every template that has been built is offered, besides `templates`.
+    pub offer_built: Option<bool>,
     pub tls: Option<Tls>,
     pub limits: Limits,
     pub templates: BTreeMap<String, TemplateConfig>,
@@ -102,6 +104,7 @@ impl Default for Config {
             listen: DEFAULT_ADDRESS,
             data: None,
             allow_builds: false,
+            offer_built: None,
             tls: None,
             limits: Limits::default(),
             templates: templates.into(),
@@ -183,6 +186,11 @@ impl Config {
                 error.message().trim().replace('\n', "; ")
             )
         })?;
+        let lists_templates =
+            (text.parse::<toml::Table>()).is_ok_and(|it| it.contains_key("templates"));
+        config
+            .offer_built
+            .get_or_insert(config.allow_builds || !lists_templates);
         config.profiles.entry(DEFAULT_PROFILE.into()).or_default();
         let ceilings = (config.profiles.values_mut()).filter_map(|it| it.ceiling.as_mut());
         let tls = (config.tls.iter_mut()).flat_map(|tls| [&mut tls.certificate, &mut tls.key]);

@@ -31,6 +31,7 @@ pub struct Offer {
 pub struct Templates {
     pub built: spacelet_vmm::Templates,
     configured: BTreeMap<String, TemplateConfig>,
+    offers_built: bool,
     jail: Jail,
     offers: Mutex<BTreeMap<String, Arc<Offer>>>,
 }
@@ -40,6 +41,7 @@ impl Templates {
         Ok(Self {
             built: spacelet_vmm::Templates::open()?,
             configured: config.templates.clone(),
+            offers_built: config.offer_built.unwrap_or(true),
             jail: jail.clone(),
             offers: Mutex::default(),
         })
@@ -54,7 +56,8 @@ impl Templates {
             return Some(known.clone());
         }
         let _outdated = offers.remove(name);
-        let is_offered = revision.is_some() || self.configured.contains_key(name);
+        let is_offered =
+            self.offers_built && revision.is_some() || self.configured.contains_key(name);
         let offer = is_offered.then(|| Arc::new(self.offer(name, revision)))?;
         offers.insert(name.into(), offer.clone());
         Some(offer)

@@ -5,5 +5,6 @@ mod network;
 mod processes;
 mod run;
 mod support;
+mod templates;
 mod with_kvm;
 mod without_a_vm;

@@ -14,8 +14,11 @@ use crate::limits::small_template;
 use crate::processes::{status_field, wait_until};
 use crate::support::*;
 
+const SLOW: bool = cfg!(feature = "slow");
+const ROUNDS: usize = if SLOW { 5 } else { 2 };
+const TASKS: u32 = if SLOW { 100 } else { 30 };
 /// Few enough for one guest to use them all up, if it were let.
-const DESCRIPTORS: u64 = 256;
+const DESCRIPTORS: u64 = if SLOW { 1024 } else { 256 };
 const MOST_GROWTH_KIB: u64 = 48 << 10;
 
 /// Each takes what it can and prints a line. At the end of its input it prints another, and goes on
@@ -26,7 +29,7 @@ const ABUSES: [&str; 5] = [
      echo; read; echo; while :; do connect; exec {fd}>&-; done 2>/dev/null",
     "exec 2>/dev/null; dd if=/dev/zero of=big bs=1M conv=fsync; tail /dev/zero
      echo; read; echo; while :; do tail /dev/zero; done",
-    "sudo sh -c \"echo 30 >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max\"
+    "sudo sh -c \"echo $TASKS >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max\"
      exec 9<> <(:); bomb() { bomb | bomb & }
      echo; read; bomb & echo; while :; do read -u 9; done",
     "echo; read; exec yes",
@@ -77,12 +80,14 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
     );
     assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
 
+    let t0 = std::time::Instant::now();
     let before = own_memory_kib();
     limit_descriptors(DESCRIPTORS);
     let abusers = ABUSES.map(|code| (start(), code, AtomicU64::new(0)));
     let program = |code| {
         (bash(code).timeout(10 * PATIENCE).output_limit(u64::MAX))
             .env("ADDRESS", "server.test")
+            .env("TASKS", TASKS.to_string())
             .env("PORT", ports[0].to_string())
             .env("STREAMS", (DESCRIPTORS * 2 / 3).to_string())
     };
@@ -101,15 +106,18 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
                     ));
                 });
                 wait_until(code, || printed.load(Ordering::Relaxed) > 0);
+                eprintln!("DBG first {:?} {}", t0.elapsed(), &code[..12]);
             }
             drop(go);
             for (_, code, printed) in &abusers {
                 wait_until(code, || printed.load(Ordering::Relaxed) > 1);
+                eprintln!("DBG second {:?} {}", t0.elapsed(), &code[..12]);
             }
-            for _ in 0..2 {
+            for _ in 0..ROUNDS {
                 assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
                 let growth = own_memory_kib().saturating_sub(before);
                 assert!(growth < MOST_GROWTH_KIB, "it grew by {growth} KiB");
+                eprintln!("DBG round {:?} {growth}", t0.elapsed());
             }
         });
         let outcome = neighbour.join();

@@ -4,6 +4,7 @@ use std::io::Seek;
 use std::time::Duration;
 use std::{fs, io, thread};
 
+use spacelet_vmm::StopReason::Misbehaved;
 use spacelet_vmm::internal::{self, ColdTemplate};
 use spacelet_vmm::{Error, Result, Sandbox, StopReason, Template};
 use tempfile::NamedTempFile;
@@ -51,7 +52,7 @@ impl Range {
     /// The guest is ended, with these words in the reason.
     #[track_caller]
     fn ends(&mut self, words: &str, build: impl FnOnce(&mut Guest)) {
-        assert_misbehaved(self.boot(false, build), words);
+        assert_stopped(Misbehaved, self.boot(false, build), words);
     }
 
     /// The guest gets the answers that it expects, and comes to its own end.
@@ -83,17 +84,6 @@ impl Range {
 
     fn close(self) {
         assert_eq!(stdout(&self.neighbour, bash("echo fine")), "fine\n");
-    }
-}
-
-#[track_caller]
-fn assert_misbehaved<T: std::fmt::Debug>(result: Result<T>, words: &str) {
-    match result {
-        Err(Error::Stopped {
-            reason: StopReason::Misbehaved(text),
-            ..
-        }) if text.contains(words) => {}
-        other => panic!("expected misbehaviour with {words:?}, but got {other:?}"),
     }
 }
 
@@ -346,7 +336,7 @@ fn a_false_guest_init_ends_only_its_own_sandbox() {
         }),
     ];
     for (words, lie) in lies {
-        assert_misbehaved(range.impostor(lie).run(&bash("true")), words);
+        assert_stopped(Misbehaved, range.impostor(lie).run(&bash("true")), words);
     }
     let shouting = range.impostor(|it| it.say(b"\x02\x00\x05\x1b[2J\n"));
     let error = shouting.run(&bash("true")).unwrap_err();

@@ -112,7 +112,13 @@ pub fn carry_out(
     let parts = builder.parts_on(job.root.clone().open()?, job.machine)?;
     let progress = &*builder.progress;
     let Some(steps) = &job.steps else {
-        return parts.warm(&hypervisor, false, progress).map(drop);
+        return (parts.warm(&hypervisor, false, progress).map(drop)).map_err(|error| match error {
+            Error::Guest { message, .. } => Error::Step {
+                step: "warming up".into(),
+                problem: format!("failed: {message}"),
+            },
+            other => other,
+        });
     };
     hypervisor.check()?;
     progress(super::step("booting"));

@@ -62,6 +62,9 @@ fn parameter(name: &str) -> Value {
         }
         _ => json!({"type": "string"}),
     };
-    let description = format!("The {name}'s id.");
+    let description = match name {
+        "template" => "The template's name.".into(),
+        _ => format!("The {name}'s id."),
+    };
     json!({"name": name, "in": "path", "required": true, "description": description, "schema": schema})
 }

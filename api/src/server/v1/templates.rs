@@ -184,7 +184,7 @@ fn build(server: &Server, name: &str, request: BuildRequest) -> Result<BuiltTemp
     };
     (offer.builder().on_progress(report).build(&recipe)).map_err(|error| match error {
         // No sandbox of the caller's is lost.
-        Error::Stopped { .. } | Error::Guest { .. } => Code::Invalid.because(error),
+        Error::Stopped { .. } => Code::Invalid.because(error),
         other => other.into(),
     })?;
     Ok(BuiltTemplate {

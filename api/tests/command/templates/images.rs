@@ -1,0 +1,105 @@
+//! Templates from a registry's images.
+
+use std::fs;
+use std::process::Command;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::User;
+use super::fixtures::images::{self, TAG, umoci};
+use super::fixtures::layer::{file, tar};
+use super::fixtures::registry::{self, Access, Registry};
+use super::fixtures::{listing, run};
+use crate::support::text;
+
+/// What guest-init mounts or writes, and the folders whose times it changes by that.
+const OUR_TREES: [&str; 10] = [
+    "dev", "proc", "run", "sys", "etc/hostname", "etc/hosts", "etc/resolv.conf", "etc/spacelet", "etc/ssl", "usr/local",
+];
+const OUR_TIMES: [&str; 3] = ["etc", "usr", "tmp"];
+const TAR: &str = "/tools/tar";
+
+/// Adds this machine's GNU tar, since busybox's shows no extended attributes. Returns its loader.
+fn add_tar(user: &User, layout: &std::path::Path) -> String {
+    let needs = text(&run(Command::new("ldd").arg("/bin/tar")));
+    let libraries = Vec::from_iter(needs.split_whitespace().filter(|word| word.starts_with('/')));
+    let place = |path: &str| format!("/tools/{}", path.rsplit('/').next().unwrap());
+    let copy = |path: &&str| file(&place(path)[1..], fs::read(path).unwrap()).mode(0o755);
+    let mut members = vec![super::fixtures::layer::folder("tools")];
+    members.extend(libraries.iter().chain(&["/bin/tar"]).map(copy));
+    user.write("tools.tar", tar(&members));
+    let image = format!("{}:{TAG}", layout.display());
+    umoci(&["raw", "add-layer", "--image", &image, user.path("tools.tar").to_str().unwrap()]);
+    place(libraries.iter().find(|path| path.contains("/ld-")).unwrap())
+}
+
+#[test]
+fn a_guest_finds_what_umoci_unpacks_and_the_images_settings() {
+    let user = User::new();
+    let layout = images::busybox_layout(user.0.path());
+    let loader = add_tar(&user, &layout);
+    let [open, guarded] = [Access::Open, Access::Password].map(|it| Registry::start(user.0.path(), it));
+    let public = open.push(&layout, "team/app:v1", &[]);
+    let private = format!("{}/team/app:v1", guarded.address);
+
+    let refusal = user.fails(2, &["template", "build", "app", "--from", &private]);
+    assert!(refusal.contains("login"), "{refusal}");
+    let login = BASE64_STANDARD.encode(format!("{}:{}", registry::USER, registry::PASSWORD));
+    let config = serde_json::json!({"auths": {&guarded.address: {"auth": login}}});
+    user.write("docker/config.json", config.to_string());
+    user.builds(&["app", "--from", &private, "--memory", "128M"]);
+
+    let script = "greet; pwd; id; echo $HOME; cat given; echo made >made";
+    user.write("given", "from the host\n");
+    let run = ["run", "--memory", "128M", "--template"];
+    let flags = ["app", "--file", "given", "--output", "out", "--lang", "bash", "-c", script];
+    assert_eq!(
+        text(&user.prints(&[&run[..], &flags].concat())),
+        "héllo = world\n/opt/app\nuid=1234(app) gid=2345(app) groups=2345(app),3456(extra)\n/home/app\nfrom the host\n"
+    );
+    assert_eq!(fs::read_to_string(user.path("out/made")).unwrap(), "made\n");
+
+    // Only root can read all of it.
+    user.builds(&["whole", "--from", &public, "--user", "root", "--memory", "128M"]);
+    let dump = "--library-path /tools /tools/tar -c -C / --format=pax --xattrs --xattrs-include=* --numeric-owner --one-file-system .";
+    let flags = Vec::from_iter(["whole", "--exec", &loader].into_iter().chain(dump.split(' ')));
+    let archive = user.prints(&[&run[..], &flags].concat());
+    user.write("guest/tree.tar", archive);
+    let unpack = "-xpf guest/tree.tar -C guest --xattrs --xattrs-include=* --numeric-owner --warning=none";
+    super::fixtures::run(Command::new("tar").current_dir(user.0.path()).args(unpack.split(' ')));
+    fs::remove_file(user.path("guest/tree.tar")).unwrap();
+    let [guests, unpacked] = [user.path("guest"), listing::umoci_unpack(&layout, user.0.path())].map(|folder| {
+        let mut listing = listing::of_folder(&folder);
+        listing.retain(|path, _| !OUR_TREES.iter().any(|it| std::path::Path::new(path).starts_with(it)));
+        OUR_TIMES.iter().for_each(|path| listing.get_mut(*path).unwrap().mtime = 0);
+        listing
+    });
+    assert!(guests.contains_key(&TAR[1..]) && guests["opt/app/second"].names.len() == 3);
+    listing::assert_as_unpacked(&guests, &unpacked);
+
+    assert_eq!(user.templates(), ["app", "base", "data", "whole"]);
+    user.prints(&["template", "rm", "app", "whole"]);
+    assert_eq!(user.templates(), ["base", "data"]);
+}
+
+#[test]
+fn a_corrupt_or_cut_download_leaves_no_template() {
+    let user = User::new();
+    // Unlike any layer in the cache.
+    let mut noise = vec![0; 1 << 16];
+    rustix::rand::getrandom(&mut noise[..], rustix::rand::GetRandomFlags::empty()).unwrap();
+    let layout = images::layout(user.0.path(), &[vec![file("noise", noise)]], &[]);
+    let registry = Registry::start(user.0.path(), Access::Open);
+    let image = registry.push(&layout, "app:v1", &[]);
+    let blob = registry.blobs().remove(0);
+    let whole = fs::read(&blob).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() / 2] ^= 1;
+    for damaged in [&flipped[..], &whole[..whole.len() / 2]] {
+        fs::write(&blob, damaged).unwrap();
+        let refusal = user.fails(2, &["template", "build", "app", "--from", &image]);
+        assert!(refusal.contains("layer") && refusal.contains("sha256:"), "{refusal}");
+        assert_eq!(user.templates(), ["base", "data"]);
+    }
+}

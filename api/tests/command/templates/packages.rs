@@ -1,0 +1,100 @@
+//! Recipes that install packages from the test's own indexes.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::thread;
+
+use super::User;
+use super::fixtures::run;
+use crate::support::text;
+
+/// Serves one package called `greeting` for each manager, and gives its port.
+fn index(user: &User, managers: &[&str]) -> u16 {
+    let (listener, site) = (TcpListener::bind("127.0.0.1:0").unwrap(), user.path("site"));
+    let port = listener.local_addr().unwrap().port();
+    fs::create_dir(&site).unwrap();
+    let publish = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/programs/publish.sh");
+    for manager in managers {
+        let url = format!("http://index.test:{port}");
+        run(Command::new("bash").arg(&publish).args([manager, &*url]).current_dir(&site));
+    }
+    thread::spawn(move || listener.incoming().flatten().for_each(|it| answer(it, &site)));
+    port
+}
+
+fn answer(mut client: TcpStream, site: &Path) {
+    let lines = BufReader::new(&client).lines().map_while(Result::ok);
+    let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+    let target = head.first().and_then(|line| line.split(' ').nth(1));
+    let path = site.join(target.unwrap_or_default().trim_start_matches('/'));
+    let (path, kind) = match path.is_dir() {
+        true => (path.join("index.html"), "text/html"),
+        false => (path, "application/octet-stream"),
+    };
+    let (status, body) = fs::read(path).map_or(("404 No", Vec::new()), |it| ("200 OK", it));
+    let head = format!("HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+    _ = client.write_all(&[head.as_bytes(), &body].concat());
+}
+
+#[test]
+fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
+    let user = User::new();
+    let port = index(&user, &["pip"]);
+    user.write("app/library/helper.py", "import random\nDRAWN = random.random()\n");
+    user.write("app/library/dice.js", "Math.random(); crypto.randomUUID(); exports.roll = Math.random;\n");
+    let recipe = format!(
+        r#"
+        from = "base"
+        pip = "greeting"
+        env = {{ PYTHONPATH = "/opt/library" }}
+        files = {{ library = "/opt/library" }}
+        index.pip = "http://127.0.0.1:{port}/simple"
+        preload = {{ python = ["greeting", "helper"], node = "/opt/library/dice.js" }}
+        "#
+    );
+    user.write("app/spacelet.toml", recipe);
+    let said = user.builds(&["greeter", "-f", "app/spacelet.toml"]);
+    assert!(said.contains("step 1 of 2: pip greeting") && said.contains("Successfully installed greeting-1.0"), "{said}");
+
+    // Importing it prints, unless that was done ahead.
+    let code = "import os, greeting, helper; print(greeting.__file__.split('/')[1:3], os.environ['PYTHONPATH'], [it for it in os.environ if 'PIP' in it], os.getuid())";
+    let printed = user.prints(&["run", "--template", "greeter", "-c", code]);
+    assert_eq!(text(&printed), "['usr', 'local'] /opt/library [] 1000\n");
+
+    let code = "const id = '/opt/library/dice.js'; console.log(id in require.cache, require(id).roll(), crypto.randomUUID())";
+    let [one, other] = [(); 2].map(|()| text(&user.prints(&["run", "--template", "greeter", "--lang", "js", "-c", code])));
+    let words = Vec::from_iter(one.split(' ').zip(other.split(' ')));
+    assert!(matches!(words[..], [("true", "true"), roll, id] if roll.0 != roll.1 && id.0 != id.1), "{words:?}");
+}
+
+#[cfg(feature = "slow")]
+#[test]
+fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
+    let user = User::new();
+    let port = index(&user, &["apt", "npm"]);
+    let mirror = format!("rm -f /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] http://index.test:{port}/debian ./' >/etc/apt/sources.list");
+    user.builds(&["mirrored", "--from", "base", "--run", &mirror]);
+    user.write("recipe.toml", format!("from = 'mirrored'\napt = 'greeting'\nindex.apt = 'http://127.0.0.1:{port}/elsewhere'"));
+    let build = ["full", "-f", "recipe.toml"];
+    let refusal = user.fails(1, &[&["template", "build"], &build[..]].concat());
+    assert!(refusal.contains("apt greeting") && refusal.contains(&format!("--allow index.test:{port}")), "{refusal}");
+
+    let (rule, registry) = (format!("index.test:{port}"), format!("http://index.test:{port}"));
+    let flags = ["--allow", &rule, "--resolve", "index.test=127.0.0.1", "--npm", "greeting", "--npm-registry", &registry];
+    user.builds(&[&build[..], &flags].concat());
+    let script = "greeting; node -e 'require(\"greeting\")'; node --input-type=module -e 'import \"greeting\"'";
+    let printed = user.prints(&["run", "--template", "full", "--lang", "bash", "-c", script]);
+    assert_eq!(text(&printed), "hello\nhello\nhello\n");
+}
+
+#[cfg(feature = "slow")]
+#[test]
+fn a_module_that_cannot_be_imported_fails_the_build() {
+    let user = User::new();
+    let refusal = user.fails(1, &["template", "build", "x", "--from", "base", "--import", "absent"]);
+    assert!(refusal.contains("No module named 'absent'"), "{refusal}");
+    assert_eq!(user.templates(), ["base", "data"]);
+}

@@ -1,0 +1,225 @@
+//! Templates that the library builds, from nothing but busybox.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use spacelet_vmm::{
+    Command, Error, Program, Progress, Recipe, Sandbox, Store, Template, TemplateBuilder, Templates,
+};
+
+use crate::cache::fresh_home;
+use crate::support::*;
+
+const DOCKERFILE: &str = r#"FROM scratch
+COPY busybox /bin/
+RUN ["/bin/busybox", "--install", "-s", "/bin"]
+RUN echo 'app:x:77:88::/srv:/bin/sh' >/etc/passwd && mkdir -p /srv /t/old /t/moved /t/emptied && \
+    touch /t/old/a /t/moved/b /t/emptied/c /t/removed /t/changed
+COPY note /t/
+RUN cd /t && rm -r old removed emptied && mv moved renamed && mkdir emptied && touch emptied/d brief && \
+    echo 1 >changed && ln changed linked && ln -s ./a//b/ link && chown 5:6 changed && chmod 4750 changed
+ARG WORD=unset
+RUN cd /t && rm brief && touch emptied/e && echo $WORD >word
+ENV MODE=fast
+USER app
+WORKDIR /work
+"#;
+
+struct Project {
+    home: tempfile::TempDir,
+    steps: Arc<Mutex<Vec<String>>>,
+}
+
+impl Project {
+    fn new() -> Self {
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/image-tools");
+        let tools = std::process::Command::new(script).output().unwrap().stdout;
+        let home = fresh_home();
+        fs::create_dir(home.path().join("context")).unwrap();
+        let file = |name| home.path().join("context").join(name);
+        fs::copy(
+            Path::new(text(&tools).trim_end()).join("busybox"),
+            file("busybox"),
+        )
+        .unwrap();
+        fs::write(file("Dockerfile"), DOCKERFILE).unwrap();
+        fs::write(file("note"), "copied\n").unwrap();
+        let steps = Arc::default();
+        Self { home, steps }
+    }
+
+    fn recipe(&self, word: &str) -> Recipe {
+        let recipe = Recipe::load(
+            self.home.path().join("context/Dockerfile"),
+            &[("WORD", word)],
+        );
+        let serve = "echo $$ >/tmp/index.html; exec httpd -f -p 8000 -h /tmp";
+        recipe
+            .unwrap()
+            .step_memory(128 << 20)
+            .step_disk(64 << 20)
+            .service(serve, Some(8000))
+    }
+
+    fn builder(&self) -> TemplateBuilder {
+        let steps = self.steps.clone();
+        let note = move |progress| match progress {
+            Progress::Step { name, .. } if name.starts_with("step ") => {
+                steps.lock().unwrap().push(name)
+            }
+            _ => {}
+        };
+        let builder = Template::builder("app")
+            .home(self.home.path())
+            .on_progress(note);
+        builder.memory(128 << 20).disk(64 << 20).huge_pages(false)
+    }
+
+    /// Whether each step since the last call came from the cache.
+    fn cached_steps(&self) -> Vec<bool> {
+        let mut steps = self.steps.lock().unwrap();
+        steps.drain(..).map(|it| it.ends_with("(cached)")).collect()
+    }
+}
+
+fn word(sandbox: &Sandbox) -> String {
+    stdout(
+        sandbox,
+        Program::executable("cat")
+            .args(["/t/word"])
+            .timeout(PATIENCE),
+    )
+}
+
+fn page(sandbox: &Sandbox) -> String {
+    let mut stream = sandbox.connect(8000).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    let answer = io::read_to_string(stream).unwrap();
+    answer.split_once("\r\n\r\n").unwrap().1.into()
+}
+
+#[test]
+fn a_template_is_built_cached_replaced_removed_and_pruned() {
+    let project = Project::new();
+    let first = project.builder().build(&project.recipe("one")).unwrap();
+    assert_eq!(project.cached_steps(), [false; 7]);
+    let running = first.start().unwrap();
+    let look = "id -u; pwd; echo $MODE ${WORD-no}; cd /t; echo $(find . | sort); stat -c '%a %u:%g %h' linked; readlink link";
+    assert_eq!(
+        stdout(&running, bash(look)),
+        "77\n/work\nfast no\n\
+         . ./changed ./emptied ./emptied/d ./emptied/e ./link ./linked ./note ./renamed ./renamed/b ./word\n\
+         4750 5:6 2\n./a//b/\n"
+    );
+    running.files().write("mine", "kept").unwrap();
+    let owner = running
+        .execute(&Command::shell("stat -c %u /work/mine"))
+        .unwrap();
+    assert_eq!(text(&owner.stdout), "77\n");
+    let missing = running.run(&python("1")).unwrap_err().to_string();
+    assert!(missing.contains("cannot find python3"), "{missing}");
+    // The same process, as it was started before the snapshot.
+    let paused = first.start().unwrap();
+    assert_eq!(page(&paused), page(&running));
+    let store = Store::open(project.home.path().join("store"))
+        .unwrap()
+        .home(project.home.path());
+    paused.pause(&store, "paused").unwrap();
+
+    let failing = project
+        .recipe("one")
+        .run("echo oops; wget -q http://example.com")
+        .unwrap();
+    let error = project.builder().build(&failing).unwrap_err();
+    assert!(
+        matches!(&error, Error::Step { problem, .. } if problem.contains("status 1") && problem.contains("--allow example.com")),
+        "{error}"
+    );
+    assert_eq!(
+        project.cached_steps(),
+        [true, true, true, true, true, true, true, false]
+    );
+    assert_eq!(
+        word(&project.builder().open().unwrap().start().unwrap()),
+        "one\n"
+    );
+
+    let second = project.builder().build(&project.recipe("two")).unwrap();
+    assert_eq!(
+        project.cached_steps(),
+        [true, true, true, true, true, false, false]
+    );
+    assert_eq!(word(&second.start().unwrap()), "two\n");
+
+    let templates = Templates::at(project.home.path()).unwrap();
+    let snapshots = |unused: Vec<spacelet_vmm::Unused>| {
+        unused
+            .iter()
+            .filter(|it| it.what.contains("snapshot"))
+            .count()
+    };
+    assert_eq!(snapshots(templates.prune().unwrap()), 1);
+    assert_eq!(templates.unused().unwrap(), []);
+    assert_eq!(
+        word(&project.builder().open().unwrap().start().unwrap()),
+        "two\n"
+    );
+    templates.remove("app").unwrap();
+    assert_eq!(snapshots(templates.prune().unwrap()), 1);
+    assert!(matches!(
+        project.builder().open(),
+        Err(Error::UnknownTemplate { .. })
+    ));
+
+    assert_eq!(word(&second.start().unwrap()), "two\n");
+    running.pause(&store, "running").unwrap();
+    for name in ["paused", "running"] {
+        let resumed = store.resume(name).unwrap().start().unwrap();
+        assert_eq!(
+            (word(&resumed), page(&resumed).is_empty()),
+            ("one\n".into(), false)
+        );
+    }
+    let recovered = store.recover("running").unwrap().start().unwrap();
+    assert_eq!(
+        stdout(&recovered, bash("cat mine; echo $MODE")),
+        "keptfast\n"
+    );
+    crate::processes::wait_until("its service is back", || recovered.connect(8000).is_ok());
+}
+
+#[cfg(feature = "slow")]
+#[test]
+fn a_failed_service_and_a_damaged_disk_are_named_and_a_rebuild_mends_them() {
+    let project = Project::new();
+    let broken = project
+        .recipe("one")
+        .service("echo no such luck; exit 3", Some(8000));
+    let error = project.builder().build(&broken).unwrap_err().to_string();
+    assert!(error.contains("status 3, after: no such luck"), "{error}");
+    assert!(matches!(
+        project.builder().open(),
+        Err(Error::UnknownTemplate { .. })
+    ));
+
+    project.builder().build(&project.recipe("one")).unwrap();
+    let files = fs::read_dir(project.home.path().join("templates/app")).unwrap();
+    for path in Vec::from_iter(files.map(|it| it.unwrap().path())) {
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[20] ^= 1;
+        fs::write(&path, bytes).unwrap();
+        let error = project.builder().open().unwrap_err();
+        assert!(matches!(error, Error::Template { .. }), "{error}");
+        let mended = project.builder().build(&project.recipe("one")).unwrap();
+        assert_eq!(word(&mended.start().unwrap()), "one\n");
+    }
+    project.cached_steps();
+    project
+        .builder()
+        .build(&project.recipe("one").cached(false))
+        .unwrap();
+    assert_eq!(project.cached_steps(), [false; 7]);
+}

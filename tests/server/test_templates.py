@@ -1,0 +1,116 @@
+"""Templates that are built through the API."""
+
+import base64
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+import pytest
+from calls import create, ok, refusal, sh
+from e2b import Sandbox
+from harness import CHECKOUT, Server, eventually, printed_by
+
+PATH = "/v1/templates/from-the-api"
+
+
+@pytest.fixture
+def admin(server: Server) -> Iterator[httpx.Client]:
+    with server.client() as client:
+        yield client
+        client.delete(PATH)
+
+
+def tool(name: str) -> Path:
+    return Path(printed_by([CHECKOUT / "scripts/image-tools"]).strip()) / name
+
+
+def request(word: str) -> dict[str, Any]:
+    content = base64.b64encode(tool("busybox").read_bytes()).decode()
+    dockerfile = """
+        FROM scratch
+        COPY busybox /bin/
+        RUN ["/bin/busybox", "--install", "-s", "/bin"]
+        ARG WORD
+        ENV WORD=$WORD
+        WORKDIR /app
+    """
+    file = {"path": "busybox", "content_base64": content, "executable": True}
+    return {"dockerfile": dockerfile, "args": {"WORD": word}, "files": [file]}
+
+
+def names(api: httpx.Client) -> list[str]:
+    return [item["name"] for item in ok(api.get("/v1/templates"))["items"]]
+
+
+@pytest.mark.usefixtures("e2b_variables")
+def test_a_template_is_built_used_and_removed(admin: httpx.Client, api: httpx.Client) -> None:
+    built = ok(admin.put(PATH, json=request("one")))
+    assert any("step 2 of 3" in line for line in built["log"])
+    assert names(api) == ["base", "data", "from-the-api"]
+    sandbox = create(api, template="from-the-api", timeout_seconds=3600)
+    with Sandbox.create("from-the-api") as other:
+        other.files.write("note", "by the SDK")
+        assert other.commands.run("cat /app/note").stdout == "by the SDK"
+
+    ok(admin.delete(PATH))
+    assert names(api) == ["base", "data"]
+    gone = api.post("/v1/sandboxes", json={"template": "from-the-api"})
+    assert refusal(gone) == (404, "not_found")
+    assert sh(api, sandbox, "echo $WORD; pwd; id -u") == "one\n/app\n0\n"
+
+
+@pytest.mark.slow
+def test_a_rebuild_changes_only_new_sandboxes(admin: httpx.Client, api: httpx.Client) -> None:
+    ok(admin.put(PATH, json=request("one")))
+    old = create(api, template="from-the-api", timeout_seconds=3600)
+    ok(admin.put(PATH, json=request("two")))
+    new = create(api, template="from-the-api")
+    ok(api.post(f"{old}/pause"))
+    ok(api.post(f"{old}/resume"))
+    assert [sh(api, it, "echo $WORD") for it in (old, new)] == ["one\n", "two\n"]
+
+
+@pytest.mark.slow
+def test_the_server_pulls_from_a_registry(
+    admin: httpx.Client, api: httpx.Client, tmp_path: Path
+) -> None:
+    script = f"""
+        mkdir -p tree/bin; cp '{tool("busybox")}' tree/bin/sh
+        PATH='{tool("")}':$PATH
+        umoci init --layout layout; umoci new --image layout:v1
+        umoci insert --rootless --image layout:v1 tree /
+        echo "{{version: 0.1, http: {{addr: '127.0.0.1:0'}}, storage: {{inmemory: {{}}}}}}" >config
+        exec docker-registry serve config >log 2>&1
+    """
+    (tmp_path / "log").touch()
+    with subprocess.Popen(["bash", "-ec", script], cwd=tmp_path) as registry:
+        try:
+            log = (tmp_path / "log").read_text
+            image = eventually(lambda: re.search(r"listening on ([\d.:]+)", log()))[1] + "/app:v1"
+            copy = ["--insecure-policy", "copy", "--dest-tls-verify=false", "--dest-no-creds"]
+            printed_by([tool("skopeo"), *copy, "oci:layout:v1", f"docker://{image}"], cwd=tmp_path)
+            ok(admin.put(PATH, json={"from": image}))
+        finally:
+            registry.kill()
+    assert sh(api, create(api, template="from-the-api"), "echo pulled") == "pulled\n"
+
+
+def test_a_build_needs_the_first_key_and_reads_only_what_was_sent(
+    admin: httpx.Client, api: httpx.Client, tmp_path: Path
+) -> None:
+    assert refusal(api.put(PATH, json={"from": "base"})) == (403, "forbidden")
+    assert refusal(api.delete(PATH)) == (403, "forbidden")
+    for body, words in [
+        ({}, "give from"),
+        ({"recipe": "", "dockerfile": ""}, "not both"),
+        ({"from": str(tmp_path)}, "one of the files sent"),
+        ({"from": "oci:../layout"}, "one of the files sent"),
+        ({"dockerfile": "FROM scratch\nVOLUME /a"}, "Dockerfile, line 2: VOLUME"),
+        ({"from": "scratch", "files": [{"path": "../a", "content_base64": ""}]}, "relative"),
+    ]:
+        reply = admin.put(PATH, json=body)
+        assert refusal(reply) == (400, "invalid") and words in reply.json()["detail"], reply.text
+    assert refusal(admin.delete(PATH)) == (404, "not_found")
