@@ -35,6 +35,14 @@ pub enum Error {
         /// The script's whole output.
         log: PathBuf,
     },
+    /// An image cannot be had, is damaged, or is past a limit.
+    #[error("cannot use {what}: {problem}")]
+    Image {
+        /// The image, or the part of it.
+        what: String,
+        /// What is wrong, on one line.
+        problem: String,
+    },
     /// A scratch disk of this size cannot be made.
     #[error("a disk of {size} bytes is out of range; choose between 8 MiB and 1 TiB")]
     DiskSize {

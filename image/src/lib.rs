@@ -6,7 +6,11 @@ pub mod checksum;
 mod data;
 mod error;
 mod scratch;
+#[cfg(feature = "templates")]
+pub mod source;
 mod tool;
+#[cfg(feature = "templates")]
+pub mod tree;
 
 pub use base::{BASE, ROOT_DISK};
 pub use data::DATA;

@@ -1,0 +1,122 @@
+//! To and from squashfs.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Read};
+use std::path::{self, Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+
+use super::Tree;
+use super::problem::{Problem, refuse};
+use super::writer::{Writer, total_size};
+use crate::cache::Progress;
+use crate::error::{Context, Error};
+use crate::tool::find_program;
+
+/// As for `base`. Files are not compressed: a guest would spend longer unpacking than reading them.
+const OPTIONS: &str = "-quiet -no-progress -exit-on-error -comp lz4 -noD -noF -b 64K -mem 256M \
+    -root-mode 755 -root-uid 0 -root-gid 0";
+const REPORT_EVERY: u64 = 4 << 20;
+
+impl Tree {
+    /// Adds one of Spacelet's own disks over what is there. No name in it is a whiteout.
+    ///
+    /// Until the tree is dropped, a copy with no name takes room in the folder `scratch`.
+    pub fn apply_disk(&mut self, squashfs: &Path, scratch: &Path) -> Result<(), Error> {
+        let sqfs2tar = program("sqfs2tar", "squashfs-tools-ng")?;
+        File::open(squashfs).context("open", squashfs)?;
+        let tar = tempfile::tempfile_in(scratch).context("create a file in", scratch)?;
+        let child = Command::new(&sqfs2tar)
+            .arg(path::absolute(squashfs).context("locate", squashfs)?)
+            .stdin(Stdio::null())
+            .stdout(tar.try_clone().context("create a file in", scratch)?)
+            .stderr(Stdio::piped())
+            .spawn()
+            .context("run", &sqfs2tar)?;
+        finish(child, "sqfs2tar")
+            .map_err(io::Error::other)
+            .context("read", squashfs)?;
+        self.apply_plain(tar, &squashfs.to_string_lossy())
+    }
+
+    /// Creates or replaces the root disk `squashfs`. If that fails, no file is left.
+    pub fn pack(&self, squashfs: &Path, progress: &dyn Fn(Progress)) -> Result<(), Error> {
+        let sqfstar = program("sqfstar", "squashfs-tools")?;
+        File::create(squashfs).context("create", squashfs)?;
+        self.run_sqfstar(&sqfstar, squashfs, progress)
+            .inspect_err(|_| drop(fs::remove_file(squashfs)))
+    }
+
+    fn run_sqfstar(
+        &self,
+        sqfstar: &Path,
+        squashfs: &Path,
+        progress: &dyn Fn(Progress),
+    ) -> Result<(), Error> {
+        let total = total_size(&self.root);
+        let report = |done| {
+            let (name, count) = ("packing the disk".into(), Some((done, total)));
+            progress(Progress::Step { name, count });
+        };
+        let (mut done, mut reported) = (0, 0);
+        let mut wrote = |size| {
+            done += size;
+            if done - reported >= REPORT_EVERY {
+                reported = done;
+                report(done);
+            }
+        };
+        report(0);
+
+        let (tar, input) = io::pipe().context("run", sqfstar)?;
+        let child = Command::new(sqfstar)
+            // SOURCE_DATE_EPOCH would change the files' times.
+            .env_clear()
+            .args(OPTIONS.split(' '))
+            .arg("-force")
+            .arg(path::absolute(squashfs).context("locate", squashfs)?)
+            .stdin(tar)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .context("run", sqfstar)?;
+        let (written, packed) = thread::scope(|scope| {
+            let packing = scope.spawn(|| finish(child, "sqfstar"));
+            let input = BufWriter::with_capacity(256 << 10, input);
+            (Writer::write(&self.root, input, &mut wrote), packing.join())
+        });
+        match (
+            written,
+            packed.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        ) {
+            (Err(error), _) if error.kind() != ErrorKind::BrokenPipe => {
+                Err(error).context("read a layer for", squashfs)
+            }
+            (_, Err(problem)) => Err(refuse("the image", problem)),
+            (written, Ok(())) => written.context("write", squashfs).map(|()| report(total)),
+        }
+    }
+}
+
+fn program(name: &str, package: &'static str) -> Result<PathBuf, Error> {
+    find_program(name).ok_or_else(|| Error::MissingPackages {
+        title: "a template's disk",
+        packages: vec![package],
+    })
+}
+
+/// Waits for a program, and gives the start of its complaints if it fails.
+fn finish(mut child: Child, name: &str) -> Result<(), Problem> {
+    let mut complaint = Vec::new();
+    if let Some(mut stderr) = child.stderr.take() {
+        let _ = stderr.by_ref().take(400).read_to_end(&mut complaint);
+        let _ = io::copy(&mut stderr, &mut io::sink());
+    }
+    let status = child.wait().map_err(|error| error.to_string())?;
+    if status.success() {
+        return Ok(());
+    }
+    let complaint = String::from_utf8_lossy(&complaint);
+    let words: Vec<_> = complaint.split_whitespace().collect();
+    Err(format!("{name} ended with {status}: {}", words.join(" ")))
+}
