@@ -8,7 +8,11 @@ mod error;
 #[cfg(feature = "templates")]
 pub mod recipe;
 mod scratch;
+#[cfg(feature = "templates")]
+pub mod source;
 mod tool;
+#[cfg(feature = "templates")]
+pub mod tree;
 
 pub use base::{BASE, ROOT_DISK};
 pub use data::DATA;

@@ -32,7 +32,9 @@ pub(super) const BLANK_DISK: &str = "blank.ext4";
 impl From<spacelet_image::Error> for Error {
     fn from(error: spacelet_image::Error) -> Self {
         match error {
-            spacelet_image::Error::Image { what, problem } => Self::invalid(what, problem),
+            spacelet_image::Error::Image { what, problem } => {
+                Self::invalid(format!("cannot use {what}:"), problem)
+            }
             spacelet_image::Error::Recipe { place, problem } => Self::invalid(place + ":", problem),
             other => Self::Build(Box::new(other)),
         }

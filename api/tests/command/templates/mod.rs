@@ -33,15 +33,27 @@ impl User {
     fn spacelet(&self, arguments: &[&str]) -> Output {
         let inner = spacelet(arguments);
         let mut command = Command::new("timeout");
-        command.arg("20m").arg(inner.get_program()).args(inner.get_args());
-        command.env("SPACELET_EMULATE", "always").current_dir(self.0.path());
+        command
+            .arg("20m")
+            .arg(inner.get_program())
+            .args(inner.get_args());
+        command
+            .env("SPACELET_EMULATE", "always")
+            .current_dir(self.0.path());
         // It would put the templates beside the developer's own.
         if let Some(home) = std::env::var_os("SPACELET_HOME") {
             fs::create_dir_all(self.path("cache")).unwrap();
-            _ = std::os::unix::fs::symlink(PathBuf::from(home).join("cache"), self.path("cache/spacelet"));
-            command.env_remove("SPACELET_HOME").env("XDG_CACHE_HOME", self.path("cache"));
+            _ = std::os::unix::fs::symlink(
+                PathBuf::from(home).join("cache"),
+                self.path("cache/spacelet"),
+            );
+            command
+                .env_remove("SPACELET_HOME")
+                .env("XDG_CACHE_HOME", self.path("cache"));
         }
-        command.env("XDG_DATA_HOME", self.path("data")).env("DOCKER_CONFIG", self.path("docker"));
+        command
+            .env("XDG_DATA_HOME", self.path("data"))
+            .env("DOCKER_CONFIG", self.path("docker"));
         command.output().unwrap()
     }
 
@@ -50,7 +62,11 @@ impl User {
     fn builds(&self, arguments: &[&str]) -> String {
         let output = self.spacelet(&[&["template", "build"], arguments].concat());
         let said = text(&output.stderr);
-        assert_eq!((output.status.code(), said.matches(NOTICE).count()), (Some(0), 1), "{said}");
+        assert_eq!(
+            (output.status.code(), said.matches(NOTICE).count()),
+            (Some(0), 1),
+            "{said}"
+        );
         said
     }
 
@@ -73,7 +89,9 @@ impl User {
     fn templates(&self) -> Vec<String> {
         let list = self.prints(&["template", "list", "--json"]);
         let list: Vec<serde_json::Value> = serde_json::from_slice(&list).unwrap();
-        list.iter().map(|it| it["name"].as_str().unwrap().into()).collect()
+        list.iter()
+            .map(|it| it["name"].as_str().unwrap().into())
+            .collect()
     }
 }
 
