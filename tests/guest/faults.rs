@@ -5,7 +5,7 @@ use std::process::Command;
 
 use rustix::process::{Signal, getpid, kill_process};
 use spacelet_vmm::StopReason::HostFailure;
-use spacelet_vmm::{Error, Result, Template};
+use spacelet_vmm::{Result, Template};
 
 use crate::apart::{self, limit_descriptors};
 use crate::processes::{descendants, is_gone, wait_until};

@@ -37,7 +37,7 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
         Template::builder(&choice.name)
             .cpus(choice.size.machine.cpus)
             .memory(choice.size.machine.memory)
-            .disk(choice.disk)
+            .disk(choice.size.disk)
             .jail(jail.clone())
             .on_progress(progress::reporter())
     };
@@ -47,7 +47,7 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
             format!("--template={}", choice.name),
             format!("--cpus={}", choice.size.machine.cpus),
             format!("--memory={}B", choice.size.machine.memory),
-            format!("--disk={}B", choice.disk),
+            format!("--disk={}B", choice.size.disk),
         ],
         cpus: choice.size.machine.cpus,
         memory: choice.size.machine.memory,

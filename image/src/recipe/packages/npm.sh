@@ -16,3 +16,10 @@ env ${SPACELET_NPM_VARIABLES-} npm install --global --no-audit --no-fund -- "$@"
 if [ ! -e /node_modules ] && [ ! -L /node_modules ]; then
   ln -s "$(npm root --global)" /node_modules
 fi
+# npm installs into the nearest such folder, which must not be root's for a sandbox's own packages.
+for folder in "$PWD" /home/user; do
+  if [ -d "$folder" ] && [ ! -e "$folder/node_modules" ]; then
+    mkdir "$folder/node_modules"
+    chown "$(stat -c %u:%g "$folder")" "$folder/node_modules"
+  fi
+done

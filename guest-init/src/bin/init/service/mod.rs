@@ -15,7 +15,7 @@ mod waiting;
 mod watch;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::Builder;
 
 use rustix::io::Errno;
@@ -25,7 +25,6 @@ use self::line::Line;
 use self::registry::{Order, Registry};
 use crate::account::Account;
 use crate::error::{Error, Result};
-use crate::lock;
 use crate::serve::Guest;
 
 const STACK_BYTES: usize = 256 * 1024;
