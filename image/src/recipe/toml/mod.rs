@@ -1,12 +1,13 @@
 //! The TOML recipe.
 
-use std::ops::Range;
+mod table;
 
 use ::toml::Spanned;
 use ::toml::de::{DeTable, DeValue};
 
+use self::table::{File, Table, string};
 use super::sources::Url;
-use super::{Indexes, Instruction, Place, Recipe, Service, packages, text};
+use super::{Indexes, Instruction, Recipe, Service, packages};
 use crate::Error;
 
 const VALUES: [&str; 8] = [
@@ -158,151 +159,4 @@ fn service(top: &Table) -> Result<Option<Service>, Error> {
         port: table.get("port").map(port).transpose()?,
         ready: shell("ready")?,
     }))
-}
-
-fn string(key: &str, value: &DeValue) -> Result<String, String> {
-    match value {
-        DeValue::String(text) => Ok(text.to_string()),
-        DeValue::Table(_) => Err(format!(
-            "{key} must be a string; put a name that has a dot in quotes"
-        )),
-        other => Err(format!(
-            "{key} must be a string, but its type is {}",
-            other.type_str()
-        )),
-    }
-}
-
-struct File<'a> {
-    name: &'a str,
-    text: &'a str,
-    /// From the second line on.
-    line_starts: Vec<usize>,
-}
-
-impl File<'_> {
-    fn place(&self, span: Range<usize>) -> Place {
-        Place::line(
-            self.name,
-            1 + self
-                .line_starts
-                .partition_point(|&start| start <= span.start),
-        )
-    }
-
-    fn item(&self, text: &str, span: Range<usize>) -> Item {
-        Item {
-            text: text.to_owned(),
-            place: self.place(span),
-        }
-    }
-}
-
-/// A key or a string, and where it stands.
-struct Item {
-    text: String,
-    place: Place,
-}
-
-impl Item {
-    /// Calls a constructor, and gives its result or its fault this place.
-    fn make(
-        &self,
-        new: impl FnOnce(String) -> Result<Instruction, Error>,
-    ) -> Result<Instruction, Error> {
-        let place = self.place.clone();
-        match new(self.text.clone()) {
-            Ok(instruction) => Ok(Instruction {
-                place,
-                ..instruction
-            }),
-            Err(Error::Recipe { problem, .. }) => Err(place.fault(problem)),
-            Err(other) => Err(other),
-        }
-    }
-}
-
-/// A table. One that is absent reads as empty.
-struct Table<'a> {
-    file: &'a File<'a>,
-    entries: Option<&'a DeTable<'a>>,
-}
-
-impl<'a> Table<'a> {
-    fn get(&self, key: &str) -> Option<&'a Spanned<DeValue<'a>>> {
-        self.entries?.get(key)
-    }
-
-    fn in_order(&self) -> Vec<(Item, &'a Spanned<DeValue<'a>>)> {
-        let mut entries: Vec<_> = self.entries.into_iter().flatten().collect();
-        entries.sort_by_key(|(key, _)| key.span().start);
-        let entries = entries.into_iter();
-        entries
-            .map(|(key, value)| (self.file.item(key.get_ref(), key.span()), value))
-            .collect()
-    }
-
-    fn only(&self, known: &[&str]) -> Result<(), Error> {
-        let mut keys = self.in_order().into_iter().map(|(key, _)| key);
-        let Some(key) = keys.find(|key| !known.contains(&key.text.as_str())) else {
-            return Ok(());
-        };
-        let cure = match VALUES.contains(&key.text.as_str()) {
-            true => ABOVE_TABLES.to_owned(),
-            false => text::suggest(&key.text, known),
-        };
-        Err(key
-            .place
-            .fault(format!("unknown key {:?}; {cure}", key.text)))
-    }
-
-    fn table(&self, key: &str) -> Result<Self, Error> {
-        let table = |value: &'a Spanned<DeValue<'a>>| {
-            let problem = || {
-                self.file
-                    .place(value.span())
-                    .fault(format!("{key} must be a table, written [{key}]"))
-            };
-            value.get_ref().as_table().ok_or_else(problem)
-        };
-        Ok(Self {
-            file: self.file,
-            entries: self.get(key).map(table).transpose()?,
-        })
-    }
-
-    fn item(&self, key: &str, value: &Spanned<DeValue>) -> Result<Item, Error> {
-        let place = self.file.place(value.span());
-        match string(key, value.get_ref()) {
-            Ok(text) if text.trim().is_empty() => {
-                Err(place.fault(format!("{key} has an empty string")))
-            }
-            Ok(text) => Ok(Item { text, place }),
-            Err(problem) => Err(place.fault(problem)),
-        }
-    }
-
-    fn string(&self, key: &str) -> Result<Option<Item>, Error> {
-        self.get(key).map(|value| self.item(key, value)).transpose()
-    }
-
-    /// A list of strings, or one string.
-    fn list(&self, key: &str) -> Result<Vec<Item>, Error> {
-        match self.get(key).and_then(|value| value.get_ref().as_array()) {
-            Some(values) => values.iter().map(|value| self.item(key, value)).collect(),
-            None => Ok(self.string(key)?.into_iter().collect()),
-        }
-    }
-
-    fn checked(
-        &self,
-        key: &str,
-        check: impl Fn(&str) -> Result<(), String>,
-    ) -> Result<Vec<String>, Error> {
-        let text = |item: Item| match check(&item.text) {
-            Ok(()) => Ok(item.text),
-            Err(problem) => Err(item.place.fault(problem)),
-        };
-        self.list(key)?.into_iter().map(text).collect()
-    }
 }

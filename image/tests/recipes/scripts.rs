@@ -1,0 +1,106 @@
+//! The steps' scripts, with a `PATH` of stand-ins that only report how they were called.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::process::Command;
+
+use spacelet_image::recipe::Step;
+
+use crate::{plan_dockerfile, plan_toml, run_of};
+
+/// Returns the status and all output. Only `real` programs of this machine can be found.
+fn run(argv: &[String], real: &[&str], stand_ins: &[&str], env: &[(&str, &str)]) -> (i32, String) {
+    let tools = tempfile::tempdir().unwrap();
+    for name in real {
+        symlink(format!("/usr/bin/{name}"), tools.path().join(name)).unwrap();
+    }
+    for name in stand_ins {
+        symlink("/bin/echo", tools.path().join(name)).unwrap();
+    }
+    let mut command = Command::new(&argv[0]);
+    command
+        .args(&argv[1..])
+        .env_clear()
+        .envs(env.iter().copied());
+    let output = command
+        .env("PATH", tools.path())
+        .env("TMPDIR", tools.path())
+        .output()
+        .unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    (output.status.code().unwrap(), text)
+}
+
+fn last_argv(steps: &[Step]) -> Vec<String> {
+    run_of(steps.last().unwrap()).0.to_vec()
+}
+
+fn toml_argv(text: &str) -> Vec<String> {
+    last_argv(&plan_toml(text).unwrap().0)
+}
+
+#[test]
+fn a_missing_manager_is_named() {
+    for (key, program) in [("apt", "apt-get"), ("pip", "python3"), ("npm", "npm")] {
+        let (status, text) = run(&toml_argv(&format!("{key} = 'a'")), &[], &[], &[]);
+        assert_eq!(status, 127);
+        assert!(
+            text.starts_with(&format!("this image has no {program}")),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn package_names_stay_text() {
+    for (key, stand_ins) in [
+        ("apt", &["apt-get", "rm"][..]),
+        ("pip", &["python3"]),
+        ("npm", &["npm", "ln", "rm"]),
+    ] {
+        let argv = toml_argv(&format!("{key} = ['a>=1', '$(b);*']"));
+        let (status, text) = run(&argv, &["env", "mktemp"], stand_ins, &[]);
+        assert_eq!(status, 0, "{text}");
+        assert!(text.contains(" -- a>=1 $(b);*\n"), "{text}");
+    }
+}
+
+#[test]
+fn npm_gets_variables_whose_names_a_shell_drops() {
+    let env = [(
+        "SPACELET_NPM_VARIABLES",
+        "npm_config_@a:registry=x\nnpm_config_//h/:_authToken=*\n",
+    )];
+    let (_, text) = run(
+        &toml_argv("npm = 'a'"),
+        &["mktemp"],
+        &["env", "npm", "ln", "rm"],
+        &env,
+    );
+    assert!(
+        text.starts_with("npm_config_@a:registry=x npm_config_//h/:_authToken=* npm install"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_heredoc_runs_under_the_interpreter_that_it_names() {
+    let (steps, _) = plan_dockerfile("RUN <<EOF\n#!/bin/cat\n$a 'b'\nEOF").unwrap();
+    let result = run(&last_argv(&steps), &["mktemp", "chmod", "rm"], &[], &[]);
+    assert_eq!(result, (0, "#!/bin/cat\n$a 'b'\n".into()));
+}
+
+#[test]
+fn only_the_stand_ins_files_are_handed_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().display();
+    let mut argv = toml_argv(&format!(
+        "user = 'new:staff'\nrun = 'useradd new'\nworkdir = '{path}'"
+    ));
+    assert_eq!(run(&argv, &["find"], &["chown"], &[]), (0, String::new()));
+    argv[4] = fs::metadata(folder.path()).unwrap().uid().to_string();
+    assert_eq!(
+        run(&argv, &["find"], &["chown"], &[]),
+        (0, format!("-h new:staff {path}\n"))
+    );
+}
