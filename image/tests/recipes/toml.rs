@@ -120,6 +120,10 @@ fn faults_name_their_line_and_cure() {
             "[preload]\npyton = 'a'",
             "line 2: unknown key \"pyton\"; did you mean python?",
         ),
+        (
+            "from\u{a0}= 'a'",
+            r"the line has '\u{a0}', which is no plain space",
+        ),
         ("zzzzzz = 1", "use one of from, apt"),
         (
             "[service]\nuser = 'a'",

@@ -47,8 +47,9 @@ pub(super) fn split(text: &str, file_name: &str) -> Result<(Vec<Line>, char), Er
                 let mut rest = input.by_ref().map(|(line, _)| line);
                 let heredoc = read_heredoc(&mut rest, &end, strip_tabs);
                 let unended = || {
-                    line.place
-                        .fault(format!("no line ends the heredoc <<{end}"))
+                    line.place.fault(format!(
+                        "no line ends the heredoc <<{end}; it needs {end} alone, without spaces"
+                    ))
                 };
                 line.heredocs.push(heredoc.ok_or_else(unended)?);
             }

@@ -24,8 +24,16 @@ pub(super) fn parse(text: &str, file_name: &str) -> Result<Recipe, Error> {
         line_starts,
     };
     let root = DeTable::parse(text).map_err(|error| {
-        file.place(error.span().unwrap_or_default())
-            .fault(error.message())
+        let place = file.place(error.span().unwrap_or_default());
+        let line = place.line.and_then(|number| text.lines().nth(number - 1));
+        let is_pasted = |c: char| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(c);
+        match line.unwrap_or_default().chars().find(|&c| is_pasted(c)) {
+            Some(c) => place.fault(format!(
+                "{}; the line has {c:?}, which is no plain space or quote",
+                error.message()
+            )),
+            None => place.fault(error.message()),
+        }
     })?;
     let top = Table {
         file: &file,
