@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ureq::config::Config;
-use ureq::http::{Response, Uri, header};
+use ureq::http::{Response, StatusCode, Uri, header};
 use ureq::tls::{Certificate, TlsConfig};
 use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{
@@ -80,6 +80,12 @@ impl Client {
             }
         }
         Err(format!("{} redirects too often", host(first)))
+    }
+
+    /// A server that expects TLS hangs up or answers 400.
+    pub(super) fn answers_plainly(&self, url: &Uri) -> bool {
+        let response = self.direct.get(url).call();
+        response.is_ok_and(|it| it.status() != StatusCode::BAD_REQUEST)
     }
 
     /// Follows no redirect, since the form holds a secret.

@@ -52,10 +52,7 @@ impl<'a> Registry<'a> {
         }
         let is_local = http::is_loopback(&plain);
         let client = Client::new(options, is_local);
-        // A server that expects TLS hangs up or answers 400.
-        let is_plain = is_local
-            && (client.get(&plain, "*/*", None))
-                .is_ok_and(|it| it.response.status() != StatusCode::BAD_REQUEST);
+        let is_plain = is_local && client.answers_plainly(&plain);
         Ok(Self {
             reference,
             options,

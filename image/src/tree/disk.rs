@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use super::Tree;
-use super::problem::{Problem, refuse};
+use super::problem::Problem;
 use super::writer::{Writer, total_size};
 use crate::cache::Progress;
 use crate::error::{Context, Error};
@@ -92,7 +92,7 @@ impl Tree {
             (Err(error), _) if error.kind() != ErrorKind::BrokenPipe => {
                 Err(error).context("read a layer for", squashfs)
             }
-            (_, Err(problem)) => Err(refuse("the image", problem)),
+            (_, Err(problem)) => Err(io::Error::other(problem)).context("write", squashfs),
             (written, Ok(())) => written.context("write", squashfs).map(|()| report(total)),
         }
     }

@@ -17,6 +17,8 @@ const MAX_PATH: usize = 4095;
 const MAX_DEPTH: usize = 128;
 /// The time that `sqfstar` takes for a folder grows with the square of this.
 const MAX_CHILDREN: usize = 100_000;
+/// What squashfs can hold.
+const MAX_IDS: usize = 65_535;
 const MAX_XATTR_VALUE: usize = 64 << 10;
 const MAX_TEXT: u64 = 256 << 20;
 /// About what an extended attribute takes in memory beside its name and value.
@@ -162,6 +164,12 @@ impl Tree {
     }
 
     fn metadata(&mut self, mut member: Member) -> Result<Metadata, Problem> {
+        self.ids.extend([member.uid, member.gid]);
+        if self.ids.len() > MAX_IDS {
+            return Err(format!(
+                "it is past the limit of {MAX_IDS} users and groups"
+            ));
+        }
         member.xattrs.retain(|(name, _)| is_kept(name));
         for (name, value) in &member.xattrs {
             if name.len() > MAX_NAME || name.contains(&0) || value.len() > MAX_XATTR_VALUE {

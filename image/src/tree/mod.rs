@@ -9,6 +9,7 @@ mod layer;
 pub(crate) mod problem;
 mod writer;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
@@ -86,6 +87,8 @@ pub struct Tree {
     layer: u32,
     /// The bytes of all names, link targets and extended attributes.
     text: u64,
+    /// Those of users and of groups.
+    ids: HashSet<u32>,
 }
 
 impl Tree {
@@ -96,6 +99,7 @@ impl Tree {
             budget: Budget::new(limits),
             layer: 0,
             text: 0,
+            ids: HashSet::from([0]),
         }
     }
 

@@ -1,1 +1,97 @@
 //! Images from registries and files.
+
+mod faults;
+mod files;
+mod logins;
+mod registries;
+mod sample;
+mod server;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::fs::File;
+use std::path::Path;
+
+use spacelet_image::Error;
+use spacelet_image::cache::Cache;
+use spacelet_image::source::{Image, Options, Source, import};
+use spacelet_image::tree::Tree;
+use support::listing::{self, Listing};
+use tempfile::TempDir;
+
+/// An empty cache and a folder for the test's files. The user's own credentials are out of reach.
+struct Importer {
+    folder: TempDir,
+    options: Options,
+}
+
+impl Importer {
+    fn new() -> Self {
+        let (folder, mut options) = (tempfile::tempdir().unwrap(), Options::default());
+        options.docker_config = Some(folder.path().join("config.json"));
+        Self { folder, options }
+    }
+
+    fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    fn cache(&self) -> Cache {
+        Cache::new(self.path().join("cache"))
+    }
+
+    fn import(&self, text: &str) -> Result<Image, Error> {
+        import(
+            &Source::parse(text, self.path())?,
+            &self.cache(),
+            &self.options,
+            &|_| {},
+        )
+    }
+
+    /// The error's message. No layer, and no part of one, may be left.
+    #[track_caller]
+    fn refuses(&self, text: &str, words: &str) -> String {
+        let error = self.import(text).expect_err(words);
+        let message = error.to_string();
+        assert!(
+            matches!(error, Error::Image { .. }) && message.contains(words),
+            "{words}: {message}"
+        );
+        assert!(
+            message.len() < 1000 && !message.contains(char::is_control),
+            "{message:?}"
+        );
+        for folder in ["cache", "cache/staging"] {
+            for child in self.path().join(folder).read_dir().into_iter().flatten() {
+                let name = child.unwrap().file_name();
+                assert!(
+                    !name.to_string_lossy().starts_with("layer-"),
+                    "{words}: {name:?}"
+                );
+            }
+        }
+        message
+    }
+
+    fn listing(&self, image: &Image) -> Listing {
+        let (mut tree, disk) = (Tree::new(self.options.limits), self.path().join("disk"));
+        for layer in &image.layers {
+            tree.apply(File::open(&layer.path).unwrap(), &layer.digest)
+                .unwrap();
+        }
+        tree.pack(&disk, &|_| {}).unwrap();
+        listing::of_disk(&disk)
+    }
+}
+
+/// Imports into an empty cache, and gives the uncompressed layers.
+#[track_caller]
+fn layers_of(text: &str) -> Vec<Vec<u8>> {
+    let importer = Importer::new();
+    let layers = importer.import(text).unwrap().layers;
+    layers
+        .iter()
+        .map(|it| std::fs::read(&it.path).unwrap())
+        .collect()
+}

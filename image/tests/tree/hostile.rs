@@ -198,11 +198,19 @@ fn limits_count_all_layers_and_implicit_folders() {
 }
 
 #[test]
-fn a_crowded_folder_and_an_index_too_large_for_memory_are_refused() {
+fn too_many_names_owners_or_attributes_are_refused() {
     let names: Vec<_> = (0..=100_000).map(|it| file(it.to_string(), "")).collect();
     assert_refused(
         try_tree(Limits::default(), &[&names]),
         "limit of 100000 names",
+    );
+
+    let owned: Vec<_> = (0..32_768)
+        .map(|it| file("a", "").owner(2 * it, 2 * it + 1))
+        .collect();
+    assert_refused(
+        try_tree(Limits::default(), &[&owned]),
+        "limit of 65535 users and groups",
     );
 
     let heavy = (0..15).fold(file("a", ""), |it, n| {
