@@ -56,7 +56,7 @@ fn package_names_stay_text() {
     for (key, stand_ins) in [
         ("apt", &["apt-get", "rm"][..]),
         ("pip", &["python3"]),
-        ("npm", &["npm", "ln", "rm"]),
+        ("npm", &["npm", "ln", "rm", "mkdir", "stat", "chown"]),
     ] {
         let argv = toml_argv(&format!("{key} = ['a>=1', '$(b);*']"));
         let (status, text) = run(&argv, &["env", "mktemp"], stand_ins, &[]);
@@ -74,7 +74,7 @@ fn npm_gets_variables_whose_names_a_shell_drops() {
     let (_, text) = run(
         &toml_argv("npm = 'a'"),
         &["mktemp"],
-        &["env", "npm", "ln", "rm"],
+        &["env", "npm", "ln", "rm", "mkdir", "stat", "chown"],
         &env,
     );
     assert!(

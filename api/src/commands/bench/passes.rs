@@ -51,7 +51,7 @@ pub fn choose(benchmark: &Benchmark) -> Result<Vec<Pass>> {
         } else {
             (!emulated::is_inside()).then(|| {
                 Pass::Emulated(Emulation {
-is_announced: false,
+                    is_announced: false,
                     why: why.clone().unwrap_or("--clock asks for it".into()),
                     counted: clock == Clock::Counted,
                     extras: Extras::default(),
