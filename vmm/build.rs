@@ -25,6 +25,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Ok(());
     }
     let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("..");
+    if !workspace.join("guest-init/Cargo.toml").exists() {
+        return Err("spacelet-vmm needs its whole workspace; depend on it by git URL or by path, not vendored".into());
+    }
     let out = PathBuf::from(env::var("OUT_DIR")?);
     for source in SOURCES {
         println!("cargo::rerun-if-changed=../{source}");
@@ -84,6 +87,8 @@ fn nested_cargo(workspace: &Path, target_dir: &Path) -> Result<Command, env::Var
     cargo
         .args([
             "build",
+            // The sources may be a checkout of Cargo's, which is not ours to change.
+            "--locked",
             "--profile",
             PROFILE,
             "--target",

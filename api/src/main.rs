@@ -14,8 +14,8 @@ mod units;
 use std::env;
 use std::process::ExitCode;
 
-use clap::Parser;
 use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
 
 use crate::commands::{bench, boot, doctor, mcp, policy, run, sandbox, serve, setup, with_kvm};
 use crate::failure::Failure;
@@ -46,6 +46,10 @@ enum Command {
     /// Measure how fast sandboxes start, what they cost, and their throughput
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Write the man pages, and completions for bash, zsh and fish
+    Manual(commands::manual::Arguments),
+    #[command(hide = true)]
+    Ship(commands::ship::Arguments),
     #[command(name = emulated::AGENT_COMMAND, hide = true)]
     EmulatedHostAgent,
 }
@@ -66,6 +70,8 @@ fn main() -> ExitCode {
         Command::WithKvm(arguments) => with_kvm::main(arguments),
         Command::Boot(arguments) => boot::main(&arguments),
         Command::Bench(benchmark) => bench::main(&benchmark),
+        Command::Manual(arguments) => commands::manual::main(&arguments, &Command::command()),
+        Command::Ship(arguments) => commands::ship::main(&arguments),
         Command::EmulatedHostAgent => return emulated::agent_main(),
     };
     status.unwrap_or_else(|failure| failure.report()).into()

@@ -17,6 +17,7 @@ mod lock;
 mod manifest;
 mod recipe;
 mod script;
+mod shipped;
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -27,6 +28,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use crate::checksum;
 use crate::error::Context;
 pub use crate::error::Error;
+pub use crate::packages::describe_missing;
 pub use crate::tool::Tool;
 pub use key::Key;
 use lock::Lock;
@@ -93,12 +95,16 @@ impl Entry {
 #[derive(Clone, Debug)]
 pub struct Cache {
     dir: PathBuf,
+    shipped: Vec<PathBuf>,
 }
 
 impl Cache {
     /// Uses the folder `dir`, which the first build creates.
     pub fn new(dir: impl Into<PathBuf>) -> Self {
-        Self { dir: dir.into() }
+        Self {
+            dir: dir.into(),
+            shipped: Vec::new(),
+        }
     }
 
     /// The entry for `key`, if all its files are as they were built. Changes nothing.

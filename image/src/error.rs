@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::packages::describe_missing;
+
 /// Why something could not be built or stored.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -18,12 +20,20 @@ pub enum Error {
         cause: io::Error,
     },
     /// Programs or files that a build needs are not installed.
-    #[error("cannot build {title}: tools are missing; run: sudo apt-get install {}", packages.join(" "))]
+    #[error("cannot build {title}: it {}", describe_missing(packages))]
     MissingPackages {
         /// What was to be built.
         title: &'static str,
-        /// The Debian packages that have them.
+        /// The Debian packages that have them. The message has this host's names for those.
         packages: Vec<&'static str>,
+    },
+    /// Files that came with a release don't match their checksums.
+    #[error("{title} is damaged in {}; install Spacelet again", path.display())]
+    DamagedRelease {
+        /// What they were to be.
+        title: &'static str,
+        /// Their folder.
+        path: PathBuf,
     },
     /// A recipe's script failed.
     #[error("cannot build {title}: {reason} (the full log is {})", log.display())]

@@ -5,6 +5,7 @@ pub mod cache;
 pub mod checksum;
 mod data;
 mod error;
+mod packages;
 mod scratch;
 mod tool;
 

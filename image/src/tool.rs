@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Copy, Debug)]
 pub struct Tool {
     need: Need,
-    pub(crate) package: &'static str,
+    /// Debian's name for the package.
+    pub package: &'static str,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +32,8 @@ impl Tool {
         Self { need, package }
     }
 
-    pub(crate) fn is_installed(&self) -> bool {
+    /// Whether this host has it.
+    pub fn is_installed(&self) -> bool {
         match self.need {
             Need::Program(name) => find_program(name).is_some(),
             Need::File(path) => Path::new(path).exists(),

@@ -109,7 +109,12 @@ fn missing_tools_come_with_their_cure() {
         tools: TOOLS,
         ..recipe("true")
     });
-    assert!(error.to_string().ends_with("apt-get install one two"));
+    let text = error.to_string();
+    assert!(
+        text.starts_with("cannot build a toy: it needs one, two; "),
+        "{text}"
+    );
+    assert!(text.ends_with(" one two"), "{text}");
 }
 
 #[test]

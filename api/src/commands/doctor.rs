@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use rustix::fs::{Access, access, statvfs};
-use spacelet_vmm::internal::cache::Recipe;
+use spacelet_vmm::internal::cache::{Recipe, Tool, describe_missing};
 use spacelet_vmm::internal::{self, Home};
 use spacelet_vmm::{Hypervisor, Jail};
 
@@ -14,6 +14,11 @@ use crate::{emulated, jail};
 const OLDEST_LINUX: [u32; 2] = [6, 1];
 /// About what building the kernel and the root disk takes at its peak.
 const ROOM_GIB: u64 = 3;
+const DISK_TOOLS: [Tool; 1] = [Tool::program("mke2fs", "e2fsprogs")];
+const IMAGE_TOOLS: [Tool; 2] = [
+    Tool::program("sqfstar", "squashfs-tools"),
+    Tool::program("tar2sqfs", "squashfs-tools-ng"),
+];
 
 #[derive(PartialEq)]
 enum Verdict {
@@ -53,7 +58,12 @@ pub fn main() -> Result<u8> {
     }
     findings.push(("state folder", state(&home)));
     findings.push(("guest kernel", built(&home, &internal::KERNEL)));
-    findings.extend(internal::TEMPLATES.map(|(name, recipe)| (name, built(&home, recipe))));
+    findings.extend(internal::TEMPLATES.map(|(name, recipe)| match name {
+        "base" => (name, built(&home, recipe)),
+        _ => (name, optional(built(&home, recipe))),
+    }));
+    findings.push(("disks", installed(&DISK_TOOLS)));
+    findings.push(("own images", optional(installed(&IMAGE_TOOLS))));
 
     for (subject, (verdict, text)) in &findings {
         let verdict = match verdict {
@@ -138,22 +148,34 @@ fn state(home: &Home) -> Finding {
 }
 
 fn built(home: &Home, recipe: &Recipe) -> Finding {
-    match (
-        home.cache().find(&recipe.key()),
-        recipe.missing_packages().as_slice(),
-    ) {
-        (Some(entry), _) => (Fine, format!("built, in {:?}", entry.path())),
-        (None, []) => (
+    let (cache, key) = (home.cache(), recipe.key());
+    if let Some(entry) = cache.find(&key) {
+        return (Fine, format!("built, in {:?}", entry.path()));
+    }
+    match (cache.find_shipped(&key), &*recipe.missing_packages()) {
+        (Err(error), _) => broken(error),
+        (Ok(Some(folder)), _) => (Fine, format!("shipped, in {folder:?}")),
+        (Ok(None), []) => (
             Note,
             "not built yet; `spacelet setup` or the first run that needs it builds it".into(),
         ),
-        (None, missing) => needs(missing),
+        (Ok(None), missing) => needs(missing),
+    }
+}
+
+fn installed(tools: &[Tool]) -> Finding {
+    let missing = tools.iter().filter(|tool| !tool.is_installed());
+    match &*Vec::from_iter(missing.map(|tool| tool.package)) {
+        [] => (Fine, "the tools are installed".into()),
+        missing => needs(missing),
     }
 }
 
 fn needs(packages: &[&str]) -> Finding {
-    broken(format!(
-        "needs more packages; on Debian, run: sudo apt-get install {}",
-        packages.join(" ")
-    ))
+    broken(describe_missing(packages))
+}
+
+/// For what a plain `spacelet run` does without.
+fn optional((verdict, text): Finding) -> Finding {
+    (if verdict == Fine { Fine } else { Note }, text)
 }

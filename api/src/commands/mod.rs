@@ -3,12 +3,14 @@
 pub mod bench;
 pub mod boot;
 pub mod doctor;
+pub mod manual;
 pub mod mcp;
 pub mod policy;
 pub mod run;
 pub mod sandbox;
 pub mod serve;
 pub mod setup;
+pub mod ship;
 pub mod with_kvm;
 
 use clap::Args;

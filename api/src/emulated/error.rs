@@ -4,16 +4,15 @@ use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
+use spacelet_vmm::internal::cache::describe_missing;
+
 use super::BuildError;
 
 /// A failure of the emulated host itself, as opposed to the command's.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the emulated host needs {program}; on Debian, run: sudo apt-get install {package}")]
-    MissingProgram {
-        program: &'static str,
-        package: &'static str,
-    },
+    #[error("the emulated host {}", describe_missing(.0))]
+    MissingPackages(Vec<&'static str>),
     #[error(transparent)]
     Build(#[from] BuildError),
     #[error(

@@ -127,22 +127,20 @@ pub fn is_counted() -> bool {
     env::var_os(CLOCK_VARIABLE).is_some_and(|clock| clock == "counted")
 }
 
-/// The Debian packages to install before the emulated host can be built and run, sorted.
+/// The Debian packages to install before the emulated host can run, besides those of [`RECIPE`].
 pub fn missing_packages() -> Vec<&'static str> {
-    let mut packages = RECIPE.missing_packages();
-    let missing = [QEMU, MKE2FS]
+    let missing = [MKE2FS, QEMU]
         .into_iter()
-        .filter(|program| program.find().is_err());
-    packages.extend(missing.map(|program| program.package));
-    packages.sort_unstable();
-    packages
+        .filter(|program| program.find().is_none());
+    missing.map(|program| program.package).collect()
 }
 
 /// Runs the command on our standard streams. Returns its status, or 128 plus a signal's number.
 ///
 /// Exit afterwards: this takes over `SIGINT`, `SIGTERM`, `SIGHUP` and standard input for good.
 pub fn run(launch: Launch, cache: &Cache, progress: &dyn Fn(Progress)) -> Result<u8, Error> {
-    let (qemu, mke2fs) = (QEMU.find()?, MKE2FS.find()?);
+    let programs = QEMU.find().zip(MKE2FS.find());
+    let (qemu, mke2fs) = programs.ok_or_else(|| Error::MissingPackages(missing_packages()))?;
     let state = &launch.state;
     fs::create_dir_all(state).context(format_args!("create {state:?}"))?;
     let folder = env::current_dir().context("find the current folder")?;
@@ -207,16 +205,12 @@ struct Program {
 
 impl Program {
     /// Debian leaves `sbin` out of an ordinary user's `PATH`.
-    fn find(&self) -> Result<PathBuf, Error> {
+    fn find(&self) -> Option<PathBuf> {
         let path = env::var_os("PATH").unwrap_or_default();
         let system = ["/usr/bin", "/usr/sbin", "/sbin"].map(PathBuf::from);
         let runs = |file: &Path| file.is_file() && access(file, Access::EXEC_OK).is_ok();
         (env::split_paths(&path).chain(system))
             .map(|folder| folder.join(self.name))
             .find(|file| runs(file))
-            .ok_or(Error::MissingProgram {
-                program: self.name,
-                package: self.package,
-            })
     }
 }

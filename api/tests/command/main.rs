@@ -1,5 +1,6 @@
 //! The `spacelet` command, from outside. Boots are slow, so each test checks all that one can.
 
+mod installed;
 mod network;
 #[path = "../../../tests/guest/processes.rs"]
 mod processes;

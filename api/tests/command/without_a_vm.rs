@@ -193,7 +193,7 @@ fn without_kvm_the_emulated_host_can_be_forbidden() {
 fn doctor_creates_nothing() {
     let (_, report, stderr) = Place::new().outcome(&mut words("doctor"));
     let kernel = report.lines().find(|line| line.contains("guest kernel"));
-    assert!(!kernel.unwrap().starts_with("ok"), "{report}");
+    assert!(!kernel.unwrap().contains("built, in"), "{report}");
     assert_eq!(stderr, "");
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{self, Path};
 
-use super::{Cache, Entry, Error, Key, Progress, Tool, create_dir, script};
+use super::{Cache, Entry, Error, Key, Progress, Tool, create_dir, script, shipped};
 use crate::error::Context;
 
 /// How to build an entry with bash.
@@ -33,7 +33,9 @@ impl Recipe {
 
     /// The Debian packages to install before it can be built, sorted.
     pub fn missing_packages(&self) -> Vec<&'static str> {
-        let missing = self.tools.iter().filter(|tool| !tool.is_installed());
+        const BASH: &Tool = &Tool::program("bash", "bash");
+        let tools = self.tools.iter().chain([BASH]);
+        let missing = tools.filter(|tool| !tool.is_installed());
         let mut packages: Vec<_> = missing.map(|tool| tool.package).collect();
         packages.sort_unstable();
         packages.dedup();
@@ -62,10 +64,14 @@ impl Recipe {
 }
 
 impl Cache {
-    /// The entry that `recipe` builds, running its script if need be.
+    /// The entry that `recipe` builds. If need be it is copied from the shipped ones, or else its
+    /// script is run.
     pub fn build(&self, recipe: &Recipe, progress: &dyn Fn(Progress)) -> Result<Entry, Error> {
         let key = recipe.key();
         self.get_or_build(&key, progress, |out| {
+            if let Some(folder) = self.find_shipped(&key)? {
+                return shipped::take(&folder, out, recipe.title);
+            }
             let (title, packages) = (recipe.title, recipe.missing_packages());
             if !packages.is_empty() {
                 return Err(Error::MissingPackages { title, packages });

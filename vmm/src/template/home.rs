@@ -58,7 +58,9 @@ impl Home {
 
     /// What Spacelet builds for itself, and can build again.
     pub fn cache(&self) -> Cache {
-        Cache::new(&self.cache)
+        let named = variable("SPACELET_SHIPPED");
+        let shipped = named.map_or_else(super::shipped::installed, |folder| vec![folder]);
+        Cache::new(&self.cache).with_shipped(shipped)
     }
 
     /// Where sandboxes' writable layers go. Not the temporary folder, which is often in memory.

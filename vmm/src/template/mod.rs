@@ -5,6 +5,7 @@ pub(crate) mod authority;
 mod home;
 mod initramfs;
 mod parts;
+mod shipped;
 pub(crate) mod training;
 
 use std::path::{Path, PathBuf};

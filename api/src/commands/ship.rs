@@ -1,0 +1,26 @@
+//! `spacelet ship`, with which `scripts/package` gathers what a release has ready-made.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use spacelet_vmm::internal::{self, Home};
+
+use crate::failure::{Failure, Result};
+use crate::{emulated, progress};
+
+#[derive(Args)]
+pub struct Arguments {
+    folder: PathBuf,
+}
+
+pub fn main(arguments: &Arguments) -> Result<u8> {
+    // A new release takes nothing from an installed one.
+    let cache = Home::from_env()?.cache().with_shipped(Vec::new());
+    let base = internal::root_recipe("base")?;
+    for recipe in [&internal::KERNEL, base, &emulated::RECIPE] {
+        let entry = cache.build(recipe, &progress::reporter());
+        (entry.and_then(|entry| entry.ship(&recipe.key(), &arguments.folder)))
+            .map_err(Failure::ours)?;
+    }
+    Ok(0)
+}

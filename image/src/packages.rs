@@ -1,0 +1,180 @@
+//! What to install, in the words of the host's own distribution.
+
+use std::fs;
+
+/// Debian's name, what we need from it, and its names for dnf, pacman, apk and zypper. An empty
+/// name means that the main repositories are not known to have it.
+#[rustfmt::skip]
+const PACKAGES: [(&str, &str, [&str; 4]); 20] = [
+    ("bash", "bash", ["bash"; 4]),
+    ("bc", "bc", ["bc"; 4]),
+    ("binutils", "strip", ["binutils"; 4]),
+    ("bison", "bison", ["bison"; 4]),
+    ("curl", "curl", ["curl"; 4]),
+    ("debian-archive-keyring", "debian-archive-keyring.gpg", [""; 4]),
+    ("e2fsprogs", "mke2fs", ["e2fsprogs"; 4]),
+    ("flex", "flex", ["flex"; 4]),
+    ("gcc", "gcc", ["gcc"; 4]),
+    ("kmod", "modprobe", ["kmod"; 4]),
+    ("libc6-dev", "stdio.h", ["glibc-devel", "glibc", "musl-dev", "glibc-devel"]),
+    ("libelf-dev", "gelf.h", ["elfutils-libelf-devel", "libelf", "elfutils-dev", "libelf-devel"]),
+    ("make", "make", ["make"; 4]),
+    ("mmdebstrap", "mmdebstrap", [""; 4]),
+    ("qemu-system-x86", "qemu-system-x86_64", ["qemu-system-x86", "qemu-system-x86", "qemu-system-x86_64", "qemu-x86"]),
+    ("squashfs-tools", "sqfstar", ["squashfs-tools", "squashfs-tools", "squashfs-tools", "squashfs"]),
+    ("squashfs-tools-ng", "tar2sqfs", ["squashfs-tools-ng", "", "squashfs-tools-ng", ""]),
+    ("util-linux", "unshare", ["util-linux"; 4]),
+    ("xz-utils", "xz", ["xz"; 4]),
+    ("zstd", "zstd", ["zstd"; 4]),
+];
+const NOT_IN_RED_HAT: [&str; 2] = ["qemu-system-x86", "squashfs-tools-ng"];
+/// Only Debian's relatives are sure to have these.
+const FOR_BOOTSTRAPPING: [&str; 2] = ["debian-archive-keyring", "mmdebstrap"];
+const WITHOUT_BOOTSTRAPPING: &str = "the release tarball has the template base ready-made, and \
+    `spacelet template build NAME --from IMAGE` works without mmdebstrap";
+
+#[derive(Clone, Copy)]
+enum Family {
+    Debian,
+    Fedora,
+    RedHat,
+    Arch,
+    Alpine,
+    Suse,
+}
+
+impl Family {
+    /// By `ID`, or else by the nearest relative in `ID_LIKE`.
+    fn of(os_release: &str) -> Option<Self> {
+        let value = |key| os_release.lines().find_map(|line| line.strip_prefix(key));
+        let values = ["ID=", "ID_LIKE="].into_iter().filter_map(value);
+        let mut ids = values.flat_map(|value| value.split(['"', '\'', ' ']));
+        ids.find_map(|id| match id {
+            "debian" | "ubuntu" => Some(Self::Debian),
+            "fedora" => Some(Self::Fedora),
+            "rhel" | "centos" => Some(Self::RedHat),
+            "arch" => Some(Self::Arch),
+            "alpine" => Some(Self::Alpine),
+            "suse" | "opensuse" => Some(Self::Suse),
+            _ => None,
+        })
+    }
+
+    fn command(self) -> &'static str {
+        match self {
+            Self::Debian => "sudo apt-get install",
+            Self::Fedora | Self::RedHat => "sudo dnf install",
+            Self::Arch => "sudo pacman -S",
+            Self::Alpine => "sudo apk add",
+            Self::Suse => "sudo zypper install",
+        }
+    }
+
+    fn name_for(self, package: &str) -> Option<&str> {
+        let column = match self {
+            Self::Debian => return Some(package),
+            Self::RedHat if NOT_IN_RED_HAT.contains(&package) => return None,
+            Self::Fedora | Self::RedHat => 0,
+            Self::Arch => 1,
+            Self::Alpine => 2,
+            Self::Suse => 3,
+        };
+        let (.., names) = PACKAGES.iter().find(|(known, ..)| *known == package)?;
+        Some(names[column]).filter(|name| !name.is_empty())
+    }
+}
+
+/// Names what is missing and how to install it on this host, given Debian's names for the
+/// packages. It starts with the word "needs".
+pub fn describe_missing(packages: &[&str]) -> String {
+    let os_release = fs::read_to_string("/etc/os-release")
+        .or_else(|_| fs::read_to_string("/usr/lib/os-release"));
+    describe(packages, Family::of(&os_release.unwrap_or_default()))
+}
+
+fn describe(packages: &[&str], family: Option<Family>) -> String {
+    let (mut names, mut others) = (Vec::new(), Vec::new());
+    for &package in packages {
+        match family.and_then(|family| family.name_for(package)) {
+            Some(name) => names.push(name),
+            None => others.push(package),
+        }
+    }
+    let mut parts = vec![format!("needs {}", contents(packages))];
+    if let Some(family) = family.filter(|_| !names.is_empty()) {
+        parts.push(format!("run: {} {}", family.command(), names.join(" ")));
+    }
+    if !others.is_empty() {
+        let (contents, others) = (contents(&others), others.join(" "));
+        parts.push(format!(
+            "install what provides {contents}, which on Debian is {others}"
+        ));
+    }
+    if packages.iter().any(|it| FOR_BOOTSTRAPPING.contains(it)) {
+        parts.push(WITHOUT_BOOTSTRAPPING.into());
+    }
+    parts.join("; ")
+}
+
+fn contents(packages: &[&str]) -> String {
+    let contents = packages.iter().map(|&package| {
+        let found = PACKAGES.iter().find(|(known, ..)| *known == package);
+        found.map_or(package, |(_, content, _)| content)
+    });
+    Vec::from_iter(contents).join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_distribution_gets_its_own_command_and_names() {
+        for (os_release, cure) in [
+            (
+                "ID=linuxmint\nID_LIKE=\"ubuntu debian\"",
+                "run: sudo apt-get install qemu-system-x86 xz-utils",
+            ),
+            (
+                "VERSION_ID=41\nID=fedora",
+                "run: sudo dnf install qemu-system-x86 xz",
+            ),
+            (
+                "ID_LIKE=\"rhel centos fedora\"\nID=\"rocky\"",
+                "run: sudo dnf install xz; \
+                 install what provides qemu-system-x86_64, which on Debian is qemu-system-x86",
+            ),
+            (
+                "ID=manjaro\nID_LIKE='arch'",
+                "run: sudo pacman -S qemu-system-x86 xz",
+            ),
+            ("ID=alpine", "run: sudo apk add qemu-system-x86_64 xz"),
+            (
+                "ID=\"opensuse-leap\"\nID_LIKE=\"suse opensuse\"",
+                "run: sudo zypper install qemu-x86 xz",
+            ),
+            (
+                "ID=nixos",
+                "install what provides qemu-system-x86_64, xz, \
+                 which on Debian is qemu-system-x86 xz-utils",
+            ),
+        ] {
+            assert_eq!(
+                describe(&["qemu-system-x86", "xz-utils"], Family::of(os_release)),
+                format!("needs qemu-system-x86_64, xz; {cure}")
+            );
+        }
+    }
+
+    #[test]
+    fn without_mmdebstrap_the_other_ways_are_named() {
+        let text = describe(&["mmdebstrap", "squashfs-tools"], Family::of("ID=arch"));
+        assert_eq!(
+            text,
+            format!(
+                "needs mmdebstrap, sqfstar; run: sudo pacman -S squashfs-tools; install what \
+                 provides mmdebstrap, which on Debian is mmdebstrap; {WITHOUT_BOOTSTRAPPING}"
+            )
+        );
+    }
+}
