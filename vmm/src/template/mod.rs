@@ -8,6 +8,7 @@ mod initramfs;
 mod parts;
 mod record;
 mod root;
+mod shipped;
 pub(crate) mod training;
 mod unused;
 
