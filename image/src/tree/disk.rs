@@ -73,7 +73,8 @@ impl Tree {
             // SOURCE_DATE_EPOCH would change the files' times.
             .env_clear()
             .args(OPTIONS.split(' '))
-            .arg("-force")
+            // Version 4.5 can give a file the wrong bytes when it looks for duplicates.
+            .args(["-no-duplicates", "-force"])
             .arg(path::absolute(squashfs).context("locate", squashfs)?)
             .stdin(tar)
             .stdout(Stdio::null())

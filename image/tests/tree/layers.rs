@@ -83,6 +83,8 @@ fn everything_survives_packing_and_a_second_round() {
     );
     tree(&[&everything()]).pack(&disk, &|_| {}).unwrap();
     assert_same(&listing::of_disk(&disk), &expected);
+    let summary = run(Command::new("unsquashfs").arg("-stat").arg(&disk));
+    assert!(String::from_utf8_lossy(&summary).contains("Duplicates are not removed"));
 
     let mut again = Tree::new(Limits::default());
     again.apply_disk(&disk, folder.path()).unwrap();
