@@ -77,7 +77,8 @@ bootstrap() {
 
 pack() {
   # Files are not compressed: every guest would spend longer unpacking them than reading them.
-  sqfstar -quiet -no-progress -exit-on-error -comp lz4 -noD -noF -b 64K -mem 256M \
+  # Version 4.5 can give a file the wrong bytes when it looks for duplicates.
+  sqfstar -quiet -no-progress -exit-on-error -comp lz4 -noD -noF -b 64K -mem 256M -no-duplicates \
     -root-mode 755 -root-uid 0 -root-gid 0 "$out/root.squashfs"
 }
 
