@@ -13,7 +13,7 @@ pub const DISCARD: &str = "discard_sandbox";
 /// The argument by which a client of the shared server names its sandbox.
 pub const SANDBOX: &str = "sandbox";
 
-pub fn instructions(names_sandboxes: bool, allowed: &[String]) -> String {
+pub fn instructions(names_sandboxes: bool, allowed: &[String], template: &str) -> String {
     let sandbox = match names_sandboxes {
         true => {
             "A call without `sandbox` starts a new one, and its result gives the id. Pass that to every later call, to keep your files and variables."
@@ -24,15 +24,19 @@ pub fn instructions(names_sandboxes: bool, allowed: &[String]) -> String {
         [] => "It has no network access, so packages can't be installed.".into(),
         rules => format!("It can reach only: {}.", rules.join(", ")),
     };
+    let account = match spacelet_vmm::internal::root_recipe(template) {
+        Some(_) => " You are `user`, in /home/user, with sudo.",
+        None => "",
+    };
     format!(
         "These tools work in a sandbox, a Linux virtual machine that is apart from the user's \
-         computer and holds none of their files. {sandbox} You are `user`, in /home/user, with sudo. {network}"
+         computer and holds none of their files. {sandbox}{account} {network}"
     )
 }
 
 pub fn tools(names_sandboxes: bool, template: &str) -> Vec<Tool> {
     let text = |description| json!({"type": "string", "description": description});
-    let path = text("A relative path starts at /home/user.");
+    let path = text("A relative path starts at the working folder.");
     let timeout = json!({
         "type": "integer", "minimum": 1, "maximum": MOST_SECONDS, "default": DEFAULT_SECONDS,
         "description": "It is stopped after this long.",
@@ -76,7 +80,7 @@ pub fn tools(names_sandboxes: bool, template: &str) -> Vec<Tool> {
         ),
         tool(
             RUN_COMMAND,
-            "Run a shell command in the sandbox, in a new bash in /home/user. Returns its output and \
+            "Run a shell command in the sandbox, in a new shell in the working folder. Returns its output and \
              exit status. What it starts in the background goes on after it ends.",
             json!({"command": text("It has no standard input."), "timeout_seconds": timeout}),
             vec!["command"],

@@ -186,6 +186,12 @@ impl Session {
             ));
         }
     }
+
+    /// The template whose system this session's has.
+    fn origin(&self) -> String {
+        let offer = self.server.templates.get(&self.template);
+        (offer.and_then(|it| it.settings.from.clone())).unwrap_or_else(|| self.template.clone())
+    }
 }
 
 impl ServerHandler for Session {
@@ -193,7 +199,11 @@ impl ServerHandler for Session {
         let allowed = &self.key.profile.settings.allow;
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("spacelet", env!("CARGO_PKG_VERSION")))
-            .with_instructions(catalogue::instructions(self.own.is_none(), allowed))
+            .with_instructions(catalogue::instructions(
+                self.own.is_none(),
+                allowed,
+                &self.origin(),
+            ))
     }
 
     async fn list_tools(
@@ -201,14 +211,9 @@ impl ServerHandler for Session {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let offer = self.server.templates.get(&self.template);
-        let origin = offer
-            .as_ref()
-            .and_then(|it| it.settings.from.as_ref())
-            .unwrap_or(&self.template);
         Ok(ListToolsResult::with_all_items(catalogue::tools(
             self.own.is_none(),
-            origin,
+            &self.origin(),
         )))
     }
 
