@@ -44,6 +44,7 @@ EXIT = QuickExit(os.environ.pop("SPACELET_FAREWELL"))
 PRELOAD = "/etc/spacelet/warm.py"
 REHEARSAL = "/etc/spacelet/rehearsal.py"
 SIGKILL = 9
+LOCAL_MODULES: "dict[str, tuple[int, int] | None]" = {}
 
 
 class NeedsColdStart(Exception):
@@ -92,13 +93,36 @@ def run_script(path: str) -> None:
         sys.stdout.flush()
 
 
+def file_stamp(path: str) -> "tuple[int, int] | None":
+    """Changes when the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
+
+
+def import_ahead() -> None:
+    """Imports as a program in the working folder would, and notes the modules that are there."""
+    folder = os.getcwd()
+    sys.path.insert(0, folder)
+    for name in IMPORTS:
+        __import__(name)
+    sys.path.remove(folder)
+    sys.path_importer_cache.pop(folder, None)
+    for name, module in list(sys.modules.items()):
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(path, str) and path.startswith(os.path.join(folder, name.partition(".")[0])):
+            LOCAL_MODULES[path] = file_stamp(path)
+
+
 def preload() -> "frozenset[str]":
     """Imports and runs what the template asks for, and returns the top-level modules added."""
     if not IMPORTS and not os.path.exists(PRELOAD):
         return frozenset()
     before = set(sys.modules)
-    for name in IMPORTS:
-        __import__(name)
+    if IMPORTS:
+        import_ahead()
     run_script(PRELOAD)
     run_script(REHEARSAL)
     __import__("ctypes")  # For the twin.
@@ -109,11 +133,12 @@ def preload() -> "frozenset[str]":
 def hides_any(folder: str, modules: "frozenset[str]") -> bool:
     """Whether an import might find one of `modules` in `folder` first."""
     for name in os.listdir(folder) if modules else ():
-        is_module = name.endswith((".py", ".pyc", ".so"))
-        if name.partition(".")[0] in modules and (
-            is_module or os.path.exists(os.path.join(folder, name, "__init__.py"))
-        ):
-            return True
+        if name.partition(".")[0] in modules:
+            path = os.path.abspath(os.path.join(folder, name))
+            if not name.endswith((".py", ".pyc", ".so")):
+                path = os.path.join(path, "__init__.py")
+            if path not in LOCAL_MODULES and os.path.exists(path):
+                return True
     return False
 
 
@@ -200,6 +225,9 @@ def await_program() -> "CodeType":
         folder = os.path.dirname(os.path.realpath(source)) if PRELOADED and kind == "file" else "."
         if hides_any(folder, PRELOADED):
             raise NeedsColdStart
+        for path, known in LOCAL_MODULES.items():
+            if file_stamp(path) != known:
+                raise NeedsColdStart
         return prepare_file(source) if kind == "file" else prepare_code(source)
     except Exception:  # The interpreter's own report is the right one.
         if twin_pid:

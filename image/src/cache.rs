@@ -118,6 +118,11 @@ impl Cache {
         self.search(key, checksum::matches).ok()?
     }
 
+    /// As [`find`](Self::find), and keeps the entry from being dropped as unused.
+    pub fn reuse(&self, key: &Key) -> Option<Entry> {
+        self.find(key).inspect(cleanup::mark_used)
+    }
+
     fn search(&self, key: &Key, check: Check) -> Result<Option<Entry>, Error> {
         let slot = self.dir.join(key.name());
         let mut builds = children(&slot).map(|path| Entry::open(path, check));

@@ -15,14 +15,14 @@ use crate::support::*;
 const DOCKERFILE: &str = r#"FROM scratch
 COPY busybox /bin/
 RUN ["/bin/busybox", "--install", "-s", "/bin"]
-RUN echo 'app:x:77:88::/srv:/bin/sh' >/etc/passwd && mkdir -p /srv /t/old /t/moved /t/emptied && \
+RUN echo 'app:x:77:88::/srv:/bin/sh' >/etc/passwd && mkdir -p /srv /work /run/app /etc/profile.d /t/old /t/moved /t/emptied && \
     touch /t/old/a /t/moved/b /t/emptied/c /t/removed /t/changed
 COPY note /t/
 RUN cd /t && rm -r old removed emptied && mv moved renamed && mkdir emptied && touch emptied/d brief && \
     echo 1 >changed && ln changed linked && ln -s ./a//b/ link && chown 5:6 changed && chmod 4750 changed
 ARG WORD=unset
-RUN cd /t && rm brief && touch emptied/e && echo $WORD >word
-ENV MODE=fast
+RUN chown 77 /run/app && cd /t && rm brief && touch emptied/e && echo $WORD >word
+ENV MODE=fast PATH="/bin:/it's"
 USER app
 WORKDIR /work
 "#;
@@ -55,7 +55,8 @@ impl Project {
             self.home.path().join("context/Dockerfile"),
             &[("WORD", word)],
         );
-        let serve = "echo $$ >/tmp/index.html; exec httpd -f -p 8000 -h /tmp";
+        let serve =
+            "date +%s >/run/app/started; echo $$ >/tmp/index.html; exec httpd -f -p 8000 -h /tmp";
         recipe
             .unwrap()
             .step_memory(128 << 20)
@@ -114,6 +115,8 @@ fn a_template_is_built_cached_replaced_removed_and_pruned() {
          . ./changed ./emptied ./emptied/d ./emptied/e ./link ./linked ./note ./renamed ./renamed/b ./word\n\
          4750 5:6 2\n./a//b/\n"
     );
+    let look = "PATH=; . /etc/profile.d/*.sh; echo $PATH $((($(date +%s) - $(cat /run/app/started)) / 86400))";
+    assert_eq!(stdout(&running, bash(look)), "/bin:/it's 0\n");
     running.files().write("mine", "kept").unwrap();
     let owner = running
         .execute(&Command::shell("stat -c %u /work/mine"))

@@ -32,6 +32,7 @@ pub struct Templates {
     pub built: spacelet_vmm::Templates,
     configured: BTreeMap<String, TemplateConfig>,
     offers_built: bool,
+    allows_builds: bool,
     jail: Jail,
     offers: Mutex<BTreeMap<String, Arc<Offer>>>,
 }
@@ -42,6 +43,7 @@ impl Templates {
             built: spacelet_vmm::Templates::open()?,
             configured: config.templates.clone(),
             offers_built: config.offer_built.unwrap_or(true),
+            allows_builds: config.allow_builds,
             jail: jail.clone(),
             offers: Mutex::default(),
         })
@@ -74,10 +76,12 @@ impl Templates {
         }
     }
 
+    /// Where clients build and remove templates, one that is absent must not stop the server.
     pub fn configured(&self) -> Vec<Arc<Offer>> {
-        self.configured
-            .keys()
-            .filter_map(|name| self.get(name))
+        let exists = |it: &Offer| it.is_built() || internal::root_recipe(it.origin()).is_some();
+        let offers = self.configured.keys().filter_map(|name| self.get(name));
+        offers
+            .filter(|it| !self.allows_builds || exists(it))
             .collect()
     }
 
@@ -96,6 +100,11 @@ impl Offer {
         self.revision.is_some()
     }
 
+    /// The template whose system it has.
+    pub fn origin(&self) -> &str {
+        self.settings.from.as_ref().unwrap_or(&self.name)
+    }
+
     pub fn shape(&self) -> Shape {
         Shape {
             cpus: self.settings.cpus,
@@ -106,7 +115,7 @@ impl Offer {
 
     pub fn builder(&self) -> TemplateBuilder {
         let Shape { cpus, memory, disk } = self.shape();
-        Template::builder(self.settings.from.as_ref().unwrap_or(&self.name))
+        Template::builder(self.origin())
             .cpus(cpus)
             .memory(memory)
             .disk(disk)

@@ -117,6 +117,12 @@ impl State {
 
     fn copy(&self, words: &CopyWords, place: &Place) -> Result<Copy, String> {
         let target = self.path(&words.target)?;
+        // Without a working folder, sandboxes start in a home that is not known yet.
+        if words.dialect == Dialect::Toml && self.workdir.is_none() && !target.starts_with('/') {
+            return Err(format!(
+                "the target {target:?} must start with /, unless you set workdir"
+            ));
+        }
         let sources = words.sources.iter().map(|source| self.path(source));
         let mode = |word| copy::parse_mode(&self.expand(word)?);
         Ok(Copy {

@@ -17,7 +17,7 @@ use ureq::unversioned::transport::{
 };
 use ureq::{Agent, Body, Proxy};
 
-use super::{Dial, Options};
+use super::{Dial, Options, proxy};
 use crate::tree::problem::{Problem, quoted};
 
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,7 +26,7 @@ const MAX_REDIRECTS: usize = 10;
 pub(super) struct Client {
     direct: Agent,
     /// Goes through the environment's proxy, if there is one.
-    outside: Agent,
+    outside: Result<Agent, Problem>,
     /// Only a registry on loopback may lead to plain HTTP, and only to loopback.
     allows_plain: bool,
 }
@@ -51,7 +51,7 @@ impl Client {
             .build();
         Self {
             direct: agent(options, tls.clone(), None),
-            outside: agent(options, tls, Proxy::try_from_env()),
+            outside: proxy::from_env().map(|proxy| agent(options, tls, proxy)),
             allows_plain,
         }
     }
@@ -100,8 +100,10 @@ impl Client {
 
     fn agent(&self, url: &Uri) -> Result<&Agent, Problem> {
         match (url.scheme_str(), is_loopback(url)) {
-            (Some("https"), false) => Ok(&self.outside),
-            (Some("https"), true) => Ok(&self.direct),
+            (Some("https"), false) if !proxy::is_bypassed_for(bare_host(url)) => {
+                self.outside.as_ref().map_err(Clone::clone)
+            }
+            (Some("https"), _) => Ok(&self.direct),
             (Some("http"), true) if self.allows_plain => Ok(&self.direct),
             _ => Err(format!(
                 "the registry points to {}, but not over https",

@@ -251,16 +251,22 @@ fn select<'a, T>(
     };
     let in_full = registry::parse(tag).ok();
     let is_named = |name: &str| {
-        name == tag
-            || name.rsplit_once(':').is_some_and(|(_, end)| end == tag)
+        name.rsplit_once(':').is_some_and(|(_, end)| end == tag)
             || in_full.is_some() && registry::parse(name).ok() == in_full
     };
-    let tagged = entries
-        .iter()
-        .filter(|entry| names(entry).into_iter().any(is_named));
-    match tagged.collect::<Vec<_>>() {
-        none if none.is_empty() => Err(format!("it has no tag {}; {}", quoted(tag), known())),
-        tagged => Ok(tagged),
+    let having = |test: &dyn Fn(&str) -> bool| {
+        Vec::from_iter(entries.iter().filter(|it| names(it).into_iter().any(test)))
+    };
+    let exact = Some(having(&|name| name == tag)).filter(|it| !it.is_empty());
+    let tagged = exact.unwrap_or_else(|| having(&is_named));
+    match tagged.first() {
+        None => Err(format!("it has no tag {}; {}", quoted(tag), known())),
+        Some(first) if tagged.iter().any(|it| names(it) != names(first)) => Err(format!(
+            "several of its images match {}; {}",
+            quoted(tag),
+            known()
+        )),
+        Some(_) => Ok(tagged),
     }
 }
 
@@ -268,4 +274,18 @@ fn select<'a, T>(
 fn digest_in_name(path: &str) -> Option<Digest> {
     let hex = path.rsplit(['/', ':']).next()?.trim_end_matches(".json");
     Digest::parse(&format!("sha256:{hex}")).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::select;
+
+    #[test]
+    fn an_exact_tag_wins_and_an_ambiguous_one_is_refused() {
+        let entries = ["app:v1", "v1", "a:latest", "b:latest", "c:v2"];
+        let choose = |tag| select(&entries, Some(tag), |it| vec![*it]);
+        assert_eq!(choose("v1").unwrap(), [&"v1"]);
+        assert_eq!(choose("v2").unwrap(), [&"c:v2"]);
+        assert!(choose("latest").unwrap_err().contains("several"));
+    }
 }

@@ -6,6 +6,7 @@ mod digest;
 mod documents;
 mod http;
 mod local;
+mod proxy;
 mod registry;
 mod store;
 mod token;
@@ -24,6 +25,7 @@ use crate::tree::problem::refuse;
 use store::Store;
 
 const PATH_PREFIXES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
+const CATALOGS: [&str; 2] = ["oci-layout", "manifest.json"];
 const ARCHIVE_ENDINGS: [&str; 9] = [
     ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst", ".tar.xz", ".txz", ".tar.bz2", ".oci",
 ];
@@ -44,7 +46,7 @@ pub enum Source {
 
 impl Source {
     /// Reads `docker://REFERENCE`, `oci:PATH[:TAG]`, `oci-archive:PATH[:TAG]`,
-    /// `docker-archive:PATH[:TAG]`, a path that exists, or else a reference.
+    /// `docker-archive:PATH[:TAG]`, the path of a file or a layout, or else a reference.
     ///
     /// Text that looks like a path, but names nothing, is an error.
     pub fn parse(text: &str, relative_to: &Path) -> Result<Self, Error> {
@@ -65,15 +67,18 @@ impl Source {
             let found = existing(rest, None).or_else(|| rest.rmatch_indices(':').find_map(tagged));
             return found.ok_or_else(missing);
         }
-        if let Some(source) = existing(text, None) {
-            return Ok(source);
-        }
         let is_archive = |name: &str| ARCHIVE_ENDINGS.iter().any(|end| name.ends_with(end));
         if text.starts_with(['.', '/', '~'])
             || text.ends_with('/')
             || text.split(':').any(is_archive)
         {
-            return Err(missing());
+            return existing(text, None).ok_or_else(missing);
+        }
+        // A project may well have a folder named after its image, such as nginx.
+        let path = relative_to.join(text);
+        let is_image = !path.is_dir() || CATALOGS.iter().any(|it| path.join(it).exists());
+        if let Some(source) = existing(text, None).filter(|_| is_image) {
+            return Ok(source);
         }
         reference(text)
     }

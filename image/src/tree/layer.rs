@@ -77,7 +77,11 @@ impl Tree {
                 folder.metadata = self.metadata(member)?;
                 return self.put(path, Node::Folder(folder.into()));
             }
-            EntryType::Link => return self.put(path, self.link_target(&member.link)?),
+            EntryType::Link => {
+                // Packing remembers one whole path for each file that has several.
+                self.hold_text(self.resolved_length(path)? + self.resolved_length(&member.link)?)?;
+                return self.put(path, self.link_target(&member.link)?);
+            }
             EntryType::Regular => Content::Stored(Extent {
                 file: file.clone(),
                 offset: member.offset,
@@ -161,6 +165,11 @@ impl Tree {
         let mut names = clean(path)?;
         let name = names.pop().ok_or("the root must be a folder")?;
         Ok((self.root.resolve(&names.join(&b'/'))?, name))
+    }
+
+    fn resolved_length(&self, path: &[u8]) -> Result<usize, Problem> {
+        let (parents, name) = self.locate(path)?;
+        Ok(parents.iter().map(|it| it.len() + 1).sum::<usize>() + name.len())
     }
 
     fn metadata(&mut self, mut member: Member) -> Result<Metadata, Problem> {

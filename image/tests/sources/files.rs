@@ -32,7 +32,8 @@ fn text_is_a_path_or_a_reference_and_never_a_guess() {
         path("here", Some("app:1"))
     );
     assert_eq!(parse("docker://here"), Source::Registry("here".into()));
-    for text in ["python:3.12", "team/app", "example.com:5000/a/b:c"] {
+    fs::create_dir(importer.path().join("nginx")).unwrap();
+    for text in ["nginx", "python:3.12", "team/app", "example.com:5000/a/b:c"] {
         assert_eq!(parse(text), Source::Registry(text.into()));
     }
     let refusal = |text| {
@@ -173,7 +174,7 @@ fn names_and_links_work_inside_an_archive_and_never_outside() {
         blob.to_str().unwrap(),
         "neither a regular file nor a folder",
     );
-    importer.refuses("layout/blobs", "not an OCI layout");
+    importer.refuses("./layout/blobs", "not an OCI layout");
 }
 
 #[test]

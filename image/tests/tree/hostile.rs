@@ -219,6 +219,11 @@ fn too_many_names_owners_or_attributes_are_refused() {
     let (layer, mut tree) = (file_of(&tar(&[heavy])), Tree::new(Limits::default()));
     let result = (0..300).try_for_each(|_| tree.apply(layer.try_clone().unwrap(), "the layer"));
     assert_refused(result, "limit of 256 MiB");
+
+    let deep = vec!["n".repeat(250); 16].join("/");
+    let mut linked = vec![file(format!("{deep}/a"), ""), symlink("s", &deep)];
+    linked.extend((0..40_000).map(|it| hard_link(format!("s/{it}"), "s/a")));
+    assert_refused(try_tree(Limits::default(), &[&linked]), "limit of 256 MiB");
 }
 
 #[test]

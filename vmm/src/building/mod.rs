@@ -112,7 +112,7 @@ struct Plan<'a> {
     steps: Vec<Step>,
     settings: Settings,
     access: Access,
-    sources: String,
+    sources: PackageSources,
 }
 
 impl<'a> Plan<'a> {
@@ -141,9 +141,9 @@ impl<'a> Plan<'a> {
         let sources = PackageSources::discover(&content.indexes, &steps)?;
         let access = Access {
             rules: [&content.allow[..], &sources.rules].concat(),
-            resolve: sources.resolve,
-            env: sources.env,
-            roots_pem: sources.roots_pem,
+            resolve: sources.resolve.clone(),
+            env: sources.env.clone(),
+            roots_pem: sources.roots_pem.clone(),
         };
         access.widen(Default::default())?;
         Ok(Self {
@@ -151,7 +151,7 @@ impl<'a> Plan<'a> {
             steps,
             settings,
             access,
-            sources: sources.fingerprint,
+            sources,
         })
     }
 
@@ -160,17 +160,12 @@ impl<'a> Plan<'a> {
     }
 
     fn command(&self, index: usize) -> Option<Command> {
-        let Step { title, action } = self.steps.get(index)?;
-        let Action::Run {
-            argv,
-            settings,
-            manager,
-        } = action
-        else {
+        let step = self.steps.get(index)?;
+        let Action::Run { argv, settings, .. } = &step.action else {
             return None;
         };
         Some(Command {
-            title: printable(title),
+            title: printable(&step.title),
             position: self.position(index),
             argv: argv.clone(),
             settings: Settings {
@@ -179,10 +174,7 @@ impl<'a> Plan<'a> {
                 folder: settings.workdir.clone().or(Some("/".into())),
                 ..Settings::default()
             },
-            sources: manager
-                .as_ref()
-                .map(|_| self.sources.clone())
-                .unwrap_or_default(),
+            sources: self.sources.fingerprint_for(step),
         })
     }
 
@@ -199,7 +191,7 @@ impl<'a> Plan<'a> {
         for (index, Step { title, action }) in self.steps.iter().enumerate() {
             let heading = format!("{}: {}", self.position(index), printable(title));
             let key = self.key(index, &stack.tip)?;
-            let mut found = cache.find(&key);
+            let mut found = cache.reuse(&key);
             if let Some(old) = found.take_if(|_| index == 0 && !self.recipe.uses_cache) {
                 cache.discard(&old).map_err(Error::from)?;
             }

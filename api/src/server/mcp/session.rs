@@ -190,7 +190,7 @@ impl Session {
     /// The template whose system this session's has.
     fn origin(&self) -> String {
         let offer = self.server.templates.get(&self.template);
-        (offer.and_then(|it| it.settings.from.clone())).unwrap_or_else(|| self.template.clone())
+        offer.map_or_else(|| self.template.clone(), |it| it.origin().into())
     }
 }
 

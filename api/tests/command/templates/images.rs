@@ -10,7 +10,7 @@ use super::User;
 use super::fixtures::images::{self, TAG, umoci};
 use super::fixtures::layer::{file, tar};
 use super::fixtures::registry::{self, Access, Registry};
-use super::fixtures::{listing, run};
+use super::fixtures::{listing, run, tool};
 use crate::support::text;
 
 /// What guest-init mounts or writes, and the folders whose times it changes by that.
@@ -148,4 +148,21 @@ fn a_corrupt_or_cut_download_leaves_no_template() {
         );
         assert_eq!(user.templates(), ["base", "data"]);
     }
+}
+
+#[test]
+fn an_image_with_no_shell_and_no_accounts_runs_its_program() {
+    let user = User::new();
+    let program = file("id", fs::read(tool("busybox")).unwrap()).mode(0o755);
+    images::layout(
+        user.0.path(),
+        &[vec![program]],
+        &["--config.user", "65532:7"],
+    );
+    user.builds(&["bare", "--from", "layout", "--memory", "128M"]);
+    let run = ["run", "--memory", "128M", "--template", "bare"];
+    let printed = user.prints(&[&run[..], &["--exec", "/id"]].concat());
+    assert!(text(&printed).starts_with("uid=65532 gid=7"), "{printed:?}");
+    let refusal = user.fails(125, &[&run[..], &["--lang", "bash", "-c", ":"]].concat());
+    assert!(refusal.contains("cannot find bash or sh"), "{refusal}");
 }

@@ -113,6 +113,10 @@ fn wrong_usage_is_refused_by_name_before_any_vm_starts() {
         ("build x -f sourceless.toml", "names no source"),
         ("build x -f gone.toml", "gone.toml"),
         ("build x --from scratch --copy ../x:/x", "../x"),
+        (
+            "build x --from scratch --copy noise.tar:x",
+            "unless you set workdir",
+        ),
         ("build x --from base --import a-b", "not a Python module"),
         ("build x --from base --step-memory 1M", "memory size"),
         ("build x --from base --publish 80", "--publish"),

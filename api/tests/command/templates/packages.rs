@@ -58,6 +58,7 @@ fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
         "app/library/helper.py",
         "import random\nDRAWN = random.random()\n",
     );
+    user.write("app/local.py", "print('imported')\n");
     user.write(
         "app/library/dice.js",
         "Math.random(); crypto.randomUUID(); exports.roll = Math.random;\n",
@@ -67,23 +68,28 @@ fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
         from = "base"
         pip = "greeting"
         env = {{ PYTHONPATH = "/opt/library" }}
-        files = {{ library = "/opt/library" }}
+        files = {{ library = "/opt/library", "local.py" = "/home/user/" }}
         index.pip = "http://127.0.0.1:{port}/simple"
-        preload = {{ python = ["greeting", "helper"], node = "/opt/library/dice.js" }}
+        preload = {{ python = ["greeting", "helper", "local"], node = "/opt/library/dice.js" }}
         "#
     );
     user.write("app/spacelet.toml", recipe);
     let said = user.builds(&["greeter", "-f", "app/spacelet.toml"]);
     assert!(
-        said.contains("step 1 of 2: pip greeting")
+        said.contains("step 1 of 3: pip greeting")
             && said.contains("Successfully installed greeting-1.0"),
         "{said}"
     );
 
     // Importing it prints, unless that was done ahead.
-    let code = "import os, greeting, helper; print(greeting.__file__.split('/')[1:3], os.environ['PYTHONPATH'], [it for it in os.environ if 'PIP' in it], os.getuid())";
+    let code = "import os, greeting, helper, local; print(greeting.__file__.split('/')[1:3], os.environ['PYTHONPATH'], [it for it in os.environ if 'PIP' in it], os.getuid())";
     let printed = user.prints(&["run", "--template", "greeter", "-c", code]);
     assert_eq!(text(&printed), "['usr', 'local'] /opt/library [] 1000\n");
+
+    user.write("local.py", "print('replaced')\n");
+    let flags = ["--file", "local.py", "-c", "import local"];
+    let printed = user.prints(&[&["run", "--template", "greeter"], &flags[..]].concat());
+    assert_eq!(text(&printed), "replaced\n");
 
     let code = "const id = '/opt/library/dice.js'; console.log(id in require.cache, require(id).roll(), crypto.randomUUID())";
     let [one, other] = [(); 2].map(|()| {

@@ -14,7 +14,7 @@ use crate::error::{Context, Result};
 use crate::layer::Upper;
 use crate::serve::Guest;
 use crate::service::Service;
-use crate::{network, profile};
+use crate::{network, profile, run_folder};
 
 /// Source, target, type, flags and options.
 struct Mount(
@@ -52,15 +52,18 @@ const BUILD_OPTIONS: &CStr =
     c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=off,xino=off";
 
 #[rustfmt::skip]
-const SYSTEM: [Mount; 7] = [
+const SYSTEM: [Mount; 6] = [
     DEV,
     Mount("proc", "/proc", "proc", KERNEL, c""),
     Mount("sysfs", "/sys", "sysfs", KERNEL, c""),
     Mount("cgroup2", "/sys/fs/cgroup", "cgroup2", KERNEL, c""),
     Mount("devpts", "/dev/pts", "devpts", DEVICES, c"gid=5,mode=620,ptmxmode=666"),
     Mount("tmpfs", "/dev/shm", "tmpfs", DATA, c"mode=1777"),
-    Mount("tmpfs", "/run", "tmpfs", DATA, c"mode=755"),
 ];
+
+const RUN: Mount = Mount("tmpfs", run_folder::PATH, "tmpfs", DATA, c"mode=755");
+/// What a step puts in the rest of `/run` belongs to its layer.
+const RUN_IN_A_BUILD: Mount = Mount("tmpfs", "/run/spacelet", "tmpfs", DATA, c"mode=755");
 
 const MESSAGE_QUEUES: Mount = Mount("mqueue", "/dev/mqueue", "mqueue", KERNEL, c"");
 
@@ -120,6 +123,15 @@ fn switch_root() -> Result<Option<File>> {
 
 fn furnish() -> Result<()> {
     SYSTEM.iter().try_for_each(Mount::apply)?;
+    if profile::is_building() {
+        RUN_IN_A_BUILD.apply()?;
+    } else {
+        let images = File::open(run_folder::PATH);
+        RUN.apply()?;
+        if let Ok(images) = images {
+            run_folder::fill_from(&images).context("copy the image's /run into memory")?;
+        }
+    }
     // Few programs miss these, so a caller's own kernel may lack them.
     if let Err(error) = MESSAGE_QUEUES.apply() {
         crate::log(error);

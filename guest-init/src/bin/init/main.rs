@@ -19,6 +19,7 @@ mod profile;
 mod program;
 mod resume;
 mod run;
+mod run_folder;
 mod scraps;
 mod serve;
 mod service;

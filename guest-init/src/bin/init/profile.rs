@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::{env, fs, io};
 
+use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
 use spacelet_guest_init::{BUILD_VARIABLE, HOME, SETTINGS_FILE, Settings};
 
@@ -74,11 +75,9 @@ pub fn adopt(settings: Settings) -> Result<()> {
         None if has_home => account.home.clone(),
         None => HOME.into(),
     };
-    if !account.folder.is_dir() {
-        let (folder, user) = (&account.folder, account.user);
-        fs::create_dir_all(folder)
-            .and_then(|()| chown(folder, Some(user.uid.as_raw()), Some(user.gid.as_raw())))
-            .context(format_args!("make the working folder {folder:?}"))?;
+    provide_folder(&account)?;
+    if let Some(path) = variable("PATH").filter(|_| !is_building()) {
+        keep_in_login_shells(path);
     }
     let own_path = format!(
         "{}:{SYSTEM_PATH}",
@@ -95,6 +94,24 @@ pub fn adopt(settings: Settings) -> Result<()> {
         !is_building() && (profile.find("node")).is_some_and(|it| it != Path::new(DEBIANS_NODE));
     *lock(&CURRENT) = Some(Arc::new(profile));
     Ok(())
+}
+
+/// Programs and their files are put there, so outside a build the account must be able to write.
+fn provide_folder(account: &Account) -> Result<()> {
+    let (folder, user) = (&account.folder, account.user);
+    let can_write = || accessat(CWD, folder, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
+    if folder.is_dir() && (is_building() || user.act(can_write)) {
+        return Ok(());
+    }
+    fs::create_dir_all(folder)
+        .and_then(|()| chown(folder, Some(user.uid.as_raw()), Some(user.gid.as_raw())))
+        .context(format_args!("make the working folder {folder:?}"))
+}
+
+/// `/etc/profile` sets a `PATH` of its own, and then runs the scripts in this folder, if it exists.
+fn keep_in_login_shells(path: &str) {
+    let script = format!("export PATH='{}'\n", path.replace('\'', r"'\''"));
+    let _ = fs::write("/etc/profile.d/00-spacelet.sh", script);
 }
 
 impl Profile {

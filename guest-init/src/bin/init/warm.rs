@@ -14,7 +14,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rustix::event::PollFlags;
 use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
@@ -38,7 +38,8 @@ const NODE_RUNNER: &str = include_str!("../../../runners/node.js");
 /// The wall clock while runners start, in 2001. OpenSSL's generators reseed from the kernel once
 /// an hour has passed, so the step to the present makes each clone's do so before its first use.
 const WARM_TIME: Duration = Duration::from_secs(1_000_000_000);
-const EARLIEST_SAFE_TIME: Duration = WARM_TIME.saturating_add(Duration::from_secs(86_400));
+/// That hour, and ample time for warming up.
+const SAFE_STEP: Duration = Duration::from_secs(2 * 3600);
 /// Ample even for an image that preloads much, on a software CPU.
 const PATIENCE: Duration = Duration::from_secs(480);
 
@@ -69,6 +70,7 @@ pub struct Runners {
     /// Whether the template's service, if it has one, has been started.
     is_served: bool,
     stage: Stage,
+    earliest_safe_time: Duration,
 }
 
 #[derive(Default, PartialEq)]
@@ -84,7 +86,9 @@ enum Stage {
 impl Runners {
     pub fn warm(&mut self, launcher: &Launcher) -> Result<()> {
         *self = Self::default();
-        set_clock(WARM_TIME)?;
+        let time = warm_time();
+        self.earliest_safe_time = time + SAFE_STEP;
+        set_clock(time)?;
         make_folder(FOLDER)?;
         self.start_service(launcher, true)?;
         preload(memory::limit()? / 4);
@@ -92,14 +96,17 @@ impl Runners {
             prime(launcher, language, arguments);
         }
         let settings = &profile::current().settings;
-        for (language, command, imports) in [
-            (Language::Python, python(), &settings.python_imports),
-            (Language::JavaScript, node(), &settings.node_imports),
+        for (language, imports) in [
+            (Language::Python, &settings.python_imports),
+            (Language::JavaScript, &settings.node_imports),
         ] {
             scraps::use_up();
-            match command.and_then(|command| Runner::start(launcher, language, command, imports)) {
+            // Some interpreters can't be kept warm at all, which is no fault of the modules.
+            let is_unsuited =
+                || interpreter(language).is_ok() && Runner::start(launcher, language, &[]).is_err();
+            match Runner::start(launcher, language, imports) {
                 Ok(runner) => self.waiting.push(runner),
-                Err(error) if !imports.is_empty() => {
+                Err(error) if !imports.is_empty() && !is_unsuited() => {
                     let action = format!("import {}", imports.join(", "));
                     return Err(Error::new(action, io::Error::other(error.to_string())));
                 }
@@ -118,7 +125,7 @@ impl Runners {
         // After a boot with no snapshot. A recovered sandbox is of use even without it.
         self.start_service(launcher, false)
             .unwrap_or_else(crate::log);
-        if self.stage == Stage::Unseeded && now >= EARLIEST_SAFE_TIME {
+        if self.stage == Stage::Unseeded && now >= self.earliest_safe_time {
             self.stage = Stage::Fresh;
         }
     }
@@ -180,12 +187,11 @@ struct Runner {
 }
 
 impl Runner {
-    fn start(
-        launcher: &Launcher,
-        language: Language,
-        mut command: Command,
-        imports: &[String],
-    ) -> Result<Self> {
+    fn start(launcher: &Launcher, language: Language, imports: &[String]) -> Result<Self> {
+        let mut command = match language {
+            Language::Python => python()?,
+            _ => node()?,
+        };
         command.env("SPACELET_IMPORTS", imports.join(" "));
         let (mut channel, theirs) = UnixStream::pair().context("make a runner's channel")?;
         command.env("SPACELET_CHANNEL", theirs.as_raw_fd().to_string());
@@ -233,6 +239,16 @@ impl Runner {
     }
 }
 
+/// A template's own code may date things, such as certificates, so it gets nearly the right time.
+fn warm_time() -> Duration {
+    let it = &profile::current().settings;
+    if it.service.is_none() && it.python_imports.is_empty() && it.node_imports.is_empty() {
+        return WARM_TIME;
+    }
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+    now.saturating_sub(SAFE_STEP + SAFE_STEP / 2).max(WARM_TIME)
+}
+
 fn python() -> Result<Command> {
     let mut command = interpreter(Language::Python)?;
     install("sitecustomize.py", PYTHON_RUNNER)?;
@@ -276,6 +292,7 @@ fn install(name: &str, source: &str) -> Result<String> {
 
 /// Open for writing too, so that it never reads as closed.
 fn make_fifo(path: &str) -> io::Result<OwnedFd> {
+    let _ = fs::remove_file(path);
     mkfifoat(CWD, path, Mode::empty())?;
     fs::set_permissions(path, fs::Permissions::from_mode(0o622))?;
     let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;

@@ -50,7 +50,18 @@ impl PackageSources {
         })
     }
 
-    /// The same, from given answers. It reads only the certificate files that they name.
+    /// The part of the fingerprint on which `step` seems to depend.
+    pub fn fingerprint_for(&self, step: &Step) -> String {
+        let is_used = |line: &&str| {
+            managers(std::slice::from_ref(step)).any(|(it, _)| line.starts_with(it.name()))
+        };
+        self.fingerprint
+            .split_inclusive('\n')
+            .filter(is_used)
+            .collect()
+    }
+
+    /// As [`discover`](Self::discover), from given answers. It reads only the certificate files that they name.
     pub fn from_config(
         indexes: &Indexes,
         steps: &[Step],

@@ -65,6 +65,10 @@ impl Kernel {
             Language::JavaScript => NODE,
             Language::Bash => BASH,
         };
+        if language == Language::Bash {
+            // No other shell will do for a context.
+            crate::profile::current().require(&["bash"])?;
+        }
         let folder = Folder(format!("/run/spacelet/context-{id}"), account.user);
         let prepare = || -> io::Result<_> {
             fs::create_dir_all(&folder.0)?;
