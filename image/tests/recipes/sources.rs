@@ -202,3 +202,13 @@ fn certificates_come_without_the_keys_beside_them() {
         certificate.as_bytes()
     );
 }
+
+#[test]
+fn a_step_depends_only_on_the_indexes_of_the_tools_that_it_names() {
+    let text = "run = ['true', 'pip install a']\nindex.pip = 'http://a.test/x'";
+    let recipe = Recipe::from_toml(text.as_bytes(), "recipe.toml").unwrap();
+    let (steps, _) = recipe.plan(&Settings::default()).unwrap();
+    let found = find(text, &HostConfig::default()).unwrap();
+    let fingerprints = Vec::from_iter(steps.iter().map(|it| found.fingerprint_for(it)));
+    assert_eq!(fingerprints, ["", "pip http://a.test/x\n"]);
+}
