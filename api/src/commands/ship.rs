@@ -16,7 +16,7 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<u8> {
     // A new release takes nothing from an installed one.
     let cache = Home::from_env()?.cache().with_shipped(Vec::new());
-    let base = internal::root_recipe("base")?;
+    let [(_, base), ..] = internal::TEMPLATES;
     for recipe in [&internal::KERNEL, base, &emulated::RECIPE] {
         let entry = cache.build(recipe, &progress::reporter());
         (entry.and_then(|entry| entry.ship(&recipe.key(), &arguments.folder)))
