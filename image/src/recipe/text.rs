@@ -1,12 +1,11 @@
 //! Reading users' text, and quoting it back.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use super::{Place, fault};
 use crate::Error;
-use crate::error::Context;
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -15,8 +14,16 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .context("read", path)?;
+        .map_err(|cause| unreadable(path, &cause))?;
     Ok(bytes)
+}
+
+/// For a file or folder that the user has named.
+pub(super) fn unreadable(path: &Path, cause: &io::Error) -> Error {
+    fault(
+        &path.to_string_lossy(),
+        format!("it cannot be read: {cause}"),
+    )
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark. Every line of the result ends in LF alone.

@@ -26,7 +26,8 @@ const READING: OFlags = OFlags::RDONLY
 
 pub(super) fn import(path: &Path, tag: Option<&str>, mut store: Store) -> Result<Image, Error> {
     let opened = rustix::fs::open(path, READING, Mode::empty());
-    let file = File::from(opened.map_err(Into::into).context("open", path)?);
+    let file =
+        File::from(opened.map_err(|cause| store.refuse(format!("it cannot be read: {cause}")))?);
     let metadata = file.metadata().context("open", path)?;
     if metadata.is_dir() {
         let files = Files::Folder(file);

@@ -86,7 +86,7 @@ fn a_guest_finds_what_umoci_unpacks_and_the_images_settings() {
     user.builds(&[
         "whole", "--from", &public, "--user", "root", "--memory", "128M",
     ]);
-    let dump = "--library-path /tools /tools/tar -c -C / --format=pax --xattrs --xattrs-include=* --numeric-owner --one-file-system .";
+    let dump = "--library-path /tools /tools/tar -c -C / --format=pax --xattrs --xattrs-include=* --numeric-owner --one-file-system --anchored --exclude=./dev --exclude=./proc --exclude=./sys .";
     let flags = Vec::from_iter(
         ["whole", "--exec", &loader]
             .into_iter()
@@ -139,11 +139,14 @@ fn a_corrupt_or_cut_download_leaves_no_template() {
     let whole = fs::read(&blob).unwrap();
     let mut flipped = whole.clone();
     flipped[whole.len() / 2] ^= 1;
-    for damaged in [&flipped[..], &whole[..whole.len() / 2]] {
+    for (damaged, cause) in [
+        (&flipped[..], "checksum"),
+        (&whole[..whole.len() / 2], "cut short"),
+    ] {
         fs::write(&blob, damaged).unwrap();
         let refusal = user.fails(2, &["template", "build", "app", "--from", &image]);
         assert!(
-            refusal.contains("layer") && refusal.contains("sha256:"),
+            refusal.contains("layer 1 of") && refusal.contains(cause),
             "{refusal}"
         );
         assert_eq!(user.templates(), ["base", "data"]);

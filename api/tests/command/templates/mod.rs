@@ -112,6 +112,7 @@ fn wrong_usage_is_refused_by_name_before_any_vm_starts() {
         ("build x -f typo.toml", "line 2"),
         ("build x -f sourceless.toml", "names no source"),
         ("build x -f gone.toml", "gone.toml"),
+        ("build x --from scratch --context gone --copy a:/a", "gone"),
         ("build x --from scratch --copy ../x:/x", "../x"),
         (
             "build x --from scratch --copy noise.tar:x",

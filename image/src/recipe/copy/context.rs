@@ -47,7 +47,7 @@ impl<'a> Context<'a> {
         let root = Path::new(".")
             .join(root)
             .canonicalize()
-            .context("open", root)?;
+            .map_err(|cause| crate::recipe::text::unreadable(root, &cause))?;
         let mut own_rules = Path::new(&copy.place.name)
             .file_name()
             .unwrap_or_default()
