@@ -80,7 +80,6 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
     );
     assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
 
-    let t0 = std::time::Instant::now();
     let before = own_memory_kib();
     limit_descriptors(DESCRIPTORS);
     let abusers = ABUSES.map(|code| (start(), code, AtomicU64::new(0)));
@@ -106,18 +105,15 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
                     ));
                 });
                 wait_until(code, || printed.load(Ordering::Relaxed) > 0);
-                eprintln!("DBG first {:?} {}", t0.elapsed(), &code[..12]);
             }
             drop(go);
             for (_, code, printed) in &abusers {
                 wait_until(code, || printed.load(Ordering::Relaxed) > 1);
-                eprintln!("DBG second {:?} {}", t0.elapsed(), &code[..12]);
             }
             for _ in 0..ROUNDS {
                 assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
                 let growth = own_memory_kib().saturating_sub(before);
                 assert!(growth < MOST_GROWTH_KIB, "it grew by {growth} KiB");
-                eprintln!("DBG round {:?} {growth}", t0.elapsed());
             }
         });
         let outcome = neighbour.join();
