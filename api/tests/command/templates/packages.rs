@@ -108,7 +108,7 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
     let user = User::new();
     let port = index(&user, &["apt", "npm"]);
     let mirror = format!(
-        "rm -f /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] http://index.test:{port}/debian ./' >/etc/apt/sources.list"
+        "rm -f /etc/apt/sources.list.d/*; printf 'deb [trusted=yes] http://%s/debian ./\\n' denied.test index.test:{port} >/etc/apt/sources.list"
     );
     user.builds(&["mirrored", "--from", "base", "--run", &mirror]);
     user.write(
@@ -138,7 +138,8 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
         "--npm-registry",
         &registry,
     ];
-    user.builds(&[&build[..], &flags].concat());
+    let said = user.builds(&[&build[..], &flags].concat());
+    assert!(said.contains("going on without the sources"), "{said}");
     let script = "greeting; node -e 'require(\"greeting\")'; node --input-type=module -e 'import \"greeting\"'";
     let printed = user.prints(&["run", "--template", "full", "--lang", "bash", "-c", script]);
     assert_eq!(text(&printed), "hello\nhello\nhello\n");

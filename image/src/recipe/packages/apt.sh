@@ -5,8 +5,9 @@ if ! command -v apt-get >/dev/null; then
   exit 127
 fi
 export DEBIAN_FRONTEND=noninteractive
-# By default, a mirror that cannot be reached is only a warning.
-apt-get -q -o APT::Update::Error-Mode=any update
+# An image often names a mirror that this machine does not, such as one for security updates.
+apt-get -q -o APT::Update::Error-Mode=any update ||
+  echo "warning: going on without the sources that failed; --allow HOST opens the way to one" >&2
 apt-get -q -y --no-install-recommends install -- "$@"
 apt-get clean
 rm -rf /var/lib/apt/lists/*
