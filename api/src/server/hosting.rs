@@ -123,10 +123,14 @@ impl Settings {
     pub fn lend(mut self, emulation: Emulation, front: Option<Front>) -> Result<u8> {
         // The tools that build them are only here.
         for offer in Templates::new(&self.config, &self.jail)?.configured() {
-            offer
-                .builder()
-                .on_progress(progress::reporter())
-                .prepare()?;
+            match offer.builder().on_progress(progress::reporter()).prepare() {
+                // On any host, such a template fails only those who ask for it.
+                Err(error) if !offer.opens_at_start() => say(format_args!(
+                    "going on without the template {:?}: {error}",
+                    offer.name
+                )),
+                prepared => prepared?,
+            }
         }
         let home = Home::from_env()?;
         if !self.data.starts_with(home.folder()) {

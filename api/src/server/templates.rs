@@ -8,7 +8,7 @@ use spacelet_vmm::{Jail, Language, Template, TemplateBuilder, internal};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
-use super::config::{Config, TemplateConfig};
+use super::config::{Config, DEFAULT_TEMPLATE, TemplateConfig};
 use super::{Result, detached, lock};
 
 /// The size of a sandbox. Memory and disk are in bytes.
@@ -98,6 +98,10 @@ impl Templates {
 impl Offer {
     pub fn is_built(&self) -> bool {
         self.revision.is_some()
+    }
+
+    pub fn opens_at_start(&self) -> bool {
+        self.name == DEFAULT_TEMPLATE || self.settings.pool > 0
     }
 
     /// The template whose system it has.

@@ -12,7 +12,6 @@ use tokio::time::{sleep, timeout};
 
 use super::changes::Occasion;
 use super::{Entry, Kept, OnTimeout, Record, Snapshot, State};
-use crate::server::config::DEFAULT_TEMPLATE;
 use crate::server::keys::FIRST;
 use crate::server::{Code, Key, Problem, Result, Server, detached, lock};
 
@@ -59,7 +58,7 @@ impl Server {
     /// Opens the templates that should be ready, and resumes what the last stop paused.
     pub(in crate::server) async fn warm_up(self: &Arc<Self>) -> Result<()> {
         for offer in self.templates.configured() {
-            if offer.name == DEFAULT_TEMPLATE || offer.settings.pool > 0 {
+            if offer.opens_at_start() {
                 offer.open().await?;
             }
         }

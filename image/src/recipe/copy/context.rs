@@ -13,6 +13,7 @@ use super::Copy;
 use super::pattern::{Ignore, Pattern};
 use crate::Error;
 use crate::error::Context as _;
+use crate::recipe::text::unreadable;
 
 const MAX_ENTRIES: usize = 500_000;
 const MAX_BYTES: u64 = 8 << 30;
@@ -47,7 +48,7 @@ impl<'a> Context<'a> {
         let root = Path::new(".")
             .join(root)
             .canonicalize()
-            .map_err(|cause| crate::recipe::text::unreadable(root, &cause))?;
+            .map_err(|cause| unreadable(root, &cause))?;
         let mut own_rules = Path::new(&copy.place.name)
             .file_name()
             .unwrap_or_default()
@@ -68,7 +69,7 @@ impl<'a> Context<'a> {
             Some(path) => Ignore::load(path)?,
             None => Ignore::default(),
         };
-        let folder = File::open(&root).context("open", &root)?;
+        let folder = File::open(&root).map_err(|cause| unreadable(&root, &cause))?;
         Ok(Self {
             copy,
             root,
@@ -88,7 +89,7 @@ impl<'a> Context<'a> {
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let file = rustix::fs::openat2(&self.folder, &entry.path, flags, Mode::empty(), resolve);
-        (file.map(File::from).map_err(Into::into)).context("read", &self.host_path(entry))
+        (file.map(File::from)).map_err(|cause| unreadable(&self.host_path(entry), &cause.into()))
     }
 
     /// Lists what the step copies, in an order that depends only on names.
@@ -152,7 +153,7 @@ impl<'a> Context<'a> {
         match path.canonicalize() {
             Ok(real) => Ok(real.strip_prefix(&self.root).ok().map(Path::to_owned)),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                Err(error).context("read", &path)
+                Err(unreadable(&path, &error))
             }
             Err(_) => Ok(None),
         }
@@ -188,7 +189,7 @@ impl<'a> Context<'a> {
             return Ok(paths);
         }
         let host_path = self.root.join(folder);
-        for entry in fs::read_dir(&host_path).context("list", &host_path)? {
+        for entry in fs::read_dir(&host_path).map_err(|cause| unreadable(&host_path, &cause))? {
             self.entries += 1;
             if self.entries > MAX_ENTRIES {
                 return Err(self.too_much("500,000 files"));

@@ -7,7 +7,7 @@ fi
 export DEBIAN_FRONTEND=noninteractive
 # An image often names a mirror that this machine does not, such as one for security updates.
 apt-get -q -o APT::Update::Error-Mode=any update ||
-  echo "warning: going on without the sources that failed; --allow HOST opens the way to one" >&2
+  echo "warning: going on without the sources that failed; if one was denied, build again with --allow HOST --no-cache" >&2
 apt-get -q -y --no-install-recommends install -- "$@"
 apt-get clean
 rm -rf /var/lib/apt/lists/*

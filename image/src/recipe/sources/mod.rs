@@ -86,8 +86,13 @@ impl PackageSources {
                 Manager::Npm => finder.npm(parse(indexes.npm.as_slice())?)?,
             };
             if urls.is_empty() && is_required {
+                let other_way = match manager {
+                    Manager::Apt => "set SPACELET_DEBIAN_MIRROR",
+                    Manager::Pip => "give --pip-index",
+                    Manager::Npm => "give --npm-registry",
+                };
                 let problem = format!(
-                    "this machine's {name} is missing or names no HTTP index; name one in the recipe, as {name} = \"URL\" under [index]"
+                    "this machine's {name} is missing or names no HTTP index; {other_way}, or name one in the recipe, as {name} = \"URL\" under [index]"
                 );
                 return Err(fault(name, problem));
             }
