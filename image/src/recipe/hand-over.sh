@@ -11,4 +11,7 @@ for path; do
   if [ -e "$path" ]; then
     find -H "$path" -xdev -user "$stand_in" -exec chown -h "$owner" {} +
   fi
+  while path=${path%/*} && [ -d "$path" ]; do
+    find -H "$path" -maxdepth 0 -user "$stand_in" -exec chown -h "$owner" {} +
+  done
 done

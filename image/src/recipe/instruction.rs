@@ -128,13 +128,27 @@ impl Instruction {
     }
 
     pub(super) fn title(&self) -> String {
-        let words: Vec<_> = self.text.split_whitespace().take(60).collect();
+        let words: Vec<_> = self
+            .text
+            .split_whitespace()
+            .take(60)
+            .map(without_login)
+            .collect();
         let text = text::one_line(&words.join(" "), 60);
         match self.place.line {
             Some(line) => format!("{text} (line {line})"),
             None => text,
         }
     }
+}
+
+/// Titles end up in logs, and a URL may hold a password.
+fn without_login(word: &str) -> String {
+    let masked = word.split_once("://").and_then(|(scheme, rest)| {
+        let at = rest.split('/').next()?.rfind('@')?;
+        Some(format!("{scheme}://***{}", &rest[at..]))
+    });
+    masked.unwrap_or_else(|| word.into())
 }
 
 pub(super) fn shell_argv(script: &str) -> Vec<String> {

@@ -7,8 +7,6 @@ use super::{Action, Copy, Instruction, Manager, Place, Settings, Step, fault};
 use crate::Error;
 
 const MAX_STEPS: usize = 200;
-/// Owns files until a later step has made their user's account. No distribution gives it out.
-const STAND_IN_UID: &str = "65533";
 
 pub(super) fn plan(
     instructions: &[Instruction],
@@ -30,7 +28,7 @@ pub(super) fn plan(
         }
     }
     if let Some(user) = &state.user {
-        give_files_to(user, &mut steps);
+        give_files_to(user, state.user != base.user, &mut steps);
     }
     let settings = Settings {
         env: state.kept.list,
@@ -173,24 +171,19 @@ impl State {
     }
 }
 
-/// Gives the final user the files that have no other owner. If a later step seems to make that
-/// account, its number is not known yet, and a last step hands them over.
-fn give_files_to(user: &str, steps: &mut Vec<Step>) {
-    let is_number = user.split(':').all(|part| part.parse::<u32>().is_ok());
+/// Gives the final user the files that have no other owner. A later command may be what makes a
+/// newly named account, so then a last step hands them over.
+fn give_files_to(user: &str, is_newly_named: bool, steps: &mut Vec<Step>) {
+    let is_known = |part: &str| part == "root" || part.parse::<u32>().is_ok();
+    let may_be_missing = is_newly_named && !user.split(':').all(is_known);
     let mut account_comes_later = false;
     let mut waiting = Vec::new();
     for step in steps.iter_mut().rev() {
         match &mut step.action {
-            Action::Run { argv, manager, .. } => {
-                let name = user.split(':').next().unwrap_or(user);
-                let adds = |text: &String| {
-                    (text.contains("useradd") || text.contains("adduser")) && text.contains(name)
-                };
-                account_comes_later |= !is_number && manager.is_none() && argv.iter().any(adds);
-            }
+            Action::Run { .. } => account_comes_later = may_be_missing,
             Action::Copy(copy) if copy.owner != Owner::Usual => {}
             Action::Copy(copy) if account_comes_later => {
-                copy.owner = Owner::Named(STAND_IN_UID.into());
+                copy.owner = Owner::Awaited(user.into());
                 waiting.push(copy.target.clone());
             }
             Action::Copy(copy) => copy.owner = Owner::Named(user.into()),
@@ -198,7 +191,7 @@ fn give_files_to(user: &str, steps: &mut Vec<Step>) {
     }
     if !waiting.is_empty() {
         let mut argv = shell_argv(include_str!("hand-over.sh"));
-        argv.extend(["hand-over", STAND_IN_UID, user].map(str::to_owned));
+        argv.extend(["hand-over", &copy::STAND_IN.to_string(), user].map(str::to_owned));
         argv.extend(waiting);
         steps.push(Step {
             title: format!("give the files to {user}"),

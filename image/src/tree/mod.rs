@@ -130,6 +130,16 @@ impl Tree {
         resolved.is_ok_and(|names| self.root.folder(&names).is_some())
     }
 
+    /// Whether the last name in this path is a symbolic link.
+    pub fn is_link(&self, path: &Path) -> bool {
+        let leaf = || {
+            let parents = self.root.resolve(path.parent()?.as_os_str().as_bytes());
+            let folder = self.root.folder(&parents.ok()?)?;
+            folder.get(path.file_name()?.as_bytes())?.leaf()
+        };
+        leaf().is_some_and(|it| matches!(it.content, Content::Symlink(_)))
+    }
+
     /// Makes or replaces a file that belongs to root, with mode 644, and makes its parents.
     ///
     /// A symbolic link at `path` is itself replaced.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use spacelet_image::Error;
-use spacelet_image::recipe::{Action, Lookup};
+use spacelet_image::recipe::{Action, Lookup, Recipe};
 use tempfile::TempDir;
 
 use crate::{Plan, assert_fault, plan_dockerfile, plan_toml, run_of};
@@ -14,7 +14,13 @@ struct Image;
 
 impl Lookup for Image {
     fn is_folder(&self, path: &Path) -> bool {
-        ["/etc", "/opt", "/opt/lib"].map(Path::new).contains(&path)
+        ["/etc", "/opt", "/opt/lib", "/srv", "/srv/lib"]
+            .map(Path::new)
+            .contains(&path)
+    }
+
+    fn is_link(&self, path: &Path) -> bool {
+        path == Path::new("/opt/lib")
     }
 
     fn read(&self, path: &Path) -> Option<Vec<u8>> {
@@ -113,6 +119,12 @@ fn files_land_where_docker_puts_them() {
         ("COPY a.txt .", "a.txt"),
         ("COPY src /new", "new new/lib new/lib/x new/y"),
         ("COPY src/ /opt", "opt/lib/x opt/y"),
+        ("COPY src/ /srv", "srv/lib srv/lib/x srv/y"),
+        (
+            "COPY --chown=app a.txt /opt/b/c/d",
+            "opt/b opt/b/c opt/b/c/d",
+        ),
+        ("USER app\nWORKDIR /opt/b/c", "opt/b opt/b/c"),
         ("COPY *.txt absent* /opt/", "opt/a.txt opt/b.txt"),
         ("COPY [^a].tx? s*/*/x /opt/", "opt/b.txt opt/x"),
         ("COPY absent* /new/", ""),
@@ -189,7 +201,7 @@ fn a_toml_recipes_files_belong_to_the_final_user() {
         ["w 755 7:8", "w/b 640 7:8 a"]
     );
 
-    let made_later = "user = 'new'\nrun = 'useradd new'";
+    let made_later = "user = 'new'\napt = 'server'";
     assert_eq!(
         folder.entries(plan(made_later)).unwrap()[1],
         "w/b 640 65533:65533 a"
@@ -270,6 +282,16 @@ fn dockerignore_hides_what_its_last_rule_covers() {
         folder.copy("COPY . /"),
         "Dockerfile.dockerignore, line 2: the pattern",
     );
+}
+
+#[test]
+fn a_dockerfiles_own_rules_count_from_outside_the_context() {
+    let folder = Folder::new(&["a", ".env"]);
+    folder.write("../app.Dockerfile", "FROM base\nCOPY . /");
+    folder.write("../app.Dockerfile.dockerignore", ".env");
+    let recipe = Recipe::load(&folder.path("../app.Dockerfile"), &Default::default()).unwrap();
+    let entries = folder.entries(recipe.plan(&Default::default()));
+    assert_eq!(entries.unwrap(), ["a 640 0:0 a"]);
 }
 
 #[test]

@@ -66,24 +66,6 @@ fn package_names_stay_text() {
 }
 
 #[test]
-fn npm_gets_variables_whose_names_a_shell_drops() {
-    let env = [(
-        "SPACELET_NPM_VARIABLES",
-        "npm_config_@a:registry=x\nnpm_config_//h/:_authToken=*\n",
-    )];
-    let (_, text) = run(
-        &toml_argv("npm = 'a'"),
-        &["mktemp"],
-        &["env", "npm", "ln", "rm", "mkdir", "stat", "chown"],
-        &env,
-    );
-    assert!(
-        text.starts_with("npm_config_@a:registry=x npm_config_//h/:_authToken=* npm install"),
-        "{text}"
-    );
-}
-
-#[test]
 fn a_heredoc_runs_under_the_interpreter_that_it_names() {
     let (steps, _) = plan_dockerfile("RUN <<EOF\n#!/bin/cat\n$a 'b'\nEOF").unwrap();
     let result = run(&last_argv(&steps), &["mktemp", "chmod", "rm"], &[], &[]);

@@ -69,6 +69,8 @@ fn pip_takes_the_recipe_then_variables_then_its_config_then_its_default() {
         ["default.test:443", "files.test:443"]
     );
 
+    assert!(find("pip = 'a'", &host).unwrap().env.is_empty());
+
     host.pip_config = "global.index-url='https://me:password@inside.test/simple'
 install.extra-index-url='\\nhttp://b.test:81/x\\nfile:///wheels'\ndownload.index-url='https://no.test'".into();
     let found = find("pip = 'a'", &host).unwrap();
@@ -145,21 +147,19 @@ fn npm_gets_the_tokens_of_its_registries_and_no_others() {
     };
     host.variables.insert("TOKEN".into(), "t0ken".into());
     let found = find("npm = 'a'", &host).unwrap();
-    let scope = "npm_config_@team:registry=http://host-index.test:81/";
-    let (basic, token) = (
-        "npm_config_//host-index.test:81/:_auth=dGVzdA==",
-        "npm_config_//a.test/npm/:_authToken=t0ken",
-    );
-    let lines = format!("SPACELET_NPM_VARIABLES={scope}\n{basic}\n{token}\n");
     assert_eq!(
-        assignments(&found.env),
+        Vec::from_iter(found.npmrc.lines()),
         [
-            scope,
-            basic,
-            "npm_config_registry=https://a.test/npm",
-            token,
-            &lines
+            r#"@team:registry="http://host-index.test:81/""#,
+            r#"//host-index.test:81/:_auth="dGVzdA==""#,
+            r#"//a.test/npm/:_authToken="t0ken""#,
         ]
+    );
+    assert!(found.env.is_empty(), "a mere default is not passed on");
+    host.npmrc += "\nregistry = https://a.test/npm";
+    assert_eq!(
+        assignments(&find("npm = 'a'", &host).unwrap().env),
+        ["npm_config_registry=https://a.test/npm"]
     );
     assert_eq!(found.rules, ["host-index.test:81", "a.test:443"]);
 
@@ -211,4 +211,10 @@ fn a_step_depends_only_on_the_indexes_of_the_tools_that_it_names() {
     let found = find(text, &HostConfig::default()).unwrap();
     let fingerprints = Vec::from_iter(steps.iter().map(|it| found.fingerprint_for(it)));
     assert_eq!(fingerprints, ["", "pip http://a.test/x\n"]);
+}
+
+#[test]
+fn a_steps_title_holds_no_password() {
+    let (steps, _) = crate::plan_toml("pip = 'git+https://me:s@cret@a.test/r@v1'").unwrap();
+    assert_eq!(steps[0].title, "pip git+https://***@a.test/r@v1 (line 1)");
 }

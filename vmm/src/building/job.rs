@@ -20,6 +20,7 @@ use crate::{Hypervisor, Outcome, Program, Sandbox, SandboxBuilder, Status, Templ
 /// In memory, so that they are in no layer.
 const ROOTS: &str = "/run/spacelet/roots.pem";
 const APT_CONFIG: &str = "/run/spacelet/apt.conf";
+const NPM_CONFIG: &str = "/run/spacelet/npmrc";
 const ROOTS_VARIABLES: [&str; 7] = [
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
@@ -59,6 +60,7 @@ pub(super) struct Access {
     pub(super) rules: Vec<String>,
     pub(super) resolve: Vec<(String, String)>,
     pub(super) env: Vec<(String, String)>,
+    pub(super) npmrc: String,
     pub(super) roots_pem: Vec<u8>,
 }
 
@@ -177,6 +179,10 @@ impl Steps {
             .timeout(self.timeout);
         if !roots.is_empty() {
             program = trust(sandbox, roots, program)?;
+        }
+        if !self.access.npmrc.is_empty() {
+            (sandbox.files().user("0")).write(NPM_CONFIG, self.access.npmrc.clone())?;
+            program = program.env("npm_config_globalconfig", NPM_CONFIG);
         }
         let last_line = RefCell::default();
         let [mut stdout, mut stderr] = [(); 2].map(|()| Lines {

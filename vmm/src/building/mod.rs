@@ -143,6 +143,7 @@ impl<'a> Plan<'a> {
             rules: [&content.allow[..], &sources.rules].concat(),
             resolve: sources.resolve.clone(),
             env: sources.env.clone(),
+            npmrc: sources.npmrc.clone(),
             roots_pem: sources.roots_pem.clone(),
         };
         access.widen(Default::default())?;

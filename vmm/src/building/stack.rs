@@ -137,6 +137,10 @@ impl Lookup for Stack<'_> {
         self.tree.is_folder(path)
     }
 
+    fn is_link(&self, path: &Path) -> bool {
+        self.tree.is_link(path)
+    }
+
     fn read(&self, path: &Path) -> Option<Vec<u8>> {
         self.tree.read(path)
     }

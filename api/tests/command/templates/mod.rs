@@ -53,6 +53,7 @@ impl User {
         }
         command
             .env("XDG_DATA_HOME", self.path("data"))
+            .env("npm_config_userconfig", self.path("npmrc"))
             .env("DOCKER_CONFIG", self.path("docker"));
         command.output().unwrap()
     }

@@ -137,12 +137,19 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
         "greeting",
         "--npm-registry",
         &registry,
+        "--copy",
+        "npmrc:/srv/late/file",
+        "--run",
+        "grep -q t0ken $(npm config get globalconfig) && useradd late",
+        "--user",
+        "late",
     ];
+    user.write("npmrc", format!("//{rule}/:_authToken=t0ken"));
     let said = user.builds(&[&build[..], &flags].concat());
     assert!(said.contains("going on without the sources"), "{said}");
-    let script = "greeting; node -e 'require(\"greeting\")'; node --input-type=module -e 'import \"greeting\"'";
+    let script = "stat -c %U /srv/late{,/file}; greeting; node -e 'require(\"greeting\")'; node --input-type=module -e 'import \"greeting\"'";
     let printed = user.prints(&["run", "--template", "full", "--lang", "bash", "-c", script]);
-    assert_eq!(text(&printed), "hello\nhello\nhello\n");
+    assert_eq!(text(&printed), "late\nlate\nhello\nhello\nhello\n");
 }
 
 #[cfg(feature = "slow")]

@@ -55,7 +55,9 @@ impl<'a> Context<'a> {
             .to_owned();
         own_rules.push(".dockerignore");
         let candidates = [root.join(own_rules), root.join(".dockerignore")];
+        let beside = PathBuf::from(format!("{}.dockerignore", copy.place.name));
         let ignore = match candidates.iter().find(|path| path.is_file()) {
+            _ if copy.place.line.is_some() && beside.is_file() => Ignore::load(&beside)?,
             Some(path)
                 if !path
                     .canonicalize()

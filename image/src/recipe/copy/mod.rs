@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
 use self::context::{Context, Entry, Source};
-pub(super) use self::owner::Owner;
+pub(super) use self::owner::{Owner, STAND_IN};
 use super::Place;
 use super::instruction::Dialect;
 use crate::Error;
@@ -25,6 +25,8 @@ use crate::error::Context as _;
 pub trait Lookup {
     /// Whether there is a folder here.
     fn is_folder(&self, path: &Path) -> bool;
+    /// Whether the last name itself is a symbolic link.
+    fn is_link(&self, path: &Path) -> bool;
     /// The contents of the file here.
     fn read(&self, path: &Path) -> Option<Vec<u8>>;
 }
@@ -71,12 +73,17 @@ impl Copy {
             hash.update(bytes);
         };
         add(self.target.as_bytes());
-        add(&[self.into_folder.into()]);
+        add(&[
+            self.into_folder,
+            self.reads_context(),
+            self.dialect == Dialect::Docker,
+        ]
+        .map(u8::from));
         add(&self.mode.unwrap_or(u32::MAX).to_le_bytes());
         add(match &self.owner {
             Owner::Root => b":root",
             Owner::Usual => b":usual",
-            Owner::Named(name) => name.as_bytes(),
+            Owner::Named(name) | Owner::Awaited(name) => name.as_bytes(),
         });
         if self.reads_context() {
             let mut context = Context::open(context, self)?;
@@ -102,8 +109,7 @@ impl Copy {
         Ok(hash.finalize().into())
     }
 
-    /// Writes an uncompressed tar layer. It has no entries for the target's parents, nor for folders
-    /// that `image` has already, which may be links.
+    /// Writes an uncompressed tar layer. It leaves alone the target and its parents, where `image` has them.
     pub fn write_layer(&self, context: &Path, image: &dyn Lookup, out: File) -> Result<(), Error> {
         let mut layer = Layer {
             copy: self,
@@ -175,8 +181,10 @@ impl Layer<'_> {
             );
             return Err(copy.place.fault(problem));
         }
-        if into_folder && !sources.is_empty() {
-            self.add_target_folder()?;
+        match (sources.is_empty(), into_folder) {
+            (true, _) => {}
+            (false, true) => self.add_target_folder()?,
+            (false, false) => self.add_parents()?,
         }
         let owner = self.owner()?;
         for source in &sources {
@@ -214,11 +222,28 @@ impl Layer<'_> {
                 .place
                 .fault(format!("{target:?} is a file in the image, not a folder")));
         }
+        self.add_parents()?;
+        self.add_folder(target)
+    }
+
+    /// Those that are missing get the copy's owner, as in Docker. Unnamed, they would be root's.
+    fn add_parents(&mut self) -> Result<(), Error> {
+        if self.owner()? == (0, 0) {
+            return Ok(());
+        }
+        let is_missing = |path: &&Path| {
+            !self.has_folder(path) && !self.image.is_link(path) && self.image.read(path).is_none()
+        };
+        let parents = Path::new(&self.copy.target).ancestors().skip(1);
+        let missing = Vec::from_iter(parents.take_while(is_missing));
+        (missing.into_iter().rev()).try_for_each(|path| self.add_folder(path))
+    }
+
+    fn add_folder(&mut self, path: &Path) -> Result<(), Error> {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let mut header = header(EntryType::Directory, 0o755, self.owner()?, now);
-        let name = self.name(target)?;
-        (self.tar.append_data(&mut header, name, io::empty()))
-            .context("write the layer for", target)
+        let name = self.name(path)?;
+        (self.tar.append_data(&mut header, name, io::empty())).context("write the layer for", path)
     }
 
     fn add(
@@ -243,8 +268,11 @@ impl Layer<'_> {
             return added.context("copy", &source);
         }
         match (metadata.is_dir(), self.has_folder(path)) {
-            (true, true) => Ok(()),
-            (true, false) => {
+            // Docker resets its owner and mode. A recipe's files must not give away the image's folders.
+            (true, true) if self.copy.dialect == Dialect::Toml || self.image.is_link(path) => {
+                Ok(())
+            }
+            (true, _) => {
                 let mut header = header(EntryType::Directory, mode, owner, mtime);
                 (self.tar.append_data(&mut header, name, io::empty())).context("copy", &source)
             }

@@ -4,6 +4,9 @@ use std::path::Path;
 
 use super::Lookup;
 
+/// Owns files until a later step has made their user's account. No distribution gives it out.
+pub(in crate::recipe) const STAND_IN: u32 = 65533;
+
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::recipe) enum Owner {
     Root,
@@ -11,6 +14,8 @@ pub(in crate::recipe) enum Owner {
     Usual,
     /// `USER` or `USER:GROUP`, by name or number.
     Named(String),
+    /// The same, or [`STAND_IN`] while the image lacks it.
+    Awaited(String),
 }
 
 impl Owner {
@@ -26,6 +31,10 @@ impl Owner {
             Self::Root => return Ok((0, 0)),
             Self::Usual => return Ok(account("user").unwrap_or((0, 0))),
             Self::Named(name) => name.as_str(),
+            Self::Awaited(name) => {
+                let ids = Self::Named(name.clone()).resolve(image);
+                return Ok(ids.unwrap_or((STAND_IN, STAND_IN)));
+            }
         };
         let missing = |kind: &str, name: &str| {
             format!(

@@ -1,5 +1,5 @@
 #!/bin/sh
-set -euf
+set -eu
 if ! command -v npm >/dev/null; then
   echo "this image has no npm; on Debian, add npm to the apt packages" >&2
   exit 127
@@ -7,11 +7,7 @@ fi
 npm_config_cache=$(mktemp -d)
 trap 'rm -rf "$npm_config_cache"' EXIT
 export npm_config_cache npm_config_update_notifier=false
-# Some shells drop variables with names like those of scopes and tokens, so these come as lines.
-IFS='
-'
-# shellcheck disable=SC2086
-env ${SPACELET_NPM_VARIABLES-} npm install --global --no-audit --no-fund -- "$@"
+npm install --global --no-audit --no-fund -- "$@"
 # Both require and import look here, from any folder.
 if [ ! -e /node_modules ] && [ ! -L /node_modules ]; then
   ln -s "$(npm root --global)" /node_modules

@@ -41,6 +41,8 @@ impl Finder<'_> {
         let setting = |key| config::pip(host, key);
         let mut defaults = host.pip_defaults.split_whitespace();
         let (default_index, default_files) = (defaults.next(), defaults.next());
+        // A mere default must not override what the image or a step configures.
+        let is_chosen = !urls.is_empty() || setting("index-url").is_some();
         if urls.is_empty() {
             let index = setting("index-url").or(default_index.map(str::to_owned));
             urls = usable(index.into_iter().chain(setting("extra-index-url")));
@@ -64,6 +66,7 @@ impl Finder<'_> {
             }
         }
         if let Some((index, extra)) = for_guest.split_first() {
+            let index = if is_chosen { index.as_str() } else { "" };
             self.set("PIP_INDEX_URL", index);
             self.set("PIP_EXTRA_INDEX_URL", &extra.join(" "));
             self.set("PIP_TRUSTED_HOST", &trusted.join(" "));
@@ -79,6 +82,12 @@ impl Finder<'_> {
 
     pub fn npm(&mut self, mut named: Vec<Url>) -> Result<Vec<Url>, Error> {
         let settings = config::npm(self.host);
+        let is_registry = |key: &str| key.trim().eq_ignore_ascii_case("registry");
+        let is_chosen = !named.is_empty()
+            || (self.host.npmrc.lines())
+                .any(|line| line.split('=').next().is_some_and(is_registry))
+            || (self.host.variables.keys())
+                .any(|it| it.eq_ignore_ascii_case("npm_config_registry"));
         let registries: Vec<_> = match named.pop() {
             Some(url) => vec![("registry", url)],
             None => (settings.iter())
@@ -88,10 +97,10 @@ impl Finder<'_> {
                 .filter_map(|(key, url)| Some((key.as_str(), Url::parse(url).ok()?)))
                 .collect(),
         };
-        let mut variables = Vec::new();
+        let mut entries = Vec::new();
         for (key, url) in &registries {
             let seen = self.allow(url);
-            variables.push((format!("npm_config_{key}"), seen.with_credentials()));
+            entries.push((key.to_string(), seen.with_credentials()));
             // Only this registry's own credentials enter the guest.
             for (key, value) in &settings {
                 let Some(rest) = key.strip_prefix(&format!("//{}/", url.server())) else {
@@ -100,21 +109,17 @@ impl Finder<'_> {
                 let (path, name) = rest.rsplit_once(':').unwrap_or_default();
                 let covers = format!("{}/", url.path).starts_with(&format!("/{path}"));
                 if covers && ["_authToken", "_auth", "username", "_password"].contains(&name) {
-                    variables.push((
-                        format!("npm_config_//{}/{rest}", seen.server()),
-                        value.clone(),
-                    ));
+                    entries.push((format!("//{}/{rest}", seen.server()), value.clone()));
                 }
             }
         }
-        let mut lines = String::new();
-        for (name, value) in variables {
-            self.set(&name, &value);
-            if name != "npm_config_registry" {
-                lines += &format!("{name}={value}\n");
+        for (key, value) in entries {
+            if key != "registry" {
+                self.found.npmrc += &format!("{key}={}\n", serde_json::Value::from(value));
+            } else if is_chosen {
+                self.set("npm_config_registry", &value);
             }
         }
-        self.set("SPACELET_NPM_VARIABLES", &lines);
         self.trust(settings.get("ca").map_or("", String::as_str));
         self.trust_files(settings.get("cafile").cloned(), &["NODE_EXTRA_CA_CERTS"])?;
         Ok(registries.into_iter().map(|(_, url)| url).collect())

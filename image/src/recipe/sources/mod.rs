@@ -21,6 +21,8 @@ pub struct PackageSources {
     pub rules: Vec<String>,
     /// Variables for the steps, never to be stored. They may hold passwords.
     pub env: Vec<(String, String)>,
+    /// npm's scopes and tokens, as a file, since a shell drops variables with such names.
+    pub npmrc: String,
     /// The certificates that the user's pip, npm or variables name.
     pub roots_pem: Vec<u8>,
     /// The URLs without credentials, for cache keys.
