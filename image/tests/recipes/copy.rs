@@ -191,23 +191,23 @@ fn owners_and_modes_follow_the_options() {
 #[test]
 fn a_toml_recipes_files_belong_to_the_final_user() {
     let folder = Folder::new(&["a"]);
-    let plan = |top: &str| plan_toml(&format!("{top}\nworkdir = '/w'\n[files]\na = 'b'"));
+    let plan = |top: &str| plan_toml(&format!("{top}\nworkdir = '/w'\n[files]\na = '/b'"));
     assert_eq!(
         folder.entries(plan("")).unwrap(),
-        ["w 755 1000:1000", "w/b 640 1000:1000 a"]
+        ["w 755 1000:1000", "b 640 1000:1000 a"]
     );
     assert_eq!(
         folder.entries(plan("user = 'app'")).unwrap(),
-        ["w 755 7:8", "w/b 640 7:8 a"]
+        ["w 755 7:8", "b 640 7:8 a"]
     );
 
     let made_later = "user = 'new'\napt = 'server'";
     assert_eq!(
         folder.entries(plan(made_later)).unwrap()[1],
-        "w/b 640 65533:65533 a"
+        "b 640 65533:65533 a"
     );
     let (steps, _) = plan(made_later).unwrap();
-    assert_eq!(run_of(&steps[3]).0[4..], ["65533", "new", "/w/b", "/w"]);
+    assert_eq!(run_of(&steps[3]).0[4..], ["65533", "new", "/b", "/w"]);
 }
 
 #[test]

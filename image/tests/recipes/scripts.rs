@@ -9,7 +9,7 @@ use spacelet_image::recipe::Step;
 use crate::{plan_dockerfile, plan_toml, run_of};
 
 /// Returns the status and all output. Only `real` programs of this machine can be found.
-fn run(argv: &[String], real: &[&str], stand_ins: &[&str], env: &[(&str, &str)]) -> (i32, String) {
+fn run(argv: &[String], real: &[&str], stand_ins: &[&str]) -> (i32, String) {
     let tools = tempfile::tempdir().unwrap();
     for name in real {
         symlink(format!("/usr/bin/{name}"), tools.path().join(name)).unwrap();
@@ -18,10 +18,7 @@ fn run(argv: &[String], real: &[&str], stand_ins: &[&str], env: &[(&str, &str)])
         symlink("/bin/echo", tools.path().join(name)).unwrap();
     }
     let mut command = Command::new(&argv[0]);
-    command
-        .args(&argv[1..])
-        .env_clear()
-        .envs(env.iter().copied());
+    command.args(&argv[1..]).env_clear();
     let output = command
         .env("PATH", tools.path())
         .env("TMPDIR", tools.path())
@@ -42,7 +39,7 @@ fn toml_argv(text: &str) -> Vec<String> {
 #[test]
 fn a_missing_manager_is_named() {
     for (key, program) in [("apt", "apt-get"), ("pip", "python3"), ("npm", "npm")] {
-        let (status, text) = run(&toml_argv(&format!("{key} = 'a'")), &[], &[], &[]);
+        let (status, text) = run(&toml_argv(&format!("{key} = 'a'")), &[], &[]);
         assert_eq!(status, 127);
         assert!(
             text.starts_with(&format!("this image has no {program}")),
@@ -59,7 +56,7 @@ fn package_names_stay_text() {
         ("npm", &["npm", "ln", "rm", "mkdir", "stat", "chown"]),
     ] {
         let argv = toml_argv(&format!("{key} = ['a>=1', '$(b);*']"));
-        let (status, text) = run(&argv, &["env", "mktemp"], stand_ins, &[]);
+        let (status, text) = run(&argv, &["mktemp"], stand_ins);
         assert_eq!(status, 0, "{text}");
         assert!(text.contains(" -- a>=1 $(b);*\n"), "{text}");
     }
@@ -68,7 +65,7 @@ fn package_names_stay_text() {
 #[test]
 fn a_heredoc_runs_under_the_interpreter_that_it_names() {
     let (steps, _) = plan_dockerfile("RUN <<EOF\n#!/bin/cat\n$a 'b'\nEOF").unwrap();
-    let result = run(&last_argv(&steps), &["mktemp", "chmod", "rm"], &[], &[]);
+    let result = run(&last_argv(&steps), &["mktemp", "chmod", "rm"], &[]);
     assert_eq!(result, (0, "#!/bin/cat\n$a 'b'\n".into()));
 }
 
@@ -76,13 +73,14 @@ fn a_heredoc_runs_under_the_interpreter_that_it_names() {
 fn only_the_stand_ins_files_are_handed_over() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().display();
+    fs::create_dir(folder.path().join("a")).unwrap();
     let mut argv = toml_argv(&format!(
-        "user = 'new:staff'\nrun = 'useradd new'\nworkdir = '{path}'"
+        "user = 'new:staff'\nrun = 'useradd new'\nworkdir = '{path}/a'"
     ));
-    assert_eq!(run(&argv, &["find"], &["chown"], &[]), (0, String::new()));
+    assert_eq!(run(&argv, &["find"], &["chown"]), (0, String::new()));
     argv[4] = fs::metadata(folder.path()).unwrap().uid().to_string();
-    assert_eq!(
-        run(&argv, &["find"], &["chown"], &[]),
-        (0, format!("-h new:staff {path}\n"))
-    );
+    let (status, calls) = run(&argv, &["find"], &["chown"]);
+    // Whether further parents follow depends on who runs the test.
+    let expected = format!("-h new:staff {path}/a\n-h new:staff {path}\n");
+    assert!(status == 0 && calls.starts_with(&expected), "{calls}");
 }

@@ -64,6 +64,7 @@ fn every_key_takes_effect_in_a_fixed_order() {
             "copy app to /opt/app (line 17)",
             "run make -C /opt/app (line 2)",
             "run echo é (line 2)",
+            "give the files to user",
         ]
     );
     assert_eq!(run_of(&steps[1]).0[3..], ["apt", "ffmpeg", "make"]);
