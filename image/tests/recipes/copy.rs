@@ -201,7 +201,7 @@ fn a_toml_recipes_files_belong_to_the_final_user() {
         ["w 755 7:8", "b 640 7:8 a"]
     );
 
-    let made_later = "user = 'new'\napt = 'server'";
+    let made_later = "user = 'new'\nrun = 'sh setup.sh'";
     assert_eq!(
         folder.entries(plan(made_later)).unwrap()[1],
         "b 640 65533:65533 a"
