@@ -62,7 +62,7 @@ pub enum Error {
         problem: String,
     },
     /// A scratch disk of this size cannot be made.
-    #[error("a disk of {size} bytes is out of range; choose between 8 MiB and 1 TiB")]
+    #[error("a disk of {size} bytes is out of range; choose between 16 MiB and 1 TiB")]
     DiskSize {
         /// The size that was asked for.
         size: u64,

@@ -18,4 +18,4 @@ pub mod tree;
 pub use base::{BASE, ROOT_DISK};
 pub use data::DATA;
 pub use error::Error;
-pub use scratch::format_scratch_disk;
+pub use scratch::{format_scratch_disk, has_journal};

@@ -1,11 +1,11 @@
 //! Scratch disks, as e2fsprogs sees them.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
-use spacelet_image::{Error, format_scratch_disk};
+use spacelet_image::{Error, format_scratch_disk, has_journal};
 use tempfile::TempDir;
 
 fn inspect(program: &str, options: &[&str], disk: &Path) -> String {
@@ -24,7 +24,7 @@ fn inspect(program: &str, options: &[&str], disk: &Path) -> String {
 fn a_disk_is_sound_sparse_and_leaves_the_guest_no_work() {
     let dir = TempDir::new().unwrap();
     let disk = dir.path().join("a disk");
-    for size in [8 << 20, (100 << 20) + 512, 16 << 30] {
+    for size in [16 << 20, (100 << 20) + 512, 16 << 30] {
         fs::write(&disk, vec![0xff; 2 << 20]).unwrap();
         format_scratch_disk(&disk, size).unwrap();
 
@@ -33,7 +33,8 @@ fn a_disk_is_sound_sparse_and_leaves_the_guest_no_work() {
         assert!(file.blocks() * 512 < 1 << 20, "{} blocks", file.blocks());
         inspect("e2fsck", &["-fn"], &disk);
         let dump = inspect("dumpe2fs", &[], &disk);
-        assert!(!dump.contains("has_journal"));
+        assert!(dump.contains("has_journal"));
+        assert!(has_journal(&File::open(&disk).unwrap()).unwrap());
         assert!(dump.contains("Reserved block count:     0\n"));
         let groups = dump.matches(": (Blocks ").count();
         assert_eq!(groups as u64, size.div_ceil(128 << 20));
@@ -42,10 +43,19 @@ fn a_disk_is_sound_sparse_and_leaves_the_guest_no_work() {
 }
 
 #[test]
+fn a_disk_without_a_journal_is_told_apart() {
+    let dir = TempDir::new().unwrap();
+    let disk = dir.path().join("disk");
+    format_scratch_disk(&disk, 16 << 20).unwrap();
+    inspect("tune2fs", &["-O", "^has_journal"], &disk);
+    assert!(!has_journal(&File::open(&disk).unwrap()).unwrap());
+}
+
+#[test]
 fn a_size_out_of_range_is_refused() {
     let dir = TempDir::new().unwrap();
     let disk = dir.path().join("disk");
-    for size in [0, (8 << 20) - 1, (1 << 40) + 1, u64::MAX] {
+    for size in [0, (16 << 20) - 1, (1 << 40) + 1, u64::MAX] {
         let result = format_scratch_disk(&disk, size);
         assert!(matches!(result, Err(Error::DiskSize { .. })), "{result:?}");
         assert!(!disk.exists());

@@ -164,13 +164,16 @@ pub enum SnapshotProblem {
     /// The guest relies on this, which the CPU here lacks.
     #[error("comes from another kind of CPU: this one lacks {0}")]
     Cpu(String),
+    /// It was saved after its guest had ended.
+    #[error("holds a disk, but no memory")]
+    OnlyDisk,
 }
 
 #[cfg(feature = "sandbox")]
 impl SnapshotProblem {
     fn consolation(&self) -> &'static str {
         match self {
-            Self::Cpu(_) => "; its files can still be recovered",
+            Self::Cpu(_) | Self::OnlyDisk => "; its files can still be recovered",
             _ => "",
         }
     }

@@ -2,7 +2,7 @@
 //! there is no version.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
@@ -132,8 +132,8 @@ pub(crate) const PHASES: [&str; 6] = [
 pub(crate) struct Ready(pub(crate) Result<Vec<String>, String>);
 
 /// Asks the zygote for a worker. Files: the worker's socket, the guest's control connection,
-/// the disk's private layer, the socket for [`Connection`]s, a file for memory's growth, and its
-/// cgroup if it has one.
+/// the disk's private layer, the socket for [`Connection`]s, a file for memory's growth, one for the
+/// [`LayerMap`] of the private layer once the guest has ended, and its cgroup if it has one.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     Spawn(Preparation),
@@ -210,8 +210,8 @@ impl Message for Event {
 }
 
 /// Fills an empty file with what may be too long for a message.
-pub(crate) fn write_enclosure(value: &impl Serialize, file: &File) -> io::Result<()> {
-    file.write_all_at(&postcard::to_stdvec(value).map_err(io::Error::other)?, 0)
+pub(crate) fn write_enclosure(value: &impl Serialize, mut file: &File) -> io::Result<()> {
+    file.write_all(&postcard::to_stdvec(value).map_err(io::Error::other)?)
 }
 
 pub(crate) fn read_enclosure<T: DeserializeOwned>(file: &File) -> io::Result<T> {

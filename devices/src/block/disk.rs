@@ -79,8 +79,13 @@ impl Disk {
     }
 
     pub(super) fn freeze_top(&mut self, next: File) {
-        if let Some(top) = &mut self.top {
-            let Top { file, held, .. } = std::mem::replace(top, Top::new(next, top.cap));
+        let next_top = self.top.as_ref().map(|top| Top::new(next, top.cap));
+        self.make_read_only();
+        self.top = next_top;
+    }
+
+    pub(super) fn make_read_only(&mut self) {
+        if let Some(Top { file, held, .. }) = self.top.take() {
             let (file, held) = (file.into(), held.into());
             self.frozen.push(FrozenLayer { file, held });
         }

@@ -124,6 +124,14 @@ impl Block {
         lock(&self.disk).top_map()
     }
 
+    /// Refuses all further writes, and returns what the top layer's file then holds for good.
+    pub fn end_writes(&self) -> LayerMap {
+        let mut disk = lock(&self.disk);
+        let map = disk.top_map();
+        disk.make_read_only();
+        map
+    }
+
     /// Makes the top layer a frozen one without copying it. From now on writes go to the empty
     /// file `next`, under the same cap.
     pub fn freeze_top(&self, next: File) {

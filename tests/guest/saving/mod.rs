@@ -1,6 +1,7 @@
 //! Forks and saved sandboxes keep memory, files and processes, and share nothing afterwards.
 
 mod busy;
+mod crashes;
 mod damage;
 mod failures;
 mod forks;

@@ -193,6 +193,7 @@ impl SandboxBuilder {
                 network: self.network,
                 language: self.language,
                 last_hold: Mutex::default(),
+                is_capturing: false.into(),
             },
         }))
     }

@@ -1,8 +1,9 @@
 //! Forks, saves and pauses a running sandbox.
 
-use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use spacelet_guest_init::{Reply, Request};
 use spacelet_proxy::Network;
@@ -29,6 +30,8 @@ pub(super) struct Lineage {
     pub(super) language: Option<Language>,
     /// How long its programs stood still for the latest copy.
     pub(super) last_hold: Mutex<Option<Duration>>,
+    /// Set while the worker may have frozen a layer of the disk that `heritage` lacks.
+    pub(super) is_capturing: AtomicBool,
 }
 
 impl fmt::Debug for Lineage {
@@ -98,6 +101,17 @@ impl<M: Mode> Sandbox<M> {
         })
     }
 
+    /// Writes the disk of a sandbox whose guest [has ended](Self::has_ended) to `store`, from
+    /// where only [`Store::recover`] can start it.
+    ///
+    /// The disk is as after a power cut: it has what was synced, and what was written more than
+    /// about half a minute before the end. It can't be saved if the worker process was killed.
+    pub fn save_disk(&self, store: &Store, name: &str) -> M::Result<'static, ()> {
+        let store = store.clone();
+        let name = name.to_owned();
+        self.offload(move |inner| store.put_disk(&name, &inner.id, &inner.final_disk()?))
+    }
+
     pub(crate) fn last_hold(&self) -> Option<Duration> {
         *lock(&self.inner.lineage.last_hold)
     }
@@ -154,10 +168,40 @@ impl Inner {
             turn,
             since,
         };
+        self.lineage.is_capturing.store(true, Ordering::SeqCst);
         match worker.capture(blanks) {
             Ok(written) => Ok((hold, written)),
-            Err(error) => hold.release().and(Err(error)),
+            Err(error) => {
+                // A worker that outlives a failed capture has frozen nothing.
+                let is_unknown = worker.has_ended();
+                self.lineage
+                    .is_capturing
+                    .store(is_unknown, Ordering::SeqCst);
+                hold.release().and(Err(error))
+            }
         }
+    }
+
+    fn final_disk(&self) -> Result<Heritage> {
+        const ACTION: &str = "save the sandbox's disk";
+        let worker = &self.channel.worker;
+        if !worker.has_ended() {
+            return Err(Error::invalid(
+                "the sandbox",
+                "is still running; use `save`",
+            ));
+        }
+        let _turn = self.channel.turn();
+        if self.lineage.is_capturing.load(Ordering::SeqCst) {
+            return Err(io::Error::other("it ended while it was being copied")).during(ACTION);
+        }
+        let heritage = self.heritage();
+        if !heritage.base.has_journal().during(ACTION)? {
+            let cause = "an earlier release made it without a journal, so it may be corrupt";
+            return Err(io::Error::other(cause)).during(ACTION);
+        }
+        let (top, extents) = worker.final_layer(self.disk_size).during(ACTION)?;
+        heritage.only_disk(top, extents)
     }
 
     /// A guest forgets what it fails to write out, so it isn't asked to without room for that.
@@ -178,6 +222,7 @@ impl Inner {
         let fail = |error: Error| self.channel.end(StopReason::HostFailure(error.to_string()));
         let (own, theirs) = captured.and_then(|it| heritage.divide(it)).map_err(fail)?;
         *lock(&self.lineage.heritage) = Arc::new(own);
+        self.lineage.is_capturing.store(false, Ordering::SeqCst);
         let (zygote, gateway) = (worker.zygote.clone(), self.egress.gateway.clone());
         Ok(Template::of(zygote, gateway, theirs.with_plan()?))
     }

@@ -240,6 +240,11 @@ impl<M: Mode> Sandbox<M> {
         self.inner.channel.end(StopReason::Killed);
     }
 
+    /// Whether the guest has ended, for any reason. It never waits.
+    pub fn has_ended(&self) -> bool {
+        self.inner.channel.worker.has_ended()
+    }
+
     /// A handle with which another thread can [`kill`](Self::kill) this sandbox.
     pub fn kill_handle(&self) -> KillHandle {
         KillHandle(Arc::downgrade(&self.inner))

@@ -17,6 +17,8 @@ pub struct Usage {
     /// The bytes of the host's disk that its writable disk holds, those that it inherited
     /// included. A write counts once the guest's kernel has passed it on, and a deletion frees none.
     pub disk: u64,
+    /// The part of `disk` that it has written since it was started, forked or saved.
+    pub unshared_disk: u64,
     /// The bytes that it has sent through the proxy.
     pub sent: u64,
     /// The bytes that it has received through the proxy.
@@ -28,10 +30,13 @@ impl<M: Mode> Sandbox<M> {
     pub fn usage(&self) -> M::Result<'static, Usage> {
         self.offload(|inner| {
             let (worker, proxy) = (&inner.channel.worker, &inner.egress.proxy);
+            let cpu_time = worker.cpu_time()?;
+            let unshared_disk = worker.top_layer_bytes()?;
             Ok(Usage {
-                cpu_time: worker.cpu_time()?,
+                cpu_time,
                 memory: worker.own_memory()?,
-                disk: worker.top_layer_bytes()? + inner.heritage().disk.live_bytes(),
+                disk: unshared_disk + inner.heritage().disk.live_bytes(),
+                unshared_disk,
                 sent: proxy.bytes_sent(),
                 received: proxy.bytes_received(),
             })

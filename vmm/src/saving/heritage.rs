@@ -1,6 +1,8 @@
 //! All the files that a sandbox starts from.
 
 use std::fs::File;
+use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -8,6 +10,7 @@ use super::stack::Layer;
 use super::{Part, Stack};
 use crate::error::Result;
 use crate::supervisor::{Captured, Medium, Zygote, plan_file};
+use crate::vm::memory_file;
 use crate::wire::Plan;
 
 /// What all descendants of one template share.
@@ -34,6 +37,12 @@ pub(crate) struct Heritage {
     pub(super) state: Option<Part>,
     /// `None` if the zygote's own guest has these layers.
     plan: Option<File>,
+}
+
+impl Base {
+    pub(crate) fn has_journal(&self) -> io::Result<bool> {
+        spacelet_image::has_journal(&self.blank.file)
+    }
 }
 
 impl Heritage {
@@ -103,6 +112,19 @@ impl Heritage {
         Ok((
             Self::new(self.base.clone(), own_memory, disk.clone(), None),
             Self::new(self.base.clone(), memory, disk, Some(state)),
+        ))
+    }
+
+    /// Its disk with `extents` of `top` laid over it. The empty state marks that there is no more.
+    pub(crate) fn only_disk(&self, top: File, extents: Vec<Range<u64>>) -> Result<Self> {
+        let mut disk = self.disk.clone();
+        disk.push(Part::fresh("disk", top)?, extents);
+        let state = Part::fresh("state", memory_file(&[])?)?;
+        Ok(Self::new(
+            self.base.clone(),
+            Stack::default(),
+            disk,
+            Some(state),
         ))
     }
 

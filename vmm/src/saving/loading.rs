@@ -82,6 +82,9 @@ impl Loader {
     /// Its sandboxes go on where the saved one was.
     pub(super) fn restoring(&self, families: &Families) -> Result<Template> {
         let manifest = &self.manifest;
+        if manifest.state.length == 0 {
+            return Err(SnapshotProblem::OnlyDisk.into());
+        }
         let state = self.part(&manifest.state)?;
         let cpu = State::read(&state.file)?.cpu;
         let (memory, disk) = (self.stack(&manifest.memory)?, self.stack(&manifest.disk)?);

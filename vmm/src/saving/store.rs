@@ -1,11 +1,13 @@
 //! Saved sandboxes, by name.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::Heritage;
 use super::folder::{Folder, create_private};
 use super::loading::{Families, Loader};
 use super::manifest::{self, Manifest};
@@ -45,6 +47,8 @@ pub struct Saved {
     pub disk: u64,
     /// The bytes of its changes to memory and disk. Relatives in the store share some of them.
     pub changed_bytes: u64,
+    /// Those bytes by the file that holds them. Saved sandboxes that name the same file share it.
+    pub changed_files: BTreeMap<String, u64>,
 }
 
 impl Store {
@@ -102,6 +106,10 @@ impl Store {
             memory: manifest.base.memory_size,
             disk: manifest.base.blank.length,
             changed_bytes: (manifest.layers()).fold(0, |sum, it| sum.saturating_add(it.size)),
+            changed_files: manifest
+                .layers()
+                .map(|layer| (layer.part.name.clone(), layer.size))
+                .collect(),
             sandbox_id: manifest.sandbox_id,
         })
     }
@@ -136,12 +144,22 @@ impl Store {
 
     /// Makes the copy in `template` the sandbox saved as `name`, or else changes nothing.
     pub(crate) fn put(&self, name: &str, sandbox_id: &str, template: &Template) -> Result<()> {
+        let manifest = self.put_files(name, sandbox_id, &template.heritage)?;
+        self.families.offer(&manifest.base, template);
+        Ok(())
+    }
+
+    /// As [`put`](Self::put), for a disk with no state.
+    pub(crate) fn put_disk(&self, name: &str, sandbox_id: &str, disk: &Heritage) -> Result<()> {
+        self.put_files(name, sandbox_id, disk).map(drop)
+    }
+
+    fn put_files(&self, name: &str, sandbox_id: &str, heritage: &Heritage) -> Result<Manifest> {
         let path = self.path(name)?;
-        let put = || -> io::Result<()> {
-            let manifest = Manifest::of(sandbox_id, &template.heritage)?;
-            Folder::for_saving(path)?.save(&manifest, template.heritage.parts())?;
-            self.families.offer(&manifest.base, template);
-            Ok(())
+        let put = || -> io::Result<Manifest> {
+            let manifest = Manifest::of(sandbox_id, heritage)?;
+            Folder::for_saving(path)?.save(&manifest, heritage.parts())?;
+            Ok(manifest)
         };
         let folder = &self.folder;
         put().during(format_args!("save the sandbox as {name:?} in {folder:?}"))

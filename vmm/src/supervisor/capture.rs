@@ -100,6 +100,16 @@ impl Worker {
         }
     }
 
+    /// The top layer of the disk of a guest that has ended, with its extents.
+    pub(crate) fn final_layer(&self, disk_size: u64) -> io::Result<(File, Vec<Range<u64>>)> {
+        self.kill_and_wait();
+        let map: LayerMap = read_enclosure(&self.final_map)
+            .map_err(|_| io::Error::other("its worker process died together with the guest"))?;
+        let top = read_only(&lock(&self.top_layer))?;
+        let extents = disk_extents(&map, &top, disk_size)?;
+        Ok((top, extents))
+    }
+
     pub(crate) fn proceed(&self) -> Result<()> {
         (self.tell(&Command::Continue, &[])).map_err(|_| self.end(StopReason::Unresponsive))
     }
@@ -119,7 +129,7 @@ impl Written {
         }
         let changes: Changes = read_enclosure(&files.changes)?;
         let memory = (changes.memory).ranges(memory_size.min(files.memory.metadata()?.len()))?;
-        let disk = (changes.disk).ranges(disk_size.min(files.top.metadata()?.len()))?;
+        let disk = disk_extents(&changes.disk, &files.top, disk_size)?;
         if changes.growth != LayerMap::default() {
             seal(&files.growth)?;
         }
@@ -129,10 +139,6 @@ impl Written {
         {
             return Err(io::Error::other("it holds part of a page"));
         }
-        // Whole blocks are written, which bounds the number of extents that are kept.
-        if (disk.iter()).any(|bytes| !bytes.start.is_multiple_of(PAGE as u64)) {
-            return Err(io::Error::other("it holds part of a disk's block"));
-        }
         Ok(Captured {
             state: files.state,
             growth: (files.growth, growth),
@@ -140,6 +146,16 @@ impl Written {
             disk: (files.top, disk),
         })
     }
+}
+
+/// What a worker says that `layer` holds.
+fn disk_extents(map: &LayerMap, layer: &File, disk_size: u64) -> io::Result<Vec<Range<u64>>> {
+    let extents = map.ranges(disk_size.min(layer.metadata()?.len()))?;
+    // Whole blocks are written, which bounds the number of extents that are kept.
+    if (extents.iter()).any(|bytes| !bytes.start.is_multiple_of(PAGE as u64)) {
+        return Err(io::Error::other("it holds part of a disk's block"));
+    }
+    Ok(extents)
 }
 
 /// A file that holds `plan`, and that no worker can change for the others.

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,10 @@ pub(crate) struct Worker {
     pub(super) top_layer: Mutex<File>,
     /// The file that takes its writes to blank memory, up to its first capture.
     pub(super) growth: File,
+    /// Says which parts of `top_layer` hold data, once the guest has ended.
+    pub(super) final_map: File,
+    /// Whether this process has ended it, which can be asked without waiting for `heard`.
+    was_ended: AtomicBool,
     cgroup: Option<Cgroup>,
     pub(crate) zygote: Arc<Zygote>,
 }
@@ -55,6 +60,7 @@ impl Worker {
         link: Link,
         top_layer: File,
         growth: File,
+        final_map: File,
         cgroup: Option<Cgroup>,
         zygote: Arc<Zygote>,
     ) -> Self {
@@ -64,6 +70,8 @@ impl Worker {
             asking: Mutex::default(),
             top_layer: Mutex::new(top_layer),
             growth,
+            final_map,
+            was_ended: AtomicBool::new(false),
             cgroup,
             zygote,
         }
@@ -186,12 +194,18 @@ impl Worker {
         self.listen(&mut lock(&self.heard), PATIENCE, |_| false);
     }
 
+    /// It never waits.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.was_ended.load(Ordering::SeqCst)
+            || wait_for(&self.link.0, PollFlags::RDHUP, Instant::now()).is_ok()
+    }
+
     /// Fails if the worker has ended.
     pub(crate) fn check_alive(&self) -> Result<()> {
-        match wait_for(&self.link.0, PollFlags::RDHUP, Instant::now()) {
-            Ok(()) => Err(self.end(StopReason::Killed)),
-            Err(_) => Ok(()),
+        if self.has_ended() {
+            return Err(self.end(StopReason::Killed));
         }
+        Ok(())
     }
 
     /// Ends the worker for `reason`. If it has ended already, the error has the true reason.
@@ -215,6 +229,7 @@ impl Worker {
     }
 
     fn end_locked(&self, heard: &mut Heard, ours: StopReason) -> Error {
+        self.was_ended.store(true, Ordering::SeqCst);
         if heard.end.is_none() {
             // Asked first, for the sake of its console.
             let _ = self.link.send(&Command::Stop, &[]);

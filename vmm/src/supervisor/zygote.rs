@@ -159,6 +159,7 @@ impl Zygote {
     ) -> Result<(Worker, UnixStream, Link)> {
         let layer = self.scratch_file()?;
         let growth = Medium::Memory.create(self)?;
+        let final_map = Medium::Memory.create(self)?;
         let cgroup = self.cgroups.as_ref().map(Cgroups::create).transpose()?;
         let (cgroup, cgroup_folder) = cgroup.unzip();
         let order = || -> io::Result<_> {
@@ -174,6 +175,7 @@ impl Zygote {
                 layer.as_fd(),
                 their_connections.0.as_fd(),
                 growth.as_fd(),
+                final_map.as_fd(),
             ];
             let cgroup = cgroup_folder.as_ref().map(File::as_fd);
             self.order(
@@ -185,7 +187,7 @@ impl Zygote {
         let (link, control, connections) =
             order().during("ask the zygote process for a sandbox")?;
         Ok((
-            Worker::new(link, layer, growth, cgroup, self.clone()),
+            Worker::new(link, layer, growth, final_map, cgroup, self.clone()),
             control,
             connections,
         ))

@@ -41,6 +41,12 @@ impl Interrupt for Line {
 }
 
 impl Bus {
+    /// The first one, if there is any.
+    pub(super) fn writable_disk(&self) -> Option<&Block> {
+        let found = self.disks.iter().find(|disk| disk.writable);
+        found.map(|disk| &disk.device)
+    }
+
     /// Makes the devices: as in `snapshot` if there is one, else as after a reset.
     pub(super) fn new(
         platform: Platform,

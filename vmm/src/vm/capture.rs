@@ -94,8 +94,8 @@ impl Vm {
     }
 
     fn writable_disk(&self) -> Result<&Block> {
-        let found = self.shared.bus.disks.iter().find(|disk| disk.writable);
-        (found.map(|disk| &disk.device)).ok_or_else(|| Error::invalid("a disk", "is missing"))
+        let found = self.shared.bus.writable_disk();
+        found.ok_or_else(|| Error::invalid("a disk", "is missing"))
     }
 }
 

@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
+use spacelet_devices::Block;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::bus::Bus;
@@ -38,7 +39,8 @@ pub(crate) trait Observer: Send + Sync {
     }
     /// The guest has caused its first exit, which has been served.
     fn first_exit(&self, _vcpu: &VcpuFd, _ram: &Ram) {}
-    fn stopped(&self, _reason: &StopReason, _console: &dyn Fn() -> String) {}
+    /// The guest has ended, though its other threads may still run.
+    fn stopped(&self, _reason: &StopReason, _console: &dyn Fn() -> String, _disk: Option<&Block>) {}
 }
 
 impl Observer for () {}
@@ -77,8 +79,9 @@ impl Shared {
     pub(super) fn stop(&self, reason: StopReason) {
         let mut stop = lock(&self.stop);
         if stop.is_none() {
+            let console = || self.bus.console.text();
             self.observer
-                .stopped(stop.insert(reason), &|| self.bus.console.text());
+                .stopped(stop.insert(reason), &console, self.bus.writable_disk());
             self.stop_changed.notify_all();
         }
         drop(stop);

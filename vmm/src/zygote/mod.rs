@@ -77,9 +77,10 @@ pub fn main() -> ! {
 
 fn serve(supervisor: Link, seed: &Seed, filters: &'static Filters) {
     while let Ok(Some((Order::Spawn(preparation), mut files))) = supervisor.receive() {
-        let mut inherited = files.split_off(files.len().min(5));
+        let mut inherited = files.split_off(files.len().min(6));
         // With fewer, descriptors ran out, and the supervisor sees those that it sent close.
-        let Ok([link, control, layer, connections, growth]) = <[OwnedFd; 5]>::try_from(files)
+        let Ok([link, control, layer, connections, growth, final_map]) =
+            <[OwnedFd; 6]>::try_from(files)
         else {
             continue;
         };
@@ -97,6 +98,7 @@ fn serve(supervisor: Link, seed: &Seed, filters: &'static Filters) {
                 let own = OwnFiles {
                     layer: layer.into(),
                     growth: growth.into(),
+                    final_map: final_map.into(),
                     inherited,
                 };
                 worker::main(seed, filters, link, ports, own, preparation);

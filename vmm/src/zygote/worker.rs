@@ -12,6 +12,7 @@ use rustix::process::{
     DumpableBehavior, PidfdFlags, Signal, getpid, pidfd_open, set_dumpable_behavior,
     set_parent_process_death_signal,
 };
+use spacelet_devices::Block;
 
 use super::inheritance::Inheritance;
 use super::{Filters, Guest, Ports, Seed, sys};
@@ -23,13 +24,17 @@ use crate::vm::growth::Growth;
 use crate::vm::memory::Ram;
 use crate::vm::page_map::PageMap;
 use crate::vm::{Observer, Role};
-use crate::wire::{Command, Event, Link, PHASES, Preparation, WorkingSet, monotonic_nanos};
+use crate::wire::{
+    Command, Event, Link, PHASES, Preparation, WorkingSet, monotonic_nanos, write_enclosure,
+};
 use crate::{Attachments, StopReason, Vm};
 
 /// Where the guest's writes go, and what an earlier sandbox hands down.
 pub(super) struct OwnFiles {
     pub(super) layer: File,
     pub(super) growth: File,
+    /// Takes the map of the disk's top layer when the guest ends.
+    pub(super) final_map: File,
     pub(super) inherited: Vec<OwnedFd>,
 }
 
@@ -95,6 +100,7 @@ fn start(
         link: link.clone(),
         phases: phases.clone(),
         working_set,
+        final_map: own.final_map,
         filters,
     });
     let vm = match guest {
@@ -261,6 +267,7 @@ struct Reporter {
     link: Arc<Link>,
     phases: Phases,
     working_set: WorkingSet,
+    final_map: File,
     filters: &'static Filters,
 }
 
@@ -280,7 +287,11 @@ impl Observer for Reporter {
         }
     }
 
-    fn stopped(&self, reason: &StopReason, console: &dyn Fn() -> String) {
+    fn stopped(&self, reason: &StopReason, console: &dyn Fn() -> String, disk: Option<&Block>) {
+        if let Some(disk) = disk {
+            // Without a whole map, the supervisor reports that the disk can't be saved.
+            let _ = write_enclosure(&disk.end_writes(), &self.final_map);
+        }
         report_stop(&self.link, reason.clone(), console());
         sys::exit();
     }

@@ -35,7 +35,7 @@ const DEV: Mount = Mount("devtmpfs", "/dev", "devtmpfs", DEVICES, c"mode=755");
 const DISKS: [Mount; 3] = [
     DEV,
     Mount("/dev/vda", "/image", "squashfs", MountFlags::RDONLY, c""),
-    // The disk is private and dies with the sandbox, so barriers would protect nothing.
+    // The host finishes each write before it answers, so barriers would add nothing.
     Mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"nobarrier,noinit_itable"),
 ];
 
