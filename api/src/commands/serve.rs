@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
+use spacelet_vmm::{Hypervisor, internal};
 
 use crate::emulated;
 use crate::failure::{Failure, Result, say};
@@ -22,6 +23,9 @@ pub struct Arguments {
     /// Listen beyond loopback even on the emulated host, which is no security boundary
     #[arg(long)]
     expose_emulated_host: bool,
+    /// Listen beyond loopback even if this host can't give the VMs' processes the whole jail
+    #[arg(long)]
+    allow_incomplete_jail: bool,
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
@@ -40,7 +44,11 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
             config.listen
         )));
     }
-    let settings = Settings::check(config.clone())?;
+    let mut settings = Settings::check(config.clone())?;
+    if is_exposed && matches!(host, Host::Here) && !arguments.allow_incomplete_jail {
+        check_whole_jail(config.listen)?;
+        settings.require_whole_jail();
+    }
     let front = Front::bind(&config)?;
     let given = env::var_os("SPACELET_API_KEY").filter(|key| !key.is_empty());
     let given = given.map(|key| key.to_string_lossy().into_owned());
@@ -57,4 +65,16 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         Host::Here => server::serve(settings.open()?, Some(front)),
         Host::Emulated(emulation) => settings.lend(emulation, Some(front)),
     }
+}
+
+fn check_whole_jail(address: SocketAddr) -> Result<()> {
+    let gaps = internal::jail_gaps(&Hypervisor::open()?)?;
+    if gaps.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::usage(format!(
+        "{address} is not on loopback, and this host can't give the whole jail: {}; \
+         `spacelet doctor` has the cure, or to listen there anyway, add --allow-incomplete-jail",
+        gaps.join("; ")
+    )))
 }

@@ -7,6 +7,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::config::Limits;
+use super::disk_ledger::{DiskLedger, DiskRequest, DiskUse, Reservation};
+use super::templates::Shape;
 use super::{Code, Key, Problem, Result};
 
 pub struct Admission {
@@ -15,6 +17,7 @@ pub struct Admission {
     /// In MiB.
     memory: Arc<Semaphore>,
     most_memory: u32,
+    pub disk: Arc<DiskLedger>,
     queue: Semaphore,
     most_waiting: u32,
     patience: Duration,
@@ -23,6 +26,19 @@ pub struct Admission {
 /// The room for one sandbox, until it is dropped.
 pub struct Seat {
     _permits: [Option<OwnedSemaphorePermit>; 3],
+    _disk: Reservation,
+}
+
+/// Why a VM is admitted, which decides how it counts against the disk.
+#[derive(Clone, Copy)]
+pub enum Start {
+    New,
+    /// Its own saves, of this many bytes, don't stand in its way.
+    Resume {
+        saved_bytes: u64,
+    },
+    /// It was admitted before the server stopped.
+    AfterStop,
 }
 
 impl Admission {
@@ -33,19 +49,28 @@ impl Admission {
             most_running,
             memory: Arc::new(Semaphore::new(most_memory as usize)),
             most_memory,
+            disk: DiskLedger::new(limits.disk.map(|size| size.0)),
             queue: Semaphore::new(limits.queue as usize),
             most_waiting: limits.queue,
             patience: limits.queue_wait.0,
         }
     }
 
-    pub async fn admit_one(&self, key: &Key, memory: u64) -> Result<Seat> {
-        self.admit(key, 1, memory).await?.pop().ok_or_else(stopping)
+    pub async fn admit_one(&self, key: &Key, shape: Shape, start: Start) -> Result<Seat> {
+        let mut seats = self.admit(key, 1, shape, start).await?;
+        seats.pop().ok_or_else(stopping)
     }
 
     /// Seats for all of `count` sandboxes of this size, or for none.
-    pub async fn admit(&self, key: &Key, count: u32, memory: u64) -> Result<Vec<Seat>> {
-        let (each, total) = (mib(memory), mib(memory).saturating_mul(count));
+    pub async fn admit(
+        &self,
+        key: &Key,
+        count: u32,
+        shape: Shape,
+        start: Start,
+    ) -> Result<Vec<Seat>> {
+        let each = mib(shape.memory);
+        let total = each.saturating_mul(count);
         let allowed = (key.profile.settings.running).map_or(u32::MAX, |most| most.get());
         let (most_running, most_memory) = (self.most_running.min(allowed), self.most_memory);
         if count > most_running || total > most_memory {
@@ -56,34 +81,75 @@ impl Admission {
         let mut quota = (key.running.clone().try_acquire_many_owned(count)).map_err(|_| {
             Code::Busy.because(format!("this key may run {allowed} sandboxes at once"))
         })?;
-        let mut room = std::pin::pin!(tokio::task::unconstrained(async {
-            let running = self.running.clone().acquire_many_owned(count).await?;
-            let memory = self.memory.clone().acquire_many_owned(total).await?;
-            Ok::<_, tokio::sync::AcquireError>((running, memory))
-        }));
-        let room = match futures_util::FutureExt::now_or_never(&mut room) {
-            Some(room) => room,
-            None => {
-                let full = |why| Code::Busy.because(format!("the server is full, and {why}"));
-                let _place = (self.queue.try_acquire()).map_err(|_| full("so is its queue"))?;
-                (timeout(self.patience, room).await).map_err(|_| full("no room came in time"))?
-            }
+        let mut request = disk_request(key, count, shape);
+        if let Start::Resume { saved_bytes } = start {
+            request.credit.stored = saved_bytes;
+        }
+        let room = async {
+            let disk = match start {
+                Start::AfterStop => self.disk.overdraw(request.clone()),
+                Start::New | Start::Resume { .. } => self.disk.reserve(request.clone()).await?,
+            };
+            let running = self.running.clone().acquire_many_owned(count).await;
+            let memory = self.memory.clone().acquire_many_owned(total).await;
+            let permits = running.ok().zip(memory.ok()).ok_or_else(stopping)?;
+            Ok((disk, permits))
         };
-        let (mut running, mut memory) = room.map_err(|_| stopping())?;
+        let (mut disk, (mut running, mut memory)) = self.queue_for(room, &request).await?;
         let seat = |_| Seat {
             _permits: [
                 quota.split(1),
                 running.split(1),
                 memory.split(each as usize),
             ],
+            _disk: disk.split(request.bytes_each),
         };
         Ok((0..count).map(seat).collect())
+    }
+
+    /// Room on the disk for a snapshot of one of the key's running sandboxes, while it is taken.
+    pub async fn admit_snapshot(&self, key: &Key, shape: Shape) -> Result<Reservation> {
+        let mut request = disk_request(key, 1, shape);
+        request.credit.reserved = request.bytes_each;
+        let room = self.disk.reserve(request.clone());
+        self.queue_for(room, &request).await
+    }
+
+    /// Whether the disk has room now for `count` more sandboxes of the key's.
+    pub fn has_disk_for(&self, key: &Key, count: u32, shape: Shape) -> bool {
+        let request = disk_request(key, count, shape);
+        self.disk.shortage(&request).is_none()
+    }
+
+    /// Takes a place in the queue, unless `room` is there at once.
+    async fn queue_for<T>(
+        &self,
+        room: impl Future<Output = Result<T>>,
+        request: &DiskRequest,
+    ) -> Result<T> {
+        let waited = {
+            let mut room = std::pin::pin!(tokio::task::unconstrained(room));
+            if let Some(room) = futures_util::FutureExt::now_or_never(&mut room) {
+                return room;
+            }
+            match self.queue.try_acquire() {
+                Ok(_place) => {
+                    (timeout(self.patience, room).await).map_err(|_| "no room came in time")
+                }
+                Err(_) => Err("so is its queue"),
+            }
+        };
+        waited.map_err(|why| {
+            let full = || Code::Busy.because(format!("the server is full, and {why}"));
+            self.disk.shortage(request).unwrap_or_else(full)
+        })?
     }
 
     /// Turns away all that wait, and all that come later.
     pub fn close(&self) {
         self.running.close();
         self.memory.close();
+        self.disk.close();
     }
 
     pub fn running(&self) -> usize {
@@ -101,6 +167,17 @@ impl Admission {
 
 pub fn stopping() -> Problem {
     Code::Unavailable.because("the server is stopping")
+}
+
+/// A sandbox can fill its disk, and a pause then adds its memory.
+fn disk_request(key: &Key, count: u32, shape: Shape) -> DiskRequest {
+    DiskRequest {
+        key: key.id().into(),
+        quota: key.profile.settings.disk.map(|size| size.0),
+        count,
+        bytes_each: shape.disk + shape.memory,
+        credit: DiskUse::default(),
+    }
 }
 
 fn mib(bytes: u64) -> u32 {

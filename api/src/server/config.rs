@@ -26,7 +26,7 @@ pub struct Config {
     pub data: Option<PathBuf>,
     /// Whether the first key may build and remove templates.
     pub allow_builds: bool,
-    /// Whether every template that has been built is offered, besides `templates`.
+    /// Whether every template that has been built is offered to the first key, which may share it.
     pub offer_built: Option<bool>,
     pub tls: Option<Tls>,
     pub limits: Limits,
@@ -48,6 +48,8 @@ pub struct Limits {
     pub running: NonZeroU32,
     /// The sum of the running sandboxes' sizes.
     pub memory: Option<Size>,
+    /// What saves take, plus the disk and memory sizes of the running sandboxes.
+    pub disk: Option<Size>,
     pub queue: u32,
     pub queue_wait: Time,
     pub body: Size,
@@ -76,6 +78,8 @@ pub struct ProfileConfig {
     pub running: Option<NonZeroU32>,
     pub sandboxes: usize,
     pub snapshots: usize,
+    /// Its share of `limits.disk`, by default three quarters.
+    pub disk: Option<Size>,
     pub requests_per_second: NonZeroU32,
     pub timeout: Time,
     pub max_timeout: Time,
@@ -118,6 +122,7 @@ impl Default for Limits {
         Self {
             running: const { NonZeroU32::new(100).unwrap() },
             memory: None,
+            disk: None,
             queue: 100,
             queue_wait: Time(Duration::from_secs(30)),
             body: Size(8 << 20),
@@ -147,6 +152,7 @@ impl Default for ProfileConfig {
             running: None,
             sandboxes: 1000,
             snapshots: 100,
+            disk: None,
             requests_per_second: const { NonZeroU32::new(1000).unwrap() },
             timeout: Time(Duration::from_secs(300)),
             max_timeout: Time(Duration::from_secs(24 * 3600)),

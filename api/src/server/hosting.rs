@@ -97,6 +97,11 @@ impl Settings {
         })
     }
 
+    /// Has every VM fail to start unless it gets the whole jail.
+    pub fn require_whole_jail(&mut self) {
+        self.jail.strict = true;
+    }
+
     pub fn open(self) -> Result<Hosted> {
         self.open_with(None)
     }

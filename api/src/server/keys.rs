@@ -28,23 +28,31 @@ pub struct KeyRecord {
     pub id: String,
     pub name: String,
     pub profile: String,
+    /// Empty while it is revoked.
     pub sha256: String,
     pub created_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revoked_at: Option<Timestamp>,
 }
 
+/// An owner of sandboxes and snapshots. It stays the same when its secret is replaced or revoked.
 pub struct Key {
-    pub record: KeyRecord,
+    id: String,
+    record: watch::Sender<KeyRecord>,
     pub profile: Arc<Profile>,
     /// A permit for each sandbox that it may still run.
     pub(super) running: Arc<Semaphore>,
     /// When the requests so far will have been paid for.
     paid_at: Mutex<Instant>,
-    is_revoked: watch::Sender<bool>,
+    /// Held while it is revoked, rotated or purged.
+    pub(super) changing: tokio::sync::Mutex<()>,
 }
 
 pub struct Keys {
     shelf: Shelf,
     profiles: BTreeMap<String, Arc<Profile>>,
+    by_id: Mutex<HashMap<String, Arc<Key>>>,
+    /// Those that aren't revoked.
     by_hash: Mutex<HashMap<String, Arc<Key>>>,
 }
 
@@ -88,26 +96,41 @@ impl KeyRecord {
             profile,
             sha256: secret::hash(secret),
             created_at: Timestamp::now(),
+            revoked_at: None,
         }
     }
 }
 
 impl Key {
     pub fn id(&self) -> &str {
-        &self.record.id
+        &self.id
+    }
+
+    pub fn record(&self) -> KeyRecord {
+        self.record.borrow().clone()
     }
 
     pub fn is_revoked(&self) -> bool {
-        *self.is_revoked.borrow()
+        self.record.borrow().revoked_at.is_some()
+    }
+
+    pub fn check_valid(&self) -> Result<()> {
+        if self.is_revoked() {
+            return Err(Code::Unauthorized.because("the key is revoked"));
+        }
+        Ok(())
     }
 
     pub async fn until_revoked(self: Arc<Self>) {
-        _ = self.is_revoked.subscribe().wait_for(|it| *it).await;
+        let mut records = self.record.subscribe();
+        _ = records.wait_for(|record| record.revoked_at.is_some()).await;
     }
 
-    /// Counts a request against its rate, which allows a burst of one second's worth.
+    /// Lets a request in, and counts it against the key's rate, which allows a burst of one
+    /// second's worth.
     pub fn charge(&self) -> Result<()> {
         const BURST: Duration = Duration::from_secs(1);
+        self.check_valid()?;
         let rate = self.profile.settings.requests_per_second;
         let (now, mut paid_at) = (Instant::now(), lock(&self.paid_at));
         let later = now.max(*paid_at) + BURST / rate.get();
@@ -124,6 +147,7 @@ impl Keys {
         let keys = Self {
             shelf: Shelf::open(data.join(FOLDER))?,
             profiles,
+            by_id: Mutex::default(),
             by_hash: Mutex::default(),
         };
         for record in keys.shelf.load()? {
@@ -152,14 +176,16 @@ impl Keys {
     }
 
     pub fn find(&self, id: &str) -> Option<Arc<Key>> {
-        lock(&self.by_hash)
-            .values()
-            .find(|key| key.id() == id)
-            .cloned()
+        lock(&self.by_id).get(id).cloned()
+    }
+
+    pub fn get(&self, id: &str) -> Result<Arc<Key>> {
+        let unknown = || Code::NotFound.because(format!("no key has the id {id:?}"));
+        self.find(id).ok_or_else(unknown)
     }
 
     pub fn list(&self) -> Vec<Arc<Key>> {
-        lock(&self.by_hash).values().cloned().collect()
+        lock(&self.by_id).values().cloned().collect()
     }
 
     /// Returns the key and its secret, which is not kept.
@@ -171,23 +197,47 @@ impl Keys {
             profile,
             &secret,
         ))?;
-        self.shelf.put(key.id(), key.record.clone()).await?;
+        self.shelf.put(key.id(), key.record()).await?;
         self.insert(key.clone());
         Ok((key, secret))
     }
 
-    /// For good only once it is also [deleted](Self::delete).
-    pub(super) fn revoke(&self, key: &Key) {
-        key.is_revoked.send_replace(true);
-        lock(&self.by_hash).remove(&key.record.sha256);
+    /// Leaves it with no secret. That holds at once, even if it can't be stored.
+    pub(super) async fn revoke(&self, key: &Key) -> Result<()> {
+        let mut record = key.record();
+        lock(&self.by_hash).remove(&std::mem::take(&mut record.sha256));
+        record.revoked_at.get_or_insert_with(Timestamp::now);
+        key.record.send_replace(record.clone());
+        self.shelf.put(key.id(), record).await
     }
 
+    /// Returns its new secret, which is not kept. A revoked key is valid again.
+    pub(super) async fn replace_secret(&self, key: &Arc<Key>) -> Result<String> {
+        let secret = new_secret()?;
+        let record = KeyRecord {
+            sha256: secret::hash(&secret),
+            revoked_at: None,
+            ..key.record()
+        };
+        self.shelf.put(key.id(), record.clone()).await?;
+        let old = key.record.send_replace(record);
+        lock(&self.by_hash).remove(&old.sha256);
+        self.insert(key.clone());
+        Ok(secret)
+    }
+
+    /// Forgets a revoked key.
     pub(super) async fn delete(&self, key: &Key) -> Result<()> {
-        self.shelf.remove(key.id()).await
+        self.shelf.remove(key.id()).await?;
+        lock(&self.by_id).remove(key.id());
+        Ok(())
     }
 
     fn insert(&self, key: Arc<Key>) {
-        lock(&self.by_hash).insert(key.record.sha256.clone(), key);
+        if !key.is_revoked() {
+            lock(&self.by_hash).insert(key.record().sha256, key.clone());
+        }
+        lock(&self.by_id).insert(key.id.clone(), key);
     }
 
     fn key(&self, record: KeyRecord) -> Result<Arc<Key>> {
@@ -199,11 +249,12 @@ impl Keys {
         })?;
         let running = (profile.settings.running).map_or(u32::MAX, |count| count.get());
         Ok(Arc::new(Key {
-            record,
+            id: record.id.clone(),
+            record: watch::Sender::new(record),
             running: Arc::new(Semaphore::new(running as usize)),
             profile,
             paid_at: Mutex::new(Instant::now()),
-            is_revoked: watch::Sender::new(false),
+            changing: Default::default(),
         }))
     }
 }

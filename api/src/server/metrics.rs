@@ -21,6 +21,9 @@ pub struct Metrics {
     running: Gauge,
     waiting: Gauge,
     reserved: Gauge,
+    reserved_disk: Gauge,
+    stored: Gauge,
+    disk_limit: Gauge,
     processes: Gauge,
     descriptors: Gauge,
     pub connections: Gauge,
@@ -62,6 +65,12 @@ impl Metrics {
                 "reserved_memory_bytes",
                 "The sum of the admitted VMs' sizes",
             ),
+            reserved_disk: gauge(
+                "reserved_disk_bytes",
+                "The sum of the admitted VMs' disk and memory sizes",
+            ),
+            stored: gauge("stored_bytes", "What saved sandboxes and snapshots take"),
+            disk_limit: gauge("disk_limit_bytes", "The limit on reserved and stored bytes"),
             processes: gauge(
                 "processes",
                 "Processes below the server: its VMs and their helpers",
@@ -106,6 +115,10 @@ impl Server {
         metrics.running.set(admission.running() as i64);
         metrics.waiting.set(admission.waiting() as i64);
         metrics.reserved.set(admission.reserved_bytes() as i64);
+        let disk = admission.disk.total();
+        metrics.reserved_disk.set(disk.reserved as i64);
+        metrics.stored.set(disk.stored as i64);
+        metrics.disk_limit.set(admission.disk.limit() as i64);
         metrics.processes.set(census::descendants() as i64);
         metrics.descriptors.set(census::open_descriptors() as i64);
         let states = Vec::from_iter(self.entries().iter().map(|entry| entry.state()));

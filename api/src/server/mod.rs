@@ -4,6 +4,7 @@ mod admission;
 mod census;
 pub mod config;
 mod disk;
+mod disk_ledger;
 mod e2b;
 mod front;
 mod held;
@@ -18,13 +19,16 @@ mod registry;
 mod router;
 mod secret;
 mod serving;
+mod sharing;
 mod templates;
 pub mod v1;
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use spacelet_vmm::internal::Home;
 use spacelet_vmm::proxy::Network;
 use spacelet_vmm::{Jail, Store};
 use tracing::Instrument;
@@ -40,8 +44,11 @@ use self::metrics::Metrics;
 pub use self::problem::{Code, Problem, Result};
 use self::profile::Profile;
 pub use self::profile::{Egress, HeaderSecret};
-pub use self::registry::{Entry, Kept, Lease, OnTimeout, Reach, Record, Snapshot, Spec, State};
+pub use self::registry::{
+    Entry, Kept, Lease, OnTimeout, Reach, Record, Resumption, Snapshot, Spec, State,
+};
 pub use self::serving::{serve, start_log};
+use self::sharing::Shares;
 use self::templates::Templates;
 
 /// All that the interfaces share. Its methods are in `registry/`.
@@ -49,12 +56,16 @@ pub struct Server {
     pub config: Config,
     pub keys: Keys,
     pub templates: Templates,
+    shares: Shares,
     pub metrics: Metrics,
     /// Held by the one build that may be under way.
     building: Arc<tokio::sync::Mutex<()>>,
     admission: Admission,
     replays: v1::Replays,
     store: Store,
+    data_folder: PathBuf,
+    /// Where running sandboxes' disks are.
+    scratch_folder: PathBuf,
     /// In place of the system's, on the emulated host.
     network: Option<Arc<dyn Network>>,
     entries: Mutex<BTreeMap<String, Arc<Entry>>>,
@@ -72,18 +83,21 @@ impl Server {
     fn open(
         config: Config,
         jail: Jail,
-        data: &std::path::Path,
+        data: &Path,
         profiles: BTreeMap<String, Arc<Profile>>,
         network: Option<Arc<dyn Network>>,
     ) -> Result<Arc<Self>> {
         let server = Self {
             keys: Keys::open(data, profiles)?,
             templates: Templates::new(&config, &jail)?,
+            shares: Shares::open(data)?,
             building: Arc::default(),
             metrics: Metrics::new(),
             admission: Admission::new(&config.limits),
             replays: Default::default(),
             store: Store::open(data.join("saved"))?.jail(jail),
+            data_folder: data.into(),
+            scratch_folder: Home::from_env()?.layer_folder(),
             network,
             entries: Mutex::default(),
             entry_shelf: Shelf::open(data.join("sandboxes"))?,
@@ -95,6 +109,7 @@ impl Server {
             config,
         };
         server.read_records()?;
+        server.measure_room(0);
         Ok(Arc::new(server))
     }
 }

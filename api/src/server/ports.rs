@@ -119,7 +119,9 @@ pub async fn forward(
         .connect(port)
         .await
         .map_err(|error| match Problem::from(error) {
-            problem if matches!(problem.code, Code::Lost | Code::Paused) => problem,
+            problem if matches!(problem.code, Code::Lost | Code::Paused | Code::NotFound) => {
+                problem
+            }
             problem => closed(&problem),
         })?;
     let stream = (stream

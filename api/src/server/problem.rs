@@ -139,6 +139,11 @@ impl From<Error> for Problem {
                 reason: StopReason::Paused,
                 ..
             } => Code::Paused,
+            // The server kills a sandbox only to remove it.
+            Error::Stopped {
+                reason: StopReason::Killed,
+                ..
+            } => return Code::NotFound.because("the sandbox was removed"),
             Error::Stopped { .. } => Code::Lost,
             Error::Saved { .. } => Code::Conflict,
             Error::TooManyBytes { .. } | Error::TooManyEntries { .. } => Code::TooLarge,

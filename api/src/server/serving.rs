@@ -9,7 +9,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use prometheus_client::metrics::gauge::Gauge;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 use spacelet_vmm::proxy::Stream;
@@ -133,16 +133,18 @@ impl Drop for Counted {
     }
 }
 
-/// A second one ends the process at once.
+/// A second one ends the process at once, unless it is SIGHUP: a closing terminal may send several.
 fn first_signal() -> io::Result<oneshot::Receiver<()>> {
-    // The outer process sends SIGINT for either.
+    // The outer process sends SIGINT for any of them.
     let is_heard = |&signal: &i32| emulated::has_sockets() || !emulated::is_ignored(signal);
-    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().filter(is_heard))?;
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP].into_iter().filter(is_heard))?;
     let (sender, receiver) = oneshot::channel();
     thread::spawn(move || {
         let mut signals = signals.forever();
         _ = signals.next().map(|_| sender.send(()));
-        _ = signals.next().map(emulate_default_handler);
+        _ = signals
+            .find(|signal| *signal != SIGHUP)
+            .map(emulate_default_handler);
     });
     Ok(receiver)
 }

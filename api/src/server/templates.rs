@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{Jail, Language, Template, TemplateBuilder, internal};
+use spacelet_vmm::{Error, Jail, Language, Template, TemplateBuilder, internal};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
 use super::config::{Config, DEFAULT_TEMPLATE, TemplateConfig};
-use super::{Result, detached, lock};
+use super::{Code, Result, detached, lock};
 
 /// The size of a sandbox. Memory and disk are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,6 +49,8 @@ impl Templates {
         })
     }
 
+    /// For any key; [`Server::template`](super::Server::template) checks that one may use it.
+    ///
     /// As it is now: a rebuild, by any process, makes it a new offer.
     pub fn get(&self, name: &str) -> Option<Arc<Offer>> {
         let from = self.configured.get(name).and_then(|it| it.from.as_deref());
@@ -149,7 +151,14 @@ impl Offer {
             tracing::warn!("{}", crate::jail::NO_CGROUP);
         }
         let builder = self.builder();
-        let template = spawn_blocking(move || builder.open()).await??;
+        let template = match spawn_blocking(move || builder.open()).await? {
+            // Its message would name all the templates of this machine.
+            Err(Error::UnknownTemplate { .. }) => {
+                let detail = format!("the template {:?} has not been built", self.name);
+                return Err(Code::NotFound.because(detail));
+            }
+            opened => opened?,
+        };
         for gap in template.jail_gaps() {
             tracing::warn!(
                 gap,

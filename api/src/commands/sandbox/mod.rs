@@ -52,8 +52,17 @@ enum Action {
     },
     /// Save sandboxes to disk, and end their VMs
     Pause(Ids),
-    /// Continue paused sandboxes
-    Resume(Ids),
+    /// Continue paused sandboxes, or bring back lost ones
+    Resume {
+        /// Boot anew on their files, with none of their processes or memory
+        #[arg(long)]
+        recover: bool,
+        /// Take lost ones back to their last save, and discard all that came after it
+        #[arg(long)]
+        rollback: bool,
+        #[command(flatten)]
+        ids: Ids,
+    },
     /// Start copies of a sandbox, and print their ids
     Fork {
         #[arg(long, value_name = "N", default_value_t = 1)]
@@ -91,9 +100,16 @@ async fn act(client: &Client, action: Action) -> Result<u8> {
             command,
         } => process::exec(client, &id, command, surroundings).await,
         Action::Shell { surroundings, id } => process::shell(client, &id, surroundings).await,
-        Action::Pause(ids) => Ok(for_each(client, Method::POST, ids, "/pause").await),
-        Action::Resume(ids) => Ok(for_each(client, Method::POST, ids, "/resume").await),
-        Action::Rm(ids) => Ok(for_each(client, Method::DELETE, ids, "").await),
+        Action::Pause(ids) => Ok(for_each(client, Method::POST, ids, "/pause", "").await),
+        Action::Resume {
+            recover,
+            rollback,
+            ids,
+        } => {
+            let body = json!({"recover": recover, "rollback": rollback}).to_string();
+            Ok(for_each(client, Method::POST, ids, "/resume", &body).await)
+        }
+        Action::Rm(ids) => Ok(for_each(client, Method::DELETE, ids, "", "").await),
         Action::Fork { count, id } => {
             let (path, body) = (sandbox_path(&id) + "/fork", json!({"count": count}));
             let forks: Forks = client.ask(Method::POST, &path, body.to_string()).await?;
@@ -106,11 +122,21 @@ async fn act(client: &Client, action: Action) -> Result<u8> {
 }
 
 /// A failure doesn't keep the others from being tried.
-async fn for_each(client: &Client, method: Method, Ids { ids }: Ids, suffix: &str) -> u8 {
+async fn for_each(
+    client: &Client,
+    method: Method,
+    Ids { ids }: Ids,
+    suffix: &str,
+    body: &str,
+) -> u8 {
     let mut status = 0;
     for id in ids {
         if let Err(failure) = client
-            .send(method.clone(), &(sandbox_path(&id) + suffix), "")
+            .send(
+                method.clone(),
+                &(sandbox_path(&id) + suffix),
+                body.to_owned(),
+            )
             .await
         {
             status = failure.report();

@@ -19,7 +19,7 @@ use super::notes::Notes;
 use super::refusal::{Code, Refusal, Result};
 use super::request::{Query, header};
 use super::transfer::FileQuery;
-use crate::server::{Entry, Kept, Lease, Reach, Server, State, lock, secret};
+use crate::server::{Entry, Lease, Reach, Resumption, Server, State, lock, secret};
 
 const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
 
@@ -132,9 +132,11 @@ async fn wake(server: &Arc<Server>, entry: &Arc<Entry>) -> crate::server::Result
     if lifetime.auto_resume && state == State::Paused {
         let usual = entry.key.profile.settings.timeout.0;
         let is_short = u128::from(lifetime.timeout_ms) < usual.as_millis();
-        server
-            .resume(entry, is_short.then_some(usual), Kept::Everything)
-            .await?;
+        let how = Resumption {
+            timeout: is_short.then_some(usual),
+            ..Resumption::default()
+        };
+        server.resume(entry, how).await?;
     }
     Ok(())
 }

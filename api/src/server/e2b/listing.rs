@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::refusal::{Refusal, Result};
 use super::request::{Holder, Query, header};
-use crate::server::{self, Record, Server};
+use crate::server::{self, Key, Record, Server};
 
 /// The SDKs choose their calls by it.
 const PROTOCOL_VERSION: &str = "0.6.4";
@@ -59,14 +59,18 @@ pub async fn sandboxes(
     let metadata = filter.metadata.unwrap_or_default();
     let pairs = form_urlencoded::parse(metadata.as_bytes());
     let pairs = Vec::from_iter(pairs.map(|(name, value)| (decode(&name), decode(&value))));
-    let template = (filter.template.as_deref()).map(|name| template_name(&server, name));
+    let template = (filter.template.as_deref()).map(|name| template_name(&server, &key, name));
     let fits = |record: &Record| {
         states.split(',').any(|it| it == record.state.name())
             && (pairs.iter()).all(|(name, value)| record.metadata.get(name) == Some(value))
             && template.is_none_or(|name| name == record.template)
             && (filter.started_after).is_none_or(|time| record.created_at >= time)
     };
-    let entries = server.list(&key).into_iter().filter(|it| it.read(fits));
+    let entries = server
+        .list_current(&key)
+        .await
+        .into_iter()
+        .filter(|it| it.read(fits));
     let placed = entries.map(|it| (place(it.read(|record| record.created_at), &it.id), it));
     let order = filter.order.unwrap_or(Order::Desc);
     page(placed, order, filter.limit, filter.next_token, |it| {
@@ -105,8 +109,8 @@ pub fn page<T>(
 }
 
 /// The operator's own template of E2B's name comes first.
-pub fn template_name<'a>(server: &Server, name: &'a str) -> &'a str {
-    match name == INTERPRETER_ALIAS && server.templates.get(name).is_none() {
+pub fn template_name<'a>(server: &Server, key: &Key, name: &'a str) -> &'a str {
+    match name == INTERPRETER_ALIAS && server.template(key, name).is_none() {
         true => INTERPRETER_TEMPLATE,
         false => name,
     }

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 use super::refusal::{Code, Refusal, Result};
 use crate::server::v1::{Claim, Idempotency, Whole};
-use crate::server::{Caller, Entry, Key, Server, State};
+use crate::server::{Caller, Entry, Key, Record, Server, State};
 
 /// A JSON body. An empty one counts as `{}`.
 pub struct Message<T>(pub T);
@@ -67,19 +67,31 @@ impl FromRequestParts<Arc<Server>> for Holder {
     }
 }
 
-/// The sandbox in the request's path, if it is the key's. E2B has no lost ones.
+/// The sandbox in the request's path, if it is the key's.
+pub struct OwnedOrLost(pub Arc<Server>, pub Arc<Entry>);
+
+impl FromRequestParts<Arc<Server>> for OwnedOrLost {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
+        let Holder(key) = Holder::from_request_parts(parts, server).await?;
+        let id = Path::<String>::from_request_parts(parts, server).await;
+        let Path(id) = id.map_err(Refusal::invalid)?;
+        Ok(Self(server.clone(), server.find_current(&key, &id).await?))
+    }
+}
+
+/// The same, unless it is lost. E2B has no such state.
 pub struct Owned(pub Arc<Server>, pub Arc<Entry>);
 
 impl FromRequestParts<Arc<Server>> for Owned {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
-        let Holder(key) = Holder::from_request_parts(parts, server).await?;
-        let id = Path::<String>::from_request_parts(parts, server).await;
-        let entry = server.find(&key, &id.map_err(Refusal::invalid)?.0)?;
+        let OwnedOrLost(server, entry) = OwnedOrLost::from_request_parts(parts, server).await?;
         match entry.state() {
-            State::Lost => Err(Refusal::new(Code::NotFound, "the sandbox is lost")),
-            _ => Ok(Self(server.clone(), entry)),
+            State::Lost => Err(Refusal::new(Code::NotFound, entry.read(Record::loss))),
+            _ => Ok(Self(server, entry)),
         }
     }
 }

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 use super::listing::{self, admission, template_name};
 use super::network::{self, Network};
 use super::refusal::{Code, Refusal, Result};
-use super::request::{Creation, Holder, Message, Owned};
+use super::request::{Creation, Holder, Message, Owned, OwnedOrLost};
 use crate::server::templates::Shape;
-use crate::server::{Kept, OnTimeout, Server, Spec};
+use crate::server::{Kept, OnTimeout, Resumption, Server, Spec};
 
 const MOST_FORKS: u32 = 100;
 
@@ -93,8 +93,8 @@ pub async fn create(
     headers: HeaderMap,
     Creation(new, claim): Creation<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let template = template_name(&server, &new.template);
-    let offered = server.templates.get(template).map(|offer| offer.shape());
+    let template = template_name(&server, &key, &new.template);
+    let offered = server.template(&key, template).map(|offer| offer.shape());
     if let Some(shape) = offered.or_else(|| Some(server.find_snapshot(&key, template).ok()?.shape))
     {
         check_size(shape, new.cpu_count, new.memory_mb)?;
@@ -136,7 +136,8 @@ pub async fn describe(Owned(_, entry): Owned, headers: HeaderMap) -> Json<Value>
     Json(detail)
 }
 
-pub async fn kill(Owned(server, entry): Owned) -> Result<StatusCode> {
+/// It removes a lost one too, which may hold data.
+pub async fn kill(OwnedOrLost(server, entry): OwnedOrLost) -> Result<StatusCode> {
     server.remove(&entry).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -154,10 +155,12 @@ pub async fn connect(
     )?;
     let timeout = Duration::from_millis(entry.key.timeout_ms(connect.timeout.map(seconds))?);
     let mut status = StatusCode::CREATED;
-    if !server
-        .resume(&entry, Some(timeout), kept(connect.memory))
-        .await?
-    {
+    let how = Resumption {
+        timeout: Some(timeout),
+        kept: kept(connect.memory),
+        rolls_back: false,
+    };
+    if !server.resume(&entry, how).await? {
         status = StatusCode::OK;
         let left = entry.read(|it| it.deadline.duration_since(Timestamp::now()));
         if left.as_secs_f64() < timeout.as_secs_f64() {

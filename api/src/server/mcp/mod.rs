@@ -42,7 +42,7 @@ async fn answer(
         .with_max_request_body_bytes(body_limit)
         // A page that rebinds its name to this address still has no key.
         .disable_allowed_hosts();
-    let template = match server.templates.get(PREFERRED_TEMPLATE).is_some() {
+    let template = match server.template(&key, PREFERRED_TEMPLATE).is_some() {
         true => PREFERRED_TEMPLATE,
         false => DEFAULT_TEMPLATE,
     };
@@ -59,7 +59,7 @@ pub async fn serve_standard_streams(
     template: &str,
 ) -> Result<()> {
     // It opens while the model thinks. A failure is reported to the first call.
-    if let Some(offer) = server.templates.get(template) {
+    if let Some(offer) = server.template(&key, template) {
         tokio::spawn(async move { offer.open().await });
     }
     match Session::private(server, key, template).serve(stdio()).await {

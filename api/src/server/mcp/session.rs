@@ -189,7 +189,7 @@ impl Session {
 
     /// The template whose system this session's has.
     fn origin(&self) -> String {
-        let offer = self.server.templates.get(&self.template);
+        let offer = self.server.template(&self.key, &self.template);
         offer.map_or_else(|| self.template.clone(), |it| it.origin().into())
     }
 }

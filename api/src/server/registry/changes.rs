@@ -1,16 +1,14 @@
-//! Pausing, resuming, removing, and changing a sandbox's settings.
+//! Pausing, removing, and changing a sandbox's settings.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use spacelet_vmm::proxy::Policy;
-use spacelet_vmm::{Async, Error, Sandbox};
 use tokio::task::spawn_blocking;
 
 use super::record::after;
 use super::{Entry, Kept, Record, State};
-use crate::server::{Code, Egress, Result, Server, detached, e2b, lock};
+use crate::server::{Egress, Result, Server, detached, lock};
 
 /// Why a sandbox is paused.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,30 +31,11 @@ impl Server {
         .await
     }
 
-    /// Continues it, with a new timeout. Returns false, and changes nothing, if it was running.
-    pub async fn resume(
-        self: &Arc<Self>,
-        entry: &Arc<Entry>,
-        timeout: Option<Duration>,
-        kept: Kept,
-    ) -> Result<bool> {
-        let asked = timeout.map(|_| entry.key.timeout_ms(timeout)).transpose()?;
-        let (server, entry) = (self.clone(), entry.clone());
-        detached(async move {
-            let _starting = server.begin_start().await?;
-            // Or each of many resumes would wait for room in turn.
-            let turn = tokio::time::timeout(server.config.limits.queue_wait.0, entry.turn.lock());
-            let busy = |_| Code::Busy.because("the sandbox is still being paused or resumed");
-            let _turn = turn.await.map_err(busy)?;
-            server.resume_in_turn(&entry, asked, kept).await
-        })
-        .await
-    }
-
     /// Ends it, and deletes all that is kept of it. Its snapshots stay.
     pub async fn remove(self: &Arc<Self>, entry: &Arc<Entry>) -> Result<()> {
         let (server, entry) = (self.clone(), entry.clone());
         detached(async move {
+            lock(&entry.now).is_being_removed = true;
             // A guest can drag out its pause, and so the wait for the turn.
             let pausing = entry
                 .machine()
@@ -90,7 +69,7 @@ impl Server {
         .await
     }
 
-    /// Sets how long it is kept once paused. `None` is as long as its key may.
+    /// Sets how long it is kept once paused or lost. `None` is as long as its key may.
     pub async fn set_retention(
         self: &Arc<Self>,
         entry: &Arc<Entry>,
@@ -123,25 +102,45 @@ impl Server {
         let (server, entry) = (self.clone(), entry.clone());
         detached(async move {
             let _turn = entry.turn.lock().await;
-            entry.check_present()?;
-            let mut record = entry.record();
-            change(&mut record);
-            match entry.machine() {
-                // Only the record of a paused one is ever used again.
-                None => server.entry_shelf.put(&entry.id, record.clone()).await?,
-                Some(machine) if entry.read(|old| old.egress != record.egress) => {
-                    machine.set_policy(entry.key.profile.policy(&record.egress)?);
-                }
-                Some(_) => {}
+            entry.check_not_removed()?;
+            let old = entry.record();
+            if !old.can_resume() {
+                return Err(old.loss());
             }
+            let mut record = old.clone();
+            change(&mut record);
+            let Some(machine) = entry.machine() else {
+                server.entry_shelf.put(&entry.id, record.clone()).await?;
+                lock(&entry.now).record = record;
+                return Ok(());
+            };
+            if record.egress != old.egress {
+                machine.set_policy(entry.key.profile.policy(&record.egress)?);
+            }
+            // A rollback after a kill of the server takes its settings from the stored record.
+            let has_new_settings = record.egress != old.egress
+                || record.tokens != old.tokens
+                || record.lifetime != old.lifetime;
             lock(&entry.now).record = record;
+            if has_new_settings {
+                lock(&entry.now).is_unstored = true;
+                server.store_record(&entry).await?;
+            }
             Ok(())
         })
         .await
     }
 
-    pub(super) async fn pause_in_turn(&self, entry: &Entry, occasion: Occasion) -> Result<bool> {
-        entry.check_present()?;
+    pub(super) async fn pause_in_turn(
+        self: &Arc<Self>,
+        entry: &Entry,
+        occasion: Occasion,
+    ) -> Result<bool> {
+        self.notice_end_in_turn(entry).await?;
+        entry.check_not_removed()?;
+        if entry.state() == State::Lost {
+            return Err(entry.absence());
+        }
         // Taken, so that new requests wait for the outcome.
         let taken = {
             let mut now = lock(&entry.now);
@@ -157,13 +156,13 @@ impl Server {
         };
         if let Err(error) = machine.pause(&self.store, &entry.id).await {
             lock(&entry.now).machine = Some((machine, seat));
-            if let Error::Stopped { reason, .. } = &error {
-                self.lose_in_turn(entry, reason.to_string()).await?;
-            }
+            self.notice_end_in_turn(entry).await?;
             return Err(error.into());
         }
+        self.refresh_saves(entry).await?;
         let mut record = entry.record();
         record.enter(State::Paused);
+        record.at_last_save = None;
         record.resumes_at_start = occasion == Occasion::Stop;
         if let Occasion::Order(kept) = occasion {
             record.kept = kept;
@@ -186,72 +185,6 @@ impl Server {
         Ok(())
     }
 
-    async fn resume_in_turn(
-        &self,
-        entry: &Entry,
-        timeout_ms: Option<u64>,
-        kept: Kept,
-    ) -> Result<bool> {
-        entry.check_present()?;
-        let mut record = entry.record();
-        if record.state == State::Running {
-            return Ok(false);
-        }
-        let seat = (self.admission.admit_one(&entry.key, record.shape.memory)).await?;
-        let policy = entry.key.profile.policy(&record.egress)?;
-        let revive = |kept| self.revive(entry, policy.clone(), kept);
-        let (sandbox, kept) = match revive(kept.min(record.kept)).await {
-            // Its memory was saved all the same, and is then the only way to its files.
-            Err(problem) if record.kept < kept => {
-                tracing::warn!(
-                    sandbox = entry.id,
-                    reason = problem.detail,
-                    "its disk doesn't boot"
-                );
-                revive(kept).await?
-            }
-            revived => revived?,
-        };
-        if kept == Kept::Files {
-            e2b::note_boot(&mut record.adapter);
-        }
-
-        record.lifetime.timeout_ms = timeout_ms.unwrap_or(record.lifetime.timeout_ms);
-        let left = match record.resumes_at_start && timeout_ms.is_none() {
-            // The time for which the server was down doesn't count.
-            true => (record
-                .deadline
-                .duration_since(record.since)
-                .as_millis()
-                .try_into())
-            .unwrap_or(0),
-            false => record.lifetime.timeout_ms,
-        };
-        record.enter(State::Running);
-        record.deadline = after(record.since, left);
-        // First, or a killed server would come back with the stale save as if it were current.
-        self.entry_shelf.put(&entry.id, record.clone()).await?;
-        lock(&entry.now).record = record;
-        entry.install(sandbox, seat);
-        tracing::info!(sandbox = entry.id, "resumed");
-        Ok(true)
-    }
-
-    async fn revive(
-        &self,
-        entry: &Entry,
-        policy: Arc<Policy>,
-        kept: Kept,
-    ) -> Result<(Sandbox<Async>, Kept)> {
-        let (store, id) = (self.store.clone(), entry.id.clone());
-        let open = move || match kept {
-            Kept::Files => store.recover(&id),
-            Kept::Everything => store.resume(&id),
-        };
-        let builder = self.wire(spawn_blocking(open).await??, policy);
-        Ok((self.start(builder, &entry.audit, kept).await?, kept))
-    }
-
     pub(super) async fn remove_in_turn(&self, entry: &Entry) -> Result<()> {
         if lock(&entry.now).is_removed {
             return Ok(());
@@ -263,25 +196,8 @@ impl Server {
         entry.end().await?;
         forgotten?;
         tracing::info!(sandbox = entry.id, "removed");
-        self.discard_saved(&entry.id).await
-    }
-
-    pub(super) async fn lose_in_turn(&self, entry: &Entry, reason: String) -> Result<()> {
-        tracing::warn!(sandbox = entry.id, reason, "lost");
-        let mut record = entry.record();
-        record.enter(State::Lost);
-        record.reason = Some(reason);
-        lock(&entry.now).record = record.clone();
-        entry.end().await?;
-        self.entry_shelf.put(&entry.id, record).await
-    }
-
-    pub(super) async fn discard_saved(&self, name: &str) -> Result<()> {
-        let (store, name) = (self.store.clone(), name.to_owned());
-        match spawn_blocking(move || store.remove(&name)).await? {
-            Ok(()) | Err(Error::NotSaved { .. }) => Ok(()),
-            Err(error) => Err(Code::Internal.because(error)),
-        }
+        self.discard_final_disk(entry).await?;
+        self.discard_saved(entry.key.id(), &entry.id).await
     }
 }
 
@@ -291,16 +207,15 @@ impl Entry {
         now.is_unstored && !now.is_removed
     }
 
-    fn check_present(&self) -> Result<()> {
-        let is_removed = lock(&self.now).is_removed;
-        match is_removed || self.state() == State::Lost {
-            true => Err(self.absence()),
-            false => Ok(()),
+    pub(super) fn check_not_removed(&self) -> Result<()> {
+        if lock(&self.now).is_removed {
+            return Err(super::unknown(&self.id));
         }
+        Ok(())
     }
 
     /// Ends its VM, whatever requests still hold it.
-    async fn end(&self) -> Result<()> {
+    pub(super) async fn end(&self) -> Result<()> {
         let running = lock(&self.now).machine.take();
         if let Some((machine, _seat)) = running {
             spawn_blocking(move || machine.kill()).await?;

@@ -8,10 +8,10 @@ use jiff::Timestamp;
 use spacelet_vmm::SandboxBuilder;
 
 use super::audit::AuditLog;
-use super::record::after;
+use super::record::{Saves, after};
 use super::tokens::Tokens;
 use super::{Entry, Kept, Lifetime, OnTimeout, Record, State};
-use crate::server::admission::Seat;
+use crate::server::admission::{Seat, Start};
 use crate::server::config::DEFAULT_TEMPLATE;
 use crate::server::{Code, Egress, Key, Result, Server, detached, e2b, lock};
 
@@ -50,7 +50,7 @@ impl Server {
         };
         check_size("metadata", &spec.metadata, MOST_METADATA_BYTES)?;
         check_env(&spec.env)?;
-        self.make_room(key, 1).await?;
+        self.make_room_for_records(key, 1).await?;
         let mut launch = self
             .launch(key, spec.template.as_deref(), &spec.egress, spec.kept)
             .await?;
@@ -74,6 +74,8 @@ impl Server {
             kept: launch.kept,
             reason: None,
             adapter: launch.adapter,
+            at_last_save: None,
+            saves: Saves::default(),
         };
         let (server, key) = (self.clone(), key.clone());
         detached(async move {
@@ -93,14 +95,20 @@ impl Server {
     ) -> Result<Vec<Arc<Entry>>> {
         let (server, key) = (self.clone(), parent.key.clone());
         let asked = timeout.map(|_| key.timeout_ms(timeout)).transpose()?;
-        self.make_room(&key, count as usize).await?;
+        self.make_room_for_records(&key, count as usize).await?;
         // In this order, since the lease may resume the parent.
         let (lease, mut pattern) = (self.lease(parent).await?, parent.record());
         pattern.lifetime.timeout_ms = asked.unwrap_or(pattern.lifetime.timeout_ms);
+        pattern.at_last_save = None;
+        pattern.saves = Saves::default();
         let policy = key.profile.policy(&pattern.egress)?;
+        self.make_room(&key, || {
+            self.admission.has_disk_for(&key, count, pattern.shape)
+        })
+        .await?;
         let seats = self
             .admission
-            .admit(&key, count, pattern.shape.memory)
+            .admit(&key, count, pattern.shape, Start::New)
             .await?;
         detached(async move {
             let (template, mut children) = (lease.to_template().await?, Vec::new());
@@ -159,22 +167,14 @@ impl Server {
         Ok(entry)
     }
 
-    /// The records of lost sandboxes give way, the oldest first.
-    async fn make_room(self: &Arc<Self>, key: &Key, more: usize) -> Result<()> {
-        if self.check_quota(key, more).is_err() {
-            for entry in self.list(key) {
-                if entry.state() == State::Lost && self.check_quota(key, more).is_err() {
-                    self.remove(&entry).await?;
-                }
-            }
-        }
+    async fn make_room_for_records(self: &Arc<Self>, key: &Key, more: usize) -> Result<()> {
+        let has_room = || key.is_revoked() || self.check_quota(key, more).is_ok();
+        self.make_room(key, has_room).await?;
         self.check_quota(key, more)
     }
 
     fn check_quota(&self, key: &Key, more: usize) -> Result<()> {
-        if key.is_revoked() {
-            return Err(Code::Unauthorized.because("the key is revoked"));
-        }
+        key.check_valid()?;
         let most = key.profile.settings.sandboxes;
         let counts = |entry: &&Arc<Entry>| entry.key.id() == key.id();
         match lock(&self.entries).values().filter(counts).count() + more > most {

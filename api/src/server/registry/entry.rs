@@ -31,6 +31,8 @@ pub(super) struct Now {
     pub machine: Option<(Arc<Machine>, Seat)>,
     /// Reaches its VM even while a pause has that.
     pub kill: Option<KillHandle>,
+    /// Set from the request on, so that the end of its guest is not taken for a loss.
+    pub is_being_removed: bool,
     pub is_removed: bool,
     /// Whether the record on disk may be older than this one.
     pub is_unstored: bool,
@@ -42,7 +44,7 @@ pub(super) struct Now {
 pub(super) struct Machine(Option<Sandbox<Async>>);
 
 /// A running sandbox. It isn't idle while this lasts, so keep it as long as a stream is open.
-/// It can still be paused or removed, and its calls then fail as `Lost`.
+/// It can still be paused or removed, and its calls then fail as `Paused` or `NotFound`.
 pub struct Lease {
     pub entry: Arc<Entry>,
     machine: Arc<Machine>,
@@ -58,6 +60,7 @@ impl Entry {
                 record,
                 machine: None,
                 kill: None,
+                is_being_removed: false,
                 is_removed: false,
                 is_unstored: false,
                 leases: 0,
@@ -97,6 +100,11 @@ impl Entry {
         Some(lock(&self.now).machine.as_ref()?.0.clone())
     }
 
+    /// Whether it still has a VM whose guest has ended.
+    pub(super) fn has_ended(&self) -> bool {
+        self.machine().is_some_and(|machine| machine.has_ended())
+    }
+
     pub(super) fn lend(self: &Arc<Self>) -> Option<Lease> {
         let mut now = lock(&self.now);
         let machine = now.machine.as_ref()?.0.clone();
@@ -108,11 +116,9 @@ impl Entry {
     /// Why it has no VM.
     pub(super) fn absence(&self) -> Problem {
         let (now, id) = (lock(&self.now), &self.id);
-        match (now.record.state, &now.record.reason) {
-            _ if now.is_removed => super::unknown(id),
-            (State::Lost, Some(why)) => {
-                Code::Lost.because(format!("the sandbox {id} is lost: {why}"))
-            }
+        match now.record.state {
+            _ if now.is_being_removed || now.is_removed => super::unknown(id),
+            State::Lost => now.record.loss(),
             _ => Code::Paused.because(format!("the sandbox {id} is paused; resume it first")),
         }
     }

@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 
 use super::Kept;
 use super::audit::AuditLog;
-use crate::server::admission::{Seat, stopping};
+use crate::server::admission::{Seat, Start, stopping};
 use crate::server::config::DEFAULT_TEMPLATE;
 use crate::server::templates::Shape;
 use crate::server::{Code, Egress, Key, Result, Server};
@@ -30,7 +30,7 @@ pub struct Launch {
 impl Server {
     /// Waits for room, and readies a sandbox that nothing records.
     pub async fn launch(
-        &self,
+        self: &Arc<Self>,
         key: &Key,
         template: Option<&str>,
         egress: &Egress,
@@ -43,7 +43,7 @@ impl Server {
         let (builder, shape, env, seat);
         let mut adapter = serde_json::Value::Null;
         // A template that is built later doesn't take the name of a snapshot.
-        let offer = (self.templates.get(name))
+        let offer = (self.template(key, name))
             .filter(|it| !it.is_built() || self.find_snapshot(key, name).is_err());
         if let Some(offer) = offer {
             if kept == Kept::Files {
@@ -53,14 +53,14 @@ impl Server {
             }
             (shape, env) = (offer.shape(), BTreeMap::new());
             builder = offer.open().await?.sandbox();
-            seat = self.admission.admit_one(key, shape.memory).await?;
+            seat = self.admit_new(key, shape).await?;
         } else {
             let snapshot = self.find_snapshot(key, name).map_err(|_| {
                 Code::NotFound.because(format!("the template or snapshot {name:?} was not found"))
             })?;
             (shape, env) = (snapshot.shape, snapshot.env.clone());
             (adapter, kept) = (snapshot.adapter.clone(), kept.min(snapshot.kept));
-            seat = self.admission.admit_one(key, shape.memory).await?;
+            seat = self.admit_new(key, shape).await?;
             let store = self.store.clone();
             let open = move || match kept {
                 Kept::Files => store.recover(&snapshot.id),
@@ -77,6 +77,12 @@ impl Server {
             kept,
             adapter,
         })
+    }
+
+    async fn admit_new(self: &Arc<Self>, key: &Key, shape: Shape) -> Result<Seat> {
+        self.make_room(key, || self.admission.has_disk_for(key, 1, shape))
+            .await?;
+        self.admission.admit_one(key, shape, Start::New).await
     }
 
     /// Holds off the server's stop, unless that has begun.

@@ -2,12 +2,16 @@
 //!
 //! Each change runs to its end even if the client leaves, and is on disk when it returns.
 
+mod access;
 mod audit;
 mod changes;
 mod creation;
 mod entry;
 mod launch;
+mod losses;
 mod record;
+mod resuming;
+mod saves;
 mod snapshots;
 mod tokens;
 mod upkeep;
@@ -19,6 +23,7 @@ use spacelet_vmm::Usage;
 pub use self::creation::Spec;
 pub use self::entry::{Entry, Lease};
 pub use self::record::{Kept, Lifetime, OnTimeout, Record, Snapshot, State};
+pub use self::resuming::Resumption;
 pub use self::tokens::Reach;
 use super::{Code, Key, Problem, Result, Server, lock};
 
@@ -60,6 +65,7 @@ impl Server {
 
     /// The running sandbox. A paused one is resumed if it allows that, and else is `Paused`.
     pub async fn lease(self: &Arc<Self>, entry: &Arc<Entry>) -> Result<Lease> {
+        self.notice_end(entry).await;
         if let Some(lease) = entry.lend() {
             return Ok(lease);
         }
@@ -70,7 +76,7 @@ impl Server {
             lifetime.auto_resume || lifetime.idle_timeout_ms.is_some() || record.resumes_at_start
         });
         if wakes && entry.state() == State::Paused {
-            self.resume(entry, None, Kept::Everything).await?;
+            self.resume(entry, Resumption::default()).await?;
         }
         entry.lend().ok_or_else(|| entry.absence())
     }

@@ -38,6 +38,30 @@ pub struct Record {
     pub reason: Option<String>,
     /// What an adapter keeps in order to answer in its own terms. Copies inherit it.
     pub adapter: serde_json::Value,
+    /// Set by a resume, for a rollback to the save that it came from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub at_last_save: Option<AtLastSave>,
+    /// The store is the authority on this, so it is read from there.
+    #[serde(skip)]
+    pub saves: Saves,
+}
+
+/// The fields of a record that describe the guest, and so go back with it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AtLastSave {
+    pub kept: Kept,
+    pub adapter: serde_json::Value,
+}
+
+/// What the store holds of a sandbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Saves {
+    /// The save of its last pause or recovery. It may be damaged.
+    pub has_save: bool,
+    /// The time of that save, if it can be read.
+    pub saved_at: Option<Timestamp>,
+    /// Its disk as it was when its guest ended.
+    pub has_final_disk: bool,
 }
 
 /// A lost sandbox's guest has ended, or the server was killed while it ran.
@@ -79,7 +103,7 @@ pub struct Lifetime {
     pub idle_timeout_ms: Option<u64>,
     /// Whether a request to a paused sandbox resumes it.
     pub auto_resume: bool,
-    /// How long it is kept once paused. `None` is for good.
+    /// How long it is kept once paused, or lost with its data. `None` is for good.
     pub retention_ms: Option<u64>,
 }
 
@@ -123,13 +147,34 @@ impl Kept {
 impl Record {
     /// When its state ends by itself: a running one's timeout, or the removal of any other.
     pub fn expires_at(&self) -> Option<Timestamp> {
-        const LOST_ARE_KEPT_MS: u64 = 24 * 3600 * 1000;
+        const DISPOSABLE_ARE_KEPT_MS: u64 = 24 * 3600 * 1000;
         match self.state {
             State::Running => Some(self.deadline),
             State::Paused if self.resumes_at_start => None,
             State::Paused => Some(after(self.since, self.lifetime.retention_ms?)),
-            State::Lost => Some(after(self.since, LOST_ARE_KEPT_MS)),
+            State::Lost if !self.is_disposable() => {
+                Some(after(self.since, self.lifetime.retention_ms?))
+            }
+            State::Lost => {
+                let retention_ms = self.lifetime.retention_ms.unwrap_or(u64::MAX);
+                Some(after(self.since, retention_ms.min(DISPOSABLE_ARE_KEPT_MS)))
+            }
         }
+    }
+
+    /// Whether it is lost, and holds nothing that its owner asked to keep: it was never paused, and
+    /// either left no disk or was never going to be paused.
+    pub fn is_disposable(&self) -> bool {
+        let lifetime = &self.lifetime;
+        let would_pause =
+            lifetime.on_timeout == OnTimeout::Pause || lifetime.idle_timeout_ms.is_some();
+        let is_wanted = self.saves.has_save || (self.saves.has_final_disk && would_pause);
+        self.state == State::Lost && !is_wanted
+    }
+
+    /// Whether a resume can start it, with the right options.
+    pub(super) fn can_resume(&self) -> bool {
+        self.state != State::Lost || self.saves.has_save || self.saves.has_final_disk
     }
 
     pub(super) fn enter(&mut self, state: State) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use tokio::task::spawn_blocking;
 
 use super::{Entry, Kept, Snapshot};
 use crate::server::{Code, Key, Result, Server, detached, lock, secret};
@@ -18,9 +19,14 @@ impl Server {
         name: Option<String>,
         kept: Kept,
     ) -> Result<Arc<Snapshot>> {
-        name.iter().try_for_each(|name| self.check_name(name))?;
+        name.iter()
+            .try_for_each(|name| self.check_name(&entry.key, name))?;
         self.check_snapshot_quota(&entry.key, 1)?;
         let (server, lease, record) = (self.clone(), self.lease(entry).await?, entry.record());
+        let room = self
+            .admission
+            .admit_snapshot(&entry.key, record.shape)
+            .await?;
         let snapshot = Snapshot {
             // Longer than a sandbox's id, with which it shares the store.
             id: secret::random::<10>()?,
@@ -35,6 +41,11 @@ impl Server {
         };
         detached(async move {
             lease.save(&server.store, &snapshot.id).await?;
+            let store = server.store.clone();
+            let id = snapshot.id.clone();
+            let saved = spawn_blocking(move || store.inspect(&id)).await?;
+            server.count_save(&snapshot.key, &snapshot.id, saved);
+            drop(room);
             let stored = server.keep(&lease.entry.key, &snapshot).await;
             if stored.is_err() {
                 _ = server.remove_snapshot(&snapshot).await;
@@ -72,10 +83,11 @@ impl Server {
     /// Sandboxes that came from it go on.
     pub async fn remove_snapshot(self: &Arc<Self>, snapshot: &Snapshot) -> Result<()> {
         let (server, id) = (self.clone(), snapshot.id.clone());
+        let key = snapshot.key.clone();
         detached(async move {
             server.snapshot_shelf.remove(&id).await?;
             lock(&server.snapshots).remove(&id);
-            server.discard_saved(&id).await
+            server.discard_saved(&key, &id).await
         })
         .await
     }
@@ -103,7 +115,7 @@ impl Server {
         Ok(shared)
     }
 
-    fn check_name(&self, name: &str) -> Result<()> {
+    fn check_name(&self, key: &Key, name: &str) -> Result<()> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
         if !name.starts_with(|first: char| first.is_ascii_alphanumeric())
             || name.len() > LONGEST_NAME
@@ -113,16 +125,14 @@ impl Server {
                 "a snapshot's name is 1 to {LONGEST_NAME} letters, digits, '-', '_', '.' or ':', and starts with a letter or digit"
             )));
         }
-        match self.templates.get(name).is_some() {
+        match self.template(key, name).is_some() {
             true => Err(Code::Conflict.because(format!("{name:?} is the name of a template"))),
             false => Ok(()),
         }
     }
 
     fn check_snapshot_quota(&self, key: &Key, more: usize) -> Result<()> {
-        if key.is_revoked() {
-            return Err(Code::Unauthorized.because("the key is revoked"));
-        }
+        key.check_valid()?;
         let most = key.profile.settings.snapshots;
         match self.snapshots(key).len() + more > most {
             true => {

@@ -7,16 +7,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use spacelet_vmm::Error;
 use tokio::time::{sleep, timeout};
 
 use super::changes::Occasion;
-use super::{Entry, Kept, OnTimeout, Record, Snapshot, State};
-use crate::server::keys::FIRST;
-use crate::server::{Code, Key, Problem, Result, Server, detached, lock};
+use super::saves::FINAL_DISK_SUFFIX;
+use super::{Entry, Kept, OnTimeout, Record, Resumption, Snapshot, State};
+use crate::server::{Problem, Result, Server, lock};
 
 const TICK: Duration = Duration::from_millis(250);
-const TICKS_BETWEEN_PULSES: u64 = 20;
 /// Before a pause that failed, such as for want of disk, is tried again.
 const RETRY_DELAY: Duration = Duration::from_secs(30);
 const SAVES_AT_ONCE: usize = 8;
@@ -33,6 +31,7 @@ impl Server {
                 );
                 continue;
             };
+            record.saves = self.read_saves(key.id(), &record.id);
             if record.state == State::Running {
                 record.enter(State::Lost);
                 record.reason = Some("the server was killed while it ran".into());
@@ -42,10 +41,16 @@ impl Server {
             lock(&self.entries).insert(record.id.clone(), Entry::new(key, record, Arc::default()));
         }
         for snapshot in self.snapshot_shelf.load::<Snapshot>()? {
+            self.count_save(
+                &snapshot.key,
+                &snapshot.id,
+                self.store.inspect(&snapshot.id),
+            );
             lock(&self.snapshots).insert(snapshot.id.clone(), Arc::new(snapshot));
         }
         for name in self.store.names()? {
-            if self.lookup(&name).is_none() && !lock(&self.snapshots).contains_key(&name) {
+            let id = name.strip_suffix(FINAL_DISK_SUFFIX).unwrap_or(&name);
+            if self.lookup(id).is_none() && !lock(&self.snapshots).contains_key(&name) {
                 tracing::warn!(
                     name,
                     "no record names this folder in saved/, so it may be deleted"
@@ -64,7 +69,7 @@ impl Server {
         }
         let resume = async |entry: Arc<Entry>| {
             if entry.read(|record| record.resumes_at_start)
-                && let Err(problem) = self.resume(&entry, None, Kept::Everything).await
+                && let Err(problem) = self.resume(&entry, Resumption::default()).await
                 && !self.is_stopping.load(SeqCst)
             {
                 complain(&entry, "resume", &problem);
@@ -81,12 +86,16 @@ impl Server {
 
     /// Ends timeouts, pauses idle sandboxes, and notices guests that have ended.
     pub(in crate::server) async fn keep_time(self: Arc<Self>) {
-        for tick in 0.. {
+        tokio::spawn(self.clone().follow_free_space());
+        loop {
             sleep(TICK).await;
-            let takes_pulse = tick % TICKS_BETWEEN_PULSES == 0;
             for entry in self.entries() {
-                let is_due = entry.is_expired() || entry.is_idle() || entry.is_unstored();
-                if (is_due || takes_pulse && entry.machine().is_some()) && entry.begin_upkeep() {
+                let is_due = entry.is_expired()
+                    || entry.is_idle()
+                    || entry.is_unstored()
+                    || entry.has_ended()
+                    || entry.runs_for_revoked_key();
+                if is_due && entry.begin_upkeep() {
                     tokio::spawn(self.clone().tend(entry));
                 }
             }
@@ -101,25 +110,18 @@ impl Server {
         entry.is_tended.store(false, SeqCst);
     }
 
-    async fn settle(&self, entry: &Entry) -> Result<()> {
-        let pulse = match entry.machine() {
-            Some(machine) => Some((machine.usage().await, machine)),
-            None => None,
-        };
+    async fn settle(self: &Arc<Self>, entry: &Entry) -> Result<()> {
         let _turn = entry.turn.lock().await;
+        self.notice_end_in_turn(entry).await?;
         let stored = self.store_record(entry).await;
-        // A pause ends the guest too.
-        if let Some((Err(Error::Stopped { reason, .. }), machine)) = pulse
-            && entry
-                .machine()
-                .is_some_and(|current| Arc::ptr_eq(&current, &machine))
-        {
-            return self.lose_in_turn(entry, reason.to_string()).await;
-        }
         let pauses = entry
             .read(|it| it.state == State::Running && it.lifetime.on_timeout == OnTimeout::Pause);
         match entry.is_expired() {
             _ if self.is_stopping.load(SeqCst) => Ok(()),
+            _ if entry.runs_for_revoked_key() => {
+                let occasion = Occasion::Order(Kept::Everything);
+                self.pause_in_turn(entry, occasion).await.map(drop)
+            }
             true if !pauses => self.remove_in_turn(entry).await,
             true => {
                 let occasion = Occasion::Order(entry.read(|it| it.lifetime.kept_on_timeout));
@@ -168,30 +170,6 @@ impl Server {
             .inspect_err(|it| complain(&entry, "pause", it))
             .is_ok()
     }
-
-    /// Ends a key, and removes its sandboxes and snapshots.
-    pub async fn revoke(self: &Arc<Self>, key: Arc<Key>) -> Result<()> {
-        if key.id() == FIRST {
-            return Err(Code::Conflict.because(
-                "the first key can only be replaced, by a start with another SPACELET_API_KEY",
-            ));
-        }
-        let server = self.clone();
-        detached(async move {
-            server.keys.revoke(&key);
-            let mut outcome = Ok(());
-            server.replays.forget(&key);
-            for entry in server.list(&key) {
-                outcome = outcome.and(server.remove(&entry).await);
-            }
-            for snapshot in server.snapshots(&key) {
-                outcome = outcome.and(server.remove_snapshot(&snapshot).await);
-            }
-            // Last, or after a crash nothing could delete what is left of its data.
-            server.keys.delete(&key).await.and(outcome)
-        })
-        .await
-    }
 }
 
 impl Entry {
@@ -202,6 +180,10 @@ impl Entry {
     fn is_idle(&self) -> bool {
         let now = lock(&self.now);
         now.machine.is_some() && now.is_idle()
+    }
+
+    fn runs_for_revoked_key(&self) -> bool {
+        self.key.is_revoked() && self.machine().is_some()
     }
 
     fn begin_upkeep(&self) -> bool {

@@ -114,7 +114,7 @@ impl FromRequestParts<Arc<Server>> for Owned {
             .into_iter()
             .next()
             .unwrap_or_default();
-        server.find(&key, &id).map(Self)
+        server.find_current(&key, &id).await.map(Self)
     }
 }
 

@@ -1,6 +1,4 @@
-//! The first key adds and revokes the others.
-
-use std::sync::Arc;
+//! The first key manages the others.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -13,7 +11,7 @@ use super::input::{Id, Object, Options};
 use super::paging::{Page, Paging, by_age};
 use crate::server::config::DEFAULT_PROFILE;
 use crate::server::keys::FIRST;
-use crate::server::{self, Caller, Code, Result};
+use crate::server::{self, Caller, Code, Result, Server};
 
 const LONGEST_NAME: usize = 128;
 
@@ -34,6 +32,13 @@ pub struct Key {
     profile: String,
     #[schema(value_type = String, format = DateTime)]
     created_at: Timestamp,
+    /// Since when it has had no access.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    revoked_at: Option<Timestamp>,
+    /// What its saved sandboxes and snapshots take of the host's disk.
+    stored_bytes: u64,
+    /// What its running sandboxes reserve of it.
+    reserved_disk_bytes: u64,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -44,13 +49,17 @@ pub struct NewKey {
     secret: String,
 }
 
-fn describe(key: Arc<server::Key>) -> Key {
-    let record = key.record.clone();
+fn describe(server: &Server, key: &server::Key) -> Key {
+    let record = key.record();
+    let disk = server.admission.disk.used_by(key.id());
     Key {
         id: record.id,
         name: record.name,
         profile: record.profile,
         created_at: record.created_at,
+        revoked_at: record.revoked_at,
+        stored_bytes: disk.stored,
+        reserved_disk_bytes: disk.reserved,
     }
 }
 
@@ -74,11 +83,11 @@ pub async fn add_key(
     }
     let profile = request.profile.unwrap_or(DEFAULT_PROFILE.into());
     let (key, secret) = server.keys.add(request.name, profile).await?;
-    let key = describe(key);
+    let key = describe(&server, &key);
     Ok((StatusCode::CREATED, Json(NewKey { key, secret })))
 }
 
-/// List the keys, oldest first
+/// List the keys, revoked ones too, oldest first
 #[utoipa::path(get, path = "/v1/keys", tag = "keys", params(Paging),
     responses((status = 200, description = "A page of them.", body = Page<Key>)))]
 pub async fn list_keys(
@@ -89,18 +98,40 @@ pub async fn list_keys(
     require_first(caller)?;
     let keys = server.keys.list().into_iter();
     paging.page(
-        keys.map(|key| (by_age(key.record.created_at, key.id()), key)),
-        describe,
+        keys.map(|key| (by_age(key.record().created_at, key.id()), key)),
+        |key| describe(&server, &key),
     )
 }
 
-/// Revoke a key, and delete its sandboxes and snapshots
-#[utoipa::path(delete, path = "/v1/keys/{key}", tag = "keys", responses((status = 204, description = "They are gone.")))]
+/// Revoke a key
+///
+/// Its runs end, its sandboxes are paused, and their tokens stop working. Its sandboxes and snapshots are kept.
+#[utoipa::path(delete, path = "/v1/keys/{key}", tag = "keys",
+    responses((status = 204, description = "It is revoked, or was already.")))]
 pub async fn revoke_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<StatusCode> {
     require_first(caller)?;
-    let key = server
-        .keys
-        .find(&id)
-        .ok_or_else(|| Code::NotFound.because(format!("no key has the id {id:?}")))?;
-    server.revoke(key).await.map(|()| StatusCode::NO_CONTENT)
+    server.revoke(server.keys.get(&id)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Give a key a new secret
+///
+/// It keeps its sandboxes and snapshots, and the sandboxes get new tokens. A revoked key is valid again.
+#[utoipa::path(post, path = "/v1/keys/{key}/rotate", tag = "keys",
+    responses((status = 200, description = "The key and its new secret.", body = NewKey)))]
+pub async fn rotate_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<Json<NewKey>> {
+    require_first(caller)?;
+    let key = server.keys.get(&id)?;
+    let secret = server.rotate(key.clone()).await?;
+    let key = describe(&server, &key);
+    Ok(Json(NewKey { key, secret }))
+}
+
+/// Delete a key, with its sandboxes and snapshots
+#[utoipa::path(post, path = "/v1/keys/{key}/purge", tag = "keys",
+    responses((status = 204, description = "They are gone.")))]
+pub async fn purge_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<StatusCode> {
+    require_first(caller)?;
+    server.purge(server.keys.get(&id)?).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

@@ -90,8 +90,11 @@ fn described() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(templates::list_templates))
         .routes(routes!(
             templates::build_template,
+            templates::share_template,
             templates::remove_template
         ))
         .routes(routes!(keys::add_key, keys::list_keys))
         .routes(routes!(keys::revoke_key))
+        .routes(routes!(keys::rotate_key))
+        .routes(routes!(keys::purge_key))
 }

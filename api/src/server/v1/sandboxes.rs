@@ -14,7 +14,9 @@ use super::input::{Object, Options, Owned, Seconds};
 use super::network::PolicyInfo;
 use super::paging::{Page, Paging, by_age};
 use super::replays::Idempotency;
-use crate::server::{Caller, Code, Egress, Entry, Kept, OnTimeout, Result, Spec, State};
+use crate::server::{
+    Caller, Code, Egress, Entry, Kept, OnTimeout, Result, Resumption, Spec, State,
+};
 
 const MOST_FORKS: u32 = 1024;
 
@@ -37,7 +39,7 @@ pub struct SandboxRequest {
     idle_timeout_seconds: Option<Seconds>,
     /// Have any request resume it when it is paused.
     auto_resume: bool,
-    /// Remove it once it has been paused this long.
+    /// Remove it once it has been paused or lost this long.
     retention_seconds: Option<Seconds>,
 }
 
@@ -47,6 +49,11 @@ pub struct Sandbox {
     pub state: State,
     /// Why it is lost.
     pub reason: Option<String>,
+    /// When its last save was made. A paused one continues from that, and a lost one can go back to it.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub saved_at: Option<Timestamp>,
+    /// Whether `resume` with `recover` can boot on its disk, with no rollback.
+    pub recoverable: bool,
     pub template: String,
     pub cpus: u8,
     pub memory_bytes: u64,
@@ -88,8 +95,12 @@ pub struct ResumeRequest {
     /// The default is the timeout that it had.
     timeout_seconds: Option<Seconds>,
     /// Boots anew on its files, with none of its processes or memory. It works on any CPU.
+    /// A lost one boots on its disk as it was when its guest ended.
     #[serde(default)]
     recover: bool,
+    /// Takes a lost one back to its last save. All that it did after `saved_at` is discarded.
+    #[serde(default)]
+    rollback: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -126,6 +137,12 @@ pub fn describe(entry: Arc<Entry>) -> Sandbox {
         id: record.id,
         state: record.state,
         reason: record.reason,
+        saved_at: record.saves.saved_at,
+        recoverable: match record.state {
+            State::Running => false,
+            State::Paused => true,
+            State::Lost => record.saves.has_final_disk,
+        },
         template: record.template,
         cpus: record.shape.cpus,
         memory_bytes: record.shape.memory,
@@ -183,7 +200,7 @@ pub async fn list_sandboxes(
     Options(filter): Options<Filter>,
     Options(paging): Options<Paging>,
 ) -> Result<Json<Page<Sandbox>>> {
-    let entries = (server.list(&key).into_iter())
+    let entries = (server.list_current(&key).await.into_iter())
         .filter(|entry| filter.state.is_none_or(|state| entry.state() == state))
         .map(|entry| (entry.read(|it| by_age(it.created_at, &it.id)), entry));
     paging.page(entries, describe)
@@ -231,7 +248,7 @@ pub async fn pause_sandbox(server: App, Owned(entry): Owned) -> Result<Json<Sand
     Ok(Json(describe(entry)))
 }
 
-/// Continue a paused sandbox
+/// Continue a paused sandbox, or bring back a lost one
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/resume", tag = "sandboxes", request_body = Option<ResumeRequest>,
     responses((status = 200, description = "It is running, or was already.", body = Sandbox)))]
 pub async fn resume_sandbox(
@@ -239,9 +256,12 @@ pub async fn resume_sandbox(
     Owned(entry): Owned,
     Object(request): Object<ResumeRequest>,
 ) -> Result<Json<Sandbox>> {
-    let timeout = request.timeout_seconds.map(|time| time.0);
-    let kept = Kept::files_if(request.recover);
-    server.resume(&entry, timeout, kept).await?;
+    let how = Resumption {
+        timeout: request.timeout_seconds.map(|time| time.0),
+        kept: Kept::files_if(request.recover),
+        rolls_back: request.rollback,
+    };
+    server.resume(&entry, how).await?;
     Ok(Json(describe(entry)))
 }
 

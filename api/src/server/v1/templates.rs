@@ -1,6 +1,6 @@
-//! The server's templates, which the first key may build and remove.
+//! The server's templates, which the first key may build, share and remove.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -21,7 +21,7 @@ use super::input::{Id, Object, Options};
 use super::paging::{Page, Paging};
 use crate::server::keys::FIRST;
 use crate::server::templates::Offer;
-use crate::server::{Caller, Code, Problem, Result, Server, lock};
+use crate::server::{Caller, Code, Key, Problem, Result, Server, lock};
 
 const LOG_LINES: usize = 1000;
 
@@ -31,6 +31,15 @@ pub struct Template {
     cpus: u8,
     memory_bytes: u64,
     disk_bytes: u64,
+    /// The ids of the other keys that may use it, or `*` for all. Only the first key is told.
+    shared_with: Option<BTreeSet<String>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TemplateChange {
+    /// The ids of the keys that may use it from now on, or `*` for all.
+    shared_with: Vec<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -80,37 +89,66 @@ pub struct BuiltTemplate {
     log: Vec<String>,
 }
 
-fn describe(offer: &Offer) -> Template {
+fn describe(server: &Server, key: &Key, offer: &Offer) -> Template {
     Template {
         name: offer.name.clone(),
         cpus: offer.shape().cpus,
         memory_bytes: offer.shape().memory,
         disk_bytes: offer.shape().disk,
+        shared_with: (key.id() == FIRST).then(|| server.shared_with(&offer.name)),
     }
 }
 
-/// A build has the server's own network, registry credentials and package settings.
-fn require_builder(server: &Server, Caller(key): Caller) -> Result<()> {
-    let refusal = match (key.id() == FIRST, server.config.allow_builds) {
-        (true, true) => return Ok(()),
-        (false, _) => "only the first key manages templates",
-        (_, false) => "the server's config must have allow_builds = true for this",
-    };
-    Err(Code::Forbidden.because(refusal))
+fn require_first(key: &Key) -> Result<()> {
+    if key.id() != FIRST {
+        return Err(Code::Forbidden.because("only the first key manages templates"));
+    }
+    Ok(())
 }
 
-/// List the server's templates
+/// A build has the server's own network, registry credentials and package settings.
+fn require_builder(server: &Server, key: &Key) -> Result<()> {
+    require_first(key)?;
+    if !server.config.allow_builds {
+        let detail = "the server's config must have allow_builds = true for this";
+        return Err(Code::Forbidden.because(detail));
+    }
+    Ok(())
+}
+
+/// List the templates that the key may use
 #[utoipa::path(get, path = "/v1/templates", tag = "templates", params(Paging),
     responses((status = 200, description = "A page of them.", body = Page<Template>)))]
 pub async fn list_templates(
     server: App,
-    _: Caller,
+    Caller(key): Caller,
     Options(paging): Options<Paging>,
 ) -> Result<Json<Page<Template>>> {
-    let offers = spawn_blocking(move || server.templates.all()).await??;
-    paging.page(offers.into_iter().map(|it| (it.name.clone(), it)), |it| {
-        describe(&it)
-    })
+    let lister = server.clone();
+    let mut offers = spawn_blocking(move || lister.templates.all()).await??;
+    offers.retain(|offer| server.may_use(&key, &offer.name));
+    let named = offers.into_iter().map(|offer| (offer.name.clone(), offer));
+    paging.page(named, |offer| describe(&server, &key, &offer))
+}
+
+/// Share a template with other keys
+///
+/// They can then read all that was built into it, and into its later rebuilds.
+#[utoipa::path(patch, path = "/v1/templates/{template}", tag = "templates", request_body = TemplateChange,
+    responses((status = 200, description = "The template.", body = Template)))]
+pub async fn share_template(
+    server: App,
+    Caller(key): Caller,
+    Id(name): Id<String>,
+    Object(change): Object<TemplateChange>,
+) -> Result<Json<Template>> {
+    require_first(&key)?;
+    let unknown = || Code::NotFound.because(format!("the template {name:?} was not found"));
+    let offer = server.template(&key, &name).ok_or_else(unknown)?;
+    server
+        .share(&offer, change.shared_with.into_iter().collect())
+        .await?;
+    Ok(Json(describe(&server, &key, &offer)))
 }
 
 /// Build a template, or build it anew
@@ -120,16 +158,16 @@ pub async fn list_templates(
     responses((status = 200, description = "New sandboxes start from it.", body = BuiltTemplate)))]
 pub async fn build_template(
     server: App,
-    caller: Caller,
+    Caller(key): Caller,
     Id(name): Id<String>,
     Object(request): Object<BuildRequest>,
 ) -> Result<Json<BuiltTemplate>> {
-    require_builder(&server, caller)?;
+    require_builder(&server, &key)?;
     let turn = (server.building.clone().try_lock_owned())
         .map_err(|_| Code::Busy.because("another build is under way"))?;
     let build = move || {
         let _turn = turn;
-        build(&server, &name, request)
+        build(&server, &key, &name, request)
     };
     spawn_blocking(build).await?.map(Json)
 }
@@ -141,10 +179,11 @@ pub async fn build_template(
     responses((status = 204, description = "It is gone.")))]
 pub async fn remove_template(
     server: App,
-    caller: Caller,
+    Caller(key): Caller,
     Id(name): Id<String>,
 ) -> Result<StatusCode> {
-    require_builder(&server, caller)?;
+    require_builder(&server, &key)?;
+    server.unshare(&name).await?;
     let remove = move || {
         server.templates.built.remove(&name)?;
         // Which lets go of it.
@@ -154,7 +193,7 @@ pub async fn remove_template(
     spawn_blocking(remove).await?
 }
 
-fn build(server: &Server, name: &str, request: BuildRequest) -> Result<BuiltTemplate> {
+fn build(server: &Server, key: &Key, name: &str, request: BuildRequest) -> Result<BuiltTemplate> {
     let offer = server.templates.offer(name, None);
     if let Some(from) = offer.settings.from.as_ref().filter(|it| *it != name) {
         return Err(Code::Conflict.because(format!("the config makes {name:?} a form of {from:?}")));
@@ -188,7 +227,7 @@ fn build(server: &Server, name: &str, request: BuildRequest) -> Result<BuiltTemp
         other => other.into(),
     })?;
     Ok(BuiltTemplate {
-        template: describe(&offer),
+        template: describe(server, key, &offer),
         log: lock(&log).drain(..).collect(),
     })
 }

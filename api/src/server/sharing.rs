@@ -1,0 +1,118 @@
+//! Which keys may use a template.
+//!
+//! Those that the config lists are for all. Any other belongs to the first key, which stands for
+//! whoever builds on this machine, until that key shares it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+
+use super::disk::Shelf;
+use super::keys::FIRST;
+use super::templates::Offer;
+use super::{Code, Key, Result, Server, detached, lock};
+
+/// In place of a key's id.
+const EVERY_KEY: &str = "*";
+
+/// As it is stored. It is users' data: add only optional fields.
+#[derive(Serialize, Deserialize)]
+pub struct ShareRecord {
+    template: String,
+    keys: BTreeSet<String>,
+}
+
+pub struct Shares {
+    shelf: Shelf,
+    by_template: Mutex<BTreeMap<String, BTreeSet<String>>>,
+    /// Held through a change, so that the disk and the map see changes in the same order.
+    changing: tokio::sync::Mutex<()>,
+}
+
+impl Shares {
+    pub fn open(data: &Path) -> Result<Self> {
+        let shelf = Shelf::open(data.join("shares"))?;
+        let records = shelf.load::<ShareRecord>()?.into_iter();
+        Ok(Self {
+            shelf,
+            by_template: Mutex::new(
+                records
+                    .map(|record| (record.template, record.keys))
+                    .collect(),
+            ),
+            changing: Default::default(),
+        })
+    }
+
+    async fn set(&self, template: String, keys: BTreeSet<String>) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        if keys.is_empty() {
+            if lock(&self.by_template).contains_key(&template) {
+                self.shelf.remove(&template).await?;
+                lock(&self.by_template).remove(&template);
+            }
+            return Ok(());
+        }
+        let record = ShareRecord {
+            template: template.clone(),
+            keys: keys.clone(),
+        };
+        self.shelf.put(&template, record).await?;
+        lock(&self.by_template).insert(template, keys);
+        Ok(())
+    }
+}
+
+impl Server {
+    /// The template of this name, if `key` may use it.
+    pub fn template(&self, key: &Key, name: &str) -> Option<Arc<Offer>> {
+        self.may_use(key, name).then(|| self.templates.get(name))?
+    }
+
+    pub fn may_use(&self, key: &Key, template: &str) -> bool {
+        let includes_key =
+            |keys: &BTreeSet<String>| keys.contains(EVERY_KEY) || keys.contains(key.id());
+        key.id() == FIRST
+            || self.config.templates.contains_key(template)
+            || lock(&self.shares.by_template)
+                .get(template)
+                .is_some_and(includes_key)
+    }
+
+    /// The ids of the other keys that may use a template, or `*`.
+    pub fn shared_with(&self, template: &str) -> BTreeSet<String> {
+        if self.config.templates.contains_key(template) {
+            return [EVERY_KEY.into()].into();
+        }
+        let shared = lock(&self.shares.by_template).get(template).cloned();
+        let mut keys = shared.unwrap_or_default();
+        keys.retain(|id| id == EVERY_KEY || self.keys.find(id).is_some());
+        keys
+    }
+
+    /// Replaces the keys that may use a template. Their sandboxes and snapshots of it go on.
+    pub async fn share(self: &Arc<Self>, offer: &Offer, keys: BTreeSet<String>) -> Result<()> {
+        let name = &offer.name;
+        if self.config.templates.contains_key(name) {
+            let detail = format!("the config lists {name:?}, and so offers it to every key");
+            return Err(Code::Conflict.because(detail));
+        }
+        for id in keys.iter().filter(|id| *id != EVERY_KEY) {
+            self.keys.get(id)?;
+        }
+        self.store_shares(name, keys).await
+    }
+
+    /// So that a later template of this name is not shared unasked.
+    pub async fn unshare(self: &Arc<Self>, template: &str) -> Result<()> {
+        self.store_shares(template, BTreeSet::new()).await
+    }
+
+    async fn store_shares(self: &Arc<Self>, template: &str, keys: BTreeSet<String>) -> Result<()> {
+        let server = self.clone();
+        let template = template.to_owned();
+        detached(async move { server.shares.set(template, keys).await }).await
+    }
+}
