@@ -13,6 +13,7 @@ use crate::error::{During, Result};
 use crate::snapshot::SnapshotFiles;
 use crate::supervisor::{Disks, Zygote};
 pub use crate::template::{Home, TEMPLATES, root_recipe};
+pub use crate::trial::try_probe_guest;
 use crate::vm::memory_file;
 use crate::wire::{Hints, PHASES, Preparation};
 use crate::x86::probe;
@@ -138,6 +139,17 @@ impl ColdTemplate {
     pub fn start(&mut self) -> Result<Sandbox> {
         self.0.sandbox().booting().start()
     }
+}
+
+/// Calls `KVM_CREATE_VM`, and nothing else. Dropping the result ends the VM.
+pub fn create_empty_vm(hypervisor: &Hypervisor) -> Result<impl Sized + use<>> {
+    crate::vm::create_vm(hypervisor.kvm())
+}
+
+/// The rate of the host's TSC in kHz, and whether KVM can give a guest another.
+pub fn tsc(hypervisor: &Hypervisor) -> (u32, bool) {
+    let cpu = hypervisor.cpu();
+    (cpu.offered.tsc_khz, cpu.can_scale_tsc)
 }
 
 /// As [`Template::jail_gaps`], but it builds and stores nothing.

@@ -40,6 +40,8 @@ mod snapshot;
 mod supervisor;
 #[cfg(feature = "sandbox")]
 mod template;
+#[cfg(feature = "sandbox")]
+mod trial;
 mod util;
 mod vm;
 #[cfg(any(feature = "sandbox", feature = "zygote"))]

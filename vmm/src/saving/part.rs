@@ -61,7 +61,7 @@ impl Part {
     }
 
     /// A nameless file that was just written.
-    pub(super) fn fresh(role: &str, file: File) -> Result<Self> {
+    pub(crate) fn fresh(role: &str, file: File) -> Result<Self> {
         let id = u128::from_ne_bytes(random_bytes()?);
         Ok(Self {
             name: format!("{role}-{id:032x}{SUFFIX}"),

@@ -10,7 +10,7 @@ use spacelet_devices::{BlockState, LayerMap, SerialState, VsockState};
 
 use super::Envelope;
 use crate::vm::{MAX_CPUS, MAX_DISKS};
-use crate::x86::{HostCpu, PlatformState, VcpuState};
+use crate::x86::{GuestCpu, PlatformState, VcpuState};
 
 /// Raised by any change to [`State`], or to what it holds.
 pub(crate) const VERSION: u32 = 1;
@@ -23,7 +23,7 @@ pub(super) const ENVELOPE: Envelope = Envelope {
 /// All of a machine but its memory and the data of its disks.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct State {
-    pub(crate) cpu: HostCpu,
+    pub(crate) cpu: GuestCpu,
     pub(crate) memory_size: u64,
     #[serde(deserialize_with = "at_most::<_, _, { MAX_CPUS as usize }>")]
     pub(crate) vcpus: Vec<VcpuState>,

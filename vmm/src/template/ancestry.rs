@@ -1,5 +1,6 @@
 //! A template's files, as the saved descendants of its sandboxes will keep them.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use spacelet_guest_init::VERSION;
@@ -34,10 +35,19 @@ impl Parts {
         Ok(Heritage::original(self.base()?, Stack::default()))
     }
 
-    /// Of sandboxes that restore `snapshot`, which is in `entry`.
-    pub(super) fn heritage(&self, entry: &Entry, snapshot: &Snapshot) -> Result<Heritage> {
+    /// Of sandboxes that restore `snapshot`, which is in `folder`. That is `entry`'s, if it is cached.
+    pub(super) fn heritage(
+        &self,
+        folder: &Path,
+        entry: Option<&Entry>,
+        snapshot: &Snapshot,
+    ) -> Result<Heritage> {
         let part = |role, name: &str| {
-            open_part(entry.path(), name).map(|it| Part::cached(role, entry, name, it))
+            let file = open_part(folder, name)?;
+            match entry {
+                Some(entry) => Ok(Part::cached(role, entry, name, file)),
+                None => Part::fresh(role, file),
+            }
         };
         let mut disk = Stack::default();
         if let Some(map) = (snapshot.state().disks.iter()).find_map(|disk| disk.layer.as_ref()) {

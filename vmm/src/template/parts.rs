@@ -41,6 +41,15 @@ impl From<spacelet_image::Error> for Error {
     }
 }
 
+/// Ends a snapshot's build, whose folder is then deleted. A template keeps its files open.
+struct NotCached(Result<Template>);
+
+impl From<spacelet_image::Error> for NotCached {
+    fn from(error: spacelet_image::Error) -> Self {
+        Self(Err(error.into()))
+    }
+}
+
 /// All that needs no KVM to make.
 pub(crate) struct Parts {
     cache: Cache,
@@ -186,30 +195,42 @@ impl Parts {
         progress: &dyn Fn(Progress),
     ) -> Result<Template> {
         let key = self.snapshot_key(hypervisor);
-        let find_or_take = || {
-            self.cache.get_or_build(&key, progress, |folder| {
-                self.take_snapshot(hypervisor, folder, progress)
-            })
-        };
-        let open = |entry: &Entry| {
+        let open = |folder: &Path, entry: Option<&Entry>| -> Result<Template> {
+            let working_sets = entry.map(|_| training::load(folder)).transpose()?;
             let hints = Hints {
-                working_sets: training::load(entry.path())?,
+                working_sets: working_sets.unwrap_or_default(),
                 huge_pages,
             };
-            let gateway = Gateway::start(Some(authority::load(entry.path())?))?;
-            let (zygote, snapshot) = self.zygote(hypervisor, entry.path(), hints)?;
+            let gateway = Gateway::start(Some(authority::load(folder)?))?;
+            let (zygote, snapshot) = self.zygote(hypervisor, folder, hints)?;
             Ok(Template {
-                snapshot_folder: Some(entry.path().into()),
-                ..Template::of(zygote, gateway, self.heritage(entry, &snapshot)?)
+                snapshot_folder: entry.map(|entry| entry.path().into()),
+                ..Template::of(zygote, gateway, self.heritage(folder, entry, &snapshot)?)
             })
         };
-        let entry = find_or_take()?;
-        match open(&entry) {
-            Err(Error::Snapshot(_)) => {
-                self.cache.discard(&entry)?;
-                open(&find_or_take()?)
+        let take = |folder: &Path| match self.take_snapshot(hypervisor, folder, progress) {
+            Ok(()) => Ok(()),
+            Err(training::Failure::Fatal(error)) => Err(NotCached(Err(error))),
+            Err(training::Failure::Run(problem)) => {
+                let line = format!(
+                    "training failed, so this snapshot is not kept and its first programs are slower: {problem}"
+                );
+                progress(Progress::Output { line });
+                progress(Progress::Finished);
+                Err(NotCached(open(folder, None)))
             }
-            result => result,
+        };
+        let mut is_retry = false;
+        loop {
+            let entry = match self.cache.get_or_build(&key, progress, take) {
+                Ok(entry) => entry,
+                Err(NotCached(result)) => return result,
+            };
+            match open(entry.path(), Some(&entry)) {
+                Err(Error::Snapshot(_)) if !is_retry => self.cache.discard(&entry)?,
+                result => return result,
+            }
+            is_retry = true;
         }
     }
 
@@ -268,7 +289,7 @@ impl Parts {
         hypervisor: &Hypervisor,
         folder: &Path,
         progress: &dyn Fn(Progress),
-    ) -> Result<()> {
+    ) -> Result<(), training::Failure> {
         hypervisor.check()?;
         let step = |name: &str| {
             progress(Progress::Step {

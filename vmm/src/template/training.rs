@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::Path;
+use std::time::Duration;
 
-use crate::error::{During, Result, SnapshotProblem};
+use crate::error::{During, Error, Result, SnapshotProblem};
+use crate::util::printable;
 use crate::vm::MAX_MEMORY;
 use crate::vm::memory::{Pages, bytes_of, union};
 use crate::wire::{Preparation, WorkingSet};
-use crate::{Language, Program, Template};
+use crate::{Language, Output, Program, Sandbox, Status, Template};
 
 const FILE: &str = "working-sets";
 const REHEARSAL: &str = "/etc/spacelet/rehearsal.py";
@@ -19,12 +22,39 @@ const MOST_WRITTEN: usize = 4096;
 const MOST_TOUCHED: usize = 16_384;
 /// With their neighbours, as a worker first reports them.
 const MOST_SURVEYED: usize = 64 * MOST_TOUCHED;
+/// Ample even for an image that preloads much, on a software CPU.
+const RUN_TIMEOUT: Duration = Duration::from_secs(480);
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 /// Each has the working set of its position. The set after them is what they have in common.
 const LESSONS: [(Language, &str); 2] = [
     (Language::Python, "print(6 * 7)"),
     (Language::JavaScript, "console.log(6 * 7)"),
 ];
+
+/// Why training came to nothing.
+pub(super) enum Failure {
+    /// Sandboxes start from the snapshot, but a run in one went wrong in this way.
+    Run(String),
+    /// No sandbox can be expected to work.
+    Fatal(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
+    }
+}
+
+impl Failure {
+    /// For an error of a sandbox that has started.
+    fn in_run(error: Error) -> Self {
+        match error {
+            Error::Stopped { .. } => Self::Fatal(error),
+            other => Self::Run(other.to_string()),
+        }
+    }
+}
 
 /// How to prepare a worker whose first program will be in `language`.
 pub(crate) fn preparation(language: Option<Language>) -> Preparation {
@@ -41,14 +71,14 @@ pub(crate) fn set_for(language: Option<Language>) -> u8 {
 pub(super) fn train(
     folder: &Path,
     open: impl Fn(Vec<WorkingSet>) -> Result<Template>,
-) -> Result<()> {
+) -> Result<(), Failure> {
     let untrained = open(Vec::new())?;
-    let mut lessons = LESSONS.map(|(language, code)| Program::code(language, code));
-    if let Some(code) = rehearsal(&untrained) {
-        lessons[0] = Program::code(Language::Python, code);
+    let mut lessons = LESSONS.map(|(language, code)| (language, code.to_owned()));
+    if let Some(code) = rehearsal(&untrained)? {
+        lessons[0].1 = code;
     }
-    let rough = observe(&untrained, &lessons);
-    let mut sets = observe(&open(rough)?, &lessons);
+    let rough = observe(&untrained, &lessons)?;
+    let mut sets = observe(&open(rough)?, &lessons)?;
     for set in &mut sets {
         set.written = union(single_pages(&set.written).take(MOST_WRITTEN).collect());
         set.touched = union(single_pages(&set.touched).take(MOST_TOUCHED).collect());
@@ -59,9 +89,8 @@ pub(super) fn train(
         dense: Vec::new(),
     });
     let bytes = postcard::to_extend(&sets, HEADER.to_vec()).map_err(std::io::Error::other);
-    bytes
-        .and_then(|bytes| fs::write(folder.join(FILE), bytes))
-        .during("store the working sets")
+    let stored = bytes.and_then(|bytes| fs::write(folder.join(FILE), bytes));
+    Ok(stored.during("store the working sets")?)
 }
 
 pub(crate) fn load(folder: &Path) -> Result<Vec<WorkingSet>> {
@@ -81,29 +110,59 @@ fn fits(set: &WorkingSet, most: usize) -> bool {
 }
 
 /// The image's own idea of a first Python program, if it has one.
-fn rehearsal(template: &Template) -> Option<String> {
-    let read = Program::code(Language::Bash, format!("echo \"$(<{REHEARSAL})\""));
-    let output = template.start().ok()?.run(&read).ok()?;
-    let code = String::from_utf8(output.stdout).ok()?;
-    (!code.trim().is_empty()).then_some(code)
+fn rehearsal(template: &Template) -> Result<Option<String>, Failure> {
+    let script = format!("[ ! -e {REHEARSAL} ] || echo \"$(<{REHEARSAL})\"");
+    let output = run(&template.start()?, Language::Bash, &script)?;
+    let code = output.and_then(|output| String::from_utf8(output.stdout).ok());
+    Ok(code.filter(|code| !code.trim().is_empty()))
 }
 
-/// A lesson that fails, as in an image without its language, teaches nothing.
-fn observe(template: &Template, lessons: &[Program]) -> Vec<WorkingSet> {
-    let attempt = |index, lesson| {
+/// The set is empty for a language that the image lacks.
+fn observe(template: &Template, lessons: &[(Language, String)]) -> Result<Vec<WorkingSet>, Failure> {
+    let mut sets = Vec::new();
+    for (index, (language, code)) in (0..).zip(lessons) {
         let sandbox = template.sandbox().launch(Preparation::Isolate(index))?;
-        let page_map = sandbox.worker().page_map()?;
-        sandbox.run(lesson)?;
-        sandbox.worker().working_set(&page_map)
+        let worker = sandbox.worker();
+        let page_map = worker.page_map().map_err(Failure::in_run)?;
+        if run(&sandbox, *language, code)?.is_none() {
+            sets.push(WorkingSet::default());
+            continue;
+        }
+        let set = worker.working_set(&page_map).map_err(Failure::in_run)?;
+        if !fits(&set, MOST_SURVEYED) {
+            let problem = format!("the {language:?} program touched too much memory");
+            return Err(Failure::Run(problem));
+        }
+        sets.push(set);
+    }
+    Ok(sets)
+}
+
+/// Runs `code`, which must succeed. `None` if the image has no interpreter for it.
+fn run(sandbox: &Sandbox, language: Language, code: &str) -> Result<Option<Output>, Failure> {
+    let program = Program::code(language, code)
+        .timeout(RUN_TIMEOUT)
+        .output_limit(MAX_OUTPUT_BYTES);
+    let output = match sandbox.run(&program) {
+        Err(Error::Guest {
+            kind: ErrorKind::NotFound,
+            ..
+        }) => return Ok(None),
+        result => result.map_err(Failure::in_run)?,
     };
-    let lessons = (0..).zip(lessons);
-    lessons
-        .map(|(index, lesson)| attempt(index, lesson).ok())
-        .map(|set| {
-            set.filter(|set| fits(set, MOST_SURVEYED))
-                .unwrap_or_default()
-        })
-        .collect()
+    let ending = match output.outcome.status {
+        Status::Exited(0) => return Ok(Some(output)),
+        Status::Exited(status) => format!("exited with status {status}"),
+        Status::Signaled(signal) => format!("was killed by signal {signal}"),
+        Status::TimedOut => "timed out".into(),
+        Status::OutOfMemory => "ran out of memory".into(),
+    };
+    let mut problem = format!("the {language:?} program {ending}");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    if let Some(line) = stderr.trim_end().lines().last() {
+        problem += &format!(", after: {}", printable(line));
+    }
+    Err(Failure::Run(problem))
 }
 
 fn single_pages(runs: &[Pages]) -> impl Iterator<Item = Pages> {

@@ -84,7 +84,7 @@ impl Hypervisor {
     }
 }
 
-pub(super) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+pub(crate) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
     loop {
         match kvm.create_vm() {
             Err(error) if error.errno() == libc::EINTR => {}

@@ -38,7 +38,7 @@ pub(crate) use self::config::{DEFAULT_MEMORY, MAX_MEMORY, check_size};
 pub(crate) use self::config::{MAX_CPUS, MAX_DISKS, MIB, check_shape};
 pub use self::hypervisor::Hypervisor;
 #[cfg(feature = "sandbox")]
-pub(crate) use self::hypervisor::memory_file;
+pub(crate) use self::hypervisor::{create_vm, memory_file};
 use self::memory::Ram;
 use self::page_map::PageMap;
 pub use self::stop::StopReason;
@@ -49,7 +49,7 @@ use self::threads::{Shared, Threads};
 use crate::error::{During, Error, Result};
 use crate::snapshot::{self, DiskState, Snapshot, SnapshotFiles, State};
 use crate::util::lock;
-use crate::x86::{self, HostCpu, Platform, VcpuState};
+use crate::x86::{self, GuestCpu, Platform, VcpuState};
 
 /// A virtual machine with a serial console, a vsock (the guest is CID 3) and disks.
 ///
@@ -60,7 +60,7 @@ pub struct Vm {
     shared: Arc<Shared>,
     hypervisor: Hypervisor,
     /// The CPU that the guest was told it has.
-    cpu: HostCpu,
+    cpu: GuestCpu,
     memory_size: u64,
 }
 
@@ -108,7 +108,7 @@ impl Vm {
         observer: Box<dyn Observer>,
     ) -> Result<Self> {
         check_shape(config.cpus, config.memory)?;
-        let cpu = hypervisor.cpu();
+        let cpu = &hypervisor.cpu().offered;
         let (platform, vcpus) = create(hypervisor, Ram::blank(config.memory)?, cpu, config.cpus)?;
         let bus = Bus::new(platform, attachments, None)?;
         x86::enter(
@@ -152,7 +152,7 @@ impl Vm {
         hypervisor: &Hypervisor,
         shared: Arc<Shared>,
         paused: Vec<VcpuFd>,
-        cpu: &HostCpu,
+        cpu: &GuestCpu,
         memory_size: u64,
     ) -> Self {
         let threads = Threads::default();
@@ -326,7 +326,7 @@ impl std::fmt::Debug for Vm {
 fn create(
     hypervisor: &Hypervisor,
     memory: Ram,
-    cpu: &HostCpu,
+    cpu: &GuestCpu,
     count: u8,
 ) -> Result<(Platform, Vec<VcpuFd>)> {
     let vm = hypervisor::create_vm(hypervisor.kvm())?;
@@ -337,7 +337,7 @@ fn create(
             .vm()
             .create_vcpu(id.into())
             .during("create a vCPU")?;
-        cpu.present(&vcpu, id, count)?;
+        hypervisor.cpu().present(cpu, &vcpu, id, count)?;
         kick::allow(&vcpu).during("set a vCPU's signal mask")?;
         Ok(vcpu)
     });

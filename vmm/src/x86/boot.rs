@@ -195,7 +195,7 @@ pub(crate) fn enter(vcpus: &[VcpuFd], entry: u64) -> Result<()> {
     const PAE: u64 = 0x20;
     const LONG_MODE: u64 = 0x500;
 
-    vcpus.iter().try_for_each(vcpu_state::set_firmware_msrs)?;
+    vcpus.iter().try_for_each(msrs::set_firmware_msrs)?;
     let first = &vcpus[0];
     let mut sregs = first.get_sregs().during("read a vCPU's registers")?;
     sregs.cs = flat_segment(2);

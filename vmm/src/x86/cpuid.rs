@@ -4,17 +4,17 @@ use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
 
 pub(super) type Leaf = kvm_cpuid_entry2;
 
-const BASIC: u32 = 1;
+pub(super) const BASIC: u32 = 1;
 const CACHES: u32 = 4;
-const FEATURES: u32 = 7;
+pub(super) const FEATURES: u32 = 7;
 const PERFORMANCE: u32 = 0xa;
 const TOPOLOGY: [u32; 2] = [0xb, 0x1f];
-const XSAVE: u32 = 0xd;
+pub(super) const XSAVE: u32 = 0xd;
 const AMX: [u32; 2] = [0x1d, 0x1e];
-const KVM_FEATURES: u32 = 0x4000_0001;
-const EXTENDED: u32 = 0x8000_0001;
+pub(super) const KVM_FEATURES: u32 = 0x4000_0001;
+pub(super) const EXTENDED: u32 = 0x8000_0001;
 const POWER: u32 = 0x8000_0007;
-const SIZES: u32 = 0x8000_0008;
+pub(super) const SIZES: u32 = 0x8000_0008;
 const SVM: u32 = 0x8000_000a;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 const AMD_PERFORMANCE: u32 = 0x8000_0022;
@@ -22,7 +22,7 @@ const AMD_PERFORMANCE: u32 = 0x8000_0022;
 /// APIC ids of all vCPUs fit in this many bits, so they form one package.
 const CORE_BITS: u32 = crate::vm::MAX_CPUS.ilog2();
 
-const fn bits<const N: usize>(positions: [u32; N]) -> u32 {
+pub(super) const fn bits<const N: usize>(positions: [u32; N]) -> u32 {
     let (mut mask, mut index) = (0, 0);
     while index < N {
         mask |= 1 << positions[index];
@@ -49,9 +49,10 @@ pub(super) fn offered(supported: &[Leaf]) -> Vec<Leaf> {
             }
             (CACHES, _) => leaf.eax &= 0x3fff,
             (FEATURES, 0) => {
-                leaf.ebx &= !bits([2, 25]); // SGX, processor trace
+                // Microcode updates withdraw TSX, so no program may come to depend on it.
+                leaf.ebx &= !bits([2, 4, 11, 25]); // SGX, TSX, processor trace
                 leaf.ecx &= !bits([5, 7, 30]); // WAITPKG, shadow stacks, SGX launch
-                leaf.edx &= !bits([19, 20, 22, 24, 25]); // branch records, IBT, AMX
+                leaf.edx &= !bits([16, 19, 20, 22, 24, 25]); // TSX, branch records, IBT, AMX
             }
             (FEATURES, 1) => leaf.eax &= !bits([17, 21]), // FRED, AMX
             (XSAVE, 0) => leaf.eax &= !bits([17, 18]),    // AMX
@@ -103,69 +104,11 @@ pub(super) fn for_vcpu(offered: &[Leaf], id: u8, count: u8) -> Vec<Leaf> {
     leaves
 }
 
-const ALL: u32 = u32::MAX;
-/// The leaves whose bits a guest relies on, with a mask for each register.
-const FEATURE_BITS: [(u32, u32, [u32; 4]); 8] = [
-    (BASIC, 0, [0, 0, ALL, ALL]),
-    (FEATURES, 0, [0, ALL, ALL, ALL]),
-    (FEATURES, 1, [ALL, 0, 0, ALL]),
-    (XSAVE, 0, [ALL, 0, 0, ALL]),
-    (XSAVE, 1, [ALL, 0, 0, 0]),
-    (KVM_FEATURES, 0, [ALL, 0, 0, 0]),
-    (EXTENDED, 0, [0, 0, ALL, ALL]),
-    (SIZES, 0, [0, ALL, 0, 0]),
-];
-
-fn registers(leaves: &[Leaf], function: u32, index: u32) -> [u32; 4] {
-    let leaf = leaves
-        .iter()
-        .find(|leaf| (leaf.function, leaf.index) == (function, index));
-    leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
-}
-
-/// The vendor, model and features. Not the caches, which differ between the cores of some CPUs.
-#[cfg(any(feature = "sandbox", test))]
-pub(super) fn identity(leaves: &[Leaf]) -> Vec<u32> {
-    let model = [
-        (0, 0, [ALL; 4]),
-        (BASIC, 0, [ALL, 0, 0, 0]),
-        (SIZES, 0, [ALL, 0, 0, 0]),
-    ];
-    let masked = |(function, index, masks): (u32, u32, [u32; 4])| {
-        registers(leaves, function, index)
-            .into_iter()
-            .zip(masks)
-            .map(|(value, mask)| value & mask)
-    };
-    model
-        .into_iter()
-        .chain(FEATURE_BITS)
-        .flat_map(masked)
-        .collect()
-}
-
-/// Names something that a guest was told of and `host` doesn't offer.
-pub(super) fn first_missing(guest: &[Leaf], host: &[Leaf]) -> Option<String> {
-    if registers(guest, 0, 0)[1..] != registers(host, 0, 0)[1..] {
-        return Some("the same vendor".into());
-    }
-    for (function, index, masks) in FEATURE_BITS {
-        let [wanted, present] = [guest, host].map(|leaves| registers(leaves, function, index));
-        for (at, register) in ["eax", "ebx", "ecx", "edx"].into_iter().enumerate() {
-            if let missing @ 1.. = wanted[at] & !present[at] & masks[at] {
-                let bit = missing.trailing_zeros();
-                return Some(format!("CPUID {function:#x}.{index} {register} bit {bit}"));
-            }
-        }
-    }
-    None
-}
-
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    fn everything(function: u32) -> Leaf {
+    pub(in crate::x86) fn everything(function: u32) -> Leaf {
         Leaf {
             function,
             eax: u32::MAX,
@@ -185,6 +128,7 @@ mod tests {
         };
         assert_eq!(basic.ecx & 1 << 5, 0, "VMX");
         assert_eq!(extended.ecx & 1 << 2, 0, "SVM");
+        assert_eq!(features.ebx & 1 << 11, 0, "RTM");
         assert_eq!(features.edx & 1 << 24, 0, "AMX tiles");
         assert_eq!(xsave.eax & 3 << 17, 0, "AMX state");
         assert_eq!(
@@ -201,23 +145,5 @@ mod tests {
             ..everything(BASIC)
         };
         assert_eq!(offered(&[from_core(0)]), offered(&[from_core(5)]));
-    }
-
-    #[test]
-    fn features_are_part_of_the_identity_and_caches_are_not() {
-        assert_ne!(identity(&[everything(FEATURES)]), identity(&[]));
-        assert_eq!(identity(&[everything(CACHES)]), identity(&[]));
-    }
-
-    #[test]
-    fn a_missing_feature_is_named_and_an_extra_one_is_fine() {
-        let rich = [everything(FEATURES)];
-        let mut poor = rich;
-        poor[0].ebx &= !(1 << 5);
-        assert_eq!(
-            first_missing(&rich, &poor).unwrap(),
-            "CPUID 0x7.0 ebx bit 5"
-        );
-        assert_eq!(first_missing(&poor, &rich), None);
     }
 }

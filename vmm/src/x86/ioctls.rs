@@ -20,10 +20,11 @@ pub(crate) const SIGNAL_MSI: u64 = set::<kvm_msi>(0xa5);
 pub(crate) const PRE_FAULT_MEMORY: u64 =
     get::<kvm_pre_fault_memory>(0xd5) | set::<kvm_pre_fault_memory>(0xd5);
 
-/// Those that add to a VM, which a worker gives up before its guest runs.
-pub(crate) const CREATING: [u64; 4] = [
+/// Those that set up a VM, which a worker gives up before its guest runs.
+pub(crate) const CREATING: [u64; 5] = [
     plain(0x01), // CREATE_VM
     plain(0x41), // CREATE_VCPU
+    plain(0xa2), // SET_TSC_KHZ
     set::<kvm_userspace_memory_region>(0x46),
     set::<kvm_enable_cap>(0xa3),
 ];

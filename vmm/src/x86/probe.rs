@@ -43,6 +43,21 @@ pub(crate) const STAND_IN: &[u8] = &[
     0xeb, 0xfd,                   // jmp sleep
 ];
 
+/// Counts in a register and in memory, with an exit for each step. It crashes if the two differ.
+#[cfg(feature = "sandbox")]
+#[rustfmt::skip]
+pub(crate) const COUNTER: &[u8] = &[
+    0x31, 0xdb,                   // xor ebx, ebx
+    0xbf, 0x00, 0x10, 0x00, 0x00, // mov edi, 0x1000    ; zeroed memory
+    0x39, 0x1f,                   // again: cmp [rdi], ebx
+    0x75, 0x08,                   // jne crash
+    0xff, 0xc3,                   // inc ebx
+    0x89, 0x1f,                   // mov [rdi], ebx
+    0xe6, 0x80,                   // out 0x80, al
+    0xeb, 0xf4,                   // jmp again
+    0x0f, 0x0b,                   // crash: ud2
+];
+
 /// Wraps `code` in an ELF file that loads it at 1 MiB and starts at its first byte.
 pub(crate) fn elf(code: &[u8]) -> Vec<u8> {
     const HEADER: u16 = 64;

@@ -1,0 +1,104 @@
+//! Tries this host with a guest of a few instructions, which needs nothing to be built.
+
+use std::path::Path;
+use std::time::Instant;
+
+use crate::error::{During, Result};
+use crate::network::Gateway;
+use crate::saving::{Base, Heritage, Part, Stack};
+use crate::snapshot::{MEMORY, Snapshot, SnapshotFiles, open_part};
+use crate::supervisor::{Disks, Medium, Worker, Zygote};
+use crate::vm::{MIB, memory_file};
+use crate::wire::{Hints, Preparation};
+use crate::x86::probe;
+use crate::{BootConfig, Hypervisor, Jail, Store, Template};
+
+const MEMORY_SIZE: u64 = 2 * MIB;
+const DISK_SIZE: usize = 4096;
+const NAME: &str = "probe";
+
+/// Has jailed workers boot, restore, fork, save and resume it, with their files in the empty
+/// folder `folder`. `begin` is told of each step.
+pub fn try_probe_guest(folder: &Path, begin: &mut dyn FnMut(&'static str)) -> Result<()> {
+    begin("boot");
+    let hypervisor = Hypervisor::open()?;
+    let disks = Disks {
+        root: memory_file(&[0; DISK_SIZE])?,
+        blank: memory_file(&[0; DISK_SIZE])?,
+        layer_folder: folder.into(),
+    };
+    take_snapshot(&hypervisor, &disks, folder)?;
+    begin("restore");
+    let template = open_snapshot(&hypervisor, disks, folder)?;
+    let restored = start(&template)?;
+    begin("fork");
+    let template = copy(&restored, &template, Medium::Memory)?;
+    let fork = start(&template)?;
+    begin("save");
+    let store_folder = folder.join("store");
+    let template = copy(&fork, &template, Medium::Disk)?;
+    Store::open(&store_folder)?.put(NAME, NAME, &template)?;
+    begin("resume");
+    let template = Store::open(&store_folder)?.home(folder).template(NAME)?;
+    start(&template).map(drop)
+}
+
+fn take_snapshot(hypervisor: &Hypervisor, disks: &Disks, folder: &Path) -> Result<()> {
+    let config = BootConfig::new(memory_file(&probe::elf(probe::COUNTER))?).memory(MEMORY_SIZE);
+    let zygote = Zygote::booting(hypervisor, disks, &config, &Jail::default())?;
+    let (worker, _control, _connections) = zygote.spawn(&[], Preparation::Nothing)?;
+    worker.time_to_first_exit(Instant::now())?;
+    worker.save(&SnapshotFiles::create(folder, 1)?)
+}
+
+fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result<Template> {
+    let mut files = Vec::new();
+    Snapshot::load(|name| {
+        files.push(open_part(folder, name)?);
+        open_part(folder, name)
+    })?;
+    let zygote = Zygote::restoring(
+        hypervisor,
+        &disks,
+        &files,
+        MEMORY_SIZE,
+        Hints::default(),
+        &Jail::default(),
+    )?;
+    let base = Base {
+        cpus: 1,
+        memory_size: MEMORY_SIZE,
+        disk_size: DISK_SIZE as u64,
+        protocol: spacelet_guest_init::VERSION,
+        root: Part::fresh("root", disks.root)?,
+        blank: Part::fresh("blank", disks.blank)?,
+        memory: Some(Part::fresh("base", open_part(folder, MEMORY)?)?),
+        authority: None,
+    };
+    let heritage = Heritage::original(base, Stack::default());
+    Ok(Template::of(zygote, Gateway::start(None)?, heritage))
+}
+
+/// The guest causes an exit only after it has found its register and its memory in agreement.
+fn start(template: &Template) -> Result<Worker> {
+    let (worker, _control, _connections) = match template.heritage.files() {
+        Some(files) => (template.zygote).spawn_with(&[], Preparation::Inherit(0), &files)?,
+        None => template.zygote.spawn(&[], Preparation::Nothing)?,
+    };
+    worker.time_to_first_exit(Instant::now())?;
+    Ok(worker)
+}
+
+/// Captures `worker`, which was started from `template`, and leaves it paused.
+fn copy(worker: &Worker, template: &Template, medium: Medium) -> Result<Template> {
+    let written = worker.capture(worker.prepare_capture(medium)?)?;
+    let captured = written
+        .check(MEMORY_SIZE, DISK_SIZE as u64)
+        .during("use what the worker process captured")?;
+    let (_, heritage) = template.heritage.divide(captured)?;
+    Ok(Template::of(
+        template.zygote.clone(),
+        template.gateway.clone(),
+        heritage.with_plan()?,
+    ))
+}
