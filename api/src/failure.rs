@@ -7,6 +7,7 @@ use std::path::Path;
 use spacelet_vmm::Error;
 
 use crate::emulated;
+use crate::output::Blocking;
 
 const STEP_FAILED: u8 = 1;
 pub const WRONG_USAGE: u8 = 2;
@@ -18,17 +19,26 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 /// Writes one line of our own to standard error, if anyone still reads that.
 pub fn say(message: impl Display) {
-    let _ = io::stderr().write_all(format!("spacelet: {message}\n").as_bytes());
+    let _ = Blocking(io::stderr().lock()).write_all(format!("spacelet: {message}\n").as_bytes());
 }
 
 /// Writes a command's result to standard output. A reader that has left is no failure.
 pub fn print(text: impl Display) -> Result<()> {
-    match io::stdout().write_all(text.to_string().as_bytes()) {
+    match Blocking(io::stdout().lock()).write_all(text.to_string().as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::ours(format!(
             "cannot write to standard output: {error}"
         ))),
         _ => Ok(()),
     }
+}
+
+/// The exit status of a command that can't pass a guest's output on.
+pub fn output_status(error: &io::Error) -> Result<u8> {
+    if error.kind() == io::ErrorKind::BrokenPipe {
+        // As for any program whose reader has left.
+        return Ok(signal_status(libc::SIGPIPE));
+    }
+    Err(Failure::ours(format!("cannot write the output: {error}")))
 }
 
 /// The status that a shell gives a process killed by `signal`.

@@ -20,6 +20,9 @@ const HOST_MEMORY_MIB: u64 = 1024;
 /// Code runs some twenty times slower there.
 const EMULATED_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// Where in the state folder servers keep their keys and sandboxes.
+const SERVER_FOLDERS: [&str; 2] = ["server", "private"];
+
 /// Where VMs can run.
 pub enum Host {
     Here,
@@ -150,6 +153,8 @@ impl Emulation {
             memory_mib: (guest_memory >> 20) + HOST_MEMORY_MIB,
             extras: self.extras,
             state: home.folder().into(),
+            private: SERVER_FOLDERS.map(|name| home.folder().join(name)).into(),
+            is_strict: jail::from_env()?.strict,
         };
         Ok(emulated::run(launch, &home.cache(), &progress::reporter())?)
     }

@@ -6,6 +6,7 @@ mod failure;
 mod host;
 mod jail;
 mod network;
+mod output;
 mod progress;
 mod report;
 mod server;
@@ -57,6 +58,8 @@ enum Command {
     Ship(commands::ship::Arguments),
     #[command(name = emulated::AGENT_COMMAND, hide = true)]
     EmulatedHostAgent,
+    #[command(name = emulated::JAIL_COMMAND, hide = true)]
+    EmulatedHostJail,
 }
 
 fn main() -> ExitCode {
@@ -79,6 +82,7 @@ fn main() -> ExitCode {
         Command::Manual(arguments) => commands::manual::main(&arguments, &Command::command()),
         Command::Ship(arguments) => commands::ship::main(&arguments),
         Command::EmulatedHostAgent => return emulated::agent_main(),
+        Command::EmulatedHostJail => return emulated::jail_main(),
     };
     status.unwrap_or_else(|failure| failure.report()).into()
 }

@@ -32,6 +32,7 @@ mod authority;
 mod connection;
 mod drain;
 mod error;
+mod guard;
 mod http;
 mod inspect;
 mod limits;
@@ -49,6 +50,8 @@ mod upstream;
 pub use audit::{Denial, Event, EventKind};
 pub use authority::CertificateAuthority;
 pub use error::{AuthorityError, PolicyError};
+#[doc(hidden)]
+pub use guard::GuardedNetwork;
 pub use limits::Limits;
 pub use network::{IoFuture, Network, Stream};
 #[doc(hidden)]

@@ -7,11 +7,12 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::files::tree;
-use crate::processes::{Running, descendants, status_field};
+use crate::processes::{Running, descendants, status_field, wait_until};
 use crate::support::*;
 
 fn run_bash(options: &[&str], code: &str) -> Command {
@@ -158,7 +159,7 @@ fn a_dead_guest_is_125_with_its_console() {
 
 #[test]
 fn host_memory_stays_flat_under_endless_output() {
-    let mut run = Running::start(&mut run_bash(&["--stream-limit", "1G"], "cat /dev/zero"));
+    let mut run = Running::start(&mut run_bash(&[], "cat /dev/zero"));
     let mut stdout = run.0.stdout.take().unwrap();
     let mut kib_after = |bytes| {
         assert_eq!(
@@ -179,6 +180,32 @@ fn host_memory_stays_flat_under_endless_output() {
     assert!(late < early + 8 * 1024, "from {early} KiB to {late} KiB");
     drop(stdout);
     assert_eq!(run.finish(), (Some(141), String::new()));
+}
+
+#[test]
+fn output_waits_for_the_reader_of_a_non_blocking_pipe() {
+    let (mut reader, writer) = io::pipe().unwrap();
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    let mut command = run_bash(&[], "head -c 300000 /dev/zero");
+    command.stdout(writer.try_clone().unwrap());
+    let mut run = Running(command.spawn().unwrap());
+    drop(command);
+    wait_until("the pipe is full", || {
+        let mut writable = [PollFd::new(&writer, PollFlags::OUT)];
+        poll(&mut writable, Some(&Timespec::default())).unwrap() == 0
+    });
+    drop(writer);
+    assert_eq!(io::copy(&mut reader, &mut io::sink()).unwrap(), 300_000);
+    assert!(run.0.wait().unwrap().success());
+}
+
+#[test]
+fn boot_fails_if_its_console_cannot_be_written() {
+    let mut command = spacelet();
+    command.args(["boot", "--timeout", "5m"]);
+    let (status, _, stderr) = outcome(command.stdout(File::create("/dev/full").unwrap()));
+    assert_eq!(status, Some(125));
+    assert!(stderr.contains("No space left"), "{stderr}");
 }
 
 #[test]

@@ -1,10 +1,15 @@
 //! A guest or a worker that dies ends its own sandbox, with the reason, and no other.
 
 use std::collections::BTreeMap;
+use std::thread;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use spacelet_vmm::{Command, Error, Program, StopReason};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, TargetArch, apply_filter,
+};
+use spacelet_vmm::{Command, Error, Hypervisor, Program, StopReason};
 
 use crate::processes::{Running, descendants, status_field, wait_until};
 use crate::support::*;
@@ -140,4 +145,23 @@ fn a_killed_worker_is_an_error_and_workers_are_jailed() {
             "spacelet: the virtual machine failed: its worker process died"
         )
     );
+}
+
+/// `KvmUnusable` would have the command fall back to the emulated host.
+#[test]
+fn a_trial_guest_that_fails_for_want_of_memory_does_not_make_kvm_unusable() {
+    const KVM_RUN: u64 = 0xae80;
+    let is_run = SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, KVM_RUN);
+    let rule = SeccompRule::new(vec![is_run.unwrap()]).unwrap();
+    let rules = BTreeMap::from([(libc::SYS_ioctl, vec![rule])]);
+    let fail = SeccompAction::Errno(libc::ENOMEM as u32);
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, fail, TargetArch::x86_64);
+    let filter = BpfProgram::try_from(filter.unwrap()).unwrap();
+    let check = thread::spawn(move || {
+        apply_filter(&filter).unwrap();
+        Hypervisor::open().unwrap().check()
+    });
+    let error = check.join().unwrap().unwrap_err();
+    assert!(!matches!(error, Error::KvmUnusable { .. }), "{error}");
+    assert!(error.to_string().contains("Cannot allocate memory"), "{error}");
 }

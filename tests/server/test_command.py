@@ -41,6 +41,13 @@ def test_exec_passes_exact_streams_and_the_status(sandbox: str) -> None:
     assert b"was not found" in run("exec", "a/b", "true", status=2).stderr
 
 
+@pytest.mark.slow
+def test_exec_passes_long_output_whole(sandbox: str) -> None:
+    ended = run("exec", sandbox, "sh", "-c", "yes | head -c 17M; yes | head -c 17M >&2")
+    is_whole = ended.stdout == ended.stderr == b"y\n" * (17 << 19)
+    assert is_whole, (len(ended.stdout), len(ended.stderr))
+
+
 def test_list_fork_pause_resume_and_rm(sandbox: str, api: httpx.Client) -> None:
     (child,) = run("fork", sandbox).stdout.decode().split()
     run("pause", child)

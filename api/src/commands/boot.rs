@@ -1,11 +1,11 @@
 //! `spacelet boot`.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
+use std::{process, thread};
 
 use clap::Args;
 use spacelet_vmm::internal::cache::Recipe;
@@ -13,8 +13,9 @@ use spacelet_vmm::internal::{self, Home};
 use spacelet_vmm::{Attachments, BootConfig, Hypervisor, StopReason, Vm};
 
 use super::MachineSize;
-use crate::failure::{Failure, Result, TIMED_OUT, say};
+use crate::failure::{Failure, Result, TIMED_OUT, output_status, say};
 use crate::host::{self, Host};
+use crate::output::Blocking;
 use crate::{progress, units};
 
 /// The port's buffer holds 64 bytes, and says nothing when it has room again.
@@ -71,7 +72,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     if let Some(initrd) = &arguments.initrd {
         config = config.initrd(open(initrd)?);
     }
-    let mut attachments = Attachments::new().console(io::stdout());
+    let mut attachments = Attachments::new().console(Console);
     for disk in root.iter().chain(&arguments.disk) {
         attachments = attachments.disk(open(disk)?);
     }
@@ -85,6 +86,23 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
             say("the VM was still running at its --timeout");
             Ok(TIMED_OUT)
         }
+    }
+}
+
+/// Standard output. A serial port drops what it can't write, so a failure ends the command here.
+struct Console;
+
+impl Write for Console {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Err(error) = Blocking(io::stdout()).write_all(bytes) {
+            let status = output_status(&error).unwrap_or_else(|failure| failure.report());
+            process::exit(status.into());
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

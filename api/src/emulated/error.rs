@@ -21,6 +21,8 @@ pub enum Error {
     TooManyFolders { count: usize, limit: usize },
     #[error("cannot {action}: {source}")]
     Io { action: String, source: io::Error },
+    #[error("the jail is strict, but this host would have QEMU go without {}", .0.join(", and without "))]
+    JailIncomplete(Vec<String>),
     #[error("the emulated host did not start within {} s", .0.as_secs())]
     NoAnswer(Duration),
     #[error("the emulated host stopped: {0}")]

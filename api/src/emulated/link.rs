@@ -13,10 +13,10 @@ use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use serde_bytes::ByteBuf;
 
 use super::wire::{CHUNK, Flow, Message, StreamId, encode_frame, out_of_turn};
+use crate::output::Blocking;
 
 /// How many chunks of one stream may be under way.
 const WINDOW: usize = 16;
@@ -171,7 +171,7 @@ impl Incoming {
         // The machine may be gone by now, and what it sent must still be written.
         let reply = |flow| _ = self.link.send(&Message::Stream(self.id, flow));
         for chunk in &self.queue {
-            if let Err(error) = write_patiently(&sink, &chunk) {
+            if let Err(error) = Blocking(&sink).write_all(&chunk) {
                 reply(Flow::Closed);
                 return match error.kind() {
                     ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => Ok(()),
@@ -211,20 +211,4 @@ fn read_chunk(source: &mut impl Read) -> io::Result<ByteBuf> {
             Err(error) => return Err(error),
         }
     }
-}
-
-/// Our caller may have left the descriptor non-blocking.
-fn write_patiently(mut sink: &File, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match sink.write(bytes) {
-            Ok(count) => bytes = &bytes[count..],
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
-            {
-                _ = poll(&mut [PollFd::new(sink, PollFlags::OUT)], None);
-            }
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }

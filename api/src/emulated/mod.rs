@@ -6,6 +6,7 @@
 mod agent;
 mod error;
 mod initramfs;
+mod jail;
 mod link;
 mod qemu;
 mod scratch;
@@ -16,6 +17,7 @@ mod view;
 mod wire;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -28,13 +30,18 @@ use spacelet_vmm::internal::cache::{Cache, Error as BuildError, Progress, Recipe
 pub use agent::agent_main;
 use error::Context;
 pub use error::Error;
+pub use jail::jail_main;
 use qemu::{Machine, Qemu};
 pub use sys::is_ignored;
 use wire::Start;
 pub use wire::{encode_frame, read_frame};
 
+use crate::failure::say;
+
 /// The hidden subcommand, without arguments, for which `main` must call [`agent_main`].
 pub const AGENT_COMMAND: &str = "emulated-host-agent";
+/// The hidden subcommand, without arguments, for which `main` must call [`jail_main`].
+pub const JAIL_COMMAND: &str = "emulated-host-jail";
 
 /// Builds `kernel` and `modules/`. The initramfs is packed from those at each start.
 pub const RECIPE: Recipe = Recipe {
@@ -73,6 +80,10 @@ pub struct Launch {
     pub extras: Extras,
     /// Our state folder, which is writable inside at the same path.
     pub state: PathBuf,
+    /// Folders within it that [`View::Only`] leaves out, unless it names something in them.
+    pub private: Vec<PathBuf>,
+    /// Whether a layer of QEMU's jail that this host refuses is an error, rather than a warning.
+    pub is_strict: bool,
 }
 
 /// What the command gets besides its view.
@@ -82,8 +93,9 @@ pub struct Extras {
     pub env: Vec<(OsString, OsString)>,
     /// Further folders of our state, which are writable if they exist.
     pub state: Vec<PathBuf>,
-    /// Whether `SIGTERM` acts as Ctrl-C does, for a command that has work to do before it ends.
-    pub interrupts_on_term: bool,
+    /// A server must save its sandboxes before it ends. So `SIGTERM` and `SIGHUP` act as Ctrl-C
+    /// does, and it outlasts its standard streams.
+    pub is_server: bool,
     sockets: Vec<(String, UnixStream)>,
 }
 
@@ -147,32 +159,37 @@ pub fn run(launch: Launch, cache: &Cache, progress: &dyn Fn(Progress)) -> Result
     fs::create_dir_all(state).context(format_args!("create {state:?}"))?;
     let folder = env::current_dir().context("find the current folder")?;
     let binary = env::current_exe().context("find our own binary")?;
-    let layout = view::layout(&launch, &folder, &binary)?;
+    let mut layout = view::layout(&launch, &folder, &binary)?;
     let built = cache.build(&RECIPE, progress)?;
 
     let reading = tsc::Reading::now();
     let machine = Machine {
-        kernel: &built.path().join("kernel"),
+        kernel: File::open(built.path().join("kernel")).context("open the kernel")?,
         initramfs: initramfs::pack(&built.path().join("modules")).context("pack the initramfs")?,
         scratch: scratch::create(&mke2fs, state)
             .context(format_args!("make a scratch disk in {state:?}"))?,
-        shares: &layout.shares,
+        layout: &layout,
         memory_mib: launch.memory_mib,
         counted: launch.counted,
         tsc_khz: reading.khz_since(),
     };
     let start = describe(&launch, folder);
-    let (qemu, port) = Qemu::start(&qemu, machine).context("start QEMU")?;
+    let (qemu, port, confinement) = Qemu::start(&qemu, machine)?;
+    if !confinement.gaps.is_empty() {
+        if launch.is_strict {
+            return Err(Error::JailIncomplete(confinement.gaps));
+        }
+        let gaps = confinement.gaps.join(", and without ");
+        say(format_args!("warning: QEMU's jail goes without {gaps}"));
+    }
+    // The machine's kernel checks access by the groups that QEMU reports, and then ours does too.
+    let user = &mut layout.user;
+    if user.groups.iter().any(|&group| group != user.gid) {
+        user.groups.extend(confinement.unmapped_group);
+    }
     let sockets = launch.extras.sockets.into_iter().map(|(_, socket)| socket);
-    let interrupts_on_term = launch.extras.interrupts_on_term;
-    session::run(
-        qemu,
-        port,
-        layout,
-        start,
-        sockets.collect(),
-        interrupts_on_term,
-    )
+    let is_server = launch.extras.is_server;
+    session::run(qemu, port, layout, start, sockets.collect(), is_server)
 }
 
 fn describe(launch: &Launch, folder: PathBuf) -> Start {

@@ -2,18 +2,20 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::error::{Context, Error};
 use super::initramfs::Initramfs;
-use super::wire::{Share, share_tag};
-use super::{AGENT_COMMAND, sys};
+use super::jail::{Confinement, Plan, Report};
+use super::wire::{Layout, Share, encode_frame, read_frame, share_tag};
+use super::{AGENT_COMMAND, JAIL_COMMAND, sys};
 
 const KERNEL_OPTIONS: &[&str] = &[
     "console=ttyS0 loglevel=1 panic=-1 oops=panic reboot=t",
@@ -31,12 +33,14 @@ const KERNEL_OPTIONS: &[&str] = &[
 const SHARES_WITH_VECTORS: usize = 32;
 const FIRST_SHARE_SLOT: usize = 4;
 const LONGEST_LINE: u64 = 400;
+const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+const START: &str = "start QEMU";
 
 pub struct Machine<'a> {
-    pub kernel: &'a Path,
+    pub kernel: File,
     pub initramfs: Initramfs,
     pub scratch: File,
-    pub shares: &'a [Share],
+    pub layout: &'a Layout,
     pub memory_mib: u64,
     pub counted: bool,
     pub tsc_khz: u64,
@@ -49,28 +53,48 @@ pub struct Qemu {
 }
 
 impl Qemu {
-    /// Also returns our end of the agent's port.
-    pub fn start(program: &Path, machine: Machine) -> io::Result<(Self, File)> {
-        let (port, far_port) = UnixStream::pair()?;
+    /// Starts it in as much of its jail as this host allows. Also returns our end of the agent's port.
+    pub fn start(program: &Path, machine: Machine) -> Result<(Self, File, Confinement), Error> {
+        let program = program.canonicalize().context("find QEMU")?;
+        let (port, far_port) = UnixStream::pair().context(START)?;
+        let mut gaps = Vec::new();
+        loop {
+            let plan = machine.plan(&program, &far_port, gaps.is_empty());
+            let (qemu, mut socket) = Self::spawn(&machine, &far_port).context(START)?;
+            let sent = encode_frame(&plan).and_then(|frame| socket.write_all(&frame));
+            match sent.and_then(|()| read_frame(&mut socket)) {
+                Ok(Report::Entered(mut confinement)) => {
+                    confinement.gaps.splice(..0, gaps);
+                    return Ok((qemu, OwnedFd::from(port).into(), confinement));
+                }
+                Ok(Report::NamespacesRefused(cause)) => gaps.push(format!("namespaces ({cause})")),
+                Err(_) => return Err(Error::Died(qemu.cause_of_death())),
+            }
+        }
+    }
+
+    /// The process waits for its [`Plan`] on the socket.
+    fn spawn(machine: &Machine, port: &UnixStream) -> io::Result<(Self, UnixStream)> {
+        let (socket, far_socket) = UnixStream::pair()?;
         let (console, far_console) = io::pipe()?;
-        let mut command = Command::new(program);
-        machine.add_board(&mut command);
-        machine.add_devices(&mut command, &far_port);
+        let mut command = Command::new("/proc/self/exe");
         command
-            .stdin(Stdio::null())
+            .arg(JAIL_COMMAND)
+            .stdin(OwnedFd::from(far_socket))
             .stdout(far_console.try_clone()?)
             .stderr(far_console);
         let files = [
-            far_port.as_fd(),
+            port.as_fd(),
+            machine.kernel.as_fd(),
             machine.initramfs.file.as_fd(),
             machine.scratch.as_fd(),
         ];
         sys::tie_to_us(&mut command, &files);
         let qemu = Self {
-            child: command.env_clear().spawn()?,
+            child: command.spawn()?,
             complaint: Some(thread::spawn(|| find_complaint(console))),
         };
-        Ok((qemu, OwnedFd::from(port).into()))
+        Ok((qemu, socket))
     }
 
     /// Why the machine stopped, once its port has closed.
@@ -100,6 +124,26 @@ impl Drop for Qemu {
 }
 
 impl Machine<'_> {
+    fn plan(&self, program: &Path, port: &UnixStream, has_namespaces: bool) -> Plan {
+        let inherited = |file, writable| Share {
+            path: inherited_path(file).into(),
+            writable,
+        };
+        let mut plan = Plan {
+            program: program.into(),
+            arguments: Vec::new(),
+            inherited: vec![inherited(&self.kernel, false), inherited(&self.scratch, true)],
+            shares: self.layout.shares.clone(),
+            hidden: self.layout.hidden.clone(),
+            has_namespaces,
+        };
+        let mut command = Command::new(program);
+        self.add_board(&mut command);
+        self.add_devices(&mut command, port, &plan.share_paths());
+        plan.arguments = command.get_args().map(OsString::from).collect();
+        plan
+    }
+
     fn add_board(&self, command: &mut Command) {
         command
             .args([
@@ -118,10 +162,10 @@ impl Machine<'_> {
             // Without ERMS and FSRM the kernel copies by the word, not by the byte.
             .args(["-cpu", "max,-erms,-fsrm"])
             .args(["-m", &self.memory_mib.to_string()])
-            .args(["-serial", "file:/dev/stdout"])
+            .args(["-sandbox", SANDBOX])
+            .args(["-serial", "file:/proc/self/fd/1"])
             .args(["-initrd", &inherited_path(&self.initramfs.file)])
-            .arg("-kernel")
-            .arg(self.kernel)
+            .args(["-kernel", &inherited_path(&self.kernel)])
             .arg("-append")
             .arg(self.kernel_command_line());
         if self.counted {
@@ -142,7 +186,7 @@ impl Machine<'_> {
         line
     }
 
-    fn add_devices(&self, command: &mut Command, port: &UnixStream) {
+    fn add_devices(&self, command: &mut Command, port: &UnixStream, share_paths: &[PathBuf]) {
         let disk = inherited_path(&self.scratch);
         command
             .args(["-global", "virtio-pci.disable-legacy=on"])
@@ -157,13 +201,13 @@ impl Machine<'_> {
                 "if=none,id=scratch,format=raw,cache=unsafe,discard=unmap,file={disk}"
             ))
             .args(["-device", "virtio-blk-pci,drive=scratch,addr=3"]);
-        for (index, share) in self.shares.iter().enumerate() {
+        for (index, share) in self.layout.shares.iter().enumerate() {
             let tag = share_tag(index);
             let read_only = if share.writable { "off" } else { "on" };
             let mut folder = OsString::from(format!(
                 "local,id={tag},security_model=none,multidevs=remap,readonly={read_only},path="
             ));
-            folder.push(escape_commas(&share.path));
+            folder.push(escape_commas(share_paths[index].as_os_str()));
             let (slot, function) = (FIRST_SHARE_SLOT + index / 8, index % 8);
             let vectors = if index < SHARES_WITH_VECTORS { 2 } else { 0 };
             command

@@ -41,7 +41,7 @@ pub fn run(
     layout: Layout,
     start: Start,
     sockets: Vec<UnixStream>,
-    interrupts_on_term: bool,
+    is_server: bool,
 ) -> Result<u8, Error> {
     let (events, inbox) = mpsc::channel();
     let watched = [SIGINT, SIGTERM, SIGHUP]
@@ -52,7 +52,8 @@ pub fn run(
     thread::spawn(move || {
         for number in signals.forever() {
             // Once the machine has stopped, a signal means what it usually does.
-            if forward.send(Event::Signal(number)).is_err() {
+            let has_stopped = forward.send(Event::Signal(number)).is_err();
+            if has_stopped && !(is_server && number == SIGHUP) {
                 _ = emulate_default_handler(number);
             }
         }
@@ -65,6 +66,7 @@ pub fn run(
         layout,
         sockets,
         events,
+        has_input: !is_server,
     };
     thread::spawn(move || {
         let outcome = conversation.hold(start);
@@ -76,7 +78,8 @@ pub fn run(
         link,
         outputs: 0,
         interrupted: false,
-        interrupts_on_term,
+        is_server,
+        stop_requests: 0,
     }
     .supervise(qemu)
 }
@@ -88,7 +91,9 @@ struct Supervisor {
     /// Output streams that are not yet written out.
     outputs: usize,
     interrupted: bool,
-    interrupts_on_term: bool,
+    is_server: bool,
+    /// How many times a server has had `SIGINT` or `SIGTERM`.
+    stop_requests: usize,
 }
 
 impl Supervisor {
@@ -103,8 +108,8 @@ impl Supervisor {
             {
                 Event::Booted => limit = Duration::MAX,
                 Event::Started => (started, self.outputs) = (true, 2),
+                Event::Signal(number) if started && self.is_server => self.stop_server(number),
                 Event::Signal(SIGINT) if started => self.interrupt(),
-                Event::Signal(SIGTERM) if started && self.interrupts_on_term => self.interrupt(),
                 Event::Signal(number) => return Ok(128 + number as u8),
                 Event::Written(outcome) => self.note_written(outcome)?,
                 Event::Ended(outcome) => break outcome,
@@ -122,6 +127,16 @@ impl Supervisor {
         self.finish_output(outcome)
     }
 
+    /// The server pauses its sandboxes at the first interrupt, and dies at the second. A closing
+    /// terminal sends `SIGHUP` repeatedly, and systemd sends it with `SIGTERM`, so it never counts.
+    fn stop_server(&mut self, signal: i32) {
+        let counts = signal != SIGHUP;
+        self.stop_requests += usize::from(counts);
+        if !self.interrupted || (counts && self.stop_requests > 1) {
+            self.interrupt();
+        }
+    }
+
     fn interrupt(&mut self) {
         self.interrupted = true;
         let link = self.link.clone();
@@ -130,6 +145,9 @@ impl Supervisor {
 
     fn note_written(&mut self, outcome: io::Result<()>) -> Result<(), Error> {
         self.outputs -= 1;
+        if self.is_server {
+            return Ok(());
+        }
         outcome.context("write the command's output")
     }
 
@@ -141,6 +159,7 @@ impl Supervisor {
         while self.outputs > 0 {
             match self.inbox.recv_timeout(limit) {
                 Ok(Event::Written(written)) => self.note_written(written)?,
+                Ok(Event::Signal(SIGHUP)) if self.is_server => {}
                 Ok(Event::Signal(number)) => return outcome.map(|_| 128 + number as u8),
                 _ => break,
             }
@@ -161,6 +180,7 @@ struct Conversation {
     layout: Layout,
     sockets: Vec<UnixStream>,
     events: Sender<Event>,
+    has_input: bool,
 }
 
 const TALK: &str = "talk to the emulated host";
@@ -218,7 +238,11 @@ impl Conversation {
     }
 
     fn connect_streams(&mut self) -> io::Result<Router> {
-        let input = Input(duplicate(io::stdin())?, self.events.clone());
+        let input: Box<dyn Read + Send> = if self.has_input {
+            Box::new(Input(duplicate(io::stdin())?, self.events.clone()))
+        } else {
+            Box::new(io::empty())
+        };
         let outputs = [
             (STDOUT, duplicate(io::stdout())?),
             (STDERR, duplicate(io::stderr())?),

@@ -15,12 +15,12 @@ use std::{io, mem, ptr};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::process::{self, Gid, Signal, Uid};
-use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+use rustix::thread::{UnshareFlags, set_thread_gid, set_thread_groups, set_thread_uid};
 
 use super::wire::User;
 
-/// Makes the child inherit `files`, miss the terminal's signals, and die with the calling *thread*.
-/// The files must stay open until the child is spawned.
+/// Makes the child inherit only `files` and its standard streams, miss the terminal's signals, and
+/// die with the calling *thread*. The files must stay open until the child is spawned.
 pub fn tie_to_us(command: &mut Command, files: &[BorrowedFd]) {
     let files: Vec<RawFd> = files.iter().map(AsRawFd::as_raw_fd).collect();
     let parent = process::getpid();
@@ -30,6 +30,8 @@ pub fn tie_to_us(command: &mut Command, files: &[BorrowedFd]) {
         if process::getppid() != Some(parent) {
             return Err(Errno::SRCH.into());
         }
+        // SAFETY: it only marks descriptors, which our own caller may have left to us.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         for &file in &files {
             // SAFETY: the caller keeps it open, and the child has no other thread to close it.
             fcntl_setfd(unsafe { BorrowedFd::borrow_raw(file) }, FdFlags::empty())?;
@@ -52,6 +54,33 @@ pub fn run_as(command: &mut Command, user: &User) {
     };
     // SAFETY: the hook only makes system calls.
     unsafe { command.pre_exec(hook) };
+}
+
+pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsafe, and that is masked out.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+/// Sets `MOUNT_ATTR_*` flags on a mount and on all those below it.
+pub fn set_mount_attributes(tree: BorrowedFd, attributes: u64) -> io::Result<()> {
+    // SAFETY: zeroes are a valid `mount_attr`, and the call only reads it and the path.
+    let outcome = unsafe {
+        let mut request: libc::mount_attr = mem::zeroed();
+        request.attr_set = attributes;
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
+            &request,
+            size_of_val(&request),
+        )
+    };
+    if outcome == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// Whether our caller, `nohup` for one, has us ignore `signal`.

@@ -17,7 +17,7 @@ use super::{CLOCK_VARIABLE, Launch, SCRATCH, View};
 const MAX_SHARES: usize = 128;
 /// As in the kernel.
 const MAX_LINKS: usize = 40;
-const SYSTEM: [&str; 8] = [
+pub const SYSTEM: [&str; 8] = [
     "/usr",
     "/bin",
     "/sbin",
@@ -27,6 +27,7 @@ const SYSTEM: [&str; 8] = [
     "/libx32",
     "/etc/ld.so.cache",
 ];
+const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 const HARMLESS_VARIABLES: [&str; 4] = ["TERM", "LANG", "NO_COLOR", "RUST_BACKTRACE"];
 
 /// `folder` is the current one, and `binary` our own.
@@ -50,7 +51,13 @@ pub fn layout(launch: &Launch, folder: &Path, binary: &Path) -> Result<Layout, E
             }
         }
     }
-    tree.finish(binary)
+    let mut hidden = Vec::from(KERNEL_FOLDERS.map(PathBuf::from));
+    if let View::Only { .. } = launch.view {
+        let existing = (launch.private.iter()).filter_map(|path| path.canonicalize().ok());
+        hidden.extend(existing.filter(|path| !tree.folders.contains(path)));
+    }
+    hidden.retain(|path| path.is_dir() && !tree.shares.contains_key(path));
+    tree.finish(binary, hidden)
 }
 
 /// Later entries win.
@@ -170,7 +177,7 @@ impl Tree {
             })
     }
 
-    fn finish(self, binary: &Path) -> Result<Layout, Error> {
+    fn finish(self, binary: &Path, hidden: Vec<PathBuf>) -> Result<Layout, Error> {
         let shares: Vec<_> = (self.shares.iter())
             .filter(|(path, writable)| !self.covers(path, **writable))
             .map(|(path, &writable)| Share {
@@ -189,6 +196,7 @@ impl Tree {
             .map(|(_, copy)| copy.clone());
         Ok(Layout {
             shares,
+            hidden: hidden.into_iter().map(Into::into).collect(),
             copies: copies.collect(),
             binary: (!self.covers(binary, false)).then(|| binary.into()),
             folders: self.folders.into_iter().map(Into::into).collect(),
@@ -228,6 +236,8 @@ mod tests {
             memory_mib: 0,
             extras: Default::default(),
             state: "state".into(),
+            private: vec![folder.join("state/one"), folder.join("state/two")],
+            is_strict: false,
         };
         layout(&launch, folder, Path::new("/opt/spacelet"))
     }
@@ -280,6 +290,14 @@ mod tests {
         .unwrap();
         let expected = [("in".to_owned(), false), ("in/write".to_owned(), true)];
         assert_eq!(shares_in(&folder, &layout), expected);
+    }
+
+    #[test]
+    fn a_private_folder_is_hidden_unless_something_in_it_is_named() {
+        let (_keep, folder) = folder_with(&["state/one", "state/two/data"]);
+        let hidden = plan(&folder, &[], &["state/two/data"]).unwrap().hidden;
+        assert!(hidden.contains(&folder.join("state/one").into()));
+        assert!(!hidden.contains(&folder.join("state/two").into()));
     }
 
     #[test]

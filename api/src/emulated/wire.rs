@@ -58,6 +58,8 @@ pub enum Flow {
 pub struct Layout {
     /// Parents come first. A share's index names its device.
     pub shares: Vec<Share>,
+    /// Folders within shares that the command has no use for.
+    pub hidden: Vec<OsString>,
     pub folders: Vec<OsString>,
     /// Each link's path and target.
     pub links: Vec<(OsString, OsString)>,

@@ -16,11 +16,12 @@ const QUEUED_EVENTS: usize = 8192;
 /// How long the file may take, at the end, for what is still queued.
 const LAST_WRITES: Duration = Duration::from_secs(10);
 
-/// Dropping it writes what is queued, and reports any loss.
+/// Dropping it does what [`finish`](Self::finish) does.
 pub struct AuditLog {
     queue: Queue,
     written: Arc<AtomicU64>,
     writer: thread::JoinHandle<()>,
+    is_finished: bool,
 }
 
 #[derive(Clone)]
@@ -68,11 +69,24 @@ impl AuditLog {
             },
             written,
             writer,
+            is_finished: false,
         }
     }
 
     pub fn queue(&self) -> Queue {
         self.queue.clone()
+    }
+
+    /// Writes what is queued, and reports any loss. Returns whether the log is whole.
+    pub fn finish(&mut self) -> bool {
+        self.is_finished = true;
+        let lost = self.flush();
+        if lost > 0 {
+            say(format_args!(
+                "the audit log lacks {lost} of its events; give --audit a file that takes them faster, and has room"
+            ));
+        }
+        lost == 0
     }
 
     /// Returns how many events were not written.
@@ -92,10 +106,8 @@ impl AuditLog {
 
 impl Drop for AuditLog {
     fn drop(&mut self) {
-        if let lost @ 1.. = self.flush() {
-            say(format_args!(
-                "the audit log lacks {lost} of its events; give --audit a file that takes them faster, and has room"
-            ));
+        if !self.is_finished {
+            self.finish();
         }
     }
 }

@@ -22,12 +22,12 @@ use spacelet_vmm::{Sandbox, SandboxBuilder};
 
 pub use self::arguments::{Arguments, load_policy};
 use self::audit::AuditLog;
-use self::outside::{Outside, SystemNetwork};
+use self::outside::Outside;
 use self::publish::{Guest, Listener};
 use self::relay::Relays;
 use self::tunnel::{Request, Side, Tunnel};
 use crate::emulated::{self, Extras};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, OUR_FAULT, Result};
 
 const POLICY_SOCKET: &str = "policy";
 const AUDIT_SOCKET: &str = "audit";
@@ -110,6 +110,10 @@ impl Networking {
         &self.policy
     }
 
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy.into();
+    }
+
     /// Gives a sandbox the policy, the audit log and the way out.
     pub fn equip(&self, builder: SandboxBuilder) -> SandboxBuilder {
         let mut builder = builder.policy(self.policy.clone());
@@ -148,7 +152,18 @@ impl Networking {
         tunnel.wait_for_the_end();
         self.relays.wait_for_deliveries();
         _ = log.map(thread::JoinHandle::join);
-        status
+        Ok(self.finish(status?))
+    }
+
+    /// The command's exit status: `status`, unless the audit log lacks events.
+    pub fn finish(mut self, status: u8) -> u8 {
+        let audit = self.audit.take();
+        drop(self);
+        if audit.is_none_or(|mut log| log.finish()) {
+            status
+        } else {
+            OUR_FAULT
+        }
     }
 
     fn lend_policy(&mut self, extras: &mut Extras) -> io::Result<()> {
@@ -178,10 +193,8 @@ impl Networking {
     }
 
     fn lend_network(&mut self, extras: &mut Extras) -> io::Result<Tunnel> {
-        let spawner = self.relays.spawner();
-        let serve = move |request, channel| {
-            spawner.spawn(|delivery| outside::serve(&SystemNetwork, request, channel, delivery));
-        };
+        let network = outside::guarded(vec![self.policy.clone()]);
+        let serve = outside::handler(network, self.relays.spawner());
         let tunnel = Tunnel::start(extras.socket(TUNNEL_SOCKET)?, Side::Outer, serve)?;
         for listener in self.listeners.drain(..) {
             let opener = tunnel.opener();

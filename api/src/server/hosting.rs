@@ -20,7 +20,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::config::Size;
 use super::front::Front;
-use super::profile::Profile;
+use super::profile::{Egress, Profile};
 use super::templates::Templates;
 use super::{Code, Config, Key, Problem, Server, disk, keys, secret};
 use crate::emulated::{self, Extras};
@@ -150,8 +150,9 @@ impl Settings {
         let sizes = self.config.templates.values().map(|it| it.memory.0);
         let memory = sizes.fold(memory.min(EMULATED_MEMORY), u64::max);
 
+        let network = self.network_to_lend(front.is_some())?;
         let mut extras = Extras::default();
-        extras.interrupts_on_term = front.is_some();
+        extras.is_server = front.is_some();
         extras.env.push(("SSL_CERT_FILE".into(), ROOTS.into()));
         let parcel = Parcel {
             config_json: serde_json::to_string(&self.config).map_err(|it| failure(it.into()))?,
@@ -163,10 +164,7 @@ impl Settings {
         thread::spawn(move || socket.write_all(&frame));
 
         let relays = Relays::new().map_err(failure)?;
-        let spawner = relays.spawner();
-        let dial = move |request, channel| {
-            spawner.spawn(|delivery| outside::serve(&SystemNetwork, request, channel, delivery));
-        };
+        let dial = outside::handler(network, relays.spawner());
         let socket = extras.socket(TUNNEL_SOCKET).map_err(failure)?;
         let tunnel = Tunnel::start(socket, Side::Outer, dial).map_err(failure)?;
         if let Some(front) = front {
@@ -179,6 +177,23 @@ impl Settings {
         tunnel.wait_for_the_end();
         relays.wait_for_deliveries();
         status
+    }
+
+    /// As much of this machine's network as the server can have a use for.
+    fn network_to_lend(&self, has_clients: bool) -> Result<Arc<dyn Network>> {
+        if has_clients && self.config.allow_builds {
+            // A request for a build may name any registry and any rule.
+            return Ok(Arc::new(SystemNetwork));
+        }
+        let mut policies = Vec::new();
+        for profile in self.profiles.values() {
+            policies.push(if has_clients {
+                profile.ceiling().clone().into()
+            } else {
+                profile.policy(&Egress::default())?
+            });
+        }
+        Ok(outside::guarded(policies))
     }
 }
 

@@ -81,6 +81,10 @@ impl Profile {
         Ok(profile)
     }
 
+    pub fn ceiling(&self) -> &Policy {
+        &self.ceiling
+    }
+
     /// The policy for a request, which is refused if it asks for more than the ceiling allows.
     pub fn grant(&self, egress: &Egress) -> Result<Arc<Policy>> {
         let allow = egress.allow.as_deref().unwrap_or_default();

@@ -4,6 +4,7 @@ mod installed;
 mod network;
 #[path = "../../../tests/guest/processes.rs"]
 mod processes;
+mod qemu_jail;
 mod run;
 mod support;
 mod templates;

@@ -169,11 +169,12 @@ denied.recv(1)
 print(flush=True)
 server.accept()[0].sendall(bytes(1000000))'
         "$0" run --publish 8080:8000 --audit /dev/full -c "$guest" |
-            { read -r && wc -c </dev/tcp/127.0.0.1/8080; }"#;
+            { read -r && wc -c </dev/tcp/127.0.0.1/8080; }
+        echo "${PIPESTATUS[0]}""#;
     let mut command = spacelet(&["with-kvm", "--", "bash", "-c", script, BINARY]);
     let output = Running::start(&mut command).output();
     let stderr = text(&output.stderr);
-    assert_eq!(text(&output.stdout), "1000000\n", "{stderr}");
+    assert_eq!(text(&output.stdout), "1000000\n125\n", "{stderr}");
     for words in [
         "add --allow a.test",
         "No space left",

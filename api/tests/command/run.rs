@@ -1,7 +1,8 @@
 //! `spacelet run`, when it falls back to the emulated host.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::Write;
+use std::process::Stdio;
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -27,6 +28,23 @@ fn streams_files_and_the_status_pass_with_one_notice() {
     assert_eq!(output.stdout, b"in\xff");
     assert_eq!(output.status.code(), Some(7));
     assert_eq!(fs::read(path("out put/a copy")).unwrap(), b"from a file\n");
+}
+
+#[test]
+fn long_output_reaches_a_file_and_a_pipe_whole() {
+    const LENGTH: usize = (17 << 20) + 3;
+    let code = format!(
+        "import sys\nfor out in sys.stdout, sys.stderr: out.buffer.write(bytes({LENGTH}) + b'end')"
+    );
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut command = spacelet_run(&["-c", &code]);
+    command.stdin(Stdio::null()).stderr(Stdio::piped());
+    command.stdout(File::create(&file).unwrap());
+    let output = Running(command.spawn().unwrap()).output();
+    assert_eq!(output.status.code(), Some(0));
+    let expected = [&vec![0; LENGTH][..], b"end"].concat();
+    assert!(fs::read(file).unwrap() == expected);
+    assert!(output.stderr.strip_prefix(NOTICE.as_bytes()) == Some(&expected));
 }
 
 #[test]

@@ -6,7 +6,9 @@ use std::process::{Command, Output};
 use std::sync::Once;
 use std::thread::{self, JoinHandle};
 
-use crate::processes::Running;
+use rustix::process::Pid;
+
+use crate::processes::{Running, descendants, status_field, wait_until};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_spacelet");
 pub const NOTICE: &str = "spacelet: using the emulated host, which is slow and no security boundary: SPACELET_EMULATE is always\n";
@@ -46,9 +48,16 @@ impl Running {
 
     /// Waits for the end, and leaves the streams alone.
     pub fn status(&mut self) -> Option<i32> {
-        crate::processes::wait_until("it ends", || self.0.try_wait().unwrap().is_some());
+        wait_until("it ends", || self.0.try_wait().unwrap().is_some());
         self.0.wait().unwrap().code()
     }
+}
+
+pub fn qemu_of(run: &Running) -> Pid {
+    let is_qemu = |pid: &Pid| status_field(*pid, "Name").is_some_and(|name| name.contains("qemu"));
+    let find = || descendants(run.pid()).into_iter().find(is_qemu);
+    wait_until("QEMU starts", || find().is_some());
+    find().unwrap()
 }
 
 pub fn read_in_background(mut pipe: impl Read + Send + 'static) -> JoinHandle<Vec<u8>> {

@@ -10,10 +10,10 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustix::process::{Pid, Signal, geteuid, kill_process, kill_process_group};
+use rustix::process::{Signal, geteuid, kill_process, kill_process_group};
 
-use crate::processes::{Running, descendants, is_gone, status_field, wait_until};
-use crate::support::{pattern, read_in_background, spacelet, text};
+use crate::processes::{Running, is_gone, status_field, wait_until};
+use crate::support::{pattern, qemu_of, read_in_background, spacelet, text};
 
 fn script(text: &str) -> Command {
     spacelet(&["with-kvm", "--", "sh", "-ec", text])
@@ -24,13 +24,6 @@ fn running(text: &str) -> Running {
     let mut run = Running::start(&mut script(&format!("echo up; {text}")));
     run.expect_line("up");
     run
-}
-
-fn qemu_of(run: &Running) -> Pid {
-    let is_qemu = |pid: &Pid| status_field(*pid, "Name").is_some_and(|name| name.contains("qemu"));
-    let find = || descendants(run.pid()).into_iter().find(is_qemu);
-    wait_until("QEMU starts", || find().is_some());
-    find().unwrap()
 }
 
 fn last_line(bytes: &[u8]) -> String {

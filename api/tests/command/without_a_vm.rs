@@ -1,8 +1,10 @@
 //! All that is answered before any machine starts.
 
 use std::fs;
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::Command;
+use std::thread;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -187,6 +189,29 @@ fn no_access_to_kvm_is_an_error_and_never_a_fallback() {
 fn without_kvm_the_emulated_host_can_be_forbidden() {
     let mut command = with_own_devices("true", "never");
     Place::new().refusal(&mut command, 125, &["no KVM", "SPACELET_EMULATE is never"]);
+}
+
+#[test]
+fn exec_fails_if_the_server_has_dropped_output() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        let events = [
+            json!({"type": "started", "id": 1}),
+            json!({"type": "stdout", "text": "part"}),
+            json!({"type": "missed"}),
+            json!({"type": "ended", "status": "exited", "exit_code": 0, "denied": []}),
+        ];
+        let body = events.map(|event| format!("{event}\n")).concat();
+        let mut stream = BufReader::new(listener.accept().unwrap().0);
+        stream.read_line(&mut String::new()).unwrap();
+        write!(stream.get_mut(), "HTTP/1.1 200 OK\r\n\r\n{body}").unwrap();
+        io::copy(&mut stream, &mut io::sink())
+    });
+    let mut command = words(&format!("sandbox exec --url {url} box true"));
+    command.env("SPACELET_API_KEY", "key");
+    let (stdout, _) = Place::new().refusal(&mut command, 125, &["dropped some of the output"]);
+    assert_eq!(stdout, "part");
 }
 
 #[test]

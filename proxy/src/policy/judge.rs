@@ -133,6 +133,45 @@ impl Policy {
         self.hosts.get(name).map(Vec::as_slice)
     }
 
+    /// The names that are mapped to `address`.
+    pub(crate) fn names_of(&self, address: IpAddr) -> impl Iterator<Item = Host> {
+        (self.hosts.iter())
+            .filter(move |(_, addresses)| addresses.contains(&address))
+            .map(|(name, _)| Host::Name(name.clone()))
+    }
+
+    /// Whether a connection to some port of `host` would have the proxy look it up.
+    pub(crate) fn may_resolve(&self, host: &Host) -> bool {
+        if matches!(host, Host::Address(_)) || self.mapped(host).is_some() {
+            return false;
+        }
+        match &self.upstream {
+            Some(upstream) if upstream.server.host == *host => return true,
+            Some(upstream) if upstream.resolves_names => return false,
+            _ => {}
+        }
+        let narrowings = self.narrowings.iter().flatten();
+        let rules = self.allow.iter().chain(&self.deny).chain(narrowings);
+        // The verdict can change only at these ports.
+        rules.flat_map(|rule| rule.port_bounds(host)).any(|port| {
+            let host = host.clone();
+            self.judge(&Destination { host, port }).is_ok()
+        })
+    }
+
+    /// Whether the proxy would dial `address`, which is one of the destination's.
+    pub(crate) fn may_dial(
+        &self,
+        destination: &Destination,
+        address: IpAddr,
+        own: &[IpAddr],
+    ) -> bool {
+        if let Some(upstream) = &self.upstream {
+            return upstream.server == *destination;
+        }
+        self.judge(destination).is_ok() && self.judge_address(destination, address, own).is_ok()
+    }
+
     /// Judges every answer and keeps those that pass. If none does, the first one's verdict counts.
     pub(crate) fn usable_addresses(
         &self,

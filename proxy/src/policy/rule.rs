@@ -119,6 +119,22 @@ impl Rule {
             .all(is_open)
     }
 
+    /// The ports at which the rule starts and stops to match `host`.
+    pub(crate) fn port_bounds(&self, host: &Host) -> Vec<u16> {
+        let mut bounds = Vec::new();
+        for range in &self.ports {
+            let first = Destination {
+                host: host.clone(),
+                port: *range.start(),
+            };
+            if self.matches(&first) {
+                bounds.push(first.port);
+                bounds.extend(range.end().checked_add(1));
+            }
+        }
+        bounds
+    }
+
     fn has_port(&self, port: u16) -> bool {
         self.ports.iter().any(|range| range.contains(&port))
     }

@@ -4,6 +4,7 @@ mod addresses;
 mod audit;
 mod endings;
 mod file;
+mod guard;
 mod inspection;
 mod limits;
 mod plain_http;

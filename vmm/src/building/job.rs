@@ -80,6 +80,14 @@ impl Job {
     pub fn memory(&self) -> u64 {
         self.machine.memory
     }
+
+    /// What its VM may reach: `policy`, with the rules of its steps.
+    pub fn policy(&self, policy: Policy) -> Result<Policy> {
+        match &self.steps {
+            Some(steps) => steps.access.widen(policy),
+            None => Ok(policy),
+        }
+    }
 }
 
 impl Command {

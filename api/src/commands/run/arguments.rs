@@ -13,6 +13,9 @@ use crate::commands::TemplateChoice;
 use crate::failure::{Failure, Result};
 use crate::{host, network, units};
 
+/// `--json` holds the output in memory.
+const JSON_STREAM_LIMIT: u64 = 16 << 20;
+
 #[derive(Args)]
 #[command(override_usage = "spacelet run [OPTIONS] (FILE | -c CODE | --exec PROGRAM) [ARG]...")]
 pub struct Arguments {
@@ -44,9 +47,9 @@ pub struct Arguments {
     /// Kill the program after this long [default: 30s; 10m on the emulated host]
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     timeout: Option<Duration>,
-    /// The most to pass on of standard output, and of standard error
-    #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = units::size)]
-    pub stream_limit: u64,
+    /// The most to pass on of standard output, and of standard error [default: all; 16M with --json]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    stream_limit: Option<u64>,
     /// The most to bring back through --output
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = units::size)]
     pub output_limit: u64,
@@ -93,6 +96,14 @@ impl Arguments {
         self.timeout.unwrap_or_else(host::default_timeout)
     }
 
+    pub fn stream_limit(&self) -> u64 {
+        match self.stream_limit {
+            Some(limit) => limit,
+            None if self.json => JSON_STREAM_LIMIT,
+            None => u64::MAX,
+        }
+    }
+
     /// `guest_script` is where [`script`](Self::script) will be in the sandbox.
     pub fn program(&self, guest_script: Option<&Path>) -> Result<Program> {
         let language = self.language()?;
@@ -105,7 +116,7 @@ impl Arguments {
         };
         let program = program
             .timeout(self.timeout())
-            .output_limit(self.stream_limit);
+            .output_limit(self.stream_limit());
         Ok(self
             .env
             .iter()

@@ -22,6 +22,7 @@ use self::files::Files;
 use crate::failure::{Failure, Result, print, say, signal_status};
 use crate::host::{self, Host};
 use crate::network::Networking;
+use crate::output::Blocking;
 use crate::report::{Ending, Record};
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
@@ -69,13 +70,15 @@ fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
     warn_of_gaps(template.jail_gaps());
     let requested = Instant::now();
     let connected = networking.start(template.sandbox().language(arguments.language()?))?;
-    run_in(
+    let status = run_in(
         &connected.sandbox,
         requested,
         (&files, &program),
         arguments,
         record,
-    )
+    )?;
+    drop(connected);
+    Ok(networking.finish(status))
 }
 
 fn warn_of_gaps(gaps: &[String]) {
@@ -151,12 +154,12 @@ fn execute(
     if capture {
         sandbox.stream(program, input, &mut record.stdout, &mut record.stderr)
     } else {
-        let mut stdout = listening.unless_blocked_on(io::stdout());
+        let mut stdout = listening.unless_blocked_on(Blocking(io::stdout()));
         sandbox.stream(
             program,
             input,
             &mut stdout,
-            &mut listening.unless_blocked_on(io::stderr()),
+            &mut listening.unless_blocked_on(Blocking(io::stderr())),
         )
     }
 }

@@ -26,7 +26,7 @@ pub fn notes(outcome: &Outcome, arguments: &Arguments) -> Vec<String> {
             outcome.truncated,
             format!(
                 "output was truncated, at no more than {} bytes a stream; raise --stream-limit",
-                arguments.stream_limit
+                arguments.stream_limit()
             ),
         ),
     ];

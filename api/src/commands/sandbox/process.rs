@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::future::pending;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::{env, thread};
 
 use base64::Engine;
@@ -14,14 +15,16 @@ use hyper::body::Incoming;
 use rustix::process::getpgrp;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr};
 use serde_json::{Value, json};
-use signal_hook::consts::{SIGHUP, SIGPIPE, SIGTERM, SIGWINCH};
+use signal_hook::consts::{SIGHUP, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::select;
 use tokio::sync::mpsc::unbounded_channel;
+use tokio::task::spawn_blocking;
 
 use super::client::{Client, sandbox_path, unintelligible};
-use crate::failure::{Failure, Result, say, signal_status};
+use crate::failure::{Failure, Result, output_status, say, signal_status};
+use crate::output::Blocking;
 use crate::server::v1::events::{Event, Line, Text};
 
 const INPUT_CHUNK: usize = 256 << 10;
@@ -170,11 +173,13 @@ impl Lines {
     }
 
     async fn relay(mut self) -> Result<u8> {
-        let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
         loop {
             let written = match self.next().await? {
-                Event::Stdout(text) => write(&mut stdout, text).await,
-                Event::Stderr(text) => write(&mut stderr, text).await,
+                Event::Stdout(text) => write(io::stdout(), text).await,
+                Event::Stderr(text) => write(io::stderr(), text).await,
+                Event::Missed => {
+                    return Err(Failure::ours("the server dropped some of the output"));
+                }
                 Event::Ended { ending, denied } => {
                     for it in denied {
                         let verb = if it.unreachable {
@@ -189,26 +194,19 @@ impl Lines {
                 Event::Problem(problem) => return Err(Failure::ours(problem.detail)),
                 _ => Ok(()),
             };
-            match written {
-                Ok(()) => {}
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                    return Ok(signal_status(SIGPIPE));
-                }
-                Err(error) => {
-                    return Err(Failure::ours(format!("cannot write the output: {error}")));
-                }
+            if let Err(error) = written {
+                return output_status(&error);
             }
         }
     }
 }
 
-async fn write(output: &mut (impl AsyncWrite + Unpin), piece: Text) -> io::Result<()> {
+async fn write(output: impl AsFd + Send + 'static, piece: Text) -> io::Result<()> {
     let bytes = match piece.base64 {
         Some(exact) => BASE64_STANDARD.decode(exact).map_err(io::Error::other)?,
         None => piece.text.into_bytes(),
     };
-    output.write_all(&bytes).await?;
-    output.flush().await
+    spawn_blocking(move || Blocking(output).write_all(&bytes)).await?
 }
 
 fn size() -> Value {

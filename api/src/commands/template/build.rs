@@ -3,22 +3,22 @@
 //! Without KVM, downloading and packing still happen here. Each job that needs a VM is given to
 //! this same command with `--job`, which moves to the emulated host as `run` does.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::process::{Command, Stdio};
 use std::sync::Once;
-use std::{env, process};
+use std::{env, process, thread};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 use spacelet_vmm::TemplateBuilder;
 use spacelet_vmm::internal::{self, Job};
 
 use super::arguments::Arguments;
+use crate::emulated;
 use crate::failure::{Failure, OUR_FAULT, Result, say};
 use crate::host::{self, Host};
 use crate::network::Networking;
 
-/// Tells a job's outer process how large a machine to start.
-const MEMORY_VARIABLE: &str = "SPACELET_JOB_MEMORY";
+const JOB_SOCKET: &str = "job";
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let builder = arguments.size.builder(&arguments.name)?;
@@ -41,7 +41,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         false => Err(failure),
     })?;
     say(format_args!("built the template {:?}", arguments.name));
-    Ok(0)
+    Ok(networking.finish(0))
 }
 
 fn carry_out(builder: &TemplateBuilder, job: &Job, networking: &Networking) -> Result<()> {
@@ -60,7 +60,6 @@ fn delegate(job: &Job) -> Result<()> {
         let mut child = Command::new(env::current_exe()?)
             .args(["template", "build", "--job"])
             .args(env::args_os().skip(3))
-            .env(MEMORY_VARIABLE, job.memory().to_string())
             .stdin(Stdio::piped())
             .spawn()?;
         let bytes = postcard::to_stdvec(job).map_err(io::Error::other)?;
@@ -83,20 +82,32 @@ fn delegate(job: &Job) -> Result<()> {
 }
 
 fn do_job(arguments: &Arguments, builder: &TemplateBuilder) -> Result<u8> {
-    let networking = Networking::open(&arguments.network)?;
-    if let Host::Emulated(mut emulation) = host::choose()? {
-        _ = set_parent_process_death_signal(Some(Signal::TERM));
-        emulation.is_announced = true;
-        let memory = env::var(MEMORY_VARIABLE)
-            .ok()
-            .and_then(|it| it.parse().ok());
-        let memory = memory.unwrap_or(arguments.size.machine.memory);
-        return networking
-            .lend(|extras| emulation.with(extras).rerun(Vec::new(), Vec::new(), memory));
-    }
+    let mut networking = Networking::open(&arguments.network)?;
+    let unreadable = |error| Failure::ours(format!("cannot read the build's job: {error}"));
+    let bytes = read_job().map_err(unreadable)?;
+    let job: Job = postcard::from_bytes(&bytes)
+        .map_err(io::Error::other)
+        .map_err(unreadable)?;
+    let Host::Emulated(mut emulation) = host::choose()? else {
+        carry_out(builder, &job, &networking)?;
+        return Ok(networking.finish(0));
+    };
+    _ = set_parent_process_death_signal(Some(Signal::TERM));
+    emulation.is_announced = true;
+    networking.set_policy(job.policy(networking.policy().clone())?);
+    networking.lend(|mut extras| {
+        let mut socket = extras.socket(JOB_SOCKET).map_err(unreadable)?;
+        thread::spawn(move || socket.write_all(&bytes));
+        (emulation.with(extras)).rerun(Vec::new(), Vec::new(), job.memory())
+    })
+}
+
+fn read_job() -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let job = (io::copy(&mut io::stdin(), &mut bytes))
-        .and_then(|_| postcard::from_bytes(&bytes).map_err(io::Error::other))
-        .map_err(|error| Failure::ours(format!("cannot read the build's job: {error}")))?;
-    carry_out(builder, &job, &networking).map(|()| 0)
+    if emulated::has_sockets() {
+        emulated::connect(JOB_SOCKET)?.read_to_end(&mut bytes)?;
+    } else {
+        io::stdin().read_to_end(&mut bytes)?;
+    }
+    Ok(bytes)
 }

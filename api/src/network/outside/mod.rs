@@ -2,11 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use spacelet_vmm::proxy::{IoFuture, Network, Stream};
+use spacelet_vmm::proxy::{GuardedNetwork, IoFuture, Network, Policy, Stream};
 use tokio::select;
 
-use super::relay::{Delivery, End, splice};
+use super::relay::{Delivery, End, Spawner, splice};
 use super::tunnel::{Channel, Opener, Request};
 
 /// The inner half: asks the outer process for everything.
@@ -40,8 +41,22 @@ pub struct SystemNetwork;
 
 impl Network for SystemNetwork {}
 
-/// The outer half: carries out one request, unless the proxy gives up on it first.
-pub async fn serve(network: &dyn Network, request: Request, channel: Channel, delivery: Delivery) {
+/// This machine's network, as far as one of `policies` allows. The emulated host may have been
+/// taken over by its guest, so the verdicts of the proxy there can't be relied on.
+pub fn guarded(policies: Vec<Arc<Policy>>) -> Arc<dyn Network> {
+    Arc::new(GuardedNetwork::new(Arc::new(SystemNetwork), policies))
+}
+
+/// The outer half: carries out the tunnel's requests on `network`.
+pub fn handler(network: Arc<dyn Network>, spawner: Spawner) -> impl Fn(Request, Channel) {
+    move |request, channel| {
+        let network = network.clone();
+        spawner.spawn(|delivery| async move { serve(&*network, request, channel, delivery).await });
+    }
+}
+
+/// Carries out one request, unless the proxy gives up on it first.
+async fn serve(network: &dyn Network, request: Request, channel: Channel, delivery: Delivery) {
     let work = async {
         Ok(match request {
             Request::Resolve(name) => (network.resolve(&name).await?, None),

@@ -33,12 +33,13 @@ struct Pair {
 
 impl Pair {
     fn new() -> Self {
+        Self::on(Arc::new(OneName))
+    }
+
+    fn on(network: Arc<dyn Network>) -> Self {
         let (near, far) = UnixStream::pair().unwrap();
         let relays = Relays::new().unwrap();
-        let spawner = relays.spawner();
-        let outer = Tunnel::start(far, Side::Outer, move |request, channel| {
-            spawner.spawn(|delivery| serve(&OneName, request, channel, delivery));
-        });
+        let outer = Tunnel::start(far, Side::Outer, handler(network, relays.spawner()));
         let inner = Tunnel::start(near, Side::Inner, |_, _| {}).unwrap();
         Self {
             network: Outside(inner.opener()),
@@ -77,6 +78,22 @@ async fn answers_and_errors_come_back_as_they_are() {
     not_listening.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let refused = network.dial(not_listening.local_addr().unwrap()).await;
     assert_eq!(refused.err().unwrap().kind(), ErrorKind::ConnectionRefused);
+}
+
+#[test]
+async fn the_outer_half_dials_only_what_the_policy_allows() {
+    let allowed = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let other = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = allowed.local_addr().unwrap();
+    let mut policy = Policy::default();
+    policy.allow(&address.to_string()).unwrap();
+    let pair = Pair::on(guarded(vec![policy.into()]));
+
+    assert!(pair.network.dial(address).await.is_ok());
+    let refused = pair.network.dial(other.local_addr().unwrap()).await;
+    assert_eq!(refused.err().unwrap().to_string(), "no policy allows it");
+    other.set_nonblocking(true).unwrap();
+    assert_eq!(other.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 
 #[test]

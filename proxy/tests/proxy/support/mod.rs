@@ -72,6 +72,7 @@ impl Network for FakeNetwork {
 pub struct Bench {
     pub proxy: Proxy,
     pub authority: CertificateAuthority,
+    pub network: Arc<dyn Network>,
     recorded: Arc<Mutex<Recorded>>,
     listener: Arc<TcpListener>,
 }
@@ -92,15 +93,15 @@ impl Bench {
             answers,
             ..Recorded::default()
         }));
-        let network = FakeNetwork {
+        let network = Arc::new(FakeNetwork {
             recorded: recorded.clone(),
             listener: listener.local_addr().unwrap(),
-        };
+        });
         let saved = CertificateAuthority::generate().unwrap().to_pem();
         let authority = CertificateAuthority::from_pem(&saved).unwrap();
         let log = recorded.clone();
         let proxy = Proxy::builder("box", policy)
-            .network(Arc::new(network))
+            .network(network.clone())
             .authority(authority.clone())
             .audit(move |event| {
                 log.lock()
@@ -112,6 +113,7 @@ impl Bench {
         Self {
             proxy,
             authority,
+            network,
             recorded,
             listener,
         }
