@@ -145,6 +145,17 @@ fn a_template_is_built_cached_replaced_removed_and_pruned() {
         project.cached_steps(),
         [true, true, true, true, true, true, true, false]
     );
+    // The shell hides this failure. The step is run again, so it was not cached.
+    let piped = project.recipe("one").run("wget -qO- http://example.com | sh");
+    let piped = piped.unwrap();
+    for _ in 0..2 {
+        let error = project.builder().build(&piped).unwrap_err().to_string();
+        assert!(
+            error.contains("was denied a connection") && error.contains("--allow example.com"),
+            "{error}"
+        );
+        assert_eq!(project.cached_steps().last(), Some(&false));
+    }
     assert_eq!(
         word(&project.builder().open().unwrap().start().unwrap()),
         "one\n"

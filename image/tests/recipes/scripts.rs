@@ -63,6 +63,17 @@ fn package_names_stay_text() {
 }
 
 #[test]
+fn apt_installs_nothing_once_a_source_has_failed() {
+    let mut argv = toml_argv("apt = 'a'");
+    // Like the real one, it only warns of such a source unless it is told otherwise.
+    let apt = r#"alias apt-get=apt_get
+apt_get() { case $* in *Error-Mode=any*update) return 100 ;; *install*) echo installed ;; esac; }
+"#;
+    argv[2].insert_str(0, apt);
+    assert_eq!(run(&argv, &[], &["rm"]), (100, String::new()));
+}
+
+#[test]
 fn a_heredoc_runs_under_the_interpreter_that_it_names() {
     let (steps, _) = plan_dockerfile("RUN <<EOF\n#!/bin/cat\n$a 'b'\nEOF").unwrap();
     let result = run(&last_argv(&steps), &["mktemp", "chmod", "rm"], &[]);

@@ -1,7 +1,10 @@
 use std::fs;
+use std::path::Path;
 
-use spacelet_image::Error;
-use spacelet_image::recipe::{HostConfig, PackageSources, Recipe, Settings};
+use spacelet_image::cache::Cache;
+use spacelet_image::recipe::{HostConfig, Manager, PackageSources, Recipe, Settings};
+use spacelet_image::tree::Tree;
+use spacelet_image::{BASE, Error, ROOT_DISK};
 
 use crate::{assert_fault, assignments};
 
@@ -204,13 +207,37 @@ fn certificates_come_without_the_keys_beside_them() {
 }
 
 #[test]
-fn a_step_depends_only_on_the_indexes_of_the_tools_that_it_names() {
-    let text = "run = ['true', 'pip install a']\nindex.pip = 'http://a.test/x'";
-    let recipe = Recipe::from_toml(text.as_bytes(), "recipe.toml").unwrap();
-    let (steps, _) = recipe.plan(&Settings::default()).unwrap();
-    let found = find(text, &HostConfig::default()).unwrap();
-    let fingerprints = Vec::from_iter(steps.iter().map(|it| found.fingerprint_for(it)));
-    assert_eq!(fingerprints, ["", "pip http://a.test/x\n"]);
+fn a_command_depends_on_every_index_and_a_package_step_on_its_own() {
+    let fingerprints = |steps: &str| {
+        let text = format!("{steps}\nindex = {{ apt = 'http://a.test', pip = 'http://p.test' }}");
+        let recipe = Recipe::from_toml(text.as_bytes(), "recipe.toml").unwrap();
+        let (steps, _) = recipe.plan(&Settings::default()).unwrap();
+        let found = find(&text, &HostConfig::default()).unwrap();
+        Vec::from_iter(steps.iter().map(|step| found.fingerprint_for(step)))
+    };
+    let pip = "pip http://p.test\n";
+    assert_eq!(fingerprints("run = ['./install', 'pip install a']"), [pip, pip]);
+    assert_eq!(fingerprints("run = './install'"), [pip]);
+    assert_eq!(fingerprints("apt = 'a'\npip = 'a'"), ["", pip]);
+}
+
+#[test]
+fn apt_may_reach_the_sources_of_a_built_in_template() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = Cache::new(folder.path());
+    let sources = "deb http://main.test/debian stable main
+deb http://security.test/debian-security stable-security main";
+    let pack = |entry: &Path| {
+        let mut tree = Tree::new(Default::default());
+        tree.write(Path::new("/etc/apt/sources.list"), sources.into())?;
+        tree.pack(&entry.join(ROOT_DISK), &|_| {})
+    };
+    cache.get_or_build(&BASE.key(), &|_| {}, pack).unwrap();
+    let host = HostConfig::gather([Manager::Apt], &cache);
+    let rules = find("apt = 'a'", &host).unwrap().rules;
+    for rule in ["main.test:80", "security.test:80"] {
+        assert!(rules.iter().any(|found| found == rule), "{rules:?}");
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use spacelet_guest_init::Settings;
 use spacelet_image::cache::{Key, Progress};
-use spacelet_proxy::{CertificateAuthority, Policy};
+use spacelet_proxy::{CertificateAuthority, Limits, Policy};
 
 use super::stack::LAYER;
 use crate::error::{During, Error, Result};
@@ -30,10 +30,20 @@ const ROOTS_VARIABLES: [&str; 7] = [
     "SSL_CERT_FILE",
     "npm_config_cafile",
 ];
+/// Turns off the requests that pip and npm make on their own, since a denied one would fail the step.
+const NO_SIDE_REQUESTS: [(&str, &str); 4] = [
+    ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+    ("npm_config_audit", "false"),
+    ("npm_config_fund", "false"),
+    ("npm_config_update_notifier", "false"),
+];
+/// Part of each command's key. Change it when a result that was accepted no longer would be.
+const ACCEPTANCE_RULE: &str = "status 0, nothing denied";
 const LONGEST_LINE: usize = 1000;
 const DENIALS_NAMED: usize = 3;
 /// A step's timeout may be short, or too long to add to a time.
 const LAYER_PATIENCE: Duration = Duration::from_secs(3600);
+const MAX_IDLE: Duration = Duration::from_secs(24 * 3600);
 
 /// Work on one root disk. It may hold passwords.
 #[derive(Serialize, Deserialize)]
@@ -92,7 +102,8 @@ impl Job {
 
 impl Command {
     pub(super) fn key(&self, tip: &str) -> Key {
-        let key = Key::new(STEP_KIND).with(tip).with(self.settings.to_file());
+        let key = Key::new(STEP_KIND).with(ACCEPTANCE_RULE).with(tip);
+        let key = key.with(self.settings.to_file());
         self.argv.iter().fold(key.with(&self.sources), Key::with)
     }
 }
@@ -139,7 +150,12 @@ pub fn carry_out(
         roots.extend(format!("\n{}", authority.certificate_pem()).bytes());
     }
     let template = parts.building(&hypervisor, authority)?;
-    let settings = equip(template.sandbox()).policy(steps.access.widen(policy.clone())?);
+    let mut policy = steps.access.widen(policy.clone())?;
+    // Closing an idle connection counts as a denial, and tools keep theirs open while they compile.
+    if policy.limits.idle == Limits::default().idle {
+        policy.limits.idle = steps.timeout.min(MAX_IDLE);
+    }
+    let settings = equip(template.sandbox()).policy(policy);
     let sandbox = settings.booting().start()?;
 
     let (cache, mut tip) = (builder.templates()?.home.cache(), steps.tip.clone());
@@ -178,7 +194,9 @@ impl Steps {
     ) -> Result<()> {
         let mut settings = command.settings.clone();
         // The recipe's own variables win.
-        settings.env.splice(..0, self.access.env.iter().cloned());
+        let quiet = NO_SIDE_REQUESTS.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let defaults = quiet.into_iter().chain(self.access.env.iter().cloned());
+        settings.env.splice(..0, defaults);
         sandbox.adopt(settings)?;
         let (program, args) =
             (command.argv.split_first()).ok_or_else(|| command.failure("is empty".into()))?;
@@ -201,7 +219,9 @@ impl Steps {
         let outcome = sandbox.stream(&program, None, &mut stdout, &mut stderr)?;
         stdout.end_line();
         stderr.end_line();
-        if outcome.status != Status::Exited(0) {
+        // A shell hides failures, as in `curl | sh`, and the next build would reuse the result.
+        let was_denied = outcome.denied.iter().any(|denial| !denial.unreachable);
+        if was_denied || outcome.status != Status::Exited(0) {
             return Err(command.failure(describe(&outcome, &last_line.borrow())));
         }
         let path = folder.join(LAYER);
@@ -238,6 +258,7 @@ fn trust(sandbox: &Sandbox, roots: &[u8], program: Program) -> Result<Program> {
 
 fn describe(outcome: &Outcome, last_line: &str) -> String {
     let mut text = match outcome.status {
+        Status::Exited(0) => "was denied a connection".into(),
         Status::Exited(code) => format!("ended with status {code}"),
         Status::Signaled(signal) => format!("got signal {signal}"),
         Status::TimedOut => "ran out of time".into(),
@@ -252,8 +273,12 @@ fn describe(outcome: &Outcome, last_line: &str) -> String {
     if outcome.disk_full {
         text += "; the steps' disk is full";
     }
-    (outcome.denied.iter().take(DENIALS_NAMED))
-        .fold(text, |text, denial| format!("{text}; {denial}"))
+    let mut denials = Vec::from_iter(&outcome.denied);
+    denials.sort_by_key(|denial| denial.unreachable);
+    for denial in denials.iter().take(DENIALS_NAMED) {
+        text += &format!("; {denial}");
+    }
+    text
 }
 
 /// Reports a step's output line by line.

@@ -56,7 +56,7 @@ pub fn build_elsewhere<E: From<Error>>(
         });
     }
     let (mut stack, base) = Stack::open((name, source), recipe, (&templates, &cache), progress)?;
-    let plan = Plan::new(recipe, base)?;
+    let plan = Plan::new(recipe, base, &cache)?;
     // The tools that build the kernel and format disks may be only here.
     let hand_over = |job: Job| {
         builder.parts_on(job.root.clone().open()?, job.machine)?;
@@ -116,7 +116,7 @@ struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    fn new(recipe: &'a Recipe, mut settings: Settings) -> Result<Self> {
+    fn new(recipe: &'a Recipe, mut settings: Settings, cache: &Cache) -> Result<Self> {
         let content = &recipe.content;
         let (steps, last) = content.plan(&text::Settings {
             env: settings.env,
@@ -138,7 +138,7 @@ impl<'a> Plan<'a> {
         });
         settings.service = service.or(settings.service);
 
-        let sources = PackageSources::discover(&content.indexes, &steps)?;
+        let sources = PackageSources::discover(&content.indexes, &steps, cache)?;
         let access = Access {
             rules: [&content.allow[..], &sources.rules].concat(),
             resolve: sources.resolve.clone(),

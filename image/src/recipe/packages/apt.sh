@@ -5,9 +5,8 @@ if ! command -v apt-get >/dev/null; then
   exit 127
 fi
 export DEBIAN_FRONTEND=noninteractive
-# An image often names a mirror that this machine does not, such as one for security updates.
-apt-get -q -o APT::Update::Error-Mode=any update ||
-  echo "warning: going on without the sources that failed; if one was denied, build again with --allow HOST --no-cache" >&2
+# By default, a source that cannot be reached is only a warning.
+apt-get -q -o APT::Update::Error-Mode=any update
 apt-get -q -y --no-install-recommends install -- "$@"
 apt-get clean
 rm -rf /var/lib/apt/lists/*

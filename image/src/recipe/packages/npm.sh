@@ -6,8 +6,8 @@ if ! command -v npm >/dev/null; then
 fi
 npm_config_cache=$(mktemp -d)
 trap 'rm -rf "$npm_config_cache"' EXIT
-export npm_config_cache npm_config_update_notifier=false
-npm install --global --no-audit --no-fund -- "$@"
+export npm_config_cache
+npm install --global -- "$@"
 # Both require and import look here, from any folder.
 if [ ! -e /node_modules ] && [ ! -L /node_modules ]; then
   ln -s "$(npm root --global)" /node_modules

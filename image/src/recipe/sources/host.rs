@@ -5,10 +5,12 @@ use std::io::Read;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs, path, thread};
 
 use super::super::Manager;
 use super::config;
+use crate::cache::Cache;
+use crate::{BASE, DATA, ROOT_DISK};
 
 const TOOL_DEADLINE: Duration = Duration::from_secs(60);
 const PIP_DEFAULTS: &str =
@@ -19,7 +21,8 @@ const PIP_DEFAULTS: &str =
 pub struct HostConfig {
     /// The environment.
     pub variables: BTreeMap<String, String>,
-    /// The text of each of apt's source files, in either format, and of the mirror lists they name.
+    /// The text of each of apt's source files, in either format, and of the mirror lists they name:
+    /// this machine's, and those of the built-in templates.
     pub apt_sources: Vec<String>,
     /// What `pip config list` prints.
     pub pip_config: String,
@@ -32,8 +35,8 @@ pub struct HostConfig {
 }
 
 impl HostConfig {
-    /// A tool or file that is missing says nothing.
-    pub(super) fn gather(managers: impl Iterator<Item = Manager>) -> Self {
+    /// Asks about these managers. A tool or file that is missing says nothing.
+    pub fn gather(managers: impl IntoIterator<Item = Manager>, cache: &Cache) -> Self {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };
@@ -43,7 +46,10 @@ impl HostConfig {
         };
         for manager in managers {
             match manager {
-                Manager::Apt => host.apt_sources = apt_sources(),
+                Manager::Apt => {
+                    host.apt_sources = apt_sources();
+                    host.apt_sources.extend(built_in_apt_sources(cache));
+                }
                 Manager::Pip => {
                     let list = ask("python3", &["-m", "pip", "config", "list"]);
                     host.pip_config = list
@@ -99,6 +105,15 @@ fn apt_sources() -> Vec<String> {
         .filter_map(|uri| uri.strip_prefix("mirror+file:"));
     texts.extend(mirror_lists.filter_map(|path| fs::read_to_string(path).ok()));
     texts
+}
+
+/// The sources from which the built-in templates in `cache` were installed. No other image may
+/// choose hosts, since steps can read the passwords of indexes.
+fn built_in_apt_sources(cache: &Cache) -> impl Iterator<Item = String> {
+    [BASE, DATA].into_iter().filter_map(|recipe| {
+        let disk = path::absolute(cache.find(&recipe.key())?.path().join(ROOT_DISK)).ok()?;
+        ask("unsquashfs", &["-cat", disk.to_str()?, "etc/apt/sources.list"])
+    })
 }
 
 /// A tool's output, if it succeeds in time.

@@ -13,6 +13,7 @@ pub use self::host::HostConfig;
 pub(super) use self::url::Url;
 use super::{Action, Indexes, Manager, Step, fault};
 use crate::Error;
+use crate::cache::Cache;
 
 /// Where packages come from: the recipe's indexes, else the user's own configuration on this machine.
 #[derive(Clone, Default)]
@@ -25,7 +26,8 @@ pub struct PackageSources {
     pub npmrc: String,
     /// The certificates that the user's pip, npm or variables name.
     pub roots_pem: Vec<u8>,
-    /// The URLs without credentials, for cache keys.
+    /// The URLs of pip and npm without credentials, for cache keys. apt's are only allowed, and so
+    /// change no step's result.
     pub fingerprint: String,
     /// Names and addresses for the proxy to map: a guest's `localhost` is not the host's.
     pub resolve: Vec<(String, String)>,
@@ -44,23 +46,27 @@ impl fmt::Debug for PackageSources {
 
 impl PackageSources {
     /// Asks this machine's tools about the managers that the steps use, and looks up their hosts.
-    pub fn discover(indexes: &Indexes, steps: &[Step]) -> Result<Self, Error> {
-        let host = HostConfig::gather(managers(steps).map(|(manager, _)| manager));
+    pub fn discover(indexes: &Indexes, steps: &[Step], cache: &Cache) -> Result<Self, Error> {
+        let used = managers(indexes, steps).map(|(manager, _)| manager);
+        let host = HostConfig::gather(used, cache);
         Self::from_config(indexes, steps, &host, &|name| {
             let found = (name, 0).to_socket_addrs().into_iter().flatten();
             found.map(|address| address.ip()).collect()
         })
     }
 
-    /// The part of the fingerprint on which `step` seems to depend.
+    /// The part of the fingerprint on which `step` depends. A command may call any manager through
+    /// a script, so it depends on all of it.
     pub fn fingerprint_for(&self, step: &Step) -> String {
-        let is_used = |line: &&str| {
-            managers(std::slice::from_ref(step)).any(|(it, _)| line.starts_with(it.name()))
+        let Action::Run {
+            manager: Some(manager),
+            ..
+        } = step.action
+        else {
+            return self.fingerprint.clone();
         };
-        self.fingerprint
-            .split_inclusive('\n')
-            .filter(is_used)
-            .collect()
+        let lines = self.fingerprint.split_inclusive('\n');
+        lines.filter(|line| line.starts_with(manager.name())).collect()
     }
 
     /// As [`discover`](Self::discover), from given answers. It reads only the certificate files that they name.
@@ -75,7 +81,7 @@ impl PackageSources {
             host,
             look_up,
         };
-        for (manager, is_required) in managers(steps) {
+        for (manager, is_required) in managers(indexes, steps) {
             let name = manager.name();
             let parse = |urls: &[String]| {
                 let urls = urls.iter().map(|url| Url::parse(url));
@@ -98,7 +104,7 @@ impl PackageSources {
                 );
                 return Err(fault(name, problem));
             }
-            for url in urls {
+            for url in urls.iter().filter(|_| manager != Manager::Apt) {
                 finder.found.fingerprint += &format!("{name} {}\n", url.without_credentials());
             }
         }
@@ -106,11 +112,17 @@ impl PackageSources {
     }
 }
 
-/// The managers that the steps seem to use, and whether a package step depends on each.
-fn managers(steps: &[Step]) -> impl Iterator<Item = (Manager, bool)> {
+/// The managers that the steps seem to use, and whether a package step depends on each. A command
+/// counts as using those that it mentions, and those for which the recipe names an index.
+fn managers(indexes: &Indexes, steps: &[Step]) -> impl Iterator<Item = (Manager, bool)> {
     [Manager::Apt, Manager::Pip, Manager::Npm]
         .into_iter()
         .filter_map(|wanted| {
+            let has_index = match wanted {
+                Manager::Apt => !indexes.apt.is_empty(),
+                Manager::Pip => !indexes.pip.is_empty(),
+                Manager::Npm => indexes.npm.is_some(),
+            };
             let uses = steps.iter().filter_map(|step| match &step.action {
                 Action::Run {
                     manager: Some(manager),
@@ -119,9 +131,8 @@ fn managers(steps: &[Step]) -> impl Iterator<Item = (Manager, bool)> {
                 Action::Run { argv, .. } => {
                     let separates = |c: char| !c.is_alphanumeric() && c != '-' && c != '_';
                     let mut words = argv.iter().flat_map(|text| text.split(separates));
-                    words
-                        .any(|word| wanted.commands().contains(&word))
-                        .then_some(false)
+                    let is_mentioned = words.any(|word| wanted.commands().contains(&word));
+                    (is_mentioned || has_index).then_some(false)
                 }
                 Action::Copy(_) => None,
             });
