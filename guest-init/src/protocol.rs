@@ -10,7 +10,7 @@ pub use serde_bytes::ByteBuf as Bytes;
 use crate::Settings;
 
 /// What guest-init announces in [`Reply::Booted`].
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The host's vsock port, to which guest-init connects once it has booted.
 pub const CONTROL_PORT: u32 = 1;
 /// The most bytes in one chunk of input, output or file.

@@ -73,6 +73,8 @@ pub enum Call {
     Interrupt(u64),
     /// Queues a cell in a context. Answered with `Found`, then as `Follow` is.
     Submit(u64, Cell),
+    /// Kills a process's tree after this many milliseconds, if its main process still runs then.
+    KillAfter(u64, u64),
 }
 
 /// What an id can stand for. No two have the same id.
@@ -160,6 +162,10 @@ pub enum Action {
         /// Whether the folders in it are watched too.
         recursive: bool,
     },
+    /// As `Read`, but the `Data` starts at this offset.
+    ReadFrom(u64),
+    /// Unpacks a tar archive into a folder, making that first. It goes on as `Write` does.
+    Unpack,
 }
 
 /// From guest-init to the host, which trusts none of it.

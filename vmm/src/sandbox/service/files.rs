@@ -1,5 +1,6 @@
 //! A sandbox's files.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -103,6 +104,26 @@ impl<M: Mode> Files<M> {
         M::drive(async { FileReader::new(line.await?).await })
     }
 
+    /// Starts to read a plain file at `offset`. Nothing comes if the file ends before that.
+    pub fn open_at(
+        &self,
+        path: impl AsRef<Path>,
+        offset: u64,
+    ) -> M::Result<'static, FileReader<M>> {
+        let from_offset = self.call(&path, Action::ReadFrom(offset));
+        let from_start = self.call(&path, Action::Read);
+        M::drive(async move {
+            match FileReader::new(from_offset.await?).await {
+                // The guest-init in a save of protocol version 1 can't seek.
+                Err(Error::Guest {
+                    kind: ErrorKind::Unsupported,
+                    ..
+                }) => FileReader::new(from_start.await?).await?.skip(offset).await,
+                opened => opened,
+            }
+        })
+    }
+
     /// Writes a whole file, as [`create`](Self::create) does.
     pub fn write<'a>(
         &self,
@@ -121,6 +142,15 @@ impl<M: Mode> Files<M> {
     /// and takes its mode, only once it is [finished](FileWriter::finish). Links are followed.
     pub fn create(&self, path: impl AsRef<Path>) -> M::Result<'static, FileWriter<M>> {
         let line = self.call(&path, Action::Write);
+        M::drive(async { FileWriter::new(line.await?).await })
+    }
+
+    /// Makes `folder`, and starts to unpack there the tar archive that you append. Each file
+    /// appears whole, or stays as it was. What was unpacked before a failure stays.
+    ///
+    /// A sandbox that an older release started refuses this as `Unsupported`.
+    pub fn unpack(&self, folder: impl AsRef<Path>) -> M::Result<'static, FileWriter<M>> {
+        let line = self.call(&folder, Action::Unpack);
         M::drive(async { FileWriter::new(line.await?).await })
     }
 

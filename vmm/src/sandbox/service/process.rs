@@ -7,7 +7,7 @@ use std::time::Duration;
 use spacelet_guest_init::CHUNK;
 use spacelet_guest_init::service::{Answer, Call, Entry, Fate, Kind, Size};
 
-use super::command::{Command, os};
+use super::command::{Command, millis, os};
 use super::events::{Events, append_capped};
 use super::line::Client;
 use super::rich::Assembly;
@@ -161,6 +161,14 @@ impl<M: Mode> Process<M> {
     /// Kills it and all that it started, and waits until they are gone. It may have ended already.
     pub fn kill(&self) -> M::Result<'_, ()> {
         self.client.order(Call::Stop(self.id))
+    }
+
+    /// Has the guest kill it and all that it started, if it still runs after `timeout`. Unlike
+    /// [`Command::timeout`], this spares what it leaves in the background if it ends in time.
+    ///
+    /// A sandbox that an older release started refuses this as `Unsupported`.
+    pub fn kill_after(&self, timeout: Duration) -> M::Result<'_, ()> {
+        self.client.order(Call::KillAfter(self.id, millis(timeout)))
     }
 
     /// How it ended, or `None` while it runs.

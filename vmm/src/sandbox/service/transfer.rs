@@ -33,6 +33,18 @@ impl<M: Mode> FileReader<M> {
         })
     }
 
+    /// Reads and drops the first `count` bytes.
+    pub(super) async fn skip(mut self, mut count: u64) -> Result<Self> {
+        while count > 0
+            && let Some(mut chunk) = self.next_chunk().await?
+        {
+            let skipped = count.min(chunk.len() as u64);
+            self.unread = chunk.split_off(skipped as usize).into();
+            count -= skipped;
+        }
+        Ok(self)
+    }
+
     /// The file as it was when it was opened.
     pub fn info(&self) -> &FileInfo {
         &self.info

@@ -1,7 +1,7 @@
 //! Reads, writes, lists, moves and removes files. The caller takes on the account's rights first.
 
 use std::fs::{self, Metadata, OpenOptions};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -13,6 +13,7 @@ use spacelet_guest_init::{Bytes, CHUNK};
 
 use super::line::Line;
 use super::misplaced;
+use super::unpack::unpack;
 use crate::account::Account;
 use crate::error::{Context, Error, Result};
 use crate::files::{Draft, is_draft};
@@ -31,7 +32,12 @@ pub fn act(
     match action {
         Action::Stat => Names::load().describe(path).context(doing("find")),
         Action::List => list(path, line, &doing("list")),
-        Action::Read => read(path, line, &doing("read")),
+        Action::Read => read(path, 0, line, &doing("read")),
+        Action::ReadFrom(offset) => read(path, offset, line, &doing("read")),
+        Action::Unpack => {
+            unpack(path, line, freezer)?;
+            Names::load().describe(path).context(doing("find"))
+        }
         Action::Write => write(path, line, freezer, &doing("write")),
         Action::MakeFolder if path.is_dir() => Ok(Answer::Done),
         Action::MakeFolder => freezer
@@ -64,13 +70,17 @@ fn list(folder: &Path, line: &Line, action: &str) -> Result<Answer> {
     Ok(Answer::Done)
 }
 
-fn read(path: &Path, line: &Line, action: &str) -> Result<Answer> {
+fn read(path: &Path, offset: u64, line: &Line, action: &str) -> Result<Answer> {
     // Opening a pipe would wait for its writer.
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     let file = OpenOptions::new().read(true).custom_flags(flags).open(path);
     let mut file = file.context(action)?;
     let metadata = file.metadata().context(action)?;
     check_plain(&metadata, action)?;
+    // Some of the kernel's own files can't seek at all.
+    if offset > 0 {
+        file.seek(SeekFrom::Start(offset)).context(action)?;
+    }
     line.send(&Names::load().stat(path, &metadata))?;
     loop {
         let mut chunk = vec![0; CHUNK];

@@ -11,6 +11,7 @@ mod line;
 mod output;
 mod process;
 mod registry;
+mod unpack;
 mod waiting;
 mod watch;
 
@@ -101,6 +102,7 @@ impl Service {
             Call::Input(id, bytes) => process::feed(&*registry.get(id)?, &bytes, line)?,
             Call::CloseInput(id) => order(id, Order::CloseInput)?,
             Call::Resize(id, size) => order(id, Order::Resize(size))?,
+            Call::KillAfter(id, millis) => order(id, Order::KillAfter(millis))?,
             Call::Restart(id) => order(id, Order::Restart)?,
             Call::Interrupt(id) => order(id, Order::Interrupt)?,
             Call::Data(_) | Call::DataEnd => return Err(misplaced()),

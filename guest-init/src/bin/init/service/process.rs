@@ -47,6 +47,7 @@ pub fn start<'a>(service: &'a Service, mut spawn: Spawn, line: &Line) -> Result<
         process,
         has_terminal,
         deadline,
+        main_deadline: None,
         is_running: true,
     };
     Ok(Box::new(move || {
@@ -79,6 +80,8 @@ struct Attended {
     process: Process,
     has_terminal: bool,
     deadline: Option<Instant>,
+    /// A deadline that is lifted when the main process ends.
+    main_deadline: Option<Instant>,
     /// The main process, that is. After it, its descendants' output is dropped.
     is_running: bool,
 }
@@ -93,7 +96,7 @@ impl Attended {
             false => Some((self.process.tree.cgroup.as_fd(), PollFlags::PRI)),
         };
         let interests = [readable(&inbox.bell), end, stdout, stderr];
-        let [rung, ended, stdout, stderr] = wait(interests, self.deadline);
+        let [rung, ended, stdout, stderr] = wait(interests, self.next_deadline());
 
         output::relay(&mut self.process, [stdout, stderr], journal);
         if ended {
@@ -102,9 +105,14 @@ impl Attended {
         if rung {
             inbox.obey(|order| self.carry_out(order));
         }
-        if has_passed(self.deadline) {
+        if has_passed(self.next_deadline()) {
             self.kill(true);
         }
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        let main_deadline = self.main_deadline.filter(|_| self.is_running);
+        self.deadline.into_iter().chain(main_deadline).min()
     }
 
     fn carry_out(&mut self, order: Order) -> Result<()> {
@@ -127,6 +135,7 @@ impl Attended {
                 let error = Error::new("resize the terminal", Errno::INVAL);
                 return Err(error.because("the process was started without one"));
             }
+            Order::KillAfter(millis) => self.main_deadline = waiting::deadline(Some(millis)),
             Order::Restart | Order::Interrupt | Order::Submit(..) => return Err(misplaced()),
         }
         Ok(())

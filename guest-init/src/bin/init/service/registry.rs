@@ -28,6 +28,8 @@ pub enum Order {
     LendInput(Sender<OwnedFd>),
     CloseInput,
     Resize(Size),
+    /// In milliseconds.
+    KillAfter(u64),
     Restart,
     Interrupt,
     Submit(Arc<Record>, Cell),
