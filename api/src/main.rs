@@ -43,8 +43,8 @@ enum Command {
     Policy(policy::Action),
     /// Build what is missing: the kernel, the root disk and the warm snapshot
     Setup(setup::Arguments),
-    /// Say what this machine can do and how to mend it, changing nothing
-    Doctor,
+    /// Try a sandbox on this machine, and say what is wrong and how to mend it
+    Doctor(doctor::Arguments),
     /// Run a command where KVM is usable: here if it is, else on the emulated host
     WithKvm(with_kvm::Arguments),
     /// Boot a bare VM, with its serial console on the standard streams
@@ -75,7 +75,7 @@ fn main() -> ExitCode {
         Command::Template(action) => template::main(action),
         Command::Policy(action) => policy::main(&action),
         Command::Setup(arguments) => setup::main(&arguments),
-        Command::Doctor => doctor::main(),
+        Command::Doctor(arguments) => doctor::main(&arguments),
         Command::WithKvm(arguments) => with_kvm::main(arguments),
         Command::Boot(arguments) => boot::main(&arguments),
         Command::Bench(benchmark) => bench::main(&benchmark),

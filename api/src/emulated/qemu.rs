@@ -132,7 +132,10 @@ impl Machine<'_> {
         let mut plan = Plan {
             program: program.into(),
             arguments: Vec::new(),
-            inherited: vec![inherited(&self.kernel, false), inherited(&self.scratch, true)],
+            inherited: vec![
+                inherited(&self.kernel, false),
+                inherited(&self.scratch, true),
+            ],
             shares: self.layout.shares.clone(),
             hidden: self.layout.hidden.clone(),
             has_namespaces,

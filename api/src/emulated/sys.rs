@@ -31,7 +31,14 @@ pub fn tie_to_us(command: &mut Command, files: &[BorrowedFd]) {
             return Err(Errno::SRCH.into());
         }
         // SAFETY: it only marks descriptors, which our own caller may have left to us.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        unsafe {
+            libc::syscall(
+                libc::SYS_close_range,
+                3,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            )
+        };
         for &file in &files {
             // SAFETY: the caller keeps it open, and the child has no other thread to close it.
             fcntl_setfd(unsafe { BorrowedFd::borrow_raw(file) }, FdFlags::empty())?;

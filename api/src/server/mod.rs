@@ -12,6 +12,7 @@ mod hosting;
 mod keys;
 pub mod mcp;
 mod metrics;
+mod origin;
 mod ports;
 pub mod problem;
 mod profile;
@@ -21,6 +22,7 @@ mod secret;
 mod serving;
 mod sharing;
 mod templates;
+mod unread;
 pub mod v1;
 
 use std::collections::BTreeMap;
@@ -62,6 +64,7 @@ pub struct Server {
     building: Arc<tokio::sync::Mutex<()>>,
     admission: Admission,
     replays: v1::Replays,
+    listings: v1::Listings,
     store: Store,
     data_folder: PathBuf,
     /// Where running sandboxes' disks are.
@@ -95,6 +98,7 @@ impl Server {
             metrics: Metrics::new(),
             admission: Admission::new(&config.limits),
             replays: Default::default(),
+            listings: Default::default(),
             store: Store::open(data.join("saved"))?.jail(jail),
             data_folder: data.into(),
             scratch_folder: Home::from_env()?.layer_folder(),

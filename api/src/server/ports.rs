@@ -15,17 +15,12 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::UnixStream;
 
+use super::origin::Origin;
 use super::{Code, Entry, Problem, Reach, Result, Server};
 
 const TOKEN_HEADERS: [&str; 2] = ["spacelet-token", "e2b-traffic-access-token"];
 /// For browsers, which can't give a WebSocket headers.
 const TOKEN_PARAMETER: &str = "spacelet_token=";
-const ORIGIN_WIDE: [&str; 4] = [
-    "alt-svc",
-    "clear-site-data",
-    "service-worker-allowed",
-    "strict-transport-security",
-];
 /// How long one side of a WebSocket may outlast the other.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 const HOP_BY_HOP: [&str; 5] = [
@@ -51,32 +46,19 @@ pub async fn intercept(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (port, id, has_own_origin) = if let Some((port, id)) = addressed(request.headers()) {
-        (port, id.to_owned(), true)
+    let (port, id, origin) = if let Some((port, id)) = addressed(request.headers()) {
+        (port, id.to_owned(), Origin::Own)
     } else if let Some((port, id, rest)) = within_path(request.uri()) {
         *request.uri_mut() = rest;
-        (port, id, false)
+        (port, id, Origin::Shared)
     } else {
         return next.run(request).await;
     };
     let answer = async {
         let entry = server.find_by_token(&id, token(&request), Reach::Ports)?;
-        forward(&server, &entry, port, request).await
+        forward(&server, &entry, port, request, origin).await
     };
-    let mut response = answer.await.into_response();
-    if !has_own_origin {
-        keep_from_origin(response.headers_mut());
-    }
-    response
-}
-
-/// In a browser, a guest's page would otherwise share our origin with every other sandbox's.
-fn keep_from_origin(headers: &mut HeaderMap) {
-    for name in ORIGIN_WIDE {
-        headers.remove(name);
-    }
-    let policy = HeaderValue::from_static("sandbox allow-scripts allow-forms");
-    headers.append(header::CONTENT_SECURITY_POLICY, policy);
+    answer.await.into_response()
 }
 
 fn within_path(uri: &Uri) -> Option<(u16, String, Uri)> {
@@ -108,6 +90,7 @@ pub async fn forward(
     entry: &Arc<Entry>,
     port: u16,
     mut request: Request,
+    origin: Origin,
 ) -> Result<Response> {
     let closed = |cause: &dyn std::fmt::Display| {
         Code::PortClosed.because(format!(
@@ -139,9 +122,11 @@ pub async fn forward(
     let client = request.extensions_mut().remove::<OnUpgrade>();
     *request.uri_mut() = without_token(request.uri());
     withhold_secrets(server, entry, request.headers_mut());
+    origin.filter_request(request.headers_mut());
     let upgrades = pass_on(request.headers_mut());
     let mut response = (sender.send_request(request).await).map_err(|error| closed(&error))?;
     pass_on(response.headers_mut());
+    origin.filter_response(response.headers_mut());
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let client = (client.filter(|_| upgrades))
             .ok_or_else(|| closed(&"it switched protocols unasked"))?;

@@ -1,5 +1,6 @@
 //! Why a request failed. As a response it is an RFC 9457 problem document.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::io::ErrorKind;
 
@@ -12,6 +13,8 @@ use spacelet_vmm::{Error, StopReason};
 use utoipa::ToSchema;
 
 pub const MEDIA_TYPE: &str = "application/problem+json";
+/// Of a text that may quote a request, this much of the start is kept, and as much of the end.
+const KEPT_BYTES: usize = 1024;
 
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
 
@@ -65,7 +68,7 @@ impl Code {
     pub fn because(self, detail: impl Display) -> Problem {
         Problem {
             code: self,
-            detail: detail.to_string(),
+            detail: shorten(&detail.to_string()).into(),
         }
     }
 
@@ -171,4 +174,15 @@ impl From<tokio::task::JoinError> for Problem {
     fn from(error: tokio::task::JoinError) -> Self {
         Code::Internal.because(error)
     }
+}
+
+/// Leaves out the middle of a long text. An error names its cause at one end or the other.
+pub fn shorten(text: &str) -> Cow<'_, str> {
+    const GAP: &str = " [...] ";
+    if text.len() <= 2 * KEPT_BYTES + GAP.len() {
+        return text.into();
+    }
+    let start = &text[..text.floor_char_boundary(KEPT_BYTES)];
+    let end = &text[text.ceil_char_boundary(text.len() - KEPT_BYTES)..];
+    [start, GAP, end].concat().into()
 }

@@ -2,25 +2,24 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use axum::Router;
-use axum::body::{Body, HttpBody, to_bytes};
 use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::http::{HeaderValue, header};
-use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::http::{HeaderValue, Uri, header};
+use axum::middleware::{Next, from_fn_with_state, map_request};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::admission::stopping;
-use super::{Caller, Code, Problem, Result, Server, e2b, mcp, metrics, ports, secret, v1};
+use super::problem::shorten;
+use super::{Caller, Code, Problem, Result, Server, e2b, mcp, metrics, ports, secret, unread, v1};
 
 const REQUEST_ID: &str = "x-request-id";
-const SHORT_BODY: u64 = 64 << 10;
-const SHORT_BODY_PATIENCE: Duration = Duration::from_secs(120);
+/// Any other path is taken to be one of E2B's.
+const OUR_PATHS: [&str; 6] = ["v1", "mcp", "healthz", "readyz", "metrics", "openapi.json"];
 
 pub fn router(server: &Arc<Server>) -> Router {
     let body_limit = usize::try_from(server.config.limits.body.0).unwrap_or(usize::MAX);
@@ -31,9 +30,12 @@ pub fn router(server: &Arc<Server>) -> Router {
         .merge(v1::routes())
         .merge(e2b::routes())
         .merge(mcp::routes())
-        .fallback(async || Code::NotFound.because("no route has this path"))
-        .method_not_allowed_fallback(async || {
-            Code::MethodNotAllowed.because("this path has no such method")
+        .fallback(async |uri: Uri| refuse(&uri, Code::NotFound.because("no route has this path")))
+        .method_not_allowed_fallback(async |uri: Uri| {
+            refuse(
+                &uri,
+                Code::MethodNotAllowed.because("this path has no such method"),
+            )
         })
         .with_state(server.clone());
     // The last layer sees a request first, and all see it before its path is matched.
@@ -42,8 +44,10 @@ pub fn router(server: &Arc<Server>) -> Router {
         .layer(from_fn_with_state(server.clone(), ports::intercept))
         .layer(from_fn_with_state(server.clone(), e2b::intercept))
         .layer(DefaultBodyLimit::max(body_limit))
-        .layer(from_fn(await_short_body))
         .layer(from_fn_with_state(server.clone(), observe))
+        .layer(map_request(async |request| {
+            unread::drain_when_dropped(request)
+        }))
 }
 
 async fn readiness(State(server): State<Arc<Server>>) -> Result<&'static str> {
@@ -58,18 +62,14 @@ async fn report_metrics(State(server): State<Arc<Server>>, _: Caller) -> Result<
     Ok(([(header::CONTENT_TYPE, metrics::MEDIA_TYPE)], text))
 }
 
-/// An answer that comes ahead of its request's body ends the connection, unknown to a client that
-/// is about to use it again.
-async fn await_short_body(request: Request, next: Next) -> Result<Response> {
-    let Some(1..=SHORT_BODY) = request.body().size_hint().exact() else {
-        return Ok(next.run(request).await);
-    };
-    let (parts, body) = request.into_parts();
-    let read = timeout(SHORT_BODY_PATIENCE, to_bytes(body, usize::MAX)).await;
-    let bytes = read.map_err(v1::cut_short)?.map_err(v1::cut_short)?;
-    Ok(next
-        .run(Request::from_parts(parts, Body::from(bytes)))
-        .await)
+/// Answers in the form that the clients of this path can read.
+fn refuse(uri: &Uri, problem: Problem) -> Response {
+    let first_segment = uri.path().split('/').nth(1).unwrap_or_default();
+    if OUR_PATHS.contains(&first_segment) {
+        problem.into_response()
+    } else {
+        e2b::respond_to_sdk(problem)
+    }
 }
 
 /// Gives the request an id, and logs and counts its answer. The query may hold a token, and is left out.
@@ -78,7 +78,7 @@ async fn observe(State(server): State<Arc<Server>>, request: Request, next: Next
     let span = tracing::info_span!("request", id, key = tracing::field::Empty);
     let (method, uri) = (request.method().clone(), request.uri().clone());
     let mut response = match server.is_stopping.load(SeqCst) && uri.path() != "/healthz" {
-        true => stopping().into_response(),
+        true => refuse(&uri, stopping()),
         false => next.run(request).instrument(span.clone()).await,
     };
     let status = response.status().as_u16();
@@ -86,8 +86,8 @@ async fn observe(State(server): State<Arc<Server>>, request: Request, next: Next
     let problem = response.extensions().get::<Problem>();
     tracing::info!(
         parent: &span,
-        method = method.as_str(),
-        path = uri.path(),
+        method = &*shorten(method.as_str()),
+        path = &*shorten(uri.path()),
         status,
         duration_ms = start.elapsed().as_micros() as f64 / 1000.0,
         error = problem.map(|problem| &*problem.detail),

@@ -62,7 +62,11 @@ fn run_stand_in(missing: &[c_long], strictness: &str) -> Output {
     writer.args(["-ec", write, &script]).current_dir(&folder);
     assert!(writer.status().unwrap().success());
 
-    let path = format!("{}/bin:{}", folder.path().display(), env::var("PATH").unwrap());
+    let path = format!(
+        "{}/bin:{}",
+        folder.path().display(),
+        env::var("PATH").unwrap()
+    );
     let mut command = spacelet_run(&["--file", "input", "--output", "output", "-c", ""]);
     command.current_dir(&folder).env("PATH", path);
     start_without(missing, command.env("SPACELET_JAIL", strictness)).output()
@@ -81,7 +85,10 @@ fn qemu_reaches_only_the_named_folders_and_each_missing_layer_is_named() {
     ] {
         let stderr = text(&run_stand_in(missing, "auto").stderr);
         assert!(stderr.ends_with(expected), "{stderr}");
-        for (call, words) in [(NAMESPACES, "without namespaces"), (LANDLOCK, "without Landlock")] {
+        for (call, words) in [
+            (NAMESPACES, "without namespaces"),
+            (LANDLOCK, "without Landlock"),
+        ] {
             assert_eq!(stderr.contains(words), missing.contains(&call), "{stderr}");
         }
     }
@@ -92,7 +99,10 @@ fn a_strict_jail_is_whole_or_an_error() {
     let output = run_stand_in(&[LANDLOCK], "strict");
     let stderr = text(&output.stderr);
     assert_eq!(output.status.code(), Some(125));
-    assert!(stderr.contains("strict, but this host would have QEMU go without Landlock"), "{stderr}");
+    assert!(
+        stderr.contains("strict, but this host would have QEMU go without Landlock"),
+        "{stderr}"
+    );
 }
 
 /// Moves a file between folders, sets its mode and links it, which each need a right of their own.
@@ -101,7 +111,10 @@ const FILE_WORK: &str = "mkdir a b; echo hello >a/file; mv a/file b; chmod 640 b
 fn assert_file_work_is_done(folder: &Path) {
     let file = folder.join("a/file");
     assert_eq!(fs::read(&file).unwrap(), b"hello\n");
-    assert_eq!(fs::metadata(file).unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(
+        fs::metadata(file).unwrap().permissions().mode() & 0o777,
+        0o640
+    );
 }
 
 #[test]
@@ -123,7 +136,12 @@ fn a_user_without_privileges_gets_the_whole_jail() {
         let namespace = |pid| fs::read_link(format!("{}/ns/{kind}", process(pid))).unwrap();
         assert_ne!(namespace(qemu), namespace(run.pid()));
     }
-    let filters = |pid| status_field(pid, "Seccomp_filters").unwrap().parse::<u32>().unwrap();
+    let filters = |pid| {
+        status_field(pid, "Seccomp_filters")
+            .unwrap()
+            .parse::<u32>()
+            .unwrap()
+    };
     // Ours, and QEMU's own.
     assert_eq!(filters(qemu), filters(run.pid()) + 2);
     assert_eq!(status_field(qemu, "CapPrm").unwrap(), "0000000000000000");

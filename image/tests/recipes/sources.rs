@@ -216,7 +216,10 @@ fn a_command_depends_on_every_index_and_a_package_step_on_its_own() {
         Vec::from_iter(steps.iter().map(|step| found.fingerprint_for(step)))
     };
     let pip = "pip http://p.test\n";
-    assert_eq!(fingerprints("run = ['./install', 'pip install a']"), [pip, pip]);
+    assert_eq!(
+        fingerprints("run = ['./install', 'pip install a']"),
+        [pip, pip]
+    );
     assert_eq!(fingerprints("run = './install'"), [pip]);
     assert_eq!(fingerprints("apt = 'a'\npip = 'a'"), ["", pip]);
 }

@@ -19,6 +19,8 @@ fn a_panicked_guest_leaves_a_sound_disk_with_what_it_synced() {
     let (_folder, store) = store();
     let sandbox = sandbox();
     stdout(&sandbox, bash(WRITE).env("NAMES", "a b"));
+    let edit = "echo 127.0.0.9 mine.test | sudo tee -a /etc/hosts; sync /etc/hosts";
+    stdout(&sandbox, bash(edit));
     // This freezes a layer of the disk.
     sandbox.to_template().unwrap();
     stdout(&sandbox, bash(WRITE).env("NAMES", "c d"));
@@ -38,4 +40,5 @@ fn a_panicked_guest_leaves_a_sound_disk_with_what_it_synced() {
     );
     let recovered = store.recover("crashed").unwrap().start().unwrap();
     assert_eq!(stdout(&recovered, bash(CHECK)), "a\nb\nc\nd\n");
+    assert_eq!(stdout(&recovered, bash("grep -c mine.test /etc/hosts")), "1\n");
 }

@@ -5,6 +5,7 @@ mod crashes;
 mod damage;
 mod failures;
 mod forks;
+mod generators;
 mod pauses;
 
 use std::io::{self, Write};

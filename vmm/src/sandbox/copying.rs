@@ -44,8 +44,8 @@ impl<M: Mode> Sandbox<M> {
     /// Starts `count` copies of this sandbox, up to 1024, with its memory, processes and files,
     /// and with its policy, audit sink and network. It goes on too, and each may outlive the others.
     ///
-    /// Each copy has its own id and fresh randomness in its kernel, but a generator that a running
-    /// program holds continues alike in all. Connections to the outside are reset in the copies.
+    /// Each copy has its own id, and fresh randomness in its kernel, OpenSSL and Node's `crypto`.
+    /// Other generators of a running program continue alike in all. Connections to the outside are reset in the copies.
     /// Like the other ways to copy a sandbox, it first waits for a [`run`](Self::run) to end.
     pub fn fork(&self, count: usize) -> M::Result<'static, Vec<Self>> {
         self.offload(move |inner| {

@@ -125,7 +125,9 @@ impl Snapshot {
     }
 
     pub(crate) fn check_cpu(&self, hypervisor: &Hypervisor) -> Result<()> {
-        Ok(hypervisor.cpu().can_stand_in_for_any_kernel(&self.state.cpu)?)
+        Ok(hypervisor
+            .cpu()
+            .can_stand_in_for_any_kernel(&self.state.cpu)?)
     }
 }
 

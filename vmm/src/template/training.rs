@@ -118,7 +118,10 @@ fn rehearsal(template: &Template) -> Result<Option<String>, Failure> {
 }
 
 /// The set is empty for a language that the image lacks.
-fn observe(template: &Template, lessons: &[(Language, String)]) -> Result<Vec<WorkingSet>, Failure> {
+fn observe(
+    template: &Template,
+    lessons: &[(Language, String)],
+) -> Result<Vec<WorkingSet>, Failure> {
     let mut sets = Vec::new();
     for (index, (language, code)) in (0..).zip(lessons) {
         let sandbox = template.sandbox().launch(Preparation::Isolate(index))?;

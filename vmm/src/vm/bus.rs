@@ -13,6 +13,8 @@ use crate::x86::{self, Platform};
 use crate::{Snapshot, StopReason};
 
 /// Virtio device 0 is the vsock, and the disks follow.
+/// How a failure starts when KVM itself gave up on the guest's code.
+pub(super) const UNEXPECTED_EXIT: &str = "KVM stopped with";
 const FIRST_DISK: usize = 1;
 
 pub(super) struct Bus {
@@ -123,9 +125,8 @@ impl Bus {
             },
             VcpuExit::Shutdown => return Err(StopReason::TripleFault),
             other => {
-                return Err(StopReason::HostFailure(format!(
-                    "KVM stopped with {other:?}"
-                )));
+                let problem = format!("{UNEXPECTED_EXIT} {other:?}");
+                return Err(StopReason::HostFailure(problem));
             }
         }
         Ok(())

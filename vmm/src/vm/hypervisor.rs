@@ -9,6 +9,7 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::MIB;
+use super::bus::UNEXPECTED_EXIT;
 use super::memory::Ram;
 use crate::error::{During, Error, Result};
 use crate::x86::{HostCpu, Platform, probe};
@@ -48,9 +49,10 @@ impl Hypervisor {
         let vm = Vm::boot(self, &config, Attachments::new())?;
         let how = match vm.wait_timeout(PROBE_PATIENCE) {
             Some(StopReason::Rebooted) => return Ok(()),
-            Some(StopReason::HostFailure(how)) => how,
-            Some(reason) => reason.to_string(),
-            // That says nothing of KVM, so it is no ground for falling back to a weaker boundary.
+            Some(StopReason::HostFailure(how)) if how.starts_with(UNEXPECTED_EXIT) => how,
+            Some(reason @ StopReason::TripleFault) => reason.to_string(),
+            // The rest say nothing of KVM, so they are no ground for falling back to a weaker boundary.
+            Some(reason) => return Err(io::Error::other(reason)).during("run a trial guest"),
             None => return Err(io::ErrorKind::TimedOut).during("run a trial guest"),
         };
         let why = format!("this machine's KVM cannot run Linux ({how})");

@@ -14,7 +14,7 @@ use spacelet_devices::{MMIO_SIZE, Memory};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::layout::*;
-use super::{mptable, vcpu_state};
+use super::{mptable, msrs};
 use crate::BootConfig;
 use crate::error::{During, Error, Result};
 

@@ -4,8 +4,8 @@
 use std::io;
 
 use kvm_bindings::{
-    Xsave, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs,
-    kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    Xsave, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs, kvm_vcpu_events,
+    kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::VcpuFd;
 use serde::{Deserialize, Serialize};
@@ -69,7 +69,10 @@ impl VcpuState {
 
 /// A zeroed area of the size that KVM reads and writes on this host.
 fn xsave_area(host: &HostCpu) -> io::Result<Xsave> {
-    let extra = host.offered.xsave_size.saturating_sub(size_of::<kvm_xsave>());
+    let extra = host
+        .offered
+        .xsave_size
+        .saturating_sub(size_of::<kvm_xsave>());
     Xsave::new(extra.div_ceil(size_of::<u32>())).map_err(io::Error::other)
 }
 

@@ -3,7 +3,6 @@
 //! A unary call is a plain JSON body each way. In a stream each message follows a byte of flags
 //! and its length, and the reply's last one holds the outcome.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
 use super::outlet::Outlet;
 use super::refusal::{Code, Refusal, Result};
@@ -178,9 +177,10 @@ impl Replies {
         work: impl Future<Output = Result<()>>,
     ) -> Result<()> {
         let deadline = self.pace.deadline;
+        let keepalive = envelope(0, &keepalive).into();
         tokio::select! {
             outcome = work => outcome,
-            never = self.repeat(keepalive) => match never {},
+            never = self.outlet.repeat(self.pace.keepalive, keepalive) => match never {},
             () = self.outlet.abandoned() => Err(Refusal::new(Code::Gone, "the client has left")),
             () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
                 Err(Refusal::new(Code::TimedOut, "the call's deadline has passed"))
@@ -196,17 +196,12 @@ impl Replies {
         }
         self.outlet.send(ending(outcome)).await;
     }
-
-    async fn repeat(&self, message: Value) -> Infallible {
-        loop {
-            sleep(self.pace.keepalive).await;
-            self.send(message.clone()).await;
-        }
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::convert::Infallible;
+
     use futures_util::stream;
 
     use super::*;

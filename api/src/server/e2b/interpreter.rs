@@ -27,6 +27,9 @@ const ALWAYS_LISTED: [&str; 2] = ["python", "javascript"];
 /// Twice as many as a guest runs.
 const MOST_NOTED: usize = 512;
 const PRELUDE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Proxies and Node's `fetch` give up on a silent response. The SDKs skip a line of this type.
+const KEEPALIVE: &str = "{\"type\":\"keepalive\"}\n";
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -86,6 +89,7 @@ pub async fn execute(guest: Guest, Message(execute): Message<Execute>) -> Result
         let outcome = tokio::select! {
             outcome = relay(&outlet, events, hidden_cells) => Some(outcome),
             () = outlet.abandoned() => None,
+            never = outlet.repeat(KEEPALIVE_INTERVAL, KEEPALIVE.into()) => match never {},
         };
         match outcome {
             None => drop(execution.interrupt().await),

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use axum::http::uri::Authority;
 use axum::response::{IntoResponse, Response};
@@ -106,6 +107,20 @@ pub fn page<T>(
     let next = (ahead.len() > limit).then(|| [("x-next-token", ahead[limit - 1].0.clone())]);
     let items = Vec::from_iter(ahead.iter().take(limit).map(|it| describe(&it.1)));
     Ok((next, Json(items)).into_response())
+}
+
+/// Says whether a sandbox can start from a template or a snapshot of this name.
+pub async fn template(
+    State(server): State<Arc<Server>>,
+    Holder(key): Holder,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>> {
+    let Path(name) = name.map_err(Refusal::invalid)?;
+    let id = match server.template(&key, template_name(&server, &key, &name)) {
+        Some(offer) => offer.name.clone(),
+        None => server.find_snapshot(&key, &name)?.id.clone(),
+    };
+    Ok(Json(json!({"templateID": id, "public": false})))
 }
 
 /// The operator's own template of E2B's name comes first.

@@ -33,8 +33,10 @@ use axum::{Extension, Router};
 
 use self::guest::{Guest, Turns};
 pub use self::notes::note_boot;
+pub use self::refusal::respond_to_sdk;
 use self::refusal::{Refusal, Result};
 use self::request::header;
+use super::origin::Origin;
 use super::{Reach, Server, ports};
 
 const SANDBOX_ID: &str = "e2b-sandbox-id";
@@ -84,6 +86,7 @@ fn control() -> Router<Arc<Server>> {
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(snapshots::list))
         .route("/templates/{id}", delete(snapshots::remove))
+        .route("/templates/aliases/{name}", get(listing::template))
         .route("/v3/templates", lacking("E2B's template builds"))
         .route("/volumes", lacking("volumes"))
         .route("/secrets", lacking("stored secrets"))
@@ -138,7 +141,10 @@ pub async fn intercept(
         && !SERVICE_PORTS.contains(&port)
     {
         return match server.find_by_token(id, ports::token(&request), Reach::Ports) {
-            Ok(entry) => (ports::forward(&server, &entry, port, request).await).into_response(),
+            Ok(entry) => {
+                let answer = ports::forward(&server, &entry, port, request, Origin::Shared).await;
+                answer.unwrap_or_else(respond_to_sdk)
+            }
             Err(problem) => Refusal::of_guest(problem).into_response(),
         };
     }

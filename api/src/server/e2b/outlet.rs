@@ -1,6 +1,8 @@
 //! A response's body that is written while it is sent.
 
+use std::convert::Infallible;
 use std::io;
+use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::http::header::CONTENT_TYPE;
@@ -21,6 +23,14 @@ impl Outlet {
     /// Waits while the client is slow. If it has left, the bytes are dropped.
     pub async fn send(&self, bytes: impl Into<Bytes>) {
         _ = self.0.send(Ok(bytes.into())).await;
+    }
+
+    /// Sends `bytes` after each `interval`.
+    pub async fn repeat(&self, interval: Duration, bytes: Bytes) -> Infallible {
+        loop {
+            tokio::time::sleep(interval).await;
+            self.send(bytes.clone()).await;
+        }
     }
 
     /// Breaks the connection, which makes the SDKs ask whether the sandbox still runs.

@@ -1,6 +1,7 @@
 //! The service `process.Process`: commands and terminals.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
@@ -17,6 +18,11 @@ use super::files::from_home;
 use super::guest::Guest;
 use super::refusal::{Code, Refusal, Result};
 use super::request::Message;
+
+const MISSED: &str =
+    "[spacelet: output is missing here, since too much came while nothing was connected]";
+/// Lets the client learn of its timeout before the guest kills the command.
+const GUEST_DEADLINE_MARGIN: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -149,7 +155,10 @@ pub async fn start(guest: Guest, pace: Pace, Opening(start): Opening<Start>) -> 
 
     let (replies, response) = Replies::open(pace);
     tokio::spawn(async move {
-        let outcome = relay(&replies, process.pid(), terminal, events).await;
+        let (outcome, ()) = tokio::join!(
+            relay(&replies, process.pid(), terminal, events),
+            pass_deadline_to_guest(pace.deadline, &process)
+        );
         drop(guest);
         let deadline = pace.deadline.filter(|_| outcome.is_err());
         tokio::join!(replies.close(outcome), kill_at(deadline, &process));
@@ -157,7 +166,14 @@ pub async fn start(guest: Guest, pace: Pace, Opening(start): Opening<Start>) -> 
     Ok(response)
 }
 
-/// The guest's own deadline would also take the daemons of a command that has ended in time.
+/// So that the deadline outlasts a pause or a fork. It fails if the command has ended already.
+async fn pass_deadline_to_guest(deadline: Option<Instant>, process: &Process<Async>) {
+    if let Some(deadline) = deadline {
+        let left = deadline.saturating_duration_since(Instant::now());
+        _ = process.kill_after(left + GUEST_DEADLINE_MARGIN).await;
+    }
+}
+
 async fn kill_at(deadline: Option<Instant>, process: &Process<Async>) {
     if let Some(deadline) = deadline
         && timeout_at(deadline, process.wait()).await.is_err()
@@ -194,6 +210,8 @@ async fn relay(
                 ProcessEvent::Stdout(bytes) if terminal => data("pty", bytes),
                 ProcessEvent::Stdout(bytes) => data("stdout", bytes),
                 ProcessEvent::Stderr(bytes) => data("stderr", bytes),
+                ProcessEvent::Missed if terminal => data("pty", format!("{MISSED}\r\n").into()),
+                ProcessEvent::Missed => data("stderr", format!("{MISSED}\n").into()),
                 ProcessEvent::Ended(status) => json!({"end": end(status)}),
                 _ => continue,
             };

@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use spacelet_vmm::Error;
 
+use crate::server::problem::shorten;
 use crate::server::{self, Problem};
 
 pub type Result<T, E = Refusal> = std::result::Result<T, E>;
@@ -78,7 +79,7 @@ impl Code {
 
 impl Refusal {
     pub fn new(code: Code, message: impl Display) -> Self {
-        let message = message.to_string();
+        let message = shorten(&message.to_string()).into();
         Self { code, message }
     }
 
@@ -122,6 +123,13 @@ impl IntoResponse for Refusal {
         response.extensions_mut().insert(self);
         response
     }
+}
+
+/// Answers with the problem's own status, and a body that E2B's clients can read.
+pub fn respond_to_sdk(problem: Problem) -> Response {
+    let code = problem.code.status().as_u16();
+    let body = Json(json!({"code": code, "message": problem.detail}));
+    problem.respond_with(body)
 }
 
 impl From<Problem> for Refusal {

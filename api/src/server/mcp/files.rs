@@ -6,7 +6,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rmcp::model::{ContentBlock, ResourceContents};
 use serde::Deserialize;
 
-use super::report::{LARGEST_IMAGE, Report, image_type};
+use super::images::format_of;
+use super::report::{MAX_IMAGE_BYTES, Report};
 use crate::server::{Code, Lease, Result};
 
 const PART_BYTES: usize = 64 << 10;
@@ -35,7 +36,7 @@ enum Encoding {
 #[serde(deny_unknown_fields)]
 pub struct Read {
     path: String,
-    offset: Option<u32>,
+    offset: Option<u64>,
 }
 
 pub async fn write(sandbox: &Lease, write: Write, report: &mut Report) -> Result<()> {
@@ -51,23 +52,24 @@ pub async fn write(sandbox: &Lease, write: Write, report: &mut Report) -> Result
 }
 
 pub async fn read(sandbox: &Lease, read: Read, report: &mut Report) -> Result<()> {
-    let offset = read.offset.unwrap_or_default() as usize;
-    let mut reader = sandbox.files().open(read.path).await?;
-    let (mut bytes, mut to_skip) = (Vec::new(), offset);
-    let is_image = |bytes: &[u8]| offset == 0 && image_type(bytes).is_some();
-    while bytes.len()
-        <= if is_image(&bytes) {
-            LARGEST_IMAGE
+    let offset = read.offset.unwrap_or_default();
+    let mut reader = sandbox.files().open_at(read.path, offset).await?;
+    let may_be_image = offset == 0 && reader.info().size <= MAX_IMAGE_BYTES as u64;
+    let is_image = |bytes: &[u8]| may_be_image && format_of(bytes).is_some();
+    let wanted = |bytes: &[u8]| {
+        if is_image(bytes) {
+            MAX_IMAGE_BYTES
         } else {
             PART_BYTES
         }
+    };
+    let mut bytes = Vec::new();
+    while bytes.len() <= wanted(&bytes)
         && let Some(chunk) = reader.chunk().await?
     {
-        let skipped = to_skip.min(chunk.len());
-        bytes.extend(&chunk[skipped..]);
-        to_skip -= skipped;
+        bytes.extend(chunk);
     }
-    if is_image(&bytes) && bytes.len() <= LARGEST_IMAGE && report.show(&bytes) {
+    if is_image(&bytes) && report.show(&bytes) {
         return Ok(());
     }
 
@@ -100,7 +102,7 @@ pub async fn read(sandbox: &Lease, read: Read, report: &mut Report) -> Result<()
         }
     }
     if has_more {
-        let next = offset + bytes.len();
+        let next = offset.saturating_add(bytes.len() as u64);
         report.note(format!(
             "The file has {} bytes. For more, read from the offset {next}.",
             info.size

@@ -5,12 +5,21 @@ use std::collections::VecDeque;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rmcp::model::{CallToolResult, ContentBlock};
+use tokio::sync::Semaphore;
+use tokio::task::{JoinError, spawn_blocking};
+
+use super::images::{self, Fitted, Image};
 
 /// Of a long text, this much of the start is kept, and as much of the end.
 const KEPT_BYTES: usize = 8 << 10;
 const MOST_IMAGES: usize = 10;
-/// As base64 it stays under the 5 MB that models commonly accept.
-pub const LARGEST_IMAGE: usize = 3 << 20;
+/// Of all a call's images, before they are scaled.
+pub const MAX_IMAGE_BYTES: usize = 64 << 20;
+/// For the JSON around the blocks, and the notes on images.
+const OVERHEAD_BYTES: usize = 16 << 10;
+
+/// Each may take 512 MiB.
+static SCALERS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Default)]
 pub struct Report {
@@ -19,6 +28,7 @@ pub struct Report {
     /// What a cell displayed or came to, as text.
     pub values: Excerpt,
     blocks: Vec<ContentBlock>,
+    images: Vec<Image>,
     images_left_out: usize,
     notes: Vec<String>,
     has_failed: bool,
@@ -48,24 +58,37 @@ impl Report {
 
     /// Returns false if the bytes are no image of a kind that models take.
     pub fn show(&mut self, bytes: &[u8]) -> bool {
-        let Some(media_type) = image_type(bytes) else {
+        let Some(format) = images::format_of(bytes) else {
             return false;
         };
-        match self.blocks.len() < MOST_IMAGES && bytes.len() <= LARGEST_IMAGE {
-            true => self.attach(ContentBlock::image(
-                BASE64_STANDARD.encode(bytes),
-                media_type,
-            )),
-            false => self.images_left_out += 1,
+        let held: usize = self.images.iter().map(|image| image.bytes.len()).sum();
+        if self.images.len() < MOST_IMAGES && held + bytes.len() <= MAX_IMAGE_BYTES {
+            let bytes = bytes.into();
+            self.images.push(Image { bytes, format });
+        } else {
+            self.images_left_out += 1;
         }
         true
     }
 
-    pub fn finish(mut self) -> CallToolResult {
+    /// As JSON, the result takes at most `max_bytes`.
+    pub async fn finish(self, max_bytes: usize) -> Result<CallToolResult, JoinError> {
+        if self.images.is_empty() {
+            return Ok(self.into_result(max_bytes));
+        }
+        let permit = SCALERS.acquire().await;
+        spawn_blocking(move || {
+            let _permit = permit;
+            self.into_result(max_bytes)
+        })
+        .await
+    }
+
+    fn into_result(mut self, max_bytes: usize) -> CallToolResult {
         if let count @ 1.. = self.images_left_out {
-            let size = LARGEST_IMAGE >> 20;
+            let size = MAX_IMAGE_BYTES >> 20;
             self.note(format!(
-                "Images left out: {count}. A call returns {MOST_IMAGES}, each up to {size} MiB."
+                "Images left out: {count}. A call takes {MOST_IMAGES}, of {size} MiB together."
             ));
         }
         let texts = [
@@ -78,6 +101,11 @@ impl Report {
             texts.map(|(title, it)| ContentBlock::text(title.to_owned() + &it.text())),
         );
         content.extend(self.blocks);
+        if !self.images.is_empty() {
+            let text = serde_json::to_vec(&(&content, &self.notes)).unwrap_or_default();
+            let room = max_bytes.saturating_sub(text.len() + OVERHEAD_BYTES);
+            content.extend(image_blocks(self.images, room, &mut self.notes));
+        }
         if content.is_empty() && self.notes.is_empty() {
             self.notes.push("It succeeded, with no output.".into());
         }
@@ -87,6 +115,33 @@ impl Report {
             false => CallToolResult::success(content),
         }
     }
+}
+
+/// As base64 they take at most `max_bytes`.
+fn image_blocks(
+    images: Vec<Image>,
+    max_bytes: usize,
+    notes: &mut Vec<String>,
+) -> Vec<ContentBlock> {
+    let mut blocks = Vec::new();
+    for (number, result) in (1..).zip(images::fit_all(images, max_bytes / 4 * 3)) {
+        let Fitted { image, scaling } = match result {
+            Ok(fitted) => fitted,
+            Err(error) => {
+                let cause = error.to_string();
+                notes.push(format!("Image {number} is left out: {cause:.200}."));
+                continue;
+            }
+        };
+        if let Some([(old_width, old_height), (width, height)]) = scaling {
+            notes.push(format!(
+                "Image {number} was scaled from {old_width}x{old_height} to {width}x{height}."
+            ));
+        }
+        let data = BASE64_STANDARD.encode(image.bytes);
+        blocks.push(ContentBlock::image(data, image.format.to_mime_type()));
+    }
+    blocks
 }
 
 impl Excerpt {
@@ -116,31 +171,6 @@ impl Excerpt {
     }
 }
 
-/// By the bytes, since a model's provider refuses a whole conversation over a mislabelled image.
-pub fn image_type(bytes: &[u8]) -> Option<&'static str> {
-    match bytes {
-        [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
-        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
-        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Some("image/gif"),
-        [
-            b'R',
-            b'I',
-            b'F',
-            b'F',
-            _,
-            _,
-            _,
-            _,
-            b'W',
-            b'E',
-            b'B',
-            b'P',
-            ..,
-        ] => Some("image/webp"),
-        _ => None,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -149,6 +179,20 @@ mod tests {
         let mut excerpt = Excerpt::default();
         (text.as_bytes().chunks(1001)).for_each(|chunk| excerpt.add(chunk));
         excerpt.text()
+    }
+
+    #[test]
+    fn a_result_with_text_and_ten_images_fits_its_limit() {
+        const LIMIT: usize = 1 << 20;
+        let mut report = Report::default();
+        report.stdout.add(&[1; 4 * KEPT_BYTES]);
+        let image = images::tests::noise(300, 300, image::ImageFormat::Png);
+        for _ in 0..MOST_IMAGES {
+            assert!(report.show(&image.bytes));
+        }
+        let json = serde_json::to_string(&report.into_result(LIMIT)).unwrap();
+        assert!(json.len() <= LIMIT, "{}", json.len());
+        assert_eq!(json.matches("image/png").count(), MOST_IMAGES);
     }
 
     #[test]

@@ -11,8 +11,10 @@ use tokio::time::sleep;
 use super::report::{Excerpt, Report};
 use crate::server::{self, Lease, Result};
 
-pub const DEFAULT_SECONDS: u64 = 60;
+/// Clients give up after 60 s, and a cell that ignores its interrupt takes 10 s more.
+pub const DEFAULT_SECONDS: u64 = 45;
 pub const MOST_SECONDS: u64 = 3600;
+pub const CANCELLED: &str = "It was cancelled.";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -79,7 +81,10 @@ pub async fn cell(
     };
     let (status, raised) = tokio::select! {
         ended = follow => ended?,
-        () = cancelled => return Ok(execution.interrupt().await?),
+        () = cancelled => {
+            report.fail(CANCELLED);
+            return Ok(execution.interrupt().await?);
+        }
     };
     match status {
         CellStatus::Succeeded => {}
@@ -160,7 +165,10 @@ pub async fn command(
     let status = tokio::select! {
         status = follow => status?,
         () = sleep(time) => Status::TimedOut,
-        () = cancelled => Status::TimedOut,
+        () = cancelled => {
+            report.fail(CANCELLED);
+            return Ok(process.kill().await?);
+        }
     };
     drop(events);
     match status {

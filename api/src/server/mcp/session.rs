@@ -1,27 +1,40 @@
 //! Finds a call's sandbox, and passes the call to its tool.
 
+use std::convert::Infallible;
+use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, ListToolsResult,
-    PaginatedRequestParams, ServerCapabilities, ServerConfig,
+    PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use spacelet_vmm::proxy::Denial;
+use tokio::select;
 use tokio::sync::Mutex;
+use tokio::time::sleep;
 
 use super::catalogue::{self, DISCARD, READ_FILE, RUN_CODE, RUN_COMMAND, SANDBOX, WRITE_FILE};
+use super::http::Pending;
 use super::report::Report;
 use super::{files, running};
-use crate::server::{Code, Entry, Key, OnTimeout, Result, Server, Spec, State};
+use crate::server::problem::shorten;
+use crate::server::{Code, Entry, Kept, Key, OnTimeout, Result, Resumption, Server, Spec, State};
 
 /// The metadata of the sandboxes that are started here.
 const MARK: (&str, &str) = ("started_by", "mcp");
 const RETENTION: Duration = Duration::from_secs(24 * 3600);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+/// The TypeScript client closes its connection at a message of 10 MiB.
+const MAX_RESULT_BYTES: usize = 8 << 20;
+/// The Python client's limit on an event in an HTTP stream.
+const MAX_STREAMED_RESULT_BYTES: usize = 1 << 20;
 
 pub struct Session {
     server: Arc<Server>,
@@ -29,6 +42,8 @@ pub struct Session {
     template: String,
     /// A private session's one sandbox. In a shared one, calls name theirs.
     own: Option<Mutex<Option<Arc<Entry>>>>,
+    /// A shared session's one call.
+    pending: Option<Arc<Pending>>,
 }
 
 enum Call {
@@ -40,19 +55,25 @@ enum Call {
 }
 
 impl Session {
-    pub fn shared(server: Arc<Server>, key: Arc<Key>, template: &str) -> Self {
+    pub fn shared(
+        server: Arc<Server>,
+        key: Arc<Key>,
+        template: &str,
+        pending: Option<Arc<Pending>>,
+    ) -> Self {
         Self {
             server,
             key,
             template: template.into(),
             own: None,
+            pending,
         }
     }
 
     pub fn private(server: Arc<Server>, key: Arc<Key>, template: &str) -> Self {
         Self {
             own: Some(Mutex::default()),
-            ..Self::shared(server, key, template)
+            ..Self::shared(server, key, template, None)
         }
     }
 
@@ -73,6 +94,11 @@ impl Session {
         let sandbox = self.server.lease(&entry).await?;
         if entry.read(|it| it.metadata.get(MARK.0).is_some_and(|value| value == MARK.1)) {
             self.prolong(&entry, time).await?;
+        }
+        let mut cancelled = pin!(cancelled);
+        if (&mut cancelled).now_or_never().is_some() {
+            report.fail(running::CANCELLED);
+            return Ok(());
         }
         let outcome = match call {
             Call::Code(code) => running::cell(&sandbox, code, time, report, cancelled).await,
@@ -100,10 +126,10 @@ impl Session {
             }
             (Some(own), _) => {
                 let mut own = own.lock().await;
-                let is_gone = |entry: &mut Arc<Entry>| {
-                    entry.state() == State::Lost || self.server.find(&self.key, &entry.id).is_err()
-                };
-                if own.take_if(is_gone).is_some() {
+                if let Some(entry) = own.clone()
+                    && !self.keep_usable(&entry, report).await
+                {
+                    *own = None;
                     report.note("The sandbox had ended, so this call ran in a new and empty one.");
                 }
                 match &*own {
@@ -111,6 +137,44 @@ impl Session {
                     None => Ok(own.insert(self.start().await?).clone()),
                 }
             }
+        }
+    }
+
+    /// Boots a lost sandbox on its disk. Returns false if it is gone for good.
+    async fn keep_usable(&self, entry: &Arc<Entry>, report: &mut Report) -> bool {
+        if self
+            .server
+            .find_current(&self.key, &entry.id)
+            .await
+            .is_err()
+        {
+            return false;
+        }
+        if entry.state() != State::Lost {
+            return true;
+        }
+        let on_its_disk = Resumption {
+            kept: Kept::Files,
+            ..Resumption::default()
+        };
+        if self.server.resume(entry, on_its_disk).await.is_err() {
+            _ = self.server.remove(entry).await;
+            return false;
+        }
+        report.note(
+            "The sandbox had crashed, and was started again. Its variables and processes are lost. \
+             Its files are kept, but for what was written just before the crash.",
+        );
+        true
+    }
+
+    async fn cancelled(&self, context: &RequestContext<RoleServer>) {
+        let Some(call) = &self.pending else {
+            return context.ct.cancelled().await;
+        };
+        select! {
+            () = context.ct.cancelled() => {}
+            () = call.cancellation.notified() => {}
         }
     }
 
@@ -237,7 +301,7 @@ impl ServerHandler for Session {
             DISCARD => Err(Code::Invalid.because("it has no such argument")),
             other => {
                 return Err(ErrorData::invalid_params(
-                    format!("there is no tool {other:?}"),
+                    shorten(&format!("there is no tool {other:?}")).into_owned(),
                     None,
                 ));
             }
@@ -245,12 +309,38 @@ impl ServerHandler for Session {
         let mut report = Report::default();
         let outcome = async {
             let id: Option<String> = parse(id.unwrap_or_default())?;
-            (self.carry_out(call?, id.as_deref(), &mut report, context.ct.cancelled())).await
+            (self.carry_out(call?, id.as_deref(), &mut report, self.cancelled(&context))).await
         };
-        if let Err(problem) = outcome.await {
+        let mut has_sent_progress = false;
+        let outcome = select! {
+            outcome = outcome => outcome,
+            never = send_progress(&context, &mut has_sent_progress) => match never {},
+        };
+        if let Err(problem) = outcome {
             report.fail(format!("The call failed: {problem}."));
         }
-        Ok(report.finish().into())
+        let max_bytes = if has_sent_progress && self.own.is_none() {
+            MAX_STREAMED_RESULT_BYTES
+        } else {
+            MAX_RESULT_BYTES
+        };
+        let result = report.finish(max_bytes).await;
+        Ok((result.map_err(|error| ErrorData::internal_error(error.to_string(), None))?).into())
+    }
+}
+
+/// Reports the seconds that have passed, if the client asked for progress.
+async fn send_progress(context: &RequestContext<RoleServer>, has_sent: &mut bool) -> Infallible {
+    let Some(token) = context.meta.get_progress_token() else {
+        return pending().await;
+    };
+    let started = Instant::now();
+    loop {
+        sleep(PROGRESS_INTERVAL).await;
+        *has_sent = true;
+        let seconds = started.elapsed().as_secs() as f64;
+        let progress = ProgressNotificationParam::new(token.clone(), seconds);
+        _ = context.peer.notify_progress(progress).await;
     }
 }
 

@@ -22,11 +22,11 @@ impl Server {
         name.iter()
             .try_for_each(|name| self.check_name(&entry.key, name))?;
         self.check_snapshot_quota(&entry.key, 1)?;
-        let (server, lease, record) = (self.clone(), self.lease(entry).await?, entry.record());
-        let room = self
-            .admission
-            .admit_snapshot(&entry.key, record.shape)
-            .await?;
+        let server = self.clone();
+        let lease = self.lease(entry).await?;
+        let shape = entry.read(|record| record.shape);
+        let room = self.admission.admit_snapshot(&entry.key, shape).await?;
+        let record = entry.record();
         let snapshot = Snapshot {
             // Longer than a sandbox's id, with which it shares the store.
             id: secret::random::<10>()?,

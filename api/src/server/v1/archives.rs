@@ -1,10 +1,12 @@
 //! Whole folders, as tar archives. The guest packs and unpacks them, so the host parses none.
 
+use std::io::ErrorKind;
+
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use spacelet_vmm::{Async, Command, Events, Process, ProcessEvent, Status};
+use spacelet_vmm::{Async, Command, Error, Events, Process, ProcessEvent, Status};
 
 use super::files::{Binary, Place, files};
 use super::input::{Options, Running, cut_short};
@@ -51,7 +53,7 @@ async fn next_chunk(events: &mut Events<ProcessEvent, Async>) -> Result<Option<V
 /// Unpack a tar archive of any size into a folder
 ///
 /// The folder is made if need be, and keeps the files that the archive doesn't name. What was
-/// unpacked before a failure stays, and its last file may be cut short.
+/// unpacked before a failure stays. Each file appears whole, or stays as it was.
 #[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/folders/archive", tag = "files", params(Place),
     request_body(content = Binary, content_type = "application/x-tar"),
     responses((status = 204, description = "All of it is unpacked.")))]
@@ -60,13 +62,31 @@ pub async fn upload_folder(
     Options(place): Options<Place>,
     body: Body,
 ) -> Result<StatusCode> {
-    (files(&lease, place.user.clone()).make_folder(&place.path)).await?;
+    let unpacking = files(&lease, place.user.clone()).unpack(&place.path);
+    let mut writer = match unpacking.await {
+        Err(Error::Guest {
+            kind: ErrorKind::Unsupported,
+            ..
+        }) => return unpack_with_tar(&lease, place, body).await,
+        writer => writer?,
+    };
+    let mut chunks = body.into_data_stream();
+    while let Some(chunk) = chunks.next().await {
+        writer.append(&chunk.map_err(cut_short)?).await?;
+    }
+    writer.finish().await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// For a sandbox that was saved with version 1 of the guest protocol.
+async fn unpack_with_tar(lease: &Lease, place: Place, body: Body) -> Result<StatusCode> {
+    (files(lease, place.user.clone()).make_folder(&place.path)).await?;
     let command = tar(
         place,
         &["--extract", "--no-same-owner", "--same-permissions"],
     )
     .open_input();
-    let (_leash, process, events) = Leash::spawn(&lease, &command).await?;
+    let (_leash, process, events) = Leash::spawn(lease, &command).await?;
     let output = async { Ok(events.output().await?) };
     let ((), output) = tokio::try_join!(feed(&process, body), output)?;
     if output.status == Status::Exited(0) {

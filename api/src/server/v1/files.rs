@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 use spacelet_vmm::{self as vmm, Async, FileReader, Files};
 use utoipa::{IntoParams, ToSchema};
 
+use super::App;
 use super::events::{self, Following, Line};
 use super::input::{Id, Object, Options, Running, cut_short};
+use super::listings::{Listing, NextPage};
 use super::paging::{Page, Paging};
 use crate::server::secret::hex;
 use crate::server::{Lease, Result};
@@ -172,21 +174,41 @@ pub async fn move_file(
 }
 
 /// List a folder, by name
+///
+/// A page that is asked for within a minute of the one before it shows the folder as that one did.
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/folders", tag = "files", params(Place, Paging),
     responses((status = 200, description = "A page of its entries.", body = Page<FileInfo>)))]
 pub async fn list_folder(
+    server: App,
     Running(lease): Running,
     Options(place): Options<Place>,
     Options(paging): Options<Paging>,
 ) -> Result<Json<Page<FileInfo>>> {
-    let entries = files(&lease, place.user).list(place.path).await?;
-    // Names that aren't UTF-8 could otherwise share a place.
-    let place =
+    // Names that aren't UTF-8 could otherwise share a cursor.
+    let cursor =
         |info: &vmm::FileInfo| hex(info.path.file_name().unwrap_or_default().as_encoded_bytes());
-    paging.page(
-        entries.into_iter().map(|info| (place(&info), info)),
-        describe,
-    )
+    let limit = paging.limit()?;
+    let page = NextPage {
+        sandbox: lease.entry.id.clone(),
+        user: place.user,
+        path: place.path,
+        after: paging.after.unwrap_or_default(),
+    };
+    let mut listing = match server.listings.take(&page) {
+        Some(listing) => listing,
+        None => {
+            let mut entries = files(&lease, page.user.clone()).list(&page.path).await?;
+            entries.drain(..entries.partition_point(|info| cursor(info) <= page.after));
+            Listing::new(entries)
+        }
+    };
+    let count = limit.min(listing.entries.len());
+    let next = (listing.entries.len() > count).then(|| cursor(&listing.entries[count - 1]));
+    let items = listing.entries.drain(..count).map(describe).collect();
+    if let Some(after) = next.clone() {
+        server.listings.keep(NextPage { after, ..page }, listing);
+    }
+    Ok(Json(Page { items, next }))
 }
 
 /// Make a folder and its parents

@@ -8,6 +8,7 @@ mod input;
 mod joiner;
 mod keys;
 mod leash;
+mod listings;
 mod network;
 mod openapi;
 pub mod paging;
@@ -25,7 +26,8 @@ use axum::{Json, Router};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use self::input::{Whole, cut_short};
+pub use self::input::Whole;
+pub use self::listings::Listings;
 pub use self::replays::{Claim, Idempotency, Replays};
 use super::Server;
 

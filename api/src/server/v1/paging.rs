@@ -20,7 +20,7 @@ pub struct Paging {
     #[param(minimum = 1, maximum = 1000)]
     limit: Option<usize>,
     /// The `next` of the page before.
-    after: Option<String>,
+    pub after: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -31,16 +31,21 @@ pub struct Page<T> {
 }
 
 impl Paging {
+    pub fn limit(&self) -> Result<usize> {
+        let limit = self.limit.unwrap_or(DEFAULT_LIMIT);
+        if !(1..=MOST).contains(&limit) {
+            return Err(Code::Invalid.because(format!("the limit must be from 1 to {MOST}")));
+        }
+        Ok(limit)
+    }
+
     /// `items` come with their places, in any order.
     pub fn page<Place: Ord + FromStr + Display, Item, Shown>(
         &self,
         items: impl IntoIterator<Item = (Place, Item)>,
         show: impl Fn(Item) -> Shown,
     ) -> Result<Json<Page<Shown>>> {
-        let limit = self.limit.unwrap_or(DEFAULT_LIMIT);
-        if !(1..=MOST).contains(&limit) {
-            return Err(Code::Invalid.because(format!("the limit must be from 1 to {MOST}")));
-        }
+        let limit = self.limit()?;
         let after = self.after.as_deref().map(Place::from_str).transpose();
         let after =
             after.map_err(|_| Code::Invalid.because("`after` is no cursor of this list"))?;

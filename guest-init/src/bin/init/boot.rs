@@ -86,11 +86,17 @@ impl Mount {
 /// In a build it also gives the source of layers.
 pub fn boot() -> Result<(Arc<Guest>, Option<Upper>)> {
     umask(Mode::from_raw_mode(0o022));
+    DISKS.iter().try_for_each(Mount::apply)?;
+    let is_recovering = fs::exists("/disk/upper").context("read the writable disk")?;
     let upper = switch_root()?;
     furnish()?;
     set_limits()?;
     // It would wake an idle guest twice a second. A caller's own kernel may lack it.
     let _ = fs::write("/proc/sys/vm/compaction_proactiveness", "0");
+    // A recovered sandbox has these files already, perhaps with the user's changes.
+    if !is_recovering {
+        network::write_files()?;
+    }
     let relay = network::set_up()?;
     profile::set_up()?;
     let guest = Arc::new(Guest::new(Cgroups::set_up()?, relay.clone())?);
@@ -105,7 +111,6 @@ pub fn make_folder(path: &str) -> Result<()> {
 
 /// Moves the merged disks over the initramfs. A mere `chroot` would forbid user namespaces.
 fn switch_root() -> Result<Option<File>> {
-    DISKS.iter().try_for_each(Mount::apply)?;
     make_folder("/disk/upper")?;
     make_folder("/disk/work")?;
     let (mut root, mut upper) = (ROOT, None);

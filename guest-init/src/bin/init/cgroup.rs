@@ -143,6 +143,21 @@ impl Drop for Cgroup {
     }
 }
 
+/// The processes of all runs.
+pub fn all_processes() -> io::Result<Vec<Pid>> {
+    let mut pids = Vec::new();
+    for entry in fs::read_dir(RUNS)? {
+        let entry = entry?;
+        if !entry.file_type()?.is_dir() {
+            continue;
+        }
+        // It fails only if the cgroup is being removed, and so is empty.
+        let members = fs::read_to_string(entry.path().join("cgroup.procs")).unwrap_or_default();
+        pids.extend((members.lines()).filter_map(|line| Pid::from_raw(line.parse().ok()?)));
+    }
+    Ok(pids)
+}
+
 fn open_to_write(folder: &str, name: &str) -> io::Result<File> {
     OpenOptions::new()
         .write(true)

@@ -9,6 +9,7 @@ mod daemon;
 mod error;
 mod files;
 mod freezer;
+mod generators;
 mod hold;
 mod layer;
 mod memory;

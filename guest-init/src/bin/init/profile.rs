@@ -1,7 +1,7 @@
 //! Who programs run as by default, where, and with which variables.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use spacelet_guest_init::{BUILD_VARIABLE, HOME, SETTINGS_FILE, Settings};
 
 use crate::account::Account;
+use crate::boot::make_folder;
 use crate::error::{Context, Error, Result};
 use crate::network::trust;
 use crate::{lock, user};
@@ -19,6 +20,8 @@ use crate::{lock, user};
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Debian's trusts the system's bundle. Other builds have roots of their own.
 const DEBIANS_NODE: &str = "/usr/bin/node";
+/// Leads to the working folder, where the template `data` puts charts.
+const FOLDER_LINK: &str = "/run/spacelet/workdir";
 
 static CURRENT: Mutex<Option<Arc<Profile>>> = Mutex::new(None);
 
@@ -54,7 +57,10 @@ pub fn set_up() -> Result<()> {
             Error::new(format_args!("read {SETTINGS_FILE}"), cause)
         })?,
         Err(_) => Settings::default(),
-    })
+    })?;
+    make_folder("/run/spacelet")?;
+    let _ = fs::remove_file(FOLDER_LINK);
+    symlink(&current().account.folder, FOLDER_LINK).context(format_args!("make {FOLDER_LINK}"))
 }
 
 /// The calling thread takes on the account's groups, which mean nothing to root, so that threads

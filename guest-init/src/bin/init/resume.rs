@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::error::{Context, Result};
+use crate::generators::Caches;
 use crate::sys;
 
 pub struct Resumer {
@@ -18,8 +19,9 @@ impl Resumer {
         Ok(Self { random })
     }
 
-    pub fn resume(&self, entropy: [u8; 32], now: Duration) -> Result<()> {
+    pub fn resume(&self, entropy: [u8; 32], now: Duration, caches: Caches) -> Result<()> {
         sys::reseed_kernel(&self.random, entropy).context("reseed the kernel")?;
+        caches.refill(&self.random)?;
         set_clock(now)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::mem::take;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::Errno;
@@ -11,6 +12,7 @@ use crate::cgroup::Cgroups;
 use crate::changes::Marks;
 use crate::connection::Connection;
 use crate::error::{Error, Result};
+use crate::generators::{self, Caches};
 use crate::layer::Upper;
 use crate::network::{Relay, trust};
 use crate::process::{Launcher, Process};
@@ -46,13 +48,14 @@ impl Guest {
         let user = || profile::current().account.user;
         let freezer = &self.launcher.cgroups.freezer;
         let mut marks = Marks::default();
+        let mut caches = Caches::default();
         loop {
             let outcome = match connection.receive()? {
-                Request::Warm => self.runners().warm(&self.launcher),
+                Request::Warm => (self.runners().warm(&self.launcher)).map(|found| caches = found),
                 Request::Resume {
                     entropy,
                     unix_nanos,
-                } => self.resume(entropy, unix_nanos),
+                } => self.resume(entropy, unix_nanos, take(&mut caches)),
                 Request::Run(request) => match self.start(&request) {
                     Ok(process) => {
                         run::attend(connection, process, request.has_input, self)?;
@@ -69,8 +72,9 @@ impl Guest {
                 Request::MarkFiles => Marks::of_working_folder().map(|new| marks = new),
                 Request::SendChanges => marks.send_changes(connection),
                 Request::Trust(certificate) => trust::add(&certificate),
-                Request::Hold { sync } => hold::hold(freezer, sync),
+                Request::Hold { sync } => self.hold(sync).map(|found| caches = found),
                 Request::Release => {
+                    caches = Caches::default();
                     freezer.set(false);
                     Ok(())
                 }
@@ -78,7 +82,8 @@ impl Guest {
                     entropy,
                     unix_nanos,
                     id,
-                } => (self.resume(entropy, unix_nanos)).map(|()| hold::release_as(freezer, &id)),
+                } => (self.resume(entropy, unix_nanos, take(&mut caches)))
+                    .map(|()| hold::release_as(freezer, &id)),
                 Request::Adopt(settings) => profile::adopt(settings),
                 Request::SendLayer => match &mut upper {
                     Some(upper) => upper.send(connection),
@@ -97,9 +102,16 @@ impl Guest {
         }
     }
 
-    fn resume(&self, entropy: [u8; 32], unix_nanos: u64) -> Result<()> {
+    fn hold(&self, sync: bool) -> Result<Caches> {
+        let freezer = &self.launcher.cgroups.freezer;
+        hold::hold(freezer, sync)?;
+        let idle = self.runners().idle_processes();
+        generators::prepare_for_copy(|pid| idle.contains(&pid)).inspect_err(|_| freezer.set(false))
+    }
+
+    fn resume(&self, entropy: [u8; 32], unix_nanos: u64, caches: Caches) -> Result<()> {
         let now = std::time::Duration::from_nanos(unix_nanos);
-        self.resumer.resume(entropy, now)?;
+        self.resumer.resume(entropy, now, caches)?;
         self.runners().resumed(&self.launcher, now);
         Ok(())
     }

@@ -23,6 +23,7 @@ use spacelet_guest_init::Language;
 
 use crate::boot::make_folder;
 use crate::error::{Context, Error, Result};
+use crate::generators::{self, Caches};
 use crate::preload::preload;
 use crate::process::{Launcher, Process, wait_for};
 use crate::program::{Program, interpreter};
@@ -65,6 +66,7 @@ pub struct Runners {
     waiting: Vec<Runner>,
     /// One whose program has said farewell.
     retired: Option<Process>,
+    twin: Option<Pid>,
     /// Whether a process or a context has been started.
     has_company: bool,
     /// Whether the template's service, if it has one, has been started.
@@ -84,7 +86,8 @@ enum Stage {
 }
 
 impl Runners {
-    pub fn warm(&mut self, launcher: &Launcher) -> Result<()> {
+    /// Returns the random bytes that the template's own code has drawn ahead.
+    pub fn warm(&mut self, launcher: &Launcher) -> Result<Caches> {
         *self = Self::default();
         let time = warm_time();
         self.earliest_safe_time = time + SAFE_STEP;
@@ -105,7 +108,10 @@ impl Runners {
             let is_unsuited =
                 || interpreter(language).is_ok() && Runner::start(launcher, language, &[]).is_err();
             match Runner::start(launcher, language, imports) {
-                Ok(runner) => self.waiting.push(runner),
+                Ok(runner) => {
+                    self.twin = self.twin.or(runner.process.tree.twin);
+                    self.waiting.push(runner);
+                }
                 Err(error) if !imports.is_empty() && !is_unsuited() => {
                     let action = format!("import {}", imports.join(", "));
                     return Err(Error::new(action, io::Error::other(error.to_string())));
@@ -115,9 +121,25 @@ impl Runners {
         }
         rustix::fs::sync();
         self.waiting.iter().for_each(Runner::settle);
+        let mut caches = Caches::default();
+        if settings.service.is_some() || !settings.node_imports.is_empty() {
+            caches = generators::prepare_for_copy(|pid| Some(pid) == self.twin)?;
+        }
         scraps::wipe_next();
         scraps::use_up();
-        Ok(())
+        Ok(caches)
+    }
+
+    /// Our processes whose generators need no renewal in a copy: a twin never runs, and the OpenSSL
+    /// of a waiting runner is due to reseed. Only a module that Node preloads can have drawn ahead.
+    pub fn idle_processes(&self) -> Vec<Pid> {
+        let has_imports = !profile::current().settings.node_imports.is_empty();
+        let unused = (self.waiting.iter())
+            .filter(|runner| runner.language == Language::Python || !has_imports)
+            .map(|runner| runner.process.tree.pid());
+        // Once the twin has ended, another process may get its number.
+        let twin = self.twin.filter(|&pid| blocks_all_signals(pid));
+        unused.chain(twin).collect()
     }
 
     /// Notes that the kernel is reseeded, and that the clock is set to `now`.
@@ -237,6 +259,11 @@ impl Runner {
             std::thread::sleep(Duration::from_millis(2));
         }
     }
+}
+
+fn blocks_all_signals(pid: Pid) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"));
+    status.is_ok_and(|status| status.contains("SigBlk:\tffff"))
 }
 
 /// A template's own code may date things, such as certificates, so it gets nearly the right time.

@@ -112,7 +112,10 @@ fn apt_sources() -> Vec<String> {
 fn built_in_apt_sources(cache: &Cache) -> impl Iterator<Item = String> {
     [BASE, DATA].into_iter().filter_map(|recipe| {
         let disk = path::absolute(cache.find(&recipe.key())?.path().join(ROOT_DISK)).ok()?;
-        ask("unsquashfs", &["-cat", disk.to_str()?, "etc/apt/sources.list"])
+        ask(
+            "unsquashfs",
+            &["-cat", disk.to_str()?, "etc/apt/sources.list"],
+        )
     })
 }
 

@@ -66,7 +66,9 @@ impl PackageSources {
             return self.fingerprint.clone();
         };
         let lines = self.fingerprint.split_inclusive('\n');
-        lines.filter(|line| line.starts_with(manager.name())).collect()
+        lines
+            .filter(|line| line.starts_with(manager.name()))
+            .collect()
     }
 
     /// As [`discover`](Self::discover), from given answers. It reads only the certificate files that they name.

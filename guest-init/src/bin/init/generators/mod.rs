@@ -27,7 +27,7 @@ const OPENSSL_FILES: [&str; 3] = ["libcrypto", "python", "libpython"];
 /// Its `malloc` uses mappings that look like any other.
 const MUSL_FILES: [&str; 1] = ["ld-musl"];
 
-/// Random bytes that frozen processes have drawn ahead. It is void once they have run again.
+/// Random bytes that processes have drawn ahead. The list is good for the copies of that moment only.
 #[derive(Default)]
 pub struct Caches(Vec<ProcessCaches>);
 
@@ -37,11 +37,11 @@ struct ProcessCaches {
     places: Vec<Range<u64>>,
 }
 
-/// Has OpenSSL reseed at its next use in each frozen process but `twin`, and finds Node's caches.
-pub fn prepare_for_copy(twin: Option<Pid>) -> Result<Caches> {
+/// Has OpenSSL reseed at its next use in each of the user's processes, and finds Node's caches.
+pub fn prepare_for_copy(is_skipped: impl Fn(Pid) -> bool) -> Result<Caches> {
     let mut caches = Caches::default();
-    for pid in cgroup::frozen_processes().context("list the frozen processes")? {
-        if Some(pid) == twin {
+    for pid in cgroup::all_processes().context("list the processes")? {
+        if is_skipped(pid) {
             continue;
         }
         match prepare_process(pid) {
@@ -58,7 +58,7 @@ pub fn prepare_for_copy(twin: Option<Pid>) -> Result<Caches> {
 
 impl Caches {
     /// Overwrites each cache with bytes from `random`.
-    pub fn refill(self, mut random: &File) -> Result<()> {
+    pub fn refill(self, mut random: impl Read) -> Result<()> {
         for process in self.0 {
             for place in process.places {
                 let mut bytes = vec![0; (place.end - place.start) as usize];

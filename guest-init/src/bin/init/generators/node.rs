@@ -23,9 +23,8 @@ pub fn resembles_random_module(words: &Window) -> bool {
         unbuffered_uuid,
         uuid_index,
     ] = words;
-    let is_offset = |offset: u64| {
-        offset <= INTEGER_CACHE_BYTES && offset.is_multiple_of(BYTES_PER_INTEGER)
-    };
+    let is_offset =
+        |offset: u64| offset <= INTEGER_CACHE_BYTES && offset.is_multiple_of(BYTES_PER_INTEGER);
     let is_object = |word: &u64| object(*word).is_some();
     small_integer(*batch_size) == Some(UUIDS_PER_BATCH)
         && small_integer(*integer_offset).is_some_and(is_offset)
@@ -57,7 +56,9 @@ fn array_bytes(memory: &Memory, value: u64, length: u64) -> Option<Range<u64>> {
     let (start, extension) = buffer_fields
         .array_windows()
         .map(|&[start, extension]| (start, extension))
-        .find(|&(start, _)| start > length && array_fields.windows(2).any(|pair| pair == [length, start]))?;
+        .find(|&(start, _)| {
+            start > length && array_fields.windows(2).any(|pair| pair == [length, start])
+        })?;
     // The heap of a worker that has ended may linger, while its buffers were freed and reused.
     // Freeing a `BackingStore` overwrites these first words of it.
     let is_live_store = |store| memory.words(store) == Some([start, length]);

@@ -34,8 +34,7 @@ const SETTINGS: [(&str, &str); 3] = [
     ("netfilter/nf_conntrack_tcp_timeout_time_wait", "5"),
 ];
 
-pub fn set_up() -> Result<Arc<Relay>> {
-    rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
+pub fn write_files() -> Result<()> {
     replace("/etc/hostname", &format!("{HOSTNAME}\n"))?;
     replace(
         "/etc/hosts",
@@ -43,8 +42,11 @@ pub fn set_up() -> Result<Arc<Relay>> {
             "127.0.0.1\tlocalhost\n127.0.1.1\t{HOSTNAME}\n::1\tlocalhost ip6-localhost ip6-loopback\n"
         ),
     )?;
-    replace("/etc/resolv.conf", &format!("nameserver {NAME_SERVER}\n"))?;
+    replace("/etc/resolv.conf", &format!("nameserver {NAME_SERVER}\n"))
+}
 
+pub fn set_up() -> Result<Arc<Relay>> {
+    rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
     sys::start_loopback(SECOND_IPV4).context("bring up the loopback interface")?;
     sys::add_loopback_ipv6(SECOND_IPV6).context("set up IPv6")?;
     capture::redirect_tcp(relay::PORT).context("redirect outbound connections")?;

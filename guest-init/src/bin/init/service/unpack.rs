@@ -235,7 +235,9 @@ fn make_node(path: &Path, header: &tar::Header, mode: u32) -> io::Result<()> {
     let [major, minor] = [header.device_major(), header.device_minor()]
         .map(|number| number.ok().flatten().unwrap_or_default());
     let device = makedev(major, minor);
-    replace(path, || Ok(mknodat(CWD, path, kind, Mode::empty(), device)?))?;
+    replace(path, || {
+        Ok(mknodat(CWD, path, kind, Mode::empty(), device)?)
+    })?;
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
 

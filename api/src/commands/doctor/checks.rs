@@ -1,89 +1,26 @@
-//! `spacelet doctor`.
-
-use std::fmt::Display;
+//! What `doctor` finds out without starting a guest.
 
 use rustix::fs::{Access, access, statvfs};
 use spacelet_vmm::internal::cache::{Recipe, Tool, describe_missing};
 use spacelet_vmm::internal::{self, Home};
 use spacelet_vmm::{Hypervisor, Jail};
 
-use crate::failure::{Result, print};
-use crate::host::{self, Host};
-use crate::{emulated, jail};
+use super::Verdict::{Broken, Fine, Note};
+use super::{Finding, broken, machine};
+use crate::jail;
 
+/// Ubuntu's setting. At 1, a user namespace gives no capabilities without an AppArmor profile.
+pub const APPARMOR_RESTRICTION: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 const OLDEST_LINUX: [u32; 2] = [6, 1];
 /// About what building the kernel and the root disk takes at its peak.
 const ROOM_GIB: u64 = 3;
-const DISK_TOOLS: [Tool; 1] = [Tool::program("mke2fs", "e2fsprogs")];
-const IMAGE_TOOLS: [Tool; 2] = [
+pub const DISK_TOOLS: [Tool; 1] = [Tool::program("mke2fs", "e2fsprogs")];
+pub const IMAGE_TOOLS: [Tool; 2] = [
     Tool::program("sqfstar", "squashfs-tools"),
     Tool::program("tar2sqfs", "squashfs-tools-ng"),
 ];
 
-#[derive(PartialEq)]
-enum Verdict {
-    Fine,
-    /// Sandboxes will run, but not at their best, or not at once.
-    Note,
-    Broken,
-}
-use Verdict::{Broken, Fine, Note};
-
-type Finding = (Verdict, String);
-
-/// Exits with 1 if sandboxes can't run here.
-pub fn main() -> Result<u8> {
-    let home = Home::from_env()?;
-    let mut findings = vec![("Linux", linux())];
-    match host::choose() {
-        Ok(Host::Here) => {
-            let settings = jail::from_env()?;
-            findings.push(("KVM", (Fine, "can run Linux".into())));
-            findings.extend([("jail", layers(&settings)), ("cgroup", cgroup(&settings))]);
-        }
-        Ok(Host::Emulated(emulation)) => {
-            let text = format!(
-                "{}, so sandboxes run on the emulated host, which is slow and no security boundary; \
-                 use a machine with hardware virtualization for real work",
-                emulation.why
-            );
-            findings.push(("KVM", (Note, text)));
-            let host = match emulated::missing_packages().as_slice() {
-                [] => built(&home, &emulated::RECIPE),
-                missing => needs(missing),
-            };
-            findings.push(("emulated host", host));
-        }
-        Err(failure) => findings.push(("KVM", (Broken, failure.message))),
-    }
-    findings.push(("state folder", state(&home)));
-    findings.push(("guest kernel", built(&home, &internal::KERNEL)));
-    findings.extend(internal::TEMPLATES.map(|(name, recipe)| match name {
-        "base" => (name, built(&home, recipe)),
-        _ => (name, optional(built(&home, recipe))),
-    }));
-    findings.push(("disks", installed(&DISK_TOOLS)));
-    findings.push(("own images", optional(installed(&IMAGE_TOOLS))));
-
-    for (subject, (verdict, text)) in &findings {
-        let verdict = match verdict {
-            Fine => "ok",
-            Note => "note",
-            Broken => "FAIL",
-        };
-        print(format_args!("{verdict:<5} {subject:<14} {text}\n"))?;
-    }
-    Ok(findings
-        .iter()
-        .any(|(_, (verdict, _))| *verdict == Broken)
-        .into())
-}
-
-fn broken(cause: impl Display) -> Finding {
-    (Broken, cause.to_string())
-}
-
-fn linux() -> Finding {
+pub fn linux() -> Finding {
     let release = rustix::system::uname()
         .release()
         .to_string_lossy()
@@ -97,7 +34,7 @@ fn linux() -> Finding {
     }
 }
 
-fn cgroup(settings: &Jail) -> Finding {
+pub fn cgroup(settings: &Jail) -> Finding {
     match settings
         .cgroup
         .as_deref()
@@ -109,25 +46,34 @@ fn cgroup(settings: &Jail) -> Finding {
     }
 }
 
-fn layers(settings: &Jail) -> Finding {
+pub fn layers(settings: &Jail) -> Finding {
     match Hypervisor::open().and_then(|hypervisor| internal::jail_gaps(&hypervisor)) {
         Ok(gaps) if gaps.is_empty() => (
             Fine,
             "namespaces, an empty root, Landlock and seccomp".into(),
         ),
         Ok(gaps) => {
-            let cure =
-                "allow unprivileged user namespaces, and have landlock in the kernel's lsm= list";
-            (
-                if settings.strict { Broken } else { Note },
-                format!("workers go without {}; {cure}", gaps.join(", and without ")),
-            )
+            let text = format!("workers go without {}", gaps.join(", and without "));
+            let verdict = if settings.strict { Broken } else { Note };
+            (verdict, with_jail_cure(&text))
         }
         Err(error) => broken(error),
     }
 }
 
-fn state(home: &Home) -> Finding {
+pub fn with_jail_cure(problem: &str) -> String {
+    if machine::read_line(APPARMOR_RESTRICTION).as_deref() == Some("1") {
+        return format!(
+            "{problem}; AppArmor restricts user namespaces here, so install Spacelet's .deb, \
+             or load its profile as docs/install.md shows"
+        );
+    }
+    format!(
+        "{problem}; allow unprivileged user namespaces, and have landlock in the kernel's lsm= list"
+    )
+}
+
+pub fn state(home: &Home) -> Finding {
     const CURE: &str = "set SPACELET_HOME to another folder";
     let folder = home.folder();
     let existing = folder
@@ -147,7 +93,11 @@ fn state(home: &Home) -> Finding {
     }
 }
 
-fn built(home: &Home, recipe: &Recipe) -> Finding {
+pub fn is_cached(home: &Home, recipe: &Recipe) -> bool {
+    home.cache().find(&recipe.key()).is_some()
+}
+
+pub fn built(home: &Home, recipe: &Recipe) -> Finding {
     let (cache, key) = (home.cache(), recipe.key());
     if let Some(entry) = cache.find(&key) {
         return (Fine, format!("built, in {:?}", entry.path()));
@@ -163,7 +113,7 @@ fn built(home: &Home, recipe: &Recipe) -> Finding {
     }
 }
 
-fn installed(tools: &[Tool]) -> Finding {
+pub fn installed(tools: &[Tool]) -> Finding {
     let missing = tools.iter().filter(|tool| !tool.is_installed());
     match &*Vec::from_iter(missing.map(|tool| tool.package)) {
         [] => (Fine, "the tools are installed".into()),
@@ -171,11 +121,11 @@ fn installed(tools: &[Tool]) -> Finding {
     }
 }
 
-fn needs(packages: &[&str]) -> Finding {
+pub fn needs(packages: &[&str]) -> Finding {
     broken(describe_missing(packages))
 }
 
 /// For what a plain `spacelet run` does without.
-fn optional((verdict, text): Finding) -> Finding {
+pub fn optional((verdict, text): Finding) -> Finding {
     (if verdict == Fine { Fine } else { Note }, text)
 }

@@ -1,0 +1,259 @@
+//! Tries the main job on this host: a restore, a run, a fork, a save and a resume.
+//!
+//! A child process does it, so that a crash is a finding too, and so that it can move to the emulated
+//! host. It prints a [`Trial`] as a line of JSON before each step, and once more at the end.
+
+use std::process::{self, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use spacelet_benches::Clock;
+use spacelet_vmm::internal::{self, Home};
+use spacelet_vmm::{Hypervisor, Language, Program, Sandbox, Status, Store, Template};
+use tempfile::TempDir;
+
+use super::Verdict::{Fine, Note};
+use super::{Finding, broken, checks};
+use crate::failure::{Failure, Result, TIMED_OUT, print, say};
+use crate::host::{self, Host};
+
+const TIMEOUT: Duration = Duration::from_secs(15 * 60);
+const GUEST_MEMORY: u64 = 1 << 30;
+const VM_SAMPLES: usize = 5;
+/// Creating a VM waits only if none was created in the last RCU grace period or two.
+const PAUSE_BETWEEN_VMS: Duration = Duration::from_millis(100);
+const MAX_VM_WAIT_MS: f64 = 1.0;
+const VM_WAIT_CURE: &str = "each restore waits as long, for the kernel to move a thread of KVM's to a cgroup; \
+    run `sudo mount -o remount,favordynmods /sys/fs/cgroup` at each boot, or use Linux 6.13 or newer, \
+    or keep a pool";
+const SAVE_NAME: &str = "trial";
+
+/// How far the trial has come, and what it has measured.
+#[derive(Serialize, Deserialize)]
+pub struct Trial {
+    /// `base` or `probe`.
+    guest: String,
+    passed: Vec<String>,
+    /// The step that is under way, or that failed.
+    unfinished: Option<String>,
+    clock: Clock,
+    create_vm: Option<VmTimes>,
+    tsc_khz: Option<u32>,
+    can_scale_tsc: Option<bool>,
+}
+
+/// Medians for `KVM_CREATE_VM`.
+#[derive(Serialize, Deserialize)]
+struct VmTimes {
+    total_ms: f64,
+    /// The part in which the calling thread was not running.
+    waiting_ms: f64,
+}
+
+/// Has a child process run the trial.
+pub fn run() -> (Option<Trial>, Vec<(&'static str, Finding)>) {
+    let spawn = || {
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["doctor", "--trial"]).stdin(Stdio::null());
+        command.output()
+    };
+    let output = match spawn() {
+        Ok(output) => output,
+        Err(error) => {
+            let finding = broken(format_args!("cannot start it: {error}"));
+            return (None, vec![("trial", finding)]);
+        }
+    };
+    let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Trial>();
+    let trial = lines.map_while(std::result::Result::ok).last();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let messages = (stderr.lines()).filter_map(|line| line.strip_prefix("spacelet: "));
+
+    let mut findings = Vec::new();
+    for warning in (messages.clone()).filter_map(|line| line.strip_prefix("warning: ")) {
+        findings.push(("jail", (Note, checks::with_jail_cure(warning))));
+    }
+    findings
+        .extend((trial.as_ref()).and_then(|trial| Some(("creating a VM", trial.vm_finding()?))));
+    let finding = match &trial {
+        Some(trial) if output.status.success() => (Fine, trial.summary()),
+        _ => {
+            let step = trial.as_ref().and_then(|trial| trial.unfinished.as_deref());
+            let status = output.status.to_string();
+            let cause = messages.clone().next_back().unwrap_or(&status);
+            broken(format_args!("cannot {}: {cause}", step.unwrap_or("start")))
+        }
+    };
+    findings.push(("trial", finding));
+    (trial, findings)
+}
+
+/// The child process.
+pub fn main() -> Result<u8> {
+    thread::spawn(|| {
+        thread::sleep(TIMEOUT);
+        say(format_args!("it did not end in {} s", TIMEOUT.as_secs()));
+        process::exit(TIMED_OUT.into());
+    });
+    if let Host::Emulated(mut emulation) = host::choose()? {
+        emulation.is_announced = true;
+        return emulation.rerun(Vec::new(), Vec::new(), GUEST_MEMORY);
+    }
+    let home = Home::from_env()?;
+    let is_built = checks::is_cached(&home, &internal::KERNEL)
+        && internal::root_recipe("base").is_some_and(|recipe| checks::is_cached(&home, recipe));
+    let mut trial = Trial::new(if is_built { "base" } else { "probe" });
+    trial.begin("create a VM");
+    let hypervisor = Hypervisor::open()?;
+    let (tsc_khz, can_scale_tsc) = internal::tsc(&hypervisor);
+    trial.tsc_khz = Some(tsc_khz);
+    trial.can_scale_tsc = Some(can_scale_tsc);
+    trial.create_vm = Some(time_creating_vms(&hypervisor)?);
+    if is_built {
+        try_base(&home, &mut trial)?;
+    } else {
+        let folder = TempDir::new().map_err(no_folder)?;
+        internal::try_probe_guest(folder.path(), &mut |step| trial.begin(step))?;
+    }
+    trial.advance(None);
+    Ok(0)
+}
+
+fn no_folder(error: io::Error) -> Failure {
+    Failure::ours(format!("cannot make a temporary folder: {error}"))
+}
+
+fn try_base(home: &Home, trial: &mut Trial) -> Result<()> {
+    trial.begin("open");
+    let template = Template::builder("base").huge_pages(false).open()?;
+    trial.begin("restore");
+    let sandbox = template.start()?;
+    sandbox.timings()?;
+    trial.begin("run");
+    let write = "print(6 * 7, file=open('/dev/shm/answer', 'w')); print(6 * 7)";
+    expect_42(&sandbox, Language::Python, write)?;
+    // It is in the guest's memory alone.
+    let read = "echo $(</dev/shm/answer)";
+    trial.begin("fork");
+    let fork = sandbox.fork(1)?.remove(0);
+    expect_42(&fork, Language::Bash, read)?;
+    trial.begin("save");
+    // Beside the cache, the root disk is linked rather than copied.
+    let folder = TempDir::with_prefix_in("doctor-", home.folder()).map_err(no_folder)?;
+    let store = Store::open(folder.path())?;
+    fork.pause(&store, SAVE_NAME)?;
+    trial.begin("resume");
+    expect_42(&store.resume(SAVE_NAME)?.start()?, Language::Bash, read)
+}
+
+fn expect_42(sandbox: &Sandbox, language: Language, code: &str) -> Result<()> {
+    let output = sandbox.run(&Program::code(language, code).timeout(TIMEOUT))?;
+    if output.outcome.status == Status::Exited(0) && output.stdout == b"42\n" {
+        return Ok(());
+    }
+    let printed = [output.stdout, output.stderr].concat();
+    Err(Failure::ours(format!(
+        "a program that should print 42 ended as {:?}, and printed {:?}",
+        output.outcome.status,
+        String::from_utf8_lossy(&printed)
+    )))
+}
+
+fn time_creating_vms(hypervisor: &Hypervisor) -> Result<VmTimes> {
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let mut totals = Vec::new();
+    let mut waits = Vec::new();
+    // Ending a VM moves that thread again, and would spare the next one its wait.
+    let mut vms = Vec::new();
+    for _ in 0..VM_SAMPLES {
+        thread::sleep(PAUSE_BETWEEN_VMS);
+        let cpu_before = cpu_time();
+        let started = Instant::now();
+        vms.push(internal::create_empty_vm(hypervisor)?);
+        let total = started.elapsed();
+        totals.push(total);
+        waits.push(total.saturating_sub(cpu_time() - cpu_before));
+    }
+    Ok(VmTimes {
+        total_ms: median_ms(totals),
+        waiting_ms: median_ms(waits),
+    })
+}
+
+fn median_ms(mut samples: Vec<Duration>) -> f64 {
+    samples.sort();
+    samples[samples.len() / 2].as_micros() as f64 / 1000.0
+}
+
+impl Trial {
+    fn new(guest: &str) -> Self {
+        Self {
+            guest: guest.into(),
+            passed: Vec::new(),
+            unfinished: None,
+            clock: host::clock(),
+            create_vm: None,
+            tsc_khz: None,
+            can_scale_tsc: None,
+        }
+    }
+
+    fn begin(&mut self, step: &str) {
+        self.advance(Some(step.into()));
+    }
+
+    fn advance(&mut self, next: Option<String>) {
+        let finished = std::mem::replace(&mut self.unfinished, next);
+        self.passed.extend(finished);
+        _ = print(format_args!("{}\n", serde_json::json!(self)));
+    }
+
+    fn summary(&self) -> String {
+        if self.guest == "base" {
+            return "a sandbox of base was restored, ran Python, and was forked, saved and resumed"
+                .into();
+        }
+        "a probe guest was restored, forked, saved and resumed; \
+         after `spacelet setup`, doctor tries a real sandbox"
+            .into()
+    }
+
+    fn vm_finding(&self) -> Option<Finding> {
+        let VmTimes {
+            total_ms,
+            waiting_ms,
+        } = self.create_vm.as_ref()?;
+        let clock = format!("{:?}", self.clock).to_lowercase();
+        let text = format!("takes {total_ms:.1} ms of {clock} time");
+        if *waiting_ms <= MAX_VM_WAIT_MS {
+            return Some((Fine, text));
+        }
+        let text = format!("{text}, and waits for {waiting_ms:.1} of them; {VM_WAIT_CURE}");
+        Some((Note, text))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn finding(total_ms: f64, waiting_ms: f64) -> Finding {
+        let trial = Trial {
+            create_vm: Some(VmTimes {
+                total_ms,
+                waiting_ms,
+            }),
+            ..Trial::new("probe")
+        };
+        trial.vm_finding().unwrap()
+    }
+
+    #[test]
+    fn the_cure_is_named_for_a_wait_and_not_for_a_slow_cpu() {
+        let (verdict, text) = finding(6.1, 5.9);
+        assert!(verdict == Note && text.contains("favordynmods"), "{text}");
+        assert!(finding(6.1, 0.1).0 == Fine);
+    }
+}
