@@ -163,5 +163,8 @@ fn a_trial_guest_that_fails_for_want_of_memory_does_not_make_kvm_unusable() {
     });
     let error = check.join().unwrap().unwrap_err();
     assert!(!matches!(error, Error::KvmUnusable { .. }), "{error}");
-    assert!(error.to_string().contains("Cannot allocate memory"), "{error}");
+    assert!(
+        error.to_string().contains("Cannot allocate memory"),
+        "{error}"
+    );
 }

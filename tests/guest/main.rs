@@ -14,6 +14,7 @@ mod benchmarks;
 mod cache;
 mod clones;
 mod command;
+mod doctor;
 mod examples;
 mod failures;
 mod faults;

@@ -146,7 +146,9 @@ fn a_template_is_built_cached_replaced_removed_and_pruned() {
         [true, true, true, true, true, true, true, false]
     );
     // The shell hides this failure. The step is run again, so it was not cached.
-    let piped = project.recipe("one").run("wget -qO- http://example.com | sh");
+    let piped = project
+        .recipe("one")
+        .run("wget -qO- http://example.com | sh");
     let piped = piped.unwrap();
     for _ in 0..2 {
         let error = project.builder().build(&piped).unwrap_err().to_string();
@@ -236,4 +238,35 @@ fn a_failed_service_and_a_damaged_disk_are_named_and_a_rebuild_mends_them() {
         .build(&project.recipe("one").cached(false))
         .unwrap();
     assert_eq!(project.cached_steps(), [false; 7]);
+}
+
+#[test]
+fn a_snapshot_whose_training_failed_is_reported_and_not_kept() {
+    let project = Project::new();
+    let dockerfile = r#"FROM scratch
+COPY busybox /bin/
+COPY busybox /bin/sh
+COPY --chmod=755 python3 /bin/
+"#;
+    let context = project.home.path().join("context");
+    fs::write(context.join("Dockerfile"), dockerfile).unwrap();
+    fs::write(context.join("python3"), "#!/bin/sh\necho broken >&2; exit 3").unwrap();
+    let log = Arc::new(Mutex::new(String::new()));
+    let sink = log.clone();
+    let builder = project.builder().on_progress(move |progress| {
+        if let Progress::Output { line } = progress {
+            sink.lock().unwrap().push_str(&line);
+        }
+    });
+    let recipe = Recipe::load(context.join("Dockerfile"), &[]).unwrap();
+    let template = builder.build(&recipe).unwrap();
+
+    let log = log.lock().unwrap();
+    assert!(log.contains("training failed") && log.contains("status 3, after: broken"), "{log}");
+    let templates = Templates::at(project.home.path()).unwrap();
+    let sandbox = template.start().unwrap();
+    assert_eq!(stdout(&sandbox.fork(1).unwrap()[0], bash("echo usable")), "usable\n");
+    templates.remove("app").unwrap();
+    let unused = templates.unused().unwrap();
+    assert!(unused.iter().all(|entry| !entry.what.contains("snapshot")), "{unused:?}");
 }

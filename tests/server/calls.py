@@ -42,6 +42,12 @@ def sh(api: httpx.Client, sandbox: str, script: str) -> str:
     return str(result["stdout"])
 
 
+def crash(api: httpx.Client, sandbox: str) -> None:
+    """Has the guest's kernel panic."""
+    request = {"command": ["sh", "-c", "echo c >/proc/sysrq-trigger; sleep 60"], "user": "root"}
+    assert refusal(api.post(f"{sandbox}/exec", json=request)) == (410, "lost")
+
+
 def lines(reply: httpx.Response) -> Iterator[Any]:
     """A stream's lines, each held to its schema, which schemathesis can't do."""
     assert reply.status_code == 200, reply.read()

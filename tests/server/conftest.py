@@ -22,7 +22,7 @@ def server() -> Iterator[Server]:
 
 @pytest.fixture(scope="module")
 def e2b_variables(server: Server) -> Iterator[None]:
-    """Points E2B's SDKs at the server, with a key whose revocation removes all that they made."""
+    """Points E2B's SDKs at the server, with a key whose purge removes all that they made."""
     with server.client() as admin, pytest.MonkeyPatch.context() as patch:
         key = admin.post("/v1/keys", json={"name": "e2b"}).raise_for_status().json()
         patch.setenv("E2B_API_KEY", key["secret"])
@@ -33,14 +33,14 @@ def e2b_variables(server: Server) -> Iterator[None]:
         patch.setenv("no_proxy", "*")
         patch.setenv("NO_PROXY", "*")
         yield
-        admin.delete(f"/v1/keys/{key['id']}").raise_for_status()
+        admin.post(f"/v1/keys/{key['id']}/purge").raise_for_status()
 
 
 @pytest.fixture
 def api(server: Server) -> Iterator[httpx.Client]:
-    """A client with a key of its own, whose revocation removes all that the test made."""
+    """A client with a key of its own, whose purge removes all that the test made."""
     with server.client() as admin:
         key = admin.post("/v1/keys", json={"name": "test"}).raise_for_status().json()
         with server.client(key["secret"]) as client:
             yield client
-        admin.delete(f"/v1/keys/{key['id']}").raise_for_status()
+        admin.post(f"/v1/keys/{key['id']}/purge").raise_for_status()

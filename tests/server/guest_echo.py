@@ -7,6 +7,11 @@ import socket
 import threading
 
 ACCEPT_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+ORIGIN_STATE = (
+    b"Set-Cookie: a=1; Path=/; domain = box.test\r\n"
+    b"WWW-Authenticate: Basic realm=a\r\n"
+    b'NEL: {"report_to": "a", "max_age": 9}\r\n'
+)
 
 
 def answer(client: socket.socket) -> None:
@@ -14,7 +19,8 @@ def answer(client: socket.socket) -> None:
     head = b"".join(iter(reader.readline, b"\r\n"))
     key = re.search(rb"sec-websocket-key: (\S+)", head, re.IGNORECASE)
     if not key:
-        client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(head), head))
+        client.sendall(b"HTTP/1.1 200 OK\r\n" + ORIGIN_STATE)
+        client.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(head), head))
         return
     accept = base64.b64encode(hashlib.sha1(key[1] + ACCEPT_SALT).digest())
     client.sendall(

@@ -86,6 +86,7 @@ class Server:
         self.folder = folder
         self.data = folder / "data"
         self.config = config
+        self.binary = spacelet()
         self.key = KEY
         self.url = ""
         self.env = {"SPACELET_API_KEY": KEY, "SPACELET_DATA": str(self.data)}
@@ -96,7 +97,7 @@ class Server:
 
     def command(self) -> list[str]:
         flags = ["--listen", "127.0.0.1:0", "--config", str(self.config)]
-        return [spacelet(), "serve", *flags]
+        return [self.binary, "serve", *flags]
 
     def start(self) -> None:
         """Returns once it is ready."""

@@ -4,8 +4,9 @@ import base64
 from typing import Any
 
 import pytest
-from e2b import NotFoundException, SandboxException, TimeoutException
+from e2b import NotFoundException, SandboxException, Template, TimeoutException
 from e2b_code_interpreter import Sandbox
+from harness import Server
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,20 @@ def test_cells_share_state_and_report_all_that_they_do(sandbox: Sandbox) -> None
     error = sandbox.run_code("os.environ['OWN']").error
     assert error and (error.name, error.value) == ("KeyError", "'OWN'")
     assert "line 1" in error.traceback
+
+
+def test_a_silent_cell_is_kept_alive(sandbox: Sandbox, server: Server) -> None:
+    with server.client("") as client:
+        client.headers["Host"] = sandbox.get_host(49999)
+        client.headers["X-Access-Token"] = sandbox._envd_access_token or ""
+        lines = client.post("/execute", json={"code": "import time; time.sleep(6)"}).text
+    assert '{"type":"keepalive"}' in lines.splitlines()
+    assert sandbox.run_code("time.sleep(6); 7").text == "7"
+
+
+def test_template_exists_knows_the_servers_templates(e2b_variables: None) -> None:
+    names = ["base", "code-interpreter-v1", "absent"]
+    assert [Template.exists(name) for name in names] == [True, True, False]
 
 
 def test_a_cell_may_be_indented_as_a_whole(sandbox: Sandbox) -> None:

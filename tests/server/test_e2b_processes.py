@@ -56,6 +56,30 @@ def test_a_command_outlasts_its_client_and_takes_input(sandbox: Sandbox) -> None
         sandbox.commands.connect(first.pid)
 
 
+def test_connecting_says_where_output_was_dropped(sandbox: Sandbox) -> None:
+    script = "read; seq 300000; touch printed; cat"
+    first = sandbox.commands.run(script, background=True, stdin=True, timeout=0)
+    first.disconnect()
+    # The guest learns a little later that nothing follows the command.
+    sandbox.commands.run("sleep 1")
+    sandbox.commands.send_stdin(first.pid, "\n")
+    eventually(lambda: sandbox.files.exists("printed"))
+    second = sandbox.commands.connect(first.pid, timeout=0)
+    second.close_stdin()
+    result = second.wait()
+    assert result.stdout.endswith("\n300000\n") and not result.stdout.startswith("1\n2\n")
+    assert "output is missing" in result.stderr
+
+
+def test_a_commands_timeout_outlasts_a_pause(e2b_variables: None) -> None:
+    with Sandbox.create() as own:
+        slow = own.commands.run("sleep 600", background=True, timeout=15)
+        slow.disconnect()
+        own.pause()
+        own.connect()
+        eventually(lambda: not own.commands.list())
+
+
 def test_a_kill_ends_a_command(sandbox: Sandbox) -> None:
     sleeper = sandbox.commands.run("sleep 600", background=True)
     assert sleeper.kill()

@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 from collections.abc import Iterator
@@ -50,6 +51,8 @@ def test_a_closing_terminal_pauses_the_sandboxes_and_nohup_keeps_the_server(own:
     with own.client() as api:
         sandbox = create(api, timeout_seconds=3600, policy={"allow": ["web.test:*"]})
         sh(api, sandbox, "echo kept >/dev/shm/a")
+    # No limit on the disk is configured, so it is what the disk holds.
+    assert 0 < own.metric("spacelet_disk_limit_bytes") <= shutil.disk_usage(own.data).total
     os.close(terminal)
 
     def has_ended() -> bool:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import httpx
-from calls import OPENAPI, create, ok, refusal
-from harness import PATIENCE, Server, eventually
+from calls import OPENAPI, crash, create, ok, refusal, sh
+from harness import PATIENCE, Server
 
 
 def operations() -> Iterator[tuple[str, str]]:
@@ -52,18 +53,72 @@ def test_every_route_refuses_what_another_key_owns(api: httpx.Client, server: Se
     assert ok(api.get(sandbox))["state"] == "running"
 
 
-def test_a_revoked_key_loses_all_and_none_is_stored_in_the_clear(server: Server) -> None:
-    with server.client() as admin:
+def test_revoking_keeps_a_keys_data_and_only_a_purge_deletes_it(server: Server) -> None:
+    with server.client() as admin, server.client("") as anyone:
         key = ok(admin.post("/v1/keys", json={"name": "brief"}))
-        assert key["id"] in (it["id"] for it in ok(admin.get("/v1/keys?limit=1000"))["items"])
+        path = f"/v1/keys/{key['id']}"
         stored = "".join(file.read_text() for file in server.data.glob("keys/*")) + server.log()
         assert key["secret"] not in stored and server.key not in stored
-        with server.client(key["secret"]) as api:
-            sandbox = create(api).rsplit("/", 1)[1]
-            ok(admin.delete(f"/v1/keys/{key['id']}"))
-            assert refusal(api.get("/v1/sandboxes")) == (401, "unauthorized")
-        assert not list(server.data.glob(f"*/{sandbox}*"))
+
+        def listed() -> list[Any]:
+            items = ok(admin.get("/v1/keys?limit=1000"))["items"]
+            return [item for item in items if item["id"] == key["id"]]
+
+        def visit(token: str) -> int:
+            headers = {"Spacelet-Token": token}
+            return anyone.get(f"{sandbox}/ports/9/", headers=headers).status_code
+
+        with server.client(key["secret"]) as old:
+            sandbox = create(old)
+            sh(old, sandbox, "echo kept >/dev/shm/a")
+            snapshot = ok(old.post(f"{sandbox}/snapshots"))
+            token = ok(old.get(sandbox))["token"]
+            for _ in range(2):
+                ok(admin.delete(path))
+            assert refusal(old.get(sandbox)) == (401, "unauthorized")
+            assert visit(token) == 401
+            [revoked] = listed()
+            assert revoked["revoked_at"] and revoked["stored_bytes"] > 0
+            assert revoked["reserved_disk_bytes"] == 0
+            secret = ok(admin.post(f"{path}/rotate"))["secret"]
+            assert refusal(old.get(sandbox)) == (401, "unauthorized")
+
+        with server.client(secret) as new:
+            assert ok(new.get("/v1/snapshots"))["items"] == [snapshot]
+            assert ok(new.get(sandbox))["state"] == "paused"
+            new_token = ok(new.post(f"{sandbox}/resume"))["token"]
+            assert (visit(token), visit(new_token)) == (401, 502)
+            secret = ok(admin.post(f"{path}/rotate"))["secret"]
+            assert refusal(new.get(sandbox)) == (401, "unauthorized")
+            assert visit(new_token) == 401
+
+        with server.client(secret) as newest:
+            assert sh(newest, sandbox, "cat /dev/shm/a") == "kept\n"
+            ok(admin.post(f"{path}/purge"))
+            assert refusal(newest.get(sandbox)) == (401, "unauthorized")
+        assert listed() == []
+        for name in [key["id"], snapshot["id"], snapshot["sandbox"]]:
+            assert not list(server.data.glob(f"*/{name}*"))
+        assert refusal(admin.post(f"{path}/rotate")) == (404, "not_found")
         assert refusal(admin.delete("/v1/keys/first")) == (409, "conflict")
+        for action in ["rotate", "purge"]:
+            assert refusal(admin.post(f"/v1/keys/first/{action}")) == (409, "conflict")
+
+
+def test_a_key_cannot_take_more_disk_than_its_quota(server: Server, api: httpx.Client) -> None:
+    with server.client(server.add_key("small")) as small:
+        sandbox = create(small)
+        sh(small, sandbox, "head -c 20M /dev/urandom >big")
+        assert refusal(small.post(f"{sandbox}/fork", json={"count": 2})) == (403, "forbidden")
+        ok(small.post(f"{sandbox}/pause"))
+        assert server.metric("spacelet_stored_bytes") > 20 << 20
+        for reply in [small.post("/v1/sandboxes"), small.post("/v1/run", json={"code": ""})]:
+            assert refusal(reply) == (429, "busy") and "disk" in reply.text
+        ok(api.post("/v1/run", json={"code": ""}))
+        # What it has saved stays within reach.
+        ok(small.post(f"{sandbox}/resume"))
+        ok(small.delete(sandbox))
+        ok(small.post("/v1/run", json={"code": ""}))
 
 
 def test_revoking_a_key_ends_its_runs(server: Server) -> None:
@@ -82,13 +137,11 @@ def test_revoking_a_key_ends_its_runs(server: Server) -> None:
 
 
 def test_lost_sandboxes_give_way_to_new_ones(server: Server) -> None:
-    crash = {"command": ["sh", "-c", "echo c >/proc/sysrq-trigger; sleep 60"], "user": "root"}
     with server.client(server.add_key("tight")) as api:
         paused = create(api)
         ok(api.post(f"{paused}/pause"))
         lost = create(api)
-        assert refusal(api.post(f"{lost}/exec", json=crash)) == (410, "lost")
-        eventually(lambda: ok(api.get(lost))["state"] == "lost")
+        crash(api, lost)
         new = create(api)
         assert refusal(api.get(lost)) == (404, "not_found")
         ok(api.delete(new))

@@ -6,14 +6,17 @@ import contextlib
 import json
 import os
 import re
+import struct
 import sys
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import httpx
 import httpx2
 import pytest
-from harness import CHECKOUT, Server, complete, printed_by, spacelet
+from calls import create, ok, sh
+from harness import CHECKOUT, PATIENCE, Server, complete, eventually, printed_by, spacelet
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import (
@@ -136,6 +139,78 @@ def test_the_tools_over_http(server: Server, api: httpx.Client) -> None:
         assert nobody.post("/mcp", json={}).status_code == 401
 
 
+NOISE = """
+import numpy, PIL.Image
+def noise(name, width, height):
+    pixels = numpy.random.bytes(width * height)
+    PIL.Image.frombytes('L', (width, height), pixels).save(name, compress_level=0)
+    return PIL.Image.open(name)
+"""
+
+
+def image_sizes(result: CallToolResult) -> list[tuple[int, ...]]:
+    images = [base64.b64decode(it.data) for it in result.content if isinstance(it, ImageContent)]
+    return [struct.unpack(">II", image[16:24]) for image in images]
+
+
+def test_images_are_scaled_and_a_long_call_reports_progress(api: httpx.Client) -> None:
+    progress = []
+
+    async def note(seconds: float, total: float | None, message: str | None) -> None:
+        progress.append(seconds)
+
+    async def main() -> None:
+        async with connect(api) as caller:
+            [run_code, *_] = (await caller.client.list_tools()).tools
+            assert run_code.input_schema["properties"]["timeout_seconds"]["default"] + 10 < 60
+            code = f"{NOISE}\nnoise('wide.png', 16000, 8); large = noise('large.png', 1000, 1000)"
+            await caller.succeed("run_code", code=code, timeout_seconds=600)
+            assert image_sizes(await caller.call("read_file", path="wide.png")) == [(8000, 4)]
+            assert image_sizes(await caller.call("read_file", path="large.png")) == [(1000, 1000)]
+
+            # This result is streamed, and so must be under the client's 1 MiB.
+            arguments = {"code": "import time; time.sleep(6); large", "timeout_seconds": 600}
+            result = await caller.client.call_tool(
+                "run_code", arguments | caller.sandbox, progress_callback=note
+            )
+            [(width, height)] = image_sizes(result)
+            assert 500 < width == height < 1000 and "scaled from 1000x1000" in text(result)
+
+    complete(main())
+    assert progress and progress == sorted(set(progress))
+
+
+def test_a_notification_cancels_only_its_own_clients_call(api: httpx.Client) -> None:
+    def post(session: dict[str, str], **message: Any) -> httpx.Response:
+        headers = {"Accept": "application/json, text/event-stream"} | session
+        reply = api.post("/mcp", headers=headers, json={"jsonrpc": "2.0"} | message)
+        return reply.raise_for_status()
+
+    def open_session() -> dict[str, str]:
+        client = {"name": "test", "version": "1"}
+        params = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
+        headers = post({}, id=0, method="initialize", params=params).headers
+        return {name: value for name, value in headers.items() if name == "mcp-session-id"}
+
+    def running() -> int:
+        return len(ok(api.get(f"{sandbox}/processes"))["items"])
+
+    sandbox = create(api)
+    command = "until [ -e done ]; do sleep 1; done"
+    arguments = {"sandbox": sandbox.rsplit("/", 1)[1], "command": command, "timeout_seconds": 100}
+    call = {"id": 1, "method": "tools/call"}
+    params = {"name": "run_command", "arguments": arguments}
+    sessions = [open_session(), open_session()]
+    with ThreadPoolExecutor() as threads:
+        one, other = (threads.submit(post, it, **call, params=params) for it in sessions)
+        eventually(lambda: running() == 2)
+        post(sessions[0], method="notifications/cancelled", params={"requestId": 1})
+        assert "cancelled" in one.result(PATIENCE).text
+        eventually(lambda: running() == 1)
+        sh(api, sandbox, "touch done")
+        assert "succeeded" in other.result(PATIENCE).text
+
+
 def test_the_command_that_the_page_gives() -> None:
     [settings] = re.findall(r"^```json\n(.*?)^```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
     arguments = json.loads(settings)["mcpServers"]["spacelet"]["args"]
@@ -151,6 +226,8 @@ def test_the_command_that_the_page_gives() -> None:
             )
             denied = await caller.fail("run_command", command="ls; curl -sf http://web.test/")
             assert "made" in denied and "adding --allow web.test" in denied
+            await caller.fail("run_command", command="sync; echo c | sudo tee /proc/sysrq-trigger")
+            assert (await caller.succeed("read_file", path="made")).startswith("1\n\nThe sandbox had")
             await caller.succeed("discard_sandbox")
             assert "No such file" in await caller.fail("read_file", path="made")
 

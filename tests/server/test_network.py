@@ -64,6 +64,17 @@ def test_a_guests_port_takes_http_and_websocket(api: httpx.Client, server: Serve
         assert "authorization" not in with_key and "x-other: bearer kept" in with_key
         assert info["token"] not in by_path.text + by_host.text + server.log()
 
+        cookie = token | {"Cookie": "from=another"}
+        e2b_form = {"E2b-Sandbox-Id": info["id"], "E2b-Sandbox-Port": "8000"}
+        for shared in [
+            anyone.get(f"{port}/", headers=cookie),
+            anyone.get("/", headers=cookie | e2b_form),
+        ]:
+            assert shared.text.startswith("GET / ") and "from=another" not in shared.text
+            assert not {"set-cookie", "www-authenticate", "nel"} & set(shared.headers)
+        own = anyone.get("/", headers=cookie | {"Host": f"8000-{info['id']}.box.test"})
+        assert "from=another" in own.text and own.headers["Set-Cookie"] == "a=1; Path=/"
+
     url = f"ws{server.url.removeprefix('http')}{port}/?spacelet_token={info['token']}"
     with connect(url, proxy=None, open_timeout=60, close_timeout=0) as socket:
         for message in ["one", "two"]:

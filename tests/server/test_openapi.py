@@ -90,4 +90,7 @@ def test_calls_on_a_sandbox(server: Server, tmp_path: Path) -> None:
         fuzz(server, tmp_path, key["secret"], ids, *tags, *others)
         for name in last:
             fuzz(server, tmp_path, key["secret"], ids, f"--include-operation-id={name}")
-        fuzz(server, tmp_path, server.key, {"key": key["id"]}, "--include-tag=keys")
+        ids = {"key": key["id"]}
+        purge = "operation-id=purge_key"
+        fuzz(server, tmp_path, server.key, ids, "--include-tag=keys", f"--exclude-{purge}")
+        fuzz(server, tmp_path, server.key, ids, f"--include-{purge}")

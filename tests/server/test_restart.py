@@ -20,7 +20,7 @@ from harness import (
 
 CONFIG = """
 tls = { certificate = "certificate.pem", key = "key.pem" }
-limits = { memory = "1G", queue = 1 }
+limits = { memory = "1G", disk = "1T", queue = 1 }
 templates.base.pool = 1
 """
 
@@ -61,15 +61,24 @@ def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own: Server) -> None:
     assert "shown only now" not in own.log()
     with own.client() as api:
         after = ok(api.get(live))
+        assert after.pop("saved_at") and not before.pop("saved_at")
         assert after.pop("expires_at") > before.pop("expires_at") and after == before
         assert ok(api.get(f"{live}/processes/{cat['id']}")) == cat
         assert ok(api.get(paused))["state"] == "paused"
+        unsaved = create(api)
+        key = ok(api.post("/v1/keys", json={"name": "revoked"}))
+        ok(api.delete(f"/v1/keys/{key['id']}"))
     own.stop(signal.SIGKILL)
 
     own.start()
     with own.client() as api:
         assert "was killed" in ok(api.get(live))["reason"]
         assert refusal(api.post(f"{live}/resume")) == (410, "lost")
+        ok(api.post(f"{live}/resume", json={"rollback": True}))
+        assert ok(api.get(f"{live}/processes/{cat['id']}")) == cat
+        assert ok(api.get(unsaved))["saved_at"] is None
+        with own.client(key["secret"]) as revoked:
+            assert refusal(revoked.get("/v1/sandboxes")) == (401, "unauthorized")
         ok(api.post(f"{paused}/resume"))
         assert sh(api, paused, "cat /dev/shm/a") == "one\n"
     env = {"SPACELET_API_KEY": own.key, "SSL_CERT_FILE": str(own.folder / "certificate.pem")}

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import pytest
 from calls import create, ok, refusal, sh
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException, Template
 from harness import CHECKOUT, Server, eventually, printed_by
 
 PATH = "/v1/templates/from-the-api"
@@ -45,11 +45,31 @@ def names(api: httpx.Client) -> list[str]:
     return [item["name"] for item in ok(api.get("/v1/templates"))["items"]]
 
 
+def share(admin: httpx.Client, *keys: str) -> None:
+    assert ok(admin.patch(PATH, json={"shared_with": keys}))["shared_with"] == list(keys)
+
+
 @pytest.mark.usefixtures("e2b_variables")
-def test_a_template_is_built_used_and_removed(admin: httpx.Client, api: httpx.Client) -> None:
+def test_a_template_is_built_shared_used_and_removed(
+    server: Server, admin: httpx.Client, api: httpx.Client
+) -> None:
     built = ok(admin.put(PATH, json=request("one")))
     assert any("step 2 of 3" in line for line in built["log"])
-    assert names(api) == ["base", "data", "from-the-api"]
+    key = ok(admin.post("/v1/keys", json={"name": "friend"}))
+    share(admin, key["id"])
+    with server.client(key["secret"]) as friend:
+        assert names(friend) == names(admin) == ["base", "data", "from-the-api"]
+        assert refusal(friend.patch(PATH, json={"shared_with": ["*"]})) == (403, "forbidden")
+    assert names(api) == ["base", "data"]
+    for path, body in [("/v1/sandboxes", {}), ("/v1/run", {"code": ""})]:
+        reply = api.post(path, json=body | {"template": "from-the-api"})
+        assert refusal(reply) == (404, "not_found")
+    with pytest.raises(SandboxException, match="not found"):
+        Sandbox.create("from-the-api")
+    assert not Template.exists("from-the-api")
+
+    share(admin, "*")
+    assert Template.exists("from-the-api")
     sandbox = create(api, template="from-the-api", timeout_seconds=3600)
     with Sandbox.create("from-the-api") as other:
         other.files.write("note", "by the SDK")
@@ -65,6 +85,7 @@ def test_a_template_is_built_used_and_removed(admin: httpx.Client, api: httpx.Cl
 @pytest.mark.slow
 def test_a_rebuild_changes_only_new_sandboxes(admin: httpx.Client, api: httpx.Client) -> None:
     ok(admin.put(PATH, json=request("one")))
+    share(admin, "*")
     old = create(api, template="from-the-api", timeout_seconds=3600)
     ok(admin.put(PATH, json=request("two")))
     new = create(api, template="from-the-api")
@@ -95,6 +116,7 @@ def test_the_server_pulls_from_a_registry(
             ok(admin.put(PATH, json={"from": image}))
         finally:
             registry.kill()
+    share(admin, "*")
     assert sh(api, create(api, template="from-the-api"), "echo pulled") == "pulled\n"
 
 

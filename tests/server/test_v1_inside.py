@@ -93,14 +93,49 @@ def test_a_folder_goes_in_and_out_as_an_archive(api: httpx.Client, sandbox: str)
         file = tar.extractfile(member)
         assert file and (file.read(), member.mode, member.uname) == (data, 0o775, "user")
 
-    for bad, cause in [(b"no tar" * 200, "not look like"), (packed.getvalue()[:9999], "EOF")]:
-        reply = api.put(archive, params={"path": "new/bad"}, content=bad)
+    cut_short = packed.getvalue()[:9999]
+    for bad, cause in [(b"no tar" * 200, "as a tar archive"), (cut_short, "ends within")]:
+        reply = api.put(archive, params={"path": "new/site"}, content=bad)
         assert refusal(reply) == (400, "invalid") and cause in reply.text
+    assert sh(api, sandbox, "cd new/site/bin; wc -c $(ls -A)") == f"{len(data)} é\n"
     assert refusal(api.get(archive, params={"path": "nowhere"})) == (404, "not_found")
     assert refusal(api.put(archive, params={"path": "/etc/new"})) == (403, "forbidden")
     sh(api, sandbox, "chmod 0 new/site/bin")
     with pytest.raises(httpx.RemoteProtocolError):
         api.get(archive, params={"path": "new/site"})
+
+
+def test_an_archive_unpacks_to_the_tree_that_was_packed(api: httpx.Client, sandbox: str) -> None:
+    make = """mkdir -p tree/a/empty tree/shut; cd tree; long=$(printf %0200d 0)
+        seq 50000 >a/file; ln a/file hard; ln -s a/file soft; ln -s $long $long-link; mkfifo pipe
+        truncate -s 1M sparse; echo end >>sparse; touch $long shut/b 'a b'; chmod 4711 'a b'
+        chmod 555 shut; find . -exec touch -h -d 2020-02-02 {} +
+        tar --format=gnu --sparse -cf ../gnu.tar .; tar --format=pax -cf ../pax.tar ."""
+    sh(api, sandbox, make)
+    look = """find . -printf '%p %y %m %n %l\\n' | sort; find . -type f -exec md5sum {} + | sort
+        find . '(' -type f -o -type d ')' -newermt 2021-01-01"""
+    expected = sh(api, sandbox, f"cd tree; {look}")
+    for name in ["gnu", "pax"]:
+        packed = api.get(f"{sandbox}/files", params={"path": f"{name}.tar"}).content
+        # The second time, all is there already.
+        for _ in range(2):
+            ok(api.put(f"{sandbox}/folders/archive", params={"path": name}, content=packed))
+        assert sh(api, sandbox, f"cd {name}; {look}") == expected
+
+
+def test_a_folder_is_listed_once_for_all_its_pages(api: httpx.Client, sandbox: str) -> None:
+    def page(after: str = "") -> tuple[list[str], str]:
+        params = {"path": "many", "limit": "2"} | ({"after": after} if after else {})
+        answer = ok(api.get(f"{sandbox}/folders", params=params))
+        return [item["path"][-1] for item in answer["items"]], answer["next"]
+
+    sh(api, sandbox, "mkdir many; cd many; touch e d c b a")
+    first, after_first = page()
+    sh(api, sandbox, "rm many/c")
+    second, after_second = page(after_first)
+    assert (first, second, page(after_second)) == (["a", "b"], ["c", "d"], (["e"], None))
+    # A cursor that is used again lists the folder anew.
+    assert page(after_first) == (["d", "e"], None)
 
 
 def test_an_upload_that_breaks_off_leaves_no_file(api: httpx.Client, sandbox: str) -> None:

@@ -67,14 +67,6 @@ def test_timeouts_idleness_and_retention(api: httpx.Client) -> None:
     eventually(lambda: api.get(kept).status_code == 404)
 
 
-def test_a_guest_that_ends_is_reported_as_lost(api: httpx.Client) -> None:
-    sandbox = create(api)
-    crash = {"command": ["sh", "-c", "echo c >/proc/sysrq-trigger; sleep 60"], "user": "root"}
-    assert refusal(api.post(f"{sandbox}/exec", json=crash)) == (410, "lost")
-    eventually(lambda: ok(api.get(sandbox))["state"] == "lost")
-    assert refusal(api.post(f"{sandbox}/resume")) == (410, "lost")
-
-
 def test_a_repeated_creation_makes_one_sandbox_and_lists_are_paged(api: httpx.Client) -> None:
     def post(key: str, job: str) -> httpx.Response:
         body = {"metadata": {"job": job}}

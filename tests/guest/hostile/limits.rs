@@ -164,13 +164,17 @@ fn a_cgroup_that_cannot_be_used_is_an_error() {
 
 #[test]
 fn a_refused_layer_is_named_and_strictness_makes_it_fatal() {
+    let data = tempfile::tempdir().unwrap();
     let without_namespaces = |strictness: &str, arguments: &[&str]| {
         let (spacelet, mut command) = (spacelet(), Command::new("unshare"));
         // The limit is that of the new namespace alone.
         let script = r#"echo 0 >/proc/sys/user/max_user_namespaces && exec "$@""#;
         command
             .args(["--map-root-user", "sh", "-c", script, "sh"])
-            .env("SPACELET_JAIL", strictness);
+            .env("SPACELET_JAIL", strictness)
+            // This bad key ends a server that has passed the check of its jail.
+            .env("SPACELET_API_KEY", "a")
+            .env("SPACELET_DATA", data.path());
         let ended = command
             .arg(spacelet.get_program())
             .args(spacelet.get_args())
@@ -208,6 +212,16 @@ fn a_refused_layer_is_named_and_strictness_makes_it_fatal() {
             code == status && output.contains(&format!("{start} user namespace: ")),
             "{code} {output}"
         );
+    }
+
+    let serve = |options: &[&str]| {
+        without_namespaces("auto", &[&["serve", "--listen"], options].concat()).1
+    };
+    let refusal = serve(&["0.0.0.0:0"]);
+    assert!(refusal.contains("can't give the whole jail"), "{refusal}");
+    for options in [&["127.0.0.1:0"][..], &["0.0.0.0:0", "--allow-incomplete-jail"]] {
+        let output = serve(options);
+        assert!(output.contains("16 or more"), "{output}");
     }
 }
 

@@ -40,5 +40,8 @@ fn a_panicked_guest_leaves_a_sound_disk_with_what_it_synced() {
     );
     let recovered = store.recover("crashed").unwrap().start().unwrap();
     assert_eq!(stdout(&recovered, bash(CHECK)), "a\nb\nc\nd\n");
-    assert_eq!(stdout(&recovered, bash("grep -c mine.test /etc/hosts")), "1\n");
+    assert_eq!(
+        stdout(&recovered, bash("grep -c mine.test /etc/hosts")),
+        "1\n"
+    );
 }

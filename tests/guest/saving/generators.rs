@@ -87,7 +87,9 @@ fn running_programs_draw_other_values_in_each_copy() {
             })
         });
     }
-    check_copies(&parent, |sandbox| [8001, 8002].map(|port| ask(sandbox, port)));
+    check_copies(&parent, |sandbox| {
+        [8001, 8002].map(|port| ask(sandbox, port))
+    });
 }
 
 #[test]

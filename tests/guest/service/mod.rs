@@ -1,6 +1,6 @@
 //! Processes, files and contexts.
 
-pub pub mod contexts;
+pub mod contexts;
 mod data;
 mod files;
 mod processes;

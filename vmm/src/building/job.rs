@@ -152,8 +152,9 @@ pub fn carry_out(
     let template = parts.building(&hypervisor, authority)?;
     let mut policy = steps.access.widen(policy.clone())?;
     // Closing an idle connection counts as a denial, and tools keep theirs open while they compile.
-    if policy.limits.idle == Limits::default().idle {
-        policy.limits.idle = steps.timeout.min(MAX_IDLE);
+    let limits = policy.limits_mut();
+    if limits.idle == Limits::default().idle {
+        limits.idle = steps.timeout.min(MAX_IDLE);
     }
     let settings = equip(template.sandbox()).policy(policy);
     let sandbox = settings.booting().start()?;

@@ -61,7 +61,7 @@ fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
     user.write("app/local.py", "print('imported')\n");
     user.write(
         "app/library/dice.js",
-        "Math.random(); crypto.randomUUID(); exports.roll = Math.random;\n",
+        "Math.random(); crypto.randomUUID(); require('crypto').randomInt(9); exports.roll = Math.random;\n",
     );
     let recipe = format!(
         r#"
@@ -91,13 +91,13 @@ fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
     let printed = user.prints(&[&["run", "--template", "greeter"], &flags[..]].concat());
     assert_eq!(text(&printed), "replaced\n");
 
-    let code = "const id = '/opt/library/dice.js'; console.log(id in require.cache, require(id).roll(), crypto.randomUUID())";
+    let code = "const id = '/opt/library/dice.js'; console.log(id in require.cache, require(id).roll(), crypto.randomUUID(), require('crypto').randomInt(2 ** 47))";
     let [one, other] = [(); 2].map(|()| {
         text(&user.prints(&["run", "--template", "greeter", "--lang", "js", "-c", code]))
     });
     let words = Vec::from_iter(one.split(' ').zip(other.split(' ')));
     assert!(
-        matches!(words[..], [("true", "true"), roll, id] if roll.0 != roll.1 && id.0 != id.1),
+        matches!(words[..], [("true", "true"), ref drawn @ ..] if drawn.len() == 3 && drawn.iter().all(|(one, other)| one != other)),
         "{words:?}"
     );
 }
@@ -108,7 +108,7 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
     let user = User::new();
     let port = index(&user, &["apt", "npm"]);
     let mirror = format!(
-        "rm -f /etc/apt/sources.list.d/*; printf 'deb [trusted=yes] http://%s/debian ./\\n' denied.test index.test:{port} >/etc/apt/sources.list"
+        "rm -f /etc/apt/sources.list.d/*; printf 'deb [trusted=yes] http://%s/debian ./\\n' second.test:{port} index.test:{port} >/etc/apt/sources.list"
     );
     user.builds(&["mirrored", "--from", "base", "--run", &mirror]);
     user.write(
@@ -145,8 +145,12 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
         "late",
     ];
     user.write("npmrc", format!("//{rule}/:_authToken=t0ken"));
-    let said = user.builds(&[&build[..], &flags].concat());
-    assert!(said.contains("going on without the sources"), "{said}");
+    // One of its two sources is still denied.
+    let refusal = user.fails(1, &[&["template", "build"], &build[..], &flags].concat());
+    assert!(refusal.contains(&format!("--allow second.test:{port}")), "{refusal}");
+    let second_rule = format!("second.test:{port}");
+    let second = ["--allow", &second_rule, "--resolve", "second.test=127.0.0.1"];
+    user.builds(&[&build[..], &flags, &second].concat());
     let script = "stat -c %U /srv/late{,/file}; greeting; node -e 'require(\"greeting\")'; node --input-type=module -e 'import \"greeting\"'";
     let printed = user.prints(&["run", "--template", "full", "--lang", "bash", "-c", script]);
     assert_eq!(text(&printed), "late\nlate\nhello\nhello\nhello\n");
