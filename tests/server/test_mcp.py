@@ -154,10 +154,10 @@ def image_sizes(result: CallToolResult) -> list[tuple[int, ...]]:
 
 
 def test_images_are_scaled_and_a_long_call_reports_progress(api: httpx.Client) -> None:
-    progress = []
+    reports = []
 
-    async def note(seconds: float, total: float | None, message: str | None) -> None:
-        progress.append(seconds)
+    async def note(progress: float, total: float | None, message: str | None) -> None:
+        reports.append(progress)
 
     async def main() -> None:
         async with connect(api) as caller:
@@ -177,7 +177,7 @@ def test_images_are_scaled_and_a_long_call_reports_progress(api: httpx.Client) -
             assert 500 < width == height < 1000 and "scaled from 1000x1000" in text(result)
 
     complete(main())
-    assert progress and progress == sorted(set(progress))
+    assert reports and reports == sorted(set(reports))
 
 
 def test_a_notification_cancels_only_its_own_clients_call(api: httpx.Client) -> None:
@@ -227,7 +227,9 @@ def test_the_command_that_the_page_gives() -> None:
             denied = await caller.fail("run_command", command="ls; curl -sf http://web.test/")
             assert "made" in denied and "adding --allow web.test" in denied
             await caller.fail("run_command", command="sync; echo c | sudo tee /proc/sysrq-trigger")
-            assert (await caller.succeed("read_file", path="made")).startswith("1\n\nThe sandbox had")
+            assert (await caller.succeed("read_file", path="made")).startswith(
+                "1\n\nThe sandbox had"
+            )
             await caller.succeed("discard_sandbox")
             assert "No such file" in await caller.fail("read_file", path="made")
 

@@ -124,7 +124,7 @@ def test_an_archive_unpacks_to_the_tree_that_was_packed(api: httpx.Client, sandb
 
 
 def test_a_folder_is_listed_once_for_all_its_pages(api: httpx.Client, sandbox: str) -> None:
-    def page(after: str = "") -> tuple[list[str], str]:
+    def page(after: str | None = None) -> tuple[list[str], str | None]:
         params = {"path": "many", "limit": "2"} | ({"after": after} if after else {})
         answer = ok(api.get(f"{sandbox}/folders", params=params))
         return [item["path"][-1] for item in answer["items"]], answer["next"]

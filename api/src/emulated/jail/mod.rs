@@ -88,9 +88,8 @@ impl Plan {
 
 /// What [`JAIL_COMMAND`](super::JAIL_COMMAND) runs. It returns only if QEMU can't be started.
 pub fn jail_main() -> ExitCode {
-    if let Err(error) = enter_and_exec() {
-        eprintln!("{error}");
-    }
+    let Err(error) = enter_and_exec();
+    eprintln!("{error}");
     ExitCode::FAILURE
 }
 
