@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 from calls import OPENAPI, crash, create, ok, refusal, sh
-from harness import PATIENCE, Server
+from harness import PATIENCE, Server, eventually
 
 
 def operations() -> Iterator[tuple[str, str]]:
@@ -119,6 +119,29 @@ def test_a_key_cannot_take_more_disk_than_its_quota(server: Server, api: httpx.C
         ok(small.post(f"{sandbox}/resume"))
         ok(small.delete(sandbox))
         ok(small.post("/v1/run", json={"code": ""}))
+
+
+def test_what_a_fork_freezes_counts_until_the_last_copy_has_ended(
+    server: Server, api: httpx.Client
+) -> None:
+    before = server.metric("spacelet_stored_bytes")
+    parent = create(api)
+    sh(api, parent, "head -c 8M /dev/urandom >big; sync")
+    [fork] = ok(api.post(f"{parent}/fork"))["items"]
+    for sandbox in [parent, f"/v1/sandboxes/{fork['id']}"]:
+        assert 8 << 20 <= server.metric("spacelet_stored_bytes") - before < 16 << 20
+        ok(api.delete(sandbox))
+    eventually(lambda: server.metric("spacelet_stored_bytes") == before)
+
+
+def test_a_lost_sandbox_stays_if_its_removal_would_make_no_room(server: Server) -> None:
+    with server.client(server.add_key("small")) as small:
+        lost = create(small)
+        crash(small, lost)
+        assert ok(small.get(lost))["recoverable"]
+        running = create(small)
+        assert refusal(small.post(f"{running}/fork", json={"count": 2})) == (403, "forbidden")
+        assert ok(small.get(lost))["recoverable"]
 
 
 def test_revoking_a_key_ends_its_runs(server: Server) -> None:

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from calls import create, ok, refusal, sh
 from e2b import Sandbox, SandboxException, Template
-from harness import CHECKOUT, Server, eventually, printed_by
+from harness import CHECKOUT, PATIENCE, Server, eventually, printed_by, spacelet
 
 PATH = "/v1/templates/from-the-api"
 
@@ -75,6 +75,12 @@ def test_a_template_is_built_shared_used_and_removed(
         other.files.write("note", "by the SDK")
         assert other.commands.run("cat /app/note").stdout == "by the SDK"
 
+    remove = [spacelet(), "template", "rm", "from-the-api"]
+    subprocess.run(remove, env=server.env, check=True, timeout=PATIENCE)
+    assert ok(admin.put(PATH, json=request("one")))["shared_with"] == []
+    assert names(api) == ["base", "data"]
+
+    share(admin, "*")
     ok(admin.delete(PATH))
     assert names(api) == ["base", "data"]
     gone = api.post("/v1/sandboxes", json={"template": "from-the-api"})

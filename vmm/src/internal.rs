@@ -10,7 +10,9 @@ pub use spacelet_image::{ROOT_DISK, cache};
 
 pub use crate::building::{Job, build_elsewhere, carry_out};
 use crate::error::{During, Result};
+pub use crate::sandbox::usage::{disk_layers, unshared_disk};
 use crate::snapshot::SnapshotFiles;
+use crate::template::training;
 use crate::supervisor::{Disks, Zygote};
 pub use crate::template::{Home, TEMPLATES, root_recipe};
 pub use crate::trial::try_probe_guest;
@@ -28,6 +30,24 @@ pub fn check_settings(builder: &TemplateBuilder) -> Result<()> {
 pub fn revision(templates: &Templates, name: &str) -> Option<String> {
     // A damaged one is there too, and opening it says what is wrong.
     (templates.record(name)).map_or(Some(String::new()), |it| Some(it?.id))
+}
+
+/// What tells the user's template `name` from an earlier or later one of that name. A rebuild keeps it.
+pub fn identity(templates: &Templates, name: &str) -> Option<String> {
+    templates.identity(name)
+}
+
+/// Its [`identity`], which it is given if it has none.
+pub fn assign_identity(templates: &Templates, name: &str) -> Result<String> {
+    templates.assign_identity(name)
+}
+
+/// The message, if `progress` reports that a training run has failed.
+pub fn training_failure(progress: &cache::Progress) -> Option<&str> {
+    match progress {
+        cache::Progress::Output { line } if line.starts_with(training::FAILED) => Some(line),
+        _ => None,
+    }
 }
 
 /// The root disk of a template, built if it is missing.

@@ -54,7 +54,7 @@ pub fn layout(launch: &Launch, folder: &Path, binary: &Path) -> Result<Layout, E
     let mut hidden = Vec::from(KERNEL_FOLDERS.map(PathBuf::from));
     if let View::Only { .. } = launch.view {
         let existing = (launch.private.iter()).filter_map(|path| path.canonicalize().ok());
-        hidden.extend(existing.filter(|path| !tree.folders.contains(path)));
+        hidden.extend(existing.flat_map(|folder| tree.unnamed_parts(folder)));
     }
     hidden.retain(|path| path.is_dir() && !tree.shares.contains_key(path));
     tree.finish(binary, hidden)
@@ -163,6 +163,19 @@ impl Tree {
             }
         }
         Ok(place)
+    }
+
+    /// `folder`, or if it leads to a named folder, what else it holds.
+    fn unnamed_parts(&self, folder: PathBuf) -> Vec<PathBuf> {
+        if !self.folders.contains(&folder) {
+            return vec![folder];
+        }
+        if self.shares.contains_key(&folder) {
+            return Vec::new();
+        }
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let paths = entries.map(|entry| entry.path());
+        paths.filter(|path| !self.folders.contains(path)).collect()
     }
 
     /// Whether a share above `path` already gives that much access to it.
@@ -294,10 +307,12 @@ mod tests {
 
     #[test]
     fn a_private_folder_is_hidden_unless_something_in_it_is_named() {
-        let (_keep, folder) = folder_with(&["state/one", "state/two/data"]);
+        let (_keep, folder) = folder_with(&["state/one", "state/two/data", "state/two/other"]);
         let hidden = plan(&folder, &[], &["state/two/data"]).unwrap().hidden;
         assert!(hidden.contains(&folder.join("state/one").into()));
+        assert!(hidden.contains(&folder.join("state/two/other").into()));
         assert!(!hidden.contains(&folder.join("state/two").into()));
+        assert!(!hidden.contains(&folder.join("state/two/data").into()));
     }
 
     #[test]

@@ -26,7 +26,7 @@ pub struct Admission {
 /// The room for one sandbox, until it is dropped.
 pub struct Seat {
     _permits: [Option<OwnedSemaphorePermit>; 3],
-    _disk: Reservation,
+    pub disk: Reservation,
 }
 
 /// Why a VM is admitted, which decides how it counts against the disk.
@@ -102,7 +102,7 @@ impl Admission {
                 running.split(1),
                 memory.split(each as usize),
             ],
-            _disk: disk.split(request.bytes_each),
+            disk: disk.split(request.bytes_each),
         };
         Ok((0..count).map(seat).collect())
     }
@@ -115,10 +115,23 @@ impl Admission {
         self.queue_for(room, &request).await
     }
 
-    /// Whether the disk has room now for `count` more sandboxes of the key's.
-    pub fn has_disk_for(&self, key: &Key, count: u32, shape: Shape) -> bool {
-        let request = disk_request(key, count, shape);
-        self.disk.shortage(&request).is_none()
+    /// Whether `count` VMs of the key's would fit once the others have ended, if its saves took
+    /// `freed_bytes` less.
+    pub fn could_have_disk(&self, key: &Key, count: u32, shape: Shape, freed_bytes: u64) -> bool {
+        let mut request = disk_request(key, count, shape);
+        request.credit.stored = freed_bytes;
+        self.disk.could_admit(&request)
+    }
+
+    /// Counts `bytes` against the key's later requests, whether or not they fit.
+    pub fn reserve_now(&self, key: &Key, bytes: u64) -> Reservation {
+        self.disk.overdraw(DiskRequest {
+            key: key.id().into(),
+            quota: None,
+            count: 1,
+            bytes_each: bytes,
+            credit: DiskUse::default(),
+        })
     }
 
     /// Takes a place in the queue, unless `room` is there at once.

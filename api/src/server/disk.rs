@@ -119,6 +119,7 @@ fn failed(verb: &str, path: &Path) -> impl Fn(io::Error) -> super::Problem {
 mod tests {
     use super::*;
     use crate::server::keys::KeyRecord;
+    use crate::server::sharing::ShareRecord;
     use crate::server::{Record, Snapshot};
 
     fn assert_round_trip<T: Serialize + DeserializeOwned>(golden: &str) {
@@ -129,6 +130,8 @@ mod tests {
     #[test]
     fn version_1_is_read_and_written_as_it_always_was() {
         assert_round_trip::<KeyRecord>(include_str!("golden/key-v1.json"));
+        assert_round_trip::<KeyRecord>(include_str!("golden/revoked-key-v1.json"));
+        assert_round_trip::<ShareRecord>(include_str!("golden/share-v1.json"));
         assert_round_trip::<Record>(include_str!("golden/sandbox-v1.json"));
         assert_round_trip::<Snapshot>(include_str!("golden/snapshot-v1.json"));
     }

@@ -1,6 +1,6 @@
 //! Counts the bytes of the host's disk that each key holds, and reserves more while they fit.
 //!
-//! A key holds what its saves take, and what its VMs could come to take.
+//! A key holds what its saves take, the layers that its VMs stand on, and what they could yet write.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::mem;
@@ -15,7 +15,7 @@ pub struct DiskLedger(Mutex<Ledger>);
 /// Bytes of the host's disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DiskUse {
-    /// In saves.
+    /// In saves, and in the layers that forks and snapshots have frozen.
     pub stored: u64,
     /// For VMs, and for snapshots that are being taken.
     pub reserved: u64,
@@ -38,6 +38,8 @@ pub struct Reservation {
     ledger: Arc<DiskLedger>,
     key: String,
     bytes: u64,
+    /// The name under which its VM's layers are counted, if they are.
+    layers: Option<String>,
 }
 
 #[derive(Default)]
@@ -46,6 +48,8 @@ struct Ledger {
     limit: Option<u64>,
     /// The default limit: what is free, and what the keys have already written.
     capacity: u64,
+    /// The most that one VM has reserved.
+    largest_vm: u64,
     total: DiskUse,
     accounts: HashMap<String, Account>,
     /// The oldest first.
@@ -71,6 +75,8 @@ struct Waiter {
 struct Bound {
     bytes: u64,
     is_default: bool,
+    /// What stays free, since a pause copies a VM's files before it releases them.
+    headroom: u64,
     used: DiskUse,
     /// Whose it is, and the setting that changes it.
     owner: &'static str,
@@ -98,6 +104,12 @@ impl DiskLedger {
     pub fn overdraw(self: &Arc<Self>, request: DiskRequest) -> Reservation {
         lock(&self.0).add_reserved(&request);
         self.reservation(request)
+    }
+
+    /// Whether the request would be granted once all VMs have ended.
+    pub fn could_admit(&self, request: &DiskRequest) -> bool {
+        let bounds = lock(&self.0).bounds(request);
+        bounds.iter().all(|bound| bound.could_admit(request))
     }
 
     /// Why the request would have to wait or fail now, if it would.
@@ -162,6 +174,7 @@ impl DiskLedger {
             ledger: self.clone(),
             bytes: request.bytes(),
             key: request.key,
+            layers: None,
         }
     }
 }
@@ -182,6 +195,7 @@ impl Ledger {
             Bound {
                 bytes: request.quota.unwrap_or(self.limit() / 4 * 3),
                 is_default: request.quota.is_none(),
+                headroom: 0,
                 used: self.used_by(&request.key),
                 owner: "this key",
                 setting: "`disk` in its profile",
@@ -189,6 +203,7 @@ impl Ledger {
             Bound {
                 bytes: self.limit(),
                 is_default: self.limit.is_none(),
+                headroom: (self.limit).map_or(self.largest_vm.max(request.bytes_each), |_| 0),
                 used: self.total,
                 owner: "the server",
                 setting: "`limits.disk`",
@@ -230,6 +245,7 @@ impl Ledger {
         let account = self.accounts.entry(request.key.clone()).or_default();
         account.used.reserved += request.bytes();
         self.total.reserved += request.bytes();
+        self.largest_vm = self.largest_vm.max(request.bytes_each);
     }
 }
 
@@ -271,13 +287,13 @@ impl Bound {
         if self.is_default && request.count == 1 && reserved == 0 {
             return stored <= self.bytes;
         }
-        stored + reserved + request.bytes() <= self.bytes
+        stored + reserved + request.bytes() + self.headroom <= self.bytes
     }
 
     fn refusal(&self, request: &DiskRequest) -> Problem {
         let Self { owner, setting, .. } = self;
         let needed = request.bytes() >> 20;
-        let allowed = self.bytes >> 20;
+        let allowed = self.bytes.saturating_sub(self.headroom) >> 20;
         if !self.is_default && request.bytes() > self.bytes {
             return Code::Forbidden.because(format_args!(
                 "this needs {needed} MiB of disk, and {owner} may have {allowed} MiB in all; \
@@ -308,12 +324,22 @@ impl Reservation {
             ledger: self.ledger.clone(),
             key: self.key.clone(),
             bytes,
+            layers: None,
         }
+    }
+
+    /// Counts the files that the VM `id` stands on, for as long as this is held.
+    pub fn set_layers(&mut self, id: &str, files: BTreeMap<String, u64>) {
+        let name = self.layers.insert(format!("{id}.layers"));
+        self.ledger.set_save(&self.key, name, files);
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
+        if let Some(name) = &self.layers {
+            self.ledger.set_save(&self.key, name, BTreeMap::new());
+        }
         self.ledger.change(|ledger| {
             ledger.total.reserved -= self.bytes;
             if let Some(account) = ledger.accounts.get_mut(&self.key) {
@@ -353,14 +379,37 @@ mod tests {
     fn by_default_a_key_leaves_a_quarter_to_the_others_and_holds_none_of_them_up() {
         let ledger = DiskLedger::new(None);
         ledger.set_room(100);
-        let first = at_once(&ledger, request("a", 40)).unwrap();
-        let _second = at_once(&ledger, request("a", 35)).unwrap();
-        let mut third = Box::pin(ledger.reserve(request("a", 1)));
-        assert!((&mut third).now_or_never().is_none());
-        let _other = at_once(&ledger, request("b", 25)).unwrap();
+        let first = at_once(&ledger, request("a", 15)).unwrap();
+        let _more = [(); 4].map(|()| at_once(&ledger, request("a", 15)).unwrap());
+        let mut last = Box::pin(ledger.reserve(request("a", 1)));
+        assert!((&mut last).now_or_never().is_none());
+        let _other = at_once(&ledger, request("b", 10)).unwrap();
         drop(first);
-        let _third = third.now_or_never().unwrap().unwrap();
-        assert_eq!(ledger.total().reserved, 61);
+        let _last = last.now_or_never().unwrap().unwrap();
+        assert_eq!(ledger.total().reserved, 71);
+    }
+
+    #[test]
+    fn by_default_there_is_always_room_to_pause_the_largest_vm() {
+        let ledger = DiskLedger::new(None);
+        ledger.set_room(100);
+        let _large = at_once(&ledger, request("a", 40)).unwrap();
+        let _small = at_once(&ledger, request("b", 20)).unwrap();
+        assert!(ledger.reserve(request("c", 1)).now_or_never().is_none());
+    }
+
+    #[test]
+    fn a_frozen_layer_counts_once_until_the_last_vm_on_it_has_ended() {
+        let ledger = DiskLedger::new(Some(100));
+        let [parent, child] = ["parent", "child"].map(|id| {
+            let mut reservation = at_once(&ledger, request("a", 10)).unwrap();
+            reservation.set_layers(id, files(&[("frozen", 8)]));
+            reservation
+        });
+        drop(parent);
+        assert_eq!(ledger.used_by("a").stored, 8);
+        drop(child);
+        assert_eq!(ledger.total(), DiskUse::default());
     }
 
     #[test]

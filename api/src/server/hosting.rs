@@ -14,7 +14,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use spacelet_vmm::Jail;
 use spacelet_vmm::internal::{self, Home};
-use spacelet_vmm::proxy::{Network, PolicyInputs};
+use spacelet_vmm::proxy::{Network, Policy, PolicyInputs};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -26,7 +26,7 @@ use super::{Code, Config, Key, Problem, Server, disk, keys, secret};
 use crate::emulated::{self, Extras};
 use crate::failure::{Failure, Result, say};
 use crate::host::{self, Emulation, Host};
-use crate::network::outside::{self, Outside, SystemNetwork};
+use crate::network::outside::{self, Outside};
 use crate::network::relay::{Relays, splice};
 use crate::network::tunnel::{Channel, Request, Side, Tunnel};
 use crate::{jail, network, progress};
@@ -181,11 +181,13 @@ impl Settings {
 
     /// As much of this machine's network as the server can have a use for.
     fn network_to_lend(&self, has_clients: bool) -> Result<Arc<dyn Network>> {
+        let mut policies = Vec::new();
         if has_clients && self.config.allow_builds {
             // A request for a build may name any registry and any rule.
-            return Ok(Arc::new(SystemNetwork));
+            let mut public = Policy::default();
+            public.allow("*:*").map_err(|error| failure(io::Error::other(error)))?;
+            policies.push(public.into());
         }
-        let mut policies = Vec::new();
         for profile in self.profiles.values() {
             policies.push(if has_clients {
                 profile.ceiling().clone().into()

@@ -121,6 +121,18 @@ impl Key {
         Ok(())
     }
 
+    pub fn secret_hash(&self) -> String {
+        self.record.borrow().sha256.clone()
+    }
+
+    /// For a request that has waited since it read `hash`, and would now be given new tokens.
+    pub fn check_secret(&self, hash: &str) -> Result<()> {
+        if self.record.borrow().sha256 != hash {
+            return Err(Code::Unauthorized.because("the key was revoked or rotated meanwhile"));
+        }
+        Ok(())
+    }
+
     pub async fn until_revoked(self: Arc<Self>) {
         let mut records = self.record.subscribe();
         _ = records.wait_for(|record| record.revoked_at.is_some()).await;

@@ -8,6 +8,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
+use spacelet_vmm::internal;
+use tokio::task::spawn_blocking;
 
 use super::disk::Shelf;
 use super::keys::FIRST;
@@ -18,15 +20,17 @@ use super::{Code, Key, Result, Server, detached, lock};
 const EVERY_KEY: &str = "*";
 
 /// As it is stored. It is users' data: add only optional fields.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ShareRecord {
     template: String,
+    /// So that a later template of the same name is not shared unasked.
+    identity: String,
     keys: BTreeSet<String>,
 }
 
 pub struct Shares {
     shelf: Shelf,
-    by_template: Mutex<BTreeMap<String, BTreeSet<String>>>,
+    by_template: Mutex<BTreeMap<String, ShareRecord>>,
     /// Held through a change, so that the disk and the map see changes in the same order.
     changing: tokio::sync::Mutex<()>,
 }
@@ -39,28 +43,17 @@ impl Shares {
             shelf,
             by_template: Mutex::new(
                 records
-                    .map(|record| (record.template, record.keys))
+                    .map(|record| (record.template.clone(), record))
                     .collect(),
             ),
             changing: Default::default(),
         })
     }
 
-    async fn set(&self, template: String, keys: BTreeSet<String>) -> Result<()> {
+    async fn set(&self, record: ShareRecord) -> Result<()> {
         let _changing = self.changing.lock().await;
-        if keys.is_empty() {
-            if lock(&self.by_template).contains_key(&template) {
-                self.shelf.remove(&template).await?;
-                lock(&self.by_template).remove(&template);
-            }
-            return Ok(());
-        }
-        let record = ShareRecord {
-            template: template.clone(),
-            keys: keys.clone(),
-        };
-        self.shelf.put(&template, record).await?;
-        lock(&self.by_template).insert(template, keys);
+        self.shelf.put(&record.template, record.clone()).await?;
+        lock(&self.by_template).insert(record.template.clone(), record);
         Ok(())
     }
 }
@@ -72,13 +65,11 @@ impl Server {
     }
 
     pub fn may_use(&self, key: &Key, template: &str) -> bool {
-        let includes_key =
-            |keys: &BTreeSet<String>| keys.contains(EVERY_KEY) || keys.contains(key.id());
-        key.id() == FIRST
-            || self.config.templates.contains_key(template)
-            || lock(&self.shares.by_template)
-                .get(template)
-                .is_some_and(includes_key)
+        if key.id() == FIRST {
+            return true;
+        }
+        let keys = self.shared_with(template);
+        keys.contains(EVERY_KEY) || keys.contains(key.id())
     }
 
     /// The ids of the other keys that may use a template, or `*`.
@@ -87,7 +78,10 @@ impl Server {
             return [EVERY_KEY.into()].into();
         }
         let shared = lock(&self.shares.by_template).get(template).cloned();
-        let mut keys = shared.unwrap_or_default();
+        let current = shared.filter(|record| {
+            internal::identity(&self.templates.built, template).as_ref() == Some(&record.identity)
+        });
+        let mut keys = current.map(|record| record.keys).unwrap_or_default();
         keys.retain(|id| id == EVERY_KEY || self.keys.find(id).is_some());
         keys
     }
@@ -102,17 +96,19 @@ impl Server {
         for id in keys.iter().filter(|id| *id != EVERY_KEY) {
             self.keys.get(id)?;
         }
-        self.store_shares(name, keys).await
-    }
-
-    /// So that a later template of this name is not shared unasked.
-    pub async fn unshare(self: &Arc<Self>, template: &str) -> Result<()> {
-        self.store_shares(template, BTreeSet::new()).await
-    }
-
-    async fn store_shares(self: &Arc<Self>, template: &str, keys: BTreeSet<String>) -> Result<()> {
         let server = self.clone();
-        let template = template.to_owned();
-        detached(async move { server.shares.set(template, keys).await }).await
+        let template = name.clone();
+        detached(async move {
+            let built = server.templates.built.clone();
+            let name = template.clone();
+            let identity = spawn_blocking(move || internal::assign_identity(&built, &name)).await??;
+            let record = ShareRecord {
+                template,
+                identity,
+                keys,
+            };
+            server.shares.set(record).await
+        })
+        .await
     }
 }

@@ -150,7 +150,12 @@ impl Offer {
         if self.jail.cgroup.is_none() {
             tracing::warn!("{}", crate::jail::NO_CGROUP);
         }
-        let builder = self.builder();
+        let name = self.name.clone();
+        let builder = self.builder().on_progress(move |progress| {
+            if let Some(problem) = internal::training_failure(&progress) {
+                tracing::warn!(template = name, "{problem}");
+            }
+        });
         let template = match spawn_blocking(move || builder.open()).await? {
             // Its message would name all the templates of this machine.
             Err(Error::UnknownTemplate { .. }) => {

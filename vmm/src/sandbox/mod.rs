@@ -14,7 +14,7 @@ mod program;
 mod run;
 pub(crate) mod service;
 mod upload;
-mod usage;
+pub(crate) mod usage;
 
 use std::io::{Read, Write};
 use std::marker::PhantomData;

@@ -1,8 +1,10 @@
 //! What a sandbox takes from the host.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Mode, Sandbox};
+use crate::error::Result;
 
 /// What a sandbox has used, as the host measures it. A fork or a resume starts the counts of time
 /// and traffic again.
@@ -42,4 +44,14 @@ impl<M: Mode> Sandbox<M> {
             })
         })
     }
+}
+
+/// The sizes of the frozen layers of its disk, named as in [`Saved`](crate::Saved) if they are in a store.
+pub fn disk_layers<M: Mode>(sandbox: &Sandbox<M>) -> BTreeMap<String, u64> {
+    sandbox.inner.heritage().disk.files()
+}
+
+/// [`Usage::unshared_disk`] alone, which is quick to read.
+pub fn unshared_disk<M: Mode>(sandbox: &Sandbox<M>) -> Result<u64> {
+    sandbox.inner.channel.worker.top_layer_bytes()
 }

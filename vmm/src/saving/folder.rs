@@ -14,14 +14,13 @@ use spacelet_image::checksum;
 use super::Part;
 use super::manifest::{self, Manifest};
 use super::part::{TEMPLATE_ROLES, role};
+use super::room::claim_room;
 use crate::SnapshotProblem;
 use crate::vm::sparse;
 
 const UNFINISHED: &str = "unfinished.part";
 /// Holds a further link to each of the store's parts, by which a save finds it.
 const SHARED: &str = ".parts";
-/// What a save leaves free, or else a twentieth of a small disk.
-const RESERVE: u64 = 256 << 20;
 /// Far longer than a save takes, for file systems on which a lock tells nothing.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
@@ -153,7 +152,7 @@ impl Folder {
         }
         let source = format!("/proc/self/fd/{}", part.file.as_raw_fd());
         if !part.is_settled || linkat(CWD, source, CWD, &target, AtFlags::SYMLINK_FOLLOW).is_err() {
-            check_room(&self.path, part.file.metadata()?.blocks() * 512)?;
+            let _room = claim_room(&self.path, part.file.metadata()?.blocks() * 512)?;
             let file = self.write(&part.name, |file| {
                 file.set_len(length)?;
                 sparse::copy(&part.file, checksum::ranges_with_data(&part.file)?, file)
@@ -208,17 +207,6 @@ impl Drop for Folder {
     fn drop(&mut self) {
         // It fails unless the folder is empty.
         let _ = fs::remove_dir(&self.path);
-    }
-}
-
-/// Fails without filling the disk, which would end every running sandbox that writes to it.
-pub(crate) fn check_room(folder: &Path, bytes: u64) -> io::Result<()> {
-    let disk = rustix::fs::statvfs(folder)?;
-    let [free, size] = [disk.f_bavail, disk.f_blocks].map(|it| it.saturating_mul(disk.f_frsize));
-    // Some file systems tell no size.
-    match size > 0 && free < bytes.saturating_add(RESERVE.min(size / 20)) {
-        true => Err(rustix::io::Errno::NOSPC.into()),
-        false => Ok(()),
     }
 }
 

@@ -5,10 +5,12 @@ mod heritage;
 mod loading;
 pub(crate) mod manifest;
 mod part;
+mod room;
 mod stack;
 mod store;
 
-pub(crate) use self::folder::{check_room, create_private};
+pub(crate) use self::folder::create_private;
+pub(crate) use self::room::check_room;
 pub(crate) use self::heritage::{Base, Heritage};
 pub(crate) use self::part::Part;
 pub(crate) use self::stack::Stack;

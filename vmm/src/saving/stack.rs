@@ -1,5 +1,6 @@
 //! The changes to a machine's memory or disk, as a bounded number of layers.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
@@ -41,6 +42,16 @@ impl Layer {
 }
 
 impl Stack {
+    /// The size of each layer's file, by a name that only that file has.
+    pub(crate) fn files(&self) -> BTreeMap<String, u64> {
+        let name = |part: &Part| {
+            // A store has a copy of an unsettled part, under the same name.
+            let suffix = if part.is_settled { "" } else { ".scratch" };
+            format!("{}{suffix}", part.name)
+        };
+        (self.0.iter().map(|layer| (name(&layer.part), layer.size))).collect()
+    }
+
     /// Lays `ranges` of `part` on top, and lets go of the layers that this hides.
     pub(crate) fn push(&mut self, part: Part, ranges: Vec<Range<u64>>) {
         for layer in &mut self.0 {

@@ -13,9 +13,12 @@ use spacelet_image::checksum;
 use super::{Home, Place, Record, Root, TEMPLATES, record, root_recipe};
 use crate::SnapshotProblem;
 use crate::error::{During, Error, Result};
+use crate::sandbox::random_bytes;
 use crate::saving::{check_room, create_private};
 use crate::util::check_name;
 
+/// A random name that lasts until the template is removed. A server shares the template by it.
+const IDENTITY: &str = "identity";
 const UNFINISHED: &str = "unfinished";
 
 /// The templates that have been [built](crate::TemplateBuilder::build). Any number of processes
@@ -92,6 +95,30 @@ impl Templates {
             fs::remove_dir_all(&folder)
         };
         remove().during(format_args!("remove {folder:?}"))
+    }
+
+    pub(crate) fn identity(&self, name: &str) -> Option<String> {
+        check_name(name).ok()?;
+        let path = self.folder(name).join(IDENTITY);
+        fs::read_to_string(path).ok().filter(|id| !id.is_empty())
+    }
+
+    pub(crate) fn assign_identity(&self, name: &str) -> Result<String> {
+        let _lock = self.lock().during("lock the templates")?;
+        self.require(name)?;
+        if let Some(identity) = self.identity(name) {
+            return Ok(identity);
+        }
+        let identity = format!("{:032x}", u128::from_ne_bytes(random_bytes()?));
+        let folder = self.folder(name);
+        let write = || {
+            let mut file = File::create(folder.join(IDENTITY))?;
+            file.write_all(identity.as_bytes())?;
+            file.sync_all()?;
+            File::open(&folder)?.sync_all()
+        };
+        write().during(format_args!("write in {folder:?}"))?;
+        Ok(identity)
     }
 
     pub(crate) fn has_own(&self, name: &str) -> bool {
@@ -206,6 +233,9 @@ impl Templates {
         let Ok(record) = self.record(name) else {
             return;
         };
+        if record.is_none() {
+            let _ = fs::remove_file(folder.join(IDENTITY));
+        }
         let kept = record.map(|it| it.disk_name());
         for file in fs::read_dir(&folder).into_iter().flatten().flatten() {
             let name = file.file_name().to_string_lossy().into_owned();

@@ -213,7 +213,8 @@ impl Parts {
             Err(training::Failure::Fatal(error)) => Err(NotCached(Err(error))),
             Err(training::Failure::Run(problem)) => {
                 let line = format!(
-                    "training failed, so this snapshot is not kept and its first programs are slower: {problem}"
+                    "{}, so this snapshot is not kept and its first programs are slower: {problem}",
+                    training::FAILED
                 );
                 progress(Progress::Output { line });
                 progress(Progress::Finished);

@@ -13,6 +13,8 @@ use crate::vm::memory::{Pages, bytes_of, union};
 use crate::wire::{Preparation, WorkingSet};
 use crate::{Language, Output, Program, Sandbox, Status, Template};
 
+/// How the report of a failed training run starts.
+pub(crate) const FAILED: &str = "training failed";
 const FILE: &str = "working-sets";
 const REHEARSAL: &str = "/etc/spacelet/rehearsal.py";
 /// The magic and the version.

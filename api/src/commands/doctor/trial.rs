@@ -29,6 +29,8 @@ const VM_WAIT_CURE: &str = "each restore waits as long, for the kernel to move a
     run `sudo mount -o remount,favordynmods /sys/fs/cgroup` at each boot, or use Linux 6.13 or newer, \
     or keep a pool";
 const SAVE_NAME: &str = "trial";
+/// Starts a message of the child's about the warm snapshot.
+const SNAPSHOT_PREFIX: &str = "warm snapshot: ";
 
 /// How far the trial has come, and what it has measured.
 #[derive(Serialize, Deserialize)]
@@ -74,6 +76,9 @@ pub fn run() -> (Option<Trial>, Vec<(&'static str, Finding)>) {
     let mut findings = Vec::new();
     for warning in (messages.clone()).filter_map(|line| line.strip_prefix("warning: ")) {
         findings.push(("jail", (Note, checks::with_jail_cure(warning))));
+    }
+    for problem in (messages.clone()).filter_map(|line| line.strip_prefix(SNAPSHOT_PREFIX)) {
+        findings.push(("training", (Note, problem.into())));
     }
     findings
         .extend((trial.as_ref()).and_then(|trial| Some(("creating a VM", trial.vm_finding()?))));
@@ -127,7 +132,12 @@ fn no_folder(error: io::Error) -> Failure {
 
 fn try_base(home: &Home, trial: &mut Trial) -> Result<()> {
     trial.begin("open");
-    let template = Template::builder("base").huge_pages(false).open()?;
+    let builder = Template::builder("base").on_progress(|progress| {
+        if let Some(problem) = internal::training_failure(&progress) {
+            say(format_args!("{SNAPSHOT_PREFIX}{problem}"));
+        }
+    });
+    let template = builder.huge_pages(false).open()?;
     trial.begin("restore");
     let sandbox = template.start()?;
     sandbox.timings()?;

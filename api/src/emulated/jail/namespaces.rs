@@ -102,7 +102,11 @@ fn build_root(plan: &Plan, mounts: Vec<(OwnedFd, PathBuf)>) -> io::Result<()> {
         for folder in &plan.hidden {
             if let Ok(below) = Path::new(folder).strip_prefix(&share.path) {
                 let target = in_new_root(&share_path(index)).join(below);
-                mount("hidden", target, "tmpfs", MountFlags::RDONLY, None)?;
+                match mount("hidden", target, "tmpfs", MountFlags::RDONLY, None) {
+                    // Its server has ended meanwhile.
+                    Err(rustix::io::Errno::NOENT) => {}
+                    mounted => mounted?,
+                }
             }
         }
     }

@@ -127,7 +127,7 @@ impl Session {
             (Some(own), _) => {
                 let mut own = own.lock().await;
                 if let Some(entry) = own.clone()
-                    && !self.keep_usable(&entry, report).await
+                    && !self.keep_usable(&entry, report).await?
                 {
                     *own = None;
                     report.note("The sandbox had ended, so this call ran in a new and empty one.");
@@ -140,32 +140,31 @@ impl Session {
         }
     }
 
-    /// Boots a lost sandbox on its disk. Returns false if it is gone for good.
-    async fn keep_usable(&self, entry: &Arc<Entry>, report: &mut Report) -> bool {
-        if self
-            .server
-            .find_current(&self.key, &entry.id)
-            .await
-            .is_err()
-        {
-            return false;
+    /// Boots a lost sandbox on its disk, or else goes back to its last save. Returns false if
+    /// nothing is left of it.
+    async fn keep_usable(&self, entry: &Arc<Entry>, report: &mut Report) -> Result<bool> {
+        if (self.server.find_current(&self.key, &entry.id).await).is_err() {
+            return Ok(false);
         }
         if entry.state() != State::Lost {
-            return true;
+            return Ok(true);
         }
-        let on_its_disk = Resumption {
-            kept: Kept::Files,
-            ..Resumption::default()
-        };
-        if self.server.resume(entry, on_its_disk).await.is_err() {
-            _ = self.server.remove(entry).await;
-            return false;
-        }
-        report.note(
+        let saves = entry.record().saves;
+        let mut resumption = Resumption::default();
+        let note = if saves.has_final_disk {
+            resumption.kept = Kept::Files;
             "The sandbox had crashed, and was started again. Its variables and processes are lost. \
-             Its files are kept, but for what was written just before the crash.",
-        );
-        true
+             Its files are kept, but for what was written just before the crash."
+        } else if saves.has_save {
+            resumption.rolls_back = true;
+            "The sandbox had ended, and went back to how it was at its last pause."
+        } else {
+            self.server.remove(entry).await?;
+            return Ok(false);
+        };
+        self.server.resume(entry, resumption).await?;
+        report.note(note);
+        Ok(true)
     }
 
     async fn cancelled(&self, context: &RequestContext<RoleServer>) {

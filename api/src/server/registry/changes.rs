@@ -156,6 +156,7 @@ impl Server {
         };
         if let Err(error) = machine.pause(&self.store, &entry.id).await {
             lock(&entry.now).machine = Some((machine, seat));
+            entry.count_layers();
             self.notice_end_in_turn(entry).await?;
             return Err(error.into());
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use spacelet_vmm::SandboxBuilder;
+use spacelet_vmm::{SandboxBuilder, internal};
 
 use super::audit::AuditLog;
 use super::record::{Saves, after};
@@ -38,6 +38,7 @@ pub struct Spec {
 
 impl Server {
     pub async fn create(self: &Arc<Self>, key: &Arc<Key>, spec: Spec) -> Result<Arc<Entry>> {
+        let secret_hash = key.secret_hash();
         let settings = &key.profile.settings;
         let lifetime = Lifetime {
             timeout_ms: key.timeout_ms(spec.timeout)?,
@@ -54,6 +55,7 @@ impl Server {
         let mut launch = self
             .launch(key, spec.template.as_deref(), &spec.egress, spec.kept)
             .await?;
+        key.check_secret(&secret_hash)?;
         launch.env.extend(spec.env);
         let now = Timestamp::now();
         let pattern = Record {
@@ -94,6 +96,7 @@ impl Server {
         timeout: Option<Duration>,
     ) -> Result<Vec<Arc<Entry>>> {
         let (server, key) = (self.clone(), parent.key.clone());
+        let secret_hash = key.secret_hash();
         let asked = timeout.map(|_| key.timeout_ms(timeout)).transpose()?;
         self.make_room_for_records(&key, count as usize).await?;
         // In this order, since the lease may resume the parent.
@@ -102,16 +105,19 @@ impl Server {
         pattern.at_last_save = None;
         pattern.saves = Saves::default();
         let policy = key.profile.policy(&pattern.egress)?;
-        self.make_room(&key, || {
-            self.admission.has_disk_for(&key, count, pattern.shape)
-        })
-        .await?;
+        self.make_room_on_disk(&key, count, pattern.shape).await?;
+        // The copies keep what the parent has written, and the parent may write as much again.
+        let frozen = (self.admission).reserve_now(&key, internal::unshared_disk(&lease)?);
         let seats = self
             .admission
             .admit(&key, count, pattern.shape, Start::New)
             .await?;
         detached(async move {
-            let (template, mut children) = (lease.to_template().await?, Vec::new());
+            key.check_secret(&secret_hash)?;
+            let template = lease.to_template().await?;
+            lease.entry.count_layers();
+            drop(frozen);
+            let mut children = Vec::new();
             for seat in seats {
                 let builder = server.wire(template.sandbox(), policy.clone());
                 match server
@@ -168,21 +174,26 @@ impl Server {
     }
 
     async fn make_room_for_records(self: &Arc<Self>, key: &Key, more: usize) -> Result<()> {
-        let has_room = || key.is_revoked() || self.check_quota(key, more).is_ok();
-        self.make_room(key, has_room).await?;
+        key.check_valid()?;
+        let most = key.profile.settings.sandboxes;
+        self.make_room(key, |removed| self.count(key) + more <= most + removed.len())
+            .await?;
         self.check_quota(key, more)
     }
 
     fn check_quota(&self, key: &Key, more: usize) -> Result<()> {
         key.check_valid()?;
         let most = key.profile.settings.sandboxes;
-        let counts = |entry: &&Arc<Entry>| entry.key.id() == key.id();
-        match lock(&self.entries).values().filter(counts).count() + more > most {
-            true => {
-                Err(Code::Busy.because(format!("this key may have {most} sandboxes; remove one")))
-            }
-            false => Ok(()),
+        if self.count(key) + more > most {
+            let detail = format!("this key may have {most} sandboxes; remove one");
+            return Err(Code::Busy.because(detail));
         }
+        Ok(())
+    }
+
+    fn count(&self, key: &Key) -> usize {
+        let is_own = |entry: &&Arc<Entry>| entry.key.id() == key.id();
+        lock(&self.entries).values().filter(is_own).count()
     }
 }
 

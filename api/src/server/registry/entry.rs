@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use spacelet_vmm::{Async, Command, ContextConfig, KillHandle, Language, Sandbox};
+use spacelet_vmm::{Async, Command, ContextConfig, KillHandle, Language, Sandbox, internal};
 
 use super::audit::AuditLog;
 use super::record::{Record, State};
@@ -93,6 +93,15 @@ impl Entry {
         now.kill = Some(sandbox.kill_handle());
         now.machine = Some((Arc::new(Machine(Some(sandbox))), seat));
         now.last_used = Instant::now();
+        drop(now);
+        self.count_layers();
+    }
+
+    /// Counts the layers that its VM stands on against the disk. Each copy of it changes them.
+    pub(super) fn count_layers(&self) {
+        if let Some((machine, seat)) = &mut lock(&self.now).machine {
+            seat.disk.set_layers(&self.id, internal::disk_layers(machine));
+        }
     }
 
     /// Its VM, without counting as a use.

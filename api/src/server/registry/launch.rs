@@ -80,8 +80,7 @@ impl Server {
     }
 
     async fn admit_new(self: &Arc<Self>, key: &Key, shape: Shape) -> Result<Seat> {
-        self.make_room(key, || self.admission.has_disk_for(key, 1, shape))
-            .await?;
+        self.make_room_on_disk(key, 1, shape).await?;
         self.admission.admit_one(key, shape, Start::New).await
     }
 

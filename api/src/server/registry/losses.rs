@@ -7,6 +7,7 @@ use spacelet_vmm::Error;
 
 use super::saves::final_disk_name;
 use super::{Entry, Record, State};
+use crate::server::templates::Shape;
 use crate::server::{Code, Key, Problem, Result, Server, detached, lock};
 
 impl Server {
@@ -77,31 +78,55 @@ impl Server {
         self.store_record(entry).await
     }
 
-    /// Removes a key's [disposable](Record::is_disposable) sandboxes, the oldest first, until
-    /// `has_room`.
+    /// Removes a key's [disposable](Record::is_disposable) sandboxes, the oldest first, until there
+    /// is room. It removes none if that would make none.
+    ///
+    /// `has_room_without` says whether there would be room without the sandboxes that it is given.
     pub(super) async fn make_room(
         self: &Arc<Self>,
         key: &Key,
-        has_room: impl Fn() -> bool,
+        has_room_without: impl Fn(&[Arc<Entry>]) -> bool,
     ) -> Result<()> {
-        if has_room() {
+        if has_room_without(&[]) {
             return Ok(());
         }
-        for entry in self.list_current(key).await {
-            if entry.read(Record::is_disposable) && !has_room() {
-                let server = self.clone();
-                detached(async move {
-                    let _turn = entry.turn.lock().await;
-                    // It may have been recovered meanwhile.
-                    if entry.read(Record::is_disposable) {
-                        server.remove_in_turn(&entry).await?;
-                    }
-                    Ok(())
-                })
-                .await?;
+        let mut disposable = self.list_current(key).await;
+        disposable.retain(|entry| entry.read(Record::is_disposable));
+        if !has_room_without(&disposable) {
+            return Ok(());
+        }
+        for entry in disposable {
+            if has_room_without(&[]) {
+                break;
             }
+            let server = self.clone();
+            detached(async move {
+                let _turn = entry.turn.lock().await;
+                // It may have been recovered meanwhile.
+                if entry.read(Record::is_disposable) {
+                    server.remove_in_turn(&entry).await?;
+                }
+                Ok(())
+            })
+            .await?;
         }
         Ok(())
+    }
+
+    /// Makes room for `count` VMs where saves are in their way. For other VMs they can wait.
+    pub(super) async fn make_room_on_disk(
+        self: &Arc<Self>,
+        key: &Key,
+        count: u32,
+        shape: Shape,
+    ) -> Result<()> {
+        let admission = &self.admission;
+        let bytes =
+            |entry: &Arc<Entry>| (admission.disk).save_bytes(key.id(), &final_disk_name(&entry.id));
+        self.make_room(key, |removed| {
+            admission.could_have_disk(key, count, shape, removed.iter().map(bytes).sum())
+        })
+        .await
     }
 }
 

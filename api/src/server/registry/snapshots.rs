@@ -40,7 +40,9 @@ impl Server {
             adapter: record.adapter,
         };
         detached(async move {
-            lease.save(&server.store, &snapshot.id).await?;
+            let saved = lease.save(&server.store, &snapshot.id).await;
+            lease.entry.count_layers();
+            saved?;
             let store = server.store.clone();
             let id = snapshot.id.clone();
             let saved = spawn_blocking(move || store.inspect(&id)).await?;

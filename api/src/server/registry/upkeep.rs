@@ -140,22 +140,27 @@ impl Server {
         self.is_stopping.store(true, SeqCst);
         self.admission.close();
         drop(self.starts.write().await);
-        let begin = |entry| {
-            let mut save = tokio::spawn(self.clone().suspend_one(entry));
-            async move { timeout(SAVE_SLOT, &mut save).await.map_err(|_| save) }
+        let begin = |entry: Arc<Entry>| {
+            let mut save = tokio::spawn(self.clone().suspend_one(entry.clone()));
+            async move { (entry, timeout(SAVE_SLOT, &mut save).await.map_err(|_| save)) }
         };
         let saves = stream::iter(self.entries()).map(begin);
-        let mut failures = 0;
-        for save in saves
-            .buffer_unordered(SAVES_AT_ONCE)
-            .collect::<Vec<_>>()
-            .await
-        {
-            let is_saved = match save {
+        let saves: Vec<_> = saves.buffer_unordered(SAVES_AT_ONCE).collect().await;
+        let mut unsaved = Vec::new();
+        for (entry, save) in saves {
+            let ended = match save {
                 Ok(ended) => ended,
                 Err(slow) => slow.await,
             };
-            failures += usize::from(!is_saved.unwrap_or(false));
+            if !ended.unwrap_or(false) {
+                unsaved.push(entry);
+            }
+        }
+        // The others' pauses may have freed the room that these lacked.
+        let mut failures = 0;
+        for entry in unsaved {
+            let is_saved = entry.state() != State::Lost && self.clone().suspend_one(entry).await;
+            failures += usize::from(!is_saved);
         }
         failures
     }
@@ -167,7 +172,7 @@ impl Server {
             None => self.store_record(&entry).await,
         };
         saved
-            .inspect_err(|it| complain(&entry, "pause", it))
+            .inspect_err(|problem| complain(&entry, "pause", problem))
             .is_ok()
     }
 }

@@ -183,7 +183,6 @@ pub async fn remove_template(
     Id(name): Id<String>,
 ) -> Result<StatusCode> {
     require_builder(&server, &key)?;
-    server.unshare(&name).await?;
     let remove = move || {
         server.templates.built.remove(&name)?;
         // Which lets go of it.
