@@ -23,7 +23,15 @@ fn with_base_built_it_tries_a_sandbox() {
     let report = report(&mut spacelet());
     assert_eq!(finding(&report, "trial")["verdict"], "ok", "{report:#}");
     let trial = &report["trial"];
-    let steps = ["create a VM", "open", "restore", "run", "fork", "save", "resume"];
+    let steps = [
+        "create a VM",
+        "open",
+        "restore",
+        "run",
+        "fork",
+        "save",
+        "resume",
+    ];
     assert_eq!(trial["passed"], json!(steps));
     assert!(trial["guest"] == "base" && report["ok"] == true);
     assert!(trial["create_vm"]["total_ms"].as_f64().unwrap() > 0.0);
@@ -44,7 +52,13 @@ fn with_nothing_built_it_tries_a_probe_guest_and_leaves_nothing() {
 fn it_fails_where_sandboxes_cannot_start_and_names_the_step() {
     let report = report(spacelet().env("SPACELET_SCRATCH", "/proc"));
     let finding = finding(&report, "trial");
-    assert!(finding["verdict"] == "fail" && report["ok"] == false, "{report:#}");
-    assert!(finding["text"].as_str().unwrap().contains("/proc"), "{finding}");
+    assert!(
+        finding["verdict"] == "fail" && report["ok"] == false,
+        "{report:#}"
+    );
+    assert!(
+        finding["text"].as_str().unwrap().contains("/proc"),
+        "{finding}"
+    );
     assert_eq!(report["trial"]["unfinished"], "restore");
 }

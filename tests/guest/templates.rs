@@ -250,7 +250,11 @@ COPY --chmod=755 python3 /bin/
 "#;
     let context = project.home.path().join("context");
     fs::write(context.join("Dockerfile"), dockerfile).unwrap();
-    fs::write(context.join("python3"), "#!/bin/sh\necho broken >&2; exit 3").unwrap();
+    fs::write(
+        context.join("python3"),
+        "#!/bin/sh\necho broken >&2; exit 3",
+    )
+    .unwrap();
     let log = Arc::new(Mutex::new(String::new()));
     let sink = log.clone();
     let builder = project.builder().on_progress(move |progress| {
@@ -262,11 +266,20 @@ COPY --chmod=755 python3 /bin/
     let template = builder.build(&recipe).unwrap();
 
     let log = log.lock().unwrap();
-    assert!(log.contains("training failed") && log.contains("status 3, after: broken"), "{log}");
+    assert!(
+        log.contains("training failed") && log.contains("status 3, after: broken"),
+        "{log}"
+    );
     let templates = Templates::at(project.home.path()).unwrap();
     let sandbox = template.start().unwrap();
-    assert_eq!(stdout(&sandbox.fork(1).unwrap()[0], bash("echo usable")), "usable\n");
+    assert_eq!(
+        stdout(&sandbox.fork(1).unwrap()[0], bash("echo usable")),
+        "usable\n"
+    );
     templates.remove("app").unwrap();
     let unused = templates.unused().unwrap();
-    assert!(unused.iter().all(|entry| !entry.what.contains("snapshot")), "{unused:?}");
+    assert!(
+        unused.iter().all(|entry| !entry.what.contains("snapshot")),
+        "{unused:?}"
+    );
 }

@@ -144,7 +144,7 @@ import numpy, PIL.Image
 def noise(name, width, height):
     pixels = numpy.random.bytes(width * height)
     PIL.Image.frombytes('L', (width, height), pixels).save(name, compress_level=0)
-    return PIL.Image.open(name)
+    return type('Shown', (), {'_repr_png_': lambda self: open(name, 'rb').read()})()
 """
 
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 from calls import create, ok, refusal, sh
 from e2b import Sandbox, SandboxException, Template
-from harness import CHECKOUT, PATIENCE, Server, eventually, printed_by, spacelet
+from harness import CHECKOUT, Server, eventually, printed_by
 
 PATH = "/v1/templates/from-the-api"
 
@@ -75,17 +75,15 @@ def test_a_template_is_built_shared_used_and_removed(
         other.files.write("note", "by the SDK")
         assert other.commands.run("cat /app/note").stdout == "by the SDK"
 
-    remove = [spacelet(), "template", "rm", "from-the-api"]
-    subprocess.run(remove, env=server.env, check=True, timeout=PATIENCE)
-    assert ok(admin.put(PATH, json=request("one")))["shared_with"] == []
-    assert names(api) == ["base", "data"]
-
-    share(admin, "*")
     ok(admin.delete(PATH))
     assert names(api) == ["base", "data"]
     gone = api.post("/v1/sandboxes", json={"template": "from-the-api"})
     assert refusal(gone) == (404, "not_found")
     assert sh(api, sandbox, "echo $WORD; pwd; id -u") == "one\n/app\n0\n"
+    # The template `data` writes charts there.
+    assert sh(api, sandbox, "readlink /run/spacelet/workdir") == "/app\n"
+    assert ok(admin.put(PATH, json=request("one")))["shared_with"] == []
+    assert names(api) == ["base", "data"]
 
 
 @pytest.mark.slow

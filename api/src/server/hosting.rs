@@ -185,7 +185,9 @@ impl Settings {
         if has_clients && self.config.allow_builds {
             // A request for a build may name any registry and any rule.
             let mut public = Policy::default();
-            public.allow("*:*").map_err(|error| failure(io::Error::other(error)))?;
+            public
+                .allow("*:*")
+                .map_err(|error| failure(io::Error::other(error)))?;
             policies.push(public.into());
         }
         for profile in self.profiles.values() {

@@ -15,6 +15,7 @@ use utoipa::ToSchema;
 pub const MEDIA_TYPE: &str = "application/problem+json";
 /// Of a text that may quote a request, this much of the start is kept, and as much of the end.
 const KEPT_BYTES: usize = 1024;
+const KEPT_BYTES_OF_WORD: usize = 128;
 
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
 
@@ -178,11 +179,22 @@ impl From<tokio::task::JoinError> for Problem {
 
 /// Leaves out the middle of a long text. An error names its cause at one end or the other.
 pub fn shorten(text: &str) -> Cow<'_, str> {
+    if let Cow::Borrowed(whole) = cut_middle(text, KEPT_BYTES) {
+        return whole.into();
+    }
+    // Long words go first, since the cause may stand between them.
+    let words = text.split_inclusive(' ');
+    let text = String::from_iter(words.map(|word| cut_middle(word, KEPT_BYTES_OF_WORD)));
+    cut_middle(&text, KEPT_BYTES).into_owned().into()
+}
+
+/// Keeps `kept_bytes` at each end.
+fn cut_middle(text: &str, kept_bytes: usize) -> Cow<'_, str> {
     const GAP: &str = " [...] ";
-    if text.len() <= 2 * KEPT_BYTES + GAP.len() {
+    if text.len() <= 2 * kept_bytes + GAP.len() {
         return text.into();
     }
-    let start = &text[..text.floor_char_boundary(KEPT_BYTES)];
-    let end = &text[text.ceil_char_boundary(text.len() - KEPT_BYTES)..];
+    let start = &text[..text.floor_char_boundary(kept_bytes)];
+    let end = &text[text.ceil_char_boundary(text.len() - kept_bytes)..];
     [start, GAP, end].concat().into()
 }

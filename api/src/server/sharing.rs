@@ -101,7 +101,8 @@ impl Server {
         detached(async move {
             let built = server.templates.built.clone();
             let name = template.clone();
-            let identity = spawn_blocking(move || internal::assign_identity(&built, &name)).await??;
+            let identity =
+                spawn_blocking(move || internal::assign_identity(&built, &name)).await??;
             let record = ShareRecord {
                 template,
                 identity,

@@ -219,7 +219,10 @@ fn a_refused_layer_is_named_and_strictness_makes_it_fatal() {
     };
     let refusal = serve(&["0.0.0.0:0"]);
     assert!(refusal.contains("can't give the whole jail"), "{refusal}");
-    for options in [&["127.0.0.1:0"][..], &["0.0.0.0:0", "--allow-incomplete-jail"]] {
+    for options in [
+        &["127.0.0.1:0"][..],
+        &["0.0.0.0:0", "--allow-incomplete-jail"],
+    ] {
         let output = serve(options);
         assert!(output.contains("16 or more"), "{output}");
     }

@@ -10,8 +10,8 @@ mod stack;
 mod store;
 
 pub(crate) use self::folder::create_private;
-pub(crate) use self::room::check_room;
 pub(crate) use self::heritage::{Base, Heritage};
 pub(crate) use self::part::Part;
+pub(crate) use self::room::check_room;
 pub(crate) use self::stack::Stack;
 pub use self::store::{Saved, Store};

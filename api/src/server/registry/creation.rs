@@ -176,8 +176,10 @@ impl Server {
     async fn make_room_for_records(self: &Arc<Self>, key: &Key, more: usize) -> Result<()> {
         key.check_valid()?;
         let most = key.profile.settings.sandboxes;
-        self.make_room(key, |removed| self.count(key) + more <= most + removed.len())
-            .await?;
+        self.make_room(key, |removed| {
+            self.count(key) + more <= most + removed.len()
+        })
+        .await?;
         self.check_quota(key, more)
     }
 

@@ -100,7 +100,8 @@ impl Entry {
     /// Counts the layers that its VM stands on against the disk. Each copy of it changes them.
     pub(super) fn count_layers(&self) {
         if let Some((machine, seat)) = &mut lock(&self.now).machine {
-            seat.disk.set_layers(&self.id, internal::disk_layers(machine));
+            seat.disk
+                .set_layers(&self.id, internal::disk_layers(machine));
         }
     }
 

@@ -147,9 +147,17 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
     user.write("npmrc", format!("//{rule}/:_authToken=t0ken"));
     // One of its two sources is still denied.
     let refusal = user.fails(1, &[&["template", "build"], &build[..], &flags].concat());
-    assert!(refusal.contains(&format!("--allow second.test:{port}")), "{refusal}");
+    assert!(
+        refusal.contains(&format!("--allow second.test:{port}")),
+        "{refusal}"
+    );
     let second_rule = format!("second.test:{port}");
-    let second = ["--allow", &second_rule, "--resolve", "second.test=127.0.0.1"];
+    let second = [
+        "--allow",
+        &second_rule,
+        "--resolve",
+        "second.test=127.0.0.1",
+    ];
     user.builds(&[&build[..], &flags, &second].concat());
     let script = "stat -c %U /srv/late{,/file}; greeting; node -e 'require(\"greeting\")'; node --input-type=module -e 'import \"greeting\"'";
     let printed = user.prints(&["run", "--template", "full", "--lang", "bash", "-c", script]);

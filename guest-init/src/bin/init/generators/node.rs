@@ -12,37 +12,29 @@ const BYTES_PER_INTEGER: u64 = 6;
 const UUIDS_PER_BATCH: u64 = 128;
 const UUID_CACHE_BYTES: u64 = 16 * UUIDS_PER_BATCH;
 
-/// Whether `words` have the types and values of the variables from `randomCache` to `uuidBatch`.
+/// Whether `words` end like the variables from `kBatchSize` to `uuidBatch`.
 pub fn resembles_random_module(words: &Window) -> bool {
-    let [
-        integer_cache,
-        integer_offset,
-        flags_and_functions @ ..,
-        batch_size,
-        uuid_cache,
-        unbuffered_uuid,
-        uuid_index,
-    ] = words;
-    let is_offset =
-        |offset: u64| offset <= INTEGER_CACHE_BYTES && offset.is_multiple_of(BYTES_PER_INTEGER);
-    let is_object = |word: &u64| object(*word).is_some();
-    small_integer(*batch_size) == Some(UUIDS_PER_BATCH)
-        && small_integer(*integer_offset).is_some_and(is_offset)
-        && small_integer(*uuid_index).is_some_and(|index| index < UUIDS_PER_BATCH)
-        && flags_and_functions.iter().all(is_object)
-        && [integer_cache, uuid_cache, unbuffered_uuid]
-            .into_iter()
-            .all(is_object)
+    let [.., batch_size, uuid_cache, unbuffered_uuid, uuid_index] = *words;
+    small_integer(batch_size) == Some(UUIDS_PER_BATCH)
+        && small_integer(uuid_index).is_some_and(|index| index < UUIDS_PER_BATCH)
+        && object(uuid_cache).is_some()
+        && object(unbuffered_uuid).is_some()
 }
 
 /// Where the caches are, if `variables` really are that module's.
 pub fn caches(memory: &Memory, variables: &Window) -> Vec<Range<u64>> {
-    let [integer_cache, .., uuid_cache, _, _] = *variables;
-    let Some(integers) = array_bytes(memory, integer_cache, INTEGER_CACHE_BYTES) else {
+    let [earlier @ .., _, uuid_cache, _, _] = variables;
+    let is_offset =
+        |offset: u64| offset <= INTEGER_CACHE_BYTES && offset.is_multiple_of(BYTES_PER_INTEGER);
+    // `randomCache` and its offset. How many variables follow them depends on the version.
+    let integers = (earlier.array_windows())
+        .filter(|[_, offset]| small_integer(*offset).is_some_and(is_offset))
+        .find_map(|[cache, _]| array_bytes(memory, *cache, INTEGER_CACHE_BYTES));
+    let Some(integers) = integers else {
         return Vec::new();
     };
     // It is made at the first use.
-    let uuids = array_bytes(memory, uuid_cache, UUID_CACHE_BYTES);
+    let uuids = array_bytes(memory, *uuid_cache, UUID_CACHE_BYTES);
     Vec::from_iter([integers].into_iter().chain(uuids))
 }
 
