@@ -30,7 +30,7 @@ class Jobs:
         self.api = api
         self.sandbox = create(api, timeout_seconds=86400)
 
-    def _pages(self, path: str, least: int, **params: str) -> Job:
+    def _pages(self, path: str, least: int, /, **params: str) -> Job:
         def job() -> None:
             page = ok(self.api.get(path, params=params))
             count = len(page["items"])
@@ -66,7 +66,9 @@ class Jobs:
         return self._pages(f"{self.sandbox}/folders", files, path=self._make_files(files))
 
     def list_keys(self, keys: int) -> Job:
-        return self._fill("/v1/keys", keys, lambda: ok(self.api.post("/v1/keys", json={"name": "a"})))
+        return self._fill(
+            "/v1/keys", keys, lambda: ok(self.api.post("/v1/keys", json={"name": "a"}))
+        )
 
     def list_sandboxes(self, sandboxes: int) -> Job:
         def add() -> None:
@@ -76,7 +78,9 @@ class Jobs:
 
     def list_snapshots(self, snapshots: int) -> Job:
         sandbox = create(self.api, timeout_seconds=86400)
-        return self._fill("/v1/snapshots", snapshots, lambda: ok(self.api.post(f"{sandbox}/snapshots")))
+        return self._fill(
+            "/v1/snapshots", snapshots, lambda: ok(self.api.post(f"{sandbox}/snapshots"))
+        )
 
     def list_processes(self, processes: int) -> Job:
         path = f"{self.sandbox}/processes"
