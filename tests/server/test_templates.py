@@ -82,7 +82,9 @@ def test_a_template_is_built_shared_used_and_removed(
     assert sh(api, sandbox, "echo $WORD; pwd; id -u") == "one\n/app\n0\n"
     # The template `data` writes charts there.
     assert sh(api, sandbox, "readlink /run/spacelet/workdir") == "/app\n"
-    assert ok(admin.put(PATH, json=request("one")))["shared_with"] == []
+    unrelated = request("one")
+    unrelated["dockerfile"] += "COPY busybox /secret"
+    assert ok(admin.put(PATH, json=unrelated))["shared_with"] == []
     assert names(api) == ["base", "data"]
 
 

@@ -19,7 +19,6 @@ use crate::util::check_name;
 
 /// A random name that lasts until the template is removed. A server shares the template by it.
 const IDENTITY: &str = "identity";
-const V9FS_MAGIC: rustix::fs::FsWord = 0x0102_1997;
 const UNFINISHED: &str = "unfinished";
 
 /// The templates that have been [built](crate::TemplateBuilder::build). Any number of processes
@@ -189,9 +188,7 @@ impl Templates {
             create_private(&folder)?;
             let disk = File::open(folder.join(record.disk_name()));
             if !disk.is_ok_and(|it| checksum::verify(&it, record.checksum).unwrap_or(false)) {
-                // Over 9p, removing a template that is open would make the cache's link fail too.
-                let is_9p = rustix::fs::statfs(&folder)?.f_type == V9FS_MAGIC;
-                if is_9p || fs::hard_link(source, &unfinished).is_err() {
+                if fs::hard_link(source, &unfinished).is_err() {
                     check_room(&folder, source.metadata()?.len())?;
                     fs::copy(source, &unfinished)?;
                 }
