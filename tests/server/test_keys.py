@@ -144,6 +144,17 @@ def test_a_lost_sandbox_stays_if_its_removal_would_make_no_room(server: Server) 
         assert ok(small.get(lost))["recoverable"]
 
 
+def test_keys_are_listed_by_age_a_page_at_a_time(server: Server) -> None:
+    with server.client() as admin:
+        added = [ok(admin.post("/v1/keys", json={"name": "paged"}))["id"] for _ in range(4)]
+        ok(admin.post(f"/v1/keys/{added.pop(1)}/purge"))
+        pages = [ok(admin.get("/v1/keys?limit=2"))]
+        while after := pages[-1]["next"]:
+            pages.append(ok(admin.get("/v1/keys", params={"limit": 2, "after": after})))
+        ids = [key["id"] for page in pages for key in page["items"]]
+        assert (ids[0], ids[-3:]) == ("first", added) and len(ids) == len(set(ids))
+
+
 def test_revoking_a_key_ends_its_runs(server: Server) -> None:
     with server.client() as admin, ThreadPoolExecutor() as threads:
         key = ok(admin.post("/v1/keys", json={"name": "leaked"}))

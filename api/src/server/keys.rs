@@ -1,6 +1,7 @@
 //! Who may call the server. Only a key's hash is kept.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use tokio::sync::{Semaphore, watch};
 use super::config::DEFAULT_PROFILE;
 use super::disk::Shelf;
 use super::profile::Profile;
+use super::v1::paging::by_age;
 use super::{Code, Problem, Result, Server, lock, secret};
 
 /// The id of the key that manages the others.
@@ -52,6 +54,8 @@ pub struct Keys {
     shelf: Shelf,
     profiles: BTreeMap<String, Arc<Profile>>,
     by_id: Mutex<HashMap<String, Arc<Key>>>,
+    /// By their places in a list.
+    by_age: Mutex<BTreeMap<String, Arc<Key>>>,
     /// Those that aren't revoked.
     by_hash: Mutex<HashMap<String, Arc<Key>>>,
 }
@@ -110,6 +114,10 @@ impl Key {
         self.record.borrow().clone()
     }
 
+    fn place(&self) -> String {
+        by_age(self.record.borrow().created_at, &self.id)
+    }
+
     pub fn is_revoked(&self) -> bool {
         self.record.borrow().revoked_at.is_some()
     }
@@ -160,6 +168,7 @@ impl Keys {
             shelf: Shelf::open(data.join(FOLDER))?,
             profiles,
             by_id: Mutex::default(),
+            by_age: Mutex::default(),
             by_hash: Mutex::default(),
         };
         for record in keys.shelf.load()? {
@@ -196,8 +205,13 @@ impl Keys {
         self.find(id).ok_or_else(unknown)
     }
 
-    pub fn list(&self) -> Vec<Arc<Key>> {
-        lock(&self.by_id).values().cloned().collect()
+    /// Up to `count` keys with their places, the oldest first, from after the place `after`.
+    pub fn list(&self, after: &str, count: usize) -> Vec<(String, Arc<Key>)> {
+        let keys = lock(&self.by_age);
+        let later = keys.range::<str, _>((Excluded(after), Unbounded));
+        (later.take(count))
+            .map(|(place, key)| (place.clone(), key.clone()))
+            .collect()
     }
 
     /// Returns the key and its secret, which is not kept.
@@ -242,6 +256,7 @@ impl Keys {
     pub(super) async fn delete(&self, key: &Key) -> Result<()> {
         self.shelf.remove(key.id()).await?;
         lock(&self.by_id).remove(key.id());
+        lock(&self.by_age).remove(&key.place());
         Ok(())
     }
 
@@ -249,6 +264,7 @@ impl Keys {
         if !key.is_revoked() {
             lock(&self.by_hash).insert(key.record().sha256, key.clone());
         }
+        lock(&self.by_age).insert(key.place(), key.clone());
         lock(&self.by_id).insert(key.id.clone(), key);
     }
 

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::App;
 use super::input::{Id, Object, Options};
-use super::paging::{Page, Paging, by_age};
+use super::paging::{Page, Paging};
 use crate::server::config::DEFAULT_PROFILE;
 use crate::server::keys::FIRST;
 use crate::server::{self, Caller, Code, Result, Server};
@@ -96,11 +96,10 @@ pub async fn list_keys(
     Options(paging): Options<Paging>,
 ) -> Result<Json<Page<Key>>> {
     require_first(caller)?;
-    let keys = server.keys.list().into_iter();
-    paging.page(
-        keys.map(|key| (by_age(key.record().created_at, key.id()), key)),
-        |key| describe(&server, &key),
-    )
+    let after = paging.after.as_deref().unwrap_or_default();
+    // One more shows whether there is a next page.
+    let keys = server.keys.list(after, paging.limit()? + 1);
+    paging.page(keys, |key| describe(&server, &key))
 }
 
 /// Revoke a key
