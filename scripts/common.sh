@@ -59,6 +59,16 @@ target_dir() {
   cargo metadata --no-deps --format-version 1 | sed -E 's/.*"target_directory":"([^"]*)".*/\1/'
 }
 
+# Builds the command, unless SPACELET_BINARY names one, and exports its path in that variable.
+use_spacelet_binary() {
+  if [[ -z ${SPACELET_BINARY:-} ]]; then
+    cargo build --locked -p spacelet-api
+    SPACELET_BINARY=$(target_dir)/debug/spacelet
+  fi
+  SPACELET_BINARY=$(realpath -- "$SPACELET_BINARY")
+  export SPACELET_BINARY
+}
+
 lacks_kvm_access() { [[ -e /dev/kvm && ! -w /dev/kvm && $(stat -c %G /dev/kvm) == kvm ]]; }
 # In the system's records, which a login that is under way doesn't follow.
 is_in_kvm_group() { [[ " $(id -nG "$(id -un)") " == *" kvm "* ]]; }
