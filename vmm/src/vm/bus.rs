@@ -12,9 +12,9 @@ use crate::error::{During, Error, Result};
 use crate::x86::{self, Platform};
 use crate::{Snapshot, StopReason};
 
-/// Virtio device 0 is the vsock, and the disks follow.
 /// How a failure starts when KVM itself gave up on the guest's code.
 pub(super) const UNEXPECTED_EXIT: &str = "KVM stopped with";
+/// Virtio device 0 is the vsock, and the disks follow.
 const FIRST_DISK: usize = 1;
 
 pub(super) struct Bus {

@@ -149,7 +149,7 @@ impl Session {
         if entry.state() != State::Lost {
             return Ok(true);
         }
-        let saves = entry.record().saves;
+        let saves = entry.read(|record| record.saves);
         let mut resumption = Resumption::default();
         let note = if saves.has_final_disk {
             resumption.kept = Kept::Files;
