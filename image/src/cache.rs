@@ -25,7 +25,6 @@ use std::path::{Path, PathBuf};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::checksum;
 use crate::error::Context;
 pub use crate::error::Error;
 pub use crate::packages::describe_missing;
@@ -35,6 +34,7 @@ pub use key::Key;
 use lock::Lock;
 use manifest::{Check, Checksums};
 pub use recipe::Recipe;
+use spacelet_store::checksum;
 
 /// What a slow build is doing.
 #[derive(Clone, Debug, PartialEq, Eq)]

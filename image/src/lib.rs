@@ -2,7 +2,6 @@
 
 mod base;
 pub mod cache;
-pub mod checksum;
 mod data;
 mod error;
 mod packages;

@@ -69,7 +69,7 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
         cpus: 1,
         memory_size: MEMORY_SIZE,
         disk_size: DISK_SIZE as u64,
-        protocol: spacelet_guest_init::VERSION,
+        protocol: spacelet_protocol::VERSION,
         root: Part::fresh("root", disks.root)?,
         blank: Part::fresh("blank", disks.blank)?,
         memory: Some(Part::fresh("base", open_part(folder, MEMORY)?)?),

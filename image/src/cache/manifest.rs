@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::sync;
-use crate::checksum;
+use spacelet_store::checksum;
 
 /// The magic, then version 1 as a little-endian `u32`.
 const HEADER: &[u8] = b"SPLTCACH\x01\0\0\0";

@@ -8,8 +8,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::{Cache, Entry, Error, Key, manifest};
-use crate::checksum;
 use crate::error::Context;
+use spacelet_store::checksum;
 
 impl Cache {
     /// Has [`build`](Self::build) look in these folders, in order, before it runs a script.

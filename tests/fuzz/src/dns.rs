@@ -1,8 +1,8 @@
 //! guest-init's DNS stub. An input is a series of datagrams, each after a two-byte length.
 
-#[path = "../../../guest-init/src/bin/init/network/names.rs"]
+#[path = "../../../guest-init/src/network/names.rs"]
 mod names;
-#[path = "../../../guest-init/src/bin/init/network/dns.rs"]
+#[path = "../../../guest-init/src/network/dns.rs"]
 mod stub;
 
 use std::net::Ipv4Addr;

@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 use super::bare::*;
 use crate::support::*;
 
-const BOOTED: &[u8] = &[0, spacelet_guest_init::VERSION as u8];
+const BOOTED: &[u8] = &[0, spacelet_protocol::VERSION as u8];
 const DONE: &[u8] = &[1];
 const READ: u32 = 0;
 const WRITE_OUT: u32 = 1;

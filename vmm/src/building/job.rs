@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use spacelet_guest_init::Settings;
 use spacelet_image::cache::{Key, Progress};
+use spacelet_protocol::Settings;
 use spacelet_proxy::{CertificateAuthority, Limits, Policy};
 
 use super::stack::LAYER;
@@ -243,7 +243,7 @@ impl Command {
 /// Has `program` trust `roots`, besides those that the image has by now.
 fn trust(sandbox: &Sandbox, roots: &[u8], program: Program) -> Result<Program> {
     let files = sandbox.files().user("0");
-    let mut bundles = spacelet_guest_init::BUNDLES.iter();
+    let mut bundles = spacelet_protocol::BUNDLES.iter();
     let images = bundles
         .find_map(|path| files.read(path).ok())
         .unwrap_or_default();

@@ -8,9 +8,9 @@ mod stack;
 
 use std::fs::File;
 
-use spacelet_guest_init::{Daemon, Settings};
 use spacelet_image::cache::{Cache, Key, Progress};
 use spacelet_image::recipe::{self as text, Action, PackageSources, Step};
+use spacelet_protocol::{Daemon, Settings};
 
 use self::job::{Access, Command, Steps};
 pub use self::job::{Job, carry_out};

@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
-use spacelet_guest_init::{SETTINGS_FILE, Settings};
 use spacelet_image::ROOT_DISK;
 use spacelet_image::cache::{Cache, Entry, Key, Progress};
 use spacelet_image::recipe::Lookup;
 use spacelet_image::source::{self, Source};
 use spacelet_image::tree::Tree;
+use spacelet_protocol::{SETTINGS_FILE, Settings};
 
 use super::{Recipe, dial};
 use crate::Templates;

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
-use spacelet_guest_init::{CHUNK, PIECE_HEADER, piece_header, piece_length};
+use spacelet_protocol::{CHUNK, PIECE_HEADER, piece_header, piece_length};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 

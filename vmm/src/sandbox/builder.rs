@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use spacelet_guest_init::{Reply, Request, VERSION};
+use spacelet_protocol::{Reply, Request, VERSION};
 use spacelet_proxy::{Event, Network, Policy, Proxy};
 
 use super::channel::{self, Channel};

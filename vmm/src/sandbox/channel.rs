@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
-use spacelet_guest_init::{FrameReader, Reply, Request, encode};
+use spacelet_protocol::{FrameReader, Reply, Request, encode};
 
 use crate::StopReason;
 use crate::error::{During, Error, Result};

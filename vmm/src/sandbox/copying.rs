@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use spacelet_guest_init::{Reply, Request};
+use spacelet_protocol::{Reply, Request};
 use spacelet_proxy::Network;
 
 use super::builder::Audit;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use spacelet_guest_init::{CHUNK, EntryKind, Reply, Request};
+use spacelet_protocol::{CHUNK, EntryKind, Reply, Request};
 
 use super::Transfer;
 use super::channel::{OUT_OF_TURN, PATIENCE, Turn};

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use spacelet_guest_init::INBOUND_PORT;
+use spacelet_protocol::INBOUND_PORT;
 
 use super::channel::{PATIENCE, guest_error};
 use crate::error::{During, Result};

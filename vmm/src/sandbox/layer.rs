@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use spacelet_guest_init::{Reply, Request, Settings};
+use spacelet_protocol::{Reply, Request, Settings};
 
 use super::Sandbox;
 use super::channel::PATIENCE;

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use spacelet_guest_init::Request;
+use spacelet_protocol::Request;
 use spacelet_proxy::{Denial, Policy};
 
 pub use self::builder::SandboxBuilder;

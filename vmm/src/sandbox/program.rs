@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use spacelet_guest_init::{self as protocol, Bytes, Run, Source};
+use spacelet_protocol::{self as protocol, Bytes, Run, Source};
 use spacelet_proxy::Denial;
 
 use crate::error::{Error, Result};

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use spacelet_guest_init::{Bytes, CHUNK, Ending, Exit, INPUT_WINDOW, Reply, Request};
+use spacelet_protocol::{Bytes, CHUNK, Ending, Exit, INPUT_WINDOW, Reply, Request};
 use spacelet_proxy::{Denial, Proxy};
 
 use super::channel::{Channel, Turn};

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use spacelet_guest_init::{Bytes, CHUNK, Request};
+use spacelet_protocol::{Bytes, CHUNK, Request};
 
 use super::Transfer;
 use super::channel::{PATIENCE, Turn};

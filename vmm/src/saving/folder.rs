@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::{AtFlags, CWD, linkat};
-use spacelet_image::checksum;
+use spacelet_store::checksum;
 
 use super::Part;
 use super::manifest::{self, Manifest};

@@ -5,8 +5,8 @@ use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, Weak};
 
 use rangemap::RangeSet;
-use spacelet_guest_init::VERSION;
-use spacelet_image::checksum;
+use spacelet_protocol::VERSION;
+use spacelet_store::checksum;
 
 use super::folder::{Folder, is_whole};
 use super::manifest::{Manifest, StoredBase, StoredLayer, StoredPart};

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use spacelet_image::cache::Entry;
-use spacelet_image::checksum;
+use spacelet_store::checksum;
 
 use crate::error::Result;
 use crate::sandbox::random_bytes;

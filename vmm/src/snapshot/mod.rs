@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use spacelet_devices::FrozenLayer;
-use spacelet_image::checksum;
+use spacelet_store::checksum;
 
 pub(crate) use self::envelope::Envelope;
 #[cfg(feature = "sandbox")]

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::io::ioctl_fionbio;
 use rustix::net::SocketFlags;
-use spacelet_guest_init::{CONTROL_PORT, NETWORK_PORT};
+use spacelet_protocol::{CONTROL_PORT, NETWORK_PORT};
 
 use super::cgroup::Cgroups;
 use super::process::Process;

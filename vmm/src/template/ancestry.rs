@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use spacelet_guest_init::VERSION;
 use spacelet_image::cache::Entry;
+use spacelet_protocol::VERSION;
 
 use super::parts::BLANK_DISK;
 use super::{Parts, Template, authority};

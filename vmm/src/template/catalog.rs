@@ -6,9 +6,9 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use spacelet_guest_init::Settings;
 use spacelet_image::cache::Progress;
-use spacelet_image::checksum;
+use spacelet_protocol::Settings;
+use spacelet_store::checksum;
 
 use super::{Home, Place, Record, Root, TEMPLATES, record, root_recipe};
 use crate::SnapshotProblem;

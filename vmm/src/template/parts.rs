@@ -6,8 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use spacelet_guest_init::BUILD_VARIABLE;
 use spacelet_image::cache::{Cache, Entry, Key, Progress};
+use spacelet_protocol::BUILD_VARIABLE;
 use spacelet_proxy::CertificateAuthority;
 
 use super::{Home, Root, Shape, Template, authority, initramfs, training, unused};

@@ -3,7 +3,7 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use spacelet_guest_init::Settings;
+use spacelet_protocol::Settings;
 
 use crate::SnapshotProblem;
 use crate::snapshot::Envelope;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 
 use rangemap::RangeSet;
-use spacelet_image::checksum::ranges_with_data;
+use spacelet_store::checksum::ranges_with_data;
 
 use super::huge;
 use super::memory::{Pages, Ram, bytes_of, pages_of};

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use rangemap::RangeSet;
-use spacelet_image::checksum::ranges_with_data;
+use spacelet_store::checksum::ranges_with_data;
 use vm_memory::Bytes;
 
 use super::memory::{HUGE_PAGE, PAGE, Pages, Ram, bytes_of, pages_of, union};

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 
-use spacelet_guest_init::Reply;
+use spacelet_protocol::Reply;
 use spacelet_vmm::DownloadLimits;
 use spacelet_vmm::fuzzing::download_replies;
 

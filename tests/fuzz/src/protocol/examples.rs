@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 use spacelet_devices::LayerMap;
-use spacelet_guest_init::service::{
+use spacelet_protocol::service::{
     Answer, Bundle, CellFate, Change, Entry, Fate, Spawn, Stat, Surroundings,
 };
-use spacelet_guest_init::{Bytes, Ending, EntryKind, Exit, Language, Reply, encode};
+use spacelet_protocol::{Bytes, Ending, EntryKind, Exit, Language, Reply, encode};
 
 use super::Part;
 

@@ -9,8 +9,8 @@ use std::io::Read;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use spacelet_guest_init::service::{Answer, Bundle, Entry};
-use spacelet_guest_init::{FrameReader, MAX_FRAME, Reply, encode};
+use spacelet_protocol::service::{Answer, Bundle, Entry};
+use spacelet_protocol::{FrameReader, MAX_FRAME, Reply, encode};
 use spacelet_vmm::fuzzing::{guest_error, read_answers};
 use spacelet_vmm::{CellEvent, ProcessEvent, Status};
 

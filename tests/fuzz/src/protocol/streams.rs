@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair};
-use spacelet_guest_init::CHUNK;
+use spacelet_protocol::CHUNK;
 use spacelet_vmm::fuzzing::{read_changes, read_event, read_pieces};
 use tokio::runtime::{Builder, Runtime};
 

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::time::Duration;
 
-use spacelet_guest_init::service::{self as protocol, Call, CellFate, Entry};
+use spacelet_protocol::service::{self as protocol, Call, CellFate, Entry};
 
 use super::command::{check_size, millis};
 use super::events::{Events, append_capped};

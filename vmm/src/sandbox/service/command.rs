@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use spacelet_guest_init::Bytes;
-use spacelet_guest_init::service::{Size, Spawn, Surroundings};
+use spacelet_protocol::Bytes;
+use spacelet_protocol::service::{Size, Spawn, Surroundings};
 
 use crate::error::{Error, Result};
 use crate::sandbox::program::{bytes, check_argument, check_variables, set_variable};

@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use spacelet_guest_init as protocol;
-use spacelet_guest_init::service::{Answer, Call, Kind, Surroundings};
+use spacelet_protocol as protocol;
+use spacelet_protocol::service::{Answer, Call, Kind, Surroundings};
 
 use super::cell::{self, Cell, CellEvent, CellOutput, Execution};
 use super::command::{check_surroundings, default_surroundings, os};

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
-use spacelet_guest_init::service::{Answer, Call, Entry};
+use spacelet_protocol::service::{Answer, Call, Entry};
 
 use super::line::{Client, Line, unless};
 use super::rich::Assembly;

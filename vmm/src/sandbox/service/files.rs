@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use spacelet_guest_init::Bytes;
-use spacelet_guest_init::service::{Action, Answer, Call};
+use spacelet_protocol::Bytes;
+use spacelet_protocol::service::{Action, Answer, Call};
 
 use super::command::{check_path, os};
 use super::line::{Client, Line};

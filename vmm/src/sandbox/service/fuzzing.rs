@@ -1,6 +1,6 @@
 //! What the service's answers become, with no sandbox.
 
-use spacelet_guest_init::service::Answer;
+use spacelet_protocol::service::Answer;
 
 use super::rich::Assembly;
 use super::{CellEvent, ContextInfo, FileEvent, FileInfo, ProcessEvent, ProcessInfo};

@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use spacelet_guest_init::service::{Answer, Call, Kind, SERVICE_PORT};
-use spacelet_guest_init::{FrameReader, encode};
+use spacelet_protocol::service::{Answer, Call, Kind, SERVICE_PORT};
+use spacelet_protocol::{FrameReader, encode};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::time::{Sleep, sleep_until};
@@ -256,7 +256,7 @@ impl Read for AtOnce<'_> {
 mod tests {
     use std::io::Write;
 
-    use spacelet_guest_init::Bytes;
+    use spacelet_protocol::Bytes;
 
     use super::*;
     use crate::Command;

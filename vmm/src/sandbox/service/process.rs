@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use spacelet_guest_init::CHUNK;
-use spacelet_guest_init::service::{Answer, Call, Entry, Fate, Kind, Size};
+use spacelet_protocol::CHUNK;
+use spacelet_protocol::service::{Answer, Call, Entry, Fate, Kind, Size};
 
 use super::command::{Command, millis, os};
 use super::events::{Events, append_capped};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use spacelet_guest_init::service::Bundle;
+use spacelet_protocol::service::Bundle;
 
 use super::cell::CellEvent;
 

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::marker::PhantomData;
 
-use spacelet_guest_init::CHUNK;
-use spacelet_guest_init::service::{Answer, Call};
+use spacelet_protocol::CHUNK;
+use spacelet_protocol::service::{Answer, Call};
 
 use super::files::FileInfo;
 use super::line::Line;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use spacelet_guest_init::service::{Action, Call, Change, Entry, Kind};
+use spacelet_protocol::service::{Action, Call, Change, Entry, Kind};
 
 use super::command::os;
 use super::events::Events;

@@ -1,0 +1,68 @@
+//! Errors that name the operation that failed.
+
+use std::{fmt, io};
+
+use spacelet_protocol::Reply;
+use spacelet_protocol::service::Answer;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug)]
+pub struct Error {
+    action: String,
+    cause: io::Error,
+    errno: i32,
+}
+
+impl Error {
+    /// `action` completes "cannot ...".
+    pub fn new(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        Self {
+            action: action.to_string(),
+            errno: cause.raw_os_error().unwrap_or(0),
+            cause,
+        }
+    }
+
+    /// Keeps the error number, but gives a better reason than the system's words for it.
+    pub fn because(mut self, reason: impl fmt::Display) -> Self {
+        self.cause = io::Error::other(reason.to_string());
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "cannot {}: {}", self.action, self.cause)
+    }
+}
+
+impl From<Error> for Reply {
+    fn from(error: Error) -> Self {
+        Reply::Failed {
+            errno: error.errno,
+            message: error.to_string(),
+        }
+    }
+}
+
+impl From<Error> for Answer {
+    fn from(error: Error) -> Self {
+        Answer::Failed {
+            errno: error.errno,
+            message: error.to_string(),
+        }
+    }
+}
+
+pub trait Context<T> {
+    /// Names the failed operation, as [`Error::new`] does.
+    fn context(self, action: impl fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
+    fn context(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(|cause| Error::new(action, cause))
+    }
+}

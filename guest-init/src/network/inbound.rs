@@ -1,0 +1,52 @@
+//! Joins a stream from the host to a port on which a program listens.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::os::fd::AsFd;
+
+use rustix::net::{Shutdown, shutdown};
+use spacelet_protocol::CHUNK;
+
+use super::relay::both_at_once;
+
+/// Drops `sending` when all that the program sent has gone to the host.
+pub fn carry(mut host: &File, sending: impl Sized) -> io::Result<()> {
+    let mut port = [0; 2];
+    host.read_exact(&mut port)?;
+    let port = u16::from_be_bytes(port);
+    let addresses: [SocketAddr; 2] = [
+        (Ipv4Addr::LOCALHOST, port).into(),
+        (Ipv6Addr::LOCALHOST, port).into(),
+    ];
+    let server = TcpStream::connect(&addresses[..]);
+    let errno = server
+        .as_ref()
+        .err()
+        .map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
+    host.write_all(&[errno as u8])?;
+    let server = server?;
+    server.set_nodelay(true)?;
+    both_at_once(
+        || copy(host, &server),
+        || {
+            copy(&server, host);
+            drop(sending);
+        },
+    )
+}
+
+/// Passes on a half-close too.
+fn copy(mut from: impl Read, mut to: impl Write + AsFd) {
+    let mut buffer = vec![0; CHUNK];
+    let ending = loop {
+        match from.read(&mut buffer) {
+            Ok(0) => break Shutdown::Write,
+            Ok(count) if to.write_all(&buffer[..count]).is_ok() => {}
+            // What `to` sent before it closed is still for the other direction to deliver.
+            Ok(_) => return,
+            Err(_) => break Shutdown::Both,
+        }
+    };
+    let _ = shutdown(to, ending);
+}

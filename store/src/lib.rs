@@ -1,0 +1,3 @@
+//! Whatever Spacelet keeps on disk.
+
+pub mod checksum;
