@@ -75,6 +75,16 @@ pub fn clock() -> Clock {
     }
 }
 
+/// The same, for reports.
+pub fn report_clock() -> spacelet_server::report::Clock {
+    use spacelet_server::report::Clock as Reported;
+    match clock() {
+        Clock::Native => Reported::Native,
+        Clock::Counted => Reported::Counted,
+        Clock::Emulated => Reported::Emulated,
+    }
+}
+
 /// For a program that is given none.
 pub fn default_timeout() -> Duration {
     match emulated::is_inside() {

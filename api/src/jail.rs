@@ -12,8 +12,6 @@ use crate::failure::{Failure, Result};
 const STRICTNESS: &str = "SPACELET_JAIL";
 const CGROUP: &str = "SPACELET_CGROUP";
 pub const VARIABLES: [&str; 2] = [STRICTNESS, CGROUP];
-pub const NO_CGROUP: &str = "no cgroup is delegated, so the host doesn't limit a worker's share of CPU, \
-    memory or threads; set Delegate=yes in the systemd unit, or name one in SPACELET_CGROUP";
 
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 const TREE: &str = "/sys/fs/cgroup";

@@ -4,19 +4,19 @@ mod commands;
 mod emulated;
 mod failure;
 mod host;
+mod hosting;
 mod jail;
 mod network;
 mod output;
 mod progress;
-mod report;
-mod server;
-mod units;
 
 use std::env;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
+
+use spacelet_server::units;
 
 use crate::commands::{
     bench, boot, doctor, mcp, policy, run, sandbox, serve, setup, template, with_kvm,

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 
 use crate::failure::Result;
-use crate::server::config::DEFAULT_PROFILE;
-use crate::server::{self, Config, mcp};
+use spacelet_server::config::DEFAULT_PROFILE;
+use spacelet_server::{Config, mcp};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -22,10 +22,10 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    server::run_private(
+    crate::hosting::run_private(
         || config(arguments),
-        async |server, key| {
-            mcp::serve_standard_streams(server, key, &arguments.template).await?;
+        async |server| {
+            mcp::serve_stdio(server, &arguments.template).await?;
             Ok(0)
         },
     )

@@ -6,7 +6,7 @@ use clap::Subcommand;
 use spacelet_vmm::proxy::PolicyInputs;
 
 use crate::failure::{Failure, Result, print};
-use crate::network::load_policy;
+use spacelet_server::load_policy;
 
 #[derive(Subcommand)]
 pub enum Action {

@@ -10,7 +10,8 @@ use spacelet_vmm::{Hypervisor, internal};
 use crate::emulated;
 use crate::failure::{Failure, Result, say};
 use crate::host::{self, Host};
-use crate::server::{self, Config, Front, Hosted, Settings};
+use crate::hosting::{self, Hosted};
+use spacelet_server::{Config, Listener, Settings};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -29,9 +30,9 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    server::start_log();
+    hosting::start_log();
     if emulated::has_sockets() {
-        return server::serve(Hosted::inside()?, None);
+        return hosting::serve(Hosted::inside()?, None);
     }
     let mut config = Config::load(arguments.config.as_deref())?;
     config.listen = arguments.listen.unwrap_or(config.listen);
@@ -44,15 +45,18 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
             config.listen
         )));
     }
-    let mut settings = Settings::check(config.clone())?;
-    if is_exposed && matches!(host, Host::Here) && !arguments.allow_incomplete_jail {
+    let needs_whole_jail =
+        is_exposed && matches!(host, Host::Here) && !arguments.allow_incomplete_jail;
+    let mut options = hosting::options()?;
+    options.jail.strict |= needs_whole_jail;
+    let settings = Settings::new(config.clone(), options)?;
+    if needs_whole_jail {
         check_whole_jail(config.listen)?;
-        settings.require_whole_jail();
     }
-    let front = Front::bind(&config)?;
+    let front = Listener::bind(&config)?;
     let given = env::var_os("SPACELET_API_KEY").filter(|key| !key.is_empty());
     let given = given.map(|key| key.to_string_lossy().into_owned());
-    if let Some(key) = server::settle_first_key(&settings.data, given)? {
+    if let Some(key) = settings.ensure_first_key(given)? {
         say(format_args!(
             "the first key, which is shown only now: {key}"
         ));
@@ -62,8 +66,8 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     }
     say(format_args!("listening on {front}"));
     match host {
-        Host::Here => server::serve(settings.open()?, Some(front)),
-        Host::Emulated(emulation) => settings.lend(emulation, Some(front)),
+        Host::Here => hosting::serve(Hosted::open(settings)?, Some(front)),
+        Host::Emulated(emulation) => hosting::lend(settings, emulation, Some(front)),
     }
 }
 

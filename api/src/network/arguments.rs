@@ -1,9 +1,10 @@
 //! The network's flags, and the policy that they describe.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
-use spacelet_vmm::proxy::{Policy, PolicyError, PolicyInputs};
+use spacelet_server::load_policy;
+use spacelet_vmm::proxy::{Policy, PolicyInputs};
 
 use super::publish::Mapping;
 use crate::failure::{Failure, Result};
@@ -56,15 +57,4 @@ impl Arguments {
         }
         Ok(policy)
     }
-}
-
-/// Reads a policy file. A failure names the file and the line.
-pub fn load_policy(path: &Path, inputs: &mut PolicyInputs) -> Result<Policy> {
-    inputs.load(path).map_err(|error| match error {
-        PolicyError::Read { cause, .. } if cause.raw_os_error().is_some() => {
-            Failure::unreadable(path, &cause)
-        }
-        PolicyError::Read { .. } => Failure::usage(error),
-        _ => Failure::usage(format!("{path:?}, {error}")),
-    })
 }

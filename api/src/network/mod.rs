@@ -20,7 +20,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spacelet_vmm::proxy::{Policy, PolicyInputs};
 use spacelet_vmm::{Sandbox, SandboxBuilder};
 
-pub use self::arguments::{Arguments, load_policy};
+pub use self::arguments::Arguments;
 use self::audit::AuditLog;
 use self::outside::Outside;
 use self::publish::{Guest, Listener};

@@ -40,7 +40,7 @@ pub fn cgroup(settings: &Jail) -> Finding {
         .as_deref()
         .map(|it| (it, jail::check_controllers(it)))
     {
-        None => (Note, jail::NO_CGROUP.into()),
+        None => (Note, spacelet_server::NO_CGROUP.into()),
         Some((folder, Ok(()))) => (Fine, format!("{folder:?} limits CPU, memory and threads")),
         Some((folder, Err(error))) => broken(format!("cannot use {folder:?}: {error}")),
     }

@@ -23,14 +23,14 @@ use crate::failure::{Failure, Result, print, say, signal_status};
 use crate::host::{self, Host};
 use crate::network::Networking;
 use crate::output::Blocking;
-use crate::report::{Ending, Record};
+use spacelet_server::report::{Clock, Ending, Record, Report, RunFailure};
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let mut record = Record::default();
     let status = run(arguments, &mut record);
     // With neither, the emulated host ran it, and printed the result.
     if arguments.json && (status.is_err() || record.outcome.is_some()) {
-        print(format_args!("{}\n", record.report(status.as_ref().err())))?;
+        print(format_args!("{}\n", report(&record, status.as_ref().err())))?;
     }
     status
 }
@@ -39,8 +39,18 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
 pub fn print_refusal(failure: &Failure) {
     _ = print(format_args!(
         "{}\n",
-        Record::default().report(Some(failure))
+        report(&Record::default(), Some(failure))
     ));
+}
+
+fn report(record: &Record, failure: Option<&Failure>) -> Report {
+    let failure = failure.map(|failure| RunFailure {
+        exit_code: failure.status,
+        message: failure.message.clone(),
+        console: failure.console.clone(),
+    });
+    let clock: Clock = host::report_clock();
+    record.report(clock, failure)
 }
 
 fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {

@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use crate::failure::{Failure, Result};
-use crate::server::v1::events::MEDIA_TYPE;
+use spacelet_server::v1::EVENT_STREAM_TYPE;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -88,7 +88,10 @@ impl Client {
                 self.url.authority().map_or("", |it| it.as_str()),
             )
             .header(header::AUTHORIZATION, format!("Bearer {}", self.key.trim()))
-            .header(header::ACCEPT, format!("{MEDIA_TYPE}, application/json"))
+            .header(
+                header::ACCEPT,
+                format!("{EVENT_STREAM_TYPE}, application/json"),
+            )
             .body(Full::new(body.into()))
             .map_err(|error| Failure::usage(format!("the URL or the key is unusable: {error}")))?;
         let unreachable = |cause: &dyn Display| {
@@ -143,7 +146,7 @@ impl Client {
 fn connector() -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let builder = ClientConfig::builder_with_provider(crate::server::crypto())
+    let builder = ClientConfig::builder_with_provider(spacelet_server::crypto_provider())
         .with_safe_default_protocol_versions();
     let config = builder
         .map_err(Failure::ours)?

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use self::client::{Client, sandbox_path};
 use self::process::Surroundings;
 use crate::failure::{Failure, Result, print};
-use crate::server::v1::paging::Page;
-use crate::server::v1::sandboxes::{Forks, Sandbox};
+use spacelet_server::v1::Page;
+use spacelet_server::v1::{Forks, Sandbox};
 
 #[derive(Args)]
 #[command(after_help = "The key is read from SPACELET_API_KEY.")]

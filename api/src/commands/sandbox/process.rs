@@ -25,7 +25,7 @@ use tokio::task::spawn_blocking;
 use super::client::{Client, sandbox_path, unintelligible};
 use crate::failure::{Failure, Result, output_status, say, signal_status};
 use crate::output::Blocking;
-use crate::server::v1::events::{Event, Line, Text};
+use spacelet_server::v1::{Event, Line, Text};
 
 const INPUT_CHUNK: usize = 256 << 10;
 

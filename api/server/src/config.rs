@@ -1,0 +1,356 @@
+//! The operator's settings: a TOML file, and variables that override it.
+#![allow(missing_docs, reason = "docs/server.md describes each key")]
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::{self, Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use serde::{Deserialize, Serialize};
+use spacelet_vmm::Jail;
+
+use crate::problem::{Code, Result};
+use crate::{units, user_files};
+
+/// Where a server listens unless it is told otherwise.
+pub const DEFAULT_ADDRESS: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 7820);
+/// The template of a request that names none.
+pub const DEFAULT_TEMPLATE: &str = "base";
+/// The profile of the first key.
+pub const DEFAULT_PROFILE: &str = "default";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: SocketAddr,
+    /// The folder of keys, records and saved sandboxes.
+    pub data: Option<PathBuf>,
+    /// Whether the first key may build and remove templates.
+    pub allow_builds: bool,
+    /// Whether every template that has been built is offered to the first key, which may share it.
+    pub offer_built: Option<bool>,
+    pub tls: Option<Tls>,
+    pub limits: Limits,
+    pub templates: BTreeMap<String, TemplateConfig>,
+    pub profiles: BTreeMap<String, ProfileConfig>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+/// For the whole server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub running: NonZeroU32,
+    /// The sum of the running sandboxes' sizes.
+    pub memory: Option<Size>,
+    /// What saves take, plus the disk and memory sizes of the running sandboxes.
+    pub disk: Option<Size>,
+    pub queue: u32,
+    pub queue_wait: Time,
+    pub body: Size,
+    pub connections: NonZeroU32,
+    /// This and the next two are for each sandbox.
+    pub cpu_percent: Option<NonZeroU32>,
+    pub disk_rate: Option<Size>,
+    pub disk_requests: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TemplateConfig {
+    /// The library's template, by default the one of the same name.
+    pub from: Option<String>,
+    pub cpus: u8,
+    pub memory: Size,
+    pub disk: Size,
+    pub pool: usize,
+}
+
+/// For each key that has this profile.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ProfileConfig {
+    pub running: Option<NonZeroU32>,
+    pub sandboxes: usize,
+    pub snapshots: usize,
+    /// Its share of `limits.disk`, by default three quarters.
+    pub disk: Option<Size>,
+    pub requests_per_second: NonZeroU32,
+    pub timeout: Time,
+    pub max_timeout: Time,
+    pub idle_timeout: Option<Time>,
+    pub retention: Option<Time>,
+    /// The rules of a sandbox whose request names none.
+    pub allow: Vec<String>,
+    /// A policy file. Without one, requests may allow any public address.
+    pub ceiling: Option<PathBuf>,
+}
+
+/// Bytes, written like `512M`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Size(pub u64);
+
+/// Written like `30s`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Time(pub Duration);
+
+impl Default for Config {
+    fn default() -> Self {
+        let templates = [DEFAULT_TEMPLATE, "data"].map(|name| (name.into(), Default::default()));
+        Self {
+            listen: DEFAULT_ADDRESS,
+            data: None,
+            allow_builds: false,
+            offer_built: None,
+            tls: None,
+            limits: Limits::default(),
+            templates: templates.into(),
+            profiles: [(DEFAULT_PROFILE.into(), ProfileConfig::default())].into(),
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            running: const { NonZeroU32::new(100).unwrap() },
+            memory: None,
+            disk: None,
+            queue: 100,
+            queue_wait: Time(Duration::from_secs(30)),
+            body: Size(8 << 20),
+            connections: const { NonZeroU32::new(4096).unwrap() },
+            cpu_percent: None,
+            disk_rate: None,
+            disk_requests: None,
+        }
+    }
+}
+
+impl Default for TemplateConfig {
+    fn default() -> Self {
+        Self {
+            from: None,
+            cpus: 1,
+            memory: Size(512 << 20),
+            disk: Size(4 << 30),
+            pool: 0,
+        }
+    }
+}
+
+impl Default for ProfileConfig {
+    fn default() -> Self {
+        Self {
+            running: None,
+            sandboxes: 1000,
+            snapshots: 100,
+            disk: None,
+            requests_per_second: const { NonZeroU32::new(1000).unwrap() },
+            timeout: Time(Duration::from_secs(300)),
+            max_timeout: Time(Duration::from_secs(24 * 3600)),
+            idle_timeout: None,
+            retention: None,
+            allow: Vec::new(),
+            ceiling: None,
+        }
+    }
+}
+
+impl Config {
+    /// Reads the file, if there is one, and then this process's variables.
+    pub fn load(file: Option<&Path>) -> Result<Self> {
+        let config = match file {
+            Some(path) => {
+                let unreadable = |error| user_files::unreadable(path, &error);
+                let text = fs::read_to_string(path).map_err(unreadable)?;
+                let whole = path::absolute(path).map_err(unreadable)?;
+                Self::parse(&text, whole.parent().unwrap_or(&whole))
+                    .map_err(|cause| Code::Invalid.because(format!("{path:?}, {cause}")))?
+            }
+            None => Self::default(),
+        };
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        };
+        (config.overridden(env::vars_os().filter_map(text)))
+            .map_err(|cause| Code::Invalid.because(cause))
+    }
+
+    fn parse(text: &str, folder: &Path) -> Result<Self, String> {
+        let mut config: Self = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start));
+            let line = before.unwrap_or_default().matches('\n').count() + 1;
+            format!(
+                "line {line}: {}",
+                error.message().trim().replace('\n', "; ")
+            )
+        })?;
+        let lists_templates =
+            (text.parse::<toml::Table>()).is_ok_and(|it| it.contains_key("templates"));
+        config
+            .offer_built
+            .get_or_insert(config.allow_builds || !lists_templates);
+        config.profiles.entry(DEFAULT_PROFILE.into()).or_default();
+        let ceilings = (config.profiles.values_mut()).filter_map(|it| it.ceiling.as_mut());
+        let tls = (config.tls.iter_mut()).flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        for path in ceilings.chain(tls).chain(&mut config.data) {
+            *path = folder.join(&path);
+        }
+        Ok(config)
+    }
+
+    /// `SPACELET_LIMITS_QUEUE` sets `limits.queue`, and so on.
+    fn overridden(self, variables: impl Iterator<Item = (String, String)>) -> Result<Self, String> {
+        let mut tree = serde_json::to_value(self).map_err(|error| error.to_string())?;
+        let mut applied = Vec::new();
+        for (name, text) in variables.filter(|(_, text)| !text.is_empty()) {
+            let Some(key) = name.strip_prefix("SPACELET_").map(str::to_lowercase) else {
+                continue;
+            };
+            match key.split_once('_') {
+                Some(("tls", key)) => tree["tls"][key] = text.into(),
+                Some(("limits", "queue_wait")) => tree["limits"]["queue_wait"] = text.into(),
+                Some(("limits", key)) => {
+                    tree["limits"][key] = text.parse::<u64>().map_or(text.into(), Into::into);
+                }
+                None if matches!(&*key, "listen" | "data") => tree[key] = text.into(),
+                _ => continue,
+            }
+            applied.push(name);
+        }
+        serde_json::from_value(tree).map_err(|error| format!("{}: {error}", applied.join(" or ")))
+    }
+
+    /// Adds the limits for each sandbox to `jail`.
+    pub(crate) fn limit(&self, mut jail: Jail) -> Result<Jail> {
+        let limits = &self.limits;
+        let no_rate = || Code::Invalid.because("limits.disk_rate is 0; leave it out for no limit");
+        let rate = limits
+            .disk_rate
+            .map(|it| NonZeroU64::new(it.0).ok_or_else(no_rate));
+        jail.disk_bytes_per_second = rate.transpose()?;
+        jail.disk_requests_per_second = limits.disk_requests;
+        jail.cpu_percent = limits.cpu_percent;
+        Ok(jail)
+    }
+
+    /// `server` in `$SPACELET_HOME`, or else `spacelet/server` in the user's XDG data folder.
+    pub fn data_folder(&self) -> Result<PathBuf> {
+        let variable = |name| {
+            env::var_os(name)
+                .filter(|it| !it.is_empty())
+                .map(PathBuf::from)
+        };
+        let shared = || {
+            let named = variable("XDG_DATA_HOME").filter(|folder| folder.is_absolute());
+            Some(
+                named
+                    .or(Some(env::home_dir()?.join(".local/share")))?
+                    .join("spacelet"),
+            )
+        };
+        (self.data.clone())
+            .or_else(|| Some(variable("SPACELET_HOME").or_else(shared)?.join("server")))
+            .and_then(|folder| path::absolute(folder).ok())
+            .ok_or_else(|| Code::Invalid.because("the data folder is unknown; set SPACELET_DATA"))
+    }
+}
+
+impl Limits {
+    /// By default, as much as this machine has.
+    pub fn memory(&self) -> u64 {
+        let system = rustix::system::sysinfo();
+        (self.memory).map_or(system.totalram * u64::from(system.mem_unit), |size| size.0)
+    }
+}
+
+impl TryFrom<String> for Size {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        units::size(&text).map(Self)
+    }
+}
+
+impl From<Size> for String {
+    fn from(size: Size) -> Self {
+        format!("{}B", size.0)
+    }
+}
+
+impl TryFrom<String> for Time {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+        units::duration(&text).map(|time| Self(time.min(CENTURY)))
+    }
+}
+
+impl From<Time> for String {
+    fn from(time: Time) -> Self {
+        format!("{}s", time.0.as_secs_f64())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limits_for_each_sandbox_reach_its_jail() {
+        let jail = |limits| {
+            Config::parse(&format!("limits = {{ {limits} }}"), Path::new("/"))
+                .unwrap()
+                .limit(Jail::default())
+        };
+        let limited = jail("cpu_percent = 50, disk_rate = '2K', disk_requests = 9")
+            .ok()
+            .unwrap();
+        let rates = [
+            limited.disk_bytes_per_second,
+            limited.disk_requests_per_second,
+        ];
+        assert_eq!(
+            (limited.cpu_percent, rates),
+            (NonZeroU32::new(50), [2048, 9].map(NonZeroU64::new))
+        );
+        assert!(jail("disk_rate = '0B'").is_err());
+    }
+
+    #[test]
+    fn variables_beat_the_file_whose_paths_start_at_its_folder() {
+        let text = "data = 'd'\nlimits = { queue = 1, body = '1K' }";
+        let variables = [
+            ("LIMITS_QUEUE", "7"),
+            ("LIMITS_QUEUE_WAIT", "5"),
+            ("LISTEN", "[::1]:1"),
+            ("HOME", "x"),
+        ];
+        let variables = variables.map(|(name, value)| (format!("SPACELET_{name}"), value.into()));
+        let config = Config::parse(text, Path::new("/etc")).unwrap();
+        let Config {
+            listen,
+            data,
+            limits,
+            ..
+        } = config.overridden(variables.into_iter()).unwrap();
+        assert_eq!((listen.port(), data), (1, Some("/etc/d".into())));
+        assert_eq!(
+            (limits.queue, limits.queue_wait.0.as_secs(), limits.body.0),
+            (7, 5, 1024)
+        );
+    }
+}

@@ -1,0 +1,163 @@
+//! The port on which clients arrive, with or without TLS.
+
+use std::net::{self, SocketAddr};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use rustix::net::sockopt;
+use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use spacelet_vmm::proxy::Stream;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::Config;
+use super::config::Tls;
+use super::held::Held;
+use super::problem::{Code, Result};
+
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+/// After a failed `accept`, such as for want of descriptors.
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+/// With six probes, a client that vanishes without a word is noticed within two minutes.
+const PROBE_AFTER: Duration = Duration::from_secs(60);
+const PROBE_EVERY: Duration = Duration::from_secs(10);
+
+/// A bound port. It displays as its URL.
+pub struct Listener {
+    socket: net::TcpListener,
+    /// With the port that was picked, if 0 was asked for.
+    pub address: SocketAddr,
+    tls: Option<TlsAcceptor>,
+    connections: usize,
+}
+
+impl Listener {
+    /// Loads the TLS certificate, if the config names one, and binds its address.
+    pub fn bind(config: &Config) -> Result<Self> {
+        let tls = config.tls.as_ref().map(acceptor).transpose()?;
+        let bind = || -> io::Result<_> {
+            let socket = net::TcpListener::bind(config.listen)?;
+            // The standard library's queue holds only 128.
+            rustix::net::listen(&socket, libc::SOMAXCONN)?;
+            socket.set_nonblocking(true)?;
+            Ok((socket.local_addr()?, socket))
+        };
+        let (address, socket) = bind().map_err(|error| {
+            let address = config.listen;
+            Code::Invalid.because(format!(
+                "cannot listen on {address}: {error}; give --listen another"
+            ))
+        })?;
+        Ok(Self {
+            socket,
+            address,
+            tls,
+            connections: config.limits.connections.get() as usize,
+        })
+    }
+
+    /// Calls `serve` for each client. Those past the limit wait in the kernel's queue.
+    pub async fn accept<T>(self, serve: impl Fn(Box<dyn Stream>) -> T + Clone + Send + 'static)
+    where
+        T: Future<Output = ()> + Send,
+    {
+        let listener = match TcpListener::from_std(self.socket) {
+            Ok(listener) => listener,
+            Err(error) => return tracing::error!("cannot listen on {}: {error}", self.address),
+        };
+        let places = Arc::new(Semaphore::new(self.connections));
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let Ok((client, _)) = listener.accept().await else {
+                sleep(RETRY_DELAY).await;
+                continue;
+            };
+            let (tls, serve) = (self.tls.clone(), serve.clone());
+            tokio::spawn(async move {
+                if let Ok(client) = greet(client, tls).await {
+                    serve(Box::new(Held::new(client, place))).await;
+                }
+            });
+        }
+    }
+}
+
+impl fmt::Display for Listener {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        write!(formatter, "{scheme}://{}", self.address)
+    }
+}
+
+async fn greet(client: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<Box<dyn Stream>> {
+    client.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(&client, true)?;
+    sockopt::set_tcp_keepidle(&client, PROBE_AFTER)?;
+    sockopt::set_tcp_keepintvl(&client, PROBE_EVERY)?;
+    sockopt::set_tcp_keepcnt(&client, 6)?;
+    Ok(match tls {
+        Some(tls) => Box::new(timeout(HANDSHAKE_PATIENCE, tls.accept(client)).await??),
+        None => Box::new(client),
+    })
+}
+
+/// The cryptography that the server's TLS uses.
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds in seconds"
+)]
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
+fn acceptor(tls: &Tls) -> Result<TlsAcceptor> {
+    let bad =
+        |path: &Path, error| Code::Invalid.because(format!("cannot read {path:?} as PEM: {error}"));
+    let chain = CertificateDer::pem_file_iter(&tls.certificate).and_then(Iterator::collect);
+    let chain = chain.map_err(|error| bad(&tls.certificate, error))?;
+    let key = PrivateKeyDer::from_pem_file(&tls.key).map_err(|error| bad(&tls.key, error))?;
+    let mut config = ServerConfig::builder_with_provider(crypto_provider())
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
+        .map_err(|error| {
+            let Tls { certificate, key } = tls;
+            Code::Invalid.because(format!(
+                "cannot serve TLS with {certificate:?} and {key:?}: {error}"
+            ))
+        })?;
+    config.alpn_protocols = vec![b"http/1.1".into()];
+    Ok(Arc::new(config).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::mpsc::unbounded_channel;
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    #[tokio::test]
+    async fn a_connection_that_is_handed_on_keeps_its_place() {
+        let config = "listen = '127.0.0.1:0'\nlimits.connections = 1";
+        let listener = Listener::bind(&toml::from_str(config).unwrap()).unwrap();
+        let _clients = [(); 2].map(|()| net::TcpStream::connect(listener.address).unwrap());
+        // As at an upgrade, the stream outlasts the call.
+        let (sender, mut served) = unbounded_channel();
+        tokio::spawn(listener.accept(move |client| {
+            _ = sender.send(client);
+            async {}
+        }));
+        let first = timeout(PATIENCE, served.recv()).await.unwrap();
+        let early = timeout(Duration::from_millis(200), served.recv()).await;
+        assert!(first.is_some() && early.is_err());
+        drop(first);
+        assert!(timeout(PATIENCE, served.recv()).await.unwrap().is_some());
+    }
+}

@@ -1,0 +1,136 @@
+//! The first key manages the others.
+
+use axum::Json;
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::App;
+use super::input::{Id, Object, Options};
+use super::paging::{Page, Paging};
+use crate::config::DEFAULT_PROFILE;
+use crate::keys::FIRST;
+use crate::{Caller, Code, Result, Server};
+
+const LONGEST_NAME: usize = 128;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct KeyRequest {
+    /// A note of whose it is.
+    #[schema(max_length = 128)]
+    name: String,
+    /// The config's profile that holds its quotas and its policy. The default is `default`.
+    profile: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Key {
+    id: String,
+    name: String,
+    profile: String,
+    #[schema(value_type = String, format = DateTime)]
+    created_at: Timestamp,
+    /// Since when it has had no access.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    revoked_at: Option<Timestamp>,
+    /// What its saved sandboxes and snapshots take of the host's disk.
+    stored_bytes: u64,
+    /// What its running sandboxes reserve of it.
+    reserved_disk_bytes: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct NewKey {
+    #[serde(flatten)]
+    key: Key,
+    /// What requests send. It is shown only now.
+    secret: String,
+}
+
+fn describe(server: &Server, key: &crate::Key) -> Key {
+    let record = key.record();
+    let disk = server.admission.disk.used_by(key.id());
+    Key {
+        id: record.id,
+        name: record.name,
+        profile: record.profile,
+        created_at: record.created_at,
+        revoked_at: record.revoked_at,
+        stored_bytes: disk.stored,
+        reserved_disk_bytes: disk.reserved,
+    }
+}
+
+fn require_first(Caller(key): Caller) -> Result<()> {
+    (key.id() == FIRST)
+        .then_some(())
+        .ok_or_else(|| Code::Forbidden.because("only the first key manages keys"))
+}
+
+/// Add a key
+#[utoipa::path(post, path = "/v1/keys", tag = "keys", request_body = KeyRequest,
+    responses((status = 201, description = "The key and its secret.", body = NewKey)))]
+pub async fn add_key(
+    server: App,
+    caller: Caller,
+    Object(request): Object<KeyRequest>,
+) -> Result<(StatusCode, Json<NewKey>)> {
+    require_first(caller)?;
+    if request.name.chars().count() > LONGEST_NAME {
+        return Err(Code::Invalid.because(format!("the name is over {LONGEST_NAME} characters")));
+    }
+    let profile = request.profile.unwrap_or(DEFAULT_PROFILE.into());
+    let (key, secret) = server.keys.add(request.name, profile).await?;
+    let key = describe(&server, &key);
+    Ok((StatusCode::CREATED, Json(NewKey { key, secret })))
+}
+
+/// List the keys, revoked ones too, oldest first
+#[utoipa::path(get, path = "/v1/keys", tag = "keys", params(Paging),
+    responses((status = 200, description = "A page of them.", body = Page<Key>)))]
+pub async fn list_keys(
+    server: App,
+    caller: Caller,
+    Options(paging): Options<Paging>,
+) -> Result<Json<Page<Key>>> {
+    require_first(caller)?;
+    let after = paging.after.as_deref().unwrap_or_default();
+    // One more shows whether there is a next page.
+    let keys = server.keys.list(after, paging.limit()? + 1);
+    paging.page(keys, |key| describe(&server, &key))
+}
+
+/// Revoke a key
+///
+/// Its runs end, its sandboxes are paused, and their tokens stop working. Its sandboxes and snapshots are kept.
+#[utoipa::path(delete, path = "/v1/keys/{key}", tag = "keys",
+    responses((status = 204, description = "It is revoked, or was already.")))]
+pub async fn revoke_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<StatusCode> {
+    require_first(caller)?;
+    server.revoke(server.keys.get(&id)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Give a key a new secret
+///
+/// It keeps its sandboxes and snapshots, and the sandboxes get new tokens. A revoked key is valid again.
+#[utoipa::path(post, path = "/v1/keys/{key}/rotate", tag = "keys",
+    responses((status = 200, description = "The key and its new secret.", body = NewKey)))]
+pub async fn rotate_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<Json<NewKey>> {
+    require_first(caller)?;
+    let key = server.keys.get(&id)?;
+    let secret = server.rotate(key.clone()).await?;
+    let key = describe(&server, &key);
+    Ok(Json(NewKey { key, secret }))
+}
+
+/// Delete a key, with its sandboxes and snapshots
+#[utoipa::path(post, path = "/v1/keys/{key}/purge", tag = "keys",
+    responses((status = 204, description = "They are gone.")))]
+pub async fn purge_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<StatusCode> {
+    require_first(caller)?;
+    server.purge(server.keys.get(&id)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,70 @@
+//! The parts of the OpenAPI file that all operations share.
+
+use serde_json::{Value, json};
+use utoipa::OpenApi;
+
+use super::events::Line;
+use crate::{State, problem};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "Spacelet",
+        description = "Runs untrusted code in microVMs. Later releases may add fields to answers, and values to their enums.",
+        license(name = "Apache-2.0", identifier = "Apache-2.0"),
+    ),
+    components(schemas(problem::Document, Line, State))
+)]
+struct Outline;
+
+pub fn outline() -> utoipa::openapi::OpenApi {
+    Outline::openapi()
+}
+
+/// Adds the key, the problems, and the parameters that each path names.
+pub fn complete(document: &utoipa::openapi::OpenApi) -> Value {
+    let mut document = json!(document);
+    let content =
+        json!({problem::MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}});
+    let retry = json!({"description": "Seconds, with 429 and 503.", "schema": {"type": "integer"}});
+    document["info"]["version"] = json!("1");
+    document["security"] = json!([{"key": []}]);
+    document["components"]["securitySchemes"] =
+        json!({"key": {"type": "http", "scheme": "bearer"}});
+    document["components"]["responses"] = json!({"Problem": {
+        "description": "The request failed.",
+        "headers": {"Retry-After": retry},
+        "content": content,
+    }});
+    for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
+        for operation in item
+            .as_object_mut()
+            .into_iter()
+            .flat_map(|it| it.values_mut())
+        {
+            for class in ["4XX", "5XX"] {
+                operation["responses"][class] = json!({"$ref": "#/components/responses/Problem"});
+            }
+        }
+        let names = (path.split('/')).filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+        let parameters = Vec::from_iter(names.map(parameter));
+        if !parameters.is_empty() {
+            item["parameters"] = parameters.into();
+        }
+    }
+    document
+}
+
+fn parameter(name: &str) -> Value {
+    let schema = match name {
+        "process" | "watch" | "context" | "cell" => {
+            json!({"type": "integer", "minimum": 0})
+        }
+        _ => json!({"type": "string"}),
+    };
+    let description = match name {
+        "template" => "The template's name.".into(),
+        _ => format!("The {name}'s id."),
+    };
+    json!({"name": name, "in": "path", "required": true, "description": description, "schema": schema})
+}

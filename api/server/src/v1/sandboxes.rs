@@ -1,0 +1,307 @@
+//! A sandbox's life.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::http::{HeaderMap, StatusCode};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::App;
+use super::input::{Object, Options, Owned, Seconds};
+use super::network::PolicyInfo;
+use super::paging::{Page, Paging, by_age};
+use super::replays::Idempotency;
+use crate::{Caller, Code, Egress, Entry, Kept, OnTimeout, Result, Resumption, Spec, State};
+
+const MOST_FORKS: u32 = 1024;
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxRequest {
+    /// A template's name, or a snapshot's id or name. The default is `base`.
+    template: Option<String>,
+    /// Boots anew on that snapshot's files, with none of its processes or memory. It works on any CPU.
+    recover: bool,
+    /// Your own notes, up to 64 KiB.
+    metadata: BTreeMap<String, String>,
+    /// Variables for every process and context.
+    env: BTreeMap<String, String>,
+    policy: Egress,
+    /// How long it runs, from its start and from each resume. The default is the key's.
+    timeout_seconds: Option<Seconds>,
+    on_timeout: OnTimeout,
+    /// Pause it after this long with no request under way. Any request then resumes it.
+    idle_timeout_seconds: Option<Seconds>,
+    /// Have any request resume it when it is paused.
+    auto_resume: bool,
+    /// Remove it once it has been paused or lost this long.
+    retention_seconds: Option<Seconds>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    pub id: String,
+    pub state: State,
+    /// Why it is lost.
+    pub reason: Option<String>,
+    /// When its last save was made. A paused one continues from that, and a lost one can go back to it.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub saved_at: Option<Timestamp>,
+    /// Whether `resume` with `recover` can boot on its disk, with no rollback.
+    pub recoverable: bool,
+    pub template: String,
+    pub cpus: u8,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub metadata: BTreeMap<String, String>,
+    pub policy: PolicyInfo,
+    /// Opens its ports without a key, and nothing else.
+    pub token: String,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+    /// When a running one's timeout ends, or any other is removed.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub expires_at: Option<Timestamp>,
+    pub timeout_seconds: f64,
+    pub on_timeout: OnTimeout,
+    pub idle_timeout_seconds: Option<f64>,
+    pub auto_resume: bool,
+    pub retention_seconds: Option<f64>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Filter {
+    /// Only those in this state.
+    state: Option<State>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SandboxChange {
+    /// Has its timeout end this long from now.
+    timeout_seconds: Option<Seconds>,
+    retention_seconds: Option<Seconds>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ResumeRequest {
+    /// The default is the timeout that it had.
+    timeout_seconds: Option<Seconds>,
+    /// Boots anew on its files, with none of its processes or memory. It works on any CPU.
+    /// A lost one boots on its disk as it was when its guest ended.
+    #[serde(default)]
+    recover: bool,
+    /// Takes a lost one back to its last save. All that it did after `saved_at` is discarded.
+    #[serde(default)]
+    rollback: bool,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ForkRequest {
+    /// The default is 1.
+    #[schema(minimum = 1, maximum = 1024)]
+    count: Option<u32>,
+    /// The default is the parent's, counted anew.
+    timeout_seconds: Option<Seconds>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Forks {
+    pub items: Vec<Sandbox>,
+}
+
+/// As the host measures it. Time and traffic count from the latest start or resume.
+#[derive(Serialize, ToSchema)]
+pub struct Usage {
+    cpu_seconds: f64,
+    /// The pages that it has written.
+    memory_bytes: u64,
+    disk_bytes: u64,
+    sent_bytes: u64,
+    received_bytes: u64,
+}
+
+pub fn describe(entry: Arc<Entry>) -> Sandbox {
+    let (record, seconds) = (entry.record(), |millis| millis as f64 / 1000.0);
+    Sandbox {
+        expires_at: record.expires_at(),
+        policy: PolicyInfo::new(record.egress, &entry.key),
+        id: record.id,
+        state: record.state,
+        reason: record.reason,
+        saved_at: record.saves.saved_at,
+        recoverable: match record.state {
+            State::Running => false,
+            State::Paused => true,
+            State::Lost => record.saves.has_final_disk,
+        },
+        template: record.template,
+        cpus: record.shape.cpus,
+        memory_bytes: record.shape.memory,
+        disk_bytes: record.shape.disk,
+        metadata: record.metadata,
+        token: record.tokens.ports,
+        created_at: record.created_at,
+        timeout_seconds: seconds(record.lifetime.timeout_ms),
+        on_timeout: record.lifetime.on_timeout,
+        idle_timeout_seconds: record.lifetime.idle_timeout_ms.map(seconds),
+        auto_resume: record.lifetime.auto_resume,
+        retention_seconds: record.lifetime.retention_ms.map(seconds),
+    }
+}
+
+/// Start a sandbox
+#[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", params(Idempotency), request_body = Option<SandboxRequest>,
+    responses((status = 201, description = "It is running.", body = Sandbox)))]
+pub async fn create_sandbox(
+    server: App,
+    Caller(key): Caller,
+    headers: HeaderMap,
+    Object(request): Object<SandboxRequest>,
+) -> Result<(StatusCode, Json<Sandbox>)> {
+    let claim = Idempotency::of(&headers)?.claim(&server, &key, ("create", &request))?;
+    let spec = Spec {
+        template: request.template,
+        kept: Kept::files_if(request.recover),
+        metadata: request.metadata,
+        env: request.env,
+        egress: request.policy,
+        timeout: request.timeout_seconds.map(|time| time.0),
+        on_timeout: request.on_timeout,
+        kept_on_timeout: Kept::Everything,
+        idle_timeout: request.idle_timeout_seconds.map(|time| time.0),
+        auto_resume: request.auto_resume,
+        retention: request.retention_seconds.map(|time| time.0),
+    };
+    let (maker, owner) = (server.clone(), key.clone());
+    let ids = claim
+        .once(async move { Ok(vec![maker.create(&owner, spec).await?.id.clone()]) })
+        .await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(describe(server.find(&key, &ids.concat())?)),
+    ))
+}
+
+/// List the key's sandboxes, oldest first
+#[utoipa::path(get, path = "/v1/sandboxes", tag = "sandboxes", params(Filter, Paging),
+    responses((status = 200, description = "A page of them.", body = Page<Sandbox>)))]
+pub async fn list_sandboxes(
+    server: App,
+    Caller(key): Caller,
+    Options(filter): Options<Filter>,
+    Options(paging): Options<Paging>,
+) -> Result<Json<Page<Sandbox>>> {
+    let entries = (server.list_current(&key).await.into_iter())
+        .filter(|entry| filter.state.is_none_or(|state| entry.state() == state))
+        .map(|entry| (entry.read(|it| by_age(it.created_at, &it.id)), entry));
+    paging.page(entries, describe)
+}
+
+/// Describe a sandbox
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes",
+    responses((status = 200, description = "The sandbox.", body = Sandbox)))]
+pub async fn get_sandbox(Owned(entry): Owned) -> Json<Sandbox> {
+    Json(describe(entry))
+}
+
+/// Change how long a sandbox lasts
+#[utoipa::path(patch, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", request_body = Option<SandboxChange>,
+    responses((status = 200, description = "The sandbox.", body = Sandbox)))]
+pub async fn update_sandbox(
+    server: App,
+    Owned(entry): Owned,
+    Object(change): Object<SandboxChange>,
+) -> Result<Json<Sandbox>> {
+    let timeout = change.timeout_seconds.map(|time| time.0);
+    // So that a refusal changes nothing.
+    entry.key.timeout_ms(timeout)?;
+    if let Some(Seconds(retention)) = change.retention_seconds {
+        server.set_retention(&entry, Some(retention)).await?;
+    }
+    if let Some(timeout) = timeout {
+        server.set_timeout(&entry, timeout).await?;
+    }
+    Ok(Json(describe(entry)))
+}
+
+/// End a sandbox, and delete all but its snapshots
+#[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes",
+    responses((status = 204, description = "It is gone.")))]
+pub async fn remove_sandbox(server: App, Owned(entry): Owned) -> Result<StatusCode> {
+    server.remove(&entry).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Save a sandbox to disk, and end its VM
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/pause", tag = "sandboxes",
+    responses((status = 200, description = "It is paused, or was already.", body = Sandbox)))]
+pub async fn pause_sandbox(server: App, Owned(entry): Owned) -> Result<Json<Sandbox>> {
+    server.pause(&entry, Kept::Everything).await?;
+    Ok(Json(describe(entry)))
+}
+
+/// Continue a paused sandbox, or bring back a lost one
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/resume", tag = "sandboxes", request_body = Option<ResumeRequest>,
+    responses((status = 200, description = "It is running, or was already.", body = Sandbox)))]
+pub async fn resume_sandbox(
+    server: App,
+    Owned(entry): Owned,
+    Object(request): Object<ResumeRequest>,
+) -> Result<Json<Sandbox>> {
+    let how = Resumption {
+        timeout: request.timeout_seconds.map(|time| time.0),
+        kept: Kept::files_if(request.recover),
+        rolls_back: request.rollback,
+    };
+    server.resume(&entry, how).await?;
+    Ok(Json(describe(entry)))
+}
+
+/// Start copies of a sandbox, with its memory, processes and files
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/fork", tag = "sandboxes", params(Idempotency), request_body = Option<ForkRequest>,
+    responses((status = 201, description = "All of them are running.", body = Forks)))]
+pub async fn fork_sandbox(
+    server: App,
+    Owned(entry): Owned,
+    headers: HeaderMap,
+    Object(request): Object<ForkRequest>,
+) -> Result<(StatusCode, Json<Forks>)> {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MOST_FORKS).contains(&count) {
+        return Err(Code::Invalid.because(format!("the count must be from 1 to {MOST_FORKS}")));
+    }
+    let (maker, key) = (server.clone(), entry.key.clone());
+    let claim = Idempotency::of(&headers)?.claim(&server, &key, ("fork", &entry.id, &request))?;
+    let fork = async move {
+        let children = maker
+            .fork(&entry, count, request.timeout_seconds.map(|time| time.0))
+            .await?;
+        Ok(children.iter().map(|child| child.id.clone()).collect())
+    };
+    let ids = claim.once(fork).await?;
+    let items = ids
+        .iter()
+        .map(|id| server.find(&key, id).map(describe))
+        .collect::<Result<_>>()?;
+    Ok((StatusCode::CREATED, Json(Forks { items })))
+}
+
+/// Measure a running sandbox
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/usage", tag = "sandboxes",
+    responses((status = 200, description = "What it takes from the host.", body = Usage)))]
+pub async fn get_usage(server: App, Owned(entry): Owned) -> Result<Json<Usage>> {
+    let usage = server.usage(&entry).await?;
+    Ok(Json(Usage {
+        cpu_seconds: usage.cpu_time.as_secs_f64(),
+        memory_bytes: usage.memory,
+        disk_bytes: usage.disk,
+        sent_bytes: usage.sent,
+        received_bytes: usage.received,
+    }))
+}
