@@ -10,21 +10,19 @@ use sha2::{Digest, Sha256};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROFILE: &str = "embedded";
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 8] = [
     "Cargo.lock",
     "Cargo.toml",
     "devices",
     "guest-init",
-    "image",
     "store",
-    "vmm",
+    "vmm/error",
+    "vmm/machine",
+    "vmm/worker",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
-    if !cfg!(feature = "sandbox") {
-        return Ok(());
-    }
     let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("..");
     if !workspace.join("guest-init/Cargo.toml").exists() {
         return Err("spacelet-vmm needs its whole workspace; depend on it by git URL or by path, not vendored".into());
@@ -43,21 +41,13 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let target_dir = nested_target_dir(&out);
     // Apart, so that neither gets the features of the other's dependencies.
-    let builds: [(&str, &[&str]); 2] = [
-        ("spacelet-guest-init", &["--package=spacelet-guest-init"]),
-        (
-            "spacelet-zygote",
-            &[
-                "--package=spacelet-vmm",
-                "--no-default-features",
-                "--features=zygote",
-            ],
-        ),
+    let builds = [
+        ("spacelet-guest-init", "spacelet-guest-init"),
+        ("spacelet-zygote", "spacelet-worker"),
     ];
-    for (program, selection) in builds {
+    for (program, package) in builds {
         let status = nested_cargo(&workspace, &target_dir)?
-            .args(selection)
-            .args(["--bin", program])
+            .args(["--package", package, "--bin", program])
             .status()?;
         if !status.success() {
             return Err(format!(

@@ -7,6 +7,10 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use spacelet_devices::{BlockState, LayerMap, SerialState, VsockState};
+use spacelet_machine::snapshot::State;
+use spacelet_machine::vm::capture::Changes;
+use spacelet_worker::link;
+use spacelet_worker::messages::Event;
 use tokio::io::AsyncReadExt;
 
 use crate::network::pieces::Pieces;
@@ -14,9 +18,7 @@ pub use crate::sandbox::channel::guest_error;
 pub use crate::sandbox::download::download_replies;
 pub use crate::sandbox::service::fuzzing::{Readings, read_answers};
 pub use crate::saving::manifest::read_manifest;
-use crate::snapshot::State;
 use crate::template::training;
-use crate::wire::{self, Changes, Event};
 
 /// A guest's outbound connection: its destination, its bytes, and whether it ended cleanly.
 pub async fn read_pieces(socket: OwnedFd) -> io::Result<((String, u16), Vec<u8>, bool)> {
@@ -28,13 +30,13 @@ pub async fn read_pieces(socket: OwnedFd) -> io::Result<((String, u16), Vec<u8>,
 
 /// A worker's next message, as it would be sent again.
 pub fn read_event(socket: &OwnedFd) -> Option<Vec<u8>> {
-    let (event, _) = wire::receive::<Event>(socket).ok()??;
+    let (event, _) = link::receive::<Event>(socket).ok()??;
     postcard::to_stdvec(&event).ok()
 }
 
 /// The maps that a worker gives of a capture.
 pub fn read_changes(file: &File) -> Option<[LayerMap; 3]> {
-    let changes: Changes = wire::read_enclosure(file).ok()?;
+    let changes: Changes = link::read_enclosure(file).ok()?;
     Some([changes.growth, changes.memory, changes.disk])
 }
 

@@ -5,20 +5,21 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use spacelet_error::{During, Result};
 pub use spacelet_guest_kernel::{IMAGE as KERNEL_IMAGE, RECIPE as KERNEL};
 pub use spacelet_image::{ROOT_DISK, cache};
+use spacelet_machine::arch::probe;
+use spacelet_machine::memory::memory_file;
+use spacelet_machine::snapshot::SnapshotFiles;
+use spacelet_worker::messages::{Hints, PHASES, Preparation};
+use spacelet_worker::supervisor::{Disks, Zygote};
 
 pub use crate::building::{Job, build_elsewhere, carry_out};
-use crate::error::{During, Result};
+use crate::embedded::ZYGOTE;
 pub use crate::sandbox::usage::{disk_layers, unshared_disk};
-use crate::snapshot::SnapshotFiles;
-use crate::supervisor::{Disks, Zygote};
 use crate::template::training;
 pub use crate::template::{Home, TEMPLATES, root_recipe};
 pub use crate::trial::try_probe_guest;
-use crate::vm::memory_file;
-use crate::wire::{Hints, PHASES, Preparation};
-use crate::x86::probe;
 use crate::{BootConfig, Hypervisor, Jail, Recipe, Sandbox, Template, TemplateBuilder, Templates};
 
 /// Checks the name and the sizes, and builds nothing.
@@ -72,7 +73,7 @@ pub fn probe_template(builder: &TemplateBuilder, folder: &Path) -> Result<Templa
     let (hypervisor, parts) = (Hypervisor::open()?, builder.parts()?);
     let config = parts.boot_config(tiny_kernel(probe::STAND_IN)?);
     let (worker, _control, _connections) =
-        Zygote::booting(&hypervisor, &parts.disks, &config, &parts.jail)?
+        Zygote::booting(ZYGOTE, &hypervisor, &parts.disks, &config, &parts.jail)?
             .spawn(&[], Preparation::Nothing)?;
     worker.time_to_first_exit(std::time::Instant::now())?;
     worker.save(&SnapshotFiles::create(folder, 1)?)?;
@@ -163,13 +164,12 @@ impl ColdTemplate {
 
 /// Calls `KVM_CREATE_VM`, and nothing else. Dropping the result ends the VM.
 pub fn create_empty_vm(hypervisor: &Hypervisor) -> Result<impl Sized + use<>> {
-    crate::vm::create_vm(hypervisor.kvm())
+    hypervisor.create_empty_vm()
 }
 
 /// The rate of the host's TSC in kHz, and whether KVM can give a guest another.
 pub fn tsc(hypervisor: &Hypervisor) -> (u32, bool) {
-    let cpu = hypervisor.cpu();
-    (cpu.offered.tsc_khz, cpu.can_scale_tsc)
+    (hypervisor.tsc_khz(), hypervisor.can_scale_tsc())
 }
 
 /// As [`Template::jail_gaps`], but it builds and stores nothing.
@@ -180,6 +180,7 @@ pub fn jail_gaps(hypervisor: &Hypervisor) -> Result<Vec<String>> {
         layer_folder: std::env::temp_dir(),
     };
     let zygote = Zygote::booting(
+        ZYGOTE,
         hypervisor,
         &disks,
         &BootConfig::new(memory_file(&[])?),

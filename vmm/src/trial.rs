@@ -3,14 +3,17 @@
 use std::path::Path;
 use std::time::Instant;
 
-use crate::error::{During, Result};
+use spacelet_error::{During, Result};
+use spacelet_machine::arch::probe;
+use spacelet_machine::config::MIB;
+use spacelet_machine::memory::memory_file;
+use spacelet_machine::snapshot::{MEMORY, Snapshot, SnapshotFiles, open_part};
+use spacelet_worker::messages::{Hints, Preparation};
+use spacelet_worker::supervisor::{Disks, Medium, Worker, Zygote};
+
+use crate::embedded::ZYGOTE;
 use crate::network::Gateway;
 use crate::saving::{Base, Heritage, Part, Stack};
-use crate::snapshot::{MEMORY, Snapshot, SnapshotFiles, open_part};
-use crate::supervisor::{Disks, Medium, Worker, Zygote};
-use crate::vm::{MIB, memory_file};
-use crate::wire::{Hints, Preparation};
-use crate::x86::probe;
 use crate::{BootConfig, Hypervisor, Jail, Store, Template};
 
 const MEMORY_SIZE: u64 = 2 * MIB;
@@ -45,7 +48,7 @@ pub fn try_probe_guest(folder: &Path, begin: &mut dyn FnMut(&'static str)) -> Re
 
 fn take_snapshot(hypervisor: &Hypervisor, disks: &Disks, folder: &Path) -> Result<()> {
     let config = BootConfig::new(memory_file(&probe::elf(probe::COUNTER))?).memory(MEMORY_SIZE);
-    let zygote = Zygote::booting(hypervisor, disks, &config, &Jail::default())?;
+    let zygote = Zygote::booting(ZYGOTE, hypervisor, disks, &config, &Jail::default())?;
     let (worker, _control, _connections) = zygote.spawn(&[], Preparation::Nothing)?;
     worker.time_to_first_exit(Instant::now())?;
     worker.save(&SnapshotFiles::create(folder, 1)?)
@@ -58,6 +61,7 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
         open_part(folder, name)
     })?;
     let zygote = Zygote::restoring(
+        ZYGOTE,
         hypervisor,
         &disks,
         &files,

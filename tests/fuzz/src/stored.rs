@@ -193,7 +193,7 @@ fn seeds() -> Vec<Vec<u8>> {
     }
     let sets = vec![(vec![1u32..5, 600..700], vec![0u32..9, 512..1024]); 3];
     let bodies = [
-        include_bytes!("../../../vmm/src/snapshot/state-v1.golden").into(),
+        include_bytes!("../../../vmm/machine/src/snapshot/state-v1.golden").into(),
         include_bytes!("../../../vmm/src/saving/manifest-v1.golden").into(),
         postcard::to_extend(&sets, WORKING_SETS.to_vec()).unwrap(),
         postcard::to_stdvec(&LayerMap::of([0..512, 4096..5000])).unwrap(),

@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use spacelet_error::Result;
 use spacelet_proxy::{Network, Stream};
 
-use crate::error::Result;
 use crate::network::Gateway;
 
 const PATIENCE: Duration = Duration::from_secs(60);

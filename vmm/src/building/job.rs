@@ -7,14 +7,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use spacelet_error::{During, Error, Result, printable};
 use spacelet_image::cache::{Key, Progress};
 use spacelet_protocol::Settings;
 use spacelet_proxy::{CertificateAuthority, Limits, Policy};
 
 use super::stack::LAYER;
-use crate::error::{During, Error, Result};
 use crate::template::{Place, STEP_KIND, Shape};
-use crate::util::printable;
 use crate::{Hypervisor, Outcome, Program, Sandbox, SandboxBuilder, Status, TemplateBuilder};
 
 /// In memory, so that they are in no layer.
@@ -134,10 +133,7 @@ pub fn carry_out(
     let progress = &*builder.progress;
     let Some(steps) = &job.steps else {
         return (parts.warm(&hypervisor, false, progress).map(drop)).map_err(|error| match error {
-            Error::Guest { message, .. } => Error::Step {
-                step: "warming up".into(),
-                problem: format!("failed: {message}"),
-            },
+            Error::Guest { message, .. } => Error::step("warming up", format!("failed: {message}")),
             other => other,
         });
     };
@@ -236,7 +232,7 @@ impl Steps {
 impl Command {
     fn failure(&self, problem: String) -> Error {
         let step = self.title.clone();
-        Error::Step { step, problem }
+        Error::step(step, problem)
     }
 }
 

@@ -8,6 +8,7 @@ mod stack;
 
 use std::fs::File;
 
+use spacelet_error::{During, Error, Result, printable};
 use spacelet_image::cache::{Cache, Key, Progress};
 use spacelet_image::recipe::{self as text, Action, PackageSources, Step};
 use spacelet_protocol::{Daemon, Settings};
@@ -16,10 +17,8 @@ use self::job::{Access, Command, Steps};
 pub use self::job::{Job, carry_out};
 pub use self::recipe::Recipe;
 use self::stack::{EMPTY_SOURCE, LAYER, Stack};
-use crate::error::{During, Error, Result};
-use crate::sandbox::since_1970;
 use crate::template::{Record, STEP_KIND, hold_off_pruning};
-use crate::util::{check_name, printable};
+use crate::util::{check_name, since_1970};
 use crate::{Hypervisor, SandboxBuilder, Template, TemplateBuilder};
 
 impl TemplateBuilder {

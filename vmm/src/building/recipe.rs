@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use spacelet_error::{Error, Result};
 use spacelet_image::recipe::{self, Instruction, Service};
 use spacelet_image::source::Options;
 use spacelet_proxy::{Network, Policy};
 
 use crate::Language;
-use crate::error::{Error, Result};
 use crate::template::Shape;
 
 /// An image and the steps that change it, for [`TemplateBuilder::build`](crate::TemplateBuilder::build).

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
+use spacelet_error::{During, Error, Result};
 use spacelet_image::ROOT_DISK;
 use spacelet_image::cache::{Cache, Entry, Key, Progress};
 use spacelet_image::recipe::Lookup;
@@ -12,7 +13,6 @@ use spacelet_protocol::{SETTINGS_FILE, Settings};
 
 use super::{Recipe, dial};
 use crate::Templates;
-use crate::error::{During, Error, Result};
 use crate::template::{DISK_KIND, Place, root_recipe};
 
 /// The file in a step's entry.

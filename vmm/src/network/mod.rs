@@ -9,16 +9,17 @@ use std::time::Duration;
 use std::{io, thread};
 
 use rustix::process::{Resource, getrlimit};
+use spacelet_error::{During, Result, lock};
 use spacelet_proxy::{CertificateAuthority, Outcome, Proxy};
+use spacelet_worker::link;
+use spacelet_worker::link::Link;
+use spacelet_worker::messages::Connection;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
 use self::pieces::Pieces;
-use crate::error::{During, Result};
-use crate::util::lock;
-use crate::wire::{self, Connection, Link};
 
 const MOST_THREADS: usize = 8;
 /// Each async `Sandbox::run` takes one, and name lookups must not queue behind those.
@@ -110,7 +111,7 @@ async fn accept(link: Link, proxy: Proxy, running: mpsc::Sender<()>) -> io::Resu
     let link = watch::watch(link.0)?;
     let mut connections = JoinSet::new();
     while let Some((Connection::Outbound, mut files)) =
-        link.async_io(Interest::READABLE, wire::receive).await?
+        link.async_io(Interest::READABLE, link::receive).await?
     {
         while connections.try_join_next().is_some() {}
         if let Some(socket) = files.pop().filter(|it| has_room(it, connections.len())) {

@@ -5,16 +5,18 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use spacelet_error::Result;
 use spacelet_protocol::{Reply, Request, VERSION};
 use spacelet_proxy::{Event, Network, Policy, Proxy};
+use spacelet_worker::link::Link;
+use spacelet_worker::messages::Preparation;
+use spacelet_worker::supervisor::{Worker, Zygote};
 
 use super::channel::{self, Channel};
 use super::copying::Lineage;
-use super::{BOOT_PATIENCE, Inner, Sandbox, random_bytes, resume_request, since_1970};
-use crate::error::Result;
-use crate::supervisor::{Worker, Zygote};
+use super::{BOOT_PATIENCE, Inner, Sandbox, resume_request};
 use crate::template::training;
-use crate::wire::{Link, Preparation};
+use crate::util::{random_bytes, since_1970};
 use crate::{Language, Template};
 
 pub(super) type Audit = Arc<dyn Fn(&Event) + Send + Sync>;

@@ -9,12 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
+use spacelet_error::{During, Error, Result, StopReason, lock, printable};
 use spacelet_protocol::{FrameReader, Reply, Request, encode};
-
-use crate::StopReason;
-use crate::error::{During, Error, Result};
-use crate::supervisor::{Worker, wait_for};
-use crate::util::{lock, printable};
+use spacelet_worker::link::wait_for;
+use spacelet_worker::supervisor::Worker;
 
 /// How long the guest may take over a step that runs none of the user's code.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
@@ -227,11 +225,11 @@ impl Turn<'_> {
 
 /// What a guest's `Failed` becomes.
 pub fn guest_error(errno: i32, message: &str) -> Error {
-    Error::Guest {
-        kind: match errno {
+    Error::guest(
+        match errno {
             0 => ErrorKind::Other,
             _ => io::Error::from_raw_os_error(errno).kind(),
         },
-        message: printable(&message[..message.floor_char_boundary(LONGEST_GUEST_MESSAGE)]),
-    }
+        printable(&message[..message.floor_char_boundary(LONGEST_GUEST_MESSAGE)]),
+    )
 }

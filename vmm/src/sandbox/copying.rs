@@ -5,16 +5,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use spacelet_error::{During, Error, Result, lock};
 use spacelet_protocol::{Reply, Request};
 use spacelet_proxy::Network;
+use spacelet_worker::supervisor::{Medium, Written};
 
 use super::builder::Audit;
 use super::channel::{PATIENCE, Turn};
 use super::{Inner, Mode, Sandbox};
-use crate::error::{During, Error, Result};
 use crate::saving::{Heritage, check_room};
-use crate::supervisor::{Medium, Written};
-use crate::util::lock;
 use crate::{Language, StopReason, Store, Template};
 
 const MOST_CHILDREN: usize = 1024;

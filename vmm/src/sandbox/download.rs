@@ -3,13 +3,12 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use spacelet_error::{During, Error, Result, StopReason};
 use spacelet_protocol::{CHUNK, EntryKind, Reply, Request};
 
 use super::Transfer;
 use super::channel::{OUT_OF_TURN, PATIENCE, Turn};
 use super::landing::{InsidePath, Landing, PartialFile};
-use crate::StopReason;
-use crate::error::{During, Error, Result};
 
 /// The guest earns time by making progress, so that it can't hold the caller by trickling.
 const TIME_PER_ENTRY: Duration = Duration::from_millis(50);
@@ -186,11 +185,11 @@ impl Download<'_> {
         self.deadline += TIME_PER_ENTRY;
         if self.entries > self.limits.entries {
             let (path, limit) = (path.shortened(), self.limits.entries);
-            return Err(Error::TooManyEntries { path, limit });
+            return Err(Error::too_many_entries(path, limit));
         }
         if self.transfer.bytes > self.limits.bytes {
             let (path, limit) = (path.shortened(), self.limits.bytes);
-            return Err(Error::TooManyBytes { path, limit });
+            return Err(Error::too_many_bytes(path, limit));
         }
         Ok(())
     }

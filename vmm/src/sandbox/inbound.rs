@@ -3,11 +3,11 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
+use spacelet_error::{During, Result};
 use spacelet_protocol::INBOUND_PORT;
+use spacelet_worker::supervisor::Worker;
 
 use super::channel::{PATIENCE, guest_error};
-use crate::error::{During, Result};
-use crate::supervisor::Worker;
 
 pub(super) fn connect(worker: &Worker, port: u16) -> Result<UnixStream> {
     let action = format!("connect to port {port} of the sandbox");

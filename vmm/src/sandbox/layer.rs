@@ -3,12 +3,11 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use spacelet_error::{During, Error, Result, StopReason};
 use spacelet_protocol::{Reply, Request, Settings};
 
 use super::Sandbox;
 use super::channel::PATIENCE;
-use crate::StopReason;
-use crate::error::{During, Error, Result};
 
 impl Sandbox {
     /// Sets the account, folder and variables of later programs.

@@ -22,11 +22,12 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use rustix::rand::{GetRandomFlags, getrandom};
+use spacelet_error::{Result, StopReason};
 use spacelet_protocol::Request;
 use spacelet_proxy::{Denial, Policy};
+use spacelet_worker::supervisor::Worker;
 
 pub use self::builder::SandboxBuilder;
 use self::channel::PATIENCE;
@@ -37,9 +38,7 @@ use self::owner::{Inner, Owner};
 pub(crate) use self::pool::Pool;
 pub use self::program::{Language, Outcome, Output, Program, Status};
 pub use self::usage::Usage;
-use crate::StopReason;
-use crate::error::{During, Result};
-use crate::supervisor::Worker;
+use crate::util::{random_bytes, since_1970};
 
 /// Booting and warming up take seconds natively, and minutes on a busy emulated host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(600);
@@ -322,15 +321,4 @@ fn resume_request() -> Result<Request> {
         entropy,
         unix_nanos,
     })
-}
-
-pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-        .during("get random bytes")?;
-    Ok(bytes)
-}
-
-pub(crate) fn since_1970() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

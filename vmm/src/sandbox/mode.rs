@@ -6,10 +6,8 @@ use std::sync::Arc;
 use std::task::{self, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
+use spacelet_error::{Error, Result, StopReason};
 use tokio::runtime::Handle;
-
-use crate::StopReason;
-use crate::error::{Error, Result};
 
 /// Whether the methods of a [`Sandbox`](crate::Sandbox) and its handles block or return futures.
 pub trait Mode: sealed::Sealed + Debug + Clone + Send + Sync + 'static {
@@ -92,10 +90,7 @@ impl Mode for Async {
 
 /// What is left to say when the sandbox has been dropped.
 pub(super) fn dropped() -> Error {
-    Error::Stopped {
-        reason: StopReason::Killed,
-        console: String::new(),
-    }
+    Error::stopped(StopReason::Killed, String::new())
 }
 
 struct Unpark(Thread);

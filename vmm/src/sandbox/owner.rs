@@ -4,9 +4,10 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use spacelet_error::StopReason;
+
 use super::channel::Channel;
 use super::copying::Lineage;
-use crate::StopReason;
 use crate::network::Egress;
 
 /// Handles hold this weakly, so that none keeps a dropped sandbox alive.

@@ -5,12 +5,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use spacelet_error::{During, Result, lock};
+use spacelet_worker::supervisor::Zygote;
+
 use super::builder::Guest;
 use crate::Language;
-use crate::error::{During, Result};
-use crate::supervisor::Zygote;
 use crate::template::training;
-use crate::util::lock;
 
 /// Lets a short program finish before the restore of its replacement competes with it.
 const REFILL_DELAY: Duration = Duration::from_millis(5);

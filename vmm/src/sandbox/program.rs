@@ -5,10 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use spacelet_error::{Error, Result};
 use spacelet_protocol::{self as protocol, Bytes, Run, Source};
 use spacelet_proxy::Denial;
-
-use crate::error::{Error, Result};
 
 /// Linux's limit on one argument or variable, which `python3 -c` has too.
 const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;

@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use spacelet_error::{During, Error, Result, StopReason};
 use spacelet_protocol::{Bytes, CHUNK, Ending, Exit, INPUT_WINDOW, Reply, Request};
 use spacelet_proxy::{Denial, Proxy};
 
 use super::channel::{Channel, Turn};
 use super::program::{Outcome, Program, Status};
-use crate::StopReason;
-use crate::error::{During, Error, Result};
 
 /// How long guest-init has to report a killed program, before the whole sandbox is ended.
 const GRACE: Duration = Duration::from_secs(10);

@@ -5,12 +5,12 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use spacelet_error::{During, Error, Result};
 use spacelet_protocol::{Bytes, CHUNK, Request};
 
 use super::Transfer;
 use super::channel::{PATIENCE, Turn};
 use super::program::bytes;
-use crate::error::{During, Error, Result};
 
 enum Item {
     Folder { guest: PathBuf },

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use spacelet_error::Result;
+
 use super::{Mode, Sandbox};
-use crate::error::Result;
 
 /// What a sandbox has used, as the host measures it. A fork or a resume starts the counts of time
 /// and traffic again.

@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::{AtFlags, CWD, linkat};
+use spacelet_error::SnapshotProblem;
+use spacelet_machine::memory::sparse;
 use spacelet_store::checksum;
 
 use super::Part;
 use super::manifest::{self, Manifest};
 use super::part::{TEMPLATE_ROLES, role};
 use super::room::claim_room;
-use crate::SnapshotProblem;
-use crate::vm::sparse;
 
 const UNFINISHED: &str = "unfinished.part";
 /// Holds a further link to each of the store's parts, by which a save finds it.

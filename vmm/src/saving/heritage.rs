@@ -6,12 +6,13 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use spacelet_error::Result;
+use spacelet_machine::memory::memory_file;
+use spacelet_worker::messages::Plan;
+use spacelet_worker::supervisor::{Captured, Medium, Zygote, plan_file};
+
 use super::stack::Layer;
 use super::{Part, Stack};
-use crate::error::Result;
-use crate::supervisor::{Captured, Medium, Zygote, plan_file};
-use crate::vm::memory_file;
-use crate::wire::Plan;
 
 /// What all descendants of one template share.
 #[derive(Debug)]

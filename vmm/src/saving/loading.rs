@@ -5,19 +5,19 @@ use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, Weak};
 
 use rangemap::RangeSet;
+use spacelet_error::{During, Result, SnapshotProblem, lock};
+use spacelet_machine::snapshot::State;
 use spacelet_protocol::VERSION;
 use spacelet_store::checksum;
+use spacelet_worker::supervisor::{Disks, Zygote};
 
 use super::folder::{Folder, is_whole};
 use super::manifest::{Manifest, StoredBase, StoredLayer, StoredPart};
 use super::stack::Layer;
 use super::{Base, Heritage, Part, Stack};
-use crate::error::{During, Result, SnapshotProblem};
+use crate::embedded::ZYGOTE;
 use crate::network::Gateway;
-use crate::snapshot::State;
-use crate::supervisor::{Disks, Zygote};
 use crate::template::{Home, authority, own_kernel};
-use crate::util::lock;
 use crate::{Hypervisor, Jail, Template};
 
 /// The helper process and the threads of each base that is in use, for its relatives to share.
@@ -93,6 +93,7 @@ impl Loader {
         let (base, zygote, gateway) =
             families.find_or((manifest.base.clone(), self.jail.clone()), || {
                 let zygote = Zygote::for_heirs(
+                    ZYGOTE,
                     &Hypervisor::open()?,
                     &self.disks(&base)?,
                     base.memory_size,
@@ -113,6 +114,7 @@ impl Loader {
             .cpus(base.cpus)
             .memory(base.memory_size);
         let zygote = Zygote::booting(
+            ZYGOTE,
             &Hypervisor::open()?,
             &self.disks(&base)?,
             &config,

@@ -5,13 +5,12 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 use spacelet_devices::LayerMap;
+use spacelet_error::SnapshotProblem;
+use spacelet_machine::config::check_shape;
+use spacelet_machine::snapshot::Envelope;
 
-use super::part;
-use super::{Base, Heritage, Part, Stack};
-use crate::SnapshotProblem;
-use crate::sandbox::since_1970;
-use crate::snapshot::Envelope;
-use crate::vm::check_shape;
+use super::{Base, Heritage, Part, Stack, part};
+use crate::util::since_1970;
 
 pub(super) const FILE: &str = "manifest";
 /// Of each stack.

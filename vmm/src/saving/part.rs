@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io;
 use std::sync::OnceLock;
 
+use spacelet_error::Result;
 use spacelet_image::cache::Entry;
 use spacelet_store::checksum;
 
-use crate::error::Result;
-use crate::sandbox::random_bytes;
+use crate::util::random_bytes;
 
 const SUFFIX: &str = ".part";
 /// The roles of the files that come from the cache.

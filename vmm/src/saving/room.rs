@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use crate::util::lock;
+use spacelet_error::lock;
 
 /// What a save leaves free, or else a twentieth of a small disk.
 const RESERVE: u64 = 256 << 20;

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 use spacelet_devices::LayerMap;
+use spacelet_error::{During, Result};
+use spacelet_machine::memory::sparse;
+use spacelet_worker::supervisor::read_only;
 
 use super::Part;
-use crate::error::{During, Result};
-use crate::supervisor::read_only;
-use crate::vm::sparse;
 
 /// A tidy stack has at most this many, and a capture adds up to two.
 const MOST_LAYERS: usize = 24;

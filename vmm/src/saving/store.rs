@@ -7,11 +7,12 @@ use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use spacelet_error::{During, Error, Result};
+
 use super::Heritage;
 use super::folder::{Folder, create_private};
 use super::loading::{Families, Loader};
 use super::manifest::{self, Manifest};
-use crate::error::{During, Error, Result};
 use crate::template::Home;
 use crate::util::check_name;
 use crate::{Jail, SandboxBuilder, Template};
@@ -191,9 +192,7 @@ impl Store {
 
 fn found<T>(name: &str, verb: &str, result: io::Result<T>) -> Result<T> {
     match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            Err(Error::NotSaved { name: name.into() })
-        }
+        Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::not_saved(name)),
         other => other.during(format_args!("{verb} the saved sandbox {name:?}")),
     }
 }
@@ -201,10 +200,7 @@ fn found<T>(name: &str, verb: &str, result: io::Result<T>) -> Result<T> {
 /// Unlike a template's snapshot, a saved sandbox can't be taken again.
 fn naming(name: &str) -> impl Fn(Error) -> Error {
     move |error| match error {
-        Error::Snapshot(problem) => Error::Saved {
-            name: name.into(),
-            problem,
-        },
+        Error::Snapshot(problem) => Error::saved(name, problem),
         other => other,
     }
 }

@@ -3,17 +3,17 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use spacelet_error::{During, Result};
 use spacelet_image::cache::Entry;
+use spacelet_machine::snapshot::{MEMORY, layer_name, open_part};
 use spacelet_protocol::VERSION;
+use spacelet_worker::supervisor::Zygote;
 
 use super::parts::BLANK_DISK;
 use super::{Parts, Template, authority};
 use crate::Snapshot;
-use crate::error::{During, Result};
 use crate::network::Gateway;
 use crate::saving::{Base, Heritage, Part, Stack};
-use crate::snapshot::{MEMORY, layer_name, open_part};
-use crate::supervisor::Zygote;
 
 impl Template {
     /// One whose sandboxes start from `heritage`.

@@ -6,10 +6,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
+use spacelet_error::{During, Result, SnapshotProblem};
+use spacelet_machine::snapshot::open_part;
 use spacelet_proxy::CertificateAuthority;
-
-use crate::error::{During, Result, SnapshotProblem};
-use crate::snapshot::open_part;
 
 pub(super) const FILE: &str = "authority.pem";
 const MOST_BYTES: usize = 16 << 10;

@@ -6,16 +6,14 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use spacelet_error::{During, Error, Result, SnapshotProblem};
 use spacelet_image::cache::Progress;
 use spacelet_protocol::Settings;
 use spacelet_store::checksum;
 
 use super::{Home, Place, Record, Root, TEMPLATES, record, root_recipe};
-use crate::SnapshotProblem;
-use crate::error::{During, Error, Result};
-use crate::sandbox::random_bytes;
 use crate::saving::{check_room, create_private};
-use crate::util::check_name;
+use crate::util::{check_name, random_bytes};
 
 /// A random name that lasts until the template is removed. A server shares the template by it.
 const IDENTITY: &str = "identity";
@@ -294,11 +292,7 @@ impl Templates {
     }
 
     fn unknown(&self, name: &str) -> Error {
-        let name = name.into();
-        (self.names()).map_or_else(
-            |error| error,
-            |known| Error::UnknownTemplate { name, known },
-        )
+        (self.names()).map_or_else(|error| error, |known| Error::unknown_template(name, known))
     }
 }
 
@@ -307,6 +301,5 @@ fn is_absent(error: &io::Error) -> bool {
 }
 
 fn harmed(name: &str, problem: SnapshotProblem) -> Error {
-    let name = name.into();
-    Error::Template { name, problem }
+    Error::template(name, problem)
 }

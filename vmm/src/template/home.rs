@@ -4,9 +4,8 @@ use std::env;
 use std::ffi::OsString;
 use std::path::{self, Path, PathBuf};
 
+use spacelet_error::{During, Error, Result};
 use spacelet_image::cache::Cache;
-
-use crate::error::{During, Error, Result};
 
 const TEMPLATES: &str = "templates";
 

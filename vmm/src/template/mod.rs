@@ -15,7 +15,10 @@ mod unused;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use spacelet_error::Result;
 use spacelet_image::cache::Progress;
+use spacelet_machine::config::{DEFAULT_MEMORY, MAX_MEMORY, MIB, check_shape, check_size};
+use spacelet_worker::supervisor::Zygote;
 
 pub use self::catalog::{TemplateInfo, Templates};
 pub use self::home::Home;
@@ -25,12 +28,9 @@ pub(crate) use self::root::{Place, Root};
 pub use self::root::{TEMPLATES, root_recipe};
 pub use self::unused::Unused;
 pub(crate) use self::unused::{DISK_KIND, STEP_KIND, hold_off_pruning};
-use crate::error::Result;
 use crate::network::Gateway;
 use crate::sandbox::Pool;
 use crate::saving::Heritage;
-use crate::supervisor::Zygote;
-use crate::vm::{DEFAULT_MEMORY, MAX_MEMORY, MIB, check_shape, check_size};
 use crate::{Error, Hypervisor, Jail, Language, Sandbox, SandboxBuilder};
 
 /// Less can't hold the kernel and both interpreters.

@@ -6,17 +6,18 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use spacelet_error::{During, Error, Result};
 use spacelet_image::cache::{Cache, Entry, Key, Progress};
+use spacelet_machine::memory::memory_file;
+use spacelet_machine::snapshot::{self, SnapshotFiles, open_part};
 use spacelet_protocol::BUILD_VARIABLE;
 use spacelet_proxy::CertificateAuthority;
+use spacelet_worker::messages::Hints;
+use spacelet_worker::supervisor::{Disks, Zygote};
 
 use super::{Home, Root, Shape, Template, authority, initramfs, training, unused};
-use crate::error::{During, Error, Result};
+use crate::embedded::ZYGOTE;
 use crate::network::Gateway;
-use crate::snapshot::{self, SnapshotFiles, open_part};
-use crate::supervisor::{Disks, Zygote};
-use crate::vm::memory_file;
-use crate::wire::Hints;
 use crate::{BootConfig, Hypervisor, Jail, Snapshot};
 
 /// Only errors reach the console: each byte costs an exit.
@@ -28,18 +29,6 @@ const CMDLINE: &str = "quiet swiotlb=noforce tsc=nowatchdog rodata=off rcupdate.
 pub(super) const BLANK_KIND: &str = "blank-disk";
 pub(super) const SNAPSHOT_KIND: &str = "snapshot";
 pub(super) const BLANK_DISK: &str = "blank.ext4";
-
-impl From<spacelet_image::Error> for Error {
-    fn from(error: spacelet_image::Error) -> Self {
-        match error {
-            spacelet_image::Error::Image { what, problem } => {
-                Self::invalid(format!("cannot use {what}:"), problem)
-            }
-            spacelet_image::Error::Recipe { place, problem } => Self::invalid(place + ":", problem),
-            other => Self::Build(Box::new(other)),
-        }
-    }
-}
 
 /// Ends a snapshot's build, whose folder is then deleted. A template keeps its files open.
 struct NotCached(Result<Template>);
@@ -179,7 +168,7 @@ impl Parts {
     ) -> Result<Template> {
         let config = self.kernel.with_guest_init()?.cmdline(cmdline);
         let config = config.cpus(self.shape.cpus).memory(self.shape.memory);
-        let zygote = Zygote::booting(hypervisor, &self.disks, &config, &self.jail)?;
+        let zygote = Zygote::booting(ZYGOTE, hypervisor, &self.disks, &config, &self.jail)?;
         Ok(Template::of(
             zygote,
             Gateway::start(authority)?,
@@ -263,6 +252,7 @@ impl Parts {
         })?;
         snapshot.check_cpu(hypervisor)?;
         let zygote = Zygote::restoring(
+            ZYGOTE,
             hypervisor,
             &self.disks,
             &files,

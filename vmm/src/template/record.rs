@@ -3,10 +3,9 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
+use spacelet_error::SnapshotProblem;
+use spacelet_machine::snapshot::Envelope;
 use spacelet_protocol::Settings;
-
-use crate::SnapshotProblem;
-use crate::snapshot::Envelope;
 
 pub(super) const FILE: &str = "manifest";
 

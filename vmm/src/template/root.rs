@@ -4,10 +4,9 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use spacelet_error::{During, Result};
 use spacelet_image::ROOT_DISK;
 use spacelet_image::cache::{Entry, Recipe};
-
-use crate::error::{During, Result};
 
 /// The templates that Spacelet builds itself.
 pub const TEMPLATES: [(&str, &Recipe); 2] = [

@@ -6,11 +6,12 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::error::{During, Error, Result, SnapshotProblem};
-use crate::util::printable;
-use crate::vm::MAX_MEMORY;
-use crate::vm::memory::{Pages, bytes_of, union};
-use crate::wire::{Preparation, WorkingSet};
+use spacelet_error::{During, Error, Result, SnapshotProblem, printable};
+use spacelet_machine::config::MAX_MEMORY;
+use spacelet_machine::memory::WorkingSet;
+use spacelet_machine::pages::{Pages, bytes_of, union};
+use spacelet_worker::messages::Preparation;
+
 use crate::{Language, Output, Program, Sandbox, Status, Template};
 
 /// How the report of a failed training run starts.

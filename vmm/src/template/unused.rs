@@ -5,11 +5,11 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use spacelet_error::{During, Error, Result};
 use spacelet_image::cache::Stock;
 
 use super::parts::{BLANK_KIND, SNAPSHOT_KIND};
 use super::{Home, Root, TEMPLATES, Templates};
-use crate::error::{During, Error, Result};
 
 pub(crate) const STEP_KIND: &str = "step";
 pub(crate) const DISK_KIND: &str = "disk";
@@ -45,10 +45,7 @@ impl Templates {
             TryLockError::WouldBlock => {
                 Error::invalid("a template", "is being built; prune afterwards")
             }
-            TryLockError::Error(cause) => Error::Io {
-                action: "lock the cache".into(),
-                cause,
-            },
+            TryLockError::Error(cause) => Error::io("lock the cache", cause),
         })?;
         let (stock, unused): (Vec<_>, _) = self.survey()?.into_iter().unzip();
         self.home.cache().evict(&stock)?;

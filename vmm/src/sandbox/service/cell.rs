@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::time::Duration;
 
+use spacelet_error::Result;
 use spacelet_protocol::service::{self as protocol, Call, CellFate, Entry};
 
 use super::command::{check_size, millis};
@@ -10,7 +11,6 @@ use super::events::{Events, append_capped};
 use super::line::Client;
 use super::process::status;
 use super::rich::{Assembly, CellError, Rich};
-use crate::error::Result;
 use crate::sandbox::program::{check_variables, set_variable};
 use crate::sandbox::{Blocking, Mode, Status};
 

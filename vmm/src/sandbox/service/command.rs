@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use spacelet_error::{Error, Result};
 use spacelet_protocol::Bytes;
 use spacelet_protocol::service::{Size, Spawn, Surroundings};
 
-use crate::error::{Error, Result};
 use crate::sandbox::program::{bytes, check_argument, check_variables, set_variable};
 
 /// Well within a message, so that the guest can repeat it in a list.

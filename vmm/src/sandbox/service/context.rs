@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use spacelet_error::Result;
 use spacelet_protocol as protocol;
 use spacelet_protocol::service::{Answer, Call, Kind, Surroundings};
 
@@ -11,7 +12,6 @@ use super::cell::{self, Cell, CellEvent, CellOutput, Execution};
 use super::command::{check_surroundings, default_surroundings, os};
 use super::events::Events;
 use super::line::Client;
-use crate::error::Result;
 use crate::sandbox::program::{bytes, set_variable};
 use crate::sandbox::{Blocking, Language, Mode, Sandbox};
 

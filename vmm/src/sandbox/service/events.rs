@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
+use spacelet_error::Result;
 use spacelet_protocol::service::{Answer, Call, Entry};
 
 use super::line::{Client, Line, unless};
 use super::rich::Assembly;
-use crate::error::Result;
 use crate::sandbox::channel::PATIENCE;
 use crate::sandbox::{Blocking, Mode};
 

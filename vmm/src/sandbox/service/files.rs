@@ -4,13 +4,13 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
+use spacelet_error::{Error, Result};
 use spacelet_protocol::Bytes;
 use spacelet_protocol::service::{Action, Answer, Call};
 
 use super::command::{check_path, os};
 use super::line::{Client, Line};
 use super::transfer::{FileReader, FileWriter};
-use crate::error::{Error, Result};
 use crate::sandbox::program::bytes;
 use crate::sandbox::{Blocking, Mode, Sandbox};
 
@@ -94,7 +94,7 @@ impl<M: Mode> Files<M> {
                     None => return Ok(contents),
                 }
             }
-            Err(Error::TooManyBytes { path, limit })
+            Err(Error::too_many_bytes(path, limit))
         })
     }
 

@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use spacelet_error::{During, Error, Result, StopReason};
 use spacelet_protocol::service::{Answer, Call, Kind, SERVICE_PORT};
 use spacelet_protocol::{FrameReader, encode};
 use tokio::io::AsyncWriteExt;
@@ -14,8 +15,6 @@ use tokio::net::UnixStream;
 use tokio::time::{Sleep, sleep_until};
 
 use super::patience::Patience;
-use crate::StopReason;
-use crate::error::{During, Error, Result};
 use crate::network::Gateway;
 use crate::sandbox::channel::{OUT_OF_TURN, guest_error};
 use crate::sandbox::mode::dropped;

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use spacelet_error::Result;
 use spacelet_protocol::CHUNK;
 use spacelet_protocol::service::{Answer, Call, Entry, Fate, Kind, Size};
 
@@ -11,7 +12,6 @@ use super::command::{Command, millis, os};
 use super::events::{Events, append_capped};
 use super::line::Client;
 use super::rich::Assembly;
-use crate::error::Result;
 use crate::sandbox::{Blocking, Mode, Sandbox, Status};
 
 /// A handle on a process in a sandbox. Dropping it leaves the process running.

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::io;
 use std::marker::PhantomData;
 
+use spacelet_error::{Error, Result};
 use spacelet_protocol::CHUNK;
 use spacelet_protocol::service::{Answer, Call};
 
 use super::files::FileInfo;
 use super::line::Line;
-use crate::error::{Error, Result};
 use crate::sandbox::{Blocking, Mode};
 
 /// A file being read, from [`Files::open`](crate::Files::open). When blocking, it is an

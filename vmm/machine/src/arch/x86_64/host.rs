@@ -1,0 +1,142 @@
+//! What this machine's CPU offers to guests.
+
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
+use spacelet_error::{During, Error, Result, SnapshotProblem};
+
+use super::cpuid::{self, Leaf};
+use super::{features, msrs};
+
+/// The TSC rate only times the guest's timer interrupts, so a small difference is harmless.
+const TSC_TOLERANCE: f64 = 0.02;
+
+/// The CPU as a guest sees it. That stays the one that it booted on, through every fork and save.
+/// A snapshot stores it, so its fields are part of that format.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct GuestCpu {
+    leaves: Vec<Leaf>,
+    pub(crate) tsc_khz: u32,
+    pub(super) xsave_size: usize,
+}
+
+/// This machine's CPU, and what its KVM can do.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct HostCpu {
+    /// What a guest that boots here sees.
+    pub(crate) offered: GuestCpu,
+    pub(super) saved_msrs: Vec<u32>,
+    pub(crate) can_scale_tsc: bool,
+}
+
+impl HostCpu {
+    pub(crate) fn inspect(kvm: &Kvm, vm: &VmFd, vcpu: &VcpuFd) -> Result<Self> {
+        if !kvm.check_extension(Cap::TscDeadlineTimer) {
+            return Err(Error::kvm_unusable("this KVM has no TSC deadline timer"));
+        }
+        let supported = kvm
+            .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
+            .during("read KVM's CPU features")?;
+        let listed_msrs = kvm.get_msr_index_list().during("list KVM's MSRs")?;
+        Ok(Self {
+            offered: GuestCpu {
+                leaves: cpuid::offered(supported.as_slice()),
+                tsc_khz: vcpu.get_tsc_khz().during("read the TSC rate")?,
+                xsave_size: vm.check_extension_int(Cap::Xsave2).max(0) as usize,
+            },
+            saved_msrs: msrs::choose(listed_msrs.as_slice()),
+            can_scale_tsc: kvm.check_extension(Cap::TscControl),
+        })
+    }
+
+    /// Makes `vcpu` number `id` of `count` such CPUs as `guest`. It comes before any other vCPU state.
+    pub(crate) fn present(&self, guest: &GuestCpu, vcpu: &VcpuFd, id: u8, count: u8) -> Result<()> {
+        let leaves = CpuId::from_entries(&cpuid::for_vcpu(&guest.leaves, id, count))
+            .map_err(|_| Error::invalid("the CPU description", "has too many leaves"))?;
+        vcpu.set_cpuid2(&leaves).during("set a vCPU's features")?;
+        // Without scaling, KVM would refuse a lower rate, and reach a higher one by jumps at each exit.
+        if self.can_scale_tsc && guest.tsc_khz != self.offered.tsc_khz {
+            vcpu.set_tsc_khz(guest.tsc_khz)
+                .during(format_args!("scale the TSC to {} kHz", guest.tsc_khz))?;
+        }
+        Ok(())
+    }
+
+    /// Checks that a guest which started on `origin` can go on here, if its kernel is built without
+    /// CPU mitigations, as Spacelet's is.
+    pub fn can_stand_in_for(&self, origin: &GuestCpu) -> Result<(), SnapshotProblem> {
+        let here = &self.offered;
+        if let Some(missing) = features::first_missing(&origin.leaves, &here.leaves) {
+            return Err(SnapshotProblem::Cpu(missing));
+        }
+        let difference = (f64::from(origin.tsc_khz) / f64::from(here.tsc_khz) - 1.0).abs();
+        if difference > TSC_TOLERANCE && !self.can_scale_tsc {
+            let rate = format!("TSC scaling, or a TSC rate near {} kHz", origin.tsc_khz);
+            return Err(SnapshotProblem::Cpu(rate));
+        }
+        Ok(())
+    }
+
+    /// As [`can_stand_in_for`](Self::can_stand_in_for), for a guest with any kernel.
+    pub(crate) fn can_stand_in_for_any_kernel(
+        &self,
+        origin: &GuestCpu,
+    ) -> Result<(), SnapshotProblem> {
+        self.can_stand_in_for(origin)?;
+        match features::first_missing_mitigation(&origin.leaves, &self.offered.leaves) {
+            Some(missing) => Err(SnapshotProblem::Cpu(missing)),
+            None => Ok(()),
+        }
+    }
+
+    /// Equal only for CPUs that can stand in for each other.
+    pub fn fingerprint(&self) -> Vec<u8> {
+        let rate = f64::from(self.offered.tsc_khz);
+        let rate_band = rate.log(1.0 + TSC_TOLERANCE).floor() as u32;
+        let words = features::identity(&self.offered.leaves).into_iter();
+        words
+            .chain([rate_band])
+            .flat_map(u32::to_le_bytes)
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn guest(tsc_khz: u32) -> GuestCpu {
+        GuestCpu {
+            leaves: Vec::new(),
+            tsc_khz,
+            xsave_size: 0,
+        }
+    }
+
+    fn host(tsc_khz: u32, can_scale_tsc: bool) -> HostCpu {
+        HostCpu {
+            offered: guest(tsc_khz),
+            saved_msrs: Vec::new(),
+            can_scale_tsc,
+        }
+    }
+
+    #[test]
+    fn without_scaling_only_a_slightly_different_tsc_rate_is_tolerated() {
+        let origin = guest(2_593_900);
+        assert_eq!(host(2_600_000, false).can_stand_in_for(&origin), Ok(()));
+        let lacking = "TSC scaling, or a TSC rate near 2593900 kHz";
+        assert_eq!(
+            host(1_000_000, false).can_stand_in_for(&origin),
+            Err(SnapshotProblem::Cpu(lacking.into()))
+        );
+    }
+
+    #[test]
+    fn with_scaling_any_tsc_rate_is_tolerated() {
+        for tsc_khz in [1_000_000, 4_000_000] {
+            let verdict = host(tsc_khz, true).can_stand_in_for(&guest(2_600_000));
+            assert_eq!(verdict, Ok(()));
+        }
+    }
+}

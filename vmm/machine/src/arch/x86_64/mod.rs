@@ -1,0 +1,22 @@
+//! The x86-64 machine.
+
+mod boot;
+mod cpuid;
+mod features;
+mod host;
+mod ioapic;
+pub mod ioctls;
+mod layout;
+mod mptable;
+mod msrs;
+mod platform;
+mod prefault;
+pub mod probe;
+mod vcpu_state;
+
+pub(crate) use self::boot::{enter, load};
+pub use self::host::{GuestCpu, HostCpu};
+pub(crate) use self::layout::{SERIAL_IRQ, guest_spans, ram_ranges, virtio_at, virtio_slot};
+pub(crate) use self::platform::{Platform, PlatformState};
+pub(crate) use self::prefault::prefault;
+pub use self::vcpu_state::VcpuState;

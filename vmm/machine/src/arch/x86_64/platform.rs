@@ -1,0 +1,155 @@
+//! The chipset: interrupt routing, the clock, I/O ports and reset.
+
+use std::sync::{Arc, Mutex};
+
+use kvm_bindings::{KVM_CAP_SPLIT_IRQCHIP, kvm_clock_data, kvm_enable_cap, kvm_msi};
+use kvm_ioctls::{VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
+use spacelet_devices::{Memory, Serial};
+use spacelet_error::{During, Result, StopReason, lock};
+use vm_memory::{Bytes, GuestAddress, MmapRegion};
+
+use super::ioapic::{self, Ioapic, IoapicState};
+use super::layout::{IDENTITY_MAP, IOAPIC, REBOOT_MODE, TSS};
+
+const SERIAL_PORT: u16 = 0x3f8;
+const SERIAL_LAST_PORT: u16 = 0x3ff;
+const KEYBOARD_COMMAND_PORT: u16 = 0x64;
+const RESET_COMMAND: u8 = 0xfe;
+const WARM_REBOOT: u16 = 0x1234;
+const RTC_DATA_PORT: u16 = 0x71;
+
+#[derive(Debug)]
+pub(crate) struct Platform {
+    vm: VmFd,
+    ioapic: Mutex<Ioapic>,
+    memory: Memory,
+    /// Holds `memory`. It is dropped after `vm`, so it stays mapped for as long as KVM may use it.
+    _mapping: Arc<MmapRegion>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct PlatformState {
+    ioapic: IoapicState,
+    clock_nanos: u64,
+}
+
+impl Platform {
+    /// `vm` has its memory, and no vCPU yet.
+    pub(crate) fn new(vm: VmFd, memory: Memory, mapping: Arc<MmapRegion>) -> Result<Self> {
+        vm.set_identity_map_address(IDENTITY_MAP)
+            .during("place KVM's identity map")?;
+        vm.set_tss_address(TSS)
+            .during("place KVM's task state segment")?;
+        let local_apics_only = kvm_enable_cap {
+            cap: KVM_CAP_SPLIT_IRQCHIP,
+            args: [ioapic::PINS as u64, 0, 0, 0],
+            ..kvm_enable_cap::default()
+        };
+        vm.enable_cap(&local_apics_only)
+            .during("create the interrupt controller")?;
+        Ok(Self {
+            vm,
+            ioapic: Mutex::new(Ioapic::new()),
+            memory,
+            _mapping: mapping,
+        })
+    }
+
+    pub(crate) fn vm(&self) -> &VmFd {
+        &self.vm
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub(crate) fn save(&self) -> Result<PlatformState> {
+        Ok(PlatformState {
+            ioapic: lock(&self.ioapic).save(),
+            clock_nanos: self.vm.get_clock().during("read the guest's clock")?.clock,
+        })
+    }
+
+    /// Comes after the vCPUs' state, and before any device can interrupt.
+    pub(crate) fn restore(&self, state: &PlatformState) -> Result<()> {
+        *lock(&self.ioapic) = Ioapic::restore(&state.ioapic);
+        // No flags, or KVM would move the monotonic clock on by the snapshot's age.
+        let clock = kvm_clock_data {
+            clock: state.clock_nanos,
+            ..kvm_clock_data::default()
+        };
+        self.vm
+            .set_clock(&clock)
+            .during("restore the guest's clock")
+    }
+
+    /// Keeps the guest's watchdogs from taking a pause for a hang.
+    pub(crate) fn announce_pause(vcpu: &VcpuFd) {
+        // It fails only if the guest doesn't use kvm-clock, and then there is no one to tell.
+        let _ = vcpu.kvmclock_ctrl();
+    }
+
+    pub(crate) fn raise(&self, line: u8) {
+        let message = lock(&self.ioapic).edge(line.into());
+        self.deliver(message);
+    }
+
+    fn deliver(&self, message: Option<kvm_msi>) {
+        if let Some(message) = message {
+            // It fails only if the guest routed the line to no CPU, and hardware drops that too.
+            let _ = self.vm.signal_msi(message);
+        }
+    }
+
+    pub(crate) fn read_mmio(&self, address: u64, data: &mut [u8]) {
+        match (ioapic_offset(address), <&mut [u8; 4]>::try_from(&mut *data)) {
+            (Some(offset), Ok(word)) => *word = lock(&self.ioapic).read(offset).to_le_bytes(),
+            _ => data.fill(0xff),
+        }
+    }
+
+    pub(crate) fn write_mmio(&self, address: u64, data: &[u8]) {
+        if let (Some(offset), Ok(word)) = (ioapic_offset(address), data.try_into()) {
+            let message = lock(&self.ioapic).write(offset, u32::from_le_bytes(word));
+            self.deliver(message);
+        }
+    }
+
+    pub(crate) fn read_port(&self, serial: &Serial, port: u16, data: &mut [u8]) {
+        data.fill_with(|| match port {
+            SERIAL_PORT..=SERIAL_LAST_PORT => serial.read((port - SERIAL_PORT) as u8),
+            // "Not busy", or Linux would wait for these two absent devices.
+            KEYBOARD_COMMAND_PORT | RTC_DATA_PORT => 0,
+            _ => 0xff,
+        });
+    }
+
+    pub(crate) fn write_port(
+        &self,
+        serial: &Serial,
+        port: u16,
+        data: &[u8],
+    ) -> Result<(), StopReason> {
+        match (port, data) {
+            (SERIAL_PORT..=SERIAL_LAST_PORT, _) => {
+                data.iter()
+                    .for_each(|&byte| serial.write((port - SERIAL_PORT) as u8, byte));
+            }
+            (KEYBOARD_COMMAND_PORT, [RESET_COMMAND]) => {
+                return Err(match self.memory().read_obj(GuestAddress(REBOOT_MODE)) {
+                    Ok(WARM_REBOOT) => StopReason::Panicked,
+                    _ => StopReason::Rebooted,
+                });
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn ioapic_offset(address: u64) -> Option<u64> {
+    address
+        .checked_sub(IOAPIC)
+        .filter(|&offset| offset < ioapic::WINDOW_SIZE)
+}

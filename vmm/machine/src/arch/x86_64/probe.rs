@@ -1,0 +1,79 @@
+//! Guests of a few instructions, which start the way a kernel does.
+
+use super::layout::HIGH_MEMORY;
+
+/// Reboots if KVM can run what Linux needs. A software KVM stops at one of these instead.
+#[rustfmt::skip]
+pub(crate) const ABILITY: &[u8] = &[
+    0xbf, 0x00, 0x10, 0x00, 0x00,             // mov edi, 0x1000    ; zeroed memory, for an IDT
+    0xf0, 0x48, 0x0f, 0xc7, 0x0f,             // lock cmpxchg16b [rdi]
+    0x48, 0x8d, 0x05, 0x1d, 0x00, 0x00, 0x00, // lea rax, [done]
+    0x66, 0x89, 0x47, 0x30,                   // mov [rdi+0x30], ax ; gate 3: low half of `done`,
+    0xc7, 0x47, 0x32, 0x10, 0x00, 0x00, 0x8e, // mov dword [rdi+0x32], 0x8e000010 ; selector, type,
+    0xc1, 0xe8, 0x10,                         // shr eax, 16
+    0x66, 0x89, 0x47, 0x36,                   // mov [rdi+0x36], ax ; and high half
+    0x57,                                     // push rdi
+    0x66, 0x6a, 0x7f,                         // push word 0x7f
+    0x0f, 0x01, 0x1c, 0x24,                   // lidt [rsp]
+    0xcc,                                     // int3
+    0x0f, 0x0b,                               // ud2
+    0xb0, 0xfe,                               // done: mov al, 0xfe
+    0xe6, 0x64,                               // out 0x64, al       ; reset
+];
+
+/// Turns on the x2APIC and kvm-clock as Linux does, then causes exits until kvm-clock says that
+/// it was paused. After one more it sleeps, and leaves the CPU to others. It stands in for Linux
+/// when timing a restore on a KVM that can't run Linux.
+#[rustfmt::skip]
+pub const STAND_IN: &[u8] = &[
+    0x31, 0xd2,                   // xor edx, edx
+    0xb9, 0x1b, 0x00, 0x00, 0x00, // mov ecx, APIC_BASE
+    0xb8, 0x00, 0x0d, 0xe0, 0xfe, // mov eax, 0xfee00d00
+    0x0f, 0x30,                   // wrmsr
+    0xb9, 0x01, 0x4d, 0x56, 0x4b, // mov ecx, KVM_SYSTEM_TIME
+    0xb8, 0x01, 0x10, 0x00, 0x00, // mov eax, 0x1001
+    0x0f, 0x30,                   // wrmsr
+    0xe6, 0x80,                   // again: out 0x80, al
+    0xbf, 0x1d, 0x10, 0x00, 0x00, // mov edi, 0x101d    ; the clock's flags
+    0xf6, 0x07, 0x02,             // test byte [rdi], PVCLOCK_GUEST_STOPPED
+    0x74, 0xf4,                   // jz again
+    0xe6, 0x80,                   // out 0x80, al
+    0xf4,                         // sleep: hlt
+    0xeb, 0xfd,                   // jmp sleep
+];
+
+/// Counts in a register and in memory, with an exit for each step. It crashes if the two differ.
+#[rustfmt::skip]
+pub const COUNTER: &[u8] = &[
+    0x31, 0xdb,                   // xor ebx, ebx
+    0xbf, 0x00, 0x10, 0x00, 0x00, // mov edi, 0x1000    ; zeroed memory
+    0x39, 0x1f,                   // again: cmp [rdi], ebx
+    0x75, 0x08,                   // jne crash
+    0xff, 0xc3,                   // inc ebx
+    0x89, 0x1f,                   // mov [rdi], ebx
+    0xe6, 0x80,                   // out 0x80, al
+    0xeb, 0xf4,                   // jmp again
+    0x0f, 0x0b,                   // crash: ud2
+];
+
+/// Wraps `code` in an ELF file that loads it at 1 MiB and starts at its first byte.
+pub fn elf(code: &[u8]) -> Vec<u8> {
+    const HEADER: u16 = 64;
+    const SEGMENT_HEADER: u16 = 56;
+    const EXECUTABLE: u16 = 2;
+    const X86_64: u16 = 62;
+    let halves = |values: &[u16]| Vec::from_iter(values.iter().flat_map(|v| v.to_le_bytes()));
+    let quads = |values: &[u64]| Vec::from_iter(values.iter().flat_map(|v| v.to_le_bytes()));
+    let (offset, size) = (u64::from(HEADER + SEGMENT_HEADER), code.len() as u64);
+    [
+        b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".as_slice(),
+        &halves(&[EXECUTABLE, X86_64, 1, 0]),
+        &quads(&[HIGH_MEMORY, HEADER.into(), 0]),
+        &halves(&[0, 0, HEADER, SEGMENT_HEADER, 1, 0, 0, 0]),
+        // One loadable, readable, executable segment.
+        &halves(&[1, 0, 5, 0]),
+        &quads(&[offset, HIGH_MEMORY, HIGH_MEMORY, size, size, 1]),
+        code,
+    ]
+    .concat()
+}

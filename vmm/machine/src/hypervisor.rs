@@ -1,0 +1,98 @@
+//! The host's KVM.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use spacelet_error::{During, Error, Result};
+
+use crate::arch::{HostCpu, Platform};
+use crate::memory::Ram;
+
+/// An open `/dev/kvm`. Cheap to clone; keep one for as long as VMs are being started.
+#[derive(Debug, Clone)]
+pub struct Hypervisor(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    kvm: Kvm,
+    cpu: HostCpu,
+    /// KVM switches itself on for its first VM and off after its last, which takes milliseconds.
+    _idle_vm: Option<(VcpuFd, Platform)>,
+}
+
+impl Hypervisor {
+    /// Opens `/dev/kvm`.
+    pub fn open() -> Result<Self> {
+        let kvm = Kvm::new().map_err(|error| explain_open(error.into()))?;
+        let ram = Ram::blank(0)?;
+        let platform = Platform::new(create_vm(&kvm)?, ram.regions().clone(), ram.mapping())?;
+        let vcpu = platform.vm().create_vcpu(0).during("create a vCPU")?;
+        Ok(Self(Arc::new(Inner {
+            cpu: HostCpu::inspect(&kvm, platform.vm(), &vcpu)?,
+            kvm,
+            _idle_vm: Some((vcpu, platform)),
+        })))
+    }
+
+    /// Takes over a `/dev/kvm` that another process opened and keeps open, with its [`cpu`](Self::cpu).
+    pub fn inherit(kvm: Kvm, cpu: HostCpu) -> Self {
+        Self(Arc::new(Inner {
+            kvm,
+            cpu,
+            _idle_vm: None,
+        }))
+    }
+
+    pub(crate) fn kvm(&self) -> &Kvm {
+        &self.0.kvm
+    }
+
+    /// What the host's CPU offers to guests.
+    pub fn cpu(&self) -> &HostCpu {
+        &self.0.cpu
+    }
+
+    /// The rate of the host's TSC in kHz.
+    pub fn tsc_khz(&self) -> u32 {
+        self.0.cpu.offered.tsc_khz
+    }
+
+    /// Whether KVM can give a guest a TSC rate other than the host's.
+    pub fn can_scale_tsc(&self) -> bool {
+        self.0.cpu.can_scale_tsc
+    }
+
+    /// Calls `KVM_CREATE_VM` and nothing else, so that it can be timed. Dropping the result ends the VM.
+    pub fn create_empty_vm(&self) -> Result<impl Sized + use<>> {
+        create_vm(&self.0.kvm)
+    }
+}
+
+impl AsFd for Hypervisor {
+    #[expect(unsafe_code, reason = "kvm-ioctls gives only a raw descriptor")]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as `self` is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.0.kvm.as_raw_fd()) }
+    }
+}
+
+pub(crate) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+    loop {
+        match kvm.create_vm() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            result => return result.during("create a VM"),
+        }
+    }
+}
+
+fn explain_open(cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::EACCES | libc::EPERM) => Error::KvmDenied,
+        Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => {
+            Error::kvm_unusable("this machine has no KVM")
+        }
+        _ => Error::io("open /dev/kvm", cause),
+    }
+}

@@ -1,0 +1,189 @@
+//! Guest RAM: one stretch of this process's address space, in which a page's offset is its offset
+//! in a snapshot's memory file.
+#![expect(
+    unsafe_code,
+    reason = "guest memory is mapped by hand and given to KVM"
+)]
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
+use spacelet_devices::Memory;
+use spacelet_error::{During, Result};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
+
+use crate::arch::ram_ranges;
+use crate::pages::{HUGE_PAGE, PAGE, Pages, bytes_of};
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const PRIVATE: MapFlags = MapFlags::PRIVATE
+    .union(MapFlags::FIXED)
+    .union(MapFlags::NORESERVE);
+
+/// A handle on guest RAM, which stays mapped until the last handle is dropped.
+#[derive(Debug, Clone)]
+pub struct Ram {
+    /// These point into `reservation`, so a clone of them must not outlive every handle.
+    regions: Memory,
+    reservation: Arc<MmapRegion>,
+    pages: u32,
+    /// What it started out as, unless that was zeros.
+    origin: Option<Arc<File>>,
+}
+
+impl Ram {
+    /// Zeroed RAM, in huge pages where the host has them.
+    pub(crate) fn blank(size: u64) -> Result<Self> {
+        let ram = Self::reserve(size).during("allocate guest memory")?;
+        // A host without them refuses.
+        let _ = ram.advise(&ram.all(), Advice::LinuxHugepage);
+        Ok(ram)
+    }
+
+    /// RAM that starts out as `file`, which stays as it is whatever the guest writes.
+    pub(crate) fn private_copy(file: &Arc<File>, size: u64) -> Result<Self> {
+        let map = || {
+            let mut ram = Self::reserve(size)?;
+            ram.overlay(&ram.all(), file, 0)?;
+            ram.origin = Some(file.clone());
+            io::Result::Ok(ram)
+        };
+        map().during("map the snapshot's memory")
+    }
+
+    fn reserve(size: u64) -> io::Result<Self> {
+        // KVM maps a huge page whole only if the guest and the host align it alike.
+        let reservation = MmapRegion::new(size as usize + HUGE_PAGE).map_err(io::Error::other)?;
+        let mut ram = Self {
+            regions: Memory::default(),
+            reservation: reservation.into(),
+            pages: (size / PAGE as u64) as u32,
+            origin: None,
+        };
+        let (prot, flags) = (ram.reservation.prot(), ram.reservation.flags());
+        let (mut next, mut regions) = (ram.start(), Vec::new());
+        for (address, length) in ram_ranges(size) {
+            // SAFETY: the stretch lies in the reservation, which is kept beside it.
+            let region = unsafe { MmapRegion::build_raw(next, length as usize, prot, flags) };
+            regions.extend(GuestRegionMmap::new(
+                region.map_err(io::Error::other)?,
+                address,
+            ));
+            next = next.wrapping_add(length as usize);
+        }
+        if !regions.is_empty() {
+            ram.regions = Memory::from_regions(regions).map_err(io::Error::other)?;
+        }
+        Ok(ram)
+    }
+
+    /// Replaces `pages` with a private copy of `file` from `offset` on.
+    pub(crate) fn overlay(&self, pages: &Pages, file: &File, offset: u64) -> io::Result<()> {
+        let (start, length) = self.span(pages)?;
+        // SAFETY: the span is in the reservation, to which only volatile accesses are made.
+        unsafe { mmap(start.cast(), length, ACCESS, PRIVATE, file, offset) }?;
+        Ok(())
+    }
+
+    /// Replaces `pages` with the same place in `file`, which then takes what is written to them.
+    pub(super) fn share(&self, pages: &Pages, file: &File) -> io::Result<()> {
+        let (start, length) = self.span(pages)?;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: as in `overlay`.
+        unsafe {
+            mmap(
+                start.cast(),
+                length,
+                ACCESS,
+                flags,
+                file,
+                bytes_of(pages).start,
+            )
+        }?;
+        Ok(())
+    }
+
+    /// Replaces `pages` with zeros.
+    pub(super) fn clear(&self, pages: &Pages) -> io::Result<()> {
+        let (start, length) = self.span(pages)?;
+        // SAFETY: as in `overlay`.
+        unsafe { rustix::mm::mmap_anonymous(start.cast(), length, ACCESS, PRIVATE) }?;
+        Ok(())
+    }
+
+    /// Fills `pages` from the same place in `file`. Nothing else may be using the memory.
+    pub(super) fn read_from(&self, pages: &Pages, file: &File) -> io::Result<()> {
+        use std::os::unix::fs::FileExt;
+        let (start, length) = self.span(pages)?;
+        // SAFETY: the span is mapped, and the slice is only handed to the kernel.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(start, length) };
+        file.read_exact_at(bytes, bytes_of(pages).start)
+    }
+
+    /// Writes `pages` to the same place in `file`. The guest must be paused.
+    pub(crate) fn write_to(&self, pages: &Pages, file: &File) -> io::Result<()> {
+        use std::os::unix::fs::FileExt;
+        let (start, length) = self.span(pages)?;
+        // SAFETY: as in `read_from`.
+        let bytes = unsafe { std::slice::from_raw_parts(start, length) };
+        file.write_all_at(bytes, bytes_of(pages).start)
+    }
+
+    pub(crate) fn advise(&self, pages: &Pages, advice: Advice) -> io::Result<()> {
+        let (start, length) = self.span(pages)?;
+        // SAFETY: as in `overlay`. No advice unmaps anything.
+        Ok(unsafe { madvise(start.cast(), length, advice) }?)
+    }
+
+    /// The address and length of `pages` in this process.
+    pub(crate) fn span(&self, pages: &Pages) -> io::Result<(*mut u8, usize)> {
+        if pages.start > pages.end || pages.end > self.pages {
+            return Err(io::Error::other("a page lies outside guest memory"));
+        }
+        let start = self.start().wrapping_add(pages.start as usize * PAGE);
+        Ok((start, pages.len() * PAGE))
+    }
+
+    fn start(&self) -> *mut u8 {
+        let reserved = self.reservation.as_ptr();
+        reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE))
+    }
+
+    pub(crate) fn all(&self) -> Pages {
+        0..self.pages
+    }
+
+    /// Keeps the memory mapped for as long as it is held.
+    pub(crate) fn mapping(&self) -> Arc<MmapRegion> {
+        self.reservation.clone()
+    }
+
+    pub(crate) fn origin(&self) -> Option<&File> {
+        self.origin.as_deref()
+    }
+
+    /// The memory by guest address. Whoever keeps a clone of it keeps this handle too.
+    pub(crate) fn regions(&self) -> &Memory {
+        &self.regions
+    }
+
+    /// Gives the memory to `vm`. The caller keeps it until `vm` and its vCPUs are closed.
+    pub(crate) fn register(&self, vm: &VmFd) -> Result<()> {
+        for (slot, region) in (0..).zip(self.regions.iter()) {
+            let slot = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr: region.start_addr().0,
+                memory_size: region.len(),
+                userspace_addr: region.as_ptr() as u64,
+            };
+            // SAFETY: the regions are live mappings that don't overlap, and outlast every KVM_RUN.
+            unsafe { vm.set_user_memory_region(slot) }.during("give the VM its memory")?;
+        }
+        Ok(())
+    }
+}

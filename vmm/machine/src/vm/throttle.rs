@@ -1,0 +1,70 @@
+//! Holds a guest's disks to a rate.
+
+use std::num::NonZeroU64;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use spacelet_devices::Served;
+
+/// What may be done at once, after a rest.
+const BURST: Duration = Duration::from_secs(1);
+
+/// For all of a guest's disks together, each second.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct DiskRate {
+    /// The most bytes read and written.
+    pub bytes: Option<NonZeroU64>,
+    /// The most requests.
+    pub requests: Option<NonZeroU64>,
+}
+
+pub(super) struct Throttle {
+    rate: DiskRate,
+    /// When all that was served so far will have been paid for.
+    paid_at: Instant,
+}
+
+impl Throttle {
+    /// `None` if there is no limit.
+    pub(super) fn new(rate: DiskRate, now: Instant) -> Option<Self> {
+        (rate.bytes.or(rate.requests)).map(|_| Self { rate, paid_at: now })
+    }
+
+    pub(super) fn charge(&mut self, work: Served, now: Instant) {
+        let cost = |amount: u64, rate: Option<NonZeroU64>| {
+            rate.map_or(0, |rate| amount.saturating_mul(1_000_000_000) / rate)
+        };
+        let nanos = cost(work.bytes, self.rate.bytes).max(cost(work.requests, self.rate.requests));
+        self.paid_at = self.paid_at.max(now) + Duration::from_nanos(nanos);
+    }
+
+    /// How long the disks must still rest.
+    pub(super) fn rest(&self, now: Instant) -> Duration {
+        self.paid_at.saturating_duration_since(now + BURST)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tighter_rate_decides_and_idling_saves_up_one_second() {
+        let rate = DiskRate {
+            bytes: NonZeroU64::new(1000),
+            requests: NonZeroU64::new(10),
+        };
+        let mut now = Instant::now();
+        assert!(Throttle::new(DiskRate::default(), now).is_none());
+        let mut throttle = Throttle::new(rate, now).unwrap();
+        let mut rest_after = |seconds, bytes, requests| {
+            now += Duration::from_secs(seconds);
+            throttle.charge(Served { bytes, requests }, now);
+            throttle.rest(now).as_millis()
+        };
+        assert_eq!(rest_after(0, 1000, 1), 0);
+        assert_eq!(rest_after(0, 500, 1), 500);
+        assert_eq!(rest_after(0, 1, 20), 2500);
+        assert_eq!(rest_after(60, 3000, 1), 2000);
+    }
+}

@@ -1,0 +1,3 @@
+//! The programs that the build script has built.
+
+pub(crate) static ZYGOTE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/spacelet-zygote"));

@@ -1,0 +1,147 @@
+//! A cgroup for each worker, in which it is born: moving a process would take a global lock.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use spacelet_error::{During, Result, lock};
+use spacelet_machine::config::{MAX_CPUS, MIB};
+
+use super::{Disks, Jail};
+
+const PREFIX: &str = "sandbox-";
+/// The vCPUs, the worker's three other threads, and KVM's own.
+const MOST_THREADS: u8 = MAX_CPUS + 8;
+/// For the worker itself, and for the buffers of its vsock streams.
+const OWN_MEMORY: u64 = 256 * MIB;
+/// The least, so that beside a hundred busy sandboxes the supervisor still has half.
+const CPU_WEIGHT: &str = "1";
+const CPU_PERIOD_MICROS: u64 = 100_000;
+/// Far longer than a new cgroup waits for its worker.
+const ABANDONED_AFTER: Duration = Duration::from_secs(600);
+
+/// Where a zygote's workers get theirs.
+#[derive(Debug)]
+pub(super) struct Cgroups {
+    folder: PathBuf,
+    cpu_max: Option<String>,
+    /// The most that a guest can have written, where the host can't evict it.
+    guest_memory: u64,
+    /// Those whose workers were killed, and may still be going.
+    retired: Mutex<Vec<PathBuf>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Cgroup {
+    path: PathBuf,
+    /// The guest itself, and each copy made of it.
+    copies: AtomicU64,
+    family: Arc<Cgroups>,
+}
+
+impl Cgroups {
+    pub(super) fn open(
+        folder: &Path,
+        jail: &Jail,
+        disks: &Disks,
+        memory: u64,
+    ) -> Result<Arc<Self>> {
+        let action =
+            format!("turn on the cpu, memory and pids controllers in the cgroup {folder:?}");
+        set(folder, "cgroup.subtree_control", "+cpu +memory +pids").during(action)?;
+        remove_abandoned(folder);
+        let layers = rustix::fs::statfs(&disks.layer_folder);
+        let disk = match layers.is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC) {
+            true => disks
+                .blank
+                .metadata()
+                .during("read the writable disk")?
+                .len(),
+            false => 0,
+        };
+        let quota = |percent| u64::from(percent) * CPU_PERIOD_MICROS / 100;
+        Ok(Arc::new(Self {
+            folder: folder.into(),
+            cpu_max: (jail.cpu_percent)
+                .map(|it| format!("{} {CPU_PERIOD_MICROS}", quota(it.get()))),
+            // Page tables, the host's and KVM's, come on top.
+            guest_memory: memory + memory / 64 + disk,
+            retired: Mutex::default(),
+        }))
+    }
+
+    /// Also returns its folder, for the zygote.
+    pub(super) fn create(self: &Arc<Self>) -> Result<(Cgroup, File)> {
+        let mut id = [0; 8];
+        rustix::io::retry_on_intr(|| getrandom(&mut id, GetRandomFlags::empty()))
+            .during("get random bytes")?;
+        let id = u64::from_ne_bytes(id);
+        let create = || -> io::Result<_> {
+            let path = self.folder.join(format!("{PREFIX}{id:016x}"));
+            fs::create_dir(&path)?;
+            let cgroup = Cgroup {
+                path,
+                copies: AtomicU64::new(0),
+                family: self.clone(),
+            };
+            cgroup.make_room()?;
+            set(&cgroup.path, "cpu.weight", CPU_WEIGHT)?;
+            set(&cgroup.path, "pids.max", &MOST_THREADS.to_string())?;
+            (self.cpu_max.iter()).try_for_each(|most| set(&cgroup.path, "cpu.max", most))?;
+            File::open(&cgroup.path).map(|folder| (cgroup, folder))
+        };
+        create().during(format_args!("make a sandbox's cgroup in {:?}", self.folder))
+    }
+
+    fn remove_retired(&self) {
+        let is_busy = |error: io::Error| error.kind() == ErrorKind::ResourceBusy;
+        lock(&self.retired).retain(|path| fs::remove_dir(path).is_err_and(is_busy));
+    }
+}
+
+impl Drop for Cgroups {
+    fn drop(&mut self) {
+        self.remove_retired();
+    }
+}
+
+impl Cgroup {
+    /// Allows for the guest's memory once more. A copy's files count against the worker that wrote them.
+    pub(super) fn make_room(&self) -> io::Result<()> {
+        let copies = self.copies.fetch_add(1, Ordering::Relaxed) + 1;
+        let most = OWN_MEMORY.saturating_add(copies.saturating_mul(self.family.guest_memory));
+        set(&self.path, "memory.max", &most.to_string())
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        lock(&self.family.retired).push(std::mem::take(&mut self.path));
+        self.family.remove_retired();
+    }
+}
+
+fn set(cgroup: &Path, name: &str, value: &str) -> io::Result<()> {
+    File::options()
+        .write(true)
+        .open(cgroup.join(name))?
+        .write_all(value.as_bytes())
+}
+
+/// Those that a killed supervisor left. The kernel refuses to remove one that is in use.
+fn remove_abandoned(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        let is_ours = entry
+            .file_name()
+            .as_encoded_bytes()
+            .starts_with(PREFIX.as_bytes());
+        if is_ours && age() > Some(ABANDONED_AFTER) {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+}

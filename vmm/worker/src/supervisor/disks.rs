@@ -1,0 +1,15 @@
+//! The disks that a zygote's guests share.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+/// What every sandbox of a template has for disks.
+#[derive(Debug)]
+pub struct Disks {
+    /// The read-only root disk.
+    pub root: File,
+    /// An empty file system, on which each sandbox has its own layer.
+    pub blank: File,
+    /// Where those layers are kept, as files with no name.
+    pub layer_folder: PathBuf,
+}

@@ -1,0 +1,106 @@
+//! The jail that the zygote enters once, and its workers inherit. It needs no privilege.
+
+use std::io;
+
+use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount,
+};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, WaitOptions, chdir, getrlimit, pivot_root,
+    set_dumpable_behavior, setrlimit, waitpid,
+};
+use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags, set_capabilities};
+
+use super::sys;
+use crate::link::Link;
+
+/// Enters all of the jail but seccomp, and names each layer that this host refuses.
+///
+/// A new PID namespace takes a fork, so it may return in another process than it was called in.
+pub(super) fn enter(supervisor: &Link, largest_file: u64) -> io::Result<Vec<String>> {
+    let mut refused = Vec::new();
+    let mut attempt = |layer: &str, result: io::Result<()>| {
+        result
+            .map_err(|error| refused.push(format!("{layer}: {error}")))
+            .is_ok()
+    };
+    if attempt("user namespace", sys::unshare(UnshareFlags::NEWUSER)) {
+        let others = UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+        attempt("network and IPC namespaces", sys::unshare(others));
+        attempt("empty root", empty_root());
+        if attempt("PID namespace", sys::unshare(UnshareFlags::NEWPID)) {
+            become_first_process(supervisor)?;
+        }
+    }
+    attempt("Landlock", landlock());
+    limit(Resource::Fsize, largest_file)?;
+    drop_privileges()?;
+    Ok(refused)
+}
+
+fn empty_root() -> io::Result<()> {
+    sys::unshare(UnshareFlags::NEWNS)?;
+    mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )?;
+    // Any folder would do, and this one exists, since the zygote was started through it.
+    let inert = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("empty", "/proc", "tmpfs", inert, None)?;
+    chdir("/proc")?;
+    pivot_root(".", ".")?;
+    Ok(unmount(".", UnmountFlags::DETACH)?)
+}
+
+/// When a namespace's first process ends, the kernel kills the rest: workers can't outlive it.
+fn become_first_process(supervisor: &Link) -> io::Result<()> {
+    let Some(zygote) = sys::fork()? else {
+        return Ok(());
+    };
+    // The supervisor waits for this process, which therefore stays, but off the socket.
+    sys::close_for_good(&supervisor.0);
+    let _ = drop_privileges();
+    let _ = rustix::io::retry_on_intr(|| waitpid(Some(zygote), WaitOptions::empty()));
+    sys::exit()
+}
+
+/// Denies all that this kernel's Landlock knows of. Descriptors from the supervisor still work.
+fn landlock() -> io::Result<()> {
+    let restrict = || {
+        Ruleset::default()
+            .handle_access(AccessFs::from_all(ABI::V6))?
+            .handle_access(AccessNet::from_all(ABI::V6))?
+            .scope(Scope::from_all(ABI::V6))?
+            .create()?
+            .restrict_self()
+    };
+    match restrict().map_err(io::Error::other)?.ruleset {
+        RulesetStatus::NotEnforced => Err(io::Error::other("not enabled in this kernel")),
+        _ => Ok(()),
+    }
+}
+
+/// Sets a limit for good, to `wanted` or as near as is allowed, and returns it.
+pub(super) fn limit(resource: Resource, wanted: u64) -> rustix::io::Result<u64> {
+    let value = getrlimit(resource)
+        .maximum
+        .map_or(wanted, |most| most.min(wanted));
+    let both = Rlimit {
+        current: Some(value),
+        maximum: Some(value),
+    };
+    setrlimit(resource, both).map(|()| value)
+}
+
+fn drop_privileges() -> io::Result<()> {
+    // A core dump would put a guest's memory on the host's disk.
+    limit(Resource::Core, 0)?;
+    let none = CapabilitySets {
+        effective: CapabilitySet::empty(),
+        permitted: CapabilitySet::empty(),
+        inheritable: CapabilitySet::empty(),
+    };
+    set_capabilities(None, none)?;
+    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}

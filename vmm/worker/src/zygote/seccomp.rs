@@ -1,0 +1,225 @@
+//! The system calls that the zygote and its workers may make. Any other kills the process.
+//!
+//! The kernel compiles a filter at each install, so workers inherit the long one from the zygote,
+//! and each of their threads adds only a short one, which the zygote has assembled.
+
+use libc::*;
+use seccompiler::SeccompAction::{Allow, Errno, KillProcess};
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, apply_filter,
+};
+use spacelet_machine::arch::ioctls;
+use spacelet_machine::memory::page_map;
+use spacelet_machine::vm::Role;
+
+type Result<T> = seccompiler::Result<T>;
+type Rules = Vec<(c_long, Vec<SeccompRule>)>;
+
+#[rustfmt::skip]
+const UNCONDITIONAL: &[c_long] = &[
+    // Descriptors that are open already
+    SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev,
+    SYS_lseek, SYS_ftruncate, SYS_fstat, SYS_statx, SYS_close,
+    SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_shutdown,
+    // Waiting
+    SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_futex,
+    SYS_sched_yield, SYS_restart_syscall, SYS_rt_sigtimedwait,
+    // Memory
+    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
+    // Threads and processes
+    SYS_clone3, SYS_set_robust_list, SYS_rseq, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_getpid,
+    SYS_gettid, SYS_tgkill, SYS_pidfd_open, SYS_exit, SYS_exit_group,
+    SYS_clock_gettime, SYS_getrandom,
+];
+
+/// What each thread that serves a guest needs: locks, the allocator, eventfds, and a last report.
+#[rustfmt::skip]
+const EVERY_ROLE: &[c_long] = &[
+    SYS_futex, SYS_sched_yield, SYS_restart_syscall, SYS_clock_gettime, SYS_brk, SYS_mmap,
+    SYS_munmap, SYS_mremap, SYS_madvise, SYS_read, SYS_write, SYS_sendmsg, SYS_close,
+    SYS_exit_group,
+];
+const STREAMS: &[c_long] = &[SYS_recvmsg, SYS_shutdown, SYS_socketpair, SYS_epoll_ctl];
+const POLLING: &[c_long] = &[SYS_epoll_wait, SYS_epoll_pwait];
+/// Stands for a worker's own number, which no process can have.
+const OWN_PID: u32 = 0x7fff_fffe;
+
+/// The filters that a worker's threads add to the zygote's.
+pub(super) struct Filters {
+    /// Left to the workers of a zygote that makes that call itself.
+    no_clone3: Option<BpfProgram>,
+    control: BpfProgram,
+    vcpu: BpfProgram,
+    vsock: BpfProgram,
+    disks: BpfProgram,
+}
+
+impl Filters {
+    /// Confines a new worker, ahead of its first thread.
+    pub(super) fn confine_newborn(&self) -> Result<()> {
+        self.no_clone3.as_deref().map_or(Ok(()), apply_filter)
+    }
+
+    /// Takes from a worker's main thread what it needed only to make its VM, and its reach to other
+    /// workers. Its vCPUs must have their threads already.
+    pub(super) fn confine_control(&self) -> Result<()> {
+        let mut program = self.control.clone();
+        let own = program.iter_mut().filter(|step| step.k == OWN_PID);
+        own.for_each(|step| step.k = std::process::id());
+        apply_filter(&program)
+    }
+
+    pub(super) fn confine(&self, role: Role) -> Result<()> {
+        apply_filter(match role {
+            Role::Vcpu => &self.vcpu,
+            Role::Vsock => &self.vsock,
+            Role::Disks => &self.disks,
+        })
+    }
+}
+
+/// Confines the zygote, and so each worker from its first instruction.
+pub(super) fn confine_zygote(forks_into_cgroups: bool) -> Result<Filters> {
+    use ioctls::{PRE_FAULT_MEMORY, RUN, SIGNAL_MSI};
+    let mut filters = Filters {
+        // A filter can't read clone3's flags. When it is missing, libc falls back to clone.
+        no_clone3: Some(compile(
+            vec![(SYS_clone3, vec![])],
+            Errno(ENOSYS as u32),
+            Allow,
+        )?),
+        control: control_filter()?,
+        // The guest's vsock packets are served on its vCPUs' threads.
+        vcpu: role_filter(
+            &[STREAMS, &[SYS_rt_sigtimedwait]],
+            &[RUN, SIGNAL_MSI, PRE_FAULT_MEMORY],
+        ),
+        vsock: role_filter(&[STREAMS, POLLING], &[SIGNAL_MSI]),
+        disks: role_filter(&[POLLING, &[SYS_preadv, SYS_pwritev]], &[SIGNAL_MSI]),
+    };
+    if let Some(program) = filters.no_clone3.take_if(|_| !forks_into_cgroups) {
+        apply_filter(&program)?;
+    }
+    apply_filter(&zygote_filter()?).map(|()| filters)
+}
+
+/// An install takes time for each step, and seccompiler spends five on a call where one will do.
+/// The zygote's filter, which applies too, checks the architecture and the other arguments.
+fn role_filter(calls: &[&[c_long]], requests: &[u64]) -> BpfProgram {
+    const NUMBER: u32 = 0;
+    const SECOND_ARGUMENT: u32 = 24;
+    let step = |code: u32, k, jt, jf| seccompiler::sock_filter {
+        code: code as u16,
+        jt,
+        jf,
+        k,
+    };
+    let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
+    let compare = |value, if_so, if_not| step(BPF_JMP | BPF_JEQ | BPF_K, value, if_so, if_not);
+    let calls = Vec::from_iter(calls.iter().copied().flatten().chain(EVERY_ROLE));
+    // A jump counts the steps that it skips. The last step allows, and the one before it kills.
+    let last = calls.len() + requests.len() + 4;
+    let to_last = |program: &BpfProgram| (last - program.len() - 1) as u8;
+    let mut program = vec![load(NUMBER)];
+    for &call in calls {
+        program.push(compare(call as u32, to_last(&program), 0));
+    }
+    program.push(compare(SYS_ioctl as u32, 0, to_last(&program) - 1));
+    program.push(load(SECOND_ARGUMENT));
+    for &request in requests {
+        program.push(compare(request as u32, to_last(&program), 0));
+    }
+    let verdicts = [SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW];
+    program.extend(verdicts.map(|verdict| step(BPF_RET | BPF_K, verdict, 0, 0)));
+    program
+}
+
+fn zygote_filter() -> Result<BpfProgram> {
+    const NAMESPACES: c_int = CLONE_NEWUSER
+        | CLONE_NEWNS
+        | CLONE_NEWPID
+        | CLONE_NEWNET
+        | CLONE_NEWIPC
+        | CLONE_NEWUTS
+        | CLONE_NEWCGROUP;
+    let not_executable =
+        || Ok::<_, seccompiler::Error>(vec![when(2, MaskedEq(PROT_EXEC as u64), 0)?]);
+    let requests = ioctls::OPERATING.into_iter().chain(ioctls::CREATING);
+    let options = [
+        PR_SET_NAME,
+        PR_SET_DUMPABLE,
+        PR_SET_PDEATHSIG,
+        PR_SET_NO_NEW_PRIVS,
+    ];
+    let mut allowed = vec![
+        (SYS_ioctl, one_of(1, requests.chain([page_map::SCAN]))?),
+        (SYS_mmap, not_executable()?),
+        (SYS_mprotect, not_executable()?),
+        (SYS_clone, vec![when(0, MaskedEq(NAMESPACES as u64), 0)?]),
+        // One for datagrams could send to any address.
+        (SYS_socketpair, both([AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC])?),
+        (SYS_seccomp, both([SECCOMP_SET_MODE_FILTER as c_int, 0])?),
+        (SYS_fcntl, one_of(1, [F_GETFD as u64])?),
+        (SYS_prctl, one_of(0, options.map(|option| option as u64))?),
+    ];
+    allowed.extend(UNCONDITIONAL.iter().map(|&call| (call, vec![])));
+    compile(allowed, Allow, KillProcess)
+}
+
+fn control_filter() -> Result<BpfProgram> {
+    let denied = vec![
+        (
+            SYS_ioctl,
+            one_of(1, ioctls::CREATING.into_iter().chain([ioctls::RUN]))?,
+        ),
+        (SYS_clone, vec![when(0, MaskedEq(CLONE_THREAD as u64), 0)?]),
+        (SYS_tgkill, vec![when(0, Ne, OWN_PID.into())?]),
+        (SYS_prctl, one_of(0, [PR_SET_PDEATHSIG as u64])?),
+        (SYS_pidfd_open, vec![]),
+    ];
+    compile(denied, KillProcess, Allow)
+}
+
+fn condition(argument: u8, operator: SeccompCmpOp, value: u64) -> Result<SeccompCondition> {
+    Ok(SeccompCondition::new(
+        argument,
+        SeccompCmpArgLen::Dword,
+        operator,
+        value,
+    )?)
+}
+
+fn when(argument: u8, operator: SeccompCmpOp, value: u64) -> Result<SeccompRule> {
+    Ok(SeccompRule::new(vec![condition(
+        argument, operator, value,
+    )?])?)
+}
+
+/// The first two arguments are these.
+fn both([first, second]: [c_int; 2]) -> Result<Vec<SeccompRule>> {
+    let conditions = vec![
+        condition(0, Eq, first as u64)?,
+        condition(1, Eq, second as u64)?,
+    ];
+    Ok(vec![SeccompRule::new(conditions)?])
+}
+
+fn one_of(argument: u8, values: impl IntoIterator<Item = u64>) -> Result<Vec<SeccompRule>> {
+    values
+        .into_iter()
+        .map(|value| when(argument, Eq, value))
+        .collect()
+}
+
+fn compile(rules: Rules, on_match: SeccompAction, otherwise: SeccompAction) -> Result<BpfProgram> {
+    let architecture = std::env::consts::ARCH.try_into()?;
+    let filter = SeccompFilter::new(
+        rules.into_iter().collect(),
+        otherwise,
+        on_match,
+        architecture,
+    )?;
+    Ok(filter.try_into()?)
+}
