@@ -1,26 +1,54 @@
-//! Checksums of large, sparse files that never change, with a memory of the last check.
+//! Checksums of large, sparse files that never change.
 //!
-//! Reading half a gigabyte at each use would take longer than all else. So a file that has passed
-//! is stamped: its modification time is set to one that depends on its checksum and on the time of
-//! the check. Any write replaces that, and all the file's hard links share it.
+//! Reading half a gigabyte at each use would take longer than all else. So a passed check is
+//! recorded in the file's extended attribute `user.spacelet.checked`, which all of the file's hard
+//! links share, and which the emulated host sees over 9p. The file is read again when:
+//!
+//! - its length or modification time differs from the record's;
+//! - the record is a day old, since a disk can corrupt data without a write;
+//! - it was created after the check, and so is a copy that kept attributes and times;
+//! - or it has no record, as when it is read-only or its file system has no such attributes.
 
-use std::fs::{File, Metadata};
+use std::fs::{self, File, Metadata};
 use std::io;
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::{Duration, SystemTime};
 
-use rustix::fs::{SeekFrom, seek};
-use rustix::io::Errno;
+use rustix::fs::{XattrFlags, fchown, fgetxattr, fsetxattr};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use tracing::debug;
 
-/// A disk can rot without a write.
-const STAMP_LASTS: u64 = 24 * 3600;
-/// For a coarse stamp. No write leaves a time that far back.
-const BACKDATING: u64 = 3650 * 24 * 3600;
-/// The seconds between two of those. It is odd, so that no flipped bit in a checksum gives the same one.
-const SLOT: u64 = 61;
-const PAGE: usize = 4096;
-const CHUNK: usize = 64 * PAGE;
+use crate::envelope::Envelope;
+pub use crate::sparse::ranges_with_data;
+use crate::sparse::{CHUNK, PAGE};
+
+const ATTRIBUTE: &str = "user.spacelet.checked";
+const ENVELOPE: Envelope = Envelope {
+    file: ATTRIBUTE,
+    magic: *b"SPLTCHCK",
+    version: 1,
+};
+const MAX_RECORD_BYTES: usize = 128;
+const RECHECK_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+/// The record of a passed check.
+#[derive(Serialize, Deserialize)]
+struct PassedCheck {
+    state: FileState,
+    checksum: u32,
+    checked_at: SystemTime,
+}
+
+/// What a write changes. Device and inode numbers are left out because they differ over 9p, and
+/// the change time because a new hard link updates it.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct FileState {
+    length: u64,
+    /// Seconds and nanoseconds.
+    modified: (i64, i64),
+}
 
 /// The CRC-32 of the file's length, and of each page that isn't zeros with its offset. So it is the
 /// same wherever a copy has its holes.
@@ -28,7 +56,8 @@ pub fn compute(file: &File) -> io::Result<u32> {
     let length = file.metadata()?.len();
     let mut crc = crc32fast::Hasher::new();
     crc.update(&length.to_le_bytes());
-    let (mut buffer, mut offset) = (vec![0; CHUNK], 0);
+    let mut buffer = vec![0; CHUNK];
+    let mut offset = 0;
     for range in ranges_with_data(file)? {
         offset = offset.max(range.start - range.start % PAGE as u64);
         let end = range.end.next_multiple_of(PAGE as u64).min(length);
@@ -47,87 +76,128 @@ pub fn compute(file: &File) -> io::Result<u32> {
     Ok(crc.finalize())
 }
 
-/// Whether `file` has this checksum. It is read only if its stamp won't do, and is left as it is.
-pub fn matches(file: &File, checksum: u32) -> io::Result<bool> {
-    Ok(is_stamped(&file.metadata()?, checksum) || compute(file)? == checksum)
+/// Syncs a file that was just written, and returns its checksum, which is recorded as checked.
+pub fn seal(file: &File) -> io::Result<u32> {
+    file.sync_all()?;
+    let checksum = compute(file)?;
+    record(file, checksum);
+    Ok(checksum)
 }
 
-/// As [`matches`](fn@matches), and spares the next check the reading.
+/// Whether `file` has this checksum. It is read unless a recent check is recorded, and if it
+/// passes, that is recorded.
 pub fn verify(file: &File, checksum: u32) -> io::Result<bool> {
-    if is_stamped(&file.metadata()?, checksum) {
+    if is_recorded(file, checksum)? {
         return Ok(true);
     }
-    let is_whole = compute(file)? == checksum;
-    if is_whole {
-        stamp(file, checksum);
+    // Taken first, so that a write during the reading voids the record.
+    let state = FileState::refreshed(file);
+    debug!(?file, "reading a file to verify its checksum");
+    let is_intact = compute(file)? == checksum;
+    if is_intact {
+        write_record(file, state, checksum);
     }
-    Ok(is_whole)
+    Ok(is_intact)
 }
 
-/// Notes that `file`, which is synced, has this checksum now. If that fails it is only read again.
-pub fn stamp(file: &File, checksum: u32) {
-    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let kept = |time| {
-        file.set_modified(time)
-            .and_then(|()| file.metadata()?.modified())
-    };
-    let fine = fine_stamp(now, checksum);
-    if kept(fine).is_ok_and(|time| time != fine) {
-        let _ = file.set_modified(coarse_stamp(now, checksum));
-    }
+/// As [`verify`], but records nothing.
+pub fn matches(file: &File, checksum: u32) -> io::Result<bool> {
+    Ok(is_recorded(file, checksum)? || compute(file)? == checksum)
 }
 
-/// All of `file` but its holes.
-pub fn ranges_with_data(file: &File) -> io::Result<Vec<Range<u64>>> {
-    let (mut runs, mut end) = (Vec::new(), 0);
-    loop {
-        let start = match seek(file, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return Ok(runs),
-            found => found?,
+/// Records that `file`, which is synced, has this checksum now.
+pub fn record(file: &File, checksum: u32) {
+    write_record(file, FileState::refreshed(file), checksum);
+}
+
+pub use record as stamp;
+
+/// A failure only means that the next check reads the file.
+fn write_record(file: &File, state: io::Result<FileState>, checksum: u32) {
+    let written = state.and_then(|state| {
+        let check = PassedCheck {
+            state,
+            checksum,
+            checked_at: SystemTime::now(),
         };
-        end = seek(file, SeekFrom::Hole(start))?;
-        runs.push(start..end);
+        check.write(file)
+    });
+    if let Err(error) = written {
+        debug!(?file, %error, "cannot record a passed check");
     }
 }
 
-/// Within the second of the check, so that backups and cleaners see the file as new.
-fn fine_stamp(seconds: u64, checksum: u32) -> SystemTime {
-    let hash = crc32fast::hash(&[seconds, checksum.into()].map(u64::to_le_bytes).concat());
-    UNIX_EPOCH + Duration::new(seconds, hash % 999_999_999 + 1)
-}
-
-/// Where only whole seconds can be set, as over 9p.
-fn coarse_stamp(seconds: u64, checksum: u32) -> SystemTime {
-    let slot = seconds.saturating_sub(BACKDATING) / SLOT;
-    UNIX_EPOCH + Duration::from_secs(slot * SLOT + u64::from(checksum) % SLOT)
-}
-
-fn is_stamped(file: &Metadata, checksum: u32) -> bool {
-    let seconds = |time: SystemTime| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs());
-    let is_stamped = || {
-        let (stamp, mut checked) = (file.modified().ok()?, seconds(file.modified().ok()?)?);
-        let mut latest = checked;
-        if stamp != fine_stamp(checked, checksum) {
-            checked += BACKDATING;
-            latest = (stamp == coarse_stamp(checked, checksum)).then_some(checked + SLOT)?;
-        }
-        // A copy that keeps times would keep the stamp, but is younger than the check.
-        let is_copy = file.created().ok().and_then(seconds) > Some(latest);
-        Some(seconds(SystemTime::now())?.abs_diff(checked) < STAMP_LASTS && !is_copy)
+fn is_recorded(file: &File, checksum: u32) -> io::Result<bool> {
+    let Some(check) = PassedCheck::read(file) else {
+        return Ok(false);
     };
-    is_stamped() == Some(true)
+    let metadata = file.metadata()?;
+    // The emulated host's clock may be ahead of this one, or behind it.
+    let age = check.checked_at.elapsed();
+    let age = age.unwrap_or_else(|ahead| ahead.duration());
+    let is_copy = metadata.created().is_ok_and(|time| time > check.checked_at);
+    Ok(check.checksum == checksum
+        && check.state == FileState::of(&metadata)
+        && age < RECHECK_AFTER
+        && !is_copy)
+}
+
+impl PassedCheck {
+    fn read(file: &File) -> Option<Self> {
+        let mut bytes = [0; MAX_RECORD_BYTES];
+        let length = fgetxattr(file, ATTRIBUTE, &mut bytes).ok()?;
+        ENVELOPE.decode(&bytes[..length]).ok()
+    }
+
+    fn write(&self, file: &File) -> io::Result<()> {
+        let bytes = ENVELOPE.encode(self)?;
+        Ok(fsetxattr(file, ATTRIBUTE, &bytes, XattrFlags::empty())?)
+    }
+}
+
+impl FileState {
+    fn of(metadata: &Metadata) -> Self {
+        Self {
+            length: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+        }
+    }
+
+    /// A state that lasts until the next write, and that the next write is sure to change.
+    fn refreshed(file: &File) -> io::Result<Self> {
+        // After a write, a 9p client reports a time of its own making, not the stored one. A chown
+        // that changes nothing drops its cached attributes, and a lookup by path fetches them.
+        let _ = fchown(file, None, None);
+        let state = Self::of(&fs::metadata(format!(
+            "/proc/self/fd/{}",
+            file.as_raw_fd()
+        ))?);
+        // Before Linux 6.13, writes within one tick of this clock get the same time.
+        let tick = clock_gettime(ClockId::RealtimeCoarse);
+        if state.modified == (tick.tv_sec, tick.tv_nsec) {
+            return Err(io::Error::other("the file was written in this clock tick"));
+        }
+        Ok(state)
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use super::*;
 
     const LENGTH: u64 = (1 << 20) + 100;
 
-    fn sparse() -> File {
+    fn wait_for_a_clock_tick() {
+        thread::sleep(Duration::from_millis(25));
+    }
+
+    fn sparse_file() -> File {
         let file = tempfile::tempfile().unwrap();
         file.set_len(LENGTH).unwrap();
         file.write_all_at(b"data", 300_000).unwrap();
+        wait_for_a_clock_tick();
         file
     }
 
@@ -137,19 +207,29 @@ mod tests {
         file.write_all_at(&[byte[0] ^ 4], offset).unwrap();
     }
 
-    #[test]
-    fn it_keeps_its_value_whether_or_not_holes_are_filled() {
-        let (mut bytes, filled) = (vec![0; LENGTH as usize], sparse());
-        filled.read_exact_at(&mut bytes, 0).unwrap();
-        filled.write_all_at(&bytes, 0).unwrap();
-        assert_eq!(
-            [&sparse(), &filled].map(|it| compute(it).unwrap()),
-            [0x1834_5eb2; 2]
-        );
+    fn modified(file: &File) -> SystemTime {
+        file.metadata().unwrap().modified().unwrap()
+    }
+
+    /// Damages the file as a failing disk would, so that only reading it can tell.
+    fn corrupt_silently(file: &File) {
+        let time = modified(file);
+        flip(file, 0);
+        file.set_modified(time).unwrap();
     }
 
     #[test]
-    fn a_write_or_a_cut_after_the_stamp_is_noticed() {
+    fn the_checksum_is_the_same_whether_or_not_holes_are_filled() {
+        let filled = sparse_file();
+        let mut bytes = vec![0; LENGTH as usize];
+        filled.read_exact_at(&mut bytes, 0).unwrap();
+        filled.write_all_at(&bytes, 0).unwrap();
+        assert_eq!(compute(&sparse_file()).unwrap(), 0x1834_5eb2);
+        assert_eq!(compute(&filled).unwrap(), 0x1834_5eb2);
+    }
+
+    #[test]
+    fn a_write_or_a_cut_after_a_check_is_noticed() {
         let damages: [fn(&File); 5] = [
             |file| flip(file, 0),
             |file| flip(file, 300_001),
@@ -158,29 +238,59 @@ mod tests {
             |file| file.set_len(LENGTH + 1).unwrap(),
         ];
         for damage in damages {
-            let file = sparse();
+            let file = sparse_file();
             let checksum = compute(&file).unwrap();
-            assert!(verify(&file, checksum).unwrap() && !verify(&file, checksum ^ 8).unwrap());
+            assert!(verify(&file, checksum).unwrap());
+            assert!(!verify(&file, checksum ^ 8).unwrap());
             damage(&file);
-            assert!(!matches(&file, checksum).unwrap() && !verify(&file, checksum).unwrap());
+            assert!(!matches(&file, checksum).unwrap());
+            assert!(!verify(&file, checksum).unwrap());
         }
     }
 
     #[test]
-    fn a_stamp_spares_the_reading_for_a_day_and_not_in_a_copy() {
-        let file = sparse();
+    fn a_file_with_no_record_is_read_once_and_keeps_its_time() {
+        let file = sparse_file();
+        let old_time = SystemTime::now() - 3650 * RECHECK_AFTER;
+        file.set_modified(old_time).unwrap();
         let checksum = compute(&file).unwrap();
-        flip(&file, 0);
-        let now = UNIX_EPOCH.elapsed().unwrap().as_secs();
-        let day = STAMP_LASTS + 600;
-        let knows_its_birth = file.metadata().unwrap().created().is_ok();
-        for stamp_at in [fine_stamp, coarse_stamp] {
-            let believes = |seconds| {
-                file.set_modified(stamp_at(seconds, checksum)).unwrap();
-                matches(&file, checksum).unwrap()
-            };
-            let beliefs = [now, now - day, now + day, now - 600].map(believes);
-            assert_eq!(beliefs, [true, false, false, !knows_its_birth]);
+        assert!(matches(&file, checksum).unwrap());
+        assert!(PassedCheck::read(&file).is_none());
+        assert!(verify(&file, checksum).unwrap());
+        assert_eq!(modified(&file), old_time);
+        corrupt_silently(&file);
+        assert!(verify(&file, checksum).unwrap());
+    }
+
+    #[test]
+    fn a_record_is_trusted_for_a_day_and_not_in_a_copy() {
+        let file = sparse_file();
+        let checksum = seal(&file).unwrap();
+        corrupt_silently(&file);
+        let is_trusted = |checked_at| {
+            let mut check = PassedCheck::read(&file).unwrap();
+            check.checked_at = checked_at;
+            check.write(&file).unwrap();
+            matches(&file, checksum).unwrap()
+        };
+        let now = SystemTime::now();
+        let margin = Duration::from_secs(600);
+        assert!(is_trusted(now));
+        assert!(is_trusted(now + RECHECK_AFTER - margin));
+        assert!(!is_trusted(now + RECHECK_AFTER + margin));
+        assert!(!is_trusted(now - RECHECK_AFTER - margin));
+        let has_creation_time = file.metadata().unwrap().created().is_ok();
+        assert_eq!(is_trusted(now - margin), !has_creation_time);
+    }
+
+    #[test]
+    fn a_damaged_record_is_ignored() {
+        let file = sparse_file();
+        let checksum = seal(&file).unwrap();
+        for junk in [&b"SPLTCHCK\x01\0\0\0"[..], &[7; 2 * MAX_RECORD_BYTES]] {
+            fsetxattr(&file, ATTRIBUTE, junk, XattrFlags::empty()).unwrap();
+            assert!(!verify(&file, checksum ^ 1).unwrap());
+            assert!(verify(&file, checksum).unwrap());
         }
     }
 }
