@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use spacelet_vmm::TemplateBuilder;
-use spacelet_vmm::internal::{self, Home};
+use spacelet_vmm::host::Clock;
+use spacelet_vmm::{Home, TemplateBuilder};
 
 use crate::error::{During, Result};
 use crate::firecracker::Firecracker;
-use crate::samples::{Clock, Guest, Label, MILLISECONDS, Series, System};
+use crate::samples::{Guest, Label, MILLISECONDS, Series, System};
 use crate::stage::Stage;
 
 /// The machine to measure, and where.
@@ -63,7 +63,7 @@ impl<'a> Bench<'a> {
         let mut binary = setup.firecracker.clone();
         if staged || setup.clock == Clock::Counted {
             (setup.progress)("copying the kernel and the root disk");
-            let files = internal::files(&bench.builder())?;
+            let files = bench.builder().files()?;
             let stage = Stage::new(&bench.scratch)?;
             stage.adopt_entry(&files.root_disk)?;
             match &mut bench.kernel {
@@ -74,7 +74,7 @@ impl<'a> Bench<'a> {
             bench.stage = Some(stage);
         }
         if let Some(binary) = binary {
-            let files = internal::files(&bench.builder())?;
+            let files = bench.builder().files()?;
             let (shape, folder) = ((setup.cpus, setup.memory), bench.scratch.clone());
             bench.peer = Some(Firecracker::new(binary, files, shape, folder)?);
         }
@@ -87,7 +87,7 @@ impl<'a> Bench<'a> {
             builder = builder.home(stage.path()).on_progress(|_| {});
         }
         match &self.kernel {
-            Some(kernel) => internal::use_kernel(builder, kernel),
+            Some(kernel) => builder.kernel(kernel),
             None => builder,
         }
     }

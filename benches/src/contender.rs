@@ -5,15 +5,15 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use spacelet_vmm::{Sandbox, internal};
+use spacelet_vmm::Sandbox;
 
 use crate::error::Result;
-use crate::firecracker::Process;
-use crate::jobs::PYTHON;
 use crate::samples::{System, TEARDOWN};
 
 /// Lets the host finish with one sandbox, so that the next doesn't pay for it.
 const REST: Duration = Duration::from_millis(10);
+/// How long a sandbox that was restored ahead has waited for its request, in either system.
+pub(crate) const TIME_IN_POOL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Contender<'a> {
     pub(crate) system: System,
@@ -35,16 +35,22 @@ pub(crate) struct Times {
 
 pub(crate) enum Machine {
     Ours(Box<Sandbox>),
-    Peer(Process),
+    Peer(Box<dyn Peer>),
     /// It ended with the process that ran it.
     Gone,
+}
+
+/// A running guest of the system that Spacelet is compared with. Dropping it tears the guest down.
+pub(crate) trait Peer {
+    /// Fails unless the guest, which ran Python, still answers.
+    fn check_alive(&self) -> Result<()>;
 }
 
 impl Machine {
     /// Returns once the host has torn it down.
     pub(crate) fn destroy(self) {
         if let Self::Ours(sandbox) = self {
-            internal::discard(*sandbox);
+            sandbox.discard();
         }
     }
 
@@ -52,7 +58,7 @@ impl Machine {
     pub(crate) fn check_alive(&self) -> Result<()> {
         match self {
             Self::Ours(sandbox) => Ok(sandbox.mark_files()?),
-            Self::Peer(process) => process.run(&PYTHON).map(drop),
+            Self::Peer(peer) => peer.check_alive(),
             Self::Gone => Ok(()),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use spacelet_vmm::{Sandbox, Template, internal};
+use spacelet_vmm::{Sandbox, Template};
 
 use crate::bench::{Bench, Setup};
 use crate::error::{Error, Result};
@@ -53,9 +53,9 @@ fn family(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Resul
         }
         // Another child, since the timed one has used up its waiting interpreter.
         let heir = parent.fork(1)?.remove(0);
-        internal::discard(std::mem::replace(&mut parent, heir));
+        std::mem::replace(&mut parent, heir).discard();
     }
-    internal::discard(parent);
+    parent.discard();
     Ok(())
 }
 
@@ -70,11 +70,11 @@ fn time_one(bench: &Bench, parent: &Sandbox, case: &str) -> Result<()> {
     let record = |label, time: Option<Duration>| {
         time.inspect(|time| bench.record(label, time.as_secs_f64() * 1000.0));
     };
-    record(label("the parent's pause"), internal::last_hold(parent));
+    record(label("the parent's pause"), parent.last_pause());
     record(label("the whole copy"), Some(copied));
     record(label(FIRST_RESULT), Some(first_result));
     let written = parent.usage()?.memory as f64 / MIB as f64;
     bench.record_as("MiB", label("memory that the parent wrote"), written);
-    internal::discard(child);
+    child.discard();
     Ok(())
 }

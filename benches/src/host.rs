@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
+use spacelet_vmm::host;
 
 use crate::bench::Setup;
 use crate::error::{During, Error, Result};
@@ -17,18 +18,17 @@ pub fn describe(setup: &Setup) -> Result<BTreeMap<String, Value>, Error> {
         true => "debug",
         false => "release",
     };
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let cores = std::thread::available_parallelism().map_or(0, usize::from);
+    let host = host::describe();
     let kernel = setup.kernel.as_deref().map(Path::to_string_lossy);
     let peer = setup.firecracker.as_deref().map(peer_version).transpose()?;
     let details = [
         ("spacelet", json!(env!("CARGO_PKG_VERSION"))),
         ("build", json!(build)),
         ("firecracker", json!(peer)),
-        ("cpu", json!(field("/proc/cpuinfo", "model name"))),
-        ("cores", json!(cores)),
+        ("cpu", json!(host.cpu)),
+        ("cores", json!(host.cores.unwrap_or(0))),
         ("memory_mib", json!(memory_kib("MemTotal")? >> 10)),
-        ("kernel", json!(release.trim())),
+        ("kernel", json!(host.linux)),
         ("guest_cpus", json!(setup.cpus)),
         ("guest_memory_mib", json!(setup.memory >> 20)),
         ("guest_kernel", json!(kernel)),
@@ -51,15 +51,9 @@ fn peer_version(binary: &Path) -> Result<String> {
 
 /// A line of `/proc/meminfo`.
 pub(crate) fn memory_kib(name: &str) -> Result<u64> {
-    let kib = field("/proc/meminfo", name).and_then(|it| it.strip_suffix(" kB")?.parse().ok());
-    (kib.ok_or(ErrorKind::NotFound)).during(format_args!("read {name} in /proc/meminfo"))
-}
-
-pub(crate) fn field(path: &str, name: &str) -> Option<String> {
-    let text = fs::read_to_string(path).ok()?;
-    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
-    let (_, value) = fields.find(|(key, _)| key.trim() == name)?;
-    Some(value.trim().into())
+    host::meminfo_kib(name)
+        .ok_or(ErrorKind::NotFound)
+        .during(format_args!("read {name} in /proc/meminfo"))
 }
 
 pub(crate) fn descendants(ancestor: u32) -> Vec<u32> {

@@ -8,11 +8,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crc32fast::Hasher;
-use spacelet_vmm::{Language, Program, Sandbox, internal};
+use spacelet_vmm::{Language, Program, Sandbox};
 
 use crate::bench::{Bench, Setup};
 use crate::error::{During, Error, Result, check};
-use crate::ours::PATIENCE;
+use crate::jobs::RUN_TIMEOUT;
 use crate::samples::{Series, System};
 
 const SERVICE: &str = include_str!("../guest/transfers.py");
@@ -41,7 +41,7 @@ pub fn io(setup: &Setup, runs: Option<u32>, mib: Option<u32>) -> Result<Vec<Seri
     let peer = peer.transpose()?;
     let sandbox = bench.builder().open()?.start()?;
     let as_root = Program::code(Language::Bash, r#"exec sudo python3 -c "$1""#);
-    let service = as_root.args([SERVICE]).timeout(PATIENCE * 100);
+    let service = as_root.args([SERVICE]).timeout(RUN_TIMEOUT * 100);
     thread::scope(|scope| {
         let running = scope.spawn(|| sandbox.run(&service));
         let measure = || {
@@ -71,14 +71,14 @@ pub fn io(setup: &Setup, runs: Option<u32>, mib: Option<u32>) -> Result<Vec<Seri
 }
 
 fn connect(sandbox: &Sandbox) -> io::Result<Link> {
-    let stream = internal::connect_vsock(sandbox, PORT).map_err(io::Error::other)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let stream = sandbox.connect_vsock(PORT).map_err(io::Error::other)?;
+    stream.set_read_timeout(Some(RUN_TIMEOUT))?;
     Ok(BufReader::new(stream))
 }
 
 /// Connects until the service answers.
 fn reach(connect: impl Fn() -> io::Result<Link>, has_ended: impl Fn() -> bool) -> Result<Link> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + RUN_TIMEOUT;
     while !has_ended() && Instant::now() < deadline {
         if let Ok(mut link) = connect()
             && read_line(&mut link).is_ok_and(|line| line == "ready\n")
@@ -93,7 +93,7 @@ fn reach(connect: impl Fn() -> io::Result<Link>, has_ended: impl Fn() -> bool) -
 /// Each kind's first transfer is not timed, and has its every byte checked. Summing would take
 /// longer than moving them, so the others are checked by their length.
 fn take_turns(bench: &Bench, links: &mut [(System, Link)], runs: u32, size: usize) -> Result<()> {
-    let root_disk = internal::files(&bench.builder())?.root_disk;
+    let root_disk = bench.builder().files()?.root_disk;
     let pattern = Vec::from_iter((0..MIB).map(|index| (index % 251) as u8));
     for (case, measure, kind, block) in TRANSFERS {
         (bench.setup.progress)(&format!("timing {case}, {measure}"));

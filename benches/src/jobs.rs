@@ -1,6 +1,11 @@
 //! The programs that are timed, each with its right output.
 
+use std::time::Duration;
+
 use spacelet_vmm::Language;
+
+/// It only ends a run that has hung.
+pub(crate) const RUN_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub(crate) struct Job {

@@ -24,5 +24,8 @@ pub use host::describe;
 pub use io::io;
 pub use report::Report;
 pub use restore::{Part, Plan, restore};
-pub use samples::{Clock, Guest, Series};
+pub use samples::{Guest, Series};
 pub use soak::soak;
+pub use spacelet_vmm::host::Clock;
+
+// Only until `api/` imports it from there.

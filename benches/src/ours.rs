@@ -4,16 +4,12 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use spacelet_vmm::internal::{self, ColdTemplate};
-use spacelet_vmm::{Program, Sandbox, Status, Template};
+use spacelet_vmm::{ColdTemplate, Program, Sandbox, Status, Template};
 
-use crate::contender::{Contender, Machine, Started, Times};
+use crate::contender::{Contender, Machine, Started, TIME_IN_POOL, Times};
 use crate::error::{During, Result, check};
-use crate::jobs::Job;
+use crate::jobs::{Job, RUN_TIMEOUT};
 use crate::samples::{COLD_BOOT, FIRST_REPLY, FIRST_RESULT, RESTORE, System};
-
-/// It only ends a run that has hung.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
 
 /// Restores a sandbox and runs `job`. The probe guest takes none.
 pub(crate) fn restoring<'a>(template: Template, job: Option<&'a Job>) -> Contender<'a> {
@@ -28,7 +24,7 @@ pub(crate) fn restoring<'a>(template: Template, job: Option<&'a Job>) -> Contend
         let mut clocks = vec![(RESTORE, timings.restore)];
         clocks.extend(timings.first_reply.map(|time| (FIRST_REPLY, time)));
         clocks.extend(result.map(|time| (FIRST_RESULT, time)));
-        let mut phases = internal::phases(&sandbox);
+        let mut phases = sandbox.phases()?;
         if let Some((reply, result)) = timings.first_reply.zip(result) {
             let so_far = phases.iter().map(|phase| phase.1).sum();
             phases.push(("to the first reply", reply.saturating_sub(so_far)));
@@ -42,8 +38,8 @@ pub(crate) fn restoring<'a>(template: Template, job: Option<&'a Job>) -> Contend
 pub(crate) fn pooled(template: Template, job: &Job) -> Contender<'_> {
     let same = template.clone();
     restoring(template, Some(job)).after(move || {
-        internal::await_pool(&same);
-        std::thread::sleep(crate::firecracker::TIME_IN_POOL);
+        same.wait_for_pools();
+        std::thread::sleep(TIME_IN_POOL);
         Ok(())
     })
 }
@@ -127,7 +123,7 @@ fn started(
 
 /// The time from `requested` to the right result.
 pub(crate) fn run(sandbox: &Sandbox, job: &Job, requested: Instant) -> Result<Duration> {
-    let output = sandbox.run(&Program::code(job.language, job.code).timeout(PATIENCE))?;
+    let output = sandbox.run(&Program::code(job.language, job.code).timeout(RUN_TIMEOUT))?;
     let elapsed = requested.elapsed();
     let got = match output.outcome.status {
         Status::Exited(0) => [output.stdout, output.stderr].concat(),

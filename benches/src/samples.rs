@@ -1,6 +1,7 @@
 //! What was measured, and its percentiles.
 
 use serde::{Deserialize, Serialize};
+use spacelet_vmm::host::Clock;
 
 pub(crate) const RESTORE: &str = "restore";
 pub(crate) const FIRST_REPLY: &str = "first reply";
@@ -8,18 +9,6 @@ pub(crate) const FIRST_RESULT: &str = "first result";
 pub(crate) const COLD_BOOT: &str = "cold boot";
 pub(crate) const TEARDOWN: &str = "teardown";
 pub(crate) const MILLISECONDS: &str = "ms";
-
-/// What kind of time was measured.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Clock {
-    /// Real time on this machine.
-    Native,
-    /// A model: 1 ns for each instruction, of host and guest together.
-    Counted,
-    /// Real time, on a software CPU.
-    Emulated,
-}
 
 /// What ran in the VM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,9 +4,11 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
+use spacelet_vmm::host::proc_field;
+
 use crate::bench::{Bench, Setup};
 use crate::error::{Error, Result};
-use crate::host::{descendants, field, listing};
+use crate::host::{descendants, listing};
 use crate::jobs::PYTHON;
 use crate::restore::Sources;
 use crate::samples::{Guest, Series, System};
@@ -65,7 +67,7 @@ fn census(state: Option<&Path>) -> [u64; 5] {
     family.push(std::process::id());
     let sum = |count: &dyn Fn(u32) -> Option<u64>| family.iter().filter_map(|&it| count(it)).sum();
     let status = |pid: u32, name: &str| {
-        let value = field(&format!("/proc/{pid}/status"), name)?;
+        let value = proc_field(format!("/proc/{pid}/status"), name)?;
         value.split(' ').next()?.parse().ok()
     };
     [

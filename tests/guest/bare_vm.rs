@@ -14,10 +14,11 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Signal};
 use sha2::{Digest, Sha256};
-use spacelet_vmm::internal::cache::Recipe;
-use spacelet_vmm::internal::{self, Home};
+use spacelet_image::cache::Recipe;
+use spacelet_machine::arch::probe;
+use spacelet_machine::memory::memory_file;
 use spacelet_vmm::{
-    Attachments, BootConfig, Error, Hypervisor, Snapshot, SnapshotProblem, StopReason, Vm,
+    Attachments, BootConfig, Error, Home, Hypervisor, Snapshot, SnapshotProblem, StopReason, Vm,
 };
 
 use crate::apart;
@@ -57,12 +58,15 @@ fn built(recipe: &Recipe, file: &str) -> File {
 }
 
 fn root_disk() -> File {
-    built(internal::root_recipe("base").unwrap(), internal::ROOT_DISK)
+    built(&spacelet_image::BASE, spacelet_image::ROOT_DISK)
 }
 
 fn linux(parameters: &str) -> BootConfig {
-    BootConfig::new(built(&internal::KERNEL, internal::KERNEL_IMAGE))
-        .cmdline(format!("quiet root=/dev/vda {parameters}"))
+    BootConfig::new(built(
+        &spacelet_guest_kernel::RECIPE,
+        spacelet_guest_kernel::IMAGE,
+    ))
+    .cmdline(format!("quiet root=/dev/vda {parameters}"))
 }
 
 fn file_with(bytes: &[u8]) -> File {
@@ -235,7 +239,7 @@ fn a_closed_port_and_a_read_only_disk_refuse() {
 
 /// A snapshot of a guest that spins, with one writable disk.
 fn tiny_snapshot(parent: &Path) -> PathBuf {
-    let config = BootConfig::new(internal::tiny_kernel(&[0xeb, 0xfe]).unwrap()).memory(2 << 20);
+    let config = BootConfig::new(memory_file(&probe::elf(&[0xeb, 0xfe])).unwrap()).memory(2 << 20);
     let attachments = Attachments::new().writable_disk(file_with(&[0; 4096]), file_with(&[]), 4096);
     let (vm, folder) = (
         Vm::boot(&HYPERVISOR, &config, attachments).unwrap(),

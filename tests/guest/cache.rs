@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::Signal;
-use spacelet_vmm::internal::{self, Home};
+use spacelet_vmm::Home;
 
 use crate::processes::Running;
 use crate::support::*;
@@ -16,7 +16,7 @@ use crate::support::*;
 pub fn fresh_home() -> tempfile::TempDir {
     let home = tempfile::tempdir().unwrap();
     fs::create_dir(home.path().join("cache")).unwrap();
-    for recipe in [&internal::KERNEL, internal::root_recipe("base").unwrap()] {
+    for recipe in [&spacelet_guest_kernel::RECIPE, &spacelet_image::BASE] {
         let entry = Home::from_env()
             .unwrap()
             .cache()

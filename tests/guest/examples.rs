@@ -3,7 +3,7 @@
 use std::env;
 use std::process::Command;
 
-use spacelet_vmm::{Template, internal};
+use spacelet_vmm::Template;
 
 use crate::support::{template, text};
 
@@ -32,7 +32,7 @@ fn ten_lines_run_code() {
 
 #[test]
 fn the_bare_vm_serves_from_its_copies() {
-    let files = internal::files(&Template::builder("base")).unwrap();
+    let files = Template::builder("base").files().unwrap();
     assert_eq!(
         printed(example("bare_vm").args([files.kernel, files.root_disk])),
         "hello original, you are caller 1\n\

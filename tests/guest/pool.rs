@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use spacelet_vmm::{Error, Language, Template, internal};
+use spacelet_vmm::{Error, Language, Template};
 
 use crate::support::{javascript, python, stdout};
 
@@ -16,7 +16,7 @@ print(os.path.exists('mark'), time.time() > 1.7e9, os.urandom(16).hex())
 os.mknod('mark')";
     let mut randoms = HashSet::new();
     for _ in 0..3 {
-        internal::await_pool(&template);
+        template.wait_for_pools();
         let sandbox = template.start().unwrap();
         assert_eq!(sandbox.timings().unwrap().restore, Duration::ZERO);
         let printed = stdout(&sandbox, python(program));

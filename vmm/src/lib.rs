@@ -20,18 +20,21 @@
 mod building;
 mod embedded;
 #[cfg(feature = "fuzzing")]
-#[doc(hidden)]
 pub mod fuzzing;
+mod home;
+pub mod host;
 #[doc(hidden)]
 pub mod internal;
+mod kernel;
 mod network;
+mod resuming;
 mod sandbox;
 mod saving;
 mod template;
-mod trial;
 mod util;
 
-pub use building::Recipe;
+pub use building::{BuildJob, Recipe};
+pub use home::Home;
 pub use sandbox::service::{
     Cell, CellError, CellEvent, CellOutput, CellStatus, Command, Context, ContextConfig,
     ContextInfo, Events, Execution, FileEvent, FileInfo, FileKind, FileReader, FileWriter, Files,
@@ -47,4 +50,7 @@ pub use spacelet_image::cache::Progress;
 pub use spacelet_machine::{Attachments, BootConfig, Hypervisor, Snapshot, Vm};
 pub use spacelet_proxy as proxy;
 pub use spacelet_worker::supervisor::Jail;
-pub use template::{Template, TemplateBuilder, TemplateInfo, Templates, Unused};
+pub use template::{
+    BUILT_IN_TEMPLATES, ColdTemplate, Template, TemplateBuilder, TemplateFiles, TemplateInfo,
+    Templates, TrainingFailure, Unused, built_in_recipe,
+};

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use spacelet_error::{During, Error, Result};
+use spacelet_image::cache::Progress;
 
 /// For a name that becomes a folder's.
 pub(crate) fn check_name(name: &str) -> Result<()> {
@@ -31,4 +32,12 @@ pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
 
 pub(crate) fn since_1970() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// The report that a build has begun the step `name`.
+pub(crate) fn progress_step(name: impl Into<String>) -> Progress {
+    Progress::Step {
+        name: name.into(),
+        count: None,
+    }
 }

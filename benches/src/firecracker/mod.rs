@@ -5,7 +5,7 @@
 mod process;
 
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,12 +13,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use spacelet_vmm::Language;
-use spacelet_vmm::internal::{self, Files};
+use spacelet_machine::arch::probe;
+use spacelet_vmm::{Language, TemplateFiles};
 
-use self::process::Launch;
-pub(crate) use self::process::Process;
-use crate::contender::{Contender, Machine, Started, Times};
+use self::process::{Launch, Process};
+use crate::contender::{Contender, Machine, Peer, Started, TIME_IN_POOL, Times};
 use crate::error::{During, Result, check};
 use crate::jobs::{JAVASCRIPT, Job, PYTHON, UNTRAINED};
 use crate::samples::{COLD_BOOT, FIRST_REPLY, FIRST_RESULT, RESTORE, System};
@@ -38,12 +37,10 @@ const SECTOR: usize = 512;
 const WARM_UP_CALLS: usize = 3;
 /// Long enough for a guest to fall idle.
 const SETTLING: Duration = Duration::from_millis(200);
-/// How long a sandbox that was restored ahead has waited for its request, in either system.
-pub(crate) const TIME_IN_POOL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Firecracker {
     binary: PathBuf,
-    files: Files,
+    files: TemplateFiles,
     listener: Unnamed,
     cpus: u8,
     memory: u64,
@@ -80,7 +77,7 @@ impl Snapshot {
 impl Firecracker {
     pub(crate) fn new(
         binary: PathBuf,
-        files: Files,
+        files: TemplateFiles,
         (cpus, memory): (u8, u64),
         folder: PathBuf,
     ) -> Result<Self> {
@@ -98,9 +95,7 @@ impl Firecracker {
 
     /// A snapshot with a warm listener for `language`, or with none of the probe guest.
     pub(crate) fn snapshot(&self, language: Option<Language>) -> Result<Snapshot> {
-        let mut code = internal::tiny_kernel(PROBE)?;
-        code.rewind().during("read the probe guest")?;
-        let probe = Unnamed::new(&self.folder, code)?;
+        let probe = Unnamed::new(&self.folder, probe::elf(PROBE).as_slice())?;
         let kernel = language.map_or(probe.path(), |_| self.files.kernel.clone());
         let config = self.config(&kernel, None);
         let mut process = Launch::new(&self.binary, Some(&config), true)?.spawn()?;
@@ -136,7 +131,7 @@ impl Firecracker {
                 times.phases.push(("to the first reply", reply - restore));
                 times.phases.push(("to the result", result - reply));
             }
-            let machine = Machine::Peer(process);
+            let machine = Machine::Peer(Box::new(process));
             Ok(Started { times, machine })
         })
     }
@@ -229,7 +224,7 @@ fn finish(process: Process, job: &Job, requested: Instant, clock: &'static str) 
             clocks: vec![(clock, result - requested)],
             phases: Vec::new(),
         },
-        machine: Machine::Peer(process),
+        machine: Machine::Peer(Box::new(process)),
     })
 }
 
@@ -252,4 +247,10 @@ fn warm_up(process: &Process, language: Language) -> Result<()> {
         &JAVASCRIPT
     };
     (0..WARM_UP_CALLS).try_for_each(|_| process.run(job).map(drop))
+}
+
+impl Peer for Process {
+    fn check_alive(&self) -> Result<()> {
+        self.run(&PYTHON).map(drop)
+    }
 }

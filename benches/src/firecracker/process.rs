@@ -14,8 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::error::{During, Error, Result, check};
-use crate::jobs::Job;
-use crate::ours::PATIENCE;
+use crate::jobs::{Job, RUN_TIMEOUT};
 
 /// These are relative to the process's own folder, so that clones of one snapshot don't collide.
 pub(super) const VSOCK: &str = "vsock";
@@ -82,7 +81,7 @@ impl Launch {
 
 impl Process {
     pub(super) fn await_api(&mut self) -> Result<UnixStream> {
-        let (path, deadline) = (self.folder.path().join(API), Instant::now() + PATIENCE);
+        let (path, deadline) = (self.folder.path().join(API), Instant::now() + RUN_TIMEOUT);
         for attempt in 1u64.. {
             if let Ok(stream) = UnixStream::connect(&path) {
                 return Ok(stream);
@@ -102,7 +101,7 @@ impl Process {
         let length = body.len();
         let request = format!("{line} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}");
         let mut answer = [0; 2048];
-        let length = (api.set_read_timeout(Some(PATIENCE)))
+        let length = (api.set_read_timeout(Some(RUN_TIMEOUT)))
             .and_then(|()| api.write_all(request.as_bytes()))
             .and_then(|()| api.read(&mut answer))
             .map_err(|error| self.failure(&format!("gave no answer to {line} ({error})")))?;
@@ -120,7 +119,7 @@ impl Process {
                 PollFd::new(&knocks, PollFlags::IN),
                 PollFd::new(&ended, PollFlags::IN),
             ];
-            poll(&mut watched, Timespec::try_from(PATIENCE).ok().as_ref())?;
+            poll(&mut watched, Timespec::try_from(RUN_TIMEOUT).ok().as_ref())?;
             io::Result::Ok(watched[0].revents().contains(PollFlags::IN))
         };
         match self.knocks.take().map(wait) {
@@ -136,7 +135,7 @@ impl Process {
         first_bytes: &str,
     ) -> io::Result<BufReader<UnixStream>> {
         let mut stream = UnixStream::connect(self.folder.path().join(VSOCK))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(RUN_TIMEOUT))?;
         stream.write_all(format!("CONNECT {port}\n{first_bytes}").as_bytes())?;
         let (mut stream, mut line) = (BufReader::new(stream), String::new());
         stream.read_line(&mut line)?;

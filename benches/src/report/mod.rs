@@ -10,8 +10,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use spacelet_vmm::host::Clock;
 
-use crate::samples::{Clock, Guest, Label, Series};
+use crate::samples::{Guest, Label, Series};
 
 /// All that one benchmark measured. It serializes as its raw samples, and displays as tables.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 mod plan;
 mod sources;
 
-use spacelet_vmm::internal::{self, ColdTemplate};
+use spacelet_vmm::host::Clock;
 
 pub use self::plan::{Part, Plan};
 pub(crate) use self::sources::Sources;
@@ -12,7 +12,7 @@ use crate::contender::{Contender, Times};
 use crate::error::{Error, Result};
 use crate::jobs::{JAVASCRIPT, Job, PANDAS, PROBE, PYTHON, UNTRAINED};
 use crate::ours;
-use crate::samples::{COLD_BOOT, Clock, FIRST_RESULT, Guest, Label, RESTORE, Series, System};
+use crate::samples::{COLD_BOOT, FIRST_RESULT, Guest, Label, RESTORE, Series, System};
 
 const LARGE_MEMORY: u64 = 4 << 30;
 
@@ -167,7 +167,7 @@ impl Run<'_> {
     }
 
     fn boot(&self) -> Result<()> {
-        let ours = ours::booting(ColdTemplate::open(&self.bench.builder())?, &PYTHON);
+        let ours = ours::booting(self.bench.builder().open_cold()?, &PYTHON);
         let peer = self.bench.peer.as_ref().map(|peer| peer.booting(&PYTHON));
         let case = Case {
             clocks: Some(&[COLD_BOOT]),
@@ -187,7 +187,7 @@ impl Run<'_> {
         let builder = self.bench.builder().memory(LARGE_MEMORY);
         let template = match job {
             Some(_) => builder.open()?,
-            None => internal::probe_template(&builder, sources::folder(self.bench)?.path())?,
+            None => builder.open_probe(sources::folder(self.bench)?.path())?,
         };
         let contenders = [ours::restoring(template, job)];
         self.take_turns(&Case::variant(job, "4 GiB"), self.few_runs, &contenders)

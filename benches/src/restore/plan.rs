@@ -1,8 +1,9 @@
 //! Which parts of the restore benchmark to run, and how often.
 
 use spacelet_vmm::Language;
+use spacelet_vmm::host::Clock;
 
-use crate::samples::{Clock, Guest};
+use crate::samples::Guest;
 
 /// One part of the restore benchmark.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]

@@ -4,7 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::fs;
 use std::sync::Arc;
 
-use spacelet_vmm::{Language, Template, internal};
+use spacelet_vmm::{Language, Template};
 use tempfile::TempDir;
 
 use crate::bench::Bench;
@@ -51,13 +51,13 @@ impl<'a> Sources<'a> {
     /// As [`restoring`](Self::restoring), with the files out of the page cache at each request.
     pub(super) fn evicted(&self, job: Option<&'a Job>) -> Result<Vec<Contender<'a>>> {
         let mut paths = Vec::new();
-        if let Some(folder) = internal::snapshot_folder(&self.template()?) {
-            let files = fs::read_dir(&folder).during(format_args!("list {folder:?}"))?;
+        if let Some(folder) = self.template()?.snapshot_folder() {
+            let files = fs::read_dir(folder).during(format_args!("list {folder:?}"))?;
             paths.extend(files.flatten().map(|file| file.path()));
         }
         paths.extend(self.peer(job)?.iter().flat_map(|(_, it)| it.paths()));
         if job.is_some() {
-            paths.push(internal::files(&self.bench.builder())?.root_disk);
+            paths.push(self.bench.builder().files()?.root_disk);
         }
         let chill = |contender: Contender<'a>| {
             let paths = paths.clone();
@@ -76,7 +76,7 @@ impl<'a> Sources<'a> {
             Guest::Linux => builder.open()?,
             Guest::Probe => {
                 let folder = folder(self.bench)?;
-                internal::probe_template(&builder, self.probe_folder.get_or_init(|| folder).path())?
+                builder.open_probe(self.probe_folder.get_or_init(|| folder).path())?
             }
         };
         Ok(self.template.get_or_init(|| template).clone())

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use spacelet_devices::{
     Block, BlockState, Disk, FrozenLayer, LayerMap, Polled, Serial, SerialState, Vsock, VsockState,
 };
-use spacelet_vmm::fuzzing::{read_manifest, read_state, read_working_sets};
+use spacelet_machine::snapshot::State;
+use spacelet_vmm::fuzzing::{read_manifest, read_working_sets};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
 use crate::choices::Choices;
@@ -55,17 +56,18 @@ fn with_checksum(bytes: &[u8]) -> Vec<u8> {
 fn state(bytes: &[u8]) -> bool {
     let read = |bytes: &[u8]| {
         let (mut file, mut copy) = (memory_file(&[]), Vec::new());
-        let devices = read_state(&memory_file(bytes), &file)?;
+        let state = State::read(&memory_file(bytes)).ok()?;
+        state.write(&file).ok()?;
         file.read_to_end(&mut copy).unwrap();
-        Some((devices, copy))
+        Some((state, copy))
     };
-    let Some(((port, socket, disks), copy)) = read(&with_checksum(bytes)) else {
+    let Some((state, copy)) = read(&with_checksum(bytes)) else {
         return false;
     };
     assert!(read(&copy).unwrap().1 == copy);
-    serial(&port);
-    vsock(&socket);
-    disks.iter().for_each(|disk| _ = block(disk));
+    serial(&state.serial);
+    vsock(&state.vsock);
+    state.disks.iter().for_each(|disk| _ = block(&disk.device));
     true
 }
 

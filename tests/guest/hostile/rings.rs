@@ -1,12 +1,11 @@
 //! A guest that has taken over its kernel misuses the devices and the protocol, in a real jail.
 
-use std::io::Seek;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, thread};
 
+use spacelet_machine::arch::probe;
 use spacelet_vmm::StopReason::Misbehaved;
-use spacelet_vmm::internal::{self, ColdTemplate};
-use spacelet_vmm::{Error, Result, Sandbox, StopReason, Template};
+use spacelet_vmm::{ColdTemplate, Error, Result, Sandbox, StopReason, Template};
 use tempfile::NamedTempFile;
 
 use super::bare::*;
@@ -31,8 +30,8 @@ struct Range {
 impl Range {
     fn open() -> Self {
         let kernel = NamedTempFile::new().unwrap();
-        let builder = internal::use_kernel(Template::builder("base"), kernel.path());
-        let template = ColdTemplate::open(&builder).unwrap();
+        let builder = Template::builder("base").kernel(kernel.path());
+        let template = builder.open_cold().unwrap();
         Self {
             kernel,
             template,
@@ -43,9 +42,7 @@ impl Range {
     fn boot(&mut self, resets: bool, build: impl FnOnce(&mut Guest)) -> Result<Sandbox> {
         let mut guest = Guest::new();
         build(&mut guest);
-        let mut elf = internal::tiny_kernel(&guest.finish(resets)).unwrap();
-        elf.rewind().unwrap();
-        io::copy(&mut elf, &mut fs::File::create(self.kernel.path()).unwrap()).unwrap();
+        fs::write(self.kernel.path(), probe::elf(&guest.finish(resets))).unwrap();
         self.template.start()
     }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 
-use spacelet_vmm::{Error, Store, internal};
+use spacelet_vmm::{Error, Store};
 
 use super::{file_names, resume};
 use crate::limits::{small, small_template};
@@ -39,7 +39,7 @@ fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
     let (mut saved, copied) = (linked.path().join("work"), tempfile::tempdir().unwrap());
     let mut names = file_names(&saved);
     // The template's parts are links into the cache, which other tests are using.
-    let snapshot = internal::snapshot_folder(small_template()).unwrap();
+    let snapshot = small_template().snapshot_folder().unwrap();
     let id = snapshot.file_name().unwrap().to_str().unwrap();
     let is_inherited = |name: &str| ["root-", "blank-", id].iter().any(|it| name.contains(it));
     if cfg!(feature = "slow") {

@@ -10,8 +10,7 @@ mod pauses;
 
 use std::io::{self, Write};
 
-use spacelet_vmm::internal::Home;
-use spacelet_vmm::{Command, Sandbox, Store};
+use spacelet_vmm::{Command, Home, Sandbox, Store};
 use tempfile::TempDir;
 
 use crate::processes::wait_until;

@@ -14,6 +14,7 @@ use spacelet_proxy::{CertificateAuthority, Limits, Policy};
 
 use super::stack::LAYER;
 use crate::template::{Place, STEP_KIND, Shape};
+use crate::util::progress_step;
 use crate::{Hypervisor, Outcome, Program, Sandbox, SandboxBuilder, Status, TemplateBuilder};
 
 /// In memory, so that they are in no layer.
@@ -44,9 +45,10 @@ const DENIALS_NAMED: usize = 3;
 const LAYER_PATIENCE: Duration = Duration::from_secs(3600);
 const MAX_IDLE: Duration = Duration::from_secs(24 * 3600);
 
-/// Work on one root disk. It may hold passwords.
+/// A part of a template's build that needs KVM, from [`TemplateBuilder::build_with`]. It can be
+/// serialized for another process of the same release, and may hold passwords.
 #[derive(Serialize, Deserialize)]
-pub struct Job {
+pub struct BuildJob {
     pub(super) root: Place,
     pub(super) machine: Shape,
     /// Without any, the job is to take the warm snapshot.
@@ -84,7 +86,7 @@ pub(super) struct Command {
     pub(super) sources: String,
 }
 
-impl Job {
+impl BuildJob {
     /// The memory of its VM, in bytes.
     pub fn memory(&self) -> u64 {
         self.machine.memory
@@ -121,63 +123,73 @@ impl Access {
     }
 }
 
-/// Does `job`, and leaves its results in the cache. `equip` may give its sandbox a network.
-pub fn carry_out(
-    builder: &TemplateBuilder,
-    job: &Job,
-    policy: &Policy,
-    equip: &dyn Fn(SandboxBuilder) -> SandboxBuilder,
-) -> Result<()> {
-    let hypervisor = Hypervisor::open()?;
-    let parts = builder.parts_on(job.root.clone().open()?, job.machine)?;
-    let progress = &*builder.progress;
-    let Some(steps) = &job.steps else {
-        return (parts.warm(&hypervisor, false, progress).map(drop)).map_err(|error| match error {
-            Error::Guest { message, .. } => Error::step("warming up", format!("failed: {message}")),
-            other => other,
-        });
-    };
-    hypervisor.check()?;
-    progress(super::step("booting"));
-    let authority = CertificateAuthority::generate().map_err(io::Error::other);
-    let authority = authority.during("make the proxy's certificate authority")?;
-    let mut roots = steps.access.roots_pem.clone();
-    if policy.inspects() {
-        roots.extend(format!("\n{}", authority.certificate_pem()).bytes());
-    }
-    let template = parts.building(&hypervisor, authority)?;
-    let mut policy = steps.access.widen(policy.clone())?;
-    // Closing an idle connection counts as a denial, and tools keep theirs open while they compile.
-    let limits = policy.limits_mut();
-    if limits.idle == Limits::default().idle {
-        limits.idle = steps.timeout.min(MAX_IDLE);
-    }
-    let settings = equip(template.sandbox()).policy(policy);
-    let sandbox = settings.booting().start()?;
-
-    let (cache, mut tip) = (builder.templates()?.home.cache(), steps.tip.clone());
-    for command in &steps.commands {
-        let is_ours = Cell::new(None);
-        let entry = cache.get_or_build(&command.key(&tip), progress, |folder| {
-            is_ours.set(folder.file_name().map(ToOwned::to_owned));
-            progress(super::step(format!(
-                "{}: {}",
-                command.position, command.title
-            )));
-            (steps.run(&sandbox, command, &roots, folder, progress)).map_err(|error| match error {
-                Error::Guest { .. } | Error::Invalid { .. } => {
-                    command.failure(format!("failed: {error}"))
+impl TemplateBuilder {
+    /// Does a `job` from [`build_with`](Self::build_with), and leaves its results in the cache.
+    /// Its sandbox has `policy` and the rules of its steps. `equip` may give it a network.
+    pub fn run_job(
+        &self,
+        job: &BuildJob,
+        policy: &Policy,
+        equip: &dyn Fn(SandboxBuilder) -> SandboxBuilder,
+    ) -> Result<()> {
+        let hypervisor = Hypervisor::open()?;
+        let parts = self.parts_on(job.root.clone().open()?, job.machine)?;
+        let progress = &*self.progress;
+        let Some(steps) = &job.steps else {
+            return (parts
+                .warm(&hypervisor, false, progress, &self.training_failure)
+                .map(drop))
+            .map_err(|error| match error {
+                Error::Guest { message, .. } => {
+                    Error::step("warming up", format!("failed: {message}"))
                 }
                 other => other,
-            })
-        })?;
-        // Another build got there first, and the next step must see its result rather than ours.
-        if is_ours.take().is_none_or(|id| id != entry.id()) {
-            break;
+            });
+        };
+        hypervisor.check()?;
+        progress(progress_step("booting"));
+        let authority = CertificateAuthority::generate().map_err(io::Error::other);
+        let authority = authority.during("make the proxy's certificate authority")?;
+        let mut roots = steps.access.roots_pem.clone();
+        if policy.inspects() {
+            roots.extend(format!("\n{}", authority.certificate_pem()).bytes());
         }
-        tip = entry.id().into();
+        let template = parts.building(&hypervisor, authority)?;
+        let mut policy = steps.access.widen(policy.clone())?;
+        // Closing an idle connection counts as a denial, and tools keep theirs open while they compile.
+        let limits = policy.limits_mut();
+        if limits.idle == Limits::default().idle {
+            limits.idle = steps.timeout.min(MAX_IDLE);
+        }
+        let settings = equip(template.sandbox()).policy(policy);
+        let sandbox = settings.booting().start()?;
+
+        let (cache, mut tip) = (self.templates()?.home.cache(), steps.tip.clone());
+        for command in &steps.commands {
+            let is_ours = Cell::new(None);
+            let entry = cache.get_or_build(&command.key(&tip), progress, |folder| {
+                is_ours.set(folder.file_name().map(ToOwned::to_owned));
+                progress(progress_step(format!(
+                    "{}: {}",
+                    command.position, command.title
+                )));
+                (steps.run(&sandbox, command, &roots, folder, progress)).map_err(
+                    |error| match error {
+                        Error::Guest { .. } | Error::Invalid { .. } => {
+                            command.failure(format!("failed: {error}"))
+                        }
+                        other => other,
+                    },
+                )
+            })?;
+            // Another build got there first, and the next step must see its result rather than ours.
+            if is_ours.take().is_none_or(|id| id != entry.id()) {
+                break;
+            }
+            tip = entry.id().into();
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 impl Steps {

@@ -13,12 +13,12 @@ use spacelet_image::cache::{Cache, Key, Progress};
 use spacelet_image::recipe::{self as text, Action, PackageSources, Step};
 use spacelet_protocol::{Daemon, Settings};
 
+pub use self::job::BuildJob;
 use self::job::{Access, Command, Steps};
-pub use self::job::{Job, carry_out};
 pub use self::recipe::Recipe;
 use self::stack::{EMPTY_SOURCE, LAYER, Stack};
 use crate::template::{Record, STEP_KIND, hold_off_pruning};
-use crate::util::{check_name, since_1970};
+use crate::util::{check_name, progress_step, since_1970};
 use crate::{Hypervisor, SandboxBuilder, Template, TemplateBuilder};
 
 impl TemplateBuilder {
@@ -32,51 +32,52 @@ impl TemplateBuilder {
             Some(network) => sandbox.network(network),
             None => sandbox,
         };
-        build_elsewhere(self, recipe, &|job| {
-            carry_out(self, job, &recipe.policy, &equip)
-        })?;
+        self.build_with(recipe, &|job| self.run_job(job, &recipe.policy, &equip))?;
         self.open()
     }
-}
 
-/// As [`TemplateBuilder::build`], with all that needs KVM left to `elsewhere`.
-pub fn build_elsewhere<E: From<Error>>(
-    builder: &TemplateBuilder,
-    recipe: &Recipe,
-    elsewhere: &dyn Fn(&Job) -> Result<(), E>,
-) -> Result<(), E> {
-    let (name, progress) = (&*builder.name, &*builder.progress);
-    let source = check(builder, recipe)?;
-    let templates = builder.templates()?;
-    let (_lock, cache) = (hold_off_pruning(&templates.home)?, templates.home.cache());
-    for note in &recipe.content.notes {
-        progress(Progress::Output {
-            line: printable(note),
-        });
+    /// As [`build`](Self::build), but each part that needs KVM is given to `run_job`, and the
+    /// template is not opened. `run_job` has [`run_job`](Self::run_job) called, perhaps in another
+    /// process that shares the state folder.
+    pub fn build_with<E: From<Error>>(
+        &self,
+        recipe: &Recipe,
+        run_job: &dyn Fn(&BuildJob) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (name, progress) = (&*self.name, &*self.progress);
+        let source = check(self, recipe)?;
+        let templates = self.templates()?;
+        let (_lock, cache) = (hold_off_pruning(&templates.home)?, templates.home.cache());
+        for note in &recipe.content.notes {
+            progress(Progress::Output {
+                line: printable(note),
+            });
+        }
+        let (mut stack, base) =
+            Stack::open((name, source), recipe, (&templates, &cache), progress)?;
+        let plan = Plan::new(recipe, base, &cache)?;
+        // The tools that build the kernel and format disks may be only here.
+        let hand_over = |job: BuildJob| {
+            self.parts_on(job.root.clone().open()?, job.machine)?;
+            run_job(&job)
+        };
+        plan.apply(&mut stack, &cache, progress, &hand_over)?;
+
+        let root = stack.finish(&plan.settings)?;
+        hand_over(BuildJob {
+            root: root.clone(),
+            machine: self.shape,
+            steps: None,
+        })?;
+        let record = Record {
+            id: root.id,
+            checksum: root.checksum.unwrap_or_default(),
+            source: printable(source),
+            unix_seconds: since_1970().as_secs(),
+            settings: plan.settings.to_file(),
+        };
+        Ok(templates.publish(name, &record, &root.path)?)
     }
-    let (mut stack, base) = Stack::open((name, source), recipe, (&templates, &cache), progress)?;
-    let plan = Plan::new(recipe, base, &cache)?;
-    // The tools that build the kernel and format disks may be only here.
-    let hand_over = |job: Job| {
-        builder.parts_on(job.root.clone().open()?, job.machine)?;
-        elsewhere(&job)
-    };
-    plan.apply(&mut stack, &cache, progress, &hand_over)?;
-
-    let root = stack.finish(&plan.settings)?;
-    hand_over(Job {
-        root: root.clone(),
-        machine: builder.shape,
-        steps: None,
-    })?;
-    let record = Record {
-        id: root.id,
-        checksum: root.checksum.unwrap_or_default(),
-        source: printable(source),
-        unix_seconds: since_1970().as_secs(),
-        settings: plan.settings.to_file(),
-    };
-    Ok(templates.publish(name, &record, &root.path)?)
 }
 
 /// Returns the source.
@@ -96,13 +97,6 @@ fn check<'a>(builder: &TemplateBuilder, recipe: &'a Recipe) -> Result<&'a str> {
             "names no source; add from = \"base\" or an image",
         )
     })
-}
-
-fn step(name: impl Into<String>) -> Progress {
-    Progress::Step {
-        name: name.into(),
-        count: None,
-    }
 }
 
 /// A recipe, with all that depends on its source and on this machine settled.
@@ -184,7 +178,7 @@ impl<'a> Plan<'a> {
         stack: &mut Stack,
         cache: &Cache,
         progress: &dyn Fn(Progress),
-        elsewhere: &dyn Fn(Job) -> Result<(), E>,
+        elsewhere: &dyn Fn(BuildJob) -> Result<(), E>,
     ) -> Result<(), E> {
         // Steps before this one have just been run.
         let mut fresh_until = 0;
@@ -198,11 +192,11 @@ impl<'a> Plan<'a> {
             let entry = match (found, action) {
                 (Some(entry), _) if index < fresh_until => entry,
                 (Some(entry), _) => {
-                    progress(step(format!("{heading} (cached)")));
+                    progress(progress_step(format!("{heading} (cached)")));
                     entry
                 }
                 (None, Action::Copy(copy)) => cache.get_or_build(&key, progress, |folder| {
-                    progress(step(heading));
+                    progress(progress_step(heading));
                     let layer = File::create(folder.join(LAYER)).during("store a step's files")?;
                     Ok::<_, Error>(copy.write_layer(&self.recipe.context, stack.read()?, layer)?)
                 })?,
@@ -232,11 +226,11 @@ impl<'a> Plan<'a> {
         index: usize,
         stack: &mut Stack,
         cache: &Cache,
-        elsewhere: &dyn Fn(Job) -> Result<(), E>,
+        elsewhere: &dyn Fn(BuildJob) -> Result<(), E>,
     ) -> Result<usize, E> {
         let commands = Vec::from_iter((index..).map_while(|index| self.command(index)));
         let (count, (root, staged)) = (commands.len(), stack.stage()?);
-        elsewhere(Job {
+        elsewhere(BuildJob {
             root,
             machine: self.recipe.machine,
             steps: Some(Steps {

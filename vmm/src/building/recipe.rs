@@ -32,7 +32,7 @@ pub struct Recipe {
     pub(super) step_timeout: Duration,
     pub(super) uses_cache: bool,
     /// Whether a source that is a path must lie in the context.
-    pub(crate) is_confined: bool,
+    pub(super) is_confined: bool,
 }
 
 impl Recipe {
@@ -204,6 +204,13 @@ impl Recipe {
     /// Sets whether a step that has not changed is taken from the cache, as it is by default.
     pub fn cached(mut self, enabled: bool) -> Self {
         self.uses_cache = enabled;
+        self
+    }
+
+    /// Refuses a source that is a path leading out of the [context](Self::context). Use it for a
+    /// recipe that someone else wrote.
+    pub fn confined(mut self) -> Self {
+        self.is_confined = true;
         self
     }
 

@@ -13,7 +13,8 @@ use spacelet_protocol::{SETTINGS_FILE, Settings};
 
 use super::{Recipe, dial};
 use crate::Templates;
-use crate::template::{DISK_KIND, Place, root_recipe};
+use crate::template::{DISK_KIND, Place, built_in_recipe};
+use crate::util::progress_step;
 
 /// The file in a step's entry.
 pub(super) const LAYER: &str = "layer.tar";
@@ -53,7 +54,7 @@ impl<'a> Stack<'a> {
             unread_layers: Vec::new(),
         };
         // Never its own older self, or each rebuild would add to the last.
-        let template = match root_recipe(source) {
+        let template = match built_in_recipe(source) {
             _ if source != name && templates.has_own(source) => {
                 Some(templates.root(source, progress)?)
             }
@@ -95,7 +96,7 @@ impl<'a> Stack<'a> {
 
     pub(super) fn read(&mut self) -> Result<&Self> {
         if self.unread_disk.is_some() || !self.unread_layers.is_empty() {
-            (self.progress)(super::step("reading the image"));
+            (self.progress)(progress_step("reading the image"));
         }
         if let Some(disk) = self.unread_disk.take() {
             self.tree.apply_disk(&disk, &self.scratch)?;

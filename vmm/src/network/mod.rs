@@ -1,5 +1,6 @@
 //! Hands a sandbox's outbound connections to its proxy, which runs in the supervisor.
 
+pub(crate) mod authority;
 pub(crate) mod pieces;
 mod watch;
 

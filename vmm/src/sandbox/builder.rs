@@ -1,30 +1,25 @@
 //! Settings for one sandbox.
 
 use std::fmt;
-use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use spacelet_error::Result;
 use spacelet_protocol::{Reply, Request, VERSION};
 use spacelet_proxy::{Event, Network, Policy, Proxy};
-use spacelet_worker::link::Link;
 use spacelet_worker::messages::Preparation;
-use spacelet_worker::supervisor::{Worker, Zygote};
 
-use super::channel::{self, Channel};
-use super::copying::Lineage;
-use super::{BOOT_PATIENCE, Inner, Sandbox, resume_request};
-use crate::template::training;
+use super::guest::Guest;
+use super::lineage::{Audit, Lineage};
+use super::{BOOT_PATIENCE, Inner, Language, Pool, Sandbox, channel, working_sets};
+use crate::saving::Origin;
 use crate::util::{random_bytes, since_1970};
-use crate::{Language, Template};
 
-pub(super) type Audit = Arc<dyn Fn(&Event) + Send + Sync>;
-
-/// Settings for a [`Sandbox`], from [`Template::sandbox`].
+/// Settings for a [`Sandbox`], from [`Template::sandbox`](crate::Template::sandbox).
 #[must_use]
 pub struct SandboxBuilder {
-    template: Template,
+    origin: Origin,
+    pools: Arc<[Pool]>,
     policy: Arc<Policy>,
     pub(super) audit: Option<Audit>,
     pub(super) network: Option<Arc<dyn Network>>,
@@ -34,42 +29,11 @@ pub struct SandboxBuilder {
     pub(super) language: Option<Language>,
 }
 
-/// A guest that is starting or running, and belongs to no sandbox yet.
-#[derive(Debug)]
-pub(super) struct Guest {
-    pub(super) channel: Channel,
-    connections: Link,
-}
-
-impl Guest {
-    /// Restores one. The request that renews its randomness and clock goes ahead of it.
-    pub(super) fn spawn(zygote: &Arc<Zygote>, preparation: Preparation) -> Result<Self> {
-        let resume = channel::frame(&resume_request()?)?;
-        Ok(Self::new(zygote.spawn(&resume, preparation)?, true))
-    }
-
-    /// Starts one that `template` hands down, or else its zygote's own.
-    fn inherit(template: &Template, wake: &[u8], language: Option<Language>) -> Result<Self> {
-        let preparation = Preparation::Inherit(training::set_for(language));
-        let spawned = match template.heritage.files() {
-            Some(files) => (template.zygote).spawn_with(wake, preparation, &files),
-            None => template.zygote.spawn(wake, Preparation::Nothing),
-        };
-        Ok(Self::new(spawned?, !wake.is_empty()))
-    }
-
-    fn new((worker, stream, connections): (Worker, UnixStream, Link), resume_sent: bool) -> Self {
-        Self {
-            channel: Channel::new(worker, stream, resume_sent),
-            connections,
-        }
-    }
-}
-
 impl SandboxBuilder {
-    pub(crate) fn new(template: Template) -> Self {
+    pub(crate) fn new(origin: Origin) -> Self {
         Self {
-            template,
+            origin,
+            pools: Arc::default(),
             policy: Arc::default(),
             audit: None,
             network: None,
@@ -105,25 +69,34 @@ impl SandboxBuilder {
         self
     }
 
-    /// Starts the sandbox, as [`Template::start`] does.
+    /// Starts the sandbox, as [`Template::start`](crate::Template::start) does.
     pub fn start(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
         if self.boots {
             let sandbox = self.boot()?;
             return sandbox.resume().map(|()| sandbox);
         }
-        if self.template.heritage.is_captured() {
+        if self.origin.heritage.is_captured() {
             return self.inherit(requested_at);
         }
-        let pools = self.template.pools.iter();
+        let pools = self.pools.iter();
         let pooled = pools
             .filter(|pool| self.language.is_none_or(|it| it == pool.language))
             .find_map(|pool| pool.take());
         let guest = match pooled {
             Some(guest) => guest,
-            None => Guest::spawn(&self.template.zygote, training::preparation(self.language))?,
+            None => Guest::spawn(
+                &self.origin.zygote,
+                working_sets::preparation(self.language),
+            )?,
         };
         self.adopt(guest, requested_at)
+    }
+
+    /// Lets it take a guest that waits in one of `pools`.
+    pub(crate) fn pools(mut self, pools: Arc<[Pool]>) -> Self {
+        self.pools = pools;
+        self
     }
 
     /// Has it start from a template whose zygote boots.
@@ -146,21 +119,21 @@ impl SandboxBuilder {
             unix_nanos: since_1970().as_nanos() as u64,
             id: id.clone(),
         })?;
-        let guest = Guest::inherit(&self.template, &wake, self.language)?;
+        let guest = Guest::inherit(&self.origin, &wake, self.language)?;
         self.id(id).adopt(guest, requested_at)
     }
 
     /// Restores one that is prepared in a way of the caller's choosing.
     pub(crate) fn launch(self, preparation: Preparation) -> Result<Sandbox> {
         let requested_at = Instant::now();
-        let guest = Guest::spawn(&self.template.zygote, preparation)?;
+        let guest = Guest::spawn(&self.origin.zygote, preparation)?;
         self.adopt(guest, requested_at)
     }
 
     /// Starts one from a template whose zygote boots, and waits for guest-init.
     pub(crate) fn boot(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
-        let guest = Guest::inherit(&self.template, &[], None)?;
+        let guest = Guest::inherit(&self.origin, &[], None)?;
         let greeting = (guest.channel.turn()).receive_by(Instant::now() + BOOT_PATIENCE)?;
         if greeting != (Reply::Booted { version: VERSION }) {
             return Err(guest.channel.violation("did not introduce itself"));
@@ -171,7 +144,7 @@ impl SandboxBuilder {
     fn adopt(self, guest: Guest, requested_at: Instant) -> Result<Sandbox> {
         let id = self.id.map_or_else(new_id, Ok)?;
         let mut proxy = Proxy::builder(&id, self.policy);
-        if let Some(authority) = &self.template.gateway.authority {
+        if let Some(authority) = &self.origin.gateway.authority {
             proxy = proxy.authority(authority.clone());
         }
         if let Some(audit) = self.audit.clone() {
@@ -183,14 +156,11 @@ impl SandboxBuilder {
         Ok(Sandbox::new(Inner {
             id,
             channel: guest.channel,
-            egress: self
-                .template
-                .gateway
-                .attach(guest.connections, proxy.build()),
+            egress: self.origin.gateway.attach(guest.connections, proxy.build()),
             requested_at,
-            disk_size: self.template.disk_size,
+            disk_size: self.origin.heritage.base.disk_size,
             lineage: Lineage {
-                heritage: Mutex::new(self.template.heritage),
+                heritage: Mutex::new(self.origin.heritage),
                 audit: self.audit,
                 network: self.network,
                 language: self.language,

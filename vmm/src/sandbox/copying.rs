@@ -1,43 +1,22 @@
 //! Forks, saves and pauses a running sandbox.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use spacelet_error::{During, Error, Result, lock};
 use spacelet_protocol::{Reply, Request};
-use spacelet_proxy::Network;
 use spacelet_worker::supervisor::{Medium, Written};
 
-use super::builder::Audit;
 use super::channel::{PATIENCE, Turn};
-use super::{Inner, Mode, Sandbox};
-use crate::saving::{Heritage, check_room};
-use crate::{Language, StopReason, Store, Template};
+use super::{Inner, Mode, Sandbox, SandboxBuilder};
+use crate::StopReason;
+use crate::saving::{Heritage, Origin, Store, check_room};
 
 const MOST_CHILDREN: usize = 1024;
 /// The guest may have all its memory to write out.
 const SYNC_PATIENCE: Duration = Duration::from_secs(1800);
-
-/// What a sandbox hands down to its copies.
-pub(super) struct Lineage {
-    /// Replaced only by whoever has the turn.
-    pub(super) heritage: Mutex<Arc<Heritage>>,
-    pub(super) audit: Option<Audit>,
-    pub(super) network: Option<Arc<dyn Network>>,
-    pub(super) language: Option<Language>,
-    /// How long its programs stood still for the latest copy.
-    pub(super) last_hold: Mutex<Option<Duration>>,
-    /// Set while the worker may have frozen a layer of the disk that `heritage` lacks.
-    pub(super) is_capturing: AtomicBool,
-}
-
-impl fmt::Debug for Lineage {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Lineage").finish_non_exhaustive()
-    }
-}
 
 impl<M: Mode> Sandbox<M> {
     /// Starts `count` copies of this sandbox, up to 1024, with its memory, processes and files,
@@ -53,9 +32,10 @@ impl<M: Mode> Sandbox<M> {
                 return Err(Error::invalid("the number of children", problem));
             }
             let requested_at = Instant::now();
-            let template = inner.copy(Medium::Memory)?;
+            let origin = inner.copy(Medium::Memory)?;
             let child = |_| {
-                let mut builder = template.sandbox().policy(inner.egress.proxy.policy());
+                let mut builder =
+                    SandboxBuilder::new(origin.clone()).policy(inner.egress.proxy.policy());
                 builder.audit = inner.lineage.audit.clone();
                 builder.network = inner.lineage.network.clone();
                 builder.language = inner.lineage.language;
@@ -63,12 +43,6 @@ impl<M: Mode> Sandbox<M> {
             };
             (0..count).map(child).collect()
         })
-    }
-
-    /// A template whose sandboxes are [forks](Self::fork) of this one as it is now, to be started
-    /// at any later time and with settings of their own. It lives in this process alone.
-    pub fn to_template(&self) -> M::Result<'static, Template> {
-        self.offload(|inner| inner.copy(Medium::Memory))
     }
 
     /// Writes a snapshot of this sandbox to `store`, and goes on.
@@ -89,8 +63,8 @@ impl<M: Mode> Sandbox<M> {
         self.offload(move |inner| {
             store.path(&name)?;
             let (mut hold, written) = inner.hold(Medium::Disk)?;
-            let template = inner.template_from(written);
-            match template.and_then(|it| store.put(&name, &inner.id, &it)) {
+            let origin = inner.origin_from(written);
+            match origin.and_then(|it| store.put(&name, &inner.id, &it)) {
                 Ok(()) => {
                     inner.channel.end(StopReason::Paused);
                     Ok(())
@@ -111,7 +85,16 @@ impl<M: Mode> Sandbox<M> {
         self.offload(move |inner| store.put_disk(&name, &inner.id, &inner.final_disk()?))
     }
 
-    pub(crate) fn last_hold(&self) -> Option<Duration> {
+    /// Captures the sandbox in memory, and gives the result to `wrap`.
+    pub(crate) fn capture<T: Send + 'static>(
+        &self,
+        wrap: fn(Origin) -> T,
+    ) -> M::Result<'static, T> {
+        self.offload(move |inner| inner.copy(Medium::Memory).map(wrap))
+    }
+
+    /// How long its programs stood still for its latest fork or save, if it has had one.
+    pub fn last_pause(&self) -> Option<Duration> {
         *lock(&self.inner.lineage.last_hold)
     }
 }
@@ -136,11 +119,11 @@ impl Hold<'_> {
 }
 
 impl Inner {
-    fn copy(&self, medium: Medium) -> Result<Template> {
+    fn copy(&self, medium: Medium) -> Result<Origin> {
         let (mut hold, written) = self.hold(medium)?;
         let released = hold.release();
         // In any case, since the disk has a new layer.
-        released.and(self.template_from(written))
+        released.and(self.origin_from(written))
     }
 
     /// What goes to disk is a saved sandbox, whose files must be whole without its memory.
@@ -213,7 +196,7 @@ impl Inner {
         check_room(folder, 2 * memory).during(action)
     }
 
-    fn template_from(&self, written: Written) -> Result<Template> {
+    fn origin_from(&self, written: Written) -> Result<Origin> {
         let (worker, heritage) = (&self.channel.worker, self.heritage());
         let captured = written.check(heritage.base.memory_size, self.disk_size);
         let captured = captured.during("use what the worker process captured");
@@ -223,7 +206,7 @@ impl Inner {
         *lock(&self.lineage.heritage) = Arc::new(own);
         self.lineage.is_capturing.store(false, Ordering::SeqCst);
         let (zygote, gateway) = (worker.zygote.clone(), self.egress.gateway.clone());
-        Ok(Template::of(zygote, gateway, theirs.with_plan()?))
+        Ok(Origin::new(zygote, gateway, theirs.with_plan()?))
     }
 
     pub(super) fn heritage(&self) -> Arc<Heritage> {

@@ -78,7 +78,7 @@ pub(super) fn download(
     })
 }
 
-/// As [`download`], with no sandbox.
+/// As [`Sandbox::download_changes`](crate::Sandbox::download_changes), with `replies` in place of a guest.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn download_replies(
     replies: Vec<Reply>,

@@ -4,29 +4,35 @@ mod builder;
 pub(crate) mod channel;
 mod copying;
 pub(crate) mod download;
+mod guest;
 mod inbound;
 mod landing;
 mod layer;
+mod lineage;
 mod mode;
 mod owner;
 mod pool;
 mod program;
 mod run;
 pub(crate) mod service;
+mod transfer;
 mod upload;
-pub(crate) mod usage;
+mod usage;
+pub(crate) mod working_sets;
 
 use std::io::{Read, Write};
 use std::marker::PhantomData;
+use std::mem;
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use spacelet_error::{Result, StopReason};
+use spacelet_error::{During, Result, StopReason};
 use spacelet_protocol::Request;
 use spacelet_proxy::{Denial, Policy};
+use spacelet_worker::messages::PHASES;
 use spacelet_worker::supervisor::Worker;
 
 pub use self::builder::SandboxBuilder;
@@ -37,12 +43,12 @@ pub use self::owner::KillHandle;
 use self::owner::{Inner, Owner};
 pub(crate) use self::pool::Pool;
 pub use self::program::{Language, Outcome, Output, Program, Status};
+pub use self::transfer::Transfer;
 pub use self::usage::Usage;
 use crate::util::{random_bytes, since_1970};
 
 /// Booting and warming up take seconds natively, and minutes on a busy emulated host.
 const BOOT_PATIENCE: Duration = Duration::from_secs(600);
-const MOST_SKIPPED_NAMES: usize = 100;
 
 /// A microVM of its own, in a jailed process, whose only way out is a proxy that denies by default.
 ///
@@ -66,30 +72,6 @@ pub struct Timings {
     /// Until guest-init's word that randomness and the clock were renewed had been read, which is
     /// during the first operation. `None` before that.
     pub first_reply: Option<Duration>,
-}
-
-/// What an upload or a download copied.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Transfer {
-    /// The number of files.
-    pub files: u64,
-    /// Their total size.
-    pub bytes: u64,
-    /// The first hundred entries that were left out, such as links.
-    pub skipped: Vec<PathBuf>,
-}
-
-impl Transfer {
-    fn skip(&mut self, path: &Path) {
-        let in_skipped_folder = self
-            .skipped
-            .last()
-            .is_some_and(|last| path.starts_with(last));
-        if !in_skipped_folder && self.skipped.len() < MOST_SKIPPED_NAMES {
-            self.skipped.push(path.to_owned());
-        }
-    }
 }
 
 impl Sandbox {
@@ -139,6 +121,11 @@ impl Sandbox {
         upload::write_file(&mut turn, path, 0o644, now, contents, &action)
     }
 
+    /// Drops the sandbox, and waits until the host has torn it down. A plain drop doesn't wait.
+    pub fn discard(self) {
+        self.worker().kill_and_wait();
+    }
+
     /// The same sandbox, with methods that return futures.
     pub fn into_async(self) -> Sandbox<Async> {
         self.into_mode()
@@ -179,10 +166,6 @@ impl<M: Mode> Sandbox<M> {
         M::offload(self.inner.egress.gateway.runtime(), argument, move |it| {
             work(&*inner.upgrade().ok_or_else(mode::dropped)?, it)
         })
-    }
-
-    pub(crate) fn requested_at(&self) -> Instant {
-        self.inner.requested_at
     }
 
     pub(crate) fn worker(&self) -> &Worker {
@@ -232,6 +215,16 @@ impl<M: Mode> Sandbox<M> {
     /// A half-close passes both ways. A reset, or the sandbox's end, reads as a plain end.
     pub fn connect(&self, port: u16) -> M::Result<'static, UnixStream> {
         self.offload(move |inner| inbound::connect(&inner.channel.worker, port))
+    }
+
+    /// Opens a stream to a vsock port of the guest. If nothing listens there, it ends at once.
+    pub fn connect_vsock(&self, port: u32) -> M::Result<'static, UnixStream> {
+        self.offload(move |inner| {
+            let (ours, theirs) = UnixStream::pair().during("create a socket pair")?;
+            let worker = &inner.channel.worker;
+            worker.connect(port, theirs).during("reach the sandbox")?;
+            Ok(ours)
+        })
     }
 
     /// Ends the guest, whatever it is doing.
@@ -299,6 +292,17 @@ impl<M: Mode> Sandbox<M> {
                     .get()
                     .map(|at| at.saturating_duration_since(start)),
             })
+        })
+    }
+
+    /// The name and length of each phase of the start, in order, up to the mapping of the pages
+    /// that the guest is expected to touch. It waits for that. The names may change in any release.
+    pub fn phases(&self) -> M::Result<'static, Vec<(&'static str, Duration)>> {
+        self.offload(|inner| {
+            let ends = inner.channel.worker.phase_ends(inner.requested_at)?;
+            let mut start = Duration::ZERO;
+            let lengths = ends.map(|end| end.saturating_sub(mem::replace(&mut start, end)));
+            Ok(PHASES.into_iter().zip(lengths).collect())
         })
     }
 }

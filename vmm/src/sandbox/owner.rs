@@ -7,7 +7,7 @@ use std::time::Instant;
 use spacelet_error::StopReason;
 
 use super::channel::Channel;
-use super::copying::Lineage;
+use super::lineage::Lineage;
 use crate::network::Egress;
 
 /// Handles hold this weakly, so that none keeps a dropped sandbox alive.

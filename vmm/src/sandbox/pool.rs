@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use spacelet_error::{During, Result, lock};
 use spacelet_worker::supervisor::Zygote;
 
-use super::builder::Guest;
+use super::guest::Guest;
+use super::working_sets;
 use crate::Language;
-use crate::template::training;
 
 /// Lets a short program finish before the restore of its replacement competes with it.
 const REFILL_DELAY: Duration = Duration::from_millis(5);
@@ -116,7 +116,7 @@ impl Shared {
 }
 
 fn restore(zygote: &Arc<Zygote>, language: Language) -> Result<Guest> {
-    let guest = Guest::spawn(zygote, training::preparation(Some(language)))?;
+    let guest = Guest::spawn(zygote, working_sets::preparation(Some(language)))?;
     guest.channel.turn().await_resume()?;
     // Otherwise these events would be read on the caller's time.
     guest.channel.worker.time_to_first_exit(Instant::now())?;

@@ -45,14 +45,15 @@ impl<M: Mode> Sandbox<M> {
             })
         })
     }
-}
 
-/// The sizes of the frozen layers of its disk, named as in [`Saved`](crate::Saved) if they are in a store.
-pub fn disk_layers<M: Mode>(sandbox: &Sandbox<M>) -> BTreeMap<String, u64> {
-    sandbox.inner.heritage().disk.files()
-}
+    /// [`Usage::unshared_disk`] alone, which is quick to read and never blocks.
+    pub fn unshared_disk(&self) -> Result<u64> {
+        self.inner.channel.worker.top_layer_bytes()
+    }
 
-/// [`Usage::unshared_disk`] alone, which is quick to read.
-pub fn unshared_disk<M: Mode>(sandbox: &Sandbox<M>) -> Result<u64> {
-    sandbox.inner.channel.worker.top_layer_bytes()
+    /// The size of each frozen layer of its disk, by a name that relatives with the same layer
+    /// share. A layer that is in a store has its name in [`Saved::changed_files`](crate::Saved::changed_files).
+    pub fn disk_layers(&self) -> BTreeMap<String, u64> {
+        self.inner.heritage().disk.files()
+    }
 }

@@ -1,4 +1,4 @@
-//! Turns a saved sandbox's folder back into a template.
+//! Turns a saved sandbox's folder back into an origin for sandboxes.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -14,11 +14,12 @@ use spacelet_worker::supervisor::{Disks, Zygote};
 use super::folder::{Folder, is_whole};
 use super::manifest::{Manifest, StoredBase, StoredLayer, StoredPart};
 use super::stack::Layer;
-use super::{Base, Heritage, Part, Stack};
+use super::{Base, Heritage, Origin, Part, Stack};
 use crate::embedded::ZYGOTE;
-use crate::network::Gateway;
-use crate::template::{Home, authority, own_kernel};
-use crate::{Hypervisor, Jail, Template};
+use crate::home::Home;
+use crate::kernel::own_kernel;
+use crate::network::{Gateway, authority};
+use crate::{Hypervisor, Jail};
 
 /// The helper process and the threads of each base that is in use, for its relatives to share.
 #[derive(Debug, Default)]
@@ -34,11 +35,11 @@ struct Family {
 type Members = (Arc<Base>, Arc<Zygote>, Arc<Gateway>);
 
 impl Families {
-    /// Lets the sandboxes saved with `key` be resumed on what `template` has started.
-    pub(super) fn offer(&self, key: &StoredBase, template: &Template) {
-        let base = template.heritage.base.clone();
-        let members = (base, template.zygote.clone(), template.gateway.clone());
-        let _ = self.find_or((key.clone(), template.zygote.jail.clone()), || Ok(members));
+    /// Lets the sandboxes saved with `key` be resumed on what `origin` has started.
+    pub(super) fn offer(&self, key: &StoredBase, origin: &Origin) {
+        let base = origin.heritage.base.clone();
+        let members = (base, origin.zygote.clone(), origin.gateway.clone());
+        let _ = self.find_or((key.clone(), origin.zygote.jail.clone()), || Ok(members));
     }
 
     fn find_or(
@@ -80,7 +81,7 @@ pub(super) struct Loader {
 
 impl Loader {
     /// Its sandboxes go on where the saved one was.
-    pub(super) fn restoring(&self, families: &Families) -> Result<Template> {
+    pub(super) fn restoring(&self, families: &Families) -> Result<Origin> {
         let manifest = &self.manifest;
         if manifest.state.length == 0 {
             return Err(SnapshotProblem::OnlyDisk.into());
@@ -104,11 +105,11 @@ impl Loader {
             })?;
         zygote.hypervisor.cpu().can_stand_in_for(&cpu)?;
         let heritage = Heritage::new(base, memory, disk, Some(state)).with_plan()?;
-        Ok(Template::of(zygote, gateway, heritage))
+        Ok(Origin::new(zygote, gateway, heritage))
     }
 
     /// Its sandbox boots this release's kernel and guest-init on the saved disks.
-    pub(super) fn booting(&self) -> Result<Template> {
+    pub(super) fn booting(&self) -> Result<Origin> {
         let (base, disk) = (self.base(None, VERSION)?, self.stack(&self.manifest.disk)?);
         let config = own_kernel(&self.home)?
             .cpus(base.cpus)
@@ -122,7 +123,7 @@ impl Loader {
         )?;
         let gateway = gateway(&base)?;
         let heritage = Heritage::original(base, disk).with_plan()?;
-        Ok(Template::of(zygote, gateway, heritage))
+        Ok(Origin::new(zygote, gateway, heritage))
     }
 
     fn base(&self, memory: Option<&StoredPart>, protocol: u32) -> Result<Base> {

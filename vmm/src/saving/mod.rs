@@ -4,6 +4,7 @@ mod folder;
 mod heritage;
 mod loading;
 pub(crate) mod manifest;
+mod origin;
 mod part;
 mod room;
 mod stack;
@@ -11,6 +12,7 @@ mod store;
 
 pub(crate) use self::folder::create_private;
 pub(crate) use self::heritage::{Base, Heritage};
+pub(crate) use self::origin::Origin;
 pub(crate) use self::part::Part;
 pub(crate) use self::room::check_room;
 pub(crate) use self::stack::Stack;

@@ -9,13 +9,13 @@ use std::time::{Duration, SystemTime};
 
 use spacelet_error::{During, Error, Result};
 
-use super::Heritage;
 use super::folder::{Folder, create_private};
 use super::loading::{Families, Loader};
 use super::manifest::{self, Manifest};
-use crate::template::Home;
+use super::{Heritage, Origin};
+use crate::Jail;
+use crate::home::Home;
 use crate::util::check_name;
-use crate::{Jail, SandboxBuilder, Template};
 
 /// A folder of sandboxes that [`pause`](crate::Sandbox::pause) or
 /// [`save`](crate::Sandbox::save) wrote, each under a name.
@@ -115,38 +115,28 @@ impl Store {
         })
     }
 
-    /// Prepares to continue the sandbox saved as `name`, with the id that it had. Its policy was
-    /// not saved, so set it again. The saved state stays until it is replaced or removed.
-    ///
-    /// If this machine's CPU can't continue it, the error is [`Error::Saved`] with the reason.
-    pub fn resume(&self, name: &str) -> Result<SandboxBuilder> {
-        let loader = self.loader(name)?;
-        let template = loader.restoring(&self.families).map_err(naming(name))?;
-        Ok(template.sandbox().id(loader.manifest.sandbox_id))
-    }
-
-    /// A template whose sandboxes are copies of the one saved as `name`, each with a new id.
-    pub fn template(&self, name: &str) -> Result<Template> {
-        (self.loader(name)?.restoring(&self.families)).map_err(naming(name))
-    }
-
-    /// Prepares to boot a new sandbox on the disk of the one saved as `name`, on any CPU. It has
-    /// the files, but none of the processes or memory, and so nothing from `/run` or `/dev/shm`.
-    pub fn recover(&self, name: &str) -> Result<SandboxBuilder> {
-        let template = self.loader(name)?.booting().map_err(naming(name))?;
-        Ok(template.sandbox().booting())
-    }
-
     /// Deletes the sandbox saved as `name`. Sandboxes and templates that came from it go on.
     pub fn remove(&self, name: &str) -> Result<()> {
         let removed = Folder::for_changing(self.path(name)?).and_then(|folder| folder.remove());
         found(name, "remove", removed)
     }
 
-    /// Makes the copy in `template` the sandbox saved as `name`, or else changes nothing.
-    pub(crate) fn put(&self, name: &str, sandbox_id: &str, template: &Template) -> Result<()> {
-        let manifest = self.put_files(name, sandbox_id, &template.heritage)?;
-        self.families.offer(&manifest.base, template);
+    /// What continues the sandbox saved as `name`, and the id that it had.
+    pub(crate) fn load(&self, name: &str) -> Result<(Origin, String)> {
+        let loader = self.loader(name)?;
+        let origin = loader.restoring(&self.families).map_err(naming(name))?;
+        Ok((origin, loader.manifest.sandbox_id))
+    }
+
+    /// What boots a new sandbox on the disk of the one saved as `name`.
+    pub(crate) fn load_disk(&self, name: &str) -> Result<Origin> {
+        self.loader(name)?.booting().map_err(naming(name))
+    }
+
+    /// Makes the copy in `origin` the sandbox saved as `name`, or else changes nothing.
+    pub(crate) fn put(&self, name: &str, sandbox_id: &str, origin: &Origin) -> Result<()> {
+        let manifest = self.put_files(name, sandbox_id, &origin.heritage)?;
+        self.families.offer(&manifest.base, origin);
         Ok(())
     }
 

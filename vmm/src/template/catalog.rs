@@ -11,7 +11,8 @@ use spacelet_image::cache::Progress;
 use spacelet_protocol::Settings;
 use spacelet_store::checksum;
 
-use super::{Home, Place, Record, Root, TEMPLATES, record, root_recipe};
+use super::{BUILT_IN_TEMPLATES, Place, Record, Root, built_in_recipe, record};
+use crate::home::Home;
 use crate::saving::{check_room, create_private};
 use crate::util::{check_name, random_bytes};
 
@@ -95,13 +96,31 @@ impl Templates {
         remove().during(format_args!("remove {folder:?}"))
     }
 
-    pub(crate) fn identity(&self, name: &str) -> Option<String> {
+    /// A value that changes whenever the user's template `name` is rebuilt. `None` if there is none.
+    pub fn revision(&self, name: &str) -> Option<String> {
+        match self.record(name) {
+            Ok(record) => Some(record?.id),
+            // A damaged template exists too, and opening it says what is wrong.
+            Err(_) => Some(String::new()),
+        }
+    }
+
+    /// The path of the root disk of the template `name`. A built-in one is built if it is missing.
+    pub fn root_disk(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
+        let (root, _) = self.root(name, progress)?;
+        Ok(root.place.path)
+    }
+
+    /// What tells the user's template `name` from an earlier or later one of that name, if it has
+    /// been [assigned](Self::assign_identity). A rebuild keeps it, and a removal doesn't.
+    pub fn identity(&self, name: &str) -> Option<String> {
         check_name(name).ok()?;
         let path = self.folder(name).join(IDENTITY);
         fs::read_to_string(path).ok().filter(|id| !id.is_empty())
     }
 
-    pub(crate) fn assign_identity(&self, name: &str) -> Result<String> {
+    /// The [identity](Self::identity) of the template `name`, which is given one if it has none.
+    pub fn assign_identity(&self, name: &str) -> Result<String> {
         let _lock = self.lock().during("lock the templates")?;
         self.require(name)?;
         if let Some(identity) = self.identity(name) {
@@ -124,7 +143,7 @@ impl Templates {
     }
 
     pub(crate) fn require(&self, name: &str) -> Result<()> {
-        match root_recipe(name).is_some() || self.has_own(name) {
+        match built_in_recipe(name).is_some() || self.has_own(name) {
             true => Ok(()),
             false => Err(self.unknown(name)),
         }
@@ -168,7 +187,7 @@ impl Templates {
         name: &str,
         progress: &dyn Fn(Progress),
     ) -> Result<(Root, Settings)> {
-        let recipe = root_recipe(name).ok_or_else(|| self.unknown(name))?;
+        let recipe = built_in_recipe(name).ok_or_else(|| self.unknown(name))?;
         let entry = self.home.cache().build(recipe, progress)?;
         Ok((Place::in_entry(&entry).open()?, Settings::default()))
     }
@@ -210,7 +229,7 @@ impl Templates {
     /// The ids of the root disks that are in use.
     pub(super) fn root_ids(&self) -> Result<Vec<String>> {
         let own = (self.names()?.into_iter()).filter_map(|name| Some(self.record(&name).ok()??.id));
-        let built_in = TEMPLATES
+        let built_in = BUILT_IN_TEMPLATES
             .iter()
             .filter_map(|it| Some(self.built_in(it.0)?.id));
         Ok(own.chain(built_in).collect())
@@ -264,7 +283,7 @@ impl Templates {
     }
 
     fn built_in(&self, name: &str) -> Option<Place> {
-        let entry = self.home.cache().find(&root_recipe(name)?.key())?;
+        let entry = self.home.cache().find(&built_in_recipe(name)?.key())?;
         Some(Place::in_entry(&entry))
     }
 
@@ -285,7 +304,7 @@ impl Templates {
             .folder_names()
             .during(format_args!("list {folder:?}"))?;
         names.retain(|name| self.has_own(name));
-        names.extend(TEMPLATES.map(|(name, _)| name.to_owned()));
+        names.extend(BUILT_IN_TEMPLATES.map(|(name, _)| name.to_owned()));
         names.sort_unstable();
         names.dedup();
         Ok(names)

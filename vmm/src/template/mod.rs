@@ -1,44 +1,37 @@
-//! The upper layer's source of sandboxes.
+//! Templates: the machines from which sandboxes start, and the files that they are made from.
 
-mod ancestry;
-pub(crate) mod authority;
+mod builder;
 mod catalog;
-mod home;
-mod initramfs;
+mod cold;
 mod parts;
+mod probe;
 mod record;
 mod root;
-mod shipped;
+mod shape;
 pub(crate) mod training;
 mod unused;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use spacelet_error::Result;
-use spacelet_image::cache::Progress;
-use spacelet_machine::config::{DEFAULT_MEMORY, MAX_MEMORY, MIB, check_shape, check_size};
-use spacelet_worker::supervisor::Zygote;
 
+pub use self::builder::TemplateBuilder;
 pub use self::catalog::{TemplateInfo, Templates};
-pub use self::home::Home;
-pub(crate) use self::parts::{Parts, own_kernel};
+pub use self::cold::ColdTemplate;
+pub use self::parts::TemplateFiles;
 pub(crate) use self::record::Record;
+pub use self::root::{BUILT_IN_TEMPLATES, built_in_recipe};
 pub(crate) use self::root::{Place, Root};
-pub use self::root::{TEMPLATES, root_recipe};
+pub(crate) use self::shape::Shape;
+pub use self::training::TrainingFailure;
 pub use self::unused::Unused;
 pub(crate) use self::unused::{DISK_KIND, STEP_KIND, hold_off_pruning};
-use crate::network::Gateway;
-use crate::sandbox::Pool;
-use crate::saving::Heritage;
-use crate::{Error, Hypervisor, Jail, Language, Sandbox, SandboxBuilder};
+use crate::sandbox::{Mode, Pool, Sandbox, SandboxBuilder};
+use crate::saving::Origin;
 
-/// Less can't hold the kernel and both interpreters.
-const MIN_MEMORY: u64 = 128 * MIB;
-const MIN_DISK: u64 = 16 * MIB;
-const MAX_DISK: u64 = 1 << 40;
-const MAX_POOL: usize = 1024;
-const DEFAULT_DISK: u64 = 4 << 30;
+const POOL_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A machine with its interpreters running, saved and ready to be copied.
 ///
@@ -46,38 +39,17 @@ const DEFAULT_DISK: u64 = 4 << 30;
 /// is cheap to clone. They end when the template and all its sandboxes are dropped, or this process dies.
 #[derive(Debug, Clone)]
 pub struct Template {
-    pub(crate) zygote: Arc<Zygote>,
-    pub(crate) gateway: Arc<Gateway>,
-    pub(crate) disk_size: u64,
-    pub(crate) pools: Arc<[Pool]>,
-    pub(crate) snapshot_folder: Option<Arc<Path>>,
-    pub(crate) heritage: Arc<Heritage>,
+    origin: Origin,
+    pools: Arc<[Pool]>,
+    snapshot_folder: Option<Arc<Path>>,
 }
 
 impl Template {
-    /// Opens the template `name` with the defaults of [`builder`](Self::builder).
-    pub fn open(name: &str) -> Result<Self> {
-        Self::builder(name).open()
-    }
-
-    /// Prepares to open the template `name`, with 1 vCPU, 512 MiB of memory and 4 GiB of
-    /// writable disk. `base` has Debian 13 with Python, Node, bash, git and curl. `data` adds
-    /// numpy, pandas and matplotlib, which are imported already, and scipy and openpyxl. Other
-    /// names are those that you have [built](TemplateBuilder::build).
-    pub fn builder(name: &str) -> TemplateBuilder {
-        TemplateBuilder {
-            name: name.into(),
-            shape: Shape {
-                cpus: 1,
-                memory: DEFAULT_MEMORY,
-                disk: DEFAULT_DISK,
-            },
-            home: None,
-            kernel: None,
-            jail: Jail::default(),
-            huge_pages: true,
-            pools: Vec::new(),
-            progress: Box::new(|_| {}),
+    pub(crate) fn new(origin: Origin) -> Self {
+        Self {
+            origin,
+            pools: Arc::default(),
+            snapshot_folder: None,
         }
     }
 
@@ -90,167 +62,33 @@ impl Template {
 
     /// Prepares to start a sandbox with a network policy or other settings.
     pub fn sandbox(&self) -> SandboxBuilder {
-        SandboxBuilder::new(self.clone())
+        SandboxBuilder::new(self.origin.clone()).pools(self.pools.clone())
     }
 
     /// The layers of the workers' jail that this host refused, each with the reason.
     /// Seccomp is never among them: without it the template doesn't open.
     pub fn jail_gaps(&self) -> &[String] {
-        &self.zygote.jail_gaps
-    }
-}
-
-#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Shape {
-    pub(crate) cpus: u8,
-    pub(crate) memory: u64,
-    pub(crate) disk: u64,
-}
-
-impl Shape {
-    pub(crate) fn check(self) -> Result<()> {
-        check_size("the memory size", self.memory, MIN_MEMORY, MAX_MEMORY)?;
-        check_size("the disk size", self.disk, MIN_DISK, MAX_DISK)?;
-        check_shape(self.cpus, self.memory)
-    }
-}
-
-/// Settings for a [`Template`]. Each size of machine has a snapshot of its own.
-pub struct TemplateBuilder {
-    pub(crate) name: String,
-    pub(crate) shape: Shape,
-    home: Option<PathBuf>,
-    pub(crate) kernel: Option<PathBuf>,
-    jail: Jail,
-    huge_pages: bool,
-    pools: Vec<(Language, usize)>,
-    pub(crate) progress: Box<dyn Fn(Progress) + Send + Sync>,
-}
-
-impl TemplateBuilder {
-    /// Sets the number of vCPUs, from 1 to 8.
-    #[must_use]
-    pub fn cpus(mut self, count: u8) -> Self {
-        self.shape.cpus = count;
-        self
+        &self.origin.zygote.jail_gaps
     }
 
-    /// Sets the memory in bytes: whole MiB, from 128 MiB to 64 GiB.
-    #[must_use]
-    pub fn memory(mut self, bytes: u64) -> Self {
-        self.shape.memory = bytes;
-        self
+    /// The folder of the snapshot that its sandboxes restore. `None` if that is in no folder of
+    /// its own, as for a template that was made from a sandbox.
+    pub fn snapshot_folder(&self) -> Option<&Path> {
+        self.snapshot_folder.as_deref()
     }
 
-    /// Sets the size of each sandbox's writable disk in bytes: whole MiB, from 16 MiB to 1 TiB.
-    #[must_use]
-    pub fn disk(mut self, bytes: u64) -> Self {
-        self.shape.disk = bytes;
-        self
-    }
-
-    /// Keeps state in `folder`, rather than in `$SPACELET_HOME` or the XDG folders.
-    #[must_use]
-    pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.home = Some(folder.into());
-        self
-    }
-
-    /// Sets what the host demands of each sandbox's jail, and the limits that it keeps there.
-    #[must_use]
-    pub fn jail(mut self, jail: Jail) -> Self {
-        self.jail = jail;
-        self
-    }
-
-    /// Sets whether opening copies the snapshot's busiest memory, up to 256 MiB, into huge pages
-    /// that all its sandboxes share. It is on by default. Turn it off if only a few will start.
-    #[must_use]
-    pub fn huge_pages(mut self, enabled: bool) -> Self {
-        self.huge_pages = enabled;
-        self
-    }
-
-    /// Keeps `count` sandboxes restored ahead, up to 1024, for first programs in `language`. Each
-    /// is handed out once, to a start that names that [language](SandboxBuilder::language) or
-    /// none, and is replaced in the background. A start that finds none restores as usual.
-    #[must_use]
-    pub fn pool(mut self, language: Language, count: usize) -> Self {
-        self.pools.retain(|(other, _)| *other != language);
-        self.pools.extend((count > 0).then_some((language, count)));
-        self
-    }
-
-    /// Has `report` told of the steps of any slow build.
-    #[must_use]
-    pub fn on_progress(mut self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        self.progress = Box::new(report);
-        self
-    }
-
-    /// Builds the kernel and the disks if they are missing, which takes minutes but no KVM.
-    /// [`open`](Self::open) does so too.
-    pub fn prepare(&self) -> Result<()> {
-        self.parts().map(drop)
-    }
-
-    /// Opens the template, first building whatever is missing, damaged or made for another CPU.
-    pub fn open(&self) -> Result<Template> {
-        self.check()?;
-        let hypervisor = Hypervisor::open()?;
-        self.warm(&hypervisor, &self.parts()?)
-    }
-
-    pub(crate) fn warm(&self, hypervisor: &Hypervisor, parts: &Parts) -> Result<Template> {
-        let mut template = parts.warm(hypervisor, self.huge_pages, &self.progress)?;
-        let start = |&(language, count)| Pool::start(template.zygote.clone(), language, count);
-        template.pools = self.pools.iter().map(start).collect::<Result<_>>()?;
-        Ok(template)
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        self.templates()?.require(&self.name)?;
-        self.check_sizes()
-    }
-
-    pub(crate) fn check_sizes(&self) -> Result<()> {
-        self.jail.check()?;
-        if let Some((_, count)) = self.pools.iter().find(|pool| pool.1 > MAX_POOL) {
-            let problem = format!("is {count}, but must be at most {MAX_POOL}");
-            return Err(Error::invalid("the size of a pool", problem));
+    /// Waits until each of its [pools](TemplateBuilder::pool) is full, for at most ten minutes each.
+    pub fn wait_for_pools(&self) {
+        for pool in self.pools.iter() {
+            pool.await_full(POOL_TIMEOUT);
         }
-        self.shape.check()
-    }
-
-    pub(crate) fn templates(&self) -> Result<Templates> {
-        (self.home.as_deref()).map_or_else(Templates::open, Templates::at)
-    }
-
-    pub(crate) fn parts(&self) -> Result<Parts> {
-        self.check()?;
-        let (root, _) = self.templates()?.root(&self.name, &self.progress)?;
-        self.parts_on(root, self.shape)
-    }
-
-    pub(crate) fn parts_on(&self, root: Root, shape: Shape) -> Result<Parts> {
-        let (home, kernel) = (self.templates()?.home, self.kernel.as_deref());
-        Parts::gather(
-            &home,
-            root,
-            shape,
-            kernel,
-            self.jail.clone(),
-            &self.progress,
-        )
     }
 }
 
-impl std::fmt::Debug for TemplateBuilder {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut fields = formatter.debug_struct("TemplateBuilder");
-        fields
-            .field("name", &self.name)
-            .field("shape", &self.shape)
-            .finish_non_exhaustive()
+impl<M: Mode> Sandbox<M> {
+    /// A template whose sandboxes are [forks](Self::fork) of this one as it is now, to be started
+    /// at any later time and with settings of their own. It lives in this process alone.
+    pub fn to_template(&self) -> M::Result<'static, Template> {
+        self.capture(Template::new)
     }
 }

@@ -1,34 +1,28 @@
 //! What a template is made from, each taken from the cache or built into it.
 
 use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use spacelet_error::{During, Error, Result};
 use spacelet_image::cache::{Cache, Entry, Key, Progress};
-use spacelet_machine::memory::memory_file;
-use spacelet_machine::snapshot::{self, SnapshotFiles, open_part};
-use spacelet_protocol::BUILD_VARIABLE;
+use spacelet_machine::snapshot::{self, MEMORY, SnapshotFiles, layer_name, open_part};
+use spacelet_protocol::{BUILD_VARIABLE, VERSION};
 use spacelet_proxy::CertificateAuthority;
 use spacelet_worker::messages::Hints;
 use spacelet_worker::supervisor::{Disks, Zygote};
 
-use super::{Home, Root, Shape, Template, authority, initramfs, training, unused};
+use super::unused::{self, BLANK_KIND, SNAPSHOT_KIND};
+use super::{Root, Shape, Template, TrainingFailure, training};
 use crate::embedded::ZYGOTE;
-use crate::network::Gateway;
+use crate::home::Home;
+use crate::kernel::{CMDLINE, Kernel};
+use crate::network::{Gateway, authority};
+use crate::saving::{Base, Heritage, Origin, Part, Stack};
+use crate::util::progress_step;
 use crate::{BootConfig, Hypervisor, Jail, Snapshot};
 
-/// Only errors reach the console: each byte costs an exit.
-/// No device needs bounce buffers, which would take 64 MiB of a large guest.
-/// The clocks' watchdog would wake an idle guest twice a second.
-/// Protecting the kernel's code would free its padding, and so mix written pages in with it.
-/// A process that joins a cgroup waits for an RCU grace period, which would take a tick or two.
-const CMDLINE: &str = "quiet swiotlb=noforce tsc=nowatchdog rodata=off rcupdate.rcu_expedited=1";
-pub(super) const BLANK_KIND: &str = "blank-disk";
-pub(super) const SNAPSHOT_KIND: &str = "snapshot";
-pub(super) const BLANK_DISK: &str = "blank.ext4";
+const BLANK_DISK: &str = "blank.ext4";
 
 /// Ends a snapshot's build, whose folder is then deleted. A template keeps its files open.
 struct NotCached(Result<Template>);
@@ -39,55 +33,27 @@ impl From<spacelet_image::Error> for NotCached {
     }
 }
 
+/// The files from which a template's guest is booted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TemplateFiles {
+    /// An ELF file.
+    pub kernel: PathBuf,
+    /// A squashfs.
+    pub root_disk: PathBuf,
+    /// An empty ext4, on which each sandbox has its own layer.
+    pub blank_disk: PathBuf,
+}
+
 /// All that needs no KVM to make.
 pub(crate) struct Parts {
     cache: Cache,
-    pub(super) shape: Shape,
+    shape: Shape,
     kernel: Kernel,
-    pub(super) root: Root,
-    pub(super) blank: Entry,
+    root: Root,
+    blank: Entry,
     pub(crate) disks: Disks,
     pub(crate) jail: Jail,
-}
-
-enum Kernel {
-    Ours(Entry),
-    /// A researcher's file, and what tells one version of it from the next.
-    Given(PathBuf, String),
-}
-
-impl Kernel {
-    fn given(path: &Path) -> Result<Self> {
-        let file = path.metadata().during(format_args!("open {path:?}"))?;
-        let version = (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
-        Ok(Self::Given(path.into(), format!("{version:?}")))
-    }
-
-    fn path(&self) -> PathBuf {
-        match self {
-            Self::Ours(entry) => entry.path().join(spacelet_guest_kernel::IMAGE),
-            Self::Given(path, _) => path.clone(),
-        }
-    }
-
-    fn with_guest_init(&self) -> Result<BootConfig> {
-        let path = self.path();
-        let kernel = File::open(&path).during(format_args!("open {path:?}"))?;
-        let initrd = memory_file(&initramfs::build())?;
-        Ok(BootConfig::new(kernel).initrd(initrd).cmdline(CMDLINE))
-    }
-
-    fn add_to(&self, key: Key) -> Key {
-        match self {
-            Self::Ours(entry) => key.with(entry.id()),
-            Self::Given(path, version) => key.with(path.as_os_str().as_bytes()).with(version),
-        }
-    }
-}
-
-/// Boots Spacelet's kernel, which is built if it is missing, and guest-init.
-pub(crate) fn own_kernel(home: &Home) -> Result<BootConfig> {
-    Kernel::Ours((home.cache()).build(&spacelet_guest_kernel::RECIPE, &|_| {})?).with_guest_init()
 }
 
 impl Parts {
@@ -127,13 +93,12 @@ impl Parts {
         })
     }
 
-    /// The kernel, the root disk and the empty writable disk.
-    pub(crate) fn paths(&self) -> [PathBuf; 3] {
-        [
-            self.kernel.path(),
-            self.root.place.path.clone(),
-            self.blank.path().join(BLANK_DISK),
-        ]
+    pub(super) fn files(&self) -> TemplateFiles {
+        TemplateFiles {
+            kernel: self.kernel.path(),
+            root_disk: self.root.place.path.clone(),
+            blank_disk: self.blank.path().join(BLANK_DISK),
+        }
     }
 
     pub(crate) fn boot_config(&self, kernel: File) -> BootConfig {
@@ -169,11 +134,11 @@ impl Parts {
         let config = self.kernel.with_guest_init()?.cmdline(cmdline);
         let config = config.cpus(self.shape.cpus).memory(self.shape.memory);
         let zygote = Zygote::booting(ZYGOTE, hypervisor, &self.disks, &config, &self.jail)?;
-        Ok(Template::of(
+        Ok(Template::new(Origin::new(
             zygote,
             Gateway::start(authority)?,
             self.bare_heritage()?,
-        ))
+        )))
     }
 
     /// The template on the warm snapshot, which is taken first if it is missing or won't do.
@@ -182,6 +147,7 @@ impl Parts {
         hypervisor: &Hypervisor,
         huge_pages: bool,
         progress: &dyn Fn(Progress),
+        training_failure: &dyn Fn(&TrainingFailure),
     ) -> Result<Template> {
         let key = self.snapshot_key(hypervisor);
         let open = |folder: &Path, entry: Option<&Entry>| -> Result<Template> {
@@ -194,18 +160,22 @@ impl Parts {
             let (zygote, snapshot) = self.zygote(hypervisor, folder, hints)?;
             Ok(Template {
                 snapshot_folder: entry.map(|entry| entry.path().into()),
-                ..Template::of(zygote, gateway, self.heritage(folder, entry, &snapshot)?)
+                ..Template::new(Origin::new(
+                    zygote,
+                    gateway,
+                    self.heritage(folder, entry, &snapshot)?,
+                ))
             })
         };
         let take = |folder: &Path| match self.take_snapshot(hypervisor, folder, progress) {
             Ok(()) => Ok(()),
             Err(training::Failure::Fatal(error)) => Err(NotCached(Err(error))),
             Err(training::Failure::Run(problem)) => {
-                let line = format!(
-                    "{}, so this snapshot is not kept and its first programs are slower: {problem}",
-                    training::FAILED
-                );
-                progress(Progress::Output { line });
+                let failure = TrainingFailure { problem };
+                progress(Progress::Output {
+                    line: failure.to_string(),
+                });
+                training_failure(&failure);
                 progress(Progress::Finished);
                 Err(NotCached(open(folder, None)))
             }
@@ -234,7 +204,11 @@ impl Parts {
         let (zygote, _) = self.zygote(hypervisor, folder, hints)?;
         Ok(Template {
             snapshot_folder: Some(folder.into()),
-            ..Template::of(zygote, Gateway::start(None)?, self.bare_heritage()?)
+            ..Template::new(Origin::new(
+                zygote,
+                Gateway::start(None)?,
+                self.bare_heritage()?,
+            ))
         })
     }
 
@@ -282,23 +256,19 @@ impl Parts {
         progress: &dyn Fn(Progress),
     ) -> Result<(), training::Failure> {
         hypervisor.check()?;
-        let step = |name: &str| {
-            progress(Progress::Step {
-                name: name.into(),
-                count: None,
-            })
-        };
         progress(Progress::Started {
             title: "the warm snapshot".into(),
         });
-        step("booting");
+        progress(progress_step("booting"));
         let sandbox = self.booting(hypervisor)?.sandbox().boot()?;
-        step("starting the interpreters");
+        progress(progress_step("starting the interpreters"));
         sandbox.warm(authority::create(folder)?.certificate_pem())?;
-        step("saving");
+        progress(progress_step("saving"));
         sandbox.worker().save(&SnapshotFiles::create(folder, 1)?)?;
         drop(sandbox);
-        step("finding the pages that a first program needs");
+        progress(progress_step(
+            "finding the pages that a first program needs",
+        ));
         training::train(folder, |working_sets| {
             let hints = Hints {
                 working_sets,
@@ -309,5 +279,52 @@ impl Parts {
         unused::note_origin(folder, Some(&self.root))?;
         progress(Progress::Finished);
         Ok(())
+    }
+
+    /// Of sandboxes that boot, or that are never copied.
+    fn bare_heritage(&self) -> Result<Heritage> {
+        Ok(Heritage::original(self.base()?, Stack::default()))
+    }
+
+    /// Of sandboxes that restore `snapshot`, which is in `folder`. That is `entry`'s, if it is cached.
+    fn heritage(
+        &self,
+        folder: &Path,
+        entry: Option<&Entry>,
+        snapshot: &Snapshot,
+    ) -> Result<Heritage> {
+        let part = |role, name: &str| {
+            let file = open_part(folder, name)?;
+            match entry {
+                Some(entry) => Ok(Part::cached(role, entry, name, file)),
+                None => Part::fresh(role, file),
+            }
+        };
+        let mut disk = Stack::default();
+        if let Some(map) = (snapshot.state().disks.iter()).find_map(|disk| disk.layer.as_ref()) {
+            let ranges = map.ranges(self.shape.disk).during("read a snapshot")?;
+            disk.push(part("disk", &layer_name(0))?, ranges);
+        }
+        let base = Base {
+            memory: Some(part("base", MEMORY)?),
+            authority: Some(part("authority", authority::FILE)?),
+            ..self.base()?
+        };
+        Ok(Heritage::original(base, disk))
+    }
+
+    fn base(&self) -> Result<Base> {
+        let root = self.disks.root.try_clone().during("open the root disk")?;
+        let blank = (self.disks.blank.try_clone()).during("open the writable disk")?;
+        Ok(Base {
+            cpus: self.shape.cpus,
+            memory_size: self.shape.memory,
+            disk_size: self.shape.disk,
+            protocol: VERSION,
+            root: Part::lasting("root", &self.root.place.id, root, self.root.place.checksum),
+            blank: Part::cached("blank", &self.blank, BLANK_DISK, blank),
+            memory: None,
+            authority: None,
+        })
     }
 }

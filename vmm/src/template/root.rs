@@ -8,15 +8,15 @@ use spacelet_error::{During, Result};
 use spacelet_image::ROOT_DISK;
 use spacelet_image::cache::{Entry, Recipe};
 
-/// The templates that Spacelet builds itself.
-pub const TEMPLATES: [(&str, &Recipe); 2] = [
+/// The templates that Spacelet builds itself, each with the recipe for its root disk.
+pub const BUILT_IN_TEMPLATES: [(&str, &Recipe); 2] = [
     ("base", &spacelet_image::BASE),
     ("data", &spacelet_image::DATA),
 ];
 
 /// The recipe for a built-in template's root disk.
-pub fn root_recipe(name: &str) -> Option<&'static Recipe> {
-    let found = TEMPLATES.iter().find(|(known, _)| *known == name);
+pub fn built_in_recipe(name: &str) -> Option<&'static Recipe> {
+    let found = BUILT_IN_TEMPLATES.iter().find(|(known, _)| *known == name);
     found.map(|(_, recipe)| *recipe)
 }
 

@@ -12,10 +12,9 @@ use spacelet_machine::memory::WorkingSet;
 use spacelet_machine::pages::{Pages, bytes_of, union};
 use spacelet_worker::messages::Preparation;
 
+use crate::sandbox::working_sets::TRAINING_PROGRAMS;
 use crate::{Language, Output, Program, Sandbox, Status, Template};
 
-/// How the report of a failed training run starts.
-pub(crate) const FAILED: &str = "training failed";
 const FILE: &str = "working-sets";
 const REHEARSAL: &str = "/etc/spacelet/rehearsal.py";
 /// The magic and the version.
@@ -29,11 +28,17 @@ const MOST_SURVEYED: usize = 64 * MOST_TOUCHED;
 const RUN_TIMEOUT: Duration = Duration::from_secs(480);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
-/// Each has the working set of its position. The set after them is what they have in common.
-const LESSONS: [(Language, &str); 2] = [
-    (Language::Python, "print(6 * 7)"),
-    (Language::JavaScript, "console.log(6 * 7)"),
-];
+/// A run on a new snapshot failed, so the pages that a first program needs are not known.
+/// From [`TemplateBuilder::on_training_failure`](crate::TemplateBuilder::on_training_failure).
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "training failed, so this snapshot is not kept and its first programs are slower: {problem}"
+)]
+#[non_exhaustive]
+pub struct TrainingFailure {
+    /// How the run ended, with control characters escaped.
+    pub problem: String,
+}
 
 /// Why training came to nothing.
 pub(super) enum Failure {
@@ -59,16 +64,6 @@ impl Failure {
     }
 }
 
-/// How to prepare a worker whose first program will be in `language`.
-pub(crate) fn preparation(language: Option<Language>) -> Preparation {
-    Preparation::Prefault(set_for(language))
-}
-
-pub(crate) fn set_for(language: Option<Language>) -> u8 {
-    let lesson = LESSONS.iter().position(|it| Some(it.0) == language);
-    lesson.unwrap_or(LESSONS.len()) as u8
-}
-
 /// Runs each lesson twice, on templates from `open`: to find the neighbourhoods that it touches,
 /// and then the very pages. Stores the result in `folder`.
 pub(super) fn train(
@@ -76,7 +71,7 @@ pub(super) fn train(
     open: impl Fn(Vec<WorkingSet>) -> Result<Template>,
 ) -> Result<(), Failure> {
     let untrained = open(Vec::new())?;
-    let mut lessons = LESSONS.map(|(language, code)| (language, code.to_owned()));
+    let mut lessons = TRAINING_PROGRAMS.map(|(language, code)| (language, code.to_owned()));
     if let Some(code) = rehearsal(&untrained)? {
         lessons[0].1 = code;
     }

@@ -8,9 +8,11 @@ use std::path::{Path, PathBuf};
 use spacelet_error::{During, Error, Result};
 use spacelet_image::cache::Stock;
 
-use super::parts::{BLANK_KIND, SNAPSHOT_KIND};
-use super::{Home, Root, TEMPLATES, Templates};
+use super::{BUILT_IN_TEMPLATES, Root, Templates};
+use crate::home::Home;
 
+pub(super) const BLANK_KIND: &str = "blank-disk";
+pub(super) const SNAPSHOT_KIND: &str = "snapshot";
 pub(crate) const STEP_KIND: &str = "step";
 pub(crate) const DISK_KIND: &str = "disk";
 /// What an import downloads.
@@ -55,7 +57,7 @@ impl Templates {
 
     fn survey(&self) -> Result<Vec<(Stock, Unused)>> {
         let live = Vec::from_iter(self.root_ids()?.iter().map(|id| origin(id)));
-        let mut recipes = TEMPLATES.map(|it| it.1).to_vec();
+        let mut recipes = BUILT_IN_TEMPLATES.map(|it| it.1).to_vec();
         recipes.push(&spacelet_guest_kernel::RECIPE);
         let judge = |stock: Stock| {
             let made_for = || fs::read_to_string(stock.path.join(ORIGIN)).unwrap_or_default();

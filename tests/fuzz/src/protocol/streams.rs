@@ -4,8 +4,11 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair};
+use spacelet_machine::vm::capture::Changes;
 use spacelet_protocol::CHUNK;
-use spacelet_vmm::fuzzing::{read_changes, read_event, read_pieces};
+use spacelet_vmm::fuzzing::read_pieces;
+use spacelet_worker::link::{read_enclosure, receive};
+use spacelet_worker::messages::Event;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::rogue::memory_file;
@@ -60,7 +63,8 @@ pub fn event(bytes: &[u8]) -> bool {
             SendFlags::empty(),
         )
         .unwrap();
-        read_event(&ours)
+        let (event, _) = receive::<Event>(&ours).ok()??;
+        postcard::to_stdvec(&event).ok()
     };
     pass(bytes)
         .inspect(|again| assert_eq!(pass(again).as_ref(), Some(again)))
@@ -68,5 +72,7 @@ pub fn event(bytes: &[u8]) -> bool {
 }
 
 pub fn changes(bytes: &[u8]) -> bool {
-    read_changes(&memory_file(bytes)).is_some_and(|maps| maps.map(check_map) == [true; 3])
+    read_enclosure(&memory_file(bytes)).is_ok_and(|changes: Changes| {
+        [changes.growth, changes.memory, changes.disk].map(check_map) == [true; 3]
+    })
 }

@@ -8,7 +8,8 @@ use spacelet_error::Result;
 use spacelet_protocol as protocol;
 use spacelet_protocol::service::{Answer, Call, Kind, Surroundings};
 
-use super::cell::{self, Cell, CellEvent, CellOutput, Execution};
+use super::cell::{self, Cell, CellOutput, Execution};
+use super::cell_event::CellEvent;
 use super::command::{check_surroundings, default_surroundings, os};
 use super::events::Events;
 use super::line::Client;

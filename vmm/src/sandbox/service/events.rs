@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use spacelet_error::Result;
 use spacelet_protocol::service::{Answer, Call, Entry};
 
+use super::assembly::Assembly;
 use super::line::{Client, Line, unless};
-use super::rich::Assembly;
 use crate::sandbox::channel::PATIENCE;
 use crate::sandbox::{Blocking, Mode};
 

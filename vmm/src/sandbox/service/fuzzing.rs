@@ -2,9 +2,11 @@
 
 use spacelet_protocol::service::Answer;
 
-use super::rich::Assembly;
-use super::{CellEvent, ContextInfo, FileEvent, FileInfo, ProcessEvent, ProcessInfo};
-use super::{cell, context, files, process, watch};
+use super::assembly::Assembly;
+use super::{
+    CellEvent, ContextInfo, FileEvent, FileInfo, ProcessEvent, ProcessInfo, cell, context,
+    file_info, process, watch,
+};
 
 /// What each kind of caller would make of the same answers.
 #[derive(Debug, Default, PartialEq)]
@@ -27,7 +29,7 @@ pub fn read_answers(answers: &[Answer]) -> Readings {
             all.process.extend(process::decode(entry.clone(), assembly));
             all.watch.extend(watch::decode(entry.clone(), assembly));
         }
-        all.files.extend(files::describe(answer.clone()));
+        all.files.extend(file_info::describe(answer.clone()));
         all.processes.extend(process::describe(answer.clone()));
         all.contexts.extend(context::describe(answer.clone()));
     }

@@ -3,10 +3,13 @@
 //! Each call has a stream of its own, so none waits for another, and the host keeps no state that
 //! a copy of the sandbox would need.
 
+mod assembly;
 mod cell;
+mod cell_event;
 mod command;
 mod context;
 mod events;
+mod file_info;
 mod files;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -17,11 +20,13 @@ mod rich;
 mod transfer;
 mod watch;
 
-pub use self::cell::{Cell, CellEvent, CellOutput, CellStatus, Execution};
+pub use self::cell::{Cell, CellOutput, Execution};
+pub use self::cell_event::{CellEvent, CellStatus};
 pub use self::command::Command;
 pub use self::context::{Context, ContextConfig, ContextInfo};
 pub use self::events::Events;
-pub use self::files::{FileInfo, FileKind, Files};
+pub use self::file_info::{FileInfo, FileKind};
+pub use self::files::Files;
 pub use self::process::{Process, ProcessEvent, ProcessInfo, ProcessOutput};
 pub use self::rich::{CellError, Rich};
 pub use self::transfer::{FileReader, FileWriter};

@@ -8,10 +8,10 @@ use spacelet_error::Result;
 use spacelet_protocol::CHUNK;
 use spacelet_protocol::service::{Answer, Call, Entry, Fate, Kind, Size};
 
+use super::assembly::Assembly;
 use super::command::{Command, millis, os};
 use super::events::{Events, append_capped};
 use super::line::Client;
-use super::rich::Assembly;
 use crate::sandbox::{Blocking, Mode, Sandbox, Status};
 
 /// A handle on a process in a sandbox. Dropping it leaves the process running.

@@ -8,7 +8,7 @@ use spacelet_error::{Error, Result};
 use spacelet_protocol::CHUNK;
 use spacelet_protocol::service::{Answer, Call};
 
-use super::files::FileInfo;
+use super::file_info::FileInfo;
 use super::line::Line;
 use crate::sandbox::{Blocking, Mode};
 

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use spacelet_protocol::service::{Action, Call, Change, Entry, Kind};
 
+use super::assembly::Assembly;
 use super::command::os;
 use super::events::Events;
 use super::files::Files;
 use super::line::Client;
-use super::rich::Assembly;
 use crate::sandbox::{Blocking, Mode};
 
 /// A handle on a watch, which goes on until it is [stopped](Self::stop) or its folder is removed.

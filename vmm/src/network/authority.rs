@@ -10,10 +10,10 @@ use spacelet_error::{During, Result, SnapshotProblem};
 use spacelet_machine::snapshot::open_part;
 use spacelet_proxy::CertificateAuthority;
 
-pub(super) const FILE: &str = "authority.pem";
+pub(crate) const FILE: &str = "authority.pem";
 const MOST_BYTES: usize = 16 << 10;
 
-pub(super) fn create(folder: &Path) -> Result<CertificateAuthority> {
+pub(crate) fn create(folder: &Path) -> Result<CertificateAuthority> {
     let create = || -> io::Result<_> {
         let authority = CertificateAuthority::generate().map_err(io::Error::other)?;
         let mut file = File::options()
@@ -27,7 +27,7 @@ pub(super) fn create(folder: &Path) -> Result<CertificateAuthority> {
     create().during("make the proxy's certificate authority")
 }
 
-pub(super) fn load(folder: &Path) -> Result<CertificateAuthority> {
+pub(crate) fn load(folder: &Path) -> Result<CertificateAuthority> {
     read(&open_part(folder, FILE)?)
 }
 

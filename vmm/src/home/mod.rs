@@ -1,5 +1,7 @@
 //! Where Spacelet keeps its state.
 
+mod shipped;
+
 use std::env;
 use std::ffi::OsString;
 use std::path::{self, Path, PathBuf};
@@ -68,7 +70,7 @@ impl Home {
     /// What Spacelet builds for itself, and can build again.
     pub fn cache(&self) -> Cache {
         let named = variable("SPACELET_SHIPPED");
-        let shipped = named.map_or_else(super::shipped::installed, |folder| vec![folder]);
+        let shipped = named.map_or_else(shipped::installed, |folder| vec![folder]);
         Cache::new(&self.cache).with_shipped(shipped)
     }
 

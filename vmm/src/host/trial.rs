@@ -13,15 +13,15 @@ use spacelet_worker::supervisor::{Disks, Medium, Worker, Zygote};
 
 use crate::embedded::ZYGOTE;
 use crate::network::Gateway;
-use crate::saving::{Base, Heritage, Part, Stack};
-use crate::{BootConfig, Hypervisor, Jail, Store, Template};
+use crate::saving::{Base, Heritage, Origin, Part, Stack};
+use crate::{BootConfig, Hypervisor, Jail, Store};
 
 const MEMORY_SIZE: u64 = 2 * MIB;
 const DISK_SIZE: usize = 4096;
 const NAME: &str = "probe";
 
-/// Has jailed workers boot, restore, fork, save and resume it, with their files in the empty
-/// folder `folder`. `begin` is told of each step.
+/// Has jailed workers boot, restore, fork, save and resume a guest of a few instructions,
+/// with their files in the empty folder `folder`. `begin` is told of each step.
 pub fn try_probe_guest(folder: &Path, begin: &mut dyn FnMut(&'static str)) -> Result<()> {
     begin("boot");
     let hypervisor = Hypervisor::open()?;
@@ -32,18 +32,18 @@ pub fn try_probe_guest(folder: &Path, begin: &mut dyn FnMut(&'static str)) -> Re
     };
     take_snapshot(&hypervisor, &disks, folder)?;
     begin("restore");
-    let template = open_snapshot(&hypervisor, disks, folder)?;
-    let restored = start(&template)?;
+    let origin = open_snapshot(&hypervisor, disks, folder)?;
+    let restored = start(&origin)?;
     begin("fork");
-    let template = copy(&restored, &template, Medium::Memory)?;
-    let fork = start(&template)?;
+    let origin = copy(&restored, &origin, Medium::Memory)?;
+    let fork = start(&origin)?;
     begin("save");
     let store_folder = folder.join("store");
-    let template = copy(&fork, &template, Medium::Disk)?;
-    Store::open(&store_folder)?.put(NAME, NAME, &template)?;
+    let origin = copy(&fork, &origin, Medium::Disk)?;
+    Store::open(&store_folder)?.put(NAME, NAME, &origin)?;
     begin("resume");
-    let template = Store::open(&store_folder)?.home(folder).template(NAME)?;
-    start(&template).map(drop)
+    let (origin, _) = Store::open(&store_folder)?.home(folder).load(NAME)?;
+    start(&origin).map(drop)
 }
 
 fn take_snapshot(hypervisor: &Hypervisor, disks: &Disks, folder: &Path) -> Result<()> {
@@ -54,7 +54,7 @@ fn take_snapshot(hypervisor: &Hypervisor, disks: &Disks, folder: &Path) -> Resul
     worker.save(&SnapshotFiles::create(folder, 1)?)
 }
 
-fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result<Template> {
+fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result<Origin> {
     let mut files = Vec::new();
     Snapshot::load(|name| {
         files.push(open_part(folder, name)?);
@@ -80,29 +80,48 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
         authority: None,
     };
     let heritage = Heritage::original(base, Stack::default());
-    Ok(Template::of(zygote, Gateway::start(None)?, heritage))
+    Ok(Origin::new(zygote, Gateway::start(None)?, heritage))
 }
 
 /// The guest causes an exit only after it has found its register and its memory in agreement.
-fn start(template: &Template) -> Result<Worker> {
-    let (worker, _control, _connections) = match template.heritage.files() {
-        Some(files) => (template.zygote).spawn_with(&[], Preparation::Inherit(0), &files)?,
-        None => template.zygote.spawn(&[], Preparation::Nothing)?,
+fn start(origin: &Origin) -> Result<Worker> {
+    let (worker, _control, _connections) = match origin.heritage.files() {
+        Some(files) => origin
+            .zygote
+            .spawn_with(&[], Preparation::Inherit(0), &files)?,
+        None => origin.zygote.spawn(&[], Preparation::Nothing)?,
     };
     worker.time_to_first_exit(Instant::now())?;
     Ok(worker)
 }
 
-/// Captures `worker`, which was started from `template`, and leaves it paused.
-fn copy(worker: &Worker, template: &Template, medium: Medium) -> Result<Template> {
+/// Captures `worker`, which was started from `origin`, and leaves it paused.
+fn copy(worker: &Worker, origin: &Origin, medium: Medium) -> Result<Origin> {
     let written = worker.capture(worker.prepare_capture(medium)?)?;
     let captured = written
         .check(MEMORY_SIZE, DISK_SIZE as u64)
         .during("use what the worker process captured")?;
-    let (_, heritage) = template.heritage.divide(captured)?;
-    Ok(Template::of(
-        template.zygote.clone(),
-        template.gateway.clone(),
+    let (_, heritage) = origin.heritage.divide(captured)?;
+    Ok(Origin::new(
+        origin.zygote.clone(),
+        origin.gateway.clone(),
         heritage.with_plan()?,
     ))
+}
+
+/// As [`Template::jail_gaps`](crate::Template::jail_gaps), but it builds and stores nothing.
+pub fn jail_gaps(hypervisor: &Hypervisor) -> Result<Vec<String>> {
+    let disks = Disks {
+        root: memory_file(&[])?,
+        blank: memory_file(&[])?,
+        layer_folder: std::env::temp_dir(),
+    };
+    let zygote = Zygote::booting(
+        ZYGOTE,
+        hypervisor,
+        &disks,
+        &BootConfig::new(memory_file(&[])?),
+        &Jail::default(),
+    )?;
+    Ok(zygote.jail_gaps.clone())
 }

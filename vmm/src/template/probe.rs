@@ -1,0 +1,31 @@
+//! A template whose guest is a few instructions, for timing restores on a KVM that can't run Linux.
+
+use std::path::Path;
+use std::time::Instant;
+
+use spacelet_error::Result;
+use spacelet_machine::Hypervisor;
+use spacelet_machine::arch::probe;
+use spacelet_machine::memory::memory_file;
+use spacelet_machine::snapshot::SnapshotFiles;
+use spacelet_worker::messages::{Hints, Preparation};
+use spacelet_worker::supervisor::Zygote;
+
+use super::{Template, TemplateBuilder};
+use crate::embedded::ZYGOTE;
+
+impl TemplateBuilder {
+    /// Opens a template of this size and with the usual devices, but whose guest is a few
+    /// instructions. Its sandboxes run no programs, and only have [timings](crate::Sandbox::timings).
+    /// Its snapshot goes in the empty folder `folder`.
+    pub fn open_probe(&self, folder: &Path) -> Result<Template> {
+        let hypervisor = Hypervisor::open()?;
+        let parts = self.parts()?;
+        let config = parts.boot_config(memory_file(&probe::elf(probe::STAND_IN))?);
+        let zygote = Zygote::booting(ZYGOTE, &hypervisor, &parts.disks, &config, &parts.jail)?;
+        let (worker, _control, _connections) = zygote.spawn(&[], Preparation::Nothing)?;
+        worker.time_to_first_exit(Instant::now())?;
+        worker.save(&SnapshotFiles::create(folder, 1)?)?;
+        parts.restoring(&hypervisor, folder, Hints::default())
+    }
+}
