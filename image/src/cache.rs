@@ -6,101 +6,44 @@
 //! locks/, logs/    a file for each key
 //! ```
 //!
-//! Locks only save work, because they do not reach every process that shares the folder. Two
-//! renames keep it right. A build is published by renaming a folder that holds `ID/` onto
-//! `KIND-HASH`, which fails unless that is absent or empty. A build is withdrawn by renaming its
-//! `ID/` away, which cannot hit another build.
+//! Locks only save work, because they do not reach every process that shares the folder. The cache
+//! stays consistent through two renames. A build is published by renaming a folder that holds `ID/`
+//! onto `KIND-HASH`, which fails unless that is absent or empty. A build is removed by renaming its
+//! `ID/` away, which cannot affect another build.
 
-mod cleanup;
+mod entry;
+mod folder;
 mod key;
-mod lock;
 mod manifest;
 mod recipe;
 mod script;
 mod shipped;
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::rand::{GetRandomFlags, getrandom};
+use spacelet_store::{StagedFolder, checksum};
+use tracing::{debug, debug_span};
 
+pub use self::entry::Entry;
+pub use self::folder::Stock;
+use self::folder::{CacheFolder, children, random_id};
+pub use self::key::Key;
+use self::manifest::Verifier;
+pub use self::recipe::Recipe;
 use crate::error::Context;
 pub use crate::error::Error;
-pub use crate::packages::describe_missing;
+pub use crate::install_hint::describe_missing;
+pub use crate::progress::Progress;
 pub use crate::tool::Tool;
-pub use cleanup::Stock;
-pub use key::Key;
-use lock::Lock;
-use manifest::{Check, Checksums};
-pub use recipe::Recipe;
-use spacelet_store::checksum;
 
-/// What a slow build is doing.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Progress {
-    /// Another process or thread is building the same thing; this one waits for it.
-    Waiting,
-    /// A build began.
-    Started {
-        /// What is being built, such as "the guest kernel".
-        title: String,
-    },
-    /// The build began a step, or advanced in one.
-    Step {
-        /// The step, such as "compiling".
-        name: String,
-        /// How many parts are done and how many there are, where the step can tell.
-        count: Option<(u64, u64)>,
-    },
-    /// A template's step printed a line, or the build has a remark to make.
-    Output {
-        /// With control characters escaped.
-        line: String,
-    },
-    /// The build succeeded.
-    Finished,
-}
-
-/// One finished build. Its files never change.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    path: PathBuf,
-    id: String,
-    checksums: Checksums,
-}
-
-impl Entry {
-    /// The folder that holds the built files.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// Tells this build from every other, even of the same key.
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    /// The [`checksum`] of its file `name`.
-    pub fn checksum(&self, name: &str) -> Option<u32> {
-        self.checksums.get(Path::new(name)).copied()
-    }
-
-    fn open(path: PathBuf, check: Check) -> io::Result<Option<Self>> {
-        let found = manifest::verify(&path, check)?.filter(|(id, _)| path.ends_with(id));
-        Ok(found.map(|(id, checksums)| Self {
-            path,
-            id,
-            checksums,
-        }))
-    }
-}
+const MAX_PUBLISH_RETRIES: u32 = 4;
 
 /// A folder of entries, which any number of processes may share.
 #[derive(Clone, Debug)]
 pub struct Cache {
-    dir: PathBuf,
+    folder: CacheFolder,
     shipped: Vec<PathBuf>,
 }
 
@@ -108,9 +51,15 @@ impl Cache {
     /// Uses the folder `dir`, which the first build creates.
     pub fn new(dir: impl Into<PathBuf>) -> Self {
         Self {
-            dir: dir.into(),
+            folder: CacheFolder(dir.into()),
             shipped: Vec::new(),
         }
+    }
+
+    /// Has [`build`](Self::build) look in these folders, in order, before it runs a script.
+    #[must_use]
+    pub fn with_shipped(self, shipped: Vec<PathBuf>) -> Self {
+        Self { shipped, ..self }
     }
 
     /// The entry for `key`, if all its files are as they were built. Changes nothing.
@@ -118,18 +67,24 @@ impl Cache {
         self.search(key, checksum::matches).ok()?
     }
 
-    /// As [`find`](Self::find), and keeps the entry from being dropped as unused.
+    /// As [`find`](Self::find), and keeps the entry from being pruned as unused.
     pub fn reuse(&self, key: &Key) -> Option<Entry> {
-        self.find(key).inspect(cleanup::mark_used)
+        self.try_reuse(key).ok()?
     }
 
-    fn search(&self, key: &Key, check: Check) -> Result<Option<Entry>, Error> {
-        let slot = self.dir.join(key.name());
-        let mut builds = children(&slot).map(|path| Entry::open(path, check));
-        builds
-            .find_map(Result::transpose)
-            .transpose()
-            .context("check", &slot)
+    /// The folder in which the entry for `key` is shipped, if it is. Its files are not checked.
+    pub fn find_shipped(&self, key: &Key) -> Result<Option<PathBuf>, Error> {
+        shipped::find(&self.shipped, key)
+    }
+
+    /// The entry that `recipe` builds. If need be it is copied from the shipped entries, or else
+    /// the recipe's script is run.
+    pub fn build(&self, recipe: &Recipe, progress: &dyn Fn(Progress)) -> Result<Entry, Error> {
+        let key = recipe.key();
+        self.get_or_build(&key, progress, |out| match self.find_shipped(&key)? {
+            Some(folder) => shipped::copy_and_verify(&folder, out, recipe.title),
+            None => recipe.run(out, &self.folder.log_path(&key.name()), progress),
+        })
     }
 
     /// The entry for `key`. If it is missing or damaged, `build` fills an empty folder to make it.
@@ -142,107 +97,100 @@ impl Cache {
         progress: &dyn Fn(Progress),
         build: impl FnOnce(&Path) -> Result<(), E>,
     ) -> Result<Entry, E> {
-        if let Some(entry) = self.search(key, checksum::verify)? {
-            cleanup::mark_used(&entry);
+        if let Some(entry) = self.try_reuse(key)? {
             return Ok(entry);
         }
         let name = key.name();
-        create_dir(&self.staging_dir())?;
-        create_dir(&self.dir.join("locks"))?;
-        let lock_path = self.lock_path(&name);
-        let lock =
-            Lock::wait(&lock_path, || progress(Progress::Waiting)).context("lock", &lock_path)?;
-        if let Some(entry) = self.search(key, checksum::verify)? {
+        let _span = debug_span!("build", key = name).entered();
+        let lock = self.folder.lock(&name, || progress(Progress::Waiting))?;
+        if let Some(entry) = self.try_reuse(key)? {
             return Ok(entry);
         }
-        self.sweep_staging(lock.as_ref().map(|_| name.as_str()));
+        debug!("cache miss");
+        self.folder.sweep_staging(lock.as_ref().and(Some(&name)));
 
-        let id = unique_id().context("name a build in", &self.dir)?;
-        let staging = self.stage(&name, &id);
-        let files = staging.path().join(&id);
-        create_dir(&files)?;
+        let id = random_id().context("name a build in", &self.folder.0)?;
+        let staged = self.folder.stage(&name)?;
+        let files = staged.path().join(&id);
+        fs::create_dir(&files).context("create", &files)?;
         build(&files)?;
-        let checksums = manifest::seal(&files, &id).context("store", &files)?;
-        let path = self.dir.join(&name).join(&id);
-        let entry = self.publish(
-            staging.path(),
-            key,
-            Entry {
-                path,
-                id,
-                checksums,
-            },
-        )?;
-        self.prune(&name);
+        let entry = Entry {
+            checksums: manifest::write(&files, &id).context("store", &files)?,
+            path: self.folder.slot(&name).join(&id),
+            id,
+        };
+        let entry = self.publish(&staged, key, entry)?;
+        debug!(id = entry.id, "built");
+        self.folder.prune(&name);
         Ok(entry)
     }
 
     /// Deletes a build that proved unusable. A later build of the same key is left alone.
     pub fn discard(&self, entry: &Entry) -> Result<(), Error> {
-        self.remove(&entry.path).context("remove", &entry.path)
+        debug!(path = ?entry.path, "discarding a cache entry");
+        let removed = self.folder.remove(&entry.path);
+        removed.context("remove", &entry.path)
     }
 
-    /// Makes the staged build the entry for `key`, unless a sound one got there first.
-    fn publish(&self, staging: &Path, key: &Key, entry: Entry) -> Result<Entry, Error> {
-        let slot = self.dir.join(key.name());
-        sync(staging).context("sync", staging)?;
-        let mut attempts_left = 4;
-        while let Err(error) = fs::rename(staging, &slot) {
+    /// Every build.
+    pub fn inventory(&self) -> Vec<Stock> {
+        self.folder.builds()
+    }
+
+    /// Deletes these builds, and what killed builds have left.
+    pub fn evict<'a>(&self, builds: impl IntoIterator<Item = &'a Stock>) -> Result<(), Error> {
+        for Stock { path, .. } in builds {
+            self.folder.remove(path).context("remove", path)?;
+            if let Some(slot) = path.parent() {
+                self.folder.remove_slot_if_empty(slot);
+            }
+        }
+        self.folder.sweep_staging(None);
+        Ok(())
+    }
+
+    fn try_reuse(&self, key: &Key) -> Result<Option<Entry>, Error> {
+        let found = self.search(key, checksum::verify)?;
+        if let Some(entry) = &found {
+            debug!(key = key.name(), id = entry.id, "cache hit");
+            folder::mark_used(&entry.path);
+        }
+        Ok(found)
+    }
+
+    fn search(&self, key: &Key, verifier: Verifier) -> Result<Option<Entry>, Error> {
+        let slot = self.folder.slot(&key.name());
+        for path in children(&slot) {
+            if let Some(entry) = Entry::open(path, verifier).context("check", &slot)? {
+                return Ok(Some(entry));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Makes the staged build the entry for `key`, unless an intact build got there first.
+    fn publish(&self, staged: &StagedFolder, key: &Key, entry: Entry) -> Result<Entry, Error> {
+        let slot = self.folder.slot(&key.name());
+        let mut retries = 0;
+        while let Err(error) = staged.publish(&slot) {
             if let Some(winner) = self.find(key) {
                 return Ok(winner);
             }
-            if attempts_left == 0 {
+            if retries == MAX_PUBLISH_RETRIES {
                 return Err(error).context("store", &slot);
             }
-            attempts_left -= 1;
-            self.clear_damage(&slot).context("replace", &slot)?;
+            retries += 1;
+            self.remove_damaged(&slot).context("replace", &slot)?;
         }
-        sync(&self.dir).context("sync", &self.dir)?;
         Ok(entry)
     }
 
-    fn clear_damage(&self, slot: &Path) -> io::Result<()> {
+    fn remove_damaged(&self, slot: &Path) -> io::Result<()> {
         if slot.symlink_metadata().is_ok_and(|slot| !slot.is_dir()) {
             return fs::remove_file(slot);
         }
         children(slot)
             .filter(|path| matches!(Entry::open(path.clone(), checksum::matches), Ok(None)))
-            .try_for_each(|path| self.remove(&path))
+            .try_for_each(|path| self.folder.remove(&path))
     }
-
-    fn staging_dir(&self) -> PathBuf {
-        self.dir.join("staging")
-    }
-
-    fn lock_path(&self, name: &str) -> PathBuf {
-        self.dir.join("locks").join(name)
-    }
-
-    fn log_path(&self, name: &str) -> PathBuf {
-        self.dir.join("logs").join(format!("{name}.log"))
-    }
-}
-
-/// What a folder holds; nothing if it cannot be read.
-fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let listing = fs::read_dir(dir).into_iter().flatten();
-    listing.map_while(Result::ok).map(|child| child.path())
-}
-
-fn create_dir(dir: &Path) -> Result<(), Error> {
-    fs::create_dir_all(dir).context("create", dir)
-}
-
-fn sync(path: &Path) -> io::Result<()> {
-    match fs::File::open(path)?.sync_all() {
-        // Some shared file systems cannot sync a folder.
-        Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
-        result => result,
-    }
-}
-
-fn unique_id() -> io::Result<String> {
-    let mut bytes = [0; 16];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
-    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
 }

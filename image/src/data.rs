@@ -1,6 +1,6 @@
 //! The built-in template `data`.
 
-use crate::BASE;
+use crate::base::BASE;
 use crate::cache::Recipe;
 
 /// [`BASE`] with numpy, pandas, matplotlib, scipy and openpyxl.

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::packages::describe_missing;
+use crate::install_hint::describe_missing;
 
 /// Why something could not be built or stored.
 #[derive(Debug, thiserror::Error)]
@@ -16,7 +16,7 @@ pub enum Error {
         action: &'static str,
         /// The file or folder.
         path: PathBuf,
-        /// What the system answered.
+        /// The error from the system.
         cause: io::Error,
     },
     /// Programs or files that a build needs are not installed.
@@ -30,7 +30,7 @@ pub enum Error {
     /// Files that came with a release don't match their checksums.
     #[error("{title} is damaged in {}; install Spacelet again", path.display())]
     DamagedRelease {
-        /// What they were to be.
+        /// What they hold.
         title: &'static str,
         /// Their folder.
         path: PathBuf,
@@ -40,12 +40,12 @@ pub enum Error {
     Build {
         /// What was being built.
         title: &'static str,
-        /// The log's most telling line.
+        /// The line of the log that best explains the failure.
         reason: String,
         /// The script's whole output.
         log: PathBuf,
     },
-    /// A template's recipe, or what it names, is at fault.
+    /// A template's recipe, or a file that it names, is invalid.
     #[error("{place}: {problem}")]
     Recipe {
         /// Where, such as `Dockerfile, line 7`.
@@ -53,7 +53,7 @@ pub enum Error {
         /// What is wrong, in one line.
         problem: String,
     },
-    /// An image cannot be had, is damaged, or is past a limit.
+    /// An image cannot be fetched, is damaged, or is past a limit.
     #[error("cannot use {what}: {problem}")]
     Image {
         /// The image, or the part of it.

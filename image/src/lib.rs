@@ -1,17 +1,20 @@
-//! Root disks for sandboxes, and the cache that holds what Spacelet builds.
+//! Images and recipes in, root disks out. This crate knows nothing of VMs.
+//!
+//! [`source`] fetches an image's layers, [`recipe`] turns a recipe into steps for the caller to
+//! run, and [`tree`] merges layers and packs them into a squashfs. [`cache`] holds all that
+//! Spacelet builds, including the built-in root disks [`BASE`] and [`DATA`].
 
 mod base;
 pub mod cache;
 mod data;
 mod error;
-mod packages;
-#[cfg(feature = "templates")]
+mod install_hint;
+mod problem;
+mod progress;
 pub mod recipe;
 mod scratch;
-#[cfg(feature = "templates")]
 pub mod source;
 mod tool;
-#[cfg(feature = "templates")]
 pub mod tree;
 
 pub use base::{BASE, ROOT_DISK};

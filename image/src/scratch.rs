@@ -8,7 +8,7 @@ use std::path::{self, Path};
 use std::process::Command;
 
 use crate::error::{Context, Error};
-use crate::tool::find_program;
+use crate::tool::{describe_failure, require_program};
 
 const SIZES: RangeInclusive<u64> = 16 << 20..=1 << 40;
 /// The journal takes a 256th of the disk, within these bounds. The lower one is ext4's.
@@ -37,17 +37,14 @@ pub fn format_scratch_disk(path: &Path, size_bytes: u64) -> Result<(), Error> {
     if !SIZES.contains(&size_bytes) {
         return Err(Error::DiskSize { size: size_bytes });
     }
-    let mke2fs = find_program("mke2fs").ok_or_else(|| Error::MissingPackages {
-        title: "a sandbox's disk",
-        packages: vec!["e2fsprogs"],
-    })?;
+    let mke2fs = require_program("mke2fs", "e2fsprogs", "a sandbox's disk")?;
     let journal_mib = ((size_bytes >> 20) / 256).clamp(MIN_JOURNAL_MIB, MAX_JOURNAL_MIB);
     let file = File::create(path).context("create", path)?;
     file.set_len(size_bytes)
         .context("resize", path)
         .and_then(|()| {
-            format(&mke2fs, path, journal_mib, ZEROED)
-                .or_else(|_| format(&mke2fs, path, journal_mib, ZEROED_BY_DISCARD))
+            run_mke2fs(&mke2fs, path, journal_mib, ZEROED)
+                .or_else(|_| run_mke2fs(&mke2fs, path, journal_mib, ZEROED_BY_DISCARD))
         })
         .inspect_err(|_| drop(fs::remove_file(path)))
 }
@@ -62,7 +59,7 @@ pub fn has_journal(disk: &File) -> io::Result<bool> {
     Ok(u32::from_le_bytes(features) & HAS_JOURNAL != 0)
 }
 
-fn format(mke2fs: &Path, disk: &Path, journal_mib: u64, zeroed: &str) -> Result<(), Error> {
+fn run_mke2fs(mke2fs: &Path, disk: &Path, journal_mib: u64, zeroed: &str) -> Result<(), Error> {
     let output = Command::new(mke2fs)
         .env_clear()
         .env("MKE2FS_CONFIG", "/dev/null")
@@ -81,10 +78,8 @@ fn format(mke2fs: &Path, disk: &Path, journal_mib: u64, zeroed: &str) -> Result<
     if output.status.success() {
         return Ok(());
     }
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    let words: Vec<_> = complaint.split_whitespace().collect();
     Err(Error::Format {
         path: disk.to_owned(),
-        reason: format!("mke2fs ended with {}: {}", output.status, words.join(" ")),
+        reason: describe_failure("mke2fs", output.status, &output.stderr),
     })
 }

@@ -1,20 +1,23 @@
-//! Finding what a build needs on the host.
+//! The programs and files that a build needs on the host.
 
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+
+use crate::error::Error;
 
 /// A program or file that a build needs, and the Debian package that has it.
 #[derive(Clone, Copy, Debug)]
 pub struct Tool {
-    need: Need,
+    requirement: Requirement,
     /// Debian's name for the package.
     pub package: &'static str,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Need {
+enum Requirement {
     Program(&'static str),
     File(&'static str),
 }
@@ -22,21 +25,25 @@ enum Need {
 impl Tool {
     /// A program on `PATH` or in the system's `sbin` folders.
     pub const fn program(name: &'static str, package: &'static str) -> Self {
-        let need = Need::Program(name);
-        Self { need, package }
+        Self {
+            requirement: Requirement::Program(name),
+            package,
+        }
     }
 
     /// A file or folder at an absolute path.
     pub const fn file(path: &'static str, package: &'static str) -> Self {
-        let need = Need::File(path);
-        Self { need, package }
+        Self {
+            requirement: Requirement::File(path),
+            package,
+        }
     }
 
     /// Whether this host has it.
     pub fn is_installed(&self) -> bool {
-        match self.need {
-            Need::Program(name) => find_program(name).is_some(),
-            Need::File(path) => Path::new(path).exists(),
+        match self.requirement {
+            Requirement::Program(name) => find_program(name).is_some(),
+            Requirement::File(path) => Path::new(path).exists(),
         }
     }
 }
@@ -58,4 +65,23 @@ pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
             path.metadata()
                 .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
         })
+}
+
+/// Finds the program `name` from the Debian package `package`, in order to build `title`.
+pub(crate) fn require_program(
+    name: &str,
+    package: &'static str,
+    title: &'static str,
+) -> Result<PathBuf, Error> {
+    find_program(name).ok_or_else(|| Error::MissingPackages {
+        title,
+        packages: vec![package],
+    })
+}
+
+/// Says on one line how a program failed.
+pub(crate) fn describe_failure(name: &str, status: ExitStatus, stderr: &[u8]) -> String {
+    let stderr = String::from_utf8_lossy(stderr);
+    let words: Vec<_> = stderr.split_whitespace().collect();
+    format!("{name} ended with {status}: {}", words.join(" "))
 }

@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use spacelet_store::{checksum, sync_folder, write_atomically};
 
-use super::sync;
-use spacelet_store::checksum;
-
-/// The magic, then version 1 as a little-endian `u32`.
+/// The magic, then version 1 as a little-endian `u32`. Unlike an `Envelope` it has no CRC-32, since
+/// every field is compared with the files.
 const HEADER: &[u8] = b"SPLTCACH\x01\0\0\0";
 
 pub(super) type Checksums = BTreeMap<PathBuf, u32>;
@@ -22,7 +21,7 @@ pub(super) type Checksums = BTreeMap<PathBuf, u32>;
 struct Manifest {
     id: String,
     files: Vec<StoredFile>,
-    /// One for each file.
+    /// One for each file. That of a symbolic link is 0.
     checksums: Vec<u32>,
 }
 
@@ -32,46 +31,41 @@ struct StoredFile {
     size: u64,
 }
 
-pub(super) fn path(dir: &Path) -> PathBuf {
-    dir.join(".manifest")
+pub(super) fn path(folder: &Path) -> PathBuf {
+    folder.join(".manifest")
 }
 
 /// [`checksum::matches`] or [`checksum::verify`].
-pub(super) type Check = fn(&File, u32) -> io::Result<bool>;
+pub(super) type Verifier = fn(&File, u32) -> io::Result<bool>;
 
-/// Syncs all that is in `dir`, and records it.
-pub(super) fn seal(dir: &Path, id: &str) -> io::Result<Checksums> {
+/// Syncs all that is in `folder`, and writes its manifest.
+pub(super) fn write(folder: &Path, id: &str) -> io::Result<Checksums> {
     let mut manifest = Manifest {
         id: id.to_owned(),
         files: Vec::new(),
         checksums: Vec::new(),
     };
-    sync_and_list(dir, Path::new(""), &mut manifest)?;
+    sync_and_list(folder, Path::new(""), &mut manifest)?;
     let bytes = postcard::to_extend(&manifest, HEADER.to_vec()).map_err(io::Error::other)?;
-    let mut file = File::create_new(path(dir))?;
-    file.write_all(&bytes)?;
-    file.sync_all()?;
-    sync(dir).map(|()| manifest.by_path())
+    write_atomically(&path(folder), &bytes)?;
+    Ok(manifest.checksums_by_path())
 }
 
-fn sync_and_list(dir: &Path, prefix: &Path, manifest: &mut Manifest) -> io::Result<()> {
-    for child in fs::read_dir(dir)? {
+fn sync_and_list(folder: &Path, prefix: &Path, manifest: &mut Manifest) -> io::Result<()> {
+    for child in fs::read_dir(folder)? {
         let child = child?;
         let relative_path = prefix.join(child.file_name());
         let metadata = child.metadata()?;
         if metadata.is_dir() {
             sync_and_list(&child.path(), &relative_path, manifest)?;
-            sync(&child.path())?;
+            sync_folder(&child.path())?;
             continue;
         }
-        let mut sum = 0;
-        if metadata.is_file() {
-            sync(&child.path())?;
-            let file = File::open(child.path())?;
-            sum = checksum::compute(&file)?;
-            checksum::stamp(&file, sum);
-        }
-        manifest.checksums.push(sum);
+        manifest.checksums.push(if metadata.is_file() {
+            checksum::seal(&File::open(child.path())?)?
+        } else {
+            0
+        });
         manifest.files.push(StoredFile {
             relative_path: relative_path.as_os_str().as_bytes().to_vec(),
             size: metadata.len(),
@@ -80,35 +74,34 @@ fn sync_and_list(dir: &Path, prefix: &Path, manifest: &mut Manifest) -> io::Resu
     Ok(())
 }
 
-/// The id and the checksums of the build in `dir`, if its files match its manifest. An error, such
-/// as a lack of descriptors, says nothing of that.
-pub(super) fn verify(dir: &Path, check: Check) -> io::Result<Option<(String, Checksums)>> {
-    let inspect = || {
-        let bytes = fs::read(path(dir))?;
-        let decoded = bytes
-            .strip_prefix(HEADER)
-            .map(postcard::take_from_bytes::<Manifest>);
-        let Some(Ok((manifest, []))) = decoded else {
-            return Ok(None);
-        };
-        for (file, &sum) in manifest.files.iter().zip(&manifest.checksums) {
-            let path = dir.join(file.path());
-            let found = fs::symlink_metadata(&path)?;
-            if found.len() != file.size || found.is_file() && !check(&File::open(path)?, sum)? {
-                return Ok(None);
-            }
-        }
-        let is_whole = manifest.files.len() == manifest.checksums.len();
-        io::Result::Ok(is_whole.then(|| (manifest.id.clone(), manifest.by_path())))
-    };
-    inspect().or_else(|error| match Errno::from_io_error(&error) {
+/// The id and the checksums of the build in `folder`, if its files match its manifest. A lack of
+/// descriptors or memory is an error, since it says nothing about the files.
+pub(super) fn verify(folder: &Path, verifier: Verifier) -> io::Result<Option<(String, Checksums)>> {
+    read_and_compare(folder, verifier).or_else(|error| match Errno::from_io_error(&error) {
         Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(error),
         _ => Ok(None),
     })
 }
 
+fn read_and_compare(folder: &Path, verifier: Verifier) -> io::Result<Option<(String, Checksums)>> {
+    let bytes = fs::read(path(folder))?;
+    let body = bytes.strip_prefix(HEADER).unwrap_or_default();
+    let manifest = match postcard::take_from_bytes::<Manifest>(body) {
+        Ok((manifest, [])) if manifest.files.len() == manifest.checksums.len() => manifest,
+        _ => return Ok(None),
+    };
+    for (file, &sum) in manifest.files.iter().zip(&manifest.checksums) {
+        let path = folder.join(file.path());
+        let found = fs::symlink_metadata(&path)?;
+        if found.len() != file.size || found.is_file() && !verifier(&File::open(path)?, sum)? {
+            return Ok(None);
+        }
+    }
+    Ok(Some((manifest.id.clone(), manifest.checksums_by_path())))
+}
+
 impl Manifest {
-    fn by_path(&self) -> Checksums {
+    fn checksums_by_path(&self) -> Checksums {
         let paths = self.files.iter().map(|file| file.path().to_owned());
         paths.zip(self.checksums.iter().copied()).collect()
     }

@@ -3,8 +3,11 @@
 use std::fs;
 use std::path::{self, Path};
 
-use super::{Cache, Entry, Error, Key, Progress, Tool, create_dir, script, shipped};
-use crate::error::Context;
+use super::key::Key;
+use super::script;
+use crate::error::{Context, Error};
+use crate::progress::Progress;
+use crate::tool::Tool;
 
 /// How to build an entry with bash.
 ///
@@ -27,8 +30,11 @@ pub struct Recipe {
 impl Recipe {
     /// The key of what it builds, which changes with any of its files.
     pub fn key(&self) -> Key {
-        let add = |key: Key, (name, content): &(&str, &str)| key.with(name).with(content);
-        self.files.iter().fold(Key::new(self.kind), add)
+        let mut key = Key::new(self.kind);
+        for (name, content) in self.files {
+            key = key.with(name).with(content);
+        }
+        key
     }
 
     /// The Debian packages to install before it can be built, sorted.
@@ -42,10 +48,28 @@ impl Recipe {
         packages
     }
 
-    fn run(&self, out: &Path, log: &Path, progress: &dyn Fn(Progress)) -> Result<(), Error> {
+    /// Runs the script, which fills the folder `out`.
+    pub(super) fn run(
+        &self,
+        out: &Path,
+        log: &Path,
+        progress: &dyn Fn(Progress),
+    ) -> Result<(), Error> {
+        let packages = self.missing_packages();
+        if !packages.is_empty() {
+            return Err(Error::MissingPackages {
+                title: self.title,
+                packages,
+            });
+        }
+        progress(Progress::Started {
+            title: self.title.to_owned(),
+        });
         let out = path::absolute(out).context("locate", out)?;
         let scratch = out.join(".scratch");
-        create_dir(&scratch)?;
+        for folder in log.parent().into_iter().chain([&*scratch]) {
+            fs::create_dir_all(folder).context("create", folder)?;
+        }
         for (name, content) in self.files {
             let path = scratch.join(name);
             fs::write(&path, content).context("write", &path)?;
@@ -59,29 +83,8 @@ impl Recipe {
                 log: log.to_owned(),
             });
         }
-        fs::remove_dir_all(&scratch).context("remove", &scratch)
-    }
-}
-
-impl Cache {
-    /// The entry that `recipe` builds. If need be it is copied from the shipped ones, or else its
-    /// script is run.
-    pub fn build(&self, recipe: &Recipe, progress: &dyn Fn(Progress)) -> Result<Entry, Error> {
-        let key = recipe.key();
-        self.get_or_build(&key, progress, |out| {
-            if let Some(folder) = self.find_shipped(&key)? {
-                return shipped::take(&folder, out, recipe.title);
-            }
-            let (title, packages) = (recipe.title, recipe.missing_packages());
-            if !packages.is_empty() {
-                return Err(Error::MissingPackages { title, packages });
-            }
-            let title = title.to_owned();
-            progress(Progress::Started { title });
-            create_dir(&self.dir.join("logs"))?;
-            recipe.run(out, &self.log_path(&key.name()), progress)?;
-            progress(Progress::Finished);
-            Ok(())
-        })
+        fs::remove_dir_all(&scratch).context("remove", &scratch)?;
+        progress(Progress::Finished);
+        Ok(())
     }
 }

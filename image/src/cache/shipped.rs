@@ -3,47 +3,41 @@
 //! Each is a folder `KIND-HASH` with the entry's files and manifest. They are copied into the
 //! cache, since saved sandboxes link to its files and must outlast an upgrade.
 
-use std::fs;
+use std::fs::{self, Permissions};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::{Cache, Entry, Error, Key, manifest};
-use crate::error::Context;
 use spacelet_store::checksum;
+use tracing::debug;
 
-impl Cache {
-    /// Has [`build`](Self::build) look in these folders, in order, before it runs a script.
-    #[must_use]
-    pub fn with_shipped(self, shipped: Vec<PathBuf>) -> Self {
-        Self { shipped, ..self }
-    }
+use super::key::Key;
+use super::manifest;
+use crate::error::{Context, Error};
 
-    /// The folder in which the entry for `key` is shipped, if it is. Its files are not checked.
-    pub fn find_shipped(&self, key: &Key) -> Result<Option<PathBuf>, Error> {
-        for folder in &self.shipped {
-            // A mistyped folder must not quietly cost a kernel's build.
-            fs::read_dir(folder).context("read the shipped files in", folder)?;
-            let path = folder.join(key.name());
-            if path.try_exists().context("read", &path)? {
-                return Ok(Some(path));
-            }
+/// The entry for `key` in the first of `folders` that has one.
+pub(super) fn find(folders: &[PathBuf], key: &Key) -> Result<Option<PathBuf>, Error> {
+    for folder in folders {
+        // A mistyped folder must not quietly cost a kernel's build.
+        fs::read_dir(folder).context("read the shipped files in", folder)?;
+        let path = folder.join(key.name());
+        if path.try_exists().context("read", &path)? {
+            return Ok(Some(path));
         }
-        Ok(None)
     }
+    Ok(None)
 }
 
-impl Entry {
-    /// Copies it into `folder`, where [`Cache::with_shipped`] will find it under `key`.
-    pub fn ship(&self, key: &Key, folder: &Path) -> Result<(), Error> {
-        copy_tree(self.path(), &folder.join(key.name()))
-    }
-}
-
-/// Fills `out` from the folder `shipped`. It is the copy that is checked.
-pub(super) fn take(shipped: &Path, out: &Path, title: &'static str) -> Result<(), Error> {
+/// Fills `out` from the folder `shipped`, and verifies the copy.
+pub(super) fn copy_and_verify(
+    shipped: &Path,
+    out: &Path,
+    title: &'static str,
+) -> Result<(), Error> {
+    debug!(?shipped, "copying a shipped entry");
     copy_tree(shipped, out)?;
-    let sound = manifest::verify(out, checksum::matches).context("check", out)?;
-    if sound.is_none() {
+    let verified = manifest::verify(out, checksum::matches).context("check", out)?;
+    if verified.is_none() {
         let path = shipped.to_owned();
         return Err(Error::DamagedRelease { title, path });
     }
@@ -51,16 +45,20 @@ pub(super) fn take(shipped: &Path, out: &Path, title: &'static str) -> Result<()
     fs::remove_file(&manifest).context("remove", &manifest)
 }
 
-fn copy_tree(from: &Path, to: &Path) -> Result<(), Error> {
+pub(super) fn copy_tree(from: &Path, to: &Path) -> Result<(), Error> {
     fs::create_dir_all(to).context("create", to)?;
     let children = fs::read_dir(from).and_then(Iterator::collect::<io::Result<Vec<_>>>);
     for child in children.context("read", from)? {
-        let (from, to) = (child.path(), to.join(child.file_name()));
+        let from = child.path();
+        let to = to.join(child.file_name());
         if from.is_dir() {
             copy_tree(&from, &to)?;
         } else {
-            fs::File::open(&from).context("read", &from)?;
+            let source = fs::File::open(&from).and_then(|file| file.metadata());
+            let mode = source.context("read", &from)?.permissions().mode();
             fs::copy(&from, &to).context("write", &to)?;
+            // A passed check can be recorded only on a file that its owner may write.
+            fs::set_permissions(&to, Permissions::from_mode(mode | 0o200)).context("write", &to)?;
         }
     }
     Ok(())

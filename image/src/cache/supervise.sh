@@ -2,7 +2,7 @@
 # Runs ./build.sh in a process group that ends when the script does or when standard input closes,
 # which happens however the caller dies. Standard output becomes the script's descriptor 3.
 
-# Only the script writes to the log: bash's own notice of its end could pass for its last words.
+# Only the script writes to the log: bash's notice of its end could be taken for its error.
 exec 3>&1 4>&2 &>/dev/null
 
 stop_group() {

@@ -6,8 +6,8 @@ use flate2::bufread::MultiGzDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
+use crate::problem::Problem;
 use crate::tree::archive::{BLOCK, is_header, unreadable};
-use crate::tree::problem::Problem;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Compression {

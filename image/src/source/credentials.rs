@@ -11,8 +11,8 @@ use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
 use super::Options;
+use crate::problem::{Problem, quoted};
 use crate::tool::find_program;
-use crate::tree::problem::{Problem, quoted};
 
 pub(super) enum Credentials {
     Password {

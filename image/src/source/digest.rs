@@ -5,8 +5,8 @@ use std::io::{self, Read};
 
 use sha2::{Digest as _, Sha256};
 
+use crate::problem::{Problem, quoted};
 use crate::tree::archive::unreadable;
-use crate::tree::problem::{Problem, quoted};
 
 /// `sha256:` and 64 hexadecimal digits, so it is safe in a path or a URL.
 #[derive(Clone, Debug, PartialEq)]

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::digest::Digest;
+use crate::problem::{Problem, quoted};
 use crate::tree::archive::unreadable;
-use crate::tree::problem::{Problem, quoted};
 
 /// What registries accept for a manifest.
 const MAX_DOCUMENT: u64 = 4 << 20;

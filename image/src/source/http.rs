@@ -18,7 +18,7 @@ use ureq::unversioned::transport::{
 use ureq::{Agent, Body, Proxy};
 
 use super::{Dial, Options, proxy};
-use crate::tree::problem::{Problem, quoted};
+use crate::problem::{Problem, quoted};
 
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 10;

@@ -15,7 +15,7 @@ use super::store::{Blobs, Store};
 use super::unpack::Packed;
 use super::{Image, Layer, registry};
 use crate::error::{Context, Error};
-use crate::tree::problem::{Problem, quoted};
+use crate::problem::{Problem, quoted};
 use crate::tree::{Budget, Tree};
 
 /// Opening a FIFO must not wait.

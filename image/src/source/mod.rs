@@ -20,8 +20,8 @@ use std::time::Duration;
 
 use crate::Error;
 use crate::cache::{Cache, Progress};
+use crate::problem::refuse;
 use crate::tree::Limits;
-use crate::tree::problem::refuse;
 use store::Store;
 
 const PATH_PREFIXES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];

@@ -4,7 +4,7 @@ use std::env;
 
 use ureq::{Proxy, ProxyProtocol};
 
-use crate::tree::problem::Problem;
+use crate::problem::Problem;
 
 /// The library's way would prefer `ALL_PROXY`, and go round a proxy that it can't speak to.
 pub(super) fn from_env() -> Result<Option<Proxy>, Problem> {

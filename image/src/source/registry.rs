@@ -14,7 +14,7 @@ use super::http::{self, Answer, Client};
 use super::store::{Blobs, Store};
 use super::{Image, Options, token};
 use crate::Error;
-use crate::tree::problem::{Problem, quoted, refuse};
+use crate::problem::{Problem, quoted, refuse};
 
 pub(super) fn parse(text: &str) -> Result<Reference, Error> {
     let form = "it is neither a path nor of the form [HOST/]name[:TAG][@DIGEST]";

@@ -11,7 +11,7 @@ use super::unpack::{Packed, unpack};
 use super::{Image, Layer};
 use crate::cache::{Cache, Key, Progress};
 use crate::error::{Context, Error};
-use crate::tree::problem::{Problem, refuse};
+use crate::problem::{Problem, refuse};
 use crate::tree::{Budget, Limits};
 
 const MAX_LAYERS: usize = 256;

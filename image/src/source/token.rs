@@ -8,7 +8,7 @@ use ureq::http::{HeaderMap, StatusCode, Uri, header};
 use super::credentials::Credentials;
 use super::documents;
 use super::http::{self, Client};
-use crate::tree::problem::Problem;
+use crate::problem::Problem;
 
 /// The next `Authorization` header to try, or `None` if these credentials give none.
 pub(super) fn authorize(

@@ -8,9 +8,9 @@ use sha2::{Digest as _, Sha256};
 
 use super::compression::decompress;
 use super::digest::{Digest, Measured};
+use crate::problem::Problem;
 use crate::tree::Budget;
 use crate::tree::archive::{BLOCK, Input, Reader, unreadable};
-use crate::tree::problem::Problem;
 
 /// A layer as its source has it, perhaps compressed.
 pub(super) struct Packed<'a> {

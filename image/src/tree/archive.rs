@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use tar::{EntryType, Header};
 
-use super::problem::{Problem, quoted};
+use crate::problem::{Problem, quoted};
 
 pub(crate) const BLOCK: u64 = 512;
 const MAX_EXTENSION: u64 = 1 << 20;

@@ -7,10 +7,10 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use super::Tree;
-use super::problem::Problem;
 use super::writer::{Writer, total_size};
 use crate::cache::Progress;
 use crate::error::{Context, Error};
+use crate::problem::Problem;
 use crate::tool::find_program;
 
 /// As for `base`. Files are not compressed: a guest would spend longer unpacking than reading them.

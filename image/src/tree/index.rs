@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Extent;
-use super::problem::Problem;
+use crate::problem::Problem;
 
 /// As in Linux.
 const MAX_LINKS: usize = 40;

@@ -7,8 +7,8 @@ use tar::EntryType;
 
 use super::archive::{Member, Reader};
 use super::index::{Child, Content, Folder, Leaf, Metadata, Name, Node, components};
-use super::problem::{Problem, quoted};
 use super::{Extent, Tree};
+use crate::problem::{Problem, quoted};
 
 /// Each layer holds a file open.
 const MAX_LAYERS: u32 = 512;

@@ -6,7 +6,6 @@ pub(crate) mod archive;
 mod disk;
 mod index;
 mod layer;
-pub(crate) mod problem;
 mod writer;
 
 use std::collections::HashSet;
@@ -20,8 +19,8 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use crate::Error;
+use crate::problem::{Problem, refuse};
 use index::{Content, Folder, Leaf, Metadata, Node};
-use problem::{Problem, refuse};
 
 const MAX_READ: u64 = 4 << 20;
 

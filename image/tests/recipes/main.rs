@@ -1,5 +1,4 @@
 //! Template recipes, from their text to steps and layers.
-#![cfg(feature = "templates")]
 
 mod copy;
 mod dockerfile;

@@ -1,4 +1,4 @@
-//! What to install, in the words of the host's own distribution.
+//! Tells the user what to install, with the package names of the host's distribution.
 
 use std::fs;
 
@@ -28,13 +28,13 @@ const PACKAGES: [(&str, &str, [&str; 4]); 20] = [
     ("zstd", "zstd", ["zstd"; 4]),
 ];
 const NOT_IN_RED_HAT: [&str; 2] = ["qemu-system-x86", "squashfs-tools-ng"];
-/// Only Debian's relatives are sure to have these.
-const FOR_BOOTSTRAPPING: [&str; 2] = ["debian-archive-keyring", "mmdebstrap"];
-const WITHOUT_BOOTSTRAPPING: &str = "the release tarball has the template base ready-made, and \
+/// Only distributions that derive from Debian are sure to have these.
+const BOOTSTRAP_PACKAGES: [&str; 2] = ["debian-archive-keyring", "mmdebstrap"];
+const BOOTSTRAP_ALTERNATIVES: &str = "the release tarball has the template base ready-made, and \
     `spacelet template build NAME --from IMAGE` works without mmdebstrap";
 
 #[derive(Clone, Copy)]
-enum Family {
+enum Distribution {
     Debian,
     Fedora,
     RedHat,
@@ -43,8 +43,8 @@ enum Family {
     Suse,
 }
 
-impl Family {
-    /// By `ID`, or else by the nearest relative in `ID_LIKE`.
+impl Distribution {
+    /// By `ID`, or else by the first known distribution in `ID_LIKE`.
     fn of(os_release: &str) -> Option<Self> {
         let value = |key| os_release.lines().find_map(|line| line.strip_prefix(key));
         let values = ["ID=", "ID_LIKE="].into_iter().filter_map(value);
@@ -60,7 +60,7 @@ impl Family {
         })
     }
 
-    fn command(self) -> &'static str {
+    fn install_command(self) -> &'static str {
         match self {
             Self::Debian => "sudo apt-get install",
             Self::Fedora | Self::RedHat => "sudo dnf install",
@@ -89,39 +89,51 @@ impl Family {
 pub fn describe_missing(packages: &[&str]) -> String {
     let os_release = fs::read_to_string("/etc/os-release")
         .or_else(|_| fs::read_to_string("/usr/lib/os-release"));
-    describe(packages, Family::of(&os_release.unwrap_or_default()))
+    describe(packages, Distribution::of(&os_release.unwrap_or_default()))
 }
 
-fn describe(packages: &[&str], family: Option<Family>) -> String {
-    let (mut names, mut others) = (Vec::new(), Vec::new());
+fn describe(packages: &[&str], distribution: Option<Distribution>) -> String {
+    let mut names = Vec::new();
+    let mut others = Vec::new();
     for &package in packages {
-        match family.and_then(|family| family.name_for(package)) {
+        match distribution.and_then(|distribution| distribution.name_for(package)) {
             Some(name) => names.push(name),
             None => others.push(package),
         }
     }
-    let mut parts = vec![format!("needs {}", contents(packages))];
-    if let Some(family) = family.filter(|_| !names.is_empty()) {
-        parts.push(format!("run: {} {}", family.command(), names.join(" ")));
-    }
-    if !others.is_empty() {
-        let (contents, others) = (contents(&others), others.join(" "));
+    let mut parts = vec![format!("needs {}", needed_files(packages))];
+    if let Some(distribution) = distribution
+        && !names.is_empty()
+    {
         parts.push(format!(
-            "install what provides {contents}, which on Debian is {others}"
+            "run: {} {}",
+            distribution.install_command(),
+            names.join(" ")
         ));
     }
-    if packages.iter().any(|it| FOR_BOOTSTRAPPING.contains(it)) {
-        parts.push(WITHOUT_BOOTSTRAPPING.into());
+    if !others.is_empty() {
+        parts.push(format!(
+            "install what provides {}, which on Debian is {}",
+            needed_files(&others),
+            others.join(" ")
+        ));
+    }
+    if packages
+        .iter()
+        .any(|name| BOOTSTRAP_PACKAGES.contains(name))
+    {
+        parts.push(BOOTSTRAP_ALTERNATIVES.into());
     }
     parts.join("; ")
 }
 
-fn contents(packages: &[&str]) -> String {
-    let contents = packages.iter().map(|&package| {
+/// The programs and files that we need from these packages.
+fn needed_files(packages: &[&str]) -> String {
+    let files = packages.iter().map(|&package| {
         let found = PACKAGES.iter().find(|(known, ..)| *known == package);
-        found.map_or(package, |(_, content, _)| content)
+        found.map_or(package, |(_, file, _)| file)
     });
-    Vec::from_iter(contents).join(", ")
+    Vec::from_iter(files).join(", ")
 }
 
 #[cfg(test)]
@@ -130,7 +142,7 @@ mod tests {
 
     #[test]
     fn each_distribution_gets_its_own_command_and_names() {
-        for (os_release, cure) in [
+        for (os_release, hint) in [
             (
                 "ID=linuxmint\nID_LIKE=\"ubuntu debian\"",
                 "run: sudo apt-get install qemu-system-x86 xz-utils",
@@ -160,20 +172,26 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                describe(&["qemu-system-x86", "xz-utils"], Family::of(os_release)),
-                format!("needs qemu-system-x86_64, xz; {cure}")
+                describe(
+                    &["qemu-system-x86", "xz-utils"],
+                    Distribution::of(os_release)
+                ),
+                format!("needs qemu-system-x86_64, xz; {hint}")
             );
         }
     }
 
     #[test]
     fn without_mmdebstrap_the_other_ways_are_named() {
-        let text = describe(&["mmdebstrap", "squashfs-tools"], Family::of("ID=arch"));
+        let text = describe(
+            &["mmdebstrap", "squashfs-tools"],
+            Distribution::of("ID=arch"),
+        );
         assert_eq!(
             text,
             format!(
                 "needs mmdebstrap, sqfstar; run: sudo pacman -S squashfs-tools; install what \
-                 provides mmdebstrap, which on Debian is mmdebstrap; {WITHOUT_BOOTSTRAPPING}"
+                 provides mmdebstrap, which on Debian is mmdebstrap; {BOOTSTRAP_ALTERNATIVES}"
             )
         );
     }
