@@ -23,10 +23,10 @@ pub enum Fault {
     /// Saved state is damaged, or doesn't fit the memory or disk that came with it.
     #[error("can't restore a device: {0}")]
     State(String),
-    /// The host failed to keep what the guest wrote, as when its own disk is full.
+    /// The host failed to store what the guest wrote, as when its own disk is full.
     #[error("the host cannot store the guest's disk: {0}")]
     Storage(io::Error),
-    /// The host refused something that the device can't do without.
+    /// A system call that the device depends on failed.
     #[error("a device's system call failed: {0}")]
     Host(#[from] io::Error),
 }

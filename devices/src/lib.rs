@@ -1,8 +1,8 @@
 //! The devices of a Spacelet guest: block and vsock over virtio-mmio, and a serial port.
 //!
 //! A device knows guest [`Memory`] and an [`Interrupt`], and nothing of the hypervisor. It starts
-//! no thread and opens no file. Each one locks inside, so vCPU threads and device threads share it
-//! through an `Arc`.
+//! no thread and opens no file. Each device has its own locks, so vCPU threads and device threads
+//! share it through an `Arc`. The devices run in the jailed worker, and log nothing.
 //!
 //! Besides those of the allocator, of locks, and the `fcntl(F_GETFD)` with which debug builds check
 //! a descriptor before closing it, the devices make these system calls:
@@ -13,7 +13,7 @@
 //! | [`Vsock`] | `eventfd2`, `epoll_create1`, `epoll_ctl` | `read`, `write`, `epoll_ctl`, `epoll_pwait`, `recvmsg`, `sendmsg`, `shutdown`, `close` |
 
 mod block;
-mod doorbell;
+mod event_fd;
 mod fault;
 mod serial;
 mod virtio;
@@ -41,7 +41,7 @@ pub trait Interrupt: Send + Sync {
 
 /// A device that the guest drives through a window of [`MMIO_SIZE`] bytes.
 pub trait MmioDevice: Send + Sync {
-    /// Fills `data` from `offset` in the window. What holds no register reads as zero.
+    /// Fills `data` from `offset` in the window. An offset with no register reads as zero.
     fn read(&self, offset: u64, data: &mut [u8]);
 
     /// Writes `data` at `offset` in the window.
@@ -53,11 +53,11 @@ pub trait Polled: Send + Sync {
     /// Readable while [`process`](Self::process) has work, and only then.
     fn ready_fd(&self) -> BorrowedFd<'_>;
 
-    /// Does a bounded share of the work. It is harmless to call when there is none.
+    /// Does a bounded batch of the work. It is harmless to call when there is no work.
     fn process(&self) -> Result<(), Fault>;
 }
 
-/// A panic on another thread ends the VM anyway, so poisoning tells nothing new.
+/// Locks a mutex and ignores poisoning, since a panic on another thread ends the VM anyway.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

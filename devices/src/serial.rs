@@ -10,7 +10,7 @@ use vm_superio::serial::NoEvents;
 use crate::{Fault, Interrupt, lock};
 
 /// A 16550A serial port, with its registers at offsets 0 to 7.
-pub struct Serial(Mutex<vm_superio::Serial<Line, NoEvents, Box<dyn Write + Send>>>);
+pub struct Serial(Mutex<vm_superio::Serial<InterruptTrigger, NoEvents, Box<dyn Write + Send>>>);
 
 /// A saved [`Serial`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,9 +26,10 @@ pub struct SerialState {
     input: Vec<u8>,
 }
 
-struct Line(Arc<dyn Interrupt>);
+/// Adapts an [`Interrupt`] to vm-superio's trait.
+struct InterruptTrigger(Arc<dyn Interrupt>);
 
-impl vm_superio::Trigger for Line {
+impl vm_superio::Trigger for InterruptTrigger {
     type E = Infallible;
 
     fn trigger(&self) -> Result<(), Infallible> {
@@ -40,7 +41,10 @@ impl vm_superio::Trigger for Line {
 impl Serial {
     /// A port that writes what the guest sends to `output`, on the vCPU's thread.
     pub fn new(output: Box<dyn Write + Send>, interrupt: Arc<dyn Interrupt>) -> Serial {
-        Self(Mutex::new(vm_superio::Serial::new(Line(interrupt), output)))
+        Self(Mutex::new(vm_superio::Serial::new(
+            InterruptTrigger(interrupt),
+            output,
+        )))
     }
 
     /// Rebuilds a saved port. An interrupt that was pending is raised at once, so the interrupt
@@ -62,8 +66,13 @@ impl Serial {
             scratch: state.scratch,
             in_buffer: state.input.clone(),
         };
-        let port = vm_superio::Serial::from_state(&registers, Line(interrupt), NoEvents, output)
-            .map_err(|_| Fault::state("the serial port has more input than its FIFO holds"))?;
+        let port = vm_superio::Serial::from_state(
+            &registers,
+            InterruptTrigger(interrupt),
+            NoEvents,
+            output,
+        )
+        .map_err(|_| Fault::state("the serial port has more input than its FIFO holds"))?;
         Ok(Self(Mutex::new(port)))
     }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// Which bytes of a disk a saved layer holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayerMap {
-    /// For each extent in order: the gap since the one before, then its length, in bytes.
+    /// For each extent in order: the gap since the previous extent, then its length, in bytes.
     extents: Vec<(u64, u64)>,
 }
 
@@ -19,14 +19,14 @@ pub struct LayerMap {
 #[derive(Clone, Debug)]
 pub struct FrozenLayer {
     pub(super) file: Arc<File>,
-    pub(super) held: Arc<RangeSet<u64>>,
+    pub(super) extents: Arc<RangeSet<u64>>,
 }
 
 impl LayerMap {
-    /// The map of `held`, which are in order, apart and not empty.
-    pub fn of(held: impl IntoIterator<Item = Range<u64>>) -> Self {
+    /// The map of `extents`, which must be in order, disjoint and not empty.
+    pub fn of(extents: impl IntoIterator<Item = Range<u64>>) -> Self {
         let mut end = 0;
-        let extents = held.into_iter().map(|range| {
+        let extents = extents.into_iter().map(|range| {
             let gap = range.start - std::mem::replace(&mut end, range.end);
             (gap, range.end - range.start)
         });
@@ -35,18 +35,20 @@ impl LayerMap {
         }
     }
 
-    /// Its extents in order, unless one is empty or ends beyond `limit`.
+    /// The extents in order. Fails if an extent is empty or ends beyond `limit`.
     pub fn ranges(&self, limit: u64) -> io::Result<Vec<Range<u64>>> {
         let mut end = 0u64;
-        let ranges = self.extents.iter().map(|&(gap, len)| {
-            let start = end.saturating_add(gap);
-            end = start.saturating_add(len);
-            match len == 0 || end > limit {
-                true => Err(misfit("a layer's map doesn't fit its file")),
-                false => Ok(start..end),
-            }
-        });
-        ranges.collect()
+        self.extents
+            .iter()
+            .map(|&(gap, len)| {
+                let start = end.saturating_add(gap);
+                end = start.saturating_add(len);
+                if len == 0 || end > limit {
+                    return Err(invalid_data("a layer's map doesn't fit its file"));
+                }
+                Ok(start..end)
+            })
+            .collect()
     }
 }
 
@@ -54,8 +56,8 @@ impl FrozenLayer {
     /// Pairs a file that [`Block::save_layer`](super::Block::save_layer) wrote with the map that
     /// it returned. The file must never change again.
     pub fn new(file: Arc<File>, map: LayerMap) -> io::Result<Self> {
-        let held = Arc::new(RangeSet::from_iter(map.ranges(file_len(&file)?)?));
-        Ok(Self { file, held })
+        let extents = Arc::new(RangeSet::from_iter(map.ranges(file_len(&file)?)?));
+        Ok(Self { file, extents })
     }
 }
 
@@ -63,6 +65,6 @@ pub(super) fn file_len(file: &File) -> io::Result<u64> {
     Ok(rustix::fs::fstat(file)?.st_size as u64)
 }
 
-pub(super) fn misfit(problem: &'static str) -> io::Error {
+pub(super) fn invalid_data(problem: &'static str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem)
 }

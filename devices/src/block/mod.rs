@@ -15,42 +15,42 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 pub use self::disk::Disk;
 pub use self::layer::{FrozenLayer, LayerMap};
-use self::request::{Id, MAX_SEGMENT_LEN, MAX_SEGMENTS, Request};
-use crate::doorbell::Doorbell;
-use crate::virtio::{Chain, Event, Model, Transport, TransportState};
+use self::request::{MAX_SEGMENT_LEN, MAX_SEGMENTS, Request, SerialNumber};
+use crate::event_fd::EventFd;
+use crate::virtio::{Chain, DeviceInfo, Transport, TransportState, WriteEffect};
 use crate::{Fault, Interrupt, Memory, MmioDevice, Polled, lock};
 
-/// One call of `process` starts no further request after this many, or this many bytes.
-const REQUESTS_PER_TURN: usize = 64;
-const BYTES_PER_TURN: usize = 4 << 20;
+/// One call of `process` starts no further request once it has reached either of these limits.
+const MAX_REQUESTS_PER_BATCH: usize = 64;
+const MAX_BYTES_PER_BATCH: usize = 4 << 20;
 
 /// A virtio block device.
 ///
 /// A vCPU only signals it. All I/O happens in [`Polled::process`], which may block on the disk and
-/// so belongs on a thread apart from vsock's. The registers stay free meanwhile.
+/// so belongs on another thread than vsock's. The registers stay accessible during I/O.
 pub struct Block {
-    /// Locked before `front`, and for as long as a request is in flight.
+    /// Locked before `frontend`, and for as long as a request is in flight.
     disk: Mutex<Disk>,
-    front: Mutex<Front>,
-    id: Id,
-    doorbell: Doorbell,
+    frontend: Mutex<Frontend>,
+    id: SerialNumber,
+    wakeup: EventFd,
     memory: Memory,
 }
 
-/// The side that faces the guest.
-struct Front {
+/// The state that vCPUs access through the registers.
+struct Frontend {
     transport: Transport,
     /// Whether the driver has reset the device since the latest request was taken.
     was_reset: bool,
     served: Served,
 }
 
-/// An amount of a [`Block`]'s work.
+/// Counts of the I/O that a [`Block`] has done.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Served {
     /// Requests of any kind, failed ones too.
     pub requests: u64,
-    /// The data in them, either way.
+    /// The bytes of data in those requests, read or written.
     pub bytes: u64,
 }
 
@@ -58,10 +58,11 @@ pub struct Served {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BlockState {
     transport: TransportState,
-    id: Id,
+    id: SerialNumber,
     disk_len: u64,
     writable: bool,
-    /// Spares an idle device's restore a look at guest memory, and its thread a wake-up.
+    /// Whether work was pending. With this, restoring an idle device neither reads guest memory nor
+    /// wakes the device's thread.
     busy: bool,
 }
 
@@ -73,12 +74,15 @@ impl Block {
         memory: Memory,
         interrupt: Arc<dyn Interrupt>,
     ) -> io::Result<Block> {
-        let mut padded = Id::default();
-        let too_long =
-            || io::Error::new(io::ErrorKind::InvalidInput, "a disk's id exceeds 20 bytes");
-        (padded.get_mut(..id.len()).ok_or_else(too_long)?).copy_from_slice(id.as_bytes());
-        let transport = Transport::new(model(&disk), interrupt);
-        Self::assemble(transport, disk, padded, false, memory)
+        let mut padded = SerialNumber::default();
+        padded
+            .get_mut(..id.len())
+            .ok_or_else(|| {
+                io::Error::new(io::ErrorKind::InvalidInput, "a disk's id exceeds 20 bytes")
+            })?
+            .copy_from_slice(id.as_bytes());
+        let transport = Transport::new(device_info(&disk), interrupt);
+        Self::from_parts(transport, disk, padded, false, memory)
     }
 
     /// Rebuilds a saved device over a disk of the same size and writability. Requests that were
@@ -90,11 +94,13 @@ impl Block {
         interrupt: Arc<dyn Interrupt>,
     ) -> Result<Block, Fault> {
         if (disk.len(), disk.is_writable()) != (state.disk_len, state.writable) {
-            let problem = "its disk differs in size or writability from the saved one";
-            return Err(Fault::state(problem));
+            return Err(Fault::state(
+                "its disk differs in size or writability from the saved one",
+            ));
         }
-        let transport = Transport::restore(&state.transport, model(&disk), &memory, interrupt)?;
-        Ok(Self::assemble(
+        let transport =
+            Transport::restore(&state.transport, device_info(&disk), &memory, interrupt)?;
+        Ok(Self::from_parts(
             transport, disk, state.id, state.busy, memory,
         )?)
     }
@@ -103,7 +109,7 @@ impl Block {
     /// may call [`Polled::process`] until guest memory and the layer are saved too.
     pub fn save(&self) -> BlockState {
         let disk = lock(&self.disk);
-        let transport = &lock(&self.front).transport;
+        let transport = &lock(&self.frontend).transport;
         BlockState {
             transport: transport.save(),
             id: self.id,
@@ -119,12 +125,12 @@ impl Block {
         lock(&self.disk).save_layer(into)
     }
 
-    /// What the top layer's file holds.
+    /// The extents that the top layer's file holds.
     pub fn top_map(&self) -> LayerMap {
         lock(&self.disk).top_map()
     }
 
-    /// Refuses all further writes, and returns what the top layer's file then holds for good.
+    /// Refuses all further writes, and returns the final extents of the top layer's file.
     pub fn end_writes(&self) -> LayerMap {
         let mut disk = lock(&self.disk);
         let map = disk.top_map();
@@ -132,93 +138,102 @@ impl Block {
         map
     }
 
-    /// Makes the top layer a frozen one without copying it. From now on writes go to the empty
+    /// Freezes the top layer without copying it. From now on writes go to the empty
     /// file `next`, under the same cap.
     pub fn freeze_top(&self, next: File) {
         lock(&self.disk).freeze_top(next);
     }
 
-    /// Has the uppermost frozen layer read from `file`, which is the same one opened anew, and
-    /// closes the descriptor that could write to it.
+    /// Replaces the uppermost frozen layer's writable descriptor with `file`, which must be the
+    /// same file opened again, and closes the writable one.
     pub fn reopen_uppermost(&self, file: File) {
         lock(&self.disk).reopen_uppermost(file);
     }
 
-    /// What it has done since the last call.
+    /// The I/O done since the last call.
     pub fn take_served(&self) -> Served {
-        std::mem::take(&mut lock(&self.front).served)
+        std::mem::take(&mut lock(&self.frontend).served)
     }
 
-    /// Replaces the frozen layers, the uppermost last. Once the guest has run, the new ones must
-    /// read as the old ones did.
+    /// Replaces the frozen layers, the uppermost last. Once the guest has run, the new layers
+    /// must hold the same data as the old layers.
     pub fn restack(&self, frozen: Vec<FrozenLayer>) -> io::Result<()> {
-        lock(&self.disk).restack(frozen)
+        lock(&self.disk).set_frozen_layers(frozen)
     }
 
-    fn assemble(
+    fn from_parts(
         transport: Transport,
         disk: Disk,
-        id: Id,
+        id: SerialNumber,
         busy: bool,
         memory: Memory,
     ) -> io::Result<Self> {
         Ok(Self {
             disk: Mutex::new(disk),
-            front: Mutex::new(Front {
+            frontend: Mutex::new(Frontend {
                 transport,
                 was_reset: false,
                 served: Served::default(),
             }),
             id,
-            doorbell: Doorbell::new(busy)?,
+            wakeup: EventFd::new(busy)?,
             memory,
         })
     }
 
-    fn take(&self) -> Result<Option<Chain<'_>>, Fault> {
-        let mut front = lock(&self.front);
-        front.was_reset = false;
-        (front.transport.ring(0)).map_or(Ok(None), |ring| ring.pop(&self.memory))
-    }
-
-    fn finish(&self, chain: &Chain, written: usize, data_len: usize) -> Result<(), Fault> {
-        let mut front = lock(&self.front);
-        front.served.requests += 1;
-        front.served.bytes = front.served.bytes.saturating_add(data_len as u64);
-        if !front.was_reset
-            && let Some(ring) = front.transport.ring(0)
-        {
-            ring.finish(chain, written, &self.memory)?;
+    fn pop_chain(&self) -> Result<Option<Chain<'_>>, Fault> {
+        let mut frontend = lock(&self.frontend);
+        frontend.was_reset = false;
+        match frontend.transport.ring(0) {
+            Some(ring) => ring.pop(&self.memory),
+            None => Ok(None),
         }
-        front.transport.announce(&self.memory)
     }
 
-    /// Leaves the device so that either the driver or the doorbell brings the next turn.
-    fn end_turn(&self) -> Result<(), Fault> {
-        let transport = &mut lock(&self.front).transport;
+    fn complete_request(
+        &self,
+        chain: &Chain,
+        written: usize,
+        data_len: usize,
+    ) -> Result<(), Fault> {
+        let mut frontend = lock(&self.frontend);
+        frontend.served.requests += 1;
+        frontend.served.bytes = frontend.served.bytes.saturating_add(data_len as u64);
+        if !frontend.was_reset
+            && let Some(ring) = frontend.transport.ring(0)
+        {
+            ring.add_used(chain, written, &self.memory)?;
+        }
+        frontend.transport.interrupt_if_needed(&self.memory)
+    }
+
+    /// Makes sure that `process` runs again: at the driver's next notification, or at once if a
+    /// request is already waiting.
+    fn end_batch(&self) -> Result<(), Fault> {
+        let transport = &mut lock(&self.frontend).transport;
         if let Some(ring) = transport.ring(0)
-            && ring.ask_for_notice(&self.memory)?
+            && ring.enable_notification(&self.memory)?
         {
-            self.doorbell.ring()?;
+            self.wakeup.signal()?;
         }
-        transport.announce(&self.memory)
+        transport.interrupt_if_needed(&self.memory)
     }
 }
 
 impl MmioDevice for Block {
     fn read(&self, offset: u64, data: &mut [u8]) {
-        lock(&self.front).transport.read(offset, data);
+        lock(&self.frontend).transport.read(offset, data);
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), Fault> {
-        let mut front = lock(&self.front);
-        match front.transport.write(offset, data, &self.memory)? {
-            Event::None => {}
-            Event::Stopped => front.was_reset = true,
-            Event::Notified => {
-                // The woken thread needs the lock first of all.
-                drop(front);
-                self.doorbell.ring()?;
+        let mut frontend = lock(&self.frontend);
+        match frontend.transport.write(offset, data, &self.memory)? {
+            WriteEffect::None => {}
+            WriteEffect::Reset => frontend.was_reset = true,
+            WriteEffect::Notified => {
+                // Unlock first, since the woken thread starts by taking this lock.
+                drop(frontend);
+                self.wakeup.signal()?;
             }
         }
         Ok(())
@@ -227,37 +242,39 @@ impl MmioDevice for Block {
 
 impl Polled for Block {
     fn ready_fd(&self) -> BorrowedFd<'_> {
-        self.doorbell.as_fd()
+        self.wakeup.as_fd()
     }
 
     fn process(&self) -> Result<(), Fault> {
         let mut disk = lock(&self.disk);
-        self.doorbell.clear()?;
+        self.wakeup.clear()?;
         let mut bytes = 0;
-        for _ in 0..REQUESTS_PER_TURN {
-            let Some(chain) = self.take()? else { break };
+        for _ in 0..MAX_REQUESTS_PER_BATCH {
+            let Some(chain) = self.pop_chain()? else {
+                break;
+            };
             let request = Request::parse(&chain)?;
             let written = request.execute(&mut disk, &self.id)?;
-            self.finish(&chain, written, request.data_len())?;
+            self.complete_request(&chain, written, request.data_len())?;
             bytes += request.data_len();
-            if bytes >= BYTES_PER_TURN {
+            if bytes >= MAX_BYTES_PER_BATCH {
                 break;
             }
         }
-        self.end_turn()
+        self.end_batch()
     }
 }
 
 /// `VIRTIO_BLK_F_FLUSH` isn't offered: a flush does nothing, and without the feature Linux
 /// doesn't spend a request on it.
-fn model(disk: &Disk) -> Model {
+fn device_info(disk: &Disk) -> DeviceInfo {
     let read_only = u64::from(!disk.is_writable()) << VIRTIO_BLK_F_RO;
     let config: [&[u8]; 3] = [
-        &(disk.len() / disk::SECTOR).to_le_bytes(),
+        &(disk.len() / disk::SECTOR_SIZE).to_le_bytes(),
         &MAX_SEGMENT_LEN.to_le_bytes(),
         &MAX_SEGMENTS.to_le_bytes(),
     ];
-    Model {
+    DeviceInfo {
         device_id: VIRTIO_ID_BLOCK,
         features: 1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | read_only,
         queues: 1,

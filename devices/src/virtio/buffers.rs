@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use vm_memory::VolatileSlice;
 
-/// Pieces of memory in order, so that no device depends on where a driver splits its descriptors.
+/// Slices of memory in order, so that no device depends on where a driver splits its descriptors.
 ///
-/// virtio-queue's `Reader` and `Writer` do the same, but keep their pieces to themselves, which
+/// virtio-queue's `Reader` and `Writer` do the same, but don't expose their slices, which
 /// costs a copy on the way to or from a file or socket.
 #[derive(Default)]
 pub struct Buffers<'a> {
-    pieces: Vec<VolatileSlice<'a>>,
+    pub(super) slices: Vec<VolatileSlice<'a>>,
     len: usize,
 }
 
@@ -19,31 +19,27 @@ impl<'a> Buffers<'a> {
         self.len
     }
 
-    pub fn pieces(&self) -> &[VolatileSlice<'a>] {
-        &self.pieces
-    }
-
-    pub fn push(&mut self, piece: VolatileSlice<'a>) {
-        if !piece.is_empty() {
-            self.len += piece.len();
-            self.pieces.push(piece);
+    pub fn push(&mut self, slice: VolatileSlice<'a>) {
+        if !slice.is_empty() {
+            self.len += slice.len();
+            self.slices.push(slice);
         }
     }
 
-    /// Appends those bytes of `other` that lie in `range`.
+    /// Appends the bytes of `other` that lie in `range`.
     pub fn push_part(&mut self, other: &Self, range: Range<usize>) {
         let mut start = 0;
-        for piece in &other.pieces {
+        for slice in &other.slices {
             let from = range.start.saturating_sub(start);
-            let to = range.end.saturating_sub(start).min(piece.len());
-            if let Ok(part) = piece.subslice(from, to.saturating_sub(from)) {
+            let to = range.end.saturating_sub(start).min(slice.len());
+            if let Ok(part) = slice.subslice(from, to.saturating_sub(from)) {
                 self.push(part);
             }
-            start += piece.len();
+            start += slice.len();
         }
     }
 
-    /// Those bytes that lie in `range`.
+    /// The bytes that lie in `range`.
     pub fn part(&self, range: Range<usize>) -> Self {
         let mut part = Self::default();
         part.push_part(self, range);
@@ -63,16 +59,19 @@ impl<'a> Buffers<'a> {
 
     /// Copies as many of the first bytes as fit, and returns how many.
     pub fn copy_to(&self, bytes: &mut [u8]) -> usize {
-        let pieces = self.pieces.iter();
-        pieces.fold(0, |done, piece| done + piece.copy_to(&mut bytes[done..]))
+        let mut copied = 0;
+        for slice in &self.slices {
+            copied += slice.copy_to(&mut bytes[copied..]);
+        }
+        copied
     }
 
     /// Overwrites the first bytes with as many of `bytes` as fit.
     pub fn copy_from(&self, mut bytes: &[u8]) {
-        for piece in &self.pieces {
-            let (now, later) = bytes.split_at(piece.len().min(bytes.len()));
-            piece.copy_from(now);
-            bytes = later;
+        for slice in &self.slices {
+            let (head, rest) = bytes.split_at(slice.len().min(bytes.len()));
+            slice.copy_from(head);
+            bytes = rest;
         }
     }
 }

@@ -9,4 +9,4 @@ mod transport;
 pub use buffers::Buffers;
 pub use ring::{Chain, QUEUE_SIZE, Ring};
 pub use state::TransportState;
-pub use transport::{Event, Model, Transport};
+pub use transport::{DeviceInfo, Transport, WriteEffect};

@@ -13,7 +13,7 @@ pub const QUEUE_SIZE: u16 = 256;
 
 /// A queue's settings, as the driver wrote them and not yet checked.
 #[derive(Clone, Copy, Default)]
-pub struct Layout {
+pub struct QueueConfig {
     pub size: u32,
     pub ready: bool,
     pub descriptors: u64,
@@ -24,8 +24,8 @@ pub struct Layout {
 /// A queue whose settings have been checked.
 pub struct Ring {
     queue: Queue,
-    /// Whether chains were finished since the driver's wish for an interrupt was last read.
-    unannounced: bool,
+    /// Whether chains were added to the used ring since the last call of `needs_interrupt`.
+    has_new_used: bool,
 }
 
 /// A descriptor chain, walked once and found to be whole and inside guest memory.
@@ -36,9 +36,9 @@ pub struct Chain<'a> {
 }
 
 impl Ring {
-    /// `position` counts the chains taken and finished so far.
+    /// `position` counts the chains that were popped and added to the used ring so far.
     pub fn new(
-        layout: Layout,
+        queue_config: QueueConfig,
         position: u16,
         event_idx: bool,
         memory: &Memory,
@@ -48,11 +48,11 @@ impl Ring {
             next_avail: position,
             next_used: position,
             event_idx_enabled: event_idx,
-            size: layout.size.try_into().unwrap_or(u16::MAX),
-            ready: layout.ready,
-            desc_table: layout.descriptors,
-            avail_ring: layout.available,
-            used_ring: layout.used,
+            size: queue_config.size.try_into().unwrap_or(u16::MAX),
+            ready: queue_config.ready,
+            desc_table: queue_config.descriptors,
+            avail_ring: queue_config.available,
+            used_ring: queue_config.used,
         })
         .map_err(Fault::queue)?;
         if !queue.is_valid(memory) {
@@ -60,53 +60,65 @@ impl Ring {
         }
         Ok(Self {
             queue,
-            unannounced: false,
+            has_new_used: false,
         })
     }
 
-    /// A chain that was taken but not finished doesn't count, so a restored queue yields it again.
+    /// The used ring's index. A chain that was popped but is not yet used doesn't count, so a
+    /// restored queue yields it again.
     pub fn position(&self) -> u16 {
         self.queue.next_used()
     }
 
-    /// Whether the driver has offered chains that aren't finished.
-    pub fn has_unfinished(&self, memory: &Memory) -> bool {
-        let offered = self.queue.avail_idx(memory, Ordering::Acquire);
-        !offered.is_ok_and(|offered| offered.0 == self.position())
+    /// Whether the driver has made chains available that are not yet in the used ring.
+    pub fn has_pending_chains(&self, memory: &Memory) -> bool {
+        !self
+            .queue
+            .avail_idx(memory, Ordering::Acquire)
+            .is_ok_and(|index| index.0 == self.position())
     }
 
-    /// Takes the next chain. After `None`, the driver will notify the device of its next one.
+    /// Takes the next chain. After `None`, the driver will notify the device of its next chain.
     pub fn pop<'a>(&mut self, memory: &'a Memory) -> Result<Option<Chain<'a>>, Fault> {
         let mut next = self.queue.iter(memory).map_err(Fault::queue)?.next();
-        if next.is_none() && self.ask_for_notice(memory)? {
+        if next.is_none() && self.enable_notification(memory)? {
             next = self.queue.iter(memory).map_err(Fault::queue)?.next();
         }
         next.map(|chain| Chain::walk(chain, memory)).transpose()
     }
 
-    /// Asks the driver to notify the device of its next chain, and tells whether one is already
-    /// there, for which no notice may come.
-    pub fn ask_for_notice(&mut self, memory: &Memory) -> Result<bool, Fault> {
+    /// Asks the driver to notify the device of its next chain, and returns whether a chain is
+    /// already available. The driver may send no notification for that chain.
+    pub fn enable_notification(&mut self, memory: &Memory) -> Result<bool, Fault> {
         self.queue.enable_notification(memory).map_err(Fault::queue)
     }
 
     /// Undoes the latest [`pop`](Self::pop).
-    pub fn put_back(&mut self) {
+    pub fn undo_pop(&mut self) {
         self.queue.go_to_previous_position();
     }
 
-    /// Hands a chain back to the driver. Chains are finished in the order in which they were taken.
-    pub fn finish(&mut self, chain: &Chain, written: usize, memory: &Memory) -> Result<(), Fault> {
-        self.unannounced = true;
+    /// Hands a chain back to the driver. Chains must come in the order in which they were popped.
+    pub fn add_used(
+        &mut self,
+        chain: &Chain,
+        written: usize,
+        memory: &Memory,
+    ) -> Result<(), Fault> {
+        self.has_new_used = true;
         // The walk keeps a chain under 4 GiB.
-        let result = self.queue.add_used(memory, chain.head, written as u32);
-        result.map_err(Fault::queue)
+        self.queue
+            .add_used(memory, chain.head, written as u32)
+            .map_err(Fault::queue)
     }
 
-    /// Whether the driver wants an interrupt for the chains finished since the last call.
-    pub fn wants_interrupt(&mut self, memory: &Memory) -> Result<bool, Fault> {
-        Ok(std::mem::take(&mut self.unannounced)
-            && (self.queue.needs_notification(memory)).map_err(Fault::queue)?)
+    /// Whether the driver wants an interrupt for the chains used since the last call.
+    pub fn needs_interrupt(&mut self, memory: &Memory) -> Result<bool, Fault> {
+        Ok(std::mem::take(&mut self.has_new_used)
+            && self
+                .queue
+                .needs_notification(memory)
+                .map_err(Fault::queue)?)
     }
 }
 
@@ -118,13 +130,15 @@ impl<'a> Chain<'a> {
             writable: Buffers::default(),
         };
         for descriptor in descriptors.take(QUEUE_SIZE.into()) {
-            let buffers = match descriptor.is_write_only() {
-                true => &mut chain.writable,
-                false if chain.writable.len() == 0 => &mut chain.readable,
-                false => return Err(Fault::Request("a readable buffer after a writable one")),
+            let buffers = if descriptor.is_write_only() {
+                &mut chain.writable
+            } else if chain.writable.len() == 0 {
+                &mut chain.readable
+            } else {
+                return Err(Fault::Request("a readable buffer after a writable one"));
             };
-            for piece in memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
-                buffers.push(piece.map_err(|_| Fault::Request("a buffer outside its memory"))?);
+            for slice in memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
+                buffers.push(slice.map_err(|_| Fault::Request("a buffer outside its memory"))?);
             }
             if !descriptor.has_next() {
                 return Ok(chain);

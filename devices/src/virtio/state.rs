@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK};
 
-use super::ring::{Layout, Ring};
-use super::transport::{Model, Registers, Transport};
+use super::ring::{QueueConfig, Ring};
+use super::transport::{DeviceInfo, Registers, Transport};
 use crate::{Fault, Interrupt, Memory};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,15 +33,18 @@ struct QueueState {
 impl Transport {
     pub fn save(&self) -> TransportState {
         let registers = &self.registers;
-        let queues = registers.layouts.iter().enumerate();
-        let queues = queues.map(|(index, layout)| QueueState {
-            size: layout.size,
-            ready: layout.ready,
-            descriptors: layout.descriptors,
-            available: layout.available,
-            used: layout.used,
-            position: self.rings.get(index).map_or(0, Ring::position),
-        });
+        let queues = registers
+            .queue_configs
+            .iter()
+            .enumerate()
+            .map(|(index, queue_config)| QueueState {
+                size: queue_config.size,
+                ready: queue_config.ready,
+                descriptors: queue_config.descriptors,
+                available: queue_config.available,
+                used: queue_config.used,
+                position: self.rings.get(index).map_or(0, Ring::position),
+            });
         TransportState {
             status: registers.status,
             device_features_page: registers.device_features_page,
@@ -53,23 +56,23 @@ impl Transport {
         }
     }
 
-    /// Holds the state to the rules that a driver is held to. Touches no guest memory and raises
-    /// no interrupt.
+    /// Checks the state by the same rules as a driver's register writes. Touches no guest memory
+    /// and raises no interrupt.
     pub fn restore(
         state: &TransportState,
-        model: Model,
+        device_info: DeviceInfo,
         memory: &Memory,
         interrupt: Arc<dyn Interrupt>,
     ) -> Result<Self, Fault> {
-        if state.queues.len() != model.queues {
+        if state.queues.len() != device_info.queues {
             return Err(Fault::state("it has the wrong number of queues"));
         }
-        let mut transport = Self::new(model, interrupt);
+        let mut transport = Self::new(device_info, interrupt);
         transport.registers = state.registers();
         transport.repeat_interrupt = state.interrupt_status != 0;
-        let agreed = state.status & VIRTIO_CONFIG_S_FEATURES_OK != 0;
+        let features_ok = state.status & VIRTIO_CONFIG_S_FEATURES_OK != 0;
         let active = state.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
-        if (agreed && !transport.accepts_features()) || (active && !agreed) {
+        if (features_ok && !transport.accepts_features()) || (active && !features_ok) {
             return Err(Fault::state("its features can't have been agreed"));
         }
         if active {
@@ -84,7 +87,7 @@ impl Transport {
 
 impl TransportState {
     fn registers(&self) -> Registers {
-        let layouts = self.queues.iter().map(|queue| Layout {
+        let queue_configs = self.queues.iter().map(|queue| QueueConfig {
             size: queue.size,
             ready: queue.ready,
             descriptors: queue.descriptors,
@@ -98,7 +101,7 @@ impl TransportState {
             driver_features: self.driver_features,
             selected_queue: self.selected_queue,
             interrupt_status: self.interrupt_status,
-            layouts: layouts.collect(),
+            queue_configs: queue_configs.collect(),
         }
     }
 }

@@ -2,7 +2,7 @@
 #![expect(
     unsafe_code,
     reason = "safe vectored I/O takes Rust slices, which guest memory can't be: \
-              its pieces may overlap, and the guest may change them at any time"
+              its parts may overlap, and the guest may change them at any time"
 )]
 
 use std::fs::File;
@@ -14,7 +14,7 @@ use super::Buffers;
 
 /// Some kernels probe all the rest of a write's source before each page that they copy, so the
 /// cost of one call grows with the square of its length.
-const LONGEST_WRITE: usize = 64 << 10;
+const MAX_WRITE_LEN: usize = 64 << 10;
 
 impl Buffers<'_> {
     /// Fills the buffers from `file` at `offset`.
@@ -34,7 +34,7 @@ impl Buffers<'_> {
 
     /// Writes all of the buffers to `file` at `offset`.
     pub fn write_all_at(&self, file: &File, offset: u64) -> io::Result<()> {
-        self.transfer_all(offset, LONGEST_WRITE, |vectors, offset| {
+        self.transfer_all(offset, MAX_WRITE_LEN, |vectors, offset| {
             // SAFETY: the vectors describe memory that `self` borrows.
             unsafe {
                 libc::pwritev(
@@ -71,17 +71,18 @@ impl Buffers<'_> {
         })
     }
 
+    /// Repeats `syscall`, on at most `max_len` bytes at a time, until all bytes are transferred.
     fn transfer_all(
         &self,
         offset: u64,
-        longest: usize,
-        call: impl Fn(&[libc::iovec], i64) -> isize,
+        max_len: usize,
+        syscall: impl Fn(&[libc::iovec], i64) -> isize,
     ) -> io::Result<()> {
         let mut done = 0;
         while done < self.len() {
             let offset = i64::try_from(offset + done as u64).map_err(io::Error::other)?;
-            let part = self.part(done..self.len().min(done + longest));
-            match part.transfer(|vectors| call(vectors, offset))? {
+            let part = self.part(done..self.len().min(done + max_len));
+            match part.transfer(|vectors| syscall(vectors, offset))? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 count => done += count,
             }
@@ -89,17 +90,17 @@ impl Buffers<'_> {
         Ok(())
     }
 
-    fn transfer(&self, call: impl Fn(&[libc::iovec]) -> isize) -> io::Result<usize> {
-        let pieces = self.pieces().iter().take(libc::UIO_MAXIOV as usize);
-        // Guest memory is mapped for good, so a pointer outlives its guard.
-        let vectors: Vec<_> = pieces
-            .map(|piece| libc::iovec {
-                iov_base: piece.ptr_guard_mut().as_ptr().cast(),
-                iov_len: piece.len(),
+    fn transfer(&self, syscall: impl Fn(&[libc::iovec]) -> isize) -> io::Result<usize> {
+        let slices = self.slices.iter().take(libc::UIO_MAXIOV as usize);
+        // Guest memory stays mapped, so a pointer remains valid after its guard is dropped.
+        let vectors: Vec<_> = slices
+            .map(|slice| libc::iovec {
+                iov_base: slice.ptr_guard_mut().as_ptr().cast(),
+                iov_len: slice.len(),
             })
             .collect();
         loop {
-            match usize::try_from(call(&vectors)).map_err(|_| io::Error::last_os_error()) {
+            match usize::try_from(syscall(&vectors)).map_err(|_| io::Error::last_os_error()) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 result => return result,
             }

@@ -8,20 +8,20 @@ use virtio_bindings::virtio_config::{
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-use super::ring::{Layout, QUEUE_SIZE, Ring};
+use super::ring::{QUEUE_SIZE, QueueConfig, Ring};
 use crate::{Fault, Interrupt, Memory};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
 const VENDOR: u32 = u32::from_le_bytes(*b"SPCL");
-const MODERN: u64 = 1 << VIRTIO_F_VERSION_1;
+const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
-const COMMON_FEATURES: u64 = MODERN | EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
+const COMMON_FEATURES: u64 = VERSION_1 | EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 
-/// What sets one kind of device apart.
-pub struct Model {
+/// The fixed properties of one kind of device.
+pub struct DeviceInfo {
     pub device_id: u32,
-    /// Offered besides those that all devices have.
+    /// The features that it offers besides `COMMON_FEATURES`.
     pub features: u64,
     pub queues: usize,
     /// The configuration space, which never changes.
@@ -29,15 +29,15 @@ pub struct Model {
 }
 
 /// What a register write asks of the device.
-pub enum Event {
+pub enum WriteEffect {
     None,
     /// A queue may have new chains.
     Notified,
     /// The driver has reset the device while it was active.
-    Stopped,
+    Reset,
 }
 
-/// What a reset clears.
+/// The registers that a driver writes. A reset clears them.
 #[derive(Default)]
 pub(super) struct Registers {
     pub status: u32,
@@ -46,24 +46,25 @@ pub(super) struct Registers {
     pub driver_features: u64,
     pub selected_queue: u32,
     pub interrupt_status: u32,
-    pub layouts: Vec<Layout>,
+    pub queue_configs: Vec<QueueConfig>,
 }
 
 /// One device's registers and queues.
 pub struct Transport {
-    pub(super) model: Model,
+    pub(super) device_info: DeviceInfo,
     pub(super) registers: Registers,
     /// Empty until the driver activates the device.
     pub(super) rings: Vec<Ring>,
-    /// An edge raised just before a save may never have reached the interrupt controller.
+    /// Whether to raise the interrupt again after a restore. An edge raised just before a save may
+    /// never have reached the interrupt controller.
     pub(super) repeat_interrupt: bool,
     interrupt: Arc<dyn Interrupt>,
 }
 
 impl Transport {
-    pub fn new(model: Model, interrupt: Arc<dyn Interrupt>) -> Self {
+    pub fn new(device_info: DeviceInfo, interrupt: Arc<dyn Interrupt>) -> Self {
         let mut transport = Self {
-            model,
+            device_info,
             registers: Registers::default(),
             rings: Vec::new(),
             repeat_interrupt: false,
@@ -81,14 +82,17 @@ impl Transport {
     /// Whether a device restored from this moment would have work without being notified.
     pub fn is_busy(&self, memory: &Memory) -> bool {
         self.registers.interrupt_status != 0
-            || self.rings.iter().any(|ring| ring.has_unfinished(memory))
+            || self
+                .rings
+                .iter()
+                .any(|ring| ring.has_pending_chains(memory))
     }
 
-    /// Raises one interrupt for all chains finished since the last call, if the driver wants it.
-    pub fn announce(&mut self, memory: &Memory) -> Result<(), Fault> {
+    /// Raises one interrupt for all chains used since the last call, if the driver wants it.
+    pub fn interrupt_if_needed(&mut self, memory: &Memory) -> Result<(), Fault> {
         let mut wanted = std::mem::take(&mut self.repeat_interrupt);
         for ring in &mut self.rings {
-            wanted |= ring.wants_interrupt(memory)?;
+            wanted |= ring.needs_interrupt(memory)?;
         }
         if wanted {
             self.registers.interrupt_status |= VIRTIO_MMIO_INT_VRING;
@@ -100,25 +104,32 @@ impl Transport {
     pub fn read(&self, offset: u64, data: &mut [u8]) {
         data.fill(0);
         if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG.into()) {
-            let config = self.model.config.iter().skip(start as usize);
-            data.iter_mut()
-                .zip(config)
-                .for_each(|(to, from)| *to = *from);
+            let config = self.device_info.config.iter().skip(start as usize);
+            for (to, from) in data.iter_mut().zip(config) {
+                *to = *from;
+            }
         } else if data.len() == 4 {
             data.copy_from_slice(&self.register(offset as u32).to_le_bytes());
         }
     }
 
-    pub fn write(&mut self, offset: u64, data: &[u8], memory: &Memory) -> Result<Event, Fault> {
+    pub fn write(
+        &mut self,
+        offset: u64,
+        data: &[u8],
+        memory: &Memory,
+    ) -> Result<WriteEffect, Fault> {
         if offset >= VIRTIO_MMIO_CONFIG.into() {
-            return Ok(Event::None);
+            return Ok(WriteEffect::None);
         }
         let offset = offset as u32;
-        let value = (data.try_into().map(u32::from_le_bytes))
-            .map_err(|_| refuse(offset, "isn't four bytes wide"))?;
+        let value = data
+            .try_into()
+            .map(u32::from_le_bytes)
+            .map_err(|_| invalid_write(offset, "isn't four bytes wide"))?;
         let registers = &mut self.registers;
         match offset {
-            VIRTIO_MMIO_QUEUE_NOTIFY => return Ok(Event::Notified),
+            VIRTIO_MMIO_QUEUE_NOTIFY => return Ok(WriteEffect::Notified),
             VIRTIO_MMIO_STATUS => return self.set_status(value, memory),
             VIRTIO_MMIO_INTERRUPT_ACK => registers.interrupt_status &= !value,
             VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_page = value,
@@ -126,25 +137,29 @@ impl Transport {
             VIRTIO_MMIO_DRIVER_FEATURES => self.set_features(value)?,
             VIRTIO_MMIO_QUEUE_SEL => registers.selected_queue = value,
             VIRTIO_MMIO_SHM_SEL => {}
-            _ => self.set_layout(offset, value)?,
+            _ => self.set_queue_config(offset, value)?,
         }
-        Ok(Event::None)
+        Ok(WriteEffect::None)
     }
 
     fn register(&self, offset: u32) -> u32 {
         let registers = &self.registers;
-        let layout = registers.layouts.get(registers.selected_queue as usize);
+        let queue_config = registers
+            .queue_configs
+            .get(registers.selected_queue as usize);
         match offset {
             VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
             VIRTIO_MMIO_VERSION => VERSION,
-            VIRTIO_MMIO_DEVICE_ID => self.model.device_id,
+            VIRTIO_MMIO_DEVICE_ID => self.device_info.device_id,
             VIRTIO_MMIO_VENDOR_ID => VENDOR,
             VIRTIO_MMIO_DEVICE_FEATURES => match registers.device_features_page {
                 page @ (0 | 1) => (self.offered_features() >> (32 * page)) as u32,
                 _ => 0,
             },
-            VIRTIO_MMIO_QUEUE_NUM_MAX => layout.map_or(0, |_| QUEUE_SIZE.into()),
-            VIRTIO_MMIO_QUEUE_READY => layout.is_some_and(|layout| layout.ready).into(),
+            VIRTIO_MMIO_QUEUE_NUM_MAX if queue_config.is_some() => QUEUE_SIZE.into(),
+            VIRTIO_MMIO_QUEUE_READY => queue_config
+                .is_some_and(|queue_config| queue_config.ready)
+                .into(),
             VIRTIO_MMIO_INTERRUPT_STATUS => registers.interrupt_status,
             VIRTIO_MMIO_STATUS => registers.status,
             // All ones means that there is no such shared memory region.
@@ -154,19 +169,21 @@ impl Transport {
     }
 
     fn offered_features(&self) -> u64 {
-        COMMON_FEATURES | self.model.features
+        COMMON_FEATURES | self.device_info.features
     }
 
     pub(super) fn accepts_features(&self) -> bool {
         let features = self.registers.driver_features;
-        features & MODERN != 0 && features & !self.offered_features() == 0
+        features & VERSION_1 != 0 && features & !self.offered_features() == 0
     }
 
     fn set_features(&mut self, value: u32) -> Result<(), Fault> {
         let registers = &mut self.registers;
         if registers.status & VIRTIO_CONFIG_S_FEATURES_OK != 0 {
-            let problem = "changes features that are already agreed";
-            return Err(refuse(VIRTIO_MMIO_DRIVER_FEATURES, problem));
+            return Err(invalid_write(
+                VIRTIO_MMIO_DRIVER_FEATURES,
+                "changes features that are already agreed",
+            ));
         }
         if let page @ (0 | 1) = registers.driver_features_page {
             set_half(&mut registers.driver_features, page, value);
@@ -174,58 +191,65 @@ impl Transport {
         Ok(())
     }
 
-    fn set_layout(&mut self, offset: u32, value: u32) -> Result<(), Fault> {
+    fn set_queue_config(&mut self, offset: u32, value: u32) -> Result<(), Fault> {
         if !self.rings.is_empty() {
-            return Err(refuse(offset, "isn't allowed while the device is active"));
+            return Err(invalid_write(
+                offset,
+                "isn't allowed while the device is active",
+            ));
         }
         let registers = &mut self.registers;
-        let layout = (registers.layouts.get_mut(registers.selected_queue as usize))
-            .ok_or(refuse(offset, "is for a queue that doesn't exist"))?;
+        let queue_config = registers
+            .queue_configs
+            .get_mut(registers.selected_queue as usize)
+            .ok_or(invalid_write(offset, "is for a queue that doesn't exist"))?;
         match offset {
-            VIRTIO_MMIO_QUEUE_NUM => layout.size = value,
-            VIRTIO_MMIO_QUEUE_READY => layout.ready = value == 1,
-            VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut layout.descriptors, 0, value),
-            VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut layout.descriptors, 1, value),
-            VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut layout.available, 0, value),
-            VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut layout.available, 1, value),
-            VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut layout.used, 0, value),
-            VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut layout.used, 1, value),
-            _ => return Err(refuse(offset, "finds nothing writable there")),
+            VIRTIO_MMIO_QUEUE_NUM => queue_config.size = value,
+            VIRTIO_MMIO_QUEUE_READY => queue_config.ready = value == 1,
+            VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut queue_config.descriptors, 0, value),
+            VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut queue_config.descriptors, 1, value),
+            VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut queue_config.available, 0, value),
+            VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut queue_config.available, 1, value),
+            VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut queue_config.used, 0, value),
+            VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut queue_config.used, 1, value),
+            _ => return Err(invalid_write(offset, "finds nothing writable there")),
         }
         Ok(())
     }
 
-    fn set_status(&mut self, mut status: u32, memory: &Memory) -> Result<Event, Fault> {
+    fn set_status(&mut self, mut status: u32, memory: &Memory) -> Result<WriteEffect, Fault> {
         let was_active = !self.rings.is_empty();
         if status == 0 {
             self.reset();
             return Ok(if was_active {
-                Event::Stopped
+                WriteEffect::Reset
             } else {
-                Event::None
+                WriteEffect::None
             });
         }
         if self.registers.status & !status != 0 {
-            return Err(refuse(VIRTIO_MMIO_STATUS, "clears a bit without a reset"));
+            return Err(invalid_write(
+                VIRTIO_MMIO_STATUS,
+                "clears a bit without a reset",
+            ));
         }
         if !self.accepts_features() {
             // The driver reads the status back to learn of the refusal.
             status &= !VIRTIO_CONFIG_S_FEATURES_OK;
         }
-        let activates = !was_active && status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
-        if activates {
-            if status & VIRTIO_CONFIG_S_FEATURES_OK == 0 {
-                let problem = "activates the device before features are agreed";
-                return Err(refuse(VIRTIO_MMIO_STATUS, problem));
-            }
-            self.activate(std::iter::repeat(0), memory)?;
+        if was_active || status & VIRTIO_CONFIG_S_DRIVER_OK == 0 {
+            self.registers.status = status;
+            return Ok(WriteEffect::None);
         }
+        if status & VIRTIO_CONFIG_S_FEATURES_OK == 0 {
+            return Err(invalid_write(
+                VIRTIO_MMIO_STATUS,
+                "activates the device before features are agreed",
+            ));
+        }
+        self.activate(std::iter::repeat(0), memory)?;
         self.registers.status = status;
-        Ok(if activates {
-            Event::Notified
-        } else {
-            Event::None
-        })
+        Ok(WriteEffect::Notified)
     }
 
     pub(super) fn activate(
@@ -234,8 +258,12 @@ impl Transport {
         memory: &Memory,
     ) -> Result<(), Fault> {
         let event_idx = self.registers.driver_features & EVENT_IDX != 0;
-        self.rings = (self.registers.layouts.iter().zip(positions))
-            .map(|(&layout, position)| Ring::new(layout, position, event_idx, memory))
+        self.rings = self
+            .registers
+            .queue_configs
+            .iter()
+            .zip(positions)
+            .map(|(&queue_config, position)| Ring::new(queue_config, position, event_idx, memory))
             .collect::<Result<_, _>>()?;
         Ok(())
     }
@@ -244,15 +272,17 @@ impl Transport {
         self.rings.clear();
         self.repeat_interrupt = false;
         self.registers = Registers {
-            layouts: vec![Layout::default(); self.model.queues],
+            queue_configs: vec![QueueConfig::default(); self.device_info.queues],
             ..Registers::default()
         };
     }
 }
 
-fn refuse(offset: u32, problem: &'static str) -> Fault {
-    let offset = offset.into();
-    Fault::Register { offset, problem }
+fn invalid_write(offset: u32, problem: &'static str) -> Fault {
+    Fault::Register {
+        offset: offset.into(),
+        problem,
+    }
 }
 
 /// Sets the low (0) or high (1) half of `whole`.

@@ -1,11 +1,12 @@
 //! The virtio socket device, whose host ends are Unix streams.
 
 mod credit;
-mod outbox;
+mod listener;
+mod muxer;
 mod packet;
+mod receive_queue;
 mod state;
 mod stream;
-mod switch;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,31 +16,20 @@ use std::sync::{Arc, Mutex};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
-use self::outbox::Outbox;
+pub use self::listener::Listener;
+use self::muxer::Muxer;
 use self::packet::{GUEST_CID, Header};
+use self::receive_queue::ReceiveQueue;
 pub use self::state::VsockState;
-use self::switch::Switch;
-use crate::doorbell::Doorbell;
-use crate::virtio::{Event, Model, QUEUE_SIZE, Transport};
+use crate::event_fd::EventFd;
+use crate::virtio::{DeviceInfo, QUEUE_SIZE, Transport, WriteEffect};
 use crate::{Fault, Interrupt, Memory, MmioDevice, Polled, lock};
 
 const RECEIVE_QUEUE: usize = 0;
 const TRANSMIT_QUEUE: usize = 1;
-/// Should a stream have the same token, it costs that stream one needless read.
-const DOORBELL_TOKEN: u64 = u64::MAX;
-
-/// Supplies the host ends of the streams that the guest makes.
-///
-/// It is called with the device locked, often on a vCPU's thread, so it must be quick and must
-/// not call back into the device.
-pub trait Listener: Send + Sync {
-    /// The guest connects to this host port. `None` refuses at once.
-    fn accept(&self, port: u32) -> Option<UnixStream>;
-
-    /// On restore, the new host end of a stream that the guest had made to this host port. `None`
-    /// resets the stream.
-    fn reattach(&self, port: u32) -> Option<UnixStream>;
-}
+/// The epoll token of `Inner::wakeup`. If a stream has the same token, that costs the stream one
+/// needless read.
+const WAKEUP_TOKEN: u64 = u64::MAX;
 
 /// A virtio socket device with up to 1,024 streams. The guest's CID is 3.
 ///
@@ -53,10 +43,10 @@ pub struct Vsock {
 
 struct Inner {
     transport: Transport,
-    switch: Switch,
-    /// Brings another turn when one ends with work left.
-    doorbell: Doorbell,
-    ringing: bool,
+    muxer: Muxer,
+    /// Signalled when a batch ends with work left, so that the device is polled again.
+    wakeup: EventFd,
+    is_wakeup_signalled: bool,
     memory: Memory,
 }
 
@@ -67,11 +57,11 @@ impl Vsock {
         memory: Memory,
         interrupt: Arc<dyn Interrupt>,
     ) -> io::Result<Vsock> {
-        Self::assemble(Transport::new(model(), interrupt), listener, memory)
+        Self::from_parts(Transport::new(device_info(), interrupt), listener, memory)
     }
 
     /// Rebuilds a saved device. Streams that `listener` reattaches go on where they were, with no
-    /// handshake. The others, and all that the host had made, are reset.
+    /// handshake. The others, and all that the host had opened, are reset.
     ///
     /// Call [`Polled::process`] once before the guest runs, with the interrupt controller restored.
     /// That serves packets in flight at the save, and gives the guest the bytes that already wait
@@ -82,9 +72,9 @@ impl Vsock {
         memory: Memory,
         interrupt: Arc<dyn Interrupt>,
     ) -> Result<Vsock, Fault> {
-        let transport = Transport::restore(&state.transport, model(), &memory, interrupt)?;
-        let vsock = Self::assemble(transport, listener, memory)?;
-        state.fill(&mut lock(&vsock.inner).switch)?;
+        let transport = Transport::restore(&state.transport, device_info(), &memory, interrupt)?;
+        let vsock = Self::from_parts(transport, listener, memory)?;
+        state.restore_into(&mut lock(&vsock.inner).muxer)?;
         Ok(vsock)
     }
 
@@ -92,31 +82,31 @@ impl Vsock {
     /// Nothing may drive the device until guest memory is saved too. It then goes on unchanged.
     pub fn save(&self) -> VsockState {
         let inner = lock(&self.inner);
-        VsockState::new(inner.transport.save(), &inner.switch)
+        VsockState::new(inner.transport.save(), &inner.muxer)
     }
 
     /// Connects `stream` to a guest port. If the guest refuses, or the stream limit is reached,
     /// `stream` is closed.
     pub fn connect(&self, port: u32, stream: UnixStream) -> Result<(), Fault> {
         let mut inner = lock(&self.inner);
-        inner.switch.connect(port, stream)?;
-        inner.take_turn()
+        inner.muxer.connect(port, stream)?;
+        inner.process_queues()
     }
 
-    fn assemble(
+    fn from_parts(
         transport: Transport,
         listener: Arc<dyn Listener>,
         memory: Memory,
     ) -> io::Result<Self> {
         let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
-        let doorbell = Doorbell::new(false)?;
-        let token = EventData::new_u64(DOORBELL_TOKEN);
-        epoll::add(&epoll, &doorbell, token, EventFlags::IN)?;
+        let wakeup = EventFd::new(false)?;
+        let token = EventData::new_u64(WAKEUP_TOKEN);
+        epoll::add(&epoll, &wakeup, token, EventFlags::IN)?;
         let inner = Mutex::new(Inner {
             transport,
-            switch: Switch::new(listener, epoll.clone()),
-            doorbell,
-            ringing: false,
+            muxer: Muxer::new(listener, epoll.clone()),
+            wakeup,
+            is_wakeup_signalled: false,
             memory,
         });
         Ok(Self { epoll, inner })
@@ -125,18 +115,19 @@ impl Vsock {
 
 impl Inner {
     /// Serves up to a queue's worth of packets each way, for at most one interrupt.
-    fn take_turn(&mut self) -> Result<(), Fault> {
-        let work_left = self.take_packets()? | self.give_packets()?;
-        match (std::mem::replace(&mut self.ringing, work_left), work_left) {
-            (false, true) => self.doorbell.ring()?,
-            (true, false) => self.doorbell.clear()?,
-            _ => {}
+    fn process_queues(&mut self) -> Result<(), Fault> {
+        let work_left = self.process_transmit_queue()? | self.process_receive_queue()?;
+        if work_left && !self.is_wakeup_signalled {
+            self.wakeup.signal()?;
+        } else if !work_left && self.is_wakeup_signalled {
+            self.wakeup.clear()?;
         }
-        self.transport.announce(&self.memory)
+        self.is_wakeup_signalled = work_left;
+        self.transport.interrupt_if_needed(&self.memory)
     }
 
-    /// Returns whether work is left.
-    fn take_packets(&mut self) -> Result<bool, Fault> {
+    /// Handles the guest's packets, and returns whether some are left.
+    fn process_transmit_queue(&mut self) -> Result<bool, Fault> {
         let Some(ring) = self.transport.ring(TRANSMIT_QUEUE) else {
             return Ok(false);
         };
@@ -145,21 +136,20 @@ impl Inner {
                 return Ok(false);
             };
             let (header, payload) = Header::parse(&chain.readable)?;
-            self.switch.route(&header, &payload)?;
-            ring.finish(&chain, 0, &self.memory)?;
+            self.muxer.route(&header, &payload)?;
+            ring.add_used(&chain, 0, &self.memory)?;
         }
-        ring.ask_for_notice(&self.memory)
+        ring.enable_notification(&self.memory)
     }
 
-    /// Returns whether work may be left.
-    fn give_packets(&mut self) -> Result<bool, Fault> {
+    /// Sends packets to the guest, and returns whether some may be left.
+    fn process_receive_queue(&mut self) -> Result<bool, Fault> {
         let Some(ring) = self.transport.ring(RECEIVE_QUEUE) else {
             return Ok(false);
         };
-        let mut outbox = Outbox::new(ring, &self.memory);
-        self.switch.deliver(&mut outbox)?;
-        let spent = outbox.is_spent();
-        Ok(spent && ring.ask_for_notice(&self.memory)?)
+        let mut receive_queue = ReceiveQueue::new(ring, &self.memory);
+        self.muxer.deliver(&mut receive_queue)?;
+        Ok(receive_queue.is_exhausted() && ring.enable_notification(&self.memory)?)
     }
 }
 
@@ -171,9 +161,9 @@ impl MmioDevice for Vsock {
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), Fault> {
         let inner = &mut *lock(&self.inner);
         match inner.transport.write(offset, data, &inner.memory)? {
-            Event::None => Ok(()),
-            Event::Notified => inner.take_turn(),
-            Event::Stopped => Ok(inner.switch.clear()?),
+            WriteEffect::None => Ok(()),
+            WriteEffect::Notified => inner.process_queues(),
+            WriteEffect::Reset => Ok(inner.muxer.clear()?),
         }
     }
 }
@@ -185,13 +175,13 @@ impl Polled for Vsock {
 
     fn process(&self) -> Result<(), Fault> {
         let mut inner = lock(&self.inner);
-        inner.switch.poll()?;
-        inner.take_turn()
+        inner.muxer.poll()?;
+        inner.process_queues()
     }
 }
 
-fn model() -> Model {
-    Model {
+fn device_info() -> DeviceInfo {
+    DeviceInfo {
         device_id: VIRTIO_ID_VSOCK,
         features: 0,
         // The third carries events, of which the device sends none.

@@ -20,7 +20,7 @@ pub mod op {
 }
 
 /// The flags of a shutdown: what its sender will no longer do.
-pub mod shut {
+pub mod shutdown {
     pub const RECEIVE: u32 = 1;
     pub const SEND: u32 = 2;
     pub const BOTH: u32 = RECEIVE | SEND;
@@ -34,6 +34,7 @@ pub struct Ports {
 }
 
 impl Ports {
+    /// The stream's epoll token.
     pub fn token(self) -> u64 {
         u64::from(self.host) << 32 | u64::from(self.guest)
     }
@@ -46,7 +47,8 @@ impl Ports {
     }
 }
 
-/// A header in either direction, with its ends named by side.
+/// A header in either direction, with its addresses named host and guest rather than source and
+/// destination.
 #[derive(Clone, Copy, Default)]
 pub struct Header {
     pub host_cid: u64,
@@ -73,7 +75,7 @@ impl Header {
     }
 
     /// The reset that answers this packet, from whichever address it was sent to.
-    pub fn refusal(&self) -> Self {
+    pub fn reset_reply(&self) -> Self {
         Self {
             host_cid: self.host_cid,
             kind: self.kind,
@@ -83,7 +85,8 @@ impl Header {
 
     /// Splits a packet from the guest into its header and payload.
     pub fn parse<'a>(packet: &Buffers<'a>) -> Result<(Self, Buffers<'a>), Fault> {
-        let bytes = (packet.header::<HEADER_LEN>())
+        let bytes = packet
+            .header::<HEADER_LEN>()
             .ok_or(Fault::Request("a vsock packet without a whole header"))?;
         let header = Self {
             guest_cid: u64::from_le_bytes(field(&bytes, 0)),

@@ -5,10 +5,10 @@ use std::os::unix::net::UnixStream;
 
 use serde::{Deserialize, Serialize};
 
-use super::credit::{Credit, MAX_UNREAD_PACKETS, WINDOW};
-use super::packet::{Header, Ports, op, shut};
+use super::credit::{Credit, MAX_UNREAD_PACKETS, WINDOW_SIZE};
+use super::muxer::{MAX_PENDING_RESETS, MAX_STREAMS, Muxer};
+use super::packet::{Header, Ports, op, shutdown};
 use super::stream::{Phase, Stream};
-use super::switch::{MAX_REFUSALS, MAX_STREAMS, Switch};
 use crate::Fault;
 use crate::virtio::TransportState;
 
@@ -17,9 +17,9 @@ use crate::virtio::TransportState;
 pub struct VsockState {
     pub(super) transport: TransportState,
     next_host_port: u32,
-    /// Those that were waiting, and one for each host-made stream.
+    /// The resets that were waiting to be sent, and one for each stream that the host opened.
     resets: Vec<ResetState>,
-    /// The streams that the guest made.
+    /// The streams that the guest opened.
     streams: Vec<StreamState>,
 }
 
@@ -43,9 +43,9 @@ struct StreamState {
     host_port: u32,
     guest_port: u32,
     phase: PhaseState,
-    guest_shut: u32,
-    /// Only what the guest knows of: the rest belongs to the old host end.
-    host_shut: u32,
+    guest_shutdown: u32,
+    /// Only the flags that the guest has been sent. Any others describe the old host socket.
+    host_shutdown: u32,
     guest_window: u32,
     sent: u32,
     guest_read: u32,
@@ -58,29 +58,40 @@ struct StreamState {
 }
 
 impl VsockState {
-    pub(super) fn new(transport: TransportState, switch: &Switch) -> Self {
-        let (kept, lost): (Vec<_>, Vec<_>) = switch.streams().partition(|s| s.made_by_guest);
-        let lost = lost.iter().map(|lost| Header::new(lost.ports, op::RESET));
-        let resets = switch.resets.iter().copied().chain(lost);
+    pub(super) fn new(transport: TransportState, muxer: &Muxer) -> Self {
+        let opened_by_host = muxer.streams().filter(|stream| !stream.opened_by_guest);
+        let resets = muxer
+            .resets
+            .iter()
+            .copied()
+            .chain(opened_by_host.map(|stream| Header::new(stream.ports, op::RESET)));
         Self {
             transport,
-            next_host_port: switch.next_host_port,
-            resets: resets.map(ResetState::of).collect(),
-            streams: kept.into_iter().map(StreamState::of).collect(),
+            next_host_port: muxer.next_host_port,
+            resets: resets.map(ResetState::new).collect(),
+            streams: muxer
+                .streams()
+                .filter(|stream| stream.opened_by_guest)
+                .map(StreamState::new)
+                .collect(),
         }
     }
 
-    /// Fills an empty switch. Its listener hears nothing of a state that is invalid.
-    pub(super) fn fill(&self, switch: &mut Switch) -> Result<(), Fault> {
+    /// Restores the streams into an empty muxer. If the state is invalid, the listener is not called.
+    pub(super) fn restore_into(&self, muxer: &mut Muxer) -> Result<(), Fault> {
         if !self.is_valid() {
             return Err(Fault::state("its vsock streams break the device's limits"));
         }
-        switch.next_host_port = self.next_host_port;
-        (switch.resets).extend(self.resets.iter().map(ResetState::header));
+        muxer.next_host_port = self.next_host_port;
+        muxer
+            .resets
+            .extend(self.resets.iter().map(ResetState::header));
         for stream in &self.streams {
-            match switch.listener().reattach(stream.host_port) {
-                Some(socket) => switch.add(stream.attach(socket))?,
-                None => (switch.resets).push_back(Header::new(stream.ports(), op::RESET)),
+            match muxer.listener.reattach(stream.host_port) {
+                Some(socket) => muxer.add(stream.attach(socket))?,
+                None => muxer
+                    .resets
+                    .push_back(Header::new(stream.ports(), op::RESET)),
             }
         }
         Ok(())
@@ -89,18 +100,18 @@ impl VsockState {
     fn is_valid(&self) -> bool {
         let mut seen = BTreeSet::new();
         self.streams.len() <= MAX_STREAMS
-            && self.streams.len() + self.resets.len() <= MAX_STREAMS + MAX_REFUSALS
+            && self.streams.len() + self.resets.len() <= MAX_STREAMS + MAX_PENDING_RESETS
             && self.streams.iter().all(|stream| {
                 seen.insert(stream.ports())
-                    && (stream.guest_shut | stream.host_shut) & !shut::BOTH == 0
+                    && (stream.guest_shutdown | stream.host_shutdown) & !shutdown::BOTH == 0
                     && stream.unread_packets.len() <= MAX_UNREAD_PACKETS
-                    && stream.backlog.len() <= WINDOW as usize
+                    && stream.backlog.len() <= WINDOW_SIZE as usize
             })
     }
 }
 
 impl ResetState {
-    fn of(reset: Header) -> Self {
+    fn new(reset: Header) -> Self {
         Self {
             host_cid: reset.host_cid,
             host_port: reset.ports.host,
@@ -110,17 +121,22 @@ impl ResetState {
     }
 
     fn header(&self) -> Header {
-        let (host, guest) = (self.host_port, self.guest_port);
         Header {
             host_cid: self.host_cid,
             kind: self.kind,
-            ..Header::new(Ports { host, guest }, op::RESET)
+            ..Header::new(
+                Ports {
+                    host: self.host_port,
+                    guest: self.guest_port,
+                },
+                op::RESET,
+            )
         }
     }
 }
 
 impl StreamState {
-    fn of(stream: &Stream) -> Self {
+    fn new(stream: &Stream) -> Self {
         let credit = &stream.credit;
         Self {
             host_port: stream.ports.host,
@@ -130,15 +146,15 @@ impl StreamState {
                 Phase::Open => PhaseState::Open,
                 Phase::Closed | Phase::Requesting | Phase::AwaitingResponse => PhaseState::Closed,
             },
-            guest_shut: stream.guest_shut,
-            host_shut: stream.host_shut_passed,
+            guest_shutdown: stream.guest_shutdown,
+            host_shutdown: stream.host_shutdown_sent,
             guest_window: credit.guest_window,
             sent: credit.sent,
             guest_read: credit.guest_read,
             unread_packets: credit.unread_packets.clone().into(),
             forwarded: credit.forwarded,
             announced: credit.announced,
-            credit_requested: credit.requested,
+            credit_requested: credit.update_requested,
             backlog: stream.backlog.clone().into(),
         }
     }
@@ -157,9 +173,9 @@ impl StreamState {
             PhaseState::Closed => Phase::Closed,
         };
         let mut stream = Stream::new(self.ports(), socket, phase);
-        stream.guest_shut = self.guest_shut;
-        stream.host_shut = self.host_shut;
-        stream.host_shut_passed = self.host_shut;
+        stream.guest_shutdown = self.guest_shutdown;
+        stream.host_shutdown = self.host_shutdown;
+        stream.host_shutdown_sent = self.host_shutdown;
         stream.backlog = self.backlog.clone().into();
         stream.credit = Credit {
             guest_window: self.guest_window,
@@ -168,7 +184,7 @@ impl StreamState {
             unread_packets: self.unread_packets.clone().into(),
             forwarded: self.forwarded,
             announced: self.announced,
-            requested: self.credit_requested,
+            update_requested: self.credit_requested,
         };
         stream
     }

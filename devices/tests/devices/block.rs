@@ -30,14 +30,14 @@ fn a_read_only_disk_says_so_and_refuses_writes() {
 }
 
 #[test]
-fn a_ragged_base_is_padded_to_a_sector() {
+fn a_base_is_padded_to_a_whole_sector() {
     let mut driver = Driver::over(writable_disk(&[1; 513]));
     assert_eq!(driver.get(VIRTIO_MMIO_CONFIG), 2);
     assert_eq!(driver.read(1, 512), Ok([&[1][..], &[0; 511]].concat()));
 }
 
 #[test]
-fn answers_flush_and_get_id_and_names_the_rest_unsupported() {
+fn answers_flush_and_get_id_and_reports_other_requests_as_unsupported() {
     let mut driver = driver();
     driver.submit(VIRTIO_BLK_T_FLUSH, 0, Part::Writable(0));
     assert_eq!(driver.outcome(), (vec![], OK));
@@ -59,7 +59,7 @@ fn an_id_has_at_most_20_bytes() {
 }
 
 #[test]
-fn fails_requests_that_miss_the_disk_or_its_sectors() {
+fn fails_requests_that_are_out_of_range_or_malformed() {
     let mut driver = driver();
     for (sector, len) in [
         (SECTORS, 512),
@@ -81,10 +81,10 @@ fn fails_requests_that_miss_the_disk_or_its_sectors() {
     );
 }
 
-/// Where large reads land, clear of the queue's own buffers.
+/// The buffer for large reads, which overlaps none of the queue's own buffers.
 const LARGE_BUFFER: GuestAddress = GuestAddress(128 << 20);
 
-fn over_a_gibibyte_of_zeros() -> Driver<Block> {
+fn driver_with_1_gib_of_zeros() -> Driver<Block> {
     let base = file_of(&[]);
     base.set_len(1 << 30).unwrap();
     Driver::over(Disk::read_only(base).unwrap())
@@ -105,7 +105,7 @@ fn submit_large_read(driver: &mut Driver<Block>, len: u32) {
 
 #[test]
 fn fails_a_request_larger_than_it_advertises() {
-    let mut driver = over_a_gibibyte_of_zeros();
+    let mut driver = driver_with_1_gib_of_zeros();
     let advertised = driver.get(VIRTIO_MMIO_CONFIG + 8) * driver.get(VIRTIO_MMIO_CONFIG + 12);
     for (len, status) in [(advertised, OK), (advertised + 512, IOERR)] {
         submit_large_read(&mut driver, len);
@@ -116,7 +116,7 @@ fn fails_a_request_larger_than_it_advertises() {
 #[test]
 fn the_registers_answer_in_the_middle_of_a_read() {
     const LEN: u32 = 30 << 20;
-    let mut driver = over_a_gibibyte_of_zeros();
+    let mut driver = driver_with_1_gib_of_zeros();
     let memory = driver.memory.clone();
     let [first, last] = [0, LEN - 1].map(|at| GuestAddress(LARGE_BUFFER.0 + u64::from(at)));
     let is_filled = |at| memory.load::<u8>(at, Ordering::SeqCst).unwrap() == 0;
@@ -170,9 +170,9 @@ fn assumes_no_descriptor_layout() {
 
 #[test]
 fn faults_without_a_header_or_a_status() {
-    let short = [Part::Readable(&[0; 15]), Part::Writable(1)];
-    let mute = [Part::Readable(&[0; 16]), Part::Writable(0)];
-    for parts in [short, mute] {
+    let short_header = [Part::Readable(&[0; 15]), Part::Writable(1)];
+    let no_status = [Part::Readable(&[0; 16]), Part::Writable(0)];
+    for parts in [short_header, no_status] {
         let mut driver = driver();
         driver.queues[0].offer(&parts, false);
         assert!(matches!(driver.device.process(), Err(Fault::Request(_))));
@@ -180,14 +180,14 @@ fn faults_without_a_header_or_a_status() {
 }
 
 #[test]
-fn a_notice_does_no_io_and_a_turn_is_bounded() {
-    for (len, turn) in [(512, 64), (128 << 10, 32)] {
+fn a_notification_does_no_io_and_a_batch_is_bounded() {
+    for (len, batch) in [(512, 64), (128 << 10, 32)] {
         let mut driver = driver();
         (0..100).for_each(|_| driver.submit(VIRTIO_BLK_T_IN, 0, Part::Writable(len)));
         assert_eq!(driver.queues[0].collect().len(), 0);
         driver.device.process().unwrap();
-        assert_eq!(driver.queues[0].collect().len(), turn);
-        assert_eq!(driver.completions().len(), 100 - turn);
+        assert_eq!(driver.queues[0].collect().len(), batch);
+        assert_eq!(driver.completions().len(), 100 - batch);
         assert!(!is_ready(&*driver.device));
     }
 }

@@ -33,14 +33,16 @@ fn generations_of_layers_match_the_model() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let sectors = rng.usize(700..1400);
         let original = noise(seed, sectors * 512);
-        let (base, mut model) = (file_of(&original), original.clone());
+        let base = file_of(&original);
+        let mut model = original.clone();
         let cap = rng.usize(20..200);
         let layered = |frozen, top: &File| {
             let top = top.try_clone().unwrap();
             Disk::layered(base.clone(), frozen, top, cap as u64 * 4096).unwrap()
         };
         // The files beneath the device, as a supervisor keeps them.
-        let (mut top, mut stack) = (empty_file(), Vec::new());
+        let mut top = empty_file();
+        let mut stack = Vec::new();
         let mut driver = Driver::over(layered(None, &top));
         let mut allocated = BTreeSet::new();
         for _ in 0..600 {
@@ -49,8 +51,10 @@ fn generations_of_layers_match_the_model() {
             let bytes = &mut model[first * 512..][..count * 512];
             match rng.usize(..40) {
                 0 => {
-                    let (state, frozen) = (driver.device.save(), freeze(&driver));
-                    (top, stack) = (empty_file(), vec![frozen.clone()]);
+                    let state = driver.device.save();
+                    let frozen = freeze(&driver);
+                    top = empty_file();
+                    stack = vec![frozen.clone()];
                     driver.restore(&state, layered(Some(frozen), &top)).unwrap();
                     allocated.clear();
                 }
@@ -97,7 +101,8 @@ fn clones_of_one_layer_do_not_see_each_other() {
     let mut parent = over(None);
     assert_eq!(parent.write(0, &[1; 1024]), OK);
     let frozen = freeze(&parent);
-    let (mut first, mut second) = (over(Some(frozen.clone())), over(Some(frozen)));
+    let mut first = over(Some(frozen.clone()));
+    let mut second = over(Some(frozen));
     assert_eq!(parent.write(0, &[2; 512]), OK);
     assert_eq!(first.write(1, &[3; 512]), OK);
     assert_eq!(first.read(0, 1024), Ok([[1; 512], [3; 512]].concat()));
@@ -122,7 +127,7 @@ fn a_map_grows_with_extents_and_not_with_the_disk() {
 }
 
 #[test]
-fn a_full_host_disk_is_a_fault_and_the_guest_hears_nothing() {
+fn a_full_host_disk_is_a_fault_and_the_request_is_not_completed() {
     for (sector, len) in [(0, 4096), (9, 512)] {
         let full = File::options().read(true).write(true).open("/dev/full");
         let disk = Disk::layered(file_of(&[1; 8192]), None, full.unwrap(), u64::MAX);

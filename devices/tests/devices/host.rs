@@ -16,7 +16,7 @@ use serde_json::Value;
 use spacelet_devices::{Interrupt, Listener, Polled};
 
 /// Only a test that is failing waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// An interrupt line that counts its edges.
 #[derive(Default)]
@@ -40,7 +40,9 @@ impl Line {
 
     pub fn wait(&self) {
         let edges = self.edges.lock().unwrap();
-        let waited = self.raised.wait_timeout_while(edges, PATIENCE, |n| *n == 0);
+        let waited = self
+            .raised
+            .wait_timeout_while(edges, TIMEOUT, |count| *count == 0);
         assert!(!waited.unwrap().1.timed_out(), "no interrupt came");
     }
 }
@@ -61,18 +63,18 @@ impl Host {
 
     /// Returns the host's end of the next stream that is reattached.
     pub fn prepare(&self) -> UnixStream {
-        let (ours, devices) = socket_pair();
-        self.prepared.lock().unwrap().push_back(devices);
-        ours
+        let (host_end, device_end) = socket_pair();
+        self.prepared.lock().unwrap().push_back(device_end);
+        host_end
     }
 }
 
 impl Listener for Host {
     fn accept(&self, port: u32) -> Option<UnixStream> {
         (port != Self::REFUSED).then(|| {
-            let (ours, devices) = socket_pair();
-            self.accepted.lock().unwrap().push_back(ours);
-            devices
+            let (host_end, device_end) = socket_pair();
+            self.accepted.lock().unwrap().push_back(host_end);
+            device_end
         })
     }
 
@@ -83,10 +85,10 @@ impl Listener for Host {
 
 /// The host's end, which doesn't block, and the device's, whose small buffer forces partial writes.
 pub fn socket_pair() -> (UnixStream, UnixStream) {
-    let (ours, devices) = UnixStream::pair().unwrap();
-    ours.set_nonblocking(true).unwrap();
-    rustix::net::sockopt::set_socket_send_buffer_size(&devices, 8 << 10).unwrap();
-    (ours, devices)
+    let (host_end, device_end) = UnixStream::pair().unwrap();
+    host_end.set_nonblocking(true).unwrap();
+    rustix::net::sockopt::set_socket_send_buffer_size(&device_end, 8 << 10).unwrap();
+    (host_end, device_end)
 }
 
 fn becomes_ready(device: &dyn Polled, tv_nsec: i64) -> bool {
@@ -100,7 +102,7 @@ pub fn is_ready(device: &dyn Polled) -> bool {
     becomes_ready(device, 0)
 }
 
-/// Plays the device's thread until it would sleep.
+/// Does the work of the device's thread until that thread would sleep.
 pub fn run_until_idle(device: &dyn Polled) {
     for _ in 0..1000 {
         if !is_ready(device) {
@@ -147,6 +149,7 @@ pub fn empty_file() -> File {
     tempfile::tempfile().unwrap()
 }
 
+/// Pseudo-random bytes.
 pub fn noise(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);

@@ -161,11 +161,11 @@ fn an_indirect_table_holds_no_more_than_a_queue() {
 }
 
 #[test]
-fn notices_and_interrupts_go_on_past_the_wrap_of_the_indices() {
+fn notifications_and_interrupts_continue_after_the_indices_wrap() {
     for without in [0, EVENT_IDX] {
         let mut driver = driver();
         driver.start_with(driver.offered_features() & !without);
-        // 64 requests end a turn just as the queue runs empty.
+        // 64 requests end a batch just as the queue runs empty.
         for batch in [1, 64, 65, 256].into_iter().cycle().take(700) {
             (0..batch).for_each(|_| driver.submit(4, 0, Part::Writable(0)));
             assert_eq!(driver.completions().len(), batch);

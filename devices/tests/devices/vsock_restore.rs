@@ -10,7 +10,7 @@ use crate::guest::vsock::*;
 use crate::host::{Host, edited, is_ready, noise};
 
 #[test]
-fn waiting_bytes_are_in_the_ring_after_one_turn_with_no_handshake() {
+fn waiting_bytes_are_in_the_ring_after_one_process_call_with_no_handshake() {
     let mut guest = Guest::new();
     let (id, _old) = guest.connect();
     let state = guest.driver.device.save();
@@ -22,9 +22,16 @@ fn waiting_bytes_are_in_the_ring_after_one_turn_with_no_handshake() {
     assert!(!is_ready(&*guest.driver.device));
     assert_eq!(guest.driver.line.take(), 1);
     let used = guest.driver.queues[RECEIVE].collect();
-    let packets = Vec::from_iter(used.iter().map(|u| Packet::decode(&u.bytes[..u.written])));
-    assert!(packets.iter().all(|p| (p.guest_port, p.op) == (id.0, DATA)));
-    assert!(Vec::from_iter(packets.into_iter().flat_map(|p| p.payload)) == first_message);
+    let packets = Vec::from_iter(
+        used.iter()
+            .map(|used| Packet::decode(&used.bytes[..used.written])),
+    );
+    assert!(
+        packets
+            .iter()
+            .all(|packet| (packet.guest_port, packet.op) == (id.0, DATA))
+    );
+    assert!(Vec::from_iter(packets.into_iter().flat_map(|packet| packet.payload)) == first_message);
     assert!(guest.driver.queues[2].collect().is_empty(), "no event");
 }
 
@@ -50,7 +57,7 @@ fn a_backlog_and_a_packet_in_flight_reach_the_new_host_end() {
 #[test]
 fn saving_changes_nothing() {
     let mut guest = Guest::new();
-    let streams = [guest.connect(), guest.be_dialled(LISTENING)];
+    let streams = [guest.connect(), guest.connect_from_host(LISTENING)];
     for (id, host) in streams {
         guest.write(id, &noise(0, 100_000));
         guest.driver.device.save();
@@ -63,9 +70,9 @@ fn saving_changes_nothing() {
 fn streams_with_no_new_host_end_are_reset_and_their_ports_not_reused() {
     let mut guest = Guest::new();
     let (by_guest, _first) = guest.connect();
-    let (by_host, _second) = guest.be_dialled(LISTENING);
+    let (by_host, _second) = guest.connect_from_host(LISTENING);
     guest.restore(&guest.driver.device.save()).unwrap();
-    let (fresh, _third) = guest.be_dialled(LISTENING);
+    let (fresh, _third) = guest.connect_from_host(LISTENING);
     assert!(guest.socket(by_guest).reset && guest.socket(by_host).reset);
     assert!(fresh.1 > by_host.1 && guest.socket(fresh).connected);
 }
@@ -79,7 +86,7 @@ fn answers_that_waited_for_buffers_are_given_after_a_restore() {
     guest.restore(&guest.driver.device.save()).unwrap();
     guest.receive_layout = vec![RECEIVE_BUFFER_LEN];
     guest.refill();
-    guest.settle();
+    guest.run_until_idle();
     assert_eq!(guest.log, [(refused, RESET), (accepted, RESPONSE)]);
 }
 
@@ -104,7 +111,7 @@ fn restore_checks_the_streams() {
     let reset = json!({"host_cid": 2, "host_port": 1, "guest_port": 1, "kind": 1});
     for (field, value) in [
         ("/streams/1/guest_port", json!(first.0)),
-        ("/streams/0/guest_shut", json!(4)),
+        ("/streams/0/guest_shutdown", json!(4)),
         ("/streams/0/backlog", json!(vec![0; (128 << 10) + 1])),
         ("/streams/0/unread_packets", json!(vec![0; 1025])),
         ("/resets", json!(vec![reset; 2047])),

@@ -26,9 +26,9 @@ fn identifies_itself_and_the_guest() {
 #[test]
 fn either_side_connects_and_both_talk() {
     let mut guest = Guest::new();
-    for (id, mut host) in [guest.connect(), guest.be_dialled(LISTENING)] {
+    for (id, mut host) in [guest.connect(), guest.connect_from_host(LISTENING)] {
         host.write_all(b"ping").unwrap();
-        guest.settle();
+        guest.run_until_idle();
         assert_eq!(guest.read(id), b"ping");
         guest.write(id, b"pong");
         assert_eq!(guest.drain(&host), (b"pong".to_vec(), false));
@@ -39,7 +39,7 @@ fn either_side_connects_and_both_talk() {
 fn either_side_refuses() {
     let mut guest = Guest::new();
     let id = guest.dial(Host::REFUSED, DEFAULT_WINDOW);
-    let (_, host) = guest.be_dialled(LISTENING + 1);
+    let (_, host) = guest.connect_from_host(LISTENING + 1);
     assert!(guest.socket(id).reset);
     assert_eq!(guest.drain(&host), (vec![], true));
 }
@@ -54,7 +54,7 @@ fn the_guest_half_closes_after_all_of_its_data() {
     assert!(guest.drain(&host) == (data, true));
     host.write_all(b"reply").unwrap();
     drop(host);
-    guest.settle();
+    guest.run_until_idle();
     assert_eq!(guest.read(id), b"reply");
     assert_eq!(guest.socket(id).host_shut, NO_SEND | NO_RECEIVE);
 }
@@ -66,14 +66,14 @@ fn the_host_half_closes_after_all_of_its_data() {
     host.write_all(&[1; 1500]).unwrap();
     host.shutdown(Shutdown::Write).unwrap();
     for (len, shut) in [(1024, 0), (476, 0), (0, NO_SEND)] {
-        guest.settle();
+        guest.run_until_idle();
         assert_eq!(guest.socket(id).host_shut, shut);
         assert_eq!(guest.read(id).len(), len);
     }
     guest.write(id, b"reply");
     assert_eq!(guest.drain(&host), (b"reply".to_vec(), false));
     drop(host);
-    guest.settle();
+    guest.run_until_idle();
     assert_eq!(guest.socket(id).host_shut, NO_SEND | NO_RECEIVE);
 }
 
@@ -90,7 +90,7 @@ fn a_side_that_stops_receiving_stops_the_others_writes_only() {
     host.shutdown(Shutdown::Read).unwrap();
     guest.write(id, b"x");
     host.write_all(b"still").unwrap();
-    guest.settle();
+    guest.run_until_idle();
     assert_eq!(guest.socket(id).host_shut, NO_RECEIVE);
     assert_eq!(guest.read(id), b"still");
 }
@@ -104,7 +104,7 @@ fn a_slow_host_gets_all_that_the_guest_wrote_before_it_closed() {
         assert_eq!(guest.write(id, &data), data.len());
         let packet = guest.socket(id).packet(op, &[]);
         guest.transmit(&Packet { flags: 3, ..packet });
-        guest.settle();
+        guest.run_until_idle();
         assert_eq!(guest.socket(id).reset, op == SHUTDOWN);
         assert!(guest.drain(&host) == (data, true));
     }
@@ -117,15 +117,15 @@ fn the_guest_gets_all_that_the_host_wrote_before_it_left_input_unread() {
     guest.write(id, &[0; 100_000]);
     host.write_all(&noise(0, 50_000)).unwrap();
     drop(host);
-    guest.settle();
+    guest.run_until_idle();
     assert_eq!(guest.socket(id).host_shut, NO_SEND | NO_RECEIVE);
     assert!(guest.read(id) == noise(0, 50_000));
 }
 
 #[test]
-fn a_packet_out_of_turn_resets_only_its_stream() {
+fn an_unexpected_packet_resets_only_its_stream() {
     let mut guest = Guest::new();
-    let (bystander, host) = guest.connect();
+    let (other_stream, host) = guest.connect();
     for op in [0, REQUEST, RESPONSE, 99, DATA] {
         let (id, host) = guest.connect();
         guest.shut_down(id, if op == DATA { NO_SEND } else { 0 });
@@ -133,12 +133,12 @@ fn a_packet_out_of_turn_resets_only_its_stream() {
         assert_eq!(guest.drain(&host), (vec![], true));
         assert!(guest.socket(id).reset, "operation {op}");
     }
-    guest.write(bystander, b"fine");
+    guest.write(other_stream, b"fine");
     assert_eq!(guest.drain(&host).0, b"fine");
 }
 
 #[test]
-fn strays_are_reset_from_the_address_they_went_to_unless_they_are_resets() {
+fn unmatched_packets_are_reset_from_the_address_they_went_to_unless_they_are_resets() {
     let mut guest = Guest::new();
     for (host_cid, kind, op) in [
         (2, 1, DATA),
@@ -153,8 +153,13 @@ fn strays_are_reset_from_the_address_they_went_to_unless_they_are_resets() {
             ..packet
         });
     }
-    guest.settle();
-    let answers = Vec::from_iter(guest.strays.iter().map(|p| (p.host_cid, p.kind, p.op)));
+    guest.run_until_idle();
+    let answers = Vec::from_iter(
+        guest
+            .unmatched
+            .iter()
+            .map(|packet| (packet.host_cid, packet.kind, packet.op)),
+    );
     assert_eq!(answers, [(2, 1, RESET), (7, 1, RESET), (2, 2, RESET)]);
     assert!(guest.host.next_accepted().is_none());
 }
@@ -162,15 +167,15 @@ fn strays_are_reset_from_the_address_they_went_to_unless_they_are_resets() {
 #[test]
 fn faults_on_malformed_buffers() {
     let whole = Socket::default().packet(DATA, b"data").encode();
-    let mut boastful = whole.clone();
-    boastful[24..28].fill(0xff);
-    for bytes in [&whole[..43], &whole[..47], &boastful] {
+    let mut overlong = whole.clone();
+    overlong[24..28].fill(0xff);
+    for bytes in [&whole[..43], &whole[..47], &overlong] {
         let mut driver = Guest::new().driver;
         driver.queues[TRANSMIT].offer(&[Part::Readable(bytes)], false);
         assert!(matches!(driver.try_kick(TRANSMIT), Err(Fault::Request(_))));
     }
-    let cramped = Guest::with_layout(&[HEADER_LEN]).driver;
-    let result = cramped.device.connect(LISTENING, socket_pair().1);
+    let without_room = Guest::with_layout(&[HEADER_LEN]).driver;
+    let result = without_room.device.connect(LISTENING, socket_pair().1);
     assert!(matches!(result, Err(Fault::Request(_))));
 }
 
@@ -195,7 +200,7 @@ fn assumes_no_descriptor_layout() {
 }
 
 #[test]
-fn holds_1024_streams_and_frees_their_places() {
+fn holds_1024_streams_and_has_room_again_when_some_close() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     setrlimit(Resource::Nofile, limit).unwrap();
@@ -203,21 +208,21 @@ fn holds_1024_streams_and_frees_their_places() {
     let mut streams = Vec::from_iter((0..1024).map(|_| guest.connect()));
 
     let extra = guest.dial(HOST_PORT, DEFAULT_WINDOW);
-    let (_, refused) = guest.be_dialled(LISTENING);
+    let (_, refused) = guest.connect_from_host(LISTENING);
     assert!(guest.socket(extra).reset);
     assert_eq!(guest.drain(&refused), (vec![], true));
 
     for (id, host) in &mut streams {
         host.write_all(&id.0.to_le_bytes()).unwrap();
     }
-    guest.settle();
+    guest.run_until_idle();
     for (id, _) in &streams {
         assert_eq!(guest.read(*id), id.0.to_le_bytes());
     }
     let (closed_by_guest, _host) = streams.pop().unwrap();
     guest.shut_down(closed_by_guest, NO_SEND | NO_RECEIVE);
     streams.pop();
-    guest.settle();
+    guest.run_until_idle();
     streams.extend([guest.connect(), guest.connect()]);
 }
 
@@ -230,7 +235,7 @@ fn replies_that_wait_for_buffers_are_bounded() {
     assert!(!is_ready(&*guest.driver.device));
     guest.receive_layout = vec![RECEIVE_BUFFER_LEN];
     guest.refill();
-    guest.settle();
+    guest.run_until_idle();
     assert_eq!(guest.log.len(), 1024);
     guest.connect();
 }
@@ -242,12 +247,12 @@ fn a_driver_reset_closes_streams_and_a_connect_waits_for_the_next_driver() {
     guest.driver.set(VIRTIO_MMIO_STATUS, 0);
     assert_eq!(old.read(&mut [0]).unwrap(), 0);
 
-    let (_, mut early) = guest.be_dialled(LISTENING);
+    let (_, mut early) = guest.connect_from_host(LISTENING);
     early.write_all(b"early").unwrap();
-    guest.settle();
+    guest.run_until_idle();
     guest.driver.start();
     guest.refill();
-    guest.settle();
+    guest.run_until_idle();
     let (id, _) = *guest.log.last().unwrap();
     assert_eq!(guest.read(id), b"early");
 }

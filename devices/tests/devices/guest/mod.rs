@@ -1,5 +1,5 @@
 //! Fake drivers that behave as Linux's do: they notify only when the device has asked for it, and
-//! look at a queue only after an interrupt. A lost notice or interrupt so stalls a test.
+//! look at a queue only after an interrupt. So a lost notification or interrupt stalls a test.
 
 pub mod block;
 pub mod queue;
@@ -17,6 +17,7 @@ use crate::host::Line;
 
 pub const MEMORY_LEN: u64 = 256 << 20;
 pub const EVENT_IDX: u64 = 1 << 29;
+/// The status bits `ACKNOWLEDGE` and `DRIVER`.
 pub const FOUND: u32 = 3;
 pub const FEATURES_OK: u32 = FOUND | 8;
 pub const DRIVER_OK: u32 = FEATURES_OK | 4;
@@ -38,7 +39,8 @@ pub struct Driver<D> {
 
 impl<D: MmioDevice> Driver<D> {
     pub fn new(build: impl FnOnce(Memory, Arc<Line>) -> D) -> Self {
-        let (memory, line) = (memory(), Arc::<Line>::default());
+        let memory = memory();
+        let line = Arc::<Line>::default();
         Self {
             device: Arc::new(build(memory.clone(), line.clone())),
             memory,
@@ -62,10 +64,12 @@ impl<D: MmioDevice> Driver<D> {
     }
 
     pub fn offered_features(&self) -> u64 {
-        [1, 0].into_iter().fold(0, |features, page| {
+        let mut features = 0;
+        for page in [1, 0] {
             self.set(VIRTIO_MMIO_DEVICE_FEATURES_SEL, page);
-            features << 32 | u64::from(self.get(VIRTIO_MMIO_DEVICE_FEATURES))
-        })
+            features |= u64::from(self.get(VIRTIO_MMIO_DEVICE_FEATURES)) << (32 * page);
+        }
+        features
     }
 
     /// Resets the device, and returns whether it accepts `features`.
@@ -83,7 +87,7 @@ impl<D: MmioDevice> Driver<D> {
         self.get(VIRTIO_MMIO_STATUS) == FEATURES_OK
     }
 
-    /// All of the setup but the last step.
+    /// Negotiates features and sets up the queues, but doesn't set `DRIVER_OK`.
     pub fn prepare(&mut self, features: u64) {
         assert!(self.negotiate(features));
         self.queues.clear();
@@ -113,10 +117,10 @@ impl<D: MmioDevice> Driver<D> {
     }
 
     pub fn try_kick(&mut self, queue: usize) -> Result<(), Fault> {
-        match self.queues[queue].needs_kick() {
-            true => self.try_set(VIRTIO_MMIO_QUEUE_NOTIFY, queue as u32),
-            false => Ok(()),
+        if self.queues[queue].needs_kick() {
+            self.try_set(VIRTIO_MMIO_QUEUE_NOTIFY, queue as u32)?;
         }
+        Ok(())
     }
 
     /// Acknowledges an interrupt for the queues, if there is one.

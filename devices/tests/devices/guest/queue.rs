@@ -13,15 +13,15 @@ pub const INDIRECT: u16 = 4;
 
 /// Each queue has an area: its rings, then for each descriptor a slot with a table and buffers.
 const FIRST_AREA: u64 = 1 << 20;
-const AREA: u64 = 72 << 20;
-const SLOT: u64 = 256 << 10;
-const TABLE: u64 = 8192;
-pub const FIRST_BUFFER: u64 = FIRST_AREA + SLOT + TABLE;
+const AREA_LEN: u64 = 72 << 20;
+const SLOT_LEN: u64 = 256 << 10;
+const TABLE_LEN: u64 = 8192;
+pub const FIRST_BUFFER: u64 = FIRST_AREA + SLOT_LEN + TABLE_LEN;
 pub const RINGS_LEN: usize = 3 * 4096;
 
 /// Where the area of the queue with this index starts.
 pub fn area(index: u32) -> u64 {
-    FIRST_AREA + u64::from(index) * AREA
+    FIRST_AREA + u64::from(index) * AREA_LEN
 }
 
 /// One descriptor's buffer.
@@ -58,7 +58,9 @@ pub struct Queue {
 impl Queue {
     pub fn new(memory: Memory, index: u32, event_idx: bool) -> Self {
         let area = area(index);
-        (memory.write_slice(&[0; RINGS_LEN], GuestAddress(area))).unwrap();
+        memory
+            .write_slice(&[0; RINGS_LEN], GuestAddress(area))
+            .unwrap();
         Self {
             memory,
             event_idx,
@@ -81,27 +83,34 @@ impl Queue {
         let count = if indirect { 1 } else { parts.len() };
         let descriptors: Vec<_> = (0..count).map(|_| self.free.pop().unwrap()).collect();
         let head = descriptors[0];
-        let slot = self.descriptors + SLOT * (1 + u64::from(head));
-        let (mut table, mut indices) = (self.descriptors, descriptors.clone());
+        let slot = self.descriptors + SLOT_LEN * (1 + u64::from(head));
+        let mut table = self.descriptors;
+        let mut indices = descriptors.clone();
         if indirect {
             self.describe(table, head, (slot, 16 * parts.len() as u32, INDIRECT, 0));
-            (table, indices) = (slot, (0..parts.len() as u16).collect());
+            table = slot;
+            indices = (0..parts.len() as u16).collect();
         }
-        let (mut at, mut writable) = (slot + TABLE, Vec::new());
+        let mut address = slot + TABLE_LEN;
+        let mut writable = Vec::new();
         for (position, part) in parts.iter().enumerate() {
             let (bytes, flags) = match *part {
                 Part::Readable(bytes) => (bytes.to_vec(), 0),
                 Part::Writable(len) => {
-                    writable.push((at, len));
+                    writable.push((address, len));
                     (vec![0xee; len], WRITE)
                 }
             };
-            self.memory.write_slice(&bytes, GuestAddress(at)).unwrap();
-            let (more, next) = indices.get(position + 1).map_or((0, 0), |&i| (NEXT, i));
-            let descriptor = (at, bytes.len() as u32, flags | more, next);
+            self.memory
+                .write_slice(&bytes, GuestAddress(address))
+                .unwrap();
+            let descriptor = match indices.get(position + 1) {
+                Some(&next) => (address, bytes.len() as u32, flags | NEXT, next),
+                None => (address, bytes.len() as u32, flags, 0),
+            };
             self.describe(table, indices[position], descriptor);
-            // The gap shows up a device that takes the buffers for adjoining.
-            at += bytes.len() as u64 + 7;
+            // The gap catches a device that assumes that the buffers are contiguous.
+            address += bytes.len() as u64 + 7;
         }
         let chain = InFlight {
             descriptors,
@@ -112,10 +121,15 @@ impl Queue {
     }
 
     /// Writes a descriptor: its address, length, flags and successor.
-    pub fn describe(&self, table: u64, index: u16, (at, len, flags, next): (u64, u32, u16, u16)) {
+    pub fn describe(
+        &self,
+        table: u64,
+        index: u16,
+        (address, len, flags, next): (u64, u32, u16, u16),
+    ) {
         let tail = u64::from(len) | u64::from(flags) << 32 | u64::from(next) << 48;
         let entry = GuestAddress(table + 16 * u64::from(index));
-        self.memory.write_obj([at, tail], entry).unwrap();
+        self.memory.write_obj([address, tail], entry).unwrap();
     }
 
     pub fn publish(&mut self, head: u16) {
@@ -129,10 +143,8 @@ impl Queue {
 
     pub fn needs_kick(&mut self) -> bool {
         fence(Ordering::SeqCst);
-        let (old, new) = (
-            std::mem::replace(&mut self.kicked, self.offered),
-            self.offered,
-        );
+        let new = self.offered;
+        let old = std::mem::replace(&mut self.kicked, new);
         if !self.event_idx {
             return self.load(self.used) & 1 == 0;
         }
@@ -162,26 +174,26 @@ impl Queue {
         let chain = self.in_flight.remove(&(head as u16)).expect("in flight");
         self.free.extend(chain.descriptors);
         let mut bytes = Vec::new();
-        for (at, len) in chain.writable {
+        for (address, len) in chain.writable {
             let start = bytes.len();
             bytes.resize(start + len, 0);
-            (self
-                .memory
-                .read_slice(&mut bytes[start..], GuestAddress(at)))
-            .unwrap();
+            self.memory
+                .read_slice(&mut bytes[start..], GuestAddress(address))
+                .unwrap();
         }
         let written = written as usize;
         Used { written, bytes }
     }
 
-    fn load(&self, at: u64) -> u16 {
-        (self.memory.load(GuestAddress(at), Ordering::Acquire)).unwrap()
+    fn load(&self, address: u64) -> u16 {
+        self.memory
+            .load(GuestAddress(address), Ordering::Acquire)
+            .unwrap()
     }
 
-    fn store(&self, at: u64, value: u16) {
-        (self
-            .memory
-            .store(value, GuestAddress(at), Ordering::Release))
-        .unwrap();
+    fn store(&self, address: u64, value: u16) {
+        self.memory
+            .store(value, GuestAddress(address), Ordering::Release)
+            .unwrap();
     }
 }

@@ -1,4 +1,4 @@
-//! Vsock packets, and a guest socket that keeps Linux 6.12's accounts.
+//! Vsock packets, and a guest socket that tracks credit as Linux 6.12 does.
 
 use std::collections::VecDeque;
 
@@ -15,7 +15,7 @@ pub const HEADER_LEN: usize = 44;
 pub const MAX_PAYLOAD: usize = 64 << 10;
 
 /// `SKB_TRUESIZE(0)` on x86-64.
-const PACKET_CHARGE: usize = 576;
+const PACKET_OVERHEAD: usize = 576;
 
 #[derive(Clone, Debug, Default)]
 pub struct Packet {
@@ -50,8 +50,9 @@ impl Packet {
 
     pub fn decode(bytes: &[u8]) -> Self {
         let field = |at: usize, len: usize| {
-            let bytes = bytes[at..at + len].iter().rev();
-            bytes.fold(0, |value, &byte| value << 8 | u64::from(byte))
+            let mut value = [0; 8];
+            value[..len].copy_from_slice(&bytes[at..at + len]);
+            u64::from_le_bytes(value)
         };
         assert_eq!(field(8, 8), 3, "the guest's CID");
         assert_eq!(field(24, 4) as usize, bytes.len() - HEADER_LEN);
@@ -108,7 +109,8 @@ impl Socket {
     }
 
     pub fn receive(&mut self, packet: Packet) {
-        (self.host_window, self.host_forwarded) = (packet.buf_alloc, packet.fwd_cnt);
+        self.host_window = packet.buf_alloc;
+        self.host_forwarded = packet.fwd_cnt;
         match packet.op {
             RESPONSE => self.connected = true,
             RESET => self.reset = true,
@@ -124,9 +126,9 @@ impl Socket {
         let packets = self.unread.drain(..count.min(self.unread.len()));
         let bytes = packets.collect::<Vec<_>>().concat();
         self.read = self.read.wrapping_add(bytes.len() as u32);
-        let untold = self.read.wrapping_sub(self.announced);
-        let short = (self.window.wrapping_sub(untold) as usize) < MAX_PAYLOAD;
-        (bytes, untold != 0 && (short || self.unread.is_empty()))
+        let unannounced = self.read.wrapping_sub(self.announced);
+        let short = (self.window.wrapping_sub(unannounced) as usize) < MAX_PAYLOAD;
+        (bytes, unannounced != 0 && (short || self.unread.is_empty()))
     }
 
     fn enqueue(&mut self, payload: Vec<u8>) {
@@ -135,7 +137,7 @@ impl Socket {
         let window = self.window as usize;
         let bytes: usize = self.unread.iter().map(Vec::len).sum();
         assert!(bytes <= window, "the device overdrew its credit");
-        let charge = self.unread.len() * PACKET_CHARGE;
+        let charge = self.unread.len() * PACKET_OVERHEAD;
         assert!(charge <= window, "Linux resets: too many packets");
     }
 }

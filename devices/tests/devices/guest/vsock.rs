@@ -29,8 +29,8 @@ pub struct Guest {
     pub sockets: BTreeMap<Id, Socket>,
     /// The stream and operation of each packet received.
     pub log: Vec<(Id, u16)>,
-    /// The packets that were for no socket.
-    pub strays: Vec<Packet>,
+    /// The packets that matched no socket.
+    pub unmatched: Vec<Packet>,
     /// The descriptors of each receive buffer. With none, the queue isn't refilled.
     pub receive_layout: Vec<usize>,
     next_port: u32,
@@ -48,7 +48,7 @@ impl Guest {
             host,
             sockets: BTreeMap::new(),
             log: Vec::new(),
-            strays: Vec::new(),
+            unmatched: Vec::new(),
             receive_layout: receive_layout.to_vec(),
             next_port: 1024,
         };
@@ -57,10 +57,14 @@ impl Guest {
         guest
     }
 
-    /// Replaces the device, and gives the new one its first turn.
+    /// Replaces the device, and calls `process` once on the new device.
     pub fn restore(&mut self, state: &VsockState) -> Result<(), Fault> {
-        let (memory, line) = (self.driver.memory.clone(), self.driver.line.clone());
-        let device = Vsock::restore(&stored(state), self.host.clone(), memory, line)?;
+        let device = Vsock::restore(
+            &stored(state),
+            self.host.clone(),
+            self.driver.memory.clone(),
+            self.driver.line.clone(),
+        )?;
         self.driver.device = Arc::new(device);
         self.driver.device.process()
     }
@@ -70,14 +74,19 @@ impl Guest {
     }
 
     pub fn refill(&mut self) {
-        let parts: Vec<_> = (self.receive_layout.iter().copied().map(Part::Writable)).collect();
+        let parts: Vec<_> = self
+            .receive_layout
+            .iter()
+            .copied()
+            .map(Part::Writable)
+            .collect();
         while !parts.is_empty() && self.driver.queues[RECEIVE].free() > 0 {
             self.driver.queues[RECEIVE].offer(&parts, parts.len() > 1);
         }
         self.driver.try_kick(RECEIVE).unwrap();
     }
 
-    /// Queues a packet without a notice, split as Linux splits a large one.
+    /// Queues a packet without a notification, split as Linux splits a large packet.
     pub fn offer(&mut self, packet: &Packet) {
         let bytes = packet.encode();
         let (header, payload) = bytes.split_at(HEADER_LEN);
@@ -137,7 +146,7 @@ impl Guest {
 
     pub fn connect_with(&mut self, window: u32) -> (Id, UnixStream) {
         let id = self.dial(HOST_PORT, window);
-        self.settle();
+        self.run_until_idle();
         assert!(self.socket(id).connected);
         (id, self.host.next_accepted().unwrap())
     }
@@ -146,16 +155,16 @@ impl Guest {
         self.connect_with(DEFAULT_WINDOW)
     }
 
-    /// Has the host connect to a guest port.
-    pub fn be_dialled(&mut self, port: u32) -> (Id, UnixStream) {
-        let (ours, devices) = socket_pair();
-        self.driver.device.connect(port, devices).unwrap();
-        self.settle();
-        (self.log.last().unwrap().0, ours)
+    /// Makes the host connect to a guest port.
+    pub fn connect_from_host(&mut self, port: u32) -> (Id, UnixStream) {
+        let (host_end, device_end) = socket_pair();
+        self.driver.device.connect(port, device_end).unwrap();
+        self.run_until_idle();
+        (self.log.last().unwrap().0, host_end)
     }
 
     /// Handles an interrupt, if there is one.
-    pub fn service(&mut self) -> bool {
+    pub fn handle_interrupt(&mut self) -> bool {
         if !self.driver.interrupted() {
             return false;
         }
@@ -168,9 +177,9 @@ impl Guest {
     }
 
     /// Runs the device and the driver until both would sleep.
-    pub fn settle(&mut self) {
+    pub fn run_until_idle(&mut self) {
         run_until_idle(&*self.driver.device);
-        while self.service() {
+        while self.handle_interrupt() {
             run_until_idle(&*self.driver.device);
         }
     }
@@ -179,7 +188,7 @@ impl Guest {
     pub fn drain(&mut self, mut host: &UnixStream) -> (Vec<u8>, bool) {
         let mut bytes = Vec::new();
         loop {
-            self.settle();
+            self.run_until_idle();
             let before = bytes.len();
             match host.read_to_end(&mut bytes) {
                 Ok(_) => return (bytes, true),
@@ -205,7 +214,7 @@ impl Guest {
         self.log.push((id, packet.op));
         match self.sockets.get_mut(&id) {
             Some(socket) => socket.receive(packet),
-            None if packet.op != REQUEST => self.strays.push(packet),
+            None if packet.op != REQUEST => self.unmatched.push(packet),
             None => {
                 let op = if id.0 == LISTENING { RESPONSE } else { RESET };
                 self.open(id, DEFAULT_WINDOW)
