@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// The IPv4 address that an IPv6 one leads to, or else the address itself.
-pub(crate) fn unwrapped(address: IpAddr) -> IpAddr {
+/// The IPv4 address that is embedded in an IPv6 address, or else the address itself.
+pub(crate) fn unwrap_ipv4(address: IpAddr) -> IpAddr {
     let IpAddr::V6(v6) = address else {
         return address;
     };
@@ -17,14 +17,16 @@ pub(crate) fn unwrapped(address: IpAddr) -> IpAddr {
 }
 
 /// What kind of non-public address this is, or `None` for a public one.
-pub(crate) fn non_public_kind(address: IpAddr, own: &[IpAddr]) -> Option<&'static str> {
-    let inner = unwrapped(address);
-    let is_own = own.contains(&address) || own.contains(&inner);
+pub(crate) fn non_public_kind(address: IpAddr, own_addresses: &[IpAddr]) -> Option<&'static str> {
+    let inner = unwrap_ipv4(address);
     let kind = match inner {
         IpAddr::V4(v4) => kind_of_v4(v4),
         IpAddr::V6(v6) => kind_of_v6(v6),
     };
-    kind.or(is_own.then_some("an address of the host itself"))
+    if kind.is_none() && (own_addresses.contains(&address) || own_addresses.contains(&inner)) {
+        return Some("an address of the host itself");
+    }
+    kind
 }
 
 const LOOPBACK: &str = "a loopback address";
@@ -97,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn their_neighbours_are_public_unless_they_are_the_hosts_own() {
+    fn addresses_next_to_special_ranges_are_public_unless_they_are_the_hosts_own() {
         let addresses =
             "9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 172.15.255.255 172.32.0.0
             192.0.1.1 198.20.0.0 223.255.255.255 2001:200::1 2600::1";

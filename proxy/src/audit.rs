@@ -9,15 +9,16 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::Pacer;
 use crate::lock;
-use crate::refusal::{Refusal, verb};
+use crate::rate_limiter::RateLimiter;
+use crate::refusal::{Refusal, flag_hint, verb};
 
 const MAX_DENIALS: usize = 100;
-/// Refusals cost a guest nothing, so it could otherwise fill a disk with them.
-const DENY_EVENTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
-/// Past this they wait, since a guest could hide one among those that were dropped.
-const REQUESTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
+/// Further `Deny` events are dropped. Refusals cost a guest nothing, so it could otherwise fill a
+/// disk with them.
+const MAX_DENY_EVENTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
+/// Further requests are delayed. If their events were dropped, a guest could hide a request in a flood.
+const MAX_REQUESTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
 
 /// What an [`Event`] reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -97,64 +98,65 @@ pub struct Denial {
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let verb = verb(self.unreachable);
-        write!(f, "{verb} {}: {}", self.destination, self.reason)?;
-        self.flag
-            .iter()
-            .try_for_each(|flag| write!(f, "; to allow it, add {flag}"))
+        write!(
+            f,
+            "{} {}: {}{}",
+            verb(self.unreachable),
+            self.destination,
+            self.reason,
+            flag_hint(&self.flag)
+        )
     }
 }
 
-pub(crate) type Sink = Box<dyn Fn(&Event) + Send + Sync>;
+pub(crate) type EventSink = Box<dyn Fn(&Event) + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct Audit {
-    pub sink: Option<Sink>,
+    pub sink: Option<EventSink>,
     pub denials: Mutex<Vec<Denial>>,
-    deny_pacer: Pacer,
-    request_pacer: Pacer,
+    deny_limiter: RateLimiter,
+    request_limiter: RateLimiter,
+    /// `Deny` events dropped since the last event that was emitted.
     dropped: AtomicU64,
 }
 
 impl Audit {
     /// Builds the event only if there is a sink for it.
-    pub(crate) fn emit(&self, event: impl FnOnce() -> Event) {
+    pub(crate) fn emit(&self, build_event: impl FnOnce() -> Event) {
         let Some(sink) = &self.sink else { return };
-        let mut event = event();
+        let mut event = build_event();
         if event.kind == EventKind::Deny {
-            if self.deny_pacer.blocked_until().is_some() {
+            if self.deny_limiter.blocked_until().is_some() {
                 self.dropped.fetch_add(1, Relaxed);
                 return;
             }
-            self.deny_pacer.charge(1, DENY_EVENTS_PER_SECOND);
+            self.deny_limiter.charge(1, MAX_DENY_EVENTS_PER_SECOND);
         }
         event.dropped = NonZeroU64::new(self.dropped.swap(0, Relaxed));
         sink(&event);
     }
 
     /// Waits until one more request may be recorded.
-    pub(crate) async fn make_way_for_a_request(&self) {
+    pub(crate) async fn throttle_request(&self) {
         if self.sink.is_some() {
-            self.request_pacer.charge(1, REQUESTS_PER_SECOND);
-            if let Some(turn) = self.request_pacer.blocked_until() {
-                tokio::time::sleep_until(turn).await;
-            }
+            self.request_limiter.acquire(MAX_REQUESTS_PER_SECOND).await;
         }
     }
 
-    pub(crate) fn list_denial(&self, destination: &str, refusal: &Refusal) {
+    pub(crate) fn record_denial(&self, destination: &str, refusal: &Refusal) {
         let mut denials = lock(&self.denials);
-        let is_same =
-            |it: &&mut Denial| it.destination == destination && it.reason == refusal.reason;
-        if let Some(denial) = denials.iter_mut().find(is_same) {
+        if let Some(denial) = denials
+            .iter_mut()
+            .find(|denial| denial.destination == destination && denial.reason == refusal.reason)
+        {
             denial.count += 1;
         } else if denials.len() < MAX_DENIALS {
-            let (reason, flag) = (refusal.reason.clone(), refusal.flag.clone());
             denials.push(Denial {
                 destination: destination.to_owned(),
-                unreachable: refusal.is_failure,
-                reason,
-                flag,
+                unreachable: refusal.is_unreachable,
+                reason: refusal.reason.clone(),
+                flag: refusal.flag.clone(),
                 count: 1,
             });
         }
@@ -173,15 +175,15 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn only_requests_that_are_recorded_wait_their_turn() {
-        for (sink, seconds) in [(None, 0), (Some(Box::new(|_: &Event| {}) as Sink), 2)] {
+    async fn requests_are_throttled_only_when_there_is_a_sink() {
+        for (sink, seconds) in [(None, 0), (Some(Box::new(|_: &Event| {}) as EventSink), 2)] {
             let audit = Audit {
                 sink,
                 ..Audit::default()
             };
             let start = tokio::time::Instant::now();
             for _ in 0..3500 {
-                audit.make_way_for_a_request().await;
+                audit.throttle_request().await;
             }
             assert_eq!(start.elapsed().as_secs(), seconds);
         }

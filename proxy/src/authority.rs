@@ -15,6 +15,7 @@ use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio::sync::OnceCell;
+use tracing::Span;
 
 use crate::AuthorityError;
 
@@ -46,15 +47,14 @@ impl CertificateAuthority {
     /// Loads what [`to_pem`](Self::to_pem) wrote.
     pub fn from_pem(pem: &str) -> Result<Self, AuthorityError> {
         let unusable = |cause: &str| AuthorityError::Unusable(cause.to_owned());
-        let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).ok();
-        let key = key.and_then(|key| KeyPair::try_from(&key).ok());
         let certificate_pem = certificate_section(pem).ok_or_else(|| unusable("no certificate"))?;
-        let authority = Self::new(
-            certificate_pem,
-            key.ok_or_else(|| unusable("no private key"))?,
-        );
+        let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())
+            .ok()
+            .and_then(|key| KeyPair::try_from(&key).ok())
+            .ok_or_else(|| unusable("no private key"))?;
+        let authority = Self::new(certificate_pem, key);
         authority
-            .try_out()
+            .verify_key_pair()
             .map_err(|error| unusable(&error.to_string()))?;
         Ok(authority)
     }
@@ -68,14 +68,14 @@ impl CertificateAuthority {
         }))
     }
 
-    /// Checks that what the key signs is valid under the certificate.
-    fn try_out(&self) -> Result<(), Box<dyn std::error::Error>> {
+    /// Checks that the key belongs to the certificate, by issuing a certificate and verifying it.
+    fn verify_key_pair(&self) -> Result<(), Box<dyn std::error::Error>> {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(
             self.certificate_pem().as_bytes(),
         )?)?;
         let verifier =
-            WebPkiServerVerifier::builder_with_provider(roots.into(), crypto()).build()?;
+            WebPkiServerVerifier::builder_with_provider(roots.into(), crypto_provider()).build()?;
         let name = ServerName::try_from("example.com")?;
         verifier.verify_server_cert(&self.issue(&name)?.0, &[], &name, &[], UnixTime::now())?;
         Ok(())
@@ -91,19 +91,20 @@ impl CertificateAuthority {
         &self.0.certificate_pem
     }
 
-    /// A new key each time costs less than the handshake that follows, and needs no cache.
+    /// Issues a certificate and key for `name`. Making a new key each time costs less than the
+    /// handshake that follows, and needs no cache.
     pub(crate) fn issue(
         &self,
         name: &ServerName,
     ) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), AuthorityError> {
-        let mut params = params("Spacelet inspected host", LEAF_DAYS);
+        let mut params = base_params("Spacelet inspected host", LEAF_DAYS);
         params.subject_alt_names = CertificateParams::new([name.to_str().into_owned()])
             .map_err(signing_error)?
             .subject_alt_names;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        // Strict verifiers, such as Python's since 3.13, insist on it.
+        // Strict verifiers, such as Python's since 3.13, require this extension.
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate().map_err(signing_error)?;
         let certificate = params
@@ -112,20 +113,18 @@ impl CertificateAuthority {
         Ok((certificate.into(), key.into()))
     }
 
+    /// The system's root certificates, loaded on first use.
     pub(crate) async fn system_roots(&self) -> Arc<RootCertStore> {
-        let load = || {
+        let load = || async {
+            let span = Span::current();
+            let loading = tokio::task::spawn_blocking(move || {
+                span.in_scope(rustls_native_certs::load_native_certs)
+            });
             let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            roots
+            roots.add_parsable_certificates(loading.await.unwrap_or_default().certs);
+            Arc::new(roots)
         };
-        let loading = || async {
-            Arc::new(
-                tokio::task::spawn_blocking(load)
-                    .await
-                    .unwrap_or_else(|_| RootCertStore::empty()),
-            )
-        };
-        self.0.system_roots.get_or_init(loading).await.clone()
+        self.0.system_roots.get_or_init(load).await.clone()
     }
 }
 
@@ -136,15 +135,15 @@ impl fmt::Debug for CertificateAuthority {
     }
 }
 
-/// Saved authorities are loaded under this same name, so it must never change.
+/// Saved authorities are loaded under this common name, so the name must never change.
 fn authority_params() -> CertificateParams {
-    let mut params = params("Spacelet inspection authority", AUTHORITY_DAYS);
+    let mut params = base_params("Spacelet inspection authority", AUTHORITY_DAYS);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     params
 }
 
-fn params(common_name: &str, days: u32) -> CertificateParams {
+fn base_params(common_name: &str, days: u32) -> CertificateParams {
     let now = SystemTime::now();
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -156,7 +155,7 @@ fn params(common_name: &str, days: u32) -> CertificateParams {
     params
 }
 
-/// The first certificate's block and nothing else, since guests get to read it.
+/// The PEM block of the first certificate and nothing else, since guests can read the result.
 fn certificate_section(pem: &str) -> Option<String> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
     const END: &str = "-----END CERTIFICATE-----";
@@ -164,12 +163,12 @@ fn certificate_section(pem: &str) -> Option<String> {
     (!body.contains('-')).then(|| format!("{BEGIN}{}{END}\n", body.replace('\r', "")))
 }
 
-/// Passed explicitly everywhere, since the process-wide default belongs to the embedder.
+/// The provider is passed explicitly everywhere, since the process-wide default belongs to the embedder.
 #[allow(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds in seconds"
 )]
-pub(crate) fn crypto() -> Arc<CryptoProvider> {
+pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }
 

@@ -75,7 +75,7 @@ pub enum AuthorityError {
     Unusable(String),
 }
 
-/// Cuts text of any length down to what a message can hold.
+/// Truncates text to a length that suits a message.
 pub(crate) fn shorten(text: &str) -> String {
     const MAX_CHARS: usize = 256;
     match text.char_indices().nth(MAX_CHARS) {

@@ -1,4 +1,4 @@
-//! Ends a guest's TLS at the proxy, and starts verified TLS to the real server.
+//! Terminates a guest's TLS at the proxy, and starts verified TLS to the real server.
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use rustls::server::NoServerSessionStorage;
 use rustls::{ClientConfig, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client};
 
-use crate::adapters::RaggedEof;
-use crate::authority::crypto;
+use crate::authority::crypto_provider;
 use crate::connection::Connection;
+use crate::destination::{Destination, Host};
 use crate::error::shorten;
-use crate::http::Exchange;
-use crate::name::{Destination, Host};
+use crate::http::HttpRelay;
 use crate::refusal::Refusal;
-use crate::sniff::{Hello, Opening};
+use crate::sniff::{ClientHello, FirstBytes};
+use crate::stream::AllowUncleanEof;
 use crate::{CertificateAuthority, Outcome, Policy, Stream};
 
 const HTTP1: &[u8] = b"http/1.1";
@@ -51,12 +51,12 @@ impl<'a> Inspector<'a> {
         })
     }
 
-    /// `client` must replay its ClientHello. The server goes first, so that the client can be
-    /// offered the very version of HTTP that the server chose.
+    /// `client` must yield its ClientHello again. The handshake with the server comes first, so
+    /// that the client can be offered the HTTP version that the server chose.
     pub(crate) async fn serve(
         &self,
         policy: &Policy,
-        hello: Hello,
+        hello: ClientHello,
         client: &mut dyn Stream,
         server: Box<dyn Stream>,
     ) -> Result<Outcome, Refusal> {
@@ -74,7 +74,7 @@ impl<'a> Inspector<'a> {
         let is_http2 = protocol.as_deref() == Some(HTTP2);
         let accepted = self.acceptor(protocol)?.accept(client).await;
         let mut client = match accepted {
-            Ok(client) => RaggedEof(client),
+            Ok(client) => AllowUncleanEof(client),
             Err(error) => {
                 let reason = format!(
                     "the client broke off inspected TLS, perhaps for lack of trust: {error}"
@@ -86,29 +86,23 @@ impl<'a> Inspector<'a> {
         };
         match server {
             Ok(server) => {
-                let exchange = Exchange::over_verified_tls(self.connection, self.destination);
-                Ok(match is_http2 {
-                    true => {
-                        exchange
-                            .serve_http2(&mut client, Box::new(RaggedEof(server)))
-                            .await
-                    }
-                    false => {
-                        exchange
-                            .serve_http1(&mut client, Box::new(RaggedEof(server)))
-                            .await
-                    }
-                })
+                let relay = HttpRelay::over_verified_tls(self.connection, self.destination);
+                let server = Box::new(AllowUncleanEof(server));
+                if is_http2 {
+                    Ok(relay.serve_http2(&mut client, server).await)
+                } else {
+                    Ok(relay.serve_http1(&mut client, server).await)
+                }
             }
             // Inside TLS the refusal can give its reason, which an alert can't.
             Err(refusal) => {
                 self.connection.report(&refusal);
-                let mut opening = Opening::default();
-                opening
-                    .read_for(&mut client, self.connection.refusal_wait())
+                let mut first_bytes = FirstBytes::default();
+                first_bytes
+                    .read_until_detected(&mut client, self.connection.refusal_wait())
                     .await;
                 Ok(refusal
-                    .deliver(&self.connection.label, &opening, &mut client)
+                    .send(&self.connection.label, &first_bytes, &mut client)
                     .await)
             }
         }
@@ -124,7 +118,7 @@ impl<'a> Inspector<'a> {
         if let Some(extra) = &policy.extra_roots {
             Arc::make_mut(&mut roots).extend(extra.roots.iter().cloned());
         }
-        let mut config = ClientConfig::builder_with_provider(crypto())
+        let mut config = ClientConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()
             .map_err(setup_failure)?
             .with_root_certificates(roots)
@@ -145,7 +139,7 @@ impl<'a> Inspector<'a> {
 
     fn acceptor(&self, protocol: Option<Vec<u8>>) -> Result<TlsAcceptor, Refusal> {
         let (certificate, key) = self.authority.issue(&self.name).map_err(setup_failure)?;
-        let mut config = ServerConfig::builder_with_provider(crypto())
+        let mut config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()
             .and_then(|builder| {
                 builder

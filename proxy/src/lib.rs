@@ -1,8 +1,11 @@
 //! The filtering proxy that carries all guest networking.
 //!
 //! It works on plain byte streams and knows nothing of VMs. Each sandbox gets a [`Proxy`], which
-//! judges every connection by a [`Policy`] and refuses whatever no rule allows.
+//! checks every connection against a [`Policy`] and refuses whatever no rule allows.
 //! `docs/policy.md` describes the rules.
+//!
+//! Each connection has a `tracing` span at debug level, with events for its verdict and its end.
+//! They hold no secret, header value or query string.
 //!
 //! ```
 //! use spacelet_proxy::{Policy, Proxy};
@@ -25,39 +28,40 @@
 //! # }
 //! ```
 
-mod adapters;
 mod address;
 mod audit;
 mod authority;
 mod connection;
-mod drain;
+mod destination;
+mod dial;
 mod error;
 mod guard;
+mod headers;
 mod http;
 mod inspect;
 mod limits;
 mod meter;
-mod name;
 mod network;
 mod policy;
 mod proxy;
+mod rate_limiter;
 mod refusal;
 mod relay;
-mod route;
+mod sandbox;
+mod serve;
 mod sniff;
-mod upstream;
+mod stream;
+mod tunnel;
 
 pub use audit::{Denial, Event, EventKind};
 pub use authority::CertificateAuthority;
 pub use error::{AuthorityError, PolicyError};
-#[doc(hidden)]
 pub use guard::GuardedNetwork;
 pub use limits::Limits;
-pub use network::{IoFuture, Network, Stream};
-#[doc(hidden)]
-pub use policy::PolicyInputs;
-pub use policy::{InspectOptions, Policy, Secret, UpstreamOptions, Verdict};
-pub use proxy::{Outcome, Proxy, ProxyBuilder};
+pub use network::{IoFuture, Network};
+pub use policy::{InspectOptions, Policy, PolicyInputs, Secret, UpstreamOptions, Verdict};
+pub use proxy::{Proxy, ProxyBuilder};
+pub use stream::{Outcome, Stream};
 
 /// Locks a mutex whose data stays valid even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

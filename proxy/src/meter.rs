@@ -1,4 +1,4 @@
-//! Counts a guest's bytes, holds them to the bandwidth limit, and notices silence.
+//! Counts a guest's bytes, applies the bandwidth limit, and detects an idle connection.
 
 use std::io;
 use std::num::NonZeroU64;
@@ -11,12 +11,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use crate::Stream;
-use crate::limits::Pacer;
-use crate::proxy::Sandbox;
+use crate::rate_limiter::RateLimiter;
 
-/// The bytes of all of a sandbox's connections.
+/// Bytes that the guest has sent and received, on one connection or on all.
 #[derive(Default)]
-pub(crate) struct Totals {
+pub(crate) struct ByteCounts {
     pub sent: AtomicU64,
     pub received: AtomicU64,
 }
@@ -24,11 +23,11 @@ pub(crate) struct Totals {
 /// One connection's counters.
 pub(crate) struct Meter {
     pub started: Instant,
-    pub sent: AtomicU64,
-    pub received: AtomicU64,
+    pub bytes: ByteCounts,
     /// The bandwidth limit in force; zero for none.
     bytes_per_second: AtomicU64,
-    /// Counted from `started`. It lies ahead while the limit holds the connection back.
+    /// When the connection was last active, counted from `started`. It is in the future while the
+    /// bandwidth limit delays the connection, since that wait is not idleness.
     active_until_ms: AtomicU64,
 }
 
@@ -36,8 +35,7 @@ impl Meter {
     pub(crate) fn new() -> Self {
         Self {
             started: Instant::now(),
-            sent: 0.into(),
-            received: 0.into(),
+            bytes: ByteCounts::default(),
             bytes_per_second: 0.into(),
             active_until_ms: 0.into(),
         }
@@ -57,8 +55,8 @@ impl Meter {
             .fetch_max((time - self.started).as_millis() as u64, Relaxed);
     }
 
-    /// Returns once nothing has passed for `limit`.
-    pub(crate) async fn idle_for(&self, limit: Duration) {
+    /// Returns once no bytes have passed for `limit`.
+    pub(crate) async fn wait_until_idle(&self, limit: Duration) {
         loop {
             let active_until = Duration::from_millis(self.active_until_ms.load(Relaxed));
             match active_until
@@ -72,24 +70,24 @@ impl Meter {
     }
 }
 
-/// One direction's place in the queue for bandwidth. Each transfer first waits out the debt that
-/// it finds, once, so that busy connections can't starve it.
+/// Whether one direction's next transfer may run under the bandwidth limit. A transfer asks the
+/// limiter for its delay only once, so that busy connections can't starve it.
 #[derive(Default)]
-enum Turn {
+enum ThrottleState {
     #[default]
-    Unasked,
+    Idle,
     Waiting(Pin<Box<Sleep>>),
-    Granted,
+    Ready,
 }
 
-impl Turn {
-    /// Gives the number of bytes that the next transfer may move.
-    fn poll(&mut self, cx: &mut Context<'_>, meter: &Meter, pacer: &Pacer) -> Poll<usize> {
+impl ThrottleState {
+    /// Returns the number of bytes that the next transfer may move.
+    fn poll(&mut self, cx: &mut Context<'_>, meter: &Meter, limiter: &RateLimiter) -> Poll<usize> {
         let Some(rate) = meter.bandwidth() else {
             return Poll::Ready(usize::MAX);
         };
-        if let Self::Unasked = self
-            && let Some(time) = pacer.blocked_until()
+        if let Self::Idle = self
+            && let Some(time) = limiter.blocked_until()
         {
             meter.keep_active_until(time);
             *self = Self::Waiting(Box::pin(sleep_until(time)));
@@ -97,30 +95,35 @@ impl Turn {
         if let Self::Waiting(timer) = self {
             ready!(timer.as_mut().poll(cx));
         }
-        *self = Self::Granted;
+        *self = Self::Ready;
         Poll::Ready(usize::try_from(rate.get().div_ceil(10)).unwrap_or(usize::MAX))
     }
 }
 
-/// The guest's stream, metered.
+/// The guest's stream, with its bytes counted and held to the bandwidth limit.
 pub(crate) struct Metered<'a> {
     stream: &'a mut dyn Stream,
     meter: &'a Meter,
-    pacer: &'a Pacer,
-    totals: &'a Totals,
-    read_turn: Turn,
-    write_turn: Turn,
+    limiter: &'a RateLimiter,
+    totals: &'a ByteCounts,
+    read_throttle: ThrottleState,
+    write_throttle: ThrottleState,
 }
 
 impl<'a> Metered<'a> {
-    pub(crate) fn new(stream: &'a mut dyn Stream, meter: &'a Meter, sandbox: &'a Sandbox) -> Self {
+    pub(crate) fn new(
+        stream: &'a mut dyn Stream,
+        meter: &'a Meter,
+        limiter: &'a RateLimiter,
+        totals: &'a ByteCounts,
+    ) -> Self {
         Self {
             stream,
             meter,
-            pacer: &sandbox.byte_pacer,
-            totals: &sandbox.totals,
-            read_turn: Turn::Unasked,
-            write_turn: Turn::Unasked,
+            limiter,
+            totals,
+            read_throttle: ThrottleState::Idle,
+            write_throttle: ThrottleState::Idle,
         }
     }
 
@@ -130,7 +133,7 @@ impl<'a> Metered<'a> {
         }
         self.meter.keep_active_until(Instant::now());
         if let Some(rate) = self.meter.bandwidth() {
-            self.pacer.charge(bytes as u64, rate);
+            self.limiter.charge(bytes as u64, rate);
         }
     }
 }
@@ -142,7 +145,7 @@ impl AsyncRead for Metered<'_> {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        let allowed = ready!(this.read_turn.poll(cx, this.meter, this.pacer));
+        let allowed = ready!(this.read_throttle.poll(cx, this.meter, this.limiter));
         let stream = Pin::new(&mut *this.stream);
         let before = buf.filled().len();
         if allowed >= buf.remaining() {
@@ -153,8 +156,8 @@ impl AsyncRead for Metered<'_> {
             let length = part.filled().len();
             buf.advance(length);
         }
-        this.read_turn = Turn::Unasked;
-        let counters = [&this.meter.sent, &this.totals.sent];
+        this.read_throttle = ThrottleState::Idle;
+        let counters = [&this.meter.bytes.sent, &this.totals.sent];
         this.count(counters, buf.filled().len() - before);
         Poll::Ready(Ok(()))
     }
@@ -167,10 +170,11 @@ impl AsyncWrite for Metered<'_> {
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
-        let allowed = ready!(this.write_turn.poll(cx, this.meter, this.pacer)).min(data.len());
+        let allowed =
+            ready!(this.write_throttle.poll(cx, this.meter, this.limiter)).min(data.len());
         let written = ready!(Pin::new(&mut *this.stream).poll_write(cx, &data[..allowed]))?;
-        this.write_turn = Turn::Unasked;
-        this.count([&this.meter.received, &this.totals.received], written);
+        this.write_throttle = ThrottleState::Idle;
+        this.count([&this.meter.bytes.received, &this.totals.received], written);
         Poll::Ready(Ok(written))
     }
 

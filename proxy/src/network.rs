@@ -1,4 +1,4 @@
-//! All that the proxy asks of the outside world.
+//! The resolver and dialer behind the proxy, and the system's implementation of them.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -9,13 +9,7 @@ use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, lookup_host};
 
-/// A two-way byte stream, on which `shutdown` closes only the sending half.
-///
-/// The proxy shuts a stream down when all that was meant for it has been written. One that is
-/// dropped without that was cut short, and its peer should see a reset.
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+use crate::Stream;
 
 /// What [`Network`]'s methods return.
 pub type IoFuture<'a, T> = Pin<Box<dyn Future<Output = io::Result<T>> + Send + 'a>>;
@@ -60,7 +54,7 @@ pub(crate) struct SystemNetwork;
 
 impl Network for SystemNetwork {}
 
-/// A socket whose linger time is zero until `shutdown`.
+/// A socket whose linger time is zero until `shutdown`, so that dropping it earlier sends a reset.
 struct ResetUnlessShutDown(TcpStream);
 
 impl AsyncRead for ResetUnlessShutDown {

@@ -1,210 +1,200 @@
-//! Carries a dialled connection, once the client's first bytes show that it means the allowed site.
+//! Relays a dialled connection, once the client's first bytes show that it asks for the allowed site.
 
 use std::io;
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep};
 
-use crate::adapters::Replay;
-use crate::connection::{Connection, PATIENCE};
-use crate::drain::Draining;
-use crate::http::Exchange;
+use crate::connection::Connection;
+use crate::destination::{Destination, Host, is_web_port};
+use crate::dial::ServerStream;
+use crate::http::HttpRelay;
 use crate::inspect::Inspector;
-use crate::name::{Destination, Host, is_web_port};
-use crate::policy::Scrutiny;
+use crate::policy::CheckLevel;
 use crate::refusal::Refusal;
-use crate::route::Link;
-use crate::sniff::{FirstLine, Hello, Opening, Protocol};
+use crate::sniff::{ClientHello, FirstBytes, FirstLine, Protocol, SNIFF_TIMEOUT};
+use crate::stream::{
+    BUFFER_SIZE, DeferredWriteError, Prefixed, copy_and_shutdown, copy_bidirectional,
+};
 use crate::{Outcome, Policy, Stream};
 
-/// Per direction. Nothing more is read until it is written, so a slow reader slows the sender.
-pub(crate) const BUFFER: usize = 64 << 10;
-/// For the few bytes that pass before the protocol is known.
-const SMALL_BUFFER: usize = 2048;
-
-/// Copies both ways until both have ended, passing a half-close along.
-pub(crate) async fn pipe(client: &mut dyn Stream, server: &mut dyn Stream) -> Outcome {
-    let ((from_client, to_client), (from_server, to_server)) = (split(client), split(server));
-    match tokio::try_join!(carry(from_client, to_server), carry(from_server, to_client)) {
-        Ok(_) => Outcome::Closed,
-        Err(_) => Outcome::Reset,
-    }
-}
-
-/// Copies one way and shuts down. Tokio's `copy` reads ahead, and loses what it holds on an error.
-async fn carry(
-    mut source: impl AsyncRead + Unpin,
-    mut sink: impl AsyncWrite + Unpin,
-) -> io::Result<()> {
-    let mut buffer = Vec::with_capacity(BUFFER);
-    while source.read_buf(&mut buffer).await? > 0 {
-        sink.write_all(&buffer).await?;
-        sink.flush().await?;
-        buffer.clear();
-    }
-    sink.shutdown().await
-}
+/// The buffer for the server's first read, which is usually a short greeting.
+const GREETING_BUFFER_SIZE: usize = 2048;
 
 pub(crate) struct Relay<'a> {
     pub connection: &'a Arc<Connection>,
     pub policy: &'a Policy,
     pub destination: &'a Destination,
-    pub scrutiny: Scrutiny,
-    pub link: Link,
+    pub check_level: CheckLevel,
+    pub server: ServerStream,
 }
 
 /// Why a relay stopped before the copying began.
-enum Stop {
+enum RelayError {
     Refused(Refusal),
-    Broken,
+    Io,
 }
 
-impl From<Refusal> for Stop {
+impl From<Refusal> for RelayError {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
     }
 }
 
-impl From<io::Error> for Stop {
+impl From<io::Error> for RelayError {
     fn from(_: io::Error) -> Self {
-        Self::Broken
+        Self::Io
     }
 }
 
 impl Relay<'_> {
     pub(crate) async fn run(mut self, client: &mut dyn Stream) -> Outcome {
-        self.link.stream = Box::new(Draining::new(self.link.stream));
-        if self.scrutiny == Scrutiny::Raw {
-            return pipe(client, &mut self.link.stream).await;
+        self.server.stream = Box::new(DeferredWriteError::new(self.server.stream));
+        if self.check_level == CheckLevel::Raw {
+            return copy_bidirectional(client, &mut self.server.stream).await;
         }
         let connection = self.connection;
-        let mut opening = Opening::default();
-        match self.check_and_carry(&mut opening, client).await {
+        let mut first_bytes = FirstBytes::default();
+        match self.check_and_relay(&mut first_bytes, client).await {
             Ok(outcome) => outcome,
-            Err(Stop::Refused(refusal)) => connection.refuse(&refusal, opening, client).await,
-            Err(Stop::Broken) => Outcome::Reset,
+            Err(RelayError::Refused(refusal)) => {
+                connection.refuse(&refusal, first_bytes, client).await
+            }
+            Err(RelayError::Io) => Outcome::Reset,
         }
     }
 
-    async fn check_and_carry(
+    async fn check_and_relay(
         mut self,
-        opening: &mut Opening,
+        first_bytes: &mut FirstBytes,
         client: &mut dyn Stream,
-    ) -> Result<Outcome, Stop> {
-        let mut greeting = Greeting::default();
-        self.await_opening(opening, &mut greeting, client).await?;
-        match opening.protocol() {
-            _ if opening.is_broken => Err(Stop::Broken),
-            _ if opening.bytes.is_empty() => self.carry_silent_client(&greeting, client).await,
+    ) -> Result<Outcome, RelayError> {
+        let mut greeting = ServerGreeting::default();
+        self.detect_protocol(first_bytes, &mut greeting, client)
+            .await?;
+        match first_bytes.protocol() {
+            _ if first_bytes.has_failed => Err(RelayError::Io),
+            _ if first_bytes.bytes.is_empty() => self.relay_silent_client(&greeting, client).await,
             Protocol::Http => {
-                let exchange =
-                    Exchange::in_the_clear(self.connection, self.destination, self.link.forwarder);
-                let mut client = Replay::new(mem::take(&mut opening.bytes), client);
-                Ok(Box::pin(exchange.serve_http1(&mut client, self.link.stream)).await)
+                let relay = HttpRelay::plaintext(
+                    self.connection,
+                    self.destination,
+                    self.server.forward_proxy,
+                );
+                let mut client = Prefixed::new(mem::take(&mut first_bytes.bytes), client);
+                Ok(Box::pin(relay.serve_http1(&mut client, self.server.stream)).await)
             }
-            Protocol::Tls if self.link.forwarder.is_none() => self.carry_tls(opening, client).await,
-            Protocol::ClearHttp2 => Err(self.uncheckable("it speaks HTTP/2 without TLS").into()),
-            _ if self.admits_other_protocols(&greeting) => {
-                self.carry_other(opening, &mut greeting, client).await
+            Protocol::Tls if self.server.forward_proxy.is_none() => {
+                self.relay_tls(first_bytes, client).await
             }
-            _ => Err(self.uncheckable("it speaks neither HTTP nor HTTPS").into()),
+            Protocol::CleartextHttp2 => Err(self
+                .refuse_uncheckable("it speaks HTTP/2 without TLS")
+                .into()),
+            _ if self.allows_other_protocols(&greeting) => {
+                self.relay_other(first_bytes, &mut greeting, client).await
+            }
+            _ => Err(self
+                .refuse_uncheckable("it speaks neither HTTP nor HTTPS")
+                .into()),
         }
     }
 
-    /// Web servers never speak first, so one that does hosts no other site to be tricked into.
-    fn admits_other_protocols(&self, greeting: &Greeting) -> bool {
-        self.scrutiny == Scrutiny::Names
-            && self.link.forwarder.is_none()
-            && (greeting.was_heard || !is_web_port(self.destination.port))
+    /// Whether a protocol other than TLS and HTTP may pass. A server that has sent a greeting is no
+    /// web server, so it hosts no other site that the client could ask for.
+    fn allows_other_protocols(&self, greeting: &ServerGreeting) -> bool {
+        self.check_level == CheckLevel::HostName
+            && self.server.forward_proxy.is_none()
+            && (greeting.was_received || !is_web_port(self.destination.port))
     }
 
-    fn uncheckable(&self, what: &str) -> Refusal {
+    fn refuse_uncheckable(&self, what: &str) -> Refusal {
         let refusal = Refusal::denied(format!(
             "{what}, so the site that it asks for can't be checked"
         ));
-        match self.scrutiny {
-            Scrutiny::Inspected => refusal,
-            _ => refusal.lifted_by_rule(&format!("tcp://{}", self.destination)),
+        match self.check_level {
+            CheckLevel::Inspected => refusal,
+            _ => refusal.suggest_rule(&format!("tcp://{}", self.destination)),
         }
     }
 
-    /// Holds the client's bytes back until they show a protocol, while the server's pass freely.
-    /// A silent client is waited for without end: waiting must not earn it a way around the checks.
-    async fn await_opening(
+    /// Holds the client's bytes back until they show a protocol, while the server's bytes pass.
+    /// There is no timeout for a client that has sent nothing, or it could skip the checks by waiting.
+    async fn detect_protocol(
         &mut self,
-        opening: &mut Opening,
-        greeting: &mut Greeting,
+        first_bytes: &mut FirstBytes,
+        greeting: &mut ServerGreeting,
         client: &mut dyn Stream,
     ) -> io::Result<()> {
-        let mut patience = pin!(sleep(PATIENCE));
+        let mut deadline = pin!(sleep(SNIFF_TIMEOUT));
         loop {
-            let admits_other = self.admits_other_protocols(greeting);
-            let may_give_up = match opening.protocol() {
-                _ if opening.is_over => return Ok(()),
+            let allows_other = self.allows_other_protocols(greeting);
+            let may_time_out = match first_bytes.protocol() {
+                _ if first_bytes.is_finished => return Ok(()),
                 // A line with no end may be all that the client sends before it wants an answer.
                 Protocol::Undecided => {
-                    admits_other
-                        && !opening.bytes.is_empty()
-                        && opening.first_line != FirstLine::Other
+                    allows_other
+                        && !first_bytes.bytes.is_empty()
+                        && first_bytes.first_line != FirstLine::Other
                 }
                 // The server's greeting may be on its way, as in SSH.
-                Protocol::Other if !admits_other => true,
+                Protocol::Other if !allows_other => true,
                 _ => return Ok(()),
             };
-            let was_empty = opening.bytes.is_empty();
+            let was_empty = first_bytes.bytes.is_empty();
             tokio::select! {
                 biased;
-                () = opening.read_more(client) => if was_empty {
-                    patience.as_mut().reset(Instant::now() + PATIENCE);
+                () = first_bytes.read_more(client) => if was_empty {
+                    deadline.as_mut().reset(Instant::now() + SNIFF_TIMEOUT);
                 },
-                heard = greeting.listen(&mut self.link.stream) => greeting.pass_on(heard?, client).await?,
-                () = &mut patience, if may_give_up => return Ok(()),
+                length = greeting.read(&mut self.server.stream) => greeting.forward(length?, client).await?,
+                () = &mut deadline, if may_time_out => return Ok(()),
             }
         }
     }
 
-    /// The client closed its half without a word, and may still be listening.
-    async fn carry_silent_client(
+    /// Serves a client that half-closed without sending anything, and may still be reading.
+    async fn relay_silent_client(
         mut self,
-        greeting: &Greeting,
+        greeting: &ServerGreeting,
         client: &mut dyn Stream,
-    ) -> Result<Outcome, Stop> {
-        self.link.stream.shutdown().await?;
-        if !greeting.is_over {
-            carry(&mut self.link.stream, client).await?;
+    ) -> Result<Outcome, RelayError> {
+        self.server.stream.shutdown().await?;
+        if !greeting.is_finished {
+            copy_and_shutdown(&mut self.server.stream, client).await?;
         }
         Ok(Outcome::Closed)
     }
 
-    async fn carry_tls(
+    async fn relay_tls(
         mut self,
-        opening: &mut Opening,
+        first_bytes: &mut FirstBytes,
         client: &mut dyn Stream,
-    ) -> Result<Outcome, Stop> {
-        let hello = opening
-            .read_hello(client)
+    ) -> Result<Outcome, RelayError> {
+        let hello = first_bytes
+            .read_client_hello(client)
             .await
-            .ok_or_else(|| self.uncheckable("its ClientHello is unreadable"))?;
+            .ok_or_else(|| self.refuse_uncheckable("its ClientHello is unreadable"))?;
         self.check_server_name(&hello)?;
-        if self.scrutiny == Scrutiny::Inspected {
+        if self.check_level == CheckLevel::Inspected {
             let inspector = Inspector::new(self.connection, self.destination)?;
-            let mut client = Replay::new(opening.bytes.clone(), client);
+            let mut client = Prefixed::new(first_bytes.bytes.clone(), client);
             return Ok(Box::pin(inspector.serve(
                 self.policy,
                 hello,
                 &mut client,
-                self.link.stream,
+                self.server.stream,
             ))
             .await?);
         }
-        self.send(&mem::take(&mut opening.bytes)).await?;
-        Ok(pipe(client, &mut self.link.stream).await)
+        self.send_to_server(&mem::take(&mut first_bytes.bytes))
+            .await?;
+        Ok(copy_bidirectional(client, &mut self.server.stream).await)
     }
 
-    fn check_server_name(&self, hello: &Hello) -> Result<(), Refusal> {
+    fn check_server_name(&self, hello: &ClientHello) -> Result<(), Refusal> {
         let Destination { host, port } = self.destination;
         match &hello.server_name {
             Some(name) if Host::parse(name).is_ok_and(|named| named == *host) => Ok(()),
@@ -212,77 +202,83 @@ impl Relay<'_> {
                 "its TLS server name is {name:?}, another host"
             ))),
             None if matches!(host, Host::Address(_)) => Ok(()),
-            // Many database clients send none.
-            None if self.scrutiny == Scrutiny::Names && !is_web_port(*port) => Ok(()),
-            None => Err(self.uncheckable("it sends no TLS server name")),
+            // Many database clients send no server name.
+            None if self.check_level == CheckLevel::HostName && !is_web_port(*port) => Ok(()),
+            None => Err(self.refuse_uncheckable("it sends no TLS server name")),
         }
     }
 
-    /// Passes a first line that is still unfinished piece by piece, in case it turns into HTTP.
-    async fn carry_other(
+    /// Relays a protocol other than TLS and HTTP. An unfinished first line is passed on one read at
+    /// a time, in case it turns out to be an HTTP request line.
+    async fn relay_other(
         mut self,
-        opening: &mut Opening,
-        greeting: &mut Greeting,
+        first_bytes: &mut FirstBytes,
+        greeting: &mut ServerGreeting,
         client: &mut dyn Stream,
-    ) -> Result<Outcome, Stop> {
-        self.send(&mem::take(&mut opening.bytes)).await?;
-        while !opening.first_line.is_settled() {
+    ) -> Result<Outcome, RelayError> {
+        self.send_to_server(&mem::take(&mut first_bytes.bytes))
+            .await?;
+        while !first_bytes.first_line.is_decided() {
             tokio::select! {
-                () = opening.read_more(client) => {
-                    if opening.is_broken {
-                        return Err(Stop::Broken);
+                () = first_bytes.read_more(client) => {
+                    if first_bytes.has_failed {
+                        return Err(RelayError::Io);
                     }
-                    if opening.first_line == FirstLine::Http {
-                        return Err(self.uncheckable("its request line stalled midway").into());
+                    if first_bytes.first_line == FirstLine::Http {
+                        return Err(self.refuse_uncheckable("its request line stalled midway").into());
                     }
-                    if opening.bytes.is_empty() {
+                    if first_bytes.bytes.is_empty() {
                         break;
                     }
-                    self.send(&mem::take(&mut opening.bytes)).await?;
+                    self.send_to_server(&mem::take(&mut first_bytes.bytes)).await?;
                 }
-                heard = greeting.listen(&mut self.link.stream) => greeting.pass_on(heard?, client).await?,
+                length = greeting.read(&mut self.server.stream) => greeting.forward(length?, client).await?,
             }
         }
-        if greeting.is_over {
-            carry(client, &mut self.link.stream).await?;
+        if greeting.is_finished {
+            copy_and_shutdown(client, &mut self.server.stream).await?;
             return Ok(Outcome::Closed);
         }
-        Ok(pipe(client, &mut self.link.stream).await)
+        Ok(copy_bidirectional(client, &mut self.server.stream).await)
     }
 
-    async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.link.stream.write_all(bytes).await?;
-        self.link.stream.flush().await
+    async fn send_to_server(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.server.stream.write_all(bytes).await?;
+        self.server.stream.flush().await
     }
 }
 
-/// What the server says while the client's protocol is still unknown.
+/// What the server sends while the client's protocol is still unknown.
 #[derive(Default)]
-struct Greeting {
+struct ServerGreeting {
     buffer: Vec<u8>,
-    was_heard: bool,
-    /// The server closed its half, and the client was told.
-    is_over: bool,
+    was_received: bool,
+    /// The server has half-closed, and the half-close was passed on to the client.
+    is_finished: bool,
 }
 
-impl Greeting {
+impl ServerGreeting {
     /// Safe to cancel. Never returns once the server has closed its half.
-    async fn listen(&mut self, server: &mut dyn Stream) -> io::Result<usize> {
-        if self.is_over {
+    async fn read(&mut self, server: &mut dyn Stream) -> io::Result<usize> {
+        if self.is_finished {
             return std::future::pending().await;
         }
         self.buffer.clear();
-        self.buffer
-            .reserve(if self.was_heard { BUFFER } else { SMALL_BUFFER });
+        self.buffer.reserve(if self.was_received {
+            BUFFER_SIZE
+        } else {
+            GREETING_BUFFER_SIZE
+        });
         server.read_buf(&mut self.buffer).await
     }
 
-    async fn pass_on(&mut self, length: usize, client: &mut dyn Stream) -> io::Result<()> {
+    /// Passes on the `length` bytes that were last read, or the half-close if there were none.
+    async fn forward(&mut self, length: usize, client: &mut dyn Stream) -> io::Result<()> {
         if length == 0 {
-            self.is_over = true;
+            self.is_finished = true;
             return client.shutdown().await;
         }
-        self.was_heard = true;
+        self.was_received = true;
         client.write_all(&self.buffer).await?;
         client.flush().await
     }

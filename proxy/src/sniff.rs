@@ -1,4 +1,4 @@
-//! Tells from a client's first bytes what it speaks, and which site it asks for.
+//! Detects a client's protocol, and the TLS server name that it asks for, from its first bytes.
 
 use std::time::Duration;
 
@@ -8,15 +8,18 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::Stream;
 
-/// The most that is held back for a ClientHello or a request line.
-const MAX_OPENING: usize = 80 << 10;
+/// How long a client on a port other than 80 and 443 has to show its protocol. It may be waiting
+/// for the server's greeting, and would take a longer delay for a hang.
+pub(crate) const SNIFF_TIMEOUT: Duration = Duration::from_millis(200);
+/// The most bytes that are held back for a ClientHello or a request line.
+const MAX_FIRST_BYTES: usize = 80 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Protocol {
     Tls,
     Http,
     /// HTTP/2 without TLS.
-    ClearHttp2,
+    CleartextHttp2,
     Other,
     /// More bytes may make it TLS or HTTP.
     Undecided,
@@ -42,18 +45,18 @@ impl FirstLine {
 
     pub(crate) fn feed(&mut self, bytes: &[u8]) {
         for &byte in bytes {
-            if self.is_settled() {
+            if self.is_decided() {
                 return;
             }
-            *self = self.after(byte);
+            *self = self.next_state(byte);
         }
     }
 
-    pub(crate) fn is_settled(self) -> bool {
+    pub(crate) fn is_decided(self) -> bool {
         matches!(self, Self::Http | Self::Other)
     }
 
-    fn after(self, byte: u8) -> Self {
+    fn next_state(self, byte: u8) -> Self {
         let is_space = matches!(byte, b' ' | b'\t' | b'\r' | 0x0b | 0x0c);
         let is_token = byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
         match self {
@@ -75,30 +78,30 @@ impl FirstLine {
 
 /// What a client has sent and the server has not yet seen.
 #[derive(Default)]
-pub(crate) struct Opening {
+pub(crate) struct FirstBytes {
     pub bytes: Vec<u8>,
     pub first_line: FirstLine,
-    /// The client closed its half, failed, or sent too much: no more will be read here.
-    pub is_over: bool,
-    /// It is over because a read failed, which a socket reports only once.
-    pub is_broken: bool,
+    /// The client half-closed, failed, or sent too much, so no more will be read here.
+    pub is_finished: bool,
+    /// A read failed. This is remembered because a socket reports an error only once.
+    pub has_failed: bool,
 }
 
-impl Opening {
+impl FirstBytes {
     /// Safe to cancel.
     pub(crate) async fn read_more(&mut self, client: &mut dyn Stream) {
-        let known = self.bytes.len();
+        let old_len = self.bytes.len();
         self.bytes.reserve(4096);
         let result = client.read_buf(&mut self.bytes).await;
-        self.first_line.feed(&self.bytes[known..]);
-        self.is_broken |= result.is_err();
-        self.is_over = !matches!(result, Ok(1..)) || self.bytes.len() > MAX_OPENING;
+        self.first_line.feed(&self.bytes[old_len..]);
+        self.has_failed |= result.is_err();
+        self.is_finished = !matches!(result, Ok(1..)) || self.bytes.len() > MAX_FIRST_BYTES;
     }
 
-    /// Reads until the protocol is known, or `patience` runs out.
-    pub(crate) async fn read_for(&mut self, client: &mut dyn Stream, patience: Duration) {
-        let deadline = Instant::now() + patience;
-        while self.protocol() == Protocol::Undecided && !self.is_over {
+    /// Reads until the protocol is known, or `timeout` runs out.
+    pub(crate) async fn read_until_detected(&mut self, client: &mut dyn Stream, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
+        while self.protocol() == Protocol::Undecided && !self.is_finished {
             if timeout_at(deadline, self.read_more(client)).await.is_err() {
                 return;
             }
@@ -110,7 +113,9 @@ impl Opening {
             // Any kind of record counts, since servers skip some that precede the ClientHello.
             ([0x14..=0x18], _) => Protocol::Undecided,
             ([0x14..=0x18, 3, ..], _) => Protocol::Tls,
-            (bytes, FirstLine::Http) if bytes.starts_with(b"PRI * HTTP/") => Protocol::ClearHttp2,
+            (bytes, FirstLine::Http) if bytes.starts_with(b"PRI * HTTP/") => {
+                Protocol::CleartextHttp2
+            }
             (_, FirstLine::Http) => Protocol::Http,
             (_, FirstLine::Other) => Protocol::Other,
             _ => Protocol::Undecided,
@@ -118,18 +123,21 @@ impl Opening {
     }
 
     /// Reads a whole ClientHello, however it is split into reads and records.
-    pub(crate) async fn read_hello(&mut self, client: &mut dyn Stream) -> Option<Hello> {
+    pub(crate) async fn read_client_hello(
+        &mut self,
+        client: &mut dyn Stream,
+    ) -> Option<ClientHello> {
         let mut acceptor = Acceptor::default();
-        let mut fed = 0;
+        let mut consumed = 0;
         loop {
-            while fed < self.bytes.len() {
-                match acceptor.read_tls(&mut &self.bytes[fed..]) {
-                    Ok(length @ 1..) => fed += length,
+            while consumed < self.bytes.len() {
+                match acceptor.read_tls(&mut &self.bytes[consumed..]) {
+                    Ok(length @ 1..) => consumed += length,
                     _ => return None,
                 }
                 if let Some(accepted) = acceptor.accept().ok()? {
                     let hello = accepted.client_hello();
-                    return Some(Hello {
+                    return Some(ClientHello {
                         server_name: hello.server_name().map(str::to_owned),
                         protocols: hello
                             .alpn()
@@ -140,7 +148,7 @@ impl Opening {
                     });
                 }
             }
-            if self.is_over {
+            if self.is_finished {
                 return None;
             }
             self.read_more(client).await;
@@ -148,9 +156,9 @@ impl Opening {
     }
 }
 
-pub(crate) struct Hello {
+pub(crate) struct ClientHello {
     pub server_name: Option<String>,
-    /// Offered through ALPN.
+    /// The protocols offered through ALPN.
     pub protocols: Vec<Vec<u8>>,
 }
 
@@ -164,7 +172,7 @@ mod tests {
             (&b"GET / HTTP/1.1\r\n"[..], Protocol::Http),
             (b"\r\n\n get\t/a b  http/1.0", Protocol::Http),
             (b"M-SEARCH * HTTP/1.1", Protocol::Http),
-            (b"PRI * HTTP/2.0\r\n", Protocol::ClearHttp2),
+            (b"PRI * HTTP/2.0\r\n", Protocol::CleartextHttp2),
             (b"\x16\x03\x01", Protocol::Tls),
             (b"\x15\x03\x03", Protocol::Tls),
             (b"\x16", Protocol::Undecided),
@@ -175,14 +183,14 @@ mod tests {
             (b"\0\0\0\x08\x04\xd2\x16\x2f", Protocol::Other),
         ] {
             for size in 1..=bytes.len() {
-                let mut opening = Opening {
+                let mut first_bytes = FirstBytes {
                     bytes: bytes.to_vec(),
-                    ..Opening::default()
+                    ..FirstBytes::default()
                 };
-                bytes
-                    .chunks(size)
-                    .for_each(|chunk| opening.first_line.feed(chunk));
-                assert_eq!(opening.protocol(), expected, "{}", bytes.escape_ascii());
+                for chunk in bytes.chunks(size) {
+                    first_bytes.first_line.feed(chunk);
+                }
+                assert_eq!(first_bytes.protocol(), expected, "{}", bytes.escape_ascii());
             }
         }
     }

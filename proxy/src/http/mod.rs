@@ -1,10 +1,10 @@
-//! Passes HTTP along request by request, judging each, over one connection to the server.
+//! Relays HTTP request by request, checking each, over one connection to the server.
 //! Bodies stream through untouched, and redirects go back to the client.
 
-mod client;
+mod http1;
+mod http2;
 mod request;
-mod v1;
-mod v2;
+mod shared_stream;
 
 use std::sync::Arc;
 
@@ -15,36 +15,36 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, Version};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-pub(crate) use self::request::HOP_BY_HOP;
 use crate::EventKind;
 use crate::connection::Connection;
+use crate::destination::Destination;
 use crate::error::shorten;
-use crate::name::Destination;
+use crate::policy::Upstream;
 use crate::refusal::{PLAIN_TEXT, Refusal};
-use crate::upstream::Upstream;
 
-/// The server's body, or the proxy's own message.
-type Reply = Response<Either<Incoming, Full<Bytes>>>;
+/// A response with the server's body, or with the proxy's own message.
+type ProxyResponse = Response<Either<Incoming, Full<Bytes>>>;
 
-/// The requests and responses of one connection.
-pub(crate) struct Exchange {
+/// Relays the requests and responses of one connection.
+pub(crate) struct HttpRelay {
     connection: Arc<Connection>,
     destination: Destination,
-    forwarder: Option<Upstream>,
-    /// The server proved its name, and the SNI agreed. Secrets go nowhere else.
+    forward_proxy: Option<Upstream>,
+    /// The server's certificate and the client's SNI both match the destination. Secrets are added
+    /// only then.
     is_verified: bool,
 }
 
-impl Exchange {
-    pub(crate) fn in_the_clear(
+impl HttpRelay {
+    pub(crate) fn plaintext(
         connection: &Arc<Connection>,
         destination: &Destination,
-        forwarder: Option<Upstream>,
+        forward_proxy: Option<Upstream>,
     ) -> Self {
         Self {
             connection: connection.clone(),
             destination: destination.clone(),
-            forwarder,
+            forward_proxy,
             is_verified: false,
         }
     }
@@ -55,46 +55,53 @@ impl Exchange {
     ) -> Self {
         Self {
             is_verified: true,
-            ..Self::in_the_clear(connection, destination, None)
+            ..Self::plaintext(connection, destination, None)
         }
     }
 
-    /// Judges a request by the policy now in force, and gives what the server should get.
-    async fn admit(&self, request: Request<Incoming>) -> Result<Request<Incoming>, Refusal> {
-        self.connection.sandbox.audit.make_way_for_a_request().await;
+    /// Checks a request against the current policy, and returns the request to send to the server.
+    async fn prepare_request(
+        &self,
+        request: Request<Incoming>,
+    ) -> Result<Request<Incoming>, Refusal> {
+        self.connection.sandbox.audit.throttle_request().await;
         let policy = self.connection.sandbox.policy.borrow().clone();
         let (mut head, body) = request.into_parts();
-        policy.judge(&self.destination)?;
-        request::judge(&head, &policy, &self.destination, self.forwarder.as_ref())?;
+        policy.evaluate(&self.destination)?;
+        request::check(
+            &head,
+            &policy,
+            &self.destination,
+            self.forward_proxy.as_ref(),
+        )?;
         if head.version != Version::HTTP_2 {
             request::normalize_http1(&mut head, &self.destination);
         }
-        if let Some(forwarder) = &self.forwarder {
-            request::address_to_forwarder(&mut head, forwarder, &self.destination)?;
+        if let Some(forward_proxy) = &self.forward_proxy {
+            request::rewrite_for_forward_proxy(&mut head, forward_proxy, &self.destination)?;
         }
         if self.is_verified {
-            for injection in policy.injections(&self.destination) {
-                head.headers
-                    .insert(&injection.header, injection.value.clone());
+            for secret in policy.secret_headers(&self.destination) {
+                head.headers.insert(&secret.header, secret.value.clone());
             }
         }
         self.connection.emit(EventKind::Request, |event| {
-            // A path may hold any character beyond ASCII, and some of those act on a terminal.
+            // A path may hold any character beyond ASCII, and some of those control a terminal.
             let path = utf8_percent_encode(head.uri.path(), CONTROLS);
             event.request = Some(shorten(&format!("{} {path}", head.method)));
         });
         Ok(Request::from_parts(head, body))
     }
 
-    fn refuse(&self, refusal: &Refusal) -> Reply {
-        self.connection.report(refusal);
-        let mut reply = Response::new(Either::Right(
+    fn refuse(&self, refusal: &Refusal) -> ProxyResponse {
+        self.connection.report_request(refusal);
+        let mut response = Response::new(Either::Right(
             refusal.message(&self.connection.label).into(),
         ));
-        *reply.status_mut() = refusal.status();
-        reply
+        *response.status_mut() = refusal.status();
+        response
             .headers_mut()
             .insert(CONTENT_TYPE, HeaderValue::from_static(PLAIN_TEXT));
-        reply
+        response
     }
 }

@@ -1,41 +1,24 @@
-//! Judges one HTTP request, and readies it for the server.
+//! Checks one HTTP request, and rewrites it for the server.
 
 use hyper::header::{
-    CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION,
-    TRANSFER_ENCODING, UPGRADE,
+    CONNECTION, CONTENT_LENGTH, HOST, HeaderValue, PROXY_AUTHORIZATION, TRANSFER_ENCODING, UPGRADE,
 };
 use hyper::http::request::Parts;
 use hyper::http::uri::Scheme;
 use hyper::{Method, Uri, Version};
 
 use crate::Policy;
+use crate::destination::Destination;
 use crate::error::shorten;
-use crate::name::Destination;
+use crate::headers::{HOP_BY_HOP, has_token, overrides_request_line};
+use crate::policy::Upstream;
 use crate::refusal::Refusal;
-use crate::upstream::Upstream;
 
-/// Headers meant for the next hop alone.
-pub(crate) const HOP_BY_HOP: [&str; 6] = [
-    "connection",
-    "http2-settings",
-    "keep-alive",
-    "proxy-authorization",
-    "proxy-connection",
-    "upgrade",
-];
-/// Many frameworks obey these rather than the request line.
-const METHOD_OVERRIDES: [&str; 3] = [
-    "x-http-method",
-    "x-http-method-override",
-    "x-method-override",
-];
-const TARGET_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
-
-pub(super) fn judge(
+pub(super) fn check(
     request: &Parts,
     policy: &Policy,
     destination: &Destination,
-    forwarder: Option<&Upstream>,
+    forward_proxy: Option<&Upstream>,
 ) -> Result<(), Refusal> {
     if request.method == Method::CONNECT {
         return Err(Refusal::denied(
@@ -43,30 +26,26 @@ pub(super) fn judge(
         ));
     }
     check_host(request, destination)?;
-    let has_secret = policy.injections(destination).next().is_some()
-        || forwarder.is_some_and(|it| it.credentials.is_some());
+    let has_secret = policy.secret_headers(destination).next().is_some()
+        || forward_proxy.is_some_and(|upstream| upstream.credentials.is_some());
     if has_secret
         && ["TRACE", "TRACK"]
             .iter()
-            .any(|it| it.eq_ignore_ascii_case(request.method.as_str()))
+            .any(|method| method.eq_ignore_ascii_case(request.method.as_str()))
     {
         return Err(Refusal::denied("TRACE would echo the secret"));
     }
     if (has_secret || policy.limits_requests(destination))
-        && let Some(header) = request.headers.keys().find(|name| is_override(name))
+        && let Some(header) = request
+            .headers
+            .keys()
+            .find(|name| overrides_request_line(name))
     {
         return Err(Refusal::denied(format!(
             "the header {header} would override the request line"
         )));
     }
-    policy.judge_request(destination, &request.method, request.uri.path())
-}
-
-/// CGI and its heirs read `_`, and some of them any punctuation, as they read `-`.
-fn is_override(name: &HeaderName) -> bool {
-    let words = || name.as_str().split(|c: char| !c.is_ascii_alphanumeric());
-    let mut overrides = METHOD_OVERRIDES.iter().chain(&TARGET_OVERRIDES);
-    overrides.any(|known| words().eq(known.split('-')))
+    policy.check_request(destination, &request.method, request.uri.path())
 }
 
 /// A server may go by the target's authority or by any `Host`, so all must name the destination.
@@ -81,15 +60,15 @@ fn check_host(request: &Parts, destination: &Destination) -> Result<(), Refusal>
         .into_iter()
         .map(HeaderValue::as_bytes);
     let mut is_named = false;
-    for claim in in_target
+    for named_host in in_target
         .into_iter()
         .chain(in_headers)
         .map(String::from_utf8_lossy)
     {
-        if !destination.is_named_by(&claim) {
-            let claim = shorten(claim.rsplit('@').next().unwrap_or_default());
+        if !destination.is_named_by(&named_host) {
+            let named_host = shorten(named_host.rsplit('@').next().unwrap_or_default());
             return Err(Refusal::denied(format!(
-                "its request is for {claim:?}, another host"
+                "its request is for {named_host:?}, another host"
             )));
         }
         is_named = true;
@@ -100,7 +79,7 @@ fn check_host(request: &Parts, destination: &Destination) -> Result<(), Refusal>
     Err(Refusal::denied("its request has no Host header"))
 }
 
-/// Rewrites a judged HTTP/1 request so that the server can read it in only one way.
+/// Rewrites a checked HTTP/1 request so that the server can read it in only one way.
 pub(super) fn normalize_http1(request: &mut Parts, destination: &Destination) {
     let in_target = request
         .uri
@@ -130,7 +109,7 @@ pub(super) fn normalize_http1(request: &mut Parts, destination: &Destination) {
         has_token(headers, "upgrade", "websocket") && has_token(headers, "connection", "upgrade");
     let option = ["close", "keep-alive"]
         .into_iter()
-        .find(|it| has_token(headers, "connection", it));
+        .find(|token| has_token(headers, "connection", token));
     for name in HOP_BY_HOP {
         headers.remove(name);
     }
@@ -142,10 +121,10 @@ pub(super) fn normalize_http1(request: &mut Parts, destination: &Destination) {
     }
 }
 
-/// Addresses a request to an upstream proxy, which takes the destination from its target.
-pub(super) fn address_to_forwarder(
+/// Rewrites a request for the upstream proxy, which takes the destination from the request's target.
+pub(super) fn rewrite_for_forward_proxy(
     request: &mut Parts,
-    forwarder: &Upstream,
+    forward_proxy: &Upstream,
     destination: &Destination,
 ) -> Result<(), Refusal> {
     let path = request
@@ -156,22 +135,15 @@ pub(super) fn address_to_forwarder(
         .scheme(Scheme::HTTP)
         .authority(destination.host.to_string())
         .path_and_query(path);
-    request.uri = (uri.build().ok().filter(|_| path.starts_with('/')))
+    request.uri = uri
+        .build()
+        .ok()
+        .filter(|_| path.starts_with('/'))
         .ok_or_else(|| Refusal::failed("the upstream proxy can't be asked for this target"))?;
-    if let Some(credentials) = &forwarder.credentials {
+    if let Some(credentials) = &forward_proxy.credentials {
         request
             .headers
             .insert(PROXY_AUTHORIZATION, credentials.clone());
     }
     Ok(())
-}
-
-pub(super) fn has_token(headers: &HeaderMap, name: &str, token: &str) -> bool {
-    let lists = headers
-        .get_all(name)
-        .into_iter()
-        .filter_map(|value| value.to_str().ok());
-    lists
-        .flat_map(|list| list.split(','))
-        .any(|item| item.trim().eq_ignore_ascii_case(token))
 }

@@ -1,265 +1,219 @@
-//! The policy file. The parsed TOML is walked by hand, so that every error has its line and none
-//! quotes a value that might be a secret.
+//! The policy file: its keys, and how they become a [`Policy`].
 
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::Path;
 use std::time::Duration;
 
-use toml::de::{DeTable, DeValue};
+use rustls::RootCertStore;
+use serde::Deserialize;
+use toml::Spanned;
 
-use super::requests::{parse_method, parse_prefix};
-use super::text::line_at;
+use super::document::Document;
+use super::inspect_rule::{parse_method, parse_prefix};
 use super::{InspectOptions, Policy, PolicyInputs, Secret, UpstreamOptions};
-use crate::error::shorten;
 use crate::{Limits, PolicyError};
 
 type Result<T> = std::result::Result<T, PolicyError>;
+type Text = Spanned<String>;
+type TextList = Spanned<Vec<Text>>;
 
-pub(super) fn parse(text: &str, folder: &Path, inputs: &mut PolicyInputs) -> Result<Policy> {
-    let source = text.trim_start_matches('\u{feff}');
-    let document = DeTable::parse(source).map_err(|error| {
-        let line = line_at(source.as_bytes(), error.span().map_or(0, |span| span.start));
-        let cause = error.message().replace('\n', "; ");
-        let is_lookalike = |c| matches!(c, '\u{a0}' | '\u{200b}' | '\u{2018}'..='\u{201f}');
-        let hint = match source.lines().nth(line - 1) {
-            Some(text) if text.contains(is_lookalike) => {
-                "; retype its curly quotes or special spaces"
-            }
-            _ => "",
-        };
-        PolicyError::Format(format!("not valid TOML: {cause}{hint}")).at_line(line)
-    })?;
-    let value = DeValue::Table(document.into_inner());
-    let root = Entry {
-        key: "policy",
-        value: &value,
-        source,
-        offset: 0,
+/// A new key that takes a list or a table must also be named in `document.rs`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct PolicyFile {
+    allow: Vec<Text>,
+    deny: Vec<Text>,
+    roots: Vec<Text>,
+    /// Each name with its addresses.
+    hosts: Vec<(String, TextList)>,
+    inspect: Vec<InspectTable>,
+    secret: Vec<Spanned<SecretTable>>,
+    upstream: Option<UpstreamTable>,
+    limits: LimitsTable,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct InspectTable {
+    host: Text,
+    methods: Option<TextList>,
+    paths: Option<TextList>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SecretTable {
+    host: String,
+    header: Option<String>,
+    env: Option<Text>,
+    file: Option<Text>,
+    prefix: Option<String>,
+    basic_user: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct UpstreamTable {
+    url: Text,
+    #[serde(default)]
+    resolves_names: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LimitsTable {
+    connections: Option<NonZeroU32>,
+    connections_per_second: Option<NonZeroU32>,
+    bytes_per_second: Option<NonZeroU32>,
+    idle_seconds: Option<NonZeroU32>,
+    refusal_wait_seconds: Option<NonZeroU32>,
+}
+
+impl Policy {
+    /// Reads a policy file, and the secrets and certificates that it names, relative to its folder.
+    pub fn from_file(path: impl AsRef<Path>) -> std::result::Result<Self, PolicyError> {
+        PolicyInputs::default().load(path.as_ref())
+    }
+
+    /// Reads a policy file's text. Paths in it are relative to the current folder.
+    ///
+    /// The text can name any file or environment variable as a secret and send it anywhere, so it
+    /// must come from someone who may read those.
+    pub fn from_toml(text: &str) -> std::result::Result<Self, PolicyError> {
+        parse(text, Path::new(""), &mut PolicyInputs::default())
+    }
+}
+
+impl PolicyInputs {
+    /// Like [`Policy::from_file`], but it caches each file and variable that it reads, and takes
+    /// from the cache those that it has read before.
+    pub fn load(&mut self, path: &Path) -> std::result::Result<Policy, PolicyError> {
+        let text = self.file(path)?;
+        let mut policy = parse(&text, path.parent().unwrap_or(Path::new("")), self)?;
+        if policy
+            .upstream
+            .as_ref()
+            .is_some_and(|upstream| upstream.credentials.is_some())
+        {
+            self.secret_files.push(path.into());
+        }
+        if !self.system_roots.is_empty() {
+            policy
+                .extra_roots
+                .get_or_insert_with(RootCertStore::empty)
+                .add_parsable_certificates(
+                    self.system_roots.iter().map(|der| der.as_slice().into()),
+                );
+        }
+        Ok(policy)
+    }
+}
+
+fn parse(text: &str, folder: &Path, inputs: &mut PolicyInputs) -> Result<Policy> {
+    let (document, file) = Document::parse::<PolicyFile>(text)?;
+    let mut policy = Policy {
+        limits: file.limits.to_limits(),
+        ..Policy::default()
     };
-    let [allow, deny, roots, hosts, inspect, secret, upstream, limits] = root.fields([
-        "allow", "deny", "roots", "hosts", "inspect", "secret", "upstream", "limits",
-    ])?;
-
-    let mut policy = Policy::default();
-    for rule in items(allow) {
-        rule.locate(policy.allow(rule.text()?))?;
+    for rule in &file.allow {
+        document.with_line(rule, |rule| policy.allow(rule))?;
     }
-    for rule in items(deny) {
-        rule.locate(policy.deny(rule.text()?))?;
+    for rule in &file.deny {
+        document.with_line(rule, |rule| policy.deny(rule))?;
     }
-    for file in items(roots) {
-        let pem = file.locate(inputs.file(&folder.join(file.text()?)))?;
-        file.locate(policy.trust(&pem))?;
+    for path in &file.roots {
+        document.with_line(path, |path| policy.trust(&inputs.file(&folder.join(path))?))?;
     }
-    hosts.map_or(Ok(()), |table| read_hosts(&mut policy, table, ""))?;
-    items(inspect)
-        .into_iter()
-        .try_for_each(|table| read_inspect(&mut policy, table))?;
-    items(secret)
-        .into_iter()
-        .try_for_each(|table| read_secret(&mut policy, table, folder, inputs))?;
-    upstream.map_or(Ok(()), |table| read_upstream(&mut policy, table))?;
-    limits.map_or(Ok(()), |table| read_limits(&mut policy.limits, table))?;
+    for (name, addresses) in &file.hosts {
+        for address in non_empty(&document, addresses)? {
+            document.with_line(address, |address| policy.resolve(name, address))?;
+        }
+    }
+    for table in &file.inspect {
+        let options = InspectOptions {
+            methods: check_each(&document, &table.methods, parse_method)?,
+            paths: check_each(&document, &table.paths, parse_prefix)?,
+        };
+        document.with_line(&table.host, |host| policy.inspect(host, options))?;
+    }
+    for table in &file.secret {
+        let secret = read_secret(&document, table, folder, inputs)?;
+        document.with_line(table, |table| {
+            policy.secret(
+                &table.host,
+                table.header.as_deref().unwrap_or("Authorization"),
+                &secret,
+            )
+        })?;
+    }
+    if let Some(table) = &file.upstream {
+        let options = UpstreamOptions::default().resolves_names(table.resolves_names);
+        document.with_line(&table.url, |url| policy.upstream(url, options))?;
+    }
     Ok(policy)
 }
 
-/// TOML reads an unquoted `db.test` as nested tables, which `parents` joins again.
-fn read_hosts(policy: &mut Policy, table: Entry, parents: &str) -> Result<()> {
-    for entry in table.children()? {
-        let name = format!("{parents}{}", entry.key);
-        if ["allow", "deny", "roots"].contains(&name.to_ascii_lowercase().as_str()) {
-            return Err(entry.error("belongs above the first [table]"));
-        }
-        if entry.value.is_table() {
-            read_hosts(policy, entry, &format!("{name}."))?;
-            continue;
-        }
-        for address in entry.some_items()? {
-            address.locate(policy.resolve(&name, address.text()?))?;
-        }
-    }
-    Ok(())
-}
-
-fn read_inspect(policy: &mut Policy, table: Entry) -> Result<()> {
-    let [host, methods, paths] = table.fields(["host", "methods", "paths"])?;
-    let host = host.ok_or_else(|| table.error("needs a host"))?;
-    let mut options = InspectOptions::default();
-    if let Some(list) = methods {
-        options = options.methods(list.checked_texts(parse_method)?);
-    }
-    if let Some(list) = paths {
-        options = options.paths(list.checked_texts(parse_prefix)?);
-    }
-    host.locate(policy.inspect(host.text()?, options)).map(drop)
-}
-
 fn read_secret(
-    policy: &mut Policy,
-    table: Entry,
+    document: &Document,
+    table: &Spanned<SecretTable>,
     folder: &Path,
     inputs: &mut PolicyInputs,
-) -> Result<()> {
-    let [host, header, env, file, prefix, basic_user] =
-        table.fields(["host", "header", "env", "file", "prefix", "basic_user"])?;
-    let host = host.ok_or_else(|| table.error("needs a host"))?;
-    let secret = match (env, file) {
-        (Some(env), None) => env.locate(Secret::read_variable(env.text()?, inputs))?,
-        (None, Some(file)) => file.locate(Secret::read_file(&folder.join(file.text()?), inputs))?,
-        _ => return Err(table.error("needs either env or file")),
+) -> Result<Secret> {
+    let fields = table.get_ref();
+    let secret = match (&fields.env, &fields.file) {
+        (Some(name), None) => {
+            document.with_line(name, |name| Secret::read_variable(name, inputs))?
+        }
+        (None, Some(path)) => {
+            document.with_line(path, |path| Secret::read_file(&folder.join(path), inputs))?
+        }
+        _ => return Err(document.error(table.span(), "needs either env or file")),
     };
-    let secret = match (prefix, basic_user) {
-        (None, None) => secret,
-        (Some(prefix), None) => secret.with_prefix(prefix.text()?),
-        (None, Some(user)) => secret.with_basic_user(user.text()?),
-        (Some(_), Some(_)) => return Err(table.error("takes prefix or basic_user, not both")),
-    };
-    let header = header.map_or(Ok("Authorization"), Entry::text)?;
-    table
-        .locate(policy.secret(host.text()?, header, &secret))
-        .map(drop)
+    match (&fields.prefix, &fields.basic_user) {
+        (None, None) => Ok(secret),
+        (Some(prefix), None) => Ok(secret.with_prefix(prefix)),
+        (None, Some(user)) => Ok(secret.with_basic_user(user)),
+        (Some(_), Some(_)) => {
+            Err(document.error(table.span(), "takes prefix or basic_user, not both"))
+        }
+    }
 }
 
-fn read_upstream(policy: &mut Policy, table: Entry) -> Result<()> {
-    let [url, resolves_names] = table.fields(["url", "resolves_names"])?;
-    let url = url.ok_or_else(|| table.error("needs a url"))?;
-    let resolves_names = resolves_names.map_or(Ok(false), |entry| {
-        entry
-            .value
-            .as_bool()
-            .ok_or_else(|| entry.error("must be true or false"))
-    })?;
-    let options = UpstreamOptions::default().resolves_names(resolves_names);
-    url.locate(policy.upstream(url.text()?, options)).map(drop)
+/// Refuses `[]`, which could mean "none" as well as "no limit".
+fn non_empty<'a>(document: &Document, list: &'a TextList) -> Result<&'a [Text]> {
+    if list.get_ref().is_empty() {
+        return Err(document.error(list.span(), "is empty; fill it or leave it out"));
+    }
+    Ok(list.get_ref())
 }
 
-fn read_limits(limits: &mut Limits, table: Entry) -> Result<()> {
-    let [connections, rate, bandwidth, idle, refusal_wait] = table.fields([
-        "connections",
-        "connections_per_second",
-        "bytes_per_second",
-        "idle_seconds",
-        "refusal_wait_seconds",
-    ])?;
-    if let Some(entry) = connections {
-        limits.connections = entry.count()?;
-    }
-    if let Some(entry) = rate {
-        limits.connections_per_second = entry.count()?;
-    }
-    limits.bytes_per_second = bandwidth
-        .map(Entry::count)
-        .transpose()?
-        .map(NonZeroU64::from);
-    if let Some(entry) = idle {
-        limits.idle = Duration::from_secs(entry.count()?.get().into());
-    }
-    if let Some(entry) = refusal_wait {
-        limits.refusal_wait = Duration::from_secs(entry.count()?.get().into());
-    }
-    Ok(())
-}
-
-/// A list's items. A lone value counts as a list of one.
-fn items(entry: Option<Entry>) -> Vec<Entry> {
-    let Some(entry) = entry else {
-        return Vec::new();
-    };
-    let Some(list) = entry.value.as_array() else {
-        return vec![entry];
-    };
-    list.iter()
-        .map(|item| Entry {
-            value: item.get_ref(),
-            offset: item.span().start,
-            ..entry
-        })
+/// Checks the items one by one, so that an error has the item's own line.
+fn check_each<T>(
+    document: &Document,
+    list: &Option<TextList>,
+    check: fn(&str) -> Result<T>,
+) -> Result<Option<Vec<String>>> {
+    let Some(list) = list else { return Ok(None) };
+    non_empty(document, list)?
+        .iter()
+        .map(|item| document.with_line(item, |text| check(text).map(|_| Some(text.clone()))))
         .collect()
 }
 
-/// A value, with its key and its place.
-#[derive(Clone, Copy)]
-struct Entry<'a> {
-    key: &'a str,
-    value: &'a DeValue<'a>,
-    source: &'a str,
-    offset: usize,
-}
-
-impl<'a> Entry<'a> {
-    fn line(self) -> usize {
-        line_at(self.source.as_bytes(), self.offset)
-    }
-
-    fn locate<T>(self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| error.at_line(self.line()))
-    }
-
-    fn error(self, cause: &str) -> PolicyError {
-        PolicyError::Format(format!("{:?} {cause}", shorten(self.key))).at_line(self.line())
-    }
-
-    fn children(self) -> Result<Vec<Self>> {
-        let table = self
-            .value
-            .as_table()
-            .ok_or_else(|| self.error("must be a table"))?;
-        let entries = table.iter().map(|(key, value)| Self {
-            key: key.get_ref(),
-            value: value.get_ref(),
-            offset: key.span().start,
-            ..self
-        });
-        Ok(entries.collect())
-    }
-
-    /// The table's entries under these keys, in any case. It may have no others.
-    fn fields<const N: usize>(self, keys: [&str; N]) -> Result<[Option<Self>; N]> {
-        let mut found = [None; N];
-        for entry in self.children()? {
-            let Some(index) = keys
-                .iter()
-                .position(|key| key.eq_ignore_ascii_case(entry.key))
-            else {
-                return Err(entry.error(&format!(
-                    "is unknown here; the keys are {}",
-                    keys.join(", ")
-                )));
-            };
-            if found[index].replace(entry).is_some() {
-                return Err(entry.error("is given twice"));
-            }
+impl LimitsTable {
+    fn to_limits(&self) -> Limits {
+        let defaults = Limits::default();
+        let seconds = |count: NonZeroU32| Duration::from_secs(count.get().into());
+        Limits {
+            connections: self.connections.unwrap_or(defaults.connections),
+            connections_per_second: self
+                .connections_per_second
+                .unwrap_or(defaults.connections_per_second),
+            bytes_per_second: self.bytes_per_second.map(NonZeroU64::from),
+            idle: self.idle_seconds.map_or(defaults.idle, seconds),
+            refusal_wait: self
+                .refusal_wait_seconds
+                .map_or(defaults.refusal_wait, seconds),
         }
-        Ok(found)
-    }
-
-    fn text(self) -> Result<&'a str> {
-        self.value
-            .as_str()
-            .ok_or_else(|| self.error("takes text in quotes"))
-    }
-
-    /// For lists where "none" and "no limit" would both be fair readings of `[]`.
-    fn some_items(self) -> Result<Vec<Self>> {
-        let items = items(Some(self));
-        if items.is_empty() {
-            return Err(self.error("is empty; fill it or leave it out"));
-        }
-        Ok(items)
-    }
-
-    fn checked_texts<T>(self, check: fn(&str) -> Result<T>) -> Result<Vec<&'a str>> {
-        let checked = |item: Self| item.locate(check(item.text()?)).and(item.text());
-        self.some_items()?.into_iter().map(checked).collect()
-    }
-
-    fn count(self) -> Result<NonZeroU32> {
-        let integer = self.value.as_integer();
-        integer
-            .and_then(|integer| u32::from_str_radix(integer.as_str(), integer.radix()).ok())
-            .and_then(NonZeroU32::new)
-            .ok_or_else(|| {
-                self.error("must be a whole number from 1 to 4294967295, without quotes")
-            })
     }
 }

@@ -1,48 +1,31 @@
-//! All that a policy file draws from its machine, so that it can be loaded again on another.
+//! A cache of the files and variables that a policy reads, so that another machine can load it too.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 use std::{env, fmt};
 
-use rustls::RootCertStore;
-use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
 use super::text::read_text;
-use super::{Policy, file};
+
 use crate::PolicyError;
 
-/// The files and variables that a policy has named, each read once. Serialized, it shows the secrets.
+/// The files and environment variables that policies have named, each read once. Serialize it to
+/// load the same policies on another machine. The serialized form **contains the secrets**.
 #[derive(Default, Serialize, Deserialize)]
 pub struct PolicyInputs {
     files: BTreeMap<OsString, String>,
-    secret_files: Vec<OsString>,
+    pub(super) secret_files: Vec<OsString>,
     variables: BTreeMap<String, String>,
-    system_roots: Vec<Vec<u8>>,
+    pub(super) system_roots: Vec<Vec<u8>>,
 }
 
 impl PolicyInputs {
-    /// As [`Policy::from_file`], but it keeps what it reads, and reads nothing that it has kept.
-    pub fn load(&mut self, path: &Path) -> Result<Policy, PolicyError> {
-        let text = self.file(path)?;
-        let mut policy = file::parse(&text, path.parent().unwrap_or(Path::new("")), self)?;
-        if (policy.upstream.as_ref()).is_some_and(|upstream| upstream.credentials.is_some()) {
-            self.secret_files.push(path.into());
-        }
-        if !self.system_roots.is_empty() {
-            let roots = self.system_roots.iter().map(|der| der.as_slice().into());
-            (policy.extra_roots.get_or_insert_with(RootCertStore::empty))
-                .add_parsable_certificates(roots);
-        }
-        Ok(policy)
-    }
-
-    /// Has the policies that are loaded from now on trust this machine's root certificates.
+    /// Makes the policies that are loaded from now on trust this machine's root certificates.
     pub fn keep_system_roots(&mut self) {
-        let bytes = |certificate: &CertificateDer| certificate.to_vec();
         let found = rustls_native_certs::load_native_certs();
-        self.system_roots = found.certs.iter().map(bytes).collect();
+        self.system_roots = found.certs.iter().map(|der| der.to_vec()).collect();
     }
 
     /// The files that a secret or a password was read from.
@@ -50,21 +33,19 @@ impl PolicyInputs {
         self.secret_files.iter().map(Path::new)
     }
 
-    pub(super) fn secret_file(&mut self, path: &Path) -> Result<String, PolicyError> {
-        self.secret_files.push(path.into());
-        self.file(path)
-    }
-
     pub(super) fn file(&mut self, path: &Path) -> Result<String, PolicyError> {
         if let Some(text) = self.files.get(path.as_os_str()) {
             return Ok(text.clone());
         }
-        let text = read_text(path)?;
+        let text = read_text(path).map_err(|cause| PolicyError::Read {
+            path: path.to_owned(),
+            cause,
+        })?;
         self.files.insert(path.into(), text.clone());
         Ok(text)
     }
 
-    /// Empty if it is unset.
+    /// The variable's value, which is empty if the variable is unset.
     pub(super) fn variable(&mut self, name: &str) -> &str {
         self.variables
             .entry(name.into())

@@ -1,32 +1,33 @@
 //! What a sandbox may reach, and how.
 
+mod document;
+mod evaluate;
 mod file;
 mod inputs;
-mod judge;
+mod inspect_rule;
 mod options;
-mod requests;
 mod rule;
 mod secret;
 mod text;
+mod upstream;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::path::Path;
 
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+pub use self::evaluate::Verdict;
+pub(crate) use self::evaluate::{AllowMatch, CheckLevel};
 pub use self::inputs::PolicyInputs;
-pub use self::judge::Verdict;
-pub(crate) use self::judge::{Grant, Scrutiny};
+use self::inspect_rule::InspectRule;
 pub use self::options::{InspectOptions, UpstreamOptions};
-use self::requests::Inspection;
 use self::rule::{Effect, Rule};
-use self::secret::Injection;
 pub use self::secret::Secret;
-use crate::name::Host;
-use crate::upstream::Upstream;
+use self::secret::SecretHeader;
+pub(crate) use self::upstream::Upstream;
+use crate::destination::Host;
 use crate::{Limits, PolicyError};
 
 /// Rules, secrets and limits for a sandbox's connections. The default denies everything.
@@ -44,45 +45,32 @@ use crate::{Limits, PolicyError};
 pub struct Policy {
     allow: Vec<Rule>,
     deny: Vec<Rule>,
-    /// A destination must also match a rule in each of these.
+    /// The rule lists given to `narrow`. A destination must also match a rule in each list.
     narrowings: Vec<Vec<Rule>>,
     hosts: BTreeMap<String, Vec<IpAddr>>,
-    inspections: Vec<Inspection>,
-    injections: Vec<Injection>,
+    inspect_rules: Vec<InspectRule>,
+    secret_headers: Vec<SecretHeader>,
     pub(crate) extra_roots: Option<RootCertStore>,
     pub(crate) upstream: Option<Upstream>,
     pub(crate) limits: Limits,
 }
 
 impl Policy {
-    /// Reads a policy file, and the secrets and certificates that it names, relative to its folder.
-    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
-        PolicyInputs::default().load(path.as_ref())
-    }
-
-    /// Reads a policy file's text. Paths in it are relative to the current folder.
-    ///
-    /// The text can name any file or environment variable as a secret and send it anywhere, so it
-    /// must come from someone who may read those.
-    pub fn from_toml(text: &str) -> Result<Self, PolicyError> {
-        file::parse(text, Path::new(""), &mut PolicyInputs::default())
-    }
-
     /// Allows `name`, `*.name`, an address, a CIDR range or `*`: on ports 80 and 443, or on those
     /// after a colon.
     pub fn allow(&mut self, rule: &str) -> Result<&mut Self, PolicyError> {
-        self.allow.push(Rule::parse(rule, Effect::Grants)?);
+        self.allow.push(Rule::parse(rule, Effect::Allow)?);
         Ok(self)
     }
 
     /// Denies what the rule matches, whatever allows it. Without ports, it covers every port.
     pub fn deny(&mut self, rule: &str) -> Result<&mut Self, PolicyError> {
-        self.deny.push(Rule::parse(rule, Effect::Restricts)?);
+        self.deny.push(Rule::parse(rule, Effect::Restrict)?);
         Ok(self)
     }
 
-    /// Keeps, of all that the policy allows, only what one of these rules matches too. They open
-    /// nothing, so they may come from someone who is trusted less.
+    /// Keeps, of all that the policy allows, only what one of these rules matches too. The rules allow
+    /// nothing new, so they may come from someone who is trusted less.
     ///
     /// ```
     /// let mut policy = spacelet_proxy::Policy::default();
@@ -96,16 +84,18 @@ impl Policy {
         &mut self,
         rules: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<&mut Self, PolicyError> {
-        let rules = (rules.into_iter()).map(|rule| Rule::parse(rule.as_ref(), Effect::Grants));
+        let rules = rules
+            .into_iter()
+            .map(|rule| Rule::parse(rule.as_ref(), Effect::Allow));
         self.narrowings.push(rules.collect::<Result<_, _>>()?);
         Ok(self)
     }
 
     /// Whether the allow rules match all the hosts and ports that `rule` names, so that
-    /// [narrowing](Self::narrow) to it gives what it says. `*` names none in particular, and so is
-    /// always covered. Deny rules and the checks on addresses are not looked at.
+    /// [narrowing](Self::narrow) to it leaves all of them allowed. `*` names no host in particular,
+    /// and so is always covered. Deny rules and the checks on addresses are not looked at.
     pub fn covers(&self, rule: &str) -> Result<bool, PolicyError> {
-        Ok(Rule::parse(rule, Effect::Grants)?.is_covered_by(&self.allow))
+        Ok(Rule::parse(rule, Effect::Allow)?.is_covered_by(&self.allow))
     }
 
     /// Gives a name an address, public or not, in place of a lookup. Call it again to add another.
@@ -130,26 +120,27 @@ impl Policy {
         Ok(self)
     }
 
-    /// Ends TLS at the proxy for allowed destinations that match `rule`, and passes only requests
-    /// that fit the options.
+    /// Terminates TLS at the proxy for allowed destinations that match `rule`, and passes only
+    /// requests that fit the options.
     pub fn inspect(
         &mut self,
         rule: &str,
         options: InspectOptions,
     ) -> Result<&mut Self, PolicyError> {
-        self.inspections.push(Inspection::new(rule, options)?);
+        self.inspect_rules.push(InspectRule::new(rule, options)?);
         Ok(self)
     }
 
-    /// Sets a header on HTTPS requests to one host, which is inspected to that end.
-    /// The host still needs a rule that allows it. Of two for one header, the first holds.
+    /// Sets a header on HTTPS requests to one host, which is therefore inspected.
+    /// The host still needs a rule that allows it. Of two secrets for one header, the first is used.
     pub fn secret(
         &mut self,
         host: &str,
         header: &str,
         value: &Secret,
     ) -> Result<&mut Self, PolicyError> {
-        self.injections.push(Injection::new(host, header, value)?);
+        self.secret_headers
+            .push(SecretHeader::new(host, header, value)?);
         Ok(self)
     }
 
@@ -184,13 +175,13 @@ impl Policy {
         Ok(self)
     }
 
-    /// The limits, which apply to each sandbox apart.
+    /// The limits, which apply to each sandbox separately.
     pub fn limits_mut(&mut self) -> &mut Limits {
         &mut self.limits
     }
 
     /// Whether any rule or secret needs a [`CertificateAuthority`](crate::CertificateAuthority).
     pub fn inspects(&self) -> bool {
-        !self.inspections.is_empty() || !self.injections.is_empty()
+        !self.inspect_rules.is_empty() || !self.secret_headers.is_empty()
     }
 }

@@ -40,8 +40,8 @@ pub struct UpstreamOptions {
 }
 
 impl UpstreamOptions {
-    /// Gives that proxy names rather than judged addresses. Keeping them away from private
-    /// addresses then becomes its job.
+    /// Sends the upstream proxy names rather than checked addresses. The upstream proxy must then
+    /// keep those names away from private addresses itself.
     pub fn resolves_names(mut self, resolves_names: bool) -> Self {
         self.resolves_names = resolves_names;
         self

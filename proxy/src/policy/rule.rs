@@ -5,19 +5,20 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
+use rangemap::RangeInclusiveSet;
 
 use crate::PolicyError;
-use crate::address::unwrapped;
-use crate::name::{Destination, Host, parse_port, split_port};
+use crate::address::unwrap_ipv4;
+use crate::destination::{Destination, Host, parse_port, split_port};
 
 const EVERY_PORT: RangeInclusive<u16> = 1..=u16::MAX;
 
-/// Decides what a rule means where it is silent: one that grants reads narrowly, one that
-/// restricts reads widely.
+/// Whether a rule allows or restricts. A rule that restricts matches more: every port if it names
+/// none, and also the IPv6 addresses that embed its IPv4 addresses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Effect {
-    Grants,
-    Restricts,
+    Allow,
+    Restrict,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,7 +53,7 @@ impl Rule {
             return Err("holds credentials; name only the host");
         }
         let scheme = scheme.to_ascii_lowercase();
-        let usual_ports = match scheme.as_str() {
+        let default_ports = match scheme.as_str() {
             "" => vec![80..=80, 443..=443],
             "http" | "ws" => vec![80..=80],
             "https" | "wss" => vec![443..=443],
@@ -68,9 +69,9 @@ impl Rule {
         let ports = match ports {
             Some(ports) => parse_ports(ports)
                 .ok_or("has invalid ports; write them like 443, 80,443, 8000-8099 or *")?,
-            None if effect == Effect::Restricts => vec![EVERY_PORT],
-            None if usual_ports.is_empty() => return Err("needs a port"),
-            None => usual_ports,
+            None if effect == Effect::Restrict => vec![EVERY_PORT],
+            None if default_ports.is_empty() => return Err("needs a port"),
+            None => default_ports,
         };
         Ok(Self {
             text: text.to_owned(),
@@ -85,41 +86,43 @@ impl Rule {
         self.has_port(destination.port)
             && match (&self.pattern, &destination.host) {
                 (Pattern::Any, _) => true,
-                (Pattern::Name(ours), Host::Name(name)) => ours == name,
+                (Pattern::Name(rule_name), Host::Name(name)) => rule_name == name,
                 (Pattern::Subdomains(suffix), Host::Name(name)) => name.ends_with(suffix),
                 (Pattern::Range(range), Host::Address(address)) => {
                     range.contains(address)
-                        || self.effect == Effect::Restricts && range.contains(&unwrapped(*address))
+                        || self.effect == Effect::Restrict && range.contains(&unwrap_ipv4(*address))
                 }
                 _ => false,
             }
     }
 
-    /// Whether the rule singles this address out. `*` and `/0` stand for the internet at large.
-    pub(crate) fn names(&self, address: IpAddr, port: u16) -> bool {
+    /// Whether the rule names this address or a range with it. `*` and `/0` don't count, since they
+    /// stand for the public internet.
+    pub(crate) fn explicitly_matches(&self, address: IpAddr, port: u16) -> bool {
         self.has_port(port)
             && matches!(&self.pattern, Pattern::Range(range) if range.prefix_len() > 0 && range.contains(&address))
     }
 
-    /// Whether, on each of its ports, one of `others` matches all its hosts as leniently.
+    /// Whether, on each of this rule's ports, one of `others` matches all of its hosts. Only `tcp://`
+    /// rules cover a `tcp://` rule.
     pub(crate) fn is_covered_by(&self, others: &[Self]) -> bool {
         if self.pattern == Pattern::Any && !self.is_raw {
             return true;
         }
-        let wider = (others.iter()).filter(|other| {
-            other.pattern.contains(&self.pattern) && (other.is_raw || !self.is_raw)
-        });
-        let open = Vec::from_iter(wider.flat_map(|other| &other.ports));
-        let is_open = |port: u16| open.iter().any(|range| range.contains(&port));
-        // A gap begins where a range does, or just past the end of an open one.
-        let starts = self.ports.iter().map(|range| *range.start());
-        let past_ends = open.iter().filter_map(|range| range.end().checked_add(1));
-        starts
-            .chain(past_ends.filter(|&port| self.has_port(port)))
-            .all(is_open)
+        let covered_ports: RangeInclusiveSet<u16> = others
+            .iter()
+            .filter(|other| other.pattern.contains(&self.pattern) && (other.is_raw || !self.is_raw))
+            .flat_map(|other| other.ports.iter().cloned())
+            .collect();
+        // The set merges adjacent ranges, so a covered range lies within a single one of them.
+        self.ports.iter().all(|range| {
+            covered_ports
+                .get(range.start())
+                .is_some_and(|covered| covered.contains(range.end()))
+        })
     }
 
-    /// The ports at which the rule starts and stops to match `host`.
+    /// The ports at which the rule starts and stops matching `host`.
     pub(crate) fn port_bounds(&self, host: &Host) -> Vec<u16> {
         let mut bounds = Vec::new();
         for range in &self.ports {
@@ -142,26 +145,19 @@ impl Rule {
     /// Of two rules that match one destination, the one with fewer hosts ranks higher, and then
     /// the one with fewer ports.
     pub(crate) fn specificity(&self) -> (usize, Reverse<usize>) {
-        let of_hosts = match &self.pattern {
+        let host_rank = match &self.pattern {
             Pattern::Any => 0,
             Pattern::Name(_) => usize::MAX,
             Pattern::Subdomains(suffix) => suffix.len(),
             Pattern::Range(range) => 1 + usize::from(range.prefix_len()),
         };
-        (of_hosts, Reverse(self.port_count()))
+        (host_rank, Reverse(self.port_count()))
     }
 
     /// A port that is listed twice counts once.
     fn port_count(&self) -> usize {
-        let mut ranges = self.ports.clone();
-        ranges.sort_by_key(|range| *range.start());
-        let (mut count, mut next) = (0, 0);
-        for range in ranges {
-            let end = usize::from(*range.end()) + 1;
-            count += end.saturating_sub(next.max(usize::from(*range.start())));
-            next = next.max(end);
-        }
-        count
+        let merged = RangeInclusiveSet::from_iter(self.ports.iter().cloned());
+        merged.iter().map(|range| range.len()).sum()
     }
 
     pub(crate) fn single_host(&self) -> Option<Host> {
@@ -174,7 +170,7 @@ impl Rule {
         }
     }
 
-    /// The one destination that the text names, on 443 if it leaves the port open.
+    /// The destination, if the rule names exactly one. A rule without a port means port 443.
     pub(crate) fn single_destination(&self) -> Option<Destination> {
         let port = match self.ports.as_slice() {
             [only] if only.start() == only.end() => *only.start(),
@@ -263,10 +259,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::name::tests::seeded;
+    use crate::destination::tests::seeded_config;
 
-    fn grants(rule: &str, host: &str, port: u16) -> bool {
-        Rule::parse(rule, Effect::Grants)
+    fn allows(rule: &str, host: &str, port: u16) -> bool {
+        Rule::parse(rule, Effect::Allow)
             .unwrap()
             .matches(&Destination::parse(host, port).unwrap())
     }
@@ -288,7 +284,7 @@ mod tests {
             ("::ffff:10.0.0.0/104", "10.1.1.1", &[80, 443]),
         ] {
             let open: Vec<_> = (1..=9000)
-                .filter(|&port| grants(rule, host, port))
+                .filter(|&port| allows(rule, host, port))
                 .collect();
             assert_eq!(open, expected, "{rule}");
         }
@@ -316,14 +312,14 @@ mod tests {
             ("a.test:9-1", "invalid ports"),
             ("a.test, b.test", "character"),
         ] {
-            let error = Rule::parse(rule, Effect::Grants).unwrap_err().to_string();
+            let error = Rule::parse(rule, Effect::Allow).unwrap_err().to_string();
             assert!(error.contains(cause), "{rule}: {error}");
         }
     }
 
     #[test]
     fn a_rule_is_covered_only_on_all_its_hosts_and_ports() {
-        let parse = |rule| Rule::parse(rule, Effect::Grants).unwrap();
+        let parse = |rule| Rule::parse(rule, Effect::Allow).unwrap();
         let ceiling = [
             "*.a.test",
             "x.a.test:81-90",
@@ -355,26 +351,27 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(seeded_config())]
 
         #[test]
         fn names_match_by_whole_labels(rule in labels(), host in labels()) {
             let is_below = host.len() > rule.len() && host.ends_with(&rule);
-            let (rule, host) = (rule.join("."), host.join("."));
-            prop_assert_eq!(grants(&format!("*.{rule}"), &host, 443), is_below);
-            prop_assert_eq!(grants(&rule, &host, 443), rule == host);
+            let rule = rule.join(".");
+            let host = host.join(".");
+            prop_assert_eq!(allows(&format!("*.{rule}"), &host, 443), is_below);
+            prop_assert_eq!(allows(&rule, &host, 443), rule == host);
         }
 
         #[test]
         fn ranges_match_by_leading_bits(bits: u32, length in 1..=32u32, flipped in 0..32u32) {
             let rule = format!("{}/{length}", Ipv4Addr::from(bits & u32::MAX << (32 - length)));
             let host = Ipv4Addr::from(bits ^ 1 << (31 - flipped));
-            prop_assert_eq!(grants(&rule, &host.to_string(), 80), flipped >= length);
+            prop_assert_eq!(allows(&rule, &host.to_string(), 80), flipped >= length);
         }
 
         #[test]
         fn any_text_gives_a_rule_or_one_line(text in "(tcp://|https://)?[a1*.:/,\\[\\]é\\n-]{0,12}") {
-            match Rule::parse(&text, Effect::Grants) {
+            match Rule::parse(&text, Effect::Allow) {
                 Ok(rule) => prop_assert!(!rule.ports.is_empty()),
                 Err(error) => prop_assert!(!error.to_string().contains('\n')),
             }

@@ -9,7 +9,7 @@ use hyper::header::{CONTENT_LENGTH, HOST, HeaderName, HeaderValue, TRANSFER_ENCO
 use super::PolicyInputs;
 use super::rule::{Effect, Rule};
 use crate::PolicyError;
-use crate::http::HOP_BY_HOP;
+use crate::headers::HOP_BY_HOP;
 
 /// The value of a header that must stay on the host. It can't be read back or printed.
 #[derive(Clone)]
@@ -31,9 +31,11 @@ impl Secret {
         inputs: &mut PolicyInputs,
     ) -> Result<Self, PolicyError> {
         // The name isn't repeated: a token pasted in its place would end up in the message.
-        let unset =
-            || "the secret's environment variable is unset or empty; export it first".into();
-        Self::trimmed(inputs.variable(name)).ok_or_else(|| PolicyError::Format(unset()))
+        Self::trimmed(inputs.variable(name)).ok_or_else(|| {
+            PolicyError::Format(
+                "the secret's environment variable is unset or empty; export it first".into(),
+            )
+        })
     }
 
     /// Reads a file now, without surrounding white space.
@@ -42,7 +44,8 @@ impl Secret {
     }
 
     pub(super) fn read_file(path: &Path, inputs: &mut PolicyInputs) -> Result<Self, PolicyError> {
-        Self::trimmed(&inputs.secret_file(path)?)
+        inputs.secret_files.push(path.into());
+        Self::trimmed(&inputs.file(path)?)
             .ok_or_else(|| PolicyError::invalid(&path.to_string_lossy(), "is empty"))
     }
 
@@ -80,22 +83,22 @@ impl fmt::Debug for Secret {
 
 /// A header to set on requests to one host.
 #[derive(Clone, Debug)]
-pub(crate) struct Injection {
+pub(crate) struct SecretHeader {
     pub rule: Rule,
     pub header: HeaderName,
     pub value: HeaderValue,
 }
 
-impl Injection {
+impl SecretHeader {
     pub(crate) fn new(host: &str, header: &str, secret: &Secret) -> Result<Self, PolicyError> {
-        let rule = Rule::parse(host, Effect::Grants)?;
+        let rule = Rule::parse(host, Effect::Allow)?;
         if rule.single_host().is_none() {
             return Err(PolicyError::invalid(
                 host,
                 "is a pattern; a secret goes to one named host",
             ));
         }
-        // Not repeated in the message, in case it is a whole pasted header with its value.
+        // The message doesn't repeat `header`, in case it is a whole pasted header with its value.
         let name: HeaderName = header.trim().parse().map_err(|_| {
             PolicyError::Format(
                 "the secret's header must be a bare name, like Authorization".into(),

@@ -2,7 +2,7 @@
 
 use spacelet_proxy::Policy;
 
-use crate::support::{assert_has, policy};
+use crate::support::{assert_contains, policy};
 
 const SAMPLE: &str = "# Café\nallow = ['*.a.test', 'db.test:5432', '*:22']\ndeny = ['x.a.test']\n\
     [hosts]\n'db.test' = '10.0.0.5'\n[[inspect]]\nhost = 'api.a.test'\nmethods = ['GET']\n";
@@ -49,7 +49,7 @@ fn from_bytes(bytes: &[u8]) -> Result<Policy, String> {
 }
 
 #[test]
-fn each_verdict_is_explained_and_its_flag_lifts_it() {
+fn each_verdict_is_explained_and_its_flag_allows_the_destination() {
     for (destination, expected) in VERDICTS {
         let mut policy = policy(SAMPLE);
         let verdict = policy.check(destination).unwrap();
@@ -67,7 +67,7 @@ fn each_verdict_is_explained_and_its_flag_lifts_it() {
 }
 
 #[test]
-fn a_file_means_what_it_plainly_says() {
+fn encoding_case_and_spelling_do_not_change_a_files_meaning() {
     let marked = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
     for bytes in [
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
@@ -94,6 +94,29 @@ fn a_file_means_what_it_plainly_says() {
             );
         }
     }
+}
+
+#[test]
+fn a_single_value_counts_as_a_list_of_one() {
+    let single = "allow = 'a.test'\ndeny = 'b.test'\nhosts.a.test = '10.0.0.1'\n\
+        inspect = { host = 'a.test', methods = 'GET', paths = '/v1' }\n\
+        [secret]\nhost = 'a.test'\nenv = 'PATH'";
+    let lists = "allow = ['a.test']\ndeny = ['b.test']\nhosts.'a.test' = ['10.0.0.1']\n\
+        inspect = [{ host = 'a.test', methods = ['GET'], paths = ['/v1'] }]\n\
+        [[secret]]\nhost = 'a.test'\nenv = 'PATH'";
+    assert_eq!(
+        format!("{:?}", policy(single)),
+        format!("{:?}", policy(lists))
+    );
+}
+
+#[test]
+fn all_spellings_of_a_mapped_name_add_addresses() {
+    let toml = "allow = ['db.test']\n[hosts]\n'DB.test' = '10.0.0.1'\ndb.test = '10.0.0.2'\n'db.test' = '10.0.0.3'";
+    assert_contains(
+        &policy(toml).check("db.test").unwrap().reason,
+        "mapped to 10.0.0.1, mapped to 10.0.0.2, mapped to 10.0.0.3",
+    );
 }
 
 #[test]
@@ -126,6 +149,63 @@ fn mistakes_are_refused_with_their_line_and_cause() {
         ),
         ("[limits]\nconnections = 0", 2, "whole number from 1"),
         ("[limits]\nallow = []", 2, "is unknown here"),
+        (
+            "[limits]\nidle_seconds = '9'",
+            2,
+            "\"idle_seconds\" must be a whole number from 1",
+        ),
+        (
+            "[limits]\nconnections = 4294967296",
+            2,
+            "\"connections\" must be a whole number from 1",
+        ),
+        ("\nLimits = []", 2, "\"Limits\" must be a table"),
+        (
+            "[[upstream]]\nurl = 'a.test:1'",
+            1,
+            "\"upstream\" must be a table",
+        ),
+        ("inspect = [\n['a.test']]", 2, "\"inspect\" must be a table"),
+        (
+            "hosts = [['a.test', ['10.0.0.1']]]",
+            1,
+            "\"hosts\" must be a table",
+        ),
+        (
+            "[hosts]\ndb.a = '10.0.0.1'\ndb.test = []",
+            3,
+            "\"test\" is empty",
+        ),
+        (
+            "[[inspect]]\nhost = 'a.test'\n[[inspect]]",
+            3,
+            "\"inspect\" needs a host",
+        ),
+        (
+            "[[inspect]]\nhost = 'a.test'\nmethods = [\n'GET',\n'*']",
+            5,
+            "is no HTTP method",
+        ),
+        (
+            "[[secret]]\nhost = ['a.test']",
+            2,
+            "\"host\" takes text in quotes",
+        ),
+        (
+            "[upstream]\nresolves_names = true",
+            1,
+            "\"upstream\" needs a url",
+        ),
+        (
+            "[upstream]\nurl = 'a.test:1'\nresolves_names = 'yes'",
+            3,
+            "\"resolves_names\" must be true or false",
+        ),
+        (
+            "[upstream]\nuri = 'a.test:1'",
+            2,
+            "\"uri\" is unknown here; the keys are url, resolves_names",
+        ),
         ("\n[[inspect]]\npaths = ['/']", 2, "needs a host"),
         ("[[inspect]]\nhost = 'a.test'\nmethods = []", 3, "is empty"),
         (
@@ -161,13 +241,17 @@ fn mistakes_are_refused_with_their_line_and_cause() {
             error.starts_with(&format!("line {line}: ")) && !error.contains('\n'),
             "{error}"
         );
-        assert_has(&error, cause);
+        assert_contains(&error, cause);
     }
-    assert_has(
+    assert_contains(
         &from_bytes(b"\n# caf\xe9").unwrap_err(),
         "line 2 is not UTF-8",
     );
-    assert_has(
+    assert_contains(
+        &from_bytes(b"\xff\xfe#\0#").unwrap_err(),
+        "UTF-16 is damaged",
+    );
+    assert_contains(
         &Policy::from_file("/dev/zero").unwrap_err().to_string(),
         "larger than 4 MiB",
     );

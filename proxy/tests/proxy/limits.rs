@@ -10,30 +10,30 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::support::{assert_has, passes, policy, read_head};
+use crate::support::{assert_contains, assert_relayed, policy, read_head};
 
-struct Pipes(mpsc::UnboundedSender<DuplexStream>);
+struct InMemoryNetwork(mpsc::UnboundedSender<DuplexStream>);
 
-impl Network for Pipes {
+impl Network for InMemoryNetwork {
     fn dial(&self, _: SocketAddr) -> IoFuture<'_, Box<dyn Stream>> {
-        let (near, far) = duplex(4096);
-        self.0.send(far).unwrap();
-        Box::pin(async { Ok(Box::new(near) as Box<dyn Stream>) })
+        let (proxy_end, server_end) = duplex(4096);
+        self.0.send(server_end).unwrap();
+        Box::pin(async { Ok(Box::new(proxy_end) as Box<dyn Stream>) })
     }
 }
 
-struct Limited {
+struct LimitedProxy {
     proxy: Proxy,
     servers: mpsc::UnboundedReceiver<DuplexStream>,
 }
 
-impl Limited {
+impl LimitedProxy {
     fn new(limits: &str) -> Self {
         let (sender, servers) = mpsc::unbounded_channel();
         let policy = policy(&format!("allow = ['10.0.0.1:9']\n[limits]\n{limits}"));
         Self {
             proxy: Proxy::builder("box", policy)
-                .network(Arc::new(Pipes(sender)))
+                .network(Arc::new(InMemoryNetwork(sender)))
                 .build(),
             servers,
         }
@@ -49,26 +49,27 @@ impl Limited {
 
 #[tokio::test(start_paused = true)]
 async fn connections_past_the_limit_are_refused_until_one_ends() {
-    let mut limited = Limited::new("connections = 2");
-    let (first, _second) = (limited.connect().await, limited.connect().await);
+    let mut limited = LimitedProxy::new("connections = 2");
+    let (_first_guest, _first_server, first_task) = limited.connect().await;
+    let _second = limited.connect().await;
     assert_eq!(
         limited.proxy.serve("10.0.0.1", 9, duplex(1).0).await,
         Outcome::Reset
     );
-    assert_has(
+    assert_contains(
         &limited.proxy.denials()[0].reason,
         "limit of 2 open connections",
     );
     assert!(limited.servers.is_empty());
-    first.2.abort();
-    assert!(first.2.await.is_err());
+    first_task.abort();
+    assert!(first_task.await.is_err());
     let (mut guest, mut server, _) = limited.connect().await;
-    passes(&mut server, &mut guest, b"in").await;
+    assert_relayed(&mut server, &mut guest, b"in").await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn connections_past_the_rate_wait_their_turn() {
-    let mut limited = Limited::new("connections_per_second = 10");
+async fn connections_past_the_rate_are_delayed() {
+    let mut limited = LimitedProxy::new("connections_per_second = 10");
     let start = Instant::now();
     for count in 1..=40u128 {
         limited.connect().await;
@@ -78,9 +79,9 @@ async fn connections_past_the_rate_wait_their_turn() {
 
 #[tokio::test(start_paused = true)]
 async fn bandwidth_is_shared_by_connections_and_directions() {
-    let mut limited = Limited::new("bytes_per_second = 1000\nidle_seconds = 1");
-    let ((up_from, up_to, _), (down_to, down_from, _)) =
-        (limited.connect().await, limited.connect().await);
+    let mut limited = LimitedProxy::new("bytes_per_second = 1000\nidle_seconds = 1");
+    let (up_from, up_to, _) = limited.connect().await;
+    let (down_to, down_from, _) = limited.connect().await;
     let send = |mut from: DuplexStream, mut to: DuplexStream| async move {
         let mut arrived = [1; 10_500];
         tokio::try_join!(from.write_all(&[0; 10_500]), to.read_exact(&mut arrived)).unwrap();
@@ -92,16 +93,16 @@ async fn bandwidth_is_shared_by_connections_and_directions() {
 
 #[tokio::test(start_paused = true)]
 async fn only_an_idle_connection_is_reset() {
-    let mut limited = Limited::new("idle_seconds = 10");
+    let mut limited = LimitedProxy::new("idle_seconds = 10");
     let (mut guest, mut server, outcome) = limited.connect().await;
     for _ in 0..3 {
         sleep(Duration::from_secs(9)).await;
-        passes(&mut server, &mut guest, b"tick").await;
+        assert_relayed(&mut server, &mut guest, b"tick").await;
     }
     let start = Instant::now();
     assert_eq!(outcome.await.unwrap(), Outcome::Reset);
     assert_eq!(start.elapsed().as_secs(), 10);
-    assert_has(&limited.proxy.denials()[0].reason, "idle");
+    assert_contains(&limited.proxy.denials()[0].reason, "idle");
 }
 
 /// How much a stream takes before it blocks for good, up to 16 MiB.
@@ -116,8 +117,8 @@ async fn capacity(stream: &mut DuplexStream) -> usize {
 }
 
 #[tokio::test(start_paused = true)]
-async fn little_is_held_for_a_reader_that_stalls() {
-    let mut limited = Limited::new("");
+async fn little_is_buffered_for_a_reader_that_stalls() {
+    let mut limited = LimitedProxy::new("");
     let (mut guest, mut server, _) = limited.connect().await;
     assert!(capacity(&mut guest).await < 128 << 10);
     assert!(capacity(&mut server).await < 128 << 10);
@@ -137,8 +138,8 @@ async fn little_is_held_for_a_reader_that_stalls() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_connection_that_waits_its_turn_is_dialled_under_the_new_policy() {
-    let mut limited = Limited::new("connections_per_second = 1");
+async fn a_delayed_connection_is_dialled_under_the_new_policy() {
+    let mut limited = LimitedProxy::new("connections_per_second = 1");
     let rules = "allow = ['a.test:9']\n[limits]\nconnections_per_second = 1\n[hosts]\n'a.test' = '10.0.0.1'";
     let _first = limited.connect().await;
     limited.proxy.set_policy(policy(rules));

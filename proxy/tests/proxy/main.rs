@@ -2,11 +2,12 @@
 
 mod addresses;
 mod audit;
-mod endings;
+mod closing;
 mod file;
 mod guard;
 mod inspection;
 mod limits;
+mod logging;
 mod plain_http;
 mod relay;
 mod secrets;

@@ -4,76 +4,78 @@ use spacelet_proxy::{Outcome, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinSet;
 
-use crate::support::{Bench, assert_has, passes, policy, read_all};
+use crate::support::{Fixture, assert_contains, assert_relayed, policy, read_all};
 
 #[tokio::test]
 async fn a_server_can_speak_first_on_any_port() {
-    let bench = Bench::new("allow = ['a.test:*']").await;
+    let fixture = Fixture::new("allow = ['a.test:*']").await;
     for port in [25, 80, 443] {
-        let (mut guest, mut server, _) = bench.established("a.test", port).await;
-        passes(&mut server, &mut guest, b"250 ok\r\n").await;
+        let (mut guest, mut server, _) = fixture.established("a.test", port).await;
+        assert_relayed(&mut server, &mut guest, b"250 ok\r\n").await;
     }
 }
 
 #[tokio::test]
 async fn a_client_can_speak_first_even_without_ending_its_line() {
-    let bench = Bench::new("allow = ['a.test:6379']").await;
-    for opening in [&b"\0\0\0\x08"[..], b"GET key\r\n", b"ping", b"\n"] {
-        let (mut guest, _) = bench.open("a.test", 6379);
-        let mut server = bench.accept().await;
-        passes(&mut guest, &mut server, opening).await;
-        passes(&mut server, &mut guest, b"pong").await;
-        passes(&mut guest, &mut server, b"more").await;
+    let fixture = Fixture::new("allow = ['a.test:6379']").await;
+    for first_bytes in [&b"\0\0\0\x08"[..], b"GET key\r\n", b"ping", b"\n"] {
+        let (mut guest, _) = fixture.open("a.test", 6379);
+        let mut server = fixture.accept().await;
+        assert_relayed(&mut guest, &mut server, first_bytes).await;
+        assert_relayed(&mut server, &mut guest, b"pong").await;
+        assert_relayed(&mut guest, &mut server, b"more").await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_refused_client_that_waits_for_a_greeting_is_reset() {
-    let bench = Bench::new("").await;
-    let (_guest, outcome) = bench.open("a.test", 3306);
+    let fixture = Fixture::new("").await;
+    let (_guest, outcome) = fixture.open("a.test", 3306);
     assert_eq!(outcome.await.unwrap(), Outcome::Reset);
-    assert_has(&bench.last_denial(), "--allow a.test:3306");
+    assert_contains(&fixture.last_denial(), "--allow a.test:3306");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_refused_web_client_that_says_nothing_is_reset_after_a_second() {
-    let bench = Bench::new("").await;
-    let (start, (mut guest, _)) = (tokio::time::Instant::now(), bench.open("a.test", 443));
+    let fixture = Fixture::new("").await;
+    let start = tokio::time::Instant::now();
+    let (mut guest, _) = fixture.open("a.test", 443);
     assert!(read_all(&mut guest).await.is_empty());
     assert_eq!(start.elapsed().as_secs(), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_refused_web_client_can_be_given_longer_to_speak() {
-    let bench = Bench::new("limits.refusal_wait_seconds = 30").await;
-    let (mut guest, _) = bench.open("a.test", 80);
+    let fixture = Fixture::new("limits.refusal_wait_seconds = 30").await;
+    let (mut guest, _) = fixture.open("a.test", 80);
     tokio::time::sleep(std::time::Duration::from_secs(10)).await;
     guest.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
-    assert_has(&read_all(&mut guest).await, "--allow a.test");
+    assert_contains(&read_all(&mut guest).await, "--allow a.test");
 }
 
-async fn half_close(first: &mut impl Stream, second: &mut impl Stream, said: &str) {
-    first.write_all(said.as_bytes()).await.unwrap();
+async fn half_close(first: &mut impl Stream, second: &mut impl Stream, sent: &str) {
+    first.write_all(sent.as_bytes()).await.unwrap();
     first.shutdown().await.unwrap();
-    assert_eq!(read_all(second).await, said);
-    passes(second, first, b"still here\n").await;
+    assert_eq!(read_all(second).await, sent);
+    assert_relayed(second, first, b"still here\n").await;
     second.shutdown().await.unwrap();
     assert_eq!(read_all(first).await, "");
 }
 
 #[tokio::test]
 async fn a_half_close_passes_both_ways_at_every_stage() {
-    let bench = Bench::new("allow = ['a.test:9', 'tcp://b.test:9']").await;
+    let fixture = Fixture::new("allow = ['a.test:9', 'tcp://b.test:9']").await;
     for host in ["a.test", "b.test"] {
-        for (said, guest_first) in ["", "word", "line\n"]
+        for (sent, guest_first) in ["", "word", "line\n"]
             .into_iter()
-            .flat_map(|it| [(it, true), (it, false)])
+            .flat_map(|sent| [(sent, true), (sent, false)])
         {
-            let (mut guest, outcome) = bench.open(host, 9);
-            let mut server = bench.accept().await;
-            match guest_first {
-                true => half_close(&mut guest, &mut server, said).await,
-                false => half_close(&mut server, &mut guest, said).await,
+            let (mut guest, outcome) = fixture.open(host, 9);
+            let mut server = fixture.accept().await;
+            if guest_first {
+                half_close(&mut guest, &mut server, sent).await;
+            } else {
+                half_close(&mut server, &mut guest, sent).await;
             }
             assert_eq!(outcome.await.unwrap(), Outcome::Closed);
         }
@@ -82,8 +84,8 @@ async fn a_half_close_passes_both_ways_at_every_stage() {
 
 #[tokio::test]
 async fn a_servers_reset_is_passed_on() {
-    let bench = Bench::new("allow = ['a.test:9']").await;
-    let (_guest, server, outcome) = bench.established("a.test", 9).await;
+    let fixture = Fixture::new("allow = ['a.test:9']").await;
+    let (_guest, server, outcome) = fixture.established("a.test", 9).await;
     server.set_zero_linger().unwrap();
     drop(server);
     assert_eq!(outcome.await.unwrap(), Outcome::Reset);
@@ -91,10 +93,10 @@ async fn a_servers_reset_is_passed_on() {
 
 #[tokio::test]
 async fn two_hundred_connections_carry_their_own_bytes_at_once() {
-    let bench = Bench::new("allow = ['a.test:9']").await;
+    let fixture = Fixture::new("allow = ['a.test:9']").await;
     let mut connections = Vec::new();
     for _ in 0..200 {
-        connections.push(bench.established("a.test", 9).await);
+        connections.push(fixture.established("a.test", 9).await);
     }
     let mut transfers = JoinSet::new();
     for (seed, (guest, server, _)) in connections.into_iter().enumerate() {
@@ -126,13 +128,13 @@ async fn a_new_policy_closes_just_what_it_no_longer_allows() {
         "allow = ['*.test:9', '10.0.0.1:9']\ndeny = ['10.0.0.0/8']",
         "allow = ['*.test:9', '10.0.0.1:9']\n[[inspect]]\nhost = 'a.test'",
     ] {
-        let bench = Bench::new(before).await;
-        let (_guest, mut server, outcome) = bench.established("a.test", 9).await;
-        let (mut kept_guest, mut kept_server, _) = bench.established("b.test", 9).await;
-        bench.proxy.set_policy(policy(after));
+        let fixture = Fixture::new(before).await;
+        let (_guest, mut server, outcome) = fixture.established("a.test", 9).await;
+        let (mut kept_guest, mut kept_server, _) = fixture.established("b.test", 9).await;
+        fixture.proxy.set_policy(policy(after));
         assert_eq!(outcome.await.unwrap(), Outcome::Reset);
         assert_eq!(read_all(&mut server).await, "");
-        passes(&mut kept_guest, &mut kept_server, b"kept").await;
-        assert_eq!(bench.proxy.denials().len(), 1);
+        assert_relayed(&mut kept_guest, &mut kept_server, b"kept").await;
+        assert_eq!(fixture.proxy.denials().len(), 1);
     }
 }

@@ -3,13 +3,13 @@
 use http_body_util::{BodyExt, Full};
 use spacelet_proxy::{Policy, Secret};
 
-use crate::inspection::VERSIONS;
-use crate::support::{Bench, Seen, assert_has, request, text};
+use crate::inspection::HTTP_VERSIONS;
+use crate::support::{Fixture, RequestLog, assert_contains, request, text};
 
 const TOKEN: &str = "s3cr3t";
 
-fn add_secret(bench: &Bench) {
-    let mut policy = Policy::clone(&bench.proxy.policy());
+fn add_secret(fixture: &Fixture) {
+    let mut policy = Policy::clone(&fixture.proxy.policy());
     policy
         .secret(
             "a.test",
@@ -17,29 +17,30 @@ fn add_secret(bench: &Bench) {
             &Secret::new(TOKEN).with_prefix("Bearer "),
         )
         .unwrap();
-    bench.proxy.set_policy(policy);
+    fixture.proxy.set_policy(policy);
 }
 
-async fn bench() -> (Bench, Seen) {
-    let (bench, seen) = Bench::with_https("allow = ['*.test']\n[[inspect]]\nhost = 'b.test'").await;
-    add_secret(&bench);
-    (bench, seen)
+async fn fixture() -> (Fixture, RequestLog) {
+    let (fixture, received) =
+        Fixture::with_https("allow = ['*.test']\n[[inspect]]\nhost = 'b.test'").await;
+    add_secret(&fixture);
+    (fixture, received)
 }
 
 #[tokio::test]
 async fn a_secret_replaces_its_header_and_leaves_the_body_alone() {
-    let (bench, seen) = bench().await;
-    for version in VERSIONS {
+    let (fixture, received) = fixture().await;
+    for version in HTTP_VERSIONS {
         let headers = [("authorization", "one"), ("authorization", "two")];
         let post = request("POST", "https://a.test/", &headers)
             .map(|_| Full::from("Authorization: one").boxed());
-        let response = bench.client("a.test", version).await.send(post).await;
-        assert_eq!(seen.header("authorization"), ["Bearer s3cr3t"]);
+        let response = fixture.client("a.test", version).await.send(post).await;
+        assert_eq!(received.header("authorization"), ["Bearer s3cr3t"]);
         assert!(!format!("{:?}", response.headers()).contains(TOKEN));
         assert_eq!(text(response).await, "Authorization: one");
     }
-    let events = serde_json::to_string(&bench.recorded().events).unwrap();
-    let policy = bench.proxy.policy();
+    let events = serde_json::to_string(&fixture.recorded().events).unwrap();
+    let policy = fixture.proxy.policy();
     let shown = format!(
         "{events} {policy:?} {:?} {:?}",
         policy.check("a.test"),
@@ -50,42 +51,42 @@ async fn a_secret_replaces_its_header_and_leaves_the_body_alone() {
 
 #[tokio::test]
 async fn a_later_secret_does_not_replace_an_earlier_one() {
-    let (bench, seen) = bench().await;
-    let mut policy = Policy::clone(&bench.proxy.policy());
+    let (fixture, received) = fixture().await;
+    let mut policy = Policy::clone(&fixture.proxy.policy());
     policy
         .secret("a.test", "authorization", &Secret::new("other"))
         .unwrap();
-    bench.proxy.set_policy(policy);
-    bench
+    fixture.proxy.set_policy(policy);
+    fixture
         .status("h2", request("GET", "https://a.test/", &[]))
         .await;
-    assert_eq!(seen.header("authorization"), ["Bearer s3cr3t"]);
+    assert_eq!(received.header("authorization"), ["Bearer s3cr3t"]);
 }
 
 #[tokio::test]
 async fn a_redirect_is_not_followed_and_the_next_host_gets_no_secret() {
-    let (bench, seen) = bench().await;
-    for version in VERSIONS {
+    let (fixture, received) = fixture().await;
+    for version in HTTP_VERSIONS {
         assert_eq!(
-            bench
+            fixture
                 .status(version, request("GET", "https://a.test/redirect", &[]))
                 .await,
             302
         );
     }
-    assert_eq!(bench.recorded().queries, ["a.test"; 2]);
-    bench
+    assert_eq!(fixture.recorded().queries, ["a.test"; 2]);
+    fixture
         .client("b.test", "h2")
         .await
         .send(request("GET", "https://b.test/", &[]))
         .await;
-    assert!(seen.header("authorization").is_empty());
+    assert!(received.header("authorization").is_empty());
 }
 
 #[tokio::test]
-async fn no_request_can_send_it_elsewhere_or_have_it_echoed() {
-    let (bench, seen) = bench().await;
-    for version in VERSIONS {
+async fn no_request_can_send_a_secret_elsewhere_or_have_it_echoed() {
+    let (fixture, received) = fixture().await;
+    for version in HTTP_VERSIONS {
         for (method, url, headers) in [
             ("GET", "https://b.test/", &[][..]),
             ("GET", "https://a.test/", &[("host", "b.test")]),
@@ -94,45 +95,45 @@ async fn no_request_can_send_it_elsewhere_or_have_it_echoed() {
             ("POST", "https://a.test/", &[("x-http-method", "TRACE")]),
         ] {
             assert_eq!(
-                bench.status(version, request(method, url, headers)).await,
+                fixture.status(version, request(method, url, headers)).await,
                 403
             );
         }
-        let response = bench
+        let response = fixture
             .client("b.test", version)
             .await
             .send(request("GET", "https://a.test/", &[]))
             .await;
         assert_eq!(response.status(), 403);
     }
-    assert!(seen.lines().is_empty());
+    assert!(received.lines().is_empty());
 }
 
 #[tokio::test]
 async fn plain_http_gets_no_secret() {
-    let bench = Bench::new("allow = ['a.test']").await;
-    add_secret(&bench);
-    let seen = bench.serve_web(None);
+    let fixture = Fixture::new("allow = ['a.test']").await;
+    add_secret(&fixture);
+    let received = fixture.serve_web(None);
     for port in [80, 443] {
-        assert_has(&bench.get("a.test", port).await, "200 OK");
-        assert!(seen.header("authorization").is_empty());
+        assert_contains(&fixture.get("a.test", port).await, "200 OK");
+        assert!(received.header("authorization").is_empty());
     }
 }
 
 #[tokio::test]
 async fn a_withdrawn_secret_is_gone_from_the_next_request() {
-    let (bench, seen) = Bench::with_https("allow = ['a.test']").await;
-    let without = bench.proxy.policy();
+    let (fixture, received) = Fixture::with_https("allow = ['a.test']").await;
+    let without = fixture.proxy.policy();
     let mut with = (*without).clone();
     with.secret("a.test", "Authorization", &Secret::new("token"))
         .unwrap();
-    bench.proxy.set_policy(with);
-    let mut client = bench.client("a.test", "h2").await;
+    fixture.proxy.set_policy(with);
+    let mut client = fixture.client("a.test", "h2").await;
     client.send(request("GET", "https://a.test/", &[])).await;
-    assert_eq!(seen.header("authorization"), ["token"]);
-    bench.proxy.set_policy(without);
+    assert_eq!(received.header("authorization"), ["token"]);
+    fixture.proxy.set_policy(without);
     client.send(request("GET", "https://a.test/", &[])).await;
-    assert!(seen.header("authorization").is_empty());
+    assert!(received.header("authorization").is_empty());
 }
 
 #[tokio::test]
@@ -149,15 +150,15 @@ async fn a_file_names_its_secrets_and_roots() {
     ] {
         std::fs::write(folder.path().join(name), content).unwrap();
     }
-    let bench =
-        Bench::with_policy(Policy::from_file(folder.path().join("policy.toml")).unwrap()).await;
-    let seen = bench.serve_web(Some(identity.acceptor));
-    bench
+    let fixture =
+        Fixture::with_policy(Policy::from_file(folder.path().join("policy.toml")).unwrap()).await;
+    let received = fixture.serve_web(Some(identity.acceptor));
+    fixture
         .status("h2", request("GET", "https://a.test/", &[]))
         .await;
-    assert_eq!(seen.header("authorization"), ["Basic Z2l0OnMzY3IzdA=="]);
+    assert_eq!(received.header("authorization"), ["Basic Z2l0OnMzY3IzdA=="]);
     assert_eq!(
-        seen.header("x-key"),
+        received.header("x-key"),
         [format!("key {}", std::env::var("PATH").unwrap())]
     );
 }
@@ -177,6 +178,9 @@ fn errors_never_quote_a_secret() {
         "[upstream]\nurl = \"http://me:s3cr3t@a.test:1",
         "[[secret]]\nhost = 'a.test'\nvalue = 's3cr3t'",
         "[[secret]]\nhost = 'a.test'\nenv = 's3cr3t'",
+        "secret = 's3cr3t'",
+        "[limits]\nconnections = 'a, expected s3cr3t'",
+        "[upstream]\nurl = 'a.test:1'\nresolves_names = 's3cr3t'",
         "[[secret]]\nhost = 'a.test'\nenv = 'PATH'\nheader = 'X-Key: s3cr3t'",
     ] {
         errors.push(Policy::from_toml(toml).unwrap_err());

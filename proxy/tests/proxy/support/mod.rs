@@ -11,30 +11,33 @@ use spacelet_proxy::{CertificateAuthority, IoFuture, Network, Outcome, Policy, P
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
+use tracing::{Instrument, Span};
 
 pub use self::tls::{Identity, client_hello};
-pub use self::web::{Seen, request, text};
+pub use self::web::{RequestLog, request, text};
 
 /// Public addresses, which are recorded and never dialled.
-pub const PUBLIC: &str = "11.0.0.1";
-pub const OWN: &str = "11.0.0.99";
+pub const PUBLIC_ADDRESS: &str = "11.0.0.1";
+/// The address that the fake network reports as the host's own.
+pub const HOST_ADDRESS: &str = "11.0.0.99";
 
 #[derive(Default)]
 pub struct Recorded {
     /// What every name resolves to.
     pub answers: Vec<IpAddr>,
-    /// Addresses that swallow attempts to connect.
+    /// Addresses to which an attempt to connect hangs.
     pub black_holes: Vec<IpAddr>,
-    /// Whether the listener is reached through the default dialer, which a paused clock outruns.
+    /// Whether the listener is reached through the default dialer. That dialer is async, so under a
+    /// paused clock it would time out.
     pub uses_default_dialer: bool,
     pub queries: Vec<String>,
     pub dials: Vec<String>,
     pub events: Vec<serde_json::Value>,
 }
 
-struct Defaults;
+struct SystemNetwork;
 
-impl Network for Defaults {}
+impl Network for SystemNetwork {}
 
 struct FakeNetwork {
     recorded: Arc<Mutex<Recorded>>,
@@ -55,7 +58,7 @@ impl Network for FakeNetwork {
             return Box::pin(std::future::pending());
         }
         if recorded.uses_default_dialer {
-            return Defaults.dial(self.listener);
+            return SystemNetwork.dial(self.listener);
         }
         // A blocking connect, so that a paused clock can't run ahead of it.
         let stream = std::net::TcpStream::connect(self.listener).unwrap();
@@ -65,14 +68,17 @@ impl Network for FakeNetwork {
     }
 
     fn own_addresses(&self) -> IoFuture<'_, Vec<IpAddr>> {
-        Box::pin(async { Ok(vec![OWN.parse().unwrap()]) })
+        Box::pin(async { Ok(vec![HOST_ADDRESS.parse().unwrap()]) })
     }
 }
 
-pub struct Bench {
+/// A proxy, its fake network, and the listener that stands for every server.
+pub struct Fixture {
     pub proxy: Proxy,
     pub authority: CertificateAuthority,
     pub network: Arc<dyn Network>,
+    /// The span in which `open` serves its connections.
+    pub span: Span,
     recorded: Arc<Mutex<Recorded>>,
     listener: Arc<TcpListener>,
 }
@@ -81,14 +87,14 @@ pub fn policy(toml: &str) -> Policy {
     Policy::from_toml(toml).unwrap()
 }
 
-impl Bench {
+impl Fixture {
     pub async fn new(toml: &str) -> Self {
         Self::with_policy(policy(toml)).await
     }
 
     pub async fn with_policy(policy: Policy) -> Self {
         let listener = Arc::new(TcpListener::bind("127.0.0.1:0").await.unwrap());
-        let answers = vec![PUBLIC.parse().unwrap()];
+        let answers = vec![PUBLIC_ADDRESS.parse().unwrap()];
         let recorded = Arc::new(Mutex::new(Recorded {
             answers,
             ..Recorded::default()
@@ -114,6 +120,7 @@ impl Bench {
             proxy,
             authority,
             network,
+            span: Span::none(),
             recorded,
             listener,
         }
@@ -123,29 +130,34 @@ impl Bench {
         self.recorded.lock().unwrap()
     }
 
-    pub fn answer(&self, addresses: &[&str]) {
+    /// Sets the addresses to which every name resolves.
+    pub fn resolve_to(&self, addresses: &[&str]) {
         self.recorded().answers = addresses.iter().map(|text| text.parse().unwrap()).collect();
     }
 
     /// The guest's end of a new connection.
     pub fn open(&self, host: &str, port: u16) -> (DuplexStream, JoinHandle<Outcome>) {
         let (guest, stream) = duplex(1 << 16);
-        let (proxy, host) = (self.proxy.clone(), host.to_owned());
+        let proxy = self.proxy.clone();
+        let host = host.to_owned();
         (
             guest,
-            tokio::spawn(async move { proxy.serve(&host, port, stream).await }),
+            tokio::spawn(
+                async move { proxy.serve(&host, port, stream).await }.instrument(self.span.clone()),
+            ),
         )
     }
 
     /// Like `open`, but dropping the guest's end resets it.
-    pub async fn open_fragile(&self, host: &str, port: u16) -> (TcpStream, JoinHandle<Outcome>) {
+    pub async fn open_over_tcp(&self, host: &str, port: u16) -> (TcpStream, JoinHandle<Outcome>) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let guest = TcpStream::connect(listener.local_addr().unwrap())
             .await
             .unwrap();
         guest.set_zero_linger().unwrap();
         let stream = listener.accept().await.unwrap().0;
-        let (proxy, host) = (self.proxy.clone(), host.to_owned());
+        let proxy = self.proxy.clone();
+        let host = host.to_owned();
         (
             guest,
             tokio::spawn(async move { proxy.serve(&host, port, stream).await }),
@@ -165,8 +177,8 @@ impl Bench {
     ) -> (DuplexStream, TcpStream, JoinHandle<Outcome>) {
         let (mut guest, outcome) = self.open(host, port);
         let mut server = self.accept().await;
-        passes(&mut server, &mut guest, b"hello\n").await;
-        passes(&mut guest, &mut server, b"hi\n").await;
+        assert_relayed(&mut server, &mut guest, b"hello\n").await;
+        assert_relayed(&mut guest, &mut server, b"hi\n").await;
         (guest, server, outcome)
     }
 
@@ -209,8 +221,8 @@ pub async fn read_head(stream: &mut impl Stream) -> String {
     head
 }
 
-/// Asserts that these very bytes get from one end to the other.
-pub async fn passes(from: &mut impl Stream, to: &mut impl Stream, bytes: &[u8]) {
+/// Asserts that exactly these bytes get from one end to the other.
+pub async fn assert_relayed(from: &mut impl Stream, to: &mut impl Stream, bytes: &[u8]) {
     from.write_all(bytes).await.unwrap();
     from.flush().await.unwrap();
     let mut arrived = vec![0; bytes.len()];
@@ -219,6 +231,6 @@ pub async fn passes(from: &mut impl Stream, to: &mut impl Stream, bytes: &[u8]) 
 }
 
 #[track_caller]
-pub fn assert_has(text: &str, part: &str) {
+pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in {text:?}");
 }

@@ -10,7 +10,7 @@ use tokio::io::DuplexStream;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::{Bench, Seen, policy};
+use super::{Fixture, RequestLog, policy};
 
 #[allow(deprecated, reason = "the proxy's own back end")]
 fn crypto() -> Arc<CryptoProvider> {
@@ -26,16 +26,19 @@ pub struct Identity {
 impl Identity {
     pub fn new(names: &[&str]) -> Self {
         let names: Vec<_> = names.iter().map(|name| name.to_string()).collect();
-        let made = rcgen::generate_simple_self_signed(names).unwrap();
+        let generated = rcgen::generate_simple_self_signed(names).unwrap();
         let mut config = ServerConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth()
-            .with_single_cert(vec![made.cert.der().clone()], made.signing_key.into())
+            .with_single_cert(
+                vec![generated.cert.der().clone()],
+                generated.signing_key.into(),
+            )
             .unwrap();
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Self {
-            pem: made.cert.pem(),
+            pem: generated.cert.pem(),
             acceptor: Arc::new(config).into(),
         }
     }
@@ -65,20 +68,20 @@ pub fn client_hello(name: &str) -> Vec<u8> {
     hello
 }
 
-impl Bench {
-    /// A bench whose policy trusts the identity.
+impl Fixture {
+    /// A fixture whose policy trusts the identity.
     pub async fn trusting(toml: &str, identity: &Identity) -> Self {
         let mut policy = policy(toml);
         policy.trust(&identity.pem).unwrap();
         Self::with_policy(policy).await
     }
 
-    /// A bench with an HTTPS server for `a.test` and `b.test`.
-    pub async fn with_https(toml: &str) -> (Self, Seen) {
-        let identity = Identity::new(&["a.test", "b.test", super::PUBLIC]);
-        let bench = Self::trusting(toml, &identity).await;
-        let seen = bench.serve_web(Some(identity.acceptor));
-        (bench, seen)
+    /// A fixture with an HTTPS server for `a.test` and `b.test`.
+    pub async fn with_https(toml: &str) -> (Self, RequestLog) {
+        let identity = Identity::new(&["a.test", "b.test", super::PUBLIC_ADDRESS]);
+        let fixture = Self::trusting(toml, &identity).await;
+        let received = fixture.serve_web(Some(identity.acceptor));
+        (fixture, received)
     }
 
     pub async fn tls(&self, host: &str, root_pem: &str, protocol: &str) -> TlsStream<DuplexStream> {

@@ -14,14 +14,14 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use spacelet_proxy::Stream;
 use tokio_rustls::TlsAcceptor;
 
-use super::Bench;
+use super::Fixture;
 
 type Body = BoxBody<Bytes, Infallible>;
 
 #[derive(Clone, Default)]
-pub struct Seen(Arc<Mutex<Vec<Parts>>>);
+pub struct RequestLog(Arc<Mutex<Vec<Parts>>>);
 
-impl Seen {
+impl RequestLog {
     /// `METHOD /path` of each request so far.
     pub fn lines(&self) -> Vec<String> {
         self.0
@@ -53,36 +53,35 @@ impl Seen {
             async { response.body(body) }
         });
         let io = TokioIo::new(stream);
-        let _ = match is_http2 {
-            true => {
-                server::conn::http2::Builder::new(TokioExecutor::new())
-                    .serve_connection(io, service)
-                    .await
-            }
-            false => {
-                server::conn::http1::Builder::new()
-                    .serve_connection(io, service)
-                    .await
-            }
+        let _ = if is_http2 {
+            server::conn::http2::Builder::new(TokioExecutor::new())
+                .serve_connection(io, service)
+                .await
+        } else {
+            server::conn::http1::Builder::new()
+                .serve_connection(io, service)
+                .await
         };
     }
 }
 
-impl Bench {
-    pub fn serve_web(&self, tls: Option<TlsAcceptor>) -> Seen {
-        let (listener, seen) = (self.listener.clone(), Seen::default());
-        let result = seen.clone();
+impl Fixture {
+    pub fn serve_web(&self, tls: Option<TlsAcceptor>) -> RequestLog {
+        let listener = self.listener.clone();
+        let received = RequestLog::default();
+        let result = received.clone();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 stream.set_nodelay(true).unwrap();
-                let (tls, seen) = (tls.clone(), seen.clone());
+                let tls = tls.clone();
+                let received = received.clone();
                 tokio::spawn(async move {
                     let Some(tls) = tls else {
-                        return seen.serve(stream, false).await;
+                        return received.serve(stream, false).await;
                     };
                     if let Ok(stream) = tls.accept(stream).await {
                         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-                        seen.serve(stream, is_http2).await;
+                        received.serve(stream, is_http2).await;
                     }
                 });
             }
@@ -138,10 +137,10 @@ impl Client {
 }
 
 pub fn request(method: &str, url: &str, headers: &[(&str, &str)]) -> Request<Body> {
-    let start = Request::builder().method(method).uri(url);
-    let builder = headers.iter().fold(start, |builder, (name, value)| {
-        builder.header(*name, *value)
-    });
+    let mut builder = Request::builder().method(method).uri(url);
+    for (name, value) in headers {
+        builder = builder.header(*name, *value);
+    }
     builder.body(Full::default().boxed()).unwrap()
 }
 

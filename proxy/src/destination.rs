@@ -1,12 +1,12 @@
-//! The one parser and the one canonical form for hosts, in rules and in requests alike.
+//! Hosts and destinations. Rules and requests share this parser and its canonical form.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
 /// Longer text can't be a name, even before IDNA shortens it.
-const MAX_TEXT: usize = 1024;
-const MAX_NAME: usize = 253;
-const MAX_LABEL: usize = 63;
+const MAX_TEXT_LEN: usize = 1024;
+const MAX_NAME_LEN: usize = 253;
+const MAX_LABEL_LEN: usize = 63;
 
 /// A host in canonical form: two spellings of one host compare equal.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub(crate) enum Host {
 impl Host {
     /// The error completes a sentence that starts with the text.
     pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
-        if text.len() > MAX_TEXT {
+        if text.len() > MAX_TEXT_LEN {
             return Err("is too long for a host name");
         }
         if text.contains(':') {
@@ -50,7 +50,8 @@ fn check_labels(name: &str) -> Result<(), &'static str> {
     let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if name.is_empty() {
         Err("names no host")
-    } else if name.len() > MAX_NAME || name.split('.').any(|label| label.len() > MAX_LABEL) {
+    } else if name.len() > MAX_NAME_LEN || name.split('.').any(|label| label.len() > MAX_LABEL_LEN)
+    {
         Err("is too long for a host name")
     } else if name.split('.').any(str::is_empty) {
         Err("has an empty label")
@@ -99,10 +100,10 @@ impl Destination {
 
     /// Whether a `Host` header or a URL's authority names this destination's host.
     ///
-    /// The port picks no other site, and differs behind any port forwarding, so it may be any.
+    /// Any port is accepted: the port selects no other site, and port forwarding changes it.
     pub(crate) fn is_named_by(&self, authority: &str) -> bool {
         let (host, port) = split_port(authority);
-        // Servers don't apply IDNA, and would answer such a name from their default site.
+        // Servers don't apply IDNA, and would answer a non-ASCII name from their default site.
         authority.is_ascii()
             && port.is_none_or(|port| parse_port(port).is_some())
             && Host::parse(host).is_ok_and(|host| host == self.host)
@@ -131,8 +132,8 @@ pub(crate) fn split_port(text: &str) -> (&str, Option<&str>) {
 }
 
 pub(crate) fn parse_port(text: &str) -> Option<u16> {
-    let is_plain = text.bytes().all(|byte| byte.is_ascii_digit());
-    text.parse().ok().filter(|&port| is_plain && port != 0)
+    let is_digits = text.bytes().all(|byte| byte.is_ascii_digit());
+    text.parse().ok().filter(|&port| is_digits && port != 0)
 }
 
 #[cfg(test)]
@@ -142,7 +143,7 @@ pub(crate) mod tests {
 
     use super::*;
 
-    pub(crate) fn seeded() -> Config {
+    pub(crate) fn seeded_config() -> Config {
         Config {
             cases: 1000,
             rng_seed: RngSeed::Fixed(3),
@@ -186,7 +187,7 @@ pub(crate) mod tests {
             "a b",
             "a\r\nb",
         ];
-        let marks = [
+        let punctuation = [
             "a/b",
             "a@b",
             "*.test",
@@ -205,7 +206,7 @@ pub(crate) mod tests {
             "1.2.3.256",
         ];
         let others = ["fe80::1%eth0", "[::1", "[1.2.3.4]", &long_label, &long_name];
-        for text in [&names[..], &marks, &numbers, &others].concat() {
+        for text in [&names[..], &punctuation, &numbers, &others].concat() {
             assert!(Host::parse(text).is_err(), "{text:?}");
         }
     }
@@ -229,7 +230,7 @@ pub(crate) mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(seeded_config())]
 
         #[test]
         fn the_canonical_form_is_plain_and_stable(text in "[a-cA-C0-2xßü。._:\\[\\]\\x00 -]{0,9}|\\PC{0,9}") {

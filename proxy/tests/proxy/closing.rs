@@ -8,7 +8,7 @@ use spacelet_proxy::{IoFuture, Network, Outcome, Proxy, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::task::yield_now;
 
-use crate::support::{Bench, Identity, passes, policy, read_head, request};
+use crate::support::{Fixture, Identity, assert_relayed, policy, read_head, request};
 
 const POLICY: &str =
     "allow = ['a.test:9,80,443', 'tcp://b.test:9']\n[[inspect]]\nhost = 'a.test:443'";
@@ -17,22 +17,22 @@ const GET: &str = "GET / HTTP/1.1\r\nHost: a.test\r\n";
 /// The guest's and the server's ends of a plain or an inspected HTTP/1 connection.
 async fn http_ends(is_inspected: bool) -> (Box<dyn Stream>, Box<dyn Stream>) {
     let identity = Identity::new(&["a.test"]);
-    let bench = Bench::trusting(POLICY, &identity).await;
-    bench.recorded().uses_default_dialer = true;
+    let fixture = Fixture::trusting(POLICY, &identity).await;
+    fixture.recorded().uses_default_dialer = true;
     if !is_inspected {
         return (
-            Box::new(bench.open("a.test", 80).0),
-            Box::new(bench.accept().await),
+            Box::new(fixture.open("a.test", 80).0),
+            Box::new(fixture.accept().await),
         );
     }
     let accepting = async {
         identity
             .acceptor
-            .accept(bench.accept().await)
+            .accept(fixture.accept().await)
             .await
             .unwrap()
     };
-    let (guest, server) = tokio::join!(bench.inspected_tls("a.test", "http/1.1"), accepting);
+    let (guest, server) = tokio::join!(fixture.inspected_tls("a.test", "http/1.1"), accepting);
     (Box::new(guest), Box::new(server))
 }
 
@@ -50,20 +50,23 @@ async fn read_slowly(stream: &mut impl Stream) -> usize {
 async fn a_slow_reader_gets_all_of_a_response_whose_server_has_closed() {
     const LENGTH: usize = 1_000_000;
     let closing = "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 1000000\r\n\r\n";
-    let kept = "HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n";
-    let unmeasured = "HTTP/1.0 200 OK\r\n\r\n";
+    let keep_alive = "HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n";
+    let without_length = "HTTP/1.0 200 OK\r\n\r\n";
     let options = [
         "",
         "Connection: close\r\n",
         "Upgrade: websocket\r\nConnection: Upgrade\r\n",
     ];
     for is_inspected in [false, true] {
-        for (option, head) in options
-            .into_iter()
-            .flat_map(|it| [(it, closing), (it, kept), (it, unmeasured)])
-        {
+        for (option, head) in options.into_iter().flat_map(|option| {
+            [
+                (option, closing),
+                (option, keep_alive),
+                (option, without_length),
+            ]
+        }) {
             let (mut guest, mut server) = http_ends(is_inspected).await;
-            passes(
+            assert_relayed(
                 &mut guest,
                 &mut server,
                 format!("{GET}{option}\r\n").as_bytes(),
@@ -85,7 +88,7 @@ async fn a_slow_reader_gets_all_of_a_response_whose_server_has_closed() {
 }
 
 /// The error, if any, that ends the stream.
-async fn ending(stream: &mut impl Stream) -> Option<ErrorKind> {
+async fn final_error(stream: &mut impl Stream) -> Option<ErrorKind> {
     let result = stream.read_to_end(&mut Vec::new()).await;
     result.err().map(|error| error.kind())
 }
@@ -93,45 +96,49 @@ async fn ending(stream: &mut impl Stream) -> Option<ErrorKind> {
 #[tokio::test]
 async fn a_server_sees_a_reset_unless_the_guest_finished() {
     let whole_request = format!("{GET}\r\n");
-    for (host, said) in [
+    for (host, sent) in [
         ("a.test", ""),
         ("a.test", "word"),
         ("a.test", "line\n"),
         ("b.test", "raw"),
     ] {
         for cause in ["guest", "policy", "drop", "finished"] {
-            let bench = Bench::new(POLICY).await;
-            bench.recorded().uses_default_dialer = true;
-            let (mut guest, serving) = bench.open_fragile(host, 9).await;
-            let mut server = bench.accept().await;
-            passes(&mut server, &mut guest, b"hello\n").await;
-            passes(&mut guest, &mut server, said.as_bytes()).await;
+            let fixture = Fixture::new(POLICY).await;
+            fixture.recorded().uses_default_dialer = true;
+            let (mut guest, serving) = fixture.open_over_tcp(host, 9).await;
+            let mut server = fixture.accept().await;
+            assert_relayed(&mut server, &mut guest, b"hello\n").await;
+            assert_relayed(&mut guest, &mut server, sent.as_bytes()).await;
             match cause {
                 "guest" => drop(guest),
-                "policy" => bench.proxy.set_policy(policy("")),
+                "policy" => fixture.proxy.set_policy(policy("")),
                 "drop" => serving.abort(),
                 _ => guest.shutdown().await.unwrap(),
             }
-            let expected = (cause != "finished").then_some(ErrorKind::ConnectionReset);
-            assert_eq!(ending(&mut server).await, expected, "{said:?} {cause}");
+            let expected = if cause == "finished" {
+                None
+            } else {
+                Some(ErrorKind::ConnectionReset)
+            };
+            assert_eq!(final_error(&mut server).await, expected, "{sent:?} {cause}");
         }
     }
     for is_inspected in [false, true] {
         let (mut guest, mut server) = http_ends(is_inspected).await;
-        passes(&mut guest, &mut server, whole_request.as_bytes()).await;
-        passes(&mut server, &mut guest, b"HTTP/1.1 204 No Content\r\n\r\n").await;
+        assert_relayed(&mut guest, &mut server, whole_request.as_bytes()).await;
+        assert_relayed(&mut server, &mut guest, b"HTTP/1.1 204 No Content\r\n\r\n").await;
         guest.shutdown().await.unwrap();
-        assert_eq!(ending(&mut server).await, None);
+        assert_eq!(final_error(&mut server).await, None);
     }
 }
 
 #[tokio::test]
 async fn a_finished_http2_connection_is_closed_rather_than_reset() {
     let identity = Identity::new(&["a.test"]);
-    let bench = Bench::trusting(POLICY, &identity).await;
-    bench.recorded().uses_default_dialer = true;
+    let fixture = Fixture::trusting(POLICY, &identity).await;
+    fixture.recorded().uses_default_dialer = true;
     let guest = async {
-        let mut client = bench.client("a.test", "h2").await;
+        let mut client = fixture.client("a.test", "h2").await;
         client
             .send(request("GET", "https://a.test/", &[]))
             .await
@@ -140,7 +147,7 @@ async fn a_finished_http2_connection_is_closed_rather_than_reset() {
     let server = async {
         let stream = identity
             .acceptor
-            .accept(bench.accept().await)
+            .accept(fixture.accept().await)
             .await
             .unwrap();
         let answer = |_| async { hyper::Response::builder().body(String::new()) };
@@ -159,15 +166,18 @@ async fn a_finished_http2_connection_is_closed_rather_than_reset() {
 #[tokio::test]
 async fn a_request_that_the_guest_abandons_is_cancelled() {
     for answer_so_far in ["", "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\npart"] {
-        let bench = Bench::new(POLICY).await;
-        bench.recorded().uses_default_dialer = true;
-        let (mut guest, outcome) = bench.open_fragile("a.test", 80).await;
-        let mut server = bench.accept().await;
-        passes(&mut guest, &mut server, format!("{GET}\r\n").as_bytes()).await;
-        passes(&mut server, &mut guest, answer_so_far.as_bytes()).await;
+        let fixture = Fixture::new(POLICY).await;
+        fixture.recorded().uses_default_dialer = true;
+        let (mut guest, outcome) = fixture.open_over_tcp("a.test", 80).await;
+        let mut server = fixture.accept().await;
+        assert_relayed(&mut guest, &mut server, format!("{GET}\r\n").as_bytes()).await;
+        assert_relayed(&mut server, &mut guest, answer_so_far.as_bytes()).await;
         drop(guest);
         assert_eq!(outcome.await.unwrap(), Outcome::Reset);
-        assert_eq!(ending(&mut server).await, Some(ErrorKind::ConnectionReset));
+        assert_eq!(
+            final_error(&mut server).await,
+            Some(ErrorKind::ConnectionReset)
+        );
     }
 }
 
@@ -175,12 +185,12 @@ async fn a_request_that_the_guest_abandons_is_cancelled() {
 async fn what_a_guest_sends_while_it_waits_is_kept() {
     let (mut guest, mut server) = http_ends(false).await;
     let handshake = format!("{GET}Upgrade: websocket\r\nConnection: Upgrade\r\n\r\n");
-    passes(&mut guest, &mut server, handshake.as_bytes()).await;
+    assert_relayed(&mut guest, &mut server, handshake.as_bytes()).await;
     let early: Vec<u8> = (0..10_000).map(|index| (index % 251) as u8).collect();
     guest.write_all(&early).await.unwrap();
     guest.shutdown().await.unwrap();
     let switch = b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n";
-    passes(&mut server, &mut guest, switch).await;
+    assert_relayed(&mut server, &mut guest, switch).await;
     let mut arrived = Vec::new();
     server.read_to_end(&mut arrived).await.unwrap();
     assert_eq!(arrived, early);
@@ -194,18 +204,19 @@ async fn upload_without_end(guest: impl Stream) -> usize {
     tokio::join!(sending, read_slowly(&mut reader)).1
 }
 
-/// Connects to a server that has said this and left, so that writes fail before it is all read.
-struct Departed(Vec<u8>);
+/// Connects to a server that sends these bytes and disconnects, so that writes to it fail before
+/// all of the bytes are read.
+struct DisconnectingNetwork(Vec<u8>);
 
-impl Network for Departed {
+impl Network for DisconnectingNetwork {
     fn dial(&self, _: SocketAddr) -> IoFuture<'_, Box<dyn Stream>> {
-        let (near, mut far) = duplex(1 << 20);
+        let (proxy_end, mut server_end) = duplex(1 << 20);
         let answer = self.0.clone();
         tokio::spawn(async move {
-            far.read_u8().await.unwrap();
-            far.write_all(&answer).await.unwrap();
+            server_end.read_u8().await.unwrap();
+            server_end.write_all(&answer).await.unwrap();
         });
-        Box::pin(async { Ok(Box::new(near) as Box<dyn Stream>) })
+        Box::pin(async { Ok(Box::new(proxy_end) as Box<dyn Stream>) })
     }
 }
 
@@ -214,23 +225,23 @@ async fn an_early_answer_arrives_although_the_upload_fails() {
     let mut answer = b"HTTP/1.1 413 Too Large\r\nContent-Length: 500000\r\n\r\n".to_vec();
     answer.resize(answer.len() + 500_000, 0);
     let put = "PUT / HTTP/1.1\r\nHost: 10.0.0.1\r\nContent-Length: 99999999999\r\n\r\n";
-    for (rule, opening) in [
+    for (rule, first_bytes) in [
         ("tcp://10.0.0.1:9", put),
         ("10.0.0.1:9", "line\n"),
         ("10.0.0.1:9", put),
     ] {
         let proxy = Proxy::builder("box", policy(&format!("allow = ['{rule}']")))
-            .network(Arc::new(Departed(answer.clone())))
+            .network(Arc::new(DisconnectingNetwork(answer.clone())))
             .build();
         let (mut guest, stream) = duplex(4096);
-        guest.write_all(opening.as_bytes()).await.unwrap();
+        guest.write_all(first_bytes.as_bytes()).await.unwrap();
         let (outcome, length) = tokio::join!(
             proxy.serve("10.0.0.1", 9, stream),
             upload_without_end(guest)
         );
-        assert_eq!(length, answer.len(), "{rule} {opening:?}");
+        assert_eq!(length, answer.len(), "{rule} {first_bytes:?}");
         // HTTP's own framing shows that the answer is whole.
-        let is_http = rule == "10.0.0.1:9" && opening == put;
+        let is_http = rule == "10.0.0.1:9" && first_bytes == put;
         assert_eq!(outcome == Outcome::Closed, is_http);
     }
 }

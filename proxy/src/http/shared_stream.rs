@@ -10,61 +10,62 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{Stream, lock};
 
-/// A reset that comes behind more unread bytes than this shows only when they are read.
-const READ_AHEAD: usize = 4096;
+/// How far the stream is read ahead. A reset behind more unread bytes than this is noticed only
+/// when hyper reads them.
+const MAX_READ_AHEAD: usize = 4096;
 
-/// A reference to it is a stream.
-pub(super) struct Client<'a>(Mutex<State<'a>>);
+/// The client's stream. `&SharedStream` implements `AsyncRead` and `AsyncWrite`.
+pub(super) struct SharedStream<'a>(Mutex<State<'a>>);
 
 struct State<'a> {
     stream: &'a mut dyn Stream,
-    is_behind: bool,
+    is_write_pending: bool,
     read_ahead: Vec<u8>,
-    has_ended: bool,
+    is_at_eof: bool,
 }
 
-impl<'a> Client<'a> {
+impl<'a> SharedStream<'a> {
     pub(super) fn new(stream: &'a mut dyn Stream) -> Self {
         Self(Mutex::new(State {
             stream,
-            is_behind: false,
+            is_write_pending: false,
             read_ahead: Vec::new(),
-            has_ended: false,
+            is_at_eof: false,
         }))
     }
 
-    /// Whether the last write or flush had to wait, so that its writer still holds bytes.
-    pub(super) fn is_behind(&self) -> bool {
-        lock(&self.0).is_behind
+    /// Whether the last write or flush had to wait, which means that hyper still has bytes to send.
+    pub(super) fn is_write_pending(&self) -> bool {
+        lock(&self.0).is_write_pending
     }
 
     /// Reads ahead to notice a reset, since hyper doesn't read while a request is outstanding.
-    pub(super) fn has_failed(&self, cx: &mut Context<'_>) -> bool {
+    pub(super) fn poll_for_reset(&self, cx: &mut Context<'_>) -> bool {
         let state = &mut *lock(&self.0);
-        if state.has_ended || state.read_ahead.len() >= READ_AHEAD {
+        if state.is_at_eof || state.read_ahead.len() >= MAX_READ_AHEAD {
             return false;
         }
-        let mut space = [MaybeUninit::uninit(); READ_AHEAD];
+        let mut space = [MaybeUninit::uninit(); MAX_READ_AHEAD];
         let mut buf = ReadBuf::uninit(&mut space);
         let Poll::Ready(result) = Pin::new(&mut *state.stream).poll_read(cx, &mut buf) else {
             return false;
         };
         state.read_ahead.extend(buf.filled());
-        state.has_ended = buf.filled().is_empty();
-        // hyper may be waiting for just this, and no read is pending that would wake the task.
+        state.is_at_eof = buf.filled().is_empty();
+        // hyper may be waiting for these bytes, and no read is pending that would wake the task.
         cx.waker().wake_by_ref();
         result.is_err()
     }
 
-    fn send<T>(&self, step: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<T>) -> Poll<T> {
+    fn poll_write_op<T>(&self, operation: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<T>) -> Poll<T> {
         let mut state = lock(&self.0);
-        let progress = step(Pin::new(&mut *state.stream));
-        state.is_behind = progress.is_pending();
+        let progress = operation(Pin::new(&mut *state.stream));
+        state.is_write_pending = progress.is_pending();
         progress
     }
 }
 
-impl AsyncRead for &Client<'_> {
+impl AsyncRead for &SharedStream<'_> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -73,10 +74,10 @@ impl AsyncRead for &Client<'_> {
         let state = &mut *lock(&self.0);
         let length = state.read_ahead.len().min(buf.remaining());
         buf.put_slice(state.read_ahead.drain(..length).as_slice());
-        if state.has_ended || buf.remaining() == 0 {
+        if state.is_at_eof || buf.remaining() == 0 {
             return Poll::Ready(Ok(()));
         }
-        // Reading on keeps an upload from moving in pieces of `READ_AHEAD`.
+        // Reading on keeps an upload from moving in pieces of `MAX_READ_AHEAD`.
         match Pin::new(&mut *state.stream).poll_read(cx, buf) {
             Poll::Pending if length > 0 => Poll::Ready(Ok(())),
             progress => progress,
@@ -84,20 +85,20 @@ impl AsyncRead for &Client<'_> {
     }
 }
 
-impl AsyncWrite for &Client<'_> {
+impl AsyncWrite for &SharedStream<'_> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.send(|stream| stream.poll_write(cx, data))
+        self.poll_write_op(|stream| stream.poll_write(cx, data))
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.send(|stream| stream.poll_flush(cx))
+        self.poll_write_op(|stream| stream.poll_flush(cx))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.send(|stream| stream.poll_shutdown(cx))
+        self.poll_write_op(|stream| stream.poll_shutdown(cx))
     }
 }

@@ -17,16 +17,15 @@ use tokio::io::{self, AsyncWriteExt};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::client::Client;
-use super::request::has_token;
-use super::{Exchange, Reply};
-use crate::adapters::Replay;
-use crate::refusal::{LINGER, Refusal};
-use crate::relay::{BUFFER, pipe};
+use super::shared_stream::SharedStream;
+use super::{HttpRelay, ProxyResponse};
+use crate::headers::has_token;
+use crate::refusal::{LINGER_TIMEOUT, Refusal};
+use crate::stream::{BUFFER_SIZE, Prefixed, copy_bidirectional};
 use crate::{Outcome, Stream};
 
-/// Also the limit on a head's size.
-const MAX_BUFFER: usize = 2 * BUFFER;
+/// hyper's buffer, which also limits the size of a request's or response's head.
+const MAX_BUFFER_SIZE: usize = 2 * BUFFER_SIZE;
 const MAX_RESPONSE_HEADERS: usize = 500;
 
 struct ServerSide {
@@ -35,7 +34,7 @@ struct ServerSide {
     upgrade: Option<OnUpgrade>,
 }
 
-impl Exchange {
+impl HttpRelay {
     pub(crate) async fn serve_http1(
         self,
         client: &mut dyn Stream,
@@ -43,55 +42,58 @@ impl Exchange {
     ) -> Outcome {
         let handshake = client::Builder::new()
             .preserve_header_case(true)
-            .max_buf_size(MAX_BUFFER)
+            .max_buf_size(MAX_BUFFER_SIZE)
             .max_headers(MAX_RESPONSE_HEADERS)
             .handshake(TokioIo::new(server));
         let Ok((sender, outbound)) = handshake.await else {
             return Outcome::Reset;
         };
-        let side = Mutex::new(ServerSide {
+        let server_side = Mutex::new(ServerSide {
             sender,
             upgrade: None,
         });
-        let mut client = &Client::new(client);
+        let mut client = &SharedStream::new(client);
         let mut inbound = server::Builder::new()
             .preserve_header_case(true)
             .auto_date_header(false)
             .half_close(true)
-            .max_buf_size(MAX_BUFFER)
+            .max_buf_size(MAX_BUFFER_SIZE)
             .serve_connection(
                 TokioIo::new(client),
-                service_fn(|request| Box::pin(self.forward_http1(&side, request))),
+                service_fn(|request| Box::pin(self.forward_http1(&server_side, request))),
             );
 
         let mut outbound = Some(Box::pin(outbound.with_upgrades()));
         let mut malformed = None;
         let result = poll_fn(|cx| {
-            // Dropped once done, or the client would be stuck on the request body that it holds.
+            // The server's connection is dropped once it is done. Otherwise it would keep the
+            // request's body, and the client would be stuck sending that body.
             outbound.take_if(|outbound| outbound.as_mut().poll(cx).is_ready());
             let mut progress = inbound.poll_without_shutdown(cx);
             // An idle client learns that the server hung up, as it would without a proxy.
             if progress.is_pending()
                 && outbound.is_none()
-                && side.try_lock().is_ok_and(|side| side.upgrade.is_none())
+                && server_side
+                    .try_lock()
+                    .is_ok_and(|server_side| server_side.upgrade.is_none())
             {
                 Pin::new(&mut inbound).graceful_shutdown();
                 progress = inbound.poll_without_shutdown(cx);
             }
-            if progress.is_pending() && client.has_failed(cx) {
+            if progress.is_pending() && client.poll_for_reset(cx) {
                 return Poll::Ready(Outcome::Reset);
             }
             match ready!(progress) {
-                // hyper answers these with a 400 or the like.
+                // hyper answers a parse error with a 400 or the like.
                 Err(error) if error.is_parse() => malformed = Some(error),
                 Err(_) => return Poll::Ready(Outcome::Reset),
                 Ok(()) => {}
             }
             // hyper is done once the last bytes are in its buffer. Further polls flush that.
-            match client.is_behind() {
-                true => Poll::Pending,
-                false => Poll::Ready(Outcome::Closed),
+            if client.is_write_pending() {
+                return Poll::Pending;
             }
+            Poll::Ready(Outcome::Closed)
         })
         .await;
         let unread = inbound.into_parts().read_buf;
@@ -102,25 +104,25 @@ impl Exchange {
         if result == Outcome::Reset {
             return result;
         }
-        let ServerSide { sender, upgrade } = side.into_inner();
+        let ServerSide { sender, upgrade } = server_side.into_inner();
         // Without its sender, hyper finishes writing and shuts the server's stream down.
         drop(sender);
-        let server_ends_well = async {
+        let server_closed_cleanly = async {
             match outbound {
                 Some(outbound) => outbound.await.is_ok(),
                 None => true,
             }
         };
         let Some(upgrade) = upgrade else {
-            return tokio::join!(close(&mut client), server_ends_well).0;
+            return tokio::join!(close_gracefully(&mut client), server_closed_cleanly).0;
         };
-        if !server_ends_well.await {
+        if !server_closed_cleanly.await {
             return Outcome::Reset;
         }
         match upgrade.await {
             Ok(server) => {
-                pipe(
-                    &mut Replay::new(unread, &mut client),
+                copy_bidirectional(
+                    &mut Prefixed::new(unread, &mut client),
                     &mut TokioIo::new(server),
                 )
                 .await
@@ -129,21 +131,21 @@ impl Exchange {
         }
     }
 
-    /// An error cuts the client off without an answer, as the server did to the proxy. Clients
-    /// know to retry that on a kept-alive connection, which they would not do after a 502.
+    /// An error disconnects the client without a response, as the server disconnected the proxy.
+    /// Clients retry when that happens on a kept-alive connection, but would not retry after a 502.
     async fn forward_http1(
         &self,
-        side: &Mutex<ServerSide>,
+        server_side: &Mutex<ServerSide>,
         request: Request<Incoming>,
-    ) -> hyper::Result<Reply> {
-        let request = match self.admit(request).await {
+    ) -> hyper::Result<ProxyResponse> {
+        let request = match self.prepare_request(request).await {
             Ok(request) => request,
             Err(refusal) => return Ok(self.refuse_and_close(&refusal)),
         };
         let wants_websocket = request.headers().contains_key(UPGRADE);
-        let mut side = side.lock().await;
-        side.sender.ready().await?;
-        let mut response = match side.sender.send_request(request).await {
+        let mut server_side = server_side.lock().await;
+        server_side.sender.ready().await?;
+        let mut response = match server_side.sender.send_request(request).await {
             Err(error) if error.is_parse() => {
                 return Ok(self.refuse_and_close(&Refusal::failed(format!(
                     "its answer is malformed: {error}"
@@ -157,24 +159,25 @@ impl Exchange {
                     "it switches to a protocol other than WebSocket",
                 )));
             }
-            side.upgrade = Some(hyper::upgrade::on(&mut response));
+            server_side.upgrade = Some(hyper::upgrade::on(&mut response));
         }
         Ok(response.map(Either::Left))
     }
 
-    fn refuse_and_close(&self, refusal: &Refusal) -> Reply {
-        let mut reply = self.refuse(refusal);
-        reply
+    fn refuse_and_close(&self, refusal: &Refusal) -> ProxyResponse {
+        let mut response = self.refuse(refusal);
+        response
             .headers_mut()
             .insert(CONNECTION, HeaderValue::from_static("close"));
-        reply
+        response
     }
 }
 
-/// Reads on for a moment, since closing over an unread body could take the last reply with it.
-async fn close(client: &mut dyn Stream) -> Outcome {
+/// Shuts down, then discards input for a moment. Closing with a body unread would reset the
+/// stream, and the client could lose the last response.
+async fn close_gracefully(client: &mut dyn Stream) -> Outcome {
     if client.shutdown().await.is_ok() {
-        let _ = timeout(LINGER, io::copy(client, &mut io::sink())).await;
+        let _ = timeout(LINGER_TIMEOUT, io::copy(client, &mut io::sink())).await;
     }
     Outcome::Closed
 }

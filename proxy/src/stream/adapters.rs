@@ -1,4 +1,4 @@
-//! Streams that differ from the one they wrap only in how they are read.
+//! Stream wrappers that change reads and pass writes through.
 
 use std::io;
 use std::pin::Pin;
@@ -9,16 +9,16 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::Stream;
 
-/// Puts bytes that were read ahead back in front of a stream.
-pub(crate) struct Replay<'a> {
-    held: Bytes,
+/// Yields bytes that were already read from a stream, then the rest of the stream.
+pub(crate) struct Prefixed<'a> {
+    prefix: Bytes,
     stream: &'a mut dyn Stream,
 }
 
-impl<'a> Replay<'a> {
-    pub(crate) fn new(held: impl Into<Bytes>, stream: &'a mut dyn Stream) -> Self {
+impl<'a> Prefixed<'a> {
+    pub(crate) fn new(prefix: impl Into<Bytes>, stream: &'a mut dyn Stream) -> Self {
         Self {
-            held: held.into(),
+            prefix: prefix.into(),
             stream,
         }
     }
@@ -28,22 +28,22 @@ impl<'a> Replay<'a> {
     }
 }
 
-impl AsyncRead for Replay<'_> {
+impl AsyncRead for Prefixed<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.held.is_empty() {
+        if self.prefix.is_empty() {
             return self.stream().poll_read(cx, buf);
         }
-        let length = self.held.len().min(buf.remaining());
-        buf.put_slice(&self.held.split_to(length));
+        let length = self.prefix.len().min(buf.remaining());
+        buf.put_slice(&self.prefix.split_to(length));
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Replay<'_> {
+impl AsyncWrite for Prefixed<'_> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -61,11 +61,11 @@ impl AsyncWrite for Replay<'_> {
     }
 }
 
-/// Takes a TLS stream that ends without `close_notify` for closed, as curl, Python and Node do.
+/// Treats the end of a TLS stream without `close_notify` as a normal end, as curl, Python and Node do.
 /// Many peers end that way, and HTTP's own framing shows most truncation.
-pub(crate) struct RaggedEof<S>(pub S);
+pub(crate) struct AllowUncleanEof<S>(pub S);
 
-impl<S: Stream> AsyncRead for RaggedEof<S> {
+impl<S: Stream> AsyncRead for AllowUncleanEof<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -80,7 +80,7 @@ impl<S: Stream> AsyncRead for RaggedEof<S> {
     }
 }
 
-impl<S: Stream> AsyncWrite for RaggedEof<S> {
+impl<S: Stream> AsyncWrite for AllowUncleanEof<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -1,33 +1,34 @@
-//! From an allowed destination to a connection: resolve once, judge the answers, dial one of them.
-
-use std::future::poll_fn;
+//! Connects to an allowed destination: resolves it once, checks the addresses, and dials one of them.
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::task::Poll;
 use std::time::Duration;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{StreamExt, TryFutureExt};
 
 use tokio::time::{sleep, timeout};
 
 use crate::address::non_public_kind;
-use crate::name::{Destination, Host};
-use crate::policy::Scrutiny;
+use crate::destination::{Destination, Host};
+use crate::policy::{CheckLevel, Upstream};
 use crate::refusal::Refusal;
-use crate::upstream::Upstream;
+use crate::tunnel::open_tunnel;
 use crate::{IoFuture, Network, Policy, Stream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long one address has before the next is tried beside it, as RFC 8305 recommends.
+/// How long an attempt runs before the next address is tried in parallel, as RFC 8305 recommends.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MAX_ATTEMPTS: usize = 8;
 
-/// A connection on the far side of the proxy.
-pub(crate) struct Link {
+/// The proxy's connection to the server, direct or through the upstream proxy.
+pub(crate) struct ServerStream {
     pub stream: Box<dyn Stream>,
-    /// Set when the stream is no tunnel, and takes only HTTP requests for this proxy to forward.
-    pub forwarder: Option<Upstream>,
+    /// Set when the stream is not a tunnel, and takes only HTTP requests for the upstream proxy to
+    /// forward.
+    pub forward_proxy: Option<Upstream>,
 }
 
-/// Where a link leads, kept to judge it again under a later policy.
+/// The address that was dialled, kept so that a later policy can check it again.
 #[derive(Default)]
 pub(crate) struct Peer {
     /// Unknown when the upstream proxy resolves the name.
@@ -35,21 +36,28 @@ pub(crate) struct Peer {
     pub own_addresses: Vec<IpAddr>,
 }
 
-pub(crate) struct Route<'a> {
+pub(crate) struct Dialer<'a> {
     pub network: &'a dyn Network,
     pub policy: &'a Policy,
     pub destination: &'a Destination,
 }
 
-impl Route<'_> {
-    pub(crate) async fn connect(&self, scrutiny: Scrutiny) -> Result<(Link, Peer), Refusal> {
+impl Dialer<'_> {
+    pub(crate) async fn connect(
+        &self,
+        check_level: CheckLevel,
+    ) -> Result<(ServerStream, Peer), Refusal> {
         let host = &self.destination.host;
-        let needs_lookup = matches!(host, Host::Name(_)) && self.policy.mapped(host).is_none();
+        let needs_lookup =
+            matches!(host, Host::Name(_)) && self.policy.mapped_addresses(host).is_none();
         let connecting = async {
             match &self.policy.upstream {
                 Some(upstream) if upstream.resolves_names && needs_lookup => {
-                    let link = self.connect_by_name(upstream, scrutiny).await;
-                    Ok((link.map_err(connect_failure)?, Peer::default()))
+                    let server = self
+                        .connect_by_name(upstream, check_level)
+                        .await
+                        .map_err(connect_failure)?;
+                    Ok((server, Peer::default()))
                 }
                 _ => self.connect_by_address().await,
             }
@@ -59,44 +67,49 @@ impl Route<'_> {
             .unwrap_or_else(|_| Err(connect_failure(io::ErrorKind::TimedOut.into())))
     }
 
-    async fn connect_by_name(&self, upstream: &Upstream, scrutiny: Scrutiny) -> io::Result<Link> {
+    async fn connect_by_name(
+        &self,
+        upstream: &Upstream,
+        check_level: CheckLevel,
+    ) -> io::Result<ServerStream> {
         let stream = self.dial_upstream(upstream).await?;
-        // Such proxies commonly refuse CONNECT to port 80.
-        if self.destination.port == 80 && scrutiny != Scrutiny::Raw {
-            return Ok(Link {
+        // Proxies that resolve names commonly refuse CONNECT to port 80.
+        if self.destination.port == 80 && check_level != CheckLevel::Raw {
+            return Ok(ServerStream {
                 stream,
-                forwarder: Some(upstream.clone()),
+                forward_proxy: Some(upstream.clone()),
             });
         }
-        Ok(Link {
-            stream: upstream.tunnel(stream, self.destination).await?,
-            forwarder: None,
+        Ok(ServerStream {
+            stream: open_tunnel(upstream, stream, self.destination).await?,
+            forward_proxy: None,
         })
     }
 
-    async fn connect_by_address(&self) -> Result<(Link, Peer), Refusal> {
-        let answers = self.addresses_of(&self.destination.host).await;
-        let answers =
-            answers.map_err(|error| Refusal::failed(format!("can't resolve it: {error}")))?;
+    async fn connect_by_address(&self) -> Result<(ServerStream, Peer), Refusal> {
+        let resolved = self
+            .addresses_of(&self.destination.host)
+            .await
+            .map_err(|error| Refusal::failed(format!("can't resolve it: {error}")))?;
         let mut own_addresses = Vec::new();
-        if answers
+        if resolved
             .iter()
             .any(|&address| non_public_kind(address, &[]).is_none())
         {
-            own_addresses = (self.network.own_addresses().await).map_err(|error| {
+            own_addresses = self.network.own_addresses().await.map_err(|error| {
                 Refusal::failed(format!("can't list the host's addresses: {error}"))
             })?;
         }
         let usable = self
             .policy
-            .usable_addresses(self.destination, &answers, &own_addresses)?;
-        let (stream, address) = race(&usable, |address| self.dial(address))
+            .usable_addresses(self.destination, &resolved, &own_addresses)?;
+        let (stream, address) = dial_staggered(&usable, |address| self.dial(address))
             .await
-            .map_err(|error| connect_failure(error).at(usable[0]))?;
+            .map_err(|error| connect_failure(error).with_address(usable[0]))?;
         Ok((
-            Link {
+            ServerStream {
                 stream,
-                forwarder: None,
+                forward_proxy: None,
             },
             Peer {
                 address: Some(address),
@@ -106,7 +119,7 @@ impl Route<'_> {
     }
 
     async fn addresses_of(&self, host: &Host) -> io::Result<Vec<IpAddr>> {
-        match (host, self.policy.mapped(host)) {
+        match (host, self.policy.mapped_addresses(host)) {
             (_, Some(mapped)) => Ok(mapped.to_vec()),
             (Host::Address(address), None) => Ok(vec![*address]),
             (Host::Name(name), None) => self.network.resolve(name).await,
@@ -123,19 +136,18 @@ impl Route<'_> {
                 host: Host::Address(address),
                 port,
             };
-            upstream
-                .tunnel(self.dial_upstream(upstream).await?, &target)
-                .await
+            open_tunnel(upstream, self.dial_upstream(upstream).await?, &target).await
         })
     }
 
-    /// The operator chose this server, so no rule applies to it.
+    /// The operator chose the upstream proxy, so no rule applies to it.
     async fn dial_upstream(&self, upstream: &Upstream) -> io::Result<Box<dyn Stream>> {
         let dial = |address| {
             self.network
                 .dial(SocketAddr::new(address, upstream.server.port))
         };
-        let dialling = async { race(&self.addresses_of(&upstream.server.host).await?, dial).await };
+        let dialling =
+            async { dial_staggered(&self.addresses_of(&upstream.server.host).await?, dial).await };
         match dialling.await {
             Ok((stream, _)) => Ok(stream),
             Err(error) => Err(io::Error::other(format!(
@@ -150,40 +162,32 @@ fn connect_failure(error: io::Error) -> Refusal {
 }
 
 /// Dials the addresses in staggered order and keeps the first that connects.
-async fn race<'a>(
+async fn dial_staggered<'a>(
     addresses: &[IpAddr],
     dial: impl Fn(IpAddr) -> IoFuture<'a, Box<dyn Stream>>,
 ) -> io::Result<(Box<dyn Stream>, IpAddr)> {
-    let mut waiting = alternate_families(addresses).into_iter().take(MAX_ATTEMPTS);
-    let mut attempts = Vec::new();
+    let mut untried = alternate_families(addresses).into_iter().take(MAX_ATTEMPTS);
+    let mut attempts = FuturesUnordered::new();
     let mut last_error = io::Error::other("the name has no address");
     loop {
-        attempts.extend(waiting.next().map(|address| (dial(address), address)));
-        if attempts.is_empty() {
-            return Err(last_error);
+        if let Some(address) = untried.next() {
+            attempts.push(dial(address).map_ok(move |stream| (stream, address)));
         }
-        let any_finished = poll_fn(|cx| {
-            for (index, (attempt, _)) in attempts.iter_mut().enumerate() {
-                if let Poll::Ready(result) = attempt.as_mut().poll(cx) {
-                    return Poll::Ready((index, result));
-                }
-            }
-            Poll::Pending
-        });
-        let (index, result) = tokio::select! {
+        let finished = tokio::select! {
             biased;
-            finished = any_finished => finished,
-            () = sleep(ATTEMPT_DELAY), if waiting.len() > 0 => continue,
+            finished = attempts.next() => finished,
+            () = sleep(ATTEMPT_DELAY), if untried.len() > 0 => continue,
         };
-        let (_, address) = attempts.swap_remove(index);
-        match result {
-            Ok(stream) => return Ok((stream, address)),
-            Err(error) => last_error = error,
+        match finished {
+            Some(Ok(connected)) => return Ok(connected),
+            Some(Err(error)) => last_error = error,
+            None => return Err(last_error),
         }
     }
 }
 
-/// Keeps the resolver's order within each family, so that a broken one costs a single delay.
+/// Interleaves IPv4 and IPv6 addresses, so that a broken family costs a single delay. The
+/// resolver's order is kept within each family.
 fn alternate_families(addresses: &[IpAddr]) -> Vec<IpAddr> {
     let (first, second): (Vec<IpAddr>, Vec<IpAddr>) = addresses
         .iter()

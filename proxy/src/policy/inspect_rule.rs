@@ -8,18 +8,18 @@ use super::rule::{Effect, Rule};
 use crate::{InspectOptions, PolicyError};
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Inspection {
+pub(crate) struct InspectRule {
     pub rule: Rule,
-    /// Empty for any.
+    /// Empty if any method is allowed.
     methods: Vec<Method>,
-    /// Empty for any.
+    /// Path prefixes. Empty if any path is allowed.
     prefixes: Vec<String>,
 }
 
-impl Inspection {
+impl InspectRule {
     pub(crate) fn new(rule: &str, options: InspectOptions) -> Result<Self, PolicyError> {
         Ok(Self {
-            rule: Rule::parse(rule, Effect::Restricts)?,
+            rule: Rule::parse(rule, Effect::Restrict)?,
             methods: parse_limit("methods", options.methods, parse_method)?,
             prefixes: parse_limit("paths", options.paths, parse_prefix)?,
         })
@@ -29,14 +29,14 @@ impl Inspection {
         !self.methods.is_empty() || !self.prefixes.is_empty()
     }
 
-    pub(crate) fn admits(&self, method: &Method, path: &str) -> bool {
+    pub(crate) fn allows(&self, method: &Method, path: &str) -> bool {
         let has_prefix = || self.prefixes.iter().any(|prefix| is_under(path, prefix));
         (self.methods.is_empty() || self.methods.contains(method))
-            && (self.prefixes.is_empty() || has_prefix() && !may_climb(path))
+            && (self.prefixes.is_empty() || has_prefix() && !may_traverse(path))
     }
 }
 
-/// An empty list could mean "none" as well as "no limit".
+/// Refuses an empty list, which could mean "none" as well as "no limit".
 fn parse_limit<T>(
     name: &str,
     list: Option<Vec<String>>,
@@ -71,7 +71,7 @@ pub(super) fn parse_prefix(text: &str) -> Result<String, PolicyError> {
         && prefix.starts_with('/')
         && prefix.is_ascii()
         && !prefix.contains('*')
-        && !may_climb(prefix)
+        && !may_traverse(prefix)
     {
         return Ok(prefix.to_owned());
     }
@@ -84,11 +84,11 @@ fn is_under(path: &str, prefix: &str) -> bool {
         .is_some_and(|rest| prefix.ends_with('/') || rest.is_empty() || rest.starts_with('/'))
 }
 
-/// Whether some server might read a `..` into the path.
+/// Whether some server might find a `..` segment in the path.
 ///
 /// Servers differ in how often they decode, and in what they make of `\`, `;`, spaces and bad
 /// UTF-8. So the path is never normalized here: it passes as it is, or not at all.
-fn may_climb(path: &str) -> bool {
+fn may_traverse(path: &str) -> bool {
     const MAX_DECODINGS: usize = 4;
     let mut path = path.to_owned();
     for _ in 0..MAX_DECODINGS {
@@ -119,7 +119,7 @@ mod tests {
         let options = InspectOptions::default()
             .methods(["get"])
             .paths(["/v1/pub"]);
-        let inspection = Inspection::new("a.test", options).unwrap();
+        let inspection = InspectRule::new("a.test", options).unwrap();
         for path in [
             "/v1/pub",
             "/v1/pub/",
@@ -127,8 +127,8 @@ mod tests {
             "/v1/pub/a...b",
             "/v1/pub/5%25",
         ] {
-            assert!(inspection.admits(&Method::GET, path), "{path}");
-            assert!(!inspection.admits(&Method::POST, path), "{path}");
+            assert!(inspection.allows(&Method::GET, path), "{path}");
+            assert!(!inspection.allows(&Method::POST, path), "{path}");
         }
         for path in [
             "/v1/public",
@@ -139,13 +139,13 @@ mod tests {
             "/v1/pub%2fx",
             "*",
         ] {
-            assert!(!inspection.admits(&Method::GET, path), "{path}");
+            assert!(!inspection.allows(&Method::GET, path), "{path}");
         }
         let tails = r".. ../x %2e%2E/x .%2e/x ..%2fx %252e%252e/x %25252525252e./x ..;a/x a\..\..\x
             ..%5cx ..%20/x ..%00/x .%09./x %c0%ae%c0%ae/x %u002e%u002e/x ..%3f";
         for tail in tails.split_whitespace() {
             assert!(
-                !inspection.admits(&Method::GET, &format!("/v1/pub/{tail}")),
+                !inspection.allows(&Method::GET, &format!("/v1/pub/{tail}")),
                 "{tail}"
             );
         }
@@ -153,15 +153,18 @@ mod tests {
 
     #[test]
     fn an_empty_list_does_not_lift_the_limit() {
-        let (any, none) = (InspectOptions::default, [""; 0]);
-        for options in [any().methods(none), any().paths(none)] {
-            let error = Inspection::new("a.test", options).unwrap_err();
+        let empty = [""; 0];
+        for options in [
+            InspectOptions::default().methods(empty),
+            InspectOptions::default().paths(empty),
+        ] {
+            let error = InspectRule::new("a.test", options).unwrap_err();
             assert!(error.to_string().contains("is empty"), "{error}");
         }
     }
 
     #[test]
-    fn what_could_never_match_is_refused() {
+    fn prefixes_and_methods_that_could_never_match_are_refused() {
         for prefix in ["", "v1", "/v1/*", "/v1?a", "/a b", "/a/../b", "/é"] {
             assert!(parse_prefix(prefix).is_err(), "{prefix}");
         }
