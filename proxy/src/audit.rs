@@ -17,7 +17,8 @@ const MAX_DENIALS: usize = 100;
 /// Further `Deny` events are dropped. Refusals cost a guest nothing, so it could otherwise fill a
 /// disk with them.
 const MAX_DENY_EVENTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
-/// Further requests are delayed. If their events were dropped, a guest could hide a request in a flood.
+/// Further requests are delayed. If their events were dropped, a guest could hide a request in a
+/// flood.
 const MAX_REQUESTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
 
 /// What an [`Event`] reports.

@@ -163,7 +163,8 @@ fn certificate_section(pem: &str) -> Option<String> {
     (!body.contains('-')).then(|| format!("{BEGIN}{}{END}\n", body.replace('\r', "")))
 }
 
-/// The provider is passed explicitly everywhere, since the process-wide default belongs to the embedder.
+/// The provider is passed explicitly everywhere, since the process-wide default belongs to the
+/// embedder.
 #[allow(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds in seconds"

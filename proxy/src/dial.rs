@@ -1,4 +1,5 @@
-//! Connects to an allowed destination: resolves it once, checks the addresses, and dials one of them.
+//! Connects to an allowed destination: resolves it once, checks the addresses, and dials one of
+//! them.
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;

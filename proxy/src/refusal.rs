@@ -122,7 +122,8 @@ impl Refusal {
             client.write_all(&response).await?;
             client.shutdown().await?;
             outcome = Outcome::Closed;
-            // Closing with bytes unread would reset the stream, and the client could lose the response.
+            // Closing with bytes unread would reset the stream, and the client could lose the
+            // response.
             io::copy(client, &mut io::sink()).await
         };
         let _ = timeout(LINGER_TIMEOUT, sending).await;

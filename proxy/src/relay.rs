@@ -1,4 +1,5 @@
-//! Relays a dialled connection, once the client's first bytes show that it asks for the allowed site.
+//! Relays a dialled connection, once the client's first bytes show that it asks for the allowed
+//! site.
 
 use std::io;
 use std::mem;
@@ -121,7 +122,8 @@ impl Relay<'_> {
     }
 
     /// Holds the client's bytes back until they show a protocol, while the server's bytes pass.
-    /// There is no timeout for a client that has sent nothing, or it could skip the checks by waiting.
+    /// There is no timeout for a client that has sent nothing, or it could skip the checks by
+    /// waiting.
     async fn detect_protocol(
         &mut self,
         first_bytes: &mut FirstBytes,

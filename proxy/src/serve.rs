@@ -38,15 +38,11 @@ pub(crate) async fn serve(
         debug_span!("connection", number = connection.number, destination = ?connection.label);
     // The block owns the connection, so that the event on its drop is inside the span.
     async move {
-        let outcome = match destination {
+        let outcome = match destination.map_err(|cause| Refusal::denied(format!("it {cause}"))) {
             Ok(destination) => dial_and_relay(&connection, &destination, client).await,
-            Err(cause) => {
+            Err(refusal) => {
                 connection
-                    .refuse(
-                        &Refusal::denied(format!("it {cause}")),
-                        FirstBytes::default(),
-                        client,
-                    )
+                    .refuse(&refusal, FirstBytes::default(), client)
                     .await
             }
         };
@@ -93,7 +89,7 @@ async fn dial_and_relay(
         &sandbox.total_bytes,
     );
     tokio::select! {
-        // The policy is polled first, so that no byte moves under one that has been replaced.
+        // Updates are polled first, so that no byte moves under a policy that has been replaced.
         biased;
         refusal = wait_until_refused(connection, updates, policy.clone(), destination) => {
             connection.report(&refusal);

@@ -54,7 +54,11 @@ impl<'a> Buffers<'a> {
     /// A copy of the first `N` bytes, which the guest can't change while they are checked.
     pub fn header<const N: usize>(&self) -> Option<[u8; N]> {
         let mut header = [0; N];
-        (self.copy_to(&mut header) == N).then_some(header)
+        if self.copy_to(&mut header) == N {
+            Some(header)
+        } else {
+            None
+        }
     }
 
     /// Copies as many of the first bytes as fit, and returns how many.

@@ -66,7 +66,8 @@ impl Buffers<'_> {
     pub fn send(&self, socket: &UnixStream) -> io::Result<usize> {
         let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         self.transfer(|vectors| {
-            // SAFETY: the message names only the vectors, which describe memory that `self` borrows.
+            // SAFETY: the message names only the vectors, which describe memory that `self`
+            // borrows.
             unsafe { libc::sendmsg(socket.as_raw_fd(), &message(vectors), flags) }
         })
     }

@@ -1,4 +1,5 @@
-//! All streams of a device: routes packets to them, watches their sockets, and serves them round robin.
+//! All streams of a device: routes packets to them, watches their sockets, and serves them round
+//! robin.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -207,7 +208,8 @@ impl Muxer {
     fn remove(&mut self, ports: Ports) -> io::Result<()> {
         self.ready.retain(|&waiting| waiting != ports);
         if let Some(entry) = self.streams.remove(&ports) {
-            // Closing alone would leave the socket in the epoll set if a duplicate is open somewhere.
+            // Closing alone would leave the socket in the epoll set if a duplicate is open
+            // somewhere.
             epoll::delete(&self.epoll, &entry.stream.socket)?;
         }
         Ok(())

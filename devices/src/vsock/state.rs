@@ -77,7 +77,8 @@ impl VsockState {
         }
     }
 
-    /// Restores the streams into an empty muxer. If the state is invalid, the listener is not called.
+    /// Restores the streams into an empty muxer. If the state is invalid, the listener is not
+    /// called.
     pub(super) fn restore_into(&self, muxer: &mut Muxer) -> Result<(), Fault> {
         if !self.is_valid() {
             return Err(Fault::state("its vsock streams break the device's limits"));

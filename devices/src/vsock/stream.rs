@@ -11,7 +11,8 @@ use super::receive_queue::ReceiveQueue;
 use crate::Fault;
 use crate::virtio::{Buffers, Chain};
 
-/// The most packets that a stream sends before the next stream is served. One system call fills them.
+/// The most packets that a stream sends before the next stream is served. One system call fills
+/// them.
 const MAX_PACKETS_PER_READ: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,7 +89,11 @@ impl Stream {
         if self.guest_shutdown == shutdown::BOTH {
             self.phase = Phase::Closed;
         }
-        (self.phase == Phase::Closed).then(|| header.reset_reply())
+        if self.phase == Phase::Closed {
+            Some(header.reset_reply())
+        } else {
+            None
+        }
     }
 
     /// Writes as much of the backlog as the socket takes.
@@ -107,8 +112,8 @@ impl Stream {
         }
     }
 
-    /// Applies the guest's shutdowns to the socket, `SEND` only once the backlog is written. Turns a
-    /// hang-up into a full shutdown by the host, once no more host data can reach the guest.
+    /// Applies the guest's shutdowns to the socket, `SEND` only once the backlog is written. Turns
+    /// a hang-up into a full shutdown by the host, once no more host data can reach the guest.
     pub fn apply_shutdowns(&mut self) {
         let mut due = self.guest_shutdown & !self.guest_shutdown_applied;
         if !self.backlog.is_empty() {

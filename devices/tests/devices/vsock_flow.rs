@@ -180,8 +180,8 @@ impl Transfer {
         }
     }
 
-    /// Saves and restores the device. The host deals with the bytes left in the old sockets: it reads
-    /// the guest's bytes, and sends again its own bytes that the device had not read.
+    /// Saves and restores the device. The host deals with the bytes left in the old sockets: it
+    /// reads the guest's bytes, and sends again its own bytes that the device had not read.
     fn move_to_a_new_device(&mut self, guest: &mut Guest) {
         let state = guest.driver.device.save();
         let _ = self.host.read_to_end(&mut self.host_received);

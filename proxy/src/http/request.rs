@@ -121,7 +121,8 @@ pub(super) fn normalize_http1(request: &mut Parts, destination: &Destination) {
     }
 }
 
-/// Rewrites a request for the upstream proxy, which takes the destination from the request's target.
+/// Rewrites a request for the upstream proxy, which takes the destination from the request's
+/// target.
 pub(super) fn rewrite_for_forward_proxy(
     request: &mut Parts,
     forward_proxy: &Upstream,

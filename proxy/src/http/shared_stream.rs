@@ -40,6 +40,7 @@ impl<'a> SharedStream<'a> {
     }
 
     /// Reads ahead to notice a reset, since hyper doesn't read while a request is outstanding.
+    /// Returns whether the read failed.
     pub(super) fn poll_for_reset(&self, cx: &mut Context<'_>) -> bool {
         let state = &mut *lock(&self.0);
         if state.is_at_eof || state.read_ahead.len() >= MAX_READ_AHEAD {

@@ -23,7 +23,7 @@ type Value<'a> = Spanned<DeValue<'a>>;
 const LIST_KEYS: [&str; 7] = [
     "allow", "deny", "roots", "inspect", "secret", "methods", "paths",
 ];
-/// The keys that take a table of settings, or a list of such tables.
+/// The top-level keys that take a table of settings, or a list of such tables.
 const TABLE_KEYS: [&str; 4] = ["inspect", "secret", "upstream", "limits"];
 
 /// A policy's text, kept to say where an error is.
@@ -41,7 +41,7 @@ impl<'a> Document<'a> {
         };
         let mut root =
             DeTable::parse(document.text).map_err(|error| document.syntax_error(&error))?;
-        document.normalize(root.get_mut())?;
+        document.normalize(root.get_mut(), true)?;
         let contents = T::deserialize(Deserializer::from(root)).map_err(|error| {
             document.error(error.span().unwrap_or_default(), &describe(error.message()))
         })?;
@@ -58,7 +58,8 @@ impl<'a> Document<'a> {
             .map_err(|error| error.at_line(line_at(self.text, value.span().start)))
     }
 
-    /// An error about the key or value at `span`. `cause` completes a sentence that starts with the key.
+    /// An error about the key or value at `span`. `cause` completes a sentence that starts with the
+    /// key.
     pub(super) fn error(&self, span: Range<usize>, cause: &str) -> PolicyError {
         let key = self.keys.get(&span.start).map_or("policy", String::as_str);
         PolicyError::Format(format!("{key:?} {cause}")).at_line(line_at(self.text, span.start))
@@ -80,16 +81,16 @@ impl<'a> Document<'a> {
     }
 
     /// Puts the keys in lower case, wraps single values in lists, and flattens `[hosts]`.
-    fn normalize(&mut self, table: &mut DeTable<'a>) -> Result<()> {
+    fn normalize(&mut self, table: &mut DeTable<'a>, is_root: bool) -> Result<()> {
         for (key, mut value) in mem::take(table) {
             self.remember_key(key.get_ref(), key.span(), &value);
             let name = key.get_ref().to_ascii_lowercase();
-            if name == "hosts" {
+            if is_root && name == "hosts" {
                 value = list(value.span(), self.flatten_hosts(value, "")?);
             } else if LIST_KEYS.contains(&name.as_str()) {
                 value = into_list(value);
             }
-            if TABLE_KEYS.contains(&name.as_str()) {
+            if is_root && TABLE_KEYS.contains(&name.as_str()) {
                 match value.get_mut() {
                     DeValue::Array(tables) if LIST_KEYS.contains(&name.as_str()) => {
                         tables
@@ -112,13 +113,13 @@ impl<'a> Document<'a> {
     /// Refuses what is not a table, since serde would also fill a struct from a list.
     fn normalize_table(&mut self, value: &mut Value<'a>) -> Result<()> {
         match value.get_mut() {
-            DeValue::Table(table) => self.normalize(table),
+            DeValue::Table(table) => self.normalize(table, false),
             _ => Err(self.error(value.span(), "must be a table")),
         }
     }
 
-    /// Lists the hosts as `[name, [address, ...]]` pairs. TOML reads an unquoted `db.test` as nested
-    /// tables, so `parents` holds the labels of the tables around this one.
+    /// Lists the hosts as `[name, [address, ...]]` pairs. TOML reads an unquoted `db.test` as
+    /// nested tables, so `parents` holds the labels of the tables around this one.
     fn flatten_hosts(&mut self, hosts: Value<'a>, parents: &str) -> Result<Vec<Value<'a>>> {
         let span = hosts.span();
         let DeValue::Table(table) = hosts.into_inner() else {

@@ -69,8 +69,8 @@ impl Policy {
         Ok(self)
     }
 
-    /// Keeps, of all that the policy allows, only what one of these rules matches too. The rules allow
-    /// nothing new, so they may come from someone who is trusted less.
+    /// Keeps, of all that the policy allows, only what one of these rules matches too. The rules
+    /// allow nothing new, so they may come from someone who is trusted less.
     ///
     /// ```
     /// let mut policy = spacelet_proxy::Policy::default();
@@ -132,7 +132,8 @@ impl Policy {
     }
 
     /// Sets a header on HTTPS requests to one host, which is therefore inspected.
-    /// The host still needs a rule that allows it. Of two secrets for one header, the first is used.
+    /// The host still needs a rule that allows it. Of two secrets for one header, the first is
+    /// used.
     pub fn secret(
         &mut self,
         host: &str,

@@ -103,8 +103,8 @@ impl Rule {
             && matches!(&self.pattern, Pattern::Range(range) if range.prefix_len() > 0 && range.contains(&address))
     }
 
-    /// Whether, on each of this rule's ports, one of `others` matches all of its hosts. Only `tcp://`
-    /// rules cover a `tcp://` rule.
+    /// Whether, on each of this rule's ports, one of `others` matches all of its hosts. Only
+    /// `tcp://` rules cover a `tcp://` rule.
     pub(crate) fn is_covered_by(&self, others: &[Self]) -> bool {
         if self.pattern == Pattern::Any && !self.is_raw {
             return true;

@@ -61,8 +61,8 @@ impl AsyncWrite for Prefixed<'_> {
     }
 }
 
-/// Treats the end of a TLS stream without `close_notify` as a normal end, as curl, Python and Node do.
-/// Many peers end that way, and HTTP's own framing shows most truncation.
+/// Treats the end of a TLS stream without `close_notify` as a normal end, as curl, Python and Node
+/// do. Many peers end that way, and HTTP's own framing shows most truncation.
 pub(crate) struct AllowUncleanEof<S>(pub S);
 
 impl<S: Stream> AsyncRead for AllowUncleanEof<S> {

@@ -149,6 +149,7 @@ fn mistakes_are_refused_with_their_line_and_cause() {
         ),
         ("[limits]\nconnections = 0", 2, "whole number from 1"),
         ("[limits]\nallow = []", 2, "is unknown here"),
+        ("[limits]\nsecret = 'x'", 2, "\"secret\" is unknown here"),
         (
             "[limits]\nidle_seconds = '9'",
             2,

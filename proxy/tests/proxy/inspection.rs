@@ -103,7 +103,7 @@ async fn a_websocket_passes_until_its_path_is_no_longer_allowed() {
 
 #[tokio::test]
 async fn a_body_may_end_without_close_notify() {
-    let (_bench, mut guest, mut server) = both_ends().await;
+    let (_fixture, mut guest, mut server) = both_ends().await;
     assert_relayed(
         &mut guest,
         &mut server,
