@@ -1,9 +1,11 @@
-//! What can go wrong, each in one line that names the cause.
+//! The errors. Each displays as one line that names the cause.
 
 use std::io;
 use std::path::PathBuf;
 
-use crate::StopReason;
+use spacelet_store::DecodeError;
+
+use crate::stop::StopReason;
 
 /// A result whose error is an [`Error`](enum@Error).
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -37,9 +39,9 @@ pub enum Error {
     #[error("{what} {problem}")]
     #[non_exhaustive]
     Invalid {
-        /// Which one.
+        /// The setting or argument.
         what: String,
-        /// What is wrong with it, and what would do.
+        /// What is wrong with it, and what is accepted.
         problem: String,
     },
     /// A snapshot can't be restored here.
@@ -83,9 +85,9 @@ pub enum Error {
     #[error("the step {step:?} {problem}")]
     #[non_exhaustive]
     Step {
-        /// Which one.
+        /// The step.
         step: String,
-        /// How it ended, its last words, and what the policy denied it.
+        /// How it ended, the last of its output, and the connections that the policy denied.
         problem: String,
     },
     /// The store holds no sandbox of this name.
@@ -97,7 +99,7 @@ pub enum Error {
     },
     /// A saved sandbox can't be continued here. Unless the problem is with its disks or its
     /// manifest, `Store::recover` still gives its files.
-    #[error("the saved sandbox {name:?} {problem}{}", problem.consolation())]
+    #[error("the saved sandbox {name:?} {problem}{}", problem.recovery_hint())]
     #[non_exhaustive]
     Saved {
         /// Its name in the store.
@@ -114,7 +116,7 @@ pub enum Error {
     Guest {
         /// The kind of failure, such as `StorageFull` or `NotFound`.
         kind: io::ErrorKind,
-        /// The guest's account of it, with control characters escaped.
+        /// The guest's message, with control characters escaped.
         message: String,
     },
     /// More bytes would come back from the sandbox than the caller allows.
@@ -161,7 +163,7 @@ pub enum SnapshotProblem {
 }
 
 impl SnapshotProblem {
-    fn consolation(&self) -> &'static str {
+    fn recovery_hint(&self) -> &'static str {
         match self {
             Self::Cpu(_) | Self::OnlyDisk => "; its files can still be recovered",
             _ => "",
@@ -263,6 +265,22 @@ impl From<SnapshotProblem> for Error {
     }
 }
 
+impl From<DecodeError> for SnapshotProblem {
+    fn from(error: DecodeError) -> Self {
+        match error {
+            DecodeError::Foreign => Self::Foreign,
+            DecodeError::Version(version) => Self::Version(version),
+            DecodeError::Damaged(file) => Self::Damaged(file.into()),
+        }
+    }
+}
+
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        Self::Snapshot(error.into())
+    }
+}
+
 /// Names the operation that a system error came from.
 pub trait During<T> {
     /// `action` completes "cannot …".
@@ -271,9 +289,6 @@ pub trait During<T> {
 
 impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
     fn during(self, action: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|cause| Error::Io {
-            action: action.to_string(),
-            cause: cause.into(),
-        })
+        self.map_err(|cause| Error::io(action.to_string(), cause.into()))
     }
 }

@@ -1,6 +1,6 @@
 //! Converts the errors of `spacelet-image`.
 
-use crate::Error;
+use crate::error::Error;
 
 impl From<spacelet_image::Error> for Error {
     fn from(error: spacelet_image::Error) -> Self {

@@ -1,11 +1,12 @@
 //! Escapes untrusted text for error messages and logs.
 
-/// Makes a guest's text one line that can't act on a terminal or a log.
+/// Escapes a guest's text into one line that can't control a terminal or forge a log entry.
 pub fn printable(text: &str) -> String {
-    let reorders = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_separator_or_bidi =
+        |character| matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut line = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() || reorders(character) {
+        if character.is_control() || is_separator_or_bidi(character) {
             line.extend(character.escape_default());
         } else {
             line.push(character);

@@ -81,12 +81,16 @@ pub fn check_shape(cpus: u8, memory: u64) -> Result<()> {
     check_size("the memory size", memory, MIN_MEMORY, MAX_MEMORY)
 }
 
-/// Fails unless `bytes` is whole MiB from `least` to `most`. The error calls the size `what`.
-pub fn check_size(what: &str, bytes: u64, least: u64, most: u64) -> Result<()> {
-    if (least..=most).contains(&bytes) && bytes.is_multiple_of(MIB) {
+/// Fails unless `bytes` is whole MiB from `min` to `max`. The error calls the size `what`.
+pub fn check_size(what: &str, bytes: u64, min: u64, max: u64) -> Result<()> {
+    if (min..=max).contains(&bytes) && bytes.is_multiple_of(MIB) {
         return Ok(());
     }
-    let (given, least, most) = (bytes as f64 / MIB as f64, least / MIB, most >> 30);
-    let problem = format!("is {given} MiB, but must be whole MiB from {least} MiB to {most} GiB");
+    let problem = format!(
+        "is {} MiB, but must be whole MiB from {} MiB to {} GiB",
+        bytes as f64 / MIB as f64,
+        min / MIB,
+        max >> 30
+    );
     Err(Error::invalid(what, problem))
 }

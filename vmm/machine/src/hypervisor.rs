@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use rustix::io::{Errno, retry_on_intr};
 use spacelet_error::{During, Error, Result};
 
 use crate::arch::{HostCpu, Platform};
@@ -19,25 +20,27 @@ struct Inner {
     kvm: Kvm,
     cpu: HostCpu,
     /// KVM switches itself on for its first VM and off after its last, which takes milliseconds.
+    /// This VM keeps it on.
     _idle_vm: Option<(VcpuFd, Platform)>,
 }
 
 impl Hypervisor {
     /// Opens `/dev/kvm`.
     pub fn open() -> Result<Self> {
-        let kvm = Kvm::new().map_err(|error| explain_open(error.into()))?;
-        let ram = Ram::blank(0)?;
-        let platform = Platform::new(create_vm(&kvm)?, ram.regions().clone(), ram.mapping())?;
-        let vcpu = platform.vm().create_vcpu(0).during("create a vCPU")?;
+        let kvm = Kvm::new().map_err(|error| open_error(error.into()))?;
+        let ram = Ram::zeroed(0)?;
+        let platform = Platform::new(create_vm(&kvm)?, ram.regions().clone(), ram.reservation())?;
+        let vcpu = platform.vm.create_vcpu(0).during("create a vCPU")?;
         Ok(Self(Arc::new(Inner {
-            cpu: HostCpu::inspect(&kvm, platform.vm(), &vcpu)?,
+            cpu: HostCpu::inspect(&kvm, &platform.vm, &vcpu)?,
             kvm,
             _idle_vm: Some((vcpu, platform)),
         })))
     }
 
-    /// Takes over a `/dev/kvm` that another process opened and keeps open, with its [`cpu`](Self::cpu).
-    pub fn inherit(kvm: Kvm, cpu: HostCpu) -> Self {
+    /// Wraps a `/dev/kvm` from another process, with that process's [`cpu`](Self::cpu). The other
+    /// process keeps its own `Hypervisor`, which keeps KVM switched on.
+    pub fn from_parts(kvm: Kvm, cpu: HostCpu) -> Self {
         Self(Arc::new(Inner {
             kvm,
             cpu,
@@ -56,12 +59,12 @@ impl Hypervisor {
 
     /// The rate of the host's TSC in kHz.
     pub fn tsc_khz(&self) -> u32 {
-        self.0.cpu.offered.tsc_khz
+        self.0.cpu.tsc_khz()
     }
 
     /// Whether KVM can give a guest a TSC rate other than the host's.
     pub fn can_scale_tsc(&self) -> bool {
-        self.0.cpu.can_scale_tsc
+        self.0.cpu.can_scale_tsc()
     }
 
     /// Calls `KVM_CREATE_VM` and nothing else, so that it can be timed. Dropping the result ends the VM.
@@ -79,15 +82,14 @@ impl AsFd for Hypervisor {
 }
 
 pub(crate) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
-    loop {
-        match kvm.create_vm() {
-            Err(error) if error.errno() == libc::EINTR => {}
-            result => return result.during("create a VM"),
-        }
-    }
+    retry_on_intr(|| {
+        kvm.create_vm()
+            .map_err(|error| Errno::from_raw_os_error(error.errno()))
+    })
+    .during("create a VM")
 }
 
-fn explain_open(cause: io::Error) -> Error {
+fn open_error(cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(libc::EACCES | libc::EPERM) => Error::KvmDenied,
         Some(libc::ENOENT | libc::ENODEV | libc::ENXIO) => {

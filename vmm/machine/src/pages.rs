@@ -7,7 +7,7 @@ pub const PAGE: usize = 4096;
 
 pub(crate) const HUGE_PAGE: usize = 512 * PAGE;
 
-/// Page numbers, counted from the start of RAM.
+/// A run of consecutive pages, numbered from the start of RAM.
 pub type Pages = Range<u32>;
 
 /// Where `pages` lie in a memory file.
@@ -20,7 +20,7 @@ pub(crate) fn pages_of(bytes: &Range<u64>) -> Pages {
     (bytes.start / PAGE as u64) as u32..bytes.end.div_ceil(PAGE as u64) as u32
 }
 
-/// Adds `more`, which starts no earlier than any of `runs`, joining it to the last if they meet.
+/// Adds `more`, which starts no earlier than any of `runs`. It is merged with the last run if they touch.
 pub(crate) fn append(runs: &mut Vec<Pages>, more: Pages) {
     match runs.last_mut() {
         Some(last) if last.end >= more.start => last.end = last.end.max(more.end),
@@ -32,6 +32,8 @@ pub(crate) fn append(runs: &mut Vec<Pages>, more: Pages) {
 pub fn union(mut runs: Vec<Pages>) -> Vec<Pages> {
     runs.sort_by_key(|run| run.start);
     let mut joined = Vec::new();
-    runs.into_iter().for_each(|run| append(&mut joined, run));
+    for run in runs {
+        append(&mut joined, run);
+    }
     joined
 }

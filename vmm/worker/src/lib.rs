@@ -2,8 +2,10 @@
 //! from a zygote, a process that has entered the jail and mapped a snapshot.
 //!
 //! [`supervisor`] has the calling process's handles on the two, and [`zygote`] is the program that
-//! they run. They exchange [`messages`] over a [`link`].
+//! they run. They exchange typed [`messages`], which [`ipc`] sends together with their descriptors.
+//! Only the supervisor's side logs.
 
+pub mod ipc;
 pub mod link;
 pub mod messages;
 pub mod supervisor;

@@ -1,5 +1,7 @@
 //! Messages between the supervisor, the zygote and workers. All three come from one build, so
-//! there is no version.
+//! there is no version. `F` is a descriptor: see [`ipc`](crate::ipc).
+
+use std::fs::File;
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -9,66 +11,118 @@ use spacelet_machine::arch::HostCpu;
 use spacelet_machine::memory::WorkingSet;
 use spacelet_machine::vm::DiskRate;
 
-use crate::link::Message;
+use crate::ipc::{BestEffort, Decode, Decoder, Encode, Encoder, Message, message, serde_fields};
 
-/// The zygote's first message. Files: `/dev/kvm`, the root disk, the base of the writable disk,
-/// and those of `start`. Answered with [`Ready`].
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Setup {
-    pub(crate) cpu: HostCpu,
-    pub(crate) start: Start,
-    /// The host's vsock port for the guest's control connection.
-    pub(crate) control_port: u32,
-    /// The host's vsock port for the guest's outbound connections.
-    pub(crate) network_port: u32,
-    pub(crate) disk_rate: DiskRate,
-    /// Whether each [`Order`] brings a cgroup.
-    pub(crate) has_cgroups: bool,
+serde_fields!(
+    DiskRate,
+    HostCpu,
+    PhaseEnds,
+    Preparation,
+    RestoreOptions,
+    StopReason,
+    WorkingSet
+);
+
+message! {
+    /// The supervisor's first message to a zygote.
+    pub(crate) struct SetupRequest {
+        kvm: File,
+        cpu: HostCpu,
+        root_disk: File,
+        /// The base of each worker's writable disk.
+        blank_disk: File,
+        disk_rate: DiskRate,
+        guest: GuestSource,
+        /// Whether each [`SpawnRequest`] has a cgroup.
+        has_cgroups: bool,
+    }
 }
 
-/// How each worker starts its guest.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Start {
-    /// Files: the kernel, and the initrd if there is one.
-    Boot {
-        cmdline: String,
-        cpus: u8,
-        memory: u64,
-    },
-    /// Files: the snapshot's.
-    Restore(Hints),
+message! {
+    /// How each worker starts its guest.
+    pub(crate) enum GuestSource {
+        Boot { kernel: File, initrd: Option<File>, cmdline: String, cpus: u8, memory: u64 },
+        Restore { state: File, memory: File, disk_layers: Vec<File>, options: RestoreOptions },
+    }
 }
 
-/// What makes a snapshot's guests quicker, and changes nothing else.
+message! {
+    /// The zygote's answer to a [`SetupRequest`].
+    pub(crate) enum SetupResponse {
+        /// `jail_gaps` names the layers of the jail that this host refused.
+        Ready { jail_gaps: Vec<String> },
+        Failed { error: String },
+    }
+}
+
+/// Settings that make a snapshot's guests start faster, and change nothing else.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Hints {
-    /// The sets that a [`Preparation`] names by number.
+pub struct RestoreOptions {
+    /// The sets that a [`Preparation`] names by index.
     pub working_sets: Vec<WorkingSet>,
-    /// Whether to spend time and memory once on huge pages for them, which pays over many guests.
+    /// Whether to copy their pages into huge pages. That costs time and memory once, and pays off
+    /// over many guests.
     pub huge_pages: bool,
 }
 
-/// What a worker does with the working set of this number, if there is one.
+/// What a worker does with the working set at this index, if there is one.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Preparation {
-    /// It uses none.
+    /// Uses no working set.
     Nothing,
-    /// It maps the pages ahead of the guest.
+    /// Maps the set's pages before the guest touches them.
     Prefault(u8),
-    /// Lets a survey tell its pages from their neighbours.
+    /// Maps each of the set's pages separately, so that a working set can be measured exactly.
     Isolate(u8),
-    /// It starts from a [`Plan`] instead, whose files follow those of the order, and prefaults.
+    /// The same as `Prefault`.
     Inherit(u8),
 }
 
-/// A machine as layers. It comes in a file, which is followed by the machine's state, its base
-/// memory, and the layers of its memory and of its disk. No two layers hold the same byte.
+message! {
+    /// Asks the zygote to fork a worker. The worker answers on `socket`.
+    pub(crate) struct SpawnRequest<F> {
+        /// For [`Command`]s and [`Event`]s.
+        socket: F,
+        /// The stream for guest-init's control connection.
+        control: F,
+        /// For [`OutboundConnection`]s.
+        outbound: F,
+        /// An empty file for the guest's writes to its disk.
+        top_layer: F,
+        /// An empty file for the [`LayerMap`] of the top layer, written when the guest ends.
+        final_map: F,
+        /// An empty file for the guest's writes to memory that starts out as zeros.
+        zero_fill: F,
+        /// The folder of the cgroup that the worker starts in.
+        cgroup: Option<F>,
+        /// Takes the place of the zygote's own guest, or of its disk alone.
+        layers: Option<LayerFiles<F>>,
+        preparation: Preparation,
+    }
+}
+
+message! {
+    /// The files of a machine that was captured or saved. No two layers hold the same byte.
+    pub struct LayerFiles<F> {
+        /// Holds the [`LayerIndex`], which may be too long for a message.
+        index: F,
+        /// The machine's state. Without one, only the disk is used.
+        state: Option<F>,
+        /// The memory beneath the layers, unless that is all zeros.
+        base_memory: Option<F>,
+        /// The layers of memory, in the index's order.
+        memory: Vec<F>,
+        /// The layers of the disk, in the index's order.
+        disk: Vec<F>,
+    }
+}
+
+/// Describes the contents of [`LayerFiles`].
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Plan {
-    /// The vCPUs and the bytes of memory that the state must have. `None` if there is no state,
-    /// and so only the disk counts.
+pub struct LayerIndex {
+    /// The number of vCPUs and the bytes of memory that the state must have, if there is a state.
     pub shape: Option<(u8, u64)>,
-    /// Whether a file of base memory follows the state.
+    /// Whether there is a file of base memory.
     pub has_base_memory: bool,
     /// The bytes that each layer of memory holds.
     pub memory: Vec<LayerMap>,
@@ -76,7 +130,98 @@ pub struct Plan {
     pub disk: Vec<LayerMap>,
 }
 
-/// The phases of a worker's start, whose ends [`Event::FirstExit`] reports.
+message! {
+    /// From the supervisor to a worker.
+    pub(crate) enum Command<F> {
+        /// Pauses the guest, and writes a snapshot to empty files. Answered with `Done`.
+        Save { state: F, memory: F, disk_layers: Vec<F>, page_map: BestEffort<F> },
+        /// The supervisor can open the `pagemap` only of a dumpable worker. Answered with `Done`.
+        SetDumpable { dumpable: bool },
+        /// Pauses the guest. Answered with `WorkingSet`.
+        GetWorkingSet { page_map: F },
+        /// Answered with `Stopped`.
+        Stop,
+        /// Joins `stream` to a vsock port of the guest. Not answered.
+        Connect { port: u32, stream: BestEffort<F> },
+        /// Does the part of a capture that needs no pause. `changes` is an empty file for the
+        /// capture's `Changes`, and the rest are its `CaptureFiles`. Answered with `Done`.
+        PrepareCapture { page_map: F, top: F, state: F, memory: F, next_top: F, changes: F },
+        /// Pauses the guest until `Resume`, writes what it has changed in memory, and freezes its
+        /// disk's top layer. Answered with `Done`, or with `Failed` if nothing was frozen.
+        Capture,
+        /// Not answered.
+        Resume,
+        /// Replaces the disk's frozen layers with ones of equal contents. Answered with `Done`.
+        ReplaceDiskLayers { layers: LayerFiles<F> },
+    }
+}
+
+message! {
+    /// From a worker. Only `Started` is sent before the guest has run, so only it can be trusted.
+    #[derive(Serialize)]
+    #[serde(bound = "")]
+    pub enum Event<F> {
+        /// The worker's first message.
+        Started {
+            /// The worker's own pidfd.
+            #[serde(skip)]
+            pidfd: F,
+        },
+        /// The guest caused its first exit.
+        FirstExit {
+            /// When each phase of the start ended.
+            phase_ends: PhaseEnds,
+        },
+        /// The command succeeded.
+        Done,
+        /// The answer to `GetWorkingSet`.
+        WorkingSet {
+            /// What the guest has touched since its restore.
+            set: WorkingSet,
+        },
+        /// The command failed, and the guest can go on.
+        Failed {
+            /// The system's error number.
+            errno: i32,
+        },
+        /// The worker's last message.
+        Stopped {
+            /// Why the guest ended.
+            reason: StopReason,
+            /// The last of the console's output.
+            console: String,
+        },
+    }
+}
+
+message! {
+    /// From a worker, on a socket of its own, since the proxy's threads wait for these.
+    pub struct OutboundConnection<F> {
+        /// A stream that the guest opened to the host's network port.
+        stream: BestEffort<F>,
+    }
+}
+
+impl Message for SetupRequest {
+    const MAX_BYTES: usize = 160 * 1024;
+}
+impl Message for SetupResponse {
+    const MAX_BYTES: usize = 4096;
+}
+impl Message for SpawnRequest {
+    const MAX_BYTES: usize = 16;
+}
+impl Message for Command {
+    const MAX_BYTES: usize = 16;
+}
+impl Message for Event {
+    const MAX_BYTES: usize = 64 * 1024;
+}
+impl Message for OutboundConnection {
+    const MAX_BYTES: usize = 16;
+}
+
+/// The phases of a worker's start.
 pub const PHASES: [&str; 6] = [
     "fork",
     "create the VM",
@@ -86,93 +231,31 @@ pub const PHASES: [&str; 6] = [
     "map pages",
 ];
 
-/// The layers of the jail that this host refused, or why the zygote can't work.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Ready(pub(crate) Result<Vec<String>, String>);
-
-/// Asks the zygote for a worker. Files: the worker's socket, the guest's control connection,
-/// the disk's private layer, the socket for [`Connection`]s, a file for memory's growth, one for the
-/// [`LayerMap`] of the private layer once the guest has ended, and its cgroup if it has one.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Order {
-    Spawn(Preparation),
-}
-
-/// From the supervisor to a worker.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Command {
-    /// Files: the snapshot's, and the worker's `pagemap` if it can be had. Answered with `Done`.
-    Save,
-    /// Whether the supervisor may open the worker's `pagemap`. Answered with `Done`.
-    Expose(bool),
-    /// File: the worker's `pagemap`. Answered with `Surveyed`.
-    Survey,
-    /// Answered with `Stopped`.
-    Stop,
-    /// File: a stream to join to this vsock port of the guest.
-    Connect(u32),
-    /// Does what it can of a capture while the guest runs. Files: its `pagemap`, its disk's top
-    /// layer, and empty ones for the state, the memory, the `Changes` and the next top layer.
-    /// Answered with `Done`.
-    PrepareCapture,
-    /// Pauses the guest until `Continue`, writes what it has changed in memory, and freezes its
-    /// disk's top layer. Answered with `Done`, or `Failed` if it froze nothing.
-    Capture,
-    Continue,
-    /// Files: a [`Plan`]'s, whose disk reads as the frozen layers do. Answered with `Done`.
-    Restack,
-}
-
-/// From a worker, on a socket of its own, since the proxy's threads wait for these.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Connection {
-    /// File: a stream that the guest opened to the network port.
-    Outbound,
-}
-
-/// From a worker. Only `Started` comes before the guest has run, so only that can be trusted.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Event {
-    /// File: the worker's pidfd.
-    Started,
-    /// The guest caused its first exit. The monotonic clock, in nanoseconds, at the end of each phase.
-    FirstExit([u64; PHASES.len()]),
-    /// The command succeeded.
-    Done,
-    /// What the guest has touched since its restore.
-    Surveyed(WorkingSet),
-    /// The command met this error number, and the guest is none the worse.
-    Failed(i32),
-    /// The worker's last message.
-    Stopped {
-        /// Why the guest ended.
-        reason: StopReason,
-        /// The last of its console's output.
-        console: String,
-    },
-}
-
-impl Message for Setup {
-    const LIMIT: usize = 160 * 1024;
-}
-impl Message for Ready {
-    const LIMIT: usize = 4096;
-}
-impl Message for Order {
-    const LIMIT: usize = 16;
-}
-impl Message for Command {
-    const LIMIT: usize = 16;
-}
-impl Message for Connection {
-    const LIMIT: usize = 16;
-}
-impl Message for Event {
-    const LIMIT: usize = 64 * 1024;
-}
+/// The monotonic clock, in nanoseconds, at the end of each of the [`PHASES`].
+pub type PhaseEnds = [u64; PHASES.len()];
 
 /// A clock that reads the same in all three processes.
 pub(crate) fn monotonic_nanos() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+// The rest is the older API, for callers that have not moved.
+pub use self::{LayerIndex as Plan, RestoreOptions as Hints};
+
+/// An [`OutboundConnection`] without its stream, which `link::receive` returns beside it.
+#[derive(Debug)]
+pub enum Connection {
+    /// The only kind.
+    Outbound,
+}
+
+impl Decode for Connection {
+    fn decode(decoder: &mut Decoder<'_>) -> std::io::Result<Self> {
+        bool::decode(decoder).map(|_| Self::Outbound)
+    }
+}
+
+impl Message for Connection {
+    const MAX_BYTES: usize = OutboundConnection::MAX_BYTES;
 }

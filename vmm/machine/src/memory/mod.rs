@@ -1,20 +1,27 @@
 //! Guest RAM, and the means to make a restored guest's first page faults cheap.
 
-mod dense;
 mod file;
-mod growth;
-mod huge;
+mod huge_page;
 mod layers;
-pub mod page_map;
+mod page_map;
 mod prefault;
+mod private_huge;
 mod ram;
-pub mod sparse;
+mod save;
+mod shared_huge;
 mod working_set;
+mod zero_fill;
 
-pub use self::dense::host_has_huge_pages;
-pub(crate) use self::dense::reserve_dense;
-pub use self::file::memory_file;
-pub use self::growth::Growth;
-pub use self::huge::share_huge_pages;
+// For callers that have not moved to `spacelet-store`.
+pub use spacelet_store::sparse;
+
+pub use self::file::{memory_file, seal, sealable_file};
+pub use self::huge_page::host_has_huge_pages;
+pub(crate) use self::page_map::Access;
+pub use self::page_map::PageMap;
+pub(crate) use self::private_huge::reserve_huge_pages;
 pub use self::ram::Ram;
+pub(crate) use self::save::save;
+pub use self::shared_huge::share_huge_pages;
 pub use self::working_set::WorkingSet;
+pub use self::zero_fill::ZeroFillFile;

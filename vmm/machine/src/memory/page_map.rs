@@ -1,4 +1,4 @@
-//! Which pages of guest RAM have been touched, as the kernel's `pagemap` file tells.
+//! Which pages of guest RAM have been touched, according to the kernel's `pagemap` file.
 #![expect(unsafe_code, reason = "the scanning ioctl has no safe wrapper")]
 
 use std::fs::File;
@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr};
 
-use super::Ram;
+use super::ram::Ram;
 use crate::pages::{PAGE, Pages, append, pages_of};
 
 const ENTRY_BYTES: usize = size_of::<u64>();
@@ -18,13 +18,6 @@ const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FROM_FILE: u64 = 1 << 61;
 
-/// `PAGEMAP_SCAN`, of Linux 6.7.
-pub const SCAN: u64 = ioctl_expr(
-    _IOC_READ | _IOC_WRITE,
-    b'f' as u32,
-    16,
-    size_of::<Scan>() as u32,
-);
 const REGIONS_PER_SCAN: usize = 512;
 const SCAN_FROM_FILE: u64 = 1 << 2;
 const SCAN_PRESENT: u64 = 1 << 3;
@@ -33,7 +26,7 @@ const SCAN_SWAPPED: u64 = 1 << 4;
 /// The kernel's `pm_scan_arg`.
 #[repr(C)]
 #[derive(Default)]
-struct Scan {
+struct ScanArguments {
     size: u64,
     flags: u64,
     start: u64,
@@ -41,7 +34,7 @@ struct Scan {
     walk_end: u64,
     regions: u64,
     region_count: u64,
-    most_pages: u64,
+    max_pages: u64,
     inverted: u64,
     all_of: u64,
     any_of: u64,
@@ -54,22 +47,30 @@ pub struct PageMap(pub File);
 
 /// What has been done to a page.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Touch {
-    /// It, or a near neighbour, was read from a file and is still mapped.
+pub(crate) enum Access {
+    /// The page, or a near neighbour, was read from a file and is still mapped.
     Read,
-    /// It may differ from the file or the zeros that it started as.
+    /// The page may differ from the file or the zeros that it started as.
     Written,
 }
 
 impl PageMap {
-    /// `None` if there is no `/proc`, or this process may not look at itself.
-    pub(crate) fn own() -> Option<Self> {
+    /// `PAGEMAP_SCAN`, of Linux 6.7. A seccomp filter must allow it.
+    pub const SCAN_IOCTL: u64 = ioctl_expr(
+        _IOC_READ | _IOC_WRITE,
+        b'f' as u32,
+        16,
+        size_of::<ScanArguments>() as u32,
+    );
+
+    /// `None` if there is no `/proc`, or this process is not dumpable.
+    pub(crate) fn open_own() -> Option<Self> {
         File::open("/proc/self/pagemap").ok().map(Self)
     }
 
-    /// The pages of `ram` with this `touch`, in order.
-    pub(crate) fn find(&self, ram: &Ram, touch: Touch) -> io::Result<Vec<Pages>> {
-        self.find_in(ram, &ram.all(), touch)
+    /// The pages of `ram` with this `access`, in order.
+    pub(crate) fn find(&self, ram: &Ram, access: Access) -> io::Result<Vec<Pages>> {
+        self.find_in(ram, &ram.all_pages(), access)
     }
 
     /// As [`find`](Self::find), among the pages `within`.
@@ -77,35 +78,38 @@ impl PageMap {
         &self,
         ram: &Ram,
         within: &Pages,
-        touch: Touch,
+        access: Access,
     ) -> io::Result<Vec<Pages>> {
-        (self.scan(ram, within, touch)).or_else(|_| self.read(ram, within, touch))
+        self.scan(ram, within, access)
+            .or_else(|_| self.read(ram, within, access))
     }
 
-    /// Skips page tables that don't exist, so its time follows what was touched.
-    fn scan(&self, ram: &Ram, within: &Pages, touch: Touch) -> io::Result<Vec<Pages>> {
-        let first = ram.span(&ram.all())?.0.addr() as u64;
-        let (start, length) = ram.span(within)?;
-        let (mut start, end) = (start.addr() as u64, (start.addr() + length) as u64);
+    /// Uses the ioctl, which skips absent page tables, so its time depends on what was touched.
+    fn scan(&self, ram: &Ram, within: &Pages, access: Access) -> io::Result<Vec<Pages>> {
+        let first = ram.host_range(&ram.all_pages())?.0.addr() as u64;
+        let (pointer, length) = ram.host_range(within)?;
+        let mut start = pointer.addr() as u64;
+        let end = start + length as u64;
         let mut regions = [[0u64; 3]; REGIONS_PER_SCAN];
         let mut found = Vec::new();
         while start < end {
-            let mut scan = Scan {
-                size: size_of::<Scan>() as u64,
+            let mut scan = ScanArguments {
+                size: size_of::<ScanArguments>() as u64,
                 start,
                 end,
                 regions: regions.as_mut_ptr() as u64,
                 region_count: REGIONS_PER_SCAN as u64,
-                inverted: match touch {
-                    Touch::Read => 0,
-                    Touch::Written => SCAN_FROM_FILE,
+                inverted: match access {
+                    Access::Read => 0,
+                    Access::Written => SCAN_FROM_FILE,
                 },
                 all_of: SCAN_FROM_FILE,
                 any_of: SCAN_PRESENT | SCAN_SWAPPED,
-                ..Scan::default()
+                ..ScanArguments::default()
             };
             // SAFETY: the kernel writes to `scan`, and to as many regions as `regions` holds.
-            let count = unsafe { libc::ioctl(self.0.as_raw_fd(), SCAN as _, &raw mut scan) };
+            let count =
+                unsafe { libc::ioctl(self.0.as_raw_fd(), Self::SCAN_IOCTL as _, &raw mut scan) };
             let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
             for [from, to, _] in &regions[..count] {
                 append(&mut found, pages_of(&(from - first..to - first)));
@@ -115,17 +119,17 @@ impl PageMap {
         Ok(found)
     }
 
-    /// Takes an entry for every page, touched or not.
-    fn read(&self, ram: &Ram, within: &Pages, touch: Touch) -> io::Result<Vec<Pages>> {
+    /// For kernels without the ioctl. It reads an entry for every page, touched or not.
+    fn read(&self, ram: &Ram, within: &Pages, access: Access) -> io::Result<Vec<Pages>> {
         let mut buffer = vec![0; ENTRIES_PER_READ as usize * ENTRY_BYTES];
         let mut found = Vec::new();
         for first in within.clone().step_by(ENTRIES_PER_READ as usize) {
             let pages = first..within.end.min(first + ENTRIES_PER_READ);
-            let offset = ram.span(&pages)?.0.addr() / PAGE * ENTRY_BYTES;
+            let offset = ram.host_range(&pages)?.0.addr() / PAGE * ENTRY_BYTES;
             let entries = &mut buffer[..pages.len() * ENTRY_BYTES];
             self.0.read_exact_at(entries, offset as u64)?;
             for (page, entry) in pages.zip(entries.as_chunks().0) {
-                if touch_of(u64::from_ne_bytes(*entry)) == Some(touch) {
+                if access_of(u64::from_ne_bytes(*entry)) == Some(access) {
                     append(&mut found, page..page + 1);
                 }
             }
@@ -134,11 +138,12 @@ impl PageMap {
     }
 }
 
-fn touch_of(entry: u64) -> Option<Touch> {
-    (entry & (PRESENT | SWAPPED) != 0).then_some(match entry & FROM_FILE {
-        0 => Touch::Written,
-        _ => Touch::Read,
-    })
+fn access_of(entry: u64) -> Option<Access> {
+    match (entry & (PRESENT | SWAPPED), entry & FROM_FILE) {
+        (0, _) => None,
+        (_, 0) => Some(Access::Written),
+        _ => Some(Access::Read),
+    }
 }
 
 #[cfg(test)]
@@ -162,17 +167,17 @@ mod tests {
             ram.regions().write_obj(1u8, address(page)).unwrap();
         }
         assert_eq!(ram.regions().read_obj::<u8>(address(16_000)).unwrap(), 0);
-        let map = PageMap::own().unwrap();
-        for way in [PageMap::find_in, PageMap::read] {
+        let map = PageMap::open_own().unwrap();
+        for find in [PageMap::find_in, PageMap::read] {
             assert_eq!(
-                way(&map, &ram, &ram.all(), Touch::Written).unwrap(),
+                find(&map, &ram, &ram.all_pages(), Access::Written).unwrap(),
                 written
             );
             assert_eq!(
-                way(&map, &ram, &(8..22), Touch::Written).unwrap(),
+                find(&map, &ram, &(8..22), Access::Written).unwrap(),
                 [8..9, 14..17, 21..22]
             );
-            let read = way(&map, &ram, &ram.all(), Touch::Read).unwrap();
+            let read = find(&map, &ram, &ram.all_pages(), Access::Read).unwrap();
             assert!(read.iter().any(|run| run.contains(&16_000)));
         }
     }

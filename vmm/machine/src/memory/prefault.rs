@@ -4,8 +4,9 @@
 use kvm_ioctls::VcpuFd;
 use rustix::mm::Advice;
 
-use super::{Ram, WorkingSet};
-use crate::arch::{self, guest_spans};
+use super::ram::Ram;
+use super::working_set::WorkingSet;
+use crate::arch::{self, guest_ranges};
 
 impl WorkingSet {
     /// Makes this process's own copies of the written pages.
@@ -17,12 +18,12 @@ impl WorkingSet {
 
     /// Enters the pages in the nested page tables, if this KVM can.
     pub fn map_touched(&self, vcpu: &VcpuFd) {
-        let mut spans = self.touched.iter().flat_map(guest_spans);
-        let _ = spans.try_for_each(|(address, length)| arch::prefault(vcpu, address, length));
+        let mut ranges = self.touched.iter().flat_map(guest_ranges);
+        let _ = ranges.try_for_each(|(address, length)| arch::prefault(vcpu, address, length));
     }
 
-    /// Gives each page a mapping of its own. The kernel then can't map its neighbours along with
-    /// it, so that [`Vm::working_set`](crate::Vm::working_set) finds no more than the guest touched.
+    /// Gives each page a mapping of its own. The kernel then can't map neighbouring pages on a
+    /// fault, so [`Vm::working_set`](crate::Vm::working_set) finds no more than the guest touched.
     pub fn isolate(&self, ram: &Ram) {
         for page in self.touched.iter().flat_map(|run| run.clone().step_by(2)) {
             let _ = ram.advise(&(page..page + 1), Advice::LinuxDontDump);

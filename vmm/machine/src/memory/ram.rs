@@ -1,4 +1,4 @@
-//! Guest RAM: one stretch of this process's address space, in which a page's offset is its offset
+//! Guest RAM: one range of this process's address space, in which a page's offset is its offset
 //! in a snapshot's memory file.
 #![expect(
     unsafe_code,
@@ -7,6 +7,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use kvm_bindings::kvm_userspace_memory_region;
@@ -19,7 +20,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MmapRegi
 use crate::arch::ram_ranges;
 use crate::pages::{HUGE_PAGE, PAGE, Pages, bytes_of};
 
-const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE
     .union(MapFlags::FIXED)
     .union(MapFlags::NORESERVE);
@@ -31,16 +32,16 @@ pub struct Ram {
     regions: Memory,
     reservation: Arc<MmapRegion>,
     pages: u32,
-    /// What it started out as, unless that was zeros.
-    origin: Option<Arc<File>>,
+    /// The file that the memory started out as, unless it started as zeros.
+    backing_file: Option<Arc<File>>,
 }
 
 impl Ram {
     /// Zeroed RAM, in huge pages where the host has them.
-    pub(crate) fn blank(size: u64) -> Result<Self> {
+    pub(crate) fn zeroed(size: u64) -> Result<Self> {
         let ram = Self::reserve(size).during("allocate guest memory")?;
-        // A host without them refuses.
-        let _ = ram.advise(&ram.all(), Advice::LinuxHugepage);
+        // A host without huge pages refuses this.
+        let _ = ram.advise(&ram.all_pages(), Advice::LinuxHugepage);
         Ok(ram)
     }
 
@@ -48,27 +49,34 @@ impl Ram {
     pub(crate) fn private_copy(file: &Arc<File>, size: u64) -> Result<Self> {
         let map = || {
             let mut ram = Self::reserve(size)?;
-            ram.overlay(&ram.all(), file, 0)?;
-            ram.origin = Some(file.clone());
+            ram.map_private(&ram.all_pages(), file)?;
+            ram.backing_file = Some(file.clone());
             io::Result::Ok(ram)
         };
         map().during("map the snapshot's memory")
     }
 
     fn reserve(size: u64) -> io::Result<Self> {
-        // KVM maps a huge page whole only if the guest and the host align it alike.
+        // KVM maps a huge page whole only if the guest and the host align it the same way.
         let reservation = MmapRegion::new(size as usize + HUGE_PAGE).map_err(io::Error::other)?;
         let mut ram = Self {
             regions: Memory::default(),
             reservation: reservation.into(),
             pages: (size / PAGE as u64) as u32,
-            origin: None,
+            backing_file: None,
         };
-        let (prot, flags) = (ram.reservation.prot(), ram.reservation.flags());
-        let (mut next, mut regions) = (ram.start(), Vec::new());
+        let mut next = ram.start();
+        let mut regions = Vec::new();
         for (address, length) in ram_ranges(size) {
-            // SAFETY: the stretch lies in the reservation, which is kept beside it.
-            let region = unsafe { MmapRegion::build_raw(next, length as usize, prot, flags) };
+            // SAFETY: the range lies in the reservation, which `ram` keeps with the regions.
+            let region = unsafe {
+                MmapRegion::build_raw(
+                    next,
+                    length as usize,
+                    ram.reservation.prot(),
+                    ram.reservation.flags(),
+                )
+            };
             regions.extend(GuestRegionMmap::new(
                 region.map_err(io::Error::other)?,
                 address,
@@ -81,24 +89,24 @@ impl Ram {
         Ok(ram)
     }
 
-    /// Replaces `pages` with a private copy of `file` from `offset` on.
-    pub(crate) fn overlay(&self, pages: &Pages, file: &File, offset: u64) -> io::Result<()> {
-        let (start, length) = self.span(pages)?;
-        // SAFETY: the span is in the reservation, to which only volatile accesses are made.
-        unsafe { mmap(start.cast(), length, ACCESS, PRIVATE, file, offset) }?;
-        Ok(())
+    /// Replaces `pages` with a copy-on-write mapping of the same place in `file`.
+    pub(super) fn map_private(&self, pages: &Pages, file: &File) -> io::Result<()> {
+        self.map_file(pages, file, PRIVATE)
     }
 
     /// Replaces `pages` with the same place in `file`, which then takes what is written to them.
-    pub(super) fn share(&self, pages: &Pages, file: &File) -> io::Result<()> {
-        let (start, length) = self.span(pages)?;
-        let flags = MapFlags::SHARED | MapFlags::FIXED;
-        // SAFETY: as in `overlay`.
+    pub(super) fn map_shared(&self, pages: &Pages, file: &File) -> io::Result<()> {
+        self.map_file(pages, file, MapFlags::SHARED | MapFlags::FIXED)
+    }
+
+    fn map_file(&self, pages: &Pages, file: &File, flags: MapFlags) -> io::Result<()> {
+        let (start, length) = self.host_range(pages)?;
+        // SAFETY: the range is in the reservation, to which only volatile accesses are made.
         unsafe {
             mmap(
                 start.cast(),
                 length,
-                ACCESS,
+                READ_WRITE,
                 flags,
                 file,
                 bytes_of(pages).start,
@@ -108,39 +116,37 @@ impl Ram {
     }
 
     /// Replaces `pages` with zeros.
-    pub(super) fn clear(&self, pages: &Pages) -> io::Result<()> {
-        let (start, length) = self.span(pages)?;
-        // SAFETY: as in `overlay`.
-        unsafe { rustix::mm::mmap_anonymous(start.cast(), length, ACCESS, PRIVATE) }?;
+    pub(super) fn map_zeros(&self, pages: &Pages) -> io::Result<()> {
+        let (start, length) = self.host_range(pages)?;
+        // SAFETY: as in `map_file`.
+        unsafe { rustix::mm::mmap_anonymous(start.cast(), length, READ_WRITE, PRIVATE) }?;
         Ok(())
     }
 
     /// Fills `pages` from the same place in `file`. Nothing else may be using the memory.
     pub(super) fn read_from(&self, pages: &Pages, file: &File) -> io::Result<()> {
-        use std::os::unix::fs::FileExt;
-        let (start, length) = self.span(pages)?;
-        // SAFETY: the span is mapped, and the slice is only handed to the kernel.
+        let (start, length) = self.host_range(pages)?;
+        // SAFETY: the range is mapped, and the slice is only handed to the kernel.
         let bytes = unsafe { std::slice::from_raw_parts_mut(start, length) };
         file.read_exact_at(bytes, bytes_of(pages).start)
     }
 
     /// Writes `pages` to the same place in `file`. The guest must be paused.
     pub(crate) fn write_to(&self, pages: &Pages, file: &File) -> io::Result<()> {
-        use std::os::unix::fs::FileExt;
-        let (start, length) = self.span(pages)?;
+        let (start, length) = self.host_range(pages)?;
         // SAFETY: as in `read_from`.
         let bytes = unsafe { std::slice::from_raw_parts(start, length) };
         file.write_all_at(bytes, bytes_of(pages).start)
     }
 
     pub(crate) fn advise(&self, pages: &Pages, advice: Advice) -> io::Result<()> {
-        let (start, length) = self.span(pages)?;
-        // SAFETY: as in `overlay`. No advice unmaps anything.
+        let (start, length) = self.host_range(pages)?;
+        // SAFETY: as in `map_file`. No advice unmaps anything.
         Ok(unsafe { madvise(start.cast(), length, advice) }?)
     }
 
     /// The address and length of `pages` in this process.
-    pub(crate) fn span(&self, pages: &Pages) -> io::Result<(*mut u8, usize)> {
+    pub(crate) fn host_range(&self, pages: &Pages) -> io::Result<(*mut u8, usize)> {
         if pages.start > pages.end || pages.end > self.pages {
             return Err(io::Error::other("a page lies outside guest memory"));
         }
@@ -153,17 +159,21 @@ impl Ram {
         reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE))
     }
 
-    pub(crate) fn all(&self) -> Pages {
+    pub(crate) fn size(&self) -> u64 {
+        bytes_of(&self.all_pages()).end
+    }
+
+    pub(crate) fn all_pages(&self) -> Pages {
         0..self.pages
     }
 
     /// Keeps the memory mapped for as long as it is held.
-    pub(crate) fn mapping(&self) -> Arc<MmapRegion> {
+    pub(crate) fn reservation(&self) -> Arc<MmapRegion> {
         self.reservation.clone()
     }
 
-    pub(crate) fn origin(&self) -> Option<&File> {
-        self.origin.as_deref()
+    pub(crate) fn backing_file(&self) -> Option<&File> {
+        self.backing_file.as_deref()
     }
 
     /// The memory by guest address. Whoever keeps a clone of it keeps this handle too.

@@ -1,38 +1,35 @@
 //! A snapshot: a folder of immutable files.
 
-mod envelope;
-mod format;
+mod state;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 use spacelet_devices::FrozenLayer;
 use spacelet_error::{During, Result, SnapshotProblem};
-use spacelet_store::checksum;
+// For callers that have not moved to `spacelet-store`.
+pub use spacelet_store::Envelope;
+use spacelet_store::{StagedFolder, checksum};
 
-pub use self::envelope::Envelope;
-use self::format::STATE;
-pub use self::format::{DiskState, State, VERSION};
-use crate::config::check_shape;
+use self::state::STATE;
+pub use self::state::{DiskState, State, VERSION};
 use crate::hypervisor::Hypervisor;
 use crate::memory::Ram;
 
 /// The name of a snapshot's memory file.
 pub const MEMORY: &str = "memory";
-const MAX_STATE_BYTES: u64 = 512 << 20;
 const MAX_CHECKSUMS_BYTES: u64 = 4096;
-/// Of the memory, and then of each layer. A snapshot in the cache has the cache's instead.
+/// The checksums of the memory, and then of each layer. A cached snapshot has the cache's instead.
 const CHECKSUMS: Envelope = Envelope {
     file: "checksums",
     magic: *b"SPLTSUMS",
     version: 1,
 };
 
-/// The name of the file with the changes to the writable disk of this number.
+/// The name of the file with the changes to the writable disk at `index`.
 pub fn layer_name(index: usize) -> String {
     format!("layer-{index}")
 }
@@ -44,38 +41,37 @@ pub fn layer_name(index: usize) -> String {
 #[derive(Debug)]
 pub struct Snapshot {
     state: State,
-    /// Without one, memory starts out as zeros.
+    /// Without this file, memory starts out as zeros.
     memory: Option<Arc<File>>,
     /// One for each disk.
     layers: Vec<Option<FrozenLayer>>,
 }
 
 impl Snapshot {
-    /// Opens a folder that [`Vm::save`](crate::Vm::save) wrote, and checks that it is whole.
+    /// Opens a folder that [`Vm::save`](crate::Vm::save) wrote, and verifies its checksums.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let mut sums = Vec::new();
-        let read = open_part(folder, CHECKSUMS.file)?
+        let mut bytes = Vec::new();
+        open_part(folder, CHECKSUMS.file)?
             .take(MAX_CHECKSUMS_BYTES)
-            .read_to_end(&mut sums);
-        read.during("read a snapshot")?;
-        let mut sums = CHECKSUMS.decode::<Vec<u32>>(&sums)?.into_iter();
+            .read_to_end(&mut bytes)
+            .during("read a snapshot")?;
+        let mut sums = CHECKSUMS.decode::<Vec<u32>>(&bytes)?.into_iter();
         Self::load(|name| {
             let file = open_part(folder, name)?;
-            if name == STATE {
-                return Ok(file);
+            // The state file holds its own checksum.
+            if name != STATE {
+                let sum = sums.next().ok_or_else(|| damaged(name))?;
+                if !checksum::verify(&file, sum).during("read a snapshot")? {
+                    return Err(damaged(name).into());
+                }
             }
-            let is_whole = sums
-                .next()
-                .map_or(Ok(false), |sum| checksum::verify(&file, sum));
-            match is_whole.during("read a snapshot")? {
-                true => Ok(file),
-                false => Err(damaged(name).into()),
-            }
+            Ok(file)
         })
     }
 
-    /// Takes the files from `open`, in the order of [`SnapshotFiles`].
+    /// Gets each file from `open` by its name: the state, the memory, and then each layer. This
+    /// does not verify the checksums of the memory and the layers.
     pub fn load(mut open: impl FnMut(&str) -> Result<File>) -> Result<Self> {
         let state = State::read(&open(STATE)?)?;
         let memory = open(MEMORY)?;
@@ -92,16 +88,15 @@ impl Snapshot {
                 None => None,
             });
         }
-        let memory = Some(Arc::new(memory));
         Ok(Self {
             state,
-            memory,
+            memory: Some(Arc::new(memory)),
             layers,
         })
     }
 
-    /// One whose changes to memory and disks the caller will lay on top.
-    pub fn beneath_layers(state: State, memory: Option<File>) -> Self {
+    /// A snapshot with only its base `memory`. The caller applies the layers of memory and of disks.
+    pub fn from_state(state: State, memory: Option<File>) -> Self {
         Self {
             state,
             memory: memory.map(Arc::new),
@@ -122,7 +117,7 @@ impl Snapshot {
     pub fn map(&self) -> Result<Ram> {
         match &self.memory {
             Some(file) => Ram::private_copy(file, self.state.memory_size),
-            None => Ram::blank(self.state.memory_size),
+            None => Ram::zeroed(self.state.memory_size),
         }
     }
 
@@ -130,7 +125,7 @@ impl Snapshot {
     pub fn check_cpu(&self, hypervisor: &Hypervisor) -> Result<()> {
         Ok(hypervisor
             .cpu()
-            .can_stand_in_for_any_kernel(&self.state.cpu)?)
+            .check_compatible_for_any_kernel(&self.state.cpu)?)
     }
 }
 
@@ -144,31 +139,8 @@ fn damaged(name: &str) -> SnapshotProblem {
     SnapshotProblem::Damaged(name.into())
 }
 
-impl State {
-    /// Reads and checks a state file.
-    pub fn read(file: &File) -> Result<Self> {
-        let length = file.metadata().during("read a snapshot")?.len();
-        if length > MAX_STATE_BYTES {
-            return Err(SnapshotProblem::Foreign.into());
-        }
-        let mut bytes = vec![0; length as usize];
-        file.read_exact_at(&mut bytes, 0)
-            .during("read a snapshot")?;
-        let state: State = format::ENVELOPE.decode(&bytes)?;
-        let cpus = u8::try_from(state.vcpus.len()).unwrap_or(0);
-        check_shape(cpus, state.memory_size).map_err(|_| damaged(STATE))?;
-        Ok(state)
-    }
-
-    /// Writes the state to an empty file.
-    pub fn write(&self, file: &File) -> Result<()> {
-        (format::ENVELOPE.encode(self))
-            .and_then(|bytes| file.write_all_at(&bytes, 0))
-            .during("save the machine's state")
-    }
-}
-
 /// The files of a snapshot that is being written.
+#[derive(Debug)]
 pub struct SnapshotFiles {
     /// For the machine's [`State`].
     pub state: File,
@@ -194,18 +166,11 @@ impl SnapshotFiles {
         })
     }
 
-    /// The state, the memory, and then each layer.
-    pub fn all(&self) -> impl Iterator<Item = &File> {
-        [&self.state, &self.memory].into_iter().chain(&self.layers)
-    }
-
-    /// Syncs them, and stores the checksums of the large ones beside them.
+    /// Syncs the files, and stores the checksums of the large ones in `folder`.
     fn seal(&self, folder: &Path) -> io::Result<()> {
-        self.all().try_for_each(File::sync_all)?;
+        self.state.sync_all()?;
         let large = [&self.memory].into_iter().chain(&self.layers);
-        let sums =
-            large.map(|file| checksum::compute(file).inspect(|&sum| checksum::stamp(file, sum)));
-        let sums = sums.collect::<io::Result<Vec<_>>>()?;
+        let sums = large.map(checksum::seal).collect::<io::Result<Vec<_>>>()?;
         let mut file = File::create_new(folder.join(CHECKSUMS.file))?;
         file.write_all(&CHECKSUMS.encode(&sums)?)?;
         file.sync_all()
@@ -213,7 +178,7 @@ impl SnapshotFiles {
 }
 
 /// Has `write` fill a snapshot's files under another name, and renames them to `folder` when
-/// they are on disk. It never replaces anything, as a live clone may be using that.
+/// they are on disk. It never replaces anything, since a running copy may be using that.
 pub(crate) fn publish(
     folder: &Path,
     writable_disks: usize,
@@ -223,15 +188,9 @@ pub(crate) fn publish(
     if fs::symlink_metadata(folder).is_ok() {
         return Err(Errno::EXIST).during(action);
     }
-    let parent = folder.parent().filter(|parent| *parent != Path::new(""));
-    let parent = parent.unwrap_or(Path::new("."));
-    let staging = tempfile::TempDir::with_prefix_in(".snapshot-", parent).during(&action)?;
-    let files = SnapshotFiles::create(staging.path(), writable_disks)?;
+    let staged = StagedFolder::beside(folder, ".snapshot-").during(&action)?;
+    let files = SnapshotFiles::create(staged.path(), writable_disks)?;
     write(&files)?;
-    let sync_folder = |path: &Path| File::open(path)?.sync_all();
-    files.seal(staging.path()).during(&action)?;
-    sync_folder(staging.path()).during(&action)?;
-    // A plain rename is enough: it fails unless the name is free or an empty folder.
-    fs::rename(staging.path(), folder).during(&action)?;
-    sync_folder(parent).during(&action)
+    files.seal(staged.path()).during(&action)?;
+    staged.publish(folder).during(&action)
 }

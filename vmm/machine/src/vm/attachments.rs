@@ -19,18 +19,18 @@ pub struct Attachments {
 
 pub(super) struct DiskFiles {
     pub(super) base: Arc<File>,
-    /// The private layer and its cap.
+    /// The private layer, and the most bytes that it may hold.
     pub(super) writable: Option<(File, u64)>,
 }
 
 impl Attachments {
-    /// No disks, a console that goes nowhere, and a host that refuses every vsock connection.
+    /// No disks, a console that goes nowhere, and no listener for vsock connections.
     pub fn new() -> Self {
         Self {
             disks: Vec::new(),
             disk_rate: DiskRate::default(),
             console: Box::new(io::sink()),
-            listener: Arc::new(Accept(|_| None)),
+            listener: Arc::new(FnListener(|_| None)),
         }
     }
 
@@ -70,7 +70,7 @@ impl Attachments {
         mut self,
         accept: impl Fn(u32) -> Option<UnixStream> + Send + Sync + 'static,
     ) -> Self {
-        self.listener = Arc::new(Accept(accept));
+        self.listener = Arc::new(FnListener(accept));
         self
     }
 
@@ -97,16 +97,16 @@ impl Default for Attachments {
 
 impl std::fmt::Debug for Attachments {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut fields = formatter.debug_struct("Attachments");
-        fields
+        formatter
+            .debug_struct("Attachments")
             .field("disks", &self.disks.len())
             .finish_non_exhaustive()
     }
 }
 
-struct Accept<F>(F);
+struct FnListener<F>(F);
 
-impl<F: Fn(u32) -> Option<UnixStream> + Send + Sync> Listener for Accept<F> {
+impl<F: Fn(u32) -> Option<UnixStream> + Send + Sync> Listener for FnListener<F> {
     fn accept(&self, port: u32) -> Option<UnixStream> {
         self.0(port)
     }

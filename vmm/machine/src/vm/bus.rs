@@ -1,10 +1,10 @@
-//! A VM's devices, and the way to them from a vCPU's exits.
+//! A VM's devices, and the dispatch of a vCPU's exits to them.
 
 use std::sync::Arc;
 
 use kvm_ioctls::VcpuExit;
 use spacelet_devices::{Block, Disk, Fault, FrozenLayer, Interrupt, MmioDevice, Serial, Vsock};
-use spacelet_error::{During, Error, Result, StopReason};
+use spacelet_error::{During, Error, Result};
 
 use super::attachments::{Attachments, DiskFiles};
 use super::console::{Console, ConsoleTail};
@@ -13,9 +13,8 @@ use crate::arch::{self, Platform};
 use crate::config::MAX_DISKS;
 use crate::memory::Ram;
 use crate::snapshot::Snapshot;
+use crate::stop::Stop;
 
-/// How a failure starts when KVM itself gave up on the guest's code.
-pub(super) const UNEXPECTED_EXIT: &str = "KVM stopped with";
 /// Virtio device 0 is the vsock, and the disks follow.
 const FIRST_DISK: usize = 1;
 
@@ -23,48 +22,50 @@ pub(super) struct Bus {
     pub(super) platform: Arc<Platform>,
     pub(super) serial: Serial,
     pub(super) vsock: Vsock,
-    pub(super) disks: Vec<Drive>,
+    pub(super) disks: Vec<AttachedDisk>,
     pub(super) disk_rate: DiskRate,
     pub(super) console: ConsoleTail,
     pub(super) ram: Ram,
 }
 
-pub(super) struct Drive {
+pub(super) struct AttachedDisk {
     pub(super) device: Block,
     pub(super) writable: bool,
 }
 
-struct Line {
+struct IrqLine {
     platform: Arc<Platform>,
     number: u8,
 }
 
-impl Interrupt for Line {
+impl Interrupt for IrqLine {
     fn trigger(&self) {
         self.platform.raise(self.number);
     }
 }
 
 impl Bus {
-    /// The first one, if there is any.
+    /// The first writable disk.
     pub(super) fn writable_disk(&self) -> Option<&Block> {
-        let found = self.disks.iter().find(|disk| disk.writable);
-        found.map(|disk| &disk.device)
+        self.disks
+            .iter()
+            .find(|disk| disk.writable)
+            .map(|disk| &disk.device)
     }
 
-    /// Makes the devices: as in `snapshot` if there is one, else as after a reset.
+    /// Creates the devices, in their state from `snapshot`, or else as after a reset.
     pub(super) fn new(
         platform: Platform,
         ram: Ram,
-        host: Attachments,
+        attachments: Attachments,
         snapshot: Option<&Snapshot>,
     ) -> Result<Self> {
-        check_disk_count(host.disks.len(), snapshot)?;
+        check_disk_count(attachments.disks.len(), snapshot)?;
         let platform = Arc::new(platform);
-        let memory = || platform.memory().clone();
+        let memory = || ram.regions().clone();
         let line = |number| -> Arc<dyn Interrupt> {
             let platform = platform.clone();
-            Arc::new(Line { platform, number })
+            Arc::new(IrqLine { platform, number })
         };
         let virtio_line = |index| line(arch::virtio_slot(index).1);
         let state = snapshot.map(Snapshot::state);
@@ -72,33 +73,33 @@ impl Bus {
         let console = ConsoleTail::default();
         let output = Box::new(Console {
             tail: console.clone(),
-            sink: host.console,
+            sink: attachments.console,
         });
         let serial = match state {
-            Some(state) => {
-                Serial::restore(&state.serial, output, line(arch::SERIAL_IRQ)).map_err(unfit)?
-            }
+            Some(state) => Serial::restore(&state.serial, output, line(arch::SERIAL_IRQ))
+                .map_err(snapshot_mismatch)?,
             None => Serial::new(output, line(arch::SERIAL_IRQ)),
         };
         let vsock = match state {
-            Some(state) => Vsock::restore(&state.vsock, host.listener, memory(), virtio_line(0))
-                .map_err(unfit)?,
-            None => {
-                Vsock::new(host.listener, memory(), virtio_line(0)).during("create the vsock")?
+            Some(state) => {
+                Vsock::restore(&state.vsock, attachments.listener, memory(), virtio_line(0))
+                    .map_err(snapshot_mismatch)?
             }
+            None => Vsock::new(attachments.listener, memory(), virtio_line(0))
+                .during("create the vsock")?,
         };
         let mut disks = Vec::new();
-        for (index, files) in host.disks.into_iter().enumerate() {
+        for (index, files) in attachments.disks.into_iter().enumerate() {
             let writable = files.writable.is_some();
             let disk = open_disk(files, snapshot.and_then(|snapshot| snapshot.layer(index)))?;
             let line = virtio_line(FIRST_DISK + index);
             let device = match state {
                 Some(state) => Block::restore(&state.disks[index].device, disk, memory(), line)
-                    .map_err(unfit)?,
+                    .map_err(snapshot_mismatch)?,
                 None => Block::new(disk, &format!("disk{index}"), memory(), line)
                     .during("create a disk")?,
             };
-            disks.push(Drive { device, writable });
+            disks.push(AttachedDisk { device, writable });
         }
         Ok(Self {
             ram,
@@ -106,7 +107,7 @@ impl Bus {
             serial,
             vsock,
             disks,
-            disk_rate: host.disk_rate,
+            disk_rate: attachments.disk_rate,
             console,
         })
     }
@@ -115,24 +116,18 @@ impl Bus {
         FIRST_DISK + self.disks.len()
     }
 
-    /// Serves one exit, or says why the guest can't go on.
-    pub(super) fn handle(&self, exit: VcpuExit<'_>) -> Result<(), StopReason> {
+    /// Handles one exit, or says why the guest can't go on.
+    pub(super) fn handle_exit(&self, exit: VcpuExit<'_>) -> Result<(), Stop> {
         match exit {
-            VcpuExit::IoIn(port, data) => self.platform.read_port(&self.serial, port, data),
-            VcpuExit::IoOut(port, data) => self.platform.write_port(&self.serial, port, data)?,
             VcpuExit::MmioRead(address, data) => match self.virtio_at(address) {
                 Some((device, offset)) => device.read(offset, data),
                 None => self.platform.read_mmio(address, data),
             },
             VcpuExit::MmioWrite(address, data) => match self.virtio_at(address) {
-                Some((device, offset)) => device.write(offset, data).map_err(stop_reason)?,
+                Some((device, offset)) => device.write(offset, data)?,
                 None => self.platform.write_mmio(address, data),
             },
-            VcpuExit::Shutdown => return Err(StopReason::TripleFault),
-            other => {
-                let problem = format!("{UNEXPECTED_EXIT} {other:?}");
-                return Err(StopReason::HostFailure(problem));
-            }
+            other => self.platform.handle_exit(other, &self.serial)?,
         }
         Ok(())
     }
@@ -146,14 +141,7 @@ impl Bus {
     }
 }
 
-pub(super) fn stop_reason(fault: Fault) -> StopReason {
-    match fault {
-        Fault::Host(_) | Fault::Storage(_) => StopReason::HostFailure(fault.to_string()),
-        _ => StopReason::Misbehaved(fault.to_string()),
-    }
-}
-
-fn unfit(fault: Fault) -> Error {
+fn snapshot_mismatch(fault: Fault) -> Error {
     Error::invalid("a device", format!("does not match the snapshot: {fault}"))
 }
 

@@ -1,4 +1,4 @@
-//! Takes what a guest has changed since its start as new layers, and finds what it has touched.
+//! Captures what a guest has changed since its start as new layers, and finds what it has touched.
 
 use std::fs::File;
 use std::io;
@@ -8,22 +8,22 @@ use spacelet_devices::{Block, FrozenLayer, LayerMap};
 use spacelet_error::{During, Error, Result, StopReason, lock};
 
 use super::Vm;
-use crate::memory::page_map::{PageMap, Touch};
-use crate::memory::{Growth, Ram, WorkingSet, reserve_dense};
+use crate::memory::{Access, PageMap, Ram, WorkingSet, ZeroFillFile, reserve_huge_pages};
 use crate::pages::{Pages, bytes_of, union};
 
 /// Which bytes each of a capture's new layers holds.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Changes {
-    /// Those of the [`Growth`] file, which lies beneath `memory`.
+    /// The bytes of the [`ZeroFillFile`] file, which lies beneath `memory`.
     pub growth: LayerMap,
-    /// Those of [`CaptureFiles::memory`].
+    /// The bytes of [`CaptureFiles::memory`].
     pub memory: LayerMap,
-    /// Those of the disk's top layer.
+    /// The bytes of the disk's top layer.
     pub disk: LayerMap,
 }
 
 /// The files that a capture reads and writes.
+#[derive(Debug)]
 pub struct CaptureFiles {
     /// This process's `pagemap`.
     pub page_map: PageMap,
@@ -37,98 +37,116 @@ pub struct CaptureFiles {
     pub next_top: File,
 }
 
-/// A capture that has all it needs but the pause.
-pub struct Prepared {
+/// A capture of which only the part that needs a pause is left.
+#[derive(Debug)]
+pub struct PreparedCapture {
     files: CaptureFiles,
     /// Where the memory file has huge pages, which are filled whole.
-    dense: Vec<Pages>,
+    huge_pages: Vec<Pages>,
 }
 
 impl Vm {
-    /// The guest runs on. What fails here fails again in the capture, or only makes it slower.
-    pub fn prepare_capture(&self, files: CaptureFiles, growth: &Growth) -> Prepared {
+    /// Allocates huge pages for a capture while the guest runs. Errors are ignored: they recur in
+    /// the capture, or only make it slower.
+    pub fn prepare_capture(
+        &self,
+        files: CaptureFiles,
+        zero_fill: &ZeroFillFile,
+    ) -> PreparedCapture {
         let ram = &self.shared.bus.ram;
-        let written = (files.memory.set_len(self.memory_size))
-            .and_then(|()| written_or_dense(ram, &files.page_map, growth, Vec::new()));
-        let dense = reserve_dense(ram, &written.unwrap_or_default(), &files.memory);
-        Prepared { files, dense }
+        let written = files
+            .memory
+            .set_len(ram.size())
+            .and_then(|()| pages_to_copy(ram, &files.page_map, zero_fill, Vec::new()));
+        let huge_pages = reserve_huge_pages(ram, &written.unwrap_or_default(), &files.memory);
+        PreparedCapture { files, huge_pages }
     }
 
-    /// Leaves the guest paused. The growth and the disk's top layer are frozen last, and so only on
-    /// success. After any error but [`Error::Io`], the guest can't go on.
+    /// Writes the capture, and leaves the guest paused. `zero_fill` and the disk's top layer are
+    /// frozen last, and so only on success.
+    ///
+    /// After any error but [`Error::Io`], the guest can't go on.
     pub fn capture(
         &self,
-        Prepared { files, dense }: Prepared,
-        growth: &mut Growth,
+        PreparedCapture { files, huge_pages }: PreparedCapture,
+        zero_fill: &mut ZeroFillFile,
         store_changes: impl FnOnce(&Changes) -> io::Result<()>,
     ) -> Result<()> {
         const ACTION: &str = "capture the guest's memory";
         let mut execution = lock(&self.execution);
         self.pause_locked(&mut execution)?;
-        let (ram, disk) = (&self.shared.bus.ram, self.writable_disk()?);
+        let ram = &self.shared.bus.ram;
+        let disk = self.writable_disk()?;
         let write = || {
-            let written = written_or_dense(ram, &files.page_map, growth, dense)?;
-            files.memory.set_len(self.memory_size)?;
-            (written.iter()).try_for_each(|pages| ram.write_to(pages, &files.memory))?;
-            let grown = growth.grown()?;
+            let written = pages_to_copy(ram, &files.page_map, zero_fill, huge_pages)?;
+            files.memory.set_len(ram.size())?;
+            written
+                .iter()
+                .try_for_each(|pages| ram.write_to(pages, &files.memory))?;
+            let filled = zero_fill.written_pages()?;
             let changes = Changes {
-                growth: LayerMap::of(grown.iter().map(bytes_of)),
+                growth: LayerMap::of(filled.iter().map(bytes_of)),
                 memory: LayerMap::of(written.iter().map(bytes_of)),
                 disk: disk.top_map(),
             };
-            store_changes(&changes).map(|()| (written, grown))
+            store_changes(&changes).map(|()| (written, filled))
         };
-        let (written, grown) = write().during(ACTION)?;
+        let (written, filled) = write().during(ACTION)?;
         let mut state = self.state(&execution)?;
-        state.blank = growth.blank_without(written.iter().chain(&grown));
+        state.zero_runs = zero_fill.zero_runs_without(written.iter().chain(&filled));
         state.write(&files.state)?;
-        if !grown.is_empty()
-            && let Err(error) = growth.hand_over(ram)
+        if !filled.is_empty()
+            && let Err(error) = zero_fill.freeze(ram)
         {
             self.shared
                 .stop(StopReason::HostFailure(format!("cannot {ACTION}: {error}")));
         }
         disk.freeze_top(files.next_top);
-        // Or a guest that later takes this process over could change what its copies read.
+        // Otherwise a guest that later takes this process over could change what its copies read.
         disk.reopen_uppermost(files.top);
         self.check_alive()
     }
 
     /// Replaces the writable disk's frozen layers.
-    pub fn restack(&self, layers: Vec<FrozenLayer>) -> Result<()> {
-        (self.writable_disk()?.restack(layers)).during("lay changes on a disk")
+    pub fn replace_disk_layers(&self, layers: Vec<FrozenLayer>) -> Result<()> {
+        self.writable_disk()?
+            .restack(layers)
+            .during("lay changes on a disk")
     }
 
     fn writable_disk(&self) -> Result<&Block> {
-        let found = self.shared.bus.writable_disk();
-        found.ok_or_else(|| Error::invalid("a disk", "is missing"))
+        self.shared
+            .bus
+            .writable_disk()
+            .ok_or_else(|| Error::invalid("a disk", "is missing"))
     }
 }
 
-/// The private pages, and all the `dense` ones. A search takes time for each page that is mapped.
-fn written_or_dense(
+/// The private pages, and all of `huge_pages`. A search takes time for each page that is mapped, so
+/// it skips those whose answer is known.
+fn pages_to_copy(
     ram: &Ram,
     map: &PageMap,
-    growth: &Growth,
-    dense: Vec<Pages>,
+    zero_fill: &ZeroFillFile,
+    huge_pages: Vec<Pages>,
 ) -> io::Result<Vec<Pages>> {
-    let mut skipped = growth.mapped();
-    skipped.extend(dense.iter().cloned());
-    let mut found = dense;
-    for pages in skipped.gaps(&ram.all()) {
-        found.extend(map.find_in(ram, &pages, Touch::Written)?);
+    let mut skipped = zero_fill.mapped();
+    skipped.extend(huge_pages.iter().cloned());
+    let mut found = huge_pages;
+    for pages in skipped.gaps(&ram.all_pages()) {
+        found.extend(map.find_in(ram, &pages, Access::Written)?);
     }
     Ok(union(found))
 }
 
 impl Vm {
-    /// What has been touched since the restore.
+    /// The pages that have been touched since the restore.
     pub fn working_set(&self, map: &PageMap) -> io::Result<WorkingSet> {
         let ram = &self.shared.bus.ram;
-        let mut written = map.find(ram, Touch::Written)?;
-        let mut touched = union([map.find(ram, Touch::Read)?, written.clone()].concat());
-        written.truncate(WorkingSet::MOST_RUNS);
-        touched.truncate(WorkingSet::MOST_RUNS);
+        let mut written = map.find(ram, Access::Written)?;
+        let mut touched = union([map.find(ram, Access::Read)?, written.clone()].concat());
+        written.truncate(WorkingSet::MAX_RUNS);
+        touched.truncate(WorkingSet::MAX_RUNS);
         Ok(WorkingSet {
             written,
             touched,

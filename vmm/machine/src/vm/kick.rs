@@ -1,7 +1,7 @@
 //! Gets a vCPU thread out of `KVM_RUN`, with no signal handler and so no process-wide state.
 //!
 //! The kick signal is blocked in the thread except while it is inside `KVM_RUN`. So it is never
-//! delivered, only left pending, and one that is sent just before the call is not lost.
+//! delivered, only left pending, and a kick that is sent just before the call is not lost.
 #![expect(unsafe_code, reason = "signal masks have no safe wrapper")]
 
 use std::mem::MaybeUninit;
@@ -12,7 +12,8 @@ use std::{io, ptr};
 
 use kvm_ioctls::VcpuFd;
 
-const KVM_SET_SIGNAL_MASK: u64 = 0x4004_ae8b;
+use crate::arch::ioctls::SET_SIGNAL_MASK;
+
 const STACK_BYTES: usize = 256 * 1024;
 const FIRST_REALTIME_SIGNAL: i32 = 32;
 
@@ -21,7 +22,8 @@ pub(super) fn spawn<T: Send + 'static>(
     name: String,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut all = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: each set is written before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
@@ -37,27 +39,28 @@ pub(super) fn spawn<T: Send + 'static>(
 }
 
 /// Lets the kick interrupt `vcpu`.
-pub(super) fn allow(vcpu: &VcpuFd) -> io::Result<()> {
+pub(super) fn enable(vcpu: &VcpuFd) -> io::Result<()> {
     #[repr(C)]
     struct SignalMask {
         length: u32,
         blocked: [u8; 8],
     }
     // libc keeps the real-time signals below SIGRTMIN for itself, and never blocks them.
-    let open = (FIRST_REALTIME_SIGNAL..=libc::SIGRTMIN())
-        .fold(0u64, |set, signal| set | 1 << (signal - 1));
+    let unblocked: u64 = (FIRST_REALTIME_SIGNAL..=libc::SIGRTMIN())
+        .map(|signal| 1 << (signal - 1))
+        .sum();
     let mask = SignalMask {
         length: 8,
-        blocked: (!open).to_ne_bytes(),
+        blocked: (!unblocked).to_ne_bytes(),
     };
     // SAFETY: KVM only reads the struct, which is as long as it says.
-    match unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_SET_SIGNAL_MASK, &mask) } {
+    match unsafe { libc::ioctl(vcpu.as_raw_fd(), SET_SIGNAL_MASK, &mask) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
 }
 
-/// Forgets any kick that this thread has had.
+/// Discards any kick that is pending for this thread.
 pub(super) fn clear() {
     let mut kicks = MaybeUninit::uninit();
     let no_wait = libc::timespec {

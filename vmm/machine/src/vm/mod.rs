@@ -7,7 +7,7 @@ mod console;
 mod kick;
 mod kvm_check;
 mod observer;
-mod polling;
+mod poller;
 mod shared;
 mod threads;
 mod throttle;
@@ -22,16 +22,15 @@ use spacelet_devices::Polled;
 use spacelet_error::{During, Error, Result, StopReason, lock};
 
 pub use self::attachments::Attachments;
-use self::bus::{Bus, stop_reason};
-pub use self::observer::{Observer, Role};
-use self::shared::Shared;
+use self::bus::Bus;
+pub use self::observer::{Observer, ThreadRole};
+use self::shared::SharedState;
 use self::threads::Threads;
 pub use self::throttle::DiskRate;
 use crate::arch::{self, GuestCpu, Platform, VcpuState};
 use crate::config::{BootConfig, check_shape};
 use crate::hypervisor::{self, Hypervisor};
-use crate::memory::page_map::PageMap;
-use crate::memory::{Ram, sparse};
+use crate::memory::{self, PageMap, Ram};
 use crate::snapshot::{self, DiskState, Snapshot, SnapshotFiles, State};
 
 /// A virtual machine with a serial console, a vsock (the guest is CID 3) and disks.
@@ -40,14 +39,13 @@ use crate::snapshot::{self, DiskState, Snapshot, SnapshotFiles, State};
 /// call any method. Dropping it kills the guest.
 pub struct Vm {
     execution: Mutex<Execution>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     hypervisor: Hypervisor,
     /// The CPU that the guest was told it has.
     cpu: GuestCpu,
-    memory_size: u64,
 }
 
-/// The vCPUs are either here or on their threads.
+/// The vCPUs are in `paused`, or else on their threads.
 struct Execution {
     paused: Vec<VcpuFd>,
     threads: Threads,
@@ -80,7 +78,7 @@ impl Vm {
             attachments,
             Box::new(()),
         )?;
-        vm.serve_vsock();
+        vm.process_vsock();
         vm.resume().map(|()| vm)
     }
 
@@ -93,20 +91,14 @@ impl Vm {
     ) -> Result<Self> {
         check_shape(config.cpus, config.memory)?;
         let cpu = &hypervisor.cpu().offered;
-        let ram = Ram::blank(config.memory)?;
-        let (platform, vcpus) = create(hypervisor, &ram, cpu, config.cpus)?;
+        let ram = Ram::zeroed(config.memory)?;
+        let (platform, vcpus) = create_vm_and_vcpus(hypervisor, &ram, cpu, config.cpus)?;
         let bus = Bus::new(platform, ram, attachments, None)?;
-        arch::enter(
+        arch::set_boot_registers(
             &vcpus,
-            arch::load(bus.platform.memory(), config, bus.virtio_count())?,
+            arch::load_linux(bus.ram.regions(), config, bus.virtio_count())?,
         )?;
-        Ok(Self::new(
-            hypervisor,
-            Shared::new(bus, observer)?,
-            vcpus,
-            cpu,
-            config.memory,
-        ))
+        Self::new(hypervisor, bus, observer, vcpus, cpu)
     }
 
     /// As [`restore`](Self::restore), but the guest waits for [`resume`](Self::resume). `memory` is an
@@ -119,52 +111,46 @@ impl Vm {
         observer: Box<dyn Observer>,
     ) -> Result<Self> {
         let state = snapshot.state();
-        let (platform, vcpus) = create(hypervisor, &memory, &state.cpu, state.vcpus.len() as u8)?;
+        let (platform, vcpus) =
+            create_vm_and_vcpus(hypervisor, &memory, &state.cpu, state.vcpus.len() as u8)?;
         for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
             saved.restore(vcpu, hypervisor.cpu())?;
         }
         platform.restore(&state.platform)?;
-        let shared = Shared::new(
-            Bus::new(platform, memory, attachments, Some(snapshot))?,
-            observer,
-        )?;
-        Ok(Self::new(
-            hypervisor,
-            shared,
-            vcpus,
-            &state.cpu,
-            state.memory_size,
-        ))
+        let bus = Bus::new(platform, memory, attachments, Some(snapshot))?;
+        Self::new(hypervisor, bus, observer, vcpus, &state.cpu)
     }
 
     fn new(
         hypervisor: &Hypervisor,
-        shared: Arc<Shared>,
+        bus: Bus,
+        observer: Box<dyn Observer>,
         paused: Vec<VcpuFd>,
         cpu: &GuestCpu,
-        memory_size: u64,
-    ) -> Self {
-        let threads = Threads::default();
-        Self {
-            execution: Mutex::new(Execution { paused, threads }),
-            shared,
+    ) -> Result<Self> {
+        Ok(Self {
+            shared: SharedState::new(bus, observer)?,
+            execution: Mutex::new(Execution {
+                paused,
+                threads: Threads::default(),
+            }),
             hypervisor: hypervisor.clone(),
             cpu: cpu.clone(),
-            memory_size,
-        }
+        })
     }
 
-    /// Ahead of a restored guest's first run, so that what the host has sent already waits in its ring.
-    pub fn serve_vsock(&self) {
+    /// Runs the vsock device once. Call it before a restored guest's first run, so that the guest
+    /// finds what the host has sent in its receive queue.
+    pub fn process_vsock(&self) {
         if let Err(fault) = self.shared.bus.vsock.process() {
-            self.shared.stop(stop_reason(fault));
+            self.shared.stop(fault);
         }
     }
 
     /// Starts the vCPUs' threads, which wait for [`resume`](Self::resume).
-    pub fn ready_vcpus(&self) -> Result<()> {
+    pub fn spawn_vcpu_threads(&self) -> Result<()> {
         let Execution { paused, threads } = &mut *lock(&self.execution);
-        threads.ready_vcpus(&self.shared, paused.len())
+        threads.spawn_vcpu_threads(&self.shared, paused.len())
     }
 
     /// Stops the vCPUs and devices until [`resume`](Self::resume). The guest's clock runs on.
@@ -173,8 +159,9 @@ impl Vm {
     }
 
     fn pause_locked(&self, execution: &mut Execution) -> Result<()> {
-        let mut vcpus = execution.threads.halt(&self.shared);
-        execution.paused.append(&mut vcpus);
+        execution
+            .paused
+            .extend(execution.threads.pause(&self.shared));
         self.check_alive()
     }
 
@@ -186,7 +173,7 @@ impl Vm {
             return Ok(());
         }
         let vcpus = std::mem::take(&mut execution.paused);
-        vcpus.iter().for_each(Platform::announce_pause);
+        vcpus.iter().for_each(Platform::notify_guest_of_pause);
         let started = execution.threads.start(&self.shared, vcpus);
         started.inspect_err(|error| self.shared.stop(StopReason::HostFailure(error.to_string())))
     }
@@ -202,7 +189,7 @@ impl Vm {
             .filter(|disk| disk.writable)
             .count();
         snapshot::publish(folder.as_ref(), writable_disks, |files| {
-            self.save_into(files, PageMap::own().as_ref())
+            self.save_into(files, PageMap::open_own().as_ref())
         })
     }
 
@@ -217,12 +204,12 @@ impl Vm {
             let layer = disk.device.save_layer(file);
             saved.layer = Some(layer.during("save a disk's changes")?);
         }
-        state.blank =
-            sparse::save(&bus.ram, map, &files.memory).during("save the guest's memory")?;
+        state.zero_runs =
+            memory::save(&bus.ram, map, &files.memory).during("save the guest's memory")?;
         state.write(&files.state)
     }
 
-    /// Of the paused machine, naming no layers.
+    /// The paused machine's state, without disk layers or runs of zeros.
     fn state(&self, execution: &Execution) -> Result<State> {
         let bus = &self.shared.bus;
         let vcpus = execution.paused.iter();
@@ -233,13 +220,13 @@ impl Vm {
         });
         Ok(State {
             cpu: self.cpu.clone(),
-            memory_size: self.memory_size,
+            memory_size: bus.ram.size(),
             vcpus: vcpus.collect::<Result<_>>()?,
             platform: bus.platform.save()?,
             serial: bus.serial.save(),
             vsock: bus.vsock.save(),
             disks: disks.collect(),
-            blank: Vec::new(),
+            zero_runs: Vec::new(),
         })
     }
 
@@ -251,10 +238,10 @@ impl Vm {
 
     /// As [`connect`](Self::connect), with the host's end of the stream given.
     pub fn connect_stream(&self, port: u32, stream: UnixStream) -> Result<()> {
-        // Not during a save, since it may write to guest memory.
+        // Connecting may write to guest memory, so it must not overlap a save.
         let _execution = lock(&self.execution);
         if let Err(fault) = self.shared.bus.vsock.connect(port, stream) {
-            self.shared.stop(stop_reason(fault));
+            self.shared.stop(fault);
         }
         self.check_alive()
     }
@@ -286,14 +273,14 @@ impl Vm {
 
     /// Waits for the guest to end, for at most `timeout`.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<StopReason> {
-        self.shared.wait_for_stop(timeout)
+        self.shared.wait_for_stop(timeout).map(|stop| stop.reason)
     }
 
     fn check_alive(&self) -> Result<()> {
-        self.wait_timeout(Duration::ZERO).map_or(Ok(()), |reason| {
-            let console = self.console_tail();
-            Err(Error::stopped(reason, console))
-        })
+        match self.wait_timeout(Duration::ZERO) {
+            Some(reason) => Err(Error::stopped(reason, self.console_tail())),
+            None => Ok(()),
+        }
     }
 }
 
@@ -305,15 +292,15 @@ impl Drop for Vm {
 
 impl std::fmt::Debug for Vm {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut fields = formatter.debug_struct("Vm");
-        fields
-            .field("memory_size", &self.memory_size)
+        formatter
+            .debug_struct("Vm")
+            .field("memory_size", &self.shared.bus.ram.size())
             .finish_non_exhaustive()
     }
 }
 
-/// Memory comes first: on some hosts a slot added after an in-kernel device waits milliseconds.
-fn create(
+/// Memory is registered first: on some hosts a slot added after an in-kernel device waits milliseconds.
+fn create_vm_and_vcpus(
     hypervisor: &Hypervisor,
     memory: &Ram,
     cpu: &GuestCpu,
@@ -321,14 +308,11 @@ fn create(
 ) -> Result<(Platform, Vec<VcpuFd>)> {
     let vm = hypervisor::create_vm(hypervisor.kvm())?;
     memory.register(&vm)?;
-    let platform = Platform::new(vm, memory.regions().clone(), memory.mapping())?;
+    let platform = Platform::new(vm, memory.regions().clone(), memory.reservation())?;
     let vcpus = (0..count).map(|id| {
-        let vcpu = platform
-            .vm()
-            .create_vcpu(id.into())
-            .during("create a vCPU")?;
-        hypervisor.cpu().present(cpu, &vcpu, id, count)?;
-        kick::allow(&vcpu).during("set a vCPU's signal mask")?;
+        let vcpu = platform.vm.create_vcpu(id.into()).during("create a vCPU")?;
+        hypervisor.cpu().configure_vcpu(cpu, &vcpu, id, count)?;
+        kick::enable(&vcpu).during("set a vCPU's signal mask")?;
         Ok(vcpu)
     });
     let vcpus = vcpus.collect::<Result<_>>()?;

@@ -8,7 +8,7 @@ use crate::memory::Ram;
 
 /// The work of one of a VM's threads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum ThreadRole {
     /// Runs a vCPU.
     Vcpu,
     /// Serves the vsock.
@@ -17,14 +17,14 @@ pub enum Role {
     Disks,
 }
 
-/// Hears of a VM's milestones, on the thread that reached them.
+/// Callbacks for a VM's events. Each runs on the thread where the event occurred.
 pub trait Observer: Send + Sync {
     /// A thread is about to do its first work for the guest. An error ends the guest.
-    fn first_work(&self, _role: Role) -> Result<(), StopReason> {
+    fn before_first_work(&self, _role: ThreadRole) -> Result<()> {
         Ok(())
     }
-    /// The guest has caused its first exit, which has been served.
-    fn first_exit(&self, _vcpu: &VcpuFd, _ram: &Ram) {}
+    /// The guest has caused its first exit, which has been handled.
+    fn after_first_exit(&self, _vcpu: &VcpuFd, _ram: &Ram) {}
     /// The guest has ended, though its other threads may still run.
     fn stopped(&self, _reason: &StopReason, _console: &dyn Fn() -> String, _disk: Option<&Block>) {}
 }

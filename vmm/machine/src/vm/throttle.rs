@@ -1,4 +1,4 @@
-//! Holds a guest's disks to a rate.
+//! Limits the rate of a guest's disk I/O.
 
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use spacelet_devices::Served;
 
-/// What may be done at once, after a rest.
+/// After an idle time, this much time's worth of I/O may be done at once.
 const BURST: Duration = Duration::from_secs(1);
 
-/// For all of a guest's disks together, each second.
+/// The limits per second on all of a guest's disks together.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct DiskRate {
     /// The most bytes read and written.
@@ -20,14 +20,17 @@ pub struct DiskRate {
 
 pub(super) struct Throttle {
     rate: DiskRate,
-    /// When all that was served so far will have been paid for.
-    paid_at: Instant,
+    /// When all the I/O so far would have ended, at exactly the limit.
+    busy_until: Instant,
 }
 
 impl Throttle {
     /// `None` if there is no limit.
     pub(super) fn new(rate: DiskRate, now: Instant) -> Option<Self> {
-        (rate.bytes.or(rate.requests)).map(|_| Self { rate, paid_at: now })
+        rate.bytes.or(rate.requests).map(|_| Self {
+            rate,
+            busy_until: now,
+        })
     }
 
     pub(super) fn charge(&mut self, work: Served, now: Instant) {
@@ -35,12 +38,12 @@ impl Throttle {
             rate.map_or(0, |rate| amount.saturating_mul(1_000_000_000) / rate)
         };
         let nanos = cost(work.bytes, self.rate.bytes).max(cost(work.requests, self.rate.requests));
-        self.paid_at = self.paid_at.max(now) + Duration::from_nanos(nanos);
+        self.busy_until = self.busy_until.max(now) + Duration::from_nanos(nanos);
     }
 
-    /// How long the disks must still rest.
-    pub(super) fn rest(&self, now: Instant) -> Duration {
-        self.paid_at.saturating_duration_since(now + BURST)
+    /// How long the disks must wait before their next request, if at all.
+    pub(super) fn delay(&self, now: Instant) -> Option<Duration> {
+        self.busy_until.checked_duration_since(now + BURST)
     }
 }
 
@@ -57,14 +60,14 @@ mod tests {
         let mut now = Instant::now();
         assert!(Throttle::new(DiskRate::default(), now).is_none());
         let mut throttle = Throttle::new(rate, now).unwrap();
-        let mut rest_after = |seconds, bytes, requests| {
+        let mut delay_after = |seconds, bytes, requests| {
             now += Duration::from_secs(seconds);
             throttle.charge(Served { bytes, requests }, now);
-            throttle.rest(now).as_millis()
+            throttle.delay(now).unwrap_or_default().as_millis()
         };
-        assert_eq!(rest_after(0, 1000, 1), 0);
-        assert_eq!(rest_after(0, 500, 1), 500);
-        assert_eq!(rest_after(0, 1, 20), 2500);
-        assert_eq!(rest_after(60, 3000, 1), 2000);
+        assert_eq!(delay_after(0, 1000, 1), 0);
+        assert_eq!(delay_after(0, 500, 1), 500);
+        assert_eq!(delay_after(0, 1, 20), 2500);
+        assert_eq!(delay_after(60, 3000, 1), 2000);
     }
 }

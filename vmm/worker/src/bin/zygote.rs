@@ -1,4 +1,4 @@
-//! The zygote, which the library embeds and starts. It is no use by itself.
+//! The zygote, which the library embeds and starts. It is not meant to be run by hand.
 
 // Without Rust's usual start-up, no thread maps a signal stack, and so each starts sooner.
 #![no_main]

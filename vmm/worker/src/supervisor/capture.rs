@@ -1,191 +1,194 @@
-//! Has a worker hand over what its guest has changed, in files that other workers can share.
+//! Has a worker write what its guest has changed, to files that other workers can share.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use spacelet_devices::LayerMap;
 use spacelet_error::{During, Result, StopReason, lock};
+use spacelet_machine::memory::{seal, sealable_file};
 use spacelet_machine::pages::PAGE;
 use spacelet_machine::vm::capture::Changes;
+use tracing::{debug, debug_span};
 
-use super::worker::{SAVE_PATIENCE, START_PATIENCE};
-use super::{Worker, Zygote};
-use crate::link::{read_enclosure, write_enclosure};
-use crate::messages::{Command, Event, Plan};
+use super::worker::{SAVE_TIMEOUT, START_TIMEOUT, Worker};
+use super::zygote::Zygote;
+use crate::ipc::{read_value, write_value};
+use crate::messages::{Command, Event, LayerFiles, LayerIndex};
 
-const ACTION: &str = "capture the sandbox";
+const CAPTURE_ACTION: &str = "capture the sandbox";
+const MEMFD_NAME: &str = "spacelet-layer";
 
-/// Where a nameless file lives.
+/// Where an unnamed file is stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Medium {
-    /// It is quick, and can be sealed against its writer.
+pub enum FileBacking {
+    /// A memfd, which is fast and can be sealed against its writer.
     Memory,
-    /// The host can evict it from memory.
+    /// A file on disk, which the host can evict from memory.
     Disk,
 }
 
-impl Medium {
+impl FileBacking {
     /// Creates an empty file with no name.
     pub fn create(self, zygote: &Zygote) -> Result<File> {
         match self {
-            Self::Memory => sealable().during("make a file in memory"),
+            Self::Memory => sealable_file(MEMFD_NAME).during("make a file in memory"),
             Self::Disk => zygote.scratch_file(),
         }
     }
 }
 
-/// The files for a capture, made ahead so that the guest's pause doesn't include that.
-pub struct Blanks {
+/// The files for a capture. They are created first, to keep the guest's pause short.
+#[derive(Debug)]
+pub struct PreparedCapture {
     state: File,
     memory: File,
-    medium: Medium,
-    growth: File,
+    memory_backing: FileBacking,
+    zero_fill: File,
     changes: File,
     next_top: File,
-    /// The present top layer, for reading only.
+    /// The disk's current top layer, opened read-only.
     top: File,
 }
 
-/// What a worker wrote, not yet checked.
-pub struct Written(Blanks);
+/// The files that a worker wrote for a capture, before they are checked.
+#[derive(Debug)]
+pub struct UncheckedCapture(PreparedCapture);
 
-/// A machine's state, and a file with its extents for each new layer.
+/// A machine's state, and each new layer's file with its extents.
+#[derive(Debug)]
 pub struct Captured {
     /// The machine's state.
     pub state: File,
-    /// What the guest wrote to memory that was blank.
+    /// What the guest wrote to memory that started out as zeros.
     pub growth: (File, Vec<Range<u64>>),
-    /// The other pages that it wrote.
+    /// The other pages that the guest wrote.
     pub memory: (File, Vec<Range<u64>>),
     /// The disk's frozen top layer.
     pub disk: (File, Vec<Range<u64>>),
 }
 
 impl Worker {
-    /// `medium` is for the changes to memory.
-    pub fn prepare_capture(&self, medium: Medium) -> Result<Blanks> {
-        self.make_room_for_a_copy()?;
+    /// Does the part of a capture that needs no pause.
+    pub fn prepare_capture(&self, memory_backing: FileBacking) -> Result<PreparedCapture> {
+        debug!(?memory_backing, "preparing a capture");
+        self.raise_memory_limit()?;
         let page_map = self.page_map()?;
-        let blanks = Blanks {
-            state: Medium::Memory.create(&self.zygote)?,
-            memory: medium.create(&self.zygote)?,
-            medium,
-            growth: self.growth.try_clone().during(ACTION)?,
-            changes: Medium::Memory.create(&self.zygote)?,
+        let files = PreparedCapture {
+            state: FileBacking::Memory.create(&self.zygote)?,
+            memory: memory_backing.create(&self.zygote)?,
+            memory_backing,
+            zero_fill: self.zero_fill.try_clone().during(CAPTURE_ACTION)?,
+            changes: FileBacking::Memory.create(&self.zygote)?,
             next_top: self.zygote.scratch_file()?,
-            top: read_only(&lock(&self.top_layer)).during(ACTION)?,
+            top: read_only(&lock(&self.top_layer)).during(CAPTURE_ACTION)?,
         };
-        let files = [
-            &page_map,
-            &blanks.top,
-            &blanks.state,
-            &blanks.memory,
-            &blanks.changes,
-            &blanks.next_top,
-        ];
-        self.ask(
-            &Command::PrepareCapture,
-            &files.map(File::as_fd),
-            SAVE_PATIENCE,
-        )?;
-        Ok(blanks)
+        let command = Command::PrepareCapture {
+            page_map: page_map.as_fd(),
+            top: files.top.as_fd(),
+            state: files.state.as_fd(),
+            memory: files.memory.as_fd(),
+            next_top: files.next_top.as_fd(),
+            changes: files.changes.as_fd(),
+        };
+        self.call(&command, SAVE_TIMEOUT)?;
+        Ok(files)
     }
 
-    /// Whether it succeeds or not, the guest is paused until [`proceed`](Self::proceed).
-    pub fn capture(&self, mut blanks: Blanks) -> Result<Written> {
-        match self.ask(&Command::Capture, &[], SAVE_PATIENCE)? {
-            Event::Failed(errno) => Err(io::Error::from_raw_os_error(errno)).during(ACTION),
-            _ => {
-                std::mem::swap(&mut *lock(&self.top_layer), &mut blanks.next_top);
-                Ok(Written(blanks))
-            }
+    /// Captures the guest. Even after a failure, it stays paused until [`proceed`](Self::proceed).
+    pub fn capture(&self, mut files: PreparedCapture) -> Result<UncheckedCapture> {
+        let _span = debug_span!("capture").entered();
+        if let Event::Failed { errno } = self.call(&Command::Capture, SAVE_TIMEOUT)? {
+            return Err(io::Error::from_raw_os_error(errno)).during(CAPTURE_ACTION);
         }
+        debug!("captured a worker's guest");
+        std::mem::swap(&mut *lock(&self.top_layer), &mut files.next_top);
+        Ok(UncheckedCapture(files))
     }
 
     /// The top layer of the disk of a guest that has ended, with its extents.
     pub fn final_layer(&self, disk_size: u64) -> io::Result<(File, Vec<Range<u64>>)> {
         self.kill_and_wait();
-        let map: LayerMap = read_enclosure(&self.final_map)
+        let map: LayerMap = read_value(&self.final_map)
             .map_err(|_| io::Error::other("its worker process died together with the guest"))?;
-        let top = read_only(&lock(&self.top_layer))?;
-        let extents = disk_extents(&map, &top, disk_size)?;
-        Ok((top, extents))
+        check_disk_layer(read_only(&lock(&self.top_layer))?, &map, disk_size)
     }
 
     /// Lets the guest run again after a capture.
     pub fn proceed(&self) -> Result<()> {
-        (self.tell(&Command::Continue, &[])).map_err(|_| self.end(StopReason::Unresponsive))
+        self.send(&Command::Resume)
+            .map_err(|_| self.end(StopReason::Unresponsive))
     }
 
-    /// Gives the running guest's disk the frozen layers of the [`Plan`] in `files`.
-    pub fn restack(&self, files: &[BorrowedFd<'_>]) -> Result<()> {
-        self.ask(&Command::Restack, files, START_PATIENCE).map(drop)
+    /// Replaces the frozen layers of the running guest's disk with `layers`, of equal contents.
+    pub fn replace_disk_layers(&self, layers: LayerFiles<BorrowedFd<'_>>) -> Result<()> {
+        self.call(&Command::ReplaceDiskLayers { layers }, START_TIMEOUT)
+            .map(drop)
     }
 }
 
-impl Written {
+impl UncheckedCapture {
     /// Seals the files, and checks the worker's extents against the machine's sizes.
     pub fn check(self, memory_size: u64, disk_size: u64) -> io::Result<Captured> {
         let Self(files) = self;
         seal(&files.state)?;
-        if files.medium == Medium::Memory {
+        if files.memory_backing == FileBacking::Memory {
             seal(&files.memory)?;
         }
-        let changes: Changes = read_enclosure(&files.changes)?;
-        let memory = (changes.memory).ranges(memory_size.min(files.memory.metadata()?.len()))?;
-        let disk = disk_extents(&changes.disk, &files.top, disk_size)?;
+        let changes: Changes = read_value(&files.changes)?;
+        // The worker goes on using this file if the guest has written nothing to it.
         if changes.growth != LayerMap::default() {
-            seal(&files.growth)?;
-        }
-        let growth = (changes.growth).ranges(memory_size.min(files.growth.metadata()?.len()))?;
-        if (memory.iter().chain(&growth))
-            .any(|bytes| !(bytes.start | bytes.end).is_multiple_of(PAGE as u64))
-        {
-            return Err(io::Error::other("it holds part of a page"));
+            seal(&files.zero_fill)?;
         }
         Ok(Captured {
             state: files.state,
-            growth: (files.growth, growth),
-            memory: (files.memory, memory),
-            disk: (files.top, disk),
+            growth: check_memory_layer(files.zero_fill, &changes.growth, memory_size)?,
+            memory: check_memory_layer(files.memory, &changes.memory, memory_size)?,
+            disk: check_disk_layer(files.top, &changes.disk, disk_size)?,
         })
     }
 }
 
-/// What a worker says that `layer` holds.
-fn disk_extents(map: &LayerMap, layer: &File, disk_size: u64) -> io::Result<Vec<Range<u64>>> {
-    let extents = map.ranges(disk_size.min(layer.metadata()?.len()))?;
-    // Whole blocks are written, which bounds the number of extents that are kept.
-    if (extents.iter()).any(|bytes| !bytes.start.is_multiple_of(PAGE as u64)) {
-        return Err(io::Error::other("it holds part of a disk's block"));
+fn check_memory_layer(
+    file: File,
+    map: &LayerMap,
+    size: u64,
+) -> io::Result<(File, Vec<Range<u64>>)> {
+    let extents = map.ranges(size.min(file.metadata()?.len()))?;
+    if !extents
+        .iter()
+        .all(|bytes| is_aligned(bytes.start) && is_aligned(bytes.end))
+    {
+        return Err(io::Error::other("it holds part of a page"));
     }
-    Ok(extents)
+    Ok((file, extents))
 }
 
-/// A file that holds `plan`, and that no worker can change for the others.
-pub fn plan_file(plan: &Plan) -> Result<File> {
+fn check_disk_layer(file: File, map: &LayerMap, size: u64) -> io::Result<(File, Vec<Range<u64>>)> {
+    let extents = map.ranges(size.min(file.metadata()?.len()))?;
+    // A worker writes whole blocks. Requiring that bounds the number of extents.
+    if !extents.iter().all(|bytes| is_aligned(bytes.start)) {
+        return Err(io::Error::other("it holds part of a disk's block"));
+    }
+    Ok((file, extents))
+}
+
+fn is_aligned(offset: u64) -> bool {
+    offset.is_multiple_of(PAGE as u64)
+}
+
+/// Writes `index` to a file for [`LayerFiles::index`]. The file is sealed, since workers share it.
+pub fn layer_index_file(index: &LayerIndex) -> Result<File> {
     let create = || {
-        let file = sealable()?;
-        write_enclosure(plan, &file)?;
+        let file = sealable_file(MEMFD_NAME)?;
+        write_value(index, &file)?;
         seal(&file).map(|()| file)
     };
     create().during("list a sandbox's layers")
 }
 
-/// Opens a nameless file again, for workers that may only read it.
+/// Opens an unnamed file again, for workers that may only read it.
 pub fn read_only(file: &File) -> io::Result<File> {
     File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
-}
-
-fn sealable() -> io::Result<File> {
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    Ok(memfd_create("spacelet-layer", flags)?.into())
-}
-
-fn seal(file: &File) -> io::Result<()> {
-    let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK;
-    Ok(fcntl_add_seals(file, seals)?)
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-/// What every sandbox of a template has for disks.
+/// The disks of every sandbox of a template.
 #[derive(Debug)]
 pub struct Disks {
     /// The read-only root disk.

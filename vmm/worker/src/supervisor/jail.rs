@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use spacelet_error::{Error, Result};
 
-/// What the host demands of each sandbox's jail, and the limits that it keeps there.
+/// The requirements on each sandbox's jail, and its resource limits.
 ///
 /// The jail itself is always on. By default it has each layer that the host allows, and no limits
 /// but the size of the machine.
@@ -30,7 +30,7 @@ pub struct Jail {
     pub cgroup: Option<PathBuf>,
     /// The most CPU time for each sandbox, where 100 is one CPU. It needs [`cgroup`](Self::cgroup).
     pub cpu_percent: Option<NonZeroU32>,
-    /// The most that each sandbox reads from its disks and writes to them.
+    /// The most bytes that each sandbox reads from its disks and writes to them.
     pub disk_bytes_per_second: Option<NonZeroU64>,
     /// The most requests that each sandbox makes of its disks.
     pub disk_requests_per_second: Option<NonZeroU64>,
@@ -39,19 +39,12 @@ pub struct Jail {
 impl Jail {
     /// Fails if the settings contradict each other.
     pub fn check(&self) -> Result<()> {
-        match (self.cpu_percent, &self.cgroup) {
-            (Some(_), None) => Err(Error::invalid(
+        if self.cpu_percent.is_some() && self.cgroup.is_none() {
+            return Err(Error::invalid(
                 "a limit on CPU time",
                 "needs a delegated cgroup",
-            )),
-            _ => Ok(()),
+            ));
         }
-    }
-
-    pub(super) fn accept(&self, gaps: &[String]) -> Result<()> {
-        match self.strict && !gaps.is_empty() {
-            true => Err(Error::jail_incomplete(gaps.into())),
-            false => Ok(()),
-        }
+        Ok(())
     }
 }

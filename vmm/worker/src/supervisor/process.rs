@@ -1,8 +1,8 @@
-//! One life of a zygote: its process, and the socket to it.
+//! One zygote process, and the socket to it.
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -10,44 +10,46 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{Shutdown, SocketFlags, shutdown};
+use tracing::debug;
 
-use crate::link::{Link, link_pair, wait_for};
-use crate::messages::{Order, Ready, Setup};
+use crate::ipc::{MessageSocket, receive, wait_for};
+use crate::messages::{SetupRequest, SetupResponse, SpawnRequest};
 
+/// Ends the message about a process that closed its socket without giving a reason.
 pub(super) const DIED: &str =
     "died; if memory ran out or seccomp refused a call, the kernel's log says so";
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Dropping it ends the zygote and all its workers, and waits for that.
 #[derive(Debug)]
-pub(super) struct Process {
-    link: Link,
+pub(super) struct ZygoteProcess {
+    socket: MessageSocket,
     child: Child,
 }
 
-impl Process {
+impl ZygoteProcess {
     /// Also returns the layers of the jail that this host refused.
-    pub(super) fn start(
-        program: &[u8],
-        setup: &Setup,
-        files: &[OwnedFd],
-    ) -> io::Result<(Self, Vec<String>)> {
-        let (link, theirs) = link_pair(SocketFlags::empty())?;
-        let child = launch(program, theirs)?;
-        let process = Self { link, child };
-        (process.link).send(setup, &Vec::from_iter(files.iter().map(AsFd::as_fd)))?;
-        wait_for(&process.link.0, PollFlags::IN, Instant::now() + PATIENCE)?;
-        match process.link.receive()? {
-            Some((Ready(result), _)) => Ok((process, result.map_err(io::Error::other)?)),
+    pub(super) fn start(program: &[u8], setup: &SetupRequest) -> io::Result<(Self, Vec<String>)> {
+        let (socket, their_socket) = MessageSocket::pair(SocketFlags::empty())?;
+        let child = launch(program, their_socket)?;
+        let process = Self { socket, child };
+        process.socket.send(setup)?;
+        wait_for(&process.socket.0, PollFlags::IN, Instant::now() + TIMEOUT)?;
+        match receive(&process.socket.0)? {
+            Some(SetupResponse::Ready { jail_gaps }) => {
+                debug!(pid = process.child.id(), ?jail_gaps, "started a zygote");
+                Ok((process, jail_gaps))
+            }
+            Some(SetupResponse::Failed { error }) => Err(io::Error::other(error)),
             None => Err(io::Error::other(format!("it {DIED}"))),
         }
     }
 
-    /// Descriptors on their way count against a limit, so a burst of orders may have to wait.
-    pub(super) fn order(&self, order: &Order, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+    /// The kernel limits the descriptors that are in flight, so a burst of requests may have to wait.
+    pub(super) fn send(&self, request: &SpawnRequest<BorrowedFd<'_>>) -> io::Result<()> {
+        let deadline = Instant::now() + TIMEOUT;
         loop {
-            match self.link.send(order, files) {
+            match self.socket.send(request) {
                 Err(error)
                     if error.raw_os_error() == Some(libc::ETOOMANYREFS)
                         && Instant::now() < deadline =>
@@ -60,18 +62,18 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ZygoteProcess {
     fn drop(&mut self) {
-        // Not a mere close, since a fork of the embedder may hold the socket too.
-        let _ = shutdown(&self.link.0, Shutdown::Both);
+        // Closing is not enough, since a fork of the embedder may hold the socket too.
+        let _ = shutdown(&self.socket.0, Shutdown::Both);
         let _ = self.child.wait();
     }
 }
 
-/// Runs the program in `bytes`, with `link` as its standard input and nothing else of ours.
-fn launch(bytes: &[u8], link: Link) -> io::Result<Child> {
+/// Runs the program in `bytes`, with `socket` as its standard input and with no environment.
+fn launch(bytes: &[u8], socket: MessageSocket) -> io::Result<Child> {
     const NAME: &str = "spacelet-zygote";
-    // Kernels before 6.3 refuse the flag, and need none.
+    // Kernels before 6.3 refuse `MFD_EXEC`, and don't need it.
     let program = memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::EXEC)
         .or_else(|_| memfd_create(NAME, MemfdFlags::CLOEXEC))?;
     let mut program = File::from(program);
@@ -79,10 +81,10 @@ fn launch(bytes: &[u8], link: Link) -> io::Result<Child> {
     Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
         .arg0(NAME)
         .env_clear()
-        .stdin(link.0)
+        .stdin(socket.0)
         .stdout(Stdio::null())
         .stderr(Stdio::null())
-        // Out of reach of the terminal's Ctrl-C, which is the supervisor's to handle.
+        // The terminal's Ctrl-C then reaches only the supervisor.
         .process_group(0)
         .spawn()
 }

@@ -9,63 +9,73 @@ use std::sync::Arc;
 use rustix::io::ioctl_fionbio;
 use rustix::net::SocketFlags;
 use spacelet_error::{During, Result};
+use tracing::debug;
 
+use super::capture::FileBacking;
 use super::cgroup::Cgroups;
-use super::{Medium, Worker, Zygote};
-use crate::link::{Link, link_pair};
-use crate::messages::{Order, Preparation};
+use super::worker::Worker;
+use super::zygote::Zygote;
+use crate::ipc::MessageSocket;
+use crate::messages::{LayerFiles, Preparation, SpawnRequest};
 
 impl Zygote {
-    /// Asks for a worker, without waiting for it. `first_bytes` will be waiting for its guest on
-    /// the control connection, which is returned too, as is the link for its outbound connections.
+    /// Asks for a worker, without waiting for it. Also returns the guest's control connection, on
+    /// which the guest will find `first_bytes`, and the socket for its outbound connections.
     pub fn spawn(
         self: &Arc<Self>,
         first_bytes: &[u8],
         preparation: Preparation,
-    ) -> Result<(Worker, UnixStream, Link)> {
-        self.spawn_with(first_bytes, preparation, &[])
+    ) -> Result<(Worker, UnixStream, MessageSocket)> {
+        self.spawn_from_layers(first_bytes, preparation, None)
     }
 
-    /// As [`spawn`](Self::spawn), with the files that [`Preparation::Inherit`] calls for.
-    pub fn spawn_with(
+    /// As [`spawn`](Self::spawn). With `layers`, the worker starts from those instead.
+    pub fn spawn_from_layers(
         self: &Arc<Self>,
         first_bytes: &[u8],
         preparation: Preparation,
-        inherited: &[BorrowedFd<'_>],
-    ) -> Result<(Worker, UnixStream, Link)> {
-        let layer = self.scratch_file()?;
-        let growth = Medium::Memory.create(self)?;
-        let final_map = Medium::Memory.create(self)?;
+        layers: Option<LayerFiles<BorrowedFd<'_>>>,
+    ) -> Result<(Worker, UnixStream, MessageSocket)> {
+        debug!(
+            ?preparation,
+            from_layers = layers.is_some(),
+            "spawning a worker"
+        );
+        let top_layer = self.scratch_file()?;
+        let zero_fill = FileBacking::Memory.create(self)?;
+        let final_map = FileBacking::Memory.create(self)?;
         let cgroup = self.cgroups.as_ref().map(Cgroups::create).transpose()?;
         let (cgroup, cgroup_folder) = cgroup.unzip();
-        let order = || -> io::Result<_> {
-            let (link, their_link) = link_pair(SocketFlags::empty())?;
-            // A worker that reads no commands must not be able to hold us up.
-            ioctl_fionbio(&link.0, true)?;
-            let (connections, their_connections) = link_pair(SocketFlags::NONBLOCK)?;
+        let request = || -> io::Result<_> {
+            let (socket, their_socket) = MessageSocket::pair(SocketFlags::empty())?;
+            // A worker that reads no commands must not be able to block the supervisor.
+            ioctl_fionbio(&socket.0, true)?;
+            let (outbound, their_outbound) = MessageSocket::pair(SocketFlags::NONBLOCK)?;
             let (mut control, their_control) = UnixStream::pair()?;
             control.write_all(first_bytes)?;
-            let own = [
-                their_link.0.as_fd(),
-                their_control.as_fd(),
-                layer.as_fd(),
-                their_connections.0.as_fd(),
-                growth.as_fd(),
-                final_map.as_fd(),
-            ];
-            let cgroup = cgroup_folder.as_ref().map(File::as_fd);
-            self.order(
-                &Order::Spawn(preparation),
-                &[&own, cgroup.as_slice(), inherited].concat(),
-            )?;
-            Ok((link, control, connections))
+            self.send(&SpawnRequest {
+                socket: their_socket.0.as_fd(),
+                control: their_control.as_fd(),
+                outbound: their_outbound.0.as_fd(),
+                top_layer: top_layer.as_fd(),
+                final_map: final_map.as_fd(),
+                zero_fill: zero_fill.as_fd(),
+                cgroup: cgroup_folder.as_ref().map(File::as_fd),
+                layers,
+                preparation,
+            })?;
+            Ok((socket, control, outbound))
         };
-        let (link, control, connections) =
-            order().during("ask the zygote process for a sandbox")?;
-        Ok((
-            Worker::new(link, layer, growth, final_map, cgroup, self.clone()),
-            control,
-            connections,
-        ))
+        let (socket, control, outbound) =
+            request().during("ask the zygote process for a sandbox")?;
+        let worker = Worker::new(
+            socket,
+            top_layer,
+            zero_fill,
+            final_map,
+            cgroup,
+            self.clone(),
+        );
+        Ok((worker, control, outbound))
     }
 }

@@ -1,4 +1,4 @@
-//! What a worker takes from the host, as the host's kernel tells it.
+//! A worker's use of CPU, memory and disk, as the host's kernel reports it.
 
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
@@ -7,40 +7,42 @@ use std::{fs, io};
 use spacelet_error::{During, Result, lock};
 use spacelet_machine::pages::PAGE;
 
-use super::Worker;
+use super::worker::Worker;
 
 /// The unit of times in `/proc`, whatever the kernel's own tick.
 const TICK_MILLIS: u64 = 10;
 
 impl Worker {
-    /// The time that all its threads have run, its guest's included.
+    /// The CPU time of all the worker's threads, including the guest's.
     pub fn cpu_time(&self) -> Result<Duration> {
-        self.inspect("stat", |stat| {
-            // The name, in brackets, is the worker's to choose. Field 3 follows it.
+        self.read_proc("stat", |stat| {
+            // The worker chooses its own name, which is in parentheses. Field 3 follows the name.
             let fields = stat.rsplit_once(')')?.1;
-            let ticks = number(fields, 14 - 3)? + number(fields, 15 - 3)?;
+            let ticks = field(fields, 14 - 3)? + field(fields, 15 - 3)?;
             Some(Duration::from_millis(ticks * TICK_MILLIS))
         })
     }
 
-    /// Its resident bytes, less those of the files that it started from.
+    /// The worker's resident bytes, less those of the files that it started from.
     pub fn own_memory(&self) -> Result<u64> {
-        let growth = self.growth.metadata().during("measure a sandbox")?;
-        self.inspect("statm", |statm| {
-            let pages = number(statm, 1)?.saturating_sub(number(statm, 2)?);
-            Some(pages * PAGE as u64 + growth.blocks() * 512)
+        let zero_fill = self.zero_fill.metadata().during("measure a sandbox")?;
+        self.read_proc("statm", |statm| {
+            let pages = field(statm, 1)?.saturating_sub(field(statm, 2)?);
+            Some(pages * PAGE as u64 + zero_fill.blocks() * 512)
         })
     }
 
-    /// The room that its disk's top layer takes.
+    /// The space that the disk's top layer takes on the host.
     pub fn top_layer_bytes(&self) -> Result<u64> {
         let file = lock(&self.top_layer).metadata();
         Ok(file.during("measure a sandbox's disk")?.blocks() * 512)
     }
 
-    fn inspect<T>(&self, name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {
-        let bytes = (self.pid()).and_then(|pid| fs::read(format!("/proc/{pid}/{name}")));
-        // This also shows that the number was still the worker's.
+    fn read_proc<T>(&self, name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {
+        let bytes = self
+            .pid()
+            .and_then(|pid| fs::read(format!("/proc/{pid}/{name}")));
+        // This also proves that the PID was still the worker's.
         self.check_alive()?;
         let parsed = bytes.and_then(|bytes| {
             parse(&String::from_utf8_lossy(&bytes)).ok_or(io::ErrorKind::InvalidData.into())
@@ -49,6 +51,6 @@ impl Worker {
     }
 }
 
-fn number(fields: &str, index: usize) -> Option<u64> {
+fn field(fields: &str, index: usize) -> Option<u64> {
     fields.split_ascii_whitespace().nth(index)?.parse().ok()
 }

@@ -1,9 +1,9 @@
-//! A handle on one worker. Its guest may have taken it over, so nothing here waits on it for long,
-//! and all that it says is bounded and escaped.
+//! A handle on one worker. The guest may have taken the worker over, so every wait has a timeout,
+//! and all that the worker sends is bounded and escaped.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,63 +15,66 @@ use rustix::process::{Signal, pidfd_send_signal};
 use spacelet_error::{During, Error, Result, StopReason, lock, printable, printable_lines};
 use spacelet_machine::memory::WorkingSet;
 use spacelet_machine::snapshot::SnapshotFiles;
+use tracing::debug;
 
-use super::Zygote;
 use super::cgroup::Cgroup;
 use super::process::DIED;
-use crate::link::{Link, wait_for};
-use crate::messages::{Command, Event, PHASES, monotonic_nanos};
+use super::zygote::Zygote;
+use crate::ipc::{BestEffort, MessageSocket, receive, wait_for};
+use crate::messages::{Command, Event, PHASES, PhaseEnds, monotonic_nanos};
 
-/// For an answer that takes no work.
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
-pub(super) const START_PATIENCE: Duration = Duration::from_secs(60);
-pub(super) const SAVE_PATIENCE: Duration = Duration::from_secs(1800);
-/// How soon a wait for an answer notices that another thread has read it.
-const GLANCE: Duration = Duration::from_millis(50);
+/// For a response that takes no work.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const START_TIMEOUT: Duration = Duration::from_secs(60);
+pub(super) const SAVE_TIMEOUT: Duration = Duration::from_secs(1800);
+/// How soon a wait for a response notices that another thread has read the response.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Dropping it kills the worker, without waiting for its teardown.
+/// A jailed process that runs one guest. Dropping this kills it, without waiting for its teardown.
 #[derive(Debug)]
 pub struct Worker {
-    link: Link,
-    heard: Mutex<Heard>,
-    /// Held from a command to its answer.
-    asking: Mutex<()>,
+    socket: MessageSocket,
+    status: Mutex<Status>,
+    /// Held from a command until its response.
+    call_lock: Mutex<()>,
     /// The file that takes the guest's writes to its disk.
     pub(super) top_layer: Mutex<File>,
-    /// The file that takes its writes to blank memory, up to its first capture.
-    pub(super) growth: File,
+    /// The file that takes the guest's writes to zero-filled memory, until the first capture.
+    pub(super) zero_fill: File,
     /// Says which parts of `top_layer` hold data, once the guest has ended.
     pub(super) final_map: File,
-    /// Whether this process has ended it, which can be asked without waiting for `heard`.
+    /// Whether this process has ended the worker. It can be read without waiting for `status`.
     was_ended: AtomicBool,
     cgroup: Option<Cgroup>,
-    /// The zygote that forked it.
+    /// The zygote that forked the worker.
     pub zygote: Arc<Zygote>,
 }
 
+/// What the worker's events have said so far.
 #[derive(Debug, Default)]
-struct Heard {
-    pidfd: Option<OwnedFd>,
-    first_exit: Option<[u64; PHASES.len()]>,
-    answer: Option<Event>,
-    end: Option<(StopReason, String)>,
+struct Status {
+    pidfd: Option<File>,
+    phase_ends: Option<PhaseEnds>,
+    response: Option<Event>,
+    /// The reason, and the last of the console's output.
+    stopped: Option<(StopReason, String)>,
 }
 
 impl Worker {
     pub(super) fn new(
-        link: Link,
+        socket: MessageSocket,
         top_layer: File,
-        growth: File,
+        zero_fill: File,
         final_map: File,
         cgroup: Option<Cgroup>,
         zygote: Arc<Zygote>,
     ) -> Self {
         Self {
-            link,
-            heard: Mutex::default(),
-            asking: Mutex::default(),
+            socket,
+            status: Mutex::default(),
+            call_lock: Mutex::default(),
             top_layer: Mutex::new(top_layer),
-            growth,
+            zero_fill,
             final_map,
             was_ended: AtomicBool::new(false),
             cgroup,
@@ -79,96 +82,112 @@ impl Worker {
         }
     }
 
-    /// Takes in its pidfd now, while a lack of descriptors can cost only a sandbox that is new.
+    /// Waits for the worker's pidfd. Call it early, so that a lack of descriptors fails a new
+    /// sandbox rather than one that is in use.
     pub fn meet(&self) -> Result<()> {
-        let mut heard = lock(&self.heard);
-        self.listen(&mut heard, PATIENCE, |heard| heard.pidfd.is_some());
-        match heard.pidfd {
-            Some(_) => Ok(()),
-            None => Err(self.end_locked(&mut heard, StopReason::Unresponsive)),
+        let mut status = self.receive_until(SHORT_TIMEOUT, Status::has_started);
+        if !status.has_started() {
+            return Err(self.end_locked(&mut status, StopReason::Unresponsive));
         }
+        Ok(())
     }
 
-    /// The time from `start` to the guest's first exit, waiting for that if need be.
+    /// Waits for the guest's first exit, and returns its time from `start`.
     pub fn time_to_first_exit(&self, start: Instant) -> Result<Duration> {
         self.phase_ends(start)
             .map(|[.., first_exit, _, _]| first_exit)
     }
 
-    /// The time from `start` to the end of each of the [`PHASES`], waiting for them if need be.
+    /// Waits for the end of all the [`PHASES`], and returns each one's time from `start`.
     pub fn phase_ends(&self, start: Instant) -> Result<[Duration; PHASES.len()]> {
-        let mut heard = lock(&self.heard);
-        self.listen(&mut heard, START_PATIENCE, |heard| {
-            heard.first_exit.is_some()
-        });
-        let Some(ends) = heard.first_exit else {
-            return Err(self.end_locked(&mut heard, StopReason::Unresponsive));
+        let mut status = self.receive_until(START_TIMEOUT, |status| status.phase_ends.is_some());
+        let Some(ends) = status.phase_ends else {
+            return Err(self.end_locked(&mut status, StopReason::Unresponsive));
         };
         // Read in this order, the two clocks can only overstate the result.
-        let (now, elapsed) = (monotonic_nanos(), start.elapsed());
-        Ok(ends.map(|at| elapsed.saturating_sub(Duration::from_nanos(now.saturating_sub(at)))))
+        let now = monotonic_nanos();
+        let elapsed = start.elapsed();
+        Ok(ends.map(|end| elapsed.saturating_sub(Duration::from_nanos(now.saturating_sub(end)))))
     }
 
-    /// Pauses the guest, and has it written to `files`.
+    /// Pauses the guest, and has a snapshot of it written to `files`.
     pub fn save(&self, files: &SnapshotFiles) -> Result<()> {
-        self.make_room_for_a_copy()?;
+        debug!("saving a worker's guest");
+        self.raise_memory_limit()?;
         let page_map = self.page_map().ok();
-        let files = Vec::from_iter(files.all().chain(&page_map).map(AsFd::as_fd));
-        self.ask(&Command::Save, &files, SAVE_PATIENCE).map(drop)
+        let command = Command::Save {
+            state: files.state.as_fd(),
+            memory: files.memory.as_fd(),
+            disk_layers: files.layers.iter().map(File::as_fd).collect(),
+            page_map: BestEffort(page_map.as_ref().map(File::as_fd)),
+        };
+        self.call(&command, SAVE_TIMEOUT).map(drop)
     }
 
-    pub(super) fn make_room_for_a_copy(&self) -> Result<()> {
-        (self.cgroup.iter().try_for_each(Cgroup::make_room)).during("raise a worker's memory limit")
+    /// Allows for one more copy of the guest's memory.
+    pub(super) fn raise_memory_limit(&self) -> Result<()> {
+        let mut cgroup = self.cgroup.iter();
+        cgroup
+            .try_for_each(Cgroup::raise_memory_limit)
+            .during("raise a worker's memory limit")
     }
 
     /// Pauses the guest, and finds what it has touched since its restore.
     pub fn working_set(&self, page_map: &File) -> Result<WorkingSet> {
-        match self.ask(&Command::Survey, &[page_map.as_fd()], START_PATIENCE)? {
-            Event::Surveyed(set) => Ok(set),
+        let page_map = page_map.as_fd();
+        match self.call(&Command::GetWorkingSet { page_map }, START_TIMEOUT)? {
+            Event::WorkingSet { set } => Ok(set),
             _ => Err(self.end(StopReason::Unresponsive)),
         }
     }
 
-    /// Opens the worker's `pagemap`, which the jail keeps it from doing itself.
+    /// Opens the worker's `pagemap`, which the jail keeps the worker from doing itself.
     pub fn page_map(&self) -> Result<File> {
-        self.ask(&Command::Expose(true), &[], PATIENCE)?;
-        let opened = (self.pid()).and_then(|pid| File::open(format!("/proc/{pid}/pagemap")));
-        // An answer also shows that the number was still the worker's.
-        self.ask(&Command::Expose(false), &[], PATIENCE)?;
+        self.call(&Command::SetDumpable { dumpable: true }, SHORT_TIMEOUT)?;
+        let opened = self
+            .pid()
+            .and_then(|pid| File::open(format!("/proc/{pid}/pagemap")));
+        // A response also proves that the PID was still the worker's.
+        self.call(&Command::SetDumpable { dumpable: false }, SHORT_TIMEOUT)?;
         opened.during("open a worker's page map")
     }
 
-    /// The worker's number here, which is another process's once the worker has ended.
+    /// The worker's PID in this namespace. Another process may get it once the worker has ended.
     pub(super) fn pid(&self) -> io::Result<i32> {
-        let mut heard = lock(&self.heard);
-        self.listen(&mut heard, START_PATIENCE, |heard| heard.pidfd.is_some());
-        let pidfd = heard.pidfd.as_ref().ok_or(Errno::SRCH)?.as_raw_fd();
+        let status = self.receive_until(START_TIMEOUT, Status::has_started);
+        let pidfd = status.pidfd.as_ref().ok_or(Errno::SRCH)?.as_raw_fd();
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{pidfd}"))?;
-        let pid = info.lines().find_map(|line| line.strip_prefix("Pid:\t"));
-        let pid = pid.and_then(|pid| pid.parse().ok()).filter(|pid| *pid > 0);
-        Ok(pid.ok_or(Errno::SRCH)?)
+        let pid = info
+            .lines()
+            .find_map(|line| line.strip_prefix("Pid:\t")?.parse().ok());
+        Ok(pid.filter(|pid| *pid > 0).ok_or(Errno::SRCH)?)
     }
 
-    /// Sends `command` and waits for its answer. A worker that gives none is ended.
-    pub(super) fn ask(
+    /// Sends `command` and waits for the response. A worker that gives none is ended.
+    pub(super) fn call(
         &self,
-        command: &Command,
-        files: &[BorrowedFd<'_>],
-        time: Duration,
+        command: &Command<BorrowedFd<'_>>,
+        timeout: Duration,
     ) -> Result<Event> {
-        let _asking = lock(&self.asking);
-        let (sent, deadline) = (self.tell(command, files).is_ok(), Instant::now() + time);
-        while sent && Instant::now() < deadline {
-            // Without the lock, so that a kill need not wait for a long save.
-            let _ = wait_for(&self.link.0, PollFlags::IN, Instant::now() + GLANCE);
-            let mut heard = lock(&self.heard);
-            if heard.end.is_none() {
-                self.hear_one(&mut heard, Instant::now());
+        let _guard = lock(&self.call_lock);
+        let was_sent = self.send(command).is_ok();
+        let deadline = Instant::now() + timeout;
+        while was_sent && Instant::now() < deadline {
+            // `status` is not locked meanwhile, so that a kill need not wait for a long save.
+            let _ = wait_for(
+                &self.socket.0,
+                PollFlags::IN,
+                Instant::now() + POLL_INTERVAL,
+            );
+            let mut status = lock(&self.status);
+            if status.stopped.is_none() {
+                self.receive_event(&mut status, Instant::now());
             }
-            match heard.answer.take() {
-                Some(answer) => return Ok(answer),
-                None if heard.end.is_some() => break,
-                None => {}
+            if let Some(response) = status.response.take() {
+                return Ok(response);
+            }
+            if status.stopped.is_some() {
+                break;
             }
         }
         Err(self.end(StopReason::Unresponsive))
@@ -176,30 +195,31 @@ impl Worker {
 
     /// Asks for `stream` to be joined to a vsock port of the guest.
     pub fn connect(&self, port: u32, stream: UnixStream) -> io::Result<()> {
-        self.tell(&Command::Connect(port), &[stream.as_fd()])
+        let stream = BestEffort(Some(stream.as_fd()));
+        self.send(&Command::Connect { port, stream })
     }
 
-    pub(super) fn tell(&self, command: &Command, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+    pub(super) fn send(&self, command: &Command<BorrowedFd<'_>>) -> io::Result<()> {
+        let deadline = Instant::now() + SHORT_TIMEOUT;
         loop {
-            match self.link.send(command, files) {
+            match self.socket.send(command) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    wait_for(&self.link.0, PollFlags::OUT, deadline)?;
+                    wait_for(&self.socket.0, PollFlags::OUT, deadline)?;
                 }
                 result => return result,
             }
         }
     }
 
-    /// Gives the guest a moment to end by itself.
+    /// Waits up to five seconds for the guest to end by itself.
     pub fn await_end(&self) {
-        self.listen(&mut lock(&self.heard), PATIENCE, |_| false);
+        drop(self.receive_until(SHORT_TIMEOUT, |_| false));
     }
 
-    /// It never waits.
+    /// Whether the worker has ended. This never blocks.
     pub fn has_ended(&self) -> bool {
         self.was_ended.load(Ordering::SeqCst)
-            || wait_for(&self.link.0, PollFlags::RDHUP, Instant::now()).is_ok()
+            || wait_for(&self.socket.0, PollFlags::RDHUP, Instant::now()).is_ok()
     }
 
     /// Fails if the worker has ended.
@@ -210,90 +230,105 @@ impl Worker {
         Ok(())
     }
 
-    /// Ends the worker for `reason`. If it has ended already, the error has the true reason.
+    /// Ends the worker for `reason`. If it has ended already, the error has the earlier reason.
     pub fn end(&self, reason: StopReason) -> Error {
-        self.end_locked(&mut lock(&self.heard), reason)
+        self.end_locked(&mut lock(&self.status), reason)
     }
 
     /// Kills the worker, and waits until the host has torn it down.
     pub fn kill_and_wait(&self) {
-        let heard = self.kill();
-        if let Some(pidfd) = &heard.pidfd {
-            let _ = wait_for(pidfd, PollFlags::IN, Instant::now() + PATIENCE);
+        let status = self.receive_until(SHORT_TIMEOUT, Status::has_started);
+        status.kill();
+        if let Some(pidfd) = &status.pidfd {
+            let _ = wait_for(pidfd, PollFlags::IN, Instant::now() + SHORT_TIMEOUT);
         }
     }
 
-    fn kill(&self) -> MutexGuard<'_, Heard> {
-        let mut heard = lock(&self.heard);
-        self.listen(&mut heard, PATIENCE, |heard| heard.pidfd.is_some());
-        heard.kill();
-        heard
-    }
-
-    fn end_locked(&self, heard: &mut Heard, ours: StopReason) -> Error {
-        self.was_ended.store(true, Ordering::SeqCst);
-        if heard.end.is_none() {
-            // Asked first, for the sake of its console.
-            let _ = self.link.send(&Command::Stop, &[]);
-            self.listen(heard, PATIENCE, |_| false);
-            if let Some((reason @ StopReason::Killed, _)) = &mut heard.end {
-                *reason = ours.clone();
+    fn end_locked(&self, status: &mut Status, requested: StopReason) -> Error {
+        let was_ended = self.was_ended.swap(true, Ordering::SeqCst);
+        if status.stopped.is_none() {
+            // Ask before killing, to get the console's output.
+            let _ = self.socket.send(&Command::<File>::Stop);
+            self.receive_locked(status, SHORT_TIMEOUT, |_| false);
+            if let Some((reason @ StopReason::Killed, _)) = &mut status.stopped {
+                *reason = requested.clone();
             }
         }
-        heard.kill();
-        let (reason, console) = heard.end.get_or_insert((ours, String::new())).clone();
+        status.kill();
+        let (reason, console) = status
+            .stopped
+            .get_or_insert((requested, String::new()))
+            .clone();
+        if !was_ended {
+            debug!(%reason, "a worker has stopped");
+        }
         Error::stopped(reason, console)
     }
 
-    /// Takes in events until `enough`, the worker's end or the deadline.
-    fn listen(&self, heard: &mut Heard, patience: Duration, enough: impl Fn(&Heard) -> bool) {
-        let deadline = Instant::now() + patience;
-        while heard.end.is_none() && !enough(heard) && Instant::now() < deadline {
-            self.hear_one(heard, deadline);
+    /// Receives events until `is_done`, the worker's end or the timeout.
+    fn receive_until(
+        &self,
+        timeout: Duration,
+        is_done: fn(&Status) -> bool,
+    ) -> MutexGuard<'_, Status> {
+        let mut status = lock(&self.status);
+        self.receive_locked(&mut status, timeout, is_done);
+        status
+    }
+
+    fn receive_locked(&self, status: &mut Status, timeout: Duration, is_done: fn(&Status) -> bool) {
+        let deadline = Instant::now() + timeout;
+        while status.stopped.is_none() && !is_done(status) && Instant::now() < deadline {
+            self.receive_event(status, deadline);
         }
     }
 
-    fn hear_one(&self, heard: &mut Heard, deadline: Instant) {
-        match wait_for(&self.link.0, PollFlags::IN, deadline).and_then(|()| self.link.receive()) {
-            Ok(Some((event, files))) => heard.note(event, files),
-            Ok(None) => heard.fail(format!("its worker process {DIED}")),
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
-            Err(error) => heard.fail(format!("its worker process is unintelligible: {error}")),
-        }
+    fn receive_event(&self, status: &mut Status, deadline: Instant) {
+        let socket = &self.socket.0;
+        let failure = match wait_for(socket, PollFlags::IN, deadline).and_then(|()| receive(socket))
+        {
+            Ok(Some(event)) => return status.apply(event),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => return,
+            Ok(None) => format!("its worker process {DIED}"),
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                "this process has too many files open".into()
+            }
+            Err(error) => format!("its worker process is unintelligible: {error}"),
+        };
+        status.stopped = Some((StopReason::HostFailure(failure), String::new()));
     }
 }
 
-impl Heard {
-    fn note(&mut self, event: Event, mut files: Vec<OwnedFd>) {
-        match event {
-            // Only the first counts: a later one could name another process.
-            Event::Started if self.pidfd.is_none() => {
-                self.pidfd = files.pop();
-                if self.pidfd.is_none() {
-                    self.fail("this process has too many files open".into());
-                }
-            }
-            Event::Started => {}
-            Event::FirstExit(at) => self.first_exit = self.first_exit.or(Some(at)),
-            Event::Done | Event::Surveyed(_) | Event::Failed(_) => self.answer = Some(event),
-            Event::Stopped { reason, console } => {
-                let reason = match reason {
-                    StopReason::Misbehaved(text) => StopReason::Misbehaved(printable(&text)),
-                    StopReason::HostFailure(text) => StopReason::HostFailure(printable(&text)),
-                    without_text => without_text,
-                };
-                self.end = Some((reason, printable_lines(&console)));
-            }
-        }
+impl Status {
+    fn has_started(&self) -> bool {
+        self.pidfd.is_some()
     }
 
-    fn fail(&mut self, how: String) {
-        self.end = Some((StopReason::HostFailure(how), String::new()));
+    fn apply(&mut self, event: Event) {
+        match event {
+            // Only the first pidfd counts: a later one could name another process.
+            Event::Started { pidfd } => self.pidfd = self.pidfd.take().or(Some(pidfd)),
+            Event::FirstExit { phase_ends } => {
+                self.phase_ends = self.phase_ends.or(Some(phase_ends))
+            }
+            Event::Done | Event::WorkingSet { .. } | Event::Failed { .. } => {
+                self.response = Some(event)
+            }
+            Event::Stopped {
+                mut reason,
+                console,
+            } => {
+                if let StopReason::Misbehaved(text) | StopReason::HostFailure(text) = &mut reason {
+                    *text = printable(text);
+                }
+                self.stopped = Some((reason, printable_lines(&console)));
+            }
+        }
     }
 
     fn kill(&self) {
         if let Some(pidfd) = &self.pidfd {
-            // It fails only if the worker is dead already.
+            // This fails only if the worker is dead already.
             let _ = pidfd_send_signal(pidfd, Signal::KILL);
         }
     }
@@ -301,6 +336,8 @@ impl Heard {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        drop(self.kill());
+        self.receive_until(SHORT_TIMEOUT, Status::has_started)
+            .kill();
+        debug!("dropped a worker");
     }
 }

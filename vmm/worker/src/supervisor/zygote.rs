@@ -1,34 +1,36 @@
-//! Starts a zygote, asks it for workers, and starts it again if it has died.
+//! Starts a zygote, and starts it again if it has died.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use spacelet_error::{During, Result, lock};
+use spacelet_error::{During, Error, Result, lock};
 use spacelet_machine::memory::memory_file;
 use spacelet_machine::vm::DiskRate;
 use spacelet_machine::{BootConfig, Hypervisor};
-use spacelet_protocol::{CONTROL_PORT, NETWORK_PORT};
+use tracing::debug;
 
 use super::cgroup::Cgroups;
-use super::process::Process;
-use super::{Disks, Jail};
-use crate::messages::{Hints, Order, Setup, Start};
+use super::disks::Disks;
+use super::jail::Jail;
+use super::process::ZygoteProcess;
+use crate::messages::{GuestSource, RestoreOptions, SetupRequest, SpawnRequest};
 
-const START: &str = "start the zygote process";
+const START_ACTION: &str = "start the zygote process";
 
 /// A running zygote. Each constructor takes the bytes of a static `spacelet-zygote` as `program`.
 /// Dropping it ends the zygote and all its workers, and waits for that.
 #[derive(Debug)]
 pub struct Zygote {
-    process: Mutex<Arc<Process>>,
-    /// After `process`, since only an empty cgroup can be removed.
+    process: Mutex<Arc<ZygoteProcess>>,
+    /// Dropped after `process`, since only an empty cgroup can be removed.
     pub(super) cgroups: Option<Arc<Cgroups>>,
+    /// Kept for a restart, as `setup` is.
     program: &'static [u8],
-    /// What it was started with.
-    origin: (Setup, Vec<OwnedFd>),
+    setup: SetupRequest,
     /// The settings of its workers' jail.
     pub jail: Jail,
     /// As [`Disks::layer_folder`].
@@ -40,7 +42,8 @@ pub struct Zygote {
 }
 
 impl Zygote {
-    /// One whose workers boot `config`. They share its files' offsets, so start one at a time.
+    /// Starts a zygote whose workers boot `config`. Workers share the offsets of its files, so
+    /// start one worker at a time.
     pub fn booting(
         program: &'static [u8],
         hypervisor: &Hypervisor,
@@ -48,96 +51,84 @@ impl Zygote {
         config: &BootConfig,
         jail: &Jail,
     ) -> Result<Arc<Self>> {
-        let start = Start::Boot {
+        let guest = GuestSource::Boot {
+            kernel: duplicate(&config.kernel)?,
+            initrd: config.initrd.as_ref().map(duplicate).transpose()?,
             cmdline: config.cmdline.clone(),
             cpus: config.cpus,
             memory: config.memory,
         };
-        let files = [&config.kernel].into_iter().chain(&config.initrd);
-        Self::start(
-            program,
-            hypervisor,
-            disks,
-            start,
-            files,
-            config.memory,
-            jail,
-        )
+        Self::start(program, hypervisor, disks, guest, config.memory, jail)
     }
 
-    /// One whose workers restore the snapshot made of `files`.
+    /// Starts a zygote whose workers restore a snapshot. `files` are those that `Snapshot::load`
+    /// asks for, in its order.
     pub fn restoring(
         program: &'static [u8],
         hypervisor: &Hypervisor,
         disks: &Disks,
         files: &[File],
-        memory: u64,
-        hints: Hints,
+        memory_size: u64,
+        options: RestoreOptions,
         jail: &Jail,
     ) -> Result<Arc<Self>> {
-        Self::start(
-            program,
-            hypervisor,
-            disks,
-            Start::Restore(hints),
-            files.iter(),
-            memory,
-            jail,
-        )
+        let [state, memory, disk_layers @ ..] = files else {
+            return Err(Error::invalid("the snapshot", "lacks its state or memory"));
+        };
+        let guest = GuestSource::Restore {
+            state: duplicate(state)?,
+            memory: duplicate(memory)?,
+            disk_layers: disk_layers.iter().map(duplicate).collect::<Result<_>>()?,
+            options,
+        };
+        Self::start(program, hypervisor, disks, guest, memory_size, jail)
     }
 
-    /// One with no guest of its own, whose workers all inherit one with this much memory.
+    /// Starts a zygote with no guest of its own. Its workers are all spawned from layers, with
+    /// `memory_size` bytes of memory.
     pub fn for_heirs(
         program: &'static [u8],
         hypervisor: &Hypervisor,
         disks: &Disks,
-        memory: u64,
+        memory_size: u64,
         jail: &Jail,
     ) -> Result<Arc<Self>> {
-        let no_kernel = BootConfig::new(memory_file(&[])?).memory(memory);
+        let no_kernel = BootConfig::new(memory_file(&[])?).memory(memory_size);
         Self::booting(program, hypervisor, disks, &no_kernel, jail)
     }
 
-    fn start<'a>(
+    fn start(
         program: &'static [u8],
-        hypervisor: &'a Hypervisor,
-        disks: &'a Disks,
-        start: Start,
-        files: impl Iterator<Item = &'a File>,
-        memory: u64,
+        hypervisor: &Hypervisor,
+        disks: &Disks,
+        guest: GuestSource,
+        memory_size: u64,
         jail: &Jail,
     ) -> Result<Arc<Self>> {
         jail.check()?;
-        let cgroups = jail
-            .cgroup
-            .as_deref()
-            .map(|it| Cgroups::open(it, jail, disks, memory));
-        let cgroups = cgroups.transpose()?;
-        let setup = Setup {
+        let open_cgroups = |folder| Cgroups::open(folder, jail, disks, memory_size);
+        let cgroups = jail.cgroup.as_deref().map(open_cgroups).transpose()?;
+        let setup = SetupRequest {
+            kvm: duplicate(hypervisor)?,
             cpu: hypervisor.cpu().clone(),
-            start,
-            control_port: CONTROL_PORT,
-            network_port: NETWORK_PORT,
+            root_disk: duplicate(&disks.root)?,
+            blank_disk: duplicate(&disks.blank)?,
             disk_rate: DiskRate {
                 bytes: jail.disk_bytes_per_second,
                 requests: jail.disk_requests_per_second,
             },
+            guest,
             has_cgroups: cgroups.is_some(),
         };
-        let files = [&disks.root, &disks.blank]
-            .into_iter()
-            .chain(files)
-            .map(File::as_fd);
-        let files = [hypervisor.as_fd()].into_iter().chain(files);
-        let files = files.map(|file| file.try_clone_to_owned());
-        let files = files.collect::<io::Result<Vec<_>>>().during(START)?;
-        let (process, jail_gaps) = Process::start(program, &setup, &files).during(START)?;
-        jail.accept(&jail_gaps)?;
+        let (process, jail_gaps) = ZygoteProcess::start(program, &setup).during(START_ACTION)?;
+        if jail.strict && !jail_gaps.is_empty() {
+            return Err(Error::jail_incomplete(jail_gaps));
+        }
         Ok(Arc::new(Self {
             process: Mutex::new(process.into()),
             cgroups,
             program,
-            origin: (setup, files),
+            setup,
             jail: jail.clone(),
             layer_folder: disks.layer_folder.clone(),
             jail_gaps,
@@ -145,26 +136,22 @@ impl Zygote {
         }))
     }
 
-    pub(super) fn order(&self, order: &Order, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub(super) fn send(&self, request: &SpawnRequest<BorrowedFd<'_>>) -> io::Result<()> {
         let process = lock(&self.process).clone();
-        match process.order(order, files) {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
-                ) =>
-            {
-                self.successor_of(&process)?.order(order, files)
+        match process.send(request) {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                self.restart(&process)?.send(request)
             }
             result => result,
         }
     }
 
-    /// Starts one, unless another thread has.
-    fn successor_of(&self, dead: &Arc<Process>) -> io::Result<Arc<Process>> {
+    /// Replaces the `dead` process, unless another thread has already done so.
+    fn restart(&self, dead: &Arc<ZygoteProcess>) -> io::Result<Arc<ZygoteProcess>> {
         let mut current = lock(&self.process);
         if Arc::ptr_eq(&current, dead) {
-            let (process, gaps) = Process::start(self.program, &self.origin.0, &self.origin.1)?;
+            debug!("restarting a zygote that died");
+            let (process, gaps) = ZygoteProcess::start(self.program, &self.setup)?;
             if let Some(gap) = gaps.iter().find(|gap| !self.jail_gaps.contains(gap)) {
                 let problem = format!("it died, and a new one would go without {gap}");
                 return Err(io::Error::other(problem));
@@ -174,9 +161,16 @@ impl Zygote {
         Ok(current.clone())
     }
 
-    /// An empty file with no name, on the host's disk.
+    /// Creates an empty file with no name, on the host's disk.
     pub fn scratch_file(&self) -> Result<File> {
         let folder = &self.layer_folder;
         tempfile::tempfile_in(folder).during(format_args!("make a writable disk in {folder:?}"))
     }
+}
+
+fn duplicate(file: impl AsFd) -> Result<File> {
+    file.as_fd()
+        .try_clone_to_owned()
+        .map(File::from)
+        .during(START_ACTION)
 }

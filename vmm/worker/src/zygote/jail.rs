@@ -13,28 +13,29 @@ use rustix::process::{
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags, set_capabilities};
 
 use super::sys;
-use crate::link::Link;
+use crate::ipc::MessageSocket;
 
 /// Enters all of the jail but seccomp, and names each layer that this host refuses.
 ///
-/// A new PID namespace takes a fork, so it may return in another process than it was called in.
-pub(super) fn enter(supervisor: &Link, largest_file: u64) -> io::Result<Vec<String>> {
+/// A new PID namespace takes a fork, so this may return in a child of the calling process.
+pub(super) fn enter(supervisor: &MessageSocket, max_file_size: u64) -> io::Result<Vec<String>> {
     let mut refused = Vec::new();
     let mut attempt = |layer: &str, result: io::Result<()>| {
-        result
-            .map_err(|error| refused.push(format!("{layer}: {error}")))
-            .is_ok()
+        if let Err(error) = &result {
+            refused.push(format!("{layer}: {error}"));
+        }
+        result.is_ok()
     };
     if attempt("user namespace", sys::unshare(UnshareFlags::NEWUSER)) {
         let others = UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
         attempt("network and IPC namespaces", sys::unshare(others));
         attempt("empty root", empty_root());
         if attempt("PID namespace", sys::unshare(UnshareFlags::NEWPID)) {
-            become_first_process(supervisor)?;
+            become_pid_1(supervisor)?;
         }
     }
     attempt("Landlock", landlock());
-    limit(Resource::Fsize, largest_file)?;
+    set_limit(Resource::Fsize, max_file_size)?;
     drop_privileges()?;
     Ok(refused)
 }
@@ -46,20 +47,20 @@ fn empty_root() -> io::Result<()> {
         MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
     )?;
     // Any folder would do, and this one exists, since the zygote was started through it.
-    let inert = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    mount("empty", "/proc", "tmpfs", inert, None)?;
+    let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("empty", "/proc", "tmpfs", flags, None)?;
     chdir("/proc")?;
     pivot_root(".", ".")?;
     Ok(unmount(".", UnmountFlags::DETACH)?)
 }
 
 /// When a namespace's first process ends, the kernel kills the rest: workers can't outlive it.
-fn become_first_process(supervisor: &Link) -> io::Result<()> {
+fn become_pid_1(supervisor: &MessageSocket) -> io::Result<()> {
     let Some(zygote) = sys::fork()? else {
         return Ok(());
     };
-    // The supervisor waits for this process, which therefore stays, but off the socket.
-    sys::close_for_good(&supervisor.0);
+    // The supervisor waits for this process, which therefore stays, but closes the socket.
+    sys::close_borrowed(&supervisor.0);
     let _ = drop_privileges();
     let _ = rustix::io::retry_on_intr(|| waitpid(Some(zygote), WaitOptions::empty()));
     sys::exit()
@@ -81,21 +82,19 @@ fn landlock() -> io::Result<()> {
     }
 }
 
-/// Sets a limit for good, to `wanted` or as near as is allowed, and returns it.
-pub(super) fn limit(resource: Resource, wanted: u64) -> rustix::io::Result<u64> {
-    let value = getrlimit(resource)
-        .maximum
-        .map_or(wanted, |most| most.min(wanted));
-    let both = Rlimit {
+/// Sets the soft and the hard limit to `wanted`, or as near as is allowed, and returns the value.
+pub(super) fn set_limit(resource: Resource, wanted: u64) -> rustix::io::Result<u64> {
+    let value = wanted.min(getrlimit(resource).maximum.unwrap_or(u64::MAX));
+    let limits = Rlimit {
         current: Some(value),
         maximum: Some(value),
     };
-    setrlimit(resource, both).map(|()| value)
+    setrlimit(resource, limits).map(|()| value)
 }
 
 fn drop_privileges() -> io::Result<()> {
     // A core dump would put a guest's memory on the host's disk.
-    limit(Resource::Core, 0)?;
+    set_limit(Resource::Core, 0)?;
     let none = CapabilitySets {
         effective: CapabilitySet::empty(),
         permitted: CapabilitySet::empty(),

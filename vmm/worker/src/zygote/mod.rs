@@ -1,79 +1,72 @@
-//! The zygote: a jailed process with one thread and a snapshot ready, which forks a worker for
-//! each sandbox.
+//! The zygote: a jailed, single-threaded process that holds a snapshot ready, and forks a worker
+//! for each sandbox.
 
-mod inheritance;
+mod commands;
+mod config;
 mod jail;
-mod ports;
+mod layers;
+mod listener;
+mod report;
 mod seccomp;
-mod seed;
 mod sys;
 #[cfg(test)]
 mod tests;
 mod worker;
 
 use std::io;
-use std::os::fd::OwnedFd;
 
 use spacelet_error::{During, Result};
 
-use self::ports::Ports;
+use self::config::WorkerConfig;
 use self::seccomp::Filters;
-use self::seed::Seed;
-use self::worker::OwnFiles;
-use crate::link::Link;
-use crate::messages::{Order, Ready, monotonic_nanos};
+use crate::ipc::{MessageSocket, receive};
+use crate::messages::{SetupResponse, SpawnRequest, monotonic_nanos};
 
 /// The zygote's `main`. It ends when the supervisor closes its socket, or dies.
 pub fn main() -> ! {
-    let supervisor = Link(sys::start());
-    // The first reading looks up the vDSO, with calls that the jail forbids.
+    let supervisor = MessageSocket(sys::init_process());
+    // The first reading of the clock looks up the vDSO, with calls that the jail forbids.
     monotonic_nanos();
-    let prepare = || -> Result<_> {
-        let seed = Seed::receive(&supervisor)?;
-        let refused = jail::enter(&supervisor, seed.largest_file()).during("enter the jail")?;
-        let filters = seccomp::confine_zygote(seed.has_cgroups).map_err(io::Error::other);
-        Ok((refused, seed, filters.during("turn on seccomp")?))
-    };
-    match prepare() {
-        Ok((refused, seed, filters)) => {
-            if supervisor.send(&Ready(Ok(refused)), &[]).is_ok() {
-                serve(supervisor, &seed, Box::leak(filters.into()));
+    match set_up(&supervisor) {
+        Ok((config, filters, jail_gaps)) => {
+            if supervisor.send(&SetupResponse::Ready { jail_gaps }).is_ok() {
+                serve(supervisor, &config, Box::leak(filters.into()));
             }
         }
-        Err(error) => drop(supervisor.send(&Ready(Err(error.to_string())), &[])),
+        Err(error) => drop(supervisor.send(&SetupResponse::Failed {
+            error: error.to_string(),
+        })),
     }
     sys::exit()
 }
 
-fn serve(supervisor: Link, seed: &Seed, filters: &'static Filters) {
-    while let Ok(Some((Order::Spawn(preparation), mut files))) = supervisor.receive() {
-        let mut inherited = files.split_off(files.len().min(6));
-        // With fewer, descriptors ran out, and the supervisor sees those that it sent close.
-        let Ok([link, control, layer, connections, growth, final_map]) =
-            <[OwnedFd; 6]>::try_from(files)
-        else {
-            continue;
+/// Also returns the layers of the jail that this host refused.
+fn set_up(supervisor: &MessageSocket) -> Result<(WorkerConfig, Filters, Vec<String>)> {
+    let config = WorkerConfig::receive(supervisor)?;
+    let jail_gaps = jail::enter(supervisor, config.max_file_size()).during("enter the jail")?;
+    let filters = seccomp::confine_zygote(config.has_cgroups).map_err(io::Error::other);
+    Ok((config, filters.during("turn on seccomp")?, jail_gaps))
+}
+
+fn serve(supervisor: MessageSocket, config: &WorkerConfig, filters: &'static Filters) {
+    loop {
+        let mut request: SpawnRequest = match receive(&supervisor.0) {
+            Ok(Some(request)) => request,
+            // The supervisor learns of this when it sees the worker's socket close.
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => continue,
+            Ok(None) | Err(_) => return,
         };
-        let forked = match seed.has_cgroups {
-            true if inherited.is_empty() => continue,
-            true => sys::fork_into(inherited.remove(0)),
-            false => sys::fork(),
+        let forked = match request.cgroup.take() {
+            Some(cgroup) => sys::fork_into(cgroup.into()),
+            None => sys::fork(),
         };
-        let link = Link(link);
         match forked.during("start a worker process") {
-            Ok(Some(_)) => {}
+            Ok(Some(_child)) => {}
             Ok(None) => {
                 drop(supervisor);
-                let ports = Ports::new(seed, control.into(), Link(connections));
-                let own = OwnFiles {
-                    layer: layer.into(),
-                    growth: growth.into(),
-                    final_map: final_map.into(),
-                    inherited,
-                };
-                worker::main(seed, filters, link, ports, own, preparation);
+                worker::main(config, filters, request);
             }
-            Err(error) => worker::report_failure(&link, &error),
+            Err(error) => report::failure(&MessageSocket(request.socket.into()), &error),
         }
     }
 }

@@ -9,7 +9,7 @@ use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 
 /// Sets the process up, and returns the socket that the supervisor gave it as standard input.
-pub(super) fn start() -> OwnedFd {
+pub(super) fn init_process() -> OwnedFd {
     // SAFETY: this runs first, and once: nothing owns a descriptor, and there are no threads.
     unsafe {
         // The embedder may have left descriptors open across exec.
@@ -21,7 +21,7 @@ pub(super) fn start() -> OwnedFd {
         libc::signal(libc::SIGCHLD, libc::SIG_IGN);
         // An arena for each thread would cost it several calls, one of which opens a file.
         libc::mallopt(libc::M_ARENA_MAX, 1);
-        // Or it would be named after the descriptor that it was run from.
+        // Otherwise the process is named after the descriptor that it was run from.
         libc::prctl(libc::PR_SET_NAME, c"spacelet-zygote".as_ptr());
         OwnedFd::from_raw_fd(0)
     }
@@ -36,15 +36,15 @@ pub(super) fn fork() -> io::Result<Option<Pid>> {
     }
 }
 
-/// As [`fork`], with the child born in `cgroup`.
+/// As [`fork`], with the child starting in `cgroup`.
 pub(super) fn fork_into(cgroup: OwnedFd) -> io::Result<Option<Pid>> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    // SAFETY: all zeros asks for nothing.
+    // SAFETY: all zeros is a valid `clone_args`.
     let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
     arguments.flags = CLONE_INTO_CGROUP;
     arguments.exit_signal = libc::SIGCHLD as u64;
     arguments.cgroup = cgroup.as_raw_fd() as u64;
-    // SAFETY: as in `fork`. libc's note of the main thread's number goes stale, which matters only
+    // SAFETY: as in `fork`. libc's copy of the main thread's id goes stale, which matters only
     // for signalling that thread and for its own mutexes, and a worker uses neither.
     match unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) } {
         -1 => Err(io::Error::last_os_error()),
@@ -64,12 +64,12 @@ pub(super) fn adopt_kvm(device: OwnedFd) -> Kvm {
 
 /// Ends the process from any thread, running no clean-up.
 pub(super) fn exit() -> ! {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(0) }
 }
 
 /// Closes a descriptor whose owner this process will never again use or drop.
-pub(super) fn close_for_good(file: &impl AsRawFd) {
-    // SAFETY: it leaves only by `exit`, so nothing else closes or uses the number as that owner's.
+pub(super) fn close_borrowed(file: &impl AsRawFd) {
+    // SAFETY: the process ends only by `exit`, so the owner never closes or uses the number again.
     unsafe { libc::close(file.as_raw_fd()) };
 }

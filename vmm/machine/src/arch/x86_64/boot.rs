@@ -16,7 +16,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::layout::*;
 use super::{mptable, msrs};
-use crate::BootConfig;
+use crate::config::BootConfig;
 
 /// Linux reboots through the keyboard controller, and at once after a panic, which it marks as
 /// a warm reboot. That is how [`Platform`](super::Platform) tells the two apart.
@@ -28,7 +28,11 @@ const UNKNOWN_LOADER: u8 = 0xff;
 const BZIMAGE_64_BIT_ENTRY: u64 = 0x200;
 
 /// Puts the kernel and all that it reads at boot into `memory`, and returns its entry point.
-pub(crate) fn load(memory: &Memory, config: &BootConfig, virtio_devices: usize) -> Result<u64> {
+pub(crate) fn load_linux(
+    memory: &Memory,
+    config: &BootConfig,
+    virtio_devices: usize,
+) -> Result<u64> {
     let kernel = load_kernel(memory, &config.kernel)?;
     let mut params = boot_params {
         hdr: kernel.header,
@@ -36,15 +40,15 @@ pub(crate) fn load(memory: &Memory, config: &BootConfig, virtio_devices: usize) 
     };
     params.hdr.type_of_loader = UNKNOWN_LOADER;
     params.hdr.cmd_line_ptr = CMDLINE as u32;
-    let low_end = config.memory.min(HOLE_START);
-    let room = low_end
+    let low_end = config.memory.min(MMIO_HOLE_START);
+    let free_bytes = low_end
         .checked_sub(kernel.end)
         .ok_or_else(|| too_big("the kernel"))?;
     if let Some(initrd) = &config.initrd {
         (params.hdr.ramdisk_image, params.hdr.ramdisk_size) =
-            load_initrd(memory, initrd, low_end, room)?;
+            load_initrd(memory, initrd, low_end, free_bytes)?;
     }
-    describe_ram(&mut params, config.memory);
+    fill_e820_table(&mut params, config.memory);
 
     let cmdline = cmdline(&config.cmdline, virtio_devices).map_err(|error| {
         Error::invalid("the kernel command line", format!("is refused: {error}"))
@@ -77,7 +81,7 @@ fn load_kernel(memory: &Memory, mut file: &File) -> Result<LoadedKernel> {
     Ok(match loaded.setup_header {
         Some(header) => LoadedKernel {
             entry: loaded.kernel_load.0 + BZIMAGE_64_BIT_ENTRY,
-            // It unpacks itself at its preferred address.
+            // A bzImage unpacks itself at its preferred address.
             end: header.pref_address.saturating_add(header.init_size.into()),
             header,
         },
@@ -93,10 +97,10 @@ fn load_kernel(memory: &Memory, mut file: &File) -> Result<LoadedKernel> {
     })
 }
 
-/// Loads it just below `end`, and returns its address and size.
-fn load_initrd(memory: &Memory, mut file: &File, end: u64, room: u64) -> Result<(u32, u32)> {
+/// Loads the initrd just below `end`, and returns its address and size.
+fn load_initrd(memory: &Memory, mut file: &File, end: u64, free_bytes: u64) -> Result<(u32, u32)> {
     let size = file.metadata().during("read the initrd")?.len();
-    if size.next_multiple_of(PAGE) > room {
+    if size.next_multiple_of(PAGE) > free_bytes {
         return Err(too_big("the initrd"));
     }
     let start = end - size.next_multiple_of(PAGE);
@@ -117,7 +121,7 @@ fn too_big(what: &str) -> Error {
     )
 }
 
-fn describe_ram(params: &mut boot_params, size: u64) {
+fn fill_e820_table(params: &mut boot_params, size: u64) {
     let above_base_memory = ram_ranges(size).map(|(start, length)| {
         let usable = start.0.max(HIGH_MEMORY);
         (usable, start.0 + length - usable)
@@ -189,8 +193,8 @@ fn flat_segment(index: usize) -> kvm_segment {
     }
 }
 
-/// Readies the vCPUs: the first starts at `entry` in long mode, and the rest wait for it.
-pub(crate) fn enter(vcpus: &[VcpuFd], entry: u64) -> Result<()> {
+/// Sets up the vCPUs: the first starts at `entry` in long mode, and the rest wait for it.
+pub(crate) fn set_boot_registers(vcpus: &[VcpuFd], entry: u64) -> Result<()> {
     const PROTECTED_AND_PAGED: u64 = 0x8000_0031;
     const PAE: u64 = 0x20;
     const LONG_MODE: u64 = 0x500;
@@ -206,8 +210,10 @@ pub(crate) fn enter(vcpus: &[VcpuFd], entry: u64) -> Result<()> {
         ..kvm_dtable::default()
     };
     sregs.idt = kvm_dtable::default();
-    (sregs.cr0, sregs.cr3, sregs.cr4, sregs.efer) =
-        (PROTECTED_AND_PAGED, PAGE_TABLES, PAE, LONG_MODE);
+    sregs.cr0 = PROTECTED_AND_PAGED;
+    sregs.cr3 = PAGE_TABLES;
+    sregs.cr4 = PAE;
+    sregs.efer = LONG_MODE;
     first.set_sregs(&sregs).during("enter long mode")?;
     let regs = kvm_regs {
         rip: entry,

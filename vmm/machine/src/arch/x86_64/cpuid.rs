@@ -14,7 +14,7 @@ const AMX: [u32; 2] = [0x1d, 0x1e];
 pub(super) const KVM_FEATURES: u32 = 0x4000_0001;
 pub(super) const EXTENDED: u32 = 0x8000_0001;
 const POWER: u32 = 0x8000_0007;
-pub(super) const SIZES: u32 = 0x8000_0008;
+pub(super) const ADDRESS_SIZES: u32 = 0x8000_0008;
 const SVM: u32 = 0x8000_000a;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 const AMD_PERFORMANCE: u32 = 0x8000_0022;
@@ -22,8 +22,10 @@ const AMD_PERFORMANCE: u32 = 0x8000_0022;
 /// APIC ids of all vCPUs fit in this many bits, so they form one package.
 const CORE_BITS: u32 = crate::config::MAX_CPUS.ilog2();
 
+/// A mask with the bits at `positions` set.
 pub(super) const fn bits<const N: usize>(positions: [u32; N]) -> u32 {
-    let (mut mask, mut index) = (0, 0);
+    let mut mask = 0;
+    let mut index = 0;
     while index < N {
         mask |= 1 << positions[index];
         index += 1;
@@ -32,7 +34,7 @@ pub(super) const fn bits<const N: usize>(positions: [u32; N]) -> u32 {
 }
 
 /// Reduces what KVM supports to what a snapshot can hold, and drops what varies between calls.
-pub(super) fn offered(supported: &[Leaf]) -> Vec<Leaf> {
+pub(super) fn filter_supported(supported: &[Leaf]) -> Vec<Leaf> {
     let dropped = [PERFORMANCE, SVM, AMD_TOPOLOGY, AMD_PERFORMANCE];
     let mut leaves = supported.to_vec();
     leaves.retain(|leaf| {
@@ -63,16 +65,15 @@ pub(super) fn offered(supported: &[Leaf]) -> Vec<Leaf> {
             (EXTENDED, _) => leaf.ecx &= !bits([2, 22, 23]), // SVM, topology, counters
             // With no invariant TSC Linux keeps to kvm-clock, which is right at any TSC rate.
             (POWER, _) => leaf.edx = 0,
-            (SIZES, _) => leaf.ecx = 0,
+            (ADDRESS_SIZES, _) => leaf.ecx = 0,
             _ => {}
         }
     }
     leaves
 }
 
-/// Adds the place of vCPU `id` among `count` single-threaded cores.
-pub(super) fn for_vcpu(offered: &[Leaf], id: u8, count: u8) -> Vec<Leaf> {
-    let (id, count) = (u32::from(id), u32::from(count));
+/// Adds the topology: vCPU `id` is one of `count` single-threaded cores.
+pub(super) fn for_vcpu(offered: &[Leaf], id: u32, count: u32) -> Vec<Leaf> {
     let mut leaves = offered.to_vec();
     for leaf in &mut leaves {
         match leaf.function {
@@ -81,10 +82,10 @@ pub(super) fn for_vcpu(offered: &[Leaf], id: u8, count: u8) -> Vec<Leaf> {
                 leaf.edx |= u32::from(count > 1) << 28;
             }
             CACHES if leaf.eax != 0 => {
-                let shared = leaf.eax >> 5 & 7 == 3;
-                leaf.eax |= (count - 1) << 26 | if shared { (count - 1) << 14 } else { 0 };
+                let is_level_3 = leaf.eax >> 5 & 7 == 3;
+                leaf.eax |= (count - 1) << 26 | if is_level_3 { (count - 1) << 14 } else { 0 };
             }
-            SIZES => leaf.ecx = CORE_BITS << 12 | (count - 1),
+            ADDRESS_SIZES => leaf.ecx = CORE_BITS << 12 | (count - 1),
             _ => {}
         }
     }
@@ -108,7 +109,7 @@ pub(super) fn for_vcpu(offered: &[Leaf], id: u8, count: u8) -> Vec<Leaf> {
 pub(super) mod tests {
     use super::*;
 
-    pub(in crate::arch::x86_64) fn everything(function: u32) -> Leaf {
+    pub(in crate::arch::x86_64) fn all_features(function: u32) -> Leaf {
         Leaf {
             function,
             eax: u32::MAX,
@@ -121,8 +122,9 @@ pub(super) mod tests {
 
     #[test]
     fn state_that_a_snapshot_lacks_is_hidden() {
-        let leaves =
-            offered(&[BASIC, FEATURES, XSAVE, KVM_FEATURES, EXTENDED, SVM].map(everything));
+        let leaves = filter_supported(
+            &[BASIC, FEATURES, XSAVE, KVM_FEATURES, EXTENDED, SVM].map(all_features),
+        );
         let [basic, features, xsave, kvm, extended] = leaves[..] else {
             panic!("the SVM leaf is still there");
         };
@@ -142,8 +144,11 @@ pub(super) mod tests {
     fn the_offer_is_the_same_whichever_core_asked() {
         let from_core = |apic_id: u32| Leaf {
             ebx: apic_id << 24 | 0x800,
-            ..everything(BASIC)
+            ..all_features(BASIC)
         };
-        assert_eq!(offered(&[from_core(0)]), offered(&[from_core(5)]));
+        assert_eq!(
+            filter_supported(&[from_core(0)]),
+            filter_supported(&[from_core(5)])
+        );
     }
 }

@@ -1,6 +1,6 @@
-//! Compares the CPU that a guest was told of with the one that it is to go on with.
+//! Compares the CPU that a guest was told of with the one that it is to be restored on.
 
-use super::cpuid::{BASIC, EXTENDED, FEATURES, KVM_FEATURES, Leaf, SIZES, XSAVE, bits};
+use super::cpuid::{ADDRESS_SIZES, BASIC, EXTENDED, FEATURES, KVM_FEATURES, Leaf, XSAVE, bits};
 
 /// A leaf's function and index, and a mask for each of its registers.
 type Masks = (u32, u32, [u32; 4]);
@@ -14,7 +14,7 @@ const FEATURE_BITS: [Masks; 8] = [
     (XSAVE, 1, [ALL, 0, 0, 0]),
     (KVM_FEATURES, 0, [ALL, 0, 0, 0]),
     (EXTENDED, 0, [0, 0, ALL, ALL]),
-    (SIZES, 0, [0, ALL, 0, 0]),
+    (ADDRESS_SIZES, 0, [0, ALL, 0, 0]),
 ];
 
 /// What only a kernel's defences against speculation use. These bits change with the microcode.
@@ -23,10 +23,10 @@ const MITIGATIONS: [Masks; 2] = [
     // SRBDS_CTRL, MD_CLEAR, IBRS, STIBP, L1D_FLUSH, ARCH_CAPABILITIES, CORE_CAPABILITIES, SSBD
     (FEATURES, 0, [0, 0, 0, bits([9, 10, 26, 27, 28, 29, 30, 31])]),
     // AMD's IBPB, IBRS and STIBP with their hints, SSBD in three forms, PSFD, BTC_NO, IBPB_RET
-    (SIZES, 0, [0, bits([12, 14, 15, 16, 17, 18, 19, 24, 25, 26, 28, 29, 30]), 0, 0]),
+    (ADDRESS_SIZES, 0, [0, bits([12, 14, 15, 16, 17, 18, 19, 24, 25, 26, 28, 29, 30]), 0, 0]),
 ];
 
-/// Code that was chosen by these runs correctly without them.
+/// Performance hints. Code that was selected by these bits also runs correctly without them.
 const HINTS: [Masks; 2] = [
     // Lock elision, two deprecations in the x87, fast strings; and in edx, fast short strings and
     // two ways in which TSX is turned off
@@ -51,7 +51,7 @@ pub(super) fn identity(leaves: &[Leaf]) -> Vec<u32> {
     let model = [
         (0, 0, [ALL; 4]),
         (BASIC, 0, [ALL, 0, 0, 0]),
-        (SIZES, 0, [ALL, 0, 0, 0]),
+        (ADDRESS_SIZES, 0, [ALL, 0, 0, 0]),
     ];
     let masked = |(function, index, masks): Masks| {
         registers(leaves, function, index)
@@ -76,7 +76,7 @@ pub(super) fn first_missing(guest: &[Leaf], host: &[Leaf]) -> Option<String> {
     if model(guest) == model(host) {
         ignored.extend(TRANSACTIONS);
     }
-    let compared = FEATURE_BITS.map(|masks| without(masks, &ignored));
+    let compared = FEATURE_BITS.map(|masks| without_bits(masks, &ignored));
     first_missing_of(&compared, guest, host)
 }
 
@@ -85,7 +85,7 @@ pub(super) fn first_missing_mitigation(guest: &[Leaf], host: &[Leaf]) -> Option<
     first_missing_of(&MITIGATIONS, guest, host)
 }
 
-fn without((function, index, mut masks): Masks, ignored: &[Masks]) -> Masks {
+fn without_bits((function, index, mut masks): Masks, ignored: &[Masks]) -> Masks {
     for (other_function, other_index, others) in ignored {
         if (*other_function, *other_index) == (function, index) {
             masks = std::array::from_fn(|register| masks[register] & !others[register]);
@@ -98,8 +98,8 @@ fn first_missing_of(compared: &[Masks], guest: &[Leaf], host: &[Leaf]) -> Option
     for &(function, index, masks) in compared {
         let wanted = registers(guest, function, index);
         let present = registers(host, function, index);
-        for (at, register) in ["eax", "ebx", "ecx", "edx"].into_iter().enumerate() {
-            if let missing @ 1.. = wanted[at] & !present[at] & masks[at] {
+        for (position, register) in ["eax", "ebx", "ecx", "edx"].into_iter().enumerate() {
+            if let missing @ 1.. = wanted[position] & !present[position] & masks[position] {
                 let bit = missing.trailing_zeros();
                 return Some(format!("CPUID {function:#x}.{index} {register} bit {bit}"));
             }
@@ -110,31 +110,31 @@ fn first_missing_of(compared: &[Masks], guest: &[Leaf], host: &[Leaf]) -> Option
 
 #[cfg(test)]
 mod tests {
-    use super::super::cpuid::tests::everything;
+    use super::super::cpuid::tests::all_features;
     use super::*;
 
     #[test]
     fn features_are_part_of_the_identity_and_caches_are_not() {
         const CACHES: u32 = 4;
-        assert_ne!(identity(&[everything(FEATURES)]), identity(&[]));
-        assert_eq!(identity(&[everything(CACHES)]), identity(&[]));
+        assert_ne!(identity(&[all_features(FEATURES)]), identity(&[]));
+        assert_eq!(identity(&[all_features(CACHES)]), identity(&[]));
     }
 
     #[test]
     fn a_missing_feature_is_named_and_an_extra_one_is_fine() {
-        let rich = [everything(FEATURES)];
-        let mut poor = rich;
-        poor[0].ebx &= !(1 << 5);
+        let full = [all_features(FEATURES)];
+        let mut reduced = full;
+        reduced[0].ebx &= !(1 << 5);
         assert_eq!(
-            first_missing(&rich, &poor).unwrap(),
+            first_missing(&full, &reduced).unwrap(),
             "CPUID 0x7.0 ebx bit 5"
         );
-        assert_eq!(first_missing(&poor, &rich), None);
+        assert_eq!(first_missing(&reduced, &full), None);
     }
 
     #[test]
     fn other_microcode_matters_only_to_a_kernel_with_mitigations() {
-        let before = [FEATURES, SIZES].map(everything);
+        let before = [FEATURES, ADDRESS_SIZES].map(all_features);
         let mut after = before;
         after[0].edx &= !bits([4, 10, 26, 31]); // FSRM, MD_CLEAR, IBRS, SSBD
         after[1].ebx &= !bits([12, 26]); // IBPB, SSB_NO
@@ -147,7 +147,7 @@ mod tests {
 
     #[test]
     fn transactions_may_be_withdrawn_only_on_the_same_model() {
-        let before = [BASIC, FEATURES].map(everything);
+        let before = [BASIC, FEATURES].map(all_features);
         let mut after = before;
         after[1].ebx &= !bits([4, 11]); // HLE, RTM
         assert_eq!(first_missing(&before, &after), None);

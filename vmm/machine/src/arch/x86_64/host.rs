@@ -11,12 +11,12 @@ use super::{features, msrs};
 /// The TSC rate only times the guest's timer interrupts, so a small difference is harmless.
 const TSC_TOLERANCE: f64 = 0.02;
 
-/// The CPU as a guest sees it. That stays the one that it booted on, through every fork and save.
+/// The CPU as a guest sees it. A guest keeps the CPU that it booted on, through every fork and save.
 /// A snapshot stores it, so its fields are part of that format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GuestCpu {
     leaves: Vec<Leaf>,
-    pub(crate) tsc_khz: u32,
+    tsc_khz: u32,
     pub(super) xsave_size: usize,
 }
 
@@ -26,7 +26,7 @@ pub struct HostCpu {
     /// What a guest that boots here sees.
     pub(crate) offered: GuestCpu,
     pub(super) saved_msrs: Vec<u32>,
-    pub(crate) can_scale_tsc: bool,
+    can_scale_tsc: bool,
 }
 
 impl HostCpu {
@@ -40,18 +40,35 @@ impl HostCpu {
         let listed_msrs = kvm.get_msr_index_list().during("list KVM's MSRs")?;
         Ok(Self {
             offered: GuestCpu {
-                leaves: cpuid::offered(supported.as_slice()),
+                leaves: cpuid::filter_supported(supported.as_slice()),
                 tsc_khz: vcpu.get_tsc_khz().during("read the TSC rate")?,
                 xsave_size: vm.check_extension_int(Cap::Xsave2).max(0) as usize,
             },
-            saved_msrs: msrs::choose(listed_msrs.as_slice()),
+            saved_msrs: msrs::to_save(listed_msrs.as_slice()),
             can_scale_tsc: kvm.check_extension(Cap::TscControl),
         })
     }
 
-    /// Makes `vcpu` number `id` of `count` such CPUs as `guest`. It comes before any other vCPU state.
-    pub(crate) fn present(&self, guest: &GuestCpu, vcpu: &VcpuFd, id: u8, count: u8) -> Result<()> {
-        let leaves = CpuId::from_entries(&cpuid::for_vcpu(&guest.leaves, id, count))
+    /// The rate of the host's TSC in kHz.
+    pub fn tsc_khz(&self) -> u32 {
+        self.offered.tsc_khz
+    }
+
+    /// Whether KVM can give a guest a TSC rate other than the host's.
+    pub fn can_scale_tsc(&self) -> bool {
+        self.can_scale_tsc
+    }
+
+    /// Gives `vcpu`, number `id` of `count`, the CPUID and TSC rate of `guest`. This must precede
+    /// setting any other state of the vCPU.
+    pub(crate) fn configure_vcpu(
+        &self,
+        guest: &GuestCpu,
+        vcpu: &VcpuFd,
+        id: u8,
+        count: u8,
+    ) -> Result<()> {
+        let leaves = CpuId::from_entries(&cpuid::for_vcpu(&guest.leaves, id.into(), count.into()))
             .map_err(|_| Error::invalid("the CPU description", "has too many leaves"))?;
         vcpu.set_cpuid2(&leaves).during("set a vCPU's features")?;
         // Without scaling, KVM would refuse a lower rate, and reach a higher one by jumps at each exit.
@@ -65,11 +82,10 @@ impl HostCpu {
     /// Checks that a guest which started on `origin` can go on here, if its kernel is built without
     /// CPU mitigations, as Spacelet's is.
     pub fn can_stand_in_for(&self, origin: &GuestCpu) -> Result<(), SnapshotProblem> {
-        let here = &self.offered;
-        if let Some(missing) = features::first_missing(&origin.leaves, &here.leaves) {
+        if let Some(missing) = features::first_missing(&origin.leaves, &self.offered.leaves) {
             return Err(SnapshotProblem::Cpu(missing));
         }
-        let difference = (f64::from(origin.tsc_khz) / f64::from(here.tsc_khz) - 1.0).abs();
+        let difference = (f64::from(origin.tsc_khz) / f64::from(self.tsc_khz()) - 1.0).abs();
         if difference > TSC_TOLERANCE && !self.can_scale_tsc {
             let rate = format!("TSC scaling, or a TSC rate near {} kHz", origin.tsc_khz);
             return Err(SnapshotProblem::Cpu(rate));
@@ -78,7 +94,7 @@ impl HostCpu {
     }
 
     /// As [`can_stand_in_for`](Self::can_stand_in_for), for a guest with any kernel.
-    pub(crate) fn can_stand_in_for_any_kernel(
+    pub(crate) fn check_compatible_for_any_kernel(
         &self,
         origin: &GuestCpu,
     ) -> Result<(), SnapshotProblem> {
@@ -89,7 +105,7 @@ impl HostCpu {
         }
     }
 
-    /// Equal only for CPUs that can stand in for each other.
+    /// A cache key, which is equal only for CPUs that can restore each other's guests.
     pub fn fingerprint(&self) -> Vec<u8> {
         let rate = f64::from(self.offered.tsc_khz);
         let rate_band = rate.log(1.0 + TSC_TOLERANCE).floor() as u32;
@@ -135,8 +151,8 @@ mod tests {
     #[test]
     fn with_scaling_any_tsc_rate_is_tolerated() {
         for tsc_khz in [1_000_000, 4_000_000] {
-            let verdict = host(tsc_khz, true).can_stand_in_for(&guest(2_600_000));
-            assert_eq!(verdict, Ok(()));
+            let result = host(tsc_khz, true).can_stand_in_for(&guest(2_600_000));
+            assert_eq!(result, Ok(()));
         }
     }
 }

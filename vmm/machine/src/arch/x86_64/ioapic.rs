@@ -24,21 +24,14 @@ const VECTOR_AND_MODE: u32 = 0x7ff;
 /// Delivery status and remote IRR.
 const READ_ONLY: u32 = 1 << 12 | 1 << 14;
 
-#[derive(Debug, Clone)]
+/// A snapshot stores it, so its fields are part of that format.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Ioapic {
     id: u32,
     selected: u8,
     /// The low and high word of each pin's route.
     routes: [[u32; 2]; PINS],
     /// Edges that came while their pin was masked, a bit each.
-    pending: u32,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct IoapicState {
-    id: u32,
-    selected: u8,
-    routes: [[u32; 2]; PINS],
     pending: u32,
 }
 
@@ -52,38 +45,8 @@ impl Ioapic {
         }
     }
 
-    pub(super) fn restore(state: &IoapicState) -> Self {
-        let IoapicState {
-            id,
-            selected,
-            routes,
-            pending,
-        } = *state;
-        Self {
-            id,
-            selected,
-            routes,
-            pending,
-        }
-    }
-
-    pub(super) fn save(&self) -> IoapicState {
-        let Self {
-            id,
-            selected,
-            routes,
-            pending,
-        } = *self;
-        IoapicState {
-            id,
-            selected,
-            routes,
-            pending,
-        }
-    }
-
     /// Raises `pin`, and returns the message to deliver unless the pin is masked.
-    pub(super) fn edge(&mut self, pin: usize) -> Option<kvm_msi> {
+    pub(super) fn raise(&mut self, pin: usize) -> Option<kvm_msi> {
         self.pending |= 1 << pin;
         self.take_pending(pin)
     }
@@ -114,7 +77,10 @@ impl Ioapic {
 
     fn selected_route(&self) -> Option<(usize, usize)> {
         let register = usize::from(self.selected.checked_sub(FIRST_ROUTE_REGISTER)?);
-        (register < 2 * PINS).then_some((register / 2, register % 2))
+        if register >= 2 * PINS {
+            return None;
+        }
+        Some((register / 2, register % 2))
     }
 
     fn take_pending(&mut self, pin: usize) -> Option<kvm_msi> {
@@ -145,12 +111,13 @@ mod tests {
     #[test]
     fn an_edge_on_a_masked_pin_survives_a_snapshot_and_is_delivered_once() {
         let mut ioapic = Ioapic::new();
-        assert!(ioapic.edge(5).is_none());
-        let mut ioapic = Ioapic::restore(&ioapic.save());
+        assert!(ioapic.raise(5).is_none());
+        let mut ioapic =
+            postcard::from_bytes::<Ioapic>(&postcard::to_stdvec(&ioapic).unwrap()).unwrap();
         assert_eq!(set(&mut ioapic, 0x1b, 3 << 24), None);
         assert_eq!(set(&mut ioapic, 0x1a, 0x831), Some((0xfee0_3004, 0x31)));
         assert_eq!(set(&mut ioapic, 0x1a, 0x31), None);
-        assert_eq!(ioapic.edge(5).unwrap().address_lo, 0xfee0_3000);
+        assert_eq!(ioapic.raise(5).unwrap().address_lo, 0xfee0_3000);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use spacelet_devices::MMIO_SIZE;
 use vm_memory::GuestAddress;
 
-use crate::pages::{PAGE, Pages};
+use crate::pages::{Pages, bytes_of};
 
 /// Linux stores 0x1234 here ahead of a warm reboot.
 pub(super) const REBOOT_MODE: u64 = 0x472;
@@ -17,8 +17,8 @@ pub(super) const MP_TABLE: u64 = 0x9_fc00;
 pub(super) const HIGH_MEMORY: u64 = 0x10_0000;
 
 /// RAM leaves a hole for devices from here to 4 GiB.
-pub(super) const HOLE_START: u64 = 0xc000_0000;
-const HOLE_END: u64 = 1 << 32;
+pub(super) const MMIO_HOLE_START: u64 = 0xc000_0000;
+const MMIO_HOLE_END: u64 = 1 << 32;
 const VIRTIO: u64 = 0xd000_0000;
 pub(super) const IOAPIC: u64 = 0xfec0_0000;
 pub(super) const LAPIC: u64 = 0xfee0_0000;
@@ -29,22 +29,22 @@ pub(super) const TSS: usize = 0xfffb_d000;
 pub(crate) const SERIAL_IRQ: u8 = 4;
 const FIRST_VIRTIO_IRQ: u8 = 5;
 
-/// The start and length of each stretch of RAM.
+/// The start and length of each range of RAM.
 pub(crate) fn ram_ranges(size: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
-    around_the_hole(0, size)
+    split_at_mmio_hole(0, size)
 }
 
-/// The start and length of each stretch that `pages` make up.
-pub(crate) fn guest_spans(pages: &Pages) -> impl Iterator<Item = (GuestAddress, u64)> + use<> {
-    let [start, end] = [pages.start, pages.end].map(|page| u64::from(page) * PAGE as u64);
-    around_the_hole(start, end)
+/// The start and length of each range of guest addresses that `pages` cover.
+pub(crate) fn guest_ranges(pages: &Pages) -> impl Iterator<Item = (GuestAddress, u64)> + use<> {
+    let bytes = bytes_of(pages);
+    split_at_mmio_hole(bytes.start, bytes.end)
 }
 
-fn around_the_hole(start: u64, end: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
-    let high = start.max(HOLE_START);
+fn split_at_mmio_hole(start: u64, end: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
+    let high = start.max(MMIO_HOLE_START);
     let below = (GuestAddress(start), end.min(high).saturating_sub(start));
     let above = (
-        GuestAddress(high - HOLE_START + HOLE_END),
+        GuestAddress(high - MMIO_HOLE_START + MMIO_HOLE_END),
         end.saturating_sub(high),
     );
     [below, above].into_iter().filter(|&(_, length)| length > 0)
@@ -70,10 +70,11 @@ mod tests {
 
     #[test]
     fn ram_avoids_the_device_hole() {
-        let ranges = |size| Vec::from_iter(ram_ranges(size).map(|(at, length)| (at.0, length)));
+        let ranges =
+            |size| Vec::from_iter(ram_ranges(size).map(|(start, length)| (start.0, length)));
         assert_eq!(ranges(3 << 30), [(0, 3 << 30)]);
         assert_eq!(ranges(8 << 30), [(0, 3 << 30), (4 << 30, 5 << 30)]);
-        let beyond = Vec::from_iter(guest_spans(&(0xc0001..0xc0003)));
+        let beyond = Vec::from_iter(guest_ranges(&(0xc0001..0xc0003)));
         assert_eq!(beyond, [(GuestAddress(0x1_0000_1000), 0x2000)]);
     }
 }

@@ -14,9 +14,9 @@ mod prefault;
 pub mod probe;
 mod vcpu_state;
 
-pub(crate) use self::boot::{enter, load};
+pub(crate) use self::boot::{load_linux, set_boot_registers};
 pub use self::host::{GuestCpu, HostCpu};
-pub(crate) use self::layout::{SERIAL_IRQ, guest_spans, ram_ranges, virtio_at, virtio_slot};
+pub(crate) use self::layout::{SERIAL_IRQ, guest_ranges, ram_ranges, virtio_at, virtio_slot};
 pub(crate) use self::platform::{Platform, PlatformState};
 pub(crate) use self::prefault::prefault;
 pub use self::vcpu_state::VcpuState;

@@ -44,12 +44,12 @@ const NEEDED_THOUGH_UNLISTED: [u32; 2] = [MTRR_DEFAULT, TSX_CTRL];
 
 /// Chooses the MSRs to save, given `KVM_GET_MSR_INDEX_LIST`. KVM lets some others be read, and then
 /// refuses to have them written.
-pub(super) fn choose(listed: &[u32]) -> Vec<u32> {
+pub(super) fn to_save(listed: &[u32]) -> Vec<u32> {
     let is_saved = |index: &u32| listed.contains(index) || NEEDED_THOUGH_UNLISTED.contains(index);
     GUEST_MSRS.into_iter().filter(is_saved).collect()
 }
 
-/// Sets what firmware would have.
+/// Sets the MSRs that firmware would have set.
 pub(super) fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<()> {
     const FAST_STRINGS: u64 = 1;
     const ENABLED_WRITE_BACK: u64 = 0x806;
@@ -79,12 +79,10 @@ pub(super) fn read(vcpu: &VcpuFd, indexes: &[u32]) -> io::Result<Vec<(u32, u64)>
 /// A timer that expired while the vCPU was stopped reads as zero, yet its interrupt is in no
 /// saved state. Firing once more is harmless; never firing stops the guest's timers for good.
 fn rearm_expired_deadline(values: &mut [(u32, u64)]) {
-    let now = values
-        .iter()
-        .find(|(index, _)| *index == TSC)
-        .map_or(1, |msr| msr.1);
-    if let Some(expired) = values.iter_mut().find(|msr| **msr == (TSC_DEADLINE, 0)) {
-        expired.1 = now;
+    let tsc = values.iter().find(|(index, _)| *index == TSC);
+    let now = tsc.map_or(1, |&(_, value)| value);
+    if let Some((_, deadline)) = values.iter_mut().find(|msr| **msr == (TSC_DEADLINE, 0)) {
+        *deadline = now;
     }
 }
 
@@ -129,10 +127,10 @@ mod tests {
     fn only_listed_and_needed_msrs_are_saved() {
         const UNUSED_BY_GUESTS: u32 = 0xc1;
         assert_eq!(
-            choose(&[TSC_DEADLINE, UNUSED_BY_GUESTS, TSC]),
+            to_save(&[TSC_DEADLINE, UNUSED_BY_GUESTS, TSC]),
             [TSX_CTRL, MTRR_DEFAULT, TSC, TSC_DEADLINE]
         );
-        assert!(choose(&[SPEC_CTRL]).contains(&SPEC_CTRL));
+        assert!(to_save(&[SPEC_CTRL]).contains(&SPEC_CTRL));
     }
 
     #[test]

@@ -3,14 +3,15 @@
 use std::sync::{Arc, Mutex};
 
 use kvm_bindings::{KVM_CAP_SPLIT_IRQCHIP, kvm_clock_data, kvm_enable_cap, kvm_msi};
-use kvm_ioctls::{VcpuFd, VmFd};
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 use spacelet_devices::{Memory, Serial};
 use spacelet_error::{During, Result, StopReason, lock};
 use vm_memory::{Bytes, GuestAddress, MmapRegion};
 
-use super::ioapic::{self, Ioapic, IoapicState};
+use super::ioapic::{self, Ioapic};
 use super::layout::{IDENTITY_MAP, IOAPIC, REBOOT_MODE, TSS};
+use crate::stop::{Stop, UnexpectedExit};
 
 const SERIAL_PORT: u16 = 0x3f8;
 const SERIAL_LAST_PORT: u16 = 0x3ff;
@@ -21,22 +22,22 @@ const RTC_DATA_PORT: u16 = 0x71;
 
 #[derive(Debug)]
 pub(crate) struct Platform {
-    vm: VmFd,
+    pub(crate) vm: VmFd,
     ioapic: Mutex<Ioapic>,
     memory: Memory,
-    /// Holds `memory`. It is dropped after `vm`, so it stays mapped for as long as KVM may use it.
-    _mapping: Arc<MmapRegion>,
+    /// Keeps `memory` mapped. This is dropped after `vm`, so for as long as KVM may use the memory.
+    _reservation: Arc<MmapRegion>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct PlatformState {
-    ioapic: IoapicState,
+    ioapic: Ioapic,
     clock_nanos: u64,
 }
 
 impl Platform {
     /// `vm` has its memory, and no vCPU yet.
-    pub(crate) fn new(vm: VmFd, memory: Memory, mapping: Arc<MmapRegion>) -> Result<Self> {
+    pub(crate) fn new(vm: VmFd, memory: Memory, reservation: Arc<MmapRegion>) -> Result<Self> {
         vm.set_identity_map_address(IDENTITY_MAP)
             .during("place KVM's identity map")?;
         vm.set_tss_address(TSS)
@@ -52,28 +53,20 @@ impl Platform {
             vm,
             ioapic: Mutex::new(Ioapic::new()),
             memory,
-            _mapping: mapping,
+            _reservation: reservation,
         })
-    }
-
-    pub(crate) fn vm(&self) -> &VmFd {
-        &self.vm
-    }
-
-    pub(crate) fn memory(&self) -> &Memory {
-        &self.memory
     }
 
     pub(crate) fn save(&self) -> Result<PlatformState> {
         Ok(PlatformState {
-            ioapic: lock(&self.ioapic).save(),
+            ioapic: lock(&self.ioapic).clone(),
             clock_nanos: self.vm.get_clock().during("read the guest's clock")?.clock,
         })
     }
 
-    /// Comes after the vCPUs' state, and before any device can interrupt.
+    /// Call this after restoring the vCPUs, and before any device can interrupt.
     pub(crate) fn restore(&self, state: &PlatformState) -> Result<()> {
-        *lock(&self.ioapic) = Ioapic::restore(&state.ioapic);
+        *lock(&self.ioapic) = state.ioapic.clone();
         // No flags, or KVM would move the monotonic clock on by the snapshot's age.
         let clock = kvm_clock_data {
             clock: state.clock_nanos,
@@ -85,19 +78,19 @@ impl Platform {
     }
 
     /// Keeps the guest's watchdogs from taking a pause for a hang.
-    pub(crate) fn announce_pause(vcpu: &VcpuFd) {
-        // It fails only if the guest doesn't use kvm-clock, and then there is no one to tell.
+    pub(crate) fn notify_guest_of_pause(vcpu: &VcpuFd) {
+        // This fails only if the guest doesn't use kvm-clock, and then there is no one to tell.
         let _ = vcpu.kvmclock_ctrl();
     }
 
     pub(crate) fn raise(&self, line: u8) {
-        let message = lock(&self.ioapic).edge(line.into());
+        let message = lock(&self.ioapic).raise(line.into());
         self.deliver(message);
     }
 
     fn deliver(&self, message: Option<kvm_msi>) {
         if let Some(message) = message {
-            // It fails only if the guest routed the line to no CPU, and hardware drops that too.
+            // This fails only if the guest routed the line to no CPU, and hardware drops that too.
             let _ = self.vm.signal_msi(message);
         }
     }
@@ -116,7 +109,18 @@ impl Platform {
         }
     }
 
-    pub(crate) fn read_port(&self, serial: &Serial, port: u16, data: &mut [u8]) {
+    /// Handles the exits that are specific to x86, or says why the guest can't go on.
+    pub(crate) fn handle_exit(&self, exit: VcpuExit<'_>, serial: &Serial) -> Result<(), Stop> {
+        match exit {
+            VcpuExit::IoIn(port, data) => Self::read_port(serial, port, data),
+            VcpuExit::IoOut(port, data) => self.write_port(serial, port, data)?,
+            VcpuExit::Shutdown => return Err(StopReason::TripleFault.into()),
+            other => return Err(UnexpectedExit(format!("{other:?}")).into()),
+        }
+        Ok(())
+    }
+
+    fn read_port(serial: &Serial, port: u16, data: &mut [u8]) {
         data.fill_with(|| match port {
             SERIAL_PORT..=SERIAL_LAST_PORT => serial.read((port - SERIAL_PORT) as u8),
             // "Not busy", or Linux would wait for these two absent devices.
@@ -125,19 +129,15 @@ impl Platform {
         });
     }
 
-    pub(crate) fn write_port(
-        &self,
-        serial: &Serial,
-        port: u16,
-        data: &[u8],
-    ) -> Result<(), StopReason> {
+    fn write_port(&self, serial: &Serial, port: u16, data: &[u8]) -> Result<(), StopReason> {
         match (port, data) {
             (SERIAL_PORT..=SERIAL_LAST_PORT, _) => {
-                data.iter()
-                    .for_each(|&byte| serial.write((port - SERIAL_PORT) as u8, byte));
+                for &byte in data {
+                    serial.write((port - SERIAL_PORT) as u8, byte);
+                }
             }
             (KEYBOARD_COMMAND_PORT, [RESET_COMMAND]) => {
-                return Err(match self.memory().read_obj(GuestAddress(REBOOT_MODE)) {
+                return Err(match self.memory.read_obj(GuestAddress(REBOOT_MODE)) {
                     Ok(WARM_REBOOT) => StopReason::Panicked,
                     _ => StopReason::Rebooted,
                 });

@@ -10,7 +10,7 @@ use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
 use super::ioctls::PRE_FAULT_MEMORY;
 
-/// Maps RAM as if the guest had read it. A page that the host has writable is mapped so.
+/// Maps RAM as if the guest had read it. A page that the host has writable is mapped writable.
 pub(crate) fn prefault(vcpu: &VcpuFd, start: GuestAddress, size: u64) -> io::Result<()> {
     let mut range = kvm_pre_fault_memory {
         gpa: start.0,

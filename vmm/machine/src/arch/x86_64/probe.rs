@@ -4,7 +4,7 @@ use super::layout::HIGH_MEMORY;
 
 /// Reboots if KVM can run what Linux needs. A software KVM stops at one of these instead.
 #[rustfmt::skip]
-pub(crate) const ABILITY: &[u8] = &[
+pub(crate) const KVM_CHECK: &[u8] = &[
     0xbf, 0x00, 0x10, 0x00, 0x00,             // mov edi, 0x1000    ; zeroed memory, for an IDT
     0xf0, 0x48, 0x0f, 0xc7, 0x0f,             // lock cmpxchg16b [rdi]
     0x48, 0x8d, 0x05, 0x1d, 0x00, 0x00, 0x00, // lea rax, [done]
@@ -22,7 +22,7 @@ pub(crate) const ABILITY: &[u8] = &[
 ];
 
 /// Turns on the x2APIC and kvm-clock as Linux does, then causes exits until kvm-clock says that
-/// it was paused. After one more it sleeps, and leaves the CPU to others. It stands in for Linux
+/// it was paused. After one more exit it halts, and leaves the CPU to others. It stands in for Linux
 /// when timing a restore on a KVM that can't run Linux.
 #[rustfmt::skip]
 pub const STAND_IN: &[u8] = &[
@@ -62,17 +62,18 @@ pub fn elf(code: &[u8]) -> Vec<u8> {
     const SEGMENT_HEADER: u16 = 56;
     const EXECUTABLE: u16 = 2;
     const X86_64: u16 = 62;
-    let halves = |values: &[u16]| Vec::from_iter(values.iter().flat_map(|v| v.to_le_bytes()));
-    let quads = |values: &[u64]| Vec::from_iter(values.iter().flat_map(|v| v.to_le_bytes()));
-    let (offset, size) = (u64::from(HEADER + SEGMENT_HEADER), code.len() as u64);
+    let u16s = |values: &[u16]| Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
+    let u64s = |values: &[u64]| Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
+    let offset = u64::from(HEADER + SEGMENT_HEADER);
+    let size = code.len() as u64;
     [
         b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".as_slice(),
-        &halves(&[EXECUTABLE, X86_64, 1, 0]),
-        &quads(&[HIGH_MEMORY, HEADER.into(), 0]),
-        &halves(&[0, 0, HEADER, SEGMENT_HEADER, 1, 0, 0, 0]),
+        &u16s(&[EXECUTABLE, X86_64, 1, 0]),
+        &u64s(&[HIGH_MEMORY, HEADER.into(), 0]),
+        &u16s(&[0, 0, HEADER, SEGMENT_HEADER, 1, 0, 0, 0]),
         // One loadable, readable, executable segment.
-        &halves(&[1, 0, 5, 0]),
-        &quads(&[offset, HIGH_MEMORY, HIGH_MEMORY, size, size, 1]),
+        &u16s(&[1, 0, 5, 0]),
+        &u64s(&[offset, HIGH_MEMORY, HIGH_MEMORY, size, size, 1]),
         code,
     ]
     .concat()

@@ -32,7 +32,7 @@ impl VcpuState {
     pub(crate) fn save(vcpu: &VcpuFd, host: &HostCpu) -> Result<Self> {
         let read = || -> io::Result<Self> {
             Ok(Self {
-                // First, since it takes in a pending INIT or SIPI, which changes the rest.
+                // First, since it accepts a pending INIT or SIPI, which changes the rest.
                 mp_state: vcpu.get_mp_state()?,
                 regs: vcpu.get_regs()?,
                 sregs: vcpu.get_sregs()?,
@@ -91,10 +91,9 @@ fn set_xsave(vcpu: &VcpuFd, host: &HostCpu, words: &[u32]) -> io::Result<()> {
         .ok_or(io::ErrorKind::InvalidData)?;
     // SAFETY: the length field is left alone.
     unsafe { area.as_mut_fam_struct() }.xsave.region = *region;
-    area.as_mut_slice()
-        .iter_mut()
-        .zip(extra)
-        .for_each(|(to, from)| *to = *from);
+    for (target, word) in area.as_mut_slice().iter_mut().zip(extra) {
+        *target = *word;
+    }
     // SAFETY: as in `get_xsave`.
     Ok(unsafe { vcpu.set_xsave2(&area) }?)
 }

@@ -1,21 +1,23 @@
 //! The state file.
 
-use std::fmt;
-use std::marker::PhantomData;
-use std::ops::Range;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
-use serde::de::{Error, SeqAccess, Visitor};
+use arrayvec::ArrayVec;
 use serde::{Deserialize, Deserializer, Serialize};
 use spacelet_devices::{BlockState, LayerMap, SerialState, VsockState};
+use spacelet_error::{During, Result, SnapshotProblem};
+use spacelet_store::Envelope;
 
-use super::Envelope;
 use crate::arch::{GuestCpu, PlatformState, VcpuState};
-use crate::config::{MAX_CPUS, MAX_DISKS};
+use crate::config::{MAX_CPUS, MAX_DISKS, check_shape};
+use crate::pages::Pages;
 
 pub(super) const STATE: &str = "state";
-/// Raised by any change to [`State`], or to what it holds.
+const MAX_STATE_BYTES: u64 = 512 << 20;
+/// The version of the state file. It is raised by any change to [`State`], or to what it holds.
 pub const VERSION: u32 = 1;
-pub(super) const ENVELOPE: Envelope = Envelope {
+const ENVELOPE: Envelope = Envelope {
     file: STATE,
     magic: *b"SPLTSNAP",
     version: VERSION,
@@ -29,7 +31,7 @@ pub struct State {
     /// The memory in bytes.
     pub memory_size: u64,
     /// Each vCPU's registers.
-    #[serde(deserialize_with = "at_most::<_, _, { MAX_CPUS as usize }>")]
+    #[serde(deserialize_with = "bounded_vec::<_, _, { MAX_CPUS as usize }>")]
     pub vcpus: Vec<VcpuState>,
     pub(crate) platform: PlatformState,
     /// The serial port.
@@ -37,10 +39,10 @@ pub struct State {
     /// The vsock device.
     pub vsock: VsockState,
     /// Each disk, in order.
-    #[serde(deserialize_with = "at_most::<_, _, MAX_DISKS>")]
+    #[serde(deserialize_with = "bounded_vec::<_, _, MAX_DISKS>")]
     pub disks: Vec<DiskState>,
     /// The largest runs of pages that hold only zeros.
-    pub blank: Vec<Range<u32>>,
+    pub zero_runs: Vec<Pages>,
 }
 
 /// One saved disk.
@@ -52,46 +54,53 @@ pub struct DiskState {
     pub layer: Option<LayerMap>,
 }
 
-/// Refuses a longer list before it is built. A worker wrote it, and nine bytes make a vCPU of 2 KiB.
-fn at_most<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize>(
-    source: D,
-) -> Result<Vec<T>, D::Error> {
-    struct List<T>(usize, PhantomData<T>);
-
-    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
-        type Value = Vec<T>;
-
-        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-            write!(formatter, "at most {} items", self.0)
+impl State {
+    /// Reads and checks a state file.
+    pub fn read(file: &File) -> Result<Self> {
+        let length = file.metadata().during("read a snapshot")?.len();
+        if length > MAX_STATE_BYTES {
+            return Err(SnapshotProblem::Foreign.into());
         }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, mut source: A) -> Result<Vec<T>, A::Error> {
-            let mut items = Vec::new();
-            while let Some(item) = source.next_element()? {
-                if items.len() == self.0 {
-                    return Err(A::Error::invalid_length(self.0 + 1, &self));
-                }
-                items.push(item);
-            }
-            Ok(items)
-        }
+        let mut bytes = vec![0; length as usize];
+        file.read_exact_at(&mut bytes, 0)
+            .during("read a snapshot")?;
+        let state: Self = ENVELOPE.decode(&bytes)?;
+        check_shape(state.vcpus.len() as u8, state.memory_size)
+            .map_err(|_| SnapshotProblem::Damaged(STATE.into()))?;
+        Ok(state)
     }
 
-    source.deserialize_seq(List(MOST, PhantomData))
+    /// Writes the state to an empty file.
+    pub fn write(&self, file: &File) -> Result<()> {
+        ENVELOPE
+            .encode(self)
+            .and_then(|bytes| file.write_all_at(&bytes, 0))
+            .during("save the machine's state")
+    }
+}
+
+/// Refuses a list of more than `MAX` items while it is decoded. An untrusted worker wrote the
+/// file, and nine bytes of it can decode to a vCPU of 2 KiB.
+fn bounded_vec<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MAX: usize>(
+    source: D,
+) -> Result<Vec<T>, D::Error> {
+    ArrayVec::<T, MAX>::deserialize(source).map(Vec::from_iter)
 }
 
 #[cfg(test)]
 mod tests {
-    use spacelet_error::SnapshotProblem;
-
     use super::*;
+
+    fn decode(bytes: &[u8]) -> Result<String, SnapshotProblem> {
+        Ok(ENVELOPE.decode(bytes)?)
+    }
 
     const GOLDEN: &[u8] = b"SPLTSNAP\x01\0\0\0\x22\xe8\x94\xf9\x03abc";
 
     #[test]
     fn the_envelope_is_stable() {
         assert_eq!(ENVELOPE.encode(&"abc").unwrap(), GOLDEN);
-        assert_eq!(ENVELOPE.decode::<String>(GOLDEN).unwrap(), "abc");
+        assert_eq!(decode(GOLDEN).unwrap(), "abc");
     }
 
     /// Saved from a guest of a few instructions, with 2 vCPUs, 2 MiB and a writable disk.
@@ -103,7 +112,7 @@ mod tests {
             (state.vcpus.len(), state.memory_size, state.disks.len()),
             (2, 2 << 20, 1)
         );
-        assert_eq!(state.blank, [100..200, 300..512]);
+        assert_eq!(state.zero_runs, [100..200, 300..512]);
         assert!(ENVELOPE.encode(&state).unwrap() == stored);
     }
 
@@ -120,7 +129,9 @@ mod tests {
                 disks: Vec::from_iter((0..disks).map(|_| golden().disks.remove(0))),
                 ..golden()
             };
-            (ENVELOPE.decode::<State>(&ENVELOPE.encode(&state).unwrap())).is_ok()
+            ENVELOPE
+                .decode::<State>(&ENVELOPE.encode(&state).unwrap())
+                .is_ok()
         };
         let shapes = [(MAX_CPUS, MAX_DISKS), (MAX_CPUS + 1, 1), (1, MAX_DISKS + 1)];
         assert_eq!(shapes.map(decodes), [true, false, false]);
@@ -130,7 +141,7 @@ mod tests {
     fn every_truncation_is_damage() {
         for length in 0..GOLDEN.len() {
             let damaged = Err(SnapshotProblem::Damaged("state".into()));
-            assert_eq!(ENVELOPE.decode::<String>(&GOLDEN[..length]), damaged);
+            assert_eq!(decode(&GOLDEN[..length]), damaged);
         }
     }
 
@@ -144,7 +155,7 @@ mod tests {
                 8..12 => SnapshotProblem::Version(1 ^ 1 << (bit - 64)),
                 _ => SnapshotProblem::Damaged("state".into()),
             };
-            assert_eq!(ENVELOPE.decode::<String>(&bytes), Err(expected));
+            assert_eq!(decode(&bytes), Err(expected));
         }
     }
 }

@@ -1,0 +1,111 @@
+//! Copies memory a huge page at a time where much of a region is written. The kernel's work for each
+//! small page is several times that of the copy itself.
+#![expect(unsafe_code, reason = "guest memory is replaced by hand")]
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+
+use rustix::mm::{MremapFlags, mremap_fixed};
+
+use super::huge_page::{HugePageAllocator, fullest_regions, pages_in, region_of};
+use super::ram::Ram;
+use super::working_set::WorkingSet;
+use crate::pages::{HUGE_PAGE, Pages, append, union};
+
+/// A capture copies a region whole from this many written pages, a third of the region.
+const MIN_PAGES_FOR_CAPTURE: usize = 170;
+/// A restore gains from fewer, since each small page would also have to be mapped.
+const MIN_PAGES_FOR_RESTORE: usize = 80;
+/// The regions are copied before the guest runs, so this bounds the time of a restore.
+const MAX_REGIONS_FOR_RESTORE: usize = 6;
+
+impl WorkingSet {
+    /// Moves the most written regions from the lists of pages to `dense`. One page of each
+    /// stays in `touched`, which maps the whole region.
+    pub fn choose_huge_regions(&mut self, ram: &Ram) {
+        self.dense = fullest_regions(&self.written, MIN_PAGES_FOR_RESTORE);
+        self.dense
+            .retain(|&region| ram.host_range(&pages_in(region)).is_ok());
+        // A small set's copies then take at most about three times the memory of its pages.
+        let written: usize = self.written.iter().map(Pages::len).sum();
+        self.dense
+            .truncate(MAX_REGIONS_FOR_RESTORE.min(written / 256));
+        let outside_huge_regions = |runs: &[Pages]| {
+            let mut kept = Vec::new();
+            for page in runs.iter().cloned().flatten() {
+                if !self.dense.contains(&region_of(page)) {
+                    append(&mut kept, page..page + 1);
+                }
+            }
+            kept
+        };
+        self.written = outside_huge_regions(&self.written);
+        let mut touched = outside_huge_regions(&self.touched);
+        let first_pages = self.dense.iter().map(|&region| pages_in(region).start);
+        touched.extend(first_pages.map(|page| page..page + 1));
+        self.touched = union(touched);
+    }
+
+    /// Copies each of `dense` into a private huge page. No guest may be using `ram` yet.
+    pub fn copy_huge_regions(&self, ram: &Ram) -> io::Result<()> {
+        for &region in &self.dense {
+            let fresh = Ram::zeroed(HUGE_PAGE as u64).map_err(io::Error::other)?;
+            let (copy, _) = fresh.host_range(&fresh.all_pages())?;
+            let (original, _) = ram.host_range(&pages_in(region))?;
+            // SAFETY: both ranges are mapped and unused. The move leaves no gap in `fresh`.
+            unsafe {
+                copy.copy_from_nonoverlapping(original, HUGE_PAGE);
+                let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
+                mremap_fixed(copy.cast(), HUGE_PAGE, HUGE_PAGE, flags, original.cast())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives `file`, which is empty and as large as `ram`, a huge page for each region that has many
+/// `written` pages, as far as the host has huge pages. Returns the pages of those regions.
+pub(crate) fn reserve_huge_pages(ram: &Ram, written: &[Pages], file: &File) -> Vec<Pages> {
+    let Ok(allocator) = HugePageAllocator::new(file, ram) else {
+        return Vec::new();
+    };
+    let regions = BTreeSet::from_iter(fullest_regions(written, MIN_PAGES_FOR_CAPTURE)).into_iter();
+    let in_ram = regions.filter(|&region| ram.host_range(&pages_in(region)).is_ok());
+    let reserved = in_ram.take_while(|&region| allocator.allocate(region).is_ok());
+    union(reserved.map(pages_in).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+    use std::sync::Arc;
+
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+
+    #[test]
+    fn a_huge_region_keeps_its_contents_and_one_page_to_map() {
+        const SIZE: usize = 3 * HUGE_PAGE + (1 << 20);
+        let contents = Vec::from_iter((0..SIZE).map(|index| (index % 251) as u8));
+        let file = Arc::new(tempfile::tempfile().unwrap());
+        file.write_all_at(&contents, 0).unwrap();
+        let ram = Ram::private_copy(&file, SIZE as u64).unwrap();
+        // The last region has enough written pages too, but memory ends within it.
+        let mut set = WorkingSet {
+            written: vec![500..800, 1536..1700],
+            touched: vec![400..1030, 1536..1700],
+            dense: Vec::new(),
+        };
+        set.choose_huge_regions(&ram);
+        assert_eq!(set.dense, [1]);
+        assert_eq!(set.written, [500..512, 1536..1700]);
+        assert_eq!(set.touched, [400..513, 1024..1030, 1536..1700]);
+
+        set.copy_huge_regions(&ram).unwrap();
+        let mut seen = vec![0; SIZE];
+        let read = ram.regions().read_slice(&mut seen, GuestAddress(0));
+        assert!(read.is_ok() && seen == contents);
+    }
+}
