@@ -45,7 +45,7 @@ pub struct Tls {
     pub key: PathBuf,
 }
 
-/// For the whole server.
+/// Limits for the whole server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -58,7 +58,7 @@ pub struct Limits {
     pub queue_wait: Time,
     pub body: Size,
     pub connections: NonZeroU32,
-    /// This and the next two are for each sandbox.
+    /// This limit and the two disk rates apply to each sandbox.
     pub cpu_percent: Option<NonZeroU32>,
     pub disk_rate: Option<Size>,
     pub disk_requests: Option<NonZeroU64>,
@@ -75,14 +75,14 @@ pub struct TemplateConfig {
     pub pool: usize,
 }
 
-/// For each key that has this profile.
+/// Quotas and defaults, which apply to each key that has this profile.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ProfileConfig {
     pub running: Option<NonZeroU32>,
     pub sandboxes: usize,
     pub snapshots: usize,
-    /// Its share of `limits.disk`, by default three quarters.
+    /// The key's share of `limits.disk`, by default three quarters.
     pub disk: Option<Size>,
     pub requests_per_second: NonZeroU32,
     pub timeout: Time,
@@ -100,7 +100,7 @@ pub struct ProfileConfig {
 #[serde(try_from = "String", into = "String")]
 pub struct Size(pub u64);
 
-/// Written like `30s`.
+/// A duration, written like `30s`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Time(pub Duration);
@@ -175,16 +175,17 @@ impl Config {
             Some(path) => {
                 let unreadable = |error| user_files::unreadable(path, &error);
                 let text = fs::read_to_string(path).map_err(unreadable)?;
-                let whole = path::absolute(path).map_err(unreadable)?;
-                Self::parse(&text, whole.parent().unwrap_or(&whole))
+                let absolute = path::absolute(path).map_err(unreadable)?;
+                Self::parse(&text, absolute.parent().unwrap_or(&absolute))
                     .map_err(|cause| Code::Invalid.because(format!("{path:?}, {cause}")))?
             }
             None => Self::default(),
         };
-        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        let variables = env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
-        };
-        (config.overridden(env::vars_os().filter_map(text)))
+        });
+        config
+            .overridden(variables)
             .map_err(|cause| Code::Invalid.because(cause))
     }
 
@@ -197,14 +198,21 @@ impl Config {
                 error.message().trim().replace('\n', "; ")
             )
         })?;
-        let lists_templates =
-            (text.parse::<toml::Table>()).is_ok_and(|it| it.contains_key("templates"));
+        let lists_templates = text
+            .parse::<toml::Table>()
+            .is_ok_and(|table| table.contains_key("templates"));
         config
             .offer_built
             .get_or_insert(config.allow_builds || !lists_templates);
         config.profiles.entry(DEFAULT_PROFILE.into()).or_default();
-        let ceilings = (config.profiles.values_mut()).filter_map(|it| it.ceiling.as_mut());
-        let tls = (config.tls.iter_mut()).flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        let ceilings = config
+            .profiles
+            .values_mut()
+            .filter_map(|profile| profile.ceiling.as_mut());
+        let tls = config
+            .tls
+            .iter_mut()
+            .flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         for path in ceilings.chain(tls).chain(&mut config.data) {
             *path = folder.join(&path);
         }
@@ -234,13 +242,12 @@ impl Config {
     }
 
     /// Adds the limits for each sandbox to `jail`.
-    pub(crate) fn limit(&self, mut jail: Jail) -> Result<Jail> {
+    pub(crate) fn limit_jail(&self, mut jail: Jail) -> Result<Jail> {
         let limits = &self.limits;
-        let no_rate = || Code::Invalid.because("limits.disk_rate is 0; leave it out for no limit");
-        let rate = limits
-            .disk_rate
-            .map(|it| NonZeroU64::new(it.0).ok_or_else(no_rate));
-        jail.disk_bytes_per_second = rate.transpose()?;
+        if let Some(Size(0)) = limits.disk_rate {
+            return Err(Code::Invalid.because("limits.disk_rate is 0; leave it out for no limit"));
+        }
+        jail.disk_bytes_per_second = limits.disk_rate.and_then(|rate| NonZeroU64::new(rate.0));
         jail.disk_requests_per_second = limits.disk_requests;
         jail.cpu_percent = limits.cpu_percent;
         Ok(jail)
@@ -250,29 +257,37 @@ impl Config {
     pub fn data_folder(&self) -> Result<PathBuf> {
         let variable = |name| {
             env::var_os(name)
-                .filter(|it| !it.is_empty())
+                .filter(|value| !value.is_empty())
                 .map(PathBuf::from)
         };
-        let shared = || {
-            let named = variable("XDG_DATA_HOME").filter(|folder| folder.is_absolute());
+        let user_folder = || {
+            let xdg_folder = variable("XDG_DATA_HOME").filter(|folder| folder.is_absolute());
             Some(
-                named
+                xdg_folder
                     .or(Some(env::home_dir()?.join(".local/share")))?
                     .join("spacelet"),
             )
         };
-        (self.data.clone())
-            .or_else(|| Some(variable("SPACELET_HOME").or_else(shared)?.join("server")))
+        self.data
+            .clone()
+            .or_else(|| {
+                Some(
+                    variable("SPACELET_HOME")
+                        .or_else(user_folder)?
+                        .join("server"),
+                )
+            })
             .and_then(|folder| path::absolute(folder).ok())
             .ok_or_else(|| Code::Invalid.because("the data folder is unknown; set SPACELET_DATA"))
     }
 }
 
 impl Limits {
-    /// By default, as much as this machine has.
+    /// The memory limit in bytes. The default is all of this machine's memory.
     pub fn memory(&self) -> u64 {
         let system = rustix::system::sysinfo();
-        (self.memory).map_or(system.totalram * u64::from(system.mem_unit), |size| size.0)
+        self.memory
+            .map_or(system.totalram * u64::from(system.mem_unit), |size| size.0)
     }
 }
 
@@ -314,7 +329,7 @@ mod tests {
         let jail = |limits| {
             Config::parse(&format!("limits = {{ {limits} }}"), Path::new("/"))
                 .unwrap()
-                .limit(Jail::default())
+                .limit_jail(Jail::default())
         };
         let limited = jail("cpu_percent = 50, disk_rate = '2K', disk_requests = 9")
             .ok()

@@ -17,25 +17,24 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::Config;
-use super::config::Tls;
-use super::held::Held;
-use super::problem::{Code, Result};
+use crate::config::{Config, Tls};
+use crate::http::guarded_stream::GuardedStream;
+use crate::{Code, Result};
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
-/// After a failed `accept`, such as for want of descriptors.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The wait after a failed `accept`, such as when the process is out of descriptors.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
-/// With six probes, a client that vanishes without a word is noticed within two minutes.
-const PROBE_AFTER: Duration = Duration::from_secs(60);
-const PROBE_EVERY: Duration = Duration::from_secs(10);
+/// With six probes, TCP keepalive detects a client that has vanished within two minutes.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A bound port. It displays as its URL.
 pub struct Listener {
     socket: net::TcpListener,
-    /// With the port that was picked, if 0 was asked for.
+    /// The bound address. If the config asks for port 0, this has the port that was picked.
     pub address: SocketAddr,
     tls: Option<TlsAcceptor>,
-    connections: usize,
+    max_connections: usize,
 }
 
 impl Listener {
@@ -59,11 +58,11 @@ impl Listener {
             socket,
             address,
             tls,
-            connections: config.limits.connections.get() as usize,
+            max_connections: config.limits.connections.get() as usize,
         })
     }
 
-    /// Calls `serve` for each client. Those past the limit wait in the kernel's queue.
+    /// Calls `serve` for each client. Clients beyond the limit wait in the kernel's queue.
     pub async fn accept<T>(self, serve: impl Fn(Box<dyn Stream>) -> T + Clone + Send + 'static)
     where
         T: Future<Output = ()> + Send,
@@ -72,16 +71,17 @@ impl Listener {
             Ok(listener) => listener,
             Err(error) => return tracing::error!("cannot listen on {}: {error}", self.address),
         };
-        let places = Arc::new(Semaphore::new(self.connections));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(self.max_connections));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((client, _)) = listener.accept().await else {
                 sleep(RETRY_DELAY).await;
                 continue;
             };
-            let (tls, serve) = (self.tls.clone(), serve.clone());
+            let tls = self.tls.clone();
+            let serve = serve.clone();
             tokio::spawn(async move {
-                if let Ok(client) = greet(client, tls).await {
-                    serve(Box::new(Held::new(client, place))).await;
+                if let Ok(client) = set_up_connection(client, tls).await {
+                    serve(Box::new(GuardedStream::new(client, permit))).await;
                 }
             });
         }
@@ -95,14 +95,17 @@ impl fmt::Display for Listener {
     }
 }
 
-async fn greet(client: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<Box<dyn Stream>> {
+async fn set_up_connection(
+    client: TcpStream,
+    tls: Option<TlsAcceptor>,
+) -> io::Result<Box<dyn Stream>> {
     client.set_nodelay(true)?;
     sockopt::set_socket_keepalive(&client, true)?;
-    sockopt::set_tcp_keepidle(&client, PROBE_AFTER)?;
-    sockopt::set_tcp_keepintvl(&client, PROBE_EVERY)?;
+    sockopt::set_tcp_keepidle(&client, KEEPALIVE_IDLE)?;
+    sockopt::set_tcp_keepintvl(&client, KEEPALIVE_INTERVAL)?;
     sockopt::set_tcp_keepcnt(&client, 6)?;
     Ok(match tls {
-        Some(tls) => Box::new(timeout(HANDSHAKE_PATIENCE, tls.accept(client)).await??),
+        Some(tls) => Box::new(timeout(HANDSHAKE_TIMEOUT, tls.accept(client)).await??),
         None => Box::new(client),
     })
 }
@@ -117,11 +120,11 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
 }
 
 fn acceptor(tls: &Tls) -> Result<TlsAcceptor> {
-    let bad =
+    let invalid =
         |path: &Path, error| Code::Invalid.because(format!("cannot read {path:?} as PEM: {error}"));
     let chain = CertificateDer::pem_file_iter(&tls.certificate).and_then(Iterator::collect);
-    let chain = chain.map_err(|error| bad(&tls.certificate, error))?;
-    let key = PrivateKeyDer::from_pem_file(&tls.key).map_err(|error| bad(&tls.key, error))?;
+    let chain = chain.map_err(|error| invalid(&tls.certificate, error))?;
+    let key = PrivateKeyDer::from_pem_file(&tls.key).map_err(|error| invalid(&tls.key, error))?;
     let mut config = ServerConfig::builder_with_provider(crypto_provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
@@ -141,23 +144,23 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const TIMEOUT: Duration = Duration::from_secs(60);
 
     #[tokio::test]
-    async fn a_connection_that_is_handed_on_keeps_its_place() {
+    async fn a_connection_counts_against_the_limit_until_its_stream_is_dropped() {
         let config = "listen = '127.0.0.1:0'\nlimits.connections = 1";
         let listener = Listener::bind(&toml::from_str(config).unwrap()).unwrap();
         let _clients = [(); 2].map(|()| net::TcpStream::connect(listener.address).unwrap());
-        // As at an upgrade, the stream outlasts the call.
+        // The stream outlives the call, as it does after a WebSocket upgrade.
         let (sender, mut served) = unbounded_channel();
         tokio::spawn(listener.accept(move |client| {
             _ = sender.send(client);
             async {}
         }));
-        let first = timeout(PATIENCE, served.recv()).await.unwrap();
+        let first = timeout(TIMEOUT, served.recv()).await.unwrap();
         let early = timeout(Duration::from_millis(200), served.recv()).await;
         assert!(first.is_some() && early.is_err());
         drop(first);
-        assert!(timeout(PATIENCE, served.recv()).await.unwrap().is_some());
+        assert!(timeout(TIMEOUT, served.recv()).await.unwrap().is_some());
     }
 }

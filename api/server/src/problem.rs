@@ -1,21 +1,19 @@
-//! Why a request failed. As a response it is an RFC 9457 problem document.
+//! The server's error type, and the wording of errors that several modules report.
 
 use std::borrow::Cow;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::ErrorKind;
 
-use axum::Json;
-use axum::http::{HeaderValue, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use spacelet_store::RecordStoreError;
 use spacelet_vmm::proxy::PolicyError;
 use spacelet_vmm::{Error, StopReason};
 use utoipa::ToSchema;
 
-pub const MEDIA_TYPE: &str = "application/problem+json";
-/// Of a text that may quote a request, this much of the start is kept, and as much of the end.
+/// A long error text, which may quote a request, keeps this much of its start and of its end.
 const KEPT_BYTES: usize = 1024;
-const KEPT_BYTES_OF_WORD: usize = 128;
+const KEPT_BYTES_PER_WORD: usize = 128;
 
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
 
@@ -46,22 +44,12 @@ pub enum Code {
     Internal,
 }
 
-#[derive(Clone, Debug)]
+/// Why a request failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{detail}")]
 pub struct Problem {
     pub code: Code,
     /// One line, with the cause.
-    pub detail: String,
-}
-
-/// An RFC 9457 problem document.
-#[derive(Serialize, Deserialize, ToSchema)]
-#[schema(as = Problem)]
-pub struct Document {
-    /// The status's usual phrase.
-    pub title: String,
-    pub status: u16,
-    pub code: Code,
-    /// The cause, for people.
     pub detail: String,
 }
 
@@ -72,67 +60,39 @@ impl Code {
             detail: shorten(&detail.to_string()).into(),
         }
     }
-
-    pub fn status(self) -> StatusCode {
-        match self {
-            Self::Invalid => StatusCode::BAD_REQUEST,
-            Self::Unauthorized => StatusCode::UNAUTHORIZED,
-            Self::Forbidden => StatusCode::FORBIDDEN,
-            Self::NotFound => StatusCode::NOT_FOUND,
-            Self::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
-            Self::Conflict | Self::Paused | Self::DiskFull => StatusCode::CONFLICT,
-            Self::Lost => StatusCode::GONE,
-            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::Busy => StatusCode::TOO_MANY_REQUESTS,
-            Self::PortClosed => StatusCode::BAD_GATEWAY,
-            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
-        }
-    }
 }
 
 impl Problem {
-    pub fn document(self) -> Document {
-        let status = self.code.status();
-        Document {
-            title: status.canonical_reason().unwrap_or_default().into(),
-            status: status.as_u16(),
-            code: self.code,
-            detail: self.detail,
+    pub(crate) fn server_stopping() -> Self {
+        Code::Unavailable.because("the server is stopping")
+    }
+
+    /// Says why a sandbox is lost, and tells the client how to get it back.
+    pub(crate) fn sandbox_lost(
+        id: &str,
+        reason: &str,
+        has_final_disk: bool,
+        saved_at: Option<Timestamp>,
+    ) -> Self {
+        let mut detail = format!("the sandbox {id} is lost: {reason}");
+        let mut options = Vec::new();
+        if has_final_disk {
+            options.push("\"recover\": true to boot on its disk".into());
         }
-    }
-
-    /// A response with this problem's status and headers, and a body in any protocol's form.
-    pub fn respond_with(self, body: impl IntoResponse) -> Response {
-        let mut response = (self.code.status(), body).into_response();
-        let mut set = |name, value| {
-            (response.headers_mut()).insert(name, HeaderValue::from_static(value));
-        };
-        match self.code {
-            Code::Busy | Code::Unavailable => set(header::RETRY_AFTER, "1"),
-            Code::Unauthorized => set(header::WWW_AUTHENTICATE, "Bearer"),
-            _ => {}
+        if let Some(time) = saved_at {
+            options.push(format!(
+                "\"rollback\": true to go back to its save of {time:.0}"
+            ));
         }
-        // For the log.
-        response.extensions_mut().insert(self);
-        response
+        if !options.is_empty() {
+            detail += &format!(
+                "; POST /v1/sandboxes/{id}/resume with {}",
+                options.join(", or with ")
+            );
+        }
+        Code::Lost.because(detail)
     }
 }
-
-impl IntoResponse for Problem {
-    fn into_response(self) -> Response {
-        let document = Json(self.clone().document());
-        self.respond_with(([(header::CONTENT_TYPE, MEDIA_TYPE)], document))
-    }
-}
-
-impl Display for Problem {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.detail)
-    }
-}
-
-impl std::error::Error for Problem {}
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
@@ -171,6 +131,12 @@ impl From<PolicyError> for Problem {
     }
 }
 
+impl From<RecordStoreError> for Problem {
+    fn from(error: RecordStoreError) -> Self {
+        Code::Internal.because(error)
+    }
+}
+
 impl From<tokio::task::JoinError> for Problem {
     fn from(error: tokio::task::JoinError) -> Self {
         Code::Internal.because(error)
@@ -182,9 +148,9 @@ pub fn shorten(text: &str) -> Cow<'_, str> {
     if let Cow::Borrowed(whole) = cut_middle(text, KEPT_BYTES) {
         return whole.into();
     }
-    // Long words go first, since the cause may stand between them.
+    // Long words are shortened first, since the cause may be between two of them.
     let words = text.split_inclusive(' ');
-    let text = String::from_iter(words.map(|word| cut_middle(word, KEPT_BYTES_OF_WORD)));
+    let text = String::from_iter(words.map(|word| cut_middle(word, KEPT_BYTES_PER_WORD)));
     cut_middle(&text, KEPT_BYTES).into_owned().into()
 }
 

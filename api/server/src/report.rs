@@ -1,6 +1,6 @@
-//! What a program came to, as JSON: the same from `spacelet run --json` and from the server.
+//! The result of a program as JSON, which is the same from `spacelet run --json` and from the server.
 
-use std::fmt;
+use std::fmt::{self, Write};
 use std::time::Duration;
 
 use base64::Engine;
@@ -8,6 +8,8 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use spacelet_vmm::{Error, Outcome, Status, Timings, proxy};
 use utoipa::ToSchema;
+
+use crate::utf8;
 
 /// The exit code of a program that ran out of time.
 pub const EXIT_TIMED_OUT: u8 = 124;
@@ -65,7 +67,7 @@ pub struct Record {
 /// How a program ended.
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
 pub struct Ending {
-    pub status: Fate,
+    pub status: RunStatus,
     /// As a shell would give it: 128 plus a signal's number, 124 for a timeout, 125 for `failed`.
     pub exit_code: u8,
 }
@@ -73,7 +75,8 @@ pub struct Ending {
 /// `failed` means that Spacelet or the guest did, rather than the program.
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Fate {
+#[schema(as = RunStatus)]
+pub enum RunStatus {
     Exited,
     Signaled,
     TimedOut,
@@ -120,7 +123,7 @@ pub struct Report {
     memory_ran_out: bool,
     disk_full: bool,
     denied: Vec<Denial>,
-    timings: Clocks,
+    timings: RunTimings,
     /// Only for `failed`: the cause.
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
@@ -133,7 +136,7 @@ pub struct Report {
 /// Each is counted from the start of the sandbox.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Timings)]
-pub struct Clocks {
+pub struct RunTimings {
     /// `native`, `emulated` or `counted`.
     #[schema(value_type = String)]
     clock: Clock,
@@ -145,11 +148,11 @@ pub struct Clocks {
 impl From<Status> for Ending {
     fn from(status: Status) -> Self {
         let (status, exit_code) = match status {
-            Status::Exited(code) => (Fate::Exited, code),
-            Status::Signaled(signal) => (Fate::Signaled, signal_exit_code(signal.into())),
-            Status::TimedOut => (Fate::TimedOut, EXIT_TIMED_OUT),
-            Status::OutOfMemory => (Fate::OutOfMemory, signal_exit_code(libc::SIGKILL)),
-            _ => (Fate::Failed, EXIT_INTERNAL),
+            Status::Exited(code) => (RunStatus::Exited, code),
+            Status::Signaled(signal) => (RunStatus::Signaled, signal_exit_code(signal.into())),
+            Status::TimedOut => (RunStatus::TimedOut, EXIT_TIMED_OUT),
+            Status::OutOfMemory => (RunStatus::OutOfMemory, signal_exit_code(libc::SIGKILL)),
+            _ => (RunStatus::Failed, EXIT_INTERNAL),
         };
         Self { status, exit_code }
     }
@@ -189,7 +192,7 @@ impl Record {
         let ending = match (failure, outcome) {
             (None, Some(outcome)) => outcome.status.into(),
             _ => Ending {
-                status: Fate::Failed,
+                status: RunStatus::Failed,
                 exit_code: failure.map_or(EXIT_INTERNAL, |failure| failure.exit_code),
             },
         };
@@ -199,12 +202,16 @@ impl Record {
             streams: Streams::new(
                 &self.stdout,
                 &self.stderr,
-                outcome.is_some_and(|it| it.truncated),
+                outcome.is_some_and(|outcome| outcome.truncated),
             ),
-            memory_ran_out: outcome.is_some_and(|it| it.memory_ran_out),
-            disk_full: outcome.is_some_and(|it| it.disk_full),
-            denied: Denial::list(outcome.map_or(Vec::new(), |it| it.denied.clone())),
-            timings: Clocks {
+            memory_ran_out: outcome.is_some_and(|outcome| outcome.memory_ran_out),
+            disk_full: outcome.is_some_and(|outcome| outcome.disk_full),
+            denied: Denial::list(
+                outcome
+                    .map(|outcome| outcome.denied.clone())
+                    .unwrap_or_default(),
+            ),
+            timings: RunTimings {
                 clock,
                 restore_ms: millis(self.timings.map(|timings| timings.restore)),
                 first_reply_ms: millis(self.timings.and_then(|timings| timings.first_reply)),
@@ -218,38 +225,26 @@ impl Record {
 
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&inert(
-            &serde_json::to_string(self).map_err(|_| fmt::Error)?,
-        ))
-    }
-}
-
-/// The same JSON, with escapes also for the characters above U+001F that act on a terminal, end a
-/// line or reorder one.
-fn inert(json: &str) -> String {
-    let mut inert = String::with_capacity(json.len());
-    for character in json.chars() {
-        match character {
+        let json = serde_json::to_string(self).map_err(|_| fmt::Error)?;
+        // JSON allows these characters unescaped, but they control a terminal, or end or reorder a line.
+        json.chars().try_for_each(|character| match character {
             '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                inert += &format!("\\u{:04x}", u32::from(character));
+                write!(formatter, "\\u{:04x}", u32::from(character))
             }
-            _ => inert.push(character),
-        }
+            _ => formatter.write_char(character),
+        })
     }
-    inert
 }
 
-/// JSON holds only text, so other output also comes whole in base64.
+/// Output as text, and also its exact bytes in base64 if they are not UTF-8.
 pub(crate) fn text_and_bytes(bytes: &[u8], truncated: bool) -> (String, Option<String>) {
-    let (text, exact) = match str::from_utf8(bytes) {
-        Ok(_) => (bytes, None),
-        // The limit fell inside a character.
-        Err(error) if truncated && error.error_len().is_none() => {
-            (&bytes[..error.valid_up_to()], None)
-        }
-        Err(_) => (bytes, Some(BASE64_STANDARD.encode(bytes))),
-    };
-    (String::from_utf8_lossy(text).into(), exact)
+    match utf8::as_text(bytes, truncated) {
+        Some(text) => (text.into(), None),
+        None => (
+            String::from_utf8_lossy(bytes).into(),
+            Some(BASE64_STANDARD.encode(bytes)),
+        ),
+    }
 }
 
 #[cfg(test)]
@@ -277,7 +272,8 @@ mod tests {
         };
         let line = record.report(Clock::Native, None).to_string();
         assert!(
-            line.chars().all(|it| it == 'é' || matches!(it, ' '..='~')),
+            line.chars()
+                .all(|character| character == 'é' || matches!(character, ' '..='~')),
             "{line:?}"
         );
         let parsed: serde_json::Value = serde_json::from_str(&line).unwrap();

@@ -1,4 +1,4 @@
-//! Random names and tokens, and how they are compared.
+//! Random ids and tokens, and how they are compared.
 
 use ring::digest::{SHA256, digest};
 use ring::rand::{SystemRandom, generate};
@@ -17,12 +17,14 @@ pub fn hash(secret: &str) -> String {
     hex(digest(&SHA256, secret.as_bytes()).as_ref())
 }
 
-/// By their hashes, so that the time taken tells nothing.
-pub fn same(one: &str, other: &str) -> bool {
+/// Compares hashes, so that the time taken reveals nothing about either secret.
+pub fn equal(one: &str, other: &str) -> bool {
     hash(one) == hash(other)
 }
 
 pub fn hex(bytes: &[u8]) -> String {
     let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    (digits.filter_map(|digit| char::from_digit(digit.into(), 16))).collect()
+    digits
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
 }

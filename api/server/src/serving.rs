@@ -1,7 +1,8 @@
-//! Answers clients from the start to the stop.
+//! Serves HTTP connections, from the server's startup to its graceful shutdown.
 
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use axum::Router;
@@ -15,16 +16,14 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tower_service::Service;
 
-use super::Server;
-use super::held::Held;
-use super::listener::Listener;
-use super::problem::{Code, Result};
-use super::router::router;
+use crate::http::guarded_stream::GuardedStream;
+use crate::router::router;
+use crate::{Code, Listener, Result, Server};
 
 /// Also how long a connection is kept between requests.
-const HEAD_PATIENCE: Duration = Duration::from_secs(120);
-/// For the requests that are under way at a stop, once the sandboxes are paused.
-const LAST_ANSWERS: Duration = Duration::from_secs(10);
+const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a shutdown waits for unfinished requests, once the sandboxes are paused.
+const SHUTDOWN_GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 /// Where a server's connections come from.
 pub enum Clients {
@@ -35,10 +34,10 @@ pub enum Clients {
 }
 
 #[derive(Clone)]
-struct Connections {
+struct ConnectionHandler {
     router: Router,
-    open: Gauge,
-    /// Each connection holds a receiver. True says to finish.
+    open_count: Gauge,
+    /// Each connection holds a receiver, and shuts down when the value becomes true.
     closing: watch::Sender<bool>,
 }
 
@@ -50,24 +49,27 @@ pub async fn serve(
     clients: Clients,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let connections = Connections {
-        router: router(server),
-        open: server.metrics.connections.clone(),
+    let is_ready = Arc::new(AtomicBool::new(false));
+    let connections = ConnectionHandler {
+        router: router(server, is_ready.clone()),
+        open_count: server.metrics.connections.clone(),
         closing: watch::Sender::new(false),
     };
     let closing = connections.closing.clone();
     match clients {
         Clients::Listener(listener) => {
-            tokio::spawn(listener.accept(move |client| connections.clone().answer(client)))
+            tokio::spawn(listener.accept(move |client| connections.clone().serve(client)))
         }
         Clients::Supplied(mut clients) => tokio::spawn(async move {
             while let Some(client) = clients.recv().await {
-                tokio::spawn(connections.clone().answer(client));
+                tokio::spawn(connections.clone().serve(client));
             }
         }),
     };
     let warm_up = async {
-        server.warm_up().await?;
+        server.templates.catalog.open_at_start().await?;
+        server.sandboxes.resume_after_restart().await;
+        is_ready.store(true, SeqCst);
         tracing::info!("ready");
         pending().await
     };
@@ -76,9 +78,9 @@ pub async fn serve(
         () = stop => Ok(()),
     };
     tracing::info!("stopping");
-    let failures = server.suspend().await;
+    let failures = server.sandboxes.shut_down().await;
     closing.send_replace(true);
-    _ = timeout(LAST_ANSWERS, closing.closed()).await;
+    _ = timeout(SHUTDOWN_GRACE_PERIOD, closing.closed()).await;
     if failures > 0 {
         let detail = format!("{failures} of the sandboxes could not be paused");
         return Err(Code::Internal.because(detail));
@@ -86,13 +88,16 @@ pub async fn serve(
     outcome
 }
 
-impl Connections {
-    async fn answer(self, client: Box<dyn Stream>) {
+impl ConnectionHandler {
+    async fn serve(self, client: Box<dyn Stream>) {
         let mut closing = self.closing.subscribe();
-        let client = Held::new(client, Counted::new(&self.open));
+        self.open_count.inc();
+        let count_guard = scopeguard::guard(self.open_count, |count| _ = count.dec());
+        let client = GuardedStream::new(client, count_guard);
         let service = service_fn(|request| self.router.clone().call(request));
-        let connection = (http1::Builder::new().timer(TokioTimer::new()))
-            .header_read_timeout(HEAD_PATIENCE)
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEADER_READ_TIMEOUT)
             .serve_connection(TokioIo::new(client), service);
         let mut connection = std::pin::pin!(connection.with_upgrades());
         select! {
@@ -102,21 +107,5 @@ impl Connections {
                 _ = connection.await;
             }
         }
-    }
-}
-
-/// Adds one to a gauge while it lasts.
-struct Counted(Gauge);
-
-impl Counted {
-    fn new(gauge: &Gauge) -> Self {
-        gauge.inc();
-        Self(gauge.clone())
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.dec();
     }
 }

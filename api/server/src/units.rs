@@ -6,7 +6,7 @@ use std::time::Duration;
 fn number_and_unit(text: &str) -> Option<(f64, String)> {
     let text = text.trim();
     let (number, unit) = text.split_at(
-        text.find(|c| !matches!(c, '0'..='9' | '.'))
+        text.find(|character| !matches!(character, '0'..='9' | '.'))
             .unwrap_or(text.len()),
     );
     Some((number.parse().ok()?, unit.trim_start().to_ascii_lowercase()))

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use spacelet_vmm::proxy::{Policy, PolicyError, PolicyInputs};
 
-use crate::problem::{Code, Problem, Result};
+use crate::{Code, Problem, Result};
 
 /// The problem to report when a file that the user named can't be read.
 pub fn unreadable(path: &Path, error: &io::Error) -> Problem {

@@ -1,5 +1,5 @@
-//! A guest's files as E2B's clients expect them: the account that a call names has its home and
-//! owns what is made, but may touch any path.
+//! A guest's files as E2B's clients expect them. Relative paths start at the home of the account
+//! that a call names, and that account owns what is created, but it may access any path.
 
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
@@ -9,15 +9,15 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use spacelet_vmm::{Async, Command, Error, FileInfo, FileKind, FileWriter, Files, Status};
 
+use super::error::{E2bError, ErrorCode, Result};
 use super::guest::Guest;
-use super::refusal::{Code, Refusal, Result};
 
 pub const ROOT: &str = "root";
-const PATIENCE: Duration = Duration::from_secs(60);
-/// Of one reply's descriptions, whose size the guest decides.
-pub const MOST_DESCRIBED_BYTES: usize = 32 << 20;
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
+/// The limit on the file descriptions in one response, whose size the guest decides.
+pub const MAX_DESCRIBED_BYTES: usize = 32 << 20;
 /// Linux's own limit.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 /// Makes the folder `$2` and its missing parents, each for the owner `$1`.
 const MAKE_FOLDERS: &str = r#"make() {
   [ -d "$1" ] || { make "$(dirname -- "$1")" && mkdir -- "$1" && chown -- "$owner" "$1"; }
@@ -26,7 +26,7 @@ owner=$1; make "$2""#;
 const GIVE_AWAY: &str = r#"chown -- "$1" "$2""#;
 
 /// The guest starts relative paths at the account's home, which is all that `~` means.
-pub fn from_home(path: &str) -> PathBuf {
+pub fn expand_home(path: &str) -> PathBuf {
     match path.strip_prefix('~') {
         Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_start_matches('/'),
         _ => path,
@@ -41,38 +41,41 @@ pub fn is_denied<T>(result: &spacelet_vmm::Result<T>) -> bool {
 /// A file being written.
 pub struct Upload {
     pub writer: FileWriter<Async>,
-    /// It is new, and only root may make it.
-    is_roots: bool,
+    /// The file is new and root is creating it, so it must be given to the account afterwards.
+    needs_chown: bool,
 }
 
 impl Guest {
-    /// Does `work` with the account's rights, and if those don't suffice with root's.
-    pub async fn on_file<T, F: Future<Output = spacelet_vmm::Result<T>>>(
+    /// Runs `work` as the account, and again as root if permission is denied.
+    pub async fn with_root_fallback<T, F: Future<Output = spacelet_vmm::Result<T>>>(
         &self,
         path: &Path,
         work: impl Fn(Files<Async>, PathBuf) -> F,
     ) -> Result<T> {
-        let result = work(self.own_files(), path.into()).await;
-        match is_denied(&result) {
-            true => Ok(work(self.files().user(ROOT), self.in_full(path).await?).await?),
-            false => Ok(result?),
+        let result = work(self.user_files(), path.into()).await;
+        if is_denied(&result) {
+            Ok(work(self.files().user(ROOT), self.absolute_path(path).await?).await?)
+        } else {
+            Ok(result?)
         }
     }
 
     pub async fn stat(&self, path: &Path) -> Result<FileInfo> {
-        self.on_file(path, |files, path| files.stat(path)).await
+        self.with_root_fallback(path, |files, path| files.stat(path))
+            .await
     }
 
-    pub async fn in_full(&self, path: &Path) -> Result<PathBuf> {
-        match path.is_absolute() {
-            true => Ok(path.into()),
-            false => Ok(self.own_files().stat("").await?.path.join(path)),
+    pub async fn absolute_path(&self, path: &Path) -> Result<PathBuf> {
+        if path.is_absolute() {
+            Ok(path.into())
+        } else {
+            Ok(self.user_files().stat("").await?.path.join(path))
         }
     }
 
-    /// Returns false if it was there already.
+    /// Returns false if the folder existed already.
     pub async fn make_folder(&self, path: &Path) -> Result<bool> {
-        let made = self.own_files().make_folder(path).await;
+        let made = self.user_files().make_folder(path).await;
         if !is_denied(&made) {
             return Ok(made?);
         }
@@ -81,37 +84,41 @@ impl Guest {
     }
 
     pub async fn begin_upload(&self, path: &Path) -> Result<Upload> {
-        let (writer, is_roots) = match self.own_files().create(path).await {
+        let (writer, needs_chown) = match self.user_files().create(path).await {
             denied if is_denied(&denied) => {
-                let path = self.in_full(path).await?;
+                let path = self.absolute_path(path).await?;
                 self.make_folder(path.parent().unwrap_or(&path)).await?;
                 let is_new = self.stat(&path).await.is_err();
                 (self.files().user(ROOT).create(path).await?, is_new)
             }
             writer => (writer?, false),
         };
-        Ok(Upload { writer, is_roots })
+        Ok(Upload {
+            writer,
+            needs_chown,
+        })
     }
 
     pub async fn finish_upload(&self, upload: Upload) -> Result<FileInfo> {
         let info = upload.writer.finish().await?;
-        if upload.is_roots {
+        if upload.needs_chown {
             self.run_script(GIVE_AWAY, &info.path).await?;
         }
         Ok(info)
     }
 
-    /// Describes a file as an `EntryInfo`. A link has the type of what it leads to.
+    /// Describes a file as an `EntryInfo`. A link has the type of its target.
     pub async fn entry(&self, info: &FileInfo) -> Result<Value> {
         let is_link = matches!(info.kind, FileKind::Link(_));
-        let (mut kind, mut path) = (info.kind.clone(), info.path.clone());
-        for _ in 0..MOST_LINKS {
+        let mut kind = info.kind.clone();
+        let mut path = info.path.clone();
+        for _ in 0..MAX_LINKS {
             let FileKind::Link(target) = &kind else { break };
             path.set_file_name("");
             path.push(target);
             match self.stat(&path).await {
                 Ok(found) => kind = found.kind,
-                Err(refusal) if refusal.code == Code::Gone => return Err(refusal),
+                Err(error) if error.code == ErrorCode::NotRunning => return Err(error),
                 Err(_) => break,
             }
         }
@@ -130,42 +137,45 @@ impl Guest {
             "group": info.group,
             "modifiedTime": timestamp(info.modified),
             "isSymlink": is_link,
-            "symlinkTarget": is_link.then(|| tidy(&path).to_string_lossy().into_owned()),
+            "symlinkTarget": is_link.then(|| normalized(&path).to_string_lossy().into_owned()),
         }))
     }
 
-    fn own_files(&self) -> Files<Async> {
+    fn user_files(&self) -> Files<Async> {
         self.files().user(&self.user)
     }
 
     async fn run_script(&self, script: &str, path: &Path) -> Result<()> {
-        let owner = match self.user.is_empty() {
-            true => self.as_usual("echo \"$(id -u):$(id -g)\"").await?,
-            false => format!("{}:", self.user),
+        let owner = if self.user.is_empty() {
+            self.as_usual("echo \"$(id -u):$(id -g)\"").await?
+        } else {
+            format!("{}:", self.user)
         };
         let command = Command::shell(script).args(["bash", owner.trim()]);
-        let command = command.args([self.in_full(path).await?]);
-        (self.as_root(command, &format!("make {path:?}")).await).map(drop)
+        let command = command.args([self.absolute_path(path).await?]);
+        self.as_root(command, &format!("make {path:?}"))
+            .await
+            .map(drop)
     }
 
     /// What `script` prints when the template's account runs it.
     async fn as_usual(&self, script: &str) -> Result<String> {
         let output = self
-            .execute(&Command::shell(script).timeout(PATIENCE))
+            .execute(&Command::shell(script).timeout(COMMAND_TIMEOUT))
             .await?;
         Ok(String::from_utf8_lossy(&output.stdout).into())
     }
 
     /// Returns what it printed. `action` completes "cannot ...".
     pub async fn as_root(&self, command: Command, action: &str) -> Result<Vec<u8>> {
-        let command = command.user(ROOT).timeout(PATIENCE);
+        let command = command.user(ROOT).timeout(COMMAND_TIMEOUT);
         let output = self.execute(&command).await?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         let complaint = complaint.lines().last().unwrap_or("its process was ended");
         let complaint = complaint.replace(char::is_control, " ");
         match output.status {
             Status::Exited(0) => Ok(output.stdout),
-            _ => Err(Refusal::invalid(format!(
+            _ => Err(E2bError::invalid(format!(
                 "cannot {action}: {complaint:.200}"
             ))),
         }
@@ -189,13 +199,13 @@ fn timestamp(time: SystemTime) -> Timestamp {
     Timestamp::try_from(time).unwrap_or_default().max(YEAR_ONE)
 }
 
-fn tidy(path: &Path) -> PathBuf {
-    let mut tidy = PathBuf::new();
+fn normalized(path: &Path) -> PathBuf {
+    let mut normalized = PathBuf::new();
     for component in path.components() {
         match component {
-            Component::ParentDir => drop(tidy.pop()),
-            other => tidy.push(other),
+            Component::ParentDir => drop(normalized.pop()),
+            other => normalized.push(other),
         }
     }
-    tidy
+    normalized
 }

@@ -1,26 +1,28 @@
-//! The service `filesystem.Filesystem`, but for its watches.
+//! The service `filesystem.Filesystem`, except for its watches.
 
 use axum::Json;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use spacelet_vmm::{FileInfo, FileKind};
+use spacelet_vmm::FileKind;
 
-use super::files::{MOST_DESCRIBED_BYTES, from_home};
+use super::error::{E2bError, Result};
+use super::extract::JsonBody;
+use super::files::{MAX_DESCRIBED_BYTES, expand_home};
 use super::guest::Guest;
-use super::refusal::{Code, Refusal, Result};
-use super::request::Message;
+use crate::Code;
+use crate::http::streaming::text_bytes;
 
-const MOST_ENTRIES: usize = 50_000;
+const MAX_ENTRIES: usize = 50_000;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Place {
+pub struct PathRequest {
     path: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Listing {
+pub struct ListRequest {
     path: String,
     depth: u32,
 }
@@ -32,53 +34,70 @@ pub struct Move {
     destination: String,
 }
 
-pub async fn stat(guest: Guest, Message(place): Message<Place>) -> Result<Json<Value>> {
-    describe(&guest, &place.path).await
+pub async fn stat(guest: Guest, JsonBody(request): JsonBody<PathRequest>) -> Result<Json<Value>> {
+    describe(&guest, &request.path).await
 }
 
-pub async fn make_dir(guest: Guest, Message(place): Message<Place>) -> Result<Json<Value>> {
-    if !guest.make_folder(&from_home(&place.path)).await? {
-        let message = format!("the folder {:?} exists already", place.path);
-        return Err(Refusal::new(Code::Conflict, message));
+pub async fn make_dir(
+    guest: Guest,
+    JsonBody(request): JsonBody<PathRequest>,
+) -> Result<Json<Value>> {
+    if !guest.make_folder(&expand_home(&request.path)).await? {
+        let message = format!("the folder {:?} exists already", request.path);
+        return Err(E2bError::new(Code::Conflict, message));
     }
-    describe(&guest, &place.path).await
+    describe(&guest, &request.path).await
 }
 
-pub async fn rename(guest: Guest, Message(paths): Message<Move>) -> Result<Json<Value>> {
-    let (from, to) = (from_home(&paths.source), from_home(&paths.destination));
+pub async fn rename(guest: Guest, JsonBody(paths): JsonBody<Move>) -> Result<Json<Value>> {
+    let from = expand_home(&paths.source);
+    let to = expand_home(&paths.destination);
     // An empty path would become the home, and escape the library's check.
     let to = match to.file_name() {
-        Some(_) => guest.in_full(&to).await?,
+        Some(_) => guest.absolute_path(&to).await?,
         None => to,
     };
-    (guest.on_file(&from, |files, from| files.rename(from, &to))).await?;
+    guest
+        .with_root_fallback(&from, |files, from| files.rename(from, &to))
+        .await?;
     describe(&guest, &paths.destination).await
 }
 
-pub async fn remove(guest: Guest, Message(place): Message<Place>) -> Result<Json<Value>> {
-    let path = from_home(&place.path);
-    match guest.on_file(&path, |files, path| files.remove(path)).await {
-        Err(refusal) if refusal.code != Code::NotFound => Err(refusal),
+pub async fn remove(guest: Guest, JsonBody(request): JsonBody<PathRequest>) -> Result<Json<Value>> {
+    let path = expand_home(&request.path);
+    match guest
+        .with_root_fallback(&path, |files, path| files.remove(path))
+        .await
+    {
+        Err(error) if !error.is_not_found() => Err(error),
         _ => Ok(Json(json!({}))),
     }
 }
 
-/// Each folder's entries follow it.
-pub async fn list_dir(guest: Guest, Message(listing): Message<Listing>) -> Result<Json<Value>> {
-    let (mut entries, mut pending, mut bytes) = (Vec::new(), Vec::new(), 0);
-    let mut to_open = Some((from_home(&listing.path), 1));
+/// Lists depth first: each folder is followed by its entries.
+pub async fn list_dir(
+    guest: Guest,
+    JsonBody(request): JsonBody<ListRequest>,
+) -> Result<Json<Value>> {
+    let mut entries = Vec::new();
+    let mut pending = Vec::new();
+    let mut bytes = 0;
+    let mut to_open = Some((expand_home(&request.path), 1));
     loop {
         if let Some((folder, depth)) = to_open.take() {
-            let found = match guest.on_file(&folder, |files, it| files.list(it)).await {
-                Err(refusal) if refusal.code == Code::NotFound && depth > 1 => Vec::new(),
+            let found = match guest
+                .with_root_fallback(&folder, |files, folder| files.list(folder))
+                .await
+            {
+                Err(error) if error.is_not_found() && depth > 1 => Vec::new(),
                 found => found?,
             };
-            bytes += found.iter().map(size).sum::<usize>();
+            bytes += found.iter().map(text_bytes).sum::<usize>();
             pending.extend(found.into_iter().rev().map(|info| (info, depth)));
         }
-        if entries.len() + pending.len() > MOST_ENTRIES || bytes > MOST_DESCRIBED_BYTES {
-            return Err(Refusal::invalid(format_args!(
-                "the listing is over {MOST_ENTRIES} entries or 32 MiB; ask for less depth"
+        if entries.len() + pending.len() > MAX_ENTRIES || bytes > MAX_DESCRIBED_BYTES {
+            return Err(E2bError::invalid(format_args!(
+                "the listing is over {MAX_ENTRIES} entries or 32 MiB; ask for less depth"
             )));
         }
         let Some((info, depth)) = pending.pop() else {
@@ -88,22 +107,14 @@ pub async fn list_dir(guest: Guest, Message(listing): Message<Listing>) -> Resul
         let entry = guest.entry(&info).await?;
         bytes += entry["symlinkTarget"].as_str().map_or(0, str::len);
         entries.push(entry);
-        if info.kind == FileKind::Folder && depth < listing.depth {
+        if info.kind == FileKind::Folder && depth < request.depth {
             to_open = Some((info.path, depth + 1));
         }
     }
 }
 
-fn size(info: &FileInfo) -> usize {
-    let target = match &info.kind {
-        FileKind::Link(target) => target.as_os_str().len(),
-        _ => 0,
-    };
-    info.path.as_os_str().len() + info.owner.len() + info.group.len() + target
-}
-
 async fn describe(guest: &Guest, path: &str) -> Result<Json<Value>> {
-    let info = guest.stat(&from_home(path)).await?;
+    let info = guest.stat(&expand_home(path)).await?;
     let mut entry = [guest.entry(&info).await?];
     guest.add_metadata(&mut entry).await?;
     Ok(Json(json!({"entry": entry[0]})))

@@ -1,4 +1,5 @@
-//! The running sandbox that a request is addressed to, and its right to be.
+//! Finds the running sandbox that a request is addressed to, and checks the request's token or
+//! signature.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Deref;
@@ -14,69 +15,79 @@ use ring::digest::{self, SHA256};
 use spacelet_vmm::{Async, Sandbox};
 use tokio::sync::OwnedMutexGuard;
 
-use super::SANDBOX_ID;
-use super::notes::Notes;
-use super::refusal::{Code, Refusal, Result};
-use super::request::{Query, header};
-use super::transfer::FileQuery;
-use crate::{Entry, Lease, Reach, Resumption, Server, State, lock, secret};
+use super::error::{E2bError, Result};
+use super::extract::{FileQuery, Query, SANDBOX_ID};
+use super::stored::StoredData;
+use crate::core::{Lease, ResumeOptions, SandboxEntry, SandboxState, Server, TokenScope};
+use crate::http::extract::header;
+use crate::sync::lock;
+use crate::{Code, secret};
 
 const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
 
-const LONGEST_SIGNED: usize = 4096 + 256;
+/// The limit on the path and the user's name of a signed URL, together.
+const MAX_SIGNED_BYTES: usize = 4096 + 256;
 
+/// A lease on the request's sandbox.
 pub struct Guest {
     /// The account that the request names.
     pub user: String,
     server: Arc<Server>,
     lease: Lease,
-    turns: Turns,
+    locks: SandboxLocks,
 }
 
 /// A lock for each sandbox on which a request holds or awaits one.
 #[derive(Clone, Default)]
-pub struct Turns(Arc<Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>>);
+pub struct SandboxLocks(Arc<Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>>);
 
 impl Guest {
     /// The variables of each process and context.
     pub fn variables(&self) -> BTreeMap<String, String> {
         let mut variables = self.lease.entry.read(|record| {
-            let ours = [
+            let standard = [
                 ("E2B_SANDBOX", "true"),
                 ("E2B_SANDBOX_ID", &record.id),
                 ("E2B_TEMPLATE_ID", &record.template),
             ];
-            BTreeMap::from(ours.map(|(name, value)| (name.into(), value.into())))
+            BTreeMap::from(standard.map(|(name, value)| (name.into(), value.into())))
         });
         variables.extend(self.lease.env());
         variables
     }
 
-    /// The limit on one message, in bytes.
-    pub fn longest_message(&self) -> u64 {
+    pub fn max_message_bytes(&self) -> u64 {
         self.server.config.limits.body.0
     }
 
-    pub fn notes(&self) -> Notes {
-        (self.lease.entry).read(|record| Notes::read(&record.adapter))
+    pub fn stored_data(&self) -> StoredData {
+        self.lease
+            .entry
+            .read(|record| StoredData::read(&record.adapter_data))
     }
 
-    pub async fn note(&self, change: impl FnOnce(&mut Notes) + Send + 'static) -> Result<()> {
-        let noted = (self.server).annotate(&self.lease.entry, |it| Notes::change(it, change));
-        noted.await.map_err(Refusal::of_guest)
+    pub async fn update_stored_data(
+        &self,
+        change: impl FnOnce(&mut StoredData) + Send + 'static,
+    ) -> Result<()> {
+        self.server
+            .sandboxes
+            .update_adapter_data(&self.lease.entry, |data| StoredData::change(data, change))
+            .await
+            .map_err(E2bError::for_service)
     }
 
-    /// Keeps other requests from acting on the notes until this one has changed them.
-    pub async fn turn(&self) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = lock(&self.turns.0);
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let known = turns.entry(self.lease.entry.id.clone()).or_default();
-            let turn = known.upgrade().unwrap_or_default();
-            *known = Arc::downgrade(&turn);
-            turn
+    /// Keeps other requests from acting on the stored data until this request has changed it.
+    pub async fn lock_stored_data(&self) -> OwnedMutexGuard<()> {
+        let sandbox_lock = {
+            let mut locks = lock(&self.locks.0);
+            locks.retain(|_, sandbox_lock| sandbox_lock.strong_count() > 0);
+            let weak = locks.entry(self.lease.entry.id.clone()).or_default();
+            let sandbox_lock = weak.upgrade().unwrap_or_default();
+            *weak = Arc::downgrade(&sandbox_lock);
+            sandbox_lock
         };
-        turn.lock_owned().await
+        sandbox_lock.lock_owned().await
     }
 }
 
@@ -89,7 +100,7 @@ impl Deref for Guest {
 }
 
 impl FromRequestParts<Arc<Server>> for Guest {
-    type Rejection = Refusal;
+    type Rejection = E2bError;
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
         let query = match parts.uri.path() {
@@ -98,70 +109,82 @@ impl FromRequestParts<Arc<Server>> for Guest {
         };
         let headers = &parts.headers;
         let entry = match (&query.signature, header(headers, SANDBOX_ID)) {
-            (Some(signature), id) => signer(server, id, &parts.method, &query, signature)?,
+            (Some(signature), id) => find_signer(server, id, &parts.method, &query, signature)?,
             (None, Some(id)) => {
                 let token = TOKEN_HEADERS.iter().find_map(|name| header(headers, name));
                 let needed = match parts.uri.path().split('/').nth(1) {
-                    Some("contexts") => Reach::Contexts,
-                    _ => Reach::Everything,
+                    // E2B's clients send only their traffic token with these calls.
+                    Some("contexts") => TokenScope::Contexts,
+                    _ => TokenScope::Everything,
                 };
-                (server.find_by_token(id, token, needed)).map_err(Refusal::of_guest)?
+                server
+                    .sandboxes
+                    .find_by_token(id, token, needed)
+                    .map_err(E2bError::for_service)?
             }
             (None, None) => {
                 let message = "the request needs the headers E2b-Sandbox-Id and X-Access-Token";
-                return Err(Refusal::new(Code::Unauthorized, message));
+                return Err(E2bError::new(Code::Unauthorized, message));
             }
         };
         let user = match query.signature {
             Some(_) => query.username,
             None => query.username.or(basic_user(headers)?),
         };
-        wake(server, &entry).await.map_err(Refusal::of_guest)?;
+        auto_resume(server, &entry)
+            .await
+            .map_err(E2bError::for_service)?;
         Ok(Self {
             user: user.unwrap_or_default(),
-            lease: server.lease(&entry).await.map_err(Refusal::of_guest)?,
+            lease: server
+                .sandboxes
+                .lease(&entry)
+                .await
+                .map_err(E2bError::for_service)?,
             server: server.clone(),
-            turns: parts.extensions.get().cloned().unwrap_or_default(),
+            locks: parts.extensions.get().cloned().unwrap_or_default(),
         })
     }
 }
 
-/// In E2B a short timeout that paused a sandbox doesn't hold for its next run too.
-async fn wake(server: &Arc<Server>, entry: &Arc<Entry>) -> crate::Result<()> {
+/// Resumes a sandbox that has `auto_resume`. As in E2B, it then runs for at least the default
+/// timeout, even if a shorter timeout paused it.
+async fn auto_resume(server: &Arc<Server>, entry: &Arc<SandboxEntry>) -> crate::Result<()> {
     let (lifetime, state) = entry.read(|record| (record.lifetime, record.state));
-    if lifetime.auto_resume && state == State::Paused {
-        let usual = entry.key.profile.settings.timeout.0;
-        let is_short = u128::from(lifetime.timeout_ms) < usual.as_millis();
-        let how = Resumption {
-            timeout: is_short.then_some(usual),
-            ..Resumption::default()
+    if lifetime.auto_resume && state == SandboxState::Paused {
+        let default_timeout = entry.key.profile.settings.timeout.0;
+        let is_short = u128::from(lifetime.timeout_ms) < default_timeout.as_millis();
+        let options = ResumeOptions {
+            timeout: is_short.then_some(default_timeout),
+            ..ResumeOptions::default()
         };
-        server.resume(entry, how).await?;
+        server.sandboxes.resume(entry, options).await?;
     }
     Ok(())
 }
 
 fn basic_user(headers: &HeaderMap) -> Result<Option<String>> {
     let authorization = header(headers, "authorization");
-    let Some(encoded) = authorization.and_then(|it| it.strip_prefix("Basic ")) else {
+    let Some(encoded) = authorization.and_then(|value| value.strip_prefix("Basic ")) else {
         return Ok(None);
     };
-    let decoded = BASE64_STANDARD.decode(encoded).map_err(Refusal::invalid)?;
+    let decoded = BASE64_STANDARD.decode(encoded).map_err(E2bError::invalid)?;
     let pair = String::from_utf8_lossy(&decoded);
     Ok(pair.split(':').next().map(Into::into))
 }
 
-/// The sandbox whose token signed a file's URL. Unless its host names one, all are tried.
-fn signer(
+/// The sandbox whose token signed a file's URL. Unless the host names a sandbox, all are tried.
+fn find_signer(
     server: &Server,
     id: Option<&str>,
     method: &Method,
     query: &FileQuery,
     signature: &str,
-) -> Result<Arc<Entry>> {
-    let [path, user] = [&query.path, &query.username].map(|it| it.as_deref().unwrap_or_default());
-    if path.len() + user.len() > LONGEST_SIGNED {
-        return Err(Refusal::invalid(
+) -> Result<Arc<SandboxEntry>> {
+    let [path, user] =
+        [&query.path, &query.username].map(|field| field.as_deref().unwrap_or_default());
+    if path.len() + user.len() > MAX_SIGNED_BYTES {
+        return Err(E2bError::invalid(
             "the path and the user's name are too long",
         ));
     }
@@ -172,22 +195,22 @@ fn signer(
     };
     let expiry = query.signature_expiration;
     let suffix = expiry.map(|time| format!(":{time}")).unwrap_or_default();
-    // Hashed once, since anyone may ask.
+    // The long prefix is hashed only once, since this runs before any authentication.
     let mut prefix = digest::Context::new(&SHA256);
     prefix.update(format!("{path}:{operation}:{user}:").as_bytes());
-    let has_signed = |entry: &Arc<Entry>| {
+    let has_signed = |entry: &Arc<SandboxEntry>| {
         let mut text = prefix.clone();
-        entry.read(|it| text.update(it.tokens.everything.as_bytes()));
+        entry.read(|record| text.update(record.tokens.everything.as_bytes()));
         text.update(suffix.as_bytes());
         let hash = BASE64_STANDARD_NO_PAD.encode(text.finish());
-        secret::same(&format!("v1_{hash}"), signature)
+        secret::equal(&format!("v1_{hash}"), signature)
     };
-    let mut entries = server.entries().into_iter();
+    let mut entries = server.sandboxes.all().into_iter();
     match entries.find(|entry| id.is_none_or(|id| id == entry.id) && has_signed(entry)) {
-        None => Err(Refusal::new(Code::Unauthorized, "invalid signature")),
+        None => Err(E2bError::new(Code::Unauthorized, "invalid signature")),
         Some(_) if expiry.is_some_and(|time| time < Timestamp::now().as_second()) => Err(
-            Refusal::new(Code::Unauthorized, "signature is already expired"),
+            E2bError::new(Code::Unauthorized, "signature is already expired"),
         ),
-        Some(entry) => Ok(entry.key.charge().map(|()| entry)?),
+        Some(entry) => Ok(entry.key.admit_request().map(|()| entry)?),
     }
 }

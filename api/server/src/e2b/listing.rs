@@ -1,11 +1,10 @@
-//! Describing sandboxes, and listing things a page at a time.
+//! Describes sandboxes, and lists them a page at a time.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use axum::Json;
+use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use axum::http::uri::Authority;
 use axum::response::{IntoResponse, Response};
@@ -14,15 +13,16 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::refusal::{Refusal, Result};
-use super::request::{Holder, Query, header};
-use crate::{Key, Record, Server};
+use super::error::{E2bError, Result};
+use super::extract::{ApiKey, Query};
+use crate::core::{Key, SandboxRecord, SandboxState, Server};
+use crate::http::extract::{ServerState, header};
 
-/// The SDKs choose their calls by it.
+/// The version of `envd` that is reported. The SDKs choose their calls by it.
 const PROTOCOL_VERSION: &str = "0.6.4";
 const INTERPRETER_ALIAS: &str = "code-interpreter-v1";
 const INTERPRETER_TEMPLATE: &str = "data";
-const LONGEST_PAGE: usize = 100;
+const MAX_PAGE_SIZE: usize = 100;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -44,95 +44,123 @@ pub enum Order {
 }
 
 pub async fn sandboxes(
-    State(server): State<Arc<Server>>,
-    Holder(key): Holder,
+    server: ServerState,
+    ApiKey(key): ApiKey,
     Query(filter): Query<Filter>,
 ) -> Result<Response> {
     let states = filter.state.as_deref().unwrap_or("running,paused");
-    if let Some(odd) = states
+    if let Some(unknown) = states
         .split(',')
-        .find(|it| !["running", "paused"].contains(it))
+        .find(|state| !["running", "paused"].contains(state))
     {
-        return Err(Refusal::invalid(format_args!("there is no state {odd:?}")));
+        return Err(E2bError::invalid(format_args!(
+            "there is no state {unknown:?}"
+        )));
     }
     // The clients encode each name and value, and then the form.
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let metadata = filter.metadata.unwrap_or_default();
     let pairs = form_urlencoded::parse(metadata.as_bytes());
     let pairs = Vec::from_iter(pairs.map(|(name, value)| (decode(&name), decode(&value))));
-    let template = (filter.template.as_deref()).map(|name| template_name(&server, &key, name));
-    let fits = |record: &Record| {
-        states.split(',').any(|it| it == record.state.name())
-            && (pairs.iter()).all(|(name, value)| record.metadata.get(name) == Some(value))
+    let template = filter
+        .template
+        .as_deref()
+        .map(|name| template_name(&server, &key, name));
+    let matches_filter = |record: &SandboxRecord| {
+        states.split(',').any(|state| state == record.state.name())
+            && pairs
+                .iter()
+                .all(|(name, value)| record.metadata.get(name) == Some(value))
             && template.is_none_or(|name| name == record.template)
-            && (filter.started_after).is_none_or(|time| record.created_at >= time)
+            && filter
+                .started_after
+                .is_none_or(|time| record.created_at >= time)
     };
     let entries = server
+        .sandboxes
         .list_current(&key)
         .await
         .into_iter()
-        .filter(|it| it.read(fits));
-    let placed = entries.map(|it| (place(it.read(|record| record.created_at), &it.id), it));
+        .filter(|entry| entry.read(matches_filter));
+    let with_cursors = entries.map(|entry| {
+        (
+            cursor(entry.read(|record| record.created_at), &entry.id),
+            entry,
+        )
+    });
     let order = filter.order.unwrap_or(Order::Desc);
-    page(placed, order, filter.limit, filter.next_token, |it| {
-        it.read(summary)
-    })
+    page(
+        with_cursors,
+        order,
+        filter.limit,
+        filter.next_token,
+        |entry| entry.read(summary),
+    )
 }
 
-/// Sorts as the time does. It serves as the token of the page after.
-pub fn place(time: Timestamp, id: &str) -> String {
+/// A string that sorts by time. The last item's cursor is the token for the next page.
+pub fn cursor(time: Timestamp, id: &str) -> String {
     format!("{:020}{id}", time.as_nanosecond())
 }
 
 pub fn page<T>(
-    placed: impl Iterator<Item = (String, T)>,
+    with_cursors: impl Iterator<Item = (String, T)>,
     order: Order,
     limit: Option<usize>,
     token: Option<String>,
     describe: impl Fn(&T) -> Value,
 ) -> Result<Response> {
-    let limit = limit.unwrap_or(LONGEST_PAGE);
-    if !(1..=LONGEST_PAGE).contains(&limit) {
-        return Err(Refusal::invalid(format_args!(
-            "the limit must be from 1 to {LONGEST_PAGE}"
+    let limit = limit.unwrap_or(MAX_PAGE_SIZE);
+    if !(1..=MAX_PAGE_SIZE).contains(&limit) {
+        return Err(E2bError::invalid(format_args!(
+            "the limit must be from 1 to {MAX_PAGE_SIZE}"
         )));
     }
     let compare = |one: &String, other: &String| match order {
         Order::Asc => one.cmp(other),
         Order::Desc => other.cmp(one),
     };
-    let is_ahead = |place: &String| token.as_ref().is_none_or(|it| compare(it, place).is_lt());
-    let mut ahead = Vec::from_iter(placed.filter(|it| is_ahead(&it.0)));
-    ahead.sort_by(|one, other| compare(&one.0, &other.0));
-    let next = (ahead.len() > limit).then(|| [("x-next-token", ahead[limit - 1].0.clone())]);
-    let items = Vec::from_iter(ahead.iter().take(limit).map(|it| describe(&it.1)));
+    let is_remaining = |(cursor, _): &(String, T)| {
+        token
+            .as_ref()
+            .is_none_or(|token| compare(token, cursor).is_lt())
+    };
+    let mut remaining = Vec::from_iter(with_cursors.filter(is_remaining));
+    remaining.sort_by(|one, other| compare(&one.0, &other.0));
+    let next =
+        (remaining.len() > limit).then(|| [("x-next-token", remaining[limit - 1].0.clone())]);
+    let items = Vec::from_iter(remaining.iter().take(limit).map(|(_, item)| describe(item)));
     Ok((next, Json(items)).into_response())
 }
 
 /// Says whether a sandbox can start from a template or a snapshot of this name.
 pub async fn template(
-    State(server): State<Arc<Server>>,
-    Holder(key): Holder,
+    server: ServerState,
+    ApiKey(key): ApiKey,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>> {
-    let Path(name) = name.map_err(Refusal::invalid)?;
-    let id = match server.template(&key, template_name(&server, &key, &name)) {
-        Some(offer) => offer.name.clone(),
-        None => server.find_snapshot(&key, &name)?.id.clone(),
+    let Path(name) = name.map_err(E2bError::invalid)?;
+    let id = match server
+        .templates
+        .find(&key, template_name(&server, &key, &name))
+    {
+        Some(offered) => offered.name.clone(),
+        None => server.snapshots.find(&key, &name)?.id.clone(),
     };
     Ok(Json(json!({"templateID": id, "public": false})))
 }
 
-/// The operator's own template of E2B's name comes first.
+/// Maps E2B's name for its interpreter to the template `data`, unless a template has that name.
 pub fn template_name<'a>(server: &Server, key: &Key, name: &'a str) -> &'a str {
-    match name == INTERPRETER_ALIAS && server.template(key, name).is_none() {
-        true => INTERPRETER_TEMPLATE,
-        false => name,
+    if name == INTERPRETER_ALIAS && server.templates.find(key, name).is_none() {
+        INTERPRETER_TEMPLATE
+    } else {
+        name
     }
 }
 
-pub fn summary(record: &Record) -> Value {
-    let is_paused = record.state == crate::State::Paused;
+pub fn summary(record: &SandboxRecord) -> Value {
+    let is_paused = record.state == SandboxState::Paused;
     json!({
         "sandboxID": record.id,
         "templateID": record.template,
@@ -140,18 +168,18 @@ pub fn summary(record: &Record) -> Value {
         "envdVersion": PROTOCOL_VERSION,
         "state": record.state.name(),
         "metadata": record.metadata,
-        "cpuCount": record.shape.cpus,
-        "memoryMB": record.shape.memory >> 20,
-        "diskSizeMB": record.shape.disk >> 20,
+        "cpuCount": record.size.cpus,
+        "memoryMB": record.size.memory >> 20,
+        "diskSizeMB": record.size.disk >> 20,
         "startedAt": record.created_at,
-        "endAt": if is_paused { record.since } else { record.deadline },
-        "pausedRetentionSeconds": record.lifetime.retention_ms.map(|it| it / 1000),
+        "endAt": if is_paused { record.state_since } else { record.deadline },
+        "pausedRetentionSeconds": record.lifetime.retention_ms.map(|millis| millis / 1000),
         "expiresAt": record.expires_at().filter(|_| is_paused),
     })
 }
 
-/// All that a client needs to reach the sandbox.
-pub fn admission(record: &Record, headers: &HeaderMap) -> Value {
+/// The summary, with the tokens and the domain that a client needs to reach the sandbox.
+pub fn connection_info(record: &SandboxRecord, headers: &HeaderMap) -> Value {
     let mut described = summary(record);
     described["envdAccessToken"] = json!(record.tokens.everything);
     described["trafficAccessToken"] = json!(record.tokens.contexts);
@@ -161,10 +189,11 @@ pub fn admission(record: &Record, headers: &HeaderMap) -> Value {
 
 /// What follows `PORT-ID.` in a sandbox's host. Without it the clients would use E2B's own.
 pub fn domain(headers: &HeaderMap) -> String {
-    let Some(host) = header(headers, "host").and_then(|it| it.parse::<Authority>().ok()) else {
+    let Some(host) = header(headers, "host").and_then(|host| host.parse::<Authority>().ok()) else {
         return "localhost".into();
     };
-    let (name, port) = (host.host(), host.port().map(|it| format!(":{it}")));
+    let name = host.host();
+    let port = host.port().map(|port| format!(":{port}"));
     let name = match name.trim_matches(['[', ']']).parse::<IpAddr>() {
         Ok(address) if address.is_loopback() => "localhost",
         _ => name.strip_prefix("api.").unwrap_or(name),

@@ -8,33 +8,34 @@ use axum::http::HeaderMap;
 use serde_json::{Value, json};
 use spacelet_vmm::Command;
 
-use super::files::MOST_DESCRIBED_BYTES;
+use super::error::{E2bError, Result};
+use super::files::MAX_DESCRIBED_BYTES;
 use super::guest::Guest;
-use super::refusal::{Refusal, Result};
 
 const HEADER_PREFIX: &str = "x-metadata-";
-const LONGEST_NAME: usize = 246;
+const MAX_NAME_BYTES: usize = 246;
 /// What fits in the one block that ext4 has for them.
-const MOST_BYTES: usize = 4000;
-const BYTES_FOR_EACH: usize = 28;
+const MAX_BYTES: usize = 4000;
+const OVERHEAD_PER_ATTRIBUTE: usize = 28;
 /// So that the longest paths still fit in a command.
 const PATHS_AT_ONCE: usize = 100;
 
 pub type Metadata = BTreeMap<String, String>;
 
 pub fn from_headers(headers: &HeaderMap) -> Result<Metadata> {
-    let (mut metadata, mut bytes) = (Metadata::new(), 0);
+    let mut metadata = Metadata::new();
+    let mut bytes = 0;
     for header in headers.keys() {
         let Some(name) = header.as_str().strip_prefix(HEADER_PREFIX) else {
             continue;
         };
         let value = headers[header].to_str().ok();
-        bytes += BYTES_FOR_EACH + name.len() + headers[header].len();
-        match value.filter(|_| (1..=LONGEST_NAME).contains(&name.len()) && bytes <= MOST_BYTES) {
+        bytes += OVERHEAD_PER_ATTRIBUTE + name.len() + headers[header].len();
+        match value.filter(|_| (1..=MAX_NAME_BYTES).contains(&name.len()) && bytes <= MAX_BYTES) {
             Some(value) => metadata.insert(name.into(), value.into()),
             None => {
-                return Err(Refusal::invalid(format_args!(
-                    "metadata is ASCII, with names of 1 to {LONGEST_NAME} bytes and {MOST_BYTES} bytes in all"
+                return Err(E2bError::invalid(format_args!(
+                    "metadata is ASCII, with names of 1 to {MAX_NAME_BYTES} bytes and {MAX_BYTES} bytes in all"
                 )));
             }
         };
@@ -48,15 +49,17 @@ impl Guest {
         if metadata.is_empty() {
             return Ok(());
         }
-        self.note(|notes| notes.has_metadata = true).await?;
+        self.update_stored_data(|data| data.has_metadata = true)
+            .await?;
         self.exchange_metadata(files, metadata).await
     }
 
     /// Adds the field `metadata` to descriptions that have a `path`.
     pub async fn add_metadata(&self, files: &mut [Value]) -> Result<()> {
-        match self.notes().has_metadata {
-            true => self.exchange_metadata(files, &Metadata::new()).await,
-            false => Ok(()),
+        if self.stored_data().has_metadata {
+            self.exchange_metadata(files, &Metadata::new()).await
+        } else {
+            Ok(())
         }
     }
 
@@ -70,14 +73,14 @@ impl Guest {
                 .args(
                     files
                         .iter()
-                        .map(|it| it["path"].as_str().unwrap_or_default()),
+                        .map(|file| file["path"].as_str().unwrap_or_default()),
                 );
-            let printed = self.as_root(command, "use the files' metadata").await?;
-            let printed = String::from_utf8_lossy(&printed);
-            for (file, line) in files.iter_mut().zip(printed.lines()) {
-                bytes += line.len() + BYTES_FOR_EACH * line.matches('\t').count();
-                if bytes > MOST_DESCRIBED_BYTES {
-                    return Err(Refusal::invalid("the files' metadata is over 32 MiB"));
+            let output = self.as_root(command, "use the files' metadata").await?;
+            let output = String::from_utf8_lossy(&output);
+            for (file, line) in files.iter_mut().zip(output.lines()) {
+                bytes += line.len() + OVERHEAD_PER_ATTRIBUTE * line.matches('\t').count();
+                if bytes > MAX_DESCRIBED_BYTES {
+                    return Err(E2bError::invalid("the files' metadata is over 32 MiB"));
                 }
                 file["metadata"] = json!(Metadata::from_iter(pairs(line)));
             }

@@ -8,13 +8,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::refusal::Result;
-use super::request::{Owned, Query};
-use crate::{Lease, State};
+use super::error::Result;
+use super::extract::{OwnedSandbox, Query};
+use crate::core::{Lease, SandboxState};
 
-/// The host counts a guest's time in steps of 10 ms.
-const WINDOW: Duration = Duration::from_millis(250);
-/// A period that a client ends at its own present has passed when the request arrives.
+/// How long CPU use is sampled. The host counts a guest's time in steps of 10 ms.
+const SAMPLE_WINDOW: Duration = Duration::from_millis(250);
+/// A client may give its current time as `end`, which is in the past when the request arrives.
 const GRACE_SECONDS: i64 = 5;
 
 /// In seconds since 1970.
@@ -26,40 +26,44 @@ pub struct Period {
 }
 
 pub async fn sample(
-    Owned(server, entry): Owned,
+    OwnedSandbox(server, entry): OwnedSandbox,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Value>>> {
     let now = Timestamp::now();
-    let is_asked_for = (period.start).is_none_or(|start| start <= now.as_second())
-        && (period.end).is_none_or(|end| now.as_second() - GRACE_SECONDS <= end);
-    if !is_asked_for || entry.state() != State::Running {
+    let is_asked_for = period.start.is_none_or(|start| start <= now.as_second())
+        && period
+            .end
+            .is_none_or(|end| now.as_second() - GRACE_SECONDS <= end);
+    if !is_asked_for || entry.state() != SandboxState::Running {
         return Ok(Json(Vec::new()));
     }
-    let (before, start) = (server.usage(&entry).await?, Instant::now());
-    sleep(WINDOW).await;
-    let (after, shape) = (server.usage(&entry).await?, entry.read(|it| it.shape));
+    let before = entry.usage().await?;
+    let start = Instant::now();
+    sleep(SAMPLE_WINDOW).await;
+    let after = entry.usage().await?;
+    let size = entry.read(|record| record.size);
     let used = after.cpu_time.saturating_sub(before.cpu_time);
-    let share = used.div_duration_f64(start.elapsed()) / f64::from(shape.cpus);
-    let meminfo = read_meminfo(&server.lease(&entry).await?).await?;
+    let share = used.div_duration_f64(start.elapsed()) / f64::from(size.cpus);
+    let meminfo = read_meminfo(&server.sandboxes.lease(&entry).await?).await?;
     let bytes = |name| {
         let line = meminfo.lines().find_map(|line| line.strip_prefix(name));
-        let kib = line.and_then(|it| it.split_whitespace().next()?.parse::<u32>().ok());
+        let kib = line.and_then(|rest| rest.split_whitespace().next()?.parse::<u32>().ok());
         u64::from(kib.unwrap_or_default()) << 10
     };
     Ok(Json(vec![json!({
         "timestamp": now,
         "timestampUnix": now.as_second(),
-        "cpuCount": shape.cpus,
+        "cpuCount": size.cpus,
         "cpuUsedPct": (share * 100.0).min(100.0),
         "memUsed": bytes("MemTotal:").saturating_sub(bytes("MemAvailable:")),
         "memTotal": bytes("MemTotal:"),
         "memCache": bytes("Cached:"),
         "diskUsed": after.disk,
-        "diskTotal": shape.disk,
+        "diskTotal": size.disk,
     })]))
 }
 
-/// Only the guest knows what of its memory is free again, or cache.
+/// Only the guest knows how much of its memory has been freed, or is cache.
 async fn read_meminfo(sandbox: &Lease) -> Result<String> {
     let mut reader = sandbox.files().open("/proc/meminfo").await?;
     let start = reader.chunk().await?.unwrap_or_default();

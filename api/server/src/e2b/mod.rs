@@ -1,7 +1,10 @@
 //! The E2B protocol: a control plane that takes a key, and two services that take a sandbox's
 //! token. E2B runs those in the guest, on two ports. Here the server answers for them.
 
+mod body_sender;
 mod connect;
+mod error;
+mod extract;
 mod files;
 mod filesystem;
 mod guest;
@@ -10,20 +13,17 @@ mod listing;
 mod metadata;
 mod metrics;
 mod network;
-mod notes;
-mod outlet;
 mod processes;
-mod refusal;
-mod request;
 mod results;
 mod sandboxes;
 mod snapshots;
+mod stored;
 mod transfer;
 mod watches;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, Request};
 use axum::http::header::HOST;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::{Next, from_fn};
@@ -31,16 +31,17 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, delete, get, post, put};
 use axum::{Extension, Router};
 
-use self::guest::{Guest, Turns};
-pub use self::notes::note_boot;
-pub use self::refusal::respond_to_sdk;
-use self::refusal::{Refusal, Result};
-use self::request::header;
-use super::origin::Origin;
-use super::{Reach, Server, ports};
+use self::guest::{Guest, SandboxLocks};
 
-const SANDBOX_ID: &str = "e2b-sandbox-id";
+pub use self::error::respond_to_sdk;
+use self::error::{E2bError, Result};
+use self::extract::SANDBOX_ID;
+use crate::core::{Server, TokenScope};
+use crate::http::extract::{ServerState, header};
+use crate::http::guest_ports;
+use crate::http::origin::Origin;
 const SANDBOX_PORT: &str = "e2b-sandbox-port";
+/// Where E2B runs its two services: `envd`, for processes and files, and the code interpreter.
 const SERVICE_PORTS: [u16; 2] = [49983, 49999];
 
 pub fn routes() -> Router<Arc<Server>> {
@@ -55,13 +56,13 @@ pub fn routes() -> Router<Arc<Server>> {
         )
         .route("/contexts/{id}", delete(interpreter::remove))
         .route("/contexts/{id}/restart", post(interpreter::restart))
-        .merge(calls())
-        .layer(Extension(Turns::default()))
-        .merge(control())
+        .merge(rpc_routes())
+        .layer(Extension(SandboxLocks::default()))
+        .merge(control_routes())
 }
 
-fn control() -> Router<Arc<Server>> {
-    let lacking = |what| any(async move || Refusal::unsupported(what));
+fn control_routes() -> Router<Arc<Server>> {
+    let unsupported = |what| any(async move || E2bError::unsupported(what));
     Router::new()
         .route("/sandboxes", post(sandboxes::create))
         .route(
@@ -87,12 +88,12 @@ fn control() -> Router<Arc<Server>> {
         .route("/snapshots", get(snapshots::list))
         .route("/templates/{id}", delete(snapshots::remove))
         .route("/templates/aliases/{name}", get(listing::template))
-        .route("/v3/templates", lacking("E2B's template builds"))
-        .route("/volumes", lacking("volumes"))
-        .route("/secrets", lacking("stored secrets"))
+        .route("/v3/templates", unsupported("E2B's template builds"))
+        .route("/volumes", unsupported("volumes"))
+        .route("/secrets", unsupported("stored secrets"))
 }
 
-fn calls() -> Router<Arc<Server>> {
+fn rpc_routes() -> Router<Arc<Server>> {
     let process = Router::new()
         .route("/Start", post(processes::start))
         .route("/Connect", post(processes::connect))
@@ -115,7 +116,7 @@ fn calls() -> Router<Arc<Server>> {
     Router::new()
         .nest("/process.Process", process)
         .nest("/filesystem.Filesystem", filesystem)
-        .route_layer(from_fn(connect::speak))
+        .route_layer(from_fn(connect::middleware))
 }
 
 async fn health(guest: Guest) -> Result<StatusCode> {
@@ -123,29 +124,32 @@ async fn health(guest: Guest) -> Result<StatusCode> {
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// E2B's clients name a sandbox and a port in the host or in two headers. This leaves the two
-/// services to the routes, and any other port to the guest.
-pub async fn intercept(
-    State(server): State<Arc<Server>>,
-    mut request: Request,
-    next: Next,
-) -> Response {
+/// E2B's clients name a sandbox and a port in the host or in two headers. A request for one of the
+/// two services goes to this adapter's routes, and a request for any other port goes to the guest.
+pub async fn intercept(server: ServerState, mut request: Request, next: Next) -> Response {
     let headers = request.headers();
-    if let Some((port, id)) = ports::addressed(headers) {
-        if let (true, Ok(id)) = (SERVICE_PORTS.contains(&port), HeaderValue::from_str(id)) {
+    if let Some((port, id)) = guest_ports::parse_host(headers) {
+        if SERVICE_PORTS.contains(&port)
+            && let Ok(id) = HeaderValue::from_str(id)
+        {
             request.headers_mut().remove(HOST);
             request.headers_mut().insert(SANDBOX_ID, id);
         }
     } else if let Some(id) = header(headers, SANDBOX_ID)
-        && let Some(port) = header(headers, SANDBOX_PORT).and_then(|it| it.parse().ok())
+        && let Some(port) = header(headers, SANDBOX_PORT).and_then(|port| port.parse().ok())
         && !SERVICE_PORTS.contains(&port)
     {
-        return match server.find_by_token(id, ports::token(&request), Reach::Ports) {
+        return match server.sandboxes.find_by_token(
+            id,
+            guest_ports::token(&request),
+            TokenScope::Ports,
+        ) {
             Ok(entry) => {
-                let answer = ports::forward(&server, &entry, port, request, Origin::Shared).await;
+                let answer =
+                    guest_ports::forward(&server, &entry, port, request, Origin::Shared).await;
                 answer.unwrap_or_else(respond_to_sdk)
             }
-            Err(problem) => Refusal::of_guest(problem).into_response(),
+            Err(problem) => E2bError::for_service(problem).into_response(),
         };
     }
     next.run(request).await

@@ -1,7 +1,7 @@
 //! E2B's network settings as a policy.
 //!
-//! There, all is allowed but what `denyOut` names, and `allowOut` beats that. Here the key's
-//! default stands in for "all", and a deny rule beats an allow rule.
+//! In E2B everything is allowed except what `denyOut` names, and `allowOut` overrides that. Here
+//! the key's default rules stand in for "everything", and a deny rule overrides an allow rule.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,9 +10,9 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::refusal::{Refusal, Result};
-use super::request::{Message, Owned};
-use crate::{Egress, HeaderSecret};
+use super::error::{E2bError, Result};
+use super::extract::{JsonBody, OwnedSandbox};
+use crate::core::{Egress, HeaderSecret};
 
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
 const EVERYTHING: &str = "*:*";
@@ -45,23 +45,23 @@ struct Transform {
 impl Network {
     pub fn egress(self, allow_internet_access: Option<bool>) -> Result<Egress> {
         if self.allow_public_traffic == Some(true) {
-            return Err(Refusal::unsupported(
+            return Err(E2bError::unsupported(
                 "allowPublicTraffic: a port needs the sandbox's token",
             ));
         } else if self.expose_localhost_ports == Some(false) {
-            return Err(Refusal::unsupported("turning off exposeLocalhostPorts"));
+            return Err(E2bError::unsupported("turning off exposeLocalhostPorts"));
         }
-        let (allow, mut deny) = (
-            self.allow_out.unwrap_or_default(),
-            self.deny_out.unwrap_or_default(),
-        );
+        let allow = self.allow_out.unwrap_or_default();
+        let mut deny = self.deny_out.unwrap_or_default();
         let denies_all = deny.iter().any(|rule| rule == ALL_TRAFFIC)
             || allow_internet_access.or(self.allow_internet_access) == Some(false);
-        // With a list of what is allowed, whatever else is denied already, and the list wins.
-        let is_listed = denies_all || !allow.is_empty();
-        deny.retain(|_| !is_listed);
+        // An allow list already denies everything else, and must override the deny rules.
+        let has_allow_list = denies_all || !allow.is_empty();
+        if has_allow_list {
+            deny.clear();
+        }
         Ok(Egress {
-            allow: is_listed.then(|| allow.iter().map(|it| allow_rule(it)).collect()),
+            allow: has_allow_list.then(|| allow.iter().map(|entry| allow_rule(entry)).collect()),
             deny,
             secrets: secrets(self.rules.unwrap_or_default())?,
         })
@@ -80,27 +80,31 @@ fn allow_rule(entry: &str) -> String {
     }
 }
 
+/// The inverse of [`allow_rule`].
 fn allow_entry(rule: &str) -> &str {
-    let bare = (rule.strip_suffix(":*")).map(|it| it.trim_matches(['[', ']']));
+    let bare = rule
+        .strip_suffix(":*")
+        .map(|address| address.trim_matches(['[', ']']));
     let entry = if rule == EVERYTHING {
         Some(ALL_TRAFFIC)
     } else {
         bare
     };
-    entry.filter(|it| allow_rule(it) == rule).unwrap_or(rule)
+    entry
+        .filter(|entry| allow_rule(entry) == rule)
+        .unwrap_or(rule)
 }
 
 fn secrets(rules: BTreeMap<String, Vec<Rule>>) -> Result<Vec<HeaderSecret>> {
     let mut secrets = Vec::new();
     for (host, rules) in rules {
         let transforms = rules.into_iter().filter_map(|rule| rule.transform);
-        for (header, value) in transforms.flat_map(|it| it.headers) {
+        for (header, value) in transforms.flat_map(|transform| transform.headers) {
             if value.contains("${e2b.") {
-                return Err(Refusal::unsupported("placeholders in a rule's headers"));
+                return Err(E2bError::unsupported("placeholders in a rule's headers"));
             }
-            let host = host.clone();
             secrets.push(HeaderSecret {
-                host,
+                host: host.clone(),
                 header,
                 value,
             });
@@ -109,12 +113,15 @@ fn secrets(rules: BTreeMap<String, Vec<Rule>>) -> Result<Vec<HeaderSecret>> {
     Ok(secrets)
 }
 
-/// The headers of rules are left out, being secrets.
+/// The rules' headers are secrets, and are left out.
 pub fn describe(egress: &Egress) -> Value {
     let allow = egress.allow.iter().flatten().map(|rule| allow_entry(rule));
     let others = egress.allow.as_ref().map(|_| ALL_TRAFFIC);
     let deny = egress.deny.iter().map(String::as_str).chain(others);
-    let rules = egress.secrets.iter().map(|it| (&it.host, json!([{}])));
+    let rules = egress
+        .secrets
+        .iter()
+        .map(|secret| (&secret.host, json!([{}])));
     json!({
         "allowOut": Vec::from_iter(allow),
         "denyOut": Vec::from_iter(deny),
@@ -124,10 +131,13 @@ pub fn describe(egress: &Egress) -> Value {
 }
 
 pub async fn update(
-    Owned(server, entry): Owned,
-    Message(network): Message<Network>,
+    OwnedSandbox(server, entry): OwnedSandbox,
+    JsonBody(network): JsonBody<Network>,
 ) -> Result<StatusCode> {
-    server.set_egress(&entry, network.egress(None)?).await?;
+    server
+        .sandboxes
+        .set_egress(&entry, network.egress(None)?)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -148,7 +158,8 @@ mod tests {
             ("fd00::/8", "[fd00::5]:22", "[fc00::5]:22"),
             (ALL_TRAFFIC, "example.com:22", "10.0.0.5:22"),
         ] {
-            let (mut policy, rule) = (Policy::default(), allow_rule(entry));
+            let mut policy = Policy::default();
+            let rule = allow_rule(entry);
             policy.allow(&rule).unwrap();
             assert!(policy.check(open).unwrap().allowed, "{entry}");
             assert!(!policy.check(closed).unwrap().allowed, "{entry}");

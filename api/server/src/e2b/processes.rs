@@ -13,13 +13,14 @@ use serde_json::{Value, json};
 use spacelet_vmm::{Async, Command, Events, Process, ProcessEvent, ProcessInfo, Status};
 use tokio::time::{Instant, timeout_at};
 
-use super::connect::{self, Incoming, Opening, Pace, Replies};
-use super::files::from_home;
+use super::connect::{self, RequestStream, ResponseStream, SingleMessage, StreamTiming};
+use super::error::{E2bError, ErrorCode, Result};
+use super::extract::JsonBody;
+use super::files::expand_home;
 use super::guest::Guest;
-use super::refusal::{Code, Refusal, Result};
-use super::request::Message;
+use crate::Code;
 
-const MISSED: &str =
+const MISSED_OUTPUT_NOTICE: &str =
     "[spacelet: output is missing here, since too much came while nothing was connected]";
 /// Lets the client learn of its timeout before the guest kills the command.
 const GUEST_DEADLINE_MARGIN: Duration = Duration::from_secs(2);
@@ -112,7 +113,7 @@ enum Signal {
     Kill,
 }
 
-/// Kept in the guest as the process's label, so that it holds in copies too.
+/// Stored in the guest as the process's label, so that the sandbox's copies have it too.
 #[derive(Default, Deserialize, Serialize)]
 struct Label {
     tag: Option<String>,
@@ -129,14 +130,24 @@ impl Label {
     }
 }
 
-pub async fn start(guest: Guest, pace: Pace, Opening(start): Opening<Start>) -> Result<Response> {
-    let (config, terminal) = (start.process, start.pty.is_some());
-    let tag = start.tag;
+pub async fn start(
+    guest: Guest,
+    timing: StreamTiming,
+    SingleMessage(start): SingleMessage<Start>,
+) -> Result<Response> {
+    let config = start.process;
+    let terminal = start.pty.is_some();
     let mut command = Command::new(config.cmd)
         .args(config.args)
         .user(&guest.user)
-        .folder(from_home(&config.cwd.unwrap_or_default()))
-        .label(json!(Label { tag, terminal }).to_string());
+        .folder(expand_home(&config.cwd.unwrap_or_default()))
+        .label(
+            json!(Label {
+                tag: start.tag,
+                terminal
+            })
+            .to_string(),
+        );
     for (name, value) in guest.variables().into_iter().chain(config.envs) {
         command = command.env(name, value);
     }
@@ -146,27 +157,27 @@ pub async fn start(guest: Guest, pace: Pace, Opening(start): Opening<Start>) -> 
         command = command.open_input();
     }
     let (process, events) = guest.spawn(&command).await.map_err(|error| {
-        let refusal = Refusal::from(error);
-        match refusal.code {
-            Code::NotFound | Code::Forbidden => Refusal::invalid(refusal.message),
-            _ => refusal,
+        let error = E2bError::from(error);
+        match error.code {
+            ErrorCode::Native(Code::NotFound | Code::Forbidden) => E2bError::invalid(error.message),
+            _ => error,
         }
     })?;
 
-    let (replies, response) = Replies::open(pace);
+    let (responses, response) = ResponseStream::open(timing);
     tokio::spawn(async move {
         let (outcome, ()) = tokio::join!(
-            relay(&replies, process.pid(), terminal, events),
-            pass_deadline_to_guest(pace.deadline, &process)
+            relay(&responses, process.pid(), terminal, events),
+            pass_deadline_to_guest(timing.deadline, &process)
         );
         drop(guest);
-        let deadline = pace.deadline.filter(|_| outcome.is_err());
-        tokio::join!(replies.close(outcome), kill_at(deadline, &process));
+        let deadline = timing.deadline.filter(|_| outcome.is_err());
+        tokio::join!(responses.close(outcome), kill_at(deadline, &process));
     });
     Ok(response)
 }
 
-/// So that the deadline outlasts a pause or a fork. It fails if the command has ended already.
+/// The guest's own timer survives a pause or a fork. Setting it fails if the command has ended.
 async fn pass_deadline_to_guest(deadline: Option<Instant>, process: &Process<Async>) {
     if let Some(deadline) = deadline {
         let left = deadline.saturating_duration_since(Instant::now());
@@ -183,20 +194,24 @@ async fn kill_at(deadline: Option<Instant>, process: &Process<Async>) {
     }
 }
 
-pub async fn connect(guest: Guest, pace: Pace, Opening(to): Opening<Target>) -> Result<Response> {
+pub async fn connect(
+    guest: Guest,
+    timing: StreamTiming,
+    SingleMessage(to): SingleMessage<Target>,
+) -> Result<Response> {
     let (process, label) = find(&guest, &to.process).await?;
     let events = process.events(0).await?;
-    let (replies, response) = Replies::open(pace);
+    let (responses, response) = ResponseStream::open(timing);
     tokio::spawn(async move {
-        let outcome = relay(&replies, process.pid(), label.terminal, events).await;
+        let outcome = relay(&responses, process.pid(), label.terminal, events).await;
         drop(guest);
-        replies.close(outcome).await;
+        responses.close(outcome).await;
     });
     Ok(response)
 }
 
 async fn relay(
-    replies: &Replies,
+    responses: &ResponseStream,
     pid: u32,
     terminal: bool,
     mut events: Events<ProcessEvent, Async>,
@@ -204,43 +219,47 @@ async fn relay(
     let data = |stream: &str, bytes| json!({"data": {stream: BASE64_STANDARD.encode(bytes)}});
     let work = async {
         let start = json!({"start": {"pid": pid}});
-        replies.send(json!({"event": start})).await;
+        responses.send(json!({"event": start})).await;
         while let Some(event) = events.receive().await? {
             let event = match event {
                 ProcessEvent::Stdout(bytes) if terminal => data("pty", bytes),
                 ProcessEvent::Stdout(bytes) => data("stdout", bytes),
                 ProcessEvent::Stderr(bytes) => data("stderr", bytes),
-                ProcessEvent::Missed if terminal => data("pty", format!("{MISSED}\r\n").into()),
-                ProcessEvent::Missed => data("stderr", format!("{MISSED}\n").into()),
+                ProcessEvent::Missed if terminal => {
+                    data("pty", format!("{MISSED_OUTPUT_NOTICE}\r\n").into())
+                }
+                ProcessEvent::Missed => data("stderr", format!("{MISSED_OUTPUT_NOTICE}\n").into()),
                 ProcessEvent::Ended(status) => json!({"end": end(status)}),
                 _ => continue,
             };
-            replies.send(json!({"event": event})).await;
+            responses.send(json!({"event": event})).await;
         }
         Ok(())
     };
     let keepalive = json!({"event": {"keepalive": {}}});
-    replies.attend(keepalive, work).await
+    responses.run(keepalive, work).await
 }
 
 fn end(status: Status) -> Value {
-    let (code, words) = match status {
+    let (code, text) = match status {
         Status::Exited(code) => (i32::from(code), format!("exit status {code}")),
-        Status::Signaled(9) => (-1, "signal: killed".into()),
         Status::Signaled(15) => (-1, "signal: terminated".into()),
-        Status::Signaled(signal) => (-1, format!("signal: {signal}")),
+        Status::Signaled(signal) if signal != 9 => (-1, format!("signal: {signal}")),
         Status::OutOfMemory => (-1, "signal: killed, as memory ran out".into()),
         _ => (-1, "signal: killed".into()),
     };
-    let error = (code != 0).then_some(&words);
-    json!({"exitCode": code, "exited": code >= 0, "status": words, "error": error})
+    let error = if code == 0 { None } else { Some(&text) };
+    json!({"exitCode": code, "exited": code >= 0, "status": text, "error": error})
 }
 
 pub async fn list(guest: Guest) -> Result<Json<Value>> {
     let processes = guest.processes().await?;
     let processes = processes.iter().map(|info| {
-        let args = Vec::from_iter(info.args.iter().map(|it| it.to_string_lossy()));
-        let envs = (info.env.iter()).map(|it| (it.0.to_string_lossy(), it.1.to_string_lossy()));
+        let args = Vec::from_iter(info.args.iter().map(|arg| arg.to_string_lossy()));
+        let envs = info
+            .env
+            .iter()
+            .map(|(name, value)| (name.to_string_lossy(), value.to_string_lossy()));
         let config = json!({
             "cmd": info.program.to_string_lossy(),
             "args": args,
@@ -252,7 +271,7 @@ pub async fn list(guest: Guest) -> Result<Json<Value>> {
     Ok(Json(json!({"processes": Vec::from_iter(processes)})))
 }
 
-pub async fn update(guest: Guest, Message(update): Message<Update>) -> Result<Json<Value>> {
+pub async fn update(guest: Guest, JsonBody(update): JsonBody<Update>) -> Result<Json<Value>> {
     let (process, _) = find(&guest, &update.process).await?;
     if let Some(Terminal { size }) = update.pty {
         process.resize(size.cols, size.rows).await?;
@@ -260,34 +279,38 @@ pub async fn update(guest: Guest, Message(update): Message<Update>) -> Result<Js
     Ok(Json(json!({})))
 }
 
-pub async fn send_input(guest: Guest, Message(sent): Message<SendInput>) -> Result<Json<Value>> {
+pub async fn send_input(guest: Guest, JsonBody(sent): JsonBody<SendInput>) -> Result<Json<Value>> {
     write(&find(&guest, &sent.process).await?.0, sent.input).await?;
     Ok(Json(json!({})))
 }
 
 pub async fn stream_input(guest: Guest, body: Body) -> Result<Response> {
-    let (mut incoming, mut chosen) = (Incoming::new(body, guest.longest_message()), None);
+    let mut incoming = RequestStream::new(body, guest.max_message_bytes());
+    let mut chosen = None;
     while let Some(event) = incoming.next().await? {
         match (event, &chosen) {
             (InputEvent::Start { process }, _) => chosen = Some(find(&guest, &process).await?.0),
             (InputEvent::Data { input }, Some(process)) => write(process, input).await?,
             (InputEvent::Data { .. }, None) => {
-                return Err(Refusal::invalid("the stream must first name its process"));
+                return Err(E2bError::invalid("the stream must first name its process"));
             }
             (InputEvent::Keepalive {}, _) => {}
         }
     }
-    Ok(connect::only_reply(&json!({})))
+    Ok(connect::single_response(&json!({})))
 }
 
 async fn write(process: &Process<Async>, input: Input) -> Result<()> {
     let (Input::Stdin(text) | Input::Pty(text)) = input;
-    let bad = |error| Refusal::invalid(format_args!("the input is not base64: {error}"));
-    let bytes = BASE64_STANDARD.decode(text).map_err(bad)?;
+    let invalid = |error| E2bError::invalid(format_args!("the input is not base64: {error}"));
+    let bytes = BASE64_STANDARD.decode(text).map_err(invalid)?;
     Ok(process.write(&bytes).await?)
 }
 
-pub async fn send_signal(guest: Guest, Message(sent): Message<SendSignal>) -> Result<Json<Value>> {
+pub async fn send_signal(
+    guest: Guest,
+    JsonBody(sent): JsonBody<SendSignal>,
+) -> Result<Json<Value>> {
     let (process, _) = find(&guest, &sent.process).await?;
     match sent.signal {
         Signal::Terminate => process.signal(libc::SIGTERM).await?,
@@ -296,7 +319,7 @@ pub async fn send_signal(guest: Guest, Message(sent): Message<SendSignal>) -> Re
     Ok(Json(json!({})))
 }
 
-pub async fn close_stdin(guest: Guest, Message(target): Message<Target>) -> Result<Json<Value>> {
+pub async fn close_stdin(guest: Guest, JsonBody(target): JsonBody<Target>) -> Result<Json<Value>> {
     let (process, _) = find(&guest, &target.process).await?;
     process.close_input().await?;
     Ok(Json(json!({})))
@@ -310,7 +333,7 @@ async fn find(guest: &Guest, selector: &Selector) -> Result<(Process<Async>, Lab
     });
     let Some(info) = found else {
         let message = format!("no running process has {selector:?}");
-        return Err(Refusal::new(Code::NotFound, message));
+        return Err(E2bError::new(Code::NotFound, message));
     };
     Ok((guest.process(info.id).await?, Label::of(info)))
 }

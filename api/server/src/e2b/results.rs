@@ -11,6 +11,8 @@ use serde_json::json;
 use serde_json::value::RawValue;
 use spacelet_vmm::Rich;
 
+use crate::utf8::Utf8Splitter;
+
 /// Media types, and the fields that hold them. Any other goes under `extra`.
 const FIELDS: [(&str, &str); 12] = [
     ("text/plain", "text"),
@@ -39,9 +41,10 @@ enum Form<'a> {
 }
 
 pub fn result(rich: &Rich, is_main: bool) -> String {
-    let (mut fields, mut extra) = (BTreeMap::new(), BTreeMap::new());
+    let mut fields = BTreeMap::new();
+    let mut extra = BTreeMap::new();
     for (media_type, bytes) in rich.forms() {
-        match FIELDS.iter().find(|it| it.0 == media_type) {
+        match FIELDS.iter().find(|(known, _)| *known == media_type) {
             Some(&(_, field)) => fields.insert(field, form(media_type, bytes)),
             None => extra.insert(media_type, form(media_type, bytes)),
         };
@@ -80,42 +83,40 @@ pub fn count(number: u64) -> String {
 }
 
 /// One output stream, whose characters can be split between chunks.
-pub struct Printed {
+pub struct OutputLines {
     stream: &'static str,
-    unfinished: Vec<u8>,
+    splitter: Utf8Splitter,
 }
 
-impl Printed {
-    pub fn to(stream: &'static str) -> Self {
-        let unfinished = Vec::new();
-        Self { stream, unfinished }
-    }
-
-    pub fn add(&mut self, bytes: &[u8]) -> String {
-        self.unfinished.extend(bytes);
-        let last = self.unfinished.utf8_chunks().last();
-        let tail = last.map_or(&[][..], |chunk| chunk.invalid());
-        let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let kept = if may_go_on { tail.len() } else { 0 };
-        let rest = self.unfinished.split_off(self.unfinished.len() - kept);
-        let line = self.flush();
-        self.unfinished = rest;
-        line
-    }
-
-    /// Empty if nothing is left.
-    pub fn flush(&mut self) -> String {
-        let bytes = std::mem::take(&mut self.unfinished);
-        if bytes.is_empty() {
-            return String::new();
+impl OutputLines {
+    pub fn new(stream: &'static str) -> Self {
+        Self {
+            stream,
+            splitter: Utf8Splitter::default(),
         }
-        let nanos = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let text = String::from_utf8_lossy(&bytes);
-        line(&json!({"type": self.stream, "text": text, "timestamp": nanos}))
+    }
+
+    /// The line for a chunk of output. Empty if the chunk completes no character.
+    pub fn add(&mut self, bytes: &[u8]) -> String {
+        output(self.stream, &self.splitter.push(bytes))
+    }
+
+    /// The line for the bytes that are held back. Empty if there are none.
+    pub fn flush(&mut self) -> String {
+        output(self.stream, &self.splitter.flush())
     }
 }
 
-/// In ASCII, since one client decodes each packet apart and another splits lines at U+2028.
+fn output(stream: &str, bytes: &[u8]) -> String {
+    if bytes.is_empty() {
+        return String::new();
+    }
+    let nanos = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+    let text = String::from_utf8_lossy(bytes);
+    line(&json!({"type": stream, "text": text, "timestamp": nanos}))
+}
+
+/// One line of JSON in ASCII, since one client decodes each packet separately and another splits lines at U+2028.
 fn line(message: &impl Serialize) -> String {
     let text = serde_json::to_string(message).unwrap_or_default();
     let mut line = String::with_capacity(text.len() + 1);
@@ -123,7 +124,9 @@ fn line(message: &impl Serialize) -> String {
         match character {
             '\n' | '\r' => line.push(' '),
             '\0'..='\x7f' => line.push(character),
-            _ => (character.encode_utf16(&mut [0; 2]).iter())
+            _ => character
+                .encode_utf16(&mut [0; 2])
+                .iter()
                 .for_each(|unit| _ = write!(line, "\\u{unit:04x}")),
         }
     }
@@ -140,8 +143,9 @@ mod tests {
     fn output_survives_any_split_in_lines_of_ascii() {
         let bytes = ["a\u{2028}é😀\n".as_bytes(), b"\xff\xe2"].concat();
         for split in 0..=bytes.len() {
-            let (mut printed, (one, other)) = (Printed::to("stdout"), bytes.split_at(split));
-            let lines = [printed.add(one), printed.add(other), printed.flush()].concat();
+            let mut stream = OutputLines::new("stdout");
+            let (one, other) = bytes.split_at(split);
+            let lines = [stream.add(one), stream.add(other), stream.flush()].concat();
             assert!(lines.is_ascii());
             let texts = lines.lines().map(|line| {
                 let message: Value = serde_json::from_str(line).unwrap();

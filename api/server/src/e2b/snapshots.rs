@@ -1,19 +1,18 @@
 //! Snapshots, which E2B treats as templates.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::listing::{Order, page, place};
-use super::refusal::Result;
-use super::request::{Creation, Holder, Owned, Query};
-use super::sandboxes::kept;
-use crate::{Server, Snapshot};
+use super::error::Result;
+use super::extract::{ApiKey, IdempotentBody, OwnedSandbox, Query};
+use super::listing::{Order, cursor, page};
+use super::sandboxes::restore_scope;
+use crate::core::SnapshotRecord;
+use crate::http::extract::ServerState;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,48 +32,48 @@ pub struct Filter {
 }
 
 pub async fn create(
-    Owned(server, entry): Owned,
-    Creation(new, claim): Creation<Create>,
+    OwnedSandbox(server, entry): OwnedSandbox,
+    IdempotentBody(new, attempt): IdempotentBody<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let (maker, key) = (server.clone(), entry.key.clone());
-    let create = async move {
-        Ok(vec![
-            maker
-                .snapshot(&entry, new.name, kept(new.memory))
-                .await?
-                .id
-                .clone(),
-        ])
-    };
-    let snapshot = server.find_snapshot(&key, &claim.once(create).await?.concat())?;
+    let snapshot = attempt
+        .take_snapshot(&server, entry, new.name, restore_scope(new.memory))
+        .await?;
     Ok((StatusCode::CREATED, Json(describe(&snapshot))))
 }
 
 pub async fn list(
-    State(server): State<Arc<Server>>,
-    Holder(key): Holder,
+    server: ServerState,
+    ApiKey(key): ApiKey,
     Query(filter): Query<Filter>,
 ) -> Result<Response> {
-    let snapshots = server.snapshots(&key).into_iter().filter(|it| {
-        filter.sandbox.as_ref().is_none_or(|id| *id == it.sandbox)
-            && (filter.name.is_none() || filter.name == it.name)
+    let snapshots = server.snapshots.list(&key).into_iter().filter(|snapshot| {
+        filter
+            .sandbox
+            .as_ref()
+            .is_none_or(|id| *id == snapshot.sandbox)
+            && (filter.name.is_none() || filter.name == snapshot.name)
     });
-    let placed = snapshots.map(|it| (place(it.created_at, &it.id), it));
-    page(placed, Order::Desc, filter.limit, filter.next_token, |it| {
-        describe(it)
-    })
+    let with_cursors =
+        snapshots.map(|snapshot| (cursor(snapshot.created_at, &snapshot.id), snapshot));
+    page(
+        with_cursors,
+        Order::Desc,
+        filter.limit,
+        filter.next_token,
+        |snapshot| describe(snapshot),
+    )
 }
 
 pub async fn remove(
-    State(server): State<Arc<Server>>,
-    Holder(key): Holder,
+    server: ServerState,
+    ApiKey(key): ApiKey,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    let snapshot = server.find_snapshot(&key, &id)?;
-    server.remove_snapshot(&snapshot).await?;
+    let snapshot = server.snapshots.find(&key, &id)?;
+    server.snapshots.remove(snapshot).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn describe(snapshot: &Snapshot) -> Value {
+fn describe(snapshot: &SnapshotRecord) -> Value {
     json!({"snapshotID": snapshot.id, "names": snapshot.name.as_slice()})
 }

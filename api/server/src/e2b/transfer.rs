@@ -10,51 +10,43 @@ use axum::extract::{FromRequest, Multipart, Request};
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 use flate2::write::MultiGzDecoder;
-use futures_util::{StreamExt, stream};
-use serde::Deserialize;
+use futures_util::StreamExt;
 use serde_json::{Value, json};
 use spacelet_vmm::{Async, FileInfo, FileWriter};
 
-use super::files::from_home;
+use super::error::{E2bError, Result};
+use super::extract::{FileQuery, Query, media_type};
+use super::files::expand_home;
 use super::guest::Guest;
 use super::metadata;
-use super::refusal::{Refusal, Result};
-use super::request::{Query, header, media_type};
+use crate::http::extract::header;
+use crate::http::streaming::file_body;
 
-const MOST_FILES: usize = 10_000;
-/// Of a form, between two pieces of its files. Its parser also reads ahead.
-const MOST_HELD_BYTES: usize = 16 << 20;
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct FileQuery {
-    pub path: Option<String>,
-    pub username: Option<String>,
-    pub signature: Option<String>,
-    pub signature_expiration: Option<i64>,
-}
+const MAX_FILES: usize = 10_000;
+/// How much of a form may arrive between two chunks of its files. This includes the parser's
+/// read-ahead.
+const MAX_BUFFERED_BYTES: usize = 16 << 20;
 
 impl FileQuery {
     fn required_path(&self) -> Result<&str> {
-        let missing = || Refusal::invalid("the query must give a path");
+        let missing = || E2bError::invalid("the query must give a path");
         self.path.as_deref().ok_or_else(missing)
     }
 }
 
 pub async fn download(guest: Guest, Query(query): Query<FileQuery>) -> Result<Response> {
-    let path = from_home(query.required_path()?);
-    let reader = guest.on_file(&path, |files, path| files.open(path)).await?;
-    let chunks = stream::try_unfold((guest, reader), |(guest, mut reader)| async {
-        let chunk = reader.chunk().await;
-        chunk.map(|chunk| chunk.map(|bytes| (bytes, (guest, reader))))
-    });
+    let path = expand_home(query.required_path()?);
+    let reader = guest
+        .with_root_fallback(&path, |files, path| files.open(path))
+        .await?;
+
     // A browser that follows a signed link must not run a guest's page on this origin.
     let headers = [
         (CONTENT_TYPE, "application/octet-stream"),
         (CONTENT_DISPOSITION, "attachment"),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    Ok((headers, Body::from_stream(chunks)).into_response())
+    Ok((headers, file_body(reader, guest)).into_response())
 }
 
 pub async fn upload(
@@ -68,11 +60,12 @@ pub async fn upload(
     let is_gzip = match header(headers, "content-encoding") {
         None | Some("identity") => false,
         Some("gzip") if !is_form => true,
-        Some(other) => return Err(Refusal::unsupported(format_args!("this body in {other}"))),
+        Some(other) => return Err(E2bError::unsupported(format_args!("this body in {other}"))),
     };
-    let mut files = match is_form {
-        true => upload_form(&guest, &query, request).await?,
-        false => vec![upload_body(&guest, &query, request, is_gzip).await?],
+    let mut files = if is_form {
+        upload_form(&guest, &query, request).await?
+    } else {
+        vec![upload_body(&guest, &query, request, is_gzip).await?]
     };
     guest.set_metadata(&mut files, &metadata).await?;
     Ok(Json(files))
@@ -84,7 +77,9 @@ async fn upload_body(
     request: Request,
     is_gzip: bool,
 ) -> Result<Value> {
-    let mut upload = (guest.begin_upload(&from_home(query.required_path()?))).await?;
+    let mut upload = guest
+        .begin_upload(&expand_home(query.required_path()?))
+        .await?;
     let mut decoder = is_gzip.then(|| MultiGzDecoder::new(Vec::new()));
     let mut chunks = request.into_body().into_data_stream();
     while let Some(chunk) = chunks.next().await {
@@ -101,7 +96,7 @@ async fn upload_body(
     Ok(written(&guest.finish_upload(upload).await?))
 }
 
-/// A step at a time, since a small chunk can hold a great deal.
+/// Writes after each step, since a small chunk can inflate to a great deal of data.
 async fn inflate(
     decoder: &mut MultiGzDecoder<Vec<u8>>,
     mut bytes: &[u8],
@@ -118,19 +113,21 @@ async fn inflate(
 }
 
 async fn upload_form(guest: &Guest, query: &FileQuery, request: Request) -> Result<Vec<Value>> {
-    // The parser would hold on to a preamble or a part's headers of any length.
-    let held = Arc::new(AtomicUsize::new(0));
-    let counter = held.clone();
+    // Without this limit, the parser would buffer a preamble or a part's headers of any length.
+    let buffered = Arc::new(AtomicUsize::new(0));
+    let counter = buffered.clone();
     let request = request.map(|body| {
         Body::from_stream(body.into_data_stream().map(move |chunk| {
             let chunk = chunk.map_err(io::Error::other)?;
             match counter.fetch_add(chunk.len(), Relaxed) {
-                ..=MOST_HELD_BYTES => Ok(chunk),
+                ..=MAX_BUFFERED_BYTES => Ok(chunk),
                 _ => Err(io::Error::other("a part's headers are too long")),
             }
         }))
     });
-    let mut form = (Multipart::from_request(request, &()).await).map_err(unreadable)?;
+    let mut form = Multipart::from_request(request, &())
+        .await
+        .map_err(unreadable)?;
     let mut files = Vec::new();
     while let Some(mut part) = form.next_field().await.map_err(unreadable)? {
         let path = match &query.path {
@@ -138,16 +135,16 @@ async fn upload_form(guest: &Guest, query: &FileQuery, request: Request) -> Resu
             None => part.file_name(),
         };
         let path = match path {
-            Some(path) if part.name() == Some("file") && files.len() < MOST_FILES => path,
+            Some(path) if part.name() == Some("file") && files.len() < MAX_FILES => path,
             _ => {
-                return Err(Refusal::invalid(format_args!(
-                    "a form holds up to {MOST_FILES} parts named \"file\", each with its own path"
+                return Err(E2bError::invalid(format_args!(
+                    "a form holds up to {MAX_FILES} parts named \"file\", each with its own path"
                 )));
             }
         };
-        let mut upload = guest.begin_upload(&from_home(path)).await?;
+        let mut upload = guest.begin_upload(&expand_home(path)).await?;
         while let Some(chunk) = part.chunk().await.map_err(unreadable)? {
-            held.store(0, Relaxed);
+            buffered.store(0, Relaxed);
             upload.writer.append(&chunk).await?;
         }
         files.push(written(&guest.finish_upload(upload).await?));
@@ -160,6 +157,6 @@ fn written(info: &FileInfo) -> Value {
     json!({"name": name, "type": "file", "path": info.path.to_string_lossy()})
 }
 
-fn unreadable(cause: impl std::fmt::Display) -> Refusal {
-    Refusal::invalid(format_args!("cannot read the upload: {cause}"))
+fn unreadable(cause: impl std::fmt::Display) -> E2bError {
+    E2bError::invalid(format_args!("cannot read the upload: {cause}"))
 }

@@ -4,19 +4,22 @@ use std::path::{Path, PathBuf};
 
 use axum::Json;
 use axum::response::Response;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use spacelet_vmm::{Async, Events, FileEvent, Watch};
 
-use super::connect::{Opening, Pace, Replies};
-use super::files::{MOST_DESCRIBED_BYTES, from_home};
+use super::connect::{ResponseStream, SingleMessage, StreamTiming};
+use super::error::{E2bError, ErrorCode, Result};
+use super::extract::JsonBody;
+use super::files::{MAX_DESCRIBED_BYTES, expand_home};
 use super::guest::Guest;
-use super::refusal::{Code, Refusal, Result};
-use super::request::Message;
+use super::stored::Watcher;
+use crate::Code;
 
-/// As many as a guest runs. A watch also ends, unheard, when its folder is removed.
-const MOST_WATCHERS: usize = 256;
-const MOST_EVENTS: usize = 100_000;
+/// As many watches as a guest runs. A watch ends without notice when its folder is removed, so the
+/// oldest stored watcher is dropped at this limit.
+const MAX_WATCHERS: usize = 256;
+const MAX_EVENTS: usize = 100_000;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -35,70 +38,71 @@ pub struct WatcherId {
     watcher_id: String,
 }
 
-/// A watch that is polled.
-#[derive(Clone, Deserialize, Serialize)]
-pub struct Watcher {
-    position: u64,
-    /// The watched folder, if events are to describe its entries.
-    described: Option<String>,
-}
-
-pub async fn stream(guest: Guest, pace: Pace, Opening(new): Opening<NewWatch>) -> Result<Response> {
-    let (watch, mut events, described) = begin(&guest, &new).await?;
-    let (replies, response) = Replies::open(pace);
+pub async fn stream(
+    guest: Guest,
+    timing: StreamTiming,
+    SingleMessage(new): SingleMessage<NewWatch>,
+) -> Result<Response> {
+    let (watch, mut events, entries_folder) = begin(&guest, &new).await?;
+    let (responses, response) = ResponseStream::open(timing);
     tokio::spawn(async move {
         let work = async {
-            replies.send(json!({"start": {}})).await;
+            responses.send(json!({"start": {}})).await;
             while let Some(event) = events.receive().await? {
-                let event = describe(&guest, described.as_deref(), event).await?;
-                replies.send(json!({"filesystem": event})).await;
+                let event = describe(&guest, entries_folder.as_deref(), event).await?;
+                responses.send(json!({"filesystem": event})).await;
             }
             Ok(())
         };
-        let outcome = replies.attend(json!({"keepalive": {}}), work).await;
+        let outcome = responses.run(json!({"keepalive": {}}), work).await;
         drop(events);
         _ = watch.stop().await;
         drop(guest);
-        replies.close(outcome).await;
+        responses.close(outcome).await;
     });
     Ok(response)
 }
 
-pub async fn create(guest: Guest, Message(new): Message<NewWatch>) -> Result<Json<Value>> {
-    let (watch, _, described) = begin(&guest, &new).await?;
-    let (id, position) = (watch.id(), 0);
+pub async fn create(guest: Guest, JsonBody(new): JsonBody<NewWatch>) -> Result<Json<Value>> {
+    let (watch, _, entries_folder) = begin(&guest, &new).await?;
+    let id = watch.id();
     let watcher = Watcher {
-        position,
-        described,
+        position: 0,
+        entries_folder,
     };
-    let noted = guest.note(move |notes| {
-        notes.watchers.insert(id, watcher);
-        if notes.watchers.len() > MOST_WATCHERS {
-            notes.watchers.pop_first();
-        }
-    });
-    noted.await?;
+    guest
+        .update_stored_data(move |data| {
+            data.watchers.insert(id, watcher);
+            if data.watchers.len() > MAX_WATCHERS {
+                data.watchers.pop_first();
+            }
+        })
+        .await?;
     Ok(Json(json!({"watcherId": id.to_string()})))
 }
 
-pub async fn poll(guest: Guest, Message(id): Message<WatcherId>) -> Result<Json<Value>> {
-    let _turn = guest.turn().await;
+pub async fn poll(guest: Guest, JsonBody(id): JsonBody<WatcherId>) -> Result<Json<Value>> {
+    let _guard = guest.lock_stored_data().await;
     let (watch, mut watcher) = find(&guest, &id.watcher_id).await?;
     let (events, position) = watch.poll(watcher.position).await?;
-    let described = describe_all(&guest, watcher.described.as_deref(), events).await;
+    let described = describe_all(&guest, watcher.entries_folder.as_deref(), events).await;
     if std::mem::replace(&mut watcher.position, position) != position {
         let id = watch.id();
-        (guest.note(move |notes| drop(notes.watchers.insert(id, watcher)))).await?;
+        guest
+            .update_stored_data(move |data| drop(data.watchers.insert(id, watcher)))
+            .await?;
     }
     Ok(Json(json!({"events": described?})))
 }
 
-pub async fn remove(guest: Guest, Message(id): Message<WatcherId>) -> Result<Json<Value>> {
-    let _turn = guest.turn().await;
+pub async fn remove(guest: Guest, JsonBody(id): JsonBody<WatcherId>) -> Result<Json<Value>> {
+    let _guard = guest.lock_stored_data().await;
     let (watch, _) = find(&guest, &id.watcher_id).await?;
     watch.stop().await?;
     let id = watch.id();
-    (guest.note(move |notes| drop(notes.watchers.remove(&id)))).await?;
+    guest
+        .update_stored_data(move |data| drop(data.watchers.remove(&id)))
+        .await?;
     Ok(Json(json!({})))
 }
 
@@ -106,21 +110,23 @@ async fn begin(
     guest: &Guest,
     new: &NewWatch,
 ) -> Result<(Watch<Async>, Events<FileEvent, Async>, Option<String>)> {
-    let folder = from_home(&new.path);
-    let described = match new.include_entry {
-        true => Some(guest.in_full(&folder).await?.to_string_lossy().into()),
-        false => None,
+    let folder = expand_home(&new.path);
+    let entries_folder = if new.include_entry {
+        Some(guest.absolute_path(&folder).await?.to_string_lossy().into())
+    } else {
+        None
     };
-    let watch = guest.on_file(&folder, |files, it| files.watch(it, new.recursive));
+    let watch =
+        guest.with_root_fallback(&folder, |files, folder| files.watch(folder, new.recursive));
     let (watch, events) = watch.await?;
-    Ok((watch, events, described))
+    Ok((watch, events, entries_folder))
 }
 
 async fn find(guest: &Guest, id: &str) -> Result<(Watch<Async>, Watcher)> {
-    let known = |number| guest.notes().watchers.remove_entry(&number);
-    let Some((number, watcher)) = id.parse().ok().and_then(known) else {
+    let stored = |number| guest.stored_data().watchers.remove_entry(&number);
+    let Some((number, watcher)) = id.parse().ok().and_then(stored) else {
         let message = format!("there is no watcher {id:?}");
-        return Err(Refusal::new(Code::NotFound, message));
+        return Err(E2bError::new(Code::NotFound, message));
     };
     Ok((guest.files().find_watch(number).await?, watcher))
 }
@@ -130,11 +136,12 @@ async fn describe_all(
     folder: Option<&str>,
     events: Vec<FileEvent>,
 ) -> Result<Vec<Value>> {
-    let (mut described, mut bytes) = (Vec::new(), 0);
+    let mut described = Vec::new();
+    let mut bytes = 0;
     for event in events {
         let event = describe(guest, folder, event).await?;
         bytes += event.to_string().len();
-        if bytes > MOST_DESCRIBED_BYTES || described.len() == MOST_EVENTS {
+        if bytes > MAX_DESCRIBED_BYTES || described.len() == MAX_EVENTS {
             return Err(missed());
         }
         described.push(event);
@@ -143,7 +150,7 @@ async fn describe_all(
 }
 
 async fn describe(guest: &Guest, folder: Option<&str>, event: FileEvent) -> Result<Value> {
-    let (kind, name, is_there): (_, PathBuf, _) = match event {
+    let (kind, name, exists): (_, PathBuf, _) = match event {
         FileEvent::Created(name) => ("EVENT_TYPE_CREATE", name, true),
         FileEvent::Written(name) => ("EVENT_TYPE_WRITE", name, true),
         FileEvent::AttributesChanged(name) => ("EVENT_TYPE_CHMOD", name, true),
@@ -152,7 +159,7 @@ async fn describe(guest: &Guest, folder: Option<&str>, event: FileEvent) -> Resu
         _ => return Err(missed()),
     };
     let mut entry = None;
-    if let Some(folder) = folder.filter(|_| is_there)
+    if let Some(folder) = folder.filter(|_| exists)
         && let Ok(info) = guest.stat(&Path::new(folder).join(&name)).await
     {
         entry = Some(guest.entry(&info).await?);
@@ -160,7 +167,7 @@ async fn describe(guest: &Guest, folder: Option<&str>, event: FileEvent) -> Resu
     Ok(json!({"name": name.to_string_lossy(), "type": kind, "entry": entry}))
 }
 
-fn missed() -> Refusal {
+fn missed() -> E2bError {
     let message = "changes came too fast, and some were missed; list the folder again";
-    Refusal::new(Code::Lost, message)
+    E2bError::new(ErrorCode::EventsDropped, message)
 }

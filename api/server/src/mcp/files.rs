@@ -7,8 +7,9 @@ use rmcp::model::{ContentBlock, ResourceContents};
 use serde::Deserialize;
 
 use super::images::format_of;
-use super::report::{MAX_IMAGE_BYTES, Report};
-use crate::{Code, Lease, Result};
+use super::tool_output::{MAX_IMAGE_BYTES, ToolOutput};
+use crate::core::Lease;
+use crate::{Code, Result, utf8};
 
 const PART_BYTES: usize = 64 << 10;
 const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC
@@ -39,19 +40,19 @@ pub struct Read {
     offset: Option<u64>,
 }
 
-pub async fn write(sandbox: &Lease, write: Write, report: &mut Report) -> Result<()> {
+pub async fn write(sandbox: &Lease, write: Write, output: &mut ToolOutput) -> Result<()> {
     let mut bytes = write.content.into_bytes();
     if let Some(Encoding::Base64) = write.encoding {
         bytes.retain(|byte| !byte.is_ascii_whitespace());
-        let bad = |error| Code::Invalid.because(format!("the content is not base64: {error}"));
-        bytes = BASE64_STANDARD.decode(bytes).map_err(bad)?;
+        let invalid = |error| Code::Invalid.because(format!("the content is not base64: {error}"));
+        bytes = BASE64_STANDARD.decode(bytes).map_err(invalid)?;
     }
     let info = sandbox.files().write(write.path, bytes).await?;
-    report.note(format!("Wrote {} bytes to {:?}.", info.size, info.path));
+    output.note(format!("Wrote {} bytes to {:?}.", info.size, info.path));
     Ok(())
 }
 
-pub async fn read(sandbox: &Lease, read: Read, report: &mut Report) -> Result<()> {
+pub async fn read(sandbox: &Lease, read: Read, output: &mut ToolOutput) -> Result<()> {
     let offset = read.offset.unwrap_or_default();
     let mut reader = sandbox.files().open_at(read.path, offset).await?;
     let may_be_image = offset == 0 && reader.info().size <= MAX_IMAGE_BYTES as u64;
@@ -69,25 +70,22 @@ pub async fn read(sandbox: &Lease, read: Read, report: &mut Report) -> Result<()
     {
         bytes.extend(chunk);
     }
-    if is_image(&bytes) && report.show(&bytes) {
+    if is_image(&bytes) && output.add_image(&bytes) {
         return Ok(());
     }
 
-    let (has_more, info) = (bytes.len() > PART_BYTES, reader.info());
+    let has_more = bytes.len() > PART_BYTES;
+    let info = reader.info();
     bytes.truncate(PART_BYTES);
-    // A character that is cut goes with the next part.
-    if let Err(error) = str::from_utf8(&bytes)
-        && has_more
-        && error.error_len().is_none()
-    {
-        bytes.truncate(error.valid_up_to());
-    }
-    match str::from_utf8(&bytes) {
-        Ok("") => report.note(format!(
+    // A character that is cut here goes with the next part.
+    let text = utf8::as_text(&bytes, has_more);
+    let bytes = text.map_or(&bytes[..], str::as_bytes);
+    match text {
+        Some("") => output.note(format!(
             "There is nothing to read: the file has {} bytes.",
             info.size
         )),
-        Ok(text) if !text.contains('\0') => report.attach(ContentBlock::text(text)),
+        Some(text) if !text.contains('\0') => output.attach(ContentBlock::text(text)),
         _ => {
             let path = info.path.to_string_lossy();
             let uri = format!(
@@ -95,15 +93,15 @@ pub async fn read(sandbox: &Lease, read: Read, report: &mut Report) -> Result<()
                 sandbox.entry.id,
                 utf8_percent_encode(&path, ESCAPED_IN_PATHS)
             );
-            let contents = ResourceContents::blob(BASE64_STANDARD.encode(&bytes), uri);
-            report.attach(ContentBlock::resource(
+            let contents = ResourceContents::blob(BASE64_STANDARD.encode(bytes), uri);
+            output.attach(ContentBlock::resource(
                 contents.with_mime_type("application/octet-stream"),
             ));
         }
     }
     if has_more {
         let next = offset.saturating_add(bytes.len() as u64);
-        report.note(format!(
+        output.note(format!(
             "The file has {} bytes. For more, read from the offset {next}.",
             info.size
         ));

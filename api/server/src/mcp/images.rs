@@ -23,19 +23,22 @@ pub struct Image {
 }
 
 /// An image that fits.
-pub struct Fitted {
+pub struct FittedImage {
     pub image: Image,
     /// Its width and height before and after, if it was scaled.
     pub scaling: Option<[(u32, u32); 2]>,
 }
 
-/// Goes by the bytes, since a model's provider refuses a whole conversation over a mislabelled image.
+/// Detects the format from the bytes, since a model's provider refuses a whole conversation over a mislabelled image.
 pub fn format_of(bytes: &[u8]) -> Option<ImageFormat> {
-    (image::guess_format(bytes).ok()).filter(|format| FORMATS.contains(format))
+    image::guess_format(bytes)
+        .ok()
+        .filter(|format| FORMATS.contains(format))
 }
 
-/// Makes them take at most `budget` bytes together. What a small one leaves goes to the others.
-pub fn fit_all(images: Vec<Image>, mut budget: usize) -> Vec<ImageResult<Fitted>> {
+/// Scales the images to at most `budget` bytes together. What a small image leaves of its share
+/// goes to the others.
+pub fn fit_all(images: Vec<Image>, mut budget: usize) -> Vec<ImageResult<FittedImage>> {
     let count = images.len();
     let mut numbered = Vec::from_iter(images.into_iter().enumerate());
     numbered.sort_by_key(|(_, image)| image.bytes.len());
@@ -52,13 +55,15 @@ pub fn fit_all(images: Vec<Image>, mut budget: usize) -> Vec<ImageResult<Fitted>
 }
 
 /// The reader's default limit, of 512 MiB, bounds the memory that a guest's image can take here.
-fn fit(image: Image, max_bytes: usize) -> ImageResult<Fitted> {
+fn fit(image: Image, max_bytes: usize) -> ImageResult<FittedImage> {
     let reader = || ImageReader::with_format(Cursor::new(&image.bytes), image.format);
     let (width, height) = reader().into_dimensions()?;
     let longest = width.max(height);
     if longest <= MAX_SIDE && image.bytes.len() <= max_bytes {
-        let scaling = None;
-        return Ok(Fitted { image, scaling });
+        return Ok(FittedImage {
+            image,
+            scaling: None,
+        });
     }
     let pixels = reader().decode()?;
     // The size of a file goes roughly with the image's area.
@@ -71,7 +76,7 @@ fn fit(image: Image, max_bytes: usize) -> ImageResult<Fitted> {
         let smaller = pixels.thumbnail(side, side);
         let encoded = encode(&smaller, image.format)?;
         if encoded.bytes.len() <= max_bytes || side == 1 {
-            return Ok(Fitted {
+            return Ok(FittedImage {
                 image: encoded,
                 scaling: Some([(width, height), (smaller.width(), smaller.height())]),
             });
@@ -80,7 +85,7 @@ fn fit(image: Image, max_bytes: usize) -> ImageResult<Fitted> {
     }
 }
 
-/// A JPEG stays one, and any other becomes a PNG.
+/// A JPEG stays a JPEG, and any other format becomes a PNG.
 fn encode(pixels: &DynamicImage, original: ImageFormat) -> ImageResult<Image> {
     let mut bytes = Vec::new();
     let format = if original == ImageFormat::Jpeg {
@@ -99,7 +104,7 @@ pub(super) mod tests {
 
     use super::*;
 
-    /// Its pixels don't compress.
+    /// An image whose pixels don't compress.
     pub fn noise(width: u32, height: u32, format: ImageFormat) -> Image {
         let mut state = 1_u32;
         let mut next = || {
@@ -111,7 +116,7 @@ pub(super) mod tests {
         encode(&pixels.into(), format).unwrap()
     }
 
-    fn size(fitted: &Fitted) -> (u32, u32) {
+    fn size(fitted: &FittedImage) -> (u32, u32) {
         let pixels = image::load_from_memory(&fitted.image.bytes).unwrap();
         (pixels.width(), pixels.height())
     }
@@ -129,9 +134,9 @@ pub(super) mod tests {
     #[test]
     fn images_keep_their_order_within_the_budget_and_a_small_one_is_untouched() {
         let png = |width, height| noise(width, height, ImageFormat::Png);
-        let mut cut = png(300, 300);
-        cut.bytes.truncate(200_000);
-        let images = vec![png(400, 200), png(20, 20), cut, png(200, 400)];
+        let mut truncated = png(300, 300);
+        truncated.bytes.truncate(200_000);
+        let images = vec![png(400, 200), png(20, 20), truncated, png(200, 400)];
         let mut results = fit_all(images, 100_000);
         assert!(results.remove(2).is_err());
         let fitted = Vec::from_iter(results.into_iter().map(Result::unwrap));

@@ -1,12 +1,13 @@
 //! The Model Context Protocol, over streamable HTTP and over the standard streams.
 
-mod catalogue;
+mod cancellation;
+mod execution;
 mod files;
 mod http;
 mod images;
-mod report;
-mod running;
 mod session;
+mod tool_output;
+mod tools;
 
 use std::sync::Arc;
 
@@ -16,20 +17,21 @@ use rmcp::transport::stdio;
 
 pub(crate) use self::http::routes;
 use self::session::Session;
-use super::{Code, Result, Server, keys};
-
-/// The default template for MCP, because it can draw charts.
-pub const PREFERRED_TEMPLATE: &str = "data";
+pub use self::tools::PREFERRED_TEMPLATE;
+use crate::core::{FIRST_KEY_ID, Server};
+use crate::{Code, Result};
 
 /// Serves one client on standard input and output, until its input ends.
 ///
 /// The client gets one sandbox of `template`, which belongs to the server's first key.
 pub async fn serve_stdio(server: Arc<Server>, template: &str) -> Result<()> {
-    let key = server.keys.find(keys::FIRST);
-    let key = key.ok_or_else(|| Code::Internal.because("the server has no first key"))?;
-    // It opens while the model thinks. A failure is reported to the first call.
-    if let Some(offer) = server.template(&key, template) {
-        tokio::spawn(async move { offer.open().await });
+    let key = server
+        .keys
+        .get(FIRST_KEY_ID)
+        .map_err(|_| Code::Internal.because("the server has no first key"))?;
+    // The template opens before the first call, which reports any failure.
+    if let Some(offered) = server.templates.find(&key, template) {
+        tokio::spawn(async move { offered.open().await });
     }
     match Session::private(server, key, template).serve(stdio()).await {
         Ok(service) => Ok(service.waiting().await.map(drop)?),

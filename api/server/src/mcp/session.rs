@@ -20,15 +20,17 @@ use tokio::select;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use super::catalogue::{self, DISCARD, READ_FILE, RUN_CODE, RUN_COMMAND, SANDBOX, WRITE_FILE};
-use super::http::Pending;
-use super::report::Report;
-use super::{files, running};
+use super::cancellation::PendingCall;
+use super::tool_output::ToolOutput;
+use super::tools::{self, DISCARD, READ_FILE, RUN_CODE, RUN_COMMAND, SANDBOX, WRITE_FILE};
+use super::{execution, files};
+use crate::core::{Key, RestoreScope, ResumeOptions, SandboxEntry, SandboxState, Server};
+use crate::core::{OnTimeout, SandboxSpec};
 use crate::problem::shorten;
-use crate::{Code, Entry, Kept, Key, OnTimeout, Result, Resumption, Server, Spec, State};
+use crate::{Code, Result};
 
 /// The metadata of the sandboxes that are started here.
-const MARK: (&str, &str) = ("started_by", "mcp");
+const METADATA_TAG: (&str, &str) = ("started_by", "mcp");
 const RETENTION: Duration = Duration::from_secs(24 * 3600);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// The TypeScript client closes its connection at a message of 10 MiB.
@@ -40,15 +42,15 @@ pub struct Session {
     server: Arc<Server>,
     key: Arc<Key>,
     template: String,
-    /// A private session's one sandbox. In a shared one, calls name theirs.
-    own: Option<Mutex<Option<Arc<Entry>>>>,
-    /// A shared session's one call.
-    pending: Option<Arc<Pending>>,
+    /// A private session's one sandbox. `None` in a shared session, where each call names its sandbox.
+    private_sandbox: Option<Mutex<Option<Arc<SandboxEntry>>>>,
+    /// The one call that a shared session serves.
+    pending: Option<Arc<PendingCall>>,
 }
 
 enum Call {
-    Code(running::Code),
-    Command(running::Shell),
+    Code(execution::RunCode),
+    Command(execution::RunCommand),
     Write(files::Write),
     Read(files::Read),
     Discard,
@@ -59,82 +61,91 @@ impl Session {
         server: Arc<Server>,
         key: Arc<Key>,
         template: &str,
-        pending: Option<Arc<Pending>>,
+        pending: Option<Arc<PendingCall>>,
     ) -> Self {
         Self {
             server,
             key,
             template: template.into(),
-            own: None,
+            private_sandbox: None,
             pending,
         }
     }
 
     pub fn private(server: Arc<Server>, key: Arc<Key>, template: &str) -> Self {
         Self {
-            own: Some(Mutex::default()),
+            private_sandbox: Some(Mutex::default()),
             ..Self::shared(server, key, template, None)
         }
     }
 
-    async fn carry_out(
+    async fn dispatch(
         &self,
         call: Call,
         id: Option<&str>,
-        report: &mut Report,
+        output: &mut ToolOutput,
         cancelled: impl Future<Output = ()>,
     ) -> Result<()> {
         let time = match &call {
-            Call::Discard => return self.discard(id, report).await,
-            Call::Code(code) => running::limit(code.timeout_seconds)?,
-            Call::Command(shell) => running::limit(shell.timeout_seconds)?,
+            Call::Discard => return self.discard(id, output).await,
+            Call::Code(code) => execution::timeout(code.timeout_seconds)?,
+            Call::Command(request) => execution::timeout(request.timeout_seconds)?,
             Call::Write(_) | Call::Read(_) => Duration::ZERO,
         };
-        let entry = self.sandbox(id, report).await?;
-        let sandbox = self.server.lease(&entry).await?;
-        if entry.read(|it| it.metadata.get(MARK.0).is_some_and(|value| value == MARK.1)) {
-            self.prolong(&entry, time).await?;
+        let entry = self.sandbox(id, output).await?;
+        let sandbox = self.server.sandboxes.lease(&entry).await?;
+        if entry.read(|record| {
+            record
+                .metadata
+                .get(METADATA_TAG.0)
+                .is_some_and(|value| value == METADATA_TAG.1)
+        }) {
+            self.extend_timeout(&entry, time).await?;
         }
         let mut cancelled = pin!(cancelled);
         if (&mut cancelled).now_or_never().is_some() {
-            report.fail(running::CANCELLED);
+            output.fail(execution::CANCELLED);
             return Ok(());
         }
         let outcome = match call {
-            Call::Code(code) => running::cell(&sandbox, code, time, report, cancelled).await,
-            Call::Command(shell) => {
-                running::command(&sandbox, shell, time, report, cancelled).await
+            Call::Code(code) => execution::cell(&sandbox, code, time, output, cancelled).await,
+            Call::Command(request) => {
+                execution::command(&sandbox, request, time, output, cancelled).await
             }
-            Call::Write(write) => files::write(&sandbox, write, report).await,
-            Call::Read(read) => files::read(&sandbox, read, report).await,
+            Call::Write(write) => files::write(&sandbox, write, output).await,
+            Call::Read(read) => files::read(&sandbox, read, output).await,
             Call::Discard => Ok(()),
         };
-        self.explain(&sandbox.take_denials(), report);
+        self.explain_denials(&sandbox.take_denials(), output);
         outcome
     }
 
-    async fn sandbox(&self, id: Option<&str>, report: &mut Report) -> Result<Arc<Entry>> {
-        match (&self.own, id) {
-            (None, Some(id)) => self.server.find(&self.key, id),
+    async fn sandbox(
+        &self,
+        id: Option<&str>,
+        output: &mut ToolOutput,
+    ) -> Result<Arc<SandboxEntry>> {
+        match (&self.private_sandbox, id) {
+            (None, Some(id)) => self.server.sandboxes.find(&self.key, id),
             (None, None) => {
                 let entry = self.start().await?;
                 let id = &entry.id;
-                report.note(format!(
+                output.note(format!(
                     "Started the sandbox {id}. Pass it as `{SANDBOX}` to go on in it."
                 ));
                 Ok(entry)
             }
-            (Some(own), _) => {
-                let mut own = own.lock().await;
-                if let Some(entry) = own.clone()
-                    && !self.keep_usable(&entry, report).await?
+            (Some(private_sandbox), _) => {
+                let mut private_sandbox = private_sandbox.lock().await;
+                if let Some(entry) = private_sandbox.clone()
+                    && !self.recover_if_lost(&entry, output).await?
                 {
-                    *own = None;
-                    report.note("The sandbox had ended, so this call ran in a new and empty one.");
+                    *private_sandbox = None;
+                    output.note("The sandbox had ended, so this call ran in a new and empty one.");
                 }
-                match &*own {
+                match &*private_sandbox {
                     Some(entry) => Ok(entry.clone()),
-                    None => Ok(own.insert(self.start().await?).clone()),
+                    None => Ok(private_sandbox.insert(self.start().await?).clone()),
                 }
             }
         }
@@ -142,28 +153,38 @@ impl Session {
 
     /// Boots a lost sandbox on its disk, or else goes back to its last save. Returns false if
     /// nothing is left of it.
-    async fn keep_usable(&self, entry: &Arc<Entry>, report: &mut Report) -> Result<bool> {
-        if (self.server.find_current(&self.key, &entry.id).await).is_err() {
+    async fn recover_if_lost(
+        &self,
+        entry: &Arc<SandboxEntry>,
+        output: &mut ToolOutput,
+    ) -> Result<bool> {
+        if self
+            .server
+            .sandboxes
+            .find_current(&self.key, &entry.id)
+            .await
+            .is_err()
+        {
             return Ok(false);
         }
-        if entry.state() != State::Lost {
+        if entry.state() != SandboxState::Lost {
             return Ok(true);
         }
         let saves = entry.read(|record| record.saves);
-        let mut resumption = Resumption::default();
+        let mut resumption = ResumeOptions::default();
         let note = if saves.has_final_disk {
-            resumption.kept = Kept::Files;
+            resumption.restore_scope = RestoreScope::Files;
             "The sandbox had crashed, and was started again. Its variables and processes are lost. \
              Its files are kept, but for what was written just before the crash."
         } else if saves.has_save {
             resumption.rolls_back = true;
             "The sandbox had ended, and went back to how it was at its last pause."
         } else {
-            self.server.remove(entry).await?;
+            self.server.sandboxes.remove(entry).await?;
             return Ok(false);
         };
-        self.server.resume(entry, resumption).await?;
-        report.note(note);
+        self.server.sandboxes.resume(entry, resumption).await?;
+        output.note(note);
         Ok(true)
     }
 
@@ -177,46 +198,46 @@ impl Session {
         }
     }
 
-    /// A conversation may rest for long, so its sandbox is paused rather than removed.
-    async fn start(&self) -> Result<Arc<Entry>> {
-        let most = self.key.profile.settings.retention;
-        let spec = Spec {
+    /// A conversation may be idle for a long time, so its sandbox is paused rather than removed.
+    async fn start(&self) -> Result<Arc<SandboxEntry>> {
+        let max_retention = self.key.profile.settings.retention;
+        let spec = SandboxSpec {
             template: Some(self.template.clone()),
-            metadata: [(MARK.0.into(), MARK.1.into())].into(),
+            metadata: [(METADATA_TAG.0.into(), METADATA_TAG.1.into())].into(),
             on_timeout: OnTimeout::Pause,
             auto_resume: true,
-            retention: Some(most.map_or(RETENTION, |most| most.0.min(RETENTION))),
-            ..Spec::default()
+            retention: Some(max_retention.map_or(RETENTION, |max| max.0.min(RETENTION))),
+            ..SandboxSpec::default()
         };
-        self.server.create(&self.key, spec).await
+        self.server.sandboxes.create(&self.key, spec).await
     }
 
-    /// Lets it run through a call of this length, and for the key's usual time after.
-    async fn prolong(&self, entry: &Arc<Entry>, call: Duration) -> Result<()> {
+    /// Keeps the sandbox running through a call of this length, and for the key's default timeout after.
+    async fn extend_timeout(&self, entry: &Arc<SandboxEntry>, call: Duration) -> Result<()> {
         let settings = &self.key.profile.settings;
-        let time = (settings.timeout.0.saturating_add(call)).min(settings.max_timeout.0);
-        let left = entry.read(|it| it.deadline.duration_since(jiff::Timestamp::now()));
-        match left.as_secs_f64() < time.as_secs_f64() {
-            true => self.server.set_timeout(entry, time).await,
-            false => Ok(()),
-        }
+        let time = settings
+            .timeout
+            .0
+            .saturating_add(call)
+            .min(settings.max_timeout.0);
+        self.server.sandboxes.extend_timeout(entry, time).await
     }
 
-    async fn discard(&self, id: Option<&str>, report: &mut Report) -> Result<()> {
-        let entry = match (&self.own, id) {
-            (Some(own), _) => own.lock().await.take(),
-            (None, Some(id)) => Some(self.server.find(&self.key, id)?),
+    async fn discard(&self, id: Option<&str>, output: &mut ToolOutput) -> Result<()> {
+        let entry = match (&self.private_sandbox, id) {
+            (Some(private_sandbox), _) => private_sandbox.lock().await.take(),
+            (None, Some(id)) => Some(self.server.sandboxes.find(&self.key, id)?),
             (None, None) => return Err(Code::Invalid.because(format!("give the `{SANDBOX}`"))),
         };
         if let Some(entry) = entry {
-            self.server.remove(&entry).await?;
+            self.server.sandboxes.remove(&entry).await?;
         }
-        report.note("The sandbox is gone.");
+        output.note("The sandbox is gone.");
         Ok(())
     }
 
-    /// Or the model would take a refusal for an outage, and try again.
-    fn explain(&self, denials: &[Denial], report: &mut Report) {
+    /// Explains denied connections, or the model would take them for an outage and try again.
+    fn explain_denials(&self, denials: &[Denial], output: &mut ToolOutput) {
         const SHOWN: usize = 10;
         for Denial {
             destination,
@@ -227,33 +248,33 @@ impl Session {
         } in denials.iter().take(SHOWN)
         {
             if *unreachable {
-                report.note(format!(
+                output.note(format!(
                     "{destination} is allowed, but could not be reached: {reason}."
                 ));
                 continue;
             }
-            let cure = match (&self.own, flag) {
+            let advice = match (&self.private_sandbox, flag) {
                 (Some(_), Some(flag)) => {
                     format!("The user can allow it by adding {flag} to the command `spacelet mcp`")
                 }
                 _ => "Only the server's operator can allow it".into(),
             };
-            report.note(format!(
-                "The sandbox's network policy denied {destination}: {reason}. Trying again won't help. {cure}."
+            output.note(format!(
+                "The sandbox's network policy denied {destination}: {reason}. Trying again won't help. {advice}."
             ));
         }
         if denials.len() > SHOWN {
-            report.note(format!(
+            output.note(format!(
                 "{} more connections failed.",
                 denials.len() - SHOWN
             ));
         }
     }
 
-    /// The template whose system this session's has.
-    fn origin(&self) -> String {
-        let offer = self.server.template(&self.key, &self.template);
-        offer.map_or_else(|| self.template.clone(), |it| it.origin().into())
+    /// The name of the library's template that this session's template is opened from.
+    fn template_source(&self) -> String {
+        let offered = self.server.templates.find(&self.key, &self.template);
+        offered.map_or_else(|| self.template.clone(), |offered| offered.source().into())
     }
 }
 
@@ -262,10 +283,10 @@ impl ServerHandler for Session {
         let allowed = &self.key.profile.settings.allow;
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("spacelet", env!("CARGO_PKG_VERSION")))
-            .with_instructions(catalogue::instructions(
-                self.own.is_none(),
+            .with_instructions(tools::instructions(
+                self.private_sandbox.is_none(),
                 allowed,
-                &self.origin(),
+                &self.template_source(),
             ))
     }
 
@@ -274,9 +295,9 @@ impl ServerHandler for Session {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(catalogue::tools(
-            self.own.is_none(),
-            &self.origin(),
+        Ok(ListToolsResult::with_all_items(tools::list(
+            self.private_sandbox.is_none(),
+            &self.template_source(),
         )))
     }
 
@@ -287,7 +308,7 @@ impl ServerHandler for Session {
     ) -> Result<CallToolResponse, ErrorData> {
         let mut arguments = request.arguments.unwrap_or_default();
         let id = self
-            .own
+            .private_sandbox
             .is_none()
             .then(|| arguments.remove(SANDBOX))
             .flatten();
@@ -305,10 +326,11 @@ impl ServerHandler for Session {
                 ));
             }
         };
-        let mut report = Report::default();
+        let mut output = ToolOutput::default();
         let outcome = async {
             let id: Option<String> = parse(id.unwrap_or_default())?;
-            (self.carry_out(call?, id.as_deref(), &mut report, self.cancelled(&context))).await
+            self.dispatch(call?, id.as_deref(), &mut output, self.cancelled(&context))
+                .await
         };
         let mut has_sent_progress = false;
         let outcome = select! {
@@ -316,15 +338,17 @@ impl ServerHandler for Session {
             never = send_progress(&context, &mut has_sent_progress) => match never {},
         };
         if let Err(problem) = outcome {
-            report.fail(format!("The call failed: {problem}."));
+            output.fail(format!("The call failed: {problem}."));
         }
-        let max_bytes = if has_sent_progress && self.own.is_none() {
+        let max_bytes = if has_sent_progress && self.private_sandbox.is_none() {
             MAX_STREAMED_RESULT_BYTES
         } else {
             MAX_RESULT_BYTES
         };
-        let result = report.finish(max_bytes).await;
-        Ok((result.map_err(|error| ErrorData::internal_error(error.to_string(), None))?).into())
+        let result = output.finish(max_bytes).await;
+        Ok(result
+            .map_err(|error| ErrorData::internal_error(error.to_string(), None))?
+            .into())
     }
 }
 

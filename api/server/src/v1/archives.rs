@@ -8,37 +8,43 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use spacelet_vmm::{Async, Command, Error, Events, Process, ProcessEvent, Status};
 
-use super::files::{Binary, Place, files};
-use super::input::{Options, Running, cut_short};
-use super::leash::Leash;
-use crate::{Code, Lease, Result};
+use super::extract::{QueryParams, RunningSandbox};
+use super::files::{Binary, PathParams, files, write_body};
+use super::kill_on_drop::KillOnDrop;
+use crate::core::Lease;
+use crate::http::extract::incomplete_body;
+use crate::{Code, Result};
 
 const MEDIA_TYPE: &str = "application/x-tar";
 
-fn tar(place: Place, arguments: &[&str]) -> Command {
-    let command = Command::new("tar").args(arguments).folder(place.path);
-    place.user.into_iter().fold(command, Command::user)
+fn tar(params: PathParams, arguments: &[&str]) -> Command {
+    let command = Command::new("tar").args(arguments).folder(params.path);
+    match params.user {
+        Some(user) => command.user(user),
+        None => command,
+    }
 }
 
 /// Download all that a folder holds, as a tar archive
 ///
 /// If a file can't be read, or changes meanwhile, the connection breaks off.
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/folders/archive", tag = "files", params(Place),
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/folders/archive", tag = "files", params(PathParams),
     responses((status = 200, description = "The archive.", body = Binary, content_type = "application/x-tar")))]
 pub async fn download_folder(
-    Running(lease): Running,
-    Options(place): Options<Place>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(params): QueryParams<PathParams>,
 ) -> Result<Response> {
-    let (leash, _, events) = Leash::spawn(&lease, &tar(place, &["--create", "."])).await?;
-    let next = async |(mut events, held): (_, (Leash, Lease))| {
+    let (kill_on_drop, _, events) =
+        KillOnDrop::spawn(&lease, &tar(params, &["--create", "."])).await?;
+    let next = async |(mut events, guards): (_, (KillOnDrop, Lease))| {
         let chunk = next_chunk(&mut events).await;
-        chunk.map(|chunk| chunk.map(|bytes| (bytes, (events, held))))
+        chunk.map(|chunk| chunk.map(|bytes| (bytes, (events, guards))))
     };
-    let body = Body::from_stream(stream::try_unfold((events, (leash, lease)), next));
+    let body = Body::from_stream(stream::try_unfold((events, (kill_on_drop, lease)), next));
     Ok(([(header::CONTENT_TYPE, MEDIA_TYPE)], body).into_response())
 }
 
-/// `None` only after the whole archive.
+/// Returns `None` only after the whole archive.
 async fn next_chunk(events: &mut Events<ProcessEvent, Async>) -> Result<Option<Vec<u8>>> {
     loop {
         match events.receive().await? {
@@ -54,54 +60,56 @@ async fn next_chunk(events: &mut Events<ProcessEvent, Async>) -> Result<Option<V
 ///
 /// The folder is made if need be, and keeps the files that the archive doesn't name. What was
 /// unpacked before a failure stays. Each file appears whole, or stays as it was.
-#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/folders/archive", tag = "files", params(Place),
+#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/folders/archive", tag = "files", params(PathParams),
     request_body(content = Binary, content_type = "application/x-tar"),
     responses((status = 204, description = "All of it is unpacked.")))]
 pub async fn upload_folder(
-    Running(lease): Running,
-    Options(place): Options<Place>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(params): QueryParams<PathParams>,
     body: Body,
 ) -> Result<StatusCode> {
-    let unpacking = files(&lease, place.user.clone()).unpack(&place.path);
-    let mut writer = match unpacking.await {
+    let unpacking = files(&lease, params.user.clone()).unpack(&params.path);
+    let writer = match unpacking.await {
         Err(Error::Guest {
             kind: ErrorKind::Unsupported,
             ..
-        }) => return unpack_with_tar(&lease, place, body).await,
+        }) => return unpack_with_tar(&lease, params, body).await,
         writer => writer?,
     };
-    let mut chunks = body.into_data_stream();
-    while let Some(chunk) = chunks.next().await {
-        writer.append(&chunk.map_err(cut_short)?).await?;
-    }
-    writer.finish().await?;
+    write_body(writer, body).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// For a sandbox that was saved with version 1 of the guest protocol.
-async fn unpack_with_tar(lease: &Lease, place: Place, body: Body) -> Result<StatusCode> {
-    (files(lease, place.user.clone()).make_folder(&place.path)).await?;
+async fn unpack_with_tar(lease: &Lease, params: PathParams, body: Body) -> Result<StatusCode> {
+    files(lease, params.user.clone())
+        .make_folder(&params.path)
+        .await?;
     let command = tar(
-        place,
+        params,
         &["--extract", "--no-same-owner", "--same-permissions"],
     )
     .open_input();
-    let (_leash, process, events) = Leash::spawn(lease, &command).await?;
+    let (_leash, process, events) = KillOnDrop::spawn(lease, &command).await?;
     let output = async { Ok(events.output().await?) };
     let ((), output) = tokio::try_join!(feed(&process, body), output)?;
     if output.status == Status::Exited(0) {
         return Ok(StatusCode::NO_CONTENT);
     }
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    let complaint = complaint.lines().next().unwrap_or("tar was ended");
-    Err(Code::Invalid.because(format!("cannot unpack the archive: {complaint:.400}")))
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let cause = stderr.lines().next().unwrap_or("tar was ended");
+    Err(Code::Invalid.because(format!("cannot unpack the archive: {cause:.400}")))
 }
 
 /// If tar stops reading, its own status says whether that is a failure.
 async fn feed(process: &Process<Async>, body: Body) -> Result<()> {
     let mut chunks = body.into_data_stream();
     while let Some(chunk) = chunks.next().await {
-        if process.write(&chunk.map_err(cut_short)?).await.is_err() {
+        if process
+            .write(&chunk.map_err(incomplete_body)?)
+            .await
+            .is_err()
+        {
             break;
         }
     }

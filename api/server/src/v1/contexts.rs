@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{Cell, ContextConfig, ContextInfo};
+use spacelet_vmm::{Cell, ContextInfo};
 use utoipa::ToSchema;
 
-use super::events::{self, CellFate, Event, Following, Forms, Line, Raised};
-use super::input::{Id, Language, Object, Options, Running, Seconds};
+use super::events::{CellException, CellOutcome, Line, MimeBundle};
+use super::extract::{JsonBody, Language, PathId, QueryParams, RunningSandbox, Seconds};
 use super::paging::{Page, Paging};
+use super::streams::{self, FollowParams};
 use crate::report::Denial;
 use crate::{Code, Result};
 
@@ -52,16 +53,16 @@ pub struct CellRequest {
 #[derive(Serialize, ToSchema)]
 pub struct CellResult {
     id: u64,
-    status: CellFate,
+    status: CellOutcome,
     /// Which of its interpreter's cells it was, unless it never began.
     number: Option<u64>,
     stdout: String,
     stderr: String,
     /// What it displayed, such as charts.
-    displays: Vec<Forms>,
+    displays: Vec<MimeBundle>,
     /// That of its last expression.
-    value: Option<Forms>,
-    error: Option<Raised>,
+    value: Option<MimeBundle>,
+    error: Option<CellException>,
     /// Whether any of that is incomplete.
     truncated: bool,
     denied: Vec<Denial>,
@@ -81,16 +82,16 @@ fn describe(info: ContextInfo) -> Context {
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/contexts", tag = "contexts", request_body = Option<ContextRequest>,
     responses((status = 201, description = "It takes cells.", body = Context)))]
 pub async fn create_context(
-    Running(lease): Running,
-    Object(request): Object<ContextRequest>,
+    RunningSandbox(lease): RunningSandbox,
+    JsonBody(request): JsonBody<ContextRequest>,
 ) -> Result<(StatusCode, Json<Context>)> {
-    let mut config = lease.context_config(request.language.into());
-    config = (request.env.iter()).fold(config, |it, (name, value)| it.env(name, value));
-    config = request.user.into_iter().fold(config, ContextConfig::user);
-    config = request
-        .folder
-        .into_iter()
-        .fold(config, ContextConfig::folder);
+    let mut config = lease.context_config(request.language.into(), request.env);
+    if let Some(user) = request.user {
+        config = config.user(user);
+    }
+    if let Some(folder) = request.folder {
+        config = config.folder(folder);
+    }
     let id = lease.create_context(config).await?.id();
     let info = lease
         .contexts()
@@ -105,11 +106,15 @@ pub async fn create_context(
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/contexts", tag = "contexts", params(Paging),
     responses((status = 200, description = "A page of them.", body = Page<Context>)))]
 pub async fn list_contexts(
-    Running(lease): Running,
-    Options(paging): Options<Paging>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Context>>> {
     paging.page(
-        lease.contexts().await?.into_iter().map(|it| (it.id, it)),
+        lease
+            .contexts()
+            .await?
+            .into_iter()
+            .map(|info| (info.id, info)),
         describe,
     )
 }
@@ -117,7 +122,10 @@ pub async fn list_contexts(
 /// Close a context, and kill all that it started
 #[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}/contexts/{context}", tag = "contexts",
     responses((status = 204, description = "It is gone.")))]
-pub async fn close_context(Running(lease): Running, Id(id): Id<u64>) -> Result<StatusCode> {
+pub async fn close_context(
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+) -> Result<StatusCode> {
     lease.context(id).await?.close().await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -125,7 +133,10 @@ pub async fn close_context(Running(lease): Running, Id(id): Id<u64>) -> Result<S
 /// Give a context a new interpreter
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/contexts/{context}/restart", tag = "contexts",
     responses((status = 204, description = "Its state is gone.")))]
-pub async fn restart_context(Running(lease): Running, Id(id): Id<u64>) -> Result<StatusCode> {
+pub async fn restart_context(
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+) -> Result<StatusCode> {
     lease.context(id).await?.restart().await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -133,7 +144,10 @@ pub async fn restart_context(Running(lease): Running, Id(id): Id<u64>) -> Result
 /// Interrupt whichever cell is running
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/contexts/{context}/interrupt", tag = "contexts",
     responses((status = 204, description = "The context keeps its state.")))]
-pub async fn interrupt_context(Running(lease): Running, Id(id): Id<u64>) -> Result<StatusCode> {
+pub async fn interrupt_context(
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+) -> Result<StatusCode> {
     lease.context(id).await?.interrupt().await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -147,23 +161,24 @@ pub async fn interrupt_context(Running(lease): Running, Id(id): Id<u64>) -> Resu
     )),
 ))]
 pub async fn run_cell(
-    Running(lease): Running,
-    Id(context): Id<u64>,
+    RunningSandbox(lease): RunningSandbox,
+    PathId(context): PathId<u64>,
     headers: HeaderMap,
-    Object(request): Object<CellRequest>,
+    JsonBody(request): JsonBody<CellRequest>,
 ) -> Result<Response> {
     let mut cell = Cell::new(request.code);
-    cell = (request.env.iter()).fold(cell, |it, (name, value)| it.env(name, value));
-    cell = (request.timeout_seconds.iter()).fold(cell, |it, time| it.timeout(time.0));
-    let (execution, journal) = lease.context(context).await?.submit(cell).await?;
-    let id = execution.id();
-    if events::are_wanted(&headers) {
-        let started = stream::iter([Event::Started { id }.into()]);
-        return Ok(events::respond(
-            started.chain(events::follow(lease, journal)),
-        ));
+    for (name, value) in request.env {
+        cell = cell.env(name, value);
     }
-    let output = journal.output().await?;
+    if let Some(Seconds(timeout)) = request.timeout_seconds {
+        cell = cell.timeout(timeout);
+    }
+    let (execution, events) = lease.context(context).await?.submit(cell).await?;
+    let id = execution.id();
+    if streams::is_requested(&headers) {
+        return Ok(streams::respond_started(id, streams::follow(lease, events)));
+    }
+    let output = events.output().await?;
     let result = CellResult {
         id,
         status: output.status.into(),
@@ -180,21 +195,24 @@ pub async fn run_cell(
 }
 
 /// Follow a cell, up to its end
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/cells/{cell}/events", tag = "contexts", params(Following),
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/cells/{cell}/events", tag = "contexts", params(FollowParams),
     responses((status = 200, description = "A stream.", body = Line, content_type = "application/x-ndjson")))]
 pub async fn follow_cell(
-    Running(lease): Running,
-    Id(id): Id<u64>,
-    Options(from): Options<Following>,
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+    QueryParams(from): QueryParams<FollowParams>,
 ) -> Result<Response> {
-    let journal = lease.execution(id).await?.events(from.position).await?;
-    Ok(events::respond(events::follow(lease, journal)))
+    let events = lease.execution(id).await?.events(from.position).await?;
+    Ok(streams::respond(streams::follow(lease, events)))
 }
 
 /// Interrupt one cell, or cancel it if it is queued
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/cells/{cell}/interrupt", tag = "contexts",
     responses((status = 204, description = "No other cell is touched.")))]
-pub async fn interrupt_cell(Running(lease): Running, Id(id): Id<u64>) -> Result<StatusCode> {
+pub async fn interrupt_cell(
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+) -> Result<StatusCode> {
     lease.execution(id).await?.interrupt().await?;
     Ok(StatusCode::NO_CONTENT)
 }

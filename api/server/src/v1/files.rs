@@ -1,22 +1,25 @@
 //! Files, folders and watches.
 
-use axum::Json;
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use axum::{Extension, Json};
+use futures_util::StreamExt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{self as vmm, Async, FileReader, Files};
+use spacelet_vmm::{self as vmm, Async, FileWriter, Files};
 use utoipa::{IntoParams, ToSchema};
 
-use super::App;
-use super::events::{self, Following, Line};
-use super::input::{Id, Object, Options, Running, cut_short};
-use super::listings::{Listing, NextPage};
+use super::events::Line;
+use super::extract::{JsonBody, PathId, QueryParams, RunningSandbox};
+use super::listing_cache::{Listing, ListingCache, NextPage};
 use super::paging::{Page, Paging};
+use super::streams::{self, FollowParams};
+use crate::Result;
+use crate::core::Lease;
+use crate::http::extract::incomplete_body;
+use crate::http::streaming::file_body;
 use crate::secret::hex;
-use crate::{Lease, Result};
 
 /// Any bytes.
 #[derive(ToSchema)]
@@ -25,7 +28,7 @@ pub struct Binary(#[expect(dead_code, reason = "only its schema is used")] Vec<u
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Place {
+pub struct PathParams {
     /// A relative one starts at the account's home.
     pub path: String,
     /// The account whose rights apply. The default is `user`.
@@ -99,64 +102,72 @@ fn describe(info: vmm::FileInfo) -> FileInfo {
 }
 
 pub fn files(lease: &Lease, user: Option<String>) -> Files<Async> {
-    user.into_iter().fold(lease.files(), Files::user)
+    match user {
+        Some(user) => lease.files().user(user),
+        None => lease.files(),
+    }
+}
+
+/// Writes a request's body to the guest, and finishes the write.
+pub async fn write_body(mut writer: FileWriter<Async>, body: Body) -> Result<vmm::FileInfo> {
+    let mut chunks = body.into_data_stream();
+    while let Some(chunk) = chunks.next().await {
+        writer.append(&chunk.map_err(incomplete_body)?).await?;
+    }
+    Ok(writer.finish().await?)
 }
 
 /// Read a file of any size
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(Place),
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(PathParams),
     responses((status = 200, description = "Its bytes.", body = Binary, content_type = "application/octet-stream")))]
 pub async fn read_file(
-    Running(lease): Running,
-    Options(place): Options<Place>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(params): QueryParams<PathParams>,
 ) -> Result<Response> {
-    let reader = files(&lease, place.user).open(place.path).await?;
-    // A failure breaks the connection off, so that a part never passes for the whole.
-    let next = async |(mut reader, lease): (FileReader<Async>, Lease)| {
-        Ok::<_, vmm::Error>(reader.chunk().await?.map(|chunk| (chunk, (reader, lease))))
-    };
-    let body = Body::from_stream(stream::try_unfold((reader, lease), next));
-    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response())
+    let reader = files(&lease, params.user).open(params.path).await?;
+
+    Ok((
+        [(header::CONTENT_TYPE, "application/octet-stream")],
+        file_body(reader, lease),
+    )
+        .into_response())
 }
 
 /// Write a file of any size, whole or not at all
 ///
 /// Its parent folders are made.
-#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(Place),
+#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(PathParams),
     request_body(content = Option<Binary>, content_type = "application/octet-stream"),
     responses((status = 200, description = "The file.", body = FileInfo)))]
 pub async fn write_file(
-    Running(lease): Running,
-    Options(place): Options<Place>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(params): QueryParams<PathParams>,
     body: Body,
 ) -> Result<Json<FileInfo>> {
-    let mut writer = files(&lease, place.user).create(place.path).await?;
-    let mut chunks = body.into_data_stream();
-    while let Some(chunk) = chunks.next().await {
-        writer.append(&chunk.map_err(cut_short)?).await?;
-    }
-    Ok(Json(describe(writer.finish().await?)))
+    let writer = files(&lease, params.user).create(params.path).await?;
+    Ok(Json(describe(write_body(writer, body).await?)))
 }
 
 /// Remove a file, a link, or a folder with all that it holds
-#[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(Place),
+#[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(PathParams),
     responses((status = 204, description = "It is gone.")))]
 pub async fn remove_file(
-    Running(lease): Running,
-    Options(place): Options<Place>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(params): QueryParams<PathParams>,
 ) -> Result<StatusCode> {
-    files(&lease, place.user).remove(place.path).await?;
+    files(&lease, params.user).remove(params.path).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Describe what is at a path, without following a link there
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/files/info", tag = "files", params(Place),
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/files/info", tag = "files", params(PathParams),
     responses((status = 200, description = "Its particulars.", body = FileInfo)))]
 pub async fn get_file_info(
-    Running(lease): Running,
-    Options(place): Options<Place>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(params): QueryParams<PathParams>,
 ) -> Result<Json<FileInfo>> {
     Ok(Json(describe(
-        files(&lease, place.user).stat(place.path).await?,
+        files(&lease, params.user).stat(params.path).await?,
     )))
 }
 
@@ -164,8 +175,8 @@ pub async fn get_file_info(
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/files/move", tag = "files", request_body = MoveRequest,
     responses((status = 204, description = "It is moved.")))]
 pub async fn move_file(
-    Running(lease): Running,
-    Object(request): Object<MoveRequest>,
+    RunningSandbox(lease): RunningSandbox,
+    JsonBody(request): JsonBody<MoveRequest>,
 ) -> Result<StatusCode> {
     files(&lease, request.user)
         .rename(request.from, request.to)
@@ -176,25 +187,25 @@ pub async fn move_file(
 /// List a folder, by name
 ///
 /// A page that is asked for within a minute of the one before it shows the folder as that one did.
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/folders", tag = "files", params(Place, Paging),
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/folders", tag = "files", params(PathParams, Paging),
     responses((status = 200, description = "A page of its entries.", body = Page<FileInfo>)))]
 pub async fn list_folder(
-    server: App,
-    Running(lease): Running,
-    Options(place): Options<Place>,
-    Options(paging): Options<Paging>,
+    Extension(cache): Extension<ListingCache>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(params): QueryParams<PathParams>,
+    QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<FileInfo>>> {
-    // Names that aren't UTF-8 could otherwise share a cursor.
+    // In hexadecimal, since names that aren't UTF-8 could otherwise share a cursor.
     let cursor =
         |info: &vmm::FileInfo| hex(info.path.file_name().unwrap_or_default().as_encoded_bytes());
     let limit = paging.limit()?;
     let page = NextPage {
         sandbox: lease.entry.id.clone(),
-        user: place.user,
-        path: place.path,
+        user: params.user,
+        path: params.path,
         after: paging.after.unwrap_or_default(),
     };
-    let mut listing = match server.listings.take(&page) {
+    let mut listing = match cache.take(&page) {
         Some(listing) => listing,
         None => {
             let mut entries = files(&lease, page.user.clone()).list(&page.path).await?;
@@ -206,19 +217,19 @@ pub async fn list_folder(
     let next = (listing.entries.len() > count).then(|| cursor(&listing.entries[count - 1]));
     let items = listing.entries.drain(..count).map(describe).collect();
     if let Some(after) = next.clone() {
-        server.listings.keep(NextPage { after, ..page }, listing);
+        cache.insert(NextPage { after, ..page }, listing);
     }
     Ok(Json(Page { items, next }))
 }
 
 /// Make a folder and its parents
-#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/folders", tag = "files", params(Place),
+#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/folders", tag = "files", params(PathParams),
     responses((status = 204, description = "It is there.")))]
 pub async fn make_folder(
-    Running(lease): Running,
-    Options(place): Options<Place>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(params): QueryParams<PathParams>,
 ) -> Result<StatusCode> {
-    files(&lease, place.user).make_folder(place.path).await?;
+    files(&lease, params.user).make_folder(params.path).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -226,8 +237,8 @@ pub async fn make_folder(
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/watches", tag = "files", request_body = WatchRequest,
     responses((status = 201, description = "Changes are noted from now on.", body = Watch)))]
 pub async fn watch_folder(
-    Running(lease): Running,
-    Object(request): Object<WatchRequest>,
+    RunningSandbox(lease): RunningSandbox,
+    JsonBody(request): JsonBody<WatchRequest>,
 ) -> Result<(StatusCode, Json<Watch>)> {
     let (watch, _) = files(&lease, request.user)
         .watch(request.path, request.recursive)
@@ -236,26 +247,29 @@ pub async fn watch_folder(
 }
 
 /// Follow a watch, until it is stopped
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/watches/{watch}/events", tag = "files", params(Following),
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/watches/{watch}/events", tag = "files", params(FollowParams),
     responses((status = 200, description = "A stream.", body = Line, content_type = "application/x-ndjson")))]
 pub async fn follow_watch(
-    Running(lease): Running,
-    Id(id): Id<u64>,
-    Options(from): Options<Following>,
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+    QueryParams(from): QueryParams<FollowParams>,
 ) -> Result<Response> {
-    let journal = lease
+    let events = lease
         .files()
         .find_watch(id)
         .await?
         .events(from.position)
         .await?;
-    Ok(events::respond(events::follow(lease, journal)))
+    Ok(streams::respond(streams::follow(lease, events)))
 }
 
 /// Stop a watch
 #[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}/watches/{watch}", tag = "files",
     responses((status = 204, description = "It has ended.")))]
-pub async fn stop_watch(Running(lease): Running, Id(id): Id<u64>) -> Result<StatusCode> {
+pub async fn stop_watch(
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+) -> Result<StatusCode> {
     lease.files().find_watch(id).await?.stop().await?;
     Ok(StatusCode::NO_CONTENT)
 }

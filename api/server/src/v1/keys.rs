@@ -1,19 +1,22 @@
 //! The first key manages the others.
 
-use axum::Json;
+use std::sync::Arc;
+
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::App;
-use super::input::{Id, Object, Options};
+use super::extract::{JsonBody, PathId, QueryParams};
 use super::paging::{Page, Paging};
 use crate::config::DEFAULT_PROFILE;
-use crate::keys::FIRST;
-use crate::{Caller, Code, Result, Server};
+use crate::core::Server;
+use crate::http::extract::{Caller, ServerState};
+use crate::http::idempotency::IdempotencyCache;
+use crate::{Code, Result};
 
-const LONGEST_NAME: usize = 128;
+const MAX_NAME_LENGTH: usize = 128;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -49,7 +52,7 @@ pub struct NewKey {
     secret: String,
 }
 
-fn describe(server: &Server, key: &crate::Key) -> Key {
+fn describe(server: &Server, key: &crate::core::Key) -> Key {
     let record = key.record();
     let disk = server.admission.disk.used_by(key.id());
     Key {
@@ -63,23 +66,17 @@ fn describe(server: &Server, key: &crate::Key) -> Key {
     }
 }
 
-fn require_first(Caller(key): Caller) -> Result<()> {
-    (key.id() == FIRST)
-        .then_some(())
-        .ok_or_else(|| Code::Forbidden.because("only the first key manages keys"))
-}
-
 /// Add a key
 #[utoipa::path(post, path = "/v1/keys", tag = "keys", request_body = KeyRequest,
     responses((status = 201, description = "The key and its secret.", body = NewKey)))]
 pub async fn add_key(
-    server: App,
-    caller: Caller,
-    Object(request): Object<KeyRequest>,
+    server: ServerState,
+    Caller(caller): Caller,
+    JsonBody(request): JsonBody<KeyRequest>,
 ) -> Result<(StatusCode, Json<NewKey>)> {
-    require_first(caller)?;
-    if request.name.chars().count() > LONGEST_NAME {
-        return Err(Code::Invalid.because(format!("the name is over {LONGEST_NAME} characters")));
+    caller.check_may_manage("keys")?;
+    if request.name.chars().count() > MAX_NAME_LENGTH {
+        return Err(Code::Invalid.because(format!("the name is over {MAX_NAME_LENGTH} characters")));
     }
     let profile = request.profile.unwrap_or(DEFAULT_PROFILE.into());
     let (key, secret) = server.keys.add(request.name, profile).await?;
@@ -91,13 +88,13 @@ pub async fn add_key(
 #[utoipa::path(get, path = "/v1/keys", tag = "keys", params(Paging),
     responses((status = 200, description = "A page of them.", body = Page<Key>)))]
 pub async fn list_keys(
-    server: App,
-    caller: Caller,
-    Options(paging): Options<Paging>,
+    server: ServerState,
+    Caller(caller): Caller,
+    QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Key>>> {
-    require_first(caller)?;
+    caller.check_may_manage("keys")?;
     let after = paging.after.as_deref().unwrap_or_default();
-    // One more shows whether there is a next page.
+    // The extra key shows whether there is a next page.
     let keys = server.keys.list(after, paging.limit()? + 1);
     paging.page(keys, |key| describe(&server, &key))
 }
@@ -107,9 +104,13 @@ pub async fn list_keys(
 /// Its runs end, its sandboxes are paused, and their tokens stop working. Its sandboxes and snapshots are kept.
 #[utoipa::path(delete, path = "/v1/keys/{key}", tag = "keys",
     responses((status = 204, description = "It is revoked, or was already.")))]
-pub async fn revoke_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<StatusCode> {
-    require_first(caller)?;
-    server.revoke(server.keys.get(&id)?).await?;
+pub async fn revoke_key(
+    server: ServerState,
+    Caller(caller): Caller,
+    PathId(id): PathId<String>,
+) -> Result<StatusCode> {
+    caller.check_may_manage("keys")?;
+    server.revoke_key(&server.keys.get(&id)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -118,10 +119,14 @@ pub async fn revoke_key(server: App, caller: Caller, Id(id): Id<String>) -> Resu
 /// It keeps its sandboxes and snapshots, and the sandboxes get new tokens. A revoked key is valid again.
 #[utoipa::path(post, path = "/v1/keys/{key}/rotate", tag = "keys",
     responses((status = 200, description = "The key and its new secret.", body = NewKey)))]
-pub async fn rotate_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<Json<NewKey>> {
-    require_first(caller)?;
+pub async fn rotate_key(
+    server: ServerState,
+    Caller(caller): Caller,
+    PathId(id): PathId<String>,
+) -> Result<Json<NewKey>> {
+    caller.check_may_manage("keys")?;
     let key = server.keys.get(&id)?;
-    let secret = server.rotate(key.clone()).await?;
+    let secret = server.rotate_key(&key).await?;
     let key = describe(&server, &key);
     Ok(Json(NewKey { key, secret }))
 }
@@ -129,8 +134,18 @@ pub async fn rotate_key(server: App, caller: Caller, Id(id): Id<String>) -> Resu
 /// Delete a key, with its sandboxes and snapshots
 #[utoipa::path(post, path = "/v1/keys/{key}/purge", tag = "keys",
     responses((status = 204, description = "They are gone.")))]
-pub async fn purge_key(server: App, caller: Caller, Id(id): Id<String>) -> Result<StatusCode> {
-    require_first(caller)?;
-    server.purge(server.keys.get(&id)?).await?;
+pub async fn purge_key(
+    server: ServerState,
+    Extension(idempotency): Extension<Arc<IdempotencyCache>>,
+    Caller(caller): Caller,
+    PathId(id): PathId<String>,
+) -> Result<StatusCode> {
+    caller.check_may_manage("keys")?;
+    let key = server.keys.get(&id)?;
+    // The first key can't be purged, so it keeps its entries.
+    if !key.is_first() {
+        idempotency.forget(&key);
+    }
+    server.purge_key(&key).await?;
     Ok(StatusCode::NO_CONTENT)
 }

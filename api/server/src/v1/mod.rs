@@ -1,43 +1,41 @@
-//! Our own API. Its OpenAPI file is made from the handlers and the types here.
+//! Spacelet's own API, under `/v1`. Its OpenAPI file is made from the handlers and the types here.
 
 mod archives;
 mod contexts;
-pub(crate) mod events;
+mod events;
+mod extract;
 mod files;
-mod input;
-mod joiner;
 mod keys;
-mod leash;
-mod listings;
+mod kill_on_drop;
+mod listing_cache;
 mod network;
 mod openapi;
-pub(crate) mod paging;
+mod output;
+mod paging;
 mod processes;
-mod replays;
 mod run;
-pub(crate) mod sandboxes;
+mod sandboxes;
 mod snapshots;
+mod streams;
 mod templates;
 
 use std::sync::Arc;
 
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
+use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use self::events::{Event, Line, MEDIA_TYPE as EVENT_STREAM_TYPE, Text};
-pub(crate) use self::input::Whole;
-pub(crate) use self::listings::Listings;
+pub use self::events::{Event, Line, Text};
+use self::listing_cache::ListingCache;
 pub use self::paging::Page;
-pub(crate) use self::replays::{Claim, Idempotency, Replays};
 pub use self::sandboxes::{Forks, Sandbox};
-use super::Server;
-
-type App = axum::extract::State<Arc<Server>>;
+pub use self::streams::EVENT_STREAM_TYPE;
+use crate::core::Server;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
-    let (router, document) = described().split_for_parts();
+    let (router, document) = documented_routes().split_for_parts();
     let document = Arc::new(openapi::complete(&document));
     router.route(
         "/openapi.json",
@@ -45,8 +43,8 @@ pub(crate) fn routes() -> Router<Arc<Server>> {
     )
 }
 
-fn described() -> OpenApiRouter<Arc<Server>> {
-    OpenApiRouter::with_openapi(openapi::outline())
+fn documented_routes() -> OpenApiRouter<Arc<Server>> {
+    OpenApiRouter::with_openapi(openapi::BaseDocument::openapi())
         .routes(routes!(run::run))
         .routes(routes!(
             sandboxes::create_sandbox,
@@ -77,7 +75,11 @@ fn described() -> OpenApiRouter<Arc<Server>> {
         ))
         .routes(routes!(files::get_file_info))
         .routes(routes!(files::move_file))
-        .routes(routes!(files::list_folder, files::make_folder))
+        .merge(
+            OpenApiRouter::new()
+                .routes(routes!(files::list_folder, files::make_folder))
+                .layer(Extension(ListingCache::default())),
+        )
         .routes(routes!(archives::download_folder, archives::upload_folder))
         .routes(routes!(files::watch_folder))
         .routes(routes!(files::stop_watch))

@@ -1,29 +1,16 @@
-//! A sandbox's policy, and the verdicts on its connections.
+//! A sandbox's network policy, and its audit log.
 
 use axum::Json;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use spacelet_vmm::proxy::{Event, EventKind};
 use utoipa::ToSchema;
 
-use super::App;
-use super::input::{Object, Options, Owned};
+use super::extract::{JsonBody, OwnedSandbox, QueryParams};
 use super::paging::{Page, Paging};
 use super::sandboxes::{Sandbox, describe};
-use crate::{Egress, Key, Result};
-
-/// A policy, without its secrets' values.
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct PolicyInfo {
-    allow: Vec<String>,
-    deny: Vec<String>,
-    secrets: Vec<SecretInfo>,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct SecretInfo {
-    host: String,
-    header: String,
-}
+use crate::Result;
+use crate::core::Egress;
+use crate::http::extract::ServerState;
 
 #[derive(Serialize, ToSchema)]
 pub struct AuditEvent {
@@ -48,31 +35,17 @@ pub struct AuditEvent {
     dropped: u64,
 }
 
-impl PolicyInfo {
-    pub fn new(egress: Egress, key: &Key) -> Self {
-        let secrets = (egress.secrets.into_iter()).map(|it| SecretInfo {
-            host: it.host,
-            header: it.header,
-        });
-        Self {
-            allow: (egress.allow).unwrap_or_else(|| key.profile.settings.allow.clone()),
-            deny: egress.deny,
-            secrets: secrets.collect(),
-        }
-    }
-}
-
 /// Replace a sandbox's policy
 ///
 /// Open connections that the new one denies are reset.
 #[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/policy", tag = "network", request_body = Option<Egress>,
     responses((status = 200, description = "The sandbox.", body = Sandbox)))]
 pub async fn set_policy(
-    server: App,
-    Owned(entry): Owned,
-    Object(egress): Object<Egress>,
+    server: ServerState,
+    OwnedSandbox(entry): OwnedSandbox,
+    JsonBody(egress): JsonBody<Egress>,
 ) -> Result<Json<Sandbox>> {
-    server.set_egress(&entry, egress).await?;
+    server.sandboxes.set_egress(&entry, egress).await?;
     Ok(Json(describe(entry)))
 }
 
@@ -80,10 +53,10 @@ pub async fn set_policy(
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/audit", tag = "network", params(Paging),
     responses((status = 200, description = "A page of them.", body = Page<AuditEvent>)))]
 pub async fn list_audit_events(
-    Owned(entry): Owned,
-    Options(paging): Options<Paging>,
+    OwnedSandbox(entry): OwnedSandbox,
+    QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<AuditEvent>>> {
-    let show = |(number, event): (u64, Event)| AuditEvent {
+    let describe = |(number, event): (u64, Event)| AuditEvent {
         number,
         time_ms: event.time_ms,
         connection: event.connection,
@@ -98,5 +71,12 @@ pub async fn list_audit_events(
         request: event.request,
         dropped: event.dropped.map_or(0, Into::into),
     };
-    paging.page(entry.audit.events().into_iter().map(|it| (it.0, it)), show)
+    paging.page(
+        entry
+            .audit
+            .events()
+            .into_iter()
+            .map(|(number, event)| (number, (number, event))),
+        describe,
+    )
 }

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use utoipa::OpenApi;
 
 use super::events::Line;
-use crate::{State, problem};
+use crate::core::SandboxState;
+use crate::http::errors::{PROBLEM_MEDIA_TYPE, ProblemDocument};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -13,19 +14,14 @@ use crate::{State, problem};
         description = "Runs untrusted code in microVMs. Later releases may add fields to answers, and values to their enums.",
         license(name = "Apache-2.0", identifier = "Apache-2.0"),
     ),
-    components(schemas(problem::Document, Line, State))
+    components(schemas(ProblemDocument, Line, SandboxState))
 )]
-struct Outline;
+pub struct BaseDocument;
 
-pub fn outline() -> utoipa::openapi::OpenApi {
-    Outline::openapi()
-}
-
-/// Adds the key, the problems, and the parameters that each path names.
+/// Adds the security scheme, the error responses, and each path's parameters.
 pub fn complete(document: &utoipa::openapi::OpenApi) -> Value {
     let mut document = json!(document);
-    let content =
-        json!({problem::MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}});
+    let content = json!({PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}});
     let retry = json!({"description": "Seconds, with 429 and 503.", "schema": {"type": "integer"}});
     document["info"]["version"] = json!("1");
     document["security"] = json!([{"key": []}]);
@@ -40,13 +36,15 @@ pub fn complete(document: &utoipa::openapi::OpenApi) -> Value {
         for operation in item
             .as_object_mut()
             .into_iter()
-            .flat_map(|it| it.values_mut())
+            .flat_map(|operations| operations.values_mut())
         {
             for class in ["4XX", "5XX"] {
                 operation["responses"][class] = json!({"$ref": "#/components/responses/Problem"});
             }
         }
-        let names = (path.split('/')).filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+        let names = path
+            .split('/')
+            .filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
         let parameters = Vec::from_iter(names.map(parameter));
         if !parameters.is_empty() {
             item["parameters"] = parameters.into();

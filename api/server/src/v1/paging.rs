@@ -1,17 +1,17 @@
-//! Lists, a page at a time. A cursor is the last item's place in the order, so it outlasts that item.
+//! Lists, a page at a time. A cursor is the last item's sort key, so it stays valid if that item
+//! is removed.
 
 use std::fmt::Display;
 use std::str::FromStr;
 
 use axum::Json;
-use jiff::Timestamp;
+
+use crate::{Code, Result};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Code, Result};
-
 const DEFAULT_LIMIT: usize = 100;
-const MOST: usize = 1000;
+const MAX_LIMIT: usize = 1000;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -33,37 +33,32 @@ pub struct Page<T> {
 impl Paging {
     pub fn limit(&self) -> Result<usize> {
         let limit = self.limit.unwrap_or(DEFAULT_LIMIT);
-        if !(1..=MOST).contains(&limit) {
-            return Err(Code::Invalid.because(format!("the limit must be from 1 to {MOST}")));
+        if !(1..=MAX_LIMIT).contains(&limit) {
+            return Err(Code::Invalid.because(format!("the limit must be from 1 to {MAX_LIMIT}")));
         }
         Ok(limit)
     }
 
-    /// `items` come with their places, in any order.
-    pub fn page<Place: Ord + FromStr + Display, Item, Shown>(
+    /// `items` come with their cursors, in any order.
+    pub fn page<Cursor: Ord + FromStr + Display, Item, Description>(
         &self,
-        items: impl IntoIterator<Item = (Place, Item)>,
-        show: impl Fn(Item) -> Shown,
-    ) -> Result<Json<Page<Shown>>> {
+        items: impl IntoIterator<Item = (Cursor, Item)>,
+        describe: impl Fn(Item) -> Description,
+    ) -> Result<Json<Page<Description>>> {
         let limit = self.limit()?;
-        let after = self.after.as_deref().map(Place::from_str).transpose();
+        let after = self.after.as_deref().map(Cursor::from_str).transpose();
         let after =
             after.map_err(|_| Code::Invalid.because("`after` is no cursor of this list"))?;
         let is_later =
-            |(place, _): &(Place, Item)| after.as_ref().is_none_or(|after| place > after);
+            |(cursor, _): &(Cursor, Item)| after.as_ref().is_none_or(|after| cursor > after);
         let mut items = Vec::from_iter(items.into_iter().filter(is_later));
         items.sort_by(|one, other| one.0.cmp(&other.0));
         let next = (items.len() > limit).then(|| items[limit - 1].0.to_string());
         let items = items
             .into_iter()
             .take(limit)
-            .map(|(_, item)| show(item))
+            .map(|(_, item)| describe(item))
             .collect();
         Ok(Json(Page { items, next }))
     }
-}
-
-/// A place in the order of age.
-pub fn by_age(created_at: Timestamp, id: &str) -> String {
-    format!("{:020}-{id}", created_at.as_nanosecond())
 }

@@ -3,20 +3,24 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
+use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use spacelet_vmm::{self as vmm, Command};
 use utoipa::{IntoParams, ToSchema};
 
-use super::events::{self, Event, Following, Line};
+use super::events::{Event, Line};
+use super::extract::{JsonBody, PathId, QueryParams, RunningSandbox, Seconds};
 use super::files::Binary;
-use super::input::{Id, Object, Options, Running, Seconds, Whole};
-use super::leash::Leash;
+use super::kill_on_drop::KillOnDrop;
 use super::paging::{Page, Paging};
+use super::streams::{self, FollowParams};
+use crate::core::Lease;
+use crate::http::extract::{ServerState, read_body};
 use crate::report::{Denial, Ending, Streams};
-use crate::{Code, Lease, Result};
+use crate::{Code, Result};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -80,7 +84,7 @@ pub struct ProcessInfo {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Closing {
+pub struct InputParams {
     /// Closes the input afterwards. On a terminal this types Ctrl-D.
     #[serde(default)]
     close: bool,
@@ -95,16 +99,26 @@ pub struct SignalRequest {
 
 impl ProcessRequest {
     fn command(self, lease: &Lease) -> Result<Command> {
-        let (program, args) = (self.command.split_first())
+        let (program, args) = self
+            .command
+            .split_first()
             .ok_or_else(|| Code::Invalid.because("the command is empty"))?;
-        let mut command = lease.command(program).args(args);
-        command = (self.env.iter()).fold(command, |it, (name, value)| it.env(name, value));
-        command = self.user.into_iter().fold(command, Command::user);
-        command = self.folder.into_iter().fold(command, Command::folder);
-        command = self.label.into_iter().fold(command, Command::label);
-        command = (self.timeout_seconds.iter()).fold(command, |it, time| it.timeout(time.0));
-        command =
-            (self.terminal.iter()).fold(command, |it, size| it.terminal(size.columns, size.rows));
+        let mut command = lease.command(program, self.env).args(args);
+        if let Some(user) = self.user {
+            command = command.user(user);
+        }
+        if let Some(folder) = self.folder {
+            command = command.folder(folder);
+        }
+        if let Some(label) = self.label {
+            command = command.label(label);
+        }
+        if let Some(Seconds(timeout)) = self.timeout_seconds {
+            command = command.timeout(timeout);
+        }
+        if let Some(size) = self.terminal {
+            command = command.terminal(size.columns, size.rows);
+        }
         Ok(if self.open_input {
             command.open_input()
         } else {
@@ -122,24 +136,22 @@ impl ProcessRequest {
     )),
 ))]
 pub async fn exec(
-    Running(lease): Running,
+    RunningSandbox(lease): RunningSandbox,
     headers: HeaderMap,
-    Object(request): Object<ProcessRequest>,
+    JsonBody(request): JsonBody<ProcessRequest>,
 ) -> Result<Response> {
-    let (mut leash, process, journal) = Leash::spawn(&lease, &request.command(&lease)?).await?;
-    if events::are_wanted(&headers) {
-        let id = process.id();
-        let lines = events::follow(lease, journal).inspect(move |line| {
+    let (mut kill_on_drop, process, events) =
+        KillOnDrop::spawn(&lease, &request.command(&lease)?).await?;
+    if streams::is_requested(&headers) {
+        let lines = streams::follow(lease, events).inspect(move |line| {
             if matches!(line.event, Event::Ended { .. }) {
-                leash.release();
+                kill_on_drop.release();
             }
         });
-        return Ok(events::respond(
-            stream::iter([Event::Started { id }.into()]).chain(lines),
-        ));
+        return Ok(streams::respond_started(process.id(), lines));
     }
-    let output = journal.output().await?;
-    leash.release();
+    let output = events.output().await?;
+    kill_on_drop.release();
     let result = ExecResult {
         ending: output.status.into(),
         streams: Streams::new(&output.stdout, &output.stderr, output.truncated),
@@ -152,82 +164,103 @@ pub async fn exec(
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/processes", tag = "processes", request_body = ProcessRequest,
     responses((status = 201, description = "It has started.", body = Process)))]
 pub async fn start_process(
-    Running(lease): Running,
-    Object(request): Object<ProcessRequest>,
+    RunningSandbox(lease): RunningSandbox,
+    JsonBody(request): JsonBody<ProcessRequest>,
 ) -> Result<(StatusCode, Json<Process>)> {
     let (process, _) = lease.spawn(&request.command(&lease)?).await?;
-    let (id, pid, ended) = (process.id(), process.pid(), None);
-    Ok((StatusCode::CREATED, Json(Process { id, pid, ended })))
+    Ok((
+        StatusCode::CREATED,
+        Json(Process {
+            id: process.id(),
+            pid: process.pid(),
+            ended: None,
+        }),
+    ))
 }
 
 /// List the running processes, oldest first
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/processes", tag = "processes", params(Paging),
     responses((status = 200, description = "A page of them.", body = Page<ProcessInfo>)))]
 pub async fn list_processes(
-    Running(lease): Running,
-    Options(paging): Options<Paging>,
+    RunningSandbox(lease): RunningSandbox,
+    QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<ProcessInfo>>> {
-    let show = |it: vmm::ProcessInfo| ProcessInfo {
-        id: it.id,
-        pid: it.pid,
+    let describe = |info: vmm::ProcessInfo| ProcessInfo {
+        id: info.id,
+        pid: info.pid,
         command: Vec::from_iter(
-            [it.program]
+            [info.program]
                 .iter()
-                .chain(&it.args)
+                .chain(&info.args)
                 .map(|word| word.to_string_lossy().into()),
         ),
-        user: it.user,
-        folder: it.folder.to_string_lossy().into(),
-        label: it.label,
+        user: info.user,
+        folder: info.folder.to_string_lossy().into(),
+        label: info.label,
     };
     paging.page(
-        lease.processes().await?.into_iter().map(|it| (it.id, it)),
-        show,
+        lease
+            .processes()
+            .await?
+            .into_iter()
+            .map(|info| (info.id, info)),
+        describe,
     )
 }
 
 /// Tell whether a process has ended, and how
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/processes/{process}", tag = "processes",
     responses((status = 200, description = "The process.", body = Process)))]
-pub async fn get_process(Running(lease): Running, Id(id): Id<u64>) -> Result<Json<Process>> {
+pub async fn get_process(
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+) -> Result<Json<Process>> {
     let process = lease.process(id).await?;
-    let (pid, ended) = (process.pid(), process.status().await?.map(Into::into));
-    Ok(Json(Process { id, pid, ended }))
+    Ok(Json(Process {
+        id,
+        pid: process.pid(),
+        ended: process.status().await?.map(Into::into),
+    }))
 }
 
 /// Kill a process and all that it started
 #[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}/processes/{process}", tag = "processes",
     responses((status = 204, description = "They have ended.")))]
-pub async fn kill_process(Running(lease): Running, Id(id): Id<u64>) -> Result<StatusCode> {
+pub async fn kill_process(
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+) -> Result<StatusCode> {
     lease.process(id).await?.kill().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Follow a process's output, up to its end
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/processes/{process}/events", tag = "processes", params(Following),
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/processes/{process}/events", tag = "processes", params(FollowParams),
     responses((status = 200, description = "A stream.", body = Line, content_type = "application/x-ndjson")))]
 pub async fn follow_process(
-    Running(lease): Running,
-    Id(id): Id<u64>,
-    Options(from): Options<Following>,
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+    QueryParams(from): QueryParams<FollowParams>,
 ) -> Result<Response> {
-    let journal = lease.process(id).await?.events(from.position).await?;
-    Ok(events::respond(events::follow(lease, journal)))
+    let events = lease.process(id).await?.events(from.position).await?;
+    Ok(streams::respond(streams::follow(lease, events)))
 }
 
 /// Write to a process's input or terminal
-#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/processes/{process}/input", tag = "processes", params(Closing),
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/processes/{process}/input", tag = "processes", params(InputParams),
     request_body(content = Option<Binary>, content_type = "application/octet-stream"),
     responses((status = 204, description = "It is written.")))]
 pub async fn write_input(
-    Running(lease): Running,
-    Id(id): Id<u64>,
-    Options(closing): Options<Closing>,
-    Whole(bytes): Whole,
+    server: ServerState,
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+    QueryParams(params): QueryParams<InputParams>,
+    body: Body,
 ) -> Result<StatusCode> {
+    let bytes = read_body(&server, body).await?;
     let process = lease.process(id).await?;
     process.write(&bytes).await?;
-    if closing.close {
+    if params.close {
         process.close_input().await?;
     }
     Ok(StatusCode::NO_CONTENT)
@@ -237,9 +270,9 @@ pub async fn write_input(
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/processes/{process}/signal", tag = "processes", request_body = SignalRequest,
     responses((status = 204, description = "It is sent.")))]
 pub async fn signal_process(
-    Running(lease): Running,
-    Id(id): Id<u64>,
-    Object(request): Object<SignalRequest>,
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+    JsonBody(request): JsonBody<SignalRequest>,
 ) -> Result<StatusCode> {
     if !(1..=64).contains(&request.signal) {
         return Err(Code::Invalid.because("the signal must be from 1 to 64"));
@@ -256,9 +289,9 @@ pub async fn signal_process(
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/processes/{process}/resize", tag = "processes", request_body = TerminalSize,
     responses((status = 204, description = "It has the new size.")))]
 pub async fn resize_terminal(
-    Running(lease): Running,
-    Id(id): Id<u64>,
-    Object(size): Object<TerminalSize>,
+    RunningSandbox(lease): RunningSandbox,
+    PathId(id): PathId<u64>,
+    JsonBody(size): JsonBody<TerminalSize>,
 ) -> Result<StatusCode> {
     lease
         .process(id)

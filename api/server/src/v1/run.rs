@@ -18,19 +18,21 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout_at;
 use utoipa::ToSchema;
 
-use super::App;
-use super::events::{self, Event, Line};
-use super::input::{Language, Object, Seconds};
-use super::joiner::{Joiner, Output};
-use crate::admission::Seat;
+use super::events::{Event, Line};
+use super::extract::{JsonBody, Language, Seconds};
+use super::output::{OutputDecoder, OutputStream};
+use super::streams;
+use crate::core::{Egress, RestoreScope, Server, VmPermit};
+use crate::http::extract::{Caller, ServerState};
 use crate::report::{Record, Report};
-use crate::{Caller, Code, Egress, Kept, Result, Server, lock};
+use crate::sync::lock;
+use crate::{Code, Result};
 
-/// Lets the answer leave before the VM's teardown competes with it.
+/// Lets the response go out before the VM's teardown competes with it for the CPU.
 const TEARDOWN_DELAY: Duration = Duration::from_millis(2);
-/// How long after the program's timeout a client may still take its output.
-const READER_PATIENCE: Duration = Duration::from_secs(30);
-const LINES_AHEAD: usize = 8;
+/// How long after the program's timeout a client may still read its output.
+const READER_GRACE_PERIOD: Duration = Duration::from_secs(30);
+const MAX_QUEUED_LINES: usize = 8;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -63,54 +65,64 @@ pub struct RunRequest {
     )),
 ))]
 pub async fn run(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
     headers: HeaderMap,
-    Object(request): Object<RunRequest>,
+    JsonBody(request): JsonBody<RunRequest>,
 ) -> Result<Response> {
-    let usual = server.run_timeout.min(key.profile.settings.max_timeout.0);
-    let timeout = request.timeout_seconds.map_or(usual, |time| time.0);
-    key.timeout_ms(Some(timeout))?;
-    let launch = server
-        .launch(
+    let default_timeout = server.run_timeout.min(key.profile.settings.max_timeout.0);
+    let timeout = request
+        .timeout_seconds
+        .map_or(default_timeout, |time| time.0);
+    key.profile.timeout_ms(Some(timeout))?;
+    let vm = server
+        .sandboxes
+        .prepare_vm(
             &key,
             request.template.as_deref(),
             &request.policy,
-            Kept::Everything,
+            RestoreScope::Everything,
         )
         .await?;
     let language = request.language.into();
-    let program = (Program::code(language, request.code).args(request.args))
+    let mut program = Program::code(language, request.code)
+        .args(request.args)
         .input(request.stdin)
         .timeout(timeout);
-    let variables = launch.env.into_iter().chain(request.env);
-    let leash = Leash::default();
+    for (name, value) in vm.env.into_iter().chain(request.env) {
+        program = program.env(name, value);
+    }
+    let cancellation = Arc::<Mutex<Cancellation>>::default();
+    // Dropped with this future or with the response's stream, as when the client disconnects.
+    let cancel_on_drop = scopeguard::guard(cancellation.clone(), cancel);
     let job = Job {
-        program: variables.fold(program, |program, (name, value)| program.env(name, value)),
+        program,
         files: request.files,
-        hold: leash.0.clone(),
+        cancellation,
         server: server.0,
     };
-    let (builder, seat) = (launch.builder.language(language), launch.seat);
+    let builder = vm.builder.language(language);
 
-    if events::are_wanted(&headers) {
-        let (lines, mut receiver) = mpsc::channel(LINES_AHEAD);
-        let relay = Relay {
+    if streams::is_requested(&headers) {
+        let (lines, mut receiver) = mpsc::channel(MAX_QUEUED_LINES);
+        let relay = OutputRelay {
             lines,
-            deadline: Instant::now() + timeout + READER_PATIENCE,
-            joiner: Mutex::default(),
+            deadline: Instant::now() + timeout + READER_GRACE_PERIOD,
+            decoder: Mutex::default(),
         };
         spawn_blocking(move || {
-            job.carry_out(builder, seat, Some(&relay), |result| relay.finish(result))
+            job.run(builder, vm.permit, Some(&relay), |result| {
+                relay.finish(result)
+            })
         });
         let lines = stream::poll_fn(move |context| {
-            let _held = &leash;
+            let _guard = &cancel_on_drop;
             receiver.poll_recv(context)
         });
-        return Ok(events::respond(lines.take_until(key.until_revoked())));
+        return Ok(streams::respond(lines.take_until(key.until_revoked())));
     }
-    let (answer, result) = oneshot::channel();
-    spawn_blocking(move || job.carry_out(builder, seat, None, |result| _ = answer.send(result)));
+    let (respond, result) = oneshot::channel();
+    spawn_blocking(move || job.run(builder, vm.permit, None, |result| _ = respond.send(result)));
     let report = tokio::select! {
         report = result => report.map_err(|_| Code::Internal.because("the run's thread failed"))?,
         () = key.until_revoked() => Err(Code::Unauthorized.because("the key is revoked")),
@@ -118,61 +130,60 @@ pub async fn run(
     Ok(Json(report?).into_response())
 }
 
+/// The part of a run that happens on a blocking thread.
 struct Job {
     program: Program,
     files: BTreeMap<String, String>,
-    hold: Arc<Mutex<Hold>>,
+    cancellation: Arc<Mutex<Cancellation>>,
     server: Arc<Server>,
 }
 
-/// Ends the sandbox if it is dropped early, as it is when the client leaves.
+/// Shared by the request and the run's thread.
 #[derive(Default)]
-struct Leash(Arc<Mutex<Hold>>);
-
-#[derive(Default)]
-struct Hold {
-    sandbox: Option<KillHandle>,
-    is_abandoned: bool,
+struct Cancellation {
+    /// Set while the program runs.
+    kill_handle: Option<KillHandle>,
+    is_cancelled: bool,
 }
 
-impl Drop for Leash {
-    fn drop(&mut self) {
-        let mut hold = lock(&self.0);
-        hold.is_abandoned = true;
-        if let Some(sandbox) = hold.sandbox.take() {
-            spawn_blocking(move || sandbox.kill());
-        }
+fn cancel(cancellation: Arc<Mutex<Cancellation>>) {
+    let mut cancellation = lock(&cancellation);
+    cancellation.is_cancelled = true;
+    if let Some(kill_handle) = cancellation.kill_handle.take() {
+        spawn_blocking(move || kill_handle.kill());
     }
 }
 
 impl Job {
-    fn carry_out(
+    fn run(
         self,
         builder: SandboxBuilder,
-        seat: Seat,
-        relay: Option<&Relay>,
-        answer: impl FnOnce(Result<Report>),
+        permit: VmPermit,
+        relay: Option<&OutputRelay>,
+        respond: impl FnOnce(Result<Report>),
     ) {
         let requested = Instant::now();
         let sandbox = match builder.start() {
             Ok(sandbox) => sandbox,
-            Err(error) => return answer(Err(Code::Internal.because(error))),
+            Err(error) => return respond(Err(Code::Internal.because(error))),
         };
         {
-            let mut hold = lock(&self.hold);
-            if hold.is_abandoned {
+            let mut cancellation = lock(&self.cancellation);
+            if cancellation.is_cancelled {
                 return;
             }
-            hold.sandbox = Some(sandbox.kill_handle());
+            cancellation.kill_handle = Some(sandbox.kill_handle());
         }
         let mut record = Record::default();
         let ran = self.execute(&sandbox, relay, &mut record);
-        lock(&self.hold).sandbox = None;
+        lock(&self.cancellation).kill_handle = None;
         let result = match ran {
             Ok(()) => {
                 let first_result = *record.first_result.insert(requested.elapsed());
                 record.timings = sandbox.timings().ok();
-                (record.timings).inspect(|it| self.server.metrics.time_run(*it, first_result));
+                if let Some(timings) = record.timings {
+                    self.server.metrics.observe_run(timings, first_result);
+                }
                 Ok(record.report(self.server.clock, None))
             }
             Err(error @ Error::Stopped { .. }) => {
@@ -180,16 +191,16 @@ impl Job {
             }
             Err(error) => Err(error.into()),
         };
-        // First, so that the client's next request finds the room.
-        drop(seat);
-        answer(result);
+        // Before the response, so that the client's next request is admitted.
+        drop(permit);
+        respond(result);
         thread::sleep(TEARDOWN_DELAY);
     }
 
     fn execute(
         &self,
         sandbox: &Sandbox,
-        relay: Option<&Relay>,
+        relay: Option<&OutputRelay>,
         record: &mut Record,
     ) -> Result<(), Error> {
         for (path, text) in &self.files {
@@ -199,8 +210,8 @@ impl Job {
             Some(relay) => sandbox.stream(
                 &self.program,
                 None,
-                &mut Sink(relay, Output::Stdout),
-                &mut Sink(relay, Output::Stderr),
+                &mut RelayWriter(relay, OutputStream::Stdout),
+                &mut RelayWriter(relay, OutputStream::Stderr),
             )?,
             None => sandbox.stream(&self.program, None, &mut record.stdout, &mut record.stderr)?,
         });
@@ -209,20 +220,23 @@ impl Job {
 }
 
 /// Passes output from the run's thread to the response.
-struct Relay {
+struct OutputRelay {
     lines: mpsc::Sender<Line>,
     deadline: Instant,
-    joiner: Mutex<Joiner>,
+    decoder: Mutex<OutputDecoder>,
 }
 
-struct Sink<'a>(&'a Relay, Output);
+/// The program's standard output or error, as a writer.
+struct RelayWriter<'a>(&'a OutputRelay, OutputStream);
 
-impl Relay {
+impl OutputRelay {
     fn send(&self, events: Vec<Event>) -> io::Result<()> {
         for event in events {
             let sending =
                 async { timeout_at(self.deadline.into(), self.lines.send(event.into())).await };
-            (Handle::current().block_on(sending)?).map_err(|_| io::ErrorKind::BrokenPipe)?;
+            Handle::current()
+                .block_on(sending)?
+                .map_err(|_| io::ErrorKind::BrokenPipe)?;
         }
         Ok(())
     }
@@ -230,17 +244,17 @@ impl Relay {
     fn finish(&self, result: Result<Report>) {
         let last = match result {
             Ok(report) => Event::Result(report.into()),
-            Err(problem) => Event::Problem(problem.document()),
+            Err(problem) => Event::Problem(problem.into()),
         };
-        _ = self.send(lock(&self.joiner).end_with(last));
+        _ = self.send(lock(&self.decoder).end_with(last));
     }
 }
 
-impl Write for Sink<'_> {
+impl Write for RelayWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let Self(relay, output) = self;
         relay
-            .send(lock(&relay.joiner).add(*output, bytes))
+            .send(lock(&relay.decoder).add(*output, bytes))
             .map(|()| bytes.len())
     }
 

@@ -1,22 +1,25 @@
-//! A sandbox's life.
+//! Creates, lists, pauses, resumes, forks and removes sandboxes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::App;
-use super::input::{Object, Options, Owned, Seconds};
-use super::network::PolicyInfo;
-use super::paging::{Page, Paging, by_age};
-use super::replays::Idempotency;
-use crate::{Caller, Code, Egress, Entry, Kept, OnTimeout, Result, Resumption, Spec, State};
+use super::extract::{IdempotencyHeader, JsonBody, OwnedSandbox, QueryParams, Seconds};
+use super::paging::{Page, Paging};
+use crate::core::{
+    Egress, Key, OnTimeout, RestoreScope, ResumeOptions, SandboxEntry, SandboxSpec, SandboxState,
+    age_cursor,
+};
+use crate::http::extract::{Caller, ServerState};
+use crate::http::idempotency::IdempotencyCache;
+use crate::{Code, Result};
 
-const MOST_FORKS: u32 = 1024;
+const MAX_FORKS: u32 = 1024;
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -44,7 +47,7 @@ pub struct SandboxRequest {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Sandbox {
     pub id: String,
-    pub state: State,
+    pub state: SandboxState,
     /// Why it is lost.
     pub reason: Option<String>,
     /// When its last save was made. A paused one continues from that, and a lost one can go back to it.
@@ -72,11 +75,25 @@ pub struct Sandbox {
     pub retention_seconds: Option<f64>,
 }
 
+/// A policy, without its secrets' values.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct PolicyInfo {
+    allow: Vec<String>,
+    deny: Vec<String>,
+    secrets: Vec<SecretInfo>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct SecretInfo {
+    host: String,
+    header: String,
+}
+
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Filter {
     /// Only those in this state.
-    state: Option<State>,
+    state: Option<SandboxState>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -127,8 +144,25 @@ pub struct Usage {
     received_bytes: u64,
 }
 
-pub fn describe(entry: Arc<Entry>) -> Sandbox {
-    let (record, seconds) = (entry.record(), |millis| millis as f64 / 1000.0);
+impl PolicyInfo {
+    pub fn new(egress: Egress, key: &Key) -> Self {
+        let secrets = egress.secrets.into_iter().map(|secret| SecretInfo {
+            host: secret.host,
+            header: secret.header,
+        });
+        Self {
+            allow: egress
+                .allow
+                .unwrap_or_else(|| key.profile.settings.allow.clone()),
+            deny: egress.deny,
+            secrets: secrets.collect(),
+        }
+    }
+}
+
+pub fn describe(entry: Arc<SandboxEntry>) -> Sandbox {
+    let record = entry.record();
+    let seconds = |millis| millis as f64 / 1000.0;
     Sandbox {
         expires_at: record.expires_at(),
         policy: PolicyInfo::new(record.egress, &entry.key),
@@ -137,14 +171,14 @@ pub fn describe(entry: Arc<Entry>) -> Sandbox {
         reason: record.reason,
         saved_at: record.saves.saved_at,
         recoverable: match record.state {
-            State::Running => false,
-            State::Paused => true,
-            State::Lost => record.saves.has_final_disk,
+            SandboxState::Running => false,
+            SandboxState::Paused => true,
+            SandboxState::Lost => record.saves.has_final_disk,
         },
         template: record.template,
-        cpus: record.shape.cpus,
-        memory_bytes: record.shape.memory,
-        disk_bytes: record.shape.disk,
+        cpus: record.size.cpus,
+        memory_bytes: record.size.memory,
+        disk_bytes: record.size.disk,
         metadata: record.metadata,
         token: record.tokens.ports,
         created_at: record.created_at,
@@ -157,57 +191,61 @@ pub fn describe(entry: Arc<Entry>) -> Sandbox {
 }
 
 /// Start a sandbox
-#[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", params(Idempotency), request_body = Option<SandboxRequest>,
+#[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", params(IdempotencyHeader), request_body = Option<SandboxRequest>,
     responses((status = 201, description = "It is running.", body = Sandbox)))]
 pub async fn create_sandbox(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
+    Extension(idempotency): Extension<Arc<IdempotencyCache>>,
     headers: HeaderMap,
-    Object(request): Object<SandboxRequest>,
+    JsonBody(request): JsonBody<SandboxRequest>,
 ) -> Result<(StatusCode, Json<Sandbox>)> {
-    let claim = Idempotency::of(&headers)?.claim(&server, &key, ("create", &request))?;
-    let spec = Spec {
+    let attempt = idempotency.begin(&headers, &key, ("create", &request))?;
+    let spec = SandboxSpec {
         template: request.template,
-        kept: Kept::files_if(request.recover),
+        restore_scope: RestoreScope::files_if(request.recover),
         metadata: request.metadata,
         env: request.env,
         egress: request.policy,
         timeout: request.timeout_seconds.map(|time| time.0),
         on_timeout: request.on_timeout,
-        kept_on_timeout: Kept::Everything,
+        restore_scope_after_timeout: RestoreScope::Everything,
         idle_timeout: request.idle_timeout_seconds.map(|time| time.0),
         auto_resume: request.auto_resume,
         retention: request.retention_seconds.map(|time| time.0),
     };
-    let (maker, owner) = (server.clone(), key.clone());
-    let ids = claim
-        .once(async move { Ok(vec![maker.create(&owner, spec).await?.id.clone()]) })
-        .await?;
-    Ok((
-        StatusCode::CREATED,
-        Json(describe(server.find(&key, &ids.concat())?)),
-    ))
+    let entry = attempt.create_sandbox(&server, &key, spec).await?;
+    Ok((StatusCode::CREATED, Json(describe(entry))))
 }
 
 /// List the key's sandboxes, oldest first
 #[utoipa::path(get, path = "/v1/sandboxes", tag = "sandboxes", params(Filter, Paging),
     responses((status = 200, description = "A page of them.", body = Page<Sandbox>)))]
 pub async fn list_sandboxes(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
-    Options(filter): Options<Filter>,
-    Options(paging): Options<Paging>,
+    QueryParams(filter): QueryParams<Filter>,
+    QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Sandbox>>> {
-    let entries = (server.list_current(&key).await.into_iter())
+    let entries = server
+        .sandboxes
+        .list_current(&key)
+        .await
+        .into_iter()
         .filter(|entry| filter.state.is_none_or(|state| entry.state() == state))
-        .map(|entry| (entry.read(|it| by_age(it.created_at, &it.id)), entry));
+        .map(|entry| {
+            (
+                entry.read(|record| age_cursor(record.created_at, &record.id)),
+                entry,
+            )
+        });
     paging.page(entries, describe)
 }
 
 /// Describe a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes",
     responses((status = 200, description = "The sandbox.", body = Sandbox)))]
-pub async fn get_sandbox(Owned(entry): Owned) -> Json<Sandbox> {
+pub async fn get_sandbox(OwnedSandbox(entry): OwnedSandbox) -> Json<Sandbox> {
     Json(describe(entry))
 }
 
@@ -215,18 +253,21 @@ pub async fn get_sandbox(Owned(entry): Owned) -> Json<Sandbox> {
 #[utoipa::path(patch, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", request_body = Option<SandboxChange>,
     responses((status = 200, description = "The sandbox.", body = Sandbox)))]
 pub async fn update_sandbox(
-    server: App,
-    Owned(entry): Owned,
-    Object(change): Object<SandboxChange>,
+    server: ServerState,
+    OwnedSandbox(entry): OwnedSandbox,
+    JsonBody(change): JsonBody<SandboxChange>,
 ) -> Result<Json<Sandbox>> {
     let timeout = change.timeout_seconds.map(|time| time.0);
-    // So that a refusal changes nothing.
-    entry.key.timeout_ms(timeout)?;
+    // Checked first, so that a request that is refused changes nothing.
+    entry.key.profile.timeout_ms(timeout)?;
     if let Some(Seconds(retention)) = change.retention_seconds {
-        server.set_retention(&entry, Some(retention)).await?;
+        server
+            .sandboxes
+            .set_retention(&entry, Some(retention))
+            .await?;
     }
     if let Some(timeout) = timeout {
-        server.set_timeout(&entry, timeout).await?;
+        server.sandboxes.set_timeout(&entry, timeout).await?;
     }
     Ok(Json(describe(entry)))
 }
@@ -234,15 +275,28 @@ pub async fn update_sandbox(
 /// End a sandbox, and delete all but its snapshots
 #[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes",
     responses((status = 204, description = "It is gone.")))]
-pub async fn remove_sandbox(server: App, Owned(entry): Owned) -> Result<StatusCode> {
-    server.remove(&entry).await.map(|()| StatusCode::NO_CONTENT)
+pub async fn remove_sandbox(
+    server: ServerState,
+    OwnedSandbox(entry): OwnedSandbox,
+) -> Result<StatusCode> {
+    server
+        .sandboxes
+        .remove(&entry)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Save a sandbox to disk, and end its VM
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/pause", tag = "sandboxes",
     responses((status = 200, description = "It is paused, or was already.", body = Sandbox)))]
-pub async fn pause_sandbox(server: App, Owned(entry): Owned) -> Result<Json<Sandbox>> {
-    server.pause(&entry, Kept::Everything).await?;
+pub async fn pause_sandbox(
+    server: ServerState,
+    OwnedSandbox(entry): OwnedSandbox,
+) -> Result<Json<Sandbox>> {
+    server
+        .sandboxes
+        .pause(&entry, RestoreScope::Everything)
+        .await?;
     Ok(Json(describe(entry)))
 }
 
@@ -250,44 +304,39 @@ pub async fn pause_sandbox(server: App, Owned(entry): Owned) -> Result<Json<Sand
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/resume", tag = "sandboxes", request_body = Option<ResumeRequest>,
     responses((status = 200, description = "It is running, or was already.", body = Sandbox)))]
 pub async fn resume_sandbox(
-    server: App,
-    Owned(entry): Owned,
-    Object(request): Object<ResumeRequest>,
+    server: ServerState,
+    OwnedSandbox(entry): OwnedSandbox,
+    JsonBody(request): JsonBody<ResumeRequest>,
 ) -> Result<Json<Sandbox>> {
-    let how = Resumption {
+    let options = ResumeOptions {
         timeout: request.timeout_seconds.map(|time| time.0),
-        kept: Kept::files_if(request.recover),
+        restore_scope: RestoreScope::files_if(request.recover),
         rolls_back: request.rollback,
     };
-    server.resume(&entry, how).await?;
+    server.sandboxes.resume(&entry, options).await?;
     Ok(Json(describe(entry)))
 }
 
 /// Start copies of a sandbox, with its memory, processes and files
-#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/fork", tag = "sandboxes", params(Idempotency), request_body = Option<ForkRequest>,
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/fork", tag = "sandboxes", params(IdempotencyHeader), request_body = Option<ForkRequest>,
     responses((status = 201, description = "All of them are running.", body = Forks)))]
 pub async fn fork_sandbox(
-    server: App,
-    Owned(entry): Owned,
+    server: ServerState,
+    OwnedSandbox(entry): OwnedSandbox,
+    Extension(idempotency): Extension<Arc<IdempotencyCache>>,
     headers: HeaderMap,
-    Object(request): Object<ForkRequest>,
+    JsonBody(request): JsonBody<ForkRequest>,
 ) -> Result<(StatusCode, Json<Forks>)> {
     let count = request.count.unwrap_or(1);
-    if !(1..=MOST_FORKS).contains(&count) {
-        return Err(Code::Invalid.because(format!("the count must be from 1 to {MOST_FORKS}")));
+    if !(1..=MAX_FORKS).contains(&count) {
+        return Err(Code::Invalid.because(format!("the count must be from 1 to {MAX_FORKS}")));
     }
-    let (maker, key) = (server.clone(), entry.key.clone());
-    let claim = Idempotency::of(&headers)?.claim(&server, &key, ("fork", &entry.id, &request))?;
-    let fork = async move {
-        let children = maker
-            .fork(&entry, count, request.timeout_seconds.map(|time| time.0))
-            .await?;
-        Ok(children.iter().map(|child| child.id.clone()).collect())
-    };
-    let ids = claim.once(fork).await?;
-    let items = ids
-        .iter()
-        .map(|id| server.find(&key, id).map(describe))
+    let attempt = idempotency.begin(&headers, &entry.key, ("fork", &entry.id, &request))?;
+    let timeout = request.timeout_seconds.map(|time| time.0);
+    let children = attempt.fork(&server, entry, count, timeout).await?;
+    let items = children
+        .into_iter()
+        .map(|child| child.map(describe))
         .collect::<Result<_>>()?;
     Ok((StatusCode::CREATED, Json(Forks { items })))
 }
@@ -295,8 +344,8 @@ pub async fn fork_sandbox(
 /// Measure a running sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/usage", tag = "sandboxes",
     responses((status = 200, description = "What it takes from the host.", body = Usage)))]
-pub async fn get_usage(server: App, Owned(entry): Owned) -> Result<Json<Usage>> {
-    let usage = server.usage(&entry).await?;
+pub async fn get_usage(OwnedSandbox(entry): OwnedSandbox) -> Result<Json<Usage>> {
+    let usage = entry.usage().await?;
     Ok(Json(Usage {
         cpu_seconds: usage.cpu_time.as_secs_f64(),
         memory_bytes: usage.memory,

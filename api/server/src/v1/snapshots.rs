@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::App;
-use super::input::{Id, Object, Options, Owned};
-use super::paging::{Page, Paging, by_age};
-use super::replays::Idempotency;
-use crate::{Caller, Kept, Result};
+use super::extract::{IdempotencyHeader, JsonBody, OwnedSandbox, PathId, QueryParams};
+use super::paging::{Page, Paging};
+use crate::Result;
+use crate::core::{RestoreScope, SnapshotRecord, age_cursor};
+use crate::http::extract::{Caller, ServerState};
+use crate::http::idempotency::IdempotencyCache;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -34,57 +35,46 @@ pub struct Snapshot {
     created_at: Timestamp,
 }
 
-fn describe(snapshot: Arc<crate::Snapshot>) -> Snapshot {
+fn describe(snapshot: Arc<SnapshotRecord>) -> Snapshot {
     Snapshot {
         id: snapshot.id.clone(),
         name: snapshot.name.clone(),
         sandbox: snapshot.sandbox.clone(),
-        cpus: snapshot.shape.cpus,
-        memory_bytes: snapshot.shape.memory,
-        disk_bytes: snapshot.shape.disk,
+        cpus: snapshot.size.cpus,
+        memory_bytes: snapshot.size.memory,
+        disk_bytes: snapshot.size.disk,
         created_at: snapshot.created_at,
     }
 }
 
 /// Save a copy of a sandbox, which goes on
-#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/snapshots", tag = "snapshots", params(Idempotency), request_body = Option<SnapshotRequest>,
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/snapshots", tag = "snapshots", params(IdempotencyHeader), request_body = Option<SnapshotRequest>,
     responses((status = 201, description = "It is on disk.", body = Snapshot)))]
 pub async fn take_snapshot(
-    server: App,
-    Owned(entry): Owned,
+    server: ServerState,
+    OwnedSandbox(entry): OwnedSandbox,
+    Extension(idempotency): Extension<Arc<IdempotencyCache>>,
     headers: HeaderMap,
-    Object(SnapshotRequest { name }): Object<SnapshotRequest>,
+    JsonBody(SnapshotRequest { name }): JsonBody<SnapshotRequest>,
 ) -> Result<(StatusCode, Json<Snapshot>)> {
-    let (maker, key) = (server.clone(), entry.key.clone());
-    let claim = Idempotency::of(&headers)?.claim(&server, &key, ("snapshot", &entry.id, &name))?;
-    let ids = claim
-        .once(async move {
-            Ok(vec![
-                maker
-                    .snapshot(&entry, name, Kept::Everything)
-                    .await?
-                    .id
-                    .clone(),
-            ])
-        })
+    let attempt = idempotency.begin(&headers, &entry.key, ("snapshot", &entry.id, &name))?;
+    let snapshot = attempt
+        .take_snapshot(&server, entry, name, RestoreScope::Everything)
         .await?;
-    Ok((
-        StatusCode::CREATED,
-        Json(describe(server.find_snapshot(&key, &ids.concat())?)),
-    ))
+    Ok((StatusCode::CREATED, Json(describe(snapshot))))
 }
 
 /// List the key's snapshots, oldest first
 #[utoipa::path(get, path = "/v1/snapshots", tag = "snapshots", params(Paging),
     responses((status = 200, description = "A page of them.", body = Page<Snapshot>)))]
 pub async fn list_snapshots(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
-    Options(paging): Options<Paging>,
+    QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Snapshot>>> {
-    let snapshots = server.snapshots(&key).into_iter();
+    let snapshots = server.snapshots.list(&key).into_iter();
     paging.page(
-        snapshots.map(|it| (by_age(it.created_at, &it.id), it)),
+        snapshots.map(|snapshot| (age_cursor(snapshot.created_at, &snapshot.id), snapshot)),
         describe,
     )
 }
@@ -93,11 +83,11 @@ pub async fn list_snapshots(
 #[utoipa::path(get, path = "/v1/snapshots/{snapshot}", tag = "snapshots",
     responses((status = 200, description = "The snapshot.", body = Snapshot)))]
 pub async fn get_snapshot(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
-    Id(id): Id<String>,
+    PathId(id): PathId<String>,
 ) -> Result<Json<Snapshot>> {
-    Ok(Json(describe(server.find_snapshot(&key, &id)?)))
+    Ok(Json(describe(server.snapshots.find(&key, &id)?)))
 }
 
 /// Delete a snapshot
@@ -106,13 +96,14 @@ pub async fn get_snapshot(
 #[utoipa::path(delete, path = "/v1/snapshots/{snapshot}", tag = "snapshots",
     responses((status = 204, description = "It is gone.")))]
 pub async fn remove_snapshot(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
-    Id(id): Id<String>,
+    PathId(id): PathId<String>,
 ) -> Result<StatusCode> {
-    let snapshot = server.find_snapshot(&key, &id)?;
+    let snapshot = server.snapshots.find(&key, &id)?;
     server
-        .remove_snapshot(&snapshot)
+        .snapshots
+        .remove(snapshot)
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }

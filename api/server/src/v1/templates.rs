@@ -1,29 +1,24 @@
 //! The server's templates, which the first key may build, share and remove.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path};
-use std::sync::{Arc, Mutex};
 
 use axum::Json;
 use axum::http::StatusCode;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{Error, Progress, Recipe, internal};
-use tokio::task::spawn_blocking;
+use spacelet_vmm::Recipe;
 use utoipa::ToSchema;
 
-use super::App;
-use super::input::{Id, Object, Options};
+use super::extract::{JsonBody, PathId, QueryParams};
 use super::paging::{Page, Paging};
-use crate::keys::FIRST;
-use crate::templates::Offer;
-use crate::{Caller, Code, Key, Problem, Result, Server, lock};
-
-const LOG_LINES: usize = 1000;
+use crate::core::{Key, OfferedTemplate, Server};
+use crate::http::extract::{Caller, ServerState};
+use crate::{Code, Problem, Result};
 
 #[derive(Serialize, ToSchema)]
 pub struct Template {
@@ -89,46 +84,31 @@ pub struct BuiltTemplate {
     log: Vec<String>,
 }
 
-fn describe(server: &Server, key: &Key, offer: &Offer) -> Template {
+fn describe(server: &Server, key: &Key, offered: &OfferedTemplate) -> Template {
     Template {
-        name: offer.name.clone(),
-        cpus: offer.shape().cpus,
-        memory_bytes: offer.shape().memory,
-        disk_bytes: offer.shape().disk,
-        shared_with: (key.id() == FIRST).then(|| server.shared_with(&offer.name)),
+        name: offered.name.clone(),
+        cpus: offered.size().cpus,
+        memory_bytes: offered.size().memory,
+        disk_bytes: offered.size().disk,
+        shared_with: key
+            .is_first()
+            .then(|| server.templates.shared_with(&offered.name)),
     }
-}
-
-fn require_first(key: &Key) -> Result<()> {
-    if key.id() != FIRST {
-        return Err(Code::Forbidden.because("only the first key manages templates"));
-    }
-    Ok(())
-}
-
-/// A build has the server's own network, registry credentials and package settings.
-fn require_builder(server: &Server, key: &Key) -> Result<()> {
-    require_first(key)?;
-    if !server.config.allow_builds {
-        let detail = "the server's config must have allow_builds = true for this";
-        return Err(Code::Forbidden.because(detail));
-    }
-    Ok(())
 }
 
 /// List the templates that the key may use
 #[utoipa::path(get, path = "/v1/templates", tag = "templates", params(Paging),
     responses((status = 200, description = "A page of them.", body = Page<Template>)))]
 pub async fn list_templates(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
-    Options(paging): Options<Paging>,
+    QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Template>>> {
-    let lister = server.clone();
-    let mut offers = spawn_blocking(move || lister.templates.all()).await??;
-    offers.retain(|offer| server.may_use(&key, &offer.name));
-    let named = offers.into_iter().map(|offer| (offer.name.clone(), offer));
-    paging.page(named, |offer| describe(&server, &key, &offer))
+    let offered_templates = server.templates.list(&key).await?;
+    let named = offered_templates
+        .into_iter()
+        .map(|offered| (offered.name.clone(), offered));
+    paging.page(named, |offered| describe(&server, &key, &offered))
 }
 
 /// Share a template with other keys
@@ -137,18 +117,19 @@ pub async fn list_templates(
 #[utoipa::path(patch, path = "/v1/templates/{template}", tag = "templates", request_body = TemplateChange,
     responses((status = 200, description = "The template.", body = Template)))]
 pub async fn share_template(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
-    Id(name): Id<String>,
-    Object(change): Object<TemplateChange>,
+    PathId(name): PathId<String>,
+    JsonBody(change): JsonBody<TemplateChange>,
 ) -> Result<Json<Template>> {
-    require_first(&key)?;
+    key.check_may_manage("templates")?;
     let unknown = || Code::NotFound.because(format!("the template {name:?} was not found"));
-    let offer = server.template(&key, &name).ok_or_else(unknown)?;
+    let offered = server.templates.find(&key, &name).ok_or_else(unknown)?;
     server
-        .share(&offer, change.shared_with.into_iter().collect())
+        .templates
+        .share(name, change.shared_with.into_iter().collect())
         .await?;
-    Ok(Json(describe(&server, &key, &offer)))
+    Ok(Json(describe(&server, &key, &offered)))
 }
 
 /// Build a template, or build it anew
@@ -157,19 +138,17 @@ pub async fn share_template(
 #[utoipa::path(put, path = "/v1/templates/{template}", tag = "templates", request_body = BuildRequest,
     responses((status = 200, description = "New sandboxes start from it.", body = BuiltTemplate)))]
 pub async fn build_template(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
-    Id(name): Id<String>,
-    Object(request): Object<BuildRequest>,
+    PathId(name): PathId<String>,
+    JsonBody(request): JsonBody<BuildRequest>,
 ) -> Result<Json<BuiltTemplate>> {
-    require_builder(&server, &key)?;
-    let turn = (server.building.clone().try_lock_owned())
-        .map_err(|_| Code::Busy.because("another build is under way"))?;
-    let build = move || {
-        let _turn = turn;
-        build(&server, &key, &name, request)
-    };
-    spawn_blocking(build).await?.map(Json)
+    let (offered, log) = server
+        .templates
+        .build(&key, name, |folder| request.into_recipe(folder))
+        .await?;
+    let template = describe(&server, &key, &offered);
+    Ok(Json(BuiltTemplate { template, log }))
 }
 
 /// Remove a template that was built
@@ -178,73 +157,28 @@ pub async fn build_template(
 #[utoipa::path(delete, path = "/v1/templates/{template}", tag = "templates",
     responses((status = 204, description = "It is gone.")))]
 pub async fn remove_template(
-    server: App,
+    server: ServerState,
     Caller(key): Caller,
-    Id(name): Id<String>,
+    PathId(name): PathId<String>,
 ) -> Result<StatusCode> {
-    require_builder(&server, &key)?;
-    let remove = move || {
-        server.templates.built.remove(&name)?;
-        // Which lets go of it.
-        server.templates.get(&name);
-        Ok(StatusCode::NO_CONTENT)
-    };
-    spawn_blocking(remove).await?
-}
-
-fn build(server: &Server, key: &Key, name: &str, request: BuildRequest) -> Result<BuiltTemplate> {
-    let offer = server.templates.offer(name, None);
-    if let Some(from) = offer.settings.from.as_ref().filter(|it| *it != name) {
-        return Err(Code::Conflict.because(format!("the config makes {name:?} a form of {from:?}")));
-    }
-    // Only its owner can enter it.
-    let folder = (tempfile::Builder::new()
-        .permissions(PermissionsExt::from_mode(0o700))
-        .tempdir())
-    .map_err(failure)?;
-    let mut recipe = internal::confine(request.into_recipe(folder.path())?);
-    recipe = server.network.iter().cloned().fold(recipe, Recipe::network);
-    let log = Arc::new(Mutex::new(VecDeque::new()));
-    let (lines, template) = (log.clone(), name.to_owned());
-    let report = move |progress| {
-        let line = match progress {
-            Progress::Step { name, count: None } => {
-                tracing::info!(template, step = name, "building a template");
-                name
-            }
-            Progress::Output { line } => line,
-            _ => return,
-        };
-        let mut lines = lock(&lines);
-        let excess = lines.len().saturating_sub(LOG_LINES - 1);
-        lines.drain(..excess);
-        lines.push_back(line);
-    };
-    (offer.builder().on_progress(report).build(&recipe)).map_err(|error| match error {
-        // No sandbox of the caller's is lost.
-        Error::Stopped { .. } => Code::Invalid.because(error),
-        other => other.into(),
-    })?;
-    Ok(BuiltTemplate {
-        template: describe(server, key, &offer),
-        log: lock(&log).drain(..).collect(),
-    })
+    server.templates.remove(&key, name).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 impl BuildRequest {
-    /// Its files are written in `folder`.
+    /// Writes the request's files under `folder`.
     fn into_recipe(self, folder: &Path) -> Result<Recipe> {
         let context = folder.join("context");
-        fs::create_dir(&context).map_err(failure)?;
-        self.files
-            .iter()
-            .try_for_each(|file| file.write(&context))?;
+        fs::create_dir(&context).map_err(write_error)?;
+        for file in &self.files {
+            file.write(&context)?;
+        }
         let args = Vec::from_iter(self.args.iter().map(|(name, value)| (&**name, &**value)));
         let load = |name, text| {
-            fs::write(folder.join(name), text).map_err(failure)?;
+            fs::write(folder.join(name), text).map_err(write_error)?;
             Result::<_>::Ok(Recipe::load(folder.join(name), &args)?)
         };
-        let recipe = match (self.recipe, self.dockerfile, &self.from) {
+        let mut recipe = match (self.recipe, self.dockerfile, &self.from) {
             (Some(text), None, _) => load("recipe.toml", text)?,
             (None, Some(text), _) => load("Dockerfile", text)?,
             (None, None, Some(source)) => Recipe::new(source),
@@ -253,37 +187,39 @@ impl BuildRequest {
             }
             _ => return Err(Code::Invalid.because("give recipe or dockerfile, not both")),
         };
-        let recipe = self.from.into_iter().fold(recipe, Recipe::source);
-        let recipe = (self.credentials.into_iter()).fold(recipe, |recipe, it| {
-            recipe.credentials(it.user, it.password)
-        });
+        if let Some(source) = self.from {
+            recipe = recipe.source(source);
+        }
+        if let Some(Credentials { user, password }) = self.credentials {
+            recipe = recipe.credentials(user, password);
+        }
         Ok(recipe.context(context).cached(!self.no_cache))
     }
 }
 
 impl BuildFile {
     fn write(&self, context: &Path) -> Result<()> {
-        let refusal = |cause: &dyn std::fmt::Display| {
+        let invalid = |cause: &dyn std::fmt::Display| {
             Code::Invalid.because(format!(
                 "cannot take the file {:?}: {cause}",
                 format!("{:.200}", self.path)
             ))
         };
-        let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if !Path::new(&self.path).components().all(stays) {
-            return Err(refusal(&"its path must be relative, with no `..`"));
+        let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if !Path::new(&self.path).components().all(stays_inside) {
+            return Err(invalid(&"its path must be relative, with no `..`"));
         }
         let content = BASE64_STANDARD
             .decode(&self.content_base64)
-            .map_err(|it| refusal(&it))?;
+            .map_err(|error| invalid(&error))?;
         let path = context.join(&self.path);
         let write = || {
             let folders = path
                 .ancestors()
                 .skip(1)
-                .take_while(|it| it.starts_with(context));
+                .take_while(|folder| folder.starts_with(context));
             fs::create_dir_all(path.parent().unwrap_or(context))?;
-            // They end up in the template, whatever the server's umask.
+            // The folders end up in the template, so their mode must not depend on the server's umask.
             for folder in folders {
                 fs::set_permissions(folder, PermissionsExt::from_mode(0o755))?;
             }
@@ -295,10 +231,10 @@ impl BuildFile {
             }))?;
             file.write_all(&content)
         };
-        write().map_err(|error: io::Error| refusal(&error))
+        write().map_err(|error: io::Error| invalid(&error))
     }
 }
 
-fn failure(error: io::Error) -> Problem {
+fn write_error(error: io::Error) -> Problem {
     Code::Internal.because(format!("cannot store the build's files: {error}"))
 }

@@ -1,0 +1,116 @@
+//! Revokes, rotates and purges a key, together with its sandboxes and snapshots.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+
+use super::keys::Key;
+use super::records::RestoreScope;
+use super::sandboxes::{SandboxEntry, Sandboxes};
+use super::server::Server;
+use crate::sync::run_detached;
+use crate::{Code, Result};
+
+const MAX_CONCURRENT_CHANGES: usize = 8;
+
+impl Server {
+    /// Ends all access by a key and by its sandboxes' tokens. Ends the key's runs, pauses its
+    /// sandboxes, and deletes nothing.
+    pub(crate) async fn revoke_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<()> {
+        self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
+            let stored = server.keys.revoke(&key).await;
+            let pause = async |sandboxes: Arc<Sandboxes>, entry| {
+                let scope = RestoreScope::Everything;
+                sandboxes.pause(&entry, scope).await.map(drop)
+            };
+            let paused = server.for_each_sandbox(&key, pause).await;
+            stored?;
+            paused.map_err(|problem| {
+                Code::Internal.because(format_args!(
+                    "the key is revoked, but a sandbox of its could not be paused yet: {problem}"
+                ))
+            })
+        })
+        .await
+    }
+
+    /// Gives a key a new secret, which it returns, and gives the key's sandboxes new tokens.
+    pub(crate) async fn rotate_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<String> {
+        self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
+            let renew =
+                async |sandboxes: Arc<Sandboxes>, entry| sandboxes.renew_tokens(&entry).await;
+            // The tokens come first, or the old ones would become valid again with the key.
+            if key.is_revoked() {
+                server.for_each_sandbox(&key, renew).await?;
+                return server.keys.replace_secret(&key).await;
+            }
+            // The secret comes first, or the old one could read the new tokens.
+            let secret = server.keys.replace_secret(&key).await?;
+            server.for_each_sandbox(&key, renew).await?;
+            Ok(secret)
+        })
+        .await
+    }
+
+    /// Deletes a key, with its sandboxes and snapshots.
+    pub(crate) async fn purge_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<()> {
+        self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
+            // A full disk may refuse the record, and must not stop the purge that would free it.
+            _ = server.keys.revoke(&key).await;
+            let remove = async |sandboxes: Arc<Sandboxes>, entry| sandboxes.remove(&entry).await;
+            let mut outcome = server.for_each_sandbox(&key, remove).await;
+            for snapshot in server.snapshots.list(&key) {
+                outcome = outcome.and(server.snapshots.remove(snapshot).await);
+            }
+            outcome?;
+            // The key goes last, so that an interrupted purge can be repeated.
+            server.keys.delete(&key).await
+        })
+        .await
+    }
+
+    /// Runs `change` to its end with the key's change lock held, even if the client disconnects.
+    async fn with_key_locked<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        self: &Arc<Self>,
+        key: &Arc<Key>,
+        change: impl FnOnce(Arc<Self>, Arc<Key>) -> F,
+    ) -> Result<T> {
+        if key.is_first() {
+            return Err(Code::Conflict.because(
+                "the first key can only be replaced, by a start with another SPACELET_API_KEY",
+            ));
+        }
+        let change = change(self.clone(), key.clone());
+        let keys = self.keys.clone();
+        let key = key.clone();
+        run_detached(async move {
+            let _guard = key.change_lock.lock().await;
+            // The key may have been purged during the wait.
+            keys.get(key.id())?;
+            change.await
+        })
+        .await
+    }
+
+    /// Changes all of a key's sandboxes even if some fail, and returns the first failure.
+    /// A sandbox that is removed or lost doesn't count as a failure.
+    async fn for_each_sandbox<F: Future<Output = Result<()>> + Send + 'static>(
+        &self,
+        key: &Key,
+        change: impl Fn(Arc<Sandboxes>, Arc<SandboxEntry>) -> F,
+    ) -> Result<()> {
+        let entries = self.sandboxes.list(key).into_iter();
+        let changes: Vec<F> = entries
+            .map(|entry| change(self.sandboxes.clone(), entry))
+            .collect();
+        let outcomes = stream::iter(changes).buffer_unordered(MAX_CONCURRENT_CHANGES);
+        for outcome in outcomes.collect::<Vec<_>>().await {
+            if let Err(problem) = outcome
+                && !matches!(problem.code, Code::NotFound | Code::Lost)
+            {
+                return Err(problem);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,294 @@
+//! The API keys. Only the hash of a key's secret is kept.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Semaphore, watch};
+
+use super::profile::Profile;
+use super::record_store::RecordStore;
+use super::records::age_cursor;
+use crate::config::DEFAULT_PROFILE;
+use crate::sync::lock;
+use crate::{Code, Result, secret};
+
+/// The id of the key that manages the others.
+pub const FIRST_KEY_ID: &str = "first";
+pub const KEYS_FOLDER: &str = "keys";
+const MIN_SECRET_LENGTH: usize = 16;
+
+/// Stored on disk as users' data: add only optional fields.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeyRecord {
+    pub id: String,
+    pub name: String,
+    pub profile: String,
+    /// The hash of the secret. Empty while the key is revoked.
+    pub sha256: String,
+    pub created_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revoked_at: Option<Timestamp>,
+}
+
+/// An owner of sandboxes and snapshots. It stays the same when its secret is replaced or revoked.
+pub struct Key {
+    id: String,
+    record: watch::Sender<KeyRecord>,
+    pub profile: Arc<Profile>,
+    /// One permit for each further sandbox that the key may run.
+    pub(super) running_quota: Arc<Semaphore>,
+    /// The rate limiter's state: when the requests so far would be over at the allowed rate.
+    rate_limit_clock: Mutex<Instant>,
+    /// Held while the key is revoked, rotated or purged.
+    pub(super) change_lock: tokio::sync::Mutex<()>,
+}
+
+pub struct Keys {
+    records: RecordStore,
+    profiles: BTreeMap<String, Arc<Profile>>,
+    by_id: Mutex<HashMap<String, Arc<Key>>>,
+    /// By [`age_cursor`].
+    by_age: Mutex<BTreeMap<String, Arc<Key>>>,
+    /// The keys that aren't revoked, by the hashes of their secrets.
+    by_hash: Mutex<HashMap<String, Arc<Key>>>,
+}
+
+/// Stores `given` as the first key's secret. If none is given or stored, returns a new secret.
+pub fn ensure_first_key(data_folder: &Path, given: Option<String>) -> Result<Option<String>> {
+    let store = spacelet_store::RecordStore::open(data_folder.join(KEYS_FOLDER))?;
+    let stored = store.load::<KeyRecord>()?;
+    let (secret, is_new) = match given {
+        Some(secret) => (secret, false),
+        None if stored.iter().any(|key| key.id == FIRST_KEY_ID) => return Ok(None),
+        None => (new_secret()?, true),
+    };
+    if secret.len() < MIN_SECRET_LENGTH || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Code::Invalid.because(format_args!(
+            "SPACELET_API_KEY must be {MIN_SECRET_LENGTH} or more ASCII characters, with no spaces"
+        )));
+    }
+    let record = KeyRecord::new(
+        FIRST_KEY_ID.into(),
+        FIRST_KEY_ID.into(),
+        DEFAULT_PROFILE.into(),
+        &secret,
+    );
+    match stored.iter().find(|key| key.sha256 == record.sha256) {
+        None => store.put(FIRST_KEY_ID, record)?,
+        Some(key) if key.id == FIRST_KEY_ID => {}
+        Some(_) => {
+            return Err(Code::Invalid.because("SPACELET_API_KEY holds a key other than the first"));
+        }
+    }
+    Ok(is_new.then_some(secret))
+}
+
+fn new_secret() -> Result<String> {
+    Ok(format!("spl_{}", secret::random::<24>()?))
+}
+
+impl KeyRecord {
+    fn new(id: String, name: String, profile: String, secret: &str) -> Self {
+        Self {
+            id,
+            name,
+            profile,
+            sha256: secret::hash(secret),
+            created_at: Timestamp::now(),
+            revoked_at: None,
+        }
+    }
+}
+
+impl Key {
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn record(&self) -> KeyRecord {
+        self.record.borrow().clone()
+    }
+
+    fn cursor(&self) -> String {
+        age_cursor(self.record.borrow().created_at, &self.id)
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.id == FIRST_KEY_ID
+    }
+
+    /// `what` is "keys" or "templates".
+    pub fn check_may_manage(&self, what: &str) -> Result<()> {
+        if !self.is_first() {
+            return Err(Code::Forbidden.because(format!("only the first key manages {what}")));
+        }
+        Ok(())
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.record.borrow().revoked_at.is_some()
+    }
+
+    pub fn check_valid(&self) -> Result<()> {
+        if self.is_revoked() {
+            return Err(Code::Unauthorized.because("the key is revoked"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn secret_hash(&self) -> String {
+        self.record.borrow().sha256.clone()
+    }
+
+    /// For a request that has waited since it read `hash`, and is about to receive new tokens.
+    pub(super) fn check_secret_unchanged(&self, hash: &str) -> Result<()> {
+        if self.record.borrow().sha256 != hash {
+            return Err(Code::Unauthorized.because("the key was revoked or rotated meanwhile"));
+        }
+        Ok(())
+    }
+
+    pub async fn until_revoked(self: Arc<Self>) {
+        _ = self
+            .record
+            .subscribe()
+            .wait_for(|record| record.revoked_at.is_some())
+            .await;
+    }
+
+    /// Counts a request against the key's rate limit, which allows a burst of one second's worth.
+    pub fn admit_request(&self) -> Result<()> {
+        const BURST: Duration = Duration::from_secs(1);
+        self.check_valid()?;
+        let rate = self.profile.settings.requests_per_second;
+        let now = Instant::now();
+        let mut clock = lock(&self.rate_limit_clock);
+        let advanced = now.max(*clock) + BURST / rate.get();
+        if advanced > now + BURST {
+            return Err(Code::Busy.because(format!("this key may make {rate} requests a second")));
+        }
+        *clock = advanced;
+        Ok(())
+    }
+}
+
+impl Keys {
+    pub(super) fn open(
+        data_folder: &Path,
+        profiles: BTreeMap<String, Arc<Profile>>,
+    ) -> Result<Arc<Self>> {
+        let keys = Self {
+            records: RecordStore::open(data_folder.join(KEYS_FOLDER))?,
+            profiles,
+            by_id: Mutex::default(),
+            by_age: Mutex::default(),
+            by_hash: Mutex::default(),
+        };
+        for record in keys.records.blocking.load()? {
+            keys.insert(keys.key_from(record)?);
+        }
+        Ok(Arc::new(keys))
+    }
+
+    /// Finds the key of a request, and counts the request against that key's rate limit.
+    pub fn authenticate(&self, secret: &str) -> Result<Arc<Key>> {
+        let Some(key) = self.find_by_secret(secret) else {
+            return Err(Code::Unauthorized.because("the key is unknown or revoked"));
+        };
+        key.admit_request().map(|()| key)
+    }
+
+    pub fn find_by_secret(&self, secret: &str) -> Option<Arc<Key>> {
+        lock(&self.by_hash).get(&secret::hash(secret)).cloned()
+    }
+
+    pub fn get(&self, id: &str) -> Result<Arc<Key>> {
+        let key = lock(&self.by_id).get(id).cloned();
+        key.ok_or_else(|| Code::NotFound.because(format!("no key has the id {id:?}")))
+    }
+
+    /// Up to `count` keys with their cursors, oldest first, starting after the cursor `after`.
+    pub fn list(&self, after: &str, count: usize) -> Vec<(String, Arc<Key>)> {
+        lock(&self.by_age)
+            .range::<str, _>((Excluded(after), Unbounded))
+            .take(count)
+            .map(|(cursor, key)| (cursor.clone(), key.clone()))
+            .collect()
+    }
+
+    /// Returns the key and its secret, which is not stored.
+    pub async fn add(&self, name: String, profile: String) -> Result<(Arc<Key>, String)> {
+        let secret = new_secret()?;
+        let key = self.key_from(KeyRecord::new(
+            secret::random::<8>()?,
+            name,
+            profile,
+            &secret,
+        ))?;
+        self.records.put(key.id(), key.record()).await?;
+        self.insert(key.clone());
+        Ok((key, secret))
+    }
+
+    /// Leaves the key with no secret. This takes effect at once, even if it can't be stored.
+    pub(super) async fn revoke(&self, key: &Key) -> Result<()> {
+        let mut record = key.record();
+        lock(&self.by_hash).remove(&std::mem::take(&mut record.sha256));
+        record.revoked_at.get_or_insert_with(Timestamp::now);
+        key.record.send_replace(record.clone());
+        self.records.put(key.id(), record).await
+    }
+
+    /// Returns the new secret, which is not stored. A revoked key becomes valid again.
+    pub(super) async fn replace_secret(&self, key: &Arc<Key>) -> Result<String> {
+        let secret = new_secret()?;
+        let record = KeyRecord {
+            sha256: secret::hash(&secret),
+            revoked_at: None,
+            ..key.record()
+        };
+        self.records.put(key.id(), record.clone()).await?;
+        let old = key.record.send_replace(record);
+        lock(&self.by_hash).remove(&old.sha256);
+        self.insert(key.clone());
+        Ok(secret)
+    }
+
+    /// Deletes a key that has been revoked.
+    pub(super) async fn delete(&self, key: &Key) -> Result<()> {
+        self.records.remove(key.id()).await?;
+        lock(&self.by_id).remove(key.id());
+        lock(&self.by_age).remove(&key.cursor());
+        Ok(())
+    }
+
+    fn insert(&self, key: Arc<Key>) {
+        if !key.is_revoked() {
+            lock(&self.by_hash).insert(key.secret_hash(), key.clone());
+        }
+        lock(&self.by_age).insert(key.cursor(), key.clone());
+        lock(&self.by_id).insert(key.id.clone(), key);
+    }
+
+    fn key_from(&self, record: KeyRecord) -> Result<Arc<Key>> {
+        let Some(profile) = self.profiles.get(&record.profile) else {
+            return Err(Code::NotFound.because(format_args!(
+                "the config has no profile {:?} for the key {:?}",
+                record.profile, record.name
+            )));
+        };
+        Ok(Arc::new(Key {
+            id: record.id.clone(),
+            record: watch::Sender::new(record),
+            running_quota: Arc::new(Semaphore::new(profile.max_running() as usize)),
+            profile: profile.clone(),
+            rate_limit_clock: Mutex::new(Instant::now()),
+            change_lock: Default::default(),
+        }))
+    }
+}

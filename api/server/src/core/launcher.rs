@@ -1,0 +1,82 @@
+//! Starts sandboxes' VMs, until the server begins to stop.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use spacelet_vmm::proxy::{Event, Network, Policy};
+use spacelet_vmm::{Async, Sandbox, SandboxBuilder};
+use tokio::sync::{RwLock, RwLockReadGuard};
+use tokio::task::spawn_blocking;
+
+use super::metrics::Metrics;
+use super::records::RestoreScope;
+use crate::{Code, Problem, Result};
+
+pub struct Launcher {
+    /// Replaces the system's network.
+    network: Option<Arc<dyn Network>>,
+    metrics: Arc<Metrics>,
+    /// Read-locked while a sandbox is added or resumed, so that a shutdown can wait for that.
+    starts: RwLock<()>,
+    is_closed: AtomicBool,
+}
+
+impl Launcher {
+    pub fn new(network: Option<Arc<dyn Network>>, metrics: Arc<Metrics>) -> Self {
+        Self {
+            network,
+            metrics,
+            starts: RwLock::default(),
+            is_closed: AtomicBool::new(false),
+        }
+    }
+
+    /// The guard delays [`close`](Self::close). Fails if that has been called.
+    pub async fn begin_start(&self) -> Result<RwLockReadGuard<'_, ()>> {
+        let guard = self.starts.read().await;
+        if self.is_closed() {
+            return Err(Problem::server_stopping());
+        }
+        Ok(guard)
+    }
+
+    /// Refuses new starts at once. The future waits for those that are under way.
+    pub fn close(&self) -> impl Future<Output = impl Sized> {
+        self.is_closed.store(true, SeqCst);
+        self.starts.write()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(SeqCst)
+    }
+
+    pub fn with_network(&self, builder: SandboxBuilder, policy: Arc<Policy>) -> SandboxBuilder {
+        match &self.network {
+            Some(network) => builder.policy(policy).network(network.clone()),
+            None => builder.policy(policy),
+        }
+    }
+
+    /// Returns once the guest runs.
+    pub async fn start(
+        &self,
+        builder: SandboxBuilder,
+        on_audit_event: impl Fn(&Event) + Send + Sync + 'static,
+        scope: RestoreScope,
+    ) -> Result<Sandbox<Async>> {
+        let metrics = self.metrics.clone();
+        let start = move || -> spacelet_vmm::Result<_> {
+            let sandbox = builder.audit(on_audit_event).start()?;
+            // With only its files the guest boots, which must not count as a restore.
+            if scope == RestoreScope::Everything {
+                metrics.observe_restore(sandbox.timings()?);
+            }
+            Ok(sandbox)
+        };
+        let started = spawn_blocking(start).await?;
+        Ok(started
+            .map_err(|error| Code::Internal.because(error))?
+            .into_async())
+    }
+}

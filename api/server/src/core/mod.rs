@@ -1,0 +1,35 @@
+//! Keys, sandboxes, snapshots, templates and quotas. Nothing here depends on HTTP or on an adapter.
+//!
+//! [`Server`] holds the parts. Each part owns its state, and refers only to the parts below it.
+
+mod admission;
+mod disk_ledger;
+mod key_changes;
+mod keys;
+mod launcher;
+mod metrics;
+mod process_stats;
+mod profile;
+mod record_store;
+mod records;
+mod sandboxes;
+mod saves;
+mod server;
+mod settings;
+mod snapshots;
+mod templates;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+pub use self::admission::VmPermit;
+pub use self::keys::{FIRST_KEY_ID, Key};
+pub use self::profile::{Egress, HeaderSecret};
+pub use self::records::{
+    OnTimeout, RestoreScope, SandboxRecord, SandboxState, SnapshotRecord, VmSize, age_cursor,
+};
+pub use self::sandboxes::{Lease, ResumeOptions, SandboxEntry, SandboxSpec};
+pub use self::server::Server;
+pub use self::settings::{ConfiguredTemplate, Options, Settings, temporary_data_folder};
+pub use self::templates::{NO_CGROUP, OfferedTemplate, is_built_in};
+pub use self::tokens::TokenScope;

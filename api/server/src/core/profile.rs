@@ -1,0 +1,166 @@
+//! A key's profile: the limits on its sandboxes' timeouts, and the network that they may reach.
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use spacelet_vmm::proxy::{Policy, PolicyInputs, Secret};
+use utoipa::ToSchema;
+
+use crate::config::ProfileConfig;
+use crate::{Code, Result, load_policy};
+
+const MAX_RULES: usize = 1000;
+const MAX_POLICY_BYTES: usize = 64 << 10;
+
+/// Where a sandbox may connect, within its key's ceiling.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schema(as = Policy)]
+pub struct Egress {
+    /// Rules such as `example.com` or `*.example.com:22`. Without this, the key's default.
+    /// `*:*` stands for all that the ceiling allows.
+    pub allow: Option<Vec<String>>,
+    /// Rules that beat those.
+    pub deny: Vec<String>,
+    /// Headers for the proxy to set, which the sandbox never sees.
+    pub secrets: Vec<HeaderSecret>,
+}
+
+/// A header for HTTPS requests to one host, which still needs a rule that allows it.
+#[derive(Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = Secret)]
+pub struct HeaderSecret {
+    pub host: String,
+    pub header: String,
+    pub value: String,
+}
+
+impl fmt::Debug for HeaderSecret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "a secret in {} for {}", self.header, self.host)
+    }
+}
+
+pub struct Profile {
+    pub settings: ProfileConfig,
+    /// The most that any of the key's sandboxes may be allowed.
+    pub ceiling: Policy,
+    default_policy: Arc<Policy>,
+}
+
+impl Profile {
+    pub fn load(name: &str, settings: &ProfileConfig, inputs: &mut PolicyInputs) -> Result<Self> {
+        let invalid = |cause: &dyn fmt::Display| {
+            Code::Invalid.because(format!("the profile {name:?}: {cause}"))
+        };
+        let mut ceiling = Policy::default();
+        match &settings.ceiling {
+            Some(path) => ceiling = load_policy(path, inputs)?,
+            None => _ = ceiling.allow("*:*").map_err(|error| invalid(&error))?,
+        }
+        if settings.timeout.0 > settings.max_timeout.0 {
+            return Err(invalid(&"its timeout is over its max_timeout"));
+        }
+        let mut profile = Self {
+            settings: settings.clone(),
+            ceiling,
+            default_policy: Arc::default(),
+        };
+        let default = Egress {
+            allow: Some(settings.allow.clone()),
+            ..Egress::default()
+        };
+        profile.default_policy = profile
+            .checked_policy(&default)
+            .map_err(|error| invalid(&error))?;
+        Ok(profile)
+    }
+
+    pub fn max_running(&self) -> u32 {
+        self.settings.running.map_or(u32::MAX, NonZeroU32::get)
+    }
+
+    /// The requested timeout, or else the default. Fails if it is over the maximum.
+    pub fn timeout_ms(&self, requested: Option<Duration>) -> Result<u64> {
+        checked_millis(
+            "timeout",
+            requested.unwrap_or(self.settings.timeout.0),
+            self.settings.max_timeout.0,
+        )
+    }
+
+    /// Like [`timeout_ms`](Self::timeout_ms), but without the default.
+    pub fn optional_timeout_ms(&self, requested: Option<Duration>) -> Result<Option<u64>> {
+        requested
+            .map(|timeout| self.timeout_ms(Some(timeout)))
+            .transpose()
+    }
+
+    /// The requested retention, or else the maximum. Fails if it is over the maximum.
+    pub fn retention_ms(&self, requested: Option<Duration>) -> Result<Option<u64>> {
+        let max = self.settings.retention.map(|time| time.0);
+        requested
+            .or(max)
+            .map(|time| checked_millis("retention", time, max.unwrap_or(Duration::MAX)))
+            .transpose()
+    }
+
+    /// The policy for a request, which is refused if it asks for more than the ceiling allows.
+    pub fn checked_policy(&self, egress: &Egress) -> Result<Arc<Policy>> {
+        let allow = egress.allow.as_deref().unwrap_or_default();
+        if allow.len() + egress.deny.len() + egress.secrets.len() > MAX_RULES {
+            return Err(Code::Invalid.because(format!("a policy may have {MAX_RULES} rules")));
+        }
+        let secrets = egress
+            .secrets
+            .iter()
+            .flat_map(|secret| [&secret.host, &secret.header, &secret.value]);
+        let texts = allow.iter().chain(&egress.deny).chain(secrets);
+        if texts.map(String::len).sum::<usize>() > MAX_POLICY_BYTES {
+            return Err(
+                Code::Invalid.because(format!("the policy is over {} KiB", MAX_POLICY_BYTES >> 10))
+            );
+        }
+        for rule in allow {
+            if !self.ceiling.covers(rule)? {
+                return Err(Code::Forbidden
+                    .because(format!("the rule {rule:?} goes beyond this key's ceiling")));
+            }
+        }
+        self.policy(egress)
+    }
+
+    /// The policy for stored rules. The ceiling may have been lowered since they were checked, so
+    /// whatever it no longer allows is left out.
+    pub fn policy(&self, egress: &Egress) -> Result<Arc<Policy>> {
+        if *egress == Egress::default() {
+            return Ok(self.default_policy.clone());
+        }
+        let mut policy = self.ceiling.clone();
+        policy.narrow(egress.allow.as_ref().unwrap_or(&self.settings.allow))?;
+        for rule in &egress.deny {
+            policy.deny(rule)?;
+        }
+        for secret in &egress.secrets {
+            policy.secret(&secret.host, &secret.header, &Secret::new(&secret.value))?;
+        }
+        Ok(policy.into())
+    }
+}
+
+fn checked_millis(what: &str, time: Duration, max: Duration) -> Result<u64> {
+    if time > max {
+        return Err(Code::Invalid.because(format!(
+            "the {what} is {time:?}, but this key's may be at most {max:?}"
+        )));
+    }
+    Ok(millis(time))
+}
+
+pub fn millis(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}

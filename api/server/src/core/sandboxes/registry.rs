@@ -1,0 +1,175 @@
+//! Finds sandboxes, and keeps their records on disk.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use super::entry::{SandboxEntry, not_found};
+use crate::core::admission::Admission;
+use crate::core::keys::{Key, Keys};
+use crate::core::launcher::Launcher;
+use crate::core::record_store::RecordStore;
+use crate::core::records::{SandboxRecord, SandboxState};
+use crate::core::saves::{FINAL_DISK_SUFFIX, SaveStore, final_disk_name};
+use crate::core::snapshots::Snapshots;
+use crate::core::templates::Templates;
+use crate::core::tokens::TokenScope;
+use crate::sync::{lock, run_detached};
+use crate::{Code, Result};
+
+pub struct Sandboxes {
+    pub(super) by_id: Mutex<BTreeMap<String, Arc<SandboxEntry>>>,
+    pub(super) records: RecordStore,
+    pub(super) admission: Arc<Admission>,
+    pub(super) templates: Arc<Templates>,
+    pub(super) snapshots: Arc<Snapshots>,
+    pub(super) saves: Arc<SaveStore>,
+    pub launcher: Launcher,
+}
+
+impl Sandboxes {
+    pub fn new(
+        data_folder: &Path,
+        admission: Arc<Admission>,
+        templates: Arc<Templates>,
+        snapshots: Arc<Snapshots>,
+        saves: Arc<SaveStore>,
+        launcher: Launcher,
+    ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            by_id: Mutex::default(),
+            records: RecordStore::open(data_folder.join("sandboxes"))?,
+            admission,
+            templates,
+            snapshots,
+            saves,
+            launcher,
+        }))
+    }
+
+    /// Reads the stored records. A sandbox that was running when the server died is now lost.
+    pub fn load(&self, keys: &Keys) -> Result<()> {
+        for mut record in self.records.blocking.load::<SandboxRecord>()? {
+            let Ok(key) = keys.get(&record.key) else {
+                tracing::warn!(
+                    sandbox = record.id,
+                    "its key is missing, so it is left on disk"
+                );
+                continue;
+            };
+            record.saves = self.saves.read_status(key.id(), &record.id);
+            if record.state == SandboxState::Running {
+                record.enter(SandboxState::Lost);
+                record.reason = Some("the server was killed while it ran".into());
+                tracing::warn!(sandbox = record.id, reason = record.reason, "lost");
+                self.records.blocking.put(&record.id, &record)?;
+            }
+            lock(&self.by_id).insert(
+                record.id.clone(),
+                SandboxEntry::new(key, record, Arc::default()),
+            );
+        }
+        for name in self.saves.store.names()? {
+            let id = name.strip_suffix(FINAL_DISK_SUFFIX).unwrap_or(&name);
+            if self.get(id).is_none() && !self.snapshots.contains(&name) {
+                tracing::warn!(
+                    name,
+                    "no record names this folder in saved/, so it may be deleted"
+                );
+            }
+        }
+        self.saves.measure_free_space(0);
+        Ok(())
+    }
+
+    /// Another key's sandbox is `NotFound`, like a sandbox that never existed.
+    pub fn find(&self, key: &Key, id: &str) -> Result<Arc<SandboxEntry>> {
+        self.get(id)
+            .filter(|entry| entry.key.id() == key.id())
+            .ok_or_else(|| not_found(id))
+    }
+
+    /// For a request that carries a sandbox's token in place of a key. The request counts against
+    /// the rate limit of the sandbox's key.
+    pub fn find_by_token(
+        &self,
+        id: &str,
+        token: Option<&str>,
+        needed: TokenScope,
+    ) -> Result<Arc<SandboxEntry>> {
+        let entry = self.get(id).ok_or_else(|| not_found(id))?;
+        match token.and_then(|token| entry.scope_of(token)) {
+            Some(scope) if scope >= needed => entry.key.admit_request().map(|()| entry),
+            Some(_) => Err(Code::Unauthorized
+                .because("this token is for the sandbox's ports, and not for this call")),
+            None => Err(Code::Unauthorized.because("the sandbox's token is missing or wrong")),
+        }
+    }
+
+    /// A key's sandboxes, oldest first.
+    pub fn list(&self, key: &Key) -> Vec<Arc<SandboxEntry>> {
+        let mut entries = self.all();
+        entries.retain(|entry| entry.key.id() == key.id());
+        entries.sort_by_cached_key(|entry| entry.read(|record| record.created_at));
+        entries
+    }
+
+    /// Every key's sandboxes.
+    pub fn all(&self) -> Vec<Arc<SandboxEntry>> {
+        lock(&self.by_id).values().cloned().collect()
+    }
+
+    fn get(&self, id: &str) -> Option<Arc<SandboxEntry>> {
+        lock(&self.by_id).get(id).cloned()
+    }
+
+    /// Runs `change` to its end with the sandbox's change lock held, even if the client disconnects.
+    pub(super) async fn with_lock<
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    >(
+        self: &Arc<Self>,
+        entry: &Arc<SandboxEntry>,
+        change: impl FnOnce(Arc<Self>, Arc<SandboxEntry>) -> F,
+    ) -> Result<T> {
+        let change = change(self.clone(), entry.clone());
+        let entry = entry.clone();
+        run_detached(async move {
+            let _guard = entry.change_lock.lock().await;
+            change.await
+        })
+        .await
+    }
+
+    /// Writes the record if it is dirty. Until that succeeds, a restarted server would take a
+    /// paused sandbox for a lost one.
+    pub(super) async fn flush_record_locked(&self, entry: &SandboxEntry) -> Result<()> {
+        if entry.is_dirty() {
+            self.records.put(&entry.id, entry.record()).await?;
+            entry.inner().is_dirty = false;
+        }
+        Ok(())
+    }
+
+    /// Updates the record and the disk ledger after the sandbox's saves have changed.
+    pub(super) async fn refresh_saves_locked(&self, entry: &SandboxEntry) -> Result<()> {
+        let key = entry.key.clone();
+        let id = entry.id.clone();
+        let status = self
+            .saves
+            .blocking(move |saves| saves.read_status(key.id(), &id))
+            .await?;
+        entry.inner().record.saves = status;
+        Ok(())
+    }
+
+    pub(super) async fn remove_final_disk_locked(&self, entry: &SandboxEntry) -> Result<()> {
+        if entry.read(|record| record.saves.has_final_disk) {
+            self.saves
+                .remove(entry.key.id(), &final_disk_name(&entry.id))
+                .await?;
+            entry.inner().record.saves.has_final_disk = false;
+        }
+        Ok(())
+    }
+}

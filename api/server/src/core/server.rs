@@ -1,0 +1,94 @@
+//! Opens the core's parts, and connects them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use spacelet_store::FileLock;
+use spacelet_vmm::Store;
+use tokio::task::JoinSet;
+
+use super::admission::Admission;
+use super::keys::Keys;
+use super::launcher::Launcher;
+use super::metrics::Metrics;
+use super::records::SandboxState;
+use super::sandboxes::Sandboxes;
+use super::saves::SaveStore;
+use super::settings::Settings;
+use super::snapshots::Snapshots;
+use super::templates::Templates;
+use crate::report::Clock;
+use crate::{Config, Result};
+
+/// The state that all the adapters share.
+pub struct Server {
+    pub(crate) config: Config,
+    pub(crate) keys: Arc<Keys>,
+    pub(crate) templates: Arc<Templates>,
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) snapshots: Arc<Snapshots>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) clock: Clock,
+    /// The timeout of a single run whose request gives none.
+    pub(crate) run_timeout: Duration,
+    _maintenance: JoinSet<()>,
+    _folder_lock: Option<FileLock>,
+}
+
+impl Server {
+    /// Reads the data folder, and starts the tasks that enforce timeouts until the server is dropped.
+    ///
+    /// Call it inside a tokio runtime. Each single run holds one of that runtime's blocking threads.
+    pub fn open(settings: Settings) -> Result<Arc<Self>> {
+        let Settings {
+            config,
+            options,
+            data_folder,
+            profiles,
+            folder_lock,
+        } = settings;
+        let keys = Keys::open(&data_folder, profiles)?;
+        let templates = Templates::open(
+            &data_folder,
+            &config,
+            &options.jail,
+            options.network.clone(),
+            keys.clone(),
+        )?;
+        let admission = Admission::new(&config.limits);
+        let metrics = Arc::new(Metrics::default());
+        let store = Store::open(data_folder.join("saved"))?.jail(options.jail);
+        let saves = SaveStore::new(store, &data_folder, admission.disk.clone())?;
+        let snapshots = Snapshots::open(&data_folder, saves.clone())?;
+        let sandboxes = Sandboxes::new(
+            &data_folder,
+            admission.clone(),
+            templates.clone(),
+            snapshots.clone(),
+            saves,
+            Launcher::new(options.network, metrics.clone()),
+        )?;
+        sandboxes.load(&keys)?;
+        Ok(Arc::new(Self {
+            _maintenance: sandboxes.start_maintenance(),
+            config,
+            keys,
+            templates,
+            admission,
+            snapshots,
+            sandboxes,
+            metrics,
+            clock: options.clock,
+            run_timeout: options.run_timeout,
+            _folder_lock: folder_lock,
+        }))
+    }
+
+    /// The metrics in OpenMetrics' text format. Reads all of `/proc`, and so blocks.
+    pub(crate) fn encode_metrics(&self) -> String {
+        let entries = self.sandboxes.all();
+        let states: Vec<SandboxState> = entries.iter().map(|entry| entry.state()).collect();
+        self.metrics.encode(&self.admission, &states)
+    }
+}

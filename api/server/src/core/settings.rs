@@ -1,0 +1,173 @@
+//! Everything that a server is opened with, checked before anything slow happens.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use spacelet_store::{FileLock, LockMode, create_private_folder};
+use spacelet_vmm::proxy::{Network, Policy, PolicyInputs};
+use spacelet_vmm::{Jail, Program, TemplateBuilder, internal};
+use tempfile::TempDir;
+
+use super::keys::{self, KEYS_FOLDER};
+use super::profile::{Egress, Profile};
+use super::templates::Catalog;
+use crate::report::Clock;
+use crate::{Code, Config, Result};
+
+/// What the embedding program decides, as opposed to the operator's [`Config`].
+pub struct Options {
+    /// The workers' jail. The config's limits for each sandbox are added to it.
+    pub jail: Jail,
+    /// The network that sandboxes reach, in place of the system's.
+    pub network: Option<Arc<dyn Network>>,
+    /// Files and variables that the profiles' policies name, if another process has read them.
+    pub policy_inputs: PolicyInputs,
+    /// The kind of time that reports say they were measured in.
+    pub clock: Clock,
+    /// The timeout of a single run whose request gives none.
+    pub run_timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            jail: Jail::default(),
+            network: None,
+            policy_inputs: PolicyInputs::default(),
+            clock: Clock::Native,
+            run_timeout: Program::DEFAULT_TIMEOUT,
+        }
+    }
+}
+
+/// A checked config with its profiles loaded, ready for [`Server::open`](crate::Server::open).
+pub struct Settings {
+    pub(super) config: Config,
+    pub(super) options: Options,
+    pub(super) data_folder: PathBuf,
+    pub(super) profiles: BTreeMap<String, Arc<Profile>>,
+    pub(super) folder_lock: Option<FileLock>,
+}
+
+/// A template that the config names.
+pub struct ConfiguredTemplate {
+    /// The name that clients ask for.
+    pub name: String,
+    /// Builds and opens the template.
+    pub builder: TemplateBuilder,
+    /// Whether the server opens it at the start, and so can't run without it.
+    pub opens_at_start: bool,
+}
+
+impl Settings {
+    /// Checks the profiles and the templates' sizes, and locks the data folder.
+    pub fn new(config: Config, options: Options) -> Result<Self> {
+        let mut settings = Self::already_locked(config, options)?;
+        for ConfiguredTemplate { name, builder, .. } in settings.templates()? {
+            internal::check_settings(&builder).map_err(|error| {
+                Code::Invalid.because(format!("the template {name:?}: {error}"))
+            })?;
+        }
+        settings.folder_lock = Some(lock_folder(&settings.data_folder)?);
+        Ok(settings)
+    }
+
+    /// For a server whose parent process has called [`new`](Self::new), and holds the lock for it.
+    pub fn already_locked(config: Config, mut options: Options) -> Result<Self> {
+        let mut profiles = BTreeMap::new();
+        for (name, settings) in &config.profiles {
+            let profile = Profile::load(name, settings, &mut options.policy_inputs)?;
+            profiles.insert(name.clone(), Arc::new(profile));
+        }
+        options.jail = config.limit_jail(options.jail)?;
+        Ok(Self {
+            data_folder: config.data_folder()?,
+            config,
+            options,
+            profiles,
+            folder_lock: None,
+        })
+    }
+
+    /// The config that was checked.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The absolute path of the folder of keys, records and saved sandboxes.
+    pub fn data_folder(&self) -> &Path {
+        &self.data_folder
+    }
+
+    /// The files and variables that were read for the profiles' policies.
+    pub fn policy_inputs(&self) -> &PolicyInputs {
+        &self.options.policy_inputs
+    }
+
+    /// The templates that the config names.
+    pub fn templates(&self) -> Result<Vec<ConfiguredTemplate>> {
+        let offered_templates = Catalog::new(&self.config, &self.options.jail)?.configured();
+        let templates = offered_templates.iter().map(|offered| ConfiguredTemplate {
+            name: offered.name.clone(),
+            builder: offered.builder(),
+            opens_at_start: offered.opens_at_start(),
+        });
+        Ok(templates.collect())
+    }
+
+    /// Policies that together allow all that any request could be granted.
+    pub fn ceiling_policies(&self) -> Result<Vec<Arc<Policy>>> {
+        let mut policies = Vec::new();
+        if self.config.allow_builds {
+            // A request for a build may name any registry and any rule.
+            let mut public = Policy::default();
+            public.allow("*:*")?;
+            policies.push(public.into());
+        }
+        for profile in self.profiles.values() {
+            policies.push(profile.ceiling.clone().into());
+        }
+        Ok(policies)
+    }
+
+    /// Each profile's policy for a sandbox whose request names no rules.
+    pub fn default_policies(&self) -> Result<Vec<Arc<Policy>>> {
+        let profiles = self.profiles.values();
+        profiles
+            .map(|profile| profile.policy(&Egress::default()))
+            .collect()
+    }
+
+    /// Stores `given` as the first key. If none is given or stored, makes one and returns its secret.
+    pub fn ensure_first_key(&self, given: Option<String>) -> Result<Option<String>> {
+        keys::ensure_first_key(&self.data_folder, given)
+    }
+}
+
+/// Makes a data folder in `parent` for a server that keeps nothing.
+///
+/// It also deletes the folders there that killed servers have left behind.
+pub fn temporary_data_folder(parent: &Path) -> Result<TempDir> {
+    let failed = |error| Code::Internal.because(format!("cannot set up the server: {error}"));
+    create_private_folder(parent).map_err(failed)?;
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        // A server locks its folder before it stores a key, so a folder without keys may be in use.
+        if entry.path().join(KEYS_FOLDER).exists() && lock_folder(&entry.path()).is_ok() {
+            _ = fs::remove_dir_all(entry.path());
+        }
+    }
+    tempfile::tempdir_in(parent).map_err(failed)
+}
+
+fn lock_folder(data: &Path) -> Result<FileLock> {
+    create_private_folder(data)
+.and_then(|()| FileLock::file(&data.join("lock"), LockMode::TryExclusive))
+.map_err(|error| Code::Invalid.because(match error.kind() {
+ErrorKind::WouldBlock => format!("another server is using the data folder {data:?}; stop it, or set SPACELET_DATA"),
+_ => format!("cannot use the data folder {data:?}: {error}"),
+}))
+}

@@ -1,0 +1,62 @@
+//! The stored lists of the keys with which each template is shared.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::core::record_store::RecordStore;
+use crate::sync::lock;
+
+/// Stored on disk as users' data: add only optional fields.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ShareRecord {
+    pub template: String,
+    /// Keeps a later template of the same name from inheriting the share.
+    pub identity: String,
+    pub keys: BTreeSet<String>,
+}
+
+pub struct Shares {
+    records: RecordStore,
+    by_template: Mutex<BTreeMap<String, Arc<ShareRecord>>>,
+    /// Makes the disk and the map see changes in the same order.
+    change_lock: tokio::sync::Mutex<()>,
+}
+
+impl Shares {
+    pub fn open(data_folder: &Path) -> Result<Self> {
+        let records = RecordStore::open(data_folder.join("shares"))?;
+        let shares = records.blocking.load::<ShareRecord>()?.into_iter();
+        let by_template = shares.map(|share| (share.template.clone(), Arc::new(share)));
+        Ok(Self {
+            records,
+            by_template: Mutex::new(by_template.collect()),
+            change_lock: Default::default(),
+        })
+    }
+
+    pub fn get(&self, template: &str) -> Option<Arc<ShareRecord>> {
+        lock(&self.by_template).get(template).cloned()
+    }
+
+    pub async fn set(&self, share: ShareRecord) -> Result<()> {
+        let _guard = self.change_lock.lock().await;
+        self.records.put(&share.template, share.clone()).await?;
+        lock(&self.by_template).insert(share.template.clone(), Arc::new(share));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::record_store::tests::assert_round_trip;
+
+    #[test]
+    fn version_1_is_read_and_written_as_it_always_was() {
+        assert_round_trip::<ShareRecord>(include_str!("../golden/share-v1.json"));
+    }
+}
