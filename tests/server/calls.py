@@ -1,4 +1,4 @@
-"""Short ways to say what many tests ask of the /v1 API."""
+"""Helpers for the calls to the /v1 API that many tests make."""
 
 import contextlib
 import http.server
@@ -22,7 +22,7 @@ def ok(reply: httpx.Response) -> Any:
     return reply.json() if reply.content else None
 
 
-def refusal(reply: httpx.Response) -> tuple[int, str]:
+def problem_of(reply: httpx.Response) -> tuple[int, str]:
     """The status and the code of an answer that must be a problem document."""
     assert reply.headers.get("content-type") == "application/problem+json", reply.text
     problem = reply.json()
@@ -43,13 +43,13 @@ def sh(api: httpx.Client, sandbox: str, script: str) -> str:
 
 
 def crash(api: httpx.Client, sandbox: str) -> None:
-    """Has the guest's kernel panic."""
+    """Makes the guest's kernel panic."""
     request = {"command": ["sh", "-c", "echo c >/proc/sysrq-trigger; sleep 60"], "user": "root"}
-    assert refusal(api.post(f"{sandbox}/exec", json=request)) == (410, "lost")
+    assert problem_of(api.post(f"{sandbox}/exec", json=request)) == (410, "lost")
 
 
 def lines(reply: httpx.Response) -> Iterator[Any]:
-    """A stream's lines, each held to its schema, which schemathesis can't do."""
+    """A stream's lines, each checked against its schema, which schemathesis can't do."""
     assert reply.status_code == 200, reply.read()
     assert reply.headers["content-type"] == STREAM["Accept"]
     for line in map(json.loads, reply.iter_lines()):

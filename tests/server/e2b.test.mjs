@@ -20,7 +20,7 @@ test("commands", async () => {
   });
   const first = await commands.run("cat", { background: true, stdin: true });
   await first.disconnect();
-  assert.ok((await commands.list()).some((it) => it.pid === first.pid));
+  assert.ok((await commands.list()).some((info) => info.pid === first.pid));
   const second = await commands.connect(first.pid);
   await commands.sendStdin(first.pid, "typed");
   await commands.closeStdin(first.pid);
@@ -49,12 +49,12 @@ test("files", async () => {
   assert.ok(await files.makeDir("in"));
   assert.ok(!(await files.makeDir("in")));
   /** @type {(event: import("e2b").FilesystemEvent) => void} */
-  let hear = () => {};
-  const heard = new Promise((resolve) => (hear = resolve));
-  const watch = await files.watchDir("in", hear, { includeEntry: true });
+  let onEvent = () => {};
+  const firstEvent = new Promise((resolve) => (onEvent = resolve));
+  const watch = await files.watchDir("in", onEvent, { includeEntry: true });
   const bytes = Uint8Array.from({ length: 100_000 }, (_, index) => index % 251);
   await files.write("in/a", bytes.buffer, { gzip: true });
-  const { type, name, entry } = await heard;
+  const { type, name, entry } = await firstEvent;
   assert.deepEqual([type, name, entry.size], ["create", "a", 100_000]);
   await watch.stop();
 
@@ -68,7 +68,7 @@ test("files", async () => {
   assert.equal((await files.getInfo("in/b")).size, 100_000);
   await files.remove("in/empty");
   assert.ok(!(await files.exists("in/empty")));
-  const names = (await files.list("in")).map((it) => it.name);
+  const names = (await files.list("in")).map((info) => info.name);
   assert.deepEqual(names, ["b", "é"]);
   await assert.rejects(files.read("in/a"), FileNotFoundError);
 
@@ -91,7 +91,7 @@ test("cells", async () => {
   await assert.rejects(sandbox.runCode("pwd", { context, requestTimeoutMs: 0 }), /no context/);
 });
 
-test("the sandbox's life", async () => {
+test("the sandbox's lifecycle", async () => {
   await sandbox.setTimeout(600_000);
   await sandbox.updateNetwork({ allowOut: ["web.test"], denyOut: [ALL_TRAFFIC] });
   const info = await sandbox.getInfo();

@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 CHECKOUT = HERE.parent.parent
 KEY = "e2b_" + "0123456789" * 4
 # In seconds, for any one wait. The emulated host can be very slow on a busy machine.
-PATIENCE = 600
+TIMEOUT = 600
 SELF_SIGNED = """
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test
 -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:false
@@ -37,19 +37,19 @@ def eventually(probe: Callable[[], T | None], seconds: float = 120) -> T:
     """The first true value that `probe` returns."""
     deadline = time.monotonic() + seconds
     while not (value := probe()):
-        assert time.monotonic() < deadline, f"it never came true in {seconds} s"
+        assert time.monotonic() < deadline, f"the condition was still false after {seconds} s"
         time.sleep(0.1)
     return value
 
 
-def complete(work: Awaitable[T]) -> T:
+def run_async(work: Awaitable[T]) -> T:
     """`asyncio.run`, with a deadline."""
-    return asyncio.run(asyncio.wait_for(work, PATIENCE))
+    return asyncio.run(asyncio.wait_for(work, TIMEOUT))
 
 
-def printed_by(command: Sequence[str | Path], **options: Any) -> str:
+def output_of(command: Sequence[str | Path], **options: Any) -> str:
     """The output of a command that must succeed."""
-    return str(subprocess.check_output(command, text=True, timeout=PATIENCE, **options))
+    return str(subprocess.check_output(command, text=True, timeout=TIMEOUT, **options))
 
 
 @contextlib.contextmanager
@@ -67,7 +67,7 @@ def make_certificate(folder: Path) -> None:
     subprocess.run(SELF_SIGNED.split(), cwd=folder, check=True, capture_output=True, timeout=60)
 
 
-def refused_start(folder: Path, config: str, env: dict[str, str]) -> str:
+def startup_error(folder: Path, config: str, env: dict[str, str]) -> str:
     """The one line with which a server refuses to start."""
     (folder / "server.toml").write_text(config)
     defaults = {"SPACELET_DATA": str(folder / "data"), "SPACELET_LISTEN": "127.0.0.1:0"}
@@ -90,9 +90,9 @@ class Server:
         self.key = KEY
         self.url = ""
         self.env = {"SPACELET_API_KEY": KEY, "SPACELET_DATA": str(self.data)}
-        # Apart from the templates of whoever runs the tests.
+        # Keeps these templates separate from those of the user who runs the tests.
         self.env["XDG_DATA_HOME"] = str(folder)
-        self.trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self.tls_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.process: subprocess.Popen[bytes] | None = None
 
     def command(self) -> list[str]:
@@ -100,7 +100,7 @@ class Server:
         return [self.binary, "serve", *flags]
 
     def start(self) -> None:
-        """Returns once it is ready."""
+        """Returns once the server is ready."""
         inherited = {
             name: value for name, value in os.environ.items() if name != "SPACELET_API_KEY"
         }
@@ -111,13 +111,13 @@ class Server:
         self.url = self.await_log(r"listening on (\S+)")
         self.await_log(r'"message":"(ready)"')
 
-    def stop(self, how: signal.Signals = signal.SIGTERM) -> int | None:
+    def stop(self, stop_signal: signal.Signals = signal.SIGTERM) -> int | None:
         process, self.process = self.process, None
         if process is None:
             return None
-        process.send_signal(how)
+        process.send_signal(stop_signal)
         try:
-            return process.wait(PATIENCE)
+            return process.wait(TIMEOUT)
         finally:
             process.kill()
 
@@ -139,9 +139,9 @@ class Server:
         return httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
             trust_env=False,
-            verify=self.trust,
+            verify=self.tls_context,
         )
 
     def add_key(self, profile: str = "default") -> str:

@@ -30,14 +30,14 @@ class Jobs:
         self.api = api
         self.sandbox = create(api, timeout_seconds=86400)
 
-    def _pages(self, path: str, least: int, /, **params: str) -> Job:
+    def _pages(self, path: str, minimum: int, /, **params: str) -> Job:
         def job() -> None:
             page = ok(self.api.get(path, params=params))
             count = len(page["items"])
             while page["next"]:
                 page = ok(self.api.get(path, params=params | {"after": page["next"]}))
                 count += len(page["items"])
-            assert count >= least, count
+            assert count >= minimum, count
 
         return job
 
@@ -47,10 +47,10 @@ class Jobs:
             add()
         return self._pages(path, count)
 
-    def _download(self, method: str, path: str, least: int, **options: object) -> Job:
+    def _download(self, method: str, path: str, minimum: int, **options: object) -> Job:
         def job() -> None:
             with self.api.stream(method, f"{self.sandbox}/{path}", **options) as reply:  # type: ignore[arg-type]
-                assert sum(map(len, reply.raise_for_status().iter_raw())) >= least
+                assert sum(map(len, reply.raise_for_status().iter_raw())) >= minimum
 
         return job
 
@@ -144,7 +144,7 @@ USUAL_SIZES = {
 
 
 def measure(job: Job, process: Path) -> tuple[float, float]:
-    """The least time in ms, and by how many MiB the server's memory peaked above its start."""
+    """The shortest time in ms, and by how many MiB the server's memory peaked above its start."""
 
     def peak_mib() -> float:
         return int(re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0]) / 1024

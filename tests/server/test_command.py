@@ -14,7 +14,7 @@ import time
 import httpx
 import pytest
 from calls import create, ok
-from harness import PATIENCE, spacelet
+from harness import TIMEOUT, spacelet
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def sandbox(api: httpx.Client, monkeypatch: pytest.MonkeyPatch) -> str:
 
 def run(*words: str, stdin: bytes = b"", status: int = 0) -> subprocess.CompletedProcess[bytes]:
     ended = subprocess.run(
-        [spacelet(), "sandbox", *words], input=stdin, capture_output=True, timeout=PATIENCE
+        [spacelet(), "sandbox", *words], input=stdin, capture_output=True, timeout=TIMEOUT
     )
     assert ended.returncode == status, ended.stderr
     return ended
@@ -62,24 +62,24 @@ def test_list_fork_pause_resume_and_rm(sandbox: str, api: httpx.Client) -> None:
 def test_a_shell_follows_the_terminal_and_restores_it(
     sandbox: str, request: pytest.FixtureRequest
 ) -> None:
-    ours, theirs = pty.openpty()
-    settings = termios.tcgetattr(theirs)
-    shell = subprocess.Popen([spacelet(), "sandbox", "shell", sandbox], stdin=theirs, stdout=theirs)
+    master, slave = pty.openpty()
+    settings = termios.tcgetattr(slave)
+    shell = subprocess.Popen([spacelet(), "sandbox", "shell", sandbox], stdin=slave, stdout=slave)
     request.addfinalizer(shell.kill)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
 
     def read_until(text: bytes) -> None:
         seen = b""
         while text not in seen:
-            assert select.select([ours], [], [], max(0, deadline - time.monotonic()))[0], seen
-            seen += os.read(ours, 1000)
+            assert select.select([master], [], [], max(0, deadline - time.monotonic()))[0], seen
+            seen += os.read(master, 1000)
 
     read_until(b"$ ")
-    fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", 31, 101, 0, 0))
+    fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("4H", 31, 101, 0, 0))
     shell.send_signal(signal.SIGWINCH)
-    os.write(ours, b"until [[ $(stty size) = '31 101' ]]; do :; done; echo $((6 * 7))x; exit 5\r")
+    os.write(master, b"until [[ $(stty size) = '31 101' ]]; do :; done; echo $((6 * 7))x; exit 5\r")
     read_until(b"42x")
-    assert shell.wait(PATIENCE) == 5
-    assert termios.tcgetattr(theirs) == settings
-    os.close(ours)
-    os.close(theirs)
+    assert shell.wait(TIMEOUT) == 5
+    assert termios.tcgetattr(slave) == settings
+    os.close(master)
+    os.close(slave)

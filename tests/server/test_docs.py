@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import CHECKOUT, HERE, Server, make_certificate, printed_by, refused_start, spacelet
+from harness import CHECKOUT, HERE, Server, make_certificate, output_of, spacelet, startup_error
 
 
 def blocks(page: str, language: str) -> str:
@@ -20,7 +20,7 @@ def test_the_commands_print_what_they_say(server: Server, tmp_path: Path, page: 
     env = {"SPACELET_URL": server.url, "SPACELET_API_KEY": server.key}
     env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     script = blocks(page, "sh")
-    output = printed_by(["bash", "-euo", "pipefail", "-c", script], env=env)
+    output = output_of(["bash", "-euo", "pipefail", "-c", script], env=env)
     promised = re.findall(r"# prints: (.*)", script)
     assert promised and re.search(".*".join(map(re.escape, promised)), output, re.DOTALL), output
 
@@ -29,5 +29,5 @@ def test_the_config_passes_every_check(tmp_path: Path) -> None:
     make_certificate(tmp_path)
     shutil.copy(HERE / "ceiling.toml", tmp_path)
     # The key is checked last.
-    refusal = refused_start(tmp_path, blocks("server.md", "toml"), {"SPACELET_API_KEY": "short"})
-    assert "16 or more" in refusal
+    error = startup_error(tmp_path, blocks("server.md", "toml"), {"SPACELET_API_KEY": "short"})
+    assert "16 or more" in error

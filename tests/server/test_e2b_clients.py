@@ -9,7 +9,7 @@ import sys
 import pytest
 from e2b import ALL_TRAFFIC, FilesystemEvent, PtySize, SandboxQuery
 from e2b_code_interpreter import AsyncSandbox
-from harness import CHECKOUT, HERE, PATIENCE, complete, printed_by
+from harness import CHECKOUT, HERE, TIMEOUT, output_of, run_async
 
 pytestmark = pytest.mark.usefixtures("e2b_variables")
 
@@ -18,7 +18,7 @@ async def use_processes(sandbox: AsyncSandbox) -> None:
     first = await sandbox.commands.run("cat", background=True, stdin=True)
     await first.send_stdin("one ")
     await first.disconnect()
-    assert first.pid in [it.pid for it in await sandbox.commands.list()]
+    assert first.pid in [process.pid for process in await sandbox.commands.list()]
     second = await sandbox.commands.connect(first.pid)
     async with sandbox.commands.stream_input(first.pid) as typing:
         await typing.send("two")
@@ -39,13 +39,16 @@ async def use_files(sandbox: AsyncSandbox) -> None:
     assert await files.make_dir("in")
     watch = await files.watch_dir("in", on_event=events.put)
     await files.write("in/a", io.BytesIO(b"four"), gzip=True)
-    heard = [await events.get(), await events.get()]
-    assert [(it.type.value, it.name) for it in heard] == [("create", "a"), ("write", "a")]
+    received = [await events.get(), await events.get()]
+    assert [(event.type.value, event.name) for event in received] == [
+        ("create", "a"),
+        ("write", "a"),
+    ]
     await watch.stop()
     await files.write_files([{"path": "in/b", "data": "b"}, {"path": "in/c", "data": "c"}])
     await files.rename("in/a", "in/d")
     await files.remove("in/b")
-    assert [it.name for it in await files.list("in")] == ["c", "d"]
+    assert [entry.name for entry in await files.list("in")] == ["c", "d"]
     assert (await files.read("in/d"), (await files.get_info("in/d")).size) == ("four", 4)
     assert not await files.exists("in/a")
 
@@ -83,12 +86,12 @@ async def use_everything() -> None:
 
 
 def test_the_async_python_sdk() -> None:
-    complete(use_everything())
+    run_async(use_everything())
 
 
 def test_the_javascript_sdk() -> None:
     subprocess.run(
-        ["node", "--test-reporter=spec", HERE / "e2b.test.mjs"], check=True, timeout=PATIENCE
+        ["node", "--test-reporter=spec", HERE / "e2b.test.mjs"], check=True, timeout=TIMEOUT
     )
 
 
@@ -98,5 +101,5 @@ def test_the_examples_print_what_the_page_says() -> None:
     examples = re.findall(r"^```(python|js)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     assert {language for language, _ in examples} == set(commands)
     for language, code in examples:
-        printed = printed_by([*commands[language], code], cwd=HERE)
+        printed = output_of([*commands[language], code], cwd=HERE)
         assert printed.splitlines() == re.findall(r"  (?:#|//) (.*)", code)

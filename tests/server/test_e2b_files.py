@@ -32,8 +32,8 @@ def test_bytes_survive_each_way_of_sending_them(sandbox: Sandbox) -> None:
     assert b"".join(files.read("ways/stream", format="stream")) == BYTES
     assert files.read("ways/gzip", format="bytes", gzip=True) == BYTES
     written = files.write_files([{"path": "a/é ü", "data": "é"}, {"path": "/tmp/b", "data": ""}])
-    assert [files.read(it.path) for it in written] == ["é", ""]
-    assert [it.name for it in written] == ["é ü", "b"]
+    assert [files.read(entry.path) for entry in written] == ["é", ""]
+    assert [entry.name for entry in written] == ["é ü", "b"]
 
 
 def test_entries_are_described_moved_and_removed(sandbox: Sandbox) -> None:
@@ -44,8 +44,8 @@ def test_entries_are_described_moved_and_removed(sandbox: Sandbox) -> None:
     moved = files.rename("tree/old", "tree/inner/new")
     assert (moved.type, moved.size, moved.permissions) == (FileType.FILE, 4, "-rw-r--r--")
     sandbox.commands.run("ln -s ../tree/inner tree/link; ln -s loop tree/loop")
-    assert [it.name for it in files.list("tree")] == ["inner", "link", "loop"]
-    assert [it.name for it in files.list("tree", depth=2)] == ["inner", "new", "link", "loop"]
+    assert [entry.name for entry in files.list("tree")] == ["inner", "link", "loop"]
+    assert [entry.name for entry in files.list("tree", depth=2)] == ["inner", "new", "link", "loop"]
     link = files.get_info("tree/link")
     assert (link.type, link.symlink_target_type) == (FileType.SYMLINK, FileType.DIR)
     assert link.symlink_target == "/home/user/tree/inner"
@@ -60,7 +60,9 @@ def test_any_path_can_be_used_and_the_named_account_owns_what_is_made(sandbox: S
     files = sandbox.files
     files.write("/app/site/index.html", "hello")
     files.write("/top", "hello")
-    assert {files.get_info(it).owner for it in ["/app", "/app/site/index.html", "/top"]} == {"user"}
+    assert {files.get_info(path).owner for path in ["/app", "/app/site/index.html", "/top"]} == {
+        "user"
+    }
     assert files.write("private", "mine", user="root").path == "/root/private"
     assert files.read("/root/private") == "mine"
     files.remove("/app")
@@ -76,8 +78,10 @@ def test_what_is_refused_leaves_the_files_as_they_were(sandbox: Sandbox, server:
     with pytest.raises(InvalidArgumentException):
         sandbox.files.remove("")
     with server.client("") as client:
-        cut, headers = gzip.compress(BYTES)[:-3], {"Content-Encoding": "gzip"}
-        assert client.post(sandbox.upload_url("kept"), content=cut, headers=headers).is_client_error
+        truncated, headers = gzip.compress(BYTES)[:-3], {"Content-Encoding": "gzip"}
+        assert client.post(
+            sandbox.upload_url("kept"), content=truncated, headers=headers
+        ).is_client_error
     assert sandbox.files.read("kept") == "old"
 
 
@@ -103,15 +107,17 @@ def test_a_watch_reports_each_change_once(sandbox: Sandbox) -> None:
     watch = sandbox.files.watch_dir("watched", recursive=True, include_entry=True)
     events: list[FilesystemEvent] = []
 
-    def has_heard(count: int) -> bool:
+    def has_received(count: int) -> bool:
         events.extend(watch.get_new_events())
         return len(events) >= count
 
     sandbox.files.write("watched/inner/file", "four")
-    eventually(lambda: has_heard(2))
+    eventually(lambda: has_received(2))
     sandbox.files.remove("watched/inner/file")
-    eventually(lambda: has_heard(3))
-    assert [(it.type.value, it.name, it.entry and it.entry.size) for it in events] == [
+    eventually(lambda: has_received(3))
+    assert [
+        (event.type.value, event.name, event.entry and event.entry.size) for event in events
+    ] == [
         ("create", "inner/file", 4),
         ("write", "inner/file", 4),
         ("remove", "inner/file", None),
@@ -127,6 +133,6 @@ def test_metadata_follows_its_file_until_that_is_replaced(sandbox: Sandbox) -> N
     metadata = {"author": "A. B.", "empty": "", "long": "x" * 3800}
     assert sandbox.files.write("tagged/a", "", metadata=metadata).metadata == metadata
     sandbox.commands.run("cd tagged; mv a b; touch c")
-    assert [it.metadata for it in sandbox.files.list("tagged")] == [metadata, None]
+    assert [entry.metadata for entry in sandbox.files.list("tagged")] == [metadata, None]
     sandbox.files.write("tagged/b", "")
     assert sandbox.files.get_info("tagged/b").metadata is None

@@ -19,7 +19,7 @@ def charts(sandbox: Sandbox, code: str) -> list[dict[str, Any]]:
     assert execution.error is None
     for result in execution.results:
         assert base64.b64decode(result.png or "").startswith(b"\x89PNG")
-    return [it.chart.to_dict() if it.chart else {} for it in execution.results]
+    return [result.chart.to_dict() if result.chart else {} for result in execution.results]
 
 
 def test_cells_share_state_and_report_all_that_they_do(sandbox: Sandbox) -> None:
@@ -86,7 +86,7 @@ def test_results_have_rich_forms(sandbox: Sandbox) -> None:
     assert shown.extra == {"x/y+json": [1], "image/gif": "R0lG"}
     code = "from PIL import Image; dot = Image.new('L', (1, 1)); dot.show(); dot.save('dot.png')"
     images = sandbox.run_code(code).results
-    assert [base64.b64decode(it.png)[:4] for it in images] == [b"\x89PNG"] * 2
+    assert [base64.b64decode(image.png)[:4] for image in images] == [b"\x89PNG"] * 2
 
 
 @pytest.mark.slow
@@ -119,10 +119,13 @@ other.imshow([[1]]);""",
         {"label": "s", "points": [["2024-02-28T00:00:00", 1], ["2024-02-29T00:00:00", None]]}
     ]
     assert (dots["y_scale"], dots["elements"][0]["points"]) == ("log", [[1, 10], [2, 100]])
-    assert [(it["label"], it["angle"]) for it in pie["elements"]] == [("most", 270), ("rest", 90)]
+    assert [(wedge["label"], wedge["angle"]) for wedge in pie["elements"]] == [
+        ("most", 270),
+        ("rest", 90),
+    ]
     quartiles = {"first_quartile": 2, "median": 3, "third_quartile": 4}
     assert box["elements"] == [{"label": "A", "min": 1, "max": 4, "outliers": [50]} | quartiles]
-    assert [(it["group"] + it["label"], it["value"]) for it in bars["elements"]] == [
+    assert [(bar["group"] + bar["label"], bar["value"]) for bar in bars["elements"]] == [
         ("px", 1),
         ("py", 2),
         ("qx", 3),
@@ -138,13 +141,13 @@ def test_a_client_that_leaves_interrupts_its_cell(sandbox: Sandbox) -> None:
     assert sandbox.run_code("kept", timeout=60).text == "1"
 
 
-def test_contexts_are_apart_and_can_be_restarted(sandbox: Sandbox) -> None:
+def test_contexts_are_separate_and_can_be_restarted(sandbox: Sandbox) -> None:
     def printed(code: str) -> str:
         return "".join(sandbox.run_code(code, context=context).logs.stdout)
 
     context = sandbox.create_code_context(cwd="/root", language="bash")
     listed = sandbox.list_code_contexts()
-    assert [it.id for it in listed[:2]] == ["python", "javascript"] and listed[-1] == context
+    assert [info.id for info in listed[:2]] == ["python", "javascript"] and listed[-1] == context
     sandbox.run_code("x=default", language="bash")
     assert printed("echo $x$PWD; x=own") == "/root\n"
     assert printed("echo $x") == "own\n"

@@ -43,7 +43,7 @@ def printed(sandbox: Sandbox, script: str) -> str:
 def listed(**query: Any) -> list[str]:
     pages, ids = Sandbox.list(SandboxQuery(**query), limit=1), []
     while pages.has_next:
-        ids += [it.sandbox_id for it in pages.next_items()]
+        ids += [info.sandbox_id for info in pages.next_items()]
     return ids
 
 
@@ -83,14 +83,14 @@ def test_state_survives_a_pause_a_fork_and_a_snapshot(sandbox: Sandbox) -> None:
         ids.append(copy.sandbox_id)
     assert listed() == ids[::-1]
     assert listed(metadata={"job": "a&b=c %41"}, template="base") == ids[2::-1]
-    assert all(Sandbox.kill(it) for it in ids[1:])
+    assert all(Sandbox.kill(sandbox_id) for sandbox_id in ids[1:])
 
 
 def test_a_pause_without_memory_keeps_files_and_forgets_contexts() -> None:
     with Sandbox.create("base") as sandbox:
         printed(sandbox, "lost=memory; echo file >note")
         assert sandbox.pause(mode="filesystem")
-        # The new guest gives this the number that the default context had.
+        # The new guest gives this context the id that the default context had.
         other = sandbox.connect().create_code_context(language="bash")
         sandbox.run_code("lost=other", context=other)
         assert printed(sandbox, "echo $lost $(<note)") == "file"
@@ -214,9 +214,11 @@ def test_every_route_wants_its_own_key_or_token(sandbox: Sandbox, server: Server
     with pytest.raises(AuthenticationException):
         Sandbox.create(api_key="wrong")
     actions = ["GET ", "DELETE ", "GET /metrics", "PUT /network", "PUT /paused-retention"]
-    actions += [f"POST /{it}" for it in ["connect", "timeout", "pause", "fork", "snapshots"]]
+    actions += [
+        f"POST /{action}" for action in ["connect", "timeout", "pause", "fork", "snapshots"]
+    ]
     with server.client("") as nobody, server.client() as stranger:
-        for method, rest in (it.split(" ") for it in actions):
+        for method, rest in (action.split(" ") for action in actions):
             path = f"/sandboxes/{sandbox.sandbox_id}{rest}"
             assert nobody.request(method, path).status_code == 401
             assert stranger.request(method, path).status_code == 404
@@ -230,16 +232,16 @@ def test_every_route_wants_its_own_key_or_token(sandbox: Sandbox, server: Server
         files += " CreateWatcher GetWatcherEvents RemoveWatcher"
         calls = ["GET /health", "GET /files", "POST /files", "POST /execute", "GET /contexts"]
         calls += ["POST /contexts", "DELETE /contexts/python", "POST /contexts/python/restart"]
-        calls += [f"POST /process.Process/{it}" for it in processes.split()]
-        calls += [f"POST /filesystem.Filesystem/{it}" for it in files.split()]
+        calls += [f"POST /process.Process/{call}" for call in processes.split()]
+        calls += [f"POST /filesystem.Filesystem/{call}" for call in files.split()]
         named = {"E2b-Sandbox-Id": sandbox.sandbox_id}
         with server.client(os.environ["E2B_API_KEY"]) as owner:
             for_ports = ok(owner.get(f"/v1/sandboxes/{sandbox.sandbox_id}"))["token"]
         traffic = sandbox.traffic_access_token or ""
-        for method, path in (it.split(" ") for it in calls):
+        for method, path in (call.split(" ") for call in calls):
             tokens = ["wrong", for_ports] + ([] if path.startswith("/contexts") else [traffic])
-            shown = [{name: it} for name in TOKEN_HEADERS for it in tokens]
-            for headers in [{}, *shown]:
+            bad_headers = [{name: token} for name in TOKEN_HEADERS for token in tokens]
+            for headers in [{}, *bad_headers]:
                 reply = stranger.request(method, path, json={}, headers=named | headers)
                 assert reply.status_code == 401, (path, headers)
         for token, status in [(traffic, 401), (for_ports, 401), (sandbox._envd_access_token, 200)]:

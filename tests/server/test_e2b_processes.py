@@ -20,7 +20,7 @@ def sandbox(e2b_variables: None) -> Sandbox:
     return Sandbox.create(envs={"SHARED": "by all", "OWN": "replaced"})
 
 
-def test_a_command_has_its_surroundings_and_its_status(sandbox: Sandbox) -> None:
+def test_a_command_gets_its_environment_and_reports_its_status(sandbox: Sandbox) -> None:
     script = 'echo "$SHARED, $OWN, $E2B_SANDBOX_ID, $USER, $PWD"; echo é >&2; exit 3'
     with pytest.raises(CommandExitException) as raised:
         sandbox.commands.run(script, envs={"OWN": "mine"}, user="root", cwd="/tmp")
@@ -35,7 +35,7 @@ def test_long_output_comes_whole(sandbox: Sandbox) -> None:
     assert result.stdout == "".join(pieces) == "é\n" * 100_000
 
 
-def test_bad_surroundings_are_named(sandbox: Sandbox) -> None:
+def test_an_unknown_user_or_folder_is_named(sandbox: Sandbox) -> None:
     with pytest.raises(InvalidArgumentException, match="no such user"):
         sandbox.commands.run("true", user="nobody-here")
     with pytest.raises(InvalidArgumentException, match="/nowhere"):
@@ -46,7 +46,7 @@ def test_a_command_outlasts_its_client_and_takes_input(sandbox: Sandbox) -> None
     first = sandbox.commands.run("cat", background=True, stdin=True)
     first.send_stdin("one ")
     first.disconnect()
-    [listed] = [it for it in sandbox.commands.list() if it.pid == first.pid]
+    [listed] = [process for process in sandbox.commands.list() if process.pid == first.pid]
     assert (listed.args[-1], listed.cwd) == ("cat", "/home/user")
     second = sandbox.commands.connect(first.pid)
     sandbox.commands.stream_input(first.pid, ["two ", b"three"])
@@ -94,7 +94,7 @@ def test_a_timeout_ends_a_command_but_not_the_daemon_of_one_that_ended(sandbox: 
     slow = sandbox.commands.run("sleep 600", background=True, timeout=4, shell=quick)
     with pytest.raises(TimeoutException):
         slow.wait()
-    eventually(lambda: slow.pid not in [it.pid for it in sandbox.commands.list()])
+    eventually(lambda: slow.pid not in [process.pid for process in sandbox.commands.list()])
     assert "sleep" in sandbox.files.read(f"/proc/{int(daemon)}/cmdline")
 
 
@@ -135,7 +135,7 @@ def test_a_tag_names_a_process_and_a_quiet_stream_is_kept_alive(
     assert received.endswith(b"\x02\0\0\0\x02{}")
 
 
-def test_a_message_is_held_to_the_servers_limit(sandbox: Sandbox, server: Server) -> None:
+def test_a_message_is_refused_over_the_servers_limit(sandbox: Sandbox, server: Server) -> None:
     with server.client("") as client:
         client.headers["Host"] = sandbox.get_host(49983)
         client.headers["X-Access-Token"] = sandbox._envd_access_token or ""

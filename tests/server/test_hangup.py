@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pytest
 from calls import create, ok, sh, web_server
-from harness import HERE, PATIENCE, Server, eventually, scratch_folder
+from harness import HERE, TIMEOUT, Server, eventually, scratch_folder
 
 CONFIG = f"""
 templates.base = {{}}
@@ -19,7 +19,7 @@ profiles.default.ceiling = "{HERE / "ceiling.toml"}"
 
 
 @pytest.fixture
-def own() -> Iterator[Server]:
+def own_server() -> Iterator[Server]:
     with scratch_folder() as folder:
         (folder / "server.toml").write_text(CONFIG)
         server = Server(folder, folder / "server.toml")
@@ -30,47 +30,53 @@ def own() -> Iterator[Server]:
 
 
 def start_on_terminal(server: Server) -> int:
-    """Starts it as the leader of a session. Returns the terminal's other end, once it is ready."""
-    ours, theirs = pty.openpty()
+    """Starts the server as a session leader. Returns the terminal's master, once it is ready."""
+    master, slave = pty.openpty()
     command = ["env", "--default-signal", "setsid", "--ctty", *server.command()]
     server.process = subprocess.Popen(
-        command, env=os.environ | server.env, stdin=theirs, stdout=theirs, stderr=theirs
+        command, env=os.environ | server.env, stdin=slave, stdout=slave, stderr=slave
     )
-    os.close(theirs)
+    os.close(slave)
     log = ""
     while '"message":"ready"' not in log:
-        log += os.read(ours, 4096).decode(errors="replace")
+        log += os.read(master, 4096).decode(errors="replace")
     server.url = re.findall(r"listening on (\S+)", log)[0]
-    return ours
+    return master
 
 
-def test_a_closing_terminal_pauses_the_sandboxes_and_nohup_keeps_the_server(own: Server) -> None:
-    terminal = start_on_terminal(own)
-    process = own.process
+def test_a_closing_terminal_pauses_the_sandboxes_and_nohup_keeps_the_server(
+    own_server: Server,
+) -> None:
+    terminal = start_on_terminal(own_server)
+    process = own_server.process
     assert process
-    with own.client() as api:
+    with own_server.client() as api:
         sandbox = create(api, timeout_seconds=3600, policy={"allow": ["web.test:*"]})
         sh(api, sandbox, "echo kept >/dev/shm/a")
-    # No limit on the disk is configured, so it is what the disk holds.
-    assert 0 < own.metric("spacelet_disk_limit_bytes") <= shutil.disk_usage(own.data).total
+    # No disk limit is configured, so the limit comes from the free space.
+    assert (
+        0
+        < own_server.metric("spacelet_disk_limit_bytes")
+        <= shutil.disk_usage(own_server.data).total
+    )
     os.close(terminal)
 
     def has_ended() -> bool:
         os.killpg(process.pid, signal.SIGHUP)
         return process.poll() is not None
 
-    eventually(has_ended, PATIENCE)
-    assert own.stop() == 0
+    eventually(has_ended, TIMEOUT)
+    assert own_server.stop() == 0
 
-    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    previous_handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        own.start()
+        own_server.start()
     finally:
-        signal.signal(signal.SIGHUP, earlier)
-    assert own.process
-    own.process.send_signal(signal.SIGHUP)
-    with own.client() as api, web_server() as (port, _):
+        signal.signal(signal.SIGHUP, previous_handler)
+    assert own_server.process
+    own_server.process.send_signal(signal.SIGHUP)
+    with own_server.client() as api, web_server() as (port, _):
         assert sh(api, sandbox, "cat /dev/shm/a") == "kept\n"
         assert sh(api, sandbox, f"curl -sS http://web.test:{port}/") == "hello"
         assert ok(api.get(sandbox))["state"] == "running"
-    assert "stopping" not in own.log()
+    assert "stopping" not in own_server.log()

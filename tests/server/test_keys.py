@@ -1,4 +1,4 @@
-"""Who may do what, and how much."""
+"""Keys, their access and their quotas."""
 
 import re
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
-from calls import OPENAPI, crash, create, ok, refusal, sh
-from harness import PATIENCE, Server, eventually
+from calls import OPENAPI, crash, create, ok, problem_of, sh
+from harness import TIMEOUT, Server, eventually
 
 
 def operations() -> Iterator[tuple[str, str]]:
@@ -18,8 +18,8 @@ def operations() -> Iterator[tuple[str, str]]:
 def test_the_checked_in_openapi_file_is_the_served_one(server: Server) -> None:
     with server.client("") as anyone:
         served = ok(anyone.get("/openapi.json"))
-    cure = "fetch /openapi.json, and pass it through `python3 -m json.tool --indent 2`"
-    assert served == OPENAPI, cure
+    advice = "fetch /openapi.json, and pass it through `python3 -m json.tool --indent 2`"
+    assert served == OPENAPI, advice
 
 
 def test_every_route_refuses_a_missing_or_wrong_key(server: Server) -> None:
@@ -27,7 +27,7 @@ def test_every_route_refuses_a_missing_or_wrong_key(server: Server) -> None:
         with server.client(key) as stranger:
             for method, path in [*operations(), ("get", "/metrics")]:
                 reply = stranger.request(method, re.sub(r"\{\w+\}", "1", path))
-                assert refusal(reply) == (401, "unauthorized"), (method, path)
+                assert problem_of(reply) == (401, "unauthorized"), (method, path)
 
 
 def test_every_route_refuses_what_another_key_owns(api: httpx.Client, server: Server) -> None:
@@ -40,14 +40,14 @@ def test_every_route_refuses_what_another_key_owns(api: httpx.Client, server: Se
                 reply = other.request(
                     method, re.sub(r"\{(\w+)\}", lambda m: ids.get(m[1], "1"), path)
                 )
-                assert refusal(reply) == (404, "not_found"), (method, path)
+                assert problem_of(reply) == (404, "not_found"), (method, path)
                 assert any(id in reply.text for id in ids.values()), (method, path)
             elif path.startswith("/v1/keys"):
                 reply = other.request(method, path.replace("{key}", "first"), json={"name": ""})
-                assert refusal(reply) == (403, "forbidden"), (method, path)
+                assert problem_of(reply) == (403, "forbidden"), (method, path)
         for name in [snapshot["id"], "mine"]:
             reply = other.post("/v1/run", json={"code": "", "template": name})
-            assert refusal(reply) == (404, "not_found")
+            assert problem_of(reply) == (404, "not_found")
         assert ok(other.get("/v1/sandboxes"))["items"] == []
         assert ok(other.get("/v1/snapshots"))["items"] == []
     assert ok(api.get(sandbox))["state"] == "running"
@@ -64,7 +64,7 @@ def test_revoking_keeps_a_keys_data_and_only_a_purge_deletes_it(server: Server) 
             items = ok(admin.get("/v1/keys?limit=1000"))["items"]
             return [item for item in items if item["id"] == key["id"]]
 
-        def visit(token: str) -> int:
+        def port_status(token: str) -> int:
             headers = {"Spacelet-Token": token}
             return anyone.get(f"{sandbox}/ports/9/", headers=headers).status_code
 
@@ -75,47 +75,47 @@ def test_revoking_keeps_a_keys_data_and_only_a_purge_deletes_it(server: Server) 
             token = ok(old.get(sandbox))["token"]
             for _ in range(2):
                 ok(admin.delete(path))
-            assert refusal(old.get(sandbox)) == (401, "unauthorized")
-            assert visit(token) == 401
+            assert problem_of(old.get(sandbox)) == (401, "unauthorized")
+            assert port_status(token) == 401
             [revoked] = listed()
             assert revoked["revoked_at"] and revoked["stored_bytes"] > 0
             assert revoked["reserved_disk_bytes"] == 0
             secret = ok(admin.post(f"{path}/rotate"))["secret"]
-            assert refusal(old.get(sandbox)) == (401, "unauthorized")
+            assert problem_of(old.get(sandbox)) == (401, "unauthorized")
 
         with server.client(secret) as new:
             assert ok(new.get("/v1/snapshots"))["items"] == [snapshot]
             assert ok(new.get(sandbox))["state"] == "paused"
             new_token = ok(new.post(f"{sandbox}/resume"))["token"]
-            assert (visit(token), visit(new_token)) == (401, 502)
+            assert (port_status(token), port_status(new_token)) == (401, 502)
             secret = ok(admin.post(f"{path}/rotate"))["secret"]
-            assert refusal(new.get(sandbox)) == (401, "unauthorized")
-            assert visit(new_token) == 401
+            assert problem_of(new.get(sandbox)) == (401, "unauthorized")
+            assert port_status(new_token) == 401
 
         with server.client(secret) as newest:
             assert sh(newest, sandbox, "cat /dev/shm/a") == "kept\n"
             ok(admin.post(f"{path}/purge"))
-            assert refusal(newest.get(sandbox)) == (401, "unauthorized")
+            assert problem_of(newest.get(sandbox)) == (401, "unauthorized")
         assert listed() == []
         for name in [key["id"], snapshot["id"], snapshot["sandbox"]]:
             assert not list(server.data.glob(f"*/{name}*"))
-        assert refusal(admin.post(f"{path}/rotate")) == (404, "not_found")
-        assert refusal(admin.delete("/v1/keys/first")) == (409, "conflict")
+        assert problem_of(admin.post(f"{path}/rotate")) == (404, "not_found")
+        assert problem_of(admin.delete("/v1/keys/first")) == (409, "conflict")
         for action in ["rotate", "purge"]:
-            assert refusal(admin.post(f"/v1/keys/first/{action}")) == (409, "conflict")
+            assert problem_of(admin.post(f"/v1/keys/first/{action}")) == (409, "conflict")
 
 
 def test_a_key_cannot_take_more_disk_than_its_quota(server: Server, api: httpx.Client) -> None:
     with server.client(server.add_key("small")) as small:
         sandbox = create(small)
         sh(small, sandbox, "head -c 20M /dev/urandom >big")
-        assert refusal(small.post(f"{sandbox}/fork", json={"count": 2})) == (403, "forbidden")
+        assert problem_of(small.post(f"{sandbox}/fork", json={"count": 2})) == (403, "forbidden")
         ok(small.post(f"{sandbox}/pause"))
         assert server.metric("spacelet_stored_bytes") > 20 << 20
         for reply in [small.post("/v1/sandboxes"), small.post("/v1/run", json={"code": ""})]:
-            assert refusal(reply) == (429, "busy") and "disk" in reply.text
+            assert problem_of(reply) == (429, "busy") and "disk" in reply.text
         ok(api.post("/v1/run", json={"code": ""}))
-        # What it has saved stays within reach.
+        # The key can still resume the sandbox that it has saved.
         ok(small.post(f"{sandbox}/resume"))
         ok(small.delete(sandbox))
         ok(small.post("/v1/run", json={"code": ""}))
@@ -140,7 +140,7 @@ def test_a_lost_sandbox_stays_if_its_removal_would_make_no_room(server: Server) 
         crash(small, lost)
         assert ok(small.get(lost))["recoverable"]
         running = create(small)
-        assert refusal(small.post(f"{running}/fork", json={"count": 2})) == (403, "forbidden")
+        assert problem_of(small.post(f"{running}/fork", json={"count": 2})) == (403, "forbidden")
         assert ok(small.get(lost))["recoverable"]
 
 
@@ -167,34 +167,34 @@ def test_revoking_a_key_ends_its_runs(server: Server) -> None:
                 assert "stdout" in next(lines)
                 ok(admin.delete(f"/v1/keys/{key['id']}"))
                 assert not any(lines)
-            assert refusal(waiting.result(PATIENCE)) == (401, "unauthorized")
+            assert problem_of(waiting.result(TIMEOUT)) == (401, "unauthorized")
 
 
-def test_lost_sandboxes_give_way_to_new_ones(server: Server) -> None:
+def test_lost_sandboxes_are_evicted_for_new_ones(server: Server) -> None:
     with server.client(server.add_key("tight")) as api:
         paused = create(api)
         ok(api.post(f"{paused}/pause"))
         lost = create(api)
         crash(api, lost)
         new = create(api)
-        assert refusal(api.get(lost)) == (404, "not_found")
+        assert problem_of(api.get(lost)) == (404, "not_found")
         ok(api.delete(new))
         ok(api.delete(paused))
 
 
 def test_quotas(server: Server) -> None:
     with server.client(server.add_key("tight")) as api:
-        assert refusal(api.post("/v1/sandboxes", json={"timeout_seconds": 601}))[0] == 400
+        assert problem_of(api.post("/v1/sandboxes", json={"timeout_seconds": 601}))[0] == 400
         first = create(api)
         for reply in [
             api.post("/v1/run", json={"code": ""}),
             api.post(f"{first}/fork"),
             api.post(f"{first}/snapshots"),
         ]:
-            assert refusal(reply) == (429, "busy") and reply.headers["Retry-After"] == "1"
+            assert problem_of(reply) == (429, "busy") and reply.headers["Retry-After"] == "1"
         ok(api.post(f"{first}/pause"))
         second = create(api)
-        assert refusal(api.post(f"{first}/resume")) == (429, "busy")
+        assert problem_of(api.post(f"{first}/resume")) == (429, "busy")
         assert "may have 2 sandboxes" in api.post("/v1/sandboxes").text
         ok(api.delete(first))
         ok(api.delete(second))

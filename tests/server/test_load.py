@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-from calls import STREAM, create, lines, ok, refusal, sh
+from calls import STREAM, create, lines, ok, problem_of, sh
 from harness import Server, eventually
 
 
 @contextlib.contextmanager
-def leaving_nothing(server: Server) -> Iterator[None]:
-    def census() -> dict[str, float]:
+def assert_no_leaks(server: Server) -> Iterator[None]:
+    def count_resources() -> dict[str, float]:
         assert server.process
         names = ["spacelet_running", "spacelet_waiting", "spacelet_processes", "process_open_fds"]
         return {name: server.metric(name) for name in names} | {
@@ -24,14 +24,16 @@ def leaving_nothing(server: Server) -> Iterator[None]:
         }
 
     def settled() -> dict[str, float] | None:
-        counts = census()
-        return counts if counts == census() else None
+        counts = count_resources()
+        return counts if counts == count_resources() else None
 
     before = eventually(settled)
     yield
     with contextlib.suppress(AssertionError):
-        eventually(lambda: all(count <= before[name] for name, count in census().items()), 30)
-    after = census()
+        eventually(
+            lambda: all(count <= before[name] for name, count in count_resources().items()), 30
+        )
+    after = count_resources()
     print(f"before: {before}\nafter:  {after}")
     assert {name: count for name, count in after.items() if count > before[name]} == {}
 
@@ -47,17 +49,17 @@ def test_a_burst_ends_with_only_results_and_429s(api: httpx.Client, server: Serv
         if reply.is_success:
             assert reply.json()["stdout"] == f"{number}\n"
         else:
-            assert refusal(reply) == (429, "busy") and reply.headers["Retry-After"] == "1"
+            assert problem_of(reply) == (429, "busy") and reply.headers["Retry-After"] == "1"
         return reply.status_code
 
-    with leaving_nothing(server), ThreadPoolExecutor(200) as pool:
+    with assert_no_leaks(server), ThreadPoolExecutor(200) as pool:
         statuses = Counter(pool.map(run, range(200)))
     print(statuses)
     assert statuses[200] >= 15 and statuses[429] > 0
 
 
 def test_clients_that_leave_a_run_leave_nothing(api: httpx.Client, server: Server) -> None:
-    with leaving_nothing(server):
+    with assert_no_leaks(server):
         running = server.metric("spacelet_running")
         for code in [
             "while 1: print('x' * 9999)",
@@ -68,15 +70,15 @@ def test_clients_that_leave_a_run_leave_nothing(api: httpx.Client, server: Serve
                 events = lines(reply)
                 assert next(events)["type"] == "stdout"
                 assert server.metric("spacelet_running") > running
-        for patience in [0.05, 2]:
+        for read_timeout in [0.05, 2]:
             with contextlib.suppress(httpx.ReadTimeout):
-                api.post("/v1/run", json=request, timeout=httpx.Timeout(60, read=patience))
+                api.post("/v1/run", json=request, timeout=httpx.Timeout(60, read=read_timeout))
 
 
 def test_clients_that_leave_a_sandbox_leave_nothing(api: httpx.Client, server: Server) -> None:
     sandbox = create(api)
     sh(api, sandbox, "truncate -s 1G large")
-    with leaving_nothing(server):
+    with assert_no_leaks(server):
         for command in [["yes"], ["sleep", "999"]]:
             with api.stream(
                 "POST", f"{sandbox}/exec", json={"command": command}, headers=STREAM

@@ -16,7 +16,7 @@ import httpx
 import httpx2
 import pytest
 from calls import create, ok, sh
-from harness import CHECKOUT, PATIENCE, Server, complete, eventually, printed_by, spacelet
+from harness import CHECKOUT, TIMEOUT, Server, eventually, output_of, run_async, spacelet
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import (
@@ -57,11 +57,11 @@ class Caller:
 
 
 def text(result: CallToolResult) -> str:
-    return "\n".join(it.text for it in result.content if isinstance(it, TextContent))
+    return "\n".join(block.text for block in result.content if isinstance(block, TextContent))
 
 
 def assert_png(result: CallToolResult) -> None:
-    [image] = [it for it in result.content if isinstance(it, ImageContent)]
+    [image] = [block for block in result.content if isinstance(block, ImageContent)]
     assert image.mime_type == "image/png"
     assert base64.b64decode(image.data).startswith(b"\x89PNG")
 
@@ -74,7 +74,7 @@ async def connect(
     async with httpx2.AsyncClient(headers=headers, timeout=900, trust_env=False) as http:
         transport = streamable_http_client(str(api.base_url.join("/mcp")), http_client=http)
         async with Client(transport, mode=mode) as client:
-            assert [it.name for it in (await client.list_tools()).tools] == TOOLS
+            assert [tool.name for tool in (await client.list_tools()).tools] == TOOLS
             yield Caller(client)
 
 
@@ -126,15 +126,15 @@ def test_the_tools_over_http(server: Server, api: httpx.Client) -> None:
             with server.client() as other_key:
                 async with connect(other_key) as stranger:
                     assert "not found" in await stranger.fail("discard_sandbox", **caller.sandbox)
-                    refusal = await stranger.fail("run_code", code="x", **caller.sandbox)
-                    assert "not found" in refusal
+                    error = await stranger.fail("run_code", code="x", **caller.sandbox)
+                    assert "not found" in error
         async with connect(api, "legacy") as older:
             older.sandbox = caller.sandbox
             assert await older.succeed("run_code", code="x") == "21"
             await older.succeed("discard_sandbox")
             assert "not found" in await older.fail("run_code", code="x")
 
-    complete(main())
+    run_async(main())
     with server.client("") as nobody:
         assert nobody.post("/mcp", json={}).status_code == 401
 
@@ -149,7 +149,9 @@ def noise(name, width, height):
 
 
 def image_sizes(result: CallToolResult) -> list[tuple[int, ...]]:
-    images = [base64.b64decode(it.data) for it in result.content if isinstance(it, ImageContent)]
+    images = [
+        base64.b64decode(block.data) for block in result.content if isinstance(block, ImageContent)
+    ]
     return [struct.unpack(">II", image[16:24]) for image in images]
 
 
@@ -176,7 +178,7 @@ def test_images_are_scaled_and_a_long_call_reports_progress(api: httpx.Client) -
             [(width, height)] = image_sizes(result)
             assert 500 < width == height < 1000 and "scaled from 1000x1000" in text(result)
 
-    complete(main())
+    run_async(main())
     assert reports and reports == sorted(set(reports))
 
 
@@ -202,13 +204,13 @@ def test_a_notification_cancels_only_its_own_clients_call(api: httpx.Client) -> 
     params = {"name": "run_command", "arguments": arguments}
     sessions = [open_session(), open_session()]
     with ThreadPoolExecutor() as threads:
-        one, other = (threads.submit(post, it, **call, params=params) for it in sessions)
+        one, other = (threads.submit(post, session, **call, params=params) for session in sessions)
         eventually(lambda: running() == 2)
         post(sessions[0], method="notifications/cancelled", params={"requestId": 1})
-        assert "cancelled" in one.result(PATIENCE).text
+        assert "cancelled" in one.result(TIMEOUT).text
         eventually(lambda: running() == 1)
         sh(api, sandbox, "touch done")
-        assert "succeeded" in other.result(PATIENCE).text
+        assert "succeeded" in other.result(TIMEOUT).text
 
 
 def test_the_command_that_the_page_gives() -> None:
@@ -218,7 +220,7 @@ def test_the_command_that_the_page_gives() -> None:
 
     async def main() -> None:
         async with Client(command, mode="legacy") as client:
-            assert [it.name for it in (await client.list_tools()).tools] == TOOLS
+            assert [tool.name for tool in (await client.list_tools()).tools] == TOOLS
             assert "It can reach only: example.com." in (client.instructions or "")
             caller = Caller(client)
             assert (
@@ -233,7 +235,7 @@ def test_the_command_that_the_page_gives() -> None:
             await caller.succeed("discard_sandbox")
             assert "No such file" in await caller.fail("read_file", path="made")
 
-    complete(main())
+    run_async(main())
 
 
 def test_the_example_prints_what_the_page_says(api: httpx.Client) -> None:
@@ -242,5 +244,5 @@ def test_the_example_prints_what_the_page_says(api: httpx.Client) -> None:
         "SPACELET_URL": str(api.base_url).rstrip("/"),
         "SPACELET_API_KEY": api.headers["Authorization"].removeprefix("Bearer "),
     }
-    printed = printed_by([sys.executable, "-c", code], env=variables)
+    printed = output_of([sys.executable, "-c", code], env=variables)
     assert printed.splitlines() == re.findall(r"  # (.*)", code)

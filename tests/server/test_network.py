@@ -1,7 +1,7 @@
-"""The ways out of a sandbox, and the ways in."""
+"""Network policies, and access to a guest's ports."""
 
 import httpx
-from calls import create, ok, refusal, web_server
+from calls import create, ok, problem_of, web_server
 from harness import HERE, Server, eventually
 from websockets.sync.client import connect
 
@@ -22,8 +22,8 @@ def test_a_policy_starts_as_the_default_and_stays_under_the_ceiling(server: Serv
         assert fetch(api, sandbox, "other.test", port) == [f"other.test:{port}"]
 
         beyond = api.put(f"{sandbox}/policy", json={"allow": [f"127.0.0.1:{port}"]})
-        assert refusal(beyond) == (403, "forbidden")
-        assert refusal(api.put(f"{sandbox}/policy", json={"deny": ["a" * 70_000]}))[0] == 400
+        assert problem_of(beyond) == (403, "forbidden")
+        assert problem_of(api.put(f"{sandbox}/policy", json={"deny": ["a" * 70_000]}))[0] == 400
         secret = {"host": "other.test", "header": "X-Token", "value": "hidden"}
         policy = {"allow": ["*:*"], "deny": ["web.test"], "secrets": [secret]}
         assert "hidden" not in str(ok(api.put(f"{sandbox}/policy", json=policy)))
@@ -33,7 +33,7 @@ def test_a_policy_starts_as_the_default_and_stays_under_the_ceiling(server: Serv
         assert paths == ["/web.test", "/other.test"]
 
         events = ok(api.get(f"{sandbox}/audit"))["items"]
-        assert [it["event"] for it in events if it["connection"] == 2] == ["deny"]
+        assert [event["event"] for event in events if event["connection"] == 2] == ["deny"]
         later = ok(api.get(f"{sandbox}/audit", params={"after": events[0]["number"]}))["items"]
         assert later[0] == events[1]
         ok(api.delete(sandbox))
@@ -44,14 +44,14 @@ def test_a_guests_port_takes_http_and_websocket(api: httpx.Client, server: Serve
     info = ok(api.get(sandbox))
     token, port = {"Spacelet-Token": info["token"]}, f"{sandbox}/ports/8000"
     with server.client("") as anyone:
-        assert refusal(anyone.get(f"{port}/", headers=token)) == (502, "port_closed")
+        assert problem_of(anyone.get(f"{port}/", headers=token)) == (502, "port_closed")
         context = ok(api.post(f"{sandbox}/contexts"))["id"]
         code = (HERE / "guest_echo.py").read_text()
         cell = ok(api.post(f"{sandbox}/contexts/{context}/cells", json={"code": code}))
         assert cell["status"] == "succeeded", cell
 
         for headers in [{}, {"Spacelet-Token": "wrong"}]:
-            assert refusal(anyone.get(f"{port}/", headers=headers)) == (401, "unauthorized")
+            assert problem_of(anyone.get(f"{port}/", headers=headers)) == (401, "unauthorized")
         by_path = anyone.get(f"{port}/a/b", params={"x": 1, "spacelet_token": info["token"]})
         assert by_path.text.startswith("GET /a/b?x=1 HTTP/1.1\r\n")
         by_host = anyone.get("/v1/keys", headers=token | {"Host": f"8000-{info['id']}.box.test"})

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 from calls import OPENAPI, create, ok, sh
-from harness import PATIENCE, Server
+from harness import TIMEOUT, Server
 
 CHECKS = [
     "not_a_server_error",
@@ -28,9 +28,11 @@ def fuzz(server: Server, folder: Path, key: str, fixed: dict[str, object], *flag
     for path, item in OPENAPI["paths"].items():
         for name, value in fixed.items():
             path = path.replace(f"{{{name}}}", str(value))
-        left = [it for it in item.get("parameters", []) if it["name"] not in fixed]
-        paths[path] = item | {"parameters": left}
-    # It can make no body of that type, and the server takes any.
+        remaining = [
+            parameter for parameter in item.get("parameters", []) if parameter["name"] not in fixed
+        ]
+        paths[path] = item | {"parameters": remaining}
+    # schemathesis can't generate a tar body, and the server accepts any content type.
     text = json.dumps(OPENAPI | {"paths": paths})
     body = '"requestBody": {"content": {"application/'
     (folder / "openapi.json").write_text(text.replace(f"{body}x-tar", f"{body}octet-stream"))
@@ -41,13 +43,13 @@ def fuzz(server: Server, folder: Path, key: str, fixed: dict[str, object], *flag
         *("--phases", "coverage,fuzzing", "--request-timeout", "120", "--no-color"),
         *("--suppress-health-check", "all", *flags),
     ]
-    assert subprocess.run(command, cwd=folder, timeout=PATIENCE).returncode == 0
+    assert subprocess.run(command, cwd=folder, timeout=TIMEOUT).returncode == 0
 
 
 @pytest.mark.slow
 def test_calls_within_a_sandbox(api: httpx.Client, server: Server, tmp_path: Path) -> None:
     sandbox = create(api, timeout_seconds=3600)
-    # They have ended, so that their streams end too.
+    # The process, the watch and the cell have ended, so that their streams end too.
     process = ok(api.post(f"{sandbox}/processes", json={"command": ["echo"]}))["id"]
     sh(api, sandbox, "mkdir watched")
     watch = ok(api.post(f"{sandbox}/watches", json={"path": "watched"}))["id"]
@@ -59,8 +61,8 @@ def test_calls_within_a_sandbox(api: httpx.Client, server: Server, tmp_path: Pat
     tags = [f"--include-tag={tag}" for tag in ["processes", "files", "contexts", "network"]]
     key = api.headers["Authorization"].split()[1]
     names = ["close_context", "upload_folder", "download_folder"]
-    apart = [f"--exclude-operation-id={name}" for name in names]
-    fuzz(server, tmp_path, key, ids, *tags, *apart)
+    excluded = [f"--exclude-operation-id={name}" for name in names]
+    fuzz(server, tmp_path, key, ids, *tags, *excluded)
     fuzz(server, tmp_path, key, ids, "--include-operation-id=close_context")
 
 
@@ -69,7 +71,7 @@ def test_calls_on_archives(api: httpx.Client, server: Server, tmp_path: Path) ->
     ids: dict[str, object] = {"sandbox": create(api, timeout_seconds=3600).rsplit("/", 1)[1]}
     key = api.headers["Authorization"].split()[1]
     fuzz(server, tmp_path, key, ids, "--include-operation-id=upload_folder")
-    # With a path of its own choosing it would download the whole system.
+    # With a path of its own choosing, schemathesis would download the whole system.
     (tmp_path / "schemathesis.toml").write_text('parameters."query.path" = "/etc/skel"')
     only = ["--include-operation-id=download_folder", "--exclude-checks=negative_data_rejection"]
     fuzz(server, tmp_path, key, ids, *only)

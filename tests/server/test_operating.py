@@ -10,16 +10,18 @@ from pathlib import Path
 
 import httpx
 import pytest
-from calls import ok, refusal
-from harness import KEY, Server, refused_start
+from calls import ok, problem_of
+from harness import KEY, Server, startup_error
 
 
 def test_probes_metrics_and_the_log(api: httpx.Client, server: Server) -> None:
     with server.client("") as anyone:
         assert [anyone.get(path).status_code for path in ["/healthz", "/readyz"]] == [200, 200]
-        assert refusal(anyone.get("/v1/nothing")) == (404, "not_found")
-        assert refusal(anyone.put("/v1/run")) == (405, "method_not_allowed")
-    clocks = [f"spacelet_{it}_seconds_count" for it in ["restore", "first_reply", "first_result"]]
+        assert problem_of(anyone.get("/v1/nothing")) == (404, "not_found")
+        assert problem_of(anyone.put("/v1/run")) == (405, "method_not_allowed")
+    clocks = [
+        f"spacelet_{clock}_seconds_count" for clock in ["restore", "first_reply", "first_result"]
+    ]
     before = [server.metric(name) for name in clocks]
     reply = api.post("/v1/run", json={"code": ""}, headers={"X-Request-Id": "job-17"})
     assert ok(reply) and reply.headers["X-Request-Id"] == "job-17"
@@ -114,10 +116,10 @@ def test_a_refusal_leaves_the_connection_open_for_the_next_request(server: Serve
 def test_a_bad_setting_is_one_line(
     tmp_path: Path, config: str, env: dict[str, str], cause: str
 ) -> None:
-    assert cause in refused_start(tmp_path, config, env)
+    assert cause in startup_error(tmp_path, config, env)
 
 
 def test_a_data_folder_and_a_port_serve_one_server(tmp_path: Path, server: Server) -> None:
-    assert "another server" in refused_start(tmp_path, "", {"SPACELET_DATA": str(server.data)})
+    assert "another server" in startup_error(tmp_path, "", {"SPACELET_DATA": str(server.data)})
     address = server.url.removeprefix("http://")
-    assert "cannot listen" in refused_start(tmp_path, "", {"SPACELET_LISTEN": address})
+    assert "cannot listen" in startup_error(tmp_path, "", {"SPACELET_LISTEN": address})

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from calls import create, ok, refusal, sh
+from calls import create, ok, problem_of, sh
 from harness import (
-    PATIENCE,
+    TIMEOUT,
     Server,
     eventually,
     make_certificate,
-    printed_by,
+    output_of,
     scratch_folder,
     spacelet,
 )
@@ -26,12 +26,12 @@ templates.base.pool = 1
 
 
 @pytest.fixture
-def own() -> Iterator[Server]:
+def own_server() -> Iterator[Server]:
     with scratch_folder() as folder:
         make_certificate(folder)
         (folder / "server.toml").write_text(CONFIG)
         server = Server(folder, folder / "server.toml")
-        server.trust = ssl.create_default_context(cafile=folder / "certificate.pem")
+        server.tls_context = ssl.create_default_context(cafile=folder / "certificate.pem")
         del server.env["SPACELET_API_KEY"]
         try:
             server.start()
@@ -41,25 +41,25 @@ def own() -> Iterator[Server]:
             server.stop(signal.SIGKILL)
 
 
-def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own: Server) -> None:
-    assert own.url.startswith("https://")
-    with own.client() as api, ThreadPoolExecutor() as pool:
+def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own_server: Server) -> None:
+    assert own_server.url.startswith("https://")
+    with own_server.client() as api, ThreadPoolExecutor() as pool:
         paused, live = create(api), create(api, timeout_seconds=3600)
         sh(api, paused, "echo one > /dev/shm/a")
         cat = ok(api.post(f"{live}/processes", json={"command": ["cat"], "open_input": True}))
 
         # The memory is taken, and the queue has one place.
         waiting = pool.submit(api.post, "/v1/run", json={"code": "print(2)"})
-        eventually(lambda: own.metric("spacelet_waiting") == 1)
-        assert refusal(api.post("/v1/sandboxes")) == (429, "busy")
+        eventually(lambda: own_server.metric("spacelet_waiting") == 1)
+        assert problem_of(api.post("/v1/sandboxes")) == (429, "busy")
         ok(api.post(f"{paused}/pause"))
-        assert ok(waiting.result(PATIENCE))["stdout"] == "2\n"
+        assert ok(waiting.result(TIMEOUT))["stdout"] == "2\n"
         before = ok(api.get(live))
-    assert own.stop(signal.SIGTERM) == 0, own.log()
+    assert own_server.stop(signal.SIGTERM) == 0, own_server.log()
 
-    own.start()
-    assert "shown only now" not in own.log()
-    with own.client() as api:
+    own_server.start()
+    assert "shown only now" not in own_server.log()
+    with own_server.client() as api:
         after = ok(api.get(live))
         assert after.pop("saved_at") and not before.pop("saved_at")
         assert after.pop("expires_at") > before.pop("expires_at") and after == before
@@ -68,19 +68,22 @@ def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own: Server) -> None:
         unsaved = create(api)
         key = ok(api.post("/v1/keys", json={"name": "revoked"}))
         ok(api.delete(f"/v1/keys/{key['id']}"))
-    own.stop(signal.SIGKILL)
+    own_server.stop(signal.SIGKILL)
 
-    own.start()
-    with own.client() as api:
+    own_server.start()
+    with own_server.client() as api:
         assert "was killed" in ok(api.get(live))["reason"]
-        assert refusal(api.post(f"{live}/resume")) == (410, "lost")
+        assert problem_of(api.post(f"{live}/resume")) == (410, "lost")
         ok(api.post(f"{live}/resume", json={"rollback": True}))
         assert ok(api.get(f"{live}/processes/{cat['id']}")) == cat
         assert ok(api.get(unsaved))["saved_at"] is None
-        with own.client(key["secret"]) as revoked:
-            assert refusal(revoked.get("/v1/sandboxes")) == (401, "unauthorized")
+        with own_server.client(key["secret"]) as revoked:
+            assert problem_of(revoked.get("/v1/sandboxes")) == (401, "unauthorized")
         ok(api.post(f"{paused}/resume"))
         assert sh(api, paused, "cat /dev/shm/a") == "one\n"
-    env = {"SPACELET_API_KEY": own.key, "SSL_CERT_FILE": str(own.folder / "certificate.pem")}
-    command = [spacelet(), "sandbox", "list", "--url", own.url]
-    assert " lost " in printed_by(command, env=os.environ | env)
+    env = {
+        "SPACELET_API_KEY": own_server.key,
+        "SSL_CERT_FILE": str(own_server.folder / "certificate.pem"),
+    }
+    command = [spacelet(), "sandbox", "list", "--url", own_server.url]
+    assert " lost " in output_of(command, env=os.environ | env)

@@ -9,9 +9,9 @@ from typing import Any
 
 import httpx
 import pytest
-from calls import create, ok, refusal, sh
+from calls import create, ok, problem_of, sh
 from e2b import Sandbox, SandboxException, Template
-from harness import CHECKOUT, Server, eventually, printed_by
+from harness import CHECKOUT, Server, eventually, output_of
 
 PATH = "/v1/templates/from-the-api"
 
@@ -24,7 +24,7 @@ def admin(server: Server) -> Iterator[httpx.Client]:
 
 
 def tool(name: str) -> Path:
-    return Path(printed_by([CHECKOUT / "scripts/image-tools"]).strip()) / name
+    return Path(output_of([CHECKOUT / "scripts/image-tools"]).strip()) / name
 
 
 def request(word: str) -> dict[str, Any]:
@@ -59,11 +59,11 @@ def test_a_template_is_built_shared_used_and_removed(
     share(admin, key["id"])
     with server.client(key["secret"]) as friend:
         assert names(friend) == names(admin) == ["base", "data", "from-the-api"]
-        assert refusal(friend.patch(PATH, json={"shared_with": ["*"]})) == (403, "forbidden")
+        assert problem_of(friend.patch(PATH, json={"shared_with": ["*"]})) == (403, "forbidden")
     assert names(api) == ["base", "data"]
     for path, body in [("/v1/sandboxes", {}), ("/v1/run", {"code": ""})]:
         reply = api.post(path, json=body | {"template": "from-the-api"})
-        assert refusal(reply) == (404, "not_found")
+        assert problem_of(reply) == (404, "not_found")
     with pytest.raises(SandboxException, match="not found"):
         Sandbox.create("from-the-api")
     assert not Template.exists("from-the-api")
@@ -78,7 +78,7 @@ def test_a_template_is_built_shared_used_and_removed(
     ok(admin.delete(PATH))
     assert names(api) == ["base", "data"]
     gone = api.post("/v1/sandboxes", json={"template": "from-the-api"})
-    assert refusal(gone) == (404, "not_found")
+    assert problem_of(gone) == (404, "not_found")
     assert sh(api, sandbox, "echo $WORD; pwd; id -u") == "one\n/app\n0\n"
     # The template `data` writes charts there.
     assert sh(api, sandbox, "readlink /run/spacelet/workdir") == "/app\n"
@@ -97,7 +97,7 @@ def test_a_rebuild_changes_only_new_sandboxes(admin: httpx.Client, api: httpx.Cl
     new = create(api, template="from-the-api")
     ok(api.post(f"{old}/pause"))
     ok(api.post(f"{old}/resume"))
-    assert [sh(api, it, "echo $WORD") for it in (old, new)] == ["one\n", "two\n"]
+    assert [sh(api, sandbox, "echo $WORD") for sandbox in (old, new)] == ["one\n", "two\n"]
 
 
 @pytest.mark.slow
@@ -118,7 +118,7 @@ def test_the_server_pulls_from_a_registry(
             log = (tmp_path / "log").read_text
             image = eventually(lambda: re.search(r"listening on ([\d.:]+)", log()))[1] + "/app:v1"
             copy = ["--insecure-policy", "copy", "--dest-tls-verify=false", "--dest-no-creds"]
-            printed_by([tool("skopeo"), *copy, "oci:layout:v1", f"docker://{image}"], cwd=tmp_path)
+            output_of([tool("skopeo"), *copy, "oci:layout:v1", f"docker://{image}"], cwd=tmp_path)
             ok(admin.put(PATH, json={"from": image}))
         finally:
             registry.kill()
@@ -129,8 +129,8 @@ def test_the_server_pulls_from_a_registry(
 def test_a_build_needs_the_first_key_and_reads_only_what_was_sent(
     admin: httpx.Client, api: httpx.Client, tmp_path: Path
 ) -> None:
-    assert refusal(api.put(PATH, json={"from": "base"})) == (403, "forbidden")
-    assert refusal(api.delete(PATH)) == (403, "forbidden")
+    assert problem_of(api.put(PATH, json={"from": "base"})) == (403, "forbidden")
+    assert problem_of(api.delete(PATH)) == (403, "forbidden")
     for body, words in [
         ({}, "give from"),
         ({"recipe": "", "dockerfile": ""}, "not both"),
@@ -140,5 +140,5 @@ def test_a_build_needs_the_first_key_and_reads_only_what_was_sent(
         ({"from": "scratch", "files": [{"path": "../a", "content_base64": ""}]}, "relative"),
     ]:
         reply = admin.put(PATH, json=body)
-        assert refusal(reply) == (400, "invalid") and words in reply.json()["detail"], reply.text
-    assert refusal(admin.delete(PATH)) == (404, "not_found")
+        assert problem_of(reply) == (400, "invalid") and words in reply.json()["detail"], reply.text
+    assert problem_of(admin.delete(PATH)) == (404, "not_found")

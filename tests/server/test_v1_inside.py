@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import httpx
 import pytest
-from calls import STREAM, create, lines, ok, refusal, sh, stdout
+from calls import STREAM, create, lines, ok, problem_of, sh, stdout
 from harness import eventually
 
 
@@ -21,11 +21,13 @@ def test_processes(api: httpx.Client, sandbox: str) -> None:
     request = {"command": ["sh", "-c", "echo $SHARED $OWN $PWD $USER"], "env": {"OWN": "1"}}
     result = ok(api.post(f"{sandbox}/exec", json=request | {"user": "root", "folder": "/tmp"}))
     assert result["stdout"] == "yes 1 /tmp root\n"
-    assert refusal(api.post(f"{sandbox}/exec", json={"command": ["nothing"]}))[0] == 404
+    assert problem_of(api.post(f"{sandbox}/exec", json={"command": ["nothing"]}))[0] == 404
 
     started = api.post(f"{sandbox}/processes", json={"command": ["cat"], "open_input": True})
     cat = f"{sandbox}/processes/{ok(started)['id']}"
-    assert [it["command"] for it in ok(api.get(f"{sandbox}/processes"))["items"]] == [["cat"]]
+    assert [process["command"] for process in ok(api.get(f"{sandbox}/processes"))["items"]] == [
+        ["cat"]
+    ]
     ok(api.post(f"{cat}/input", content="one"))
     with api.stream("GET", f"{cat}/events") as reply:
         first = next(lines(reply))
@@ -66,16 +68,16 @@ def test_files(api: httpx.Client, sandbox: str) -> None:
     sh(api, sandbox, "ln -s c in/link")
     first = ok(api.get(folders, params={"path": "in", "limit": 1}))
     second = ok(api.get(folders, params={"path": "in", "limit": 1, "after": first["next"]}))
-    assert [it["kind"] for it in first["items"] + second["items"]] == ["file", "link"]
+    assert [entry["kind"] for entry in first["items"] + second["items"]] == ["file", "link"]
     assert second["next"] is None
     assert ok(api.get(f"{files}/info", params={"path": "in/link"}))["target"] == "c"
 
     with api.stream("GET", f"{watch}/events") as reply:
-        assert ("created", "link") in ((it["change"], it["path"]) for it in lines(reply))
+        assert ("created", "link") in ((line["change"], line["path"]) for line in lines(reply))
     ok(api.delete(watch))
     ok(api.delete(files, params={"path": "in"}))
-    assert refusal(api.get(files, params={"path": "in/c"})) == (404, "not_found")
-    assert refusal(api.put(files, params={"path": "/etc/a"})) == (403, "forbidden")
+    assert problem_of(api.get(files, params={"path": "in/c"})) == (404, "not_found")
+    assert problem_of(api.put(files, params={"path": "/etc/a"})) == (403, "forbidden")
     ok(api.put(files, params={"path": "/etc/a", "user": "root"}))
 
 
@@ -96,10 +98,10 @@ def test_a_folder_goes_in_and_out_as_an_archive(api: httpx.Client, sandbox: str)
     cut_short = packed.getvalue()[:9999]
     for bad, cause in [(b"no tar" * 200, "as a tar archive"), (cut_short, "ends within")]:
         reply = api.put(archive, params={"path": "new/site"}, content=bad)
-        assert refusal(reply) == (400, "invalid") and cause in reply.text
+        assert problem_of(reply) == (400, "invalid") and cause in reply.text
     assert sh(api, sandbox, "cd new/site/bin; wc -c $(ls -A)") == f"{len(data)} é\n"
-    assert refusal(api.get(archive, params={"path": "nowhere"})) == (404, "not_found")
-    assert refusal(api.put(archive, params={"path": "/etc/new"})) == (403, "forbidden")
+    assert problem_of(api.get(archive, params={"path": "nowhere"})) == (404, "not_found")
+    assert problem_of(api.put(archive, params={"path": "/etc/new"})) == (403, "forbidden")
     sh(api, sandbox, "chmod 0 new/site/bin")
     with pytest.raises(httpx.RemoteProtocolError):
         api.get(archive, params={"path": "new/site"})
@@ -117,7 +119,7 @@ def test_an_archive_unpacks_to_the_tree_that_was_packed(api: httpx.Client, sandb
     expected = sh(api, sandbox, f"cd tree; {look}")
     for name in ["gnu", "pax"]:
         packed = api.get(f"{sandbox}/files", params={"path": f"{name}.tar"}).content
-        # The second time, all is there already.
+        # The second time, every file exists already.
         for _ in range(2):
             ok(api.put(f"{sandbox}/folders/archive", params={"path": name}, content=packed))
         assert sh(api, sandbox, f"cd {name}; {look}") == expected
@@ -171,4 +173,4 @@ def test_contexts(api: httpx.Client, sandbox: str) -> None:
     ok(api.post(f"{context}/restart"))
     assert ok(api.post(f"{context}/cells", json={"code": "x"}))["error"]["name"] == "NameError"
     ok(api.delete(context))
-    assert refusal(api.post(f"{context}/cells", json={"code": "1"})) == (404, "not_found")
+    assert problem_of(api.post(f"{context}/cells", json={"code": "1"})) == (404, "not_found")

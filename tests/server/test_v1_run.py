@@ -3,7 +3,7 @@
 import base64
 
 import httpx
-from calls import STREAM, lines, ok, refusal, stdout
+from calls import STREAM, lines, ok, problem_of, stdout
 
 
 def test_a_run_gets_its_input_and_answers_as_the_command_does(api: httpx.Client) -> None:
@@ -58,5 +58,5 @@ def test_bad_requests_are_refused_with_their_cause(api: httpx.Client) -> None:
         (b'{"code": "", "policy": {"allow": ["far.test"]}}', (403, "forbidden"), "ceiling"),
     ]:
         reply = api.post("/v1/run", content=body)
-        assert refusal(reply) == expected, body
+        assert problem_of(reply) == expected, body
         assert cause in reply.json()["detail"], body

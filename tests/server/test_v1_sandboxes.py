@@ -1,10 +1,10 @@
-"""A sandbox's life."""
+"""Creating, pausing, resuming, forking and removing sandboxes."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from calls import create, lines, ok, refusal, sh
+from calls import create, lines, ok, problem_of, sh
 from harness import Server, eventually
 
 
@@ -15,22 +15,22 @@ def test_a_pause_a_fork_and_a_snapshot_keep_memory(api: httpx.Client, server: Se
     started = ok(api.post(f"{parent}/processes", json={"command": ["sleep", "999"]}))
     with api.stream("GET", f"{parent}/processes/{started['id']}/events") as reply:
         assert ok(api.post(f"{parent}/pause"))["state"] == "paused"
-        assert [(it["type"], it["code"]) for it in lines(reply)] == [("problem", "paused")]
-    assert refusal(api.get(f"{parent}/processes")) == (409, "paused")
+        assert [(line["type"], line["code"]) for line in lines(reply)] == [("problem", "paused")]
+    assert problem_of(api.get(f"{parent}/processes")) == (409, "paused")
     assert ok(api.post(f"{parent}/resume", json={"timeout_seconds": 600}))["state"] == "running"
 
     children = ok(api.post(f"{parent}/fork", json={"count": 2}))["items"]
-    assert len({it["token"] for it in [*children, ok(api.get(parent))]}) == 3
+    assert len({sandbox["token"] for sandbox in [*children, ok(api.get(parent))]}) == 3
     assert children[0]["metadata"] == {"job": "17"}
     snapshot = ok(api.post(f"{parent}/snapshots", json={"name": "prepared"}))
     assert ok(api.get("/v1/snapshots"))["items"] == [snapshot]
     ok(api.delete(parent))
-    assert refusal(api.get(parent)) == (404, "not_found")
+    assert problem_of(api.get(parent)) == (404, "not_found")
 
     copy = create(api, template="prepared")
     ok(api.delete(f"/v1/snapshots/{snapshot['id']}"))
-    assert refusal(api.get("/v1/snapshots/prepared")) == (404, "not_found")
-    for sandbox in [copy, *(f"/v1/sandboxes/{it['id']}" for it in children)]:
+    assert problem_of(api.get("/v1/snapshots/prepared")) == (404, "not_found")
+    for sandbox in [copy, *(f"/v1/sandboxes/{child['id']}" for child in children)]:
         assert sh(api, sandbox, "echo $A $(cat /dev/shm/a)") == "1 kept\n"
     for name in [snapshot["id"], snapshot["sandbox"]]:
         assert not list(server.data.glob(f"*/{name}*"))
@@ -42,7 +42,7 @@ def test_a_paused_sandbox_is_recovered_with_only_its_files(api: httpx.Client) ->
     ok(api.post(f"{sandbox}/pause"))
     ok(api.post(f"{sandbox}/resume", json={"recover": True}))
     assert sh(api, sandbox, "echo $A $(cat a /dev/shm/a)") == "1 file\n"
-    assert refusal(api.post("/v1/sandboxes", json={"recover": True})) == (400, "invalid")
+    assert problem_of(api.post("/v1/sandboxes", json={"recover": True})) == (400, "invalid")
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ def test_a_snapshot_is_recovered_with_only_its_files(api: httpx.Client) -> None:
 def test_timeouts_idleness_and_retention(api: httpx.Client) -> None:
     removed, idle = create(api), create(api, idle_timeout_seconds=0.5)
     ok(api.patch(removed, json={"timeout_seconds": 0.1}))
-    # A request that is under way keeps it awake.
+    # A request that is under way keeps the sandbox from being idle.
     sh(api, idle, "sleep 1.5; echo awake > a")
     kept = create(api, timeout_seconds=0.1, on_timeout="pause")
     eventually(lambda: api.get(removed).status_code == 404)
@@ -74,12 +74,12 @@ def test_a_repeated_creation_makes_one_sandbox_and_lists_are_paged(api: httpx.Cl
 
     with ThreadPoolExecutor() as pool:
         (first,) = {ok(reply)["id"] for reply in pool.map(post, "aaa", "111")}
-    assert refusal(post("a", "2")) == (409, "conflict")
+    assert problem_of(post("a", "2")) == (409, "conflict")
     second = ok(post("b", "1"))["id"]
 
     page = ok(api.get("/v1/sandboxes", params={"limit": 1}))
-    assert [it["id"] for it in page["items"]] == [first]
+    assert [item["id"] for item in page["items"]] == [first]
     ok(api.delete(f"/v1/sandboxes/{first}"))
     page = ok(api.get("/v1/sandboxes", params={"limit": 1, "after": page["next"]}))
-    assert ([it["id"] for it in page["items"]], page["next"]) == ([second], None)
-    assert refusal(api.get("/v1/sandboxes?limit=0")) == (400, "invalid")
+    assert ([item["id"] for item in page["items"]], page["next"]) == ([second], None)
+    assert problem_of(api.get("/v1/sandboxes?limit=0")) == (400, "invalid")

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 import pytest
-from calls import crash, create, ok, refusal, sh
+from calls import crash, create, ok, problem_of, sh
 from harness import Server, eventually, scratch_folder, spacelet
 from test_templates import request
 
@@ -18,7 +18,7 @@ CONFIG = """
 allow_builds = true
 templates.base = {}
 """
-LOOK = "echo $(cat /dev/shm/word word) $NAME"
+PRINT_STATE = "echo $(cat /dev/shm/word word) $NAME"
 
 
 @dataclass
@@ -33,19 +33,19 @@ class Stored:
     paused_before: Any
 
 
-def marked(api: httpx.Client, name: str, **options: Any) -> str:
+def create_marked(api: httpx.Client, name: str, **options: Any) -> str:
     sandbox = create(api, env={"NAME": name}, timeout_seconds=3600, **options)
     sh(api, sandbox, "echo $NAME | tee word >/dev/shm/word")
     return sandbox
 
 
-def fill(server: Server) -> Stored:
+def populate(server: Server) -> Stored:
     with server.client() as admin:
         ok(admin.put("/v1/templates/mine", json=request("old")))
     secret = server.add_key()
     with server.client(secret) as api:
-        sandboxes = {name: marked(api, name) for name in ["paused", "running", "lost"]}
-        sandboxes["own"] = marked(api, "own", template="mine")
+        sandboxes = {name: create_marked(api, name) for name in ["paused", "running", "lost"]}
+        sandboxes["own"] = create_marked(api, "own", template="mine")
         paused, lost = sandboxes["paused"], sandboxes["lost"]
         context = ok(api.post(f"{paused}/contexts"))["id"]
         ok(api.post(f"{paused}/contexts/{context}/cells", json={"code": "x = 21"}))
@@ -66,7 +66,7 @@ def stored() -> Iterator[Stored]:
         server.binary = os.environ["SPACELET_RELEASE_BINARY"]
         try:
             server.start()
-            stored = fill(server)
+            stored = populate(server)
             assert server.stop() == 0, server.log()
             server.binary = spacelet()
             server.start()
@@ -89,7 +89,7 @@ def test_a_paused_sandbox_resumes_with_all_that_it_had(stored: Stored, api: http
     ok(api.post(f"{sandbox}/pause"))
     ok(api.post(f"{sandbox}/resume"))
     for copy in [sandbox, f"/v1/sandboxes/{fork['id']}"]:
-        assert sh(api, copy, LOOK) == "paused paused paused\n"
+        assert sh(api, copy, PRINT_STATE) == "paused paused paused\n"
         cell = ok(api.post(f"{copy}/contexts/{stored.context}/cells", json={"code": "x * 2"}))
         assert cell["value"] == {"text/plain": "42"}
         ok(api.delete(copy))
@@ -99,7 +99,7 @@ def test_a_sandbox_that_ran_at_the_stop_goes_on_and_takes_todays_calls(
     stored: Stored, api: httpx.Client
 ) -> None:
     sandbox = stored.sandboxes["running"]
-    assert sh(api, sandbox, LOOK) == "running running running\n"
+    assert sh(api, sandbox, PRINT_STATE) == "running running running\n"
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as tar:
         tar.addfile(tarfile.TarInfo("empty"))
     ok(api.put(f"{sandbox}/folders/archive", params={"path": "in"}, content=packed.getvalue()))
@@ -115,7 +115,7 @@ def test_a_lost_sandbox_goes_back_to_its_save(stored: Stored, api: httpx.Client)
     sandbox = stored.sandboxes["lost"]
     assert ok(api.get(sandbox))["expires_at"] is None
     ok(api.post(f"{sandbox}/resume", json={"rollback": True}))
-    assert sh(api, sandbox, LOOK) == "lost lost lost\n"
+    assert sh(api, sandbox, PRINT_STATE) == "lost lost lost\n"
     ok(api.delete(sandbox))
 
 
@@ -125,15 +125,15 @@ def test_a_snapshot_starts_with_its_memory_or_on_its_files(
     assert ok(api.get("/v1/snapshots"))["items"] == [stored.snapshot]
     for recover, expected in [(False, "paused paused paused\n"), (True, "paused paused\n")]:
         sandbox = create(api, template="prepared", recover=recover)
-        assert sh(api, sandbox, LOOK) == expected
+        assert sh(api, sandbox, PRINT_STATE) == expected
         ok(api.delete(sandbox))
 
 
 def test_a_template_opens_and_belongs_to_the_first_key(stored: Stored, api: httpx.Client) -> None:
     sandbox = stored.sandboxes["own"]
     ok(api.post(f"{sandbox}/resume"))
-    assert sh(api, sandbox, f"{LOOK} $WORD") == "own own own old\n"
-    assert refusal(api.post("/v1/sandboxes", json={"template": "mine"})) == (404, "not_found")
+    assert sh(api, sandbox, f"{PRINT_STATE} $WORD") == "own own own old\n"
+    assert problem_of(api.post("/v1/sandboxes", json={"template": "mine"})) == (404, "not_found")
     with stored.server.client() as admin:
         ok(admin.patch("/v1/templates/mine", json={"shared_with": ["*"]}))
     assert sh(api, create(api, template="mine"), "echo $WORD; pwd") == "old\n/app\n"
