@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use spacelet_vmm::internal::Home;
-use spacelet_vmm::{Error, Saved, Store};
+use spacelet_vmm::{Error, Home, Saved, Store};
 use tokio::task::spawn_blocking;
 
 use super::disk_ledger::DiskLedger;

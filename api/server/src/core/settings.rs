@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use spacelet_store::{FileLock, LockMode, create_private_folder};
 use spacelet_vmm::proxy::{Network, Policy, PolicyInputs};
-use spacelet_vmm::{Jail, Program, TemplateBuilder, internal};
+use spacelet_vmm::{Jail, Program, TemplateBuilder};
 use tempfile::TempDir;
 
 use super::keys::{self, KEYS_FOLDER};
@@ -68,7 +68,7 @@ impl Settings {
     pub fn new(config: Config, options: Options) -> Result<Self> {
         let mut settings = Self::already_locked(config, options)?;
         for ConfiguredTemplate { name, builder, .. } in settings.templates()? {
-            internal::check_settings(&builder).map_err(|error| {
+            builder.check().map_err(|error| {
                 Code::Invalid.because(format!("the template {name:?}: {error}"))
             })?;
         }

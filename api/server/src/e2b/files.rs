@@ -3,27 +3,19 @@
 
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use spacelet_vmm::{Async, Command, Error, FileInfo, FileKind, FileWriter, Files, Status};
+use spacelet_vmm::{Async, Error, FileInfo, FileKind, FileWriter, Files};
 
-use super::error::{E2bError, ErrorCode, Result};
-use super::guest::Guest;
-
-pub const ROOT: &str = "root";
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
+use super::error::{ErrorCode, Result};
+use super::guest::{Guest, ROOT};
+use super::guest_commands::{CHOWN, MAKE_FOLDERS, run_script};
 /// The limit on the file descriptions in one response, whose size the guest decides.
 pub const MAX_DESCRIBED_BYTES: usize = 32 << 20;
 /// Linux's own limit.
 const MAX_LINKS: usize = 40;
-/// Makes the folder `$2` and its missing parents, each for the owner `$1`.
-const MAKE_FOLDERS: &str = r#"make() {
-  [ -d "$1" ] || { make "$(dirname -- "$1")" && mkdir -- "$1" && chown -- "$owner" "$1"; }
-}
-owner=$1; make "$2""#;
-const GIVE_AWAY: &str = r#"chown -- "$1" "$2""#;
 
 /// The guest starts relative paths at the account's home, which is all that `~` means.
 pub fn expand_home(path: &str) -> PathBuf {
@@ -80,7 +72,9 @@ impl Guest {
             return Ok(made?);
         }
         let is_new = self.stat(path).await.is_err();
-        self.run_script(MAKE_FOLDERS, path).await.map(|()| is_new)
+        run_script(self, MAKE_FOLDERS, &self.absolute_path(path).await?)
+            .await
+            .map(|()| is_new)
     }
 
     pub async fn begin_upload(&self, path: &Path) -> Result<Upload> {
@@ -102,7 +96,7 @@ impl Guest {
     pub async fn finish_upload(&self, upload: Upload) -> Result<FileInfo> {
         let info = upload.writer.finish().await?;
         if upload.needs_chown {
-            self.run_script(GIVE_AWAY, &info.path).await?;
+            run_script(self, CHOWN, &info.path).await?;
         }
         Ok(info)
     }
@@ -144,44 +138,9 @@ impl Guest {
     fn user_files(&self) -> Files<Async> {
         self.files().user(&self.user)
     }
-
-    async fn run_script(&self, script: &str, path: &Path) -> Result<()> {
-        let owner = if self.user.is_empty() {
-            self.as_usual("echo \"$(id -u):$(id -g)\"").await?
-        } else {
-            format!("{}:", self.user)
-        };
-        let command = Command::shell(script).args(["bash", owner.trim()]);
-        let command = command.args([self.absolute_path(path).await?]);
-        self.as_root(command, &format!("make {path:?}"))
-            .await
-            .map(drop)
-    }
-
-    /// What `script` prints when the template's account runs it.
-    async fn as_usual(&self, script: &str) -> Result<String> {
-        let output = self
-            .execute(&Command::shell(script).timeout(COMMAND_TIMEOUT))
-            .await?;
-        Ok(String::from_utf8_lossy(&output.stdout).into())
-    }
-
-    /// Returns what it printed. `action` completes "cannot ...".
-    pub async fn as_root(&self, command: Command, action: &str) -> Result<Vec<u8>> {
-        let command = command.user(ROOT).timeout(COMMAND_TIMEOUT);
-        let output = self.execute(&command).await?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        let complaint = complaint.lines().last().unwrap_or("its process was ended");
-        let complaint = complaint.replace(char::is_control, " ");
-        match output.status {
-            Status::Exited(0) => Ok(output.stdout),
-            _ => Err(E2bError::invalid(format!(
-                "cannot {action}: {complaint:.200}"
-            ))),
-        }
-    }
 }
 
+/// A mode as `ls -l` shows it, with Go's `L` for a link.
 fn permissions(kind: &FileKind, mode: u32) -> String {
     let letter = match kind {
         FileKind::Folder => 'd',
@@ -193,12 +152,13 @@ fn permissions(kind: &FileKind, mode: u32) -> String {
     [letter].into_iter().chain(bits).collect()
 }
 
-/// Within the years that the protocol has.
+/// Clamps a time to the years that the protocol can express.
 fn timestamp(time: SystemTime) -> Timestamp {
     const YEAR_ONE: Timestamp = Timestamp::constant(-62_135_596_800, 0);
     Timestamp::try_from(time).unwrap_or_default().max(YEAR_ONE)
 }
 
+/// Resolves each `..` without following links.
 fn normalized(path: &Path) -> PathBuf {
     let mut normalized = PathBuf::new();
     for component in path.components() {

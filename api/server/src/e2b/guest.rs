@@ -23,6 +23,7 @@ use crate::http::extract::header;
 use crate::sync::lock;
 use crate::{Code, secret};
 
+pub const ROOT: &str = "root";
 const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
 
 /// The limit on the path and the user's name of a signed URL, together.
@@ -37,7 +38,8 @@ pub struct Guest {
     locks: SandboxLocks,
 }
 
-/// A lock for each sandbox on which a request holds or awaits one.
+/// The lock on each sandbox's stored data, by sandbox id. A lock exists only while a request holds
+/// or awaits it.
 #[derive(Clone, Default)]
 pub struct SandboxLocks(Arc<Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>>);
 

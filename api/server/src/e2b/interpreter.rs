@@ -18,8 +18,8 @@ use spacelet_vmm::{
 use super::body_sender::BodySender;
 use super::error::{E2bError, Result};
 use super::extract::JsonBody;
-use super::files::{ROOT, expand_home, is_denied};
-use super::guest::Guest;
+use super::files::{expand_home, is_denied};
+use super::guest::{Guest, ROOT};
 use super::results::{self, OutputLines};
 use super::stored::StoredContext;
 use crate::Code;

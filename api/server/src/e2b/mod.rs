@@ -1,5 +1,5 @@
 //! The E2B protocol: a control plane that takes a key, and two services that take a sandbox's
-//! token. E2B runs those in the guest, on two ports. Here the server answers for them.
+//! token. E2B runs the services in the guest, on two ports. Here the server implements them.
 
 mod body_sender;
 mod connect;
@@ -8,6 +8,7 @@ mod extract;
 mod files;
 mod filesystem;
 mod guest;
+mod guest_commands;
 mod interpreter;
 mod listing;
 mod metadata;

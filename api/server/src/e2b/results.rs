@@ -116,7 +116,8 @@ fn output(stream: &str, bytes: &[u8]) -> String {
     line(&json!({"type": stream, "text": text, "timestamp": nanos}))
 }
 
-/// One line of JSON in ASCII, since one client decodes each packet separately and another splits lines at U+2028.
+/// One line of JSON in ASCII, since one client decodes each packet separately and another
+/// splits lines at U+2028.
 fn line(message: &impl Serialize) -> String {
     let text = serde_json::to_string(message).unwrap_or_default();
     let mut line = String::with_capacity(text.len() + 1);

@@ -32,7 +32,7 @@ pub struct Create {
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
     paused_retention_seconds: Option<u64>,
-    /// Every sandbox has tokens, which the clients then send whatever they asked for.
+    /// Ignored: every sandbox has tokens, and the clients send them whatever they asked for.
     #[serde(rename = "secure")]
     _secure: Option<bool>,
     #[serde(rename = "allow_internet_access")]

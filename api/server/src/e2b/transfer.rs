@@ -131,7 +131,8 @@ async fn upload_form(guest: &Guest, query: &FileQuery, request: Request) -> Resu
     let mut files = Vec::new();
     while let Some(mut part) = form.next_field().await.map_err(unreadable)? {
         let path = match &query.path {
-            Some(path) => Some(&**path).filter(|_| files.is_empty()),
+            Some(path) if files.is_empty() => Some(path.as_str()),
+            Some(_) => None,
             None => part.file_name(),
         };
         let path = match path {

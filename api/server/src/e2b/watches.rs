@@ -159,7 +159,8 @@ async fn describe(guest: &Guest, folder: Option<&str>, event: FileEvent) -> Resu
         _ => return Err(missed()),
     };
     let mut entry = None;
-    if let Some(folder) = folder.filter(|_| exists)
+    if let Some(folder) = folder
+        && exists
         && let Ok(info) = guest.stat(&Path::new(folder).join(&name)).await
     {
         entry = Some(guest.entry(&info).await?);

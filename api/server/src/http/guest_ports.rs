@@ -36,8 +36,10 @@ const HOP_BY_HOP: [&str; 5] = [
 pub fn parse_host(headers: &HeaderMap) -> Option<(u16, &str)> {
     let host = header(headers, "host")?;
     let (port, id) = host.split_once('.')?.0.split_once('-')?;
-    let is_id = id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-    Some((port.parse().ok().filter(|_| is_id)?, id))
+    if id.len() != 16 || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return None;
+    }
+    Some((port.parse().ok()?, id))
 }
 
 /// The sandbox's token, if the request has one.
@@ -98,9 +100,10 @@ pub async fn forward(
     remove_hop_by_hop(response.headers_mut());
     origin.filter_response(response.headers_mut());
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let client = client
-            .filter(|_| wants_upgrade)
-            .ok_or_else(|| port_closed(&"it switched protocols unasked"))?;
+        let client = match client {
+            Some(client) if wants_upgrade => client,
+            _ => return Err(port_closed(&"it switched protocols unasked")),
+        };
         let guest = upgrade::on(&mut response);
         tokio::spawn(async move {
             if let Ok((client, guest)) = tokio::try_join!(client, guest) {

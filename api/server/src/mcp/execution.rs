@@ -154,7 +154,8 @@ pub async fn command(
     output: &mut ToolOutput,
     cancelled: impl Future<Output = ()>,
 ) -> Result<()> {
-    // No timeout is set in the guest, since it would also kill what the command leaves in the background.
+    // No timeout is set in the guest, since it would also kill what the command leaves
+    // in the background.
     let command = sandbox
         .command("bash", BTreeMap::new())
         .args(["-c", "--", &request.command]);

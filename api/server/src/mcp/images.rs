@@ -7,7 +7,7 @@ use image::{DynamicImage, ImageFormat, ImageReader, ImageResult};
 
 /// Models refuse a longer side.
 const MAX_SIDE: u32 = 8000;
-/// As base64 it stays under the 5 MB that models commonly accept.
+/// As base64, an image of this size stays under the 5 MB that models commonly accept.
 const MAX_BYTES: usize = 3 << 20;
 const JPEG_QUALITY: u8 = 85;
 const FORMATS: [ImageFormat; 4] = [
@@ -22,10 +22,10 @@ pub struct Image {
     pub format: ImageFormat,
 }
 
-/// An image that fits.
+/// An image within the limits.
 pub struct FittedImage {
     pub image: Image,
-    /// Its width and height before and after, if it was scaled.
+    /// The width and height before and after, if it was scaled.
     pub scaling: Option<[(u32, u32); 2]>,
 }
 

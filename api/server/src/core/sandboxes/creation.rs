@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::Value;
-use spacelet_vmm::{SandboxBuilder, internal};
+use spacelet_vmm::SandboxBuilder;
 
 use super::audit::AuditLog;
 use super::entry::SandboxEntry;
@@ -186,7 +186,7 @@ impl Sandboxes {
         // The copies keep what the parent has written, and the parent may write as much again.
         let frozen_layer = self
             .admission
-            .reserve_unchecked(&key, internal::unshared_disk(&lease)?);
+            .reserve_unchecked(&key, lease.unshared_disk()?);
         let permits = self
             .admission
             .admit(&key, count, record.size, StartKind::New)

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use spacelet_vmm::{Async, Command, ContextConfig, KillHandle, Language, Sandbox, Usage, internal};
+use spacelet_vmm::{Async, Command, ContextConfig, KillHandle, Language, Sandbox, Usage};
 use tokio::task::spawn_blocking;
 
 use super::audit::AuditLog;
@@ -127,7 +127,7 @@ impl SandboxEntry {
     /// Counts the VM's frozen disk layers in the ledger. Each fork and snapshot changes them.
     pub(super) fn count_disk_layers(&self) {
         if let Some((vm, permit)) = &mut self.inner().vm {
-            permit.disk.set_layers(&self.id, internal::disk_layers(vm));
+            permit.disk.set_layers(&self.id, vm.disk_layers());
         }
     }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use spacelet_vmm::internal;
+use spacelet_vmm::Jail;
 use spacelet_vmm::proxy::Network;
 use tokio::task::spawn_blocking;
 
@@ -34,7 +34,7 @@ impl Templates {
     pub fn open(
         data_folder: &Path,
         config: &Config,
-        jail: &spacelet_vmm::Jail,
+        jail: &Jail,
         network: Option<Arc<dyn Network>>,
         keys: Arc<Keys>,
     ) -> Result<Arc<Self>> {
@@ -89,8 +89,7 @@ impl Templates {
         run_detached(async move {
             let built = templates.catalog.built.clone();
             let template = name.clone();
-            let identity =
-                spawn_blocking(move || internal::assign_identity(&built, &name)).await??;
+            let identity = spawn_blocking(move || built.assign_identity(&name)).await??;
             templates
                 .shares
                 .set(ShareRecord {
@@ -113,8 +112,8 @@ impl Templates {
 
     /// The stored share, unless it was made for an earlier template of this name.
     fn current_share(&self, name: &str) -> Option<Arc<ShareRecord>> {
-        self.shares.get(name).filter(|share| {
-            internal::identity(&self.catalog.built, name).as_ref() == Some(&share.identity)
-        })
+        self.shares
+            .get(name)
+            .filter(|share| self.catalog.built.identity(name).as_ref() == Some(&share.identity))
     }
 }

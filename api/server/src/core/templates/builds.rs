@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use spacelet_vmm::{Error, Progress, Recipe, internal};
+use spacelet_vmm::{Error, Progress, Recipe};
 use tokio::task::spawn_blocking;
 
 use super::access::Templates;
@@ -46,7 +46,7 @@ impl Templates {
                 .map_err(|error| {
                     Code::Internal.because(format!("cannot store the build's files: {error}"))
                 })?;
-            let mut recipe = internal::confine(make_recipe(folder.path())?);
+            let mut recipe = make_recipe(folder.path())?.confined();
             if let Some(network) = network {
                 recipe = recipe.network(network);
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use spacelet_vmm::{Error, Jail, Language, Template, TemplateBuilder, internal};
+use spacelet_vmm::{Error, Jail, Language, Template, TemplateBuilder};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
@@ -18,7 +18,7 @@ pub const NO_CGROUP: &str = "no cgroup is delegated, so the host doesn't limit a
 
 /// Whether `name` is one of the templates that come with Spacelet.
 pub fn is_built_in(name: &str) -> bool {
-    internal::root_recipe(name).is_some()
+    spacelet_vmm::built_in_recipe(name).is_some()
 }
 
 /// A template under the name by which clients ask for it, with the config's settings for it.
@@ -64,7 +64,7 @@ impl Catalog {
             .configured
             .get(name)
             .and_then(|settings| settings.from.as_deref());
-        let revision = internal::revision(&self.built, from.unwrap_or(name));
+        let revision = self.built.revision(from.unwrap_or(name));
         let mut offered_templates = lock(&self.offered_templates);
         if let Some(known) = offered_templates
             .get(name)
@@ -177,11 +177,9 @@ impl OfferedTemplate {
             tracing::warn!("{NO_CGROUP}");
         }
         let name = self.name.clone();
-        let builder = self.builder().on_progress(move |progress| {
-            if let Some(problem) = internal::training_failure(&progress) {
-                tracing::warn!(template = name, "{problem}");
-            }
-        });
+        let builder = self
+            .builder()
+            .on_training_failure(move |failure| tracing::warn!(template = name, "{failure}"));
         let template = match spawn_blocking(move || builder.open()).await? {
             // The library's message would name all the templates of this machine.
             Err(Error::UnknownTemplate { .. }) => {

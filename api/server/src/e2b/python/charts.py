@@ -11,13 +11,13 @@ from matplotlib.container import BarContainer
 from matplotlib.patches import Wedge
 
 # A figure with more is described without its elements.
-MOST_POINTS = 100_000
+MAX_POINTS = 100_000
 
 Fields = dict[str, Any]
 
 
 def as_json(figure: Any) -> str:
-    charts = [chart(it) for it in figure.axes if it.get_label() != "<colorbar>"]
+    charts = [chart(axes) for axes in figure.axes if axes.get_label() != "<colorbar>"]
     title = figure.get_suptitle() or None
     if len(charts) == 1:
         return json.dumps(charts[0] | {"title": charts[0]["title"] or title}, allow_nan=False)
@@ -26,30 +26,36 @@ def as_json(figure: Any) -> str:
 
 def chart(axes: Any) -> Fields:
     found = {"type": "unknown", "elements": []}
-    drawn = [it.get_xydata() for it in axes.lines] + [it.get_offsets() for it in axes.collections]
-    if sum(map(len, drawn)) <= MOST_POINTS:
+    drawn = [line.get_xydata() for line in axes.lines] + [
+        dots.get_offsets() for dots in axes.collections
+    ]
+    if sum(map(len, drawn)) <= MAX_POINTS:
         found = pie(axes) or bars(axes) or boxes(axes) or points(axes) or found
     return found | {"title": axes.get_title() or None}
 
 
 def pie(axes: Any) -> Fields | None:
     elements = [
-        {"label": it.get_label(), "angle": round(float(it.theta2 - it.theta1), 4), "radius": it.r}
-        for it in axes.patches
-        if isinstance(it, Wedge)
+        {
+            "label": wedge.get_label(),
+            "angle": round(float(wedge.theta2 - wedge.theta1), 4),
+            "radius": wedge.r,
+        }
+        for wedge in axes.patches
+        if isinstance(wedge, Wedge)
     ]
     return {"type": "pie", "elements": elements} if elements else None
 
 
 def bars(axes: Any) -> Fields | None:
-    groups = [it for it in axes.containers if isinstance(it, BarContainer)]
+    groups = [group for group in axes.containers if isinstance(group, BarContainer)]
     if not groups:
         return None
     side = int(groups[0].orientation == "horizontal")
     elements = []
     for index, group in enumerate(groups):
-        places = [it.get_center()[side] for it in group]
-        for label, value in zip(names(axes, side, places), group.datavalues, strict=True):
+        positions = [bar.get_center()[side] for bar in group]
+        for label, value in zip(names(axes, side, positions), group.datavalues, strict=True):
             name = label_of(group, f"Group {index}")
             elements.append({"label": label, "group": name, "value": number(value)})
     return {"type": "bar", "elements": elements} | titles(axes, side)
@@ -59,9 +65,9 @@ def boxes(axes: Any) -> Fields | None:
     """Matplotlib keeps no record of a box plot. For each box it draws two whiskers, two caps,
     the median and the outliers, after the outline unless that is a patch."""
     count = 6 if axes.patches else 7
-    lines = [it.get_xydata() for it in axes.lines]
+    lines = [line.get_xydata() for line in axes.lines]
     groups = [lines[start : start + count][-6:] for start in range(0, len(lines), count)]
-    if not lines or len(lines) % count or any(len(it) != 2 for box in groups for it in box[:5]):
+    if not lines or len(lines) % count or any(len(line) != 2 for box in groups for line in box[:5]):
         return None
     # The median lies across the direction of the values.
     side = int(groups[0][4][0][0] == groups[0][4][1][0])
@@ -70,7 +76,9 @@ def boxes(axes: Any) -> Fields | None:
     elements = []
     labels = names(axes, side, [box[0][0][side] for box in groups])
     for label, box in zip(labels, groups, strict=True):
-        lower, upper, _, _, median, outliers = (list(map(number, it[:, 1 - side])) for it in box)
+        lower, upper, _, _, median, outliers = (
+            list(map(number, line[:, 1 - side])) for line in box
+        )
         quartiles = {"first_quartile": lower[0], "median": median[0], "third_quartile": upper[0]}
         elements.append(
             {"label": label, "min": lower[1], "max": upper[1], "outliers": outliers} | quartiles
@@ -80,8 +88,14 @@ def boxes(axes: Any) -> Fields | None:
 
 def points(axes: Any) -> Fields | None:
     # Rules across the whole chart, as from `axhline`, aren't in the data's units.
-    lines = [(it, it.get_xydata()) for it in axes.lines if it.get_transform() == axes.transData]
-    dots = [(it, it.get_offsets()) for it in axes.collections if isinstance(it, PathCollection)]
+    lines = [
+        (line, line.get_xydata()) for line in axes.lines if line.get_transform() == axes.transData
+    ]
+    dots = [
+        (series, series.get_offsets())
+        for series in axes.collections
+        if isinstance(series, PathCollection)
+    ]
     if bool(lines) == bool(dots):
         return None
     fields: Fields = {"type": "line" if lines else "scatter", "elements": []} | titles(axes, 0)
@@ -92,7 +106,7 @@ def points(axes: Any) -> Fields | None:
     for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
         fields[f"{name}_scale"] = scale(axis)
         fields[f"{name}_ticks"] = values(axis, axis.get_ticklocs())
-        fields[f"{name}_tick_labels"] = [it.get_text() for it in axis.get_ticklabels()]
+        fields[f"{name}_tick_labels"] = [label.get_text() for label in axis.get_ticklabels()]
     return fields
 
 
@@ -107,16 +121,18 @@ def titles(axes: Any, side: int) -> Fields:
     return fields
 
 
-def names(axes: Any, side: int, places: list[float]) -> list[str]:
-    """For each place on an axis the name of its category, or else its own value."""
+def names(axes: Any, side: int, positions: list[float]) -> list[str]:
+    """For each position on an axis, the name of its category, or else its own value."""
     axis = (axes.xaxis, axes.yaxis)[side]
     ticks = {
-        round(it.get_position()[side], 6): it.get_text()
-        for it in axis.get_ticklabels()
+        round(label.get_position()[side], 6): label.get_text()
+        for label in axis.get_ticklabels()
         if scale(axis) == "categorical" or type(axis.get_major_locator()).__name__ == "FixedLocator"
     }
-    own = [it if isinstance(it, str) else f"{it:g}" for it in values(axis, places)]
-    nearest = (min(ticks, key=lambda tick: abs(tick - it), default=None) for it in places)
+    own = [value if isinstance(value, str) else f"{value:g}" for value in values(axis, positions)]
+    nearest = (
+        min(ticks, key=lambda tick: abs(tick - position), default=None) for position in positions
+    )
     return [name if tick is None else ticks[tick] for tick, name in zip(nearest, own, strict=True)]
 
 
@@ -129,7 +145,7 @@ def scale(axis: Any) -> str:
 
 
 def values(axis: Any, coordinates: Any) -> list[Any]:
-    numbers = [number(it) for it in coordinates]
+    numbers = [number(coordinate) for coordinate in coordinates]
     if scale(axis) != "datetime":
         return numbers
     # pandas draws a regular series in numbers of periods, and notes their length on the axis.
@@ -137,10 +153,11 @@ def values(axis: Any, coordinates: Any) -> list[Any]:
         import pandas
 
         starts = (
-            it if it is None else pandas.Period(ordinal=int(it), freq=period) for it in numbers
+            None if ordinal is None else pandas.Period(ordinal=int(ordinal), freq=period)
+            for ordinal in numbers
         )
-        return [None if it is None else it.start_time.isoformat() for it in starts]
-    return [None if it is None else dates.num2date(it).isoformat() for it in numbers]
+        return [None if start is None else start.start_time.isoformat() for start in starts]
+    return [None if days is None else dates.num2date(days).isoformat() for days in numbers]
 
 
 def label_of(artist: Any, default: str) -> str:

@@ -1,6 +1,6 @@
 """Runs once in a Python context, and adds the forms that E2B's clients call `data` and `chart`."""
 
-# Only what is loaded already: any other import would look in the context's folder first.
+# Only modules that are loaded already: any other import would look in the context's folder first.
 import builtins
 import sys
 
@@ -10,10 +10,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-MOST_CELLS = 100_000
-EXACTLY = {"date_format": "iso", "double_precision": 15, "default_handler": str}
-describe_plainly = spacelet_rich.describe
-chart_names: "dict[str, Any]" = {}
+MAX_CELLS = 100_000
+LOSSLESS_JSON = {"date_format": "iso", "double_precision": 15, "default_handler": str}
+original_describe = spacelet_rich.describe
+chart_globals: "dict[str, Any]" = {}
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -22,25 +22,25 @@ def is_a(value: object, module: str, name: str) -> bool:
 
 def charts() -> "dict[str, Any]":
     """Compiled at the first chart, since most contexts never draw one."""
-    if "as_json" not in chart_names:
-        exec(globals()["CHARTS"], chart_names)
-    return chart_names
+    if "as_json" not in chart_globals:
+        exec(globals()["CHARTS"], chart_globals)
+    return chart_globals
 
 
 def columns(frame: "Any") -> str:
     import json
 
     lists = (
-        json.dumps(str(name)) + ":" + column.to_json(orient="values", **EXACTLY)
+        json.dumps(str(name)) + ":" + column.to_json(orient="values", **LOSSLESS_JSON)
         for name, column in frame.items()
     )
     return "{" + ",".join(lists) + "}"
 
 
 def describe(value: "Any") -> "dict[str, bytes]":
-    fields = describe_plainly(value)
+    fields = original_describe(value)
     try:
-        if is_a(value, "pandas", "DataFrame") and value.size <= MOST_CELLS:
+        if is_a(value, "pandas", "DataFrame") and value.size <= MAX_CELLS:
             fields["application/vnd.e2b.data+json"] = columns(value).encode()
         elif is_a(value, "matplotlib.figure", "Figure"):
             fields["application/vnd.e2b.chart+json"] = charts()["as_json"](value).encode()
@@ -55,13 +55,13 @@ def show(image: object, title: object = None) -> None:
 
 def save(image: object, fp: object, *others: object, **options: object) -> None:
     """In E2B, an image that is saved under a name is also a result."""
-    save_plainly(image, fp, *others, **options)
+    original_save(image, fp, *others, **options)
     if isinstance(fp, str):
         show(image)
 
 
 spacelet_rich.describe = describe
-# matplotlib has imported it in the template `data`. There is no viewer for it to open.
+# In the template `data`, matplotlib has imported Pillow. Pillow has no viewer to open here.
 if pillow := sys.modules.get("PIL.Image"):
-    save_plainly = pillow.Image.save
+    original_save = pillow.Image.save
     pillow.Image.show, pillow.Image.save = show, save
