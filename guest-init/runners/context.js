@@ -1,7 +1,7 @@
-// A JavaScript context. guest-init's `kernel.rs` describes the protocol.
+// A JavaScript context. guest-init's `interpreter.rs` has the protocol.
 //
 // Cells run as in a browser's console, through the inspector: that allows top-level `await`, and
-// declaring a name again. A second thread hears interrupts, since this one may be busy for good.
+// declaring a name again. A second thread handles interrupts, since this one may never yield.
 "use strict";
 
 const fs = require("node:fs");
@@ -13,27 +13,27 @@ const util = require("node:util");
 const vm = require("node:vm");
 const threads = require("node:worker_threads");
 
-const IDENTITY = "/run/spacelet/id";
-/** How long a cell has to return to the event loop, before it is stopped where it stands. */
-const PATIENCE_MS = 100;
-/** As long as `import`, so that columns stay right. */
+const ID_FILE = "/run/spacelet/id";
+/** How long a cell has to return to the event loop, before it is terminated. */
+const INTERRUPT_TIMEOUT_MS = 100;
+/** The same length as `import`, so that column numbers stay right. */
 const LOADER = "$mport";
 const IMPORT = /^import\b\s*(?:([^"';]*?)\s*\bfrom\s*)?("[^"]*"|'[^']*')(?:\s*with\s*(\{[^}]*\}))?/;
 
 /** @typedef {Record<string, string | Uint8Array>} Fields */
 
 /**
- * Calls `hear` with the number on each line.
+ * Calls `onNumber` with the number on each line.
  * @param {string} pipe
- * @param {(number: number) => void} hear
+ * @param {(number: number) => void} onNumber
  */
-function listen(pipe, hear) {
+function readNumbers(pipe, onNumber) {
   let rest = "";
   const socket = new Socket({ fd: fs.openSync(pipe, "r"), readable: true, writable: false });
   socket.on("data", (bytes) => {
     const lines = (rest + bytes).split("\n");
     rest = lines.pop() ?? "";
-    lines.map(Number).forEach(hear);
+    lines.map(Number).forEach(onNumber);
   });
 }
 
@@ -68,7 +68,7 @@ function compiles(source) {
 
 /**
  * Node has no loader for the inspector's scripts, so this hands their `import()` calls to ours.
- * It is such a call only if another reserved word in its place would not compile.
+ * A match is such a call only if another reserved word in its place would not compile.
  * @param {string} source
  */
 function redirectImportCalls(source) {
@@ -138,8 +138,8 @@ function describeError(error) {
     return { name: "Uncaught", value, traceback: `Uncaught ${value}` };
   }
   const lines = String(error.stack).split("\n");
-  const ours = lines.findIndex((line) => /^\s+at .*(node:inspector|context\.cjs)/.test(line));
-  const traceback = lines.slice(0, ours < 0 ? undefined : ours).join("\n");
+  const firstOwnFrame = lines.findIndex((line) => /^\s+at .*(node:inspector|context\.cjs)/.test(line));
+  const traceback = lines.slice(0, firstOwnFrame < 0 ? undefined : firstOwnFrame).join("\n");
   return { name: String(error.name), value: String(error.message), traceback };
 }
 
@@ -166,7 +166,7 @@ class Context {
   copiedAt = 0;
   ownRandom = Math.random;
   /** @type {Map<string, string | undefined>} */
-  earlierVariables = new Map();
+  savedVariables = new Map();
 
   /** @param {string} folder */
   constructor(folder) {
@@ -182,7 +182,7 @@ class Context {
 
     const workerData = { folder, running: this.running };
     const options = { workerData, execArgv: [], env: {}, stdout: true, stderr: true };
-    // Starting it also switches off the warm runner's quick exit, which nothing here would hear.
+    // Starting a worker also turns off the runner's quick exit, which guest-init ignores in a context.
     new threads.Worker(__filename, options).on("message", (number) => {
       const error = { name: "Interrupted", value: "", traceback: "Interrupted" };
       if (number !== 0) this.finish(number, "error", error);
@@ -190,7 +190,7 @@ class Context {
   }
 
   /**
-   * In one write, which an interrupt can't cut short.
+   * Sends a report in one write, which an interrupt can't cut short.
    * @param {string} kind
    * @param {Fields} fields
    */
@@ -205,12 +205,12 @@ class Context {
   }
 
   /** @param {number} number */
-  async serve(number) {
+  async runCell(number) {
     this.number = number;
-    this.renewRandomInCopy();
+    this.reseedIfCopied();
     for (const pair of fs.readFileSync(`${this.folder}/variables`, "utf8").split("\0").slice(0, -1)) {
       const name = pair.slice(0, pair.indexOf("="));
-      this.earlierVariables.set(name, process.env[name]);
+      this.savedVariables.set(name, process.env[name]);
       process.env[name] = pair.slice(name.length + 1);
     }
     const source = fs.readFileSync(`${this.folder}/cell`, "utf8");
@@ -233,11 +233,11 @@ class Context {
   finish(expected, kind, fields) {
     if (Atomics.compareExchange(this.running, 0, expected, 0) !== expected) return;
     Atomics.notify(this.running, 0);
-    for (const [name, value] of this.earlierVariables) {
+    for (const [name, value] of this.savedVariables) {
       if (value === undefined) delete process.env[name];
       else process.env[name] = value;
     }
-    this.earlierVariables.clear();
+    this.savedVariables.clear();
     if (fields) this.send(kind, fields);
     this.send("done");
   }
@@ -276,9 +276,9 @@ class Context {
   }
 
   /** Keeps copies of a sandbox from drawing the same numbers, unless the user has a generator. */
-  renewRandomInCopy() {
+  reseedIfCopied() {
     // A resume keeps the id, but writes it again.
-    const copiedAt = fs.statSync(IDENTITY, { throwIfNoEntry: false })?.mtimeMs ?? 0;
+    const copiedAt = fs.statSync(ID_FILE, { throwIfNoEntry: false })?.mtimeMs ?? 0;
     if (copiedAt !== this.copiedAt && Math.random === this.ownRandom) {
       Math.random = this.ownRandom = freshRandom();
     }
@@ -290,7 +290,7 @@ function main() {
   const [folder, workingFolder] = process.argv.splice(1).slice(1);
   process.chdir(workingFolder);
   const context = new Context(folder);
-  listen("/proc/self/fd/0", (number) => context.serve(number));
+  readNumbers("/proc/self/fd/0", (number) => context.runCell(number));
   fs.closeSync(0);
   fs.openSync("/dev/null", "r");
   // So that output has left before the report that follows it.
@@ -309,22 +309,22 @@ function main() {
 }
 
 /** @param {{ folder: string, running: Int32Array }} shared */
-function hearInterrupts({ folder, running }) {
-  const tell = (/** @type {number} */ number) => threads.parentPort?.postMessage(number);
-  listen(`${folder}/interrupts`, (number) => {
-    tell(number);
-    Atomics.wait(running, 0, number, PATIENCE_MS);
+function handleInterrupts({ folder, running }) {
+  const postToMain = (/** @type {number} */ number) => threads.parentPort?.postMessage(number);
+  readNumbers(`${folder}/interrupts`, (number) => {
+    postToMain(number);
+    Atomics.wait(running, 0, number, INTERRUPT_TIMEOUT_MS);
     if (Atomics.compareExchange(running, 0, number, -number) !== number) return;
     const session = new Session();
     session.connectToMainThread();
     session.post("Runtime.terminateExecution", () => {
       session.disconnect();
-      tell(-number);
+      postToMain(-number);
     });
     // If the thread was only slow, and is idle now, this gives it something to terminate.
-    tell(0);
+    postToMain(0);
   });
 }
 
 if (threads.isMainThread) main();
-else hearInterrupts(threads.workerData);
+else handleInterrupts(threads.workerData);

@@ -1,4 +1,4 @@
-"""A Python context: runs cells in one namespace. guest-init's `kernel.rs` describes the protocol.
+"""A Python context: runs cells in one namespace. guest-init's `interpreter.rs` has the protocol.
 
 Only what every cell needs is imported here, so that the first result comes soon.
 """
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 FOLDER, WORKING_FOLDER = sys.argv[1:]
-IDENTITY = "/run/spacelet/id"
+ID_FILE = "/run/spacelet/id"
 CO_COROUTINE = 0x80
 
 
@@ -33,12 +33,13 @@ def read(path: str) -> str:
 
 
 class Channel:
-    """Writes reports, and lets an interrupt through only where it is the cell that it stops."""
+    """Writes reports, and defers an interrupt so that it stops the cell and never a report."""
 
     def __init__(self) -> None:
         self.reports = os.open(f"{FOLDER}/reports", os.O_WRONLY)
         self.lock = _thread.allocate_lock()
-        self.pid, self.main_thread = os.getpid(), _thread.get_ident()
+        self.pid = os.getpid()
+        self.main_thread = _thread.get_ident()
         self.number = 0
         self.is_running = self.is_sending = self.is_interrupted = False
 
@@ -78,7 +79,7 @@ class Channel:
                 print(repr(value))
 
 
-class AfterImport:
+class ImportHooks:
     """Calls a function with a module, now or as soon as that has been imported."""
 
     def __init__(self, hooks: "dict[str, Callable[[ModuleType], None]]") -> None:
@@ -90,10 +91,12 @@ class AfterImport:
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
         if name not in self.hooks:
             return None
-        specs = (it.find_spec(name, path, target) for it in sys.meta_path if it is not self)
+        specs = (
+            finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self
+        )
         spec = next(filter(None, specs), None)
         loader: Any = spec and spec.loader
-        if hasattr(loader, "path"):  # Then it serves this module alone.
+        if hasattr(loader, "path"):  # A loader with a path serves this module alone.
 
             def execute(module: ModuleType) -> None:
                 del loader.exec_module
@@ -104,17 +107,17 @@ class AfterImport:
         return spec
 
 
-class Generators:
+class RandomGenerators:
     """Keeps copies of a sandbox from drawing the same numbers, unless the user chose a seed."""
 
     def __init__(self) -> None:
         self.unseeded: dict[ModuleType, Callable[[], None]] = {}
         self.copied_at = 0
 
-    def adopt(self, module: ModuleType) -> None:
-        def note(function: "Callable[..., object]") -> "Callable[..., object]":
+    def track(self, module: ModuleType) -> None:
+        def detect_seeding(function: "Callable[..., object]") -> "Callable[..., object]":
             def seed(*args: object, **options: object) -> object:
-                if any(it is not None for it in (*args, *options.values())):
+                if any(value is not None for value in (*args, *options.values())):
                     self.unseeded.pop(module, None)
                 return function(*args, **options)
 
@@ -123,11 +126,11 @@ class Generators:
         if hasattr(module, "getrandbits") or hasattr(module, "RandomState"):
             self.unseeded[module] = module.seed
             for name in {"seed", "setstate", "set_state"} & vars(module).keys():
-                setattr(module, name, note(getattr(module, name)))
+                setattr(module, name, detect_seeding(getattr(module, name)))
 
-    def renew_in_copy(self) -> None:
+    def reseed_if_copied(self) -> None:
         # A resume keeps the id, but writes it again.
-        copied_at = os.stat(IDENTITY).st_mtime_ns if os.path.exists(IDENTITY) else 0
+        copied_at = os.stat(ID_FILE).st_mtime_ns if os.path.exists(ID_FILE) else 0
         if copied_at != self.copied_at:
             self.copied_at = copied_at
             for seed in self.unseeded.values():
@@ -142,7 +145,7 @@ def shell(command: str) -> None:
 
 
 def parse(source: str, name: str) -> "Any":
-    """Takes a line that Python refuses for a shell command if it starts with `!` or `%pip`."""
+    """Treats a line with a syntax error as a shell command if it starts with `!` or `%pip`."""
     lines = source.split("\n")
     flags = _ast.PyCF_ONLY_AST | _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     while True:
@@ -163,7 +166,7 @@ def parse(source: str, name: str) -> "Any":
 class Context:
     def __init__(self) -> None:
         self.channel = Channel()
-        self.generators = Generators()
+        self.generators = RandomGenerators()
         self.charts = rich.Charts(self.channel.display)
         self.loop: AbstractEventLoop | None = None
         self.own_module = sys.modules["__main__"]
@@ -171,18 +174,20 @@ class Context:
         self.namespace = vars(sys.modules["__main__"])
         self.namespace["__builtins__"] = builtins
         vars(builtins).update(display=self.channel.display, __shell__=shell)
-        adopt = self.generators.adopt
-        AfterImport(
-            {"matplotlib.pyplot": self.charts.adopt, "random": adopt, "numpy.random": adopt}
+        track = self.generators.track
+        ImportHooks(
+            {"matplotlib.pyplot": self.charts.hook_pyplot, "random": track, "numpy.random": track}
         )
         signal(SIGINT, self.channel.on_interrupt)
 
-    def serve(self, number: int) -> None:
+    def run_cell(self, number: int) -> None:
         channel = self.channel
         channel.number = number
-        self.generators.renew_in_copy()
-        variables = dict(it.split("=", 1) for it in read(f"{FOLDER}/variables").split("\0")[:-1])
-        earlier = {name: os.environ[name] for name in variables if name in os.environ}
+        self.generators.reseed_if_copied()
+        variables = dict(
+            pair.split("=", 1) for pair in read(f"{FOLDER}/variables").split("\0")[:-1]
+        )
+        saved_variables = {name: os.environ[name] for name in variables if name in os.environ}
         os.environ.update(variables)
         source = read(f"{FOLDER}/cell")
         failure = None
@@ -202,7 +207,7 @@ class Context:
             channel.send("error", rich.describe_error(failure, FOLDER))
         for name in variables:
             os.environ.pop(name, None)
-        os.environ.update(earlier)
+        os.environ.update(saved_variables)
         channel.send("done")
 
     def run(self, source: str, name: str) -> None:
@@ -225,9 +230,9 @@ class Context:
 
     def evaluate(self, code: CodeType) -> object:
         value = eval(code, self.namespace)
-        return self.finish(value) if code.co_flags & CO_COROUTINE else value
+        return self.run_coroutine(value) if code.co_flags & CO_COROUTINE else value
 
-    def finish(self, coroutine: "Coroutine[object, object, object]") -> object:
+    def run_coroutine(self, coroutine: "Coroutine[object, object, object]") -> object:
         """One loop serves all cells, so tasks and connections last between them."""
         import asyncio
 
@@ -244,8 +249,8 @@ class Context:
 
 def main() -> None:
     numbers = os.fdopen(os.dup(0))
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
+    with open(os.devnull) as null:
+        os.dup2(null.fileno(), 0)
     stdout: Any = sys.stdout
     stdout.reconfigure(line_buffering=True)
     os.chdir(WORKING_FOLDER)
@@ -253,7 +258,7 @@ def main() -> None:
     sys.argv[:] = [""]
     context = Context()
     for line in numbers:
-        context.serve(int(line))
+        context.run_cell(int(line))
 
 
 main()

@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# A bash context. guest-init's `kernel.rs` describes the protocol.
+# A bash context. guest-init's `interpreter.rs` has the protocol.
 #
 # The shell is an interactive one, since only that abandons a command at an interrupt and lives on.
 # It reads this file again at its first prompt, and each cell's line of input as a command.
 
 if [[ $- != *i* ]]; then
-  # Without a terminal it starts with a complaint.
+  # Without a terminal bash starts with a warning, so standard error is hidden until then.
   _spacelet_folder=$1 PROMPT_COMMAND="source $0" \
     exec -a bash "$BASH" --norc --noediting +m +H +o history -i 3>&2 2>/dev/null
 fi
@@ -17,7 +17,7 @@ PS1='' PS2='' PROMPT_COMMAND=_spacelet_end
 _spacelet_number=0
 declare -a _spacelet_undo=()
 
-# Not in a function, where the cell's `declare` would be local.
+# An alias, because inside a function the cell's `declare` would be local.
 # shellcheck disable=SC2139 # The folder never changes.
 alias _spacelet_run="_spacelet_begin; builtin source $_spacelet_folder/cell </dev/null"
 

@@ -11,7 +11,7 @@ const Module = require("node:module");
 const path = require("node:path");
 
 /**
- * Node's private side.
+ * Node's internal APIs.
  * @typedef {object} Internals
  * @property {(id: string) => any} require
  * @property {(name: string) => any} binding
@@ -22,10 +22,11 @@ const path = require("node:path");
 const COMMON_MODULES = ["child_process", "crypto", "fs/promises", "net", "os", "readline", "util"];
 
 /** Node's own modules that may have something to write as the process ends. */
-const NATIVE_STATE = ["sqlite", "trace_events", "wasi"];
+const STATEFUL_MODULES = ["sqlite", "trace_events", "wasi"];
 
-/** How many values Node draws ahead. */
-const [CACHED_UUIDS, CACHED_INTEGERS] = [128, 1024];
+/** How many random values Node caches. */
+const CACHED_UUIDS = 128;
+const CACHED_INTEGERS = 1024;
 
 /** The size of the state of V8's generator, xorshift128+. */
 const STATE_BYTES = 16;
@@ -40,19 +41,19 @@ const STEPS_PER_SEED = 8;
 function findInternals() {
   const session = new (require("node:inspector").Session)();
   /** @type {(method: string, parameters: object) => any} */
-  const ask = (method, parameters) => {
+  const post = (method, parameters) => {
     let answer;
     session.post(method, parameters, (_, result) => (answer = result));
     return answer;
   };
   session.connect();
   // `process.binding` closes over the variables of Node's first bootstrap script.
-  const { objectId } = ask("Runtime.evaluate", { expression: "process.binding" }).result;
+  const { objectId } = post("Runtime.evaluate", { expression: "process.binding" }).result;
   /** @type {{ name: string, value: { objectId: string } }[]} */
-  const slots = ask("Runtime.getProperties", { objectId }).internalProperties;
-  ask("Runtime.callFunctionOn", {
+  const slots = post("Runtime.getProperties", { objectId }).internalProperties;
+  post("Runtime.callFunctionOn", {
     objectId: slots.find((slot) => slot.name === "[[Scopes]]")?.value.objectId,
-    functionDeclaration: "function () { globalThis.scopes = Array.from(this, (it) => it.object); }",
+    functionDeclaration: "function () { globalThis.scopes = Array.from(this, (scope) => scope.object); }",
   });
   session.disconnect();
   /** @type {any[]} */
@@ -103,7 +104,8 @@ function loadCommonModules(internals) {
  * @param {Buffer} after
  */
 function isOneSeedLater(before, after) {
-  let [low, high] = [before.readBigUInt64LE(0), before.readBigUInt64LE(8)];
+  let low = before.readBigUInt64LE(0);
+  let high = before.readBigUInt64LE(8);
   for (let step = 0; step < STEPS_PER_SEED; step++) {
     const mixed = BigInt.asUintN(64, low ^ (low << 23n));
     [low, high] = [high, mixed ^ (mixed >> 17n) ^ high ^ (high >> 26n)];
@@ -153,7 +155,8 @@ function findIsolateGenerator(memory) {
   const size = Number(`0x${heap.at(-1)?.[2]}`) - start;
   // A resizable buffer lies outside that heap, and can be freed at once.
   const copies = new ArrayBuffer(2 * size, { maxByteLength: 2 * size });
-  const [before, after] = [Buffer.from(copies, 0, size), Buffer.from(copies, size, size)];
+  const before = Buffer.from(copies, 0, size);
+  const after = Buffer.from(copies, size, size);
   fs.readSync(memory, before, 0, size, start);
   seedContext();
   fs.readSync(memory, after, 0, size, start);
@@ -168,13 +171,14 @@ function prepareReseeding() {
   const memory = fs.openSync("/proc/self/mem", "r+");
   const kernel = fs.openSync("/dev/urandom", "r");
   const address = findIsolateGenerator(memory);
-  const [written, drawn] = [Buffer.alloc(STATE_BYTES), Buffer.alloc(STATE_BYTES)];
+  const written = Buffer.alloc(STATE_BYTES);
+  const drawn = Buffer.alloc(STATE_BYTES);
   return () => {
     fs.readSync(kernel, written, 0, STATE_BYTES, null);
     fs.writeSync(memory, written, 0, STATE_BYTES, address);
     Math.random();
     fs.readSync(memory, drawn, 0, STATE_BYTES, address);
-    // A Node that used it while starting has seeded this context already.
+    // A Node that used `Math.random` while starting has seeded this context already.
     if (drawn.equals(written)) Math.random = require("node:vm").runInNewContext("Math.random");
     fs.closeSync(memory);
     fs.closeSync(kernel);
@@ -186,7 +190,7 @@ function prepareReseeding() {
  * @param {string[]} imports
  * @returns {() => void} Drops the random state that they have left in Node.
  */
-function importAhead(imports) {
+function importTemplateModules(imports) {
   const unseeded = Math.random;
   let source = require("node:vm").runInNewContext("Math.random");
   Math.random = () => source();
@@ -256,7 +260,7 @@ function prepareEval(internals) {
  * @param {object} object
  * @param {() => void} action
  */
-function keepingProperties(object, action) {
+function withPropertiesRestored(object, action) {
   const before = Object.getOwnPropertyDescriptors(object);
   action();
   for (const key of Reflect.ownKeys(object)) {
@@ -266,13 +270,13 @@ function keepingProperties(object, action) {
 }
 
 /**
- * Has V8 compile both ways of starting a program, by taking each with an empty one.
+ * Has V8 compile both ways of starting a program, by running an empty program each way.
  * @param {(code: string) => () => void} evaluator
  */
-function rehearse(evaluator) {
+function precompileStartup(evaluator) {
   const empty = path.join(__dirname, "empty.js");
   Module.runMain(empty);
-  keepingProperties(globalThis, evaluator("0"));
+  withPropertiesRestored(globalThis, evaluator("0"));
   Reflect.deleteProperty(process, "mainModule");
   Reflect.deleteProperty(process, "_eval");
   delete require.cache[empty];
@@ -280,48 +284,48 @@ function rehearse(evaluator) {
 }
 
 /**
- * Spares a program that ends well Node's teardown, when that could show no effect. guest-init
+ * Skips Node's teardown after a program has succeeded, if that has no visible effect. guest-init
  * then reports status 0, and kills the process.
  * @param {Internals} internals
- * @param {string} farewell
+ * @param {string} exitFifo
  */
-function prepareQuickExit(internals, farewell) {
+function prepareQuickExit(internals, exitFifo) {
   const { openSync, writeSync } = fs;
   const hooks = () => [process.emit, Reflect.get(process, "reallyExit")];
   const ownHooks = hooks();
   /** @type {string[]} */
   const loaded = Reflect.get(process, "moduleLoadList");
-  const loadedAhead = loaded.length;
+  const preloadedCount = loaded.length;
   // Where this is set, Node finds an unsettled top-level `await` only after the event.
   const entry = internals.binding("util").privateSymbols.entry_point_promise_private_symbol;
-  const never = new Int32Array(new SharedArrayBuffer(4));
+  const neverNotified = new Int32Array(new SharedArrayBuffer(4));
   const teardownMatters = () =>
     process.listenerCount("exit") > 1 ||
     Boolean(process.exitCode) ||
     // Node finishes what its thread pool has queued, even on `process.exit`.
     Reflect.get(process, "_getActiveRequests")().length > 0 ||
     hooks().some((hook, index) => hook !== ownHooks[index]) ||
-    loaded.slice(loadedAhead).some((name) => NATIVE_STATE.some((it) => name.includes(it))) ||
+    loaded.slice(preloadedCount).some((name) => STATEFUL_MODULES.some((id) => name.includes(id))) ||
     Object.keys(require.cache).some((name) => name.endsWith(".node")) ||
     (entry !== undefined && Reflect.get(globalThis, entry) !== undefined);
   /** @param {number} status */
-  const leave = (status) => {
+  const onExit = (status) => {
     try {
       if (teardownMatters() || status !== 0 || !Reflect.get(process, "_exiting")) return;
-      writeSync(openSync(farewell, fs.constants.O_WRONLY), "1");
-      Atomics.wait(never, 0, 0);
+      writeSync(openSync(exitFifo, fs.constants.O_WRONLY), "1");
+      Atomics.wait(neverNotified, 0, 0);
     } catch {
       // Node then ends as it always does.
     }
   };
-  process.on("exit", leave);
-  process.once("worker", () => process.off("exit", leave));
-  // For V8 to compile it.
-  leave(1);
+  process.on("exit", onExit);
+  process.once("worker", () => process.off("exit", onExit));
+  // This call only makes V8 compile the function.
+  onExit(1);
 }
 
 /**
- * Or a collection that start-up has made due would fall on every first program.
+ * Otherwise start-up would onExit a collection due, and every first program would pay for it.
  * @param {Internals} internals
  */
 function collectGarbage(internals) {
@@ -336,7 +340,7 @@ function collectGarbage(internals) {
  * Tells guest-init that all is ready, and waits for the job that comes after the snapshot.
  * @param {number} channel
  */
-function awaitJob(channel) {
+function waitForJob(channel) {
   fs.writeSync(channel, "\n");
   const [kind, source = "", count, ...rest] = fs.readFileSync(channel, "utf8").split("\0");
   fs.closeSync(channel);
@@ -349,37 +353,37 @@ function awaitJob(channel) {
 
 /** @param {number} channel */
 function warmUp(channel) {
-  const farewell = String(process.env.SPACELET_FAREWELL);
+  const exitFifo = String(process.env.SPACELET_EXIT_FIFO);
   delete process.env.SPACELET_CHANNEL;
-  delete process.env.SPACELET_FAREWELL;
+  delete process.env.SPACELET_EXIT_FIFO;
   const imports = String(process.env.SPACELET_IMPORTS).split(" ").filter(Boolean);
   delete process.env.SPACELET_IMPORTS;
-  const [, ...imagesOptions] = String(process.env.NODE_OPTIONS).split(" ");
+  const [, ...imageOptions] = String(process.env.NODE_OPTIONS).split(" ");
   delete process.env.NODE_OPTIONS;
-  if (imagesOptions.length > 0) process.env.NODE_OPTIONS = imagesOptions.join(" ");
+  if (imageOptions.length > 0) process.env.NODE_OPTIONS = imageOptions.join(" ");
   process.chdir(String(process.env.PWD));
   const internals = findInternals();
   const restartClocks = prepareClocks(internals);
   const evaluator = prepareEval(internals);
-  rehearse(evaluator);
+  precompileStartup(evaluator);
   loadCommonModules(internals);
-  const renewImports = imports.length > 0 ? importAhead(imports) : undefined;
+  const renewImports = imports.length > 0 ? importTemplateModules(imports) : undefined;
   const reseed = prepareReseeding();
   collectGarbage(internals);
-  rehearse(evaluator);
-  prepareQuickExit(internals, farewell);
+  precompileStartup(evaluator);
+  prepareQuickExit(internals, exitFifo);
 
   const { runMain } = Module;
   Object.defineProperty(Module, "runMain", {
     get() {
       Object.defineProperty(Module, "runMain", { value: runMain, writable: true });
-      const { kind, source, args } = awaitJob(channel);
+      const { kind, source, args } = waitForJob(channel);
       reseed();
       renewImports?.();
       restartClocks();
       const file = kind === "file" ? [path.resolve(source)] : [];
       process.argv = [process.execPath, ...file, ...args];
-      /^/.exec(""); // Clears `RegExp.$1` and its kin.
+      /^/.exec(""); // Clears `RegExp.$1` and the like.
       return kind === "file" ? runMain.bind(Module, file[0]) : evaluator(source);
     },
   });

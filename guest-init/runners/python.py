@@ -26,7 +26,7 @@ from _frozen_importlib_external import SourceFileLoader
 from _functools import partial  # type: ignore[import-not-found]
 
 from quick_exit import QuickExit
-from spacelet_twin import Twin
+from spacelet_cow_holder import CowHolder
 
 for _name in set(sys.modules) - _LOADED_AT_START:
     del sys.modules[_name]
@@ -35,14 +35,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
 
-FOLDER, _has_path, _images_path = os.environ.pop("PYTHONPATH").partition(":")
+FOLDER, _has_path, _image_path = os.environ.pop("PYTHONPATH").partition(":")
 if _has_path:
-    os.environ["PYTHONPATH"] = _images_path
+    os.environ["PYTHONPATH"] = _image_path
 IMPORTS = os.environ.pop("SPACELET_IMPORTS").split()
 CHANNEL = int(os.environ.pop("SPACELET_CHANNEL"))
-EXIT = QuickExit(os.environ.pop("SPACELET_FAREWELL"))
-PRELOAD = "/etc/spacelet/warm.py"
-REHEARSAL = "/etc/spacelet/rehearsal.py"
+QUICK_EXIT = QuickExit(os.environ.pop("SPACELET_EXIT_FIFO"))
+PRELOAD_SCRIPT = "/etc/spacelet/warm.py"
+TRAINING_SCRIPT = "/etc/spacelet/rehearsal.py"
 SIGKILL = 9
 LOCAL_MODULES: "dict[str, tuple[int, int] | None]" = {}
 
@@ -58,17 +58,17 @@ class FlushingCall(partial):  # type: ignore[misc]
         for name in ("stderr", "stdout"):
             try:
                 getattr(sys, name).flush()
-            except Exception:  # The last flush, at exit, reports it.
+            except Exception:  # The interpreter's last flush, at exit, reports the error.
                 pass
 
 
-def frameless(code: "CodeType") -> object:
+def frameless_callable(code: "CodeType") -> object:
     """A callable that ignores its arguments and runs `code` as `__main__`."""
     run = partial(exec, code, vars(sys.modules["__main__"]))
     call: type = partial if sys.argv[0] == "-c" else FlushingCall
     # `format` allows spare arguments, and looking up the missing key calls `run`.
     result = defaultdict(run)
-    EXIT.watch(result)
+    QUICK_EXIT.watch(result)
     return call("{0[0]}".format, result)
 
 
@@ -102,7 +102,7 @@ def file_stamp(path: str) -> "tuple[int, int] | None":
     return status.st_ino, status.st_ctime_ns
 
 
-def import_ahead() -> None:
+def import_template_modules() -> None:
     """Imports as a program in the working folder would, and notes the modules that are there."""
     folder = os.getcwd()
     sys.path.insert(0, folder)
@@ -118,19 +118,19 @@ def import_ahead() -> None:
 
 def preload() -> "frozenset[str]":
     """Imports and runs what the template asks for, and returns the top-level modules added."""
-    if not IMPORTS and not os.path.exists(PRELOAD):
+    if not IMPORTS and not os.path.exists(PRELOAD_SCRIPT):
         return frozenset()
     before = set(sys.modules)
     if IMPORTS:
-        import_ahead()
-    run_script(PRELOAD)
-    run_script(REHEARSAL)
-    __import__("ctypes")  # For the twin.
-    # A preloaded `runpy` gives way to the stand-in, and is imported anew when needed.
+        import_template_modules()
+    run_script(PRELOAD_SCRIPT)
+    run_script(TRAINING_SCRIPT)
+    __import__("ctypes")  # For `CowHolder`.
+    # A preloaded `runpy` is replaced by `RunpyStub`, and is imported again when needed.
     return frozenset(name for name in set(sys.modules) - before if "." not in name)
 
 
-def hides_any(folder: str, modules: "frozenset[str]") -> bool:
+def shadows_any(folder: str, modules: "frozenset[str]") -> bool:
     """Whether an import might find one of `modules` in `folder` first."""
     for name in os.listdir(folder) if modules else ():
         if name.partition(".")[0] in modules:
@@ -143,7 +143,7 @@ def hides_any(folder: str, modules: "frozenset[str]") -> bool:
 
 
 def reseed() -> None:
-    """Covers the generators that an image may have imported."""
+    """Reseeds the generators that an image may have imported."""
     for name in ("random", "numpy.random"):
         if name in sys.modules:
             sys.modules[name].seed()
@@ -152,7 +152,7 @@ def reseed() -> None:
 
 
 def compile_program(source: "str | bytes", name: str) -> "CodeType":
-    """Holds warnings back until it has succeeded, since a cold start would repeat them."""
+    """Prints warnings only after a success, since after a failure a cold start repeats them."""
     stderr = sys.stderr
     sys.stderr = warnings = io.StringIO()
     try:
@@ -187,7 +187,7 @@ def prepare_code(source: str) -> "CodeType":
     source += "\n"
     code = compile_program(source, "<string>")
     sys.path[0] = ""
-    # From 3.13 on, tracebacks quote the code. Early releases file it by name.
+    # From 3.13 on, tracebacks quote the code. Early releases key it by name.
     register = getattr(linecache, "_register_code", None)
     if register:
         sys.modules["linecache"] = linecache
@@ -196,22 +196,23 @@ def prepare_code(source: str) -> "CodeType":
     return code
 
 
-def await_program() -> "CodeType":
+def wait_for_program() -> "CodeType":
     """Tells guest-init that all is ready, and sets up the job that comes after the snapshot."""
     stamp = user_packages_stamp()
     # First uses build tables and bind symbols. guest-init discards the output.
     exec(compile_program("print(1 + 1, flush=True)", "<string>"), {})
-    twin = Twin() if PRELOADED else None
-    EXIT.freeze()
-    twin_pid = twin.start() if twin else 0
-    if twin_pid:
-        # What a first program is likely to write to is then copied already, and lies together.
-        run_script(REHEARSAL)
-        EXIT.freeze()
-    os.write(CHANNEL, b"%d\n" % twin_pid)
+    cow_holder = CowHolder() if PRELOADED else None
+    QUICK_EXIT.freeze()
+    cow_holder_pid = cow_holder.start() if cow_holder else 0
+    if cow_holder_pid:
+        # This copies the pages that a first program is likely to write to, so they lie together.
+        run_script(TRAINING_SCRIPT)
+        QUICK_EXIT.freeze()
+    os.write(CHANNEL, b"%d\n" % cow_holder_pid)
 
     kind, source, count, *rest = read_all(CHANNEL).decode().split("\0")[:-1]
-    arguments, variables = rest[: int(count)], rest[int(count) :]
+    arguments = rest[: int(count)]
+    variables = rest[int(count) :]
     for index in range(0, len(variables), 2):
         os.environ[variables[index]] = variables[index + 1]
     reseed()
@@ -223,25 +224,25 @@ def await_program() -> "CodeType":
         if user_packages_stamp() != stamp:
             raise NeedsColdStart
         folder = os.path.dirname(os.path.realpath(source)) if PRELOADED and kind == "file" else "."
-        if hides_any(folder, PRELOADED):
+        if shadows_any(folder, PRELOADED):
             raise NeedsColdStart
         for path, known in LOCAL_MODULES.items():
             if file_stamp(path) != known:
                 raise NeedsColdStart
         return prepare_file(source) if kind == "file" else prepare_code(source)
-    except Exception:  # The interpreter's own report is the right one.
-        if twin_pid:
-            os.kill(twin_pid, SIGKILL)
+    except Exception:  # A cold interpreter reports the error in its own way.
+        if cow_holder_pid:
+            os.kill(cow_holder_pid, SIGKILL)
         os.execv(sys.executable, sys.orig_argv)
 
 
-class Runpy:
+class RunpyStub:
     """Stands in for the module `runpy`, once."""
 
     @property
     def _run_module_as_main(self) -> object:
         del sys.modules["runpy"]
-        return frameless(await_program())
+        return frameless_callable(wait_for_program())
 
 
 sys.path.remove(FOLDER)
@@ -250,6 +251,7 @@ del sys.modules["sitecustomize"]
 try:
     __import__("sitecustomize")  # The image's own.
 finally:
-    # Only now: `site` expects the error if there is none, and reports any other.
+    # In `finally`, so that `site` still gets the import's error: it ignores a missing module, and
+    # reports any other error.
     PRELOADED = preload()
-    sys.modules["runpy"] = Runpy()  # type: ignore[assignment]
+    sys.modules["runpy"] = RunpyStub()  # type: ignore[assignment]

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-METHODS = {
+REPR_METHODS = {
     "_repr_html_": "text/html",
     "_repr_markdown_": "text/markdown",
     "_repr_latex_": "text/latex",
@@ -20,8 +20,8 @@ METHODS = {
     "_repr_png_": "image/png",
     "_repr_jpeg_": "image/jpeg",
 }
-# By Jupyter's custom, text in these is base64.
-BINARY = ("application/pdf", "image/gif", "image/jpeg", "image/png", "image/webp")
+# As in Jupyter, a string of one of these types is base64.
+BINARY_TYPES = ("application/pdf", "image/gif", "image/jpeg", "image/png", "image/webp")
 BACKEND = "spacelet_inline"
 
 
@@ -36,7 +36,7 @@ def encode(media_type: str, data: object) -> bytes:
         import json
 
         return json.dumps(data, allow_nan=False).encode()
-    if media_type in BINARY:
+    if media_type in BINARY_TYPES:
         import binascii
 
         return binascii.a2b_base64(data)
@@ -50,8 +50,8 @@ def describe_raw(bundle: "Any") -> "dict[str, bytes]":
 def describe(value: "Any") -> "dict[str, bytes]":
     """A form that fails is left out, with a note. Only a failing `repr` fails the cell."""
     fields = {"text/plain": utf8(repr(value))}
-    for method, media_type in [*METHODS.items(), ("_repr_mimebundle_", "")]:
-        # On the type, so that neither a class nor a catch-all `__getattr__` is taken for one.
+    for method, media_type in [*REPR_METHODS.items(), ("_repr_mimebundle_", "")]:
+        # Looked up on the type, so that a class or a catch-all `__getattr__` doesn't match.
         if not callable(getattr(type(value), method, None)):
             continue
         try:
@@ -80,7 +80,7 @@ def describe_error(error: BaseException, own_folder: str) -> "dict[str, bytes]":
     try:
         value, trace = format_error(error, own_folder)
     except Exception:  # A module of the user's may hide one that this needs.
-        value, trace = ", ".join(it for it in error.args if isinstance(it, str)), ""
+        value, trace = ", ".join(arg for arg in error.args if isinstance(arg, str)), ""
     return {"name": utf8(type(error).__name__), "value": utf8(value), "traceback": utf8(trace)}
 
 
@@ -88,9 +88,9 @@ def format_error(error: BaseException, own_folder: str) -> "tuple[str, str]":
     import traceback
 
     report = traceback.TracebackException.from_exception(error)
-    frames = [it for it in report.stack if not it.filename.startswith(own_folder)]
-    # What comes before the cell is the event loop.
-    cells = (index for index, it in enumerate(frames) if it.filename.startswith("<cell "))
+    frames = [frame for frame in report.stack if not frame.filename.startswith(own_folder)]
+    # The frames before the cell's belong to the event loop.
+    cells = (index for index, frame in enumerate(frames) if frame.filename.startswith("<cell "))
     report.stack[:] = frames[next(cells, len(frames)) :]
     return str(report), "".join(report.format())
 
@@ -102,7 +102,7 @@ class Charts:
         self.display = display
         self.pyplot: Any = None
 
-    def adopt(self, pyplot: ModuleType) -> None:
+    def hook_pyplot(self, pyplot: ModuleType) -> None:
         agg: Any = __import__("matplotlib.backends.backend_agg", fromlist=["FigureCanvasAgg"])
         charts = self
 

@@ -1,24 +1,39 @@
-//! One stream to the host: requests in, replies out.
+//! A vsock stream to the host that carries framed messages.
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind, Write};
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use spacelet_protocol::service::{Answer, Call};
 use spacelet_protocol::{FrameReader, Reply, Request, encode};
 
-pub struct Connection {
+use crate::error::{Context, Error, Result};
+use crate::poll::{Interest, readable, wait_any};
+
+const SEND_ACTION: &str = "answer the host";
+
+pub type ControlConnection = Connection<Request, Reply>;
+pub type ServiceConnection = Connection<Call, Answer>;
+
+/// Receives messages of type `In`, and sends messages of type `Out`.
+pub struct Connection<In, Out> {
     socket: File,
     incoming: FrameReader,
-    /// Requests that arrived during an earlier operation, and wait for their turn.
-    postponed: VecDeque<Request>,
+    /// Messages that arrived during an earlier operation. They are received first.
+    postponed: VecDeque<In>,
     outgoing: Vec<u8>,
+    /// How many bytes of `outgoing` have been sent.
     sent: usize,
+    sends: PhantomData<Out>,
 }
 
-impl Connection {
+impl<In: DeserializeOwned, Out: Serialize> Connection<In, Out> {
     pub fn new(socket: OwnedFd) -> Self {
         Self {
             socket: socket.into(),
@@ -26,67 +41,89 @@ impl Connection {
             postponed: VecDeque::new(),
             outgoing: Vec::new(),
             sent: 0,
+            sends: PhantomData,
         }
     }
 
-    /// Waits for the next request.
-    pub fn receive(&mut self) -> io::Result<Request> {
+    /// A second handle on the socket, with empty buffers, for another thread to send on.
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self::new(
+            self.socket.try_clone().context(SEND_ACTION)?.into(),
+        ))
+    }
+
+    /// Waits for the next message.
+    pub fn receive(&mut self) -> Result<In> {
         match self.postponed.pop_front() {
-            Some(request) => Ok(request),
-            None => self.incoming.read(&self.socket),
+            Some(message) => Ok(message),
+            None => self.incoming.read(&self.socket).map_err(receive_error),
         }
     }
 
-    /// The next request, if it has been read already.
-    pub fn take(&mut self) -> io::Result<Option<Request>> {
+    /// The next message, if it has been read from the socket already.
+    pub fn receive_buffered(&mut self) -> Result<Option<In>> {
         match self.postponed.pop_front() {
-            Some(request) => Ok(Some(request)),
-            None => self.incoming.take(),
+            Some(message) => Ok(Some(message)),
+            None => self.incoming.take().map_err(receive_error),
         }
     }
 
-    /// Reads once, when the socket is readable and [`take`](Self::take) has no more.
-    pub fn fill(&mut self) -> io::Result<()> {
-        match self.incoming.fill(&self.socket)? {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            _ => Ok(()),
+    /// Reads once. Call it when the socket is readable and no message is buffered.
+    pub fn fill_buffer(&mut self) -> Result<()> {
+        if self.incoming.fill(&self.socket).map_err(receive_error)? == 0 {
+            return Err(receive_error(ErrorKind::UnexpectedEof.into()));
+        }
+        Ok(())
+    }
+
+    /// Makes `messages` the next to be received.
+    pub fn put_back(&mut self, messages: Vec<In>) {
+        for message in messages.into_iter().rev() {
+            self.postponed.push_front(message);
         }
     }
 
-    /// Makes `requests` the next to be received.
-    pub fn put_back(&mut self, requests: Vec<Request>) {
-        for request in requests.into_iter().rev() {
-            self.postponed.push_front(request);
-        }
-    }
-
-    /// Adds a reply to those that are yet to be sent.
-    pub fn queue(&mut self, reply: &Reply) -> io::Result<()> {
-        encode(reply, &mut self.outgoing)
+    /// Adds a message to the send queue.
+    pub fn queue(&mut self, message: &Out) -> Result<()> {
+        encode(message, &mut self.outgoing).context(SEND_ACTION)
     }
 
     pub fn has_queued(&self) -> bool {
         !self.outgoing.is_empty()
     }
 
-    /// Sends all that is queued and then `reply`, waiting for the host if need be.
-    pub fn send(&mut self, reply: &Reply) -> io::Result<()> {
-        self.queue(reply)?;
+    /// Sends the queue and then `message`, blocking until the host has room.
+    pub fn send(&mut self, message: &Out) -> Result<()> {
+        self.queue(message)?;
         self.flush(SendFlags::empty())
     }
 
-    /// Sends as much of the queue as the host has room for.
-    pub fn send_some(&mut self) -> io::Result<()> {
+    /// Sends bytes that are framed already. The queue must be empty.
+    pub fn send_frames(&mut self, frames: &[u8]) -> Result<()> {
+        self.socket.write_all(frames).context(SEND_ACTION)
+    }
+
+    /// Sends as much of the queue as the host has room for, without blocking.
+    pub fn try_flush(&mut self) -> Result<()> {
         self.flush(SendFlags::DONTWAIT)
     }
 
-    fn flush(&mut self, flags: SendFlags) -> io::Result<()> {
+    /// Waits until `interest` is ready. Fails if the host hangs up or sends anything first.
+    pub fn wait_for(&self, interest: Interest<'_>) -> Result<()> {
+        let [hung_up, _] = wait_any([readable(&self.socket), interest], None);
+        if hung_up {
+            return Err(Error::new(SEND_ACTION, Errno::PIPE));
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self, flags: SendFlags) -> Result<()> {
         while self.sent < self.outgoing.len() {
             match send(&self.socket, &self.outgoing[self.sent..], flags) {
                 Ok(count) => self.sent += count,
                 Err(Errno::AGAIN) => return Ok(()),
                 Err(Errno::INTR) => {}
-                Err(error) => return Err(error.into()),
+                Err(error) => return Err(Error::new(SEND_ACTION, error)),
             }
         }
         self.outgoing.clear();
@@ -95,8 +132,18 @@ impl Connection {
     }
 }
 
-impl AsFd for Connection {
+impl<In, Out> AsFd for Connection<In, Out> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+/// A message that can't be decoded was added to the protocol after this guest-init was built.
+fn receive_error(error: io::Error) -> Error {
+    if error.kind() == ErrorKind::InvalidData {
+        Error::new("carry out the call", Errno::NOSYS)
+            .because("this sandbox was started by an older release")
+    } else {
+        Error::new("hear from the host", error)
     }
 }

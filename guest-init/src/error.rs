@@ -25,7 +25,7 @@ impl Error {
         }
     }
 
-    /// Keeps the error number, but gives a better reason than the system's words for it.
+    /// Keeps the error number, and replaces the system's message for it with `reason`.
     pub fn because(mut self, reason: impl fmt::Display) -> Self {
         self.cause = io::Error::other(reason.to_string());
         self
@@ -37,6 +37,8 @@ impl fmt::Display for Error {
         write!(formatter, "cannot {}: {}", self.action, self.cause)
     }
 }
+
+impl std::error::Error for Error {}
 
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {

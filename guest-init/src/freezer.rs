@@ -1,11 +1,14 @@
-//! Freezes the cgroups that hold the user's code, and holds back our own changes to files.
+//! Freezes the cgroups that hold the user's code, and blocks guest-init's own changes to files,
+//! while the machine is copied.
 //!
-//! Freezing wakes every thread, so a runner that still waits for its program is left out.
+//! Freezing wakes every thread, so a runner that still waits for its program is not frozen.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+
+use crate::mutex::lock;
 
 #[derive(Default)]
 pub struct Freezer {
@@ -16,34 +19,37 @@ pub struct Freezer {
 #[derive(Default)]
 struct State {
     is_frozen: bool,
-    changes_under_way: usize,
-    /// Each one's `cgroup.freeze`.
-    members: Vec<Weak<File>>,
+    changes_in_progress: usize,
+    /// The `cgroup.freeze` file of each registered cgroup.
+    freeze_files: Vec<Weak<File>>,
 }
 
 impl Freezer {
-    /// Has a cgroup follow this from now on, for as long as its `switch` is kept.
-    pub fn enlist(&self, switch: &Arc<File>) -> io::Result<()> {
+    /// Freezes and thaws a cgroup with the others, until its `freeze_file` is dropped.
+    pub fn register(&self, freeze_file: &Arc<File>) -> io::Result<()> {
         let mut state = self.state();
-        state.members.retain(|it| it.strong_count() > 0);
-        state.members.push(Arc::downgrade(switch));
-        match state.is_frozen {
-            true => flip(switch, true),
-            false => Ok(()),
+        state.freeze_files.retain(|file| file.strong_count() > 0);
+        state.freeze_files.push(Arc::downgrade(freeze_file));
+        if state.is_frozen {
+            write_state(freeze_file, true)?;
         }
+        Ok(())
     }
 
-    pub fn exempt(&self, switch: &Arc<File>) {
-        (self.state().members).retain(|it| it.as_ptr() != Arc::as_ptr(switch));
+    pub fn unregister(&self, freeze_file: &Arc<File>) {
+        self.state()
+            .freeze_files
+            .retain(|file| file.as_ptr() != Arc::as_ptr(freeze_file));
     }
 
-    /// It doesn't wait for the freeze: a task that is still in the kernel can no longer leave it.
-    pub fn set(&self, frozen: bool) {
+    /// Returns without waiting for the freeze, since a task that is still in the kernel can no
+    /// longer return to user space.
+    pub fn set_frozen(&self, frozen: bool) {
         let mut state = self.state();
         state.is_frozen = frozen;
-        for switch in state.members.iter().filter_map(Weak::upgrade) {
-            // It fails only if the cgroup is being removed, and so is empty.
-            let _ = flip(&switch, frozen);
+        for freeze_file in state.freeze_files.iter().filter_map(Weak::upgrade) {
+            // The write fails only if the cgroup is being removed, and so is empty.
+            let _ = write_state(&freeze_file, frozen);
         }
         self.changed.notify_all();
     }
@@ -52,29 +58,31 @@ impl Freezer {
         self.state().is_frozen
     }
 
-    /// Makes a change to the file system, once nothing is frozen.
-    pub fn outside<T>(&self, change: impl FnOnce() -> T) -> T {
-        self.wait_while(|state| state.is_frozen).changes_under_way += 1;
+    /// Waits until nothing is frozen, and then makes a change to the file system.
+    pub fn when_thawed<T>(&self, change: impl FnOnce() -> T) -> T {
+        self.wait_while(|state| state.is_frozen).changes_in_progress += 1;
         let result = change();
-        self.state().changes_under_way -= 1;
+        self.state().changes_in_progress -= 1;
         self.changed.notify_all();
         result
     }
 
     /// Waits for the changes that began before the freeze.
-    pub fn await_changes(&self) {
-        drop(self.wait_while(|state| state.changes_under_way > 0));
+    pub fn wait_for_changes(&self) {
+        drop(self.wait_while(|state| state.changes_in_progress > 0));
     }
 
     fn wait_while(&self, condition: fn(&mut State) -> bool) -> MutexGuard<'_, State> {
-        (self.changed.wait_while(self.state(), condition)).unwrap_or_else(PoisonError::into_inner)
+        self.changed
+            .wait_while(self.state(), condition)
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        crate::lock(&self.state)
+        lock(&self.state)
     }
 }
 
-fn flip(switch: &File, frozen: bool) -> io::Result<()> {
-    switch.write_all_at(if frozen { b"1" } else { b"0" }, 0)
+fn write_state(freeze_file: &File, frozen: bool) -> io::Result<()> {
+    freeze_file.write_all_at(if frozen { b"1" } else { b"0" }, 0)
 }

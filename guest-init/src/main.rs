@@ -1,45 +1,42 @@
-//! The guest's PID 1: it prepares the system, then serves the host's requests over vsock.
+//! The guest's PID 1. It mounts the disks, sets up the network and the cgroups, and then serves the
+//! host over vsock.
+//!
+//! The host reaches it in two ways. `control` handles the single control connection, which runs
+//! programs and prepares snapshots. `service` handles calls on processes, files and contexts, each
+//! on a stream of its own. Both work on the shared state in `guest`, and the other modules lie below that.
 
-mod account;
 mod boot;
 mod cgroup;
-mod changes;
+mod clock;
 mod connection;
-mod daemon;
+mod console;
+mod control;
 mod error;
 mod files;
 mod freezer;
-mod generators;
-mod hold;
-mod layer;
-mod memory;
+mod guest;
+mod mutex;
 mod network;
-mod preload;
+mod poll;
 mod process;
-mod profile;
-mod program;
-mod resume;
-mod run;
-mod run_folder;
-mod scraps;
-mod serve;
+mod random;
 mod service;
 mod sys;
+mod trust;
 mod user;
 mod warm;
 
 use std::convert::Infallible;
-use std::io::Write;
 use std::process::ExitCode;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use rustix::system::{RebootCommand, reboot};
-use spacelet_protocol::{CONTROL_PORT, Reply, VERSION};
-
-use crate::connection::Connection;
+use crate::cgroup::Cgroups;
+use crate::console::{fatal, log};
+use crate::control::layer::UpperDir;
 use crate::error::{Context, Result};
-use crate::layer::Upper;
-use crate::serve::Guest;
+use crate::guest::Guest;
+use crate::service::Service;
+use crate::user::profile;
 
 fn main() -> ExitCode {
     if !rustix::process::getpid().is_init() {
@@ -47,49 +44,28 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     std::panic::set_hook(Box::new(|panic| {
-        stop(panic.to_string().replace('\n', " "));
+        fatal(panic.to_string().replace('\n', " "));
     }));
     let Err(error) = start();
-    stop(error)
+    fatal(error)
 }
 
 fn start() -> Result<Infallible> {
     let reaper = sys::Reaper::new().context("block SIGCHLD")?;
-    let (guest, upper) = boot::boot()?;
+    let upper_dir = boot::prepare_system()?;
+    let relay = network::set_up()?;
+    profile::set_up()?;
+    let guest = Arc::new(Guest::new(Cgroups::set_up()?, relay)?);
+    let service = Service::new(guest.clone());
+    guest
+        .relay
+        .set_service_handler(move |socket| service.accept(socket));
+    let upper_dir = upper_dir.map(UpperDir::new).transpose()?;
     std::thread::Builder::new()
         .spawn(move || {
-            let Err(error) = serve_control(&guest, upper);
-            stop(error)
+            let Err(error) = control::serve(&guest, upper_dir);
+            fatal(error)
         })
         .context("start the control thread")?;
     reaper.run()
-}
-
-fn serve_control(guest: &Guest, upper: Option<Upper>) -> Result<Infallible> {
-    let socket = sys::connect_to_host(CONTROL_PORT).context("connect to the host")?;
-    let mut connection = Connection::new(socket);
-    connection
-        .send(&Reply::Booted { version: VERSION })
-        .context("greet the host")?;
-    guest
-        .serve(&mut connection, upper)
-        .context("talk to the host")
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Prints one line on the console.
-fn log(message: impl std::fmt::Display) {
-    let line = format!("guest-init: {message}\n");
-    let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
-/// Ends the guest, with the reason as the console's last line.
-fn stop(reason: impl std::fmt::Display) -> ! {
-    log(reason);
-    sys::drain_console();
-    let _ = reboot(RebootCommand::Restart);
-    std::process::abort()
 }

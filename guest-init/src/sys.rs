@@ -23,11 +23,11 @@ const RNDRESEEDCRNG: c_ulong = 0x5207;
 const LOOPBACK_INDEX: c_int = 1;
 const VSOCK_CONNECT_TIMEOUT: c_int = 6;
 
-fn check(result: c_int) -> io::Result<()> {
-    match result {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(()),
+fn check_errno(result: c_int) -> io::Result<()> {
+    if result == -1 {
+        return Err(io::Error::last_os_error());
     }
+    Ok(())
 }
 
 /// # Safety
@@ -35,7 +35,7 @@ fn check(result: c_int) -> io::Result<()> {
 /// `request` must take a pointer to a `T`, and only read it.
 unsafe fn ioctl<T>(fd: impl AsFd, request: c_ulong, argument: &T) -> io::Result<()> {
     // SAFETY: the descriptor is open, and the caller vouches for the argument's type.
-    check(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request, argument as *const T) })
+    check_errno(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request, argument as *const T) })
 }
 
 fn socket(family: AddressFamily, kind: SocketType) -> io::Result<OwnedFd> {
@@ -43,9 +43,9 @@ fn socket(family: AddressFamily, kind: SocketType) -> io::Result<OwnedFd> {
 }
 
 /// The signature of `connect` and `bind`.
-type Attach = unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int;
+type ConnectOrBind = unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int;
 
-fn vsock(attach: Attach, cid: u32, port: u32) -> io::Result<OwnedFd> {
+fn vsock(connect_or_bind: ConnectOrBind, cid: u32, port: u32) -> io::Result<OwnedFd> {
     let socket = socket(AddressFamily::VSOCK, SocketType::STREAM)?;
     let address = libc::sockaddr_vm {
         svm_family: libc::AF_VSOCK as _,
@@ -56,21 +56,21 @@ fn vsock(attach: Attach, cid: u32, port: u32) -> io::Result<OwnedFd> {
     };
     let length = size_of_val(&address) as _;
     // The default of 2 s is too short for a busy host.
-    let patience = libc::timeval {
+    let timeout = libc::timeval {
         tv_sec: 60,
         tv_usec: 0,
     };
-    let (fd, patience_length) = (socket.as_raw_fd(), size_of_val(&patience) as _);
+    let fd = socket.as_raw_fd();
     // SAFETY: each pointer and length describe the value that they were taken from.
     unsafe {
-        check(libc::setsockopt(
+        check_errno(libc::setsockopt(
             fd,
             libc::AF_VSOCK,
             VSOCK_CONNECT_TIMEOUT,
-            (&raw const patience).cast(),
-            patience_length,
+            (&raw const timeout).cast(),
+            size_of_val(&timeout) as _,
         ))?;
-        check(attach(fd, (&raw const address).cast(), length))?;
+        check_errno(connect_or_bind(fd, (&raw const address).cast(), length))?;
     }
     Ok(socket)
 }
@@ -87,7 +87,7 @@ pub fn listen_to_host(port: u32, backlog: i32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Credits `entropy` to the kernel's pool and makes every generator, the vDSO's too, draw anew.
+/// Credits `entropy` to the kernel's pool, and reseeds all its generators, the vDSO's included.
 pub fn reseed_kernel(random: impl AsFd, entropy: [u8; 32]) -> io::Result<()> {
     #[repr(C)]
     struct PoolInfo {
@@ -159,39 +159,31 @@ pub fn add_loopback_ipv6(address: Ipv6Addr) -> io::Result<()> {
 /// Sends any signal, real-time ones included, to the group that `leader` leads.
 pub fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
     // SAFETY: `killpg` takes no pointers.
-    check(unsafe { libc::killpg(leader.as_raw_pid(), signal) })
+    check_errno(unsafe { libc::killpg(leader.as_raw_pid(), signal) })
 }
 
-fn occupy(length: usize) -> io::Result<*mut c_void> {
-    let (access, flags) = (
-        ProtFlags::READ | ProtFlags::WRITE,
-        MapFlags::PRIVATE | MapFlags::POPULATE,
-    );
+fn map_populated(length: usize) -> io::Result<*mut c_void> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::POPULATE;
     // SAFETY: the kernel chooses a free place.
     Ok(unsafe { mmap_anonymous(null_mut(), length, access, flags) }?)
 }
 
-/// Takes `length` bytes of memory, which zeroes them, and gives them back.
-pub fn occupy_briefly(length: usize) -> io::Result<()> {
+/// Allocates `length` bytes, which zeroes them, and frees them again.
+pub fn allocate_and_free(length: usize) -> io::Result<()> {
     // SAFETY: the mapping is new, and nothing points into it.
-    Ok(unsafe { munmap(occupy(length)?, length) }?)
+    Ok(unsafe { munmap(map_populated(length)?, length) }?)
 }
 
-/// Takes `length` bytes of memory for good, unless the kernel runs short.
-pub fn occupy_until_needed(length: usize) -> io::Result<()> {
-    let start = occupy(length)?;
+/// Allocates `length` bytes that are never freed, but which the kernel may reclaim.
+pub fn allocate_reclaimable(length: usize) -> io::Result<()> {
+    let start = map_populated(length)?;
     // SAFETY: the mapping is new, and nothing ever reads it.
     unsafe {
-        // Or starting a process would copy its page tables.
+        // Otherwise each `fork` would copy the page tables for this mapping.
         madvise(start, length, Advice::LinuxDontFork)?;
         Ok(madvise(start, length, Advice::LinuxFree)?)
     }
-}
-
-/// Waits until the serial port has sent what was written to it.
-pub fn drain_console() {
-    // SAFETY: `tcdrain` takes no pointers.
-    unsafe { libc::tcdrain(libc::STDERR_FILENO) };
 }
 
 fn signal_set(signals: &[c_int]) -> libc::sigset_t {
@@ -205,19 +197,20 @@ fn signal_set(signals: &[c_int]) -> libc::sigset_t {
     }
 }
 
-fn block_only(signals: &libc::sigset_t) -> io::Result<()> {
+fn set_signal_mask(signals: &libc::sigset_t) -> io::Result<()> {
     // SAFETY: the set is valid, and the old one isn't asked for.
-    check(unsafe { libc::sigprocmask(libc::SIG_SETMASK, signals, null_mut()) })
+    check_errno(unsafe { libc::sigprocmask(libc::SIG_SETMASK, signals, null_mut()) })
 }
 
-/// Reaps orphans, which the kernel hands to the main thread, and no other thread's children.
+/// Reaps orphans, which the kernel makes children of the main thread. It leaves the children of
+/// other threads for those threads to wait for.
 pub struct Reaper(libc::sigset_t);
 
 impl Reaper {
     /// Call this before starting threads, which inherit the blocked signal.
     pub fn new() -> io::Result<Self> {
         let set = signal_set(&[libc::SIGCHLD]);
-        block_only(&set)?;
+        set_signal_mask(&set)?;
         Ok(Self(set))
     }
 
@@ -246,12 +239,12 @@ pub struct ChildSetup {
 }
 
 impl ChildSetup {
-    pub fn attach(self, command: &mut Command) {
-        // SAFETY: `enter` makes only system calls; it neither allocates nor locks.
-        unsafe { command.pre_exec(move || self.enter()) };
+    pub fn apply_to(self, command: &mut Command) {
+        // SAFETY: `run_in_child` makes only system calls; it neither allocates nor locks.
+        unsafe { command.pre_exec(move || self.run_in_child()) };
     }
 
-    fn enter(&self) -> io::Result<()> {
+    fn run_in_child(&self) -> io::Result<()> {
         rustix::io::write(&self.cgroup, b"0")?;
         rustix::process::setsid()?;
         if self.has_terminal {
@@ -260,7 +253,7 @@ impl ChildSetup {
         if let Some(fd) = &self.inherited {
             rustix::io::fcntl_setfd(fd, FdFlags::empty())?;
         }
-        block_only(&signal_set(&[]))?;
+        set_signal_mask(&signal_set(&[]))?;
         rustix::thread::set_thread_gid(self.gid)?;
         Ok(rustix::thread::set_thread_uid(self.uid)?)
     }

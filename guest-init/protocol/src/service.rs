@@ -23,21 +23,21 @@ pub enum Call {
     List(Kind),
     /// Reads a journal. Answered with `Position` and each `Entry`, then `Done` after the last.
     Follow {
-        /// Whose journal.
+        /// The process, watch or cell.
         id: u64,
-        /// How many entries to pass over.
+        /// How many entries to skip.
         position: u64,
     },
     /// As `Follow`, but `Done` comes after the entries that are there now.
     Peek {
-        /// Whose journal.
+        /// The process, watch or cell.
         id: u64,
-        /// How many entries to pass over.
+        /// How many entries to skip.
         position: u64,
     },
     /// Asks for a journal's last `Entry`. Answered with `Done` if there is none yet.
     Ending {
-        /// Whose journal.
+        /// The process, watch or cell.
         id: u64,
         /// Whether to wait for it.
         wait: bool,
@@ -116,7 +116,7 @@ pub struct Spawn {
     pub terminal: Option<Size>,
     /// When its tree is killed.
     pub timeout_millis: Option<u64>,
-    /// The host's own note.
+    /// A label for the host's use, which `List` returns.
     pub label: Option<String>,
 }
 
@@ -166,6 +166,20 @@ pub enum Action {
     ReadFrom(u64),
     /// Unpacks a tar archive into a folder, making that first. It goes on as `Write` does.
     Unpack,
+    /// As `MakeFolder`, but each new folder is given to this account and its primary group. The
+    /// account is named as in [`Surroundings::user`].
+    MakeFolderFor(String),
+    /// Gives the file to this account and its primary group. The account is named as in
+    /// [`Surroundings::user`]. A link is followed.
+    SetOwner(String),
+    /// Reads extended attributes. Answered with `Xattrs`. A link is followed.
+    GetXattrs {
+        /// Only attributes whose names start with this are read.
+        prefix: Bytes,
+    },
+    /// Sets extended attributes, each a name and a value, in order and up to the first failure.
+    /// The file keeps its other attributes. A link is followed.
+    SetXattrs(Vec<(Bytes, Bytes)>),
 }
 
 /// From guest-init to the host, which trusts none of it.
@@ -184,7 +198,7 @@ pub enum Answer {
     Found {
         /// Its id.
         id: u64,
-        /// A process's number in the guest, and otherwise 0.
+        /// A process's pid in the guest, and otherwise 0.
         pid: u32,
     },
     /// How many entries come before the next. More than was asked for, if some have been dropped.
@@ -195,9 +209,9 @@ pub enum Answer {
     Process {
         /// Its id.
         id: u64,
-        /// Its number in the guest.
+        /// Its pid in the guest.
         pid: u32,
-        /// How it was started, with its folder in full.
+        /// How it was started, with its folder as an absolute path.
         spawn: Spawn,
     },
     /// An open context.
@@ -206,15 +220,17 @@ pub enum Answer {
         id: u64,
         /// Its interpreter.
         language: Language,
-        /// How it was started, with its folder in full.
+        /// How it was started, with its folder as an absolute path.
         surroundings: Surroundings,
         /// Whether its interpreter is running.
         is_alive: bool,
     },
-    /// A file's particulars.
+    /// A file's metadata.
     File(Stat),
     /// Part of the file being read.
     Data(Bytes),
+    /// A file's extended attributes, each a full name and a value.
+    Xattrs(Vec<(Bytes, Bytes)>),
 }
 
 /// Something that happened to a process, a watch or a cell.
@@ -230,7 +246,7 @@ pub enum Entry {
     Missed,
     /// This path, relative to the watched folder, changed.
     Changed(Bytes, Change),
-    /// The cell began, as the interpreter's nth.
+    /// The cell began. The number counts this interpreter's cells, from 1.
     Began(u64),
     /// A bundle of this many bytes follows, in `Piece`s and with nothing between them. It is a
     /// series of fields, each `LENGTH NAME`, a line feed and then that many bytes.
@@ -295,10 +311,10 @@ pub enum Change {
     Attributes,
 }
 
-/// A file's particulars.
+/// A file's metadata.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stat {
-    /// Its path in full.
+    /// Its absolute path.
     pub path: Bytes,
     /// Its type and permission bits, as in `st_mode`.
     pub mode: u32,
@@ -310,6 +326,6 @@ pub struct Stat {
     pub group: String,
     /// Its modification time: seconds since 1970, and nanoseconds.
     pub modified: (i64, u32),
-    /// Where it leads, if it is a link.
+    /// Its target, if it is a link.
     pub link: Option<Bytes>,
 }

@@ -22,7 +22,7 @@ fn check<T: Serialize + DeserializeOwned + Debug>(golden: &str) {
         assert_eq!(encoded, frame, "{meaning}");
         variants.push(frame[4]);
     }
-    for variant in (0..127).filter(|it| !variants.contains(it)) {
+    for variant in (0..127).filter(|variant| !variants.contains(variant)) {
         let zeroed = [&[variant][..], &[0; 64]].concat();
         let message = postcard::from_bytes::<T>(&zeroed);
         assert!(message.is_err(), "no golden line for {message:?}");

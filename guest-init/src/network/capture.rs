@@ -1,5 +1,5 @@
-//! Makes the kernel hand every outbound TCP connection to the relay. It is as if one had run, for
-//! IPv4 and IPv6:
+//! Makes the kernel hand every outbound TCP connection to the relay. The effect is that of these
+//! commands, for IPv4 and IPv6:
 //!
 //! ```text
 //! ip rule add priority 40000 ipproto tcp table 100
@@ -18,8 +18,8 @@ use std::net::Ipv6Addr;
 use libc::{AF_INET, AF_INET6, IPPROTO_TCP, NLM_F_APPEND, NLM_F_CREATE};
 use rustix::net::netlink::NETFILTER;
 
+use super::addresses::{SECOND_IPV4, SECOND_IPV6};
 use super::netlink::{attribute, nested, request, submit};
-use super::{SECOND_IPV4, SECOND_IPV6};
 
 const ROUTE_TABLE: u8 = 100;
 /// After the main table, so that routes which a program adds come first.
@@ -58,16 +58,15 @@ pub fn route_tcp_to_loopback() -> io::Result<()> {
         ];
         requests.push(request(libc::RTM_NEWRULE, NLM_F_CREATE, &header, &rule));
 
-        let (origin, scope, kind) = (libc::RTPROT_BOOT, libc::RT_SCOPE_HOST, libc::RTN_LOCAL);
         let header = [
             family,
             0,
             0,
             0,
             ROUTE_TABLE,
-            origin,
-            scope,
-            kind,
+            libc::RTPROT_BOOT,
+            libc::RT_SCOPE_HOST,
+            libc::RTN_LOCAL,
             0,
             0,
             0,
@@ -77,7 +76,7 @@ pub fn route_tcp_to_loopback() -> io::Result<()> {
             attribute(libc::RTA_OIF, &LOOPBACK_INDEX.to_ne_bytes()),
             attribute(libc::RTA_PREFSRC, source),
         ];
-        // IPv6 picks that source by itself, and refuses to be told while the address is new.
+        // IPv6 picks that source by itself, and refuses `RTA_PREFSRC` while the address is still tentative.
         let route = if family == AF_INET as u8 {
             &route[..]
         } else {
@@ -92,8 +91,8 @@ pub fn redirect_tcp(relay_port: u16) -> io::Result<()> {
     const IPV4_DESTINATION: i32 = 16;
     const IPV6_DESTINATION: i32 = 24;
     let hook = [
-        number(1, libc::NF_INET_LOCAL_OUT),
-        number(2, libc::NF_IP_PRI_NAT_DST),
+        u32_attribute(1, libc::NF_INET_LOCAL_OUT),
+        u32_attribute(2, libc::NF_IP_PRI_NAT_DST),
     ];
     let chain = [
         attribute(1, TABLE),
@@ -103,35 +102,35 @@ pub fn redirect_tcp(relay_port: u16) -> io::Result<()> {
     ];
     let redirect = [
         meta_is(libc::NFT_META_L4PROTO, IPPROTO_TCP),
-        load(&relay_port.to_be_bytes()),
-        expression(b"redir\0", &[number(1, libc::NFT_REG_1)]),
+        load_immediate(&relay_port.to_be_bytes()),
+        expression(b"redir\0", &[u32_attribute(1, libc::NFT_REG_1)]),
     ];
     submit(
         Some(NETFILTER),
         &[
-            batch_mark(libc::NFNL_MSG_BATCH_BEGIN),
+            batch_delimiter(libc::NFNL_MSG_BATCH_BEGIN),
             create(libc::NFT_MSG_NEWTABLE, &[attribute(1, TABLE)]),
             create(libc::NFT_MSG_NEWCHAIN, &chain),
-            leave_alone(libc::NFPROTO_IPV4, IPV4_DESTINATION, &[127]),
-            leave_alone(
+            accept_rule(libc::NFPROTO_IPV4, IPV4_DESTINATION, &[127]),
+            accept_rule(
                 libc::NFPROTO_IPV6,
                 IPV6_DESTINATION,
                 &Ipv6Addr::LOCALHOST.octets(),
             ),
-            leave_alone(libc::NFPROTO_IPV6, IPV6_DESTINATION, &SECOND_IPV6.octets()),
+            accept_rule(libc::NFPROTO_IPV6, IPV6_DESTINATION, &SECOND_IPV6.octets()),
             rule(&redirect),
-            batch_mark(libc::NFNL_MSG_BATCH_END),
+            batch_delimiter(libc::NFNL_MSG_BATCH_END),
         ],
     )
 }
 
 // Attribute numbers from here on are those of linux/netfilter/nf_tables.h.
 
-fn number(kind: u16, value: i32) -> Vec<u8> {
+fn u32_attribute(kind: u16, value: i32) -> Vec<u8> {
     attribute(kind, &value.to_be_bytes())
 }
 
-fn batch_mark(kind: i32) -> Vec<u8> {
+fn batch_delimiter(kind: i32) -> Vec<u8> {
     request(
         kind as u16,
         0,
@@ -162,19 +161,22 @@ fn rule(expressions: &[Vec<u8>]) -> Vec<u8> {
 }
 
 /// A rule that accepts packets of `family` which have `prefix` at `offset` in their IP header.
-fn leave_alone(family: i32, offset: i32, prefix: &[u8]) -> Vec<u8> {
+fn accept_rule(family: i32, offset: i32, prefix: &[u8]) -> Vec<u8> {
     let field = [
-        number(1, libc::NFT_REG_1),
-        number(2, libc::NFT_PAYLOAD_NETWORK_HEADER),
-        number(3, offset),
-        number(4, prefix.len() as i32),
+        u32_attribute(1, libc::NFT_REG_1),
+        u32_attribute(2, libc::NFT_PAYLOAD_NETWORK_HEADER),
+        u32_attribute(3, offset),
+        u32_attribute(4, prefix.len() as i32),
     ];
-    let verdict = nested(2, &[nested(2, &[number(1, libc::NF_ACCEPT)])]);
+    let verdict = nested(2, &[nested(2, &[u32_attribute(1, libc::NF_ACCEPT)])]);
     rule(&[
         meta_is(libc::NFT_META_NFPROTO, family),
         expression(b"payload\0", &field),
         equals(prefix),
-        expression(b"immediate\0", &[number(1, libc::NFT_REG_VERDICT), verdict]),
+        expression(
+            b"immediate\0",
+            &[u32_attribute(1, libc::NFT_REG_VERDICT), verdict],
+        ),
     ])
 }
 
@@ -183,7 +185,10 @@ fn expression(name: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
 }
 
 fn meta_is(key: i32, value: i32) -> Vec<u8> {
-    let read = expression(b"meta\0", &[number(1, libc::NFT_REG_1), number(2, key)]);
+    let read = expression(
+        b"meta\0",
+        &[u32_attribute(1, libc::NFT_REG_1), u32_attribute(2, key)],
+    );
     [read, equals(&[value as u8])].concat()
 }
 
@@ -192,18 +197,18 @@ fn equals(value: &[u8]) -> Vec<u8> {
     expression(
         b"cmp\0",
         &[
-            number(1, libc::NFT_REG_1),
-            number(2, libc::NFT_CMP_EQ),
+            u32_attribute(1, libc::NFT_REG_1),
+            u32_attribute(2, libc::NFT_CMP_EQ),
             value,
         ],
     )
 }
 
-fn load(value: &[u8]) -> Vec<u8> {
+fn load_immediate(value: &[u8]) -> Vec<u8> {
     expression(
         b"immediate\0",
         &[
-            number(1, libc::NFT_REG_1),
+            u32_attribute(1, libc::NFT_REG_1),
             nested(2, &[attribute(1, value)]),
         ],
     )

@@ -1,13 +1,13 @@
-//! The DNS stub. It asks no one: every name gets an address that leads to the relay.
+//! The DNS stub. It forwards no query: every name gets an address that leads to the relay.
 
 use std::net::Ipv4Addr;
 
 use super::names::Names;
 
-const HEADER: usize = 12;
-const LONGEST_NAME: usize = 253;
-const ADDRESS_IN_INTERNET: [u8; 4] = [0, 1, 0, 1];
-const SECONDS_TO_LIVE: u8 = 60;
+const HEADER_BYTES: usize = 12;
+const MAX_NAME_BYTES: usize = 253;
+const TYPE_A_CLASS_IN: [u8; 4] = [0, 1, 0, 1];
+const TTL_SECONDS: u8 = 60;
 
 const NO_ERROR: u8 = 0;
 const FORMAT_ERROR: u8 = 1;
@@ -15,7 +15,7 @@ const NO_SUCH_NAME: u8 = 3;
 
 /// The reply to one datagram, unless that is not a query.
 pub fn answer(query: &[u8], names: &mut Names) -> Option<Vec<u8>> {
-    let (header, body) = query.split_first_chunk::<HEADER>()?;
+    let (header, body) = query.split_first_chunk::<HEADER_BYTES>()?;
     if header[2] & 0x80 != 0 {
         return None;
     }
@@ -28,7 +28,7 @@ pub fn answer(query: &[u8], names: &mut Names) -> Option<Vec<u8>> {
     };
     // With no IPv6 address on offer, clients use the IPv4 one. The host can still dial IPv6.
     let address = question
-        .ends_with(&ADDRESS_IN_INTERNET)
+        .ends_with(&TYPE_A_CLASS_IN)
         .then(|| match name.rsplit('.').next() {
             Some("localhost") => Ipv4Addr::LOCALHOST,
             _ => names.address_of(&name),
@@ -38,7 +38,8 @@ pub fn answer(query: &[u8], names: &mut Names) -> Option<Vec<u8>> {
 
 /// The labels of the name, and the bytes of the whole question.
 fn question(body: &[u8]) -> Option<(Vec<&[u8]>, &[u8])> {
-    let (mut labels, mut rest) = (Vec::new(), body);
+    let mut labels = Vec::new();
+    let mut rest = body;
     loop {
         match *rest.split_off_first()? {
             0 => return Some((labels, body.get(..body.len() - rest.len() + 4)?)),
@@ -49,15 +50,23 @@ fn question(body: &[u8]) -> Option<(Vec<&[u8]>, &[u8])> {
 }
 
 fn host_name(labels: &[&[u8]]) -> Option<String> {
-    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_".contains(byte);
+    let is_name_byte = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_".contains(byte);
     let name = String::from_utf8(labels.join(&b'.'))
         .ok()?
         .to_ascii_lowercase();
-    let fits = (1..=LONGEST_NAME).contains(&name.len());
-    (fits && labels.iter().copied().flatten().all(is_plain)).then_some(name)
+    let fits = (1..=MAX_NAME_BYTES).contains(&name.len());
+    if !fits || !labels.iter().copied().flatten().all(is_name_byte) {
+        return None;
+    }
+    Some(name)
 }
 
-fn reply(query: &[u8; HEADER], code: u8, question: &[u8], address: Option<Ipv4Addr>) -> Vec<u8> {
+fn reply(
+    query: &[u8; HEADER_BYTES],
+    code: u8,
+    question: &[u8],
+    address: Option<Ipv4Addr>,
+) -> Vec<u8> {
     // A response, with the opcode and "recursion desired" echoed, and "recursion available".
     let flags = [0x80 | query[2] & 0x79, 0x80 | code];
     let counts = [
@@ -72,13 +81,13 @@ fn reply(query: &[u8; HEADER], code: u8, question: &[u8], address: Option<Ipv4Ad
     ];
     let mut reply = [&query[..2], &flags, &counts, question].concat();
     if let Some(address) = address {
-        let the_questions_name = [0xc0, HEADER as u8];
-        let life_and_length = [0, 0, 0, SECONDS_TO_LIVE, 0, 4];
+        let name_pointer = [0xc0, HEADER_BYTES as u8];
+        let ttl_and_length = [0, 0, 0, TTL_SECONDS, 0, 4];
         reply.extend(
             [
-                &the_questions_name[..],
-                &ADDRESS_IN_INTERNET,
-                &life_and_length,
+                &name_pointer[..],
+                &TYPE_A_CLASS_IN,
+                &ttl_and_length,
                 &address.octets(),
             ]
             .concat(),
@@ -102,7 +111,8 @@ mod tests {
 
     #[test]
     fn a_name_gets_an_address_that_leads_back_to_it() {
-        let (mut names, question) = (Names::default(), b"\x01A\x04test\0\0\x01\0\x01");
+        let mut names = Names::default();
+        let question = b"\x01A\x04test\0\0\x01\0\x01";
         let with_edns = [QUERY, question, b"\0\0\x29\x04\xd0\0\0\0\0\0\0"].concat();
         let record = b"\xc0\x0c\0\x01\0\x01\0\0\0\x3c\0\x04\xc6\x12\0\x01";
         let expected = [b"id\x81\x80\0\x01\0\x01\0\0\0\0", &question[..], record].concat();
@@ -128,7 +138,7 @@ mod tests {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() })]
 
         #[test]
-        fn any_query_is_answered_and_no_answer_is(body in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..40)) {
+        fn queries_are_answered_and_responses_are_ignored(body in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..40)) {
             let reply = ask(&body);
             prop_assert!(reply.starts_with(b"id"));
             prop_assert_eq!(answer(&reply, &mut Names::default()), None);

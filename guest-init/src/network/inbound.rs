@@ -8,10 +8,11 @@ use std::os::fd::AsFd;
 use rustix::net::{Shutdown, shutdown};
 use spacelet_protocol::CHUNK;
 
-use super::relay::both_at_once;
+use super::counter::CounterGuard;
+use super::threads::run_both;
 
 /// Drops `sending` when all that the program sent has gone to the host.
-pub fn carry(mut host: &File, sending: impl Sized) -> io::Result<()> {
+pub fn forward(mut host: &File, sending: CounterGuard) -> io::Result<()> {
     let mut port = [0; 2];
     host.read_exact(&mut port)?;
     let port = u16::from_be_bytes(port);
@@ -20,14 +21,14 @@ pub fn carry(mut host: &File, sending: impl Sized) -> io::Result<()> {
         (Ipv6Addr::LOCALHOST, port).into(),
     ];
     let server = TcpStream::connect(&addresses[..]);
-    let errno = server
-        .as_ref()
-        .err()
-        .map_or(0, |error| error.raw_os_error().unwrap_or(libc::EIO));
+    let errno = match &server {
+        Ok(_) => 0,
+        Err(error) => error.raw_os_error().unwrap_or(libc::EIO),
+    };
     host.write_all(&[errno as u8])?;
     let server = server?;
     server.set_nodelay(true)?;
-    both_at_once(
+    run_both(
         || copy(host, &server),
         || {
             copy(&server, host);
@@ -36,14 +37,14 @@ pub fn carry(mut host: &File, sending: impl Sized) -> io::Result<()> {
     )
 }
 
-/// Passes on a half-close too.
+/// Copies one direction to its end, and passes on a half-close.
 fn copy(mut from: impl Read, mut to: impl Write + AsFd) {
     let mut buffer = vec![0; CHUNK];
     let ending = loop {
         match from.read(&mut buffer) {
             Ok(0) => break Shutdown::Write,
             Ok(count) if to.write_all(&buffer[..count]).is_ok() => {}
-            // What `to` sent before it closed is still for the other direction to deliver.
+            // No shutdown here: the other direction must still deliver what `to` sent before it closed.
             Ok(_) => return,
             Err(_) => break Shutdown::Both,
         }

@@ -6,8 +6,8 @@ use rustix::net::{
     AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with,
 };
 
-const HEADER: usize = 16;
-const NESTED: u16 = 1 << 15;
+const HEADER_BYTES: usize = 16;
+const NLA_F_NESTED: u16 = 1 << 15;
 
 /// An attribute: its length and type, then `value`, padded.
 pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
@@ -18,13 +18,13 @@ pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
 }
 
 pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
-    attribute(kind | NESTED, &attributes.concat())
+    attribute(kind | NLA_F_NESTED, &attributes.concat())
 }
 
 /// A request: the netlink header, the family's own `header`, then `attributes`.
 pub fn request(kind: u16, flags: i32, header: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
     let body = [header, &attributes.concat()].concat();
-    let length = (HEADER + body.len()) as u32;
+    let length = (HEADER_BYTES + body.len()) as u32;
     let flags = (libc::NLM_F_REQUEST | flags) as u16;
     [
         &length.to_ne_bytes()[..],
@@ -41,15 +41,14 @@ pub fn submit(protocol: Option<Protocol>, requests: &[Vec<u8>]) -> io::Result<()
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
     send(&socket, &requests.concat(), SendFlags::empty())?;
-    let mut answer = [0; HEADER + 4];
+    let mut answer = [0; HEADER_BYTES + 4];
     match recv(&socket, &mut answer, RecvFlags::empty()) {
         Err(rustix::io::Errno::AGAIN) => Ok(()),
         Err(error) => Err(error.into()),
         Ok(_) => {
-            let [.., a, b, c, d] = answer;
-            Err(io::Error::from_raw_os_error(-i32::from_ne_bytes([
-                a, b, c, d,
-            ])))
+            let [.., byte0, byte1, byte2, byte3] = answer;
+            let negated_errno = i32::from_ne_bytes([byte0, byte1, byte2, byte3]);
+            Err(io::Error::from_raw_os_error(-negated_errno))
         }
     }
 }

@@ -6,16 +6,17 @@ use std::net::{Shutdown, TcpStream};
 
 use spacelet_protocol::{CHUNK, NETWORK_PORT, PIECE_HEADER, piece_header, piece_length};
 
-use super::relay::both_at_once;
+use super::counter::CounterGuard;
+use super::threads::run_both;
 use crate::sys;
 
-/// Returns when both directions have ended, having dropped `sending` when the program's did.
-pub fn carry(client: &TcpStream, host: &str, port: u16, sending: impl Send) -> io::Result<()> {
+/// Returns when both directions have ended. Drops `sending` as soon as the program has finished sending.
+pub fn forward(client: &TcpStream, host: &str, port: u16, sending: CounterGuard) -> io::Result<()> {
     let proxy = File::from(sys::connect_to_host(NETWORK_PORT)?);
     let destination = [&port.to_be_bytes(), host.as_bytes()].concat();
     (&proxy).write_all(&[&piece_header(destination.len()), &destination[..]].concat())?;
     client.set_nodelay(true)?;
-    both_at_once(
+    run_both(
         || {
             send(client, &proxy);
             drop(sending);
@@ -24,7 +25,7 @@ pub fn carry(client: &TcpStream, host: &str, port: u16, sending: impl Send) -> i
     )
 }
 
-/// Makes the program's next call fail, so that it can't take what it has read for the whole.
+/// Resets the connection, so that the program can't mistake a truncated stream for a complete one.
 pub fn reset(client: &TcpStream) {
     let _ = rustix::net::connect_unspec(client);
 }

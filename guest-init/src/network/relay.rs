@@ -1,11 +1,10 @@
-//! Waits for lookups and connections, and gives each connection its threads.
+//! Waits for DNS queries and connections, and gives each connection its threads.
 
 use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, Builder};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -13,30 +12,36 @@ use rustix::net::{SocketFlags, accept_with, sockopt};
 use spacelet_protocol::INBOUND_PORT;
 use spacelet_protocol::service::SERVICE_PORT;
 
+use super::addresses::NAME_SERVER;
+use super::counter::ConnectionCounter;
 use super::names::Names;
-use super::tally::Tally;
-use super::{NAME_SERVER, dns, inbound, outbound};
-use crate::lock;
+use super::threads::small_thread;
+use super::{dns, inbound, outbound};
+use crate::mutex::lock;
+use crate::poll::{readable, wait_any};
 use crate::sys;
 
 /// Above the ports that the kernel hands out, and no well-known one.
 pub const PORT: u16 = 64_953;
 const BACKLOG: i32 = 4096;
-const STACK_BYTES: usize = 64 * 1024;
-/// After a program's end: how long what it sent has to reach the host, and the server to close.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
-const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
+/// After a program exits, how long the data that it sent has to reach the host.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+/// After that, how long the servers have to close the connections.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Relay {
-    captured: Vec<TcpListener>,
+    /// The listeners to which outbound connections are redirected, for IPv4 and IPv6.
+    captured: [TcpListener; 2],
     inbound: OwnedFd,
     /// The service's listener is watched here, so that it needs no thread until it is called.
-    calls: OwnedFd,
-    service: OnceLock<Box<dyn Fn(OwnedFd) + Send + Sync>>,
-    lookups: UdpSocket,
+    service_listener: OwnedFd,
+    service_handler: OnceLock<Box<dyn Fn(OwnedFd) + Send + Sync>>,
+    dns_socket: UdpSocket,
     names: Mutex<Names>,
-    sending: Arc<Tally>,
-    open: Arc<Tally>,
+    /// The connections on which a program may still be sending.
+    sending: Arc<ConnectionCounter>,
+    /// The outbound connections that are open in either direction.
+    open: Arc<ConnectionCounter>,
 }
 
 impl Relay {
@@ -47,39 +52,40 @@ impl Relay {
             listener.set_nonblocking(true).map(|()| listener)
         };
         let relay = Arc::new(Self {
-            captured: vec![
+            captured: [
                 listen((Ipv4Addr::LOCALHOST, PORT).into())?,
                 listen((Ipv6Addr::LOCALHOST, PORT).into())?,
             ],
             inbound: sys::listen_to_host(INBOUND_PORT, BACKLOG)?,
-            calls: sys::listen_to_host(SERVICE_PORT, BACKLOG)?,
-            service: OnceLock::new(),
-            lookups: UdpSocket::bind((NAME_SERVER, 53))?,
+            service_listener: sys::listen_to_host(SERVICE_PORT, BACKLOG)?,
+            service_handler: OnceLock::new(),
+            dns_socket: UdpSocket::bind((NAME_SERVER, 53))?,
             names: Mutex::default(),
             sending: Arc::default(),
             open: Arc::default(),
         });
-        relay.lookups.set_nonblocking(true)?;
+        relay.dns_socket.set_nonblocking(true)?;
         let serving = relay.clone();
-        thread().spawn(move || serving.serve())?;
+        small_thread().spawn(move || serving.serve())?;
         Ok(relay)
     }
 
-    pub fn pass_calls_to(&self, service: impl Fn(OwnedFd) + Send + Sync + 'static) {
-        let _ = self.service.set(Box::new(service));
+    pub fn set_service_handler(&self, handler: impl Fn(OwnedFd) + Send + Sync + 'static) {
+        let _ = self.service_handler.set(Box::new(handler));
     }
 
-    /// Leaves the present connections, which are other processes', out of what follows.
+    /// Makes `linger` and `is_idle` ignore the present connections, which belong to other processes.
     pub fn begin_run(&self) {
-        self.sending.forget_members();
-        self.open.forget_members();
+        self.sending.reset();
+        self.open.reset();
     }
 
-    /// A kernel goes on sending after a process ends, but this whole machine may end with it.
+    /// Waits for the run's connections to finish. The kernel goes on sending after a process exits,
+    /// but the host may destroy the machine as soon as it has the exit status.
     pub fn linger(&self) {
         self.accept_captured();
-        self.sending.wait_for_none(FLUSH_PATIENCE);
-        self.open.wait_for_none(CLOSE_PATIENCE);
+        self.sending.wait_until_empty(FLUSH_TIMEOUT);
+        self.open.wait_until_empty(CLOSE_TIMEOUT);
     }
 
     /// Whether no connection of this run to the host is open, or about to be.
@@ -89,46 +95,46 @@ impl Relay {
     }
 
     fn serve(&self) -> ! {
-        let sockets = [
-            self.calls.as_fd(),
-            self.lookups.as_fd(),
-            self.inbound.as_fd(),
-        ]
-        .into_iter()
-        .chain(self.captured.iter().map(AsFd::as_fd));
-        let mut watched =
-            Vec::from_iter(sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)));
+        let [ipv4, ipv6] = self.captured.each_ref().map(readable);
+        let interests = [
+            readable(&self.service_listener),
+            readable(&self.dns_socket),
+            readable(&self.inbound),
+            ipv4,
+            ipv6,
+        ];
         loop {
-            let _ = poll(&mut watched, None);
-            if !watched[0].revents().is_empty()
-                && let Ok(host) = accept_with(&self.calls, SocketFlags::CLOEXEC)
+            let [has_call, ..] = wait_any(interests, None);
+            if has_call && let Ok(host) = accept_with(&self.service_listener, SocketFlags::CLOEXEC)
             {
-                self.service.get().inspect(|service| service(host));
+                if let Some(handler) = self.service_handler.get() {
+                    handler(host);
+                }
                 continue;
             }
-            self.answer_lookup();
+            self.answer_dns_query();
             self.accept_captured();
             while let Ok(host) = accept_with(&self.inbound, SocketFlags::CLOEXEC) {
-                let sending = self.sending.enter();
-                let _ = thread().spawn(move || inbound::carry(&File::from(host), sending));
+                let sending = self.sending.add();
+                let _ = small_thread().spawn(move || inbound::forward(&File::from(host), sending));
             }
         }
     }
 
-    fn answer_lookup(&self) {
+    fn answer_dns_query(&self) {
         let mut query = [0; 512];
-        if let Ok((length, asker)) = self.lookups.recv_from(&mut query)
+        if let Ok((length, client)) = self.dns_socket.recv_from(&mut query)
             && let Some(reply) = dns::answer(&query[..length], &mut lock(&self.names))
         {
-            let _ = self.lookups.send_to(&reply, asker);
+            let _ = self.dns_socket.send_to(&reply, client);
         }
     }
 
     fn accept_captured(&self) {
-        // Held throughout, so that `linger` misses no connection between the queue and the tally.
+        // The lock is held throughout, so that `linger` misses no connection that is accepted but not yet counted.
         let names = lock(&self.names);
         for listener in &self.captured {
-            // A failing accept costs a socket, and this is on the way to every result.
+            // Poll first: a failing `accept` allocates a socket, and this runs before every result.
             while poll(
                 &mut [PollFd::new(listener, PollFlags::IN)],
                 Some(&Default::default()),
@@ -136,21 +142,22 @@ impl Relay {
                 && let Ok((client, _)) = listener.accept()
             {
                 match destination(&client, &names) {
-                    Some((host, port)) => self.carry(client, host, port),
+                    Some((host, port)) => self.forward(client, host, port),
                     None => outbound::reset(&client),
                 }
             }
         }
     }
 
-    fn carry(&self, client: TcpStream, host: String, port: u16) {
-        let (sending, open) = (self.sending.enter(), self.open.enter());
+    fn forward(&self, client: TcpStream, host: String, port: u16) {
+        let sending = self.sending.add();
+        let open = self.open.add();
         let client = Arc::new(client);
-        let carried = client.clone();
-        let started = thread().spawn(move || {
+        let thread_client = client.clone();
+        let started = small_thread().spawn(move || {
             let _open = open;
-            outbound::carry(&carried, &host, port, sending)
-                .unwrap_or_else(|_| outbound::reset(&carried));
+            outbound::forward(&thread_client, &host, port, sending)
+                .unwrap_or_else(|_| outbound::reset(&thread_client));
         });
         if started.is_err() {
             outbound::reset(&client);
@@ -173,12 +180,4 @@ fn destination(client: &TcpStream, names: &Names) -> Option<(String, u16)> {
         name.map_or_else(|| original.ip().to_string(), String::from),
         original.port(),
     ))
-}
-
-fn thread() -> Builder {
-    Builder::new().stack_size(STACK_BYTES)
-}
-
-pub fn both_at_once(one: impl FnOnce() + Send, other: impl FnOnce()) -> io::Result<()> {
-    thread::scope(|scope| thread().spawn_scoped(scope, one).map(|_| other()))
 }

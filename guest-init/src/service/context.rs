@@ -1,4 +1,4 @@
-//! Attends a context: gives its interpreter one cell at a time, and keeps each one's journal.
+//! Supervises a context: gives its interpreter one cell at a time, and writes each cell's journal.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,165 +8,188 @@ use rustix::io::Errno;
 use spacelet_protocol::Language;
 use spacelet_protocol::service::{Answer, Bundle, Cell, CellFate, Entry, Kind, Surroundings};
 
+use super::call::{EventLoop, assume_account, unexpected_call};
+use super::interpreter::Interpreter;
 use super::journal::Journal;
-use super::kernel::{Kernel, Report};
-use super::line::Line;
-use super::registry::{Inbox, Order, Record, Registry};
-use super::waiting::{self, has_passed, readable, wait};
-use super::{Attendant, Service, misplaced, output};
-use crate::account::Account;
+use super::output;
+use super::registry::{Message, MessageReceiver, Record, Registry, message_channel};
+use super::reports::Report;
+use crate::clock::{deadline_after, has_passed};
+use crate::connection::ServiceConnection;
 use crate::error::{Error, Result};
+use crate::guest::Guest;
+use crate::poll::{readable, wait_any};
+use crate::user::account::Account;
 
 /// How long a cell may ignore the interrupt at its deadline, before its interpreter is killed.
-const GRACE: Duration = Duration::from_secs(10);
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 pub fn create<'a>(
-    service: &'a Service,
+    guest: &'a Guest,
+    registry: &'a Registry,
     language: Language,
     mut surroundings: Surroundings,
-    line: &Line,
-) -> Result<Attendant<'a>> {
-    service.registry.check_room(Kind::Context)?;
-    let account = Account::assume(&surroundings.user)?;
-    account.settle(&mut surroundings)?;
-    let (inbox, mailbox) = Inbox::new()?;
+    connection: &mut ServiceConnection,
+) -> Result<EventLoop<'a>> {
+    registry.check_room(Kind::Context)?;
+    let account = assume_account(&surroundings.user)?;
+    account.resolve_surroundings(&mut surroundings)?;
+    let (sender, receiver) = message_channel()?;
     let mut context = Context {
-        service,
-        record: service.registry.add(Kind::Context, 0, mailbox),
+        guest,
+        registry,
+        record: registry.add(Kind::Context, 0, sender),
         language,
         account,
         surroundings,
-        kernel: None,
+        interpreter: None,
         running: None,
         queue: VecDeque::new(),
         is_closed: false,
     };
-    let started = context.restart();
-    (started.and_then(|()| line.send(&context.record.found()))).inspect_err(|_| context.close())?;
+    context
+        .restart()
+        .and_then(|()| connection.send(&context.record.found()))
+        .inspect_err(|_| context.close())?;
     Ok(Box::new(move || {
         while !context.is_closed {
-            context.step(&inbox);
+            context.step(&receiver);
         }
     }))
 }
 
 /// Sends all answers but the last, which it returns.
-pub fn submit(registry: &Registry, id: u64, cell: Cell, line: &Line) -> Result<Answer> {
+pub fn submit(
+    registry: &Registry,
+    id: u64,
+    cell: Cell,
+    connection: &mut ServiceConnection,
+) -> Result<Answer> {
     let context = registry.find(Kind::Context, id)?;
     registry.check_room(Kind::Cell)?;
-    let record = registry.add(Kind::Cell, 0, context.mailbox.clone());
-    let queued = record.journal.read(0).and_then(|reader| {
-        let order = Order::Submit(record.clone(), cell);
-        context.order(order).map(|()| reader)
+    let record = registry.add(Kind::Cell, 0, context.sender.clone());
+    let queued = record.journal.reader(0).and_then(|reader| {
+        let message = Message::Submit(record.clone(), cell);
+        context.send(message).map(|()| reader)
     });
-    let reader = queued.inspect_err(|_| finish(registry, &record, CellFate::Failed))?;
-    line.send(&record.found())?;
-    reader.relay(line)
+    let reader = queued.inspect_err(|_| finish_cell(registry, &record, CellFate::Failed))?;
+    connection.send(&record.found())?;
+    reader.follow(connection)
 }
 
-fn finish(registry: &Registry, cell: &Record, fate: CellFate) {
-    cell.conclude(Some(Entry::Finished(fate)));
-    registry.retire(cell);
+fn finish_cell(registry: &Registry, cell: &Record, outcome: CellFate) {
+    cell.close(Some(Entry::Finished(outcome)));
+    registry.mark_ended(cell);
 }
 
 struct Context<'a> {
-    service: &'a Service,
+    guest: &'a Guest,
+    registry: &'a Registry,
     record: Arc<Record>,
     language: Language,
     account: Account,
     surroundings: Surroundings,
-    kernel: Option<Kernel>,
-    running: Option<Running>,
-    queue: VecDeque<Queued>,
+    interpreter: Option<Interpreter>,
+    running: Option<RunningCell>,
+    queue: VecDeque<QueuedCell>,
     is_closed: bool,
 }
 
-struct Queued {
+struct QueuedCell {
     record: Arc<Record>,
     cell: Cell,
     deadline: Option<Instant>,
 }
 
-struct Running {
+struct RunningCell {
     record: Arc<Record>,
-    /// Once it has timed out, when its grace ends.
+    /// When the cell times out. After that, when its grace period ends.
     deadline: Option<Instant>,
     has_begun: bool,
     has_raised: bool,
-    /// Its output is dropped, since a reader has held it up past its deadline and grace.
-    is_muted: bool,
+    /// Whether its output is dropped, because a slow reader has blocked it beyond the grace period.
+    drops_output: bool,
     /// Why it was interrupted.
     interruption: Option<CellFate>,
 }
 
 impl Context<'_> {
-    fn step(&mut self, inbox: &Inbox) {
+    fn step(&mut self, receiver: &MessageReceiver) {
         self.begin_next();
         let journal = self.journal();
         let has_room = journal.as_deref().is_none_or(Journal::has_room);
-        let deadlines = self.queue.iter().map(|it| it.deadline);
-        let deadlines = deadlines.chain(self.running.as_ref().map(|it| it.deadline));
+        let deadlines = self.queue.iter().map(|cell| cell.deadline);
+        let deadlines = deadlines.chain(self.running.as_ref().map(|cell| cell.deadline));
         let deadline = deadlines.flatten().min();
-        let Some(kernel) = &mut self.kernel else {
-            wait([readable(&inbox.bell)], None);
-            return inbox.obey(|order| self.carry_out(order));
+        let Some(interpreter) = &mut self.interpreter else {
+            wait_any([readable(&receiver.wakeup)], None);
+            return receiver.handle_all(|message| self.handle(message));
         };
-        let wants_output = has_room && !kernel.parser.is_in_bundle();
-        let [stdout, stderr] = output::interests(&kernel.process, wants_output);
-        let reports = readable(&kernel.reports).filter(|_| has_room);
-        let (bell, ended) = (readable(&inbox.bell), readable(&kernel.process.ended));
-        let [rung, ended, reports, stdout, stderr] =
-            wait([bell, ended, reports, stdout, stderr], deadline);
+        let wants_output = has_room && !interpreter.parser.is_in_bundle();
+        let [stdout, stderr] = interpreter.process.output_interests(wants_output);
+        let reports = readable(&interpreter.reports).filter(|_| has_room);
+        let interests = [
+            readable(&receiver.wakeup),
+            readable(&interpreter.process.pidfd),
+            reports,
+            stdout,
+            stderr,
+        ];
+        let [woken, ended, reports, stdout, stderr] = wait_any(interests, deadline);
 
         if reports {
-            self.hear_reports();
+            self.handle_reports();
         } else {
-            output::relay(&mut kernel.process, [stdout, stderr], journal.as_deref());
+            interpreter
+                .process
+                .read_ready_output([stdout, stderr], output::sink(journal.as_deref()));
         }
         if ended {
-            self.hear_reports();
-            self.bury(false);
+            self.handle_reports();
+            self.kill_interpreter(false);
         }
-        if rung {
-            inbox.obey(|order| self.carry_out(order));
+        if woken {
+            receiver.handle_all(|message| self.handle(message));
         }
         self.enforce_deadlines(has_room);
     }
 
     fn journal(&self) -> Option<Arc<Journal>> {
-        let running = self.running.as_ref().filter(|it| !it.is_muted);
-        running.map(|it| it.record.journal.clone())
+        let running = self.running.as_ref().filter(|cell| !cell.drops_output);
+        running.map(|cell| cell.record.journal.clone())
     }
 
     fn begin_next(&mut self) {
-        if let (Some(kernel), None) = (&mut self.kernel, &self.running)
+        if let (Some(interpreter), None) = (&mut self.interpreter, &self.running)
             && let Some(next) = self.queue.pop_front()
         {
-            let begun = kernel.begin(&next.cell);
+            let begun = interpreter.begin(&next.cell);
             if let Err(error) = &begun {
-                let complaint = format!("cannot pass the cell to its interpreter: {error}\n");
-                (next.record.journal).push(Entry::Stderr(complaint.into_bytes().into()));
+                let text = format!("cannot pass the cell to its interpreter: {error}\n");
+                next.record
+                    .journal
+                    .push(Entry::Stderr(text.into_bytes().into()));
             }
-            self.running = Some(Running {
+            self.running = Some(RunningCell {
                 record: next.record,
                 deadline: next.deadline,
                 has_begun: false,
                 has_raised: false,
-                is_muted: false,
+                drops_output: false,
                 interruption: None,
             });
             if begun.is_err() {
-                self.bury(false);
+                self.kill_interpreter(false);
             }
         }
     }
 
-    fn hear_reports(&mut self) {
-        let Some(kernel) = &mut self.kernel else {
+    fn handle_reports(&mut self) {
+        let Some(interpreter) = &mut self.interpreter else {
             return;
         };
-        let Some(reports) = kernel.read_reports() else {
-            return self.bury(false);
+        let Some(reports) = interpreter.read_reports() else {
+            return self.kill_interpreter(false);
         };
         for report in reports {
             let Some(running) = &mut self.running else {
@@ -174,14 +197,19 @@ impl Context<'_> {
             };
             let journal = &*running.record.journal;
             if matches!(report, Report::Bundle(..) | Report::Done) {
-                output::drain(&mut kernel.process, (!running.is_muted).then_some(journal));
+                output::drain(
+                    &mut interpreter.process,
+                    Some(journal).filter(|_| !running.drops_output),
+                );
             }
             match report {
-                Report::Bundle(..) | Report::Piece(_) if running.is_muted => {}
+                Report::Bundle(..) | Report::Piece(_) if running.drops_output => {}
                 Report::Began => {
-                    journal.push(Entry::Began(kernel.number));
+                    journal.push(Entry::Began(interpreter.cell_number));
                     running.has_begun = true;
-                    running.interruption.inspect(|_| kernel.interrupt());
+                    if running.interruption.is_some() {
+                        interpreter.interrupt();
+                    }
                 }
                 Report::Bundle(bundle, length) => {
                     running.has_raised |= bundle == Bundle::Error;
@@ -189,118 +217,130 @@ impl Context<'_> {
                 }
                 Report::Piece(bytes) => journal.push(Entry::Piece(bytes.into())),
                 Report::Done => {
-                    let fate = running.interruption.unwrap_or(match running.has_raised {
-                        true => CellFate::Failed,
-                        false => CellFate::Succeeded,
-                    });
-                    finish(&self.service.registry, &running.record, fate);
+                    let outcome = match running.interruption {
+                        Some(reason) => reason,
+                        None if running.has_raised => CellFate::Failed,
+                        None => CellFate::Succeeded,
+                    };
+                    finish_cell(self.registry, &running.record, outcome);
                     self.running = None;
                 }
             }
         }
     }
 
-    fn carry_out(&mut self, order: Order) -> Result<()> {
-        let running = self.running.as_ref().map(|it| it.record.id);
-        match order {
-            Order::Stop(id) if id == self.record.id => self.close(),
-            Order::Stop(id) if Some(id) == running => self.interrupt(CellFate::Interrupted),
-            Order::Stop(id) => self.cancel(|it| it.record.id == id, CellFate::Interrupted),
-            _ if self.is_closed => return Err(self.record.has_ended()),
-            Order::Interrupt => self.interrupt(CellFate::Interrupted),
-            Order::Restart => self.restart()?,
-            Order::Submit(..) if self.kernel.is_none() => {
+    fn handle(&mut self, message: Message) -> Result<()> {
+        let running = self.running.as_ref().map(|cell| cell.record.id);
+        match message {
+            Message::Stop(id) if id == self.record.id => self.close(),
+            Message::Stop(id) if Some(id) == running => self.interrupt(CellFate::Interrupted),
+            Message::Stop(id) => {
+                self.cancel_queued(|cell| cell.record.id == id, CellFate::Interrupted)
+            }
+            _ if self.is_closed => return Err(self.record.ended_error()),
+            Message::Interrupt => self.interrupt(CellFate::Interrupted),
+            Message::Restart => self.restart()?,
+            Message::Submit(..) if self.interpreter.is_none() => {
                 let error = Error::new("run the cell", Errno::PIPE);
                 return Err(error.because("the context's interpreter has ended; restart it"));
             }
-            Order::Submit(record, cell) => {
-                self.queue.push_back(Queued {
+            Message::Submit(record, cell) => {
+                self.queue.push_back(QueuedCell {
                     record,
-                    deadline: waiting::deadline(cell.timeout_millis),
+                    deadline: deadline_after(cell.timeout_millis),
                     cell,
                 });
                 self.begin_next();
             }
-            _ => return Err(misplaced()),
+            _ => return Err(unexpected_call()),
         }
         Ok(())
     }
 
-    fn interrupt(&mut self, why: CellFate) {
-        if let (Some(kernel), Some(running)) = (&self.kernel, &mut self.running) {
+    fn interrupt(&mut self, reason: CellFate) {
+        if let (Some(interpreter), Some(running)) = (&self.interpreter, &mut self.running) {
             if running.interruption != Some(CellFate::TimedOut) {
-                running.interruption = Some(why);
+                running.interruption = Some(reason);
             }
             if running.has_begun {
-                kernel.interrupt();
+                interpreter.interrupt();
             }
         }
     }
 
-    fn cancel(&mut self, is_meant: impl Fn(&Queued) -> bool, fate: CellFate) {
-        let meant = self.queue.iter().filter(|it| is_meant(it));
-        meant.for_each(|it| finish(&self.service.registry, &it.record, fate));
-        self.queue.retain(|it| !is_meant(it));
+    fn cancel_queued(&mut self, should_cancel: impl Fn(&QueuedCell) -> bool, outcome: CellFate) {
+        for cell in self.queue.iter().filter(|cell| should_cancel(cell)) {
+            finish_cell(self.registry, &cell.record, outcome);
+        }
+        self.queue.retain(|cell| !should_cancel(cell));
     }
 
     fn enforce_deadlines(&mut self, has_room: bool) {
         let now = Instant::now();
-        self.cancel(
-            |it| it.deadline.is_some_and(|at| at <= now),
+        self.cancel_queued(
+            |cell| cell.deadline.is_some_and(|deadline| deadline <= now),
             CellFate::TimedOut,
         );
-        if let Some(running) = self.running.as_mut().filter(|it| has_passed(it.deadline)) {
-            running.deadline = Some(now + GRACE);
+        if let Some(running) = self
+            .running
+            .as_mut()
+            .filter(|cell| has_passed(cell.deadline))
+        {
+            running.deadline = Some(now + GRACE_PERIOD);
             if running.interruption != Some(CellFate::TimedOut) {
                 self.interrupt(CellFate::TimedOut);
-            } else if self.service.guest.launcher.cgroups.freezer.is_frozen() {
-                // It can't answer during a save.
+            } else if self.guest.cgroups.freezer.is_frozen() {
+                // The interpreter can't respond while it is frozen for a save.
             } else if has_room {
-                self.bury(true);
+                self.kill_interpreter(true);
             } else {
-                running.is_muted = true;
+                running.drops_output = true;
                 running.record.journal.push(Entry::Missed);
             }
         }
     }
 
     /// Kills the interpreter with all that it started, and ends its cells.
-    fn bury(&mut self, timed_out: bool) {
-        if let Some(mut kernel) = self.kernel.take() {
-            kernel.process.tree.kill();
-            let fate = CellFate::Died(output::fate(&mut kernel.process, timed_out));
-            output::drain(&mut kernel.process, self.journal().as_deref());
-            drop(kernel);
+    fn kill_interpreter(&mut self, timed_out: bool) {
+        if let Some(mut interpreter) = self.interpreter.take() {
+            interpreter.process.tree.kill();
+            let outcome = CellFate::Died(output::reap(&mut interpreter.process, timed_out));
+            output::drain(&mut interpreter.process, self.journal().as_deref());
+            drop(interpreter);
             self.update_listing();
             if let Some(running) = self.running.take() {
-                finish(&self.service.registry, &running.record, fate);
+                finish_cell(self.registry, &running.record, outcome);
             }
-            self.cancel(|_| true, fate);
+            self.cancel_queued(|_| true, outcome);
         }
     }
 
     fn restart(&mut self) -> Result<()> {
-        self.bury(false);
-        let (guest, id) = (&self.service.guest, self.record.id);
-        let kernel = Kernel::start(guest, id, self.language, &self.account, &self.surroundings);
-        self.kernel = Some(kernel?);
+        self.kill_interpreter(false);
+        self.interpreter = Some(Interpreter::start(
+            self.guest,
+            self.record.id,
+            self.language,
+            &self.account,
+            &self.surroundings,
+        )?);
         self.update_listing();
         Ok(())
     }
 
     fn close(&mut self) {
-        self.bury(false);
+        self.kill_interpreter(false);
         self.is_closed = true;
-        self.record.conclude(None);
-        self.service.registry.retire(&self.record);
+        self.record.close(None);
+        self.registry.mark_ended(&self.record);
     }
 
     fn update_listing(&self) {
-        self.record.list_as(Answer::Context {
+        self.record.set_listing(Answer::Context {
             id: self.record.id,
             language: self.language,
             surroundings: self.surroundings.clone(),
-            is_alive: self.kernel.is_some(),
+            is_alive: self.interpreter.is_some(),
         });
     }
 }

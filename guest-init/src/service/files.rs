@@ -1,127 +1,161 @@
-//! Reads, writes, lists, moves and removes files. The caller takes on the account's rights first.
+//! The actions on a file or a folder. The caller has switched to the account's rights.
 
 use std::fs::{self, Metadata, OpenOptions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown};
 use std::path::Path;
 
-use rustix::fs::{Access, AtFlags, CWD, accessat};
+use rustix::fs::{Access, AtFlags, CWD, XattrFlags, accessat, setxattr};
 use rustix::io::Errno;
-use spacelet_protocol::service::{Action, Answer, Call, Stat};
+use spacelet_protocol::service::{Action, Answer, Stat};
 use spacelet_protocol::{Bytes, CHUNK};
 
-use super::line::Line;
-use super::misplaced;
+use super::call::{receive_chunk, unexpected_call};
 use super::unpack::unpack;
-use crate::account::Account;
+use crate::connection::ServiceConnection;
 use crate::error::{Context, Error, Result};
-use crate::files::{Draft, is_draft};
+use crate::files::atomic::{AtomicFile, is_temp_name};
+use crate::files::{make_folder, make_parents, path_bytes, xattr};
 use crate::freezer::Freezer;
-use crate::user::{read_table, rows};
+use crate::user::account::Account;
+use crate::user::database::{read_table, rows};
+use crate::user::{Credentials, profile};
 
 /// Sends all answers but the last, which it returns.
-pub fn act(
+pub fn perform(
     account: &Account,
     path: &Path,
     action: Action,
-    line: &mut Line,
+    connection: &mut ServiceConnection,
     freezer: &Freezer,
 ) -> Result<Answer> {
-    let doing = |verb: &str| format!("{verb} {}", path.display());
+    let action_on_path = |verb: &str| format!("{verb} {}", path.display());
+    let stat = |verb| OwnerNames::load().stat(path).context(action_on_path(verb));
     match action {
-        Action::Stat => Names::load().describe(path).context(doing("find")),
-        Action::List => list(path, line, &doing("list")),
-        Action::Read => read(path, 0, line, &doing("read")),
-        Action::ReadFrom(offset) => read(path, offset, line, &doing("read")),
+        Action::Stat => stat("find"),
+        Action::List => list(path, connection, &action_on_path("list")),
+        Action::Read => read(path, 0, connection, &action_on_path("read")),
+        Action::ReadFrom(offset) => read(path, offset, connection, &action_on_path("read")),
         Action::Unpack => {
-            unpack(path, line, freezer)?;
-            Names::load().describe(path).context(doing("find"))
+            unpack(path, connection, freezer)?;
+            stat("find")
         }
-        Action::Write => write(path, line, freezer, &doing("write")),
-        Action::MakeFolder if path.is_dir() => Ok(Answer::Done),
+        Action::Write => write(path, connection, freezer, &action_on_path("write")),
+        Action::MakeFolder | Action::MakeFolderFor(_) if path.is_dir() => Ok(Answer::Done),
         Action::MakeFolder => freezer
-            .outside(|| fs::create_dir_all(path))
-            .and_then(|()| Names::load().describe(path))
-            .context(doing("make")),
+            .when_thawed(|| make_folder(path))
+            .and_then(|()| stat("make")),
+        Action::MakeFolderFor(owner) => {
+            let owner = profile::current().find_account(&owner)?.credentials;
+            freezer
+                .when_thawed(|| make_folder_for(path, owner))
+                .context(action_on_path("make"))?;
+            stat("make")
+        }
+        Action::SetOwner(owner) => {
+            let owner = profile::current().find_account(&owner)?.credentials;
+            freezer
+                .when_thawed(|| set_owner(path, owner))
+                .context(action_on_path("set the owner of"))?;
+            Ok(Answer::Done)
+        }
+        Action::GetXattrs { prefix } => {
+            get_xattrs(path, &prefix).context(action_on_path("read the extended attributes of"))
+        }
+        Action::SetXattrs(xattrs) => freezer
+            .when_thawed(|| set_xattrs(path, &xattrs))
+            .context(action_on_path("set the extended attributes of")),
         Action::Rename(to) => {
             let to = account.resolve(&to)?;
-            freezer.outside(|| rename(path, &to)).context(format_args!(
-                "{} to {}",
-                doing("move"),
-                to.display()
-            ))
+            freezer
+                .when_thawed(|| rename(path, &to))
+                .context(format_args!(
+                    "{} to {}",
+                    action_on_path("move"),
+                    to.display()
+                ))
         }
-        Action::Remove => freezer.outside(|| remove(path)).context(doing("remove")),
-        Action::Watch { .. } => Err(misplaced()),
+        Action::Remove => freezer
+            .when_thawed(|| remove(path))
+            .context(action_on_path("remove")),
+        Action::Watch { .. } => Err(unexpected_call()),
     }
 }
 
-fn list(folder: &Path, line: &Line, action: &str) -> Result<Answer> {
-    let names = Names::load();
+fn list(folder: &Path, connection: &mut ServiceConnection, action: &str) -> Result<Answer> {
+    let names = OwnerNames::load();
     for entry in fs::read_dir(folder).context(action)? {
         let entry = entry.context(action)?;
-        match names.describe(&entry.path()) {
+        match names.stat(&entry.path()) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            _ if is_draft(entry.file_name().as_bytes()) => {}
-            described => line.send(&described.context(action)?)?,
+            _ if is_temp_name(entry.file_name().as_bytes()) => {}
+            stat => connection.send(&stat.context(action)?)?,
         }
     }
     Ok(Answer::Done)
 }
 
-fn read(path: &Path, offset: u64, line: &Line, action: &str) -> Result<Answer> {
+fn read(
+    path: &Path,
+    offset: u64,
+    connection: &mut ServiceConnection,
+    action: &str,
+) -> Result<Answer> {
     // Opening a pipe would wait for its writer.
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     let file = OpenOptions::new().read(true).custom_flags(flags).open(path);
     let mut file = file.context(action)?;
     let metadata = file.metadata().context(action)?;
-    check_plain(&metadata, action)?;
+    check_regular_file(&metadata, action)?;
     // Some of the kernel's own files can't seek at all.
     if offset > 0 {
         file.seek(SeekFrom::Start(offset)).context(action)?;
     }
-    line.send(&Names::load().stat(path, &metadata))?;
+    connection.send(&OwnerNames::load().to_answer(path, &metadata))?;
     loop {
         let mut chunk = vec![0; CHUNK];
         match file.read(&mut chunk).context(action)? {
             0 => return Ok(Answer::Done),
             count => chunk.truncate(count),
         }
-        line.send(&Answer::Data(chunk.into()))?;
+        connection.send(&Answer::Data(chunk.into()))?;
     }
 }
 
-/// Like a plain write it follows links, and an existing file keeps its mode and must allow it.
-fn write(path: &Path, line: &mut Line, freezer: &Freezer, action: &str) -> Result<Answer> {
+/// As with `open`, links are followed, and an existing file must be writable and keeps its mode.
+fn write(
+    path: &Path,
+    connection: &mut ServiceConnection,
+    freezer: &Freezer,
+    action: &str,
+) -> Result<Answer> {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let old = fs::metadata(&target).ok();
     if let Some(old) = &old {
-        check_plain(old, action)?;
+        check_regular_file(old, action)?;
         accessat(CWD, &target, Access::WRITE_OK, AtFlags::EACCESS).context(action)?;
     }
-    let mut draft = freezer
-        .outside(|| Draft::beside(&target, old.is_some()))
+    let mut file = freezer
+        .when_thawed(|| AtomicFile::create(&target, old.is_some()))
         .context(action)?;
-    line.send(&Answer::Done)?;
-    loop {
-        match line.receive()? {
-            Call::Data(bytes) => {
-                draft = freezer.outside(|| draft.append(&bytes)).context(action)?
-            }
-            Call::DataEnd => break,
-            _ => return Err(misplaced()),
-        }
+    connection.send(&Answer::Done)?;
+    while let Some(bytes) = receive_chunk(connection)? {
+        file = freezer
+            .when_thawed(|| file.append(&bytes))
+            .context(action)?;
     }
-    old.as_ref().inspect(|old| draft.try_to_keep_owner(old));
+    if let Some(old) = &old {
+        file.try_to_keep_owner(old);
+    }
     let mode = old.map_or(0o644, |old| old.mode());
     let metadata = freezer
-        .outside(|| draft.publish(&target, mode, None))
+        .when_thawed(|| file.commit(mode, None))
         .context(action)?;
-    Ok(Names::load().stat(path, &metadata))
+    Ok(OwnerNames::load().to_answer(path, &metadata))
 }
 
-fn check_plain(metadata: &Metadata, action: &str) -> Result<()> {
+fn check_regular_file(metadata: &Metadata, action: &str) -> Result<()> {
     match metadata.file_type() {
         kind if kind.is_file() => Ok(()),
         kind if kind.is_dir() => Err(Error::new(action, Errno::ISDIR)),
@@ -131,46 +165,130 @@ fn check_plain(metadata: &Metadata, action: &str) -> Result<()> {
 
 fn rename(from: &Path, to: &Path) -> io::Result<Answer> {
     fs::symlink_metadata(from)?;
-    to.parent().map(fs::create_dir_all).transpose()?;
+    make_parents(to)?;
     fs::rename(from, to).map(|()| Answer::Done)
 }
 
 fn remove(path: &Path) -> io::Result<Answer> {
-    match fs::symlink_metadata(path)?.is_dir() {
-        true => fs::remove_dir_all(path)?,
-        false => fs::remove_file(path)?,
+    if fs::symlink_metadata(path)?.is_dir() {
+        fs::remove_dir_all(path)?;
+    } else {
+        fs::remove_file(path)?;
     }
     Ok(Answer::Done)
 }
 
-/// The tables of users and of groups.
-struct Names([String; 2]);
+/// Makes `path` and its missing parents, and gives each new folder to `owner`.
+fn make_folder_for(path: &Path, owner: Credentials) -> io::Result<()> {
+    let missing: Vec<_> = path
+        .ancestors()
+        .take_while(|folder| !folder.is_dir())
+        .collect();
+    for folder in missing.into_iter().rev() {
+        match fs::create_dir(folder) {
+            // Another call has just made it.
+            Err(_) if folder.is_dir() => {}
+            created => created.and_then(|()| set_owner(folder, owner))?,
+        }
+    }
+    Ok(())
+}
 
-impl Names {
+fn set_owner(path: &Path, owner: Credentials) -> io::Result<()> {
+    chown(path, Some(owner.uid.as_raw()), Some(owner.gid.as_raw()))
+}
+
+fn get_xattrs(path: &Path, prefix: &[u8]) -> io::Result<Answer> {
+    xattr::read(&fs::canonicalize(path)?, |name| name.starts_with(prefix)).map(Answer::Xattrs)
+}
+
+fn set_xattrs(path: &Path, xattrs: &[(Bytes, Bytes)]) -> io::Result<Answer> {
+    for (name, value) in xattrs {
+        setxattr(path, &name[..], value, XattrFlags::empty())?;
+    }
+    Ok(Answer::Done)
+}
+
+/// The tables in which the names of a file's owner and group are looked up.
+struct OwnerNames {
+    passwd: String,
+    group: String,
+}
+
+impl OwnerNames {
     fn load() -> Self {
-        Self(["/etc/passwd", "/etc/group"].map(read_table))
+        Self {
+            passwd: read_table("/etc/passwd"),
+            group: read_table("/etc/group"),
+        }
     }
 
-    fn describe(&self, path: &Path) -> io::Result<Answer> {
-        Ok(self.stat(path, &fs::symlink_metadata(path)?))
+    /// A link is not followed.
+    fn stat(&self, path: &Path) -> io::Result<Answer> {
+        Ok(self.to_answer(path, &fs::symlink_metadata(path)?))
     }
 
-    fn stat(&self, path: &Path, metadata: &Metadata) -> Answer {
+    fn to_answer(&self, path: &Path, metadata: &Metadata) -> Answer {
         let name = |table: &str, id: u32| {
             let id = id.to_string();
             let row = rows(table).find(|row| row.get(2) == Some(&id.as_str()));
             row.map_or(id, |row| row[0].into())
         };
-        let bytes = |path: &Path| Bytes::from(path.as_os_str().as_bytes());
-        let link = metadata.is_symlink().then(|| fs::read_link(path).ok());
+        let link = if metadata.is_symlink() {
+            fs::read_link(path).ok()
+        } else {
+            None
+        };
         Answer::File(Stat {
-            path: bytes(path),
+            path: path_bytes(path),
             mode: metadata.mode(),
             size: metadata.size(),
-            owner: name(&self.0[0], metadata.uid()),
-            group: name(&self.0[1], metadata.gid()),
+            owner: name(&self.passwd, metadata.uid()),
+            group: name(&self.group, metadata.gid()),
             modified: (metadata.mtime(), metadata.mtime_nsec() as u32),
-            link: link.flatten().as_deref().map(bytes),
+            link: link.as_deref().map(path_bytes),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn missing_parents_are_made_but_a_file_in_the_way_is_kept() {
+        let root = tempfile::tempdir().unwrap();
+        let owner = Credentials {
+            uid: rustix::process::geteuid(),
+            gid: rustix::process::getegid(),
+        };
+        make_folder_for(&root.path().join("a/b/c"), owner).unwrap();
+        assert!(root.path().join("a/b/c").is_dir());
+
+        fs::write(root.path().join("file"), "").unwrap();
+        let error = make_folder_for(&root.path().join("file/d"), owner).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::AlreadyExists);
+    }
+
+    #[test]
+    fn extended_attributes_follow_links_and_are_filtered_by_prefix() {
+        let root = tempfile::tempdir().unwrap();
+        let link = root.path().join("link");
+        symlink("file", &link).unwrap();
+        assert_eq!(
+            get_xattrs(&link, b"").unwrap_err().kind(),
+            ErrorKind::NotFound
+        );
+
+        fs::write(root.path().join("file"), "").unwrap();
+        let wanted = (Bytes::from("user.app.colour"), Bytes::from("red"));
+        let other = (Bytes::from("user.other"), Bytes::from(""));
+        set_xattrs(&link, &[wanted.clone(), other]).unwrap();
+        assert_eq!(
+            get_xattrs(&link, b"user.app.").unwrap(),
+            Answer::Xattrs(vec![wanted])
+        );
     }
 }

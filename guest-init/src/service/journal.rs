@@ -1,37 +1,37 @@
 //! The latest entries of a process, a watch or a cell, kept as the frames that readers are sent.
 //!
-//! Nothing is dropped from under a reader: its writer waits instead. Without one, the oldest go.
+//! An entry that a reader has yet to get is never dropped; the writer waits instead. With no
+//! reader, the oldest entries are dropped.
 
 use std::collections::VecDeque;
-use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use rustix::event::PollFlags;
 use rustix::io::Errno;
 use spacelet_protocol::service::{Answer, Entry};
 use spacelet_protocol::{CHUNK, encode};
 
-use super::line::Line;
-use super::waiting::Bell;
+use crate::connection::ServiceConnection;
 use crate::error::{Error, Result};
-use crate::lock;
+use crate::mutex::lock;
+use crate::poll::{EventFd, readable};
 
-const MOST_BYTES: usize = 1 << 20;
-/// What a journal may hold even when all of them together are over [`BUDGET`].
-const ASSURED_BYTES: usize = 128 << 10;
-/// Journals live in the little memory that is kept back from programs.
-const BUDGET: usize = 8 << 20;
+const MAX_BYTES: usize = 1 << 20;
+/// What a journal may hold even when all of them together are over [`MAX_TOTAL_BYTES`].
+const GUARANTEED_BYTES: usize = 128 << 10;
+/// For all journals together. They live in the little memory that programs may not use.
+const MAX_TOTAL_BYTES: usize = 8 << 20;
 const FRAME_HEADER: usize = 4;
 /// The offset of a reader that waits only for the end.
-const PAST_ALL: u64 = u64::MAX;
+const NOT_READING: u64 = u64::MAX;
 
+/// The capacity of all journals together.
 static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Journal {
     state: Mutex<State>,
-    /// Rung when a reader has made room.
-    writer: Weak<Bell>,
+    /// Wakes the writer when a reader has made room.
+    writer: Weak<EventFd>,
 }
 
 #[derive(Default)]
@@ -40,23 +40,29 @@ struct State {
     /// How many entries, and how many bytes, have been dropped from the front.
     dropped_entries: u64,
     dropped_bytes: u64,
-    /// Each one's bell, and the offset of the next byte that it is to get.
-    readers: Vec<(Arc<Bell>, u64)>,
+    readers: Vec<ReaderSlot>,
     is_closed: bool,
     ending: Option<Entry>,
-    /// Its share of [`ALLOCATED`].
+    /// This journal's share of [`ALLOCATED`].
     allocated: usize,
 }
 
+/// What a journal knows of a [`Reader`].
+struct ReaderSlot {
+    wakeup: Arc<EventFd>,
+    /// The offset of the next byte that the reader is to get.
+    offset: u64,
+}
+
 impl Journal {
-    pub fn new(writer: Weak<Bell>) -> Arc<Self> {
+    pub fn new(writer: Weak<EventFd>) -> Arc<Self> {
         Arc::new(Self {
             state: Mutex::default(),
             writer,
         })
     }
 
-    /// If not, the writer should wait for its bell.
+    /// If there is no room, the writer should wait on its eventfd.
     pub fn has_room(&self) -> bool {
         lock(&self.state).has_room()
     }
@@ -64,8 +70,13 @@ impl Journal {
     pub fn push(&self, entry: Entry) {
         let mut state = lock(&self.state);
         state.push(entry);
-        let following = state.readers.iter().filter(|it| it.1 != PAST_ALL);
-        following.for_each(|(bell, _)| bell.ring());
+        for reader in state
+            .readers
+            .iter()
+            .filter(|reader| reader.offset != NOT_READING)
+        {
+            reader.wakeup.notify();
+        }
     }
 
     pub fn close(&self, ending: Option<Entry>) {
@@ -73,9 +84,13 @@ impl Journal {
         if let Some(entry) = &ending {
             state.push(entry.clone());
         }
-        (state.is_closed, state.ending) = (true, ending);
+        state.is_closed = true;
+        state.ending = ending;
         state.shrink();
-        state.readers.iter().for_each(|(bell, _)| bell.ring());
+        state
+            .readers
+            .iter()
+            .for_each(|reader| reader.wakeup.notify());
     }
 
     pub fn ending(&self) -> Option<Entry> {
@@ -87,14 +102,14 @@ impl Journal {
     }
 
     /// Drops what no reader waits for, but not the last entry.
-    pub fn shed(&self) {
+    pub fn trim(&self) {
         let mut state = lock(&self.state);
         while state.frame_length(0) < state.frames.len() && state.drop_oldest() {}
         state.shrink();
     }
 
     /// A reader that starts after `position` entries, or with the oldest if that comes later.
-    pub fn read(self: &Arc<Self>, position: u64) -> Result<Reader> {
+    pub fn reader(self: &Arc<Self>, position: u64) -> Result<Reader> {
         let mut state = lock(&self.state);
         let mut start = 0;
         for _ in state.dropped_entries..position {
@@ -106,42 +121,50 @@ impl Journal {
         }
         let position = position.max(state.dropped_entries);
         let offset = state.dropped_bytes + start as u64;
-        self.attach(&mut state, position, offset)
+        self.add_reader(&mut state, position, offset)
     }
 
-    pub fn await_close(self: &Arc<Self>, line: &Line) -> Result<()> {
-        let reader = self.attach(&mut lock(&self.state), 0, PAST_ALL)?;
+    pub fn wait_until_closed(self: &Arc<Self>, connection: &ServiceConnection) -> Result<()> {
+        let reader = self.add_reader(&mut lock(&self.state), 0, NOT_READING)?;
         while !lock(&self.state).is_closed {
-            line.wait_for(reader.bell.as_fd(), PollFlags::IN)?;
+            connection.wait_for(readable(&reader.wakeup))?;
         }
         Ok(())
     }
 
-    fn attach(self: &Arc<Self>, state: &mut State, position: u64, offset: u64) -> Result<Reader> {
-        let bell = Bell::new()?;
-        state.readers.push((bell.clone(), offset));
+    fn add_reader(
+        self: &Arc<Self>,
+        state: &mut State,
+        position: u64,
+        offset: u64,
+    ) -> Result<Reader> {
+        let wakeup = EventFd::new()?;
+        state.readers.push(ReaderSlot {
+            wakeup: wakeup.clone(),
+            offset,
+        });
         Ok(Reader {
             journal: self.clone(),
-            bell,
+            wakeup,
             position,
             offset,
         })
     }
 
-    /// Makes a change to the readers, and tells the writer if it was waiting for that.
-    fn advance(&self, state: &mut State, change: impl FnOnce(&mut Vec<(Arc<Bell>, u64)>)) {
+    /// Applies `change` to the readers, and wakes the writer if it was waiting for room.
+    fn update_readers(&self, state: &mut State, change: impl FnOnce(&mut Vec<ReaderSlot>)) {
         let was_full = !state.has_room();
         change(&mut state.readers);
         if was_full && let Some(writer) = self.writer.upgrade() {
-            writer.ring();
+            writer.notify();
         }
     }
 }
 
 impl State {
     fn slowest_reader(&self) -> u64 {
-        let offsets = self.readers.iter().map(|(_, offset)| *offset);
-        offsets.min().unwrap_or(PAST_ALL)
+        let offsets = self.readers.iter().map(|reader| reader.offset);
+        offsets.min().unwrap_or(NOT_READING)
     }
 
     fn has_room(&self) -> bool {
@@ -155,14 +178,14 @@ impl State {
             return self.push(Entry::Missed);
         }
         let limit = match ALLOCATED.load(Relaxed) {
-            ..BUDGET => MOST_BYTES,
-            _ => self.allocated.clamp(ASSURED_BYTES, MOST_BYTES),
+            ..MAX_TOTAL_BYTES => MAX_BYTES,
+            _ => self.allocated.clamp(GUARANTEED_BYTES, MAX_BYTES),
         };
         while self.frames.len() + frame.len() > limit && self.drop_oldest() {}
         let capacity = (self.frames.len() + frame.len()).next_power_of_two();
         self.frames.reserve_exact(capacity - self.frames.len());
         self.frames.extend(&frame);
-        self.account();
+        self.update_allocated();
     }
 
     fn frame_length(&self, start: usize) -> usize {
@@ -184,10 +207,10 @@ impl State {
 
     fn shrink(&mut self) {
         self.frames.shrink_to_fit();
-        self.account();
+        self.update_allocated();
     }
 
-    fn account(&mut self) {
+    fn update_allocated(&mut self) {
         ALLOCATED.fetch_add(self.frames.capacity(), Relaxed);
         ALLOCATED.fetch_sub(self.allocated, Relaxed);
         self.allocated = self.frames.capacity();
@@ -202,38 +225,38 @@ impl Drop for State {
 
 pub struct Reader {
     journal: Arc<Journal>,
-    bell: Arc<Bell>,
-    /// Where it started.
+    wakeup: Arc<EventFd>,
+    /// The number of entries before the first that this reader gets.
     position: u64,
     offset: u64,
 }
 
 impl Reader {
     /// Sends entries until the journal is closed, and returns the answer that follows them.
-    pub fn relay(mut self, line: &Line) -> Result<Answer> {
-        line.send(&Answer::Position(self.position))?;
+    pub fn follow(mut self, connection: &mut ServiceConnection) -> Result<Answer> {
+        connection.send(&Answer::Position(self.position))?;
         loop {
-            self.bell.silence();
-            match self.take() {
+            self.wakeup.clear();
+            match self.next_bytes() {
                 None => return Ok(Answer::Done),
-                Some(bytes) if bytes.is_empty() => line.wait_for(self.bell.as_fd(), PollFlags::IN),
-                Some(bytes) => line.send_frames(&bytes),
+                Some(bytes) if bytes.is_empty() => connection.wait_for(readable(&self.wakeup)),
+                Some(bytes) => connection.send_frames(&bytes),
             }?;
         }
     }
 
-    /// Likewise, but only the entries that are there now.
-    pub fn peek(self, line: &Line) -> Result<Answer> {
+    /// Sends only the entries that are there now, and returns the answer that follows them.
+    pub fn peek(self, connection: &mut ServiceConnection) -> Result<Answer> {
         let state = lock(&self.journal.state);
         let start = (self.offset - state.dropped_bytes) as usize;
         let frames = Vec::from_iter(state.frames.range(start..).copied());
         drop(state);
-        line.send(&Answer::Position(self.position))?;
-        line.send_frames(&frames).map(|()| Answer::Done)
+        connection.send(&Answer::Position(self.position))?;
+        connection.send_frames(&frames).map(|()| Answer::Done)
     }
 
     /// The next bytes, if any have come. `None` at the end.
-    fn take(&mut self) -> Option<Vec<u8>> {
+    fn next_bytes(&mut self) -> Option<Vec<u8>> {
         let mut state = lock(&self.journal.state);
         let start = (self.offset - state.dropped_bytes) as usize;
         let (front, back) = state.frames.as_slices();
@@ -243,21 +266,26 @@ impl Reader {
         };
         let bytes = rest[..rest.len().min(2 * CHUNK)].to_vec();
         self.offset += bytes.len() as u64;
-        self.journal.advance(&mut state, |readers| {
-            let ours = readers
+        self.journal.update_readers(&mut state, |readers| {
+            if let Some(slot) = readers
                 .iter_mut()
-                .filter(|it| Arc::ptr_eq(&it.0, &self.bell));
-            ours.for_each(|(_, offset)| *offset = self.offset);
+                .find(|slot| Arc::ptr_eq(&slot.wakeup, &self.wakeup))
+            {
+                slot.offset = self.offset;
+            }
         });
-        (!bytes.is_empty() || !state.is_closed).then_some(bytes)
+        if bytes.is_empty() && state.is_closed {
+            return None;
+        }
+        Some(bytes)
     }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
         self.journal
-            .advance(&mut lock(&self.journal.state), |readers| {
-                readers.retain(|(bell, _)| !Arc::ptr_eq(bell, &self.bell));
+            .update_readers(&mut lock(&self.journal.state), |readers| {
+                readers.retain(|slot| !Arc::ptr_eq(&slot.wakeup, &self.wakeup));
             });
     }
 }
@@ -276,8 +304,9 @@ mod tests {
     }
 
     fn entries(mut reader: Reader) -> Vec<Entry> {
-        let bytes = Vec::from_iter(std::iter::from_fn(|| reader.take()).flatten());
-        let (mut source, mut frames) = (&bytes[..], FrameReader::default());
+        let bytes = Vec::from_iter(std::iter::from_fn(|| reader.next_bytes()).flatten());
+        let mut source = &bytes[..];
+        let mut frames = FrameReader::default();
         Vec::from_iter(std::iter::from_fn(|| match frames.read(&mut source) {
             Ok(Answer::Entry(entry)) => Some(entry),
             _ => None,
@@ -288,32 +317,33 @@ mod tests {
     fn without_a_reader_the_oldest_entries_go_and_the_ending_stays() {
         let journal = Journal::new(Weak::new());
         (0..100).for_each(|number| journal.push(chunk(number)));
-        assert!(journal.has_room() && journal.size() <= MOST_BYTES);
+        assert!(journal.has_room() && journal.size() <= MAX_BYTES);
         journal.close(Some(END));
 
-        let reader = journal.read(0).unwrap();
+        let reader = journal.reader(0).unwrap();
         assert_eq!(reader.position, 80);
         assert!(
             entries(reader)
                 .into_iter()
                 .eq((80..100).map(chunk).chain([END]))
         );
-        assert_eq!(entries(journal.read(99).unwrap()), [chunk(99), END]);
-        assert_eq!(entries(journal.read(101).unwrap()), []);
-        assert!(journal.read(102).is_err());
-        journal.shed();
-        assert_eq!(entries(journal.read(0).unwrap()), [END]);
+        assert_eq!(entries(journal.reader(99).unwrap()), [chunk(99), END]);
+        assert_eq!(entries(journal.reader(101).unwrap()), []);
+        assert!(journal.reader(102).is_err());
+        journal.trim();
+        assert_eq!(entries(journal.reader(0).unwrap()), [END]);
     }
 
     #[test]
     fn a_reader_holds_the_writer_back_and_loses_nothing() {
         let journal = Journal::new(Weak::new());
-        let (slow, gone) = (journal.read(0).unwrap(), journal.read(0).unwrap());
+        let slow = journal.reader(0).unwrap();
+        let gone = journal.reader(0).unwrap();
         (0..30).for_each(|number| journal.push(chunk(number)));
         drop(gone);
         assert!(!journal.has_room());
         journal.close(None);
-        journal.shed();
+        journal.trim();
         assert!(entries(slow).into_iter().eq((0..30).map(chunk)));
         assert!(journal.has_room());
     }

@@ -1,42 +1,35 @@
-//! Answers the host's calls, each stream on a thread of its own.
+//! Answers the host's calls on processes, files and contexts, with a thread for each stream.
 //!
-//! A call that starts a process, a watch or a context gives up its stream and stays on as that
-//! thing's attendant: the reaper would take the children of a thread that had ended.
+//! A call that starts a process, a watch or a context gives up its stream, and its thread goes on
+//! to run the new object's event loop. That thread must stay alive, or the reaper would take its children.
 
+mod call;
 mod context;
 mod files;
+mod interpreter;
 mod journal;
-mod kernel;
-mod line;
 mod output;
 mod process;
 mod registry;
+mod reports;
 mod unpack;
-mod waiting;
 mod watch;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::thread::Builder;
 
-use rustix::io::Errno;
 use spacelet_protocol::service::{Action, Answer, Call};
 
-use self::line::Line;
-use self::registry::{Order, Registry};
-use crate::account::Account;
-use crate::error::{Error, Result};
-use crate::serve::Guest;
-
-const STACK_BYTES: usize = 256 * 1024;
+use self::call::{EventLoop, assume_account, service_thread, unexpected_call};
+use self::registry::{Message, Registry};
+use crate::connection::ServiceConnection;
+use crate::error::Result;
+use crate::guest::Guest;
 
 pub struct Service {
     guest: Arc<Guest>,
     registry: Registry,
 }
-
-/// What is left for a thread to do once its call is answered.
-type Attendant<'a> = Box<dyn FnOnce() + 'a>;
 
 impl Service {
     pub fn new(guest: Arc<Guest>) -> Arc<Self> {
@@ -46,76 +39,107 @@ impl Service {
         })
     }
 
-    /// If there is no thread to be had, the stream is closed.
+    /// If no thread can be started, the stream is closed.
     pub fn accept(self: &Arc<Self>, socket: OwnedFd) {
         let service = self.clone();
-        let _ = thread().spawn(move || service.converse(Line::new(socket)).map(|it| it()));
+        let _ = service_thread().spawn(move || {
+            if let Some(event_loop) = service.serve(ServiceConnection::new(socket)) {
+                event_loop();
+            }
+        });
     }
 
-    fn converse(&self, mut line: Line) -> Option<Attendant<'_>> {
+    /// Answers calls until one fails, or leaves an event loop for this thread to run.
+    fn serve(&self, mut connection: ServiceConnection) -> Option<EventLoop<'_>> {
         loop {
-            match line.receive().and_then(|call| self.answer(call, &mut line)) {
+            match connection
+                .receive()
+                .and_then(|call| self.answer(call, &mut connection))
+            {
                 Ok(None) => {}
-                Ok(attendant) => return attendant,
-                Err(error) => return line.send(&error.into()).ok().and(None),
+                Ok(event_loop) => return event_loop,
+                Err(error) => {
+                    let _ = connection.send(&error.into());
+                    return None;
+                }
             }
         }
     }
 
-    fn answer(&self, call: Call, line: &mut Line) -> Result<Option<Attendant<'_>>> {
-        let registry = &self.registry;
-        let order = |id, order| registry.get(id)?.order(order).map(|()| Answer::Done);
-        let last = match call {
-            Call::Spawn(spawn) => return process::start(self, spawn, line).map(Some),
+    fn answer(
+        &self,
+        call: Call,
+        connection: &mut ServiceConnection,
+    ) -> Result<Option<EventLoop<'_>>> {
+        let Self { guest, registry } = self;
+        let send_to = |id, message| registry.get(id)?.send(message).map(|()| Answer::Done);
+        let last_answer = match call {
+            Call::Spawn(spawn) => {
+                return process::start(guest, registry, spawn, connection).map(Some);
+            }
             Call::CreateContext(language, surroundings) => {
-                return context::create(self, language, surroundings, line).map(Some);
+                return context::create(guest, registry, language, surroundings, connection)
+                    .map(Some);
             }
             Call::File { user, path, action } => {
-                let account = Account::assume(&user)?;
+                let account = assume_account(&user)?;
                 let path = account.resolve(&path)?;
                 if let Action::Watch { recursive } = action {
-                    return watch::start(registry, account, path, recursive, line).map(Some);
+                    return watch::start(
+                        registry,
+                        account.credentials,
+                        path,
+                        recursive,
+                        connection,
+                    )
+                    .map(Some);
                 }
-                let freezer = &self.guest.launcher.cgroups.freezer;
-                (account.user).act(|| files::act(&account, &path, action, line, freezer))?
+                let freezer = &guest.cgroups.freezer;
+                account
+                    .credentials
+                    .impersonate(|| files::perform(&account, &path, action, connection, freezer))?
             }
-            Call::Submit(id, cell) => context::submit(registry, id, cell, line)?,
+            Call::Submit(id, cell) => context::submit(registry, id, cell, connection)?,
             Call::Find(kind, id) => registry.find(kind, id)?.found(),
             Call::List(kind) => {
-                let mut records = registry.all(kind).into_iter();
-                records.try_for_each(|it| it.listing().map_or(Ok(()), |it| line.send(&it)))?;
+                for listing in registry
+                    .live(kind)
+                    .iter()
+                    .filter_map(|record| record.listing())
+                {
+                    connection.send(&listing)?;
+                }
                 Answer::Done
             }
-            Call::Follow { id, position } => {
-                registry.get(id)?.journal.read(position)?.relay(line)?
-            }
-            Call::Peek { id, position } => registry.get(id)?.journal.read(position)?.peek(line)?,
+            Call::Follow { id, position } => registry
+                .get(id)?
+                .journal
+                .reader(position)?
+                .follow(connection)?,
+            Call::Peek { id, position } => registry
+                .get(id)?
+                .journal
+                .reader(position)?
+                .peek(connection)?,
             Call::Ending { id, wait } => {
                 let journal = &registry.get(id)?.journal;
                 if wait {
-                    journal.await_close(line)?;
+                    journal.wait_until_closed(connection)?;
                 }
                 journal.ending().map_or(Answer::Done, Answer::Entry)
             }
-            Call::Stop(id) => order(id, Order::Stop(id))?,
-            Call::Signal(id, signal) => order(id, Order::Signal(signal))?,
-            Call::Input(id, bytes) => process::feed(&*registry.get(id)?, &bytes, line)?,
-            Call::CloseInput(id) => order(id, Order::CloseInput)?,
-            Call::Resize(id, size) => order(id, Order::Resize(size))?,
-            Call::KillAfter(id, millis) => order(id, Order::KillAfter(millis))?,
-            Call::Restart(id) => order(id, Order::Restart)?,
-            Call::Interrupt(id) => order(id, Order::Interrupt)?,
-            Call::Data(_) | Call::DataEnd => return Err(misplaced()),
+            Call::Stop(id) => send_to(id, Message::Stop(id))?,
+            Call::Signal(id, signal) => send_to(id, Message::Signal(signal))?,
+            Call::Input(id, bytes) => {
+                process::write_input(&*registry.get(id)?, &bytes, connection)?
+            }
+            Call::CloseInput(id) => send_to(id, Message::CloseInput)?,
+            Call::Resize(id, size) => send_to(id, Message::Resize(size))?,
+            Call::KillAfter(id, millis) => send_to(id, Message::KillAfter(millis))?,
+            Call::Restart(id) => send_to(id, Message::Restart)?,
+            Call::Interrupt(id) => send_to(id, Message::Interrupt)?,
+            Call::Data(_) | Call::DataEnd => return Err(unexpected_call()),
         };
-        line.send(&last).map(|()| None)
+        connection.send(&last_answer).map(|()| None)
     }
-}
-
-/// For a call that has no meaning where it came.
-fn misplaced() -> Error {
-    Error::new("carry out the call", Errno::PROTO)
-}
-
-fn thread() -> Builder {
-    Builder::new().stack_size(STACK_BYTES)
 }

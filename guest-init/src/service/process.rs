@@ -1,48 +1,68 @@
-//! Attends a process: its output, the host's orders, its deadline, and what it leaves running.
+//! Supervises a process: its output, the host's calls on it, its deadline, and what it leaves running.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use rustix::event::PollFlags;
 use rustix::io::{Errno, write};
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
 use spacelet_protocol::service::{Answer, Entry, Kind, Spawn};
 
-use super::line::Line;
-use super::registry::{Inbox, Order, Record};
-use super::waiting::{self, has_passed, readable, wait};
-use super::{Attendant, Service, misplaced, output};
-use crate::account::{Account, text};
+use super::call::{EventLoop, assume_account, unexpected_call};
+use super::output;
+use super::registry::{Message, MessageReceiver, Record, Registry, message_channel};
+use crate::clock::{deadline_after, has_passed};
+use crate::connection::ServiceConnection;
 use crate::error::{Context, Error, Result};
-use crate::process::{Process, resize_terminal};
-use crate::{program, sys};
+use crate::files::os_str;
+use crate::guest::Guest;
+use crate::poll::{readable, wait_any, writable};
+use crate::process::spawn::{self, SpawnOptions, resize_terminal};
+use crate::process::{Process, program};
+use crate::sys;
+use crate::user::profile;
 
-const FEED: &str = "write to the process's input";
+const INPUT_ACTION: &str = "write to the process's input";
 
-pub fn start<'a>(service: &'a Service, mut spawn: Spawn, line: &Line) -> Result<Attendant<'a>> {
-    let registry = &service.registry;
+pub fn start<'a>(
+    guest: &Guest,
+    registry: &'a Registry,
+    mut request: Spawn,
+    connection: &ServiceConnection,
+) -> Result<EventLoop<'a>> {
     registry.check_room(Kind::Process)?;
-    let account = Account::assume(&spawn.surroundings.user)?;
-    account.settle(&mut spawn.surroundings)?;
-    let mut command = program::executable(text(&spawn.program));
-    command.args(spawn.args.iter().map(|argument| text(argument)));
-    command.envs(spawn.terminal.map(|_| ("TERM", "xterm-256color")));
-    account.furnish(&mut command, &spawn.surroundings);
+    let account = assume_account(&request.surroundings.user)?;
+    account.resolve_surroundings(&mut request.surroundings)?;
+    let has_terminal = request.terminal.is_some();
+    let mut command = program::executable(os_str(&request.program));
+    command.args(request.args.iter().map(|argument| os_str(argument)));
+    if has_terminal {
+        command.env("TERM", "xterm-256color");
+    }
+    profile::current().customize(&mut command, &account, &request.surroundings);
 
-    let (inbox, mailbox) = Inbox::new()?;
-    service.guest.runners().spoil();
-    let launcher = &service.guest.launcher;
-    let mut process = launcher.spawn_as(account.user, command, None, spawn.terminal)?;
-    let has_terminal = spawn.terminal.is_some();
-    process.stdin.take_if(|_| !spawn.has_input && !has_terminal);
+    let (sender, receiver) = message_channel()?;
+    guest.runners().mark_stale();
+    let options = SpawnOptions {
+        user: Some(account.credentials),
+        inherited: None,
+        terminal: request.terminal,
+    };
+    let mut process = spawn::spawn(&guest.cgroups, command, options)?;
+    if !request.has_input && !has_terminal {
+        process.stdin = None;
+    }
 
     let pid = process.tree.pid().as_raw_pid() as u32;
-    let record = registry.add(Kind::Process, pid, mailbox);
-    let (id, deadline) = (record.id, waiting::deadline(spawn.timeout_millis));
-    record.list_as(Answer::Process { id, pid, spawn });
-    record.announce(line);
-    let mut attended = Attended {
+    let record = registry.add(Kind::Process, pid, sender);
+    let deadline = deadline_after(request.timeout_millis);
+    record.set_listing(Answer::Process {
+        id: record.id,
+        pid,
+        spawn: request,
+    });
+    record.stream_to_host(connection);
+    let mut supervised = SupervisedProcess {
         record,
         process,
         has_terminal,
@@ -51,59 +71,67 @@ pub fn start<'a>(service: &'a Service, mut spawn: Spawn, line: &Line) -> Result<
         is_running: true,
     };
     Ok(Box::new(move || {
-        while attended.is_running || attended.process.tree.cgroup.is_populated() {
-            attended.step(&inbox);
+        while supervised.is_running || supervised.process.tree.cgroup.is_populated() {
+            supervised.step(&receiver);
         }
-        registry.retire(&attended.record);
+        registry.mark_ended(&supervised.record);
     }))
 }
 
-/// Waits until all of `bytes` is in the pipe, for as long as the host does.
-pub fn feed(record: &Record, mut bytes: &[u8], line: &Line) -> Result<Answer> {
-    let (sender, lent) = mpsc::channel();
-    record.order(Order::LendInput(sender))?;
-    let input = lent.recv().map_err(|_| record.has_ended())?;
+/// Waits until all of `bytes` is in the pipe, or the host hangs up.
+pub fn write_input(
+    record: &Record,
+    mut bytes: &[u8],
+    connection: &ServiceConnection,
+) -> Result<Answer> {
+    let (sender, input_receiver) = mpsc::channel();
+    record.send(Message::CloneInput(sender))?;
+    let input = input_receiver.recv().map_err(|_| record.ended_error())?;
     while !bytes.is_empty() {
         match write(&input, bytes) {
             Ok(count) => bytes = &bytes[count..],
-            // A terminal that nothing reads any more is ready, and yet takes nothing.
-            Err(Errno::AGAIN) if record.journal.ending().is_some() => Err(record.has_ended())?,
-            Err(Errno::AGAIN | Errno::INTR) => line.wait_for(input.as_fd(), PollFlags::OUT)?,
-            Err(error) => return Err(Error::new(FEED, error)),
+            // A terminal with no reader left polls as writable, but accepts nothing.
+            Err(Errno::AGAIN) if record.journal.ending().is_some() => {
+                return Err(record.ended_error());
+            }
+            Err(Errno::AGAIN | Errno::INTR) => connection.wait_for(writable(&input))?,
+            Err(error) => return Err(Error::new(INPUT_ACTION, error)),
         }
     }
     Ok(Answer::Done)
 }
 
-struct Attended {
+struct SupervisedProcess {
     record: Arc<Record>,
     process: Process,
     has_terminal: bool,
     deadline: Option<Instant>,
     /// A deadline that is lifted when the main process ends.
     main_deadline: Option<Instant>,
-    /// The main process, that is. After it, its descendants' output is dropped.
+    /// Whether the main process runs. Once it has exited, its descendants' output is dropped.
     is_running: bool,
 }
 
-impl Attended {
-    fn step(&mut self, inbox: &Inbox) {
+impl SupervisedProcess {
+    fn step(&mut self, receiver: &MessageReceiver) {
         let journal = Some(&*self.record.journal).filter(|_| self.is_running);
         let has_room = journal.is_none_or(|journal| journal.has_room());
-        let [stdout, stderr] = output::interests(&self.process, has_room);
-        let end = match self.is_running {
-            true => readable(&self.process.ended),
-            false => Some((self.process.tree.cgroup.as_fd(), PollFlags::PRI)),
+        let [stdout, stderr] = self.process.output_interests(has_room);
+        let end = if self.is_running {
+            readable(&self.process.pidfd)
+        } else {
+            self.process.tree.cgroup.population_change()
         };
-        let interests = [readable(&inbox.bell), end, stdout, stderr];
-        let [rung, ended, stdout, stderr] = wait(interests, self.next_deadline());
+        let interests = [readable(&receiver.wakeup), end, stdout, stderr];
+        let [woken, ended, stdout, stderr] = wait_any(interests, self.next_deadline());
 
-        output::relay(&mut self.process, [stdout, stderr], journal);
+        self.process
+            .read_ready_output([stdout, stderr], output::sink(journal));
         if ended {
-            self.conclude(false);
+            self.record_exit(false);
         }
-        if rung {
-            inbox.obey(|order| self.carry_out(order));
+        if woken {
+            receiver.handle_all(|message| self.handle(message));
         }
         if has_passed(self.next_deadline()) {
             self.kill(true);
@@ -115,50 +143,57 @@ impl Attended {
         self.deadline.into_iter().chain(main_deadline).min()
     }
 
-    fn carry_out(&mut self, order: Order) -> Result<()> {
-        match order {
-            Order::Stop(_) => self.kill(false),
-            _ if !self.is_running => return Err(self.record.has_ended()),
-            Order::Signal(signal) => sys::signal_group(self.process.tree.pid(), signal)
+    fn handle(&mut self, message: Message) -> Result<()> {
+        match message {
+            Message::Stop(_) => self.kill(false),
+            _ if !self.is_running => return Err(self.record.ended_error()),
+            Message::Signal(signal) => sys::signal_group(self.process.tree.pid(), signal)
                 .context(format_args!("send signal {signal}"))?,
-            Order::LendInput(sender) => drop(sender.send(self.input()?.try_clone().context(FEED)?)),
-            Order::CloseInput if self.has_terminal => {
-                let terminal = self.input()?;
-                let key = tcgetattr(terminal).context(FEED)?.special_codes[SpecialCodeIndex::VEOF];
-                write(terminal, &[key]).context(FEED)?;
+            Message::CloneInput(sender) => {
+                drop(sender.send(self.input()?.try_clone().context(INPUT_ACTION)?))
             }
-            Order::CloseInput => self.process.stdin = None,
-            Order::Resize(size) if self.has_terminal => {
+            Message::CloseInput if self.has_terminal => {
+                let terminal = self.input()?;
+                let key = tcgetattr(terminal).context(INPUT_ACTION)?.special_codes
+                    [SpecialCodeIndex::VEOF];
+                write(terminal, &[key]).context(INPUT_ACTION)?;
+            }
+            Message::CloseInput => self.process.stdin = None,
+            Message::Resize(size) if self.has_terminal => {
                 resize_terminal(self.input()?, size).context("resize the terminal")?;
             }
-            Order::Resize(_) => {
+            Message::Resize(_) => {
                 let error = Error::new("resize the terminal", Errno::INVAL);
                 return Err(error.because("the process was started without one"));
             }
-            Order::KillAfter(millis) => self.main_deadline = waiting::deadline(Some(millis)),
-            Order::Restart | Order::Interrupt | Order::Submit(..) => return Err(misplaced()),
+            Message::KillAfter(millis) => self.main_deadline = deadline_after(Some(millis)),
+            Message::Restart | Message::Interrupt | Message::Submit(..) => {
+                return Err(unexpected_call());
+            }
         }
         Ok(())
     }
 
     fn input(&self) -> Result<&OwnedFd> {
-        let closed = || Error::new(FEED, Errno::PIPE).because("it is not open");
+        let closed = || Error::new(INPUT_ACTION, Errno::PIPE).because("it is not open");
         self.process.stdin.as_ref().ok_or_else(closed)
     }
 
     fn kill(&mut self, timed_out: bool) {
         self.deadline = None;
         self.process.tree.kill();
-        let _ = self.process.tree.finish();
-        self.conclude(timed_out);
+        let _ = self.process.tree.reap_and_kill_rest();
+        self.record_exit(timed_out);
     }
 
-    fn conclude(&mut self, timed_out: bool) {
+    fn record_exit(&mut self, timed_out: bool) {
         if std::mem::take(&mut self.is_running) {
-            let fate = output::fate(&mut self.process, timed_out);
+            let status = output::reap(&mut self.process, timed_out);
             output::drain(&mut self.process, Some(&self.record.journal));
-            self.process.stdin.take_if(|_| !self.has_terminal);
-            self.record.conclude(Some(Entry::Exited(fate)));
+            if !self.has_terminal {
+                self.process.stdin = None;
+            }
+            self.record.close(Some(Entry::Exited(status)));
         }
     }
 }

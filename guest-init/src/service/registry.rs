@@ -1,4 +1,4 @@
-//! Finds processes, watches, contexts and cells by id, and passes orders to their attendants.
+//! Finds processes, watches, contexts and cells by id, and passes messages to their event loops.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
@@ -8,24 +8,25 @@ use std::sync::{Arc, Mutex, Weak};
 use rustix::io::Errno;
 use spacelet_protocol::service::{Answer, Cell, Entry, Kind, Size};
 
+use super::call::service_thread;
 use super::journal::Journal;
-use super::line::Line;
-use super::thread;
-use super::waiting::Bell;
+use crate::connection::ServiceConnection;
 use crate::error::{Error, Result};
-use crate::lock;
+use crate::mutex::lock;
+use crate::poll::EventFd;
 
-/// Of each kind.
-const MOST_LIVE: usize = 256;
-const MOST_ENDED: usize = 1024;
-/// Past this, the journals of those that ended first keep only their last entry.
-const MOST_ENDED_BYTES: usize = 4 << 20;
+const MAX_LIVE_PER_KIND: usize = 256;
+const MAX_ENDED_PER_KIND: usize = 1024;
+/// For the journals of all ended records. Beyond it, the oldest keep only their last entry.
+const MAX_ENDED_BYTES: usize = 4 << 20;
 
-pub enum Order {
+/// What a call asks of an event loop.
+pub enum Message {
+    /// The id tells a context from its cells, which share its event loop.
     Stop(u64),
     Signal(i32),
-    /// Asks for a duplicate of the input's descriptor.
-    LendInput(Sender<OwnedFd>),
+    /// Asks for a duplicate of the descriptor to which the process's input is written.
+    CloneInput(Sender<OwnedFd>),
     CloseInput,
     Resize(Size),
     /// In milliseconds.
@@ -35,38 +36,54 @@ pub enum Order {
     Submit(Arc<Record>, Cell),
 }
 
-type Letter = (Order, Sender<Result<()>>);
+type MessageWithReply = (Message, Sender<Result<()>>);
 
 #[derive(Clone)]
-pub struct Mailbox(Sender<Letter>, Weak<Bell>);
-
-/// An attendant's orders. The bell also rings when one of its journals has room again.
-pub struct Inbox {
-    letters: Receiver<Letter>,
-    pub bell: Arc<Bell>,
+pub struct MessageSender {
+    messages: Sender<MessageWithReply>,
+    wakeup: Weak<EventFd>,
 }
 
-impl Inbox {
-    pub fn new() -> Result<(Self, Mailbox)> {
-        let ((sender, letters), bell) = (mpsc::channel(), Bell::new()?);
-        let mailbox = Mailbox(sender, Arc::downgrade(&bell));
-        Ok((Self { letters, bell }, mailbox))
-    }
+pub struct MessageReceiver {
+    messages: Receiver<MessageWithReply>,
+    /// Notified when a message arrives, and when one of the event loop's journals has room again.
+    pub wakeup: Arc<EventFd>,
+}
 
-    pub fn obey(&self, mut carry_out: impl FnMut(Order) -> Result<()>) {
-        self.bell.silence();
-        for (order, outcome) in self.letters.try_iter() {
-            let _ = outcome.send(carry_out(order));
+pub fn message_channel() -> Result<(MessageSender, MessageReceiver)> {
+    let (sender, receiver) = mpsc::channel();
+    let wakeup = EventFd::new()?;
+    let sender = MessageSender {
+        messages: sender,
+        wakeup: Arc::downgrade(&wakeup),
+    };
+    Ok((
+        sender,
+        MessageReceiver {
+            messages: receiver,
+            wakeup,
+        },
+    ))
+}
+
+impl MessageReceiver {
+    /// Passes each waiting message to `handler`, and its result back to the sender.
+    pub fn handle_all(&self, mut handler: impl FnMut(Message) -> Result<()>) {
+        self.wakeup.clear();
+        for (message, reply) in self.messages.try_iter() {
+            let _ = reply.send(handler(message));
         }
     }
 }
 
+/// A process, a watch, a context or a cell, as calls see it.
 pub struct Record {
     pub id: u64,
     kind: Kind,
     pid: u32,
     pub journal: Arc<Journal>,
-    pub mailbox: Mailbox,
+    pub sender: MessageSender,
+    /// How it appears in the answer to `List`, if it does.
     listing: Mutex<Option<Answer>>,
 }
 
@@ -82,39 +99,45 @@ impl Record {
         lock(&self.listing).clone()
     }
 
-    pub fn list_as(&self, listing: Answer) {
+    pub fn set_listing(&self, listing: Answer) {
         *lock(&self.listing) = Some(listing);
     }
 
-    /// Takes it off the list, and closes its journal with `ending`.
-    pub fn conclude(&self, ending: Option<Entry>) {
+    /// Takes the record off the list, and closes its journal with `ending`.
+    pub fn close(&self, ending: Option<Entry>) {
         *lock(&self.listing) = None;
         self.journal.close(ending);
     }
 
-    /// Waits until the attendant has carried it out.
-    pub fn order(&self, order: Order) -> Result<()> {
-        let is_stop = matches!(order, Order::Stop(_));
-        let (Mailbox(letters, bell), (sender, outcome)) = (&self.mailbox, mpsc::channel());
-        let _ = letters.send((order, sender));
-        bell.upgrade().inspect(|bell| bell.ring());
-        let unattended = || is_stop.then_some(()).ok_or_else(|| self.has_ended());
-        outcome.recv().unwrap_or_else(|_| unattended())
+    /// Waits until the event loop has handled `message`. If the loop has ended, only `Stop` succeeds.
+    pub fn send(&self, message: Message) -> Result<()> {
+        let is_stop = matches!(message, Message::Stop(_));
+        let (reply, outcome) = mpsc::channel();
+        let _ = self.sender.messages.send((message, reply));
+        if let Some(wakeup) = self.sender.wakeup.upgrade() {
+            wakeup.notify();
+        }
+        match outcome.recv() {
+            Ok(result) => result,
+            Err(_) if is_stop => Ok(()),
+            Err(_) => Err(self.ended_error()),
+        }
     }
 
-    pub fn has_ended(&self) -> Error {
-        let action = format!("reach {} {}", name(self.kind), self.id);
+    pub fn ended_error(&self) -> Error {
+        let action = format!("reach {} {}", kind_name(self.kind), self.id);
         Error::new(action, Errno::PIPE).because("it has ended")
     }
 
-    /// Has another thread tell the host of this record, and relay all of its journal. A host that
-    /// misses that can still list it.
-    pub fn announce(&self, line: &Line) {
-        if let (Ok(line), Ok(reader)) = (line.duplicate(), self.journal.read(0)) {
+    /// Starts a thread that sends the host `Found`, and then the whole journal. If that fails, the
+    /// host can still list the record.
+    pub fn stream_to_host(&self, connection: &ServiceConnection) {
+        if let (Ok(mut connection), Ok(reader)) = (connection.try_clone(), self.journal.reader(0)) {
             let found = self.found();
-            let _ = thread().spawn(move || {
-                line.send(&found)?;
-                line.send(&reader.relay(&line)?)
+            let _ = service_thread().spawn(move || {
+                connection.send(&found)?;
+                let last_answer = reader.follow(&mut connection)?;
+                connection.send(&last_answer)
             });
         }
     }
@@ -127,79 +150,86 @@ pub struct Registry(Mutex<Records>);
 struct Records {
     last_id: u64,
     live: BTreeMap<u64, Arc<Record>>,
-    /// In the order of their ends.
+    /// In the order in which they ended.
     ended: VecDeque<Arc<Record>>,
 }
 
 impl Registry {
-    /// Ask before starting one.
+    /// Fails if there is no room for another record of this kind.
     pub fn check_room(&self, kind: Kind) -> Result<()> {
-        if self.all(kind).len() < MOST_LIVE {
+        if self.live(kind).len() < MAX_LIVE_PER_KIND {
             return Ok(());
         }
-        let error = Error::new(format_args!("add a {}", name(kind)), Errno::DQUOT);
-        Err(error.because(format_args!("the sandbox has {MOST_LIVE} already")))
+        let error = Error::new(format_args!("add a {}", kind_name(kind)), Errno::DQUOT);
+        Err(error.because(format_args!("the sandbox has {MAX_LIVE_PER_KIND} already")))
     }
 
-    pub fn add(&self, kind: Kind, pid: u32, mailbox: Mailbox) -> Arc<Record> {
+    pub fn add(&self, kind: Kind, pid: u32, sender: MessageSender) -> Arc<Record> {
         let mut records = lock(&self.0);
         records.last_id += 1;
         let record = Arc::new(Record {
             id: records.last_id,
             kind,
             pid,
-            journal: Journal::new(mailbox.1.clone()),
-            mailbox,
+            journal: Journal::new(sender.wakeup.clone()),
+            sender,
             listing: Mutex::default(),
         });
         records.live.insert(record.id, record.clone());
         record
     }
 
-    /// Notes that nothing of it runs any more, so that it can in time be forgotten.
-    pub fn retire(&self, record: &Record) {
+    /// Call this when nothing of `record` runs any more. A context is forgotten at once, and other
+    /// records when newer ones displace them.
+    pub fn mark_ended(&self, record: &Record) {
         let Records { live, ended, .. } = &mut *lock(&self.0);
         ended.extend(
             live.remove(&record.id)
-                .filter(|it| it.kind != Kind::Context),
+                .filter(|record| record.kind != Kind::Context),
         );
-        let is_akin = |other: &Arc<Record>| other.kind == record.kind;
-        if ended.iter().filter(|it| is_akin(it)).count() > MOST_ENDED {
-            let oldest = ended.iter().position(is_akin);
-            oldest.and_then(|index| ended.remove(index));
+        let is_same_kind = |other: &Arc<Record>| other.kind == record.kind;
+        if ended.iter().filter(|other| is_same_kind(other)).count() > MAX_ENDED_PER_KIND
+            && let Some(oldest) = ended.iter().position(is_same_kind)
+        {
+            ended.remove(oldest);
         }
         let mut total = 0;
-        for journal in ended.iter().rev().map(|it| &it.journal) {
+        for journal in ended.iter().rev().map(|record| &record.journal) {
             total += journal.size();
-            if total > MOST_ENDED_BYTES {
-                journal.shed();
+            if total > MAX_ENDED_BYTES {
+                journal.trim();
             }
         }
     }
 
     pub fn get(&self, id: u64) -> Result<Arc<Record>> {
-        self.look_up(id).ok_or_else(|| unknown("id", id))
+        self.look_up(id).ok_or_else(|| not_found("id", id))
     }
 
     pub fn find(&self, kind: Kind, id: u64) -> Result<Arc<Record>> {
-        let record = self.look_up(id).filter(|it| it.kind == kind);
-        record.ok_or_else(|| unknown(name(kind), id))
+        self.look_up(id)
+            .filter(|record| record.kind == kind)
+            .ok_or_else(|| not_found(kind_name(kind), id))
     }
 
-    /// Those that have not retired, oldest first.
-    pub fn all(&self, kind: Kind) -> Vec<Arc<Record>> {
-        let records = lock(&self.0);
-        Vec::from_iter(records.live.values().filter(|it| it.kind == kind).cloned())
+    /// The records of this kind that have not ended, oldest first.
+    pub fn live(&self, kind: Kind) -> Vec<Arc<Record>> {
+        lock(&self.0)
+            .live
+            .values()
+            .filter(|record| record.kind == kind)
+            .cloned()
+            .collect()
     }
 
     fn look_up(&self, id: u64) -> Option<Arc<Record>> {
         let records = lock(&self.0);
-        let ended = || records.ended.iter().rfind(|it| it.id == id);
+        let ended = || records.ended.iter().rfind(|record| record.id == id);
         records.live.get(&id).or_else(ended).cloned()
     }
 }
 
-fn name(kind: Kind) -> &'static str {
+fn kind_name(kind: Kind) -> &'static str {
     match kind {
         Kind::Process => "process",
         Kind::Watch => "watch",
@@ -208,7 +238,7 @@ fn name(kind: Kind) -> &'static str {
     }
 }
 
-fn unknown(what: &str, id: u64) -> Error {
+fn not_found(what: &str, id: u64) -> Error {
     Error::new(format_args!("find {what} {id}"), Errno::NOENT)
         .because("there is none, or it is gone")
 }

@@ -10,30 +10,30 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use spacelet_protocol::CHUNK;
-use spacelet_protocol::service::{Answer, Call};
+use spacelet_protocol::service::Answer;
 use tar::{Archive, Entry, EntryType};
 
-use super::line::Line;
+use super::call::receive_chunk;
+use crate::connection::ServiceConnection;
 use crate::error::{Context, Result};
-use crate::files::Draft;
+use crate::files::atomic::AtomicFile;
+use crate::files::{make_folder, make_parents};
 use crate::freezer::Freezer;
 
 const ACTION: &str = "unpack the archive";
 /// The parser holds all of one entry's headers in memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
-pub fn unpack(root: &Path, line: &mut Line, freezer: &Freezer) -> Result<()> {
-    freezer
-        .outside(|| fs::create_dir_all(root))
-        .context(format_args!("make {}", root.display()))?;
-    line.send(&Answer::Done)?;
-    let allowance = Cell::new(0);
-    let mut archive = Archive::new(Incoming {
-        line,
+pub fn unpack(root: &Path, connection: &mut ServiceConnection, freezer: &Freezer) -> Result<()> {
+    freezer.when_thawed(|| make_folder(root))?;
+    connection.send(&Answer::Done)?;
+    let read_limit = Cell::new(0);
+    let mut archive = Archive::new(UploadReader {
+        connection,
         chunk: Cursor::default(),
         has_data: false,
         has_ended: false,
-        allowance: &allowance,
+        read_limit: &read_limit,
     });
     let mut unpacker = Unpacker {
         root,
@@ -41,39 +41,39 @@ pub fn unpack(root: &Path, line: &mut Line, freezer: &Freezer) -> Result<()> {
         folders: Vec::new(),
         links: HashSet::new(),
     };
-    let unpacked = unpacker.add_all(&mut archive, &allowance);
-    unpacked.and(freezer.outside(|| unpacker.finish_folders()))?;
+    let unpacked = unpacker.add_all(&mut archive, &read_limit);
+    unpacked.and(freezer.when_thawed(|| unpacker.finish_folders()))?;
     // Padding follows the archive's end.
-    allowance.set(u64::MAX);
+    read_limit.set(u64::MAX);
     io::copy(&mut archive.into_inner(), &mut io::sink()).context(ACTION)?;
     Ok(())
 }
 
 /// The bytes of the host's `Data` calls.
-struct Incoming<'a> {
-    line: &'a mut Line,
+struct UploadReader<'a> {
+    connection: &'a mut ServiceConnection,
     chunk: Cursor<Vec<u8>>,
     has_data: bool,
     has_ended: bool,
     /// How many more bytes may be read.
-    allowance: &'a Cell<u64>,
+    read_limit: &'a Cell<u64>,
 }
 
-impl Read for Incoming<'_> {
+impl Read for UploadReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.chunk.position() == self.chunk.get_ref().len() as u64 && !self.has_ended {
-            match self.line.receive() {
-                Ok(Call::Data(bytes)) => self.chunk = Cursor::new(bytes.into_vec()),
-                Ok(Call::DataEnd) if self.has_data => self.has_ended = true,
-                Ok(Call::DataEnd) => return Err(io::Error::other("it is empty")),
-                _ => return Err(io::Error::other("the upload broke off")),
+            match receive_chunk(self.connection) {
+                Ok(Some(bytes)) => self.chunk = Cursor::new(bytes.into_vec()),
+                Ok(None) if self.has_data => self.has_ended = true,
+                Ok(None) => return Err(io::Error::other("it is empty")),
+                Err(_) => return Err(io::Error::other("the upload broke off")),
             }
             self.has_data = true;
         }
         let count = self.chunk.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64);
+        let left = self.read_limit.get().checked_sub(count as u64);
         let left = left.ok_or_else(|| io::Error::other("an entry's headers are over 1 MiB"))?;
-        self.allowance.set(left);
+        self.read_limit.set(left);
         Ok(count)
     }
 }
@@ -81,29 +81,33 @@ impl Read for Incoming<'_> {
 struct Unpacker<'a> {
     root: &'a Path,
     freezer: &'a Freezer,
-    /// Each with its mode and time, which are set once its entries are there.
+    /// Each folder's path, mode and time. The mode and time are set once its entries are there.
     folders: Vec<(PathBuf, u32, u64)>,
     /// The symbolic links that the archive made. Nothing is written through them.
     links: HashSet<PathBuf>,
 }
 
 impl Unpacker<'_> {
-    fn add_all(&mut self, archive: &mut Archive<Incoming>, allowance: &Cell<u64>) -> Result<()> {
+    fn add_all(
+        &mut self,
+        archive: &mut Archive<UploadReader>,
+        read_limit: &Cell<u64>,
+    ) -> Result<()> {
         let mut entries = archive.entries().context(ACTION)?;
         loop {
-            allowance.set(MAX_HEADER_BYTES);
+            read_limit.set(MAX_HEADER_BYTES);
             let Some(entry) = entries.next() else {
                 return Ok(());
             };
             let mut entry = entry.context("read the upload as a tar archive")?;
-            allowance.set(u64::MAX);
+            read_limit.set(u64::MAX);
             let name = entry.path().context(ACTION)?.into_owned();
             self.add(&name, &mut entry)
                 .context(format_args!("unpack {:.400}", name.to_string_lossy()))?;
         }
     }
 
-    fn add(&mut self, name: &Path, entry: &mut Entry<Incoming>) -> io::Result<()> {
+    fn add(&mut self, name: &Path, entry: &mut Entry<UploadReader>) -> io::Result<()> {
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
             return Ok(());
@@ -115,7 +119,7 @@ impl Unpacker<'_> {
         self.links.remove(&path);
         // The oldest format marks a folder only by its name.
         if kind == EntryType::Directory || kind.is_file() && entry.path_bytes().ends_with(b"/") {
-            freezer.outside(|| self.make_folder(&path, mode))?;
+            freezer.when_thawed(|| self.make_folder(&path, mode))?;
             self.folders.push((path, mode, modified));
             return Ok(());
         }
@@ -129,17 +133,17 @@ impl Unpacker<'_> {
             }
             EntryType::Symlink => {
                 self.links.insert(path.clone());
-                freezer.outside(|| replace(&path, || symlink(&target, &path)))
+                freezer.when_thawed(|| replace(&path, || symlink(&target, &path)))
             }
             EntryType::Link => self.make_hard_link(&path, &self.resolve(&target)?),
             EntryType::Fifo | EntryType::Char | EntryType::Block => {
-                freezer.outside(|| make_node(&path, entry.header(), mode))
+                freezer.when_thawed(|| make_node(&path, entry.header(), mode))
             }
             _ => Err(io::Error::other("its type is not supported")),
         }
     }
 
-    /// An absolute name counts from the root too.
+    /// Where an entry goes. An absolute name starts at `root` too.
     fn resolve(&self, name: &Path) -> io::Result<PathBuf> {
         let mut path = self.root.to_owned();
         for component in name.components() {
@@ -161,13 +165,13 @@ impl Unpacker<'_> {
         }
         fs::create_dir_all(path)?;
         let writable = Permissions::from_mode(mode | 0o700);
-        ignore_denial(fs::set_permissions(path, writable))
+        ignore_permission_denied(fs::set_permissions(path, writable))
     }
 
     fn write_file(
         &self,
         path: &Path,
-        entry: &mut Entry<Incoming>,
+        entry: &mut Entry<UploadReader>,
         mode: u32,
         modified: u64,
     ) -> io::Result<()> {
@@ -179,7 +183,7 @@ impl Unpacker<'_> {
         }
         let freezer = self.freezer;
         let replaces = fs::symlink_metadata(path).is_ok();
-        let mut draft = freezer.outside(|| Draft::beside(path, replaces))?;
+        let mut file = freezer.when_thawed(|| AtomicFile::create(path, replaces))?;
         let mut left = entry.size();
         let mut buffer = vec![0; left.min(CHUNK as u64) as usize];
         while left > 0 {
@@ -187,12 +191,12 @@ impl Unpacker<'_> {
             if count == 0 {
                 return Err(io::Error::other("the archive ends within it"));
             }
-            draft = freezer.outside(|| draft.append(&buffer[..count]))?;
+            file = freezer.when_thawed(|| file.append(&buffer[..count]))?;
             left -= count as u64;
         }
-        freezer.outside(|| {
-            draft.publish(path, mode, modified.try_into().ok())?;
-            // A draft takes only the permission bits.
+        freezer.when_thawed(|| {
+            file.commit(mode, modified.try_into().ok())?;
+            // `commit` sets only the nine permission bits.
             if mode > 0o777 {
                 fs::set_permissions(path, Permissions::from_mode(mode))?;
             }
@@ -209,10 +213,10 @@ impl Unpacker<'_> {
             return Ok(());
         }
         self.freezer
-            .outside(|| replace(path, || fs::hard_link(original, path)))
+            .when_thawed(|| replace(path, || fs::hard_link(original, path)))
     }
 
-    /// Children come first, since a parent's mode may shut them off.
+    /// Children come first, since a parent's mode may deny access to them.
     fn finish_folders(&self) -> Result<()> {
         for (path, mode, modified) in self.folders.iter().rev() {
             let time = UNIX_EPOCH.checked_add(Duration::from_secs(*modified));
@@ -220,7 +224,8 @@ impl Unpacker<'_> {
                 folder.set_modified(time.unwrap_or(UNIX_EPOCH))?;
                 folder.set_permissions(Permissions::from_mode(*mode))
             });
-            ignore_denial(finished).context(format_args!("set the mode of {}", path.display()))?;
+            ignore_permission_denied(finished)
+                .context(format_args!("set the mode of {}", path.display()))?;
         }
         Ok(())
     }
@@ -243,7 +248,7 @@ fn make_node(path: &Path, header: &tar::Header, mode: u32) -> io::Result<()> {
 
 /// Makes the parents of `path`, and has `make` put something in place of what is there.
 fn replace(path: &Path, make: impl Fn() -> io::Result<()>) -> io::Result<()> {
-    path.parent().map(fs::create_dir_all).transpose()?;
+    make_parents(path)?;
     match make() {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             fs::remove_file(path)?;
@@ -254,7 +259,7 @@ fn replace(path: &Path, make: impl Fn() -> io::Result<()>) -> io::Result<()> {
 }
 
 /// A folder that belongs to another account, such as /tmp, keeps its mode and time.
-fn ignore_denial(result: io::Result<()>) -> io::Result<()> {
+fn ignore_permission_denied(result: io::Result<()>) -> io::Result<()> {
     match result {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
         other => other,

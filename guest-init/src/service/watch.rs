@@ -9,17 +9,17 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
-use spacelet_protocol::Bytes;
 use spacelet_protocol::service::{Change, Entry, Kind};
 
+use super::call::{EventLoop, unexpected_call};
 use super::journal::Journal;
-use super::line::Line;
-use super::registry::{Inbox, Order, Registry};
-use super::waiting::{readable, wait};
-use super::{Attendant, misplaced};
-use crate::account::{Account, text};
+use super::registry::{Message, MessageReceiver, Registry, message_channel};
+use crate::connection::ServiceConnection;
 use crate::error::{Context, Result};
-use crate::files::{REPLACING_DRAFT, is_draft};
+use crate::files::atomic::{REPLACING_TEMP_PREFIX, is_temp_name};
+use crate::files::{os_str, path_bytes};
+use crate::poll::{readable, wait_any};
+use crate::user::Credentials;
 
 const CHANGES: [(ReadFlags, Change); 5] = [
     (
@@ -31,7 +31,7 @@ const CHANGES: [(ReadFlags, Change); 5] = [
     (ReadFlags::MOVED_FROM, Change::MovedAway),
     (ReadFlags::ATTRIB, Change::Attributes),
 ];
-const INTERESTS: WatchFlags = WatchFlags::CREATE
+const WATCH_FLAGS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::MOVE)
     .union(WatchFlags::MODIFY)
     .union(WatchFlags::DELETE)
@@ -40,11 +40,11 @@ const INTERESTS: WatchFlags = WatchFlags::CREATE
 
 pub fn start<'a>(
     registry: &'a Registry,
-    account: Account,
+    credentials: Credentials,
     root: PathBuf,
     recursive: bool,
-    line: &Line,
-) -> Result<Attendant<'a>> {
+    connection: &ServiceConnection,
+) -> Result<EventLoop<'a>> {
     registry.check_room(Kind::Watch)?;
     let action = format!("watch {}", root.display());
     let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).context(&action)?;
@@ -52,46 +52,50 @@ pub fn start<'a>(
         root,
         recursive,
         folders: HashMap::new(),
-        published: None,
+        last_upload: None,
     };
     let add_all = || watch.add(&events, PathBuf::new(), |_| {});
-    account.user.act(add_all).context(&action)?;
-    let (inbox, mailbox) = Inbox::new()?;
-    let record = registry.add(Kind::Watch, 0, mailbox);
-    record.announce(line);
+    credentials.impersonate(add_all).context(&action)?;
+    let (sender, receiver) = message_channel()?;
+    let record = registry.add(Kind::Watch, 0, sender);
+    record.stream_to_host(connection);
     Ok(Box::new(move || {
-        (account.user).act(|| watch.attend(&events, &inbox, &record.journal));
-        record.conclude(None);
-        registry.retire(&record);
+        credentials.impersonate(|| watch.run(&events, &receiver, &record.journal));
+        record.close(None);
+        registry.mark_ended(&record);
     }))
 }
 
 struct Watch {
     root: PathBuf,
     recursive: bool,
-    /// Relative to the root, by watch descriptor. It is empty once the root has gone.
+    /// The watched folders, relative to the root, by watch descriptor. Empty once the root has gone.
     folders: HashMap<i32, PathBuf>,
-    /// The last move of a draft: its cookie, and whether it replaces a file.
-    published: Option<(u32, bool)>,
+    /// The last rename of an upload's temporary file: its inotify cookie, and whether it replaces a file.
+    last_upload: Option<(u32, bool)>,
 }
 
 impl Watch {
-    fn attend(&mut self, events: &OwnedFd, inbox: &Inbox, journal: &Journal) {
+    fn run(&mut self, events: &OwnedFd, receiver: &MessageReceiver, journal: &Journal) {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = inotify::Reader::new(events, &mut buffer);
         let mut is_stopped = false;
         while !is_stopped && !self.folders.is_empty() {
             let changes = readable(events).filter(|_| journal.has_room());
-            wait([readable(&inbox.bell), changes], None);
-            inbox.obey(|order| {
-                is_stopped |= matches!(order, Order::Stop(_));
-                is_stopped.then_some(()).ok_or_else(misplaced)
+            wait_any([readable(&receiver.wakeup), changes], None);
+            receiver.handle_all(|message| {
+                is_stopped |= matches!(message, Message::Stop(_));
+                if is_stopped {
+                    Ok(())
+                } else {
+                    Err(unexpected_call())
+                }
             });
             while (journal.has_room() || !reader.is_buffer_empty())
                 && let Ok(event) = reader.next()
             {
-                self.note(events, &event, journal);
-                // A stream of changes must not keep an order waiting.
+                self.handle_event(events, &event, journal);
+                // A stream of changes must not keep a `Stop` waiting.
                 if reader.is_buffer_empty() {
                     break;
                 }
@@ -99,7 +103,7 @@ impl Watch {
         }
     }
 
-    fn note(&mut self, events: &OwnedFd, event: &inotify::Event<'_>, journal: &Journal) {
+    fn handle_event(&mut self, events: &OwnedFd, event: &inotify::Event<'_>, journal: &Journal) {
         let flags = event.events();
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
             journal.push(Entry::Missed);
@@ -109,23 +113,22 @@ impl Watch {
         let (Some(folder), Some(name)) = (self.folders.get(&event.wd()), event.file_name()) else {
             return;
         };
-        let Some(&(_, change)) = CHANGES.iter().find(|it| flags.intersects(it.0)) else {
+        let Some(&(_, change)) = CHANGES.iter().find(|(mask, _)| flags.intersects(*mask)) else {
             return;
         };
-        let (name, cookie) = (name.to_bytes(), event.cookie());
-        let path = folder.join(text(name));
-        let report = |path: &Path, change| {
-            let path = Bytes::from(path.as_os_str().as_bytes());
-            journal.push(Entry::Changed(path, change));
-        };
-        // The host's own writes appear as plain ones.
-        if is_draft(name) {
+        let name = name.to_bytes();
+        let cookie = event.cookie();
+        let path = folder.join(os_str(name));
+        let report = |path: &Path, change| journal.push(Entry::Changed(path_bytes(path), change));
+        // An upload is reported as a plain write, and its temporary file is hidden.
+        if is_temp_name(name) {
             if change == Change::MovedAway {
-                self.published = Some((cookie, name.starts_with(REPLACING_DRAFT.as_bytes())));
+                self.last_upload =
+                    Some((cookie, name.starts_with(REPLACING_TEMP_PREFIX.as_bytes())));
             }
             return;
         }
-        if let Some((_, replaces)) = self.published.take_if(|it| it.0 == cookie) {
+        if let Some((_, replaces)) = self.last_upload.take_if(|(renamed, _)| *renamed == cookie) {
             if !replaces {
                 report(&path, Change::Created);
             }
@@ -134,13 +137,17 @@ impl Watch {
         report(&path, change);
         match change {
             _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
-            // It may have been filled before it is watched.
-            Change::Created => match self.add(events, path, |it| report(it, Change::Created)) {
+            // The new folder may have gained entries before it is watched, so those are reported too.
+            Change::Created => match self.add(events, path, |entry| report(entry, Change::Created))
+            {
                 Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => {}
                 Err(_) => journal.push(Entry::Missed),
             },
             Change::MovedAway => {
-                for (descriptor, _) in self.folders.extract_if(|_, it| it.starts_with(&path)) {
+                for (descriptor, _) in self
+                    .folders
+                    .extract_if(|_, folder| folder.starts_with(&path))
+                {
                     let _ = inotify::remove_watch(events, descriptor);
                 }
             }
@@ -148,25 +155,28 @@ impl Watch {
         }
     }
 
-    /// Watches `top`, and if recursive the folders below it, whose entries go to `found`.
+    /// Watches `top`, and if recursive the folders below it, whose entries go to `on_entry`.
     fn add(
         &mut self,
         events: &OwnedFd,
         top: PathBuf,
-        found: impl Fn(&Path),
+        on_entry: impl Fn(&Path),
     ) -> rustix::io::Result<()> {
         let mut pending = vec![top.clone()];
         while let Some(folder) = pending.pop() {
-            let full = self.root.join(&folder);
-            let descriptor = match inotify::add_watch(events, &full, INTERESTS) {
+            let absolute = self.root.join(&folder);
+            let descriptor = match inotify::add_watch(events, &absolute, WATCH_FLAGS) {
                 Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) if folder != top => continue,
                 added => added?,
             };
-            let entries = self.recursive.then(|| fs::read_dir(full).ok()).flatten();
+            let entries = self
+                .recursive
+                .then(|| fs::read_dir(absolute).ok())
+                .flatten();
             for entry in entries.into_iter().flatten().flatten() {
                 let path = folder.join(entry.file_name());
-                if !is_draft(entry.file_name().as_bytes()) {
-                    found(&path);
+                if !is_temp_name(entry.file_name().as_bytes()) {
+                    on_entry(&path);
                 }
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                     pending.push(path);

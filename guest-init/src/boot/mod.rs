@@ -1,0 +1,155 @@
+//! From the initramfs to a system in which programs can run.
+
+mod run_folder;
+
+use std::ffi::CStr;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, chroot, symlink};
+
+use rustix::fs::Mode;
+use rustix::mount::{MountFlags, mount, mount_move};
+use rustix::process::{Resource, Rlimit, chdir, setrlimit, umask};
+
+use crate::console::log;
+use crate::error::{Context, Result};
+use crate::files::{RUNTIME_FOLDER, make_folder};
+use crate::network;
+use crate::user::profile;
+
+/// Source, target, type, flags and options.
+struct Mount(
+    &'static str,
+    &'static str,
+    &'static str,
+    MountFlags,
+    &'static CStr,
+);
+
+const DEVICE_FLAGS: MountFlags = MountFlags::NOSUID;
+const DATA_FLAGS: MountFlags = DEVICE_FLAGS.union(MountFlags::NODEV);
+const PSEUDO_FS_FLAGS: MountFlags = DATA_FLAGS.union(MountFlags::NOEXEC);
+
+const DEV: Mount = Mount("devtmpfs", "/dev", "devtmpfs", DEVICE_FLAGS, c"mode=755");
+
+#[rustfmt::skip]
+const DISKS: [Mount; 3] = [
+    DEV,
+    Mount("/dev/vda", "/image", "squashfs", MountFlags::RDONLY, c""),
+    // The host finishes each write before it answers, so barriers would add nothing.
+    Mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"nobarrier,noinit_itable"),
+];
+
+const ROOT: Mount = Mount(
+    "overlay",
+    "/merged",
+    "overlay",
+    MountFlags::NOATIME,
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=off",
+);
+
+/// Without `redirect_dir` a renamed folder is copied, so the upper folder alone holds all changes.
+const BUILD_OVERLAY_OPTIONS: &CStr =
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=off,xino=off";
+
+#[rustfmt::skip]
+const SYSTEM: [Mount; 6] = [
+    DEV,
+    Mount("proc", "/proc", "proc", PSEUDO_FS_FLAGS, c""),
+    Mount("sysfs", "/sys", "sysfs", PSEUDO_FS_FLAGS, c""),
+    Mount("cgroup2", "/sys/fs/cgroup", "cgroup2", PSEUDO_FS_FLAGS, c""),
+    Mount("devpts", "/dev/pts", "devpts", DEVICE_FLAGS, c"gid=5,mode=620,ptmxmode=666"),
+    Mount("tmpfs", "/dev/shm", "tmpfs", DATA_FLAGS, c"mode=1777"),
+];
+
+const RUN: Mount = Mount("tmpfs", run_folder::PATH, "tmpfs", DATA_FLAGS, c"mode=755");
+/// In a build only this part of `/run` is in memory, since a step's files in the rest belong to its layer.
+const RUN_IN_A_BUILD: Mount = Mount("tmpfs", RUNTIME_FOLDER, "tmpfs", DATA_FLAGS, c"mode=755");
+
+const MESSAGE_QUEUES: Mount = Mount("mqueue", "/dev/mqueue", "mqueue", PSEUDO_FS_FLAGS, c"");
+
+const LINKS: [(&str, &str); 4] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+];
+
+impl Mount {
+    fn apply(&self) -> Result<()> {
+        let &Self(source, target, kind, flags, options) = self;
+        make_folder(target)?;
+        mount(source, target, kind, flags, options)
+            .context(format_args!("mount {source} on {target}"))
+    }
+}
+
+/// Mounts the file systems and writes the system's files. In a template's build it returns the
+/// overlay's upper folder, from which layers are made.
+pub fn prepare_system() -> Result<Option<File>> {
+    umask(Mode::from_raw_mode(0o022));
+    DISKS.iter().try_for_each(Mount::apply)?;
+    let is_recovering = fs::exists("/disk/upper").context("read the writable disk")?;
+    let upper = switch_root()?;
+    populate_root()?;
+    set_limits()?;
+    // Proactive compaction would wake an idle guest twice a second. A custom kernel may lack the setting.
+    let _ = fs::write("/proc/sys/vm/compaction_proactiveness", "0");
+    // A recovered sandbox has these files already, perhaps with the user's changes.
+    if !is_recovering {
+        network::write_files()?;
+    }
+    Ok(upper)
+}
+
+/// Moves the merged disks over the initramfs. A `chroot` alone would forbid user namespaces.
+fn switch_root() -> Result<Option<File>> {
+    make_folder("/disk/upper")?;
+    make_folder("/disk/work")?;
+    let mut root = ROOT;
+    let mut upper = None;
+    if profile::is_building() {
+        root.4 = BUILD_OVERLAY_OPTIONS;
+        upper = Some(File::open("/disk/upper").context("open the writable disk")?);
+    }
+    root.apply()?;
+    fs::remove_file("/init").context("empty the initramfs")?;
+    chdir(ROOT.1).context("enter the new root")?;
+    mount_move(".", "/").context("move the new root")?;
+    chroot(".").context("switch to the new root")?;
+    Ok(upper)
+}
+
+fn populate_root() -> Result<()> {
+    SYSTEM.iter().try_for_each(Mount::apply)?;
+    if profile::is_building() {
+        RUN_IN_A_BUILD.apply()?;
+    } else {
+        let image_folder = File::open(run_folder::PATH);
+        RUN.apply()?;
+        if let Ok(image_folder) = image_folder {
+            run_folder::fill_from(&image_folder).context("copy the image's /run into memory")?;
+        }
+    }
+    // Few programs need message queues, so a custom kernel may lack them.
+    if let Err(error) = MESSAGE_QUEUES.apply() {
+        log(error);
+    }
+    for (link, target) in LINKS {
+        symlink(target, link).context(format_args!("make {link}"))?;
+    }
+    for folder in ["/tmp", "/run/lock"] {
+        make_folder(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o1777))
+            .context(format_args!("open {folder} to all"))?;
+    }
+    make_folder("/etc")
+}
+
+/// Every program inherits these limits.
+fn set_limits() -> Result<()> {
+    let open_files = Rlimit {
+        current: Some(16_384),
+        maximum: Some(524_288),
+    };
+    setrlimit(Resource::Nofile, open_files).context("raise the limit on open files")
+}

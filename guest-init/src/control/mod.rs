@@ -1,0 +1,86 @@
+//! The control connection, on which the host runs programs, moves their files and prepares
+//! snapshots, one operation at a time.
+
+mod changes;
+pub mod layer;
+mod run;
+mod upload;
+
+use std::convert::Infallible;
+use std::mem::take;
+
+use rustix::io::Errno;
+use spacelet_protocol::{CONTROL_PORT, Reply, Request, VERSION};
+
+use self::changes::Baseline;
+use self::layer::UpperDir;
+use crate::connection::ControlConnection;
+use crate::error::{Context, Error, Result};
+use crate::guest::Guest;
+use crate::random::RandomCaches;
+use crate::user::profile;
+use crate::{sys, trust};
+
+/// Connects to the host, and serves it until the connection fails or closes.
+pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallible> {
+    let socket = sys::connect_to_host(CONTROL_PORT).context("connect to the host")?;
+    let connection = &mut ControlConnection::new(socket);
+    connection.send(&Reply::Booted { version: VERSION })?;
+    let mut baseline = Baseline::default();
+    let mut caches = RandomCaches::default();
+    loop {
+        let outcome = match connection.receive()? {
+            Request::Warm => guest
+                .runners()
+                .warm_up(&guest.cgroups)
+                .map(|found| caches = found),
+            Request::Resume {
+                entropy,
+                unix_nanos,
+            } => guest.resume(entropy, unix_nanos, take(&mut caches)),
+            Request::Run(request) => match guest.start_program(&request) {
+                Ok(process) => {
+                    run::supervise(connection, process, request.has_input, guest)?;
+                    continue;
+                }
+                Err(error) => Err(error),
+            },
+            Request::WriteFile {
+                path,
+                mode,
+                modified,
+            } => upload::write_file(connection, &path, mode, modified)?,
+            Request::MakeFolder(path) => upload::make_folder(&path),
+            Request::MarkFiles => Baseline::of_working_folder().map(|new| baseline = new),
+            Request::SendChanges => baseline.send_changes(connection),
+            Request::Trust(certificate) => trust::add_certificate(&certificate),
+            Request::Hold { sync } => guest.freeze(sync).map(|found| caches = found),
+            Request::Release => {
+                caches = RandomCaches::default();
+                guest.thaw();
+                Ok(())
+            }
+            Request::Wake {
+                entropy,
+                unix_nanos,
+                id,
+            } => guest
+                .resume(entropy, unix_nanos, take(&mut caches))
+                .map(|()| guest.thaw_copy(&id)),
+            Request::Adopt(settings) => profile::apply(settings),
+            Request::SendLayer => match &mut upper_dir {
+                Some(upper_dir) => upper_dir.send_layer(connection),
+                None => Err(Error::new("send a layer outside a build", Errno::INVAL)),
+            },
+            // Left over from an operation that has ended.
+            Request::Input(_)
+            | Request::InputEnd
+            | Request::Signal(_)
+            | Request::Kill
+            | Request::Data(_)
+            | Request::DataEnd
+            | Request::DataAbort => continue,
+        };
+        connection.send(&outcome.map_or_else(Reply::from, |()| Reply::Done))?;
+    }
+}

@@ -1,0 +1,103 @@
+//! The state that the control connection and the service share, and the steps around a snapshot.
+
+use std::fs::{self, File};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use spacelet_protocol::Run;
+
+use crate::cgroup::Cgroups;
+use crate::clock::set_wall_clock;
+use crate::console::log;
+use crate::error::{Context, Result};
+use crate::files::RUNTIME_FOLDER;
+use crate::mutex::lock;
+use crate::network::Relay;
+use crate::process::Process;
+use crate::process::program::Program;
+use crate::process::spawn::{SpawnOptions, spawn};
+use crate::random::{self, RandomCaches};
+use crate::sys;
+use crate::warm::Runners;
+
+const ID_FILE: &str = "/run/spacelet/id";
+
+pub struct Guest {
+    pub cgroups: Cgroups,
+    pub relay: Arc<Relay>,
+    urandom: File,
+    runners: Mutex<Runners>,
+}
+
+impl Guest {
+    pub fn new(cgroups: Cgroups, relay: Arc<Relay>) -> Result<Self> {
+        Ok(Self {
+            cgroups,
+            relay,
+            urandom: File::open("/dev/urandom").context("open /dev/urandom")?,
+            runners: Mutex::default(),
+        })
+    }
+
+    pub fn runners(&self) -> MutexGuard<'_, Runners> {
+        lock(&self.runners)
+    }
+
+    /// Starts a program in a warm runner if one can take it, and otherwise in a new interpreter.
+    pub fn start_program(&self, request: &Run) -> Result<Process> {
+        let program = Program::new(request)?;
+        self.relay.begin_run();
+        if let Some(process) = self.runners().start_program(&program) {
+            return Ok(process);
+        }
+        spawn(
+            &self.cgroups,
+            program.cold_command()?,
+            SpawnOptions::default(),
+        )
+    }
+
+    /// Gives a restored machine fresh randomness and the present time.
+    pub fn resume(&self, entropy: [u8; 32], unix_nanos: u64, caches: RandomCaches) -> Result<()> {
+        let now = Duration::from_nanos(unix_nanos);
+        sys::reseed_kernel(&self.urandom, entropy).context("reseed the kernel")?;
+        caches.refill(&self.urandom)?;
+        set_wall_clock(now)?;
+        self.runners().on_resume(&self.cgroups, now);
+        Ok(())
+    }
+
+    /// Freezes all programs before the machine is copied, so that none runs in a copy until that is
+    /// reseeded and has its clock set. After a failure nothing is frozen.
+    pub fn freeze(&self, sync: bool) -> Result<RandomCaches> {
+        self.cgroups.freezer.set_frozen(true);
+        self.prepare_for_copy(sync).inspect_err(|_| self.thaw())
+    }
+
+    pub fn thaw(&self) {
+        self.cgroups.freezer.set_frozen(false);
+    }
+
+    /// Thaws the programs of a copy, after writing its id where they can read it.
+    pub fn thaw_copy(&self, id: &str) {
+        let write = || fs::write(ID_FILE, id);
+        let written =
+            write().or_else(|_| fs::create_dir_all(RUNTIME_FOLDER).and_then(|()| write()));
+        // A program may have filled /run. That only keeps it from learning the id.
+        if let Err(error) = written {
+            log(format_args!("cannot write {ID_FILE}: {error}"));
+        }
+        self.thaw();
+    }
+
+    fn prepare_for_copy(&self, sync: bool) -> Result<RandomCaches> {
+        if sync {
+            self.cgroups.freezer.wait_for_changes();
+            File::open("/")
+                .and_then(|root| Ok(rustix::fs::syncfs(root)?))
+                .context("write files out to the disk")?;
+        }
+        let idle = self.runners().idle_processes();
+        random::prepare_for_copy(|pid| idle.contains(&pid))
+    }
+}
