@@ -325,7 +325,7 @@ function prepareQuickExit(internals, exitFifo) {
 }
 
 /**
- * Otherwise start-up would onExit a collection due, and every first program would pay for it.
+ * Otherwise start-up would leave a collection due, and every first program would pay for it.
  * @param {Internals} internals
  */
 function collectGarbage(internals) {

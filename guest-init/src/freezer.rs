@@ -27,7 +27,7 @@ struct State {
 impl Freezer {
     /// Freezes and thaws a cgroup with the others, until its `freeze_file` is dropped.
     pub fn register(&self, freeze_file: &Arc<File>) -> io::Result<()> {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.freeze_files.retain(|file| file.strong_count() > 0);
         state.freeze_files.push(Arc::downgrade(freeze_file));
         if state.is_frozen {
@@ -37,7 +37,7 @@ impl Freezer {
     }
 
     pub fn unregister(&self, freeze_file: &Arc<File>) {
-        self.state()
+        lock(&self.state)
             .freeze_files
             .retain(|file| file.as_ptr() != Arc::as_ptr(freeze_file));
     }
@@ -45,7 +45,7 @@ impl Freezer {
     /// Returns without waiting for the freeze, since a task that is still in the kernel can no
     /// longer return to user space.
     pub fn set_frozen(&self, frozen: bool) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.is_frozen = frozen;
         for freeze_file in state.freeze_files.iter().filter_map(Weak::upgrade) {
             // The write fails only if the cgroup is being removed, and so is empty.
@@ -55,14 +55,14 @@ impl Freezer {
     }
 
     pub fn is_frozen(&self) -> bool {
-        self.state().is_frozen
+        lock(&self.state).is_frozen
     }
 
     /// Waits until nothing is frozen, and then makes a change to the file system.
     pub fn when_thawed<T>(&self, change: impl FnOnce() -> T) -> T {
         self.wait_while(|state| state.is_frozen).changes_in_progress += 1;
         let result = change();
-        self.state().changes_in_progress -= 1;
+        lock(&self.state).changes_in_progress -= 1;
         self.changed.notify_all();
         result
     }
@@ -74,12 +74,8 @@ impl Freezer {
 
     fn wait_while(&self, condition: fn(&mut State) -> bool) -> MutexGuard<'_, State> {
         self.changed
-            .wait_while(self.state(), condition)
+            .wait_while(lock(&self.state), condition)
             .unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
     }
 }
 

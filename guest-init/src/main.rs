@@ -3,7 +3,8 @@
 //!
 //! The host reaches it in two ways. `control` handles the single control connection, which runs
 //! programs and prepares snapshots. `service` handles calls on processes, files and contexts, each
-//! on a stream of its own. Both work on the shared state in `guest`, and the other modules lie below that.
+//! on a stream of its own. Both work on the shared state in `guest`, and the other modules lie
+//! below that.
 
 mod boot;
 mod cgroup;
@@ -55,11 +56,11 @@ fn start() -> Result<Infallible> {
     let upper_dir = boot::prepare_system()?;
     let relay = network::set_up()?;
     profile::set_up()?;
-    let guest = Arc::new(Guest::new(Cgroups::set_up()?, relay)?);
+    let guest = Arc::new(Guest::new(Cgroups::set_up()?, relay.clone())?);
     let service = Service::new(guest.clone());
-    guest
-        .relay
-        .set_service_handler(move |socket| service.accept(socket));
+    relay
+        .start(move |socket| service.accept(socket))
+        .context("start the network relay")?;
     let upper_dir = upper_dir.map(UpperDir::new).transpose()?;
     std::thread::Builder::new()
         .spawn(move || {

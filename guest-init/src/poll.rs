@@ -23,8 +23,8 @@ pub fn writable(fd: &impl AsFd) -> Interest<'_> {
     Some((fd.as_fd(), PollFlags::OUT))
 }
 
-/// Waits until an interest is ready or the deadline passes, and returns which are ready. An error or
-/// a hang-up counts as ready. Never allocates.
+/// Waits until an interest is ready or the deadline passes, and returns which are ready. An error
+/// or a hang-up counts as ready. Never allocates.
 pub fn wait_any<const N: usize>(
     interests: [Interest<'_>; N],
     deadline: Option<Instant>,

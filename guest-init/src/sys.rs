@@ -7,7 +7,6 @@
 use std::ffi::{c_int, c_ulong, c_void};
 use std::io;
 use std::mem::zeroed;
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -20,7 +19,6 @@ use rustix::process::{Gid, Pid, Uid};
 
 const RNDADDENTROPY: c_ulong = 0x4008_5203;
 const RNDRESEEDCRNG: c_ulong = 0x5207;
-const LOOPBACK_INDEX: c_int = 1;
 const VSOCK_CONNECT_TIMEOUT: c_int = 6;
 
 fn check_errno(result: c_int) -> io::Result<()> {
@@ -38,15 +36,16 @@ unsafe fn ioctl<T>(fd: impl AsFd, request: c_ulong, argument: &T) -> io::Result<
     check_errno(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request, argument as *const T) })
 }
 
-fn socket(family: AddressFamily, kind: SocketType) -> io::Result<OwnedFd> {
-    Ok(socket_with(family, kind, SocketFlags::CLOEXEC, None)?)
-}
-
 /// The signature of `connect` and `bind`.
 type ConnectOrBind = unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int;
 
 fn vsock(connect_or_bind: ConnectOrBind, cid: u32, port: u32) -> io::Result<OwnedFd> {
-    let socket = socket(AddressFamily::VSOCK, SocketType::STREAM)?;
+    let socket = socket_with(
+        AddressFamily::VSOCK,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
     let address = libc::sockaddr_vm {
         svm_family: libc::AF_VSOCK as _,
         svm_reserved1: 0,
@@ -105,55 +104,6 @@ pub fn reseed_kernel(random: impl AsFd, entropy: [u8; 32]) -> io::Result<()> {
         ioctl(&random, RNDADDENTROPY, &info)?;
         ioctl(&random, RNDRESEEDCRNG, &())
     }
-}
-
-/// A `struct ifreq`.
-#[repr(C)]
-struct InterfaceRequest {
-    name: [u8; 16],
-    value: [u8; 24],
-}
-
-impl InterfaceRequest {
-    fn new(name: &str, value: &[u8]) -> Self {
-        let mut request = Self {
-            name: [0; 16],
-            value: [0; 24],
-        };
-        request.name[..name.len()].copy_from_slice(name.as_bytes());
-        request.value[..value.len()].copy_from_slice(value);
-        request
-    }
-}
-
-/// Brings `lo` up, with `extra` as a second address.
-pub fn start_loopback(extra: Ipv4Addr) -> io::Result<()> {
-    let socket = socket(AddressFamily::INET, SocketType::DGRAM)?;
-    let up = InterfaceRequest::new("lo", &(libc::IFF_UP as u16).to_ne_bytes());
-    let family = (libc::AF_INET as u16).to_ne_bytes();
-    let address = InterfaceRequest::new("lo:1", &[&family[..], &[0; 2], &extra.octets()].concat());
-    // SAFETY: both requests read an `ifreq`.
-    unsafe {
-        ioctl(&socket, libc::SIOCSIFFLAGS, &up)?;
-        ioctl(&socket, libc::SIOCSIFADDR, &address)
-    }
-}
-
-pub fn add_loopback_ipv6(address: Ipv6Addr) -> io::Result<()> {
-    #[repr(C)]
-    struct Ipv6Request {
-        address: [u8; 16],
-        prefix_length: u32,
-        interface: c_int,
-    }
-    let request = Ipv6Request {
-        address: address.octets(),
-        prefix_length: 128,
-        interface: LOOPBACK_INDEX,
-    };
-    let socket = socket(AddressFamily::INET6, SocketType::DGRAM)?;
-    // SAFETY: on an IPv6 socket this request reads an `in6_ifreq`, which `Ipv6Request` is.
-    unsafe { ioctl(&socket, libc::SIOCSIFADDR, &request) }
 }
 
 /// Sends any signal, real-time ones included, to the group that `leader` leads.

@@ -14,8 +14,10 @@ pub const CA_CERTIFICATE: &str = "/usr/local/share/ca-certificates/spacelet.crt"
 
 /// The image's file of root certificates.
 pub fn bundle_path() -> &'static str {
-    let found = BUNDLES.into_iter().find(|path| Path::new(path).is_file());
-    found.unwrap_or(BUNDLES[0])
+    BUNDLES
+        .into_iter()
+        .find(|path| Path::new(path).is_file())
+        .unwrap_or(BUNDLES[0])
 }
 
 pub fn add_certificate(certificate_pem: &[u8]) -> Result<()> {

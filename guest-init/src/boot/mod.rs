@@ -62,7 +62,8 @@ const SYSTEM: [Mount; 6] = [
 ];
 
 const RUN: Mount = Mount("tmpfs", run_folder::PATH, "tmpfs", DATA_FLAGS, c"mode=755");
-/// In a build only this part of `/run` is in memory, since a step's files in the rest belong to its layer.
+/// In a build only this part of `/run` is in memory, since a step's files in the rest belong to its
+/// layer.
 const RUN_IN_A_BUILD: Mount = Mount("tmpfs", RUNTIME_FOLDER, "tmpfs", DATA_FLAGS, c"mode=755");
 
 const MESSAGE_QUEUES: Mount = Mount("mqueue", "/dev/mqueue", "mqueue", PSEUDO_FS_FLAGS, c"");
@@ -92,7 +93,8 @@ pub fn prepare_system() -> Result<Option<File>> {
     let upper = switch_root()?;
     populate_root()?;
     set_limits()?;
-    // Proactive compaction would wake an idle guest twice a second. A custom kernel may lack the setting.
+    // Proactive compaction would wake an idle guest twice a second. A custom kernel may lack the
+    // setting.
     let _ = fs::write("/proc/sys/vm/compaction_proactiveness", "0");
     // A recovered sandbox has these files already, perhaps with the user's changes.
     if !is_recovering {

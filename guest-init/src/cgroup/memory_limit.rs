@@ -41,16 +41,19 @@ pub fn enforce(limit: u64) -> Result<()> {
             }
         }
     };
-    let thread = std::thread::Builder::new().spawn(watch);
-    thread.map(drop).context("start watching memory")
+    std::thread::Builder::new()
+        .spawn(watch)
+        .map(drop)
+        .context("start watching memory")
 }
 
 fn set_limit(bytes: u64) -> Result<()> {
     write_setting(RUNS, "memory.max", &bytes.to_string())
 }
 
-/// If the page cache has shrunk below a minimum, briefly lowers the limit by a little more than that
-/// minimum. The kernel then either frees as much or kills the largest process, as it would later.
+/// If the page cache has shrunk below a minimum, briefly lowers the limit by a little more than
+/// that minimum. The kernel then either frees as much or kills the largest process, as it would
+/// later.
 fn stop_thrashing(limit: u64) -> Result<()> {
     let min_cache = (limit / 16).min(24 * MIB);
     let stat = fs::read_to_string(format!("{RUNS}/memory.stat")).context("read memory.stat")?;

@@ -39,7 +39,8 @@ impl Cgroups {
         let tasks = (memory / MIB * TASKS_PER_MIB).min(MAX_TASKS);
 
         write_setting(ROOT, "cgroup.subtree_control", "+memory +pids")?;
-        // With the CPU controller, all runs together get the same share as one of guest-init's threads.
+        // With the CPU controller, all runs together get the same share as one of guest-init's
+        // threads.
         if let Err(error) = write_setting(ROOT, "cgroup.subtree_control", "+cpu") {
             log(error);
         }

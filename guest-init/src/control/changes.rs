@@ -18,7 +18,8 @@ use crate::user::profile;
 
 /// No host could create what lies deeper, so such a folder is reported as `Other`.
 const MAX_PATH_BYTES: usize = 4096;
-/// The host discards a Git repository, so it is reported as `Other` and doesn't count against the limits.
+/// The host discards a Git repository, so it is reported as `Other` and doesn't count against the
+/// limits.
 const GIT_FOLDER: &CStr = c".git";
 const BYTECODE_CACHE: &CStr = c"__pycache__";
 /// Where pip, npm and the like keep their own state, which is no program's result.

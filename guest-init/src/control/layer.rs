@@ -132,7 +132,8 @@ impl UpperDir {
         Ok(listing)
     }
 
-    /// `first_names` maps the inode of each file with several hard links to the first path sent for it.
+    /// `first_names` maps the inode of each file with several hard links to the first path sent for
+    /// it.
     fn append<'a>(
         &self,
         tar: &mut Builder<impl Write>,

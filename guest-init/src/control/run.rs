@@ -114,7 +114,8 @@ impl RunningProgram<'_> {
                     self.unacknowledged_input += count as u32;
                 }
                 Err(Errno::AGAIN | Errno::INTR) => return,
-                // The program closed its input. The host gets no more `InputTaken`, so it soon stops sending.
+                // The program closed its input. The host gets no more `InputTaken`, so it soon
+                // stops sending.
                 Err(_) => {
                     self.input.clear();
                     self.input_ended = true;
@@ -214,7 +215,8 @@ fn output_sink(connection: &mut ControlConnection) -> impl FnMut(Stream, Vec<u8>
     }
 }
 
-/// Whether the byte in the exit FIFO says that the process holds no descriptor and will never run again.
+/// Whether the byte in the exit FIFO says that the process holds no descriptor and will never run
+/// again.
 fn has_closed_descriptors(process: &Process) -> bool {
     let mut byte = [0];
     process

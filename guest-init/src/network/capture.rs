@@ -18,7 +18,7 @@ use std::net::Ipv6Addr;
 use libc::{AF_INET, AF_INET6, IPPROTO_TCP, NLM_F_APPEND, NLM_F_CREATE};
 use rustix::net::netlink::NETFILTER;
 
-use super::addresses::{SECOND_IPV4, SECOND_IPV6};
+use super::loopback::{LOOPBACK_INDEX, SECOND_IPV4, SECOND_IPV6};
 use super::netlink::{attribute, nested, request, submit};
 
 const ROUTE_TABLE: u8 = 100;
@@ -31,7 +31,6 @@ pub fn route_tcp_to_loopback() -> io::Result<()> {
     const FRA_PRIORITY: u16 = 6;
     const FRA_IP_PROTO: u16 = 22;
     const LOOK_UP_TABLE: u8 = 1;
-    const LOOPBACK_INDEX: u32 = 1;
 
     let mut requests = Vec::new();
     for (family, source) in [
@@ -76,7 +75,8 @@ pub fn route_tcp_to_loopback() -> io::Result<()> {
             attribute(libc::RTA_OIF, &LOOPBACK_INDEX.to_ne_bytes()),
             attribute(libc::RTA_PREFSRC, source),
         ];
-        // IPv6 picks that source by itself, and refuses `RTA_PREFSRC` while the address is still tentative.
+        // IPv6 picks that source by itself, and refuses `RTA_PREFSRC` while the address is still
+        // tentative.
         let route = if family == AF_INET as u8 {
             &route[..]
         } else {

@@ -44,7 +44,8 @@ fn copy(mut from: impl Read, mut to: impl Write + AsFd) {
         match from.read(&mut buffer) {
             Ok(0) => break Shutdown::Write,
             Ok(count) if to.write_all(&buffer[..count]).is_ok() => {}
-            // No shutdown here: the other direction must still deliver what `to` sent before it closed.
+            // No shutdown here: the other direction must still deliver what `to` sent before it
+            // closed.
             Ok(_) => return,
             Err(_) => break Shutdown::Both,
         }

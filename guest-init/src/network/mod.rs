@@ -1,10 +1,10 @@
 //! The guest's network: loopback, and a relay that takes outbound TCP to the host's proxy.
 
-mod addresses;
 mod capture;
 mod counter;
 mod dns;
 mod inbound;
+mod loopback;
 mod names;
 mod netlink;
 mod outbound;
@@ -14,10 +14,9 @@ mod threads;
 use std::fs;
 use std::sync::Arc;
 
-use self::addresses::{NAME_SERVER, SECOND_IPV4, SECOND_IPV6};
+use self::loopback::NAME_SERVER;
 pub use self::relay::Relay;
 use crate::error::{Context, Result};
-use crate::sys;
 
 const HOSTNAME: &str = "spacelet";
 
@@ -42,14 +41,13 @@ pub fn write_files() -> Result<()> {
 
 pub fn set_up() -> Result<Arc<Relay>> {
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
-    sys::start_loopback(SECOND_IPV4).context("bring up the loopback interface")?;
-    sys::add_loopback_ipv6(SECOND_IPV6).context("set up IPv6")?;
+    loopback::bring_up().context("bring up the loopback interface")?;
     capture::redirect_tcp(relay::PORT).context("redirect outbound connections")?;
     capture::route_tcp_to_loopback().context("route outbound connections")?;
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/net/{name}"), value).context(format_args!("set {name}"))?;
     }
-    Relay::start().context("start the network relay")
+    Relay::bind().context("start the network relay")
 }
 
 /// In many images these files are dangling links, so each is removed first.

@@ -10,7 +10,8 @@ use super::counter::CounterGuard;
 use super::threads::run_both;
 use crate::sys;
 
-/// Returns when both directions have ended. Drops `sending` as soon as the program has finished sending.
+/// Returns when both directions have ended. Drops `sending` as soon as the program has finished
+/// sending.
 pub fn forward(client: &TcpStream, host: &str, port: u16, sending: CounterGuard) -> io::Result<()> {
     let proxy = File::from(sys::connect_to_host(NETWORK_PORT)?);
     let destination = [&port.to_be_bytes(), host.as_bytes()].concat();

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -12,8 +12,8 @@ use rustix::net::{SocketFlags, accept_with, sockopt};
 use spacelet_protocol::INBOUND_PORT;
 use spacelet_protocol::service::SERVICE_PORT;
 
-use super::addresses::NAME_SERVER;
 use super::counter::ConnectionCounter;
+use super::loopback::NAME_SERVER;
 use super::names::Names;
 use super::threads::small_thread;
 use super::{dns, inbound, outbound};
@@ -35,7 +35,6 @@ pub struct Relay {
     inbound: OwnedFd,
     /// The service's listener is watched here, so that it needs no thread until it is called.
     service_listener: OwnedFd,
-    service_handler: OnceLock<Box<dyn Fn(OwnedFd) + Send + Sync>>,
     dns_socket: UdpSocket,
     names: Mutex<Names>,
     /// The connections on which a program may still be sending.
@@ -45,7 +44,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn start() -> io::Result<Arc<Self>> {
+    pub fn bind() -> io::Result<Arc<Self>> {
         let listen = |address: SocketAddr| {
             let listener = TcpListener::bind(address)?;
             rustix::net::listen(&listener, BACKLOG)?;
@@ -58,23 +57,22 @@ impl Relay {
             ],
             inbound: sys::listen_to_host(INBOUND_PORT, BACKLOG)?,
             service_listener: sys::listen_to_host(SERVICE_PORT, BACKLOG)?,
-            service_handler: OnceLock::new(),
             dns_socket: UdpSocket::bind((NAME_SERVER, 53))?,
             names: Mutex::default(),
             sending: Arc::default(),
             open: Arc::default(),
         });
         relay.dns_socket.set_nonblocking(true)?;
-        let serving = relay.clone();
-        small_thread().spawn(move || serving.serve())?;
         Ok(relay)
     }
 
-    pub fn set_service_handler(&self, handler: impl Fn(OwnedFd) + Send + Sync + 'static) {
-        let _ = self.service_handler.set(Box::new(handler));
+    /// Starts the relay's thread, which also passes each new stream for the service to `on_call`.
+    pub fn start(self: Arc<Self>, on_call: impl Fn(OwnedFd) + Send + 'static) -> io::Result<()> {
+        small_thread().spawn(move || self.serve(on_call)).map(drop)
     }
 
-    /// Makes `linger` and `is_idle` ignore the present connections, which belong to other processes.
+    /// Makes `linger` and `is_idle` ignore the present connections, which belong to other
+    /// processes.
     pub fn begin_run(&self) {
         self.sending.reset();
         self.open.reset();
@@ -94,7 +92,7 @@ impl Relay {
         self.sending.is_empty() && self.open.is_empty()
     }
 
-    fn serve(&self) -> ! {
+    fn serve(&self, on_call: impl Fn(OwnedFd)) -> ! {
         let [ipv4, ipv6] = self.captured.each_ref().map(readable);
         let interests = [
             readable(&self.service_listener),
@@ -107,9 +105,7 @@ impl Relay {
             let [has_call, ..] = wait_any(interests, None);
             if has_call && let Ok(host) = accept_with(&self.service_listener, SocketFlags::CLOEXEC)
             {
-                if let Some(handler) = self.service_handler.get() {
-                    handler(host);
-                }
+                on_call(host);
                 continue;
             }
             self.answer_dns_query();
@@ -131,7 +127,8 @@ impl Relay {
     }
 
     fn accept_captured(&self) {
-        // The lock is held throughout, so that `linger` misses no connection that is accepted but not yet counted.
+        // The lock is held throughout, so that `linger` misses no connection that is accepted but
+        // not yet counted.
         let names = lock(&self.names);
         for listener in &self.captured {
             // Poll first: a failing `accept` allocates a socket, and this runs before every result.

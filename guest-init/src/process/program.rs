@@ -83,7 +83,8 @@ impl<'a> Program<'a> {
         Ok(command)
     }
 
-    /// The job for a warm runner, or `None` if only a cold interpreter would run the program correctly.
+    /// The job for a warm runner, or `None` if only a cold interpreter would run the program
+    /// correctly.
     ///
     /// A job is UTF-8, in fields that each end in NUL: `file` or `code`, that file or code, the
     /// number of arguments, the arguments, then a name and a value for each variable.
@@ -164,11 +165,13 @@ fn is_read_at_start(language: Language, name: &[u8]) -> bool {
         Language::JavaScript if name != NOT_READ_BY_NODE => READ_BY_NODE,
         _ => "",
     };
-    let mut patterns = READ_BY_ALL.split(' ').chain(of_language.split(' '));
-    patterns.any(|pattern| match pattern.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix.as_bytes()),
-        None => name == pattern.as_bytes(),
-    })
+    READ_BY_ALL
+        .split(' ')
+        .chain(of_language.split(' '))
+        .any(|pattern| match pattern.strip_suffix('*') {
+            Some(prefix) => name.starts_with(prefix.as_bytes()),
+            None => name == pattern.as_bytes(),
+        })
 }
 
 #[cfg(test)]

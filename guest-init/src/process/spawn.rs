@@ -40,24 +40,22 @@ fn try_spawn(
     command: &mut Command,
     options: SpawnOptions,
 ) -> io::Result<Process> {
-    let SpawnOptions {
-        user,
-        inherited,
-        terminal,
-    } = options;
-    let user = user.unwrap_or_else(|| profile::current().account.credentials);
-    let ([stdin, stdout, stderr], [child_stdin, child_stdout, child_stderr]) = match terminal {
-        Some(size) => open_terminal(user, size)?,
-        None => open_pipes(user)?,
-    };
+    let user = options
+        .user
+        .unwrap_or_else(|| profile::current().account.credentials);
+    let ([stdin, stdout, stderr], [child_stdin, child_stdout, child_stderr]) =
+        match options.terminal {
+            Some(size) => open_terminal(user, size)?,
+            None => open_pipes(user)?,
+        };
     for stream in [&stdin, &stdout, &stderr] {
         ioctl_fionbio(stream, true)?;
     }
     let cgroup = cgroups.create()?;
     let setup = ChildSetup {
         cgroup: cgroup.open_procs_file()?,
-        inherited,
-        has_terminal: terminal.is_some(),
+        inherited: options.inherited,
+        has_terminal: options.terminal.is_some(),
         uid: user.uid,
         gid: user.gid,
     };
@@ -77,7 +75,10 @@ fn try_spawn(
         tree,
         exit_fifo: None,
         stdin: Some(stdin),
-        outputs: [Some(stdout), Some(stderr).filter(|_| terminal.is_none())],
+        outputs: [
+            Some(stdout),
+            Some(stderr).filter(|_| options.terminal.is_none()),
+        ],
     })
 }
 

@@ -79,8 +79,10 @@ impl ProcessMemory {
     /// The words at `address`, if they are mapped.
     pub fn words<const COUNT: usize>(&self, address: u64) -> Option<[u64; COUNT]> {
         let mut words = [[0; WORD_BYTES]; COUNT];
-        let read = self.bytes.read_exact_at(words.as_flattened_mut(), address);
-        read.ok().map(|()| words.map(u64::from_ne_bytes))
+        self.bytes
+            .read_exact_at(words.as_flattened_mut(), address)
+            .ok()
+            .map(|()| words.map(u64::from_ne_bytes))
     }
 
     pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
@@ -111,7 +113,8 @@ impl ProcessMemory {
         Ok(())
     }
 
-    /// The ranges of pages that are in memory. Reading the other pages would only make page tables for them.
+    /// The ranges of pages that are in memory. Reading the other pages would only make page tables
+    /// for them.
     fn present_pages(&self, addresses: &Range<u64>) -> io::Result<Vec<Range<u64>>> {
         let pages = addresses.start / PAGE_BYTES..addresses.end / PAGE_BYTES;
         let mut runs: Vec<Range<u64>> = Vec::new();

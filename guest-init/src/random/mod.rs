@@ -27,7 +27,8 @@ const OPENSSL_FILES: [&str; 3] = ["libcrypto", "python", "libpython"];
 /// musl's `malloc` uses mappings that look like any other.
 const MUSL_FILES: [&str; 1] = ["ld-musl"];
 
-/// Where processes cache random bytes. The list is valid only for copies made while they stay frozen.
+/// Where processes cache random bytes. The list is valid only for copies made while they stay
+/// frozen.
 #[derive(Default)]
 pub struct RandomCaches(Vec<ProcessCaches>);
 
@@ -104,8 +105,11 @@ fn prepare_process(pid: Pid) -> io::Result<Option<ProcessCaches>> {
     for address in generators {
         openssl::force_reseed(&memory, address)?;
     }
-    let caches_of = |module| node::caches(&memory, module);
-    let ranges = Vec::from_iter(modules.iter().flat_map(caches_of));
+    let ranges = Vec::from_iter(
+        modules
+            .iter()
+            .flat_map(|module| node::caches(&memory, module)),
+    );
     if ranges.is_empty() {
         return Ok(None);
     }
@@ -119,8 +123,10 @@ fn prepare_process(pid: Pid) -> io::Result<Option<ProcessCaches>> {
 fn pid_in_own_namespace(pid: Pid) -> io::Result<u64> {
     let status = fs::read(format!("/proc/{pid}/status"))?;
     let status = String::from_utf8_lossy(&status);
-    let numbers = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
-    let innermost = numbers.and_then(|numbers| numbers.split_whitespace().last()?.parse().ok());
+    let innermost = status
+        .lines()
+        .find_map(|line| line.strip_prefix("NSpid:"))
+        .and_then(|pids| pids.split_whitespace().last()?.parse().ok());
     Ok(innermost.unwrap_or(pid.as_raw_pid() as u64))
 }
 

@@ -1,7 +1,7 @@
 //! OpenSSL 3's generators: a primary one, and two for each thread that are seeded from it.
 //!
-//! Each generator stores the process's pid, and reseeds when `getpid` gives another. That is how OpenSSL
-//! notices a `fork`. The primary one then reseeds from the kernel.
+//! Each generator stores the process's pid, and reseeds when `getpid` gives another. That is how
+//! OpenSSL notices a `fork`. The primary one then reseeds from the kernel.
 
 use std::io;
 

@@ -1,13 +1,17 @@
 //! What the handlers of different calls share.
 
+use std::process::Command;
 use std::thread::Builder;
 
 use rustix::io::Errno;
 use spacelet_protocol::Bytes;
-use spacelet_protocol::service::Call;
+use spacelet_protocol::service::{Call, Size, Surroundings};
 
 use crate::connection::ServiceConnection;
 use crate::error::{Error, Result};
+use crate::guest::Guest;
+use crate::process::Process;
+use crate::process::spawn::{SpawnOptions, spawn};
 use crate::user::account::Account;
 use crate::user::profile;
 
@@ -24,6 +28,23 @@ pub fn service_thread() -> Builder {
 pub fn assume_account(name: &str) -> Result<Account> {
     let account = profile::current().find_account(name)?;
     account.join_groups().map(|()| account)
+}
+
+/// Starts `command` as `account`, in the resolved `surroundings`.
+pub fn spawn_as(
+    guest: &Guest,
+    mut command: Command,
+    account: &Account,
+    surroundings: &Surroundings,
+    terminal: Option<Size>,
+) -> Result<Process> {
+    profile::current().customize(&mut command, account, surroundings);
+    let options = SpawnOptions {
+        user: Some(account.credentials),
+        inherited: None,
+        terminal,
+    };
+    spawn(&guest.cgroups, command, options)
 }
 
 /// The next part of an upload, or `None` at its end.

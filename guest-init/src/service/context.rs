@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use spacelet_protocol::Language;
-use spacelet_protocol::service::{Answer, Bundle, Cell, CellFate, Entry, Kind, Surroundings};
+use spacelet_protocol::service::{Answer, Bundle, Call, Cell, CellFate, Entry, Kind, Surroundings};
 
 use super::call::{EventLoop, assume_account, unexpected_call};
 use super::interpreter::Interpreter;
@@ -109,7 +109,7 @@ struct RunningCell {
     has_raised: bool,
     /// Whether its output is dropped, because a slow reader has blocked it beyond the grace period.
     drops_output: bool,
-    /// Why it was interrupted.
+    /// Why the cell was interrupted, if it was.
     interruption: Option<CellFate>,
 }
 
@@ -118,9 +118,13 @@ impl Context<'_> {
         self.begin_next();
         let journal = self.journal();
         let has_room = journal.as_deref().is_none_or(Journal::has_room);
-        let deadlines = self.queue.iter().map(|cell| cell.deadline);
-        let deadlines = deadlines.chain(self.running.as_ref().map(|cell| cell.deadline));
-        let deadline = deadlines.flatten().min();
+        let running_deadline = self.running.as_ref().and_then(|cell| cell.deadline);
+        let deadline = self
+            .queue
+            .iter()
+            .filter_map(|cell| cell.deadline)
+            .chain(running_deadline)
+            .min();
         let Some(interpreter) = &mut self.interpreter else {
             wait_any([readable(&receiver.wakeup)], None);
             return receiver.handle_all(|message| self.handle(message));
@@ -155,8 +159,10 @@ impl Context<'_> {
     }
 
     fn journal(&self) -> Option<Arc<Journal>> {
-        let running = self.running.as_ref().filter(|cell| !cell.drops_output);
-        running.map(|cell| cell.record.journal.clone())
+        self.running
+            .as_ref()
+            .filter(|cell| !cell.drops_output)
+            .map(|cell| cell.record.journal.clone())
     }
 
     fn begin_next(&mut self) {
@@ -232,14 +238,16 @@ impl Context<'_> {
     fn handle(&mut self, message: Message) -> Result<()> {
         let running = self.running.as_ref().map(|cell| cell.record.id);
         match message {
-            Message::Stop(id) if id == self.record.id => self.close(),
-            Message::Stop(id) if Some(id) == running => self.interrupt(CellFate::Interrupted),
-            Message::Stop(id) => {
+            Message::Call(Call::Stop(id)) if id == self.record.id => self.close(),
+            Message::Call(Call::Stop(id)) if Some(id) == running => {
+                self.interrupt(CellFate::Interrupted)
+            }
+            Message::Call(Call::Stop(id)) => {
                 self.cancel_queued(|cell| cell.record.id == id, CellFate::Interrupted)
             }
             _ if self.is_closed => return Err(self.record.ended_error()),
-            Message::Interrupt => self.interrupt(CellFate::Interrupted),
-            Message::Restart => self.restart()?,
+            Message::Call(Call::Interrupt(_)) => self.interrupt(CellFate::Interrupted),
+            Message::Call(Call::Restart(_)) => self.restart()?,
             Message::Submit(..) if self.interpreter.is_none() => {
                 let error = Error::new("run the cell", Errno::PIPE);
                 return Err(error.because("the context's interpreter has ended; restart it"));

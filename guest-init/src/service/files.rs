@@ -3,7 +3,7 @@
 use std::fs::{self, Metadata, OpenOptions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::{Access, AtFlags, CWD, XattrFlags, accessat, setxattr};
@@ -56,7 +56,7 @@ pub fn perform(
         Action::SetOwner(owner) => {
             let owner = profile::current().find_account(&owner)?.credentials;
             freezer
-                .when_thawed(|| set_owner(path, owner))
+                .when_thawed(|| owner.take_ownership(path))
                 .context(action_on_path("set the owner of"))?;
             Ok(Answer::Done)
         }
@@ -104,8 +104,11 @@ fn read(
 ) -> Result<Answer> {
     // Opening a pipe would wait for its writer.
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = OpenOptions::new().read(true).custom_flags(flags).open(path);
-    let mut file = file.context(action)?;
+    let mut file = OpenOptions::new()
+        .read(true)
+        .custom_flags(flags)
+        .open(path)
+        .context(action)?;
     let metadata = file.metadata().context(action)?;
     check_regular_file(&metadata, action)?;
     // Some of the kernel's own files can't seek at all.
@@ -188,14 +191,10 @@ fn make_folder_for(path: &Path, owner: Credentials) -> io::Result<()> {
         match fs::create_dir(folder) {
             // Another call has just made it.
             Err(_) if folder.is_dir() => {}
-            created => created.and_then(|()| set_owner(folder, owner))?,
+            created => created.and_then(|()| owner.take_ownership(folder))?,
         }
     }
     Ok(())
-}
-
-fn set_owner(path: &Path, owner: Credentials) -> io::Result<()> {
-    chown(path, Some(owner.uid.as_raw()), Some(owner.gid.as_raw()))
 }
 
 fn get_xattrs(path: &Path, prefix: &[u8]) -> io::Result<Answer> {
@@ -231,8 +230,9 @@ impl OwnerNames {
     fn to_answer(&self, path: &Path, metadata: &Metadata) -> Answer {
         let name = |table: &str, id: u32| {
             let id = id.to_string();
-            let row = rows(table).find(|row| row.get(2) == Some(&id.as_str()));
-            row.map_or(id, |row| row[0].into())
+            rows(table)
+                .find(|row| row.get(2) == Some(&id.as_str()))
+                .map_or(id, |row| row[0].into())
         };
         let link = if metadata.is_symlink() {
             fs::read_link(path).ok()

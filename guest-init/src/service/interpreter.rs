@@ -20,13 +20,13 @@ use rustix::process::Uid;
 use spacelet_protocol::service::{Cell, Surroundings};
 use spacelet_protocol::{Bytes, CHUNK, Language, Run, Source};
 
+use super::call::spawn_as;
 use super::reports::{Report, ReportParser};
 use crate::error::{Context, Result};
 use crate::files::{RUNTIME_FOLDER, make_fifo};
 use crate::guest::Guest;
 use crate::process::Process;
 use crate::process::program::Program;
-use crate::process::spawn::{SpawnOptions, spawn};
 use crate::user::account::Account;
 use crate::user::profile;
 
@@ -93,22 +93,12 @@ impl Interpreter {
         };
         let program = Program::new(&run)?;
         guest.runners().mark_stale();
-        let warm = if profile.is_default_account(account) {
-            guest.runners().start_even_if_stale(&program)
+        let process = if profile.is_default_account(account)
+            && let Some(process) = guest.runners().start_even_if_stale(&program)
+        {
+            process
         } else {
-            None
-        };
-        let process = match warm {
-            Some(process) => process,
-            None => {
-                let mut command = program.cold_command()?;
-                profile.customize(&mut command, account, surroundings);
-                let options = SpawnOptions {
-                    user: Some(account.credentials),
-                    ..SpawnOptions::default()
-                };
-                spawn(&guest.cgroups, command, options)?
-            }
+            spawn_as(guest, program.cold_command()?, account, surroundings, None)?
         };
         Ok(Self {
             process,
@@ -130,7 +120,8 @@ impl Interpreter {
         self.folder.write("cell", cell.code.as_bytes())?;
         self.cell_number += 1;
         let line = match self.language {
-            // The spaces are there because a late interrupt can make the shell lose the first character.
+            // The spaces are there because a late interrupt can make the shell lose the first
+            // character.
             Language::Bash => format!("    _spacelet_number={}; _spacelet_run\n", self.cell_number),
             _ => format!("{}\n", self.cell_number),
         };
@@ -169,9 +160,12 @@ struct ContextFolder {
 
 impl ContextFolder {
     fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
-        let mut options = OpenOptions::new();
-        options.write(true).create(true).truncate(true).mode(0o400);
-        let mut file = options.open(format!("{}/{name}", self.path))?;
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o400)
+            .open(format!("{}/{name}", self.path))?;
         fchown(&file, Some(self.owner), None)?;
         file.write_all(contents)
     }

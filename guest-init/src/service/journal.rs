@@ -163,8 +163,11 @@ impl Journal {
 
 impl State {
     fn slowest_reader(&self) -> u64 {
-        let offsets = self.readers.iter().map(|reader| reader.offset);
-        offsets.min().unwrap_or(NOT_READING)
+        self.readers
+            .iter()
+            .map(|reader| reader.offset)
+            .min()
+            .unwrap_or(NOT_READING)
     }
 
     fn has_room(&self) -> bool {

@@ -1,7 +1,8 @@
 //! Answers the host's calls on processes, files and contexts, with a thread for each stream.
 //!
 //! A call that starts a process, a watch or a context gives up its stream, and its thread goes on
-//! to run the new object's event loop. That thread must stay alive, or the reaper would take its children.
+//! to run the new object's event loop. That thread must stay alive, or the reaper would take its
+//! children.
 
 mod call;
 mod context;
@@ -72,7 +73,6 @@ impl Service {
         connection: &mut ServiceConnection,
     ) -> Result<Option<EventLoop<'_>>> {
         let Self { guest, registry } = self;
-        let send_to = |id, message| registry.get(id)?.send(message).map(|()| Answer::Done);
         let last_answer = match call {
             Call::Spawn(spawn) => {
                 return process::start(guest, registry, spawn, connection).map(Some);
@@ -128,16 +128,19 @@ impl Service {
                 }
                 journal.ending().map_or(Answer::Done, Answer::Entry)
             }
-            Call::Stop(id) => send_to(id, Message::Stop(id))?,
-            Call::Signal(id, signal) => send_to(id, Message::Signal(signal))?,
             Call::Input(id, bytes) => {
                 process::write_input(&*registry.get(id)?, &bytes, connection)?
             }
-            Call::CloseInput(id) => send_to(id, Message::CloseInput)?,
-            Call::Resize(id, size) => send_to(id, Message::Resize(size))?,
-            Call::KillAfter(id, millis) => send_to(id, Message::KillAfter(millis))?,
-            Call::Restart(id) => send_to(id, Message::Restart)?,
-            Call::Interrupt(id) => send_to(id, Message::Interrupt)?,
+            Call::Stop(id)
+            | Call::Signal(id, _)
+            | Call::CloseInput(id)
+            | Call::Resize(id, _)
+            | Call::KillAfter(id, _)
+            | Call::Restart(id)
+            | Call::Interrupt(id) => registry
+                .get(id)?
+                .send(Message::Call(call))
+                .map(|()| Answer::Done)?,
             Call::Data(_) | Call::DataEnd => return Err(unexpected_call()),
         };
         connection.send(&last_answer).map(|()| None)

@@ -1,4 +1,5 @@
-//! Supervises a process: its output, the host's calls on it, its deadline, and what it leaves running.
+//! Supervises a process: its output, the host's calls on it, its deadline, and what it leaves
+//! running.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
@@ -6,9 +7,9 @@ use std::time::Instant;
 
 use rustix::io::{Errno, write};
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
-use spacelet_protocol::service::{Answer, Entry, Kind, Spawn};
+use spacelet_protocol::service::{Answer, Call, Entry, Kind, Spawn};
 
-use super::call::{EventLoop, assume_account, unexpected_call};
+use super::call::{EventLoop, assume_account, spawn_as, unexpected_call};
 use super::output;
 use super::registry::{Message, MessageReceiver, Record, Registry, message_channel};
 use crate::clock::{deadline_after, has_passed};
@@ -17,10 +18,9 @@ use crate::error::{Context, Error, Result};
 use crate::files::os_str;
 use crate::guest::Guest;
 use crate::poll::{readable, wait_any, writable};
-use crate::process::spawn::{self, SpawnOptions, resize_terminal};
+use crate::process::spawn::resize_terminal;
 use crate::process::{Process, program};
 use crate::sys;
-use crate::user::profile;
 
 const INPUT_ACTION: &str = "write to the process's input";
 
@@ -39,16 +39,16 @@ pub fn start<'a>(
     if has_terminal {
         command.env("TERM", "xterm-256color");
     }
-    profile::current().customize(&mut command, &account, &request.surroundings);
 
     let (sender, receiver) = message_channel()?;
     guest.runners().mark_stale();
-    let options = SpawnOptions {
-        user: Some(account.credentials),
-        inherited: None,
-        terminal: request.terminal,
-    };
-    let mut process = spawn::spawn(&guest.cgroups, command, options)?;
+    let mut process = spawn_as(
+        guest,
+        command,
+        &account,
+        &request.surroundings,
+        request.terminal,
+    )?;
     if !request.has_input && !has_terminal {
         process.stdin = None;
     }
@@ -145,29 +145,33 @@ impl SupervisedProcess {
 
     fn handle(&mut self, message: Message) -> Result<()> {
         match message {
-            Message::Stop(_) => self.kill(false),
+            Message::Call(Call::Stop(_)) => self.kill(false),
             _ if !self.is_running => return Err(self.record.ended_error()),
-            Message::Signal(signal) => sys::signal_group(self.process.tree.pid(), signal)
-                .context(format_args!("send signal {signal}"))?,
+            Message::Call(Call::Signal(_, signal)) => {
+                sys::signal_group(self.process.tree.pid(), signal)
+                    .context(format_args!("send signal {signal}"))?
+            }
             Message::CloneInput(sender) => {
                 drop(sender.send(self.input()?.try_clone().context(INPUT_ACTION)?))
             }
-            Message::CloseInput if self.has_terminal => {
+            Message::Call(Call::CloseInput(_)) if self.has_terminal => {
                 let terminal = self.input()?;
                 let key = tcgetattr(terminal).context(INPUT_ACTION)?.special_codes
                     [SpecialCodeIndex::VEOF];
                 write(terminal, &[key]).context(INPUT_ACTION)?;
             }
-            Message::CloseInput => self.process.stdin = None,
-            Message::Resize(size) if self.has_terminal => {
+            Message::Call(Call::CloseInput(_)) => self.process.stdin = None,
+            Message::Call(Call::Resize(_, size)) if self.has_terminal => {
                 resize_terminal(self.input()?, size).context("resize the terminal")?;
             }
-            Message::Resize(_) => {
+            Message::Call(Call::Resize(..)) => {
                 let error = Error::new("resize the terminal", Errno::INVAL);
                 return Err(error.because("the process was started without one"));
             }
-            Message::KillAfter(millis) => self.main_deadline = deadline_after(Some(millis)),
-            Message::Restart | Message::Interrupt | Message::Submit(..) => {
+            Message::Call(Call::KillAfter(_, millis)) => {
+                self.main_deadline = deadline_after(Some(millis))
+            }
+            _ => {
                 return Err(unexpected_call());
             }
         }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
-use spacelet_protocol::service::{Answer, Cell, Entry, Kind, Size};
+use spacelet_protocol::service::{Answer, Call, Cell, Entry, Kind};
 
 use super::call::service_thread;
 use super::journal::Journal;
@@ -22,17 +22,10 @@ const MAX_ENDED_BYTES: usize = 4 << 20;
 
 /// What a call asks of an event loop.
 pub enum Message {
-    /// The id tells a context from its cells, which share its event loop.
-    Stop(u64),
-    Signal(i32),
+    /// A call that the event loop carries out by itself, and that is answered with `Done`.
+    Call(Call),
     /// Asks for a duplicate of the descriptor to which the process's input is written.
     CloneInput(Sender<OwnedFd>),
-    CloseInput,
-    Resize(Size),
-    /// In milliseconds.
-    KillAfter(u64),
-    Restart,
-    Interrupt,
     Submit(Arc<Record>, Cell),
 }
 
@@ -109,9 +102,10 @@ impl Record {
         self.journal.close(ending);
     }
 
-    /// Waits until the event loop has handled `message`. If the loop has ended, only `Stop` succeeds.
+    /// Waits until the event loop has handled `message`. If the loop has ended, only `Stop`
+    /// succeeds.
     pub fn send(&self, message: Message) -> Result<()> {
-        let is_stop = matches!(message, Message::Stop(_));
+        let is_stop = matches!(message, Message::Call(Call::Stop(_)));
         let (reply, outcome) = mpsc::channel();
         let _ = self.sender.messages.send((message, reply));
         if let Some(wakeup) = self.sender.wakeup.upgrade() {

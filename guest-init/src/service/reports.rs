@@ -1,4 +1,5 @@
-//! Parses the reports that a context's script writes. [`interpreter`](super::interpreter) has the format.
+//! Parses the reports that a context's script writes. [`interpreter`](super::interpreter) has the
+//! format.
 
 use spacelet_protocol::service::Bundle;
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
-use spacelet_protocol::service::{Change, Entry, Kind};
+use spacelet_protocol::service::{Call, Change, Entry, Kind};
 
 use super::call::{EventLoop, unexpected_call};
 use super::journal::Journal;
@@ -69,9 +69,11 @@ pub fn start<'a>(
 struct Watch {
     root: PathBuf,
     recursive: bool,
-    /// The watched folders, relative to the root, by watch descriptor. Empty once the root has gone.
+    /// The watched folders, relative to the root, by watch descriptor. Empty once the root has
+    /// gone.
     folders: HashMap<i32, PathBuf>,
-    /// The last rename of an upload's temporary file: its inotify cookie, and whether it replaces a file.
+    /// The last rename of an upload's temporary file: its inotify cookie, and whether it replaces a
+    /// file.
     last_upload: Option<(u32, bool)>,
 }
 
@@ -84,7 +86,7 @@ impl Watch {
             let changes = readable(events).filter(|_| journal.has_room());
             wait_any([readable(&receiver.wakeup), changes], None);
             receiver.handle_all(|message| {
-                is_stopped |= matches!(message, Message::Stop(_));
+                is_stopped |= matches!(message, Message::Call(Call::Stop(_)));
                 if is_stopped {
                     Ok(())
                 } else {
@@ -137,7 +139,8 @@ impl Watch {
         report(&path, change);
         match change {
             _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
-            // The new folder may have gained entries before it is watched, so those are reported too.
+            // The new folder may have gained entries before it is watched, so those are reported
+            // too.
             Change::Created => match self.add(events, path, |entry| report(entry, Change::Created))
             {
                 Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => {}

@@ -6,12 +6,13 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 use rustix::thread::set_thread_groups;
+use spacelet_protocol::HOME;
 use spacelet_protocol::service::Surroundings;
 
 use super::Credentials;
-use super::database::{group_ids, read_table, rows};
+use super::database::{DEFAULT_USER, add_default_user, group_ids, read_table, rows};
 use crate::error::{Context, Error, Result};
-use crate::files::{os_str, path_bytes};
+use crate::files::{make_folder, os_str, path_bytes};
 
 /// Linux's own limit.
 const MAX_PATH_BYTES: usize = 4095;
@@ -28,6 +29,18 @@ pub struct Account {
 }
 
 impl Account {
+    /// The account `user`. It is added, with its home, unless the image has it.
+    pub fn ensure_default() -> Result<Self> {
+        let account = Self::find(DEFAULT_USER)
+            .or_else(|_| add_default_user().and_then(|()| Self::find(DEFAULT_USER)))?;
+        make_folder(HOME)?;
+        account
+            .credentials
+            .take_ownership(Path::new(HOME))
+            .context("give the user a home")?;
+        Ok(account)
+    }
+
     /// `USER[:GROUP]`, each a name or a number.
     pub fn find(name: &str) -> Result<Self> {
         Self::look_up(name, &read_table("/etc/passwd"), &read_table("/etc/group")).map_err(
@@ -55,8 +68,9 @@ impl Account {
         let unlisted = || Some((name, unlisted_id(name)?, 0, "/"));
         let (name, uid, mut gid, home) = listed.or_else(unlisted).ok_or("there is no such user")?;
         if !group.is_empty() {
-            let listed = rows(groups).find(|row| row[0] == group);
-            let listed = listed.and_then(|row| parse_id(row.get(2)?));
+            let listed = rows(groups)
+                .find(|row| row[0] == group)
+                .and_then(|row| parse_id(row.get(2)?));
             gid = listed
                 .or(unlisted_id(group))
                 .ok_or("there is no such group")?;
@@ -111,6 +125,19 @@ impl Account {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn finds_the_account_by_its_whole_name() {
+        let ids = |passwd| {
+            let Credentials { uid, gid } =
+                Account::look_up(DEFAULT_USER, passwd, "").ok()?.credentials;
+            Some((uid.as_raw(), gid.as_raw()))
+        };
+        let passwd =
+            "root:x:0:0::/root:/bin/sh\n\nusers:x:7:7::/:/bin/sh\nuser:x:1001:50::/h:/bin/sh";
+        assert_eq!(ids(passwd), Some((1001, 50)));
+        assert_eq!(ids("node:x:1000:1000::/home/node:/bin/sh\nuser:x\n"), None);
+    }
 
     #[test]
     fn users_and_groups_go_by_name_or_number_as_in_docker() {

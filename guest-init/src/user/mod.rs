@@ -4,6 +4,9 @@ pub mod account;
 pub mod database;
 pub mod profile;
 
+use std::io;
+use std::path::Path;
+
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
@@ -18,6 +21,11 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// Makes this user and group the owners of `path`. A link is followed.
+    pub fn take_ownership(self, path: &Path) -> io::Result<()> {
+        Ok(rustix::fs::chown(path, Some(self.uid), Some(self.gid))?)
+    }
+
     /// Does `work` on this thread with these rights alone, and then switches back to root.
     pub fn impersonate<T>(self, work: impl FnOnce() -> T) -> T {
         switch_thread_to(self.uid, self.gid);

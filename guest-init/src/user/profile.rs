@@ -1,7 +1,7 @@
 //! Who programs run as by default, where, and with which variables.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::{PermissionsExt, chown, symlink};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -13,7 +13,6 @@ use spacelet_protocol::service::Surroundings;
 use spacelet_protocol::{BUILD_VARIABLE, HOME, SETTINGS_FILE, Settings};
 
 use super::account::Account;
-use super::database;
 use crate::console::fatal;
 use crate::error::{Context, Error, Result};
 use crate::files::{RUNTIME_FOLDER, make_folder, os_str};
@@ -74,9 +73,7 @@ pub fn set_up() -> Result<()> {
 pub fn apply(settings: Settings) -> Result<()> {
     let mut account = match &settings.user {
         Some(name) => Account::find(name)?,
-        None => {
-            database::ensure_default_user().and_then(|()| Account::find(database::DEFAULT_USER))?
-        }
+        None => Account::ensure_default()?,
     };
     account.join_groups()?;
     let variable = |wanted| {
@@ -128,13 +125,7 @@ fn ensure_working_folder(account: &Account) -> Result<()> {
         return Ok(());
     }
     fs::create_dir_all(folder)
-        .and_then(|()| {
-            chown(
-                folder,
-                Some(credentials.uid.as_raw()),
-                Some(credentials.gid.as_raw()),
-            )
-        })
+        .and_then(|()| credentials.take_ownership(folder))
         .context(format_args!("make the working folder {folder:?}"))
 }
 
@@ -224,8 +215,9 @@ impl Profile {
     }
 
     fn find(&self, name: &str) -> Option<PathBuf> {
-        let mut candidates = env::split_paths(&self.search_path).map(|folder| folder.join(name));
-        candidates.find(|path| path.is_absolute() && is_executable(path))
+        env::split_paths(&self.search_path)
+            .map(|folder| folder.join(name))
+            .find(|path| path.is_absolute() && is_executable(path))
     }
 }
 

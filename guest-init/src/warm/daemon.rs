@@ -9,7 +9,6 @@ use spacelet_protocol::{Daemon, Ending};
 
 use crate::cgroup::Cgroups;
 use crate::error::{Context, Error, Result};
-use crate::files::{RUNTIME_FOLDER, make_folder};
 use crate::poll::{readable, wait_any, wait_until};
 use crate::process::Process;
 use crate::process::spawn::{SpawnOptions, spawn};
@@ -25,12 +24,14 @@ const DEFAULT_WAIT: Duration = Duration::from_secs(1);
 /// How much of the log's end an error message quotes.
 const QUOTED_BYTES: usize = 600;
 
-/// Starts the service. guest-init never kills it, or any process that it starts.
+/// Starts the service. Once this has succeeded, guest-init kills none of its processes.
 pub fn start(cgroups: &Cgroups, daemon: &Daemon, wait_until_ready: bool) -> Result<()> {
-    make_folder(RUNTIME_FOLDER)?;
-    let log = File::options().append(true).create(true).open(LOG_FILE);
     let mut running = RunningDaemon {
-        log: log.context(format_args!("open {LOG_FILE}"))?,
+        log: File::options()
+            .append(true)
+            .create(true)
+            .open(LOG_FILE)
+            .context(format_args!("open {LOG_FILE}"))?,
         process: spawn_shell(cgroups, &daemon.command)?,
     };
     if wait_until_ready {

@@ -1,7 +1,7 @@
 //! Uses up the fragments of free memory that lie between pages in use.
 //!
-//! The kernel allocates those fragments first. Once they are gone, later allocations lie together in
-//! fresh 2 MiB regions, and the host can go on mapping the older regions as huge pages.
+//! The kernel allocates those fragments first. Once they are gone, later allocations lie together
+//! in fresh 2 MiB regions, and the host can go on mapping the older regions as huge pages.
 
 use std::fs;
 
@@ -45,8 +45,10 @@ fn free_regions() -> Option<u64> {
 
 /// Four words name the zone, and a count for each order of block follows.
 fn regions_of_zone(line: &str) -> u64 {
-    let counts = line.split_whitespace().skip(4 + REGION_ORDER);
-    let counts = counts.filter_map(|count| count.parse::<u64>().ok());
+    let counts = line
+        .split_whitespace()
+        .skip(4 + REGION_ORDER)
+        .filter_map(|count| count.parse::<u64>().ok());
     (0..).zip(counts).map(|(order, count)| count << order).sum()
 }
 

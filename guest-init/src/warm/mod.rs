@@ -17,7 +17,6 @@ use crate::cgroup::{Cgroups, memory_limit};
 use crate::clock::set_wall_clock;
 use crate::console::log;
 use crate::error::{Error, Result};
-use crate::files::{RUNTIME_FOLDER, make_folder};
 use crate::process::Process;
 use crate::process::program::{Program, interpreter};
 use crate::random::{self, RandomCaches};
@@ -58,15 +57,15 @@ enum Stage {
 }
 
 impl Runners {
-    /// Fills the page cache and starts the runners. The order of the steps decides the layout of the
-    /// snapshot's memory. Returns the caches of random bytes that the template's own code has filled.
+    /// Fills the page cache and starts the runners. The order of the steps decides the layout of
+    /// the snapshot's memory. Returns the caches of random bytes that the template's own code has
+    /// filled.
     pub fn warm_up(&mut self, cgroups: &Cgroups) -> Result<RandomCaches> {
         *self = Self::default();
         let settings = &profile::current().settings;
         let time = warm_up_time(settings);
         self.reseed_due_at = time + MIN_CLOCK_JUMP;
         set_wall_clock(time)?;
-        make_folder(RUNTIME_FOLDER)?;
         self.start_daemon(cgroups, true)?;
         preload::read_interpreters(memory_limit::compute()? / 4);
         preload::run_common_commands(cgroups);
@@ -180,11 +179,12 @@ impl Runners {
 }
 
 fn blocks_all_signals(pid: Pid) -> bool {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status"));
-    status.is_ok_and(|status| status.contains("SigBlk:\tffff"))
+    std::fs::read_to_string(format!("/proc/{pid}/status"))
+        .is_ok_and(|status| status.contains("SigBlk:\tffff"))
 }
 
-/// A template's own code may check dates, such as a certificate's, so it gets nearly the right time.
+/// A template's own code may check dates, such as a certificate's, so it gets nearly the right
+/// time.
 fn warm_up_time(settings: &Settings) -> Duration {
     if settings.service.is_none()
         && settings.python_imports.is_empty()

@@ -1,8 +1,8 @@
 //! A runner: an interpreter that is started before the snapshot, and waits for one program.
 //!
-//! A runner inherits a socket, whose descriptor is in `SPACELET_CHANNEL`, and imports the modules in
-//! `SPACELET_IMPORTS`. When it is ready it writes a line, with the pid of its
-//! [copy-on-write holder](crate::process::ProcessTree::cow_holder) if it has one. It then reads a
+//! A runner inherits a socket, whose descriptor is in `SPACELET_CHANNEL`, and imports the modules
+//! in `SPACELET_IMPORTS`. When it is ready it writes a line, with the pid of its [copy-on-write
+//! holder](crate::process::ProcessTree::cow_holder) if it has one. It then reads a
 //! [job](crate::process::program::Program::job) up to the end of the stream, and becomes that
 //! program. What it prints before that is discarded.
 //!
@@ -78,7 +78,8 @@ impl Runner {
         })
     }
 
-    /// Waits until all the runner's threads sleep, so that no clone repeats the end of its start-up.
+    /// Waits until all the runner's threads sleep, so that no clone repeats the end of its
+    /// start-up.
     pub fn wait_until_asleep(&self) {
         let threads = format!("/proc/{}/task", self.process.tree.pid().as_raw_pid());
         let is_busy = |thread: fs::DirEntry| {
