@@ -27,20 +27,31 @@ const PACKAGES: [(&str, &str, [&str; 4]); 20] = [
     ("xz-utils", "xz", ["xz"; 4]),
     ("zstd", "zstd", ["zstd"; 4]),
 ];
-const NOT_IN_RED_HAT: [&str; 2] = ["qemu-system-x86", "squashfs-tools-ng"];
 /// Only distributions that derive from Debian are sure to have these.
 const BOOTSTRAP_PACKAGES: [&str; 2] = ["debian-archive-keyring", "mmdebstrap"];
 const BOOTSTRAP_ALTERNATIVES: &str = "the release tarball has the template base ready-made, and \
     `spacelet template build NAME --from IMAGE` works without mmdebstrap";
 
+#[rustfmt::skip]
+const DISTRIBUTIONS: [Distribution; 6] = [
+    Distribution { ids: &["debian", "ubuntu"], command: "sudo apt-get install", column: None, lacks: &[] },
+    Distribution { ids: &["fedora"], command: "sudo dnf install", column: Some(0), lacks: &[] },
+    Distribution { ids: &["rhel", "centos"], command: "sudo dnf install", column: Some(0), lacks: &["qemu-system-x86", "squashfs-tools-ng"] },
+    Distribution { ids: &["arch"], command: "sudo pacman -S", column: Some(1), lacks: &[] },
+    Distribution { ids: &["alpine"], command: "sudo apk add", column: Some(2), lacks: &[] },
+    Distribution { ids: &["suse", "opensuse"], command: "sudo zypper install", column: Some(3), lacks: &[] },
+];
+
 #[derive(Clone, Copy)]
-enum Distribution {
-    Debian,
-    Fedora,
-    RedHat,
-    Arch,
-    Alpine,
-    Suse,
+struct Distribution {
+    /// Its names in `os-release`.
+    ids: &'static [&'static str],
+    /// Installs packages.
+    command: &'static str,
+    /// Which of the names in [`PACKAGES`] it uses, if not Debian's.
+    column: Option<usize>,
+    /// Debian's names for the packages in that column that it does not have.
+    lacks: &'static [&'static str],
 }
 
 impl Distribution {
@@ -49,38 +60,19 @@ impl Distribution {
         let value = |key| os_release.lines().find_map(|line| line.strip_prefix(key));
         let values = ["ID=", "ID_LIKE="].into_iter().filter_map(value);
         let mut ids = values.flat_map(|value| value.split(['"', '\'', ' ']));
-        ids.find_map(|id| match id {
-            "debian" | "ubuntu" => Some(Self::Debian),
-            "fedora" => Some(Self::Fedora),
-            "rhel" | "centos" => Some(Self::RedHat),
-            "arch" => Some(Self::Arch),
-            "alpine" => Some(Self::Alpine),
-            "suse" | "opensuse" => Some(Self::Suse),
-            _ => None,
+        ids.find_map(|id| {
+            DISTRIBUTIONS
+                .into_iter()
+                .find(|known| known.ids.contains(&id))
         })
     }
 
-    fn install_command(self) -> &'static str {
-        match self {
-            Self::Debian => "sudo apt-get install",
-            Self::Fedora | Self::RedHat => "sudo dnf install",
-            Self::Arch => "sudo pacman -S",
-            Self::Alpine => "sudo apk add",
-            Self::Suse => "sudo zypper install",
-        }
-    }
-
     fn name_for(self, package: &str) -> Option<&str> {
-        let column = match self {
-            Self::Debian => return Some(package),
-            Self::RedHat if NOT_IN_RED_HAT.contains(&package) => return None,
-            Self::Fedora | Self::RedHat => 0,
-            Self::Arch => 1,
-            Self::Alpine => 2,
-            Self::Suse => 3,
+        let Some(column) = self.column else {
+            return Some(package);
         };
         let (.., names) = PACKAGES.iter().find(|(known, ..)| *known == package)?;
-        Some(names[column]).filter(|name| !name.is_empty())
+        Some(names[column]).filter(|name| !name.is_empty() && !self.lacks.contains(&package))
     }
 }
 
@@ -105,11 +97,7 @@ fn describe(packages: &[&str], distribution: Option<Distribution>) -> String {
     if let Some(distribution) = distribution
         && !names.is_empty()
     {
-        parts.push(format!(
-            "run: {} {}",
-            distribution.install_command(),
-            names.join(" ")
-        ));
+        parts.push(format!("run: {} {}", distribution.command, names.join(" ")));
     }
     if !others.is_empty() {
         parts.push(format!(

@@ -9,6 +9,7 @@ pub mod cache;
 mod data;
 mod error;
 mod install_hint;
+mod paths;
 mod problem;
 mod progress;
 pub mod recipe;

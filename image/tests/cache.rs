@@ -1,4 +1,4 @@
-//! The cache under damage, races and neglect.
+//! The cache under damage, races and disuse.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -25,12 +25,12 @@ impl Fixture {
         Self { dir, cache, key }
     }
 
-    /// Builds `key` if need be, calling `meanwhile` in the middle of the build.
-    fn build_with(&self, key: &Key, meanwhile: impl FnOnce()) -> Entry {
+    /// Builds `key` if need be, calling `during_build` in the middle of the build.
+    fn build_with(&self, key: &Key, during_build: impl FnOnce()) -> Entry {
         let build = |out: &Path| {
             fs::create_dir(out.join("sub")).unwrap();
             fs::write(out.join("sub/file"), "content").unwrap();
-            meanwhile();
+            during_build();
             Ok::<_, Error>(())
         };
         self.cache.get_or_build(key, &|_| {}, build).unwrap()
@@ -45,12 +45,13 @@ impl Fixture {
         listing.map(|child| child.unwrap().path()).collect()
     }
 
-    /// Makes later builders blind to the locks now held, as if they ran on another kernel.
+    /// Hides the locks that are now held from later builders, as if they ran on another kernel.
     fn hide_running_builds(&self) -> impl FnOnce() {
         for lock in self.list("locks") {
             fs::remove_file(lock).unwrap();
         }
-        let (staged, hidden) = (self.list("staging").remove(0), self.dir.path().join("x"));
+        let staged = self.list("staging").remove(0);
+        let hidden = self.dir.path().join("x");
         fs::rename(&staged, &hidden).unwrap();
         move || fs::rename(hidden, staged).unwrap()
     }
@@ -83,7 +84,7 @@ fn keys_depend_on_kind_inputs_order_and_boundaries() {
 }
 
 #[test]
-fn looking_creates_nothing() {
+fn a_lookup_creates_nothing() {
     let fixture = Fixture::new();
     let cache = Cache::new(fixture.dir.path().join("absent"));
     assert_eq!(cache.find(&fixture.key), None);
@@ -101,6 +102,17 @@ fn an_entry_is_built_once() {
     );
     assert_eq!(fixture.cache.find(&fixture.key), Some(entry));
     assert!(fixture.list("staging").is_empty());
+}
+
+#[test]
+fn a_key_keeps_its_folder_name() {
+    let fixture = Fixture::new();
+    let entry = fixture.build(&Key::new("thing").with("input"));
+    let slot = entry.path().parent().unwrap();
+    assert!(
+        slot.ends_with("thing-49920890578fa3f2753cfd6c2864b88d"),
+        "{slot:?}"
+    );
 }
 
 #[test]
@@ -168,7 +180,7 @@ fn a_damaged_entry_is_replaced() {
 }
 
 #[test]
-fn discarding_spares_a_later_build() {
+fn discarding_keeps_a_later_build() {
     let fixture = Fixture::new();
     let old = fixture.build(&fixture.key);
     fixture.cache.discard(&old).unwrap();
@@ -181,7 +193,7 @@ fn discarding_spares_a_later_build() {
 #[test]
 fn a_second_builder_waits_and_shares_the_result() {
     let fixture = Fixture::new();
-    let (events, heard) = mpsc::channel();
+    let (events, received) = mpsc::channel();
     let second_builder = || {
         let report = |event| events.send(event).unwrap();
         let build = |_: &Path| -> Result<(), Error> { panic!("built twice") };
@@ -191,7 +203,7 @@ fn a_second_builder_waits_and_shares_the_result() {
         let mut second = None;
         let first = fixture.build_with(&fixture.key, || {
             second = Some(scope.spawn(second_builder));
-            assert_eq!(heard.recv().unwrap(), Progress::Waiting);
+            assert_eq!(received.recv().unwrap(), Progress::Waiting);
         });
         assert_eq!(second.unwrap().join().unwrap().unwrap(), first);
     });
@@ -202,9 +214,9 @@ fn without_a_shared_lock_the_loser_takes_the_winners_build() {
     let fixture = Fixture::new();
     let mut winner = None;
     let loser = fixture.build_with(&fixture.key, || {
-        let reveal = fixture.hide_running_builds();
+        let unhide = fixture.hide_running_builds();
         winner = Some(fixture.build(&fixture.key));
-        reveal();
+        unhide();
     });
     assert_eq!(Some(loser), winner);
     assert_eq!(fixture.cache.find(&fixture.key), winner);

@@ -1,4 +1,4 @@
-//! Recipes, with small scripts.
+//! The cache's build recipes, with small scripts.
 
 use std::cell::RefCell;
 use std::io::{BufRead, BufReader};
@@ -20,12 +20,12 @@ fn recipe(script: &'static str) -> Recipe {
     }
 }
 
-fn awkward_folder() -> TempDir {
+fn folder_with_special_characters() -> TempDir {
     TempDir::with_prefix("a b'$c ").unwrap()
 }
 
 fn failure(recipe: &Recipe) -> (Error, TempDir) {
-    let dir = awkward_folder();
+    let dir = folder_with_special_characters();
     let cache = Cache::new(dir.path());
     let error = cache.build(recipe, &|_| {}).unwrap_err();
     assert_eq!(cache.find(&recipe.key()), None);
@@ -41,7 +41,7 @@ fn assert_ends(pid: &str) {
             _ => return,
         }
     }
-    panic!("process {pid} lives on");
+    panic!("process {pid} is still running");
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn a_script_builds_an_entry_and_reports_its_steps() {
         r#"echo noise; echo "a/b testing" >&3; echo "1/2 copying it" >&3
         touch litter; cp input "$1/output""#,
     );
-    let dir = awkward_folder();
+    let dir = folder_with_special_characters();
     let cache = Cache::new(dir.path());
     let events = RefCell::new(Vec::new());
     let record = |event| events.borrow_mut().push(event);
@@ -98,7 +98,7 @@ fn a_silent_failure_names_its_status() {
 }
 
 #[test]
-fn missing_tools_come_with_their_cure() {
+fn missing_tools_come_with_a_hint_to_install_them() {
     const TOOLS: &[Tool] = &[
         Tool::program("no-such-program", "two"),
         Tool::program("bash", "bash"),
@@ -119,7 +119,7 @@ fn missing_tools_come_with_their_cure() {
 
 #[test]
 fn a_background_process_ends_with_its_script() {
-    let dir = awkward_folder();
+    let dir = folder_with_special_characters();
     let recipe = recipe(r#"sleep 600 & echo -n $! >"$1/pid""#);
     let entry = Cache::new(dir.path()).build(&recipe, &|_| {}).unwrap();
     assert_ends(&fs::read_to_string(entry.path().join("pid")).unwrap());
@@ -145,7 +145,7 @@ fn killing_the_builder_ends_its_scripts_and_harms_nothing() {
         panic!("not killed: {:?}", Cache::new(dir).build(&recipe, &print));
     }
 
-    let dir = awkward_folder();
+    let dir = folder_with_special_characters();
     let mut builder = Command::new(env::current_exe().unwrap())
         .args(["--nocapture", "killing_the_builder"])
         .env(BUILDER_CACHE, dir.path())

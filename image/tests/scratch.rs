@@ -21,7 +21,7 @@ fn inspect(program: &str, options: &[&str], disk: &Path) -> String {
 }
 
 #[test]
-fn a_disk_is_sound_sparse_and_leaves_the_guest_no_work() {
+fn a_disk_is_valid_sparse_and_leaves_the_guest_no_work() {
     let dir = TempDir::new().unwrap();
     let disk = dir.path().join("a disk");
     for size in [16 << 20, (100 << 20) + 512, 16 << 30] {

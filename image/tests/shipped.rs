@@ -1,6 +1,7 @@
 //! Entries that come with a release.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use spacelet_image::cache::{Cache, Error, Recipe, Tool};
@@ -15,7 +16,7 @@ const TOY: Recipe = Recipe {
     )],
     tools: &[],
 };
-/// It has the same key, on a host that could not build it.
+/// [`TOY`], with the same key, as on a host that lacks its tools.
 const UNBUILDABLE: Recipe = Recipe {
     tools: &[Tool::program("no-such-program", "none")],
     ..TOY
@@ -38,7 +39,7 @@ fn read(folder: &Path, name: &str) -> String {
 }
 
 #[test]
-fn it_is_taken_without_tools_and_outlasts_its_release() {
+fn a_shipped_entry_is_copied_without_tools_and_outlasts_its_release() {
     let (_dir, cache, shipped) = installation();
     let entry = cache.build(&UNBUILDABLE, &|_| panic!("a build")).unwrap();
     assert_eq!(read(entry.path(), "maker"), read(&shipped, "maker"));
@@ -48,7 +49,16 @@ fn it_is_taken_without_tools_and_outlasts_its_release() {
 }
 
 #[test]
-fn a_damaged_copy_is_taken_again() {
+fn the_copy_of_a_read_only_file_is_writable_so_that_its_check_can_be_recorded() {
+    let (_dir, cache, shipped) = installation();
+    fs::set_permissions(shipped.join("maker"), fs::Permissions::from_mode(0o444)).unwrap();
+    let entry = cache.build(&UNBUILDABLE, &|_| {}).unwrap();
+    let copy = entry.path().join("maker").metadata().unwrap();
+    assert_eq!(copy.permissions().mode() & 0o777, 0o644);
+}
+
+#[test]
+fn a_damaged_copy_is_replaced() {
     let (_dir, cache, _) = installation();
     let entry = cache.build(&UNBUILDABLE, &|_| {}).unwrap();
     fs::write(entry.path().join("inner/file"), "date").unwrap();

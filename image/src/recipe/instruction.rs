@@ -1,16 +1,19 @@
 //! One line of a recipe, whichever format it came from.
 
+use super::dialect::Dialect;
+use super::location::{Location, one_line};
+use super::packages::{self, Manager};
+use super::shell::shell_argv;
 use super::variables::{Variables, Word};
-use super::{Manager, Place, text};
-use crate::Error;
+use crate::error::Error;
 
 /// One change that a recipe asks for.
 ///
-/// Those made by the constructors mean what they do in a TOML recipe: commands run as root, and
-/// files belong to the template's final user.
+/// An instruction from one of these constructors means what it does in a TOML recipe: commands run
+/// as root, and files belong to the template's final user.
 #[derive(Clone, Debug)]
 pub struct Instruction {
-    pub(super) place: Place,
+    pub(super) location: Location,
     /// As the user would recognize it, such as `RUN make`.
     pub(super) text: String,
     pub(super) kind: Kind,
@@ -20,7 +23,7 @@ pub struct Instruction {
 pub(super) enum Kind {
     Packages(Manager, Vec<String>),
     Run(Vec<String>, Dialect),
-    Copy(Box<CopyWords>),
+    Copy(Box<CopyArguments>),
     /// All values are expanded before any is set.
     Env(Vec<(Word, Word)>),
     /// The build arguments that have a value.
@@ -29,14 +32,8 @@ pub(super) enum Kind {
     Workdir(Word, Dialect),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Dialect {
-    Toml,
-    Docker,
-}
-
 #[derive(Clone, Debug)]
-pub(super) struct CopyWords {
+pub(super) struct CopyArguments {
     pub sources: Vec<Word>,
     pub target: Word,
     pub chown: Option<Word>,
@@ -78,7 +75,7 @@ impl Instruction {
     pub fn copy(source: String, target: String) -> Result<Self, Error> {
         let text = format!("{source} to {target}");
         let checked = check_path(&source).and(check_path(&target)).map(|()| {
-            Kind::Copy(Box::new(CopyWords {
+            Kind::Copy(Box::new(CopyArguments {
                 sources: vec![Word::Literal(source)],
                 target: Word::Literal(target),
                 chown: None,
@@ -111,19 +108,19 @@ impl Instruction {
     fn packages(manager: Manager, packages: Vec<String>) -> Result<Self, Error> {
         let packages: Vec<_> = packages.iter().map(|name| name.trim().to_owned()).collect();
         let text = packages.join(" ");
-        let checked = super::packages::check(&packages).map(|()| Kind::Packages(manager, packages));
+        let checked = packages::check_names(&packages).map(|()| Kind::Packages(manager, packages));
         Self::new(manager.name(), &text, checked)
     }
 
     fn new(name: &str, arguments: &str, kind: Result<Kind, String>) -> Result<Self, Error> {
-        let place = Place {
+        let location = Location {
             name: name.to_owned(),
             line: None,
         };
         Ok(Self {
-            kind: kind.map_err(|problem| place.fault(problem))?,
+            kind: kind.map_err(|problem| location.error(problem))?,
             text: format!("{name} {arguments}"),
-            place,
+            location,
         })
     }
 
@@ -132,10 +129,10 @@ impl Instruction {
             .text
             .split_whitespace()
             .take(60)
-            .map(without_login)
+            .map(mask_credentials)
             .collect();
-        let text = text::one_line(&words.join(" "), 60);
-        match self.place.line {
+        let text = one_line(&words.join(" "), 60);
+        match self.location.line {
             Some(line) => format!("{text} (line {line})"),
             None => text,
         }
@@ -143,16 +140,12 @@ impl Instruction {
 }
 
 /// Titles end up in logs, and a URL may hold a password.
-fn without_login(word: &str) -> String {
+fn mask_credentials(word: &str) -> String {
     let masked = word.split_once("://").and_then(|(scheme, rest)| {
         let at = rest.split('/').next()?.rfind('@')?;
         Some(format!("{scheme}://***{}", &rest[at..]))
     });
     masked.unwrap_or_else(|| word.into())
-}
-
-pub(super) fn shell_argv(script: &str) -> Vec<String> {
-    ["/bin/sh", "-c", script].map(str::to_owned).into()
 }
 
 pub(super) fn check_path(path: &str) -> Result<(), String> {
@@ -171,13 +164,13 @@ pub(super) fn check_path(path: &str) -> Result<(), String> {
 
 pub(super) fn check_user(user: &str) -> Result<(), String> {
     let is_name = |part: &str| {
-        let odd = |c: char| c.is_whitespace() || c.is_control() || c == '/';
-        !part.is_empty() && !part.starts_with('-') && !part.contains(odd)
+        let is_forbidden = |c: char| c.is_whitespace() || c.is_control() || c == '/';
+        !part.is_empty() && !part.starts_with('-') && !part.contains(is_forbidden)
     };
-    match user.split(':').count() <= 2 && user.split(':').all(is_name) {
-        true => Ok(()),
-        false => Err(format!(
+    if user.split(':').count() > 2 || !user.split(':').all(is_name) {
+        return Err(format!(
             "{user:?} is not USER or USER:GROUP, by name or number"
-        )),
+        ));
     }
+    Ok(())
 }

@@ -1,11 +1,13 @@
-//! Reading users' text, and quoting it back.
+//! Reading users' text files, and suggesting what a misspelt word meant.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use super::{Place, fault};
-use crate::Error;
+use encoding_rs::UTF_8;
+
+use super::location::{Location, one_line, recipe_error};
+use crate::error::Error;
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -14,13 +16,13 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|cause| unreadable(path, &cause))?;
+        .map_err(|cause| read_error(path, &cause))?;
     Ok(bytes)
 }
 
 /// For a file or folder that the user has named.
-pub(super) fn unreadable(path: &Path, cause: &io::Error) -> Error {
-    fault(
+pub(super) fn read_error(path: &Path, cause: &io::Error) -> Error {
+    recipe_error(
         &path.to_string_lossy(),
         format!("it cannot be read: {cause}"),
     )
@@ -29,47 +31,24 @@ pub(super) fn unreadable(path: &Path, cause: &io::Error) -> Error {
 /// UTF-8, or UTF-16 with a byte-order mark. Every line of the result ends in LF alone.
 pub(super) fn decode(bytes: &[u8], file_name: &str) -> Result<String, Error> {
     if bytes.len() > MAX_BYTES {
-        return Err(fault(file_name, "it is larger than the limit of 1 MiB"));
+        return Err(recipe_error(
+            file_name,
+            "it is larger than the limit of 1 MiB",
+        ));
     }
-    let not_utf8 = |before: &[u8]| {
-        Place::line(file_name, line_at(before, before.len()))
-            .fault("this is not UTF-8 text; save the file as UTF-8")
-    };
-    let from_utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        let text = String::from_utf16(&units).ok();
-        text.filter(|_| bytes.len().is_multiple_of(2))
-            .ok_or_else(|| not_utf8(&[]))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec())
-            .map_err(|error| not_utf8(&bytes[..error.utf8_error().valid_up_to()]))?,
-    };
-    if let Some(at) = text.find('\0') {
-        return Err(not_utf8(&text.as_bytes()[..at]));
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    // NULs are what UTF-16 without a byte-order mark looks like.
+    let is_invalid = |c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER);
+    if let Some(offset) = text.find(is_invalid) {
+        let location = Location::line(file_name, 1 + text[..offset].matches('\n').count());
+        return Err(location.error("this is not UTF-8 text; save the file as UTF-8"));
     }
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    Ok(match text.contains('\n') {
-        true => text,
-        false => text.replace('\r', "\n"),
-    })
-}
-
-pub(super) fn line_at(text: &[u8], offset: usize) -> usize {
-    let before = text.iter().take(offset);
-    1 + before.filter(|&&byte| byte == b'\n').count()
-}
-
-/// Makes text safe for one line of a terminal, and cuts it to `limit` characters.
-pub(super) fn one_line(text: &str, limit: usize) -> String {
-    let plain = |c: char| if c.is_control() { ' ' } else { c };
-    let mut line: String = text.chars().take(limit).map(plain).collect();
-    if text.chars().nth(limit).is_some() {
-        line.push_str("...");
+    if text.contains('\n') {
+        Ok(text)
+    } else {
+        Ok(text.replace('\r', "\n"))
     }
-    line
 }
 
 /// What to say after naming an unknown `word`.

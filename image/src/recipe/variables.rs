@@ -1,27 +1,34 @@
 //! Variables, and the quotes and substitutions that use them.
 
-use std::collections::HashMap;
 use std::iter::Peekable;
 use std::str::Chars;
 
-/// The kernel passes no longer string to a program.
-const MAX_WORD: usize = 128 << 10;
-const MAX_TOTAL: usize = 1 << 20;
+use indexmap::IndexMap;
+
+/// The longest string that the kernel passes to a program.
+const MAX_VARIABLE_BYTES: usize = 128 << 10;
+const MAX_TOTAL_BYTES: usize = 1 << 20;
 const MAX_NESTING: usize = 32;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// An environment that keeps its order.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Variables {
-    pub list: Vec<(String, String)>,
-    positions: HashMap<String, usize>,
+    pub values: IndexMap<String, String>,
+    /// Of all names and values.
     bytes: usize,
 }
 
 impl Variables {
     pub fn get(&self, name: &str) -> Option<&str> {
-        let value = self.positions.get(name).map(|&at| self.list[at].1.as_str());
-        value.or((name == "PATH").then_some(DEFAULT_PATH))
+        match self.values.get(name) {
+            None if name == "PATH" => Some(DEFAULT_PATH),
+            value => value.map(String::as_str),
+        }
+    }
+
+    pub fn to_vec(&self) -> Vec<(String, String)> {
+        self.values.clone().into_iter().collect()
     }
 
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
@@ -31,14 +38,11 @@ impl Variables {
         if value.contains('\0') {
             return Err(format!("the value of {name} holds a NUL character"));
         }
-        let at = *self.positions.entry(name.to_owned()).or_insert_with(|| {
-            self.bytes += name.len();
-            self.list.push((name.to_owned(), String::new()));
-            self.list.len() - 1
-        });
-        self.bytes = self.bytes + value.len() - self.list[at].1.len();
-        self.list[at].1 = value.to_owned();
-        if name.len() + value.len() + 2 > MAX_WORD || self.bytes > MAX_TOTAL {
+        self.bytes += name.len() + value.len();
+        if let Some(old) = self.values.insert(name.to_owned(), value.to_owned()) {
+            self.bytes -= name.len() + old.len();
+        }
+        if name.len() + value.len() + 2 > MAX_VARIABLE_BYTES || self.bytes > MAX_TOTAL_BYTES {
             return Err(format!(
                 "{name} is too long: the limits are 128 KiB for a variable, and 1 MiB for all"
             ));
@@ -75,15 +79,15 @@ impl Word {
     }
 }
 
-fn in_name(c: char) -> bool {
+fn is_name_char(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
 }
 
-fn bounded(text: &str) -> Result<(), String> {
-    match text.len() > MAX_WORD {
-        true => Err("a value is longer than the limit of 128 KiB".into()),
-        false => Ok(()),
+fn check_length(text: &str) -> Result<(), String> {
+    if text.len() > MAX_VARIABLE_BYTES {
+        return Err("a value is longer than the limit of 128 KiB".into());
     }
+    Ok(())
 }
 
 fn expand_plain(text: &str, variables: &Variables) -> Result<String, String> {
@@ -91,13 +95,13 @@ fn expand_plain(text: &str, variables: &Variables) -> Result<String, String> {
     let mut result = parts.next().unwrap_or_default().to_owned();
     for part in parts {
         let braced = part.strip_prefix('{').and_then(|rest| rest.split_once('}'));
-        let bare = || part.split_at(part.find(|c| !in_name(c)).unwrap_or(part.len()));
+        let bare = || part.split_at(part.find(|c| !is_name_char(c)).unwrap_or(part.len()));
         let (name, rest) = braced.unwrap_or_else(bare);
         match variables.get(name) {
             Some(value) => result.extend([value, rest]),
             None => result.extend(["$", part]),
         }
-        bounded(&result)?;
+        check_length(&result)?;
     }
     Ok(result)
 }
@@ -113,21 +117,22 @@ fn expand_docker(
         variables,
         nesting: 0,
     };
-    expander.until(None)
+    expander.expand_until(None)
 }
 
 struct Expander<'a> {
     input: Peekable<Chars<'a>>,
     escape: char,
-    /// Without them, only the syntax is checked.
+    /// If `None`, only the syntax is checked.
     variables: Option<&'a Variables>,
     nesting: usize,
 }
 
-impl<'a> Expander<'a> {
+impl Expander<'_> {
     /// Expands up to a closing quote or brace, or else to the end.
-    fn until(&mut self, end: Option<char>) -> Result<String, String> {
-        let (mut result, escape) = (String::new(), self.escape);
+    fn expand_until(&mut self, end: Option<char>) -> Result<String, String> {
+        let mut result = String::new();
+        let escape = self.escape;
         loop {
             let next = self.input.next();
             if next == end {
@@ -144,34 +149,38 @@ impl<'a> Expander<'a> {
                     result.push(escaped.unwrap_or(c));
                 }
                 (_, Some('"')) => result.push(c),
-                ('"' | '\'', _) => result += &self.until(Some(c))?,
+                ('"' | '\'', _) => result += &self.expand_until(Some(c))?,
                 _ if c == escape => result.extend(self.input.next()),
                 _ => result.push(c),
             }
-            bounded(&result)?;
+            check_length(&result)?;
         }
     }
 
-    fn name(&mut self) -> String {
+    fn read_name(&mut self) -> String {
         if let Some(special) = self.input.next_if(|&c| "@*#?-$!".contains(c)) {
             return special.into();
         }
         let is_number = self.input.peek().is_some_and(char::is_ascii_digit);
-        let belongs = |&c: &char| in_name(c) && (!is_number || c.is_ascii_digit());
-        std::iter::from_fn(|| self.input.next_if(belongs)).collect()
+        let is_in_name = |&c: &char| is_name_char(c) && (!is_number || c.is_ascii_digit());
+        std::iter::from_fn(|| self.input.next_if(is_in_name)).collect()
     }
 
     /// Expands what follows a `$`.
     fn substitution(&mut self) -> Result<String, String> {
         let braced = self.input.next_if_eq(&'{').is_some();
-        let name = self.name();
+        let name = self.read_name();
         if name.is_empty() {
-            return match braced {
-                true => Err("a variable's name must follow ${".into()),
-                false => Ok("$".into()),
+            return if braced {
+                Err("a variable's name must follow ${".into())
+            } else {
+                Ok("$".into())
             };
         }
-        let value: Option<&'a str> = self.variables.map_or(Some("x"), |all| all.get(&name));
+        // When only the syntax is checked, every variable counts as set.
+        let value = self
+            .variables
+            .map_or(Some("x"), |variables| variables.get(&name));
         if !braced || self.input.next_if_eq(&'}').is_some() {
             return Ok(value.unwrap_or_default().to_owned());
         }
@@ -190,7 +199,7 @@ impl<'a> Expander<'a> {
                 "substitutions are nested more than {MAX_NESTING} deep"
             ));
         }
-        let word = self.until(Some('}'))?;
+        let word = self.expand_until(Some('}'))?;
         self.nesting -= 1;
         match (operator, value) {
             ('+', Some(_)) | ('-', None) => Ok(word),

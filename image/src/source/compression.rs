@@ -1,4 +1,4 @@
-//! Undoing a compression, which is known by its first bytes: media types are often wrong.
+//! Decompressing. The format is detected by the first bytes, since media types are often wrong.
 
 use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 
@@ -6,8 +6,8 @@ use flate2::bufread::MultiGzDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
-use crate::problem::Problem;
-use crate::tree::archive::{BLOCK, is_header, unreadable};
+use crate::problem::{Problem, read_problem};
+use crate::tree::reader::{BLOCK, is_header};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Compression {
@@ -17,17 +17,20 @@ pub(super) enum Compression {
 }
 
 impl Compression {
-    /// Also gives the bytes that it read.
+    /// Also returns the bytes that it read.
     pub(super) fn detect(input: impl Read) -> Result<(Self, Vec<u8>), Problem> {
         let mut start = Vec::new();
-        (input.take(BLOCK).read_to_end(&mut start)).map_err(unreadable)?;
-        let other = |name| format!("it is compressed with {name}; use gzip, zstd or none");
+        input
+            .take(BLOCK)
+            .read_to_end(&mut start)
+            .map_err(read_problem)?;
+        let unsupported = |name| format!("it is compressed with {name}; use gzip, zstd or none");
         let compression = match start[..] {
             _ if is_header(&start) => Self::None,
             [0x1f, 0x8b, ..] => Self::Gzip,
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
-            [0xfd, b'7', b'z', b'X', b'Z', ..] => return Err(other("xz")),
-            [b'B', b'Z', b'h', ..] => return Err(other("bzip2")),
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => return Err(unsupported("xz")),
+            [b'B', b'Z', b'h', ..] => return Err(unsupported("bzip2")),
             _ => Self::None,
         };
         Ok((compression, start))
@@ -40,7 +43,7 @@ pub(super) fn decompress<'a>(mut input: impl Read + 'a) -> Result<Box<dyn Read +
     Ok(match compression {
         Compression::None => Box::new(input),
         Compression::Gzip => Box::new(MultiGzDecoder::new(input)),
-        Compression::Zstd => Box::new(Zstd {
+        Compression::Zstd => Box::new(ZstdDecoder {
             input,
             frame: FrameDecoder::new(),
             is_in_frame: false,
@@ -48,14 +51,14 @@ pub(super) fn decompress<'a>(mut input: impl Read + 'a) -> Result<Box<dyn Read +
     })
 }
 
-/// Any number of frames, some of them skippable. A frame's window is at most 128 MiB.
-struct Zstd<R> {
+/// Reads any number of frames, some of them skippable. A frame's window is at most 128 MiB.
+struct ZstdDecoder<R> {
     input: R,
     frame: FrameDecoder,
     is_in_frame: bool,
 }
 
-impl<R: BufRead> Zstd<R> {
+impl<R: BufRead> ZstdDecoder<R> {
     fn begin_frame(&mut self) -> io::Result<()> {
         match self.frame.reset(&mut self.input) {
             Ok(()) => self.is_in_frame = true,
@@ -91,7 +94,7 @@ impl<R: BufRead> Zstd<R> {
     }
 }
 
-impl<R: BufRead> Read for Zstd<R> {
+impl<R: BufRead> Read for ZstdDecoder<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             if !self.is_in_frame {
@@ -104,8 +107,8 @@ impl<R: BufRead> Read for Zstd<R> {
             } else if self.frame.is_finished() {
                 self.end_frame()?;
             } else {
-                let one = BlockDecodingStrategy::UptoBlocks(1);
-                let decoded = self.frame.decode_blocks(&mut self.input, one);
+                let one_block = BlockDecodingStrategy::UptoBlocks(1);
+                let decoded = self.frame.decode_blocks(&mut self.input, one_block);
                 decoded.map_err(|error| self.damaged(error))?;
             }
         }

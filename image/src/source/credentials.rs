@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
-use super::Options;
+use super::options::Options;
 use crate::problem::{Problem, quoted};
 use crate::tool::find_program;
 
@@ -19,9 +19,9 @@ pub(super) enum Credentials {
         user: String,
         password: String,
     },
-    /// Is traded for a token at the registry's token service.
+    /// Exchanged for an access token at the registry's token service.
     IdentityToken(String),
-    /// Public images need none, so the reason is told only if the registry refuses.
+    /// Public images need none, so the reason is reported only if the registry refuses.
     Missing(Problem),
 }
 
@@ -47,7 +47,7 @@ impl Credentials {
         if json.trim_ascii().is_empty() {
             return Ok(missing);
         }
-        // The parser's own words could quote a secret.
+        // The parser's own message could quote a secret.
         let file: DockerConfig = serde_json::from_slice(json).map_err(|error| {
             problem(format!(
                 "is malformed at line {}, column {}",
@@ -58,8 +58,8 @@ impl Credentials {
 
         let helper = entry_for(reference, file.cred_helpers).or(file.creds_store);
         let from_helper = helper
-            .filter(|it| !it.is_empty())
-            .map(|it| ask(&it, &server_name(reference)));
+            .filter(|name| !name.is_empty())
+            .map(|name| run_helper(&name, &server_name(reference)));
         if let Some(Ok(credentials)) = from_helper {
             return Ok(credentials);
         }
@@ -68,6 +68,13 @@ impl Credentials {
             (Some(credentials), _) => credentials,
             (None, Some(Err(reason))) => Self::Missing(reason),
             (None, _) => missing,
+        })
+    }
+
+    fn unless_empty(user: &str, password: &str) -> Option<Self> {
+        (!user.is_empty() || !password.is_empty()).then(|| Self::Password {
+            user: user.into(),
+            password: password.into(),
         })
     }
 
@@ -105,28 +112,26 @@ impl Login {
         if !self.identitytoken.is_empty() {
             return Ok(Some(Credentials::IdentityToken(self.identitytoken)));
         }
-        let (mut user, mut password) = (self.username, self.password);
-        if !self.auth.is_empty() {
-            let decoded = BASE64_STANDARD_NO_PAD.decode(self.auth.trim().trim_end_matches('='));
-            let text = decoded.ok().and_then(|bytes| String::from_utf8(bytes).ok());
-            let pair = text.as_deref().and_then(|text| text.split_once(':'));
-            let pair = pair.ok_or("has an \"auth\" that is not USER:PASSWORD in base64")?;
-            (user, password) = (pair.0.into(), pair.1.into());
+        if self.auth.is_empty() {
+            return Ok(Credentials::unless_empty(&self.username, &self.password));
         }
-        let is_given = !user.is_empty() || !password.is_empty();
-        Ok(is_given.then_some(Credentials::Password { user, password }))
+        let decoded = BASE64_STANDARD_NO_PAD.decode(self.auth.trim().trim_end_matches('='));
+        let text = decoded.ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        let pair = text.as_deref().and_then(|text| text.split_once(':'));
+        let (user, password) = pair.ok_or("has an \"auth\" that is not USER:PASSWORD in base64")?;
+        Ok(Credentials::unless_empty(user, password))
     }
 }
 
 fn default_path() -> Option<PathBuf> {
-    let folder = env::var_os("DOCKER_CONFIG").filter(|it| !it.is_empty());
+    let folder = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
     let folder = folder
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".docker")))?;
     Some(folder.join("config.json"))
 }
 
-/// What `docker login` files the registry under: its host, but a URL for the default one.
+/// The key that `docker login` uses for the registry: its host, but a URL for the default registry.
 fn server_name(reference: &Reference) -> String {
     match reference.resolve_registry() {
         host if host == reference.registry() => host.into(),
@@ -134,21 +139,22 @@ fn server_name(reference: &Reference) -> String {
     }
 }
 
-/// A key is a host, or a URL on it.
+/// The registry's entry. A key is a host, or a URL on that host.
 fn entry_for<T>(reference: &Reference, entries: Option<BTreeMap<String, T>>) -> Option<T> {
     let mut entries = entries?;
-    let is_ours = |key: &str| {
+    let is_for_registry = |key: &str| {
         let host = key
             .split_once("://")
             .map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
-        let mut ours = [reference.registry(), reference.resolve_registry()].into_iter();
-        ours.any(|ours| ours.eq_ignore_ascii_case(host.trim_end_matches('/')))
+        let mut hosts = [reference.registry(), reference.resolve_registry()].into_iter();
+        hosts.any(|known| known.eq_ignore_ascii_case(host.trim_end_matches('/')))
     };
-    (entries.remove(&server_name(reference)))
-        .or_else(|| Some(entries.into_iter().find(|(key, _)| is_ours(key))?.1))
+    entries
+        .remove(&server_name(reference))
+        .or_else(|| Some(entries.into_iter().find(|(key, _)| is_for_registry(key))?.1))
 }
 
-fn ask(helper: &str, server: &str) -> Result<Credentials, Problem> {
+fn run_helper(helper: &str, server: &str) -> Result<Credentials, Problem> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Reply {
@@ -167,10 +173,9 @@ fn ask(helper: &str, server: &str) -> Result<Credentials, Problem> {
         .spawn()
         .and_then(|mut child| {
             // A helper that reads nothing may still answer.
-            let _ = child
-                .stdin
-                .take()
-                .map(|mut stdin| stdin.write_all(server.as_bytes()));
+            if let Some(mut stdin) = child.stdin.take() {
+                let _ = stdin.write_all(server.as_bytes());
+            }
             child.wait_with_output()
         })
         .map_err(|error| problem(&format!("cannot be run: {error}")))?;

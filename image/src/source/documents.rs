@@ -1,18 +1,18 @@
 //! An image's JSON: indexes, manifests and the configuration. OCI's and Docker's have one shape.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Read;
 
+use indexmap::IndexMap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::digest::Digest;
-use crate::problem::{Problem, quoted};
-use crate::tree::archive::unreadable;
+use crate::problem::{Problem, quoted, read_problem};
 
-/// What registries accept for a manifest.
-const MAX_DOCUMENT: u64 = 4 << 20;
+/// The largest manifest that registries accept.
+const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 
 pub(super) const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -21,8 +21,11 @@ pub(super) const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json
 
 pub(super) fn read(input: impl Read) -> Result<Vec<u8>, Problem> {
     let mut bytes = Vec::new();
-    (input.take(MAX_DOCUMENT + 1).read_to_end(&mut bytes)).map_err(unreadable)?;
-    if bytes.len() as u64 > MAX_DOCUMENT {
+    input
+        .take(MAX_DOCUMENT_BYTES + 1)
+        .read_to_end(&mut bytes)
+        .map_err(read_problem)?;
+    if bytes.len() as u64 > MAX_DOCUMENT_BYTES {
         return Err("it is past the limit of 4 MiB".into());
     }
     Ok(bytes)
@@ -30,6 +33,11 @@ pub(super) fn read(input: impl Read) -> Result<Vec<u8>, Problem> {
 
 pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
     serde_json::from_slice(bytes).map_err(|error| format!("it is malformed: {error}"))
+}
+
+/// Reads and parses a document.
+pub(super) fn load<T: DeserializeOwned>(input: impl Read) -> Result<T, Problem> {
+    parse(&read(input)?)
 }
 
 #[derive(Clone, Deserialize)]
@@ -55,7 +63,7 @@ impl Descriptor {
         Ok(bytes)
     }
 
-    /// What a layout calls it.
+    /// The tags that a layout gives this image.
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
         let keys = [
             "org.opencontainers.image.ref.name",
@@ -66,7 +74,10 @@ impl Descriptor {
 
     pub(super) fn is_attestation(&self) -> bool {
         self.annotation("vnd.docker.reference.type") == Some("attestation-manifest")
-            || self.platform.as_ref().is_some_and(|it| it.os == "unknown")
+            || self
+                .platform
+                .as_ref()
+                .is_some_and(|platform| platform.os == "unknown")
     }
 
     fn annotation(&self, key: &str) -> Option<&str> {
@@ -83,8 +94,8 @@ struct Platform {
 }
 
 impl Platform {
-    /// What it leaves unsaid is taken to fit.
-    fn fits(&self) -> bool {
+    /// An empty field counts as supported.
+    fn is_supported(&self) -> bool {
         matches!(&*self.os, "linux" | "") && matches!(&*self.architecture, "amd64" | "x86_64" | "")
     }
 }
@@ -92,7 +103,9 @@ impl Platform {
 impl fmt::Display for Platform {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}/{}", self.os, self.architecture)?;
-        (self.variant.iter()).try_for_each(|variant| write!(formatter, "/{variant}"))
+        self.variant
+            .iter()
+            .try_for_each(|variant| write!(formatter, "/{variant}"))
     }
 }
 
@@ -106,11 +119,12 @@ pub(super) struct Manifest {
     pub(super) layers: Option<Vec<Descriptor>>,
 }
 
-/// The entry for linux/amd64 that asks least of the CPU, or else one that names no platform.
-pub(super) fn choose(index: &[Descriptor]) -> Result<&Descriptor, Problem> {
+/// The entry for linux/amd64 with the lowest CPU variant, or else one that names no platform.
+pub(super) fn choose_platform(index: &[Descriptor]) -> Result<&Descriptor, Problem> {
     let images = || index.iter().filter(|entry| !entry.is_attestation());
-    let fitting = images().filter(|entry| entry.platform.as_ref().is_none_or(Platform::fits));
-    let best = fitting.min_by_key(|entry| match &entry.platform {
+    let supported =
+        images().filter(|entry| entry.platform.as_ref().is_none_or(Platform::is_supported));
+    let best = supported.min_by_key(|entry| match &entry.platform {
         Some(platform) => (false, platform.variant.as_deref()),
         None => (true, None),
     });
@@ -147,7 +161,7 @@ struct RootFs {
 impl Config {
     /// Its settings, and the digests of its layers once they are uncompressed.
     pub(super) fn check(self) -> Result<(Settings, Vec<Digest>), Problem> {
-        if !self.platform.fits() {
+        if !self.platform.is_supported() {
             return Err(format!("it is for {}, not linux/amd64", self.platform));
         }
         let mut settings = self.config.unwrap_or_default();
@@ -162,7 +176,7 @@ impl Config {
         Ok((
             settings,
             layers
-                .map(|it| Digest::parse(it))
+                .map(|text| Digest::parse(text))
                 .collect::<Result<_, _>>()?,
         ))
     }
@@ -171,19 +185,12 @@ impl Config {
 impl Settings {
     /// The last value of each name. An entry with no name or no `=` sets nothing.
     pub(super) fn env(&self) -> Vec<(String, String)> {
-        let (mut env, mut places) = (Vec::<(String, String)>::new(), HashMap::new());
-        let entries = self
-            .env
-            .iter()
-            .flatten()
-            .filter_map(|it| it.split_once('='));
-        for (name, value) in entries.filter(|(name, _)| !name.is_empty()) {
-            let place = *places.entry(name).or_insert(env.len());
-            match env.get_mut(place) {
-                Some((_, old)) => *old = value.into(),
-                None => env.push((name.into(), value.into())),
-            }
-        }
-        env
+        let entries = self.env.iter().flatten();
+        let env: IndexMap<String, String> = entries
+            .filter_map(|entry| entry.split_once('='))
+            .filter(|(name, _)| !name.is_empty())
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect();
+        env.into_iter().collect()
     }
 }

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tracing::debug;
 use ureq::config::Config;
 use ureq::http::{Response, StatusCode, Uri, header};
 use ureq::tls::{Certificate, TlsConfig};
@@ -17,7 +18,8 @@ use ureq::unversioned::transport::{
 };
 use ureq::{Agent, Body, Proxy};
 
-use super::{Dial, Options, proxy};
+use super::options::{Dial, Options};
+use super::proxy;
 use crate::problem::{Problem, quoted};
 
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,33 +28,39 @@ const MAX_REDIRECTS: usize = 10;
 pub(super) struct Client {
     direct: Agent,
     /// Goes through the environment's proxy, if there is one.
-    outside: Result<Agent, Problem>,
+    proxied: Result<Agent, Problem>,
     /// Only a registry on loopback may lead to plain HTTP, and only to loopback.
-    allows_plain: bool,
+    allows_http: bool,
 }
 
-/// A response, and where it came from in the end.
-pub(super) struct Answer {
+/// A response, and its URL after any redirects.
+pub(super) struct FinalResponse {
     pub(super) response: Response<Body>,
     pub(super) url: Uri,
 }
 
+impl FinalResponse {
+    pub(super) fn into_body(self) -> Box<dyn Read> {
+        Box::new(self.response.into_body().into_reader())
+    }
+}
+
 impl Client {
-    pub(super) fn new(options: &Options, allows_plain: bool) -> Self {
+    pub(super) fn new(options: &Options, allows_http: bool) -> Self {
         let roots = rustls_native_certs::load_native_certs().certs;
         let tls = TlsConfig::builder()
             .root_certs(
                 roots
                     .iter()
-                    .map(|it| Certificate::from_der(it).to_owned())
+                    .map(|der| Certificate::from_der(der).to_owned())
                     .into(),
             )
-            .unversioned_rustls_crypto_provider(crypto())
+            .unversioned_rustls_crypto_provider(crypto_provider())
             .build();
         Self {
-            direct: agent(options, tls.clone(), None),
-            outside: proxy::from_env().map(|proxy| agent(options, tls, proxy)),
-            allows_plain,
+            direct: new_agent(options, tls.clone(), None),
+            proxied: proxy::from_env().map(|proxy| new_agent(options, tls, proxy)),
+            allows_http,
         }
     }
 
@@ -62,49 +70,61 @@ impl Client {
         first: &Uri,
         accept: &str,
         authorization: Option<&str>,
-    ) -> Result<Answer, Problem> {
+    ) -> Result<FinalResponse, Problem> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.agent(&url)?.get(&url).header(header::ACCEPT, accept);
-            if let Some(value) = authorization.filter(|_| is_same_origin(first, &url)) {
+            if let Some(value) = authorization
+                && is_same_origin(first, &url)
+            {
                 request = request.header(header::AUTHORIZATION, value);
             }
-            let response = request.call().map_err(|error| unreachable(&url, error))?;
+            let response = request
+                .call()
+                .map_err(|error| connection_problem(&url, error))?;
+            debug!(
+                host = host(&url),
+                status = response.status().as_u16(),
+                "GET"
+            );
             match response.headers().get(header::LOCATION) {
                 Some(location) if response.status().is_redirection() => {
-                    let next = location.to_str().ok().and_then(|it| join(&url, it));
+                    let next = location
+                        .to_str()
+                        .ok()
+                        .and_then(|location| resolve_redirect(&url, location));
                     url =
                         next.ok_or_else(|| format!("{} sent a malformed redirect", host(&url)))?;
                 }
-                _ => return Ok(Answer { response, url }),
+                _ => return Ok(FinalResponse { response, url }),
             }
         }
         Err(format!("{} redirects too often", host(first)))
     }
 
     /// A server that expects TLS hangs up or answers 400.
-    pub(super) fn answers_plainly(&self, url: &Uri) -> bool {
+    pub(super) fn speaks_plain_http(&self, url: &Uri) -> bool {
         let response = self.direct.get(url).call();
-        response.is_ok_and(|it| it.status() != StatusCode::BAD_REQUEST)
+        response.is_ok_and(|response| response.status() != StatusCode::BAD_REQUEST)
     }
 
     /// Follows no redirect, since the form holds a secret.
-    pub(super) fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Answer, Problem> {
+    pub(super) fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<FinalResponse, Problem> {
         let sent = self.agent(url)?.post(url).send_form(form.iter().copied());
-        let response = sent.map_err(|error| unreachable(url, error))?;
-        Ok(Answer {
+        let response = sent.map_err(|error| connection_problem(url, error))?;
+        Ok(FinalResponse {
             response,
             url: url.clone(),
         })
     }
 
     fn agent(&self, url: &Uri) -> Result<&Agent, Problem> {
-        match (url.scheme_str(), is_loopback(url)) {
-            (Some("https"), false) if !proxy::is_bypassed_for(bare_host(url)) => {
-                self.outside.as_ref().map_err(Clone::clone)
+        match url.scheme_str() {
+            Some("https") if is_loopback(url) || proxy::is_bypassed_for(bare_host(url)) => {
+                Ok(&self.direct)
             }
-            (Some("https"), _) => Ok(&self.direct),
-            (Some("http"), true) if self.allows_plain => Ok(&self.direct),
+            Some("https") => self.proxied.as_ref().map_err(Clone::clone),
+            Some("http") if self.allows_http && is_loopback(url) => Ok(&self.direct),
             _ => Err(format!(
                 "the registry points to {}, but not over https",
                 quoted(host(url))
@@ -117,36 +137,43 @@ impl Client {
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds in seconds"
 )]
-fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-fn agent(options: &Options, tls: TlsConfig, proxy: Option<Proxy>) -> Agent {
-    let stall = options.stall_timeout.unwrap_or(STALL_TIMEOUT);
+fn new_agent(options: &Options, tls: TlsConfig, proxy: Option<Proxy>) -> Agent {
+    let stall_timeout = options.stall_timeout.unwrap_or(STALL_TIMEOUT);
     let config = Agent::config_builder()
         .http_status_as_error(false)
         .max_redirects(0)
         .user_agent(concat!("spacelet/", env!("CARGO_PKG_VERSION")))
         .proxy(proxy)
         .tls_config(tls)
-        .timeout_resolve(Some(stall))
-        .timeout_connect(Some(stall))
-        .timeout_recv_response(Some(stall))
-        .timeout_per_read(Some(stall))
-        .timeout_per_write(Some(stall));
-    let proxied = ().chain(ConnectProxyConnector::default());
+        .timeout_resolve(Some(stall_timeout))
+        .timeout_connect(Some(stall_timeout))
+        .timeout_recv_response(Some(stall_timeout))
+        .timeout_per_read(Some(stall_timeout))
+        .timeout_per_write(Some(stall_timeout));
+    let tunnel = ().chain(ConnectProxyConnector::default());
     match options.dial.clone() {
         None => {
-            let connector = proxied
+            let connector = tunnel
                 .chain(TcpConnector::default())
                 .chain(RustlsConnector::default());
             Agent::with_parts(config.build(), connector, DefaultResolver::default())
         }
         Some(dial) => {
-            let connector = proxied
-                .chain(Dialer { dial, stall })
+            let connector = tunnel
+                .chain(DialConnector {
+                    dial,
+                    stall_timeout,
+                })
                 .chain(RustlsConnector::default());
-            Agent::with_parts(config.max_idle_connections(0).build(), connector, NoLookup)
+            Agent::with_parts(
+                config.max_idle_connections(0).build(),
+                connector,
+                NoResolver,
+            )
         }
     }
 }
@@ -162,9 +189,9 @@ pub(super) fn is_same_origin(one: &Uri, other: &Uri) -> bool {
         && bare_host(one).eq_ignore_ascii_case(bare_host(other))
 }
 
-/// For messages. The rest of a URL may hold a secret.
+/// The host and port, for messages. The rest of a URL may hold a secret.
 pub(super) fn host(url: &Uri) -> &str {
-    let authority = url.authority().map_or("", |it| it.as_str());
+    let authority = url.authority().map_or("", |authority| authority.as_str());
     authority.rsplit('@').next().unwrap_or_default()
 }
 
@@ -173,16 +200,17 @@ fn bare_host(url: &Uri) -> &str {
 }
 
 fn port(url: &Uri) -> u16 {
-    let usual = if url.scheme_str() == Some("http") {
+    let default = if url.scheme_str() == Some("http") {
         80
     } else {
         443
     };
-    url.port_u16().unwrap_or(usual)
+    url.port_u16().unwrap_or(default)
 }
 
-fn join(base: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, authority) = (base.scheme_str()?, base.authority()?);
+fn resolve_redirect(base: &Uri, location: &str) -> Option<Uri> {
+    let scheme = base.scheme_str()?;
+    let authority = base.authority()?;
     let has_scheme = location.split(['/', '?']).next()?.ends_with(':');
     let url = match location.as_bytes() {
         _ if has_scheme => location.into(),
@@ -196,11 +224,11 @@ fn join(base: &Uri, location: &str) -> Option<Uri> {
     url.parse().ok()
 }
 
-fn unreachable(url: &Uri, error: ureq::Error) -> Problem {
-    format!("no answer from {}: {}", host(url), explain(error))
+fn connection_problem(url: &Uri, error: ureq::Error) -> Problem {
+    format!("no answer from {}: {}", host(url), describe_error(error))
 }
 
-pub(super) fn explain(error: ureq::Error) -> Problem {
+pub(super) fn describe_error(error: ureq::Error) -> Problem {
     match error {
         ureq::Error::Io(error)
             if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) =>
@@ -212,10 +240,11 @@ pub(super) fn explain(error: ureq::Error) -> Problem {
     }
 }
 
+/// With a [`Dial`], names are resolved by whatever it connects to.
 #[derive(Debug)]
-struct NoLookup;
+struct NoResolver;
 
-impl Resolver for NoLookup {
+impl Resolver for NoResolver {
     fn resolve(
         &self,
         _: &Uri,
@@ -226,19 +255,19 @@ impl Resolver for NoLookup {
     }
 }
 
-struct Dialer {
+struct DialConnector {
     dial: Dial,
-    stall: Duration,
+    stall_timeout: Duration,
 }
 
-impl fmt::Debug for Dialer {
+impl fmt::Debug for DialConnector {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Dialer")
+        formatter.write_str("DialConnector")
     }
 }
 
-impl<In: Transport> Connector<In> for Dialer {
-    type Out = Either<In, Dialed>;
+impl<In: Transport> Connector<In> for DialConnector {
+    type Out = Either<In, UnixTransport>;
 
     fn connect(
         &self,
@@ -250,21 +279,21 @@ impl<In: Transport> Connector<In> for Dialer {
         }
         let stream = (self.dial)(bare_host(details.uri), port(details.uri))?;
         stream.set_nonblocking(false)?;
-        stream.set_read_timeout(Some(self.stall))?;
-        stream.set_write_timeout(Some(self.stall))?;
+        stream.set_read_timeout(Some(self.stall_timeout))?;
+        stream.set_write_timeout(Some(self.stall_timeout))?;
         let config = details.config;
         let buffers = LazyBuffers::new(config.input_buffer_size(), config.output_buffer_size());
-        Ok(Some(Either::B(Dialed { stream, buffers })))
+        Ok(Some(Either::B(UnixTransport { stream, buffers })))
     }
 }
 
 #[derive(Debug)]
-struct Dialed {
+struct UnixTransport {
     stream: UnixStream,
     buffers: LazyBuffers,
 }
 
-impl Transport for Dialed {
+impl Transport for UnixTransport {
     fn buffers(&mut self) -> &mut dyn Buffers {
         &mut self.buffers
     }
@@ -284,7 +313,7 @@ impl Transport for Dialed {
         Ok(count > 0)
     }
 
-    /// It is never used for a second request.
+    /// A connection is never used for a second request.
     fn is_open(&mut self) -> bool {
         false
     }

@@ -7,60 +7,67 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use super::compression::Compression;
-use super::digest::{Digest, Measured};
+use super::digest::Digest;
+use super::digest_reader::DigestReader;
 use super::documents::{self, Descriptor, Manifest};
-use super::store::{Blobs, Store};
-use super::unpack::Packed;
-use super::{Image, Layer, registry};
+use super::image::{Image, Layer};
+use super::importer::{BlobSource, Importer};
+use super::reference;
+use super::unpack::PackedLayer;
 use crate::error::{Context, Error};
 use crate::problem::{Problem, quoted};
 use crate::tree::{Budget, Tree};
 
-/// Opening a FIFO must not wait.
-const READING: OFlags = OFlags::RDONLY
+/// `NONBLOCK` keeps the opening of a FIFO from waiting.
+const READ_FLAGS: OFlags = OFlags::RDONLY
     .union(OFlags::CLOEXEC)
     .union(OFlags::NONBLOCK)
     .union(OFlags::NOCTTY);
 
-pub(super) fn import(path: &Path, tag: Option<&str>, mut store: Store) -> Result<Image, Error> {
-    let opened = rustix::fs::open(path, READING, Mode::empty());
+pub(super) fn import(
+    path: &Path,
+    tag: Option<&str>,
+    mut importer: Importer,
+) -> Result<Image, Error> {
+    let opened = rustix::fs::open(path, READ_FLAGS, Mode::empty());
     let file =
-        File::from(opened.map_err(|cause| store.refuse(format!("it cannot be read: {cause}")))?);
+        File::from(opened.map_err(|cause| importer.error(format!("it cannot be read: {cause}")))?);
     let metadata = file.metadata().context("open", path)?;
     if metadata.is_dir() {
-        let files = Files::Folder(file);
+        let files = ImageFiles::Folder(file);
         let catalog = files.catalog().ok_or_else(|| {
-            store.refuse(
+            importer.error(
                 "it is a folder, but not an OCI layout; for a root folder, make a tarball of it",
             )
         })?;
-        return files.import(catalog, tag, store);
+        return files.import(catalog, tag, importer);
     }
     if !metadata.is_file() {
-        return Err(store.refuse("it is neither a regular file nor a folder"));
+        return Err(importer.error("it is neither a regular file nor a folder"));
     }
 
-    let (compression, _) = Compression::detect(&file).map_err(|it| store.refuse(it))?;
+    let (compression, _) = Compression::detect(&file).map_err(|problem| importer.error(problem))?;
     let mut stored = None;
     let tar = match compression {
         Compression::None => file.try_clone().context("open", path)?,
         _ => {
-            let layer = stored.insert(store_tarball(&file, path, &mut store)?);
+            let layer = stored.insert(import_tarball(&file, path, &mut importer)?);
             File::open(&layer.path).context("open", &layer.path)?
         }
     };
-    let mut tree = Tree::new(store.limits);
-    tree.apply_plain(tar, &store.what)?;
-    let files = Files::Archive(tree.into());
+    let mut tree = Tree::new(importer.limits);
+    tree.apply_plain(tar, &importer.name)?;
+    let files = ImageFiles::Archive(tree.into());
     if let Some(catalog) = files.catalog() {
-        return files.import(catalog, tag, store);
+        return files.import(catalog, tag, importer);
     }
     if tag.is_some() {
-        return Err(store.refuse("it is a root tarball, which has no tags"));
+        return Err(importer.error("it is a root tarball, which has no tags"));
     }
-    let layer = stored.map_or_else(|| store_tarball(&file, path, &mut store), Ok)?;
+    let layer = stored.map_or_else(|| import_tarball(&file, path, &mut importer), Ok)?;
     Ok(Image {
         digest: layer.digest.clone(),
         layers: vec![layer],
@@ -70,23 +77,23 @@ pub(super) fn import(path: &Path, tag: Option<&str>, mut store: Store) -> Result
     })
 }
 
-fn store_tarball(mut file: &File, path: &Path, store: &mut Store) -> Result<Layer, Error> {
+fn import_tarball(mut file: &File, path: &Path, importer: &mut Importer) -> Result<Layer, Error> {
     let size = file.metadata().context("read", path)?.len();
-    Budget::new(store.limits)
-        .spend(0, size)
-        .map_err(|it| store.refuse(it))?;
+    Budget::new(importer.limits)
+        .charge(0, size)
+        .map_err(|problem| importer.error(problem))?;
     file.rewind().context("read", path)?;
-    let report = |done| store.report("reading the archive", Some((done, size)));
-    let digest = Measured::new(Box::new(file), size, &report).finish();
-    let digest = digest.map_err(|it| store.refuse(it))?;
+    let report = |done| importer.report("reading the archive", Some((done, size)));
+    let digest = DigestReader::new(Box::new(file), size, &report).finish();
+    let digest = digest.map_err(|problem| importer.error(problem))?;
     file.rewind().context("read", path)?;
-    let packed = Packed {
+    let packed = PackedLayer {
         input: Box::new(file),
         size,
         digest: Some(digest.clone()),
     };
     Ok(Layer {
-        path: store.tarball(packed, &digest)?,
+        path: importer.import_tarball(packed, &digest)?,
         digest: digest.to_string(),
     })
 }
@@ -94,27 +101,27 @@ fn store_tarball(mut file: &File, path: &Path, store: &mut Store) -> Result<Laye
 /// An entry in the `manifest.json` of `docker save`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct DockerImage {
     config: String,
     repo_tags: Option<Vec<String>>,
     layers: Option<Vec<String>>,
 }
 
-/// How the images in some [`Files`] are listed.
+/// How the images in some [`ImageFiles`] are listed.
 enum Catalog {
-    Docker(Vec<Saved>),
+    Docker(Vec<DockerImage>),
     Oci,
     /// From before Docker 1.10.
     Obsolete,
 }
 
-/// No name or link leads out of either.
-enum Files {
+/// A folder or a tar that holds images. No name or link can lead out of it.
+enum ImageFiles {
     Folder(File),
     Archive(Box<Tree>),
 }
 
-impl Files {
+impl ImageFiles {
     fn open(&self, name: &str) -> Result<(Box<dyn Read + '_>, u64), Problem> {
         let problem = |problem: &str| format!("{} {problem}", quoted(name));
         let folder = match self {
@@ -125,7 +132,13 @@ impl Files {
             }
             Self::Folder(folder) => folder,
         };
-        let file = match openat2(folder, name, READING, Mode::empty(), ResolveFlags::BENEATH) {
+        let file = match openat2(
+            folder,
+            name,
+            READ_FLAGS,
+            Mode::empty(),
+            ResolveFlags::BENEATH,
+        ) {
             Ok(file) => File::from(file),
             Err(Errno::NOENT) => return Err(problem("is missing")),
             Err(Errno::XDEV) => return Err(problem("leads outside the folder")),
@@ -137,72 +150,83 @@ impl Files {
         }
     }
 
-    fn read(&self, name: &str) -> Result<Vec<u8>, Problem> {
-        documents::read(self.open(name)?.0)
+    fn load<T: DeserializeOwned>(&self, name: &str) -> Result<T, Problem> {
+        documents::load(self.open(name)?.0)
     }
 
-    /// Docker's list comes first where there are both: its index can name platforms that it left out.
+    /// Where there are both, `manifest.json` wins: Docker's `index.json` can name platforms that it
+    /// did not save.
     fn catalog(&self) -> Option<Catalog> {
-        let saved = self
-            .read("manifest.json")
-            .and_then(|it| documents::parse::<Vec<_>>(&it));
+        let saved = self.load::<Vec<_>>("manifest.json");
         let has = |name| self.open(name).is_ok();
         let is_obsolete = || {
-            let tags = self
-                .read("repositories")
-                .and_then(|it| documents::parse::<serde_json::Map<_, _>>(&it));
+            let tags = self.load::<serde_json::Map<_, _>>("repositories");
             tags.is_ok_and(|tags| !tags.is_empty())
         };
         match saved {
             Ok(saved) if !saved.is_empty() => Some(Catalog::Docker(saved)),
             _ if has("oci-layout") => Some(Catalog::Oci),
-            _ => is_obsolete().then_some(Catalog::Obsolete),
+            _ if is_obsolete() => Some(Catalog::Obsolete),
+            _ => None,
         }
     }
 
-    fn import(&self, catalog: Catalog, tag: Option<&str>, store: Store) -> Result<Image, Error> {
+    fn import(
+        &self,
+        catalog: Catalog,
+        tag: Option<&str>,
+        importer: Importer,
+    ) -> Result<Image, Error> {
         match catalog {
-            Catalog::Docker(saved) => self.import_saved(&saved, tag, store),
-            Catalog::Oci => self.import_layout(tag, store),
+            Catalog::Docker(saved) => self.import_docker_archive(&saved, tag, importer),
+            Catalog::Oci => self.import_layout(tag, importer),
             Catalog::Obsolete => {
-                Err(store.refuse("it has no manifest.json; save it again with a newer Docker"))
+                Err(importer.error("it has no manifest.json; save it again with a newer Docker"))
             }
         }
     }
 
-    fn import_layout(&self, tag: Option<&str>, store: Store) -> Result<Image, Error> {
-        let index = self.read("index.json").and_then(|it| documents::parse(&it));
-        let mut index: Manifest = index.map_err(|it| store.refuse_part("the index", it))?;
+    fn import_layout(&self, tag: Option<&str>, importer: Importer) -> Result<Image, Error> {
+        let index = self.load("index.json");
+        let mut index: Manifest =
+            index.map_err(|problem| importer.part_error("the index", problem))?;
         let mut entries = index.manifests.take().unwrap_or_default();
         entries.retain(|entry| !entry.is_attestation());
-        let chosen = select(&entries, tag, |entry: &Descriptor| entry.names().collect());
-        let chosen = chosen.map_err(|it| store.refuse(it))?;
+        let chosen = select_by_tag(&entries, tag, |entry: &Descriptor| entry.names().collect());
+        let chosen = chosen.map_err(|problem| importer.error(problem))?;
         index.manifests = Some(chosen.into_iter().cloned().collect());
-        store.manifest(self, index)
+        importer.import_manifest(self, index)
     }
 
-    fn import_saved(
+    fn import_docker_archive(
         &self,
-        saved: &[Saved],
+        saved: &[DockerImage],
         tag: Option<&str>,
-        mut store: Store,
+        mut importer: Importer,
     ) -> Result<Image, Error> {
-        let chosen = select(saved, tag, |it| {
-            it.repo_tags.iter().flatten().map(String::as_str).collect()
+        let chosen = select_by_tag(saved, tag, |image| {
+            image
+                .repo_tags
+                .iter()
+                .flatten()
+                .map(String::as_str)
+                .collect()
         });
-        let [saved] = chosen.map_err(|it| store.refuse(it))?[..] else {
-            return Err(store.refuse("it holds several images that no tag tells apart"));
+        let [saved] = chosen.map_err(|problem| importer.error(problem))?[..] else {
+            return Err(importer.error("it holds several images that no tag tells apart"));
         };
-        let config = self.read(&saved.config).and_then(|config| {
-            let named = digest_in_name(&saved.config);
-            named.map_or(Ok(()), |digest| digest.check(&Digest::of(&config)))?;
+        let config = self.open(&saved.config).and_then(|(input, _)| {
+            let config = documents::read(input)?;
+            if let Some(expected) = digest_in_name(&saved.config) {
+                expected.check(&Digest::of(&config))?;
+            }
             Ok(config)
         });
-        let config = config.map_err(|it| store.refuse_part("the configuration", it))?;
+        let config = config.map_err(|problem| importer.part_error("the configuration", problem))?;
         let layers = saved.layers.as_deref().unwrap_or_default();
-        store.image(&config, layers.len(), Self::VERB, |number| {
+        importer.import_image(&config, layers.len(), Self::FETCH_VERB, |number| {
             let (input, size) = self.open(&layers[number])?;
-            Ok(Packed {
+            Ok(PackedLayer {
                 input,
                 size,
                 digest: None,
@@ -211,8 +235,8 @@ impl Files {
     }
 }
 
-impl Blobs for Files {
-    const VERB: &'static str = "unpacking";
+impl BlobSource for ImageFiles {
+    const FETCH_VERB: &'static str = "unpacking";
 
     fn manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem> {
         self.blob(digest)
@@ -224,12 +248,12 @@ impl Blobs for Files {
 }
 
 /// The entries with this tag. With no tag, all entries if they have the same names.
-fn select<'a, T>(
+fn select_by_tag<'a, T>(
     entries: &'a [T],
     tag: Option<&str>,
     names: impl Fn(&'a T) -> Vec<&'a str>,
 ) -> Result<Vec<&'a T>, Problem> {
-    let known = || match entries
+    let describe_tags = || match entries
         .iter()
         .flat_map(&names)
         .collect::<Vec<_>>()
@@ -245,27 +269,37 @@ fn select<'a, T>(
         {
             return Err(format!(
                 "it holds several images, so name one, as in oci:PATH:TAG; {}",
-                known()
+                describe_tags()
             ));
         }
         return Ok(entries.iter().collect());
     };
-    let in_full = registry::parse(tag).ok();
-    let is_named = |name: &str| {
+    let full_reference = reference::parse(tag).ok();
+    let is_same_tag = |name: &str| {
         name.rsplit_once(':').is_some_and(|(_, end)| end == tag)
-            || in_full.is_some() && registry::parse(name).ok() == in_full
+            || full_reference.is_some() && reference::parse(name).ok() == full_reference
     };
-    let having = |test: &dyn Fn(&str) -> bool| {
-        Vec::from_iter(entries.iter().filter(|it| names(it).into_iter().any(test)))
+    let entries_named = |test: &dyn Fn(&str) -> bool| {
+        Vec::from_iter(
+            entries
+                .iter()
+                .filter(|entry| names(entry).into_iter().any(test)),
+        )
     };
-    let exact = Some(having(&|name| name == tag)).filter(|it| !it.is_empty());
-    let tagged = exact.unwrap_or_else(|| having(&is_named));
+    let mut tagged = entries_named(&|name| name == tag);
+    if tagged.is_empty() {
+        tagged = entries_named(&is_same_tag);
+    }
     match tagged.first() {
-        None => Err(format!("it has no tag {}; {}", quoted(tag), known())),
-        Some(first) if tagged.iter().any(|it| names(it) != names(first)) => Err(format!(
+        None => Err(format!(
+            "it has no tag {}; {}",
+            quoted(tag),
+            describe_tags()
+        )),
+        Some(first) if tagged.iter().any(|entry| names(entry) != names(first)) => Err(format!(
             "several of its images match {}; {}",
             quoted(tag),
-            known()
+            describe_tags()
         )),
         Some(_) => Ok(tagged),
     }
@@ -279,12 +313,12 @@ fn digest_in_name(path: &str) -> Option<Digest> {
 
 #[cfg(test)]
 mod tests {
-    use super::select;
+    use super::select_by_tag;
 
     #[test]
     fn an_exact_tag_wins_and_an_ambiguous_one_is_refused() {
         let entries = ["app:v1", "v1", "a:latest", "b:latest", "c:v2"];
-        let choose = |tag| select(&entries, Some(tag), |it| vec![*it]);
+        let choose = |tag| select_by_tag(&entries, Some(tag), |name| vec![*name]);
         assert_eq!(choose("v1").unwrap(), [&"v1"]);
         assert_eq!(choose("v2").unwrap(), [&"c:v2"]);
         assert!(choose("latest").unwrap_err().contains("several"));

@@ -6,7 +6,7 @@ use ureq::{Proxy, ProxyProtocol};
 
 use crate::problem::Problem;
 
-/// The library's way would prefer `ALL_PROXY`, and go round a proxy that it can't speak to.
+/// ureq's own detection would prefer `ALL_PROXY`, and bypass a proxy whose protocol it lacks.
 pub(super) fn from_env() -> Result<Option<Proxy>, Problem> {
     variable("HTTPS_PROXY").as_deref().map(parse).transpose()
 }
@@ -17,13 +17,14 @@ pub(super) fn is_bypassed_for(host: &str) -> bool {
 
 fn variable(name: &str) -> Option<String> {
     let values = [name, &name.to_ascii_lowercase()].map(env::var);
-    values.into_iter().flatten().find(|it| !it.is_empty())
+    values.into_iter().flatten().find(|value| !value.is_empty())
 }
 
-/// The problem leaves out the URL, which may hold a password.
+/// The error leaves out the URL, which may hold a password.
 fn parse(url: &str) -> Result<Proxy, Problem> {
-    (Proxy::new(url).ok())
-        .filter(|it| matches!(it.protocol(), ProxyProtocol::Http | ProxyProtocol::Https))
+    Proxy::new(url)
+        .ok()
+        .filter(|proxy| matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https))
         .ok_or_else(|| "HTTPS_PROXY must be an http:// or https:// URL".into())
 }
 
@@ -40,7 +41,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_exception_covers_its_domain_and_no_other() {
+    fn a_no_proxy_entry_covers_its_domain_and_no_other() {
         for list in ["*", "Example.com", "a.test, .example.com", "*.example.com"] {
             assert!(covers(list, "registry.example.com"), "{list}");
         }
@@ -50,7 +51,7 @@ mod tests {
     }
 
     #[test]
-    fn a_socks_proxy_is_refused_rather_than_passed_by() {
+    fn a_socks_proxy_is_refused_rather_than_bypassed() {
         assert!(parse("socks5://proxy.test:1080").is_err());
         assert_eq!(parse("proxy.test:3128").unwrap().port(), 3128);
     }

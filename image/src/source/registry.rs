@@ -10,26 +10,22 @@ use ureq::http::{StatusCode, Uri};
 use super::credentials::Credentials;
 use super::digest::Digest;
 use super::documents::{self, MANIFEST_TYPES, Manifest};
-use super::http::{self, Answer, Client};
-use super::store::{Blobs, Store};
-use super::{Image, Options, token};
-use crate::Error;
-use crate::problem::{Problem, quoted, refuse};
+use super::http::{self, Client, FinalResponse};
+use super::image::Image;
+use super::importer::{BlobSource, Importer};
+use super::options::Options;
+use super::{auth, reference};
+use crate::error::Error;
+use crate::problem::{Problem, quoted};
 
-pub(super) fn parse(text: &str) -> Result<Reference, Error> {
-    let form = "it is neither a path nor of the form [HOST/]name[:TAG][@DIGEST]";
-    if !text.is_ascii() {
-        return Err(refuse(quoted(text), form));
-    }
-    (text.parse()).map_err(|error| refuse(quoted(text), format!("{form}: {error}")))
-}
-
-pub(super) fn import(text: &str, options: &Options, store: Store) -> Result<Image, Error> {
-    let reference = parse(text)?;
-    store.report("fetching the manifest", None);
-    let registry = Registry::new(&reference, options).map_err(|it| store.refuse(it))?;
-    let manifest = registry.first_manifest().map_err(|it| store.refuse(it))?;
-    store.manifest(&registry, manifest)
+pub(super) fn import(text: &str, options: &Options, importer: Importer) -> Result<Image, Error> {
+    let reference = reference::parse(text)?;
+    importer.report("fetching the manifest", None);
+    let registry = Registry::new(&reference, options).map_err(|problem| importer.error(problem))?;
+    let manifest = registry
+        .top_manifest()
+        .map_err(|problem| importer.error(problem))?;
+    importer.import_manifest(&registry, manifest)
 }
 
 struct Registry<'a> {
@@ -38,7 +34,7 @@ struct Registry<'a> {
     client: Client,
     /// `SCHEME://HOST`
     origin: String,
-    /// Looked for when the registry first asks, since a helper may prompt the user.
+    /// Looked up when the registry first asks for them, since a helper may prompt the user.
     credentials: OnceCell<Result<Credentials, Problem>>,
     authorization: RefCell<Option<String>>,
 }
@@ -46,37 +42,36 @@ struct Registry<'a> {
 impl<'a> Registry<'a> {
     fn new(reference: &'a Reference, options: &'a Options) -> Result<Self, Problem> {
         let host = reference.resolve_registry();
-        let plain = url(&format!("http://{host}/v2/"))?;
-        if host.contains(':') && plain.port_u16().is_none() {
+        let http_url = parse_url(&format!("http://{host}/v2/"))?;
+        if host.contains(':') && http_url.port_u16().is_none() {
             return Err("its port is out of range".into());
         }
-        let is_local = http::is_loopback(&plain);
+        let is_local = http::is_loopback(&http_url);
         let client = Client::new(options, is_local);
-        let is_plain = is_local && client.answers_plainly(&plain);
+        let is_http = is_local && client.speaks_plain_http(&http_url);
         Ok(Self {
             reference,
             options,
             client,
-            origin: format!("{}://{host}", if is_plain { "http" } else { "https" }),
+            origin: format!("{}://{host}", if is_http { "http" } else { "https" }),
             credentials: OnceCell::new(),
             authorization: RefCell::new(None),
         })
     }
 
     /// The manifest or index that the reference names.
-    fn first_manifest(&self) -> Result<Manifest, Problem> {
+    fn top_manifest(&self) -> Result<Manifest, Problem> {
         let pinned = self.reference.digest().map(Digest::parse).transpose()?;
         let name = self.reference.digest().or(self.reference.tag());
-        let answer = self.get("manifests", name.unwrap_or("latest"), MANIFEST_TYPES)?;
-        let stated = answer.response.headers().get("docker-content-digest");
-        let stated = stated.and_then(|it| Digest::parse(it.to_str().ok()?).ok());
+        let reply = self.get("manifests", name.unwrap_or("latest"), MANIFEST_TYPES)?;
+        let stated = reply.response.headers().get("docker-content-digest");
+        let stated = stated.and_then(|value| Digest::parse(value.to_str().ok()?).ok());
         let read = || {
-            let bytes = documents::read(body(answer))?;
+            let bytes = documents::read(reply.into_body())?;
             let manifest: Manifest = documents::parse(&bytes)?;
             // Schema 1 is refused later, by name. Its digest leaves out its signatures.
-            if let Some(digest) = pinned
-                .or(stated)
-                .filter(|_| manifest.schema_version != Some(1))
+            if manifest.schema_version != Some(1)
+                && let Some(digest) = pinned.or(stated)
             {
                 digest.check(&Digest::of(&bytes))?;
             }
@@ -86,28 +81,28 @@ impl<'a> Registry<'a> {
     }
 
     /// Authenticates whenever the registry asks, since a token may expire between two layers.
-    fn get(&self, kind: &str, name: &str, accept: &str) -> Result<Answer, Problem> {
+    fn get(&self, kind: &str, name: &str, accept: &str) -> Result<FinalResponse, Problem> {
         let repository = self.reference.repository();
-        let url = url(&format!("{}/v2/{repository}/{kind}/{name}", self.origin))?;
-        let ask = || {
+        let url = parse_url(&format!("{}/v2/{repository}/{kind}/{name}", self.origin))?;
+        let send = || {
             self.client
                 .get(&url, accept, self.authorization.borrow().as_deref())
         };
         // Another host that the registry redirects to must not choose where credentials go.
-        let is_demand = |answer: &Answer| {
-            answer.response.status() == StatusCode::UNAUTHORIZED
-                && http::is_same_origin(&answer.url, &url)
+        let is_challenge = |reply: &FinalResponse| {
+            reply.response.status() == StatusCode::UNAUTHORIZED
+                && http::is_same_origin(&reply.url, &url)
         };
-        let mut answer = ask()?;
-        if is_demand(&answer) {
+        let mut reply = send()?;
+        if is_challenge(&reply) {
             let find = || Credentials::find(self.reference, self.options);
             let credentials = self.credentials.get_or_init(find).as_ref()?;
-            let demand = answer.response.headers();
-            if let Some(value) = token::authorize(&self.client, demand, repository, credentials)? {
+            let headers = reply.response.headers();
+            if let Some(value) = auth::authorize(&self.client, headers, repository, credentials)? {
                 self.authorization.replace(Some(value));
-                answer = ask()?;
+                reply = send()?;
             }
-            if is_demand(&answer) {
+            if is_challenge(&reply) {
                 let reason = match credentials {
                     Credentials::Missing(reason) => format!("a login, and {reason}"),
                     _ => "other credentials than those given".into(),
@@ -117,37 +112,34 @@ impl<'a> Registry<'a> {
                 ));
             }
         }
-        match answer.response.status() {
-            StatusCode::OK => Ok(answer),
-            _ => Err(complaint(answer)),
+        match reply.response.status() {
+            StatusCode::OK => Ok(reply),
+            _ => Err(describe_refusal(reply)),
         }
     }
 }
 
-impl Blobs for Registry<'_> {
-    const VERB: &'static str = "downloading";
+impl BlobSource for Registry<'_> {
+    const FETCH_VERB: &'static str = "downloading";
 
     fn manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem> {
-        self.get("manifests", &digest.to_string(), MANIFEST_TYPES)
-            .map(body)
+        Ok(self
+            .get("manifests", &digest.to_string(), MANIFEST_TYPES)?
+            .into_body())
     }
 
     fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem> {
-        self.get("blobs", &digest.to_string(), "*/*").map(body)
+        Ok(self.get("blobs", &digest.to_string(), "*/*")?.into_body())
     }
 }
 
-fn url(text: &str) -> Result<Uri, Problem> {
+fn parse_url(text: &str) -> Result<Uri, Problem> {
     text.parse()
         .map_err(|_| format!("{} is not a valid address", quoted(text)))
 }
 
-fn body<'a>(answer: Answer) -> Box<dyn Read + 'a> {
-    Box::new(answer.response.into_body().into_reader())
-}
-
-/// The status, and the registry's own words if it has any.
-fn complaint(answer: Answer) -> Problem {
+/// The status, and the registry's own message if it sent one.
+fn describe_refusal(reply: FinalResponse) -> Problem {
     #[derive(Deserialize)]
     struct Errors {
         errors: Vec<Message>,
@@ -159,11 +151,11 @@ fn complaint(answer: Answer) -> Problem {
 
     let status = format!(
         "{} answered {}",
-        http::host(&answer.url),
-        answer.response.status()
+        http::host(&reply.url),
+        reply.response.status()
     );
-    let errors = documents::read(body(answer)).and_then(|it| documents::parse::<Errors>(&it));
-    match errors.ok().and_then(|it| it.errors.into_iter().next()) {
+    let errors = documents::load::<Errors>(reply.into_body());
+    match errors.ok().and_then(|body| body.errors.into_iter().next()) {
         Some(first) => format!("{status}: {}", quoted(first.message)),
         None => status,
     }

@@ -7,62 +7,63 @@ use std::path::Path;
 use sha2::{Digest as _, Sha256};
 
 use super::compression::decompress;
-use super::digest::{Digest, Measured};
-use crate::problem::Problem;
+use super::digest::Digest;
+use super::digest_reader::DigestReader;
+use crate::problem::{Problem, read_problem};
 use crate::tree::Budget;
-use crate::tree::archive::{BLOCK, Input, Reader, unreadable};
+use crate::tree::reader::{BLOCK, Input, Reader};
 
 /// A layer as its source has it, perhaps compressed.
-pub(super) struct Packed<'a> {
+pub(super) struct PackedLayer<'a> {
     pub(super) input: Box<dyn Read + 'a>,
     pub(super) size: u64,
     pub(super) digest: Option<Digest>,
 }
 
-/// Writes the tar, whose digest must be `content`. The outer error is the host's fault, and the
+/// Writes the tar, whose digest must be `tar_digest`. The outer error is the host's fault, and the
 /// inner one the image's.
 pub(super) fn unpack(
-    packed: Packed,
-    content: Option<&Digest>,
+    packed: PackedLayer,
+    tar_digest: Option<&Digest>,
     path: &Path,
     budget: &mut Budget,
     report: &dyn Fn(u64),
 ) -> io::Result<Result<(), Problem>> {
-    let mut input = Measured::new(packed.input, packed.size, report);
-    let mut output = Output {
+    let mut input = DigestReader::new(packed.input, packed.size, report);
+    let mut output = HashingWriter {
         file: BufWriter::with_capacity(256 << 10, File::create(path)?),
         hasher: Sha256::new(),
         size: 0,
         failure: None,
     };
-    let closed = match (copy_tar(&mut input, &mut output, budget), output.failure) {
+    let end_marker = match (copy_tar(&mut input, &mut output, budget), output.failure) {
         (_, Some(failure)) => return Err(failure),
         (Err(problem), _) => return Ok(Err(input.failure.unwrap_or(problem))),
-        (Ok(closed), _) => closed,
+        (Ok(end_marker), _) => end_marker,
     };
-    // Some tools leave a layer without its end mark. Then only its digest shows that it is whole.
-    if closed.is_err() {
+    // Some tools leave a layer without its end marker. Then only its digest shows it complete.
+    if end_marker.is_err() {
         let end = output.size.next_multiple_of(BLOCK) - output.size + 2 * BLOCK;
         output.file.write_all(&vec![0; end as usize])?;
     }
     output.file.flush()?;
     Ok(input.finish().and_then(|found| {
-        packed
-            .digest
-            .map_or(Ok(()), |digest| digest.check(&found))?;
-        let Some(content) = content else {
-            return closed;
+        if let Some(expected) = packed.digest {
+            expected.check(&found)?;
+        }
+        let Some(tar_digest) = tar_digest else {
+            return end_marker;
         };
-        let checked = content.check(&output.hasher.into());
+        let checked = tar_digest.check(&output.hasher.into());
         checked.map_err(|problem| format!("once unpacked, {problem}"))
     }))
 }
 
-/// Copies a tar while reading its headers, so that one past a limit is refused at the header that
-/// shows it. The inner result tells whether it had its end mark.
+/// Copies a tar while reading its headers, so that a tar past a limit is refused at the first
+/// header that shows it. The inner result tells whether the tar had its end marker.
 fn copy_tar(
-    input: &mut Measured,
-    output: &mut Output,
+    input: &mut DigestReader,
+    output: &mut HashingWriter,
     budget: &mut Budget,
 ) -> Result<Result<(), Problem>, Problem> {
     let mut tee = Tee {
@@ -73,30 +74,31 @@ fn copy_tar(
     let mut counted = 0;
     while let Some(member) = reader.next_member()? {
         let end = member.offset.saturating_add(member.size);
-        budget.spend(1, end - counted)?;
+        budget.charge(1, end - counted)?;
         counted = end;
     }
-    let closed = reader.check_closed();
+    let end_marker = reader.check_end_marker();
     loop {
-        let count = tee.skip(1 << 20).map_err(unreadable)?;
-        budget.spend(0, tee.output.size - counted)?;
+        let count = tee.skip(1 << 20).map_err(read_problem)?;
+        budget.charge(0, tee.output.size - counted)?;
         counted = tee.output.size;
         if count == 0 {
-            return Ok(closed);
+            return Ok(end_marker);
         }
     }
 }
 
-struct Output {
+struct HashingWriter {
     file: BufWriter<File>,
     hasher: Sha256,
     size: u64,
     failure: Option<io::Error>,
 }
 
+/// Writes all that is read from `input` to `output`.
 struct Tee<'a> {
     input: Box<dyn Read + 'a>,
-    output: &'a mut Output,
+    output: &'a mut HashingWriter,
 }
 
 impl Read for Tee<'_> {

@@ -1,15 +1,19 @@
 //! Folders and what they hold, and following a path through them.
 
 use std::collections::BTreeMap;
+
 use std::sync::Arc;
 
-use super::Extent;
+use tar::EntryType;
+
+use super::extent::Extent;
+use crate::paths::components;
 use crate::problem::Problem;
 
-/// As in Linux.
-const MAX_LINKS: usize = 40;
-/// Bounds the work for one path, however its links wind.
-const MAX_STEPS: usize = 1024;
+/// How many one path may pass through, as in Linux.
+const MAX_SYMLINKS: usize = 40;
+/// Bounds the names that are looked up for one path, those in its links' targets included.
+const MAX_LOOKUPS: usize = 1024;
 
 pub(super) type Name = Box<[u8]>;
 
@@ -22,7 +26,7 @@ pub(super) struct Metadata {
 }
 
 impl Metadata {
-    pub(super) fn of_root(mode: u16, mtime: u32) -> Self {
+    pub(super) fn owned_by_root(mode: u16, mtime: u32) -> Self {
         Self {
             mode,
             uid: 0,
@@ -37,9 +41,8 @@ pub(super) enum Content {
     Stored(Extent),
     Memory(Vec<u8>),
     Symlink(Box<[u8]>),
-    CharacterDevice(u32, u32),
-    BlockDevice(u32, u32),
-    Fifo,
+    /// A character device, a block device or a FIFO, with its major and minor numbers.
+    Special(EntryType, (u32, u32)),
 }
 
 /// Anything but a folder. Its hard links share it.
@@ -78,15 +81,17 @@ impl Node {
 
 pub(super) struct Child {
     pub(super) node: Node,
-    /// The last layer that named it, or something in it.
+    /// The last layer that named this child, or something inside it.
     pub(super) layer: u32,
 }
 
 impl Child {
     /// Drops what came before `layer`, and tells whether anything is left.
-    fn keep_only(&mut self, layer: u32) -> bool {
-        if let Some(folder) = self.node.folder_mut().filter(|_| self.layer == layer) {
-            folder.keep_only(layer);
+    fn remove_older_than(&mut self, layer: u32) -> bool {
+        if self.layer == layer
+            && let Some(folder) = self.node.folder_mut()
+        {
+            folder.remove_older_than(layer);
         }
         self.layer == layer
     }
@@ -95,14 +100,14 @@ impl Child {
 pub(super) struct Folder {
     pub(super) metadata: Metadata,
     pub(super) children: BTreeMap<Name, Child>,
-    /// Nothing in it is from before this layer, which makes a repeated whiteout cheap.
+    /// Nothing in the folder is from before this layer, which makes a repeated whiteout cheap.
     oldest_layer: u32,
 }
 
 impl Folder {
     pub(super) fn new(layer: u32) -> Self {
         Self {
-            metadata: Metadata::of_root(0o755, 0),
+            metadata: Metadata::owned_by_root(0o755, 0),
             children: BTreeMap::new(),
             oldest_layer: layer,
         }
@@ -114,7 +119,9 @@ impl Folder {
 
     /// The folder at a resolved path.
     pub(super) fn folder(&self, names: &[Name]) -> Option<&Self> {
-        (names.iter()).try_fold(self, |folder, name| folder.get(name)?.folder())
+        names
+            .iter()
+            .try_fold(self, |folder, name| folder.get(name)?.folder())
     }
 
     pub(super) fn folder_mut(&mut self, names: &[Name]) -> Option<&mut Self> {
@@ -124,53 +131,55 @@ impl Folder {
     }
 
     /// Drops all that came before `layer`, at any depth.
-    pub(super) fn keep_only(&mut self, layer: u32) {
+    pub(super) fn remove_older_than(&mut self, layer: u32) {
         if self.oldest_layer < layer {
-            self.children.retain(|_, child| child.keep_only(layer));
+            self.children
+                .retain(|_, child| child.remove_older_than(layer));
             self.oldest_layer = layer;
         }
     }
 
-    /// As [`keep_only`](Self::keep_only), for one name.
-    pub(super) fn white_out(&mut self, name: &[u8], layer: u32) {
-        if (self.children.get_mut(name)).is_some_and(|child| !child.keep_only(layer)) {
+    /// As [`remove_older_than`](Self::remove_older_than), for one name.
+    pub(super) fn apply_whiteout(&mut self, name: &[u8], layer: u32) {
+        if self
+            .children
+            .get_mut(name)
+            .is_some_and(|child| !child.remove_older_than(layer))
+        {
             self.children.remove(name);
         }
     }
 
     /// The path without links, `.` or `..`, with this folder as the root. It need not exist.
     pub(super) fn resolve(&self, path: &[u8]) -> Result<Vec<Name>, Problem> {
-        let mut reached: Vec<(&[u8], Option<&Self>)> = Vec::new();
-        let mut ahead = vec![components(path)];
-        let (mut links, mut steps) = (0, 0);
-        while let Some(names) = ahead.last_mut() {
+        let mut resolved: Vec<(&[u8], Option<&Self>)> = Vec::new();
+        let mut pending = vec![components(path)];
+        let mut links = 0;
+        let mut lookups = 0;
+        while let Some(names) = pending.last_mut() {
             let Some(name) = names.next() else {
-                ahead.pop();
+                pending.pop();
                 continue;
             };
-            steps += 1;
-            if steps > MAX_STEPS || links > MAX_LINKS {
+            lookups += 1;
+            if lookups > MAX_LOOKUPS || links > MAX_SYMLINKS {
                 return Err("its symbolic links loop, or lead too far".into());
             }
-            let here = reached.last().map_or(Some(self), |(_, folder)| *folder);
-            let node = here.and_then(|folder| folder.get(name));
+            let current = resolved.last().map_or(Some(self), |(_, folder)| *folder);
+            let node = current.and_then(|folder| folder.get(name));
             match (name, node.and_then(Node::leaf).map(|leaf| &leaf.content)) {
                 (b"" | b".", _) => {}
-                (b"..", _) => drop(reached.pop()),
+                (b"..", _) => drop(resolved.pop()),
                 (_, Some(Content::Symlink(target))) => {
                     links += 1;
                     if target.starts_with(b"/") {
-                        reached.clear();
+                        resolved.clear();
                     }
-                    ahead.push(components(target));
+                    pending.push(components(target));
                 }
-                _ => reached.push((name, node.and_then(Node::folder))),
+                _ => resolved.push((name, node.and_then(Node::folder))),
             }
         }
-        Ok(reached.into_iter().map(|(name, _)| name.into()).collect())
+        Ok(resolved.into_iter().map(|(name, _)| name.into()).collect())
     }
-}
-
-pub(super) fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    path.split(|&byte| byte == b'/')
 }

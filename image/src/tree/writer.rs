@@ -7,96 +7,106 @@ use std::sync::Arc;
 
 use tar::{EntryType, Header};
 
-use super::archive::{BLOCK, XATTR_PREFIX};
 use super::index::{Content, Folder, Leaf, Metadata, Node};
+use super::reader::{BLOCK, XATTR_PREFIX};
 
 const ZEROS: [u8; BLOCK as usize] = [0; _];
-/// The room for a name in a header, with its NUL.
-const SHORT_NAME: usize = 100;
+/// The size of a header's name field, with its NUL.
+const NAME_FIELD_BYTES: usize = 100;
 
 pub(super) struct Writer<'a, W> {
     output: W,
     /// The path at which each file with several names was written.
-    linked: HashMap<*const Leaf, Vec<u8>>,
-    /// Is told the size of each file that was written.
-    wrote: &'a mut dyn FnMut(u64),
+    first_paths: HashMap<*const Leaf, Vec<u8>>,
+    /// Called with the size of each file that was written.
+    on_file: &'a mut dyn FnMut(u64),
 }
 
 impl<'a, W: Write> Writer<'a, W> {
-    pub(super) fn write(root: &Folder, output: W, wrote: &'a mut dyn FnMut(u64)) -> io::Result<()> {
+    pub(super) fn write(
+        root: &Folder,
+        output: W,
+        on_file: &'a mut dyn FnMut(u64),
+    ) -> io::Result<()> {
         let mut writer = Self {
             output,
-            linked: HashMap::new(),
-            wrote,
+            first_paths: HashMap::new(),
+            on_file,
         };
-        writer.children(root, b"")?;
+        writer.write_children(root, b"")?;
         writer.output.write_all(&[ZEROS; 2].concat())?;
         writer.output.flush()
     }
 
-    fn children(&mut self, folder: &Folder, prefix: &[u8]) -> io::Result<()> {
+    fn write_children(&mut self, folder: &Folder, prefix: &[u8]) -> io::Result<()> {
         for (name, child) in &folder.children {
             let path = [prefix, name].concat();
             match &child.node {
-                Node::Leaf(leaf) => self.leaf(&path, leaf)?,
+                Node::Leaf(leaf) => self.write_leaf(&path, leaf)?,
                 Node::Folder(folder) => {
-                    self.header(blank(EntryType::Directory, 0), &path, b"", &folder.metadata)?;
-                    self.children(folder, &[&path[..], b"/"].concat())?;
+                    self.write_header(
+                        new_header(EntryType::Directory, 0),
+                        &path,
+                        b"",
+                        &folder.metadata,
+                    )?;
+                    self.write_children(folder, &[&path[..], b"/"].concat())?;
                 }
             }
         }
         Ok(())
     }
 
-    fn leaf(&mut self, path: &[u8], leaf: &Arc<Leaf>) -> io::Result<()> {
-        // Overlayfs would take it for a whiteout.
-        if matches!(leaf.content, Content::CharacterDevice(0, 0)) {
+    fn write_leaf(&mut self, path: &[u8], leaf: &Arc<Leaf>) -> io::Result<()> {
+        // Overlayfs would take the character device 0:0 for a whiteout.
+        if matches!(leaf.content, Content::Special(EntryType::Char, (0, 0))) {
             return Ok(());
         }
         if Arc::strong_count(leaf) > 1 {
-            match self.linked.entry(Arc::as_ptr(leaf)) {
+            match self.first_paths.entry(Arc::as_ptr(leaf)) {
                 Entry::Vacant(first) => drop(first.insert(path.into())),
                 Entry::Occupied(first) => {
-                    let (target, unused) = (first.get().clone(), Metadata::of_root(0o644, 0));
-                    return self.header(blank(EntryType::Link, 0), path, &target, &unused);
+                    let target = first.get().clone();
+                    let unused = Metadata::owned_by_root(0o644, 0);
+                    return self.write_header(
+                        new_header(EntryType::Link, 0),
+                        path,
+                        &target,
+                        &unused,
+                    );
                 }
             }
         }
         let metadata = &leaf.metadata;
-        let (header, target) = match &leaf.content {
-            Content::Stored(extent) => {
-                return self.file(path, metadata, extent.clone(), extent.size);
-            }
+        match &leaf.content {
+            Content::Stored(extent) => self.write_file(path, metadata, extent.clone(), extent.size),
             Content::Memory(bytes) => {
-                return self.file(path, metadata, &bytes[..], bytes.len() as u64);
+                self.write_file(path, metadata, &bytes[..], bytes.len() as u64)
             }
-            Content::Symlink(target) => (blank(EntryType::Symlink, 0), &target[..]),
-            &Content::CharacterDevice(major, minor) => {
-                (device(EntryType::Char, major, minor)?, &[][..])
+            Content::Symlink(target) => {
+                self.write_header(new_header(EntryType::Symlink, 0), path, target, metadata)
             }
-            &Content::BlockDevice(major, minor) => {
-                (device(EntryType::Block, major, minor)?, &[][..])
+            &Content::Special(kind, (major, minor)) => {
+                self.write_header(device_header(kind, major, minor)?, path, b"", metadata)
             }
-            Content::Fifo => (blank(EntryType::Fifo, 0), &[][..]),
-        };
-        self.header(header, path, target, metadata)
+        }
     }
 
-    fn file(
+    fn write_file(
         &mut self,
         path: &[u8],
         metadata: &Metadata,
         bytes: impl Read,
         size: u64,
     ) -> io::Result<()> {
-        self.header(blank(EntryType::Regular, size), path, b"", metadata)?;
-        self.body(bytes)?;
-        (self.wrote)(size);
+        self.write_header(new_header(EntryType::Regular, size), path, b"", metadata)?;
+        self.write_body(bytes)?;
+        (self.on_file)(size);
         Ok(())
     }
 
     /// Long names are written in GNU's way: `sqfstar` 4.5 strips `/` and `..` from a PAX link.
-    fn header(
+    fn write_header(
         &mut self,
         mut header: Header,
         path: &[u8],
@@ -108,17 +118,19 @@ impl<'a, W: Write> Writer<'a, W> {
             (EntryType::GNULongName, path, &mut fields.name),
             (EntryType::GNULongLink, target, &mut fields.linkname),
         ] {
-            let short = text.len().min(SHORT_NAME - 1);
+            let short = text.len().min(NAME_FIELD_BYTES - 1);
             field[..short].copy_from_slice(&text[..short]);
             if short < text.len() {
-                self.extension(kind, &[text, b"\0"].concat())?;
+                self.write_extension(kind, &[text, b"\0"].concat())?;
             }
         }
-        let records: Vec<u8> = (metadata.xattrs.iter())
-            .flat_map(|(name, value)| record(&[XATTR_PREFIX, name].concat(), value))
+        let records: Vec<u8> = metadata
+            .xattrs
+            .iter()
+            .flat_map(|(name, value)| pax_record(&[XATTR_PREFIX, name].concat(), value))
             .collect();
         if !records.is_empty() {
-            self.extension(EntryType::XHeader, &records)?;
+            self.write_extension(EntryType::XHeader, &records)?;
         }
         header.set_mode(metadata.mode.into());
         header.set_uid(metadata.uid.into());
@@ -128,21 +140,21 @@ impl<'a, W: Write> Writer<'a, W> {
         self.output.write_all(header.as_bytes())
     }
 
-    fn extension(&mut self, kind: EntryType, bytes: &[u8]) -> io::Result<()> {
-        let mut header = blank(kind, bytes.len() as u64);
+    fn write_extension(&mut self, kind: EntryType, bytes: &[u8]) -> io::Result<()> {
+        let mut header = new_header(kind, bytes.len() as u64);
         header.set_cksum();
         self.output.write_all(header.as_bytes())?;
-        self.body(bytes)
+        self.write_body(bytes)
     }
 
-    fn body(&mut self, mut bytes: impl Read) -> io::Result<()> {
+    fn write_body(&mut self, mut bytes: impl Read) -> io::Result<()> {
         let size = io::copy(&mut bytes, &mut self.output)?;
         let padding = size.next_multiple_of(BLOCK) - size;
         self.output.write_all(&ZEROS[..padding as usize])
     }
 }
 
-/// The size of all that [`Writer`] will report.
+/// The sum of the sizes that [`Writer`] will report.
 pub(super) fn total_size(folder: &Folder) -> u64 {
     let size = |node: &Node| match node {
         Node::Folder(folder) => total_size(folder),
@@ -159,22 +171,22 @@ pub(super) fn total_size(folder: &Folder) -> u64 {
         .sum()
 }
 
-fn blank(kind: EntryType, size: u64) -> Header {
+fn new_header(kind: EntryType, size: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_size(size);
     header
 }
 
-fn device(kind: EntryType, major: u32, minor: u32) -> io::Result<Header> {
-    let mut header = blank(kind, 0);
+fn device_header(kind: EntryType, major: u32, minor: u32) -> io::Result<Header> {
+    let mut header = new_header(kind, 0);
     header.set_device_major(major)?;
     header.set_device_minor(minor)?;
     Ok(header)
 }
 
 /// A PAX record, whose length counts its own digits.
-fn record(key: &[u8], value: &[u8]) -> Vec<u8> {
+fn pax_record(key: &[u8], value: &[u8]) -> Vec<u8> {
     let rest = [b" ", key, b"=", value, b"\n"].concat();
     let with_digits_of = |length: usize| rest.len() + length.to_string().len();
     let length = with_digits_of(with_digits_of(rest.len()));

@@ -1,3 +1,5 @@
+//! Copying files from the build's context.
+
 use std::fs::{self, File, Permissions};
 use std::io::{Read, Seek};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -8,11 +10,11 @@ use spacelet_image::Error;
 use spacelet_image::recipe::{Action, Lookup, Recipe};
 use tempfile::TempDir;
 
-use crate::{Plan, assert_fault, plan_dockerfile, plan_toml, run_of};
+use crate::{Plan, assert_error, plan_dockerfile, plan_toml, run_of};
 
-struct Image;
+struct FakeImage;
 
-impl Lookup for Image {
+impl Lookup for FakeImage {
     fn is_folder(&self, path: &Path) -> bool {
         ["/etc", "/opt", "/opt/lib", "/srv", "/srv/lib"]
             .map(Path::new)
@@ -33,9 +35,9 @@ impl Lookup for Image {
 }
 
 /// A context, with a file `secret` beside it. Each file holds its own name.
-struct Folder(TempDir);
+struct BuildContext(TempDir);
 
-impl Folder {
+impl BuildContext {
     fn new(files: &[&str]) -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         fs::write(folder.0.path().join("secret"), "secret").unwrap();
@@ -63,7 +65,7 @@ impl Folder {
                 continue;
             };
             let mut layer = tempfile::tempfile().unwrap();
-            copy.write_layer(&self.path(""), &Image, layer.try_clone().unwrap())?;
+            copy.write_layer(&self.path(""), &FakeImage, layer.try_clone().unwrap())?;
             layer.rewind().unwrap();
             for entry in tar::Archive::new(layer).entries().unwrap() {
                 let mut entry = entry.unwrap();
@@ -72,12 +74,11 @@ impl Folder {
                     .map(|link| format!("-> {}", link.display()))
                     .unwrap_or_default();
                 entry.read_to_string(&mut text).unwrap();
-                let (header, name) = (entry.header(), entry.path().unwrap());
-                let (mode, uid, gid) = (
-                    header.mode().unwrap(),
-                    header.uid().unwrap(),
-                    header.gid().unwrap(),
-                );
+                let header = entry.header();
+                let name = entry.path().unwrap();
+                let mode = header.mode().unwrap();
+                let uid = header.uid().unwrap();
+                let gid = header.gid().unwrap();
                 lines.push(
                     format!("{} {mode:o} {uid}:{gid} {text}", name.display())
                         .trim()
@@ -111,7 +112,7 @@ impl Folder {
 
 #[test]
 fn files_land_where_docker_puts_them() {
-    let folder = Folder::new(&["a.txt", "b.txt", "src/lib/x", "src/y"]);
+    let folder = BuildContext::new(&["a.txt", "b.txt", "src/lib/x", "src/y"]);
     for (body, expected) in [
         ("COPY a.txt /new/name", "new/name"),
         ("COPY /a.txt /new/name/", "new/name new/name/a.txt"),
@@ -139,24 +140,24 @@ fn files_land_where_docker_puts_them() {
     ] {
         assert_eq!(folder.names(body), expected, "{body}");
     }
-    assert_fault(
+    assert_error(
         folder.copy("COPY *.txt /new"),
         "line 2: several files need a folder",
     );
-    assert_fault(
+    assert_error(
         folder.copy("COPY absent /a"),
         "line 2: \"absent\" is not in the build's folder",
     );
-    assert_fault(
+    assert_error(
         folder.copy("COPY src /etc/passwd"),
         "is a file in the image",
     );
-    assert_fault(
+    assert_error(
         folder.entries(plan_toml("[files]\n'absent*' = '/a/'")),
         "is not in the build's folder",
     );
     folder.write("lib", "");
-    assert_fault(
+    assert_error(
         folder.copy("COPY lib /opt/"),
         "cannot replace the image's folder",
     );
@@ -164,7 +165,7 @@ fn files_land_where_docker_puts_them() {
 
 #[test]
 fn owners_and_modes_follow_the_options() {
-    let folder = Folder::new(&["a"]);
+    let folder = BuildContext::new(&["a"]);
     for (options, expected) in [
         ("", "640 0:0"),
         ("--chown=app", "640 7:8"),
@@ -178,11 +179,11 @@ fn owners_and_modes_follow_the_options() {
         assert_eq!(entries, [format!("a {expected} a")]);
     }
     assert_eq!(folder.copy("USER app\nWORKDIR /w").unwrap(), ["w 755 7:8"]);
-    assert_fault(
+    assert_error(
         folder.copy("COPY --chown=ap a /a"),
         "the image has no user \"ap\"",
     );
-    assert_fault(
+    assert_error(
         folder.copy("COPY --chown=app:x a /a"),
         "the image has no group \"x\"",
     );
@@ -190,7 +191,7 @@ fn owners_and_modes_follow_the_options() {
 
 #[test]
 fn a_toml_recipes_files_belong_to_the_final_user() {
-    let folder = Folder::new(&["a"]);
+    let folder = BuildContext::new(&["a"]);
     let plan = |top: &str| plan_toml(&format!("{top}\nworkdir = '/w'\n[files]\na = '/b'"));
     assert_eq!(
         folder.entries(plan("")).unwrap(),
@@ -212,7 +213,7 @@ fn a_toml_recipes_files_belong_to_the_final_user() {
 
 #[test]
 fn links_stay_links_and_nothing_outside_is_read() {
-    let folder = Folder::new(&["d/file"]);
+    let folder = BuildContext::new(&["d/file"]);
     let long = "n".repeat(200);
     for (target, link) in [
         ("../../secret", "d/out"),
@@ -243,17 +244,17 @@ fn links_stay_links_and_nothing_outside_is_read() {
         ["opt/up 777 0:0 -> .."]
     );
     for source in ["d/out", "up", "up/secret"] {
-        assert_fault(
+        assert_error(
             folder.copy(&format!("COPY {source} /opt")),
             "out of the build's folder",
         );
     }
-    assert_fault(
+    assert_error(
         folder.copy("COPY d/../../secret /a"),
         "is outside the build's folder",
     );
     let absolute = format!("[files]\n{:?} = '/a'", folder.0.path().join("secret"));
-    assert_fault(
+    assert_error(
         folder.entries(plan_toml(&absolute)),
         "is outside the build's folder",
     );
@@ -261,7 +262,7 @@ fn links_stay_links_and_nothing_outside_is_read() {
 
 #[test]
 fn dockerignore_hides_what_its_last_rule_covers() {
-    let folder = Folder::new(&["a.md", "keep.md", "d/a.md", "d/e/b.log", "d/e/c"]);
+    let folder = BuildContext::new(&["a.md", "keep.md", "d/a.md", "d/e/b.log", "d/e/c"]);
     for (rules, expected) in [
         (
             "*.md\r\n!keep.md\n# d",
@@ -276,9 +277,9 @@ fn dockerignore_hides_what_its_last_rule_covers() {
         folder.write(".dockerignore", &format!(".dockerignore\n{rules}"));
         assert_eq!(folder.names("COPY . /"), expected, "{rules}");
     }
-    assert_fault(folder.copy("COPY d/e/c /"), "is excluded by .dockerignore");
+    assert_error(folder.copy("COPY d/e/c /"), "is excluded by .dockerignore");
     folder.write("Dockerfile.dockerignore", "\n[a");
-    assert_fault(
+    assert_error(
         folder.copy("COPY . /"),
         "Dockerfile.dockerignore, line 2: the pattern",
     );
@@ -286,7 +287,7 @@ fn dockerignore_hides_what_its_last_rule_covers() {
 
 #[test]
 fn a_dockerfiles_own_rules_count_from_outside_the_context() {
-    let folder = Folder::new(&["a", ".env"]);
+    let folder = BuildContext::new(&["a", ".env"]);
     folder.write("../app.Dockerfile", "FROM base\nCOPY . /");
     folder.write("../app.Dockerfile.dockerignore", ".env");
     let recipe = Recipe::load(&folder.path("../app.Dockerfile"), &Default::default()).unwrap();
@@ -296,21 +297,22 @@ fn a_dockerfiles_own_rules_count_from_outside_the_context() {
 
 #[test]
 fn what_no_layer_can_hold_is_refused() {
-    let folder = Folder::new(&["a", "d/.wh.x"]);
-    assert_fault(folder.copy("COPY d /"), "starts with .wh.");
-    assert_fault(folder.copy("COPY a /.wh.a"), "starts with .wh.");
+    let folder = BuildContext::new(&["a", "d/.wh.x"]);
+    assert_error(folder.copy("COPY d /"), "starts with .wh.");
+    assert_error(folder.copy("COPY a /.wh.a"), "starts with .wh.");
     File::create(folder.path("huge"))
         .unwrap()
         .set_len((8 << 30) + 1)
         .unwrap();
-    assert_fault(folder.copy("COPY huge /"), "at most 8 GiB");
+    assert_error(folder.copy("COPY huge /"), "at most 8 GiB");
     rustix::fs::mkfifoat(rustix::fs::CWD, folder.path("pipe"), 0o600.into()).unwrap();
-    assert_fault(folder.copy("COPY pipe /"), "is a device or a pipe");
+    assert_error(folder.copy("COPY pipe /"), "is a device or a pipe");
 }
 
 #[test]
 fn a_fingerprint_changes_with_what_is_copied_and_nothing_else() {
-    let (folder, elsewhere) = (Folder::new(&["d/a"]), Folder::new(&["d/a", "other"]));
+    let folder = BuildContext::new(&["d/a"]);
+    let elsewhere = BuildContext::new(&["d/a", "other"]);
     let mut seen = vec![folder.fingerprint("COPY d /d")];
     File::open(elsewhere.path("d/a"))
         .unwrap()

@@ -1,9 +1,11 @@
+//! Dockerfiles.
+
 use std::collections::BTreeMap;
 
 use spacelet_image::Error;
 use spacelet_image::recipe::{Recipe, Settings};
 
-use crate::{assert_fault, assignments, plan_dockerfile, run_of};
+use crate::{assert_error, assignments, plan_dockerfile, run_of};
 
 fn parse(text: &str, build_args: &[(&str, &str)]) -> Result<Recipe, Error> {
     let build_args: BTreeMap<_, _> = build_args
@@ -165,28 +167,28 @@ fn what_would_change_the_result_is_refused_by_name_and_line() {
         ("ENV A=${B:?why}", "B needs a value: why"),
         ("WORKDIR $NONE", "a path is empty"),
     ] {
-        assert_fault(
+        assert_error(
             plan_dockerfile(&format!("# note\n{line}")),
             &format!("Dockerfile, line 3: {expected}"),
         );
     }
-    assert_fault(parse("RUN a", &[]), "line 1: RUN comes before FROM");
-    assert_fault(parse("# note", &[]), "Dockerfile: it has no FROM");
-    assert_fault(
+    assert_error(parse("RUN a", &[]), "line 1: RUN comes before FROM");
+    assert_error(parse("# note", &[]), "Dockerfile: it has no FROM");
+    assert_error(
         parse("FROM --platform=linux/arm64 a", &[]),
         "sandboxes are linux/amd64",
     );
 }
 
 #[test]
-fn runaway_input_meets_a_limit() {
+fn input_that_grows_without_bound_is_refused() {
     let doubling = format!("ENV A=x\n{}", "ENV A=$A$A\n".repeat(64));
-    assert_fault(plan_dockerfile(&doubling), "128 KiB");
-    assert_fault(
+    assert_error(plan_dockerfile(&doubling), "128 KiB");
+    assert_error(
         plan_dockerfile(&format!("ENV A={}", "${A:-\"".repeat(100_000))),
         "nested more than 32 deep",
     );
-    assert_fault(
+    assert_error(
         plan_dockerfile(&"RUN a\n".repeat(201)),
         "line 202: a recipe may have at most 200 steps",
     );

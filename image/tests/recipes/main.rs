@@ -38,7 +38,7 @@ fn assignments(env: &[(String, String)]) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_fault<T>(result: Result<T, Error>, expected: &str) {
+fn assert_error<T>(result: Result<T, Error>, expected: &str) {
     let Err(error) = result else {
         panic!("no error; expected {expected}");
     };

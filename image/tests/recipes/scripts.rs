@@ -1,4 +1,4 @@
-//! The steps' scripts, with a `PATH` of stand-ins that only report how they were called.
+//! The steps' scripts, with a `PATH` of stubs that only report how they were called.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -9,12 +9,12 @@ use spacelet_image::recipe::Step;
 use crate::{plan_dockerfile, plan_toml, run_of};
 
 /// Returns the status and all output. Only `real` programs of this machine can be found.
-fn run(argv: &[String], real: &[&str], stand_ins: &[&str]) -> (i32, String) {
+fn run(argv: &[String], real: &[&str], stubs: &[&str]) -> (i32, String) {
     let tools = tempfile::tempdir().unwrap();
     for name in real {
         symlink(format!("/usr/bin/{name}"), tools.path().join(name)).unwrap();
     }
-    for name in stand_ins {
+    for name in stubs {
         symlink("/bin/echo", tools.path().join(name)).unwrap();
     }
     let mut command = Command::new(&argv[0]);
@@ -50,13 +50,13 @@ fn a_missing_manager_is_named() {
 
 #[test]
 fn package_names_stay_text() {
-    for (key, stand_ins) in [
+    for (key, stubs) in [
         ("apt", &["apt-get", "rm"][..]),
         ("pip", &["python3"]),
         ("npm", &["npm", "ln", "rm", "mkdir", "stat", "chown"]),
     ] {
         let argv = toml_argv(&format!("{key} = ['a>=1', '$(b);*']"));
-        let (status, text) = run(&argv, &["mktemp"], stand_ins);
+        let (status, text) = run(&argv, &["mktemp"], stubs);
         assert_eq!(status, 0, "{text}");
         assert!(text.contains(" -- a>=1 $(b);*\n"), "{text}");
     }
@@ -65,7 +65,7 @@ fn package_names_stay_text() {
 #[test]
 fn apt_installs_nothing_once_a_source_has_failed() {
     let mut argv = toml_argv("apt = 'a'");
-    // Like the real one, it only warns of such a source unless it is told otherwise.
+    // Like the real apt-get, it only warns of a failed source unless it is told otherwise.
     let apt = r#"alias apt-get=apt_get
 apt_get() { case $* in *Error-Mode=any*update) return 100 ;; *install*) echo installed ;; esac; }
 "#;
@@ -81,7 +81,7 @@ fn a_heredoc_runs_under_the_interpreter_that_it_names() {
 }
 
 #[test]
-fn only_the_stand_ins_files_are_handed_over() {
+fn only_the_placeholders_files_change_owner() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().display();
     fs::create_dir(folder.path().join("a")).unwrap();

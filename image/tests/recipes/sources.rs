@@ -1,3 +1,5 @@
+//! Where packages come from.
+
 use std::fs;
 use std::path::Path;
 
@@ -6,7 +8,7 @@ use spacelet_image::recipe::{HostConfig, Manager, PackageSources, Recipe, Settin
 use spacelet_image::tree::Tree;
 use spacelet_image::{BASE, Error, ROOT_DISK};
 
-use crate::{assert_fault, assignments};
+use crate::{assert_error, assignments};
 
 fn find(recipe: &str, host: &HostConfig) -> Result<PackageSources, Error> {
     let recipe = Recipe::from_toml(recipe.as_bytes(), "recipe.toml")?;
@@ -179,7 +181,7 @@ fn only_the_managers_in_use_count() {
     assert_eq!(rules("run = 'set -o pipefail; echo python3-pip'"), 0);
     assert_eq!(rules("run = 'cd /a&&/v/bin/pip3 install a'"), 2);
     assert_eq!(rules("run = 'apt-get update; npm ci'"), 0);
-    assert_fault(
+    assert_error(
         find("npm = 'a'", &with_default_pip()),
         "name one in the recipe, as npm = \"URL\" under [index]",
     );
@@ -194,7 +196,7 @@ fn certificates_come_without_the_keys_beside_them() {
     host.pip_config = format!("global.cert='{}'", path.display());
     host.variables
         .insert("SSL_CERT_FILE".into(), path.display().to_string());
-    assert_fault(find("pip = 'a'", &host), "cannot read the certificates in");
+    assert_error(find("pip = 'a'", &host), "cannot read the certificates in");
     fs::write(
         &path,
         format!("-----BEGIN KEY-----\nREVG\n-----END KEY-----\n{certificate}"),

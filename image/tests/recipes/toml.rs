@@ -1,9 +1,11 @@
+//! TOML recipes.
+
 use std::collections::BTreeMap;
 use std::fs;
 
 use spacelet_image::recipe::{Instruction, Recipe, Service, Settings};
 
-use crate::{assert_fault, assignments, plan_toml, run_of};
+use crate::{assert_error, assignments, plan_toml, run_of};
 
 const FULL: &str = r#"from = "base"
 run = ["make -C /opt/app", """
@@ -95,23 +97,25 @@ fn every_way_of_saving_the_file_reads_the_same() {
         |unit: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(unit).collect::<Vec<_>>();
     for bytes in [
         windows.clone().into_bytes(),
+        format!("\u{feff}{windows}").into_bytes(),
+        FULL.replace('\n', "\r").into_bytes(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
     ] {
         assert_eq!(read(&bytes), read(FULL.as_bytes()));
     }
-    assert_fault(
+    assert_error(
         Recipe::from_toml(&utf16(u16::to_le_bytes)[2..], "r"),
         "save the file as UTF-8",
     );
-    assert_fault(
+    assert_error(
         Recipe::from_toml(b"\nrun = '\xe9'", "r"),
         "r, line 2: this is not UTF-8",
     );
 }
 
 #[test]
-fn faults_name_their_line_and_cure() {
+fn errors_name_their_line_and_a_fix() {
     for (text, expected) in [
         (
             "\nworkdri = '/a'",
@@ -142,6 +146,43 @@ fn faults_name_their_line_and_cure() {
         ("apt = [1]", "apt must be a string, but its type is integer"),
         ("env = 'A=1'", "env must be a table"),
         (
+            "run = [\n'a',\n1.5]",
+            "line 3: run must be a string, but its type is float",
+        ),
+        ("run = [\n'a',\n' ']", "line 3: run has an empty string"),
+        (
+            "\nfrom = ['a']",
+            "line 2: from must be a string, but its type is array",
+        ),
+        (
+            "[index]\nnpm = true",
+            "line 2: npm must be a string, but its type is boolean",
+        ),
+        (
+            "[index]\nnpm = ['https://a.test',\n'https://b.test']",
+            "line 3: npm takes one registry",
+        ),
+        (
+            "[env]\nA = []",
+            "line 2: A must be a string, but its type is array",
+        ),
+        (
+            "preload = ['a', 'b']",
+            "line 1: preload must be a table, written [preload]",
+        ),
+        (
+            "\nservice = 'a'",
+            "line 2: service must be a table, written [service]",
+        ),
+        (
+            "[service]\ncommand = 1",
+            "line 2: command must be a string, but its type is integer",
+        ),
+        (
+            "\nservice.prot = 1",
+            "line 2: unknown key \"prot\"; did you mean port?",
+        ),
+        (
             "[env]\n'A=B' = 'c'",
             "line 2: \"A=B\" is not a variable's name",
         ),
@@ -170,24 +211,33 @@ fn faults_name_their_line_and_cure() {
         ),
         ("from = 'a'\nfrom = 'b'", "line 2: duplicate key"),
     ] {
-        assert_fault(plan_toml(text), expected);
+        assert_error(plan_toml(text), expected);
     }
 }
 
 #[test]
+fn a_user_may_be_a_number_and_a_port_a_string() {
+    let text = b"user = 1000\nservice = { command = 'a', port = '80' }";
+    let recipe = Recipe::from_toml(text, "recipe.toml").unwrap();
+    let (_, settings) = recipe.plan(&Settings::default()).unwrap();
+    assert_eq!(settings.user.as_deref(), Some("1000"));
+    assert_eq!(recipe.service.unwrap().port, Some(80));
+}
+
+#[test]
 fn what_comes_from_flags_is_checked_too() {
-    assert_fault(
+    assert_error(
         Instruction::pip(vec![" --pre".into()]),
         "pip: \"--pre\" is an option",
     );
-    assert_fault(Instruction::apt(Vec::new()), "apt: no package is named");
-    assert_fault(Instruction::run(" ".into()), "run: the command is empty");
-    assert_fault(Instruction::env("A".into(), "\0".into()), "NUL");
+    assert_error(Instruction::apt(Vec::new()), "apt: no package is named");
+    assert_error(Instruction::run(" ".into()), "run: the command is empty");
+    assert_error(Instruction::env("A".into(), "\0".into()), "NUL");
     let recipe = Recipe {
         python_imports: vec!["os; exit()".into()],
         ..Recipe::default()
     };
-    assert_fault(recipe.plan(&Settings::default()), "is not a Python module");
+    assert_error(recipe.plan(&Settings::default()), "is not a Python module");
 }
 
 #[test]
@@ -200,5 +250,5 @@ fn a_file_is_loaded_by_its_name_and_within_the_limit() {
     assert_eq!(load("a.toml", "from = 'x'").unwrap().from.unwrap(), "x");
     assert_eq!(load("Containerfile", "FROM y").unwrap().from.unwrap(), "y");
     assert!(load("a.toml", &"#".repeat(1 << 20)).is_ok());
-    assert_fault(load("a.toml", &"#".repeat((1 << 20) + 1)), "limit of 1 MiB");
+    assert_error(load("a.toml", &"#".repeat((1 << 20) + 1)), "limit of 1 MiB");
 }

@@ -30,18 +30,24 @@ fn with_blob(blob: &[u8]) -> Sample {
 
 #[test]
 fn a_second_import_fetches_only_the_manifest() {
-    let (importer, server) = (Importer::new(), serve(Sample::new()));
+    let importer = Importer::new();
+    let server = serve(Sample::new());
     let image = importer.import(&server.reference()).unwrap();
     assert_eq!(image.layers[0].digest, digest(&plain_layer()));
     server.requests();
     assert_eq!(importer.import(&server.reference()).unwrap(), image);
-    let paths: Vec<_> = server.requests().into_iter().map(|it| it.path).collect();
+    let paths: Vec<_> = server
+        .requests()
+        .into_iter()
+        .map(|request| request.path)
+        .collect();
     assert_eq!(paths, ["/v2/", "/v2/team/app/manifests/latest"]);
 }
 
 #[test]
 fn several_frames_nested_indexes_and_odd_settings_work() {
-    let (layer, skippable) = (plain_layer(), b"\x5a\x2a\x4d\x18\x03\0\0\0abc".to_vec());
+    let layer = plain_layer();
+    let skippable = b"\x5a\x2a\x4d\x18\x03\0\0\0abc".to_vec();
     let (start, end) = layer.split_at(700);
     let platforms = [
         "unknown/unknown",
@@ -70,8 +76,8 @@ fn several_frames_nested_indexes_and_odd_settings_work() {
     let unclosed = &layer[..512 + 3000];
     let settings =
         json!({"Env": ["A=1", "bare", "=x", "B=", "A=2=3"], "User": "", "WorkingDir": null});
-    let server = serve(Sample::with(unclosed, unclosed, |it| {
-        it["config"] = settings
+    let server = serve(Sample::with(unclosed, unclosed, |config| {
+        config["config"] = settings
     }));
     let importer = Importer::new();
     let image = importer.import(&server.reference()).unwrap();
@@ -89,7 +95,8 @@ fn several_frames_nested_indexes_and_odd_settings_work() {
 
 #[test]
 fn every_digest_size_and_platform_is_checked() {
-    let (layer, other) = (plain_layer(), tar(&[file("other", "")]));
+    let layer = plain_layer();
+    let other = tar(&[file("other", "")]);
     let flipped = |mut sample: Sample, pointer: &str| {
         let digest = sample.top.pointer(pointer).unwrap().as_str().unwrap();
         *sample.blobs.get_mut(digest).unwrap().last_mut().unwrap() ^= 1;
@@ -115,51 +122,51 @@ fn every_digest_size_and_platform_is_checked() {
             "cut short",
         ),
         (
-            changed(|it| it.top["layers"][0]["size"] = json!(100)),
+            changed(|sample| sample.top["layers"][0]["size"] = json!(100)),
             "longer than the 100 bytes",
         ),
         (
-            changed(|it| it.top["layers"][0]["size"] = json!(9999)),
+            changed(|sample| sample.top["layers"][0]["size"] = json!(9999)),
             "of 9999 bytes",
         ),
         (
-            changed(|it| it.top["layers"][0]["size"] = json!(1u64 << 40)),
+            changed(|sample| sample.top["layers"][0]["size"] = json!(1u64 << 40)),
             "limit of 34359738368 bytes",
         ),
         (
-            changed(|it| it.top["config"]["size"] = json!(1)),
+            changed(|sample| sample.top["config"]["size"] = json!(1)),
             "bytes, not 1",
         ),
         (
-            changed(|it| it.top["config"]["digest"] = json!("sha256:../\n")),
+            changed(|sample| sample.top["config"]["digest"] = json!("sha256:../\n")),
             "\"sha256:../\\n\" is not a sha256",
         ),
         (
-            changed(|it| it.top["layers"] = json!([])),
+            changed(|sample| sample.top["layers"] = json!([])),
             "has 0 layers, but its configuration lists 1",
         ),
         (
-            changed(|it| it.top["layers"] = json!(vec![&it.top["layers"][0]; 257])),
+            changed(|sample| sample.top["layers"] = json!(vec![&sample.top["layers"][0]; 257])),
             "limit of 256 layers",
         ),
         (
-            changed(|it| it.top["padding"] = json!(" ".repeat(4 << 20))),
+            changed(|sample| sample.top["padding"] = json!(" ".repeat(4 << 20))),
             "limit of 4 MiB",
         ),
         (
-            changed(|it| it.top["layers"] = json!("\x1b".repeat(9000))),
+            changed(|sample| sample.top["layers"] = json!("\x1b".repeat(9000))),
             "malformed",
         ),
         (
-            changed(|it| it.top = json!({"schemaVersion": 1})),
+            changed(|sample| sample.top = json!({"schemaVersion": 1})),
             "schema 1",
         ),
         (
-            configured(|it| it["architecture"] = json!("arm64")),
+            configured(|config| config["architecture"] = json!("arm64")),
             "is for linux/arm64, not linux/amd64",
         ),
         (
-            configured(|it| it["config"] = json!({"Env": ["A=\0"]})),
+            configured(|config| config["config"] = json!({"Env": ["A=\0"]})),
             "NUL",
         ),
         (
@@ -167,18 +174,18 @@ fn every_digest_size_and_platform_is_checked() {
             "only for linux/arm/v7, linux/s390x",
         ),
         (
-            (0..5).fold(Sample::new(), |it, _| it.indexed(&[""])),
+            (0..5).fold(Sample::new(), |sample, _| sample.indexed(&[""])),
             "nested too deeply",
         ),
     ];
-    for (sample, words) in cases {
-        Importer::new().refuses(&serve(sample).reference(), words);
+    for (sample, expected) in cases {
+        Importer::new().refuses(&serve(sample).reference(), expected);
     }
 
     let manifest = Sample::new().top.to_string();
-    let liar = Server::start(move |_| reply("200 OK", &[], &manifest));
+    let wrong_manifest = Server::start(move |_| reply("200 OK", &[], &manifest));
     Importer::new().refuses(
-        &format!("{}@{}", liar.reference(), digest(b"pinned")),
+        &format!("{}@{}", wrong_manifest.reference(), digest(b"pinned")),
         "the manifest: it is corrupt",
     );
     Importer::new().refuses(
@@ -189,7 +196,7 @@ fn every_digest_size_and_platform_is_checked() {
 
 #[test]
 fn a_cut_or_stalled_download_leaves_nothing() {
-    for (stalls, words) in [
+    for (stalls, expected) in [
         (false, "cut short after"),
         (true, "the connection has stalled"),
     ] {
@@ -209,12 +216,12 @@ fn a_cut_or_stalled_download_leaves_nothing() {
         });
         let mut importer = Importer::new();
         importer.options.stall_timeout = stalls.then_some(Duration::from_secs(2));
-        importer.refuses(&server.reference(), words);
+        importer.refuses(&server.reference(), expected);
     }
 }
 
 #[test]
-fn a_bomb_is_refused_while_it_streams() {
+fn a_decompression_bomb_is_refused_while_it_streams() {
     // 128 GiB of zeros, in 4 MiB: each block is one byte that is repeated.
     let zeros = [
         &b"\x28\xb5\x2f\xfd\0\x38"[..],
@@ -228,10 +235,8 @@ fn a_bomb_is_refused_while_it_streams() {
         "limit of 34359738368 bytes",
     );
 
-    (
-        importer.options.limits.bytes,
-        importer.options.limits.entries,
-    ) = (5 << 20, 10);
+    importer.options.limits.bytes = 5 << 20;
+    importer.options.limits.entries = 10;
     importer.refuses(&after(plain_layer()).reference(), "limit of 5242880 bytes");
     importer.refuses(
         &after(file("a", "").blocks().repeat(11)).reference(),

@@ -75,10 +75,8 @@ fn every_form_that_skopeo_writes_gives_the_same_layers() {
     let layers = [vec![file("a", "1")], vec![file("b", "2")]];
     let from = format!("oci:{}:{TAG}", layout(home.path(), &layers, &[]).display());
     let at = |name: &str| format!("{}/{name}", home.path().display());
-    let (oci, docker) = (
-        format!("oci-archive:{}:v2", at("oci")),
-        format!("docker-archive:{}:app:1", at("docker")),
-    );
+    let oci = format!("oci-archive:{}:v2", at("oci"));
+    let docker = format!("docker-archive:{}:app:1", at("docker"));
     skopeo_copy(&[&from, &oci]);
     skopeo_copy(&[&from, &docker]);
     fs::write(at("gzipped"), gzip(&fs::read(at("docker")).unwrap())).unwrap();
@@ -93,7 +91,7 @@ fn every_form_that_skopeo_writes_gives_the_same_layers() {
     ] {
         assert_eq!(
             layers_of(text),
-            layers.each_ref().map(|it| tar(it)),
+            layers.each_ref().map(|members| tar(members)),
             "{text}"
         );
     }
@@ -133,10 +131,8 @@ fn saved(layer_name: &str, more: &[layer::Member]) -> Vec<u8> {
 #[test]
 fn names_and_links_work_inside_an_archive_and_never_outside() {
     let importer = Importer::new();
-    let (archive, outside) = (
-        importer.path().join("archive"),
-        importer.path().join("outside"),
-    );
+    let archive = importer.path().join("archive");
+    let outside = importer.path().join("outside");
     let inside = format!("blobs/{}", digest(&plain_layer()).replace(':', "/"));
     fs::write(
         &archive,
@@ -201,12 +197,12 @@ fn a_root_tarball_is_one_layer_if_it_is_whole() {
     }
 
     let importer = Importer::new();
-    for (bytes, words) in [
+    for (bytes, expected) in [
         (gzip(&root[..1024]), "cut short"),
         (b"FROM x".into(), "not a tar"),
         (b"BZh9".into(), "bzip2"),
     ] {
         fs::write(importer.path().join("root"), bytes).unwrap();
-        importer.refuses("root", words);
+        importer.refuses("root", expected);
     }
 }

@@ -14,7 +14,7 @@ use crate::server::{Request, Server, redirect, relay, reply};
 /// `user:secret`
 const BASIC: &str = "Basic dXNlcjpzZWNyZXQ=";
 
-fn demand(realm: &str) -> Vec<u8> {
+fn bearer_challenge(realm: &str) -> Vec<u8> {
     let challenge =
         format!(r#"Bearer scope="repository:x:pull,push", Realm="{realm}",service="a \"b\"""#);
     reply("401 Unauthorized", &[("WWW-Authenticate", &challenge)], "")
@@ -36,19 +36,20 @@ fn with_tokens(is_granted: fn(&Request) -> bool) -> (Server, Server) {
         } else {
             "access_token"
         };
-        match is_granted(request) {
-            true => reply(
-                "200 OK",
-                &[],
-                json!({key: format!("t{}", seen.load(SeqCst))}).to_string(),
-            ),
-            false => reply("401 Unauthorized", &[], ""),
+        if !is_granted(request) {
+            return reply("401 Unauthorized", &[], "");
         }
+        reply(
+            "200 OK",
+            &[],
+            json!({key: format!("t{}", seen.load(SeqCst))}).to_string(),
+        )
     });
-    let (realm, sample) = (format!("http://{}/token", tokens.address), Sample::new());
+    let realm = format!("http://{}/token", tokens.address);
+    let sample = Sample::new();
     let registry = Server::start(move |request| {
         if request.header("authorization") != format!("Bearer t{}", uses.load(SeqCst)) {
-            return demand(&realm);
+            return bearer_challenge(&realm);
         }
         uses.fetch_add(1, SeqCst);
         sample.answer(request)
@@ -66,7 +67,11 @@ fn tokens_are_fetched_anonymously_and_again_when_they_expire() {
     )
     .unwrap();
     importer.import(&registry.reference()).unwrap();
-    let paths: Vec<_> = tokens.requests().into_iter().map(|it| it.path).collect();
+    let paths: Vec<_> = tokens
+        .requests()
+        .into_iter()
+        .map(|request| request.path)
+        .collect();
     assert_eq!(
         paths,
         ["/token?scope=repository%3Ateam%2Fapp%3Apull&service=a%20%22b%22"; 3]
@@ -74,9 +79,9 @@ fn tokens_are_fetched_anonymously_and_again_when_they_expire() {
 }
 
 #[test]
-fn a_password_or_an_identity_token_buys_a_token() {
+fn a_password_or_an_identity_token_is_exchanged_for_a_token() {
     let (_, registry) = with_tokens(|request| {
-        let has = |field| request.body.split('&').any(|it| it == field);
+        let has = |field| request.body.split('&').any(|pair| pair == field);
         request.header("authorization") == BASIC
             || has("grant_type=refresh_token") && has("refresh_token=identity")
     });
@@ -116,26 +121,28 @@ fn credentials_do_not_follow_a_redirect_to_another_server() {
     assert_eq!(
         requests
             .iter()
-            .map(|it| it.header("authorization"))
+            .map(|request| request.header("authorization"))
             .collect::<Vec<_>>(),
         ["", ""]
     );
 
-    let greedy =
-        Server::start(|request| demand(&format!("http://{}/token", request.header("host"))));
-    let registry = redirecting(format!("//{}", greedy.address));
+    let challenger = Server::start(|request| {
+        bearer_challenge(&format!("http://{}/token", request.header("host")))
+    });
+    let registry = redirecting(format!("//{}", challenger.address));
     assert!(
         !logged_in()
             .refuses(&registry.reference(), "401 Unauthorized")
             .contains("s3cret")
     );
-    assert_eq!(greedy.requests().len(), 1);
+    assert_eq!(challenger.requests().len(), 1);
 }
 
 #[test]
 fn dial_replaces_the_network_and_plain_http_stays_on_loopback() {
     let through = |server: Server| {
-        let (mut importer, dialed) = (logged_in(), Arc::new(Mutex::new(Vec::new())));
+        let mut importer = logged_in();
+        let dialed = Arc::new(Mutex::new(Vec::new()));
         let record = dialed.clone();
         importer.options.dial = Some(Arc::new(move |host, port| {
             record.lock().unwrap().push(format!("{host}:{port}"));
@@ -151,7 +158,7 @@ fn dial_replaces_the_network_and_plain_http_stays_on_loopback() {
 
     for server in [
         redirecting("http://plain.test".into()),
-        Server::start(|_| demand("http://plain.test/token")),
+        Server::start(|_| bearer_challenge("http://plain.test/token")),
     ] {
         let (importer, dialed) = through(server);
         importer.refuses(
@@ -163,7 +170,7 @@ fn dial_replaces_the_network_and_plain_http_stays_on_loopback() {
                 .lock()
                 .unwrap()
                 .iter()
-                .all(|it| it == "localhost:5000")
+                .all(|address| address == "localhost:5000")
         );
     }
 }

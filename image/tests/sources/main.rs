@@ -27,7 +27,8 @@ struct Importer {
 
 impl Importer {
     fn new() -> Self {
-        let (folder, mut options) = (tempfile::tempdir().unwrap(), Options::default());
+        let folder = tempfile::tempdir().unwrap();
+        let mut options = Options::default();
         options.docker_config = Some(folder.path().join("config.json"));
         Self { folder, options }
     }
@@ -49,14 +50,14 @@ impl Importer {
         )
     }
 
-    /// The error's message. No layer, and no part of one, may be left.
+    /// Returns the error's message. No layer, and no part of one, may be left.
     #[track_caller]
-    fn refuses(&self, text: &str, words: &str) -> String {
-        let error = self.import(text).expect_err(words);
+    fn refuses(&self, text: &str, expected: &str) -> String {
+        let error = self.import(text).expect_err(expected);
         let message = error.to_string();
         assert!(
-            matches!(error, Error::Image { .. }) && message.contains(words),
-            "{words}: {message}"
+            matches!(error, Error::Image { .. }) && message.contains(expected),
+            "{expected}: {message}"
         );
         assert!(
             message.len() < 1000 && !message.contains(char::is_control),
@@ -67,7 +68,7 @@ impl Importer {
                 let name = child.unwrap().file_name();
                 assert!(
                     !name.to_string_lossy().starts_with("layer-"),
-                    "{words}: {name:?}"
+                    "{expected}: {name:?}"
                 );
             }
         }
@@ -75,7 +76,8 @@ impl Importer {
     }
 
     fn listing(&self, image: &Image) -> Listing {
-        let (mut tree, disk) = (Tree::new(self.options.limits), self.path().join("disk"));
+        let mut tree = Tree::new(self.options.limits);
+        let disk = self.path().join("disk");
         for layer in &image.layers {
             tree.apply(File::open(&layer.path).unwrap(), &layer.digest)
                 .unwrap();
@@ -92,6 +94,6 @@ fn layers_of(text: &str) -> Vec<Vec<u8>> {
     let layers = importer.import(text).unwrap().layers;
     layers
         .iter()
-        .map(|it| std::fs::read(&it.path).unwrap())
+        .map(|layer| std::fs::read(&layer.path).unwrap())
         .collect()
 }

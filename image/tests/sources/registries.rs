@@ -28,10 +28,8 @@ fn a_pulled_image_equals_what_umoci_unpacks() {
     let registry = Registry::start(importer.path(), Access::Open);
     let reference = registry.push(&layout, "team/app:1", &[]);
 
-    let (steps, source) = (
-        RefCell::new(Vec::new()),
-        Source::Registry(reference.clone()),
-    );
+    let steps = RefCell::new(Vec::new());
+    let source = Source::Registry(reference.clone());
     let report = |step| steps.borrow_mut().push(step);
     let image = import(&source, &importer.cache(), &importer.options, &report).unwrap();
     let listing = importer.listing(&image);
@@ -50,8 +48,10 @@ fn a_pulled_image_equals_what_umoci_unpacks() {
     );
 
     let largest = registry.blobs().remove(0);
-    let (mut bytes, steps) = (fs::read(&largest).unwrap(), steps.take());
-    let (name, size) = ("downloading layer 1 of 3".into(), bytes.len() as u64);
+    let mut bytes = fs::read(&largest).unwrap();
+    let steps = steps.take();
+    let name = "downloading layer 1 of 3".into();
+    let size = bytes.len() as u64;
     assert!(
         steps.contains(&Progress::Step {
             name,
@@ -77,7 +77,8 @@ fn a_pulled_image_equals_what_umoci_unpacks() {
 
 #[test]
 fn docker_manifests_zstd_layers_and_pinned_digests_work() {
-    let (importer, members) = (Importer::new(), vec![file("a", "text")]);
+    let importer = Importer::new();
+    let members = vec![file("a", "text")];
     let layout = layout(importer.path(), std::slice::from_ref(&members), &[]);
     let registry = Registry::start(importer.path(), Access::Open);
     let digest_file = importer.path().join("digest");
@@ -117,10 +118,8 @@ fn a_password_comes_from_dockers_file_or_the_options() {
         fs::write(importer.path().join("config.json"), text).unwrap();
         importer
     };
-    let (host, url) = (
-        &registry.address,
-        format!("http://{}/v2/", registry.address),
-    );
+    let host = &registry.address;
+    let url = format!("http://{}/v2/", registry.address);
     let auth = json!({"auth": BASE64_STANDARD.encode(format!("{USER}:{PASSWORD}"))});
     for text in [
         json!({"auths": {host: auth}}).to_string(),
@@ -134,7 +133,7 @@ fn a_password_comes_from_dockers_file_or_the_options() {
     }
 
     home.refuses(&reference, "config.json has no credentials for 127.0.0.1");
-    for (config, words) in [
+    for (config, expected) in [
         (json!({"auths": {"other.test": auth}}), "has no credentials"),
         (
             json!({"auths": {host: {}}, "credsStore": "absent"}),
@@ -148,7 +147,7 @@ fn a_password_comes_from_dockers_file_or_the_options() {
     ] {
         assert!(
             !with_file(config.to_string())
-                .refuses(&reference, words)
+                .refuses(&reference, expected)
                 .contains("s3cret")
         );
     }
@@ -163,8 +162,8 @@ fn a_password_comes_from_dockers_file_or_the_options() {
 #[test]
 fn the_environment_gives_roots_a_proxy_and_credential_helpers() {
     if let Ok(addresses) = env::var("TEST_REGISTRIES") {
-        let (secure, guarded) = addresses.split_once(' ').unwrap();
-        return pull_with_the_environment(secure, guarded);
+        let (with_tls, with_password) = addresses.split_once(' ').unwrap();
+        return pull_with_the_environment(with_tls, with_password);
     }
     let home = Importer::new();
     let openssl = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout key.pem \
@@ -172,21 +171,22 @@ fn the_environment_gives_roots_a_proxy_and_credential_helpers() {
     run(Command::new("openssl")
         .args(openssl.split(' '))
         .current_dir(home.path()));
-    let [secure, guarded] =
-        [Access::Tls, Access::Password].map(|it| Registry::start(home.path(), it));
-    let reference = secure.push(
+    let [with_tls, with_password] =
+        [Access::Tls, Access::Password].map(|access| Registry::start(home.path(), access));
+    let reference = with_tls.push(
         &layout(home.path(), &[vec![file("a", "")]], &[]),
         "app",
         &[],
     );
     home.refuses(&reference, "certificate");
 
-    let address = secure.address.clone();
+    let address = with_tls.address.clone();
     let proxy = Server::with_stream(move |_, mut stream| {
         stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
         relay(stream, &address);
     });
-    let (helper, host) = (home.path().join("docker-credential-test"), &guarded.address);
+    let helper = home.path().join("docker-credential-test");
+    let host = &with_password.address;
     let login = json!({"Username": USER, "Secret": PASSWORD});
     fs::write(
         &helper,
@@ -201,13 +201,17 @@ fn the_environment_gives_roots_a_proxy_and_credential_helpers() {
     again
         .args(["--exact", std::thread::current().name().unwrap()])
         .env_clear();
-    again.env("TEST_REGISTRIES", format!("{} {host}", secure.address));
+    again.env("TEST_REGISTRIES", format!("{} {host}", with_tls.address));
     again.env("SSL_CERT_FILE", home.path().join("certificate.pem"));
     again.env("HTTPS_PROXY", format!("http://{}", proxy.address));
     run(again
         .env("PATH", home.path())
         .env("DOCKER_CONFIG", home.path()));
-    let mut tunnels: Vec<_> = proxy.requests().into_iter().map(|it| it.path).collect();
+    let mut tunnels: Vec<_> = proxy
+        .requests()
+        .into_iter()
+        .map(|request| request.path)
+        .collect();
     tunnels.dedup();
     assert_eq!(
         tunnels,
@@ -215,15 +219,15 @@ fn the_environment_gives_roots_a_proxy_and_credential_helpers() {
     );
 }
 
-fn pull_with_the_environment(secure: &str, guarded: &str) {
+fn pull_with_the_environment(with_tls: &str, with_password: &str) {
     let expected = [tar(&[file("a", "")])];
-    assert_eq!(layers_of(&format!("{secure}/app")), expected);
+    assert_eq!(layers_of(&format!("{with_tls}/app")), expected);
     assert_eq!(layers_of("registry.test/app"), expected);
     Importer::new().refuses("other.test/app", "certificate");
 
     let mut importer = Importer::new();
     importer.options.docker_config = None;
-    importer.import(&format!("{guarded}/app")).unwrap();
+    importer.import(&format!("{with_password}/app")).unwrap();
 
     let mut importer = Importer::new();
     importer.options.dial = Some(Arc::new(|host, port| {

@@ -51,7 +51,8 @@ impl Sample {
             blobs: BTreeMap::new(),
             top: Value::Null,
         };
-        let (config, layer) = (sample.add(config.to_string().as_bytes()), sample.add(blob));
+        let config = sample.add(config.to_string().as_bytes());
+        let layer = sample.add(blob);
         sample.top = json!({"schemaVersion": 2, "config": config, "layers": [layer]});
         sample
     }

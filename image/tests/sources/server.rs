@@ -26,14 +26,15 @@ pub struct Server {
 }
 
 impl Server {
-    /// Sends what `answer` gives, and hangs up.
+    /// Sends what `answer` gives, and closes the connection.
     pub fn start(answer: impl Fn(&Request) -> Vec<u8> + Send + Sync + 'static) -> Self {
         Self::with_stream(move |request, mut stream| drop(stream.write_all(&answer(request))))
     }
 
     pub fn with_stream(serve: impl Fn(&Request, TcpStream) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, requests) = (listener.local_addr().unwrap().to_string(), Arc::default());
+        let address = listener.local_addr().unwrap().to_string();
+        let requests = Arc::default();
         let shared = Arc::new((serve, Arc::<Mutex<Vec<_>>>::clone(&requests)));
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -53,7 +54,7 @@ impl Server {
         format!("{}/team/app", self.address)
     }
 
-    /// Those since the last call.
+    /// The requests since the last call.
     pub fn requests(&self) -> Vec<Request> {
         std::mem::take(&mut self.requests.lock().unwrap())
     }
@@ -70,7 +71,7 @@ fn read_request(stream: &TcpStream) -> Option<Request> {
     let headers: HashMap<_, _> = lines.map_while(header).collect();
     let length = headers
         .get("content-length")
-        .map_or(0, |it| it.parse().unwrap());
+        .map_or(0, |value| value.parse().unwrap());
     let body = io::read_to_string(reader.take(length)).ok()?;
     Some(Request {
         path,

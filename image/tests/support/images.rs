@@ -26,7 +26,8 @@ pub fn umoci(arguments: &[&str]) {
 
 /// Makes the layout `folder/layout`. `settings` are options of `umoci config`.
 pub fn layout(folder: &Path, layers: &[Vec<Member>], settings: &[&str]) -> PathBuf {
-    let (layout, layer_file) = (folder.join("layout"), folder.join("layer.tar"));
+    let layout = folder.join("layout");
+    let layer_file = folder.join("layer.tar");
     let image = format!("{}:{TAG}", layout.display());
     umoci(&["init", "--layout", layout.to_str().unwrap()]);
     umoci(&["new", "--image", &image]);

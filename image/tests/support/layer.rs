@@ -1,4 +1,4 @@
-//! Writing tars, sound or not.
+//! Writing tars, valid or not.
 
 use tar::{EntryType, Header};
 
@@ -85,7 +85,7 @@ impl Member {
 
     pub fn pax(mut self, key: &str, value: impl AsRef<[u8]>) -> Self {
         let rest = [b" ", key.as_bytes(), b"=", value.as_ref(), b"\n"].concat();
-        let length = (rest.len()..).find(|it| it.to_string().len() + rest.len() == *it);
+        let length = (rest.len()..).find(|length| length.to_string().len() + rest.len() == *length);
         self.records
             .extend(length.unwrap().to_string().bytes().chain(rest));
         self
@@ -93,7 +93,8 @@ impl Member {
 
     /// Its blocks. Names that don't fit the header are written in GNU's way.
     pub fn blocks(&self) -> Vec<u8> {
-        let (mut blocks, mut header) = (Vec::new(), self.header.clone());
+        let mut blocks = Vec::new();
+        let mut header = self.header.clone();
         let fields = header.as_old_mut();
         for (kind, text, field) in [
             (EntryType::GNULongName, &self.path, &mut fields.name),

@@ -34,7 +34,8 @@ pub struct Item {
 
 /// Unpacks a layout's image into `folder/bundle/rootfs`, with owners only if this process is root.
 pub fn umoci_unpack(layout: &Path, folder: &Path) -> PathBuf {
-    let (image, bundle) = (format!("{}:{TAG}", layout.display()), folder.join("bundle"));
+    let image = format!("{}:{TAG}", layout.display());
+    let bundle = folder.join("bundle");
     let rootless = format!("--rootless={}", !is_root());
     umoci(&[
         "unpack",
@@ -57,7 +58,8 @@ pub fn assert_as_unpacked(ours: &Listing, unpacked: &Listing) {
         }
         listing
     };
-    let (ours, mut unpacked) = (comparable(ours), comparable(unpacked));
+    let ours = comparable(ours);
+    let mut unpacked = comparable(unpacked);
     // umoci leaves the present time on some folders in which it has removed something.
     let recently = UNIX_EPOCH.elapsed().unwrap().as_secs() - 3600;
     for (path, item) in &mut unpacked {
@@ -80,10 +82,14 @@ fn is_root() -> bool {
 }
 
 pub fn of_folder(root: &Path) -> Listing {
-    let (mut listing, mut inodes) = (Listing::new(), HashMap::<u64, Vec<String>>::new());
+    let mut listing = Listing::new();
+    let mut inodes = HashMap::<u64, Vec<String>>::new();
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
-        for path in fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()) {
+        for path in fs::read_dir(folder)
+            .unwrap()
+            .map(|child| child.unwrap().path())
+        {
             let name = escape(path.strip_prefix(root).unwrap().as_os_str().as_bytes());
             let stat = path.symlink_metadata().unwrap();
             let device = format!("{}:{}", major(stat.rdev()), minor(stat.rdev()));
@@ -108,14 +114,17 @@ pub fn of_folder(root: &Path) -> Listing {
             };
             inodes.entry(stat.ino()).or_default().push(name.clone());
             listing.insert(name, item);
-            folders.extend(stat.is_dir().then_some(path));
+            if stat.is_dir() {
+                folders.push(path);
+            }
         }
     }
     with_names(listing, inodes.into_values())
 }
 
 fn xattrs(path: &Path) -> BTreeMap<String, Vec<u8>> {
-    let (mut names, mut value) = (vec![0u8; 4096], vec![0u8; 4096]);
+    let mut names = vec![0u8; 4096];
+    let mut value = vec![0u8; 4096];
     let length = llistxattr(path, &mut names[..]).unwrap();
     let names = names[..length].split(|&byte| byte == 0);
     let read = |name: &[u8]| {
@@ -136,11 +145,15 @@ pub fn of_disk(squashfs: &Path) -> Listing {
 
 /// For GNU's format, with PAX headers only for extended attributes.
 pub fn of_tar(tar: &[u8]) -> Listing {
-    let (mut listing, mut links) = (Listing::new(), HashMap::<String, Vec<String>>::new());
-    let (mut long_name, mut long_link, mut xattrs) = (None, None, BTreeMap::new());
+    let mut listing = Listing::new();
+    let mut links = HashMap::<String, Vec<String>>::new();
+    let mut long_name = None;
+    let mut long_link = None;
+    let mut xattrs = BTreeMap::new();
     // The crate's own reading of PAX headers fails at a value with a newline.
     for entry in tar::Archive::new(tar).entries().unwrap().raw(true) {
-        let (mut entry, mut bytes) = (entry.unwrap(), Vec::new());
+        let mut entry = entry.unwrap();
+        let mut bytes = Vec::new();
         entry.read_to_end(&mut bytes).unwrap();
         let header = entry.header();
         let text = || Some(escape(bytes.strip_suffix(b"\0").unwrap_or(&bytes)));
@@ -161,7 +174,9 @@ pub fn of_tar(tar: &[u8]) -> Listing {
                     .or_else(|| Some(escape(&header.link_name_bytes()?)));
                 let device = || {
                     let numbers = [header.device_major(), header.device_minor()];
-                    numbers.map(|it| it.unwrap().unwrap().to_string()).join(":")
+                    numbers
+                        .map(|number| number.unwrap().unwrap().to_string())
+                        .join(":")
                 };
                 let item = Item {
                     content: match kind {

@@ -25,8 +25,9 @@ pub fn tool(name: &str) -> PathBuf {
 pub fn run(command: &mut Command) -> Vec<u8> {
     let output = command.stdin(Stdio::null()).output();
     let output = output.unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    let [said, complaint] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    assert!(output.status.success(), "{command:?}: {said}{complaint}");
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?}: {stdout}{stderr}");
     output.stdout
 }
 
@@ -39,7 +40,7 @@ pub fn skopeo_copy(arguments: &[&str]) {
         "copy",
         "--quiet",
     ]);
-    // It would look in a folder that only root may read.
+    // skopeo would otherwise look in a folder that only root may read.
     command.env("REGISTRY_AUTH_FILE", "/nonexistent/auth.json");
     run(command.args(arguments));
 }

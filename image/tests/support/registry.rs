@@ -22,7 +22,7 @@ pub enum Access {
     Tls,
 }
 
-/// It ends when dropped.
+/// A running registry, which is killed on drop.
 pub struct Registry {
     /// `127.0.0.1:PORT`
     pub address: String,
@@ -35,10 +35,8 @@ impl Registry {
     /// Registries that are started in the same folder serve the same images.
     pub fn start(folder: &Path, access: Access) -> Self {
         let name = format!("registry-{}", access as u8);
-        let (config, log) = (
-            folder.join(format!("{name}.yml")),
-            folder.join(format!("{name}.log")),
-        );
+        let config = folder.join(format!("{name}.yml"));
+        let log = folder.join(format!("{name}.log"));
         let more = match access {
             Access::Open => "",
             Access::Password => "auth: {htpasswd: {realm: test, path: htpasswd}}",
@@ -71,14 +69,14 @@ impl Registry {
 
         let deadline = Instant::now() + Duration::from_secs(60);
         loop {
-            let said = fs::read_to_string(&log).unwrap();
-            let rest = said.split_once("listening on ").map(|(_, rest)| rest);
+            let logged = fs::read_to_string(&log).unwrap();
+            let rest = logged.split_once("listening on ").map(|(_, rest)| rest);
             if let Some((address, _)) = rest.and_then(|rest| rest.split_once(['"', ','])) {
                 registry.address = address.into();
                 return registry;
             }
             let is_running = registry.process.try_wait().unwrap().is_none();
-            assert!(is_running && Instant::now() < deadline, "{said}");
+            assert!(is_running && Instant::now() < deadline, "{logged}");
             sleep(Duration::from_millis(20));
         }
     }
@@ -86,10 +84,8 @@ impl Registry {
     /// Pushes a layout's image as `name`, with more options for `skopeo copy`, and gives its reference.
     pub fn push(&self, layout: &Path, name: &str, options: &[&str]) -> String {
         let reference = format!("{}/{name}", self.address);
-        let (from, to) = (
-            format!("oci:{}:{TAG}", layout.display()),
-            format!("docker://{reference}"),
-        );
+        let from = format!("oci:{}:{TAG}", layout.display());
+        let to = format!("docker://{reference}");
         let login = format!("--dest-creds={USER}:{PASSWORD}");
         let login = if self.access == Access::Password {
             &login
@@ -102,11 +98,15 @@ impl Registry {
 
     /// The files of the blobs that it holds, the largest first.
     pub fn blobs(&self) -> Vec<PathBuf> {
-        let children = |folder: PathBuf| fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+        let children = |folder: PathBuf| {
+            fs::read_dir(folder)
+                .unwrap()
+                .map(|child| child.unwrap().path())
+        };
         let folders = children(self.folder.join("storage/docker/registry/v2/blobs/sha256"));
         let mut blobs: Vec<_> = folders
             .flat_map(children)
-            .map(|it| it.join("data"))
+            .map(|folder| folder.join("data"))
             .collect();
         blobs.sort_by_key(|path| std::cmp::Reverse(path.metadata().unwrap().len()));
         blobs

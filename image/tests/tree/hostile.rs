@@ -1,4 +1,4 @@
-//! Layers that are damaged, or that try to get out.
+//! Layers that are damaged, or that try to escape the tree.
 
 use std::fs;
 
@@ -10,12 +10,12 @@ use crate::support::layer::*;
 use crate::{contents, file_of, packed, tree, try_tree};
 
 #[track_caller]
-fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, words: &str) {
-    let error = result.expect_err(words);
+fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, expected: &str) {
+    let error = result.expect_err(expected);
     let text = error.to_string();
     assert!(
-        matches!(error, Error::Image { .. }) && text.contains(words),
-        "{words}: {text}"
+        matches!(error, Error::Image { .. }) && text.contains(expected),
+        "{expected}: {text}"
     );
     assert!(
         text.len() < 1000 && !text.contains(char::is_control),
@@ -26,10 +26,8 @@ fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, words: &str) {
 #[test]
 fn no_name_or_link_leads_out_of_the_tree() {
     let outside = tempfile::tempdir().unwrap();
-    let (path, secret) = (
-        outside.path().to_str().unwrap(),
-        outside.path().join("secret"),
-    );
+    let path = outside.path().to_str().unwrap();
+    let secret = outside.path().join("secret");
     fs::write(&secret, "the host's").unwrap();
     let tree = tree(&[&[
         file(format!("../../../../..{path}/dots"), "1"),
@@ -72,11 +70,10 @@ fn what_overlayfs_would_obey_is_dropped() {
         "user.",
         "odd",
     ];
-    let marked = dropped
-        .iter()
-        .fold(folder("d").xattr("user.kept", "y"), |it, name| {
-            it.xattr(name, "y")
-        });
+    let mut marked = folder("d").xattr("user.kept", "y");
+    for name in dropped {
+        marked = marked.xattr(name, "y");
+    }
     let listing = packed(&tree(&[&[marked]]));
     assert_eq!(
         listing["d"].xattrs.keys().collect::<Vec<_>>(),
@@ -164,8 +161,8 @@ fn a_bad_member_is_refused_by_name() {
             "too many extended headers",
         ),
     ];
-    for (members, words) in cases {
-        assert_refused(try_tree(Limits::default(), &[&members]), words);
+    for (members, expected) in cases {
+        assert_refused(try_tree(Limits::default(), &[&members]), expected);
     }
 }
 
@@ -183,7 +180,8 @@ fn the_longest_and_the_deepest_paths_are_packed() {
 #[test]
 fn limits_count_all_layers_and_implicit_folders() {
     let mut limits = Limits::default();
-    (limits.bytes, limits.entries) = (10, 4);
+    limits.bytes = 10;
+    limits.entries = 4;
     let five = [file("a", "12345")];
     try_tree(limits, &[&five, &five, &[file("b/c", "")]]).unwrap();
     assert_refused(
@@ -199,30 +197,34 @@ fn limits_count_all_layers_and_implicit_folders() {
 
 #[test]
 fn too_many_names_owners_or_attributes_are_refused() {
-    let names: Vec<_> = (0..=100_000).map(|it| file(it.to_string(), "")).collect();
+    let names: Vec<_> = (0..=100_000)
+        .map(|index| file(index.to_string(), ""))
+        .collect();
     assert_refused(
         try_tree(Limits::default(), &[&names]),
         "limit of 100000 names",
     );
 
     let owned: Vec<_> = (0..32_768)
-        .map(|it| file("a", "").owner(2 * it, 2 * it + 1))
+        .map(|index| file("a", "").owner(2 * index, 2 * index + 1))
         .collect();
     assert_refused(
         try_tree(Limits::default(), &[&owned]),
         "limit of 65535 users and groups",
     );
 
-    let heavy = (0..15).fold(file("a", ""), |it, n| {
-        it.xattr(&format!("user.{n}"), [0; 65_536])
-    });
-    let (layer, mut tree) = (file_of(&tar(&[heavy])), Tree::new(Limits::default()));
+    let mut heavy = file("a", "");
+    for index in 0..15 {
+        heavy = heavy.xattr(&format!("user.{index}"), [0; 65_536]);
+    }
+    let layer = file_of(&tar(&[heavy]));
+    let mut tree = Tree::new(Limits::default());
     let result = (0..300).try_for_each(|_| tree.apply(layer.try_clone().unwrap(), "the layer"));
     assert_refused(result, "limit of 256 MiB");
 
     let deep = vec!["n".repeat(250); 16].join("/");
     let mut linked = vec![file(format!("{deep}/a"), ""), symlink("s", &deep)];
-    linked.extend((0..40_000).map(|it| hard_link(format!("s/{it}"), "s/a")));
+    linked.extend((0..40_000).map(|index| hard_link(format!("s/{index}"), "s/a")));
     assert_refused(try_tree(Limits::default(), &[&linked]), "limit of 256 MiB");
 }
 
@@ -243,11 +245,10 @@ fn a_tar_that_is_cut_anywhere_or_damaged_is_refused() {
 
 #[test]
 fn a_failure_to_pack_leaves_no_disk_and_a_bad_disk_is_an_error() {
-    let (folder, layer) = (
-        tempfile::tempdir().unwrap(),
-        file_of(&tar(&[file("a", [1; 9000])])),
-    );
-    let (disk, mut tree) = (folder.path().join("disk"), Tree::new(Limits::default()));
+    let folder = tempfile::tempdir().unwrap();
+    let layer = file_of(&tar(&[file("a", [1; 9000])]));
+    let disk = folder.path().join("disk");
+    let mut tree = Tree::new(Limits::default());
     tree.apply(layer.try_clone().unwrap(), "the layer").unwrap();
     layer.set_len(1000).unwrap();
     let error = tree.pack(&disk, &|_| {}).unwrap_err().to_string();

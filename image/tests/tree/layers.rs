@@ -1,4 +1,4 @@
-//! What sound layers become.
+//! What valid layers become.
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -14,7 +14,7 @@ use crate::support::listing::{self, assert_as_unpacked, assert_same};
 use crate::support::run;
 use crate::{contents, packed, tree};
 
-/// One of each thing that a tool on the way could lose.
+/// One of each kind of member and metadata that packing could lose.
 fn everything() -> Vec<Member> {
     let all_bytes: Vec<u8> = (0..=255).collect();
     let mut members = vec![
@@ -77,10 +77,8 @@ fn everything() -> Vec<Member> {
 #[test]
 fn everything_survives_packing_and_a_second_round() {
     let folder = tempfile::tempdir().unwrap();
-    let (disk, expected) = (
-        folder.path().join("a disk"),
-        listing::of_tar(&tar(&everything())),
-    );
+    let disk = folder.path().join("a disk");
+    let expected = listing::of_tar(&tar(&everything()));
     tree(&[&everything()]).pack(&disk, &|_| {}).unwrap();
     assert_same(&listing::of_disk(&disk), &expected);
     let summary = run(Command::new("unsquashfs").arg("-stat").arg(&disk));
@@ -94,7 +92,8 @@ fn everything_survives_packing_and_a_second_round() {
 
 #[test]
 fn pax_headers_win_and_times_are_clamped() {
-    let (name, target) = ("p".repeat(200), format!("/../{}", "t".repeat(200)));
+    let name = "p".repeat(200);
+    let target = format!("/../{}", "t".repeat(200));
     let listing = packed(&tree(&[&[
         member(
             tar::EntryType::XGlobalHeader,
@@ -120,7 +119,7 @@ fn pax_headers_win_and_times_are_clamped() {
         ("file abc", (3_000_000_000, 7))
     );
     assert_eq!(
-        ["fraction", "early", "late"].map(|it| listing[it].mtime),
+        ["fraction", "early", "late"].map(|name| listing[name].mtime),
         [12, 0, u32::MAX.into()]
     );
     assert_eq!(listing.len(), 5);
@@ -151,7 +150,7 @@ fn a_whiteout_hides_only_earlier_layers_wherever_it_stands() {
 }
 
 #[test]
-fn an_opaque_folder_that_replaces_a_link_spares_the_links_target() {
+fn an_opaque_folder_that_replaces_a_link_keeps_the_links_target() {
     let lower = [file("real/file", ""), symlink("lib", "real")];
     let upper = [folder("lib"), file("lib/.wh..wh..opq", "")];
     assert_eq!(
@@ -195,7 +194,7 @@ fn reading_follows_links_and_writing_replaces_them() {
         assert_eq!(read(&tree, path), None, "{path}");
     }
     let folders =
-        ["/", "/etc", "etc/passwd", "loop", "tmp"].map(|it| tree.is_folder(Path::new(it)));
+        ["/", "/etc", "etc/passwd", "loop", "tmp"].map(|path| tree.is_folder(Path::new(path)));
     assert_eq!(folders, [true, true, false, false, false]);
 
     tree.write(Path::new("/etc/alias"), b"new".into()).unwrap();
@@ -205,7 +204,8 @@ fn reading_follows_links_and_writing_replaces_them() {
     assert_eq!(read(&tree, "etc/alias").unwrap(), b"new");
     assert_eq!(read(&tree, "etc/passwd").unwrap(), b"inside");
 
-    let (folder, steps) = (tempfile::tempdir().unwrap(), RefCell::new(Vec::new()));
+    let folder = tempfile::tempdir().unwrap();
+    let steps = RefCell::new(Vec::new());
     let disk = folder.path().join("disk");
     tree.pack(&disk, &|step| steps.borrow_mut().push(step))
         .unwrap();
@@ -221,7 +221,8 @@ fn reading_follows_links_and_writing_replaces_them() {
             .arg("usr/etc/passwd")),
         b"inside"
     );
-    let (name, total) = ("packing the disk".into(), (8 << 20) + 15);
+    let name = "packing the disk".into();
+    let total = (8 << 20) + 15;
     assert_eq!(
         steps.borrow().last(),
         Some(&Progress::Step {
@@ -235,7 +236,7 @@ fn reading_follows_links_and_writing_replaces_them() {
     assert_eq!(read(&again, "made/.wh.plain").unwrap(), b"plain");
 }
 
-/// Each of many top folders gets its own random history, so one run of umoci judges them all.
+/// Each of many top folders gets its own random history, so one run of umoci checks them all.
 #[test]
 fn random_layers_give_what_umoci_unpacks() {
     let mut state = 0x5eed_u64;
@@ -265,7 +266,8 @@ fn random_members(
     random: &mut dyn FnMut(u64) -> u64,
     layer: &mut Vec<Member>,
 ) {
-    let (opaque_before, mut last_file) = (random(16), None);
+    let opaque_before = random(16);
+    let mut last_file = None;
     for (place, name) in ["a", "b", "c"].into_iter().enumerate() {
         if opaque_before == place as u64 {
             layer.push(file(format!("{parent}/.wh..wh..opq"), ""));

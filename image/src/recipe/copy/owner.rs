@@ -1,21 +1,21 @@
-//! Whose the copied files are.
+//! The owner of copied files.
 
 use std::path::Path;
 
-use super::Lookup;
+use super::lookup::Lookup;
 
-/// Owns files until a later step has made their user's account. No distribution gives it out.
-pub(in crate::recipe) const STAND_IN: u32 = 65533;
+/// Owns files until a later step has made their user's account. No distribution assigns it.
+pub(in crate::recipe) const PLACEHOLDER_ID: u32 = 65533;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::recipe) enum Owner {
     Root,
     /// The account `user` if the image has it, else root.
-    Usual,
+    Default,
     /// `USER` or `USER:GROUP`, by name or number.
     Named(String),
-    /// The same, or [`STAND_IN`] while the image lacks it.
-    Awaited(String),
+    /// As `Named`, but [`PLACEHOLDER_ID`] while the image lacks the account.
+    Deferred(String),
 }
 
 impl Owner {
@@ -23,17 +23,17 @@ impl Owner {
     pub(super) fn resolve(&self, image: &dyn Lookup) -> Result<(u32, u32), String> {
         let account = |name| {
             Some((
-                field(image, "/etc/passwd", name, 2)?,
-                field(image, "/etc/passwd", name, 3)?,
+                look_up_id(image, "/etc/passwd", name, 2)?,
+                look_up_id(image, "/etc/passwd", name, 3)?,
             ))
         };
         let name = match self {
             Self::Root => return Ok((0, 0)),
-            Self::Usual => return Ok(account("user").unwrap_or((0, 0))),
+            Self::Default => return Ok(account("user").unwrap_or((0, 0))),
             Self::Named(name) => name.as_str(),
-            Self::Awaited(name) => {
+            Self::Deferred(name) => {
                 let ids = Self::Named(name.clone()).resolve(image);
-                return Ok(ids.unwrap_or((STAND_IN, STAND_IN)));
+                return Ok(ids.unwrap_or((PLACEHOLDER_ID, PLACEHOLDER_ID)));
             }
         };
         let missing = |kind: &str, name: &str| {
@@ -43,23 +43,28 @@ impl Owner {
         };
         let (user, group) = name.split_once(':').unzip();
         let user = user.unwrap_or(name);
-        let ids = number(user).map(|id| (id, id)).or_else(|| account(user));
+        let ids = literal_id(user)
+            .map(|id| (id, id))
+            .or_else(|| account(user));
         let (uid, gid) = ids.ok_or_else(|| missing("user", user))?;
         let Some(group) = group else {
             return Ok((uid, gid));
         };
-        let gid = number(group).or_else(|| field(image, "/etc/group", group, 2));
+        let gid = literal_id(group).or_else(|| look_up_id(image, "/etc/group", group, 2));
         Ok((uid, gid.ok_or_else(|| missing("group", group))?))
     }
 }
 
-/// An image needs no account for root.
-fn number(name: &str) -> Option<u32> {
-    let id = name.parse().ok().filter(|&id| id != u32::MAX);
-    id.or((name == "root").then_some(0))
+/// An id that needs no lookup: a number, or `root`.
+fn literal_id(name: &str) -> Option<u32> {
+    if name == "root" {
+        return Some(0);
+    }
+    name.parse().ok().filter(|&id| id != u32::MAX)
 }
 
-fn field(image: &dyn Lookup, file: &str, name: &str, index: usize) -> Option<u32> {
+/// The number in column `index` of the line for `name`, in a file such as `/etc/passwd`.
+fn look_up_id(image: &dyn Lookup, file: &str, name: &str, index: usize) -> Option<u32> {
     let bytes = image.read(Path::new(file))?;
     let text = String::from_utf8_lossy(&bytes);
     let line = text

@@ -3,8 +3,9 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use super::super::{Place, text};
-use crate::Error;
+use crate::error::Error;
+use crate::recipe::location::Location;
+use crate::recipe::text;
 
 pub(super) struct Pattern(Vec<Token>);
 
@@ -14,13 +15,13 @@ enum Token {
         negated: bool,
         ranges: Vec<RangeInclusive<char>>,
     },
-    Exactly(char),
+    Literal(char),
     /// `*`: anything within one name.
-    Name,
+    AnyInName,
     /// `**/`: any number of whole folders.
-    Folders,
+    AnyFolders,
     /// `**` at the end.
-    Rest,
+    AnySuffix,
 }
 
 impl Pattern {
@@ -32,9 +33,13 @@ impl Pattern {
             tokens.push(match c {
                 '*' if input.next_if_eq(&'*').is_some() => {
                     input.next_if_eq(&'/');
-                    input.peek().map_or(Token::Rest, |_| Token::Folders)
+                    if input.peek().is_some() {
+                        Token::AnyFolders
+                    } else {
+                        Token::AnySuffix
+                    }
                 }
-                '*' => Token::Name,
+                '*' => Token::AnyInName,
                 '?' => Token::Class {
                     negated: true,
                     ranges: Vec::new(),
@@ -43,44 +48,48 @@ impl Pattern {
                     let negated = input.next_if_eq(&'^').is_some();
                     let mut ranges = Vec::new();
                     while ranges.is_empty() || input.next_if_eq(&']').is_none() {
-                        let low = unescaped(&mut input).ok_or_else(malformed)?;
+                        let low = next_unescaped(&mut input).ok_or_else(malformed)?;
                         let high = match input.next_if_eq(&'-') {
-                            Some(_) => unescaped(&mut input).ok_or_else(malformed)?,
+                            Some(_) => next_unescaped(&mut input).ok_or_else(malformed)?,
                             None => low,
                         };
                         ranges.push(low..=high);
                     }
                     Token::Class { negated, ranges }
                 }
-                '\\' => Token::Exactly(input.next().ok_or_else(malformed)?),
-                _ => Token::Exactly(c),
+                '\\' => Token::Literal(input.next().ok_or_else(malformed)?),
+                _ => Token::Literal(c),
             });
         }
         Ok(Self(tokens))
     }
 
     /// Whether it matches the path, or a folder above it. It never backtracks.
-    pub fn covers(&self, path: &str) -> bool {
+    pub fn matches_path_or_parent(&self, path: &str) -> bool {
         let path: Vec<char> = path.chars().collect();
-        // Whether the tokens so far can match the path's first so many characters.
+        // `reached[n]` is whether the tokens so far can match the path's first `n` characters.
         let mut reached = vec![false; path.len() + 1];
         reached[0] = true;
         for token in &self.0 {
             let mut next = vec![false; reached.len()];
-            next[0] = reached[0] && matches!(token, Token::Name | Token::Folders | Token::Rest);
+            next[0] = reached[0]
+                && matches!(
+                    token,
+                    Token::AnyInName | Token::AnyFolders | Token::AnySuffix
+                );
             let mut reached_earlier = false;
             for (at, &c) in path.iter().enumerate() {
                 reached_earlier |= reached[at];
                 next[at + 1] = match token {
-                    Token::Exactly(wanted) => reached[at] && c == *wanted,
+                    Token::Literal(wanted) => reached[at] && c == *wanted,
                     Token::Class { negated, ranges } => {
                         reached[at]
                             && c != '/'
                             && ranges.iter().any(|range| range.contains(&c)) != *negated
                     }
-                    Token::Name => reached[at + 1] || (next[at] && c != '/'),
-                    Token::Folders => reached[at + 1] || (reached_earlier && c == '/'),
-                    Token::Rest => reached[at + 1] || reached_earlier,
+                    Token::AnyInName => reached[at + 1] || (next[at] && c != '/'),
+                    Token::AnyFolders => reached[at + 1] || (reached_earlier && c == '/'),
+                    Token::AnySuffix => reached[at + 1] || reached_earlier,
                 };
             }
             if !next.contains(&true) {
@@ -92,25 +101,25 @@ impl Pattern {
     }
 }
 
-fn unescaped(input: &mut impl Iterator<Item = char>) -> Option<char> {
+fn next_unescaped(input: &mut impl Iterator<Item = char>) -> Option<char> {
     match input.next()? {
         '\\' => input.next(),
         c => Some(c),
     }
 }
 
-/// The rules of a `.dockerignore`. The last that covers a path decides.
+/// The rules of a `.dockerignore`. The last rule that matches a path decides.
 #[derive(Default)]
-pub(super) struct Ignore(Vec<Rule>);
+pub(super) struct DockerIgnore(Vec<Rule>);
 
 struct Rule {
     pattern: Pattern,
-    /// What stands before the first wildcard.
-    start: String,
+    /// The text before the first wildcard.
+    literal_prefix: String,
     is_exception: bool,
 }
 
-impl Ignore {
+impl DockerIgnore {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let mut rules = Vec::new();
@@ -130,8 +139,8 @@ impl Ignore {
             let text = parts.join("/");
             rules.push(Rule {
                 pattern: Pattern::new(&text)
-                    .map_err(|problem| Place::line(&name, number).fault(problem))?,
-                start: text
+                    .map_err(|problem| Location::line(&name, number).error(problem))?,
+                literal_prefix: text
                     .split(['*', '?', '[', '\\'])
                     .next()
                     .unwrap_or_default()
@@ -144,21 +153,25 @@ impl Ignore {
 
     pub fn excludes(&self, path: &Path) -> bool {
         let path = path.to_string_lossy();
-        let covers = |rule: &&Rule| path.starts_with(&rule.start) && rule.pattern.covers(&path);
+        let applies = |rule: &&Rule| {
+            path.starts_with(&rule.literal_prefix) && rule.pattern.matches_path_or_parent(&path)
+        };
         !path.is_empty()
             && self
                 .0
                 .iter()
-                .rfind(covers)
+                .rfind(applies)
                 .is_some_and(|rule| !rule.is_exception)
     }
 
     /// Whether an excluded folder must be searched for exceptions.
-    pub fn may_keep_within(&self, folder: &Path) -> bool {
+    pub fn may_have_exceptions_in(&self, folder: &Path) -> bool {
         let folder = format!("{}/", folder.to_string_lossy());
-        let overlaps = |start: &str| start.starts_with(&folder) || folder.starts_with(start);
+        let overlaps = |literal_prefix: &str| {
+            literal_prefix.starts_with(&folder) || folder.starts_with(literal_prefix)
+        };
         self.0
             .iter()
-            .any(|rule| rule.is_exception && overlaps(&rule.start))
+            .any(|rule| rule.is_exception && overlaps(&rule.literal_prefix))
     }
 }

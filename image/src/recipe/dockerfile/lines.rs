@@ -1,11 +1,11 @@
-//! Cuts a Dockerfile into instructions, and those into words.
+//! Splits a Dockerfile into instructions, and their arguments into words.
 
-use super::super::Place;
-use crate::Error;
+use crate::error::Error;
+use crate::recipe::location::Location;
 
 /// An instruction, with its continuation lines joined.
 pub(super) struct Line {
-    pub place: Place,
+    pub location: Location,
     /// In upper case.
     pub keyword: String,
     pub arguments: String,
@@ -15,7 +15,8 @@ pub(super) struct Line {
 pub(super) struct Heredoc {
     /// Its lines, without the tabs that `<<-` removes.
     pub body: String,
-    pub end: String,
+    /// The word that ends it.
+    pub delimiter: String,
 }
 
 /// Returns the escape character too.
@@ -26,7 +27,7 @@ pub(super) fn split(text: &str, file_name: &str) -> Result<(Vec<Line>, char), Er
     let mut lines = Vec::new();
     while let Some((mut part, number)) = input.find(|(line, _)| !is_blank(line)) {
         let mut whole = String::new();
-        while let Some(start) = continued(part, escape) {
+        while let Some(start) = strip_continuation(part, escape) {
             whole += start;
             part = input
                 .find(|(line, _)| !is_blank(line))
@@ -35,23 +36,23 @@ pub(super) fn split(text: &str, file_name: &str) -> Result<(Vec<Line>, char), Er
         whole += part;
         let (keyword, arguments) = first_word(&whole);
         let mut line = Line {
-            place: Place::line(file_name, number),
+            location: Location::line(file_name, number),
             keyword: keyword.to_ascii_uppercase(),
             arguments: arguments.to_owned(),
             heredocs: Vec::new(),
         };
         if matches!(line.keyword.as_str(), "RUN" | "COPY")
-            && !matches!(json(arguments), Ok(Some(_)))
+            && !matches!(json_list(arguments), Ok(Some(_)))
         {
-            for (end, strip_tabs) in heredoc_ends(arguments) {
+            for (end, strip_tabs) in heredoc_delimiters(arguments) {
                 let mut rest = input.by_ref().map(|(line, _)| line);
                 let heredoc = read_heredoc(&mut rest, &end, strip_tabs);
-                let unended = || {
-                    line.place.fault(format!(
+                let unterminated = || {
+                    line.location.error(format!(
                         "no line ends the heredoc <<{end}; it needs {end} alone, without spaces"
                     ))
                 };
-                line.heredocs.push(heredoc.ok_or_else(unended)?);
+                line.heredocs.push(heredoc.ok_or_else(unterminated)?);
             }
         }
         lines.push(line);
@@ -59,8 +60,8 @@ pub(super) fn split(text: &str, file_name: &str) -> Result<(Vec<Line>, char), Er
     Ok((lines, escape))
 }
 
-/// The line without its mark, if the next one continues it.
-fn continued(line: &str, escape: char) -> Option<&str> {
+/// The line without its last escape character, if the next line continues it.
+fn strip_continuation(line: &str, escape: char) -> Option<&str> {
     let start = line
         .trim_end_matches([' ', '\t', '\r'])
         .strip_suffix(escape)?;
@@ -79,7 +80,7 @@ fn escape_character(text: &str, file_name: &str) -> Result<char, Error> {
             ("escape", "`") => return Ok('`'),
             ("escape", _) => {
                 return Err(
-                    Place::line(file_name, number).fault("the escape character must be \\ or `")
+                    Location::line(file_name, number).error("the escape character must be \\ or `")
                 );
             }
             ("syntax" | "check", _) => {}
@@ -90,7 +91,7 @@ fn escape_character(text: &str, file_name: &str) -> Result<char, Error> {
 }
 
 /// The word that ends each heredoc of a command, and whether tabs are stripped.
-fn heredoc_ends(arguments: &str) -> Vec<(String, bool)> {
+fn heredoc_delimiters(arguments: &str) -> Vec<(String, bool)> {
     let mut ends = Vec::new();
     let mut words = words(arguments, '\\').into_iter().peekable();
     let mut in_arithmetic = false;
@@ -126,7 +127,7 @@ fn read_heredoc<'a>(
         if line == end {
             return Some(Heredoc {
                 body,
-                end: end.to_owned(),
+                delimiter: end.to_owned(),
             });
         }
         body.extend([line, "\n"]);
@@ -141,7 +142,8 @@ pub(super) fn first_word(text: &str) -> (&str, &str) {
 
 /// Splits at spaces that are neither quoted nor escaped. The words keep their quotes.
 pub(super) fn words(text: &str, escape: char) -> Vec<&str> {
-    let (mut quote, mut escaped) = (None, false);
+    let mut quote = None;
+    let mut escaped = false;
     let separates = |c: char| {
         match quote {
             _ if escaped => escaped = false,
@@ -159,7 +161,7 @@ pub(super) fn words(text: &str, escape: char) -> Vec<&str> {
 }
 
 /// The strings of a JSON list. Whatever is not JSON is the shell form, such as `[ -e x ]`.
-pub(super) fn json(text: &str) -> Result<Option<Vec<String>>, String> {
+pub(super) fn json_list(text: &str) -> Result<Option<Vec<String>>, String> {
     let Ok(values) = serde_json::from_str::<Vec<serde_json::Value>>(text) else {
         return Ok(None);
     };

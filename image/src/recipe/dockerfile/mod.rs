@@ -5,14 +5,18 @@ mod lines;
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::lines::Line;
-use super::instruction::{CopyWords, Dialect, Kind, shell_argv};
+use super::contents::Recipe;
+use super::dialect::Dialect;
+use super::instruction::{CopyArguments, Instruction, Kind};
+use super::location::{one_line, recipe_error};
+use super::shell::shell_argv;
+use super::text;
 use super::variables::{Variables, Word};
-use super::{Instruction, Recipe, fault, text};
-use crate::Error;
+use crate::error::Error;
 
 const SUPPORTED: [&str; 7] = ["FROM", "RUN", "COPY", "ENV", "WORKDIR", "USER", "ARG"];
 const PLATFORM: &str = "linux/amd64";
-const ONE_STAGE: &str = "build that stage as a template of its own, or join the stages";
+const MULTI_STAGE_HINT: &str = "build that stage as a template of its own, or join the stages";
 
 pub(super) fn parse(
     text: &str,
@@ -25,16 +29,16 @@ pub(super) fn parse(
         escape,
         build_args,
         declared: BTreeSet::new(),
-        globals: platform_arguments().map_err(|problem| fault(file_name, problem))?,
+        globals: platform_arguments().map_err(|problem| recipe_error(file_name, problem))?,
     };
     for line in lines {
         if let Some(kind) = parser
-            .read(&line)
-            .map_err(|problem| line.place.fault(problem))?
+            .parse_line(&line)
+            .map_err(|problem| line.location.error(problem))?
         {
             let text = format!("{} {}", line.keyword, line.arguments);
             parser.recipe.instructions.push(Instruction {
-                place: line.place,
+                location: line.location,
                 text,
                 kind,
             });
@@ -42,7 +46,7 @@ pub(super) fn parse(
     }
     let mut recipe = parser.recipe;
     if recipe.from.is_none() {
-        return Err(fault(file_name, "it has no FROM"));
+        return Err(recipe_error(file_name, "it has no FROM"));
     }
     let unused = build_args
         .keys()
@@ -54,14 +58,14 @@ pub(super) fn parse(
 
 fn platform_arguments() -> Result<Variables, String> {
     let mut variables = Variables::default();
-    for side in ["BUILD", "TARGET"] {
+    for prefix in ["BUILD", "TARGET"] {
         for (name, value) in [
             ("PLATFORM", PLATFORM),
             ("OS", "linux"),
             ("ARCH", "amd64"),
             ("VARIANT", ""),
         ] {
-            variables.set(&format!("{side}{name}"), value)?;
+            variables.set(&format!("{prefix}{name}"), value)?;
         }
     }
     Ok(variables)
@@ -77,11 +81,12 @@ struct Parser<'a> {
 }
 
 impl Parser<'_> {
-    fn read(&mut self, line: &Line) -> Result<Option<Kind>, String> {
-        let (keyword, arguments) = (line.keyword.as_str(), line.arguments.as_str());
-        let refuse = |cure: &str| Err(format!("{keyword} is not supported; {cure}"));
+    fn parse_line(&mut self, line: &Line) -> Result<Option<Kind>, String> {
+        let keyword = line.keyword.as_str();
+        let arguments = line.arguments.as_str();
+        let unsupported = |hint: &str| Err(format!("{keyword} is not supported; {hint}"));
         let mut ignore = |why: &str| {
-            let number = line.place.line.unwrap_or_default();
+            let number = line.location.line.unwrap_or_default();
             self.recipe
                 .notes
                 .push(format!("line {number}: {keyword} is ignored; {why}"));
@@ -92,20 +97,22 @@ impl Parser<'_> {
             "CMD" => ignore("name a service to start one"),
             "HEALTHCHECK" => ignore("give the service a port or a ready command"),
             "STOPSIGNAL" => ignore("a sandbox is stopped as a whole"),
-            "ADD" => refuse("use COPY, and RUN to download or unpack"),
-            "ENTRYPOINT" => refuse("remove it, and name a service to start one"),
-            "SHELL" => refuse(r#"name the shell in each step, as in RUN ["bash", "-c", "..."]"#),
-            "ONBUILD" => refuse("put the instruction in the recipe that builds on this one"),
-            "VOLUME" => refuse("remove it, since each sandbox has a writable disk of its own"),
+            "ADD" => unsupported("use COPY, and RUN to download or unpack"),
+            "ENTRYPOINT" => unsupported("remove it, and name a service to start one"),
+            "SHELL" => {
+                unsupported(r#"name the shell in each step, as in RUN ["bash", "-c", "..."]"#)
+            }
+            "ONBUILD" => unsupported("put the instruction in the recipe that builds on this one"),
+            "VOLUME" => unsupported("remove it, since each sandbox has a writable disk of its own"),
             _ if !SUPPORTED.contains(&keyword) => {
-                let cure = text::suggest(keyword, &SUPPORTED);
+                let hint = text::suggest(keyword, &SUPPORTED);
                 Err(format!(
-                    "unknown instruction {:?}; {cure}",
-                    text::one_line(keyword, 40)
+                    "unknown instruction {:?}; {hint}",
+                    one_line(keyword, 40)
                 ))
             }
             _ if arguments.is_empty() => Err(format!("{keyword} needs an argument")),
-            "FROM" => self.base(arguments).map(|()| None),
+            "FROM" => self.set_base(arguments).map(|()| None),
             "ARG" => self.arg(arguments),
             _ if self.recipe.from.is_none() => {
                 Err(format!("{keyword} comes before FROM; only ARG may"))
@@ -122,12 +129,14 @@ impl Parser<'_> {
         Word::docker(text, self.escape)
     }
 
-    fn base(&mut self, arguments: &str) -> Result<(), String> {
+    fn set_base(&mut self, arguments: &str) -> Result<(), String> {
         if self.recipe.from.is_some() {
-            return Err(format!("a second FROM is not supported; {ONE_STAGE}"));
+            return Err(format!(
+                "a second FROM is not supported; {MULTI_STAGE_HINT}"
+            ));
         }
         let expand = |text| self.word(text)?.expand(&self.globals);
-        let (flags, rest) = flags(arguments);
+        let (flags, rest) = split_flags(arguments);
         for (flag, value) in flags {
             if flag != "--platform" {
                 return Err(format!("FROM {flag} is not supported; remove it"));
@@ -164,15 +173,17 @@ impl Parser<'_> {
             Variables::default().set(name, "")?;
             self.declared.insert(name.to_owned());
             let given = self.build_args.get(name).cloned().map(Word::Literal);
-            let global = self.globals.list.iter().find(|(global, _)| global == name);
-            let global = global.map(|(_, value)| Word::Literal(value.clone()));
+            let global = self.globals.values.get(name).cloned().map(Word::Literal);
             match given.or(default).or(global) {
                 Some(value) if self.recipe.from.is_some() => pairs.push((name.to_owned(), value)),
                 Some(value) => self.globals.set(name, &value.expand(&self.globals)?)?,
                 None => {}
             }
         }
-        Ok((!pairs.is_empty()).then_some(Kind::Arg(pairs)))
+        if pairs.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Kind::Arg(pairs)))
     }
 
     fn env(&self, arguments: &str) -> Result<Kind, String> {
@@ -184,11 +195,11 @@ impl Parser<'_> {
                 (name, value) if value == "=" || value.starts_with("= ") => Err(format!(
                     "ENV {name} has spaces around its =; write NAME=VALUE"
                 )),
-                both => Ok(Kind::Env(vec![pair(both)?])),
+                name_and_value => Ok(Kind::Env(vec![pair(name_and_value)?])),
             };
         }
         let pairs = words.into_iter().map(|word| match word.split_once('=') {
-            Some(both) => pair(both),
+            Some(name_and_value) => pair(name_and_value),
             None => Err(format!(
                 "{word:?} is not NAME=VALUE; put a value that has spaces in quotes"
             )),
@@ -197,29 +208,29 @@ impl Parser<'_> {
     }
 
     fn run(&self, line: &Line) -> Result<Kind, String> {
-        let (flags, command) = flags(&line.arguments);
+        let (flags, command) = split_flags(&line.arguments);
         if let Some((flag, _)) = flags.first() {
-            let cure = match *flag {
+            let hint = match *flag {
                 "--mount" => "remove a cache mount, and COPY what the step reads",
                 "--network" => {
                     "remove it, since the build's allow rules decide what a step reaches"
                 }
                 _ => "remove it",
             };
-            return Err(format!("RUN {flag} is not supported; {cure}"));
+            return Err(format!("RUN {flag} is not supported; {hint}"));
         }
         let is_only_heredoc = command.starts_with("<<")
             && !command
                 .trim_start_matches(['<', '-', ' '])
                 .contains(char::is_whitespace);
-        let argv = match (lines::json(command)?, &line.heredocs[..]) {
+        let argv = match (lines::json_list(command)?, &line.heredocs[..]) {
             (Some(argv), _) if argv.is_empty() => return Err("RUN needs a command".into()),
             (Some(argv), _) => argv,
-            (None, [script]) if is_only_heredoc => interpreted(&script.body),
+            (None, [script]) if is_only_heredoc => heredoc_argv(&script.body),
             (None, heredocs) => {
                 let mut script = command.to_owned();
                 for heredoc in heredocs {
-                    script.extend(["\n", &heredoc.body, &heredoc.end]);
+                    script.extend(["\n", &heredoc.body, &heredoc.delimiter]);
                 }
                 shell_argv(&script)
             }
@@ -231,8 +242,9 @@ impl Parser<'_> {
         if !line.heredocs.is_empty() {
             return Err("COPY from a heredoc is not supported; use RUN cat <<EOF >FILE".into());
         }
-        let (flags, rest) = flags(&line.arguments);
-        let (mut chown, mut chmod) = (None, None);
+        let (flags, rest) = split_flags(&line.arguments);
+        let mut chown = None;
+        let mut chmod = None;
         for (flag, value) in flags {
             match flag {
                 "--chown" | "--chmod" if value.is_empty() => {
@@ -242,7 +254,9 @@ impl Parser<'_> {
                 "--chmod" => chmod = Some(self.word(value)?),
                 // It only changes how Docker caches.
                 "--link" => {}
-                "--from" => return Err(format!("COPY --from is not supported; {ONE_STAGE}")),
+                "--from" => {
+                    return Err(format!("COPY --from is not supported; {MULTI_STAGE_HINT}"));
+                }
                 _ => {
                     return Err(format!(
                         "COPY {flag} is not supported; use --chown, --chmod or --link"
@@ -250,7 +264,7 @@ impl Parser<'_> {
                 }
             }
         }
-        let paths = lines::json(rest)?;
+        let paths = lines::json_list(rest)?;
         let paths = match &paths {
             Some(paths) => paths.iter().map(String::as_str).collect(),
             None => lines::words(rest, self.escape),
@@ -260,7 +274,7 @@ impl Parser<'_> {
             .map(|path| self.word(path))
             .collect::<Result<Vec<_>, _>>()?;
         let target = sources.pop().filter(|_| !sources.is_empty());
-        Ok(Kind::Copy(Box::new(CopyWords {
+        Ok(Kind::Copy(Box::new(CopyArguments {
             target: target.ok_or("COPY needs a source and a target")?,
             sources,
             chown,
@@ -270,8 +284,8 @@ impl Parser<'_> {
     }
 }
 
-/// A script that names its interpreter must be a file.
-fn interpreted(script: &str) -> Vec<String> {
+/// Runs a heredoc as a script. One that starts with `#!` is first written to a file.
+fn heredoc_argv(script: &str) -> Vec<String> {
     if !script.starts_with("#!") {
         return shell_argv(script);
     }
@@ -283,7 +297,7 @@ fn interpreted(script: &str) -> Vec<String> {
 }
 
 /// The leading `--name=value` words, and the rest.
-fn flags(mut arguments: &str) -> (Vec<(&str, &str)>, &str) {
+fn split_flags(mut arguments: &str) -> (Vec<(&str, &str)>, &str) {
     let mut flags = Vec::new();
     while arguments.starts_with("--") {
         let (flag, rest) = lines::first_word(arguments);

@@ -1,6 +1,6 @@
 //! The commands that install packages, and the names that they accept.
 
-use super::instruction::shell_argv;
+use super::shell::shell_argv;
 
 /// A package manager.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,8 +35,15 @@ impl Manager {
         argv
     }
 
-    /// The commands that fetch from its indexes.
-    pub(super) fn commands(self) -> &'static [&'static str] {
+    /// Whether a command names one of this manager's programs.
+    pub(super) fn is_mentioned_in(self, argv: &[String]) -> bool {
+        let is_separator = |c: char| !c.is_alphanumeric() && c != '-' && c != '_';
+        let mut words = argv.iter().flat_map(|text| text.split(is_separator));
+        words.any(|word| self.programs().contains(&word))
+    }
+
+    /// The programs that fetch from its indexes.
+    fn programs(self) -> &'static [&'static str] {
         match self {
             Self::Apt => &["apt", "apt-get"],
             Self::Pip => &["pip", "pip3", "pipx", "uv", "uvx"],
@@ -45,7 +52,7 @@ impl Manager {
     }
 }
 
-pub(super) fn check(packages: &[String]) -> Result<(), String> {
+pub(super) fn check_names(packages: &[String]) -> Result<(), String> {
     if packages.is_empty() {
         return Err("no package is named".into());
     }
@@ -71,21 +78,21 @@ pub(super) fn check_python_module(name: &str) -> Result<(), String> {
         part.starts_with(|c: char| !c.is_numeric())
             && part.chars().all(|c| c.is_alphanumeric() || c == '_')
     };
-    match name.split('.').all(is_identifier) {
-        true => Ok(()),
-        false => Err(format!(
-            "{name:?} is not a Python module; name it as `import` does, such as os.path"
-        )),
+    if name.split('.').all(is_identifier) {
+        return Ok(());
     }
+    Err(format!(
+        "{name:?} is not a Python module; name it as `import` does, such as os.path"
+    ))
 }
 
 pub(super) fn check_node_module(name: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_./:~".contains(c);
     let rest = name.strip_prefix('@').unwrap_or(name);
-    match rest.starts_with(|c| c != '-' && c != '.') && rest.chars().all(allowed) {
-        true => Ok(()),
-        false => Err(format!(
-            "{name:?} is not a Node module; name it as `require` does, with no version"
-        )),
+    if rest.starts_with(|c| c != '-' && c != '.') && rest.chars().all(allowed) {
+        return Ok(());
     }
+    Err(format!(
+        "{name:?} is not a Node module; name it as `require` does, with no version"
+    ))
 }

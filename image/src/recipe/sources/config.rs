@@ -2,12 +2,31 @@
 
 use std::collections::BTreeMap;
 
-use super::HostConfig;
+/// The output of this machine's tools and the text of its files, unparsed.
+/// It may hold passwords.
+#[derive(Clone, Default)]
+pub struct HostConfig {
+    /// The environment.
+    pub variables: BTreeMap<String, String>,
+    /// The text of each of apt's source files, in either format, and of the mirror lists they name:
+    /// this machine's, and those of the built-in templates.
+    pub apt_sources: Vec<String>,
+    /// What `pip config list` prints.
+    pub pip_config: String,
+    /// The URL of pip's own default index, a space, and the host of that index's files.
+    pub pip_defaults: String,
+    /// What `npm config list --json` prints.
+    pub npm_config: String,
+    /// The text of npm's global file and the user's, since npm prints no tokens.
+    pub npmrc: String,
+}
 
 /// The URIs of the enabled entries in a file of sources, or in a list of mirrors.
 pub(super) fn apt_uris(text: &str) -> Vec<String> {
     let mut uris = Vec::new();
-    let (mut stanza, mut enabled, mut field) = (Vec::new(), true, String::new());
+    let mut stanza = Vec::new();
+    let mut enabled = true;
+    let mut field = String::new();
     for line in text
         .lines()
         .chain([""])
@@ -28,11 +47,11 @@ pub(super) fn apt_uris(text: &str) -> Vec<String> {
             uris.push(first);
         } else {
             let mut value = line;
-            if let Some((name, rest)) = line
-                .split_once(':')
-                .filter(|_| !line.starts_with([' ', '\t']))
+            if !line.starts_with([' ', '\t'])
+                && let Some((name, rest)) = line.split_once(':')
             {
-                (field, value) = (name.to_ascii_lowercase(), rest);
+                field = name.to_ascii_lowercase();
+                value = rest;
             }
             match field.as_str() {
                 "uris" => stanza.extend(value.split_whitespace()),
@@ -69,7 +88,7 @@ pub(super) fn pip(host: &HostConfig, key: &str) -> Option<String> {
         .find(|value| !value.trim().is_empty())
 }
 
-/// npm's settings. What npm prints beats its files, and variables beat both.
+/// npm's settings. What npm prints overrides its files, and variables override both.
 pub(super) fn npm(host: &HostConfig) -> BTreeMap<String, String> {
     let mut settings = BTreeMap::new();
     for line in host
@@ -98,16 +117,15 @@ pub(super) fn npm(host: &HostConfig) -> BTreeMap<String, String> {
         settings.insert(key, texts.join("\n"));
     }
     for (name, value) in host.variables.iter().filter(|(_, value)| !value.is_empty()) {
-        match name.split_at_checked("npm_config_".len()) {
-            Some((start, key)) if start.eq_ignore_ascii_case("npm_config_") => {
-                let key = if key.starts_with("//") {
-                    key.to_owned()
-                } else {
-                    key.to_lowercase()
-                };
-                settings.insert(key, value.clone());
-            }
-            _ => {}
+        if let Some((prefix, key)) = name.split_at_checked("npm_config_".len())
+            && prefix.eq_ignore_ascii_case("npm_config_")
+        {
+            let key = if key.starts_with("//") {
+                key.to_owned()
+            } else {
+                key.to_lowercase()
+            };
+            settings.insert(key, value.clone());
         }
     }
     settings.retain(|_, value| !value.is_empty());
@@ -127,7 +145,7 @@ fn substitute(text: &str, variables: &BTreeMap<String, String>) -> String {
     result
 }
 
-/// The certificates in a PEM file, without any key that stands beside them.
+/// The certificates in a PEM file, without any private key that it also holds.
 pub(super) fn certificates(pem: &str) -> impl Iterator<Item = String> {
     let blocks = pem.split("-----BEGIN CERTIFICATE-----").skip(1);
     let bodies = blocks.filter_map(|block| block.split_once("-----END CERTIFICATE-----"));

@@ -1,41 +1,23 @@
 //! Asks the user's own tools and files where packages come from.
 
-use std::collections::BTreeMap;
 use std::io::Read;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, fs, path, thread};
 
-use super::super::Manager;
-use super::config;
+use super::config::{self, HostConfig};
+use crate::base::{BASE, ROOT_DISK};
 use crate::cache::Cache;
-use crate::{BASE, DATA, ROOT_DISK};
+use crate::data::DATA;
+use crate::recipe::packages::Manager;
 
-const TOOL_DEADLINE: Duration = Duration::from_secs(60);
-const PIP_DEFAULTS: &str =
+const TOOL_TIMEOUT: Duration = Duration::from_secs(60);
+const PRINT_PIP_DEFAULTS: &str =
     "from pip._internal.models.index import PyPI as i; print(i.simple_url, i.file_storage_domain)";
 
-/// What this machine's tools and files say, not yet interpreted. It may hold passwords.
-#[derive(Clone, Default)]
-pub struct HostConfig {
-    /// The environment.
-    pub variables: BTreeMap<String, String>,
-    /// The text of each of apt's source files, in either format, and of the mirror lists they name:
-    /// this machine's, and those of the built-in templates.
-    pub apt_sources: Vec<String>,
-    /// What `pip config list` prints.
-    pub pip_config: String,
-    /// The URL of pip's own default index, a space, and the host of that index's files.
-    pub pip_defaults: String,
-    /// What `npm config list --json` prints.
-    pub npm_config: String,
-    /// The text of npm's global file and the user's, since npm prints no tokens.
-    pub npmrc: String,
-}
-
 impl HostConfig {
-    /// Asks about these managers. A tool or file that is missing says nothing.
+    /// Collects the configuration of these managers. A missing tool or file is skipped.
     pub fn gather(managers: impl IntoIterator<Item = Manager>, cache: &Cache) -> Self {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
@@ -51,15 +33,16 @@ impl HostConfig {
                     host.apt_sources.extend(built_in_apt_sources(cache));
                 }
                 Manager::Pip => {
-                    let list = ask("python3", &["-m", "pip", "config", "list"]);
+                    let list = output_of("python3", &["-m", "pip", "config", "list"]);
                     host.pip_config = list
-                        .or_else(|| ask("pip", &["config", "list"]))
+                        .or_else(|| output_of("pip", &["config", "list"]))
                         .unwrap_or_default();
-                    host.pip_defaults = ask("python3", &["-c", PIP_DEFAULTS]).unwrap_or_default();
+                    host.pip_defaults =
+                        output_of("python3", &["-c", PRINT_PIP_DEFAULTS]).unwrap_or_default();
                 }
                 Manager::Npm => {
                     let arguments = ["config", "list", "--json", "--no-update-notifier"];
-                    host.npm_config = ask("npm", &arguments).unwrap_or_default();
+                    host.npm_config = output_of("npm", &arguments).unwrap_or_default();
                     let settings = config::npm(&host);
                     let home = host
                         .variables
@@ -88,7 +71,7 @@ fn apt_sources() -> Vec<String> {
     let mut paths: Vec<_> = parts.map(|entry| entry.path()).collect();
     paths.retain(|path| {
         path.extension()
-            .is_some_and(|end| end == "list" || end == "sources")
+            .is_some_and(|extension| extension == "list" || extension == "sources")
     });
     paths.push("/etc/apt/sources.list".into());
     paths.sort();
@@ -112,7 +95,7 @@ fn apt_sources() -> Vec<String> {
 fn built_in_apt_sources(cache: &Cache) -> impl Iterator<Item = String> {
     [BASE, DATA].into_iter().filter_map(|recipe| {
         let disk = path::absolute(cache.find(&recipe.key())?.path().join(ROOT_DISK)).ok()?;
-        ask(
+        output_of(
             "unsquashfs",
             &["-cat", disk.to_str()?, "etc/apt/sources.list"],
         )
@@ -120,7 +103,7 @@ fn built_in_apt_sources(cache: &Cache) -> impl Iterator<Item = String> {
 }
 
 /// A tool's output, if it succeeds in time.
-fn ask(program: &str, arguments: &[&str]) -> Option<String> {
+fn output_of(program: &str, arguments: &[&str]) -> Option<String> {
     let mut command = Command::new(program);
     // In a project's folder, Python would import that project's files, and npm read its settings.
     command.args(arguments).current_dir("/");
@@ -137,7 +120,7 @@ fn ask(program: &str, arguments: &[&str]) -> Option<String> {
             .send(stdout.read_to_string(&mut text).map(|_| text))
             .ok();
     });
-    let text = receiver.recv_timeout(TOOL_DEADLINE).ok();
+    let text = receiver.recv_timeout(TOOL_TIMEOUT).ok();
     if text.is_none() {
         child.kill().ok();
     }

@@ -1,4 +1,4 @@
-//! An index's URL, taken apart as far as rules need.
+//! An index's URL, parsed as far as the proxy's rules need.
 
 use std::net::IpAddr;
 
@@ -50,10 +50,10 @@ impl Url {
                     .chars()
                     .all(|c| c.is_alphanumeric() || "-_".contains(c))
         };
-        match url.address().is_some() || url.host.split('.').all(is_label) {
-            true => Ok(url),
-            false => Err("an index's URL must name one host".into()),
+        if url.address().is_none() && !url.host.split('.').all(is_label) {
+            return Err("an index's URL must name one host".into());
         }
+        Ok(url)
     }
 
     pub fn address(&self) -> Option<IpAddr> {

@@ -1,170 +1,260 @@
 //! The TOML recipe.
 
-mod table;
+mod messages;
+mod schema;
 
-use ::toml::Spanned;
-use ::toml::de::{DeTable, DeValue};
+use std::ops::Range;
 
-use self::table::{File, Table, string};
+use ::toml::{Deserializer, Spanned, Value};
+
+use self::messages::BELONGS_ABOVE_TABLES;
+use self::schema::{
+    IndexTable, List, Pairs, RecipeFile, ServiceTable, TOP_LEVEL_KEYS, Table, Text,
+};
+use super::contents::{Indexes, Recipe, Service};
+use super::instruction::Instruction;
+use super::location::Location;
+use super::packages::{check_node_module, check_python_module};
 use super::sources::Url;
-use super::{Indexes, Instruction, Recipe, Service, packages};
-use crate::Error;
-
-const VALUES: [&str; 8] = [
-    "from", "apt", "pip", "npm", "run", "user", "workdir", "allow",
-];
-const TABLES: [&str; 5] = ["env", "files", "index", "preload", "service"];
-const ABOVE_TABLES: &str = "it belongs above the first [table]";
+use crate::error::Error;
 
 pub(super) fn parse(text: &str, file_name: &str) -> Result<Recipe, Error> {
-    let line_starts = text.match_indices('\n').map(|(at, _)| at + 1).collect();
-    let file = File {
-        name: file_name,
+    let document = Document {
+        file_name,
         text,
-        line_starts,
+        line_ends: text.match_indices('\n').map(|(offset, _)| offset).collect(),
     };
-    let root = DeTable::parse(text).map_err(|error| {
-        let place = file.place(error.span().unwrap_or_default());
-        let line = place.line.and_then(|number| text.lines().nth(number - 1));
-        let is_pasted = |c: char| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(c);
-        match line.unwrap_or_default().chars().find(|&c| is_pasted(c)) {
-            Some(c) => place.fault(format!(
-                "{}; the line has {c:?}, which is no plain space or quote",
-                error.message()
-            )),
-            None => place.fault(error.message()),
-        }
-    })?;
-    let top = Table {
-        file: &file,
-        entries: Some(root.get_ref()),
-    };
-    top.only(&[&VALUES[..], &TABLES].concat())?;
-
-    let mut recipe = Recipe {
-        from: top.string("from")?.map(|from| from.text),
-        instructions: instructions(&top)?,
-        allow: top.checked("allow", |_| Ok(()))?,
-        indexes: indexes(&top.table("index")?)?,
-        service: service(&top)?,
-        ..Recipe::default()
-    };
-    let preload = top.table("preload")?;
-    preload.only(&["python", "node"])?;
-    recipe.python_imports = preload.checked("python", packages::check_python_module)?;
-    recipe.node_imports = preload.checked("node", packages::check_node_module)?;
-    Ok(recipe)
-}
-
-/// In the order in which they apply, whatever the file's.
-fn instructions(top: &Table) -> Result<Vec<Instruction>, Error> {
-    let mut all = Vec::new();
-    for (name, value) in top.table("env")?.in_order() {
-        if VALUES.contains(&name.text.as_str()) {
-            return Err(name
-                .place
-                .fault(format!("{} stands under [env]; {ABOVE_TABLES}", name.text)));
-        }
-        let value = match value.get_ref() {
-            DeValue::Integer(_) | DeValue::Float(_) | DeValue::Boolean(_) => {
-                top.file.text[value.span()].to_owned()
-            }
-            other => string(&name.text, other).map_err(|problem| name.place.fault(problem))?,
-        };
-        all.push(name.make(|name| Instruction::env(name, value))?);
-    }
-    if let Some(path) = top.string("workdir")? {
-        all.push(path.make(Instruction::workdir)?);
-    }
-    let managers: [(_, fn(_) -> _); 3] = [
-        ("apt", Instruction::apt),
-        ("pip", Instruction::pip),
-        ("npm", Instruction::npm),
-    ];
-    for (key, install) in managers {
-        let names = top.list(key)?;
-        for name in &names {
-            name.make(|name| install(vec![name]))?;
-        }
-        if let Some(first) = names.first() {
-            all.push(
-                first.make(|_| install(names.iter().map(|name| name.text.clone()).collect()))?,
-            );
-        }
-    }
-    for (source, target) in top.table("files")?.in_order() {
-        let target = string(&source.text, target.get_ref())
-            .map_err(|problem| source.place.fault(problem))?;
-        if VALUES.contains(&source.text.as_str()) && !target.starts_with(['/', '.']) {
-            let problem = format!(
-                "{} stands under [files]; {ABOVE_TABLES}, unless it is a file: then give its full target",
-                source.text
-            );
-            return Err(source.place.fault(problem));
-        }
-        all.push(source.make(|source| Instruction::copy(source, target))?);
-    }
-    for command in top.list("run")? {
-        all.push(command.make(Instruction::run)?);
-    }
-    match top.get("user").map(|user| (user.get_ref(), user.span())) {
-        Some((DeValue::Integer(_), span)) => all.push(
-            top.file
-                .item(&top.file.text[span.clone()], span)
-                .make(Instruction::user)?,
-        ),
-        _ => all.extend(
-            top.string("user")?
-                .map(|user| user.make(Instruction::user))
-                .transpose()?,
-        ),
-    }
-    Ok(all)
-}
-
-fn indexes(table: &Table) -> Result<Indexes, Error> {
-    table.only(&["apt", "pip", "npm"])?;
-    let urls = |key| table.checked(key, |url| Url::parse(url).map(drop));
-    if let Some(second) = table.list("npm")?.get(1) {
-        return Err(second.place.fault("npm takes one registry"));
-    }
-    Ok(Indexes {
-        apt: urls("apt")?,
-        pip: urls("pip")?,
-        npm: urls("npm")?.pop(),
+    let file = document.deserialize()?;
+    let preload = &file.preload.0;
+    Ok(Recipe {
+        from: file
+            .from
+            .as_ref()
+            .map(|from| document.non_empty("from", from))
+            .transpose()?,
+        instructions: document.instructions(&file)?,
+        allow: document.strings("allow", &file.allow, |_| Ok(()))?,
+        indexes: document.indexes(&file.index.0)?,
+        service: file
+            .service
+            .map(|table| document.service(&table))
+            .transpose()?,
+        python_imports: document.strings("python", &preload.python, check_python_module)?,
+        node_imports: document.strings("node", &preload.node, check_node_module)?,
+        notes: Vec::new(),
     })
 }
 
-fn service(top: &Table) -> Result<Option<Service>, Error> {
-    let Some(whole) = top.get("service") else {
-        return Ok(None);
-    };
-    let table = top.table("service")?;
-    table.only(&["command", "port", "ready"])?;
-    let shell = |key| match table.string(key)? {
-        Some(command) => command.make(Instruction::run).map(|_| Some(command.text)),
-        None => Ok(None),
-    };
-    let port = |value: &Spanned<DeValue>| {
-        let number = match value.get_ref() {
-            DeValue::Integer(number) => u16::from_str_radix(number.as_str(), number.radix()).ok(),
+/// A recipe's text. Its methods check the values that came from it, and name a line in each error.
+struct Document<'a> {
+    file_name: &'a str,
+    text: &'a str,
+    line_ends: Vec<usize>,
+}
+
+impl Document<'_> {
+    fn deserialize(&self) -> Result<RecipeFile, Error> {
+        let deserializer = Deserializer::parse(self.text).map_err(|error| {
+            let span = error.span().unwrap_or_default();
+            let line = self
+                .text
+                .lines()
+                .nth(self.line_index(&span))
+                .unwrap_or_default();
+            self.error(span, messages::syntax_error(error.message(), line))
+        })?;
+        serde_path_to_error::deserialize(deserializer).map_err(|error| {
+            let problem = messages::schema_error(error.inner().message(), error.path());
+            self.error(error.inner().span().unwrap_or_default(), problem)
+        })
+    }
+
+    /// The instructions in the order in which they apply, whatever their order in the file.
+    fn instructions(&self, file: &RecipeFile) -> Result<Vec<Instruction>, Error> {
+        let mut all = Vec::new();
+        for (name, value) in in_file_order(&file.env) {
+            all.push(self.env(name, value)?);
+        }
+        if let Some(path) = &file.workdir {
+            all.push(self.instruction("workdir", path, Instruction::workdir)?);
+        }
+        all.extend(self.packages("apt", &file.apt, Instruction::apt)?);
+        all.extend(self.packages("pip", &file.pip, Instruction::pip)?);
+        all.extend(self.packages("npm", &file.npm, Instruction::npm)?);
+        for (source, target) in in_file_order(&file.files) {
+            all.push(self.copy(source, target)?);
+        }
+        for command in &file.run.0 {
+            all.push(self.instruction("run", command, Instruction::run)?);
+        }
+        if let Some(user) = &file.user {
+            let name = match user.get_ref() {
+                Value::Integer(_) => self.text[user.span()].to_owned(),
+                _ => self.string("user", user)?,
+            };
+            all.push(self.instruction(
+                "user",
+                &Spanned::new(user.span(), name),
+                Instruction::user,
+            )?);
+        }
+        Ok(all)
+    }
+
+    fn env(&self, name: &Text, value: &Spanned<Value>) -> Result<Instruction, Error> {
+        if TOP_LEVEL_KEYS.contains(&name.get_ref().as_str()) {
+            let problem = format!("{name} stands under [env]; {BELONGS_ABOVE_TABLES}");
+            return Err(self.error(name.span(), problem));
+        }
+        let value = match value.get_ref() {
+            // As it is written, so that 1.10 stays 1.10.
+            Value::Integer(_) | Value::Float(_) | Value::Boolean(_) => {
+                self.text[value.span()].to_owned()
+            }
+            _ => self.string(name.get_ref(), value)?,
+        };
+        self.locate(name.span(), Instruction::env(name.to_string(), value))
+    }
+
+    fn copy(&self, source: &Text, target: &Spanned<Value>) -> Result<Instruction, Error> {
+        let target = self.string(source.get_ref(), target)?;
+        if TOP_LEVEL_KEYS.contains(&source.get_ref().as_str()) && !target.starts_with(['/', '.']) {
+            let problem = format!(
+                "{source} stands under [files]; {BELONGS_ABOVE_TABLES}, unless it is a file: then give its full target"
+            );
+            return Err(self.error(source.span(), problem));
+        }
+        self.locate(source.span(), Instruction::copy(source.to_string(), target))
+    }
+
+    /// One instruction for all of `names`, unless there are none.
+    fn packages(
+        &self,
+        key: &str,
+        List(names): &List,
+        install: fn(Vec<String>) -> Result<Instruction, Error>,
+    ) -> Result<Option<Instruction>, Error> {
+        // Each name is first checked alone, so that an error has that name's line.
+        for name in names {
+            self.instruction(key, name, |name| install(vec![name]))?;
+        }
+        let all = names.iter().map(Text::to_string).collect();
+        names
+            .first()
+            .map(|first| self.locate(first.span(), install(all)))
+            .transpose()
+    }
+
+    fn indexes(&self, table: &IndexTable) -> Result<Indexes, Error> {
+        if let Some(second) = table.npm.0.get(1) {
+            return Err(self.error(second.span(), "npm takes one registry"));
+        }
+        let check_url = |url: &str| Url::parse(url).map(drop);
+        Ok(Indexes {
+            apt: self.strings("apt", &table.apt, check_url)?,
+            pip: self.strings("pip", &table.pip, check_url)?,
+            npm: self.strings("npm", &table.npm, check_url)?.pop(),
+        })
+    }
+
+    fn service(&self, table: &Spanned<Table<ServiceTable>>) -> Result<Service, Error> {
+        let Table(service) = table.get_ref();
+        let Some(command) = &service.command else {
+            return Err(self.error(table.span(), "[service] needs a command"));
+        };
+        self.instruction("command", command, Instruction::run)?;
+        if let Some(ready) = &service.ready {
+            self.instruction("ready", ready, Instruction::run)?;
+        }
+        Ok(Service {
+            command: command.to_string(),
+            port: service
+                .port
+                .as_ref()
+                .map(|port| self.port(port))
+                .transpose()?,
+            ready: service.ready.as_ref().map(Text::to_string),
+        })
+    }
+
+    fn port(&self, value: &Spanned<Value>) -> Result<u16, Error> {
+        let port = match value.get_ref() {
+            &Value::Integer(number) => number.try_into().ok(),
             other => other.as_str().and_then(|text| text.parse().ok()),
         };
-        let problem = || {
-            top.file
-                .place(value.span())
-                .fault("port must be a number from 1 to 65535")
-        };
-        number.filter(|&port| port != 0).ok_or_else(problem)
-    };
-    let no_command = || {
-        top.file
-            .place(whole.span())
-            .fault("[service] needs a command")
-    };
-    Ok(Some(Service {
-        command: shell("command")?.ok_or_else(no_command)?,
-        port: table.get("port").map(port).transpose()?,
-        ready: shell("ready")?,
-    }))
+        port.filter(|&port| port != 0)
+            .ok_or_else(|| self.error(value.span(), "port must be a number from 1 to 65535"))
+    }
+
+    fn strings(
+        &self,
+        key: &str,
+        List(texts): &List,
+        check: impl Fn(&str) -> Result<(), String>,
+    ) -> Result<Vec<String>, Error> {
+        let checked = texts.iter().map(|text| {
+            let string = self.non_empty(key, text)?;
+            check(&string).map_err(|problem| self.error(text.span(), problem))?;
+            Ok(string)
+        });
+        checked.collect()
+    }
+
+    fn string(&self, key: &str, value: &Spanned<Value>) -> Result<String, Error> {
+        match value.get_ref() {
+            Value::String(text) => Ok(text.clone()),
+            other => Err(self.error(value.span(), messages::not_a_string(key, other.type_str()))),
+        }
+    }
+
+    fn non_empty(&self, key: &str, text: &Text) -> Result<String, Error> {
+        if text.get_ref().trim().is_empty() {
+            return Err(self.error(text.span(), format!("{key} has an empty string")));
+        }
+        Ok(text.to_string())
+    }
+
+    /// Calls an instruction's constructor with the value of `key`.
+    fn instruction(
+        &self,
+        key: &str,
+        text: &Text,
+        new: impl FnOnce(String) -> Result<Instruction, Error>,
+    ) -> Result<Instruction, Error> {
+        self.locate(text.span(), new(self.non_empty(key, text)?))
+    }
+
+    /// Gives a new instruction, or its constructor's error, the line of `span`.
+    fn locate(
+        &self,
+        span: Range<usize>,
+        new: Result<Instruction, Error>,
+    ) -> Result<Instruction, Error> {
+        match new {
+            Ok(instruction) => Ok(Instruction {
+                location: self.location(&span),
+                ..instruction
+            }),
+            Err(Error::Recipe { problem, .. }) => Err(self.error(span, problem)),
+            Err(other) => Err(other),
+        }
+    }
+
+    fn error(&self, span: Range<usize>, problem: impl AsRef<str>) -> Error {
+        self.location(&span).error(problem)
+    }
+
+    fn location(&self, span: &Range<usize>) -> Location {
+        Location::line(self.file_name, self.line_index(span) + 1)
+    }
+
+    fn line_index(&self, span: &Range<usize>) -> usize {
+        self.line_ends.partition_point(|&end| end < span.start)
+    }
+}
+
+fn in_file_order(Table(pairs): &Pairs) -> Vec<(&Text, &Spanned<Value>)> {
+    let mut pairs = Vec::from_iter(pairs);
+    pairs.sort_by_key(|(key, _)| key.span().start);
+    pairs
 }

@@ -1,7 +1,8 @@
-//! Answering a registry's demand for authentication.
+//! Answering a registry's authentication challenge.
 
 use std::collections::HashMap;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::http::{HeaderMap, StatusCode, Uri, header};
 
@@ -10,21 +11,24 @@ use super::documents;
 use super::http::{self, Client};
 use crate::problem::Problem;
 
+/// The characters to escape in a query's values.
+const QUERY_VALUE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+
 /// The next `Authorization` header to try, or `None` if these credentials give none.
 pub(super) fn authorize(
     client: &Client,
-    demand: &HeaderMap,
+    headers: &HeaderMap,
     repository: &str,
     credentials: &Credentials,
 ) -> Result<Option<String>, Problem> {
-    let challenges = demand.get_all(header::WWW_AUTHENTICATE).iter();
+    let challenges = headers.get_all(header::WWW_AUTHENTICATE).iter();
     let bearer = challenges
-        .filter_map(|it| it.to_str().ok()?.split_once(' '))
+        .filter_map(|value| value.to_str().ok()?.split_once(' '))
         .find(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let Some((_, challenge)) = bearer else {
         return Ok(credentials.basic());
     };
-    let challenge = parameters(challenge);
+    let challenge = parse_parameters(challenge);
     let realm = challenge.get("realm").map_or("", String::as_str);
     let url = |text: &str| {
         text.parse::<Uri>()
@@ -38,7 +42,7 @@ pub(super) fn authorize(
             .map(|service| ("service", &**service)),
     );
 
-    let answer = if let Credentials::IdentityToken(token) = credentials {
+    let reply = if let Credentials::IdentityToken(token) = credentials {
         form.extend([
             ("grant_type", "refresh_token"),
             ("client_id", "spacelet"),
@@ -48,47 +52,48 @@ pub(super) fn authorize(
     } else {
         let query: Vec<_> = form
             .iter()
-            .map(|(key, value)| format!("{key}={}", encode(value)))
+            .map(|(key, value)| format!("{key}={}", utf8_percent_encode(value, QUERY_VALUE)))
             .collect();
         let separator = if realm.contains('?') { '&' } else { '?' };
         let url = url(&format!("{realm}{separator}{}", query.join("&")))?;
         client.get(&url, "application/json", credentials.basic().as_deref())?
     };
-    let service = format!("the token service {}", http::host(&answer.url));
-    match answer.response.status() {
+    let service = format!("the token service {}", http::host(&reply.url));
+    match reply.response.status() {
         StatusCode::OK => {}
         StatusCode::BAD_REQUEST | StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
             return Ok(None);
         }
         status => return Err(format!("{service} answered {status}")),
     }
-    let grant = documents::read(answer.response.into_body().into_reader());
-    let token = grant
+    let token = documents::load(reply.into_body())
         .ok()
-        .and_then(|it| documents::parse::<Grant>(&it).ok()?.token());
+        .and_then(TokenResponse::token);
     let token = token.ok_or_else(|| format!("{service} gave no token"))?;
     Ok(Some(format!("Bearer {token}")))
 }
 
 #[derive(Deserialize)]
-struct Grant {
+struct TokenResponse {
     token: Option<String>,
     access_token: Option<String>,
 }
 
-impl Grant {
+impl TokenResponse {
     fn token(self) -> Option<String> {
         let mut tokens = self.token.into_iter().chain(self.access_token);
-        tokens.find(|token| !token.is_empty() && token.bytes().all(|it| it.is_ascii_graphic()))
+        tokens.find(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()))
     }
 }
 
 /// Reads `key="value",key=value`. A quoted value may hold commas.
-fn parameters(text: &str) -> HashMap<String, String> {
-    let (mut found, mut characters) = (HashMap::new(), text.chars().peekable());
+fn parse_parameters(text: &str) -> HashMap<String, String> {
+    let mut found = HashMap::new();
+    let mut characters = text.chars().peekable();
     while characters.peek().is_some() {
-        let key: String = characters.by_ref().take_while(|&it| it != '=').collect();
-        let (mut value, mut is_quoted) = (String::new(), false);
+        let key: String = characters.by_ref().take_while(|&c| c != '=').collect();
+        let mut value = String::new();
+        let mut is_quoted = false;
         while let Some(character) = characters.next() {
             match character {
                 '"' => is_quoted = !is_quoted,
@@ -103,13 +108,4 @@ fn parameters(text: &str) -> HashMap<String, String> {
             .or_insert(value);
     }
     found
-}
-
-fn encode(value: &str) -> String {
-    let encoded = |byte: u8| match byte {
-        b'-' | b'.' | b'_' => char::from(byte).to_string(),
-        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    value.bytes().map(encoded).collect()
 }

@@ -7,11 +7,12 @@ use std::path::PathBuf;
 
 use super::digest::Digest;
 use super::documents::{self, Config, Descriptor, Manifest};
-use super::unpack::{Packed, unpack};
-use super::{Image, Layer};
-use crate::cache::{Cache, Key, Progress};
+use super::image::{Image, Layer};
+use super::unpack::{PackedLayer, unpack};
+use crate::cache::{Cache, Key};
 use crate::error::{Context, Error};
-use crate::problem::{Problem, refuse};
+use crate::problem::{Problem, image_error};
+use crate::progress::Progress;
 use crate::tree::{Budget, Limits};
 
 const MAX_LAYERS: usize = 256;
@@ -20,64 +21,67 @@ const LAYER_FILE: &str = "layer.tar";
 const CONFIG_FILE: &str = "config.json";
 
 /// A registry or a layout.
-pub(super) trait Blobs {
-    /// What getting a layer from it is called.
-    const VERB: &'static str;
+pub(super) trait BlobSource {
+    /// The word for getting a layer from it, in progress reports.
+    const FETCH_VERB: &'static str;
 
     fn manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem>;
     fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem>;
 }
 
-/// One import's way into the cache.
-pub(super) struct Store<'a> {
-    pub(super) what: String,
+/// Puts the parts of one image in the cache.
+pub(super) struct Importer<'a> {
+    /// The image, as errors name it.
+    pub(super) name: String,
     pub(super) limits: Limits,
     cache: &'a Cache,
     budget: Budget,
     progress: &'a dyn Fn(Progress),
 }
 
-impl<'a> Store<'a> {
+impl<'a> Importer<'a> {
     pub(super) fn new(
-        what: String,
+        name: String,
         cache: &'a Cache,
         limits: Limits,
         progress: &'a dyn Fn(Progress),
     ) -> Self {
-        let budget = Budget::new(limits);
         Self {
-            what,
+            name,
             limits,
             cache,
-            budget,
+            budget: Budget::new(limits),
             progress,
         }
     }
 
-    pub(super) fn refuse(&self, problem: impl Display) -> Error {
-        refuse(&self.what, problem)
+    pub(super) fn error(&self, problem: impl Display) -> Error {
+        image_error(&self.name, problem)
     }
 
-    pub(super) fn refuse_part(&self, part: &str, problem: impl Display) -> Error {
-        refuse(format!("{part} of {}", self.what), problem)
+    pub(super) fn part_error(&self, part: &str, problem: impl Display) -> Error {
+        image_error(format!("{part} of {}", self.name), problem)
     }
 
     pub(super) fn report(&self, step: &str, count: Option<(u64, u64)>) {
-        let name = step.into();
-        (self.progress)(Progress::Step { name, count });
+        (self.progress)(Progress::Step {
+            name: step.into(),
+            count,
+        });
     }
 
     /// Imports the image that a manifest describes, or the one for this platform in an index.
-    pub(super) fn manifest<B: Blobs>(
+    pub(super) fn import_manifest<B: BlobSource>(
         mut self,
         blobs: &B,
         manifest: Manifest,
     ) -> Result<Image, Error> {
-        let (config, layers) = descend(blobs, manifest).map_err(|it| self.refuse(it))?;
-        let config = self.config(blobs, &config)?;
-        self.image(&config, layers.len(), B::VERB, |number| {
+        let (config, layers) =
+            resolve_indexes(blobs, manifest).map_err(|problem| self.error(problem))?;
+        let config = self.fetch_config(blobs, &config)?;
+        self.import_image(&config, layers.len(), B::FETCH_VERB, |number| {
             let digest = layers[number].digest()?;
-            Ok(Packed {
+            Ok(PackedLayer {
                 input: blobs.blob(&digest)?,
                 size: layers[number].size,
                 digest: Some(digest),
@@ -85,43 +89,44 @@ impl<'a> Store<'a> {
         })
     }
 
-    fn config(&self, blobs: &impl Blobs, config: &Descriptor) -> Result<Vec<u8>, Error> {
-        let refuse = |problem| self.refuse_part("the configuration", problem);
-        let digest = config.digest().map_err(refuse)?;
+    fn fetch_config(&self, blobs: &impl BlobSource, config: &Descriptor) -> Result<Vec<u8>, Error> {
+        let config_error = |problem| self.part_error("the configuration", problem);
+        let digest = config.digest().map_err(config_error)?;
         let key = Key::new("config").with(digest.to_string());
         let entry = self.cache.get_or_build(&key, &|_| {}, |folder| {
             let bytes = blobs.blob(&digest).and_then(|input| config.read(input));
-            fs::write(folder.join(CONFIG_FILE), bytes.map_err(refuse)?).context("write in", folder)
+            fs::write(folder.join(CONFIG_FILE), bytes.map_err(config_error)?)
+                .context("write in", folder)
         })?;
         let path = entry.path().join(CONFIG_FILE);
         fs::read(&path).context("read", &path)
     }
 
     /// Imports the image with this configuration. `open` gives each of its `count` layers.
-    pub(super) fn image<'b>(
+    pub(super) fn import_image<'b>(
         &mut self,
         config: &[u8],
         count: usize,
         verb: &str,
-        open: impl Fn(usize) -> Result<Packed<'b>, Problem>,
+        open: impl Fn(usize) -> Result<PackedLayer<'b>, Problem>,
     ) -> Result<Image, Error> {
         if count > MAX_LAYERS {
-            return Err(self.refuse(format!("it is past the limit of {MAX_LAYERS} layers")));
+            return Err(self.error(format!("it is past the limit of {MAX_LAYERS} layers")));
         }
-        let parsed: Config =
-            documents::parse(config).map_err(|it| self.refuse_part("the configuration", it))?;
-        let (settings, digests) = parsed.check().map_err(|it| self.refuse(it))?;
+        let parsed: Config = documents::parse(config)
+            .map_err(|problem| self.part_error("the configuration", problem))?;
+        let (settings, digests) = parsed.check().map_err(|problem| self.error(problem))?;
         if digests.len() != count {
-            let listed = digests.len();
-            return Err(self.refuse(format!(
-                "it has {count} layers, but its configuration lists {listed}"
+            return Err(self.error(format!(
+                "it has {count} layers, but its configuration lists {}",
+                digests.len()
             )));
         }
         let mut layers = Vec::new();
         for (number, digest) in digests.iter().enumerate() {
-            let what = format!("layer {} of {}", number + 1, self.what);
+            let name = format!("layer {} of {}", number + 1, self.name);
             let step = format!("{verb} layer {} of {count}", number + 1);
-            let path = self.layer(digest, Some(digest), &what, &step, || open(number))?;
+            let path = self.import_layer(digest, Some(digest), &name, &step, || open(number))?;
             let digest = digest.to_string();
             layers.push(Layer { digest, path });
         }
@@ -135,11 +140,15 @@ impl<'a> Store<'a> {
     }
 
     /// Stores a tar under the digest of its file, and leaves the whole budget for what it holds.
-    pub(super) fn tarball(&mut self, packed: Packed, digest: &Digest) -> Result<PathBuf, Error> {
-        let path = self.layer(
+    pub(super) fn import_tarball(
+        &mut self,
+        packed: PackedLayer,
+        digest: &Digest,
+    ) -> Result<PathBuf, Error> {
+        let path = self.import_layer(
             digest,
             None,
-            &self.what.clone(),
+            &self.name.clone(),
             "unpacking the archive",
             || Ok(packed),
         );
@@ -147,16 +156,17 @@ impl<'a> Store<'a> {
         path
     }
 
-    /// The uncompressed tar that is kept under `key`. `content` is the digest that it must have.
-    fn layer<'b>(
+    /// The uncompressed tar that is kept under `key`. `tar_digest` is the digest that it must have.
+    fn import_layer<'b>(
         &mut self,
         key: &Digest,
-        content: Option<&Digest>,
-        what: &str,
+        tar_digest: Option<&Digest>,
+        name: &str,
         step: &str,
-        open: impl FnOnce() -> Result<Packed<'b>, Problem>,
+        open: impl FnOnce() -> Result<PackedLayer<'b>, Problem>,
     ) -> Result<PathBuf, Error> {
-        let (progress, mut is_counted) = (self.progress, false);
+        let progress = self.progress;
+        let mut is_charged = false;
         let waiting = |_| {
             progress(Progress::Step {
                 name: format!("waiting for another build, which is {step}"),
@@ -165,33 +175,38 @@ impl<'a> Store<'a> {
         };
         let key = Key::new("layer").with(key.to_string());
         let entry = self.cache.get_or_build(&key, &waiting, |folder| {
-            is_counted = true;
-            let packed = open().map_err(|problem| refuse(what, problem))?;
+            is_charged = true;
+            let packed = open().map_err(|problem| image_error(name, problem))?;
             let size = packed.size;
+            tracing::debug!(bytes = size, "{step}");
             Budget::new(self.limits)
-                .spend(0, size)
-                .map_err(|it| refuse(what, it))?;
+                .charge(0, size)
+                .map_err(|problem| image_error(name, problem))?;
             let report = |done| {
-                let (name, count) = (step.into(), Some((done, size)));
-                progress(Progress::Step { name, count });
+                progress(Progress::Step {
+                    name: step.into(),
+                    count: Some((done, size)),
+                });
             };
             let path = folder.join(LAYER_FILE);
-            unpack(packed, content, &path, &mut self.budget, &report)
+            unpack(packed, tar_digest, &path, &mut self.budget, &report)
                 .context("write", &path)?
-                .map_err(|problem| refuse(what, problem))
+                .map_err(|problem| image_error(name, problem))
         })?;
         let path = entry.path().join(LAYER_FILE);
-        if !is_counted {
+        if !is_charged {
             let size = path.metadata().context("read", &path)?.len();
-            self.budget.spend(0, size).map_err(|it| refuse(what, it))?;
+            self.budget
+                .charge(0, size)
+                .map_err(|problem| image_error(name, problem))?;
         }
         Ok(path)
     }
 }
 
-/// The configuration and the layers, through any indexes.
-fn descend(
-    blobs: &impl Blobs,
+/// Follows any indexes to an image's manifest, and returns its configuration and its layers.
+fn resolve_indexes(
+    blobs: &impl BlobSource,
     mut manifest: Manifest,
 ) -> Result<(Descriptor, Vec<Descriptor>), Problem> {
     for _ in 0..=MAX_NESTED_INDEXES {
@@ -202,12 +217,12 @@ fn descend(
             return Ok((config, manifest.layers.unwrap_or_default()));
         }
         let index = manifest.manifests.unwrap_or_default();
-        let entry = documents::choose(&index)?;
+        let entry = documents::choose_platform(&index)?;
         let digest = entry.digest()?;
-        manifest = (blobs
+        manifest = blobs
             .manifest(&digest)
-            .and_then(|input| documents::parse(&entry.read(input)?)))
-        .map_err(|problem| format!("the manifest {digest}: {problem}"))?;
+            .and_then(|input| documents::parse(&entry.read(input)?))
+            .map_err(|problem| format!("the manifest {digest}: {problem}"))?;
     }
     Err("its indexes are nested too deeply".into())
 }

@@ -1,29 +1,33 @@
-//! To and from squashfs.
+//! Packing a tree into a squashfs, and reading one back.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Read};
-use std::path::{self, Path, PathBuf};
+use std::path::{self, Path};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
+use tracing::debug;
+
 use super::Tree;
 use super::writer::{Writer, total_size};
-use crate::cache::Progress;
 use crate::error::{Context, Error};
 use crate::problem::Problem;
-use crate::tool::find_program;
+use crate::progress::Progress;
+use crate::tool::{describe_failure, require_program};
 
-/// As for `base`. Files are not compressed: a guest would spend longer unpacking than reading them.
-const OPTIONS: &str = "-quiet -no-progress -exit-on-error -comp lz4 -noD -noF -b 64K -mem 256M \
+/// The same as for the template `base`. Files are not compressed: a guest would spend longer
+/// unpacking than reading them.
+const SQFSTAR_OPTIONS: &str = "-quiet -no-progress -exit-on-error -comp lz4 -noD -noF -b 64K -mem 256M \
     -root-mode 755 -root-uid 0 -root-gid 0";
-const REPORT_EVERY: u64 = 4 << 20;
+const REPORT_EVERY_BYTES: u64 = 4 << 20;
+const TITLE: &str = "a template's disk";
 
 impl Tree {
     /// Adds one of Spacelet's own disks over what is there. No name in it is a whiteout.
     ///
-    /// Until the tree is dropped, a copy with no name takes room in the folder `scratch`.
+    /// Until the tree is dropped, an unnamed copy takes space in the folder `scratch`.
     pub fn apply_disk(&mut self, squashfs: &Path, scratch: &Path) -> Result<(), Error> {
-        let sqfs2tar = program("sqfs2tar", "squashfs-tools-ng")?;
+        let sqfs2tar = require_program("sqfs2tar", "squashfs-tools-ng", TITLE)?;
         File::open(squashfs).context("open", squashfs)?;
         let tar = tempfile::tempfile_in(scratch).context("create a file in", scratch)?;
         let child = Command::new(&sqfs2tar)
@@ -33,7 +37,7 @@ impl Tree {
             .stderr(Stdio::piped())
             .spawn()
             .context("run", &sqfs2tar)?;
-        finish(child, "sqfs2tar")
+        wait_for_success(child, "sqfs2tar")
             .map_err(io::Error::other)
             .context("read", squashfs)?;
         self.apply_plain(tar, &squashfs.to_string_lossy())
@@ -41,7 +45,7 @@ impl Tree {
 
     /// Creates or replaces the root disk `squashfs`. If that fails, no file is left.
     pub fn pack(&self, squashfs: &Path, progress: &dyn Fn(Progress)) -> Result<(), Error> {
-        let sqfstar = program("sqfstar", "squashfs-tools")?;
+        let sqfstar = require_program("sqfstar", "squashfs-tools", TITLE)?;
         File::create(squashfs).context("create", squashfs)?;
         self.run_sqfstar(&sqfstar, squashfs, progress)
             .inspect_err(|_| drop(fs::remove_file(squashfs)))
@@ -55,13 +59,17 @@ impl Tree {
     ) -> Result<(), Error> {
         let total = total_size(&self.root);
         let report = |done| {
-            let (name, count) = ("packing the disk".into(), Some((done, total)));
-            progress(Progress::Step { name, count });
+            progress(Progress::Step {
+                name: "packing the disk".into(),
+                count: Some((done, total)),
+            });
         };
-        let (mut done, mut reported) = (0, 0);
-        let mut wrote = |size| {
+        debug!(?squashfs, bytes = total, "packing a disk");
+        let mut done = 0;
+        let mut reported = 0;
+        let mut on_file = |size| {
             done += size;
-            if done - reported >= REPORT_EVERY {
+            if done - reported >= REPORT_EVERY_BYTES {
                 reported = done;
                 report(done);
             }
@@ -72,7 +80,7 @@ impl Tree {
         let child = Command::new(sqfstar)
             // SOURCE_DATE_EPOCH would change the files' times.
             .env_clear()
-            .args(OPTIONS.split(' '))
+            .args(SQFSTAR_OPTIONS.split(' '))
             // Version 4.5 can give a file the wrong bytes when it looks for duplicates.
             .args(["-no-duplicates", "-force"])
             .arg(path::absolute(squashfs).context("locate", squashfs)?)
@@ -82,9 +90,12 @@ impl Tree {
             .spawn()
             .context("run", sqfstar)?;
         let (written, packed) = thread::scope(|scope| {
-            let packing = scope.spawn(|| finish(child, "sqfstar"));
+            let packing = scope.spawn(|| wait_for_success(child, "sqfstar"));
             let input = BufWriter::with_capacity(256 << 10, input);
-            (Writer::write(&self.root, input, &mut wrote), packing.join())
+            (
+                Writer::write(&self.root, input, &mut on_file),
+                packing.join(),
+            )
         });
         match (
             written,
@@ -99,25 +110,16 @@ impl Tree {
     }
 }
 
-fn program(name: &str, package: &'static str) -> Result<PathBuf, Error> {
-    find_program(name).ok_or_else(|| Error::MissingPackages {
-        title: "a template's disk",
-        packages: vec![package],
-    })
-}
-
-/// Waits for a program, and gives the start of its complaints if it fails.
-fn finish(mut child: Child, name: &str) -> Result<(), Problem> {
-    let mut complaint = Vec::new();
+/// Waits for a program, and returns the start of its standard error if it fails.
+fn wait_for_success(mut child: Child, name: &str) -> Result<(), Problem> {
+    let mut message = Vec::new();
     if let Some(mut stderr) = child.stderr.take() {
-        let _ = stderr.by_ref().take(400).read_to_end(&mut complaint);
+        let _ = stderr.by_ref().take(400).read_to_end(&mut message);
         let _ = io::copy(&mut stderr, &mut io::sink());
     }
     let status = child.wait().map_err(|error| error.to_string())?;
     if status.success() {
         return Ok(());
     }
-    let complaint = String::from_utf8_lossy(&complaint);
-    let words: Vec<_> = complaint.split_whitespace().collect();
-    Err(format!("{name} ended with {status}: {}", words.join(" ")))
+    Err(describe_failure(name, status, &message))
 }
