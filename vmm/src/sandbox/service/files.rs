@@ -1,5 +1,6 @@
 //! A sandbox's files.
 
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -8,7 +9,7 @@ use spacelet_error::{Error, Result};
 use spacelet_protocol::Bytes;
 use spacelet_protocol::service::{Action, Answer, Call};
 
-use super::command::check_path;
+use super::command::{check_path, os};
 use super::file_info::{FileInfo, describe};
 use super::line::{Client, Line};
 use super::transfer::{FileReader, FileWriter};
@@ -144,6 +145,72 @@ impl<M: Mode> Files<M> {
     pub fn make_folder(&self, path: impl AsRef<Path>) -> M::Result<'static, bool> {
         let line = self.call(&path, Action::MakeFolder);
         M::drive(async { Ok(line.await?.receive().await? != Answer::Done) })
+    }
+
+    /// As [`make_folder`](Self::make_folder), but gives each new folder to the account `owner` and
+    /// its primary group. An empty name means the template's account.
+    ///
+    /// A sandbox that an older release started refuses this as `Unsupported`.
+    pub fn make_folder_for(
+        &self,
+        path: impl AsRef<Path>,
+        owner: impl Into<String>,
+    ) -> M::Result<'static, bool> {
+        let line = self.call(&path, Action::MakeFolderFor(owner.into()));
+        M::drive(async { Ok(line.await?.receive().await? != Answer::Done) })
+    }
+
+    /// Gives a file or a folder to the account `owner` and its primary group. An empty name means
+    /// the template's account. A link is followed.
+    ///
+    /// A sandbox that an older release started refuses this as `Unsupported`.
+    pub fn set_owner(
+        &self,
+        path: impl AsRef<Path>,
+        owner: impl Into<String>,
+    ) -> M::Result<'static, ()> {
+        let line = self.call(&path, Action::SetOwner(owner.into()));
+        M::drive(async { line.await?.done().await })
+    }
+
+    /// Reads the extended attributes whose names start with `prefix`, each as its full name and its
+    /// value. A link is followed.
+    ///
+    /// A sandbox that an older release started refuses this as `Unsupported`.
+    pub fn xattrs(
+        &self,
+        path: impl AsRef<Path>,
+        prefix: impl AsRef<OsStr>,
+    ) -> M::Result<'static, Vec<(OsString, Vec<u8>)>> {
+        let prefix = bytes(prefix);
+        let line = self.call(&path, Action::GetXattrs { prefix });
+        M::drive(async {
+            let mut line = line.await?;
+            let Answer::Xattrs(xattrs) = line.receive().await? else {
+                return Err(line.out_of_turn());
+            };
+            Ok(xattrs
+                .into_iter()
+                .map(|(name, value)| (os(&name), value.into_vec()))
+                .collect())
+        })
+    }
+
+    /// Sets extended attributes, each a full name and a value, in order and up to the first failure.
+    /// The file keeps its other attributes. A link is followed.
+    ///
+    /// A sandbox that an older release started refuses this as `Unsupported`.
+    pub fn set_xattrs(
+        &self,
+        path: impl AsRef<Path>,
+        xattrs: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<[u8]>)>,
+    ) -> M::Result<'static, ()> {
+        let xattrs = xattrs
+            .into_iter()
+            .map(|(name, value)| (bytes(name), Bytes::from(value.as_ref())))
+            .collect();
+        let line = self.call(&path, Action::SetXattrs(xattrs));
+        M::drive(async { line.await?.done().await })
     }
 
     /// Moves a file or a folder within its file system, and makes the new parent folders. A file
