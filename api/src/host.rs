@@ -1,66 +1,67 @@
-//! Chooses between this machine's KVM and the emulated host.
+//! Chooses between this machine's KVM and the emulated host, and runs a command on the latter.
 
-use std::ffi::OsString;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
-use spacelet_benches::Clock;
+use spacelet_emulator::Launch;
+use spacelet_server::report::Clock;
 use spacelet_vmm::internal::Home;
 use spacelet_vmm::{Error, Hypervisor, Program};
 
-use crate::emulated::{self, Extras, Launch, View};
-use crate::failure::{Failure, Result, say};
+use crate::console::say;
+use crate::failure::{Context, Failure, Result};
 use crate::{jail, progress};
 
-const SETTING: &str = "SPACELET_EMULATE";
+const EMULATE_VARIABLE: &str = "SPACELET_EMULATE";
 /// For the emulated host's own kernel and page cache, on top of what its guests may use.
 const HOST_MEMORY_MIB: u64 = 1024;
-/// Code runs some twenty times slower there.
+/// A program's default timeout on the emulated host, where code runs some twenty times slower.
 const EMULATED_TIMEOUT: Duration = Duration::from_secs(600);
-
 /// Where in the state folder servers keep their keys and sandboxes.
 const SERVER_FOLDERS: [&str; 2] = ["server", "private"];
 
 /// Where VMs can run.
 pub enum Host {
-    Here,
-    Emulated(Emulation),
+    /// In this process's own KVM. That includes a process that is on the emulated host already.
+    Native,
+    Emulated(EmulatedHost),
 }
 
-pub struct Emulation {
+pub struct EmulatedHost {
     /// Why this machine's KVM isn't used.
-    pub why: String,
+    pub reason: String,
+    /// Whether the clock is to count instructions.
     pub counted: bool,
-    pub extras: Extras,
-    pub is_announced: bool,
+    /// Set this to leave out the notice that the emulated host is used.
+    pub quiet: bool,
 }
 
 pub fn choose() -> Result<Host> {
-    let setting = env::var_os(SETTING).unwrap_or_default();
+    if spacelet_emulator::is_inside() {
+        return Ok(Host::Native);
+    }
+    let setting = env::var_os(EMULATE_VARIABLE).unwrap_or_default();
     let may_emulate = match setting.to_str() {
-        _ if emulated::is_inside() => return Ok(Host::Here),
         Some("" | "auto") => true,
         Some("never") => false,
         Some("always") => {
-            return Ok(Host::Emulated(Emulation::because(format!(
-                "{SETTING} is always"
-            ))));
+            let reason = format!("{EMULATE_VARIABLE} is always");
+            return Ok(Host::Emulated(EmulatedHost::new(reason)));
         }
         _ => {
             return Err(Failure::usage(format!(
-                "{SETTING} is {setting:?}, but must be auto, never or always"
+                "{EMULATE_VARIABLE} is {setting:?}, but must be auto, never or always"
             )));
         }
     };
     match Hypervisor::open().and_then(|hypervisor| hypervisor.check()) {
-        Ok(()) => Ok(Host::Here),
+        Ok(()) => Ok(Host::Native),
         Err(Error::KvmUnusable { why, .. }) if may_emulate => {
-            Ok(Host::Emulated(Emulation::because(why)))
+            Ok(Host::Emulated(EmulatedHost::new(why)))
         }
-        Err(Error::KvmUnusable { why, .. }) => Err(Failure::ours(format!(
-            "{why}, and {SETTING} is never; turn on hardware virtualization, or unset that"
+        Err(Error::KvmUnusable { why, .. }) => Err(Failure::internal(format!(
+            "{why}, and {EMULATE_VARIABLE} is never; turn on hardware virtualization, or unset that"
         ))),
         Err(other) => Err(other.into()),
     }
@@ -68,104 +69,81 @@ pub fn choose() -> Result<Host> {
 
 /// The kind of time that this process measures.
 pub fn clock() -> Clock {
-    match (emulated::is_counted(), emulated::is_inside()) {
-        (true, _) => Clock::Counted,
-        (_, true) => Clock::Emulated,
-        _ => Clock::Native,
+    if spacelet_emulator::is_counted() {
+        Clock::Counted
+    } else if spacelet_emulator::is_inside() {
+        Clock::Emulated
+    } else {
+        Clock::Native
     }
 }
 
-/// The same, for reports.
-pub fn report_clock() -> spacelet_server::report::Clock {
-    use spacelet_server::report::Clock as Reported;
-    match clock() {
-        Clock::Native => Reported::Native,
-        Clock::Counted => Reported::Counted,
-        Clock::Emulated => Reported::Emulated,
-    }
-}
-
-/// For a program that is given none.
+/// The timeout of a program that is given none.
 pub fn default_timeout() -> Duration {
-    match emulated::is_inside() {
-        true => EMULATED_TIMEOUT,
-        false => Program::DEFAULT_TIMEOUT,
+    if spacelet_emulator::is_inside() {
+        EMULATED_TIMEOUT
+    } else {
+        Program::DEFAULT_TIMEOUT
     }
 }
 
-impl Emulation {
-    fn because(why: String) -> Self {
+/// A launch of this same command line on the emulated host, with `guest_memory` bytes for its VMs.
+///
+/// It sees the system's folders, the state folder and the user's templates. The caller adds the rest.
+pub fn relaunch(guest_memory: u64) -> Result<Launch> {
+    let binary = env::current_exe().context("find our own binary")?;
+    let mut command = vec![binary.into_os_string()];
+    command.extend(env::args_os().skip(1));
+    let home = Home::from_env()?;
+    // A folder that doesn't exist isn't shared, and could not be made from inside.
+    _ = fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(home.templates());
+    let mut variables = home.as_variables();
+    variables.extend(
+        env::vars_os().filter(|(name, _)| jail::VARIABLES.iter().any(|known| name == known)),
+    );
+    Ok(Launch {
+        command,
+        env: variables,
+        writable: vec![home.templates().into()],
+        state_folder: home.folder().into(),
+        private_folders: SERVER_FOLDERS.map(|name| home.folder().join(name)).into(),
+        memory_mib: (guest_memory >> 20) + HOST_MEMORY_MIB,
+        strict_jail: jail::from_env()?.strict,
+        ..Launch::default()
+    })
+}
+
+impl EmulatedHost {
+    pub fn new(reason: impl Into<String>) -> Self {
         Self {
-            why,
+            reason: reason.into(),
             counted: false,
-            extras: Extras::default(),
-            is_announced: false,
+            quiet: false,
         }
     }
 
-    pub fn counted() -> Self {
-        Self {
-            counted: true,
-            ..Self::because("only it can count instructions".into())
-        }
-    }
-
-    /// Says that it is used, unless that has been said.
     pub fn announce(&self) {
-        if !self.is_announced {
-            say(format_args!(
-                "using the emulated host, which is slow and no security boundary: {}",
-                self.why
-            ));
+        say(format_args!(
+            "using the emulated host, which is slow and no security boundary: {}",
+            self.reason
+        ));
+    }
+
+    /// Boots the emulated host, runs `launch` on it, and returns the exit status.
+    pub fn run(&self, mut launch: Launch) -> Result<u8> {
+        if !self.quiet {
+            self.announce();
         }
-    }
-
-    pub fn with(self, extras: Extras) -> Self {
-        Self { extras, ..self }
-    }
-
-    /// Runs this same command on the emulated host, which sees little more than the paths given.
-    pub fn rerun(self, read: Vec<PathBuf>, write: Vec<PathBuf>, guest_memory: u64) -> Result<u8> {
-        self.rerun_with(Vec::new(), View::Only { read, write }, guest_memory)
-    }
-
-    pub fn rerun_with(
-        self,
-        more_arguments: Vec<OsString>,
-        view: View,
-        guest_memory: u64,
-    ) -> Result<u8> {
-        let binary = env::current_exe()
-            .map_err(|error| Failure::ours(format!("cannot find our own binary: {error}")))?;
-        let command = [binary.into()]
-            .into_iter()
-            .chain(env::args_os().skip(1))
-            .chain(more_arguments);
-        self.run(command.collect(), view, guest_memory)
-    }
-
-    pub fn run(mut self, command: Vec<OsString>, view: View, guest_memory: u64) -> Result<u8> {
-        let home = Home::from_env()?;
-        self.extras.env.extend(home.as_variables());
-        // One that doesn't exist could not be made from inside.
-        _ = fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(home.templates());
-        self.extras.state.push(home.templates().into());
-        let given = |name: &str| Some((name.into(), env::var_os(name)?));
-        (self.extras.env).extend(jail::VARIABLES.into_iter().filter_map(given));
-        self.announce();
-        let launch = Launch {
-            command,
-            view,
-            counted: self.counted,
-            memory_mib: (guest_memory >> 20) + HOST_MEMORY_MIB,
-            extras: self.extras,
-            state: home.folder().into(),
-            private: SERVER_FOLDERS.map(|name| home.folder().join(name)).into(),
-            is_strict: jail::from_env()?.strict,
+        launch.counted = self.counted;
+        let warn = |gaps: &[String]| {
+            let gaps = gaps.join(", and without ");
+            say(format_args!("warning: QEMU's jail goes without {gaps}"));
         };
-        Ok(emulated::run(launch, &home.cache(), &progress::reporter())?)
+        let cache = Home::from_env()?.cache();
+        spacelet_emulator::run(launch, &cache, &progress::reporter(), &warn)
+            .map_err(Failure::internal)
     }
 }

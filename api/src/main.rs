@@ -1,25 +1,28 @@
-//! The `spacelet` command.
+//! The `spacelet` command: arguments in, text out.
+//!
+//! Each subcommand has a module in [`commands`]. One that needs a VM asks [`host`] where VMs can run.
+//! Without a usable KVM, it runs its own command line again on the emulated host. The first process
+//! is then called the *outer* one, and the second the *inner* one.
 
 mod commands;
-mod emulated;
+mod console;
 mod failure;
 mod host;
-mod hosting;
 mod jail;
+mod logging;
 mod network;
-mod output;
 mod progress;
+mod server;
 
 use std::env;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-
-use spacelet_server::units;
+use spacelet_server::report::Record;
 
 use crate::commands::{
-    bench, boot, doctor, mcp, policy, run, sandbox, serve, setup, template, with_kvm,
+    bench, boot, doctor, manual, mcp, policy, run, sandbox, serve, setup, ship, template, with_kvm,
 };
 use crate::failure::Failure;
 
@@ -53,20 +56,25 @@ enum Command {
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Write the man pages, and completions for bash, zsh and fish
-    Manual(commands::manual::Arguments),
+    Manual(manual::Arguments),
     #[command(hide = true)]
-    Ship(commands::ship::Arguments),
-    #[command(name = emulated::AGENT_COMMAND, hide = true)]
+    Ship(ship::Arguments),
+    #[command(name = spacelet_emulator::AGENT_COMMAND, hide = true)]
     EmulatedHostAgent,
-    #[command(name = emulated::JAIL_COMMAND, hide = true)]
+    #[command(name = spacelet_emulator::JAIL_COMMAND, hide = true)]
     EmulatedHostJail,
 }
 
 fn main() -> ExitCode {
     let command = match Command::try_parse() {
         Ok(command) => command,
-        Err(error) => return refuse(&error).into(),
+        Err(error) => return report_usage_error(&error).into(),
     };
+    if matches!(command, Command::Serve(_)) {
+        logging::start_server_log();
+    } else {
+        logging::start_text_log();
+    }
     let status = match command {
         Command::Run(arguments) => run::main(&arguments),
         Command::Serve(arguments) => serve::main(&arguments),
@@ -79,23 +87,30 @@ fn main() -> ExitCode {
         Command::WithKvm(arguments) => with_kvm::main(arguments),
         Command::Boot(arguments) => boot::main(&arguments),
         Command::Bench(benchmark) => bench::main(&benchmark),
-        Command::Manual(arguments) => commands::manual::main(&arguments, &Command::command()),
-        Command::Ship(arguments) => commands::ship::main(&arguments),
-        Command::EmulatedHostAgent => return emulated::agent_main(),
-        Command::EmulatedHostJail => return emulated::jail_main(),
+        Command::Manual(arguments) => manual::main(&arguments, &Command::command()),
+        Command::Ship(arguments) => ship::main(&arguments),
+        Command::EmulatedHostAgent => spacelet_emulator::run_agent()
+            .map(|()| 1)
+            .map_err(|error| Failure::new(1, error)),
+        Command::EmulatedHostJail => {
+            let Err(error) = spacelet_emulator::exec_jailed_qemu();
+            // The outer process quotes this line, so it gets no prefix.
+            eprintln!("{error}");
+            Ok(1)
+        }
     };
-    status.unwrap_or_else(|failure| failure.report()).into()
+    status.unwrap_or_else(console::report).into()
 }
 
-/// Reports a wrong command line as any other failure, unless the answer is the help or the version.
-fn refuse(error: &clap::Error) -> u8 {
+/// Reports a wrong command line as any other failure, unless clap has the help or the version to print.
+fn report_usage_error(error: &clap::Error) -> u8 {
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         error.exit();
     }
     let failure = Failure::from(error);
     let mut words = env::args_os().skip(1);
     if words.next().is_some_and(|word| word == "run") && words.any(|word| word == "--json") {
-        run::print_refusal(&failure);
+        _ = run::print_json(&Record::default(), Some(&failure));
     }
-    failure.report()
+    console::report(failure)
 }

@@ -6,15 +6,15 @@ use std::time::Instant;
 
 use spacelet_vmm::Progress;
 
-use crate::failure::say;
+use crate::console::say;
 
-/// A receiver for a build's progress. A terminal gets one line that changes; a log gets a line
+/// A callback for a build's progress. A terminal gets one line that changes; a log gets a line
 /// for each step, and for each tenth of one.
 pub fn reporter() -> impl Fn(Progress) + Send + Sync {
-    let display = Mutex::new(Display {
+    let display = Mutex::new(ProgressDisplay {
         is_terminal: io::stderr().is_terminal(),
         started: Instant::now(),
-        shown: None,
+        last_line: None,
     });
     move |progress| {
         display
@@ -24,13 +24,14 @@ pub fn reporter() -> impl Fn(Progress) + Send + Sync {
     }
 }
 
-struct Display {
+struct ProgressDisplay {
     is_terminal: bool,
     started: Instant,
-    shown: Option<String>,
+    /// The step on the last line, if nothing was printed after it.
+    last_line: Option<String>,
 }
 
-impl Display {
+impl ProgressDisplay {
     fn show(&mut self, progress: Progress) {
         match progress {
             Progress::Waiting => {
@@ -43,36 +44,36 @@ impl Display {
             Progress::Step { name, count } => {
                 let stride = if self.is_terminal { 1 } else { 10 };
                 let percent = count.and_then(|(done, total)| (done * 100).checked_div(total));
-                self.line(match percent {
+                self.print_step(match percent {
                     Some(percent) => format!("{name} {}%", percent / stride * stride),
                     None => name,
                 });
             }
             Progress::Output { line } => {
-                let _ = io::stderr().write_all(format!("    {line}\n").as_bytes());
-                self.shown = None;
+                _ = io::stderr().write_all(format!("    {line}\n").as_bytes());
+                self.last_line = None;
             }
             Progress::Finished => {
-                self.line(format!("done in {} s", self.started.elapsed().as_secs()));
-                self.shown = None;
+                self.print_step(format!("done in {} s", self.started.elapsed().as_secs()));
+                self.last_line = None;
             }
             _ => {}
         }
     }
 
-    fn line(&mut self, text: String) {
-        if self.shown.as_ref() == Some(&text) {
+    fn print_step(&mut self, text: String) {
+        if self.last_line.as_ref() == Some(&text) {
             return;
         }
-        // Each line is ended, so that an error can follow it; the next moves up and replaces it.
-        // A template's steps stay, since their output follows them.
+        // Each line ends in a newline, so that an error can follow it. The next moves up and replaces it.
+        // The steps of a template's recipe are not replaced, since their output follows them.
         let replaces = self.is_terminal
             && self
-                .shown
+                .last_line
                 .as_ref()
-                .is_some_and(|it| !it.starts_with("step "));
+                .is_some_and(|line| !line.starts_with("step "));
         let erase = if replaces { "\x1b[A\x1b[2K" } else { "" };
-        let _ = io::stderr().write_all(format!("{erase}  {text}\n").as_bytes());
-        self.shown = Some(text);
+        _ = io::stderr().write_all(format!("{erase}  {text}\n").as_bytes());
+        self.last_line = Some(text);
     }
 }

@@ -8,18 +8,20 @@ use std::time::Duration;
 use std::{process, thread};
 
 use clap::Args;
-use spacelet_vmm::internal::cache::Recipe;
+use spacelet_emulator::BlockingWriter;
+use spacelet_server::report::EXIT_TIMED_OUT;
+use spacelet_server::units;
 use spacelet_vmm::internal::{self, Home};
 use spacelet_vmm::{Attachments, BootConfig, Hypervisor, StopReason, Vm};
 
-use super::MachineSize;
-use crate::failure::{Failure, Result, TIMED_OUT, output_status, say};
+use super::sizes::MachineSize;
+use crate::console::{self, say};
+use crate::failure::{Failure, Result, output_error_status};
 use crate::host::{self, Host};
-use crate::output::Blocking;
-use crate::{progress, units};
+use crate::progress;
 
-/// The port's buffer holds 64 bytes, and says nothing when it has room again.
-const INPUT_RETRY: Duration = Duration::from_millis(10);
+/// The serial port's buffer holds 64 bytes, and gives no notice when it has room again.
+const INPUT_RETRY_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -46,28 +48,34 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    let named = arguments
+    let user_files = arguments
         .kernel
         .iter()
         .chain(&arguments.initrd)
         .chain(&arguments.disk);
-    named.clone().try_for_each(|path| open(path).map(drop))?;
+    for path in user_files.clone() {
+        open(path)?;
+    }
     let host = host::choose()?;
-    let root = (arguments.template.as_deref())
+    let root = arguments
+        .template
+        .as_deref()
         .map(|name| internal::root_disk(name, &progress::reporter()))
         .transpose()?;
-    let kernel = arguments
-        .kernel
-        .clone()
-        .map_or_else(|| built(&internal::KERNEL, internal::KERNEL_IMAGE), Ok)?;
+    let kernel = match &arguments.kernel {
+        Some(path) => path.clone(),
+        None => build_kernel()?,
+    };
 
     let MachineSize { cpus, memory } = arguments.size;
     let mut config = BootConfig::new(open(&kernel)?)
         .cmdline(&arguments.cmdline)
         .cpus(cpus)
         .memory(memory);
-    if let Host::Emulated(emulation) = host {
-        return emulation.rerun(named.cloned().collect(), Vec::new(), memory);
+    if let Host::Emulated(emulated) = host {
+        let mut launch = host::relaunch(memory)?;
+        launch.readable.extend(user_files.cloned());
+        return emulated.run(launch);
     }
     if let Some(initrd) = &arguments.initrd {
         config = config.initrd(open(initrd)?);
@@ -77,14 +85,14 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         attachments = attachments.disk(open(disk)?);
     }
     let vm = Arc::new(Vm::boot(&Hypervisor::open()?, &config, attachments)?);
-    let typist = vm.clone();
-    thread::spawn(move || type_input(&typist));
+    let input_vm = vm.clone();
+    thread::spawn(move || forward_input(&input_vm));
     match vm.wait_timeout(arguments.timeout.unwrap_or(Duration::MAX)) {
         Some(StopReason::Rebooted) => Ok(0),
-        Some(reason) => Err(Failure::ours(reason)),
+        Some(reason) => Err(Failure::internal(reason)),
         None => {
             say("the VM was still running at its --timeout");
-            Ok(TIMED_OUT)
+            Ok(EXIT_TIMED_OUT)
         }
     }
 }
@@ -94,8 +102,8 @@ struct Console;
 
 impl Write for Console {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if let Err(error) = Blocking(io::stdout()).write_all(bytes) {
-            let status = output_status(&error).unwrap_or_else(|failure| failure.report());
+        if let Err(error) = BlockingWriter(io::stdout()).write_all(bytes) {
+            let status = output_error_status(error).unwrap_or_else(console::report);
             process::exit(status.into());
         }
         Ok(bytes.len())
@@ -110,17 +118,20 @@ fn open(path: &Path) -> Result<File> {
     File::open(path).map_err(|error| Failure::unreadable(path, &error))
 }
 
-fn built(recipe: &Recipe, file: &str) -> Result<PathBuf> {
+fn build_kernel() -> Result<PathBuf> {
     let entry = Home::from_env()?
         .cache()
-        .build(recipe, &progress::reporter());
-    Ok(entry.map_err(Failure::ours)?.path().join(file))
+        .build(&internal::KERNEL, &progress::reporter());
+    Ok(entry
+        .map_err(Failure::internal)?
+        .path()
+        .join(internal::KERNEL_IMAGE))
 }
 
-fn type_input(vm: &Vm) {
+fn forward_input(vm: &Vm) {
     for byte in io::stdin().lock().bytes().map_while(io::Result::ok) {
         while vm.send_console_input(&[byte]) == 0 {
-            thread::sleep(INPUT_RETRY);
+            thread::sleep(INPUT_RETRY_DELAY);
         }
     }
 }

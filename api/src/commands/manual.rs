@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Command};
 use clap_complete::Shell;
 
-use crate::failure::{Failure, Result};
+use crate::failure::{Context, Result};
 
-const PAGES: &str = "man/man1";
+const MAN_FOLDER: &str = "man/man1";
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Bash, "bash-completion/completions", "spacelet"),
     (Shell::Fish, "fish/vendor_completions.d", "spacelet.fish"),
@@ -23,30 +23,33 @@ pub struct Arguments {
     folder: PathBuf,
 }
 
-/// `command` is the whole command line.
+/// `command` is the definition of the whole command line.
 pub fn main(arguments: &Arguments, command: &Command) -> Result<u8> {
     // Completions would offer the hidden subcommands too.
-    let shown = command.get_subcommands().filter(|it| !it.is_hide_set());
+    let shown = command
+        .get_subcommands()
+        .filter(|subcommand| !subcommand.is_hide_set());
     let command = Command::new("spacelet")
         .version(env!("CARGO_PKG_VERSION"))
         .about(command.get_about().cloned().unwrap_or_default())
         .subcommand_required(true)
         .subcommands(shown.cloned());
 
-    fill(&arguments.folder.join(PAGES), |folder| {
+    write_in(&arguments.folder.join(MAN_FOLDER), |folder| {
         clap_mangen::generate_to(command.clone(), folder)
     })?;
     for (shell, folder, name) in COMPLETIONS {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut command.clone(), "spacelet", &mut script);
-        fill(&arguments.folder.join(folder), |folder| {
+        write_in(&arguments.folder.join(folder), |folder| {
             fs::write(folder.join(name), script)
         })?;
     }
     Ok(0)
 }
 
-fn fill(folder: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
-    (fs::create_dir_all(folder).and_then(|()| write(folder)))
-        .map_err(|error| Failure::ours(format!("cannot write in {folder:?}: {error}")))
+fn write_in(folder: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    fs::create_dir_all(folder)
+        .and_then(|()| write(folder))
+        .context(format_args!("write in {folder:?}"))
 }

@@ -11,62 +11,6 @@ pub mod sandbox;
 pub mod serve;
 pub mod setup;
 pub mod ship;
+mod sizes;
 pub mod template;
 pub mod with_kvm;
-
-use clap::Args;
-use spacelet_vmm::{Template, TemplateBuilder, internal};
-
-use crate::failure::Result;
-use crate::{jail, progress, units};
-
-#[derive(Args)]
-pub struct MachineSize {
-    /// Virtual CPUs, from 1 to 8
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    pub cpus: u8,
-    /// Memory, such as 512M or 8G
-    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = units::size)]
-    pub memory: u64,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Sandbox")]
-pub struct TemplateChoice {
-    /// The system that the sandbox starts from
-    #[arg(long = "template", value_name = "NAME", default_value = "base")]
-    pub name: String,
-    #[command(flatten)]
-    pub size: SandboxSize,
-}
-
-#[derive(Args)]
-pub struct SandboxSize {
-    #[command(flatten)]
-    pub machine: MachineSize,
-    /// Writable disk
-    #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = units::size)]
-    disk: u64,
-}
-
-impl SandboxSize {
-    pub fn builder(&self, template: &str) -> Result<TemplateBuilder> {
-        let jail = jail::from_env()?;
-        jail::vacate(&jail)?;
-        Ok(Template::builder(template)
-            .cpus(self.machine.cpus)
-            .memory(self.machine.memory)
-            .disk(self.disk)
-            .jail(jail)
-            .on_progress(progress::reporter()))
-    }
-}
-
-impl TemplateChoice {
-    /// Refuses a wrong choice now, ahead of anything slow.
-    pub fn builder(&self) -> Result<TemplateBuilder> {
-        let builder = self.size.builder(&self.name)?;
-        internal::check_settings(&builder)?;
-        Ok(builder)
-    }
-}

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
+use spacelet_server::load_policy;
 use spacelet_vmm::proxy::PolicyInputs;
 
-use crate::failure::{Failure, Result, print};
-use spacelet_server::load_policy;
+use crate::console::print;
+use crate::failure::{Failure, Result};
 
 #[derive(Subcommand)]
 pub enum Action {

@@ -1,17 +1,22 @@
 //! `spacelet serve`.
 
-use std::env;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::{env, io, thread};
 
 use clap::Args;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+use spacelet_server::{Clients, Code, Config, Listener, Settings};
+use spacelet_vmm::proxy::Stream;
 use spacelet_vmm::{Hypervisor, internal};
+use tokio::sync::{mpsc, oneshot};
 
-use crate::emulated;
-use crate::failure::{Failure, Result, say};
+use crate::console::say;
+use crate::failure::{Failure, Result};
 use crate::host::{self, Host};
-use crate::hosting::{self, Hosted};
-use spacelet_server::{Config, Listener, Settings};
+use crate::server;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -30,9 +35,11 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    hosting::start_log();
-    if emulated::has_sockets() {
-        return hosting::serve(Hosted::inside()?, None);
+    if spacelet_emulator::has_link() {
+        let (sender, clients) = mpsc::unbounded_channel::<Box<dyn Stream>>();
+        let (settings, _link) =
+            server::inner_settings(move |client| _ = sender.send(Box::new(client)))?;
+        return serve(settings, Clients::Supplied(clients));
     }
     let mut config = Config::load(arguments.config.as_deref())?;
     config.listen = arguments.listen.unwrap_or(config.listen);
@@ -46,17 +53,17 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         )));
     }
     let needs_whole_jail =
-        is_exposed && matches!(host, Host::Here) && !arguments.allow_incomplete_jail;
-    let mut options = hosting::options()?;
+        is_exposed && matches!(host, Host::Native) && !arguments.allow_incomplete_jail;
+    let mut options = server::options()?;
     options.jail.strict |= needs_whole_jail;
     let settings = Settings::new(config.clone(), options)?;
     if needs_whole_jail {
         check_whole_jail(config.listen)?;
     }
-    let front = Listener::bind(&config)?;
-    let given = env::var_os("SPACELET_API_KEY").filter(|key| !key.is_empty());
-    let given = given.map(|key| key.to_string_lossy().into_owned());
-    if let Some(key) = settings.ensure_first_key(given)? {
+    let listener = Listener::bind(&config)?;
+    let given_key = env::var_os("SPACELET_API_KEY").filter(|key| !key.is_empty());
+    let given_key = given_key.map(|key| key.to_string_lossy().into_owned());
+    if let Some(key) = settings.ensure_first_key(given_key)? {
         say(format_args!(
             "the first key, which is shown only now: {key}"
         ));
@@ -64,11 +71,40 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     if is_exposed && config.tls.is_none() {
         say("warning: without [tls], keys cross the network in the clear");
     }
-    say(format_args!("listening on {front}"));
+    say(format_args!("listening on {listener}"));
     match host {
-        Host::Here => hosting::serve(Hosted::open(settings)?, Some(front)),
-        Host::Emulated(emulation) => hosting::lend(settings, emulation, Some(front)),
+        Host::Native => serve(settings, Clients::Listener(listener)),
+        Host::Emulated(emulated) => server::run_emulated(&settings, &emulated, Some(listener)),
     }
+}
+
+fn serve(settings: Settings, clients: Clients) -> Result<u8> {
+    server::run(settings, async |server| {
+        let stop = watch_for_stop().map_err(|error| {
+            Code::Internal.because(format!("cannot watch for signals: {error}"))
+        })?;
+        spacelet_server::serve(&server, clients, async { _ = stop.await }).await
+    })
+}
+
+/// Completes at the first signal to stop. A second signal ends the process at once, unless it is
+/// `SIGHUP`, which a closing terminal may send several times.
+fn watch_for_stop() -> io::Result<oneshot::Receiver<()>> {
+    // The inner process gets `SIGINT` for any of the three, so it must not ignore that.
+    let is_watched = |&signal: &i32| {
+        spacelet_emulator::has_link() || !spacelet_emulator::is_signal_ignored(signal)
+    };
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP].into_iter().filter(is_watched))?;
+    let (sender, receiver) = oneshot::channel();
+    thread::spawn(move || {
+        let mut signals = signals.forever();
+        signals.next();
+        _ = sender.send(());
+        if let Some(signal) = signals.find(|signal| *signal != SIGHUP) {
+            _ = emulate_default_handler(signal);
+        }
+    });
+    Ok(receiver)
 }
 
 fn check_whole_jail(address: SocketAddr) -> Result<()> {

@@ -2,8 +2,9 @@
 
 use clap::Args;
 
-use super::TemplateChoice;
-use crate::failure::{Result, say};
+use super::sizes::TemplateChoice;
+use crate::console::say;
+use crate::failure::Result;
 use crate::host::{self, Host};
 
 #[derive(Args)]
@@ -16,12 +17,8 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let builder = arguments.template.builder()?;
     let host = host::choose()?;
     builder.prepare()?;
-    if let Host::Emulated(emulation) = host {
-        return emulation.rerun(
-            Vec::new(),
-            Vec::new(),
-            arguments.template.size.machine.memory,
-        );
+    if let Host::Emulated(emulated) = host {
+        return emulated.run(host::relaunch(arguments.template.size.machine.memory)?);
     }
     builder.open()?;
     say("ready");

@@ -1,4 +1,4 @@
-//! `spacelet ship`, with which `scripts/package` gathers what a release has ready-made.
+//! `spacelet ship`, with which `scripts/package` gathers the prebuilt files of a release.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use clap::Args;
 use spacelet_vmm::internal::{self, Home};
 
 use crate::failure::{Failure, Result};
-use crate::{emulated, progress};
+use crate::progress;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -17,10 +17,11 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     // A new release takes nothing from an installed one.
     let cache = Home::from_env()?.cache().with_shipped(Vec::new());
     let [(_, base), ..] = internal::TEMPLATES;
-    for recipe in [&internal::KERNEL, base, &emulated::RECIPE] {
+    for recipe in [&internal::KERNEL, base, &spacelet_emulator::RECIPE] {
         let entry = cache.build(recipe, &progress::reporter());
-        (entry.and_then(|entry| entry.ship(&recipe.key(), &arguments.folder)))
-            .map_err(Failure::ours)?;
+        entry
+            .and_then(|entry| entry.ship(&recipe.key(), &arguments.folder))
+            .map_err(Failure::internal)?;
     }
     Ok(0)
 }

@@ -6,11 +6,11 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use clap::Args;
+use spacelet_emulator::View;
+use spacelet_server::units;
 
-use crate::emulated::{self, View};
 use crate::failure::{Failure, Result};
-use crate::host::{self, Emulation, Host};
-use crate::units;
+use crate::host::{self, EmulatedHost, Host};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -26,22 +26,30 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<u8> {
-    let host = match arguments.counted && !emulated::is_counted() {
-        true => Host::Emulated(Emulation::counted()),
-        false => host::choose()?,
+    let host = if arguments.counted && !spacelet_emulator::is_counted() {
+        Host::Emulated(EmulatedHost {
+            counted: true,
+            ..EmulatedHost::new("only it can count instructions")
+        })
+    } else {
+        host::choose()?
     };
-    if let Host::Emulated(emulation) = host {
-        return emulation.run(arguments.command, View::Machine, arguments.memory);
+    if let Host::Emulated(emulated) = host {
+        let mut launch = host::relaunch(arguments.memory)?;
+        launch.command = arguments.command;
+        launch.view = View::Everything;
+        return emulated.run(launch);
     }
     let program = &arguments.command[0];
     let error = Command::new(program).args(&arguments.command[1..]).exec();
-    Err(Failure {
-        // As a shell would.
-        status: if error.kind() == ErrorKind::NotFound {
-            127
-        } else {
-            126
-        },
-        ..Failure::ours(format!("cannot run {program:?}: {error}"))
-    })
+    // The statuses that a shell gives.
+    let status = if error.kind() == ErrorKind::NotFound {
+        127
+    } else {
+        126
+    };
+    Err(Failure::new(
+        status,
+        format!("cannot run {program:?}: {error}"),
+    ))
 }

@@ -6,7 +6,7 @@ use clap::Args;
 use spacelet_server::load_policy;
 use spacelet_vmm::proxy::{Policy, PolicyInputs};
 
-use super::publish::Mapping;
+use super::publish::PortMapping;
 use crate::failure::{Failure, Result};
 
 #[derive(Args)]
@@ -27,7 +27,7 @@ pub struct Arguments {
     policy: Option<PathBuf>,
     /// Pass connections to a port here, on loopback by default, into the sandbox; may be repeated
     #[arg(long, value_name = "[[ADDRESS:]HOST_PORT:]GUEST_PORT")]
-    pub publish: Vec<Mapping>,
+    pub publish: Vec<PortMapping>,
     /// Append every verdict to a file, as lines of JSON
     #[arg(long, value_name = "FILE")]
     pub(super) audit: Option<PathBuf>,
@@ -45,15 +45,17 @@ impl Arguments {
             Some(path) => load_policy(path, inputs)?,
             None => Policy::default(),
         };
-        let bad = |flag| move |error| Failure::usage(format!("{flag}: {error}"));
+        let invalid = |flag| move |error| Failure::usage(format!("{flag}: {error}"));
         for rule in &self.allow {
-            policy.allow(rule).map_err(bad("--allow"))?;
+            policy.allow(rule).map_err(invalid("--allow"))?;
         }
         for rule in &self.deny {
-            policy.deny(rule).map_err(bad("--deny"))?;
+            policy.deny(rule).map_err(invalid("--deny"))?;
         }
         for (name, address) in &self.resolve {
-            policy.resolve(name, address).map_err(bad("--resolve"))?;
+            policy
+                .resolve(name, address)
+                .map_err(invalid("--resolve"))?;
         }
         Ok(policy)
     }

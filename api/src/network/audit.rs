@@ -9,34 +9,36 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::failure::{Failure, Result, say};
+use crate::console::say;
+use crate::failure::{Failure, Result};
 
-/// Events beyond these are lost.
-const QUEUED_EVENTS: usize = 8192;
+/// Events that find the queue full are lost.
+const MAX_QUEUED_EVENTS: usize = 8192;
 /// How long the file may take, at the end, for what is still queued.
-const LAST_WRITES: Duration = Duration::from_secs(10);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Dropping it does what [`finish`](Self::finish) does.
 pub struct AuditLog {
-    queue: Queue,
+    queue: AuditQueue,
     written: Arc<AtomicU64>,
     writer: thread::JoinHandle<()>,
     is_finished: bool,
 }
 
+/// Takes events for the log, and counts them.
 #[derive(Clone)]
-pub struct Queue {
+pub struct AuditQueue {
     lines: SyncSender<String>,
-    offered: Arc<AtomicU64>,
-    refused: Arc<AtomicU64>,
+    pushed: Arc<AtomicU64>,
+    dropped: Arc<AtomicU64>,
 }
 
-impl Queue {
+impl AuditQueue {
     /// Never waits. `line` has no line break.
     pub fn push(&self, line: String) {
-        self.offered.fetch_add(1, Relaxed);
+        self.pushed.fetch_add(1, Relaxed);
         if self.lines.try_send(line).is_err() {
-            self.refused.fetch_add(1, Relaxed);
+            self.dropped.fetch_add(1, Relaxed);
         }
     }
 }
@@ -44,15 +46,15 @@ impl Queue {
 impl AuditLog {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::options().append(true).create(true).open(path);
-        file.map(Self::to).map_err(|error| {
+        file.map(Self::new).map_err(|error| {
             Failure::usage(format!(
                 "cannot write {path:?}: {error}; give --audit another file"
             ))
         })
     }
 
-    pub fn to(sink: impl Write + Send + 'static) -> Self {
-        let (lines, queued) = mpsc::sync_channel(QUEUED_EVENTS);
+    pub fn new(sink: impl Write + Send + 'static) -> Self {
+        let (lines, queued) = mpsc::sync_channel(MAX_QUEUED_EVENTS);
         let written = Arc::<AtomicU64>::default();
         let count = written.clone();
         let writer = thread::spawn(move || {
@@ -60,12 +62,11 @@ impl AuditLog {
                 say(format_args!("cannot write the audit log: {error}"));
             }
         });
-        let (offered, refused) = Default::default();
         Self {
-            queue: Queue {
+            queue: AuditQueue {
                 lines,
-                offered,
-                refused,
+                pushed: Arc::default(),
+                dropped: Arc::default(),
             },
             written,
             writer,
@@ -73,11 +74,11 @@ impl AuditLog {
         }
     }
 
-    pub fn queue(&self) -> Queue {
+    pub fn queue(&self) -> AuditQueue {
         self.queue.clone()
     }
 
-    /// Writes what is queued, and reports any loss. Returns whether the log is whole.
+    /// Writes what is queued, and reports any loss. Returns whether the log is complete.
     pub fn finish(&mut self) -> bool {
         self.is_finished = true;
         let lost = self.flush();
@@ -91,10 +92,10 @@ impl AuditLog {
 
     /// Returns how many events were not written.
     fn flush(&self) -> u64 {
-        let deadline = Instant::now() + LAST_WRITES;
-        let offered = self.queue.offered.load(Relaxed);
-        let missing = || offered.saturating_sub(self.written.load(Relaxed));
-        while missing() > self.queue.refused.load(Relaxed)
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
+        let pushed = self.queue.pushed.load(Relaxed);
+        let missing = || pushed.saturating_sub(self.written.load(Relaxed));
+        while missing() > self.queue.dropped.load(Relaxed)
             && !self.writer.is_finished()
             && Instant::now() < deadline
         {
@@ -128,8 +129,8 @@ mod tests {
     #[test]
     fn a_stalled_file_loses_whole_events_and_counts_them() {
         let (reader, writer) = io::pipe().unwrap();
-        let log = AuditLog::to(writer);
-        let total = 3 * QUEUED_EVENTS;
+        let log = AuditLog::new(writer);
+        let total = 3 * MAX_QUEUED_EVENTS;
         (0..total).for_each(|number| log.queue().push(format!("{number:0999}")));
         let reading = thread::spawn(|| io::read_to_string(reader).unwrap());
         let lost = log.flush() as usize;
@@ -137,7 +138,7 @@ mod tests {
         let text = reading.join().unwrap();
         assert!(text.lines().all(|line| line.len() == 999) && text.lines().is_sorted());
         assert_eq!(text.lines().count() + lost, total);
-        assert!(lost > QUEUED_EVENTS);
+        assert!(lost > MAX_QUEUED_EVENTS);
     }
 
     #[test]

@@ -1,218 +1,184 @@
 //! A sandbox's network as the command line sets it up: the policy, published ports and the audit log.
 //!
-//! The proxy always runs beside the VM. On the emulated host, the outer process lends it the real
-//! machine's network, files and variables through three sockets.
+//! The proxy always runs beside the VM. On the emulated host it gets the real machine's network, and
+//! the files and variables that the policy names, through the [`link`] to the outer process.
 
 mod arguments;
 mod audit;
-pub mod outside;
+pub mod link;
 mod publish;
-pub mod relay;
-pub mod tunnel;
+mod relay;
 
-use std::io::{self, BufRead, BufReader};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
-use std::thread;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use spacelet_emulator::{Channel, Launch, encode_frame};
+use spacelet_server::report::EXIT_INTERNAL;
 use spacelet_vmm::proxy::{Policy, PolicyInputs};
 use spacelet_vmm::{Sandbox, SandboxBuilder};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 pub use self::arguments::Arguments;
 use self::audit::AuditLog;
-use self::outside::Outside;
-use self::publish::{Guest, Listener};
+use self::link::{InnerLink, OuterLink, Services, guarded_network};
+use self::publish::{Listener, relay_to_guest};
 use self::relay::Relays;
-use self::tunnel::{Request, Side, Tunnel};
-use crate::emulated::{self, Extras};
-use crate::failure::{Failure, OUR_FAULT, Result};
+use crate::failure::{Context, Result};
+use crate::host::EmulatedHost;
 
-const POLICY_SOCKET: &str = "policy";
-const AUDIT_SOCKET: &str = "audit";
-const TUNNEL_SOCKET: &str = "tunnel";
+const SET_UP: &str = "set up the sandbox's network";
 
-/// Dropping it sends and writes what is left, so it must outlive its sandbox.
+/// Dropping it writes the rest of the audit log, so it must outlive its sandbox.
 pub struct Networking {
-    policy: Arc<Policy>,
-    inputs: PolicyInputs,
+    pub policy: Arc<Policy>,
+    policy_inputs: PolicyInputs,
     listeners: Vec<Listener>,
-    guest: Guest,
-    relays: Relays,
-    /// To the outer process, if this is the inner one.
-    tunnel: Option<Tunnel>,
+    /// In the inner process: clients that the outer one has accepted, each with its port in the guest.
+    forwarded_clients: Option<UnboundedReceiver<(u16, Channel)>>,
     audit: Option<AuditLog>,
+    /// In the inner process. It is dropped after `audit`, which writes to it.
+    link: Option<InnerLink>,
 }
 
-/// A sandbox whose published ports are served.
-pub struct Connected<'a> {
-    pub sandbox: Arc<Sandbox>,
-    relays: &'a Relays,
-}
+/// Drop it before the sandbox: it waits for a program's last response to reach its client.
+pub struct PublishGuard(Relays);
 
-impl Drop for Connected<'_> {
-    /// A program's last answer may still be on its way out.
+impl Drop for PublishGuard {
     fn drop(&mut self) {
-        self.relays.wait_for_deliveries();
+        self.0.wait_for_deliveries();
     }
 }
 
 impl Networking {
     /// Refuses a bad policy, a busy port or an unwritable log now, ahead of anything slow.
     pub fn open(arguments: &Arguments) -> Result<Self> {
-        raise_open_files();
-        if emulated::has_sockets() {
-            return Self::inside(arguments);
+        raise_open_files_limit();
+        if spacelet_emulator::has_link() {
+            return Self::open_inner(arguments);
         }
-        let mut networking = Self::new(arguments, PolicyInputs::default())?;
-        networking.listeners = publish::listen(&arguments.publish)?;
-        networking.audit = arguments.audit.as_deref().map(AuditLog::open).transpose()?;
+        let mut policy_inputs = PolicyInputs::default();
+        let networking = Self {
+            policy: arguments.policy(&mut policy_inputs)?.into(),
+            policy_inputs,
+            listeners: arguments
+                .publish
+                .iter()
+                .map(Listener::bind)
+                .collect::<Result<_>>()?,
+            forwarded_clients: None,
+            audit: arguments.audit.as_deref().map(AuditLog::open).transpose()?,
+            link: None,
+        };
         networking.listeners.iter().for_each(Listener::announce);
         Ok(networking)
     }
 
-    fn new(arguments: &Arguments, mut inputs: PolicyInputs) -> Result<Self> {
+    fn open_inner(arguments: &Arguments) -> Result<Self> {
+        let (sender, clients) = unbounded_channel();
+        let on_client = move |port, client| _ = sender.send((port, client));
+        let link = InnerLink::connect(on_client).context(SET_UP)?;
+        let mut policy_inputs = link.settings().context(SET_UP)?;
+        let audit_channel = arguments.audit.as_ref().map(|_| link.audit_log());
         Ok(Self {
-            policy: arguments.policy(&mut inputs)?.into(),
-            inputs,
+            policy: arguments.policy(&mut policy_inputs)?.into(),
+            policy_inputs,
             listeners: Vec::new(),
-            guest: Guest::default(),
-            relays: Relays::new().map_err(failure)?,
-            tunnel: None,
-            audit: None,
+            forwarded_clients: Some(clients),
+            audit: audit_channel
+                .transpose()
+                .context(SET_UP)?
+                .map(AuditLog::new),
+            link: Some(link),
         })
     }
 
-    fn inside(arguments: &Arguments) -> Result<Self> {
-        let connect = |name| emulated::connect(name).map_err(failure);
-        let inputs = emulated::read_frame(&mut connect(POLICY_SOCKET)?).map_err(failure)?;
-        let mut networking = Self::new(arguments, inputs)?;
-        if arguments.audit.is_some() {
-            networking.audit = Some(AuditLog::to(connect(AUDIT_SOCKET)?));
-        }
-        let (guest, spawner) = (networking.guest.clone(), networking.relays.spawner());
-        let serve = move |request, channel| {
-            if let Request::Guest(port) = request {
-                spawner.spawn(|delivery| guest.clone().serve(port, channel, delivery));
-            }
-        };
-        let tunnel = Tunnel::start(connect(TUNNEL_SOCKET)?, Side::Inner, serve);
-        networking.tunnel = Some(tunnel.map_err(failure)?);
-        Ok(networking)
-    }
-
+    /// The files from which the policy has read secrets.
     pub fn secret_files(&self) -> impl Iterator<Item = &Path> {
-        self.inputs.secret_files()
+        self.policy_inputs.secret_files()
     }
 
-    pub fn policy(&self) -> &Policy {
-        &self.policy
-    }
-
-    pub fn set_policy(&mut self, policy: Policy) {
-        self.policy = policy.into();
-    }
-
-    /// Gives a sandbox the policy, the audit log and the way out.
-    pub fn equip(&self, builder: SandboxBuilder) -> SandboxBuilder {
+    /// Gives a sandbox the policy, the audit log and, on the emulated host, the real machine's network.
+    pub fn configure(&self, builder: SandboxBuilder) -> SandboxBuilder {
         let mut builder = builder.policy(self.policy.clone());
         if let Some(queue) = self.audit.as_ref().map(AuditLog::queue) {
             builder = builder.audit(move |event| queue.push(event.to_string()));
         }
-        if let Some(tunnel) = &self.tunnel {
-            builder = builder.network(Arc::new(Outside(tunnel.opener())));
+        if let Some(link) = &self.link {
+            builder = builder.network(link.network());
         }
         builder
     }
 
-    /// Starts the one sandbox that this serves.
-    pub fn start(&mut self, builder: SandboxBuilder) -> Result<Connected<'_>> {
-        let sandbox = Arc::new(self.equip(builder).start()?);
-        self.guest.set(&sandbox);
+    /// Starts relaying the clients of the published ports to `sandbox`.
+    pub fn publish_ports(&mut self, sandbox: &Arc<Sandbox>) -> Result<Option<PublishGuard>> {
+        if self.listeners.is_empty() && self.forwarded_clients.is_none() {
+            return Ok(None);
+        }
+        let relays = Relays::start().context(SET_UP)?;
         for listener in self.listeners.drain(..) {
-            let guest = self.guest.clone();
-            listener.serve(&self.relays.spawner(), move |port, client, delivery| {
-                guest.clone().serve(port, client, delivery)
+            let sandbox = Arc::downgrade(sandbox);
+            let tasks = relays.clone();
+            relays.spawn(listener.accept(move |port, client| {
+                relay_to_guest(sandbox.clone(), port, client, tasks.begin_delivery())
+            }));
+        }
+        if let Some(mut clients) = self.forwarded_clients.take() {
+            let sandbox = Arc::downgrade(sandbox);
+            let tasks = relays.clone();
+            relays.spawn(async move {
+                while let Some((port, client)) = clients.recv().await {
+                    tasks.spawn(relay_to_guest(
+                        sandbox.clone(),
+                        port,
+                        client,
+                        tasks.begin_delivery(),
+                    ));
+                }
             });
         }
-        Ok(Connected {
-            sandbox,
-            relays: &self.relays,
-        })
+        Ok(Some(PublishGuard(relays)))
     }
 
-    /// Serves the inner process, which `run` starts on the emulated host with the extras given.
-    pub fn lend(mut self, run: impl FnOnce(Extras) -> Result<u8>) -> Result<u8> {
-        let mut extras = Extras::default();
-        self.lend_policy(&mut extras).map_err(failure)?;
-        let log = self.collect_audit(&mut extras).map_err(failure)?;
-        let tunnel = self.lend_network(&mut extras).map_err(failure)?;
-        let status = run(extras);
-        tunnel.wait_for_the_end();
-        self.relays.wait_for_deliveries();
-        _ = log.map(thread::JoinHandle::join);
+    /// Runs `launch` on the emulated host, with a link to this machine's network.
+    pub fn run_emulated(mut self, emulated: &EmulatedHost, mut launch: Launch) -> Result<u8> {
+        if self.policy.inspects() {
+            self.policy_inputs.keep_system_roots();
+        }
+        let services = Services {
+            network: guarded_network(vec![self.policy.clone()]),
+            settings: encode_frame(&self.policy_inputs).context(SET_UP)?,
+            audit: self.audit.as_ref().map(AuditLog::queue),
+        };
+        let (link, inner_end) = OuterLink::start(services).context(SET_UP)?;
+        for listener in self.listeners.drain(..) {
+            let forwarder = link.clone();
+            link.relays
+                .spawn(listener.accept(move |port, client| forwarder.forward(port, client)));
+        }
+        launch.link = Some(inner_end);
+        // Otherwise the inner proxy would also trust any certificates that it found under /usr.
+        launch
+            .env
+            .push(("SSL_CERT_FILE".into(), "/dev/null".into()));
+        let status = emulated.run(launch);
+        link.finish();
         Ok(self.finish(status?))
     }
 
-    /// The command's exit status: `status`, unless the audit log lacks events.
+    /// The command's exit status: `status`, unless the audit log has lost events.
     pub fn finish(mut self, status: u8) -> u8 {
-        let audit = self.audit.take();
-        drop(self);
-        if audit.is_none_or(|mut log| log.finish()) {
+        if self.audit.as_mut().is_none_or(AuditLog::finish) {
             status
         } else {
-            OUR_FAULT
+            EXIT_INTERNAL
         }
-    }
-
-    fn lend_policy(&mut self, extras: &mut Extras) -> io::Result<()> {
-        if self.policy.inspects() {
-            self.inputs.keep_system_roots();
-        }
-        // Or it would also trust whatever it found under /usr.
-        (extras.env).push(("SSL_CERT_FILE".into(), "/dev/null".into()));
-        let frame = emulated::encode_frame(&self.inputs)?;
-        let mut socket = extras.socket(POLICY_SOCKET)?;
-        thread::spawn(move || io::Write::write_all(&mut socket, &frame));
-        Ok(())
-    }
-
-    fn collect_audit(&self, extras: &mut Extras) -> io::Result<Option<thread::JoinHandle<()>>> {
-        let Some(queue) = self.audit.as_ref().map(AuditLog::queue) else {
-            return Ok(None);
-        };
-        let mut socket: BufReader<UnixStream> = BufReader::new(extras.socket(AUDIT_SOCKET)?);
-        Ok(Some(thread::spawn(move || {
-            let mut line = String::new();
-            // A machine that is stopped can leave half a line.
-            while socket.read_line(&mut line).is_ok() && line.pop() == Some('\n') {
-                queue.push(std::mem::take(&mut line));
-            }
-        })))
-    }
-
-    fn lend_network(&mut self, extras: &mut Extras) -> io::Result<Tunnel> {
-        let network = outside::guarded(vec![self.policy.clone()]);
-        let serve = outside::handler(network, self.relays.spawner());
-        let tunnel = Tunnel::start(extras.socket(TUNNEL_SOCKET)?, Side::Outer, serve)?;
-        for listener in self.listeners.drain(..) {
-            let opener = tunnel.opener();
-            listener.serve(&self.relays.spawner(), move |port, client, delivery| {
-                relay::splice(opener.open(Request::Guest(port)), client, delivery)
-            });
-        }
-        Ok(tunnel)
     }
 }
 
-fn failure(error: io::Error) -> Failure {
-    Failure::ours(format!("cannot set up the sandbox's network: {error}"))
-}
-
-/// Each connection takes two, and the usual soft limit is 1024.
-pub fn raise_open_files() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = maximum;
-    _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+/// Each connection takes two descriptors, and the usual soft limit is 1024.
+pub fn raise_open_files_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    _ = setrlimit(Resource::Nofile, limit);
 }

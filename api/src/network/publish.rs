@@ -4,7 +4,7 @@ use std::io;
 use std::net::{self, IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
 use std::str::FromStr;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use spacelet_vmm::Sandbox;
@@ -13,22 +13,23 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::relay::{Delivery, End, Spawner, splice};
-use crate::failure::{Failure, Result, say};
+use super::relay::{DeliveryGuard, Endpoint, splice};
+use crate::console::say;
+use crate::failure::{Failure, Result};
 
 /// For each port. Further clients wait in the kernel's queue.
-const CONNECTIONS: usize = 512;
-/// After a failed `accept`, such as for want of descriptors.
+const MAX_CONNECTIONS: usize = 512;
+/// After a failed `accept`, such as when descriptors have run out.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// A value of `--publish`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Mapping {
+pub struct PortMapping {
     host: SocketAddr,
     guest_port: u16,
 }
 
-impl FromStr for Mapping {
+impl FromStr for PortMapping {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -49,25 +50,22 @@ impl FromStr for Mapping {
 pub struct Listener {
     socket: net::TcpListener,
     /// With the port that was picked, if 0 was asked for.
-    mapping: Mapping,
+    mapping: PortMapping,
 }
 
-pub fn listen(mappings: &[Mapping]) -> Result<Vec<Listener>> {
-    let bind = |mapping: &Mapping| {
-        Listener::bind(*mapping).map_err(|error| {
+impl Listener {
+    pub fn bind(mapping: &PortMapping) -> Result<Self> {
+        Self::try_bind(*mapping).map_err(|error| {
             Failure::usage(format!(
                 "cannot listen on {}: {error}; give --publish another, or 0:{} for any free port",
                 mapping.host, mapping.guest_port
             ))
         })
-    };
-    mappings.iter().map(bind).collect()
-}
+    }
 
-impl Listener {
-    fn bind(mut mapping: Mapping) -> io::Result<Self> {
+    fn try_bind(mut mapping: PortMapping) -> io::Result<Self> {
         let socket = net::TcpListener::bind(mapping.host)?;
-        // The standard library's queue holds only 128.
+        // The standard library's backlog is only 128.
         rustix::net::listen(&socket, libc::SOMAXCONN)?;
         socket.set_nonblocking(true)?;
         mapping.host = socket.local_addr()?;
@@ -75,62 +73,52 @@ impl Listener {
     }
 
     pub fn announce(&self) {
-        let Mapping { host, guest_port } = self.mapping;
+        let PortMapping { host, guest_port } = self.mapping;
         say(format_args!(
             "listening on {host} for the sandbox's port {guest_port}"
         ));
     }
 
-    /// Calls `relay` with the guest's port for each client, from now on.
-    pub fn serve<F, T>(self, spawner: &Spawner, relay: F)
+    /// For each client, spawns the future that `relay` makes of the guest's port and the client.
+    pub async fn accept<Relay>(self, relay: impl Fn(u16, TcpStream) -> Relay)
     where
-        F: Fn(u16, TcpStream, Delivery) -> T + Send + 'static,
-        T: Future<Output = ()> + Send + 'static,
+        Relay: Future<Output = ()> + Send + 'static,
     {
-        let (Mapping { host, guest_port }, tasks) = (self.mapping, spawner.clone());
-        spawner.spawn(|_| async move {
-            let listener = match TcpListener::from_std(self.socket) {
-                Ok(listener) => listener,
-                Err(error) => return say(format_args!("cannot listen on {host}: {error}")),
+        let PortMapping { host, guest_port } = self.mapping;
+        let listener = match TcpListener::from_std(self.socket) {
+            Ok(listener) => listener,
+            Err(error) => return say(format_args!("cannot listen on {host}: {error}")),
+        };
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
+            let Ok((client, _)) = listener.accept().await else {
+                sleep(RETRY_DELAY).await;
+                continue;
             };
-            let places = Arc::new(Semaphore::new(CONNECTIONS));
-            while let Ok(place) = places.clone().acquire_owned().await {
-                let Ok((client, _)) = listener.accept().await else {
-                    sleep(RETRY_DELAY).await;
-                    continue;
-                };
-                _ = client.set_nodelay(true);
-                tasks.spawn(|delivery| {
-                    let relaying = relay(guest_port, client, delivery);
-                    async {
-                        relaying.await;
-                        drop(place);
-                    }
-                });
-            }
-        });
+            _ = client.set_nodelay(true);
+            let relaying = relay(guest_port, client);
+            tokio::spawn(async {
+                relaying.await;
+                drop(permit);
+            });
+        }
     }
 }
 
-/// The sandbox, while there is one.
-#[derive(Clone, Default)]
-pub struct Guest(Arc<OnceLock<Weak<Sandbox>>>);
-
-impl Guest {
-    pub fn set(&self, sandbox: &Arc<Sandbox>) {
-        _ = self.0.set(Arc::downgrade(sandbox));
-    }
-
-    /// Joins `client` to the guest's port, or closes it if nothing listens there.
-    pub async fn serve(self, port: u16, client: impl End, delivery: Delivery) {
-        let connect = move || {
-            let stream = self.0.get()?.upgrade()?.connect(port).ok()?;
-            stream.set_nonblocking(true).ok()?;
-            UnixStream::from_std(stream).ok()
-        };
-        if let Ok(Some(stream)) = spawn_blocking(connect).await {
-            splice(stream, client, delivery).await;
-        }
+/// Joins `client` to a port of the guest, or closes it if nothing listens there.
+pub async fn relay_to_guest(
+    sandbox: Weak<Sandbox>,
+    port: u16,
+    client: impl Endpoint,
+    delivery: DeliveryGuard,
+) {
+    let connect = move || {
+        let stream = sandbox.upgrade()?.connect(port).ok()?;
+        stream.set_nonblocking(true).ok()?;
+        UnixStream::from_std(stream).ok()
+    };
+    if let Ok(Some(stream)) = spawn_blocking(connect).await {
+        splice(stream, client, delivery).await;
     }
 }
 
@@ -147,12 +135,15 @@ mod tests {
             ("0.0.0.0:81:80", "0.0.0.0:81"),
             ("[::1]:81:80", "[::1]:81"),
         ] {
-            let (host, guest_port) = (host.parse().unwrap(), 80);
-            assert_eq!(text.parse(), Ok(Mapping { host, guest_port }), "{text}");
+            let expected = PortMapping {
+                host: host.parse().unwrap(),
+                guest_port: 80,
+            };
+            assert_eq!(text.parse(), Ok(expected), "{text}");
         }
         let bad = "|0|80:0|65536|:80|:81:80|0.0.0.0:80|::1:81:80|a.test:81:80|80/udp";
         for text in bad.split('|') {
-            assert!(text.parse::<Mapping>().is_err(), "{text}");
+            assert!(text.parse::<PortMapping>().is_err(), "{text}");
         }
     }
 }

@@ -2,126 +2,118 @@
 
 use std::future::pending;
 use std::io;
+use std::thread;
 use std::time::Duration;
 
 use rustix::net::sockopt::set_socket_linger;
+use spacelet_emulator::Channel;
 use spacelet_vmm::proxy::Stream;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::net::{TcpStream, UnixStream};
-use tokio::runtime::{self, Handle, Runtime};
+use tokio::runtime::{self, Handle};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio::{select, try_join};
 
-const BUFFER: usize = 32 << 10;
+const BUFFER_BYTES: usize = 32 << 10;
 /// How long a slow reader has for the rest, once the sandbox's side has ended.
 const LINGER: Duration = Duration::from_secs(10);
 
-/// The thread on which streams are relayed. Dropping it cuts them all off.
-pub struct Relays {
-    runtime: Option<Runtime>,
-    spawner: Spawner,
-}
-
+/// A handle to the thread on which streams are relayed. That thread runs until the process exits.
 #[derive(Clone)]
-pub struct Spawner {
-    handle: Handle,
+pub struct Relays {
+    runtime: Handle,
     deliveries: watch::Sender<()>,
 }
 
-/// Held while bytes from the sandbox may still be on their way. A change says to give up.
-pub type Delivery = watch::Receiver<()>;
+/// Held while bytes from the sandbox may still be on their way out. A change of its value means that
+/// the time is up.
+pub type DeliveryGuard = watch::Receiver<()>;
 
 impl Relays {
-    pub fn new() -> io::Result<Self> {
-        let runtime = runtime::Builder::new_multi_thread()
-            .worker_threads(1)
+    pub fn start() -> io::Result<Self> {
+        let runtime = runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let spawner = Spawner {
-            handle: runtime.handle().clone(),
+        let relays = Self {
+            runtime: runtime.handle().clone(),
             deliveries: watch::Sender::new(()),
         };
-        Ok(Self {
-            runtime: Some(runtime),
-            spawner,
-        })
+        thread::Builder::new().spawn(move || runtime.block_on(pending::<()>()))?;
+        Ok(relays)
     }
 
-    pub fn spawner(&self) -> Spawner {
-        self.spawner.clone()
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(task);
     }
 
-    /// Resets those that take too long, so that none ends as if it were complete.
-    pub fn wait_for_deliveries(&self) {
-        let Spawner { handle, deliveries } = &self.spawner;
-        let all_done =
-            || handle.block_on(async { timeout(LINGER, deliveries.closed()).await.is_ok() });
-        if !all_done() {
-            deliveries.send_replace(());
-            all_done();
-        }
-    }
-}
-
-impl Drop for Relays {
-    /// Without waiting for a lookup, which can't be cancelled.
-    fn drop(&mut self) {
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
-    }
-}
-
-impl Spawner {
-    pub fn spawn<T>(&self, task: impl FnOnce(Delivery) -> T)
-    where
-        T: Future<Output = ()> + Send + 'static,
-    {
-        self.handle.spawn(task(self.delivery()));
-    }
-
-    pub fn delivery(&self) -> Delivery {
+    pub fn begin_delivery(&self) -> DeliveryGuard {
         self.deliveries.subscribe()
+    }
+
+    /// Blocks until every [`DeliveryGuard`] is dropped. Connections that take too long are reset, so
+    /// that none ends as if it were complete.
+    pub fn wait_for_deliveries(&self) {
+        self.runtime.block_on(async {
+            if timeout(LINGER, self.deliveries.closed()).await.is_err() {
+                self.deliveries.send_replace(());
+                _ = timeout(LINGER, self.deliveries.closed()).await;
+            }
+        });
     }
 }
 
 /// One end of a relay.
-pub trait End: Stream + Sized {
-    /// Closes it as a failure, if it can tell that from a plain close.
+pub trait Endpoint: Stream + Sized {
+    /// Closes the stream as failed, if its peer can tell that from an ordinary close.
     fn reset(self, _cause: &io::Error) {}
 
-    /// Ends when the peer has closed both directions, if that shows without a write.
-    fn abandoned(&self) -> impl Future<Output = ()> + Send + 'static {
+    /// Completes when the peer has closed both directions, if that can be seen without a write.
+    fn closed(&self) -> impl Future<Output = ()> + Send + 'static {
         pending()
     }
 }
 
-impl End for UnixStream {}
+impl Endpoint for Channel {
+    fn reset(self, cause: &io::Error) {
+        Channel::reset(self, cause);
+    }
 
-impl End for Box<dyn Stream + '_> {}
+    fn closed(&self) -> impl Future<Output = ()> + Send + 'static {
+        Channel::closed(self)
+    }
+}
 
-impl End for TcpStream {
+impl Endpoint for UnixStream {}
+
+impl Endpoint for Box<dyn Stream + '_> {}
+
+impl Endpoint for TcpStream {
     fn reset(self, _: &io::Error) {
         _ = set_socket_linger(&self, Some(Duration::ZERO));
     }
 }
 
-/// `inner` is the end that leads to the sandbox.
-pub async fn splice(mut inner: impl End, mut outer: impl End, delivery: Delivery) {
-    let (inner_left, outer_left) = (inner.abandoned(), outer.abandoned());
-    let linger_starts = inner.abandoned();
+/// Copies both ways until both directions have ended. `inner` is the end that leads to the sandbox.
+pub async fn splice(
+    mut inner: impl Endpoint,
+    mut outer: impl Endpoint,
+    mut delivery: DeliveryGuard,
+) {
+    let inner_closed = inner.closed();
+    let outer_closed = outer.closed();
+    let linger_starts = inner.closed();
     let both_ways = async {
         let (from_inner, to_inner) = split(&mut inner);
         let (from_outer, to_outer) = split(&mut outer);
         let outward = async {
-            let mut delivery = delivery;
             select! {
-                outcome = carry(from_inner, to_outer, outer_left) => outcome,
+                outcome = copy_one_way(from_inner, to_outer, outer_closed) => outcome,
                 Ok(()) = delivery.changed() => Err(io::ErrorKind::TimedOut.into()),
             }
         };
-        let (outward, inward) = try_join!(outward, carry(from_outer, to_inner, inner_left))?;
+        let (outward, inward) =
+            try_join!(outward, copy_one_way(from_outer, to_inner, inner_closed))?;
         outward.and(inward)
     };
     let outcome = select! {
@@ -134,17 +126,17 @@ pub async fn splice(mut inner: impl End, mut outer: impl End, delivery: Delivery
     }
 }
 
-/// A failed read is the outer error, and ends the relay. A failed write is the inner one, since
-/// what that peer sent before it left must still be passed on.
-async fn carry(
+/// A failed read is returned as the outer `Err`, which ends the whole relay. A failed write is returned
+/// as the inner `Err`, since what that peer sent before it closed must still be passed on.
+async fn copy_one_way(
     mut source: impl AsyncRead + Unpin,
     mut sink: impl AsyncWrite + Unpin,
-    sink_left: impl Future<Output = ()>,
+    sink_closed: impl Future<Output = ()>,
 ) -> io::Result<io::Result<()>> {
     let copying = async {
-        let mut buffer = Vec::with_capacity(BUFFER);
+        let mut buffer = Vec::with_capacity(BUFFER_BYTES);
         while source.read_buf(&mut buffer).await? > 0 {
-            // TLS holds back what its socket has no room for.
+            // The flush is for TLS, which buffers what its socket has no room for.
             let written = async { sink.write_all(&buffer).await.and(sink.flush().await) };
             if let Err(error) = written.await {
                 return Ok(Err(error));
@@ -156,7 +148,7 @@ async fn carry(
     };
     select! {
         biased;
-        () = sink_left => Ok(Ok(())),
+        () = sink_closed => Ok(Ok(())),
         outcome = copying => outcome,
     }
 }
@@ -173,10 +165,8 @@ mod tests {
         let mut client = TcpStream::connect(listener.local_addr().unwrap())
             .await
             .unwrap();
-        let ((guest, _open), (outer, _)) = (
-            UnixStream::pair().unwrap(),
-            listener.accept().await.unwrap(),
-        );
+        let (guest, _guest_peer) = UnixStream::pair().unwrap();
+        let (outer, _) = listener.accept().await.unwrap();
         let (deliveries, delivery) = watch::channel(());
         deliveries.send_replace(());
         splice(guest, outer, delivery).await;

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum, value_parser};
 use spacelet_benches::{Clock, Part};
+use spacelet_server::units;
 use spacelet_vmm::Language;
 
-use crate::commands::TemplateChoice;
-use crate::units;
+use crate::commands::sizes::TemplateChoice;
 
 #[derive(Subcommand)]
 pub enum Benchmark {
@@ -122,7 +122,7 @@ pub struct Common {
     pub clock: Option<ClockName>,
     /// Where the emulated host leaves its samples, for the process that started it.
     #[arg(long, hide = true)]
-    pub hand_back: Option<PathBuf>,
+    pub samples_for_parent: Option<PathBuf>,
     #[command(flatten)]
     pub template: TemplateChoice,
 }
@@ -182,8 +182,9 @@ fn whole_mib(text: &str) -> Result<u32, String> {
 }
 
 fn samples_file(text: &str) -> Result<PathBuf, &'static str> {
-    match text.ends_with(".json") || text.ends_with(".csv") {
-        true => Ok(text.into()),
-        false => Err("give a name that ends in .json or .csv"),
+    if text.ends_with(".json") || text.ends_with(".csv") {
+        Ok(text.into())
+    } else {
+        Err("give a name that ends in .json or .csv")
     }
 }

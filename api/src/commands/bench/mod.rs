@@ -8,39 +8,33 @@ use std::path::{self, Path, PathBuf};
 
 use rustix::fs::{Access, access};
 use spacelet_benches::{Clock, Forks, Guest, Report, Series, Setup};
-use spacelet_vmm::{Template, internal};
+use spacelet_vmm::internal;
 
 pub use self::arguments::Benchmark;
 use self::arguments::Common;
 use self::passes::Pass;
-use crate::failure::{Failure, Result, print, say};
-use crate::{host, progress};
+use crate::console::{print, say};
+use crate::failure::{Context, Failure, Result};
+use crate::jail;
 
 impl From<spacelet_benches::Error> for Failure {
     fn from(error: spacelet_benches::Error) -> Self {
         match error {
             spacelet_benches::Error::Sandbox(error) => error.into(),
-            other => Self::ours(other),
+            other => Self::internal(other),
         }
     }
 }
 
 pub fn main(benchmark: &Benchmark) -> Result<u8> {
     let common = benchmark.common();
-    if host::clock() == Clock::Counted {
+    if passes::current_clock() == Clock::Counted {
         passes::keep_scratch_in_memory()?;
     }
     let choice = &common.template;
     let checked = choice.builder()?;
-    let jail = crate::jail::from_env()?;
-    let builder = || {
-        Template::builder(&choice.name)
-            .cpus(choice.size.machine.cpus)
-            .memory(choice.size.machine.memory)
-            .disk(choice.size.disk)
-            .jail(jail.clone())
-            .on_progress(progress::reporter())
-    };
+    let jail = jail::from_env()?;
+    let builder = || choice.size.builder_with_jail(&choice.name, jail.clone());
     let mut setup = Setup {
         builder: &builder,
         run_options: vec![
@@ -51,9 +45,13 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
         ],
         cpus: choice.size.machine.cpus,
         memory: choice.size.machine.memory,
-        kernel: common.kernel.as_deref().map(find).transpose()?,
-        firecracker: common.firecracker.as_deref().map(find).transpose()?,
-        clock: host::clock(),
+        kernel: common.kernel.as_deref().map(readable_file).transpose()?,
+        firecracker: common
+            .firecracker
+            .as_deref()
+            .map(readable_file)
+            .transpose()?,
+        clock: passes::current_clock(),
         guest: Guest::Linux,
         progress: &|step| say(step),
     };
@@ -61,8 +59,10 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
         host: spacelet_benches::describe(&setup).map_err(Failure::usage)?,
         series: Vec::new(),
     };
-    if common.hand_back.is_none() {
-        (common.samples.iter().chain(&common.plot)).try_for_each(|file| check_writable(file))?;
+    if common.samples_for_parent.is_none() {
+        for file in common.samples.iter().chain(&common.plot) {
+            check_writable(file)?;
+        }
     }
     let passes = passes::choose(benchmark)?;
     match &setup.kernel {
@@ -72,25 +72,26 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
     for pass in passes {
         match pass {
             Pass::Here(clock, guest) => {
-                (setup.clock, setup.guest) = (clock, guest);
+                setup.clock = clock;
+                setup.guest = guest;
                 report.series.extend(measure(benchmark, &setup)?);
             }
-            Pass::Emulated(emulation) => match passes::emulate(emulation, benchmark)? {
+            Pass::Emulated(emulated) => match passes::run_emulated(&emulated, benchmark)? {
                 Ok(mut inner) => {
                     let kernel = inner.host.remove("kernel").unwrap_or_default();
                     report.host.insert("emulated_kernel".into(), kernel);
                     report.series.append(&mut inner.series);
                 }
                 Err(status) if report.series.is_empty() => return Ok(status),
-                Err(status) => return deliver(&report, common).map(|()| status),
+                Err(status) => return write_report(&report, common).map(|()| status),
             },
         }
     }
-    deliver(&report, common).map(|()| 0)
+    write_report(&report, common).map(|()| 0)
 }
 
 fn measure(benchmark: &Benchmark, setup: &Setup) -> Result<Vec<Series>> {
-    let one_of_several = benchmark.common().hand_back.is_some();
+    let one_of_several = benchmark.common().samples_for_parent.is_some();
     let plan = passes::plan(benchmark, setup.clock, setup.guest, one_of_several);
     Ok(match *benchmark {
         Benchmark::Density {
@@ -113,49 +114,56 @@ fn measure(benchmark: &Benchmark, setup: &Setup) -> Result<Vec<Series>> {
         }
         Benchmark::Io { runs, size, .. } => spacelet_benches::io(setup, runs, size),
         Benchmark::Soak { cycles, .. } => spacelet_benches::soak(setup, cycles),
-        _ => plan.map_or(Ok(Vec::new()), |plan| {
-            spacelet_benches::restore(setup, &plan)
-        }),
+        _ => match plan {
+            Some(plan) => spacelet_benches::restore(setup, &plan),
+            None => Ok(Vec::new()),
+        },
     }?)
 }
 
-fn deliver(report: &Report, common: &Common) -> Result<()> {
-    let raw = || serde_json::to_string(report).map_err(Failure::ours);
-    if let Some(file) = &common.hand_back {
-        return write(file, &raw()?);
+fn write_report(report: &Report, common: &Common) -> Result<()> {
+    let json = || serde_json::to_string(report).map_err(Failure::internal);
+    if let Some(file) = &common.samples_for_parent {
+        return write(file, &json()?);
     }
-    match common.json {
-        true => print(format_args!("{}\n", report.summary()))?,
-        false => print(report)?,
+    if common.json {
+        print(format_args!("{}\n", report.summary()))?;
+    } else {
+        print(report)?;
     }
     if let Some(file) = &common.samples {
         let is_csv = file.to_string_lossy().ends_with(".csv");
-        write(file, &if is_csv { report.csv() } else { raw()? })?;
+        write(file, &if is_csv { report.csv() } else { json()? })?;
     }
-    (common.plot.iter()).try_for_each(|file| write(file, &report.svg()?))
+    if let Some(file) = &common.plot {
+        write(file, &report.svg()?)?;
+    }
+    Ok(())
 }
 
-/// The whole path of a file that the user named.
-fn find(file: &Path) -> Result<PathBuf> {
-    let is_file = |opened: File| match opened.metadata()?.is_dir() {
-        true => Err(std::io::ErrorKind::IsADirectory.into()),
-        false => path::absolute(file),
-    };
-    (File::open(file).and_then(is_file)).map_err(|error| Failure::unreadable(file, &error))
-}
-
-/// Ahead of the benchmark, so that minutes of samples aren't lost. It changes nothing.
-fn check_writable(file: &Path) -> Result<()> {
-    let check = || match file.exists() {
-        true => File::options().append(true).open(file).map(drop),
-        false => {
-            let folder = path::absolute(file)?.with_file_name(".");
-            Ok(access(folder, Access::WRITE_OK)?)
+/// The absolute path of a file that the user named.
+fn readable_file(file: &Path) -> Result<PathBuf> {
+    let check = || {
+        if File::open(file)?.metadata()?.is_dir() {
+            return Err(std::io::ErrorKind::IsADirectory.into());
         }
+        path::absolute(file)
+    };
+    check().map_err(|error| Failure::unreadable(file, &error))
+}
+
+/// Called before the benchmark, so that minutes of samples aren't lost. It changes no file.
+fn check_writable(file: &Path) -> Result<()> {
+    let check = || {
+        if file.exists() {
+            return File::options().append(true).open(file).map(drop);
+        }
+        let folder = path::absolute(file)?.with_file_name(".");
+        Ok(access(folder, Access::WRITE_OK)?)
     };
     check().map_err(|error| Failure::usage(format!("cannot write {file:?}: {error}")))
 }
 
 fn write(file: &Path, text: &str) -> Result<()> {
-    fs::write(file, text).map_err(|error| Failure::ours(format!("cannot write {file:?}: {error}")))
+    fs::write(file, text).context(format_args!("write {file:?}"))
 }

@@ -6,60 +6,69 @@ use std::process::Command;
 
 use clap::ValueEnum;
 use spacelet_benches::{Clock, Guest, Part, Plan, Report};
+use spacelet_server::report;
 use spacelet_vmm::Hypervisor;
 
 use super::arguments::Benchmark;
-use crate::emulated::{self, Extras, View};
-use crate::failure::{Failure, Result};
-use crate::host::{self, Emulation, Host};
+use crate::failure::{Context, Failure, Result};
+use crate::host::{self, EmulatedHost, Host};
 
 /// The emulated host's tmpfs.
-const IN_MEMORY: &str = "/dev/shm";
+const TMPFS: &str = "/dev/shm";
 const MIB: u64 = 1 << 20;
 
+/// One run of a benchmark, in one kind of time.
 pub enum Pass {
     Here(Clock, Guest),
-    Emulated(Emulation),
+    Emulated(EmulatedHost),
 }
 
-/// All that it takes to measure `benchmark` as well as this machine can, or as was asked.
+/// The kind of time that this process measures.
+pub fn current_clock() -> Clock {
+    match host::clock() {
+        report::Clock::Native => Clock::Native,
+        report::Clock::Counted => Clock::Counted,
+        report::Clock::Emulated => Clock::Emulated,
+    }
+}
+
+/// The passes that measure `benchmark` as well as this machine can, or in the time that was asked for.
 pub fn choose(benchmark: &Benchmark) -> Result<Vec<Pass>> {
     let asked = benchmark.common().clock.map(Clock::from);
-    let why = match host::choose()? {
-        Host::Here => None,
-        Host::Emulated(emulation) => Some(emulation.why),
+    let no_kvm_reason = match host::choose()? {
+        Host::Native => None,
+        Host::Emulated(emulated) => Some(emulated.reason),
     };
-    let clocks = match (asked, &why, benchmark) {
+    let clocks = match (asked, &no_kvm_reason, benchmark) {
         (Some(clock), ..) => vec![clock],
-        (_, None, _) => vec![host::clock()],
+        (_, None, _) => vec![current_clock()],
         (.., Benchmark::Restore(_)) => vec![Clock::Native, Clock::Counted, Clock::Emulated],
         (.., Benchmark::Density { .. }) => vec![Clock::Emulated],
         (.., Benchmark::Soak { .. }) => vec![Clock::Native, Clock::Emulated],
         _ => vec![Clock::Counted],
     };
-    let pass = |clock| {
-        let is_probe = clock == Clock::Native && why.is_some();
+    let lacks_kvm = no_kvm_reason.is_some();
+    let mut passes = Vec::new();
+    for clock in clocks {
+        let is_probe = clock == Clock::Native && lacks_kvm;
         let guest = if is_probe { Guest::Probe } else { Guest::Linux };
-        let has_work = plan(benchmark, clock, guest, why.is_some()).map_or(
-            !is_probe || matches!(benchmark, Benchmark::Soak { .. }),
-            |plan| !plan.parts.is_empty(),
-        );
+        let has_work = match plan(benchmark, clock, guest, lacks_kvm) {
+            Some(plan) => !plan.parts.is_empty(),
+            None => !is_probe || matches!(benchmark, Benchmark::Soak { .. }),
+        };
         if !has_work || is_probe && Hypervisor::open().is_err() {
-            None
-        } else if clock == host::clock() {
-            Some(Pass::Here(clock, guest))
-        } else {
-            (!emulated::is_inside()).then(|| {
-                Pass::Emulated(Emulation {
-                    is_announced: false,
-                    why: why.clone().unwrap_or("--clock asks for it".into()),
-                    counted: clock == Clock::Counted,
-                    extras: Extras::default(),
-                })
-            })
+            continue;
         }
-    };
-    let passes = Vec::from_iter(clocks.into_iter().filter_map(pass));
+        if clock == current_clock() {
+            passes.push(Pass::Here(clock, guest));
+        } else if !spacelet_emulator::is_inside() {
+            let reason = no_kvm_reason.as_deref().unwrap_or("--clock asks for it");
+            passes.push(Pass::Emulated(EmulatedHost {
+                counted: clock == Clock::Counted,
+                ..EmulatedHost::new(reason)
+            }));
+        }
+    }
     if passes.is_empty() {
         return Err(Failure::usage(
             "none of that can be measured here in that kind of time; try it without --clock",
@@ -68,8 +77,8 @@ pub fn choose(benchmark: &Benchmark) -> Result<Vec<Pass>> {
     Ok(passes)
 }
 
-/// What one pass of a benchmark that times starts is to do. As `one_of_several`, an emulated pass
-/// takes only what counted time can't.
+/// The work of one pass of `restore` or `boot`, or `None` for the other benchmarks. If an emulated pass
+/// is `one_of_several`, it takes only the parts that counted time can't measure.
 pub fn plan(
     benchmark: &Benchmark,
     clock: Clock,
@@ -79,9 +88,10 @@ pub fn plan(
     let mut plan = match benchmark {
         Benchmark::Restore(arguments) => Plan {
             parts: Vec::from_iter(Part::value_variants().iter().copied().filter(|part| {
-                match arguments.only.is_empty() {
-                    true => *part != Part::Pandas || arguments.common.template.name == "data",
-                    false => arguments.only.contains(part),
+                if arguments.only.is_empty() {
+                    *part != Part::Pandas || arguments.common.template.name == "data"
+                } else {
+                    arguments.only.contains(part)
                 }
             })),
             language: arguments.lang.map(Into::into),
@@ -100,29 +110,30 @@ pub fn plan(
     };
     plan.parts.retain(|part| part.suits(clock, guest));
     if one_of_several && clock == Clock::Emulated && benchmark.common().clock.is_none() {
-        (plan.parts).retain(|part| !part.suits(Clock::Counted, guest));
+        plan.parts.retain(|part| !part.suits(Clock::Counted, guest));
     }
     Some(plan)
 }
 
-/// Runs this same command on the emulated host. If that fails, it has said why: here is its status.
-pub fn emulate(emulation: Emulation, benchmark: &Benchmark) -> Result<Result<Report, u8>> {
+/// Runs this same command on the emulated host. If that process fails, it prints why, and the inner
+/// `Err` is its exit status.
+pub fn run_emulated(emulated: &EmulatedHost, benchmark: &Benchmark) -> Result<Result<Report, u8>> {
+    const FETCH: &str = "fetch the emulated host's samples";
     let common = benchmark.common();
-    let lost = |error: &dyn std::fmt::Display| {
-        Failure::ours(format!("cannot fetch the emulated host's samples: {error}"))
-    };
-    let folder = tempfile::tempdir().map_err(|error| lost(&error))?;
+    let folder = tempfile::tempdir().context(FETCH)?;
     let file = folder.path().join("samples.json");
-    let view = View::Only {
-        read: Vec::from_iter(common.firecracker.iter().chain(&common.kernel).cloned()),
-        write: vec![folder.path().into()],
-    };
-    let more = vec!["--hand-back".into(), file.clone().into()];
-    match emulation.rerun_with(more, view, memory_needed(benchmark))? {
-        0 => {
-            let text = fs::read(file).map_err(|error| lost(&error))?;
-            (serde_json::from_slice(&text).map(Ok)).map_err(|error| lost(&error))
-        }
+    let mut launch = host::relaunch(memory_needed(benchmark))?;
+    launch
+        .command
+        .extend(["--samples-for-parent".into(), file.clone().into()]);
+    launch
+        .readable
+        .extend(common.firecracker.iter().chain(&common.kernel).cloned());
+    launch.writable.push(folder.path().into());
+    match emulated.run(launch)? {
+        0 => serde_json::from_slice(&fs::read(file).context(FETCH)?)
+            .map(Ok)
+            .context(FETCH),
         status => Ok(Err(status)),
     }
 }
@@ -130,10 +141,10 @@ pub fn emulate(emulation: Emulation, benchmark: &Benchmark) -> Result<Result<Rep
 /// For the guests, and for the copies and snapshots that are kept in memory.
 fn memory_needed(benchmark: &Benchmark) -> u64 {
     let common = benchmark.common();
-    // The peer's snapshots are not sparse, and it has one for each language.
+    // Firecracker's snapshots are not sparse, and it has one for each language.
     let copies = if common.firecracker.is_some() { 3 } else { 1 };
-    let more = match benchmark {
-        Benchmark::Restore(it) => 32 * it.at_once.iter().copied().max().unwrap_or(8),
+    let extra_mib = match benchmark {
+        Benchmark::Restore(restore) => 32 * restore.at_once.iter().copied().max().unwrap_or(8),
         Benchmark::Density { sandboxes, .. } => 12 * sandboxes,
         Benchmark::Fork {
             change,
@@ -143,25 +154,20 @@ fn memory_needed(benchmark: &Benchmark) -> u64 {
         Benchmark::Io { size, .. } => 3 * size.unwrap_or(16),
         Benchmark::Boot { .. } | Benchmark::Soak { .. } => 0,
     };
-    common.template.size.machine.memory * copies + (1024 + u64::from(more)) * MIB
+    common.template.size.machine.memory * copies + (1024 + u64::from(extra_mib)) * MIB
 }
 
-/// Starts this command anew with its scratch files in memory, unless they are. The counted clock
+/// Restarts this command with its scratch files in memory, if they are not there yet. The counted clock
 /// jumps whenever the machine waits for a disk.
 pub fn keep_scratch_in_memory() -> Result<()> {
     const VARIABLES: [&str; 2] = ["SPACELET_SCRATCH", "TMPDIR"];
-    let is_set = |name| std::env::var_os(name).is_some_and(|folder| folder == IN_MEMORY);
+    let is_set = |name| std::env::var_os(name).is_some_and(|folder| folder == TMPFS);
     if VARIABLES.into_iter().all(is_set) {
         return Ok(());
     }
-    let error = std::env::current_exe().map_or_else(
-        |error| error,
-        |binary| {
-            Command::new(binary)
-                .args(std::env::args_os().skip(1))
-                .envs(VARIABLES.map(|name| (name, IN_MEMORY)))
-                .exec()
-        },
-    );
-    Err(Failure::ours(format!("cannot start anew: {error}")))
+    let error = Command::new(std::env::current_exe().context("start anew")?)
+        .args(std::env::args_os().skip(1))
+        .envs(VARIABLES.map(|name| (name, TMPFS)))
+        .exec();
+    Err(error).context("start anew")
 }

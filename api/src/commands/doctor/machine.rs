@@ -1,13 +1,15 @@
-//! The details of this machine that a bug report needs. None of them names it or its user.
+//! The details of this machine that a bug report needs. None of them names the machine or its user.
 
 use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::{Value, json};
 
+/// Ubuntu's setting. At 1, a user namespace gives no capabilities without an AppArmor profile.
+pub const APPARMOR_RESTRICTION: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 const KVM_MODULES: [&str; 3] = ["kvm", "kvm_amd", "kvm_intel"];
 const SETTINGS: [&str; 5] = [
-    super::checks::APPARMOR_RESTRICTION,
+    APPARMOR_RESTRICTION,
     "/proc/sys/user/max_user_namespaces",
     "/sys/devices/system/clocksource/clocksource0/current_clocksource",
     "/sys/kernel/mm/transparent_hugepage/enabled",

@@ -1,21 +1,21 @@
 //! `spacelet doctor`.
 
 mod checks;
+mod finding;
 mod machine;
 mod trial;
 
-use std::fmt::Display;
-
 use clap::Args;
-use serde::Serialize;
 use serde_json::json;
 use spacelet_vmm::internal::{self, Home};
 
-use self::Verdict::{Broken, Fine, Note};
+use self::finding::Verdict::{Fail, Note, Pass};
+use self::finding::{Finding, failed};
 use self::trial::Trial;
-use crate::failure::{Result, print};
+use crate::console::print;
+use crate::failure::Result;
 use crate::host::{self, Host};
-use crate::{emulated, jail};
+use crate::jail;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -27,41 +27,10 @@ pub struct Arguments {
     trial: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Verdict {
-    Fine,
-    /// Sandboxes will run, but not at their best, or not at once.
-    Note,
-    Broken,
-}
-
-impl Verdict {
-    fn word(self) -> &'static str {
-        match self {
-            Fine => "ok",
-            Note => "note",
-            Broken => "FAIL",
-        }
-    }
-}
-
-type Finding = (Verdict, String);
-
-fn broken(cause: impl Display) -> Finding {
-    (Broken, cause.to_string())
-}
-
 #[derive(Default)]
 struct Report {
     findings: Vec<(&'static str, Finding)>,
     trial: Option<Trial>,
-}
-
-#[derive(Serialize)]
-struct JsonFinding<'a> {
-    subject: &'a str,
-    verdict: String,
-    text: &'a str,
 }
 
 /// Exits with 1 if sandboxes can't run here.
@@ -74,17 +43,20 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         print(format_args!("{:#}\n", report.to_json()))?;
     } else {
         for (subject, (verdict, text)) in &report.findings {
-            print(format_args!("{:<5} {subject:<14} {text}\n", verdict.word()))?;
+            print(format_args!(
+                "{:<5} {subject:<14} {text}\n",
+                verdict.label()
+            ))?;
         }
     }
-    Ok(report.is_broken().into())
+    Ok(report.has_failure().into())
 }
 
 fn examine(home: &Home) -> Result<Report> {
     let mut report = Report::default();
-    report.add("Linux", checks::linux());
+    report.add("Linux", checks::linux_version());
     let can_start_vms = examine_host(home, &mut report)?;
-    report.add("state folder", checks::state(home));
+    report.add("state folder", checks::state_folder(home));
     report.add("guest kernel", checks::built(home, &internal::KERNEL));
     for (name, recipe) in internal::TEMPLATES {
         let finding = checks::built(home, recipe);
@@ -108,30 +80,33 @@ fn examine(home: &Home) -> Result<Report> {
 /// Returns whether a VM can be started without first building anything.
 fn examine_host(home: &Home, report: &mut Report) -> Result<bool> {
     match host::choose() {
-        Ok(Host::Here) => {
+        Ok(Host::Native) => {
             let settings = jail::from_env()?;
-            report.add("KVM", (Fine, "can run Linux".into()));
-            report.add("jail", checks::layers(&settings));
+            report.add("KVM", (Pass, "can run Linux".into()));
+            report.add("jail", checks::jail_layers(&settings));
             report.add("cgroup", checks::cgroup(&settings));
             Ok(true)
         }
-        Ok(Host::Emulated(emulation)) => {
+        Ok(Host::Emulated(emulated)) => {
             let text = format!(
                 "{}, so sandboxes run on the emulated host, which is slow and no security boundary; \
                  use a machine with hardware virtualization for real work",
-                emulation.why
+                emulated.reason
             );
             report.add("KVM", (Note, text));
-            let missing = emulated::missing_packages();
+            let missing = spacelet_emulator::missing_packages();
             if !missing.is_empty() {
-                report.add("emulated host", checks::needs(&missing));
+                report.add("emulated host", checks::missing_packages(&missing));
                 return Ok(false);
             }
-            report.add("emulated host", checks::built(home, &emulated::RECIPE));
-            Ok(checks::is_cached(home, &emulated::RECIPE))
+            report.add(
+                "emulated host",
+                checks::built(home, &spacelet_emulator::RECIPE),
+            );
+            Ok(checks::is_cached(home, &spacelet_emulator::RECIPE))
         }
         Err(failure) => {
-            report.add("KVM", broken(failure.message));
+            report.add("KVM", failed(failure.message));
             Ok(false)
         }
     }
@@ -142,20 +117,18 @@ impl Report {
         self.findings.push((subject, finding));
     }
 
-    fn is_broken(&self) -> bool {
+    fn has_failure(&self) -> bool {
         let mut findings = self.findings.iter();
-        findings.any(|(_, (verdict, _))| *verdict == Broken)
+        findings.any(|(_, (verdict, _))| *verdict == Fail)
     }
 
     fn to_json(&self) -> serde_json::Value {
-        let findings = (self.findings.iter()).map(|(subject, (verdict, text))| JsonFinding {
-            subject,
-            verdict: verdict.word().to_lowercase(),
-            text,
+        let findings = self.findings.iter().map(|(subject, (verdict, text))| {
+            json!({"subject": subject, "verdict": verdict.label().to_lowercase(), "text": text})
         });
         json!({
             "spacelet": env!("CARGO_PKG_VERSION"),
-            "ok": !self.is_broken(),
+            "ok": !self.has_failure(),
             "findings": Vec::from_iter(findings),
             "trial": self.trial,
             "machine": machine::describe(),

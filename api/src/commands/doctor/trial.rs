@@ -5,19 +5,23 @@
 
 use std::process::{self, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{env, thread};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
-use spacelet_benches::Clock;
+use spacelet_server::report::Clock;
+use spacelet_server::report::EXIT_TIMED_OUT;
 use spacelet_vmm::internal::{self, Home};
 use spacelet_vmm::{Hypervisor, Language, Program, Sandbox, Status, Store, Template};
 use tempfile::TempDir;
 
-use super::Verdict::{Fine, Note};
-use super::{Finding, broken, checks};
-use crate::failure::{Failure, Result, TIMED_OUT, print, say};
+use super::checks;
+use super::finding::Verdict::{Note, Pass};
+use super::finding::{Finding, failed};
+use crate::console::{print, say};
+use crate::failure::{Context, Failure, Result};
 use crate::host::{self, Host};
+use crate::logging;
 
 const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const GUEST_MEMORY: u64 = 1 << 30;
@@ -25,11 +29,11 @@ const VM_SAMPLES: usize = 5;
 /// Creating a VM waits only if none was created in the last RCU grace period or two.
 const PAUSE_BETWEEN_VMS: Duration = Duration::from_millis(100);
 const MAX_VM_WAIT_MS: f64 = 1.0;
-const VM_WAIT_CURE: &str = "each restore waits as long, for the kernel to move a thread of KVM's to a cgroup; \
+const VM_WAIT_ADVICE: &str = "each restore waits as long, for the kernel to move a thread of KVM's to a cgroup; \
     run `sudo mount -o remount,favordynmods /sys/fs/cgroup` at each boot, or use Linux 6.13 or newer, \
     or keep a pool";
 const SAVE_NAME: &str = "trial";
-/// Starts a message of the child's about the warm snapshot.
+/// The start of the child's messages about the warm snapshot.
 const SNAPSHOT_PREFIX: &str = "warm snapshot: ";
 
 /// How far the trial has come, and what it has measured.
@@ -64,31 +68,39 @@ pub fn run() -> (Option<Trial>, Vec<(&'static str, Finding)>) {
     let output = match spawn() {
         Ok(output) => output,
         Err(error) => {
-            let finding = broken(format_args!("cannot start it: {error}"));
+            let finding = failed(format_args!("cannot start it: {error}"));
             return (None, vec![("trial", finding)]);
         }
     };
     let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Trial>();
     let trial = lines.map_while(std::result::Result::ok).last();
     let stderr = String::from_utf8_lossy(&output.stderr);
-    let messages = (stderr.lines()).filter_map(|line| line.strip_prefix("spacelet: "));
-
     let mut findings = Vec::new();
-    for warning in (messages.clone()).filter_map(|line| line.strip_prefix("warning: ")) {
-        findings.push(("jail", (Note, checks::with_jail_cure(warning))));
+    let mut last_message = None;
+    for line in stderr.lines() {
+        let Some(message) = line.strip_prefix("spacelet: ") else {
+            if logging::is_requested() {
+                eprintln!("{line}");
+            }
+            continue;
+        };
+        if let Some(warning) = message.strip_prefix("warning: ") {
+            findings.push(("jail", (Note, checks::with_jail_advice(warning))));
+        } else if let Some(problem) = message.strip_prefix(SNAPSHOT_PREFIX) {
+            findings.push(("training", (Note, problem.into())));
+        }
+        last_message = Some(message);
     }
-    for problem in (messages.clone()).filter_map(|line| line.strip_prefix(SNAPSHOT_PREFIX)) {
-        findings.push(("training", (Note, problem.into())));
+    if let Some(finding) = trial.as_ref().and_then(Trial::vm_finding) {
+        findings.push(("creating a VM", finding));
     }
-    findings
-        .extend((trial.as_ref()).and_then(|trial| Some(("creating a VM", trial.vm_finding()?))));
     let finding = match &trial {
-        Some(trial) if output.status.success() => (Fine, trial.summary()),
+        Some(trial) if output.status.success() => (Pass, trial.summary()),
         _ => {
             let step = trial.as_ref().and_then(|trial| trial.unfinished.as_deref());
             let status = output.status.to_string();
-            let cause = messages.clone().next_back().unwrap_or(&status);
-            broken(format_args!("cannot {}: {cause}", step.unwrap_or("start")))
+            let cause = last_message.unwrap_or(&status);
+            failed(format_args!("cannot {}: {cause}", step.unwrap_or("start")))
         }
     };
     findings.push(("trial", finding));
@@ -100,11 +112,11 @@ pub fn main() -> Result<u8> {
     thread::spawn(|| {
         thread::sleep(TIMEOUT);
         say(format_args!("it did not end in {} s", TIMEOUT.as_secs()));
-        process::exit(TIMED_OUT.into());
+        process::exit(EXIT_TIMED_OUT.into());
     });
-    if let Host::Emulated(mut emulation) = host::choose()? {
-        emulation.is_announced = true;
-        return emulation.rerun(Vec::new(), Vec::new(), GUEST_MEMORY);
+    if let Host::Emulated(mut emulated) = host::choose()? {
+        emulated.quiet = true;
+        return emulated.run(host::relaunch(GUEST_MEMORY)?);
     }
     let home = Home::from_env()?;
     let is_built = checks::is_cached(&home, &internal::KERNEL)
@@ -119,15 +131,11 @@ pub fn main() -> Result<u8> {
     if is_built {
         try_base(&home, &mut trial)?;
     } else {
-        let folder = TempDir::new().map_err(no_folder)?;
+        let folder = TempDir::new().context("make a temporary folder")?;
         internal::try_probe_guest(folder.path(), &mut |step| trial.begin(step))?;
     }
     trial.advance(None);
     Ok(0)
-}
-
-fn no_folder(error: io::Error) -> Failure {
-    Failure::ours(format!("cannot make a temporary folder: {error}"))
 }
 
 fn try_base(home: &Home, trial: &mut Trial) -> Result<()> {
@@ -144,14 +152,15 @@ fn try_base(home: &Home, trial: &mut Trial) -> Result<()> {
     trial.begin("run");
     let write = "print(6 * 7, file=open('/dev/shm/answer', 'w')); print(6 * 7)";
     expect_42(&sandbox, Language::Python, write)?;
-    // It is in the guest's memory alone.
+    // The file is only in the guest's memory, so reading it shows that the memory was kept.
     let read = "echo $(</dev/shm/answer)";
     trial.begin("fork");
     let fork = sandbox.fork(1)?.remove(0);
     expect_42(&fork, Language::Bash, read)?;
     trial.begin("save");
     // Beside the cache, the root disk is linked rather than copied.
-    let folder = TempDir::with_prefix_in("doctor-", home.folder()).map_err(no_folder)?;
+    let folder =
+        TempDir::with_prefix_in("doctor-", home.folder()).context("make a temporary folder")?;
     let store = Store::open(folder.path())?;
     fork.pause(&store, SAVE_NAME)?;
     trial.begin("resume");
@@ -164,7 +173,7 @@ fn expect_42(sandbox: &Sandbox, language: Language, code: &str) -> Result<()> {
         return Ok(());
     }
     let printed = [output.stdout, output.stderr].concat();
-    Err(Failure::ours(format!(
+    Err(Failure::internal(format!(
         "a program that should print 42 ended as {:?}, and printed {:?}",
         output.outcome.status,
         String::from_utf8_lossy(&printed)
@@ -175,7 +184,7 @@ fn time_creating_vms(hypervisor: &Hypervisor) -> Result<VmTimes> {
     let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
     let mut totals = Vec::new();
     let mut waits = Vec::new();
-    // Ending a VM moves that thread again, and would spare the next one its wait.
+    // The VMs are kept, because ending one moves KVM's thread again, which would spare the next its wait.
     let mut vms = Vec::new();
     for _ in 0..VM_SAMPLES {
         thread::sleep(PAUSE_BETWEEN_VMS);
@@ -238,9 +247,9 @@ impl Trial {
         let clock = format!("{:?}", self.clock).to_lowercase();
         let text = format!("takes {total_ms:.1} ms of {clock} time");
         if *waiting_ms <= MAX_VM_WAIT_MS {
-            return Some((Fine, text));
+            return Some((Pass, text));
         }
-        let text = format!("{text}, and waits for {waiting_ms:.1} of them; {VM_WAIT_CURE}");
+        let text = format!("{text}, and waits for {waiting_ms:.1} of them; {VM_WAIT_ADVICE}");
         Some((Note, text))
     }
 }
@@ -261,9 +270,9 @@ mod tests {
     }
 
     #[test]
-    fn the_cure_is_named_for_a_wait_and_not_for_a_slow_cpu() {
+    fn the_advice_is_given_for_a_wait_and_not_for_a_slow_cpu() {
         let (verdict, text) = finding(6.1, 5.9);
         assert!(verdict == Note && text.contains("favordynmods"), "{text}");
-        assert!(finding(6.1, 0.1).0 == Fine);
+        assert!(finding(6.1, 0.1).0 == Pass);
     }
 }

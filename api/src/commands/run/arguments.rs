@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
+use spacelet_server::units;
 use spacelet_vmm::{Language, Program};
 
-use crate::commands::TemplateChoice;
+use crate::commands::sizes::TemplateChoice;
 use crate::failure::{Failure, Result};
-use crate::{host, network, units};
+use crate::{host, network};
 
-/// `--json` holds the output in memory.
+/// The default limit with `--json`, which holds the output in memory.
 const JSON_STREAM_LIMIT: u64 = 16 << 20;
 
 #[derive(Args)]
@@ -36,7 +37,7 @@ pub struct Arguments {
     #[arg(long, value_enum, ignore_case = true)]
     lang: Option<Lang>,
     /// Set a variable; may be repeated
-    #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(assignment))]
+    #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(parse_assignment))]
     env: Vec<(OsString, OsString)>,
     /// Copy a file or a folder into the working folder; may be repeated
     #[arg(long = "file", value_name = "HOST[:GUEST]")]
@@ -72,7 +73,7 @@ enum Lang {
     Bash,
 }
 
-fn assignment(text: OsString) -> Result<(OsString, OsString), &'static str> {
+fn parse_assignment(text: OsString) -> Result<(OsString, OsString), &'static str> {
     let mut parts = text
         .as_bytes()
         .splitn(2, |&byte| byte == b'=')
@@ -107,20 +108,19 @@ impl Arguments {
     /// `guest_script` is where [`script`](Self::script) will be in the sandbox.
     pub fn program(&self, guest_script: Option<&Path>) -> Result<Program> {
         let language = self.language()?;
-        let program = match guest_script {
+        let mut program = match guest_script {
             Some(path) => Program::file(language, path).args(&self.words[1..]),
             None if self.exec => Program::executable(&self.words[0]).args(&self.words[1..]),
             None => {
                 Program::code(language, self.code.as_deref().unwrap_or_default()).args(&self.words)
             }
         };
-        let program = program
+        for (name, value) in &self.env {
+            program = program.env(name, value);
+        }
+        Ok(program
             .timeout(self.timeout())
-            .output_limit(self.stream_limit());
-        Ok(self
-            .env
-            .iter()
-            .fold(program, |program, (name, value)| program.env(name, value)))
+            .output_limit(self.stream_limit()))
     }
 
     pub fn language(&self) -> Result<Language> {
@@ -138,9 +138,9 @@ impl Arguments {
                 b"js" | b"mjs" | b"cjs" => Lang::Javascript,
                 b"sh" | b"bash" => Lang::Bash,
                 _ => {
-                    let cure = "add --lang python, javascript or bash before it";
+                    let advice = "add --lang python, javascript or bash before it";
                     return Err(Failure::usage(format!(
-                        "cannot tell the language of {script:?}; {cure}"
+                        "cannot tell the language of {script:?}; {advice}"
                     )));
                 }
             },

@@ -10,8 +10,8 @@ use crate::failure::{Failure, Result};
 pub struct Upload {
     pub host: PathBuf,
     pub guest: PathBuf,
-    /// `host`, with no links or dots.
-    real: PathBuf,
+    /// `host`, with no symbolic links or dots.
+    canonical: PathBuf,
 }
 
 pub struct Files {
@@ -21,28 +21,28 @@ pub struct Files {
 }
 
 impl Files {
-    /// `named` are the values of `--file`. Each file is checked to be readable.
-    pub fn plan(named: &[OsString], script: Option<&Path>) -> Result<Self> {
+    /// `file_flags` are the values of `--file`. Each file is checked to be readable.
+    pub fn plan(file_flags: &[OsString], script: Option<&Path>) -> Result<Self> {
         let mut files = Self {
             uploads: Vec::new(),
             script: None,
         };
-        for text in named {
-            let (host, guest) = split(text);
+        for text in file_flags {
+            let (host, guest) = split_flag(text);
             files.add(Upload::new(host, guest)?)?;
         }
         if let Some(script) = script {
             let script = Upload::new(script, Path::new(""))?;
-            if script.real.is_dir() {
+            if script.canonical.is_dir() {
                 let problem =
                     "is a folder; name the program's file, and bring the folder with --file";
                 return Err(Failure::usage(format!("{:?} {problem}", script.host)));
             }
-            // Among the files that were brought, it runs beside its siblings.
+            // If `--file` uploads the script anyway, it runs there, beside its siblings.
             files.script = files
                 .uploads
                 .iter()
-                .find_map(|upload| upload.place_of(&script.real));
+                .find_map(|upload| upload.guest_path_of(&script.canonical));
             if files.script.is_none() {
                 files.script = Some(script.guest.clone());
                 files.add(script)?;
@@ -51,14 +51,14 @@ impl Files {
         Ok(files)
     }
 
-    /// Refuses to go on if the file `secret` would be copied into the sandbox.
-    pub fn keep_out(&self, secret: &Path) -> Result<()> {
-        // On the emulated host it isn't there, and the outer process has checked.
-        let real = fs::canonicalize(secret).unwrap_or_default();
+    /// Fails if the file `secret` would be copied into the sandbox.
+    pub fn refuse_to_upload(&self, secret: &Path) -> Result<()> {
+        // On the emulated host the file isn't there, and the outer process has checked already.
+        let canonical = fs::canonicalize(secret).unwrap_or_default();
         match self
             .uploads
             .iter()
-            .find(|upload| real.starts_with(&upload.real))
+            .find(|upload| canonical.starts_with(&upload.canonical))
         {
             Some(Upload { host, .. }) => Err(Failure::usage(format!(
                 "{secret:?} holds a secret of the policy, and {host:?} would bring it into the sandbox; move it elsewhere"
@@ -68,12 +68,12 @@ impl Files {
     }
 
     fn add(&mut self, upload: Upload) -> Result<()> {
-        let clashes = |earlier: &Upload| {
+        let find_conflict = |earlier: &Upload| {
             upload
-                .clash_within(earlier)
-                .or_else(|| earlier.clash_within(&upload))
+                .conflict_within(earlier)
+                .or_else(|| earlier.conflict_within(&upload))
         };
-        if let Some([one, other, guest]) = self.uploads.iter().find_map(clashes) {
+        if let Some([one, other, guest]) = self.uploads.iter().find_map(find_conflict) {
             return Err(Failure::usage(format!(
                 "{one:?} and {other:?} would both be {guest:?} in the sandbox; rename one with --file HOST:GUEST"
             )));
@@ -87,15 +87,16 @@ impl Upload {
     /// A `guest` that is empty or ends in a slash is a folder to put it in, under its own name.
     fn new(host: &Path, guest: &Path) -> Result<Self> {
         let unreadable = |error| Failure::unreadable(host, &error);
-        let kind = fs::metadata(host).map_err(unreadable)?;
-        if !kind.is_file() && !kind.is_dir() {
+        let metadata = fs::metadata(host).map_err(unreadable)?;
+        if !metadata.is_file() && !metadata.is_dir() {
             return Err(Failure::usage(format!(
                 "{host:?} is neither a plain file nor a folder; save it as a file"
             )));
         }
         File::open(host).map_err(unreadable)?;
         let text = guest.as_os_str().as_bytes();
-        let is_folder = text.is_empty() || text.ends_with(b"/") || (text == b"." && kind.is_file());
+        let is_folder =
+            text.is_empty() || text.ends_with(b"/") || (text == b"." && metadata.is_file());
         let guest = match host.file_name() {
             Some(name) if is_folder => guest.join(name),
             _ => guest.to_owned(),
@@ -106,37 +107,41 @@ impl Upload {
                 .components()
                 .filter(|part| *part != Component::CurDir)
                 .collect(),
-            real: fs::canonicalize(host).map_err(unreadable)?,
+            canonical: fs::canonicalize(host).map_err(unreadable)?,
         })
     }
 
-    /// Where the file `real` lands, if this brings it.
-    fn place_of(&self, real: &Path) -> Option<PathBuf> {
+    /// The path in the guest of the file `canonical`, if this upload includes it.
+    fn guest_path_of(&self, canonical: &Path) -> Option<PathBuf> {
         Some(
             self.guest
                 .iter()
-                .chain(real.strip_prefix(&self.real).ok()?)
+                .chain(canonical.strip_prefix(&self.canonical).ok()?)
                 .collect(),
         )
     }
 
-    /// Two files that this and `outer`, which lands at or above it, would put at one guest path.
-    fn clash_within(&self, outer: &Self) -> Option<[PathBuf; 3]> {
+    /// Finds two files that this upload and `outer` would put at one guest path, and that path.
+    /// It only looks if `outer`'s guest path is this one's, or above it.
+    fn conflict_within(&self, outer: &Self) -> Option<[PathBuf; 3]> {
         let below = self.guest.strip_prefix(&outer.guest).ok()?;
-        clash(
-            &outer.real.iter().chain(below).collect::<PathBuf>(),
-            &self.real,
+        conflict(
+            &outer.canonical.iter().chain(below).collect::<PathBuf>(),
+            &self.canonical,
             &self.guest,
         )
     }
 }
 
-/// Folders merge, but of two different files one would be lost.
-fn clash(one: &Path, other: &Path, guest: &Path) -> Option<[PathBuf; 3]> {
+/// Two folders at one guest path are merged. Two different files conflict, since one would be lost.
+fn conflict(one: &Path, other: &Path, guest: &Path) -> Option<[PathBuf; 3]> {
     if one.canonicalize().ok()? == other.canonicalize().ok()? {
         return None;
     }
-    let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|it| it.is_dir());
+    let is_folder = |path: &Path| {
+        path.symlink_metadata()
+            .is_ok_and(|metadata| metadata.is_dir())
+    };
     if !is_folder(one) || !is_folder(other) {
         return Some([one, other, guest].map(PathBuf::from));
     }
@@ -144,11 +149,11 @@ fn clash(one: &Path, other: &Path, guest: &Path) -> Option<[PathBuf; 3]> {
         .ok()?
         .flatten()
         .map(|entry| entry.file_name());
-    names.find_map(|name| clash(&one.join(&name), &other.join(&name), &guest.join(&name)))
+    names.find_map(|name| conflict(&one.join(&name), &other.join(&name), &guest.join(&name)))
 }
 
 /// Splits `HOST[:GUEST]`. A file that has a colon in its name is taken whole.
-fn split(text: &OsStr) -> (&Path, &Path) {
+fn split_flag(text: &OsStr) -> (&Path, &Path) {
     let path = |bytes| Path::new(OsStr::from_bytes(bytes));
     let bytes = text.as_bytes();
     match bytes.iter().rposition(|&byte| byte == b':') {

@@ -17,15 +17,18 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use spacelet_server::v1::EVENT_STREAM_TYPE;
 use spacelet_vmm::proxy::Stream;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::failure::{Failure, Result};
-use spacelet_server::v1::EVENT_STREAM_TYPE;
+use crate::failure::{Context, Failure, Result};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Completes "cannot ...".
+pub const PARSE_RESPONSE: &str = "understand the server";
 
 pub struct Client {
     url: Uri,
@@ -40,13 +43,11 @@ pub fn sandbox_path(id: &str) -> String {
     )
 }
 
-pub fn unintelligible(cause: impl Display) -> Failure {
-    Failure::ours(format!("cannot understand the server: {cause}"))
-}
-
 impl Client {
     pub fn new(text: &str) -> Result<Self> {
-        let url = (text.parse().ok())
+        let url = text
+            .parse()
+            .ok()
             .filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
         let url = url.ok_or_else(|| {
             Failure::usage(format!(
@@ -58,22 +59,23 @@ impl Client {
             .filter(|key| !key.is_empty());
         let key = key.ok_or_else(|| Failure::usage("there is no key; set SPACELET_API_KEY"))?;
         let tls = (url.scheme_str() == Some("https"))
-            .then(connector)
+            .then(tls_connector)
             .transpose()?;
         Ok(Self { url, key, tls })
     }
 
-    pub async fn ask<T: DeserializeOwned>(
+    pub async fn send_for_json<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,
         body: impl Into<Bytes>,
     ) -> Result<T> {
-        let answer = self.send(method, path, body).await?.collect().await;
-        serde_json::from_slice(&answer.map_err(unintelligible)?.to_bytes()).map_err(unintelligible)
+        let response = self.send(method, path, body).await?.collect().await;
+        serde_json::from_slice(&response.context(PARSE_RESPONSE)?.to_bytes())
+            .context(PARSE_RESPONSE)
     }
 
-    /// The body of a successful answer, which is a stream wherever the API offers one.
+    /// The body of a successful response, which is a stream wherever the API offers one.
     pub async fn send(
         &self,
         method: Method,
@@ -85,7 +87,9 @@ impl Client {
             .uri(format!("{}{path}", self.url.path().trim_end_matches('/')))
             .header(
                 header::HOST,
-                self.url.authority().map_or("", |it| it.as_str()),
+                self.url
+                    .authority()
+                    .map_or("", |authority| authority.as_str()),
             )
             .header(header::AUTHORIZATION, format!("Bearer {}", self.key.trim()))
             .header(
@@ -95,21 +99,21 @@ impl Client {
             .body(Full::new(body.into()))
             .map_err(|error| Failure::usage(format!("the URL or the key is unusable: {error}")))?;
         let unreachable = |cause: &dyn Display| {
-            Failure::ours(format!(
+            Failure::internal(format!(
                 "cannot reach the server at {}: {cause}; check --url",
                 self.url
             ))
         };
-        let stream = async { timeout(CONNECT_PATIENCE, self.connect()).await? };
-        let stream = TokioIo::new(stream.await.map_err(|it| unreachable(&it))?);
+        let stream = async { timeout(CONNECT_TIMEOUT, self.connect()).await? };
+        let stream = TokioIo::new(stream.await.map_err(|error| unreachable(&error))?);
         let (mut sender, connection) = http1::handshake(stream)
             .await
-            .map_err(|it| unreachable(&it))?;
+            .map_err(|error| unreachable(&error))?;
         tokio::spawn(connection);
         let response = sender
             .send_request(request)
             .await
-            .map_err(|it| unreachable(&it))?;
+            .map_err(|error| unreachable(&error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response.into_body());
@@ -118,21 +122,25 @@ impl Client {
             .into_body()
             .collect()
             .await
-            .map_err(unintelligible)?
+            .context(PARSE_RESPONSE)?
             .to_bytes();
         let problem: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let detail = (problem["detail"].as_str())
-            .map_or(format!("the server answered {status}"), Into::into);
-        let detail = detail.replace(char::is_control, " ");
+        let detail = match problem["detail"].as_str() {
+            Some(detail) => detail.replace(char::is_control, " "),
+            None => format!("the server answered {status}"),
+        };
         Err(match status.as_u16() {
             400..=409 => Failure::usage(detail),
-            _ => Failure::ours(detail),
+            _ => Failure::internal(detail),
         })
     }
 
     async fn connect(&self) -> io::Result<Box<dyn Stream>> {
         let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
-        let port = (self.url.port_u16()).unwrap_or(if self.tls.is_some() { 443 } else { 80 });
+        let port = self
+            .url
+            .port_u16()
+            .unwrap_or(if self.tls.is_some() { 443 } else { 80 });
         let stream = TcpStream::connect((host, port)).await?;
         stream.set_nodelay(true)?;
         let Some(tls) = &self.tls else {
@@ -143,13 +151,13 @@ impl Client {
     }
 }
 
-fn connector() -> Result<TlsConnector> {
+fn tls_connector() -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     let builder = ClientConfig::builder_with_provider(spacelet_server::crypto_provider())
         .with_safe_default_protocol_versions();
     let config = builder
-        .map_err(Failure::ours)?
+        .map_err(Failure::internal)?
         .with_root_certificates(roots);
     Ok(Arc::new(config.with_no_client_auth()).into())
 }

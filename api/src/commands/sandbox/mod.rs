@@ -6,12 +6,13 @@ mod process;
 use clap::{Args, Subcommand};
 use hyper::Method;
 use serde_json::{Value, json};
-
-use self::client::{Client, sandbox_path};
-use self::process::Surroundings;
-use crate::failure::{Failure, Result, print};
 use spacelet_server::v1::Page;
 use spacelet_server::v1::{Forks, Sandbox};
+
+use self::client::{Client, PARSE_RESPONSE, sandbox_path};
+use self::process::ProcessOptions;
+use crate::console::{self, print};
+use crate::failure::{Context, Result};
 
 #[derive(Args)]
 #[command(after_help = "The key is read from SPACELET_API_KEY.")]
@@ -39,7 +40,7 @@ enum Action {
     /// Run a command on this one's standard streams, and exit with its status
     Exec {
         #[command(flatten)]
-        surroundings: Surroundings,
+        options: ProcessOptions,
         id: String,
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
@@ -47,7 +48,7 @@ enum Action {
     /// Open bash on this terminal
     Shell {
         #[command(flatten)]
-        surroundings: Surroundings,
+        options: ProcessOptions,
         id: String,
     },
     /// Save sandboxes to disk, and end their VMs
@@ -83,46 +84,47 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     let client = Client::new(&arguments.url)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .build();
-    let runtime = runtime.map_err(|error| Failure::ours(format!("cannot start: {error}")))?;
-    let status = runtime.block_on(act(&client, arguments.action));
+        .build()
+        .context("start")?;
+    let status = runtime.block_on(run(&client, arguments.action));
     // A read of standard input may still be waiting.
     runtime.shutdown_background();
     status
 }
 
-async fn act(client: &Client, action: Action) -> Result<u8> {
+async fn run(client: &Client, action: Action) -> Result<u8> {
     match action {
         Action::List { json } => list(client, json).await.map(|()| 0),
         Action::Exec {
-            surroundings,
+            options,
             id,
             command,
-        } => process::exec(client, &id, command, surroundings).await,
-        Action::Shell { surroundings, id } => process::shell(client, &id, surroundings).await,
-        Action::Pause(ids) => Ok(for_each(client, Method::POST, ids, "/pause", "").await),
+        } => process::exec(client, &id, command, options).await,
+        Action::Shell { options, id } => process::shell(client, &id, options).await,
+        Action::Pause(ids) => Ok(send_to_each(client, Method::POST, ids, "/pause", "").await),
         Action::Resume {
             recover,
             rollback,
             ids,
         } => {
             let body = json!({"recover": recover, "rollback": rollback}).to_string();
-            Ok(for_each(client, Method::POST, ids, "/resume", &body).await)
+            Ok(send_to_each(client, Method::POST, ids, "/resume", &body).await)
         }
-        Action::Rm(ids) => Ok(for_each(client, Method::DELETE, ids, "", "").await),
+        Action::Rm(ids) => Ok(send_to_each(client, Method::DELETE, ids, "", "").await),
         Action::Fork { count, id } => {
-            let (path, body) = (sandbox_path(&id) + "/fork", json!({"count": count}));
-            let forks: Forks = client.ask(Method::POST, &path, body.to_string()).await?;
-            print(String::from_iter(
-                forks.items.iter().map(|it| format!("{}\n", it.id)),
-            ))
-            .map(|()| 0)
+            let path = sandbox_path(&id) + "/fork";
+            let body = json!({"count": count}).to_string();
+            let forks: Forks = client.send_for_json(Method::POST, &path, body).await?;
+            for fork in forks.items {
+                print(format_args!("{}\n", fork.id))?;
+            }
+            Ok(0)
         }
     }
 }
 
-/// A failure doesn't keep the others from being tried.
-async fn for_each(
+/// Sends the same request for each sandbox, even after one has failed. Returns the exit status.
+async fn send_to_each(
     client: &Client,
     method: Method,
     Ids { ids }: Ids,
@@ -131,42 +133,41 @@ async fn for_each(
 ) -> u8 {
     let mut status = 0;
     for id in ids {
-        if let Err(failure) = client
-            .send(
-                method.clone(),
-                &(sandbox_path(&id) + suffix),
-                body.to_owned(),
-            )
-            .await
-        {
-            status = failure.report();
+        let path = sandbox_path(&id) + suffix;
+        if let Err(failure) = client.send(method.clone(), &path, body.to_owned()).await {
+            status = console::report(failure);
         }
     }
     status
 }
 
 async fn list(client: &Client, as_json: bool) -> Result<()> {
-    let (mut all, mut query) = (Vec::new(), Some(String::new()));
-    while let Some(asked) = query {
-        let page: Page<Value> = client
-            .ask(Method::GET, &format!("/v1/sandboxes{asked}"), "")
-            .await?;
+    let mut all = Vec::new();
+    let mut path = "/v1/sandboxes".to_owned();
+    loop {
+        let page: Page<Value> = client.send_for_json(Method::GET, &path, "").await?;
         all.extend(page.items);
-        query = page.next.map(|cursor| format!("?after={cursor}"));
+        let Some(cursor) = page.next else { break };
+        path = format!("/v1/sandboxes?after={cursor}");
     }
     if as_json {
         return print(format_args!("{}\n", Value::from(all)));
     }
-    let all: Vec<Sandbox> = serde_json::from_value(all.into()).map_err(client::unintelligible)?;
+    let all: Vec<Sandbox> = serde_json::from_value(all.into()).context(PARSE_RESPONSE)?;
     let row = |id: &str, state: &str, expires: &str, template: &str| {
         format!("{id:18}{state:9}{expires:22}{template}\n")
     };
     let mut table = row("ID", "STATE", "EXPIRES", "TEMPLATE");
-    for it in all {
-        let expires = it
+    for sandbox in all {
+        let expires = sandbox
             .expires_at
             .map_or("never".into(), |time| format!("{time:.0}"));
-        table += &row(&it.id, it.state.name(), &expires, &it.template);
+        table += &row(
+            &sandbox.id,
+            sandbox.state.name(),
+            &expires,
+            &sandbox.template,
+        );
     }
     print(table)
 }

@@ -1,4 +1,4 @@
-//! Joins a process in a sandbox to our own standard streams.
+//! Joins a process in a sandbox to this process's standard streams.
 
 use std::collections::BTreeMap;
 use std::future::pending;
@@ -17,91 +17,91 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcgetwinsi
 use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
+use spacelet_emulator::BlockingWriter;
+use spacelet_server::report::{EXIT_INTERNAL, signal_exit_code};
+use spacelet_server::v1::{Event, Line, Text};
 use tokio::io::AsyncReadExt;
 use tokio::select;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::task::spawn_blocking;
 
-use super::client::{Client, sandbox_path, unintelligible};
-use crate::failure::{Failure, Result, output_status, say, signal_status};
-use crate::output::Blocking;
-use spacelet_server::v1::{Event, Line, Text};
+use super::client::{Client, PARSE_RESPONSE, sandbox_path};
+use crate::console::say;
+use crate::failure::{Context, Failure, Result, output_error_status};
 
-const INPUT_CHUNK: usize = 256 << 10;
+const INPUT_CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
-pub struct Surroundings {
+pub struct ProcessOptions {
     /// The account [default: user]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// Set a variable; may be repeated
-    #[arg(long, value_name = "K=V", value_parser = variable)]
+    #[arg(long, value_name = "K=V", value_parser = parse_assignment)]
     env: Vec<(String, String)>,
 }
 
-fn variable(text: &str) -> Result<(String, String), &'static str> {
+fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text
         .split_once('=')
         .ok_or("give a name and a value, such as A=1")?;
     Ok((name.into(), value.into()))
 }
 
-/// The server kills the process when we leave, so Ctrl-C needs no handling.
+/// The server kills the process when the connection closes, so Ctrl-C needs no handling.
 pub async fn exec(
     client: &Client,
     id: &str,
     command: Vec<String>,
-    surroundings: Surroundings,
+    options: ProcessOptions,
 ) -> Result<u8> {
-    let env = BTreeMap::from_iter(surroundings.env);
-    let request =
-        json!({"command": command, "user": surroundings.user, "env": env, "open_input": true});
-    let (process, lines) = start(client, id, request).await?;
+    let env = BTreeMap::from_iter(options.env);
+    let request = json!({"command": command, "user": options.user, "env": env, "open_input": true});
+    let (process, events) = start(client, id, request).await?;
     select! {
-        status = lines.relay() => status,
-        failure = pass_input(client, &process) => Err(failure),
+        status = events.relay() => status,
+        failure = forward_input(client, &process) => Err(failure),
     }
 }
 
-pub async fn shell(client: &Client, id: &str, surroundings: Surroundings) -> Result<u8> {
-    let failed = |error: io::Error| Failure::ours(format!("cannot use the terminal: {error}"));
+pub async fn shell(client: &Client, id: &str, options: ProcessOptions) -> Result<u8> {
     if !io::stdin().is_terminal() {
         return Err(Failure::usage(
             "standard input is no terminal; use `spacelet sandbox exec`",
         ));
     }
-    let mut signals = Signals::new([SIGWINCH, SIGTERM, SIGHUP]).map_err(failed)?;
-    let (sender, mut heard) = unbounded_channel();
+    let mut signals = Signals::new([SIGWINCH, SIGTERM, SIGHUP]).context("use the terminal")?;
+    let (sender, mut received_signals) = unbounded_channel();
     thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
 
     let term = env::var("TERM").map(|term| ("TERM".to_owned(), term));
-    let env = BTreeMap::from_iter(term.into_iter().chain(surroundings.env));
-    let request = json!({"command": ["bash", "-l"], "user": surroundings.user, "env": env, "terminal": size()});
-    let (process, lines) = start(client, id, request).await?;
-    let _raw = RawMode::enter().map_err(failed)?;
-    let answer_signals = async {
-        let mut signal = heard.recv().await;
+    let env = BTreeMap::from_iter(term.into_iter().chain(options.env));
+    let request = json!({"command": ["bash", "-l"], "user": options.user, "env": env, "terminal": terminal_size()});
+    let (process, events) = start(client, id, request).await?;
+    let _raw = RawModeGuard::enter().context("use the terminal")?;
+    let handle_signals = async {
+        let mut signal = received_signals.recv().await;
         while signal == Some(SIGWINCH) {
             _ = client
                 .send(
                     Method::POST,
                     &format!("{process}/resize"),
-                    size().to_string(),
+                    terminal_size().to_string(),
                 )
                 .await;
-            signal = heard.recv().await;
+            signal = received_signals.recv().await;
         }
-        signal_status(signal.unwrap_or(SIGTERM))
+        signal_exit_code(signal.unwrap_or(SIGTERM))
     };
     select! {
-        status = lines.relay() => status,
-        failure = pass_input(client, &process) => Err(failure),
-        status = answer_signals => Ok(status),
+        status = events.relay() => status,
+        failure = forward_input(client, &process) => Err(failure),
+        status = handle_signals => Ok(status),
     }
 }
 
-/// The process's path in the API, and the rest of its stream.
-async fn start(client: &Client, id: &str, request: Value) -> Result<(String, Lines)> {
+/// Starts a process. Returns its path in the API, and the rest of its events.
+async fn start(client: &Client, id: &str, request: Value) -> Result<(String, EventStream)> {
     let sandbox = sandbox_path(id);
     let body = client
         .send(
@@ -110,30 +110,32 @@ async fn start(client: &Client, id: &str, request: Value) -> Result<(String, Lin
             request.to_string(),
         )
         .await?;
-    let mut lines = Lines {
+    let mut events = EventStream {
         body,
         unread: Vec::new(),
     };
-    match lines.next().await? {
-        Event::Started { id } => Ok((format!("{sandbox}/processes/{id}"), lines)),
-        _ => Err(unintelligible("it named no process")),
+    match events.next().await? {
+        Event::Started { id } => Ok((format!("{sandbox}/processes/{id}"), events)),
+        _ => Err("it named no process").context(PARSE_RESPONSE),
     }
 }
 
-/// Returns only if input was lost that the process could have read.
-async fn pass_input(client: &Client, process: &str) -> Failure {
-    // Reading a terminal from the background would stop us.
+/// Sends standard input to the process. Returns only if input was lost that the process could have read.
+async fn forward_input(client: &Client, process: &str) -> Failure {
+    // Reading a terminal from the background would stop this process.
     let in_background = tcgetpgrp(io::stdin()).is_ok_and(|group| group != getpgrp());
-    let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; INPUT_CHUNK]);
+    let mut stdin = tokio::io::stdin();
+    let mut buffer = vec![0; INPUT_CHUNK_BYTES];
     loop {
-        let count = match in_background {
-            true => Ok(0),
-            false => stdin.read(&mut buffer).await,
+        let read = if in_background {
+            Ok(0)
+        } else {
+            stdin.read(&mut buffer).await
         };
-        let count = match count {
-            // `nohup` leaves none to be read.
+        let count = match read {
+            // Under `nohup` there is no input.
             Err(error) if error.raw_os_error() == Some(libc::EBADF) => 0,
-            Err(error) => return Failure::ours(format!("cannot read standard input: {error}")),
+            Err(error) => return Failure::internal(format!("cannot read standard input: {error}")),
             Ok(count) => count,
         };
         let path = format!("{process}/input?close={}", count == 0);
@@ -142,19 +144,19 @@ async fn pass_input(client: &Client, process: &str) -> Failure {
             .await
         {
             Ok(_) if count > 0 => {}
-            Err(failure) if failure.status == crate::failure::OUR_FAULT => return failure,
+            Err(failure) if failure.status == EXIT_INTERNAL => return failure,
             // The input has ended, or the process takes no more.
             _ => return pending().await,
         }
     }
 }
 
-struct Lines {
+struct EventStream {
     body: Incoming,
     unread: Vec<u8>,
 }
 
-impl Lines {
+impl EventStream {
     /// Skips the kinds of event that a later server may add.
     async fn next(&mut self) -> Result<Event> {
         loop {
@@ -166,7 +168,8 @@ impl Lines {
                 }
             }
             let frame = self.body.frame().await.and_then(Result::ok);
-            let frame = frame.ok_or_else(|| Failure::ours("the connection to the server broke"))?;
+            let frame =
+                frame.ok_or_else(|| Failure::internal("the connection to the server broke"))?;
             self.unread
                 .extend_from_slice(&frame.into_data().unwrap_or_default());
         }
@@ -175,41 +178,44 @@ impl Lines {
     async fn relay(mut self) -> Result<u8> {
         loop {
             let written = match self.next().await? {
-                Event::Stdout(text) => write(io::stdout(), text).await,
-                Event::Stderr(text) => write(io::stderr(), text).await,
+                Event::Stdout(text) => write_output(io::stdout(), text).await,
+                Event::Stderr(text) => write_output(io::stderr(), text).await,
                 Event::Missed => {
-                    return Err(Failure::ours("the server dropped some of the output"));
+                    return Err(Failure::internal("the server dropped some of the output"));
                 }
                 Event::Ended { ending, denied } => {
-                    for it in denied {
-                        let verb = if it.unreachable {
+                    for denial in denied {
+                        let verb = if denial.unreachable {
                             "could not reach"
                         } else {
                             "denied"
                         };
-                        say(format_args!("{verb} {}: {}", it.destination, it.reason));
+                        say(format_args!(
+                            "{verb} {}: {}",
+                            denial.destination, denial.reason
+                        ));
                     }
                     return Ok(ending.exit_code);
                 }
-                Event::Problem(problem) => return Err(Failure::ours(problem.detail)),
+                Event::Problem(problem) => return Err(Failure::internal(problem.detail)),
                 _ => Ok(()),
             };
             if let Err(error) = written {
-                return output_status(&error);
+                return output_error_status(error);
             }
         }
     }
 }
 
-async fn write(output: impl AsFd + Send + 'static, piece: Text) -> io::Result<()> {
+async fn write_output(output: impl AsFd + Send + 'static, piece: Text) -> io::Result<()> {
     let bytes = match piece.base64 {
         Some(exact) => BASE64_STANDARD.decode(exact).map_err(io::Error::other)?,
         None => piece.text.into_bytes(),
     };
-    spawn_blocking(move || Blocking(output).write_all(&bytes)).await?
+    spawn_blocking(move || BlockingWriter(output).write_all(&bytes)).await?
 }
 
-fn size() -> Value {
+fn terminal_size() -> Value {
     let size = tcgetwinsize(io::stdin())
         .ok()
         .filter(|size| size.ws_col > 0);
@@ -217,10 +223,10 @@ fn size() -> Value {
     json!({"columns": columns, "rows": rows})
 }
 
-/// Holds the terminal's earlier settings.
-struct RawMode(Termios);
+/// Restores the terminal's earlier settings when it is dropped.
+struct RawModeGuard(Termios);
 
-impl RawMode {
+impl RawModeGuard {
     fn enter() -> io::Result<Self> {
         let earlier = tcgetattr(io::stdin())?;
         let mut raw = earlier.clone();
@@ -230,7 +236,7 @@ impl RawMode {
     }
 }
 
-impl Drop for RawMode {
+impl Drop for RawModeGuard {
     fn drop(&mut self) {
         _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
     }

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use spacelet_server::units;
 use spacelet_vmm::{Language, Recipe};
 
-use crate::commands::SandboxSize;
+use crate::commands::sizes::SandboxSize;
 use crate::failure::{Failure, Result};
-use crate::{network, units};
+use crate::network;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -24,12 +25,12 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR")]
     context: Option<PathBuf>,
     /// Give a Dockerfile's ARG a value; may be repeated
-    #[arg(long, value_name = "K=V", value_parser = assignment, requires = "recipe")]
+    #[arg(long, value_name = "K=V", value_parser = parse_assignment, requires = "recipe")]
     build_arg: Vec<(String, String)>,
     /// Run every step anew
     #[arg(long)]
     no_cache: bool,
-    /// Where the process that has KVM finds its work: on standard input
+    /// Carry out one job of a build, which is read from standard input
     #[arg(long, hide = true)]
     pub job: bool,
     #[command(flatten)]
@@ -47,7 +48,7 @@ pub struct Arguments {
 #[command(next_help_heading = "Steps, which run in this order; most may be repeated")]
 struct Steps {
     /// Set a variable, for steps and for sandboxes
-    #[arg(long, value_name = "K=V", value_parser = assignment)]
+    #[arg(long, value_name = "K=V", value_parser = parse_assignment)]
     env: Vec<(String, String)>,
     /// The working folder, for steps and for sandboxes
     #[arg(long, value_name = "DIR")]
@@ -62,7 +63,7 @@ struct Steps {
     #[arg(long, value_name = "PACKAGE")]
     npm: Vec<String>,
     /// Copy a file, or what a folder holds, from the context
-    #[arg(long, value_name = "SOURCE:TARGET", value_parser = source_and_target)]
+    #[arg(long, value_name = "SOURCE:TARGET", value_parser = parse_copy)]
     copy: Vec<(String, String)>,
     /// Run a shell command, as root
     #[arg(long, value_name = "COMMAND")]
@@ -83,36 +84,35 @@ struct Steps {
     #[arg(long, value_name = "MODULE")]
     require: Vec<String>,
     /// pip's index [default: the one that pip uses here]
-    #[arg(long, value_name = "URL", help_heading = LIMITS)]
+    #[arg(long, value_name = "URL", help_heading = LIMITS_HEADING)]
     pip_index: Option<String>,
     /// npm's registry [default: the one that npm uses here]
-    #[arg(long, value_name = "URL", help_heading = LIMITS)]
+    #[arg(long, value_name = "URL", help_heading = LIMITS_HEADING)]
     npm_registry: Option<String>,
     /// Memory for steps [default: 2G]
-    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS)]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS_HEADING)]
     step_memory: Option<u64>,
     /// How much steps may write [default: 16G]
-    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS)]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = LIMITS_HEADING)]
     step_disk: Option<u64>,
     /// The time for each step [default: 1h]
-    #[arg(long, value_name = "TIME", value_parser = units::duration, help_heading = LIMITS)]
+    #[arg(long, value_name = "TIME", value_parser = units::duration, help_heading = LIMITS_HEADING)]
     step_timeout: Option<Duration>,
 }
 
-const LIMITS: &str = "What steps have";
+const LIMITS_HEADING: &str = "What steps have";
 
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    pair(text.split_once('=')).ok_or("give a name and a value, such as DEBUG=1")
+fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
+    owned_pair(text.split_once('=')).ok_or("give a name and a value, such as DEBUG=1")
 }
 
-fn source_and_target(text: &str) -> Result<(String, String), &'static str> {
-    pair(text.rsplit_once(':')).ok_or("give a source and a target, such as app:/opt/app")
+fn parse_copy(text: &str) -> Result<(String, String), &'static str> {
+    owned_pair(text.rsplit_once(':')).ok_or("give a source and a target, such as app:/opt/app")
 }
 
-fn pair(parts: Option<(&str, &str)>) -> Option<(String, String)> {
-    parts
-        .filter(|it| !it.0.is_empty())
-        .map(|it| (it.0.into(), it.1.into()))
+fn owned_pair(parts: Option<(&str, &str)>) -> Option<(String, String)> {
+    let (first, second) = parts?;
+    (!first.is_empty()).then(|| (first.into(), second.into()))
 }
 
 impl Arguments {
@@ -122,53 +122,73 @@ impl Arguments {
                 "a build publishes no port; leave out --publish",
             ));
         }
-        let args = Vec::from_iter(self.build_arg.iter().map(|it| (&*it.0, &*it.1)));
-        let mut recipe = match &self.recipe {
-            Some(path) => self
-                .from
+        let build_args = Vec::from_iter(
+            self.build_arg
                 .iter()
-                .fold(Recipe::load(path, &args)?, Recipe::source),
-            None => Recipe::new(self.from.clone().unwrap_or_default()),
+                .map(|(name, value)| (name.as_str(), value.as_str())),
+        );
+        let mut recipe = match (&self.recipe, &self.from) {
+            (Some(path), Some(source)) => Recipe::load(path, &build_args)?.source(source),
+            (Some(path), None) => Recipe::load(path, &build_args)?,
+            (None, source) => Recipe::new(source.clone().unwrap_or_default()),
         };
-        recipe = self.context.iter().fold(recipe, Recipe::context);
+        if let Some(folder) = &self.context {
+            recipe = recipe.context(folder);
+        }
         Ok(self.steps.add_to(recipe.cached(!self.no_cache))?)
     }
 }
 
 impl Steps {
     fn add_to(&self, mut recipe: Recipe) -> spacelet_vmm::Result<Recipe> {
-        fn together(packages: &[String]) -> impl Iterator<Item = &[String]> {
-            (!packages.is_empty()).then_some(packages).into_iter()
+        for (name, value) in &self.env {
+            recipe = recipe.env(name, value)?;
         }
-        recipe = (self.env.iter()).try_fold(recipe, |it, (name, value)| it.env(name, value))?;
-        recipe = self.workdir.iter().try_fold(recipe, Recipe::workdir)?;
-        recipe = together(&self.apt).try_fold(recipe, Recipe::apt)?;
-        recipe = together(&self.pip).try_fold(recipe, Recipe::pip)?;
-        recipe = together(&self.npm).try_fold(recipe, Recipe::npm)?;
-        recipe =
-            (self.copy.iter()).try_fold(recipe, |it, (source, target)| it.copy(source, target))?;
-        recipe = self.run.iter().try_fold(recipe, Recipe::run)?;
-        recipe = self.user.iter().try_fold(recipe, Recipe::user)?;
-        for (language, modules) in [
-            (Language::Python, &self.import),
-            (Language::JavaScript, &self.require),
-        ] {
-            recipe = modules
-                .iter()
-                .try_fold(recipe, |it, name| it.preload(language, name))?;
+        if let Some(folder) = &self.workdir {
+            recipe = recipe.workdir(folder)?;
         }
-        recipe = (self.service.iter())
-            .fold(recipe, |it, command| it.service(command, self.service_port));
-        recipe = self.pip_index.iter().fold(recipe, Recipe::pip_index);
-        recipe = self.npm_registry.iter().fold(recipe, Recipe::npm_registry);
-        recipe = self
-            .step_memory
-            .into_iter()
-            .fold(recipe, Recipe::step_memory);
-        recipe = self.step_disk.into_iter().fold(recipe, Recipe::step_disk);
-        Ok(self
-            .step_timeout
-            .into_iter()
-            .fold(recipe, Recipe::step_timeout))
+        if !self.apt.is_empty() {
+            recipe = recipe.apt(&self.apt)?;
+        }
+        if !self.pip.is_empty() {
+            recipe = recipe.pip(&self.pip)?;
+        }
+        if !self.npm.is_empty() {
+            recipe = recipe.npm(&self.npm)?;
+        }
+        for (source, target) in &self.copy {
+            recipe = recipe.copy(source, target)?;
+        }
+        for command in &self.run {
+            recipe = recipe.run(command)?;
+        }
+        if let Some(user) = &self.user {
+            recipe = recipe.user(user)?;
+        }
+        for module in &self.import {
+            recipe = recipe.preload(Language::Python, module)?;
+        }
+        for module in &self.require {
+            recipe = recipe.preload(Language::JavaScript, module)?;
+        }
+        if let Some(command) = &self.service {
+            recipe = recipe.service(command, self.service_port);
+        }
+        if let Some(url) = &self.pip_index {
+            recipe = recipe.pip_index(url);
+        }
+        if let Some(url) = &self.npm_registry {
+            recipe = recipe.npm_registry(url);
+        }
+        if let Some(bytes) = self.step_memory {
+            recipe = recipe.step_memory(bytes);
+        }
+        if let Some(bytes) = self.step_disk {
+            recipe = recipe.step_disk(bytes);
+        }
+        if let Some(timeout) = self.step_timeout {
+            recipe = recipe.step_timeout(timeout);
+        }
+        Ok(recipe)
     }
 }

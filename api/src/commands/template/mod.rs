@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use serde_json::json;
 use spacelet_vmm::{TemplateInfo, Templates};
 
-use crate::failure::{Result, print, say};
+use crate::console::{print, say};
+use crate::failure::Result;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -54,21 +55,22 @@ pub fn main(action: Action) -> Result<u8> {
 }
 
 fn prune(templates: &Templates, dry_run: bool) -> Result<()> {
-    let (unused, verb) = match dry_run {
-        true => (templates.unused()?, "would free"),
-        false => (templates.prune()?, "freed"),
+    let (unused, verb) = if dry_run {
+        (templates.unused()?, "would free")
+    } else {
+        (templates.prune()?, "freed")
     };
-    for it in &unused {
+    for item in &unused {
         print(format_args!(
             "{:>10}  {:<32}  {}\n",
-            size(it.bytes),
-            it.what,
-            it.path.display()
+            format_size(item.bytes),
+            item.what,
+            item.path.display()
         ))?;
     }
     say(format_args!(
         "{verb} {}",
-        size(unused.iter().map(|it| it.bytes).sum())
+        format_size(unused.iter().map(|item| item.bytes).sum())
     ));
     Ok(())
 }
@@ -88,21 +90,31 @@ fn as_json(template: &TemplateInfo) -> serde_json::Value {
 }
 
 fn table(templates: &[TemplateInfo]) -> String {
-    let width = templates.iter().map(|it| it.name.len()).fold(4, usize::max);
+    let width = templates
+        .iter()
+        .map(|template| template.name.len())
+        .max()
+        .unwrap_or(0)
+        .max("NAME".len());
     let row = |name: &str, size: &str, time: &str, source: &str| {
         format!("{name:<width$}  {size:>10}  {time:<20}  {source}\n")
     };
-    let rows = templates.iter().map(|it| {
-        let source = match (&it.problem, &it.source) {
+    let rows = templates.iter().map(|template| {
+        let source = match (&template.problem, &template.source) {
             (Some(problem), _) => format!("(it {problem})"),
             (_, source) => source.clone().unwrap_or("(built in)".into()),
         };
-        let time = built_at(it).map_or("-".into(), |time| time.to_string());
-        row(&it.name, &it.bytes.map_or("-".into(), size), &time, &source)
+        let time = built_at(template).map_or("-".into(), |time| time.to_string());
+        row(
+            &template.name,
+            &template.bytes.map_or("-".into(), format_size),
+            &time,
+            &source,
+        )
     });
     row("NAME", "SIZE", "BUILT", "FROM") + &String::from_iter(rows)
 }
 
-fn size(bytes: u64) -> String {
+fn format_size(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }

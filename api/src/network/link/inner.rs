@@ -1,0 +1,79 @@
+//! The end of the link that is on the emulated host.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use spacelet_emulator::{BlockingChannel, Channel, Multiplexer, Side, read_frame};
+use spacelet_vmm::proxy::{IoFuture, Network, Stream};
+
+use super::request::{Request, WINDOW_BYTES};
+
+/// Dropping it waits until all that was written to its channels has left this process.
+pub struct InnerLink(Multiplexer);
+
+impl InnerLink {
+    /// `on_client` gets each client that the outer process forwards, with its target. It must not block.
+    pub fn connect<Target: DeserializeOwned>(
+        on_client: impl Fn(Target, Channel) + Send + 'static,
+    ) -> io::Result<Self> {
+        Self::start(spacelet_emulator::connect_link()?, on_client)
+    }
+
+    pub(super) fn start<Target: DeserializeOwned>(
+        socket: UnixStream,
+        on_client: impl Fn(Target, Channel) + Send + 'static,
+    ) -> io::Result<Self> {
+        let source = socket.try_clone()?;
+        Ok(Self(Multiplexer::start(
+            source,
+            socket,
+            Side::Inner,
+            WINDOW_BYTES,
+            on_client,
+        )))
+    }
+
+    pub fn settings<T: DeserializeOwned>(&self) -> io::Result<T> {
+        read_frame(self.0.open(&Request::Settings)?.into_blocking())
+    }
+
+    /// Lines that are written to this are appended to the outer process's audit log.
+    pub fn audit_log(&self) -> io::Result<BlockingChannel> {
+        Ok(self.0.open(&Request::Audit)?.into_blocking())
+    }
+
+    /// The real machine's network.
+    pub fn network(&self) -> Arc<dyn Network> {
+        Arc::new(RemoteNetwork(self.0.clone()))
+    }
+}
+
+impl Drop for InnerLink {
+    fn drop(&mut self) {
+        self.0.flush();
+    }
+}
+
+/// Has the outer process make every lookup and connection.
+struct RemoteNetwork(Multiplexer);
+
+impl Network for RemoteNetwork {
+    fn resolve<'a>(&'a self, name: &'a str) -> IoFuture<'a, Vec<IpAddr>> {
+        Box::pin(async { self.0.open(&Request::Resolve(name.into()))?.receive().await })
+    }
+
+    fn dial(&self, address: SocketAddr) -> IoFuture<'_, Box<dyn Stream>> {
+        Box::pin(async move {
+            let mut channel = self.0.open(&Request::Dial(address))?;
+            channel.receive::<()>().await?;
+            Ok(Box::new(channel.reset_unless_shut_down()) as Box<dyn Stream>)
+        })
+    }
+
+    fn own_addresses(&self) -> IoFuture<'_, Vec<IpAddr>> {
+        Box::pin(async { self.0.open(&Request::OwnAddresses)?.receive().await })
+    }
+}

@@ -1,0 +1,138 @@
+//! The end of the link that is on the real machine.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use serde::Serialize;
+use spacelet_emulator::{Channel, Multiplexer, Side, encode_frame};
+use spacelet_vmm::proxy::{GuardedNetwork, Network, Policy, Stream};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::select;
+
+use super::request::{Request, WINDOW_BYTES};
+use crate::network::audit::AuditQueue;
+use crate::network::relay::{DeliveryGuard, Endpoint, Relays, splice};
+
+/// What the outer process offers to the inner one.
+pub struct Services {
+    pub network: Arc<dyn Network>,
+    /// A message made by `encode_frame`.
+    pub settings: Vec<u8>,
+    pub audit: Option<AuditQueue>,
+}
+
+#[derive(Clone)]
+pub struct OuterLink {
+    multiplexer: Multiplexer,
+    pub relays: Relays,
+}
+
+struct SystemNetwork;
+
+impl Network for SystemNetwork {}
+
+/// This machine's network, as far as one of `policies` allows. A guest may have taken over the
+/// emulated host, so the verdicts of the proxy there can't be relied on.
+pub fn guarded_network(policies: Vec<Arc<Policy>>) -> Arc<dyn Network> {
+    Arc::new(GuardedNetwork::new(Arc::new(SystemNetwork), policies))
+}
+
+impl OuterLink {
+    /// Starts answering requests. Also returns the socket to launch the inner process with.
+    pub fn start(services: Services) -> io::Result<(Self, UnixStream)> {
+        let (socket, inner_end) = UnixStream::pair()?;
+        let relays = Relays::start()?;
+        let services = Arc::new(services);
+        let tasks = relays.clone();
+        let accept = move |request, channel| {
+            tasks.spawn(
+                services
+                    .clone()
+                    .answer(request, channel, tasks.begin_delivery()),
+            );
+        };
+        let multiplexer = Multiplexer::start(
+            socket.try_clone()?,
+            socket,
+            Side::Outer,
+            WINDOW_BYTES,
+            accept,
+        );
+        Ok((
+            Self {
+                multiplexer,
+                relays,
+            },
+            inner_end,
+        ))
+    }
+
+    /// Relays `client` to the inner process, which is told `target`.
+    pub fn forward<Target: Serialize, Client: Endpoint>(
+        &self,
+        target: Target,
+        client: Client,
+    ) -> impl Future<Output = ()> + use<Target, Client> {
+        let channel = self.multiplexer.open(&target);
+        let delivery = self.relays.begin_delivery();
+        async {
+            if let Ok(channel) = channel {
+                splice(channel, client, delivery).await;
+            }
+        }
+    }
+
+    /// Waits until all that the inner process sent is passed on. Call it once the machine has stopped.
+    pub fn finish(&self) {
+        self.multiplexer.wait_for_disconnect();
+        self.relays.wait_for_deliveries();
+    }
+}
+
+impl Services {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request,
+        mut channel: Channel,
+        delivery: DeliveryGuard,
+    ) {
+        if let Request::Audit = request {
+            return self.collect_audit_lines(channel).await;
+        }
+        let outcome = select! {
+            outcome = self.carry_out(request) => outcome,
+            () = channel.closed() => return,
+        };
+        match outcome {
+            Ok((response, server)) => {
+                if let (Ok(()), Some(server)) = (channel.write_all(&response).await, server) {
+                    splice(channel, server, delivery).await;
+                }
+            }
+            Err(error) => channel.reset(&error),
+        }
+    }
+
+    /// Returns the encoded response, and the connection if one was asked for.
+    async fn carry_out(&self, request: Request) -> io::Result<(Vec<u8>, Option<Box<dyn Stream>>)> {
+        let network = &self.network;
+        Ok(match request {
+            Request::Resolve(name) => (encode_frame(&network.resolve(&name).await?)?, None),
+            Request::OwnAddresses => (encode_frame(&network.own_addresses().await?)?, None),
+            Request::Dial(address) => (encode_frame(&())?, Some(network.dial(address).await?)),
+            Request::Settings => (self.settings.clone(), None),
+            Request::Audit => return Err(io::ErrorKind::Unsupported.into()),
+        })
+    }
+
+    async fn collect_audit_lines(&self, channel: Channel) {
+        let Some(audit) = &self.audit else { return };
+        let mut channel = BufReader::new(channel);
+        let mut line = String::new();
+        // A machine that is stopped can leave half a line, which is dropped.
+        while channel.read_line(&mut line).await.is_ok() && line.pop() == Some('\n') {
+            audit.push(std::mem::take(&mut line));
+        }
+    }
+}

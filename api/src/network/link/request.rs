@@ -1,0 +1,23 @@
+//! What the inner process can ask of the outer one.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// The flow-control window of each channel on the link.
+pub const WINDOW_BYTES: usize = 256 << 10;
+
+/// Each request opens a channel. If it fails, the outer process resets the channel with the error.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Answered with the subcommand's settings.
+    Settings,
+    /// The inner process writes the audit log's lines to the channel.
+    Audit,
+    /// Answered with the name's addresses.
+    Resolve(String),
+    /// Answered with the real machine's addresses.
+    OwnAddresses,
+    /// Answered with `()`, after which the channel carries the TCP connection.
+    Dial(SocketAddr),
+}
