@@ -1,4 +1,4 @@
-//! Measures what `POST /v1/run` adds to the library's first result. The two take turns.
+//! Measures what `POST /v1/run` adds to the library's first result. The two are timed alternately.
 //!
 //! Usage: `spacelet with-kvm --counted -- run_overhead PATH_OF_SPACELET`
 
@@ -20,11 +20,11 @@ const CODE: &str = "print(1+1)";
 const WARM_UPS: usize = 5;
 const SAMPLES: usize = 40;
 /// Long enough for a teardown, so that no sample pays for the one before.
-const REST: Duration = Duration::from_millis(100);
+const PAUSE: Duration = Duration::from_millis(100);
 
-struct Server(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Server {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         _ = self.0.kill();
         _ = self.0.wait();
@@ -36,20 +36,22 @@ fn main() -> Result<()> {
     let template = Template::open("base")?;
     let folder = tempfile::tempdir_in("/dev/shm")?;
     let log = folder.path().join("log");
-    let mut server = (Command::new(binary).args(["serve", "--listen", "127.0.0.1:0"]))
+    let mut server = Command::new(binary)
+        .args(["serve", "--listen", "127.0.0.1:0"])
         .env("SPACELET_API_KEY", KEY)
         .env("SPACELET_DATA", folder.path())
         .stderr(File::create(&log)?)
         .spawn()
-        .map(Server)?;
-    let mut client = BufReader::new(TcpStream::connect(await_address(&mut server, &log)?)?);
+        .map(KillOnDrop)?;
+    let mut client = BufReader::new(TcpStream::connect(wait_for_address(&mut server, &log)?)?);
 
-    let (mut library, mut http) = (Vec::new(), Vec::new());
+    let mut library = Vec::new();
+    let mut http = Vec::new();
     for _ in 0..WARM_UPS + SAMPLES {
-        thread::sleep(REST);
-        library.push(through_the_library(&template)?);
-        thread::sleep(REST);
-        http.push(through_the_server(&mut client)?);
+        thread::sleep(PAUSE);
+        library.push(time_library_run(&template)?);
+        thread::sleep(PAUSE);
+        http.push(time_server_run(&mut client)?);
     }
     let [library, http] = [library, http].map(|mut samples| {
         let samples = &mut samples[WARM_UPS..];
@@ -65,7 +67,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn await_address(server: &mut Server, log: &Path) -> Result<String> {
+fn wait_for_address(server: &mut KillOnDrop, log: &Path) -> Result<String> {
     loop {
         let text = fs::read_to_string(log)?;
         let address = text
@@ -74,12 +76,12 @@ fn await_address(server: &mut Server, log: &Path) -> Result<String> {
         match address {
             Some(address) if text.contains("\"ready\"") => return Ok(address.into()),
             _ if server.0.try_wait()?.is_some() => return Err(text.into()),
-            _ => thread::sleep(REST),
+            _ => thread::sleep(PAUSE),
         }
     }
 }
 
-fn through_the_library(template: &Template) -> Result<Duration> {
+fn time_library_run(template: &Template) -> Result<Duration> {
     let start = Instant::now();
     let sandbox = template.sandbox().language(Language::Python).start()?;
     let output = sandbox.run(&Program::code(Language::Python, CODE))?;
@@ -88,8 +90,8 @@ fn through_the_library(template: &Template) -> Result<Duration> {
     Ok(elapsed)
 }
 
-/// From the request's first byte to the answer's last, on a connection that is open already.
-fn through_the_server(client: &mut BufReader<TcpStream>) -> Result<Duration> {
+/// From the request's first byte to the response's last, on a connection that is open already.
+fn time_server_run(client: &mut BufReader<TcpStream>) -> Result<Duration> {
     let body = format!(r#"{{"code": "{CODE}"}}"#);
     let request = format!(
         "POST /v1/run HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n\
@@ -106,10 +108,10 @@ fn through_the_server(client: &mut BufReader<TcpStream>) -> Result<Duration> {
             _ => {}
         }
     }
-    let mut answer = vec![0; length];
-    client.read_exact(&mut answer)?;
+    let mut response = vec![0; length];
+    client.read_exact(&mut response)?;
     let elapsed = start.elapsed();
-    let answer: serde_json::Value = serde_json::from_slice(&answer)?;
-    assert_eq!(answer["stdout"], "2\n", "{answer}");
+    let response: serde_json::Value = serde_json::from_slice(&response)?;
+    assert_eq!(response["stdout"], "2\n", "{response}");
     Ok(elapsed)
 }

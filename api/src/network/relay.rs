@@ -95,11 +95,7 @@ impl Endpoint for TcpStream {
 }
 
 /// Copies both ways until both directions have ended. `inner` is the end that leads to the sandbox.
-pub async fn splice(
-    mut inner: impl Endpoint,
-    mut outer: impl Endpoint,
-    mut delivery: DeliveryGuard,
-) {
+pub async fn splice(mut inner: impl Endpoint, mut outer: impl Endpoint, delivery: DeliveryGuard) {
     let inner_closed = inner.closed();
     let outer_closed = outer.closed();
     let linger_starts = inner.closed();
@@ -107,6 +103,8 @@ pub async fn splice(
         let (from_inner, to_inner) = split(&mut inner);
         let (from_outer, to_outer) = split(&mut outer);
         let outward = async {
+            // Moved here, so that it is dropped as soon as this direction has ended.
+            let mut delivery = delivery;
             select! {
                 outcome = copy_one_way(from_inner, to_outer, outer_closed) => outcome,
                 Ok(()) = delivery.changed() => Err(io::ErrorKind::TimedOut.into()),

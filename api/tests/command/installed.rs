@@ -1,4 +1,4 @@
-//! What a release is made of: its manual, and the files that it ships. `scripts/test-install` tries whole ones.
+//! What a release is made of: its manual, and the files that it ships. `scripts/test-install` tries whole releases.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -53,25 +53,25 @@ fn the_manual_and_the_completions_follow_the_command_line() {
 #[test]
 fn shipped_files_are_found_beside_the_linked_binary_or_by_the_variable() {
     let folder = TempDir::with_prefix_in("a b ", env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let at = |name: &str| folder.path().join(name);
+    let path = |name: &str| folder.path().join(name);
     let entry =
-        Cache::new(at("theirs")).get_or_build(&KERNEL.key(), &|_| {}, |_| Ok::<_, Error>(()));
+        Cache::new(path("theirs")).get_or_build(&KERNEL.key(), &|_| {}, |_| Ok::<_, Error>(()));
     let entry = entry.unwrap();
     for place in ["release/lib/spacelet", "named"] {
-        entry.ship(&KERNEL.key(), &at(place)).unwrap();
+        entry.ship(&KERNEL.key(), &path(place)).unwrap();
     }
-    fs::create_dir(at("release/bin")).unwrap();
-    fs::hard_link(BINARY, at("release/bin/spacelet")).unwrap();
-    symlink(at("release/bin/spacelet"), at("link")).unwrap();
+    fs::create_dir(path("release/bin")).unwrap();
+    fs::hard_link(BINARY, path("release/bin/spacelet")).unwrap();
+    symlink(path("release/bin/spacelet"), path("link")).unwrap();
 
     for (variable, start, place) in [
         ("", "ok ", "release/lib/spacelet/kernel-"),
         ("named", "ok ", "named/kernel-"),
         ("typo", "FAIL", "typo: No such file"),
     ] {
-        let mut doctor = Command::new(at("link"));
+        let mut doctor = Command::new(path("link"));
         doctor.arg("doctor").current_dir(folder.path());
-        doctor.env("SPACELET_HOME", at("state"));
+        doctor.env("SPACELET_HOME", path("state"));
         let report = stdout(doctor.env("SPACELET_SHIPPED", variable));
         let line = report.lines().find(|line| line.contains("guest kernel"));
         let is_right = |line: &str| line.starts_with(start) && line.contains(place);

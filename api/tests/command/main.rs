@@ -1,4 +1,4 @@
-//! The `spacelet` command, from outside. Boots are slow, so each test checks all that one can.
+//! The `spacelet` command, run as a user runs it. Boots are slow, so each test checks all that one boot can show.
 
 mod installed;
 mod network;

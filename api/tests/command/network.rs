@@ -21,17 +21,20 @@ fn listen() -> (TcpListener, u16) {
     (listener, port)
 }
 
-/// Answers one HTTPS request, and yields its head. Its certificate is saved as `NAME.pem`.
+/// Answers one HTTPS request, and returns its header lines. Its certificate is saved as `NAME.pem`.
 fn https_server(name: &str, folder: &Path) -> (u16, JoinHandle<Vec<String>>) {
-    let made = rcgen::generate_simple_self_signed([name.into()]).unwrap();
-    fs::write(folder.join(format!("{name}.pem")), made.cert.pem()).unwrap();
+    let certified = rcgen::generate_simple_self_signed([name.into()]).unwrap();
+    fs::write(folder.join(format!("{name}.pem")), certified.cert.pem()).unwrap();
     #[allow(deprecated, reason = "the proxy's own back end")]
     let crypto = Arc::new(rustls::crypto::ring::default_provider());
     let config = ServerConfig::builder_with_provider(crypto)
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_no_client_auth()
-        .with_single_cert(vec![made.cert.der().clone()], made.signing_key.into());
+        .with_single_cert(
+            vec![certified.cert.der().clone()],
+            certified.signing_key.into(),
+        );
     let (listener, port) = listen();
     let server = thread::spawn(move || {
         let tls = ServerConnection::new(Arc::new(config.unwrap())).unwrap();
@@ -59,10 +62,12 @@ fn echo_server() -> u16 {
     port
 }
 
-/// Sends `request`, half-closes, and returns the answer. A connection that fails gives none.
+/// Sends `request`, half-closes, and returns the answer. It is empty if the connection fails.
 fn exchange(address: &str, request: &[u8]) -> Vec<u8> {
-    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
-    _ = (stream.write_all(request))
+    let mut stream = TcpStream::connect(address).unwrap();
+    let mut answer = Vec::new();
+    _ = stream
+        .write_all(request)
         .and_then(|()| stream.shutdown(Shutdown::Write))
         .and_then(|()| stream.read_to_end(&mut answer));
     answer
@@ -85,7 +90,8 @@ fn the_policy_published_ports_and_the_log_work_through_the_emulated_host() {
     let path = |name| folder.path().join(name);
     let (one, first_server) = https_server("one.test", folder.path());
     let (two, second_server) = https_server("two.test", folder.path());
-    let (echo, (forbidden, denied)) = (echo_server(), listen());
+    let echo = echo_server();
+    let (forbidden, denied) = listen();
     let policy = format!(
         "allow = ['one.test:{one}', 'two.test:{two}']
         roots = ['one.test.pem']
@@ -110,7 +116,8 @@ fn the_policy_published_ports_and_the_log_work_through_the_emulated_host() {
     let mut stderr = BufReader::new(run.0.stderr.take().unwrap());
     let mut line = String::new();
     stderr.read_line(&mut line).unwrap();
-    let published = (line.strip_prefix("spacelet: listening on "))
+    let published = line
+        .strip_prefix("spacelet: listening on ")
         .and_then(|rest| rest.strip_suffix(" for the sandbox's port 8000\n"))
         .expect(&line);
     assert!(published.starts_with("127.0.0.1:"));
@@ -124,7 +131,8 @@ fn the_policy_published_ports_and_the_log_work_through_the_emulated_host() {
         thread::sleep(std::time::Duration::from_millis(300));
         answer = exchange(published, &sent);
     }
-    let (output, stderr) = (run.output(), text(&stderr.join().unwrap()));
+    let output = run.output();
+    let stderr = text(&stderr.join().unwrap());
 
     let result: Value = serde_json::from_slice(&output.stdout).expect(&stderr);
     assert_eq!(result["stdout"], "hi\nhi\nechoed\nreset\n", "{result}");
@@ -138,7 +146,8 @@ fn the_policy_published_ports_and_the_log_work_through_the_emulated_host() {
         forbidden.accept().unwrap_err().kind(),
         ErrorKind::WouldBlock
     );
-    let (other, reason) = (format!("other.test:{denied}"), "no rule allows it");
+    let other = format!("other.test:{denied}");
+    let reason = "no rule allows it";
     let flag = format!("--allow {other}");
     let denial = json!({
         "destination": other, "unreachable": false, "reason": reason, "flag": flag, "count": 1,
@@ -158,7 +167,7 @@ fn the_policy_published_ports_and_the_log_work_through_the_emulated_host() {
 /// The emulated host stands in for a machine with KVM, so the client is on it too.
 #[test]
 fn ports_are_published_and_lost_events_reported_where_kvm_is_usable() {
-    // Only for what it builds.
+    // This only builds the template.
     spacelet_run(&[]);
     let script = r#"
         guest='import socket

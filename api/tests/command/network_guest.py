@@ -6,7 +6,7 @@ import sys
 import urllib.request
 
 
-def rest(stream: socket.socket) -> bytes:
+def read_rest(stream: socket.socket) -> bytes:
     return stream.makefile("rb").read()
 
 
@@ -21,13 +21,13 @@ with socket.create_connection(("db.test", echo)) as database:
     greeting = database.recv(6, socket.MSG_WAITALL)
     database.sendall(sent)
     database.shutdown(socket.SHUT_WR)
-    print("echoed" if (greeting, rest(database)) == (b"hello\n", sent) else "damaged")
+    print("echoed" if (greeting, read_rest(database)) == (b"hello\n", sent) else "damaged")
 
 try:
-    print(rest(socket.create_connection(("other.test", denied))))
+    print(read_rest(socket.create_connection(("other.test", denied))))
 except ConnectionError:
     print("reset")
 
 sys.stdin.read()
 client, _ = socket.create_server(("127.0.0.1", 8000)).accept()
-client.sendall(rest(client))
+client.sendall(read_rest(client))

@@ -17,7 +17,7 @@ const NAMESPACES: c_long = libc::SYS_unshare;
 const LANDLOCK: c_long = libc::SYS_landlock_create_ruleset;
 
 /// Takes QEMU's place, and says in one line which of the test's own things it can reach.
-const STAND_IN: &str = r#"#!/bin/bash
+const FAKE_QEMU: &str = r#"#!/bin/bash
 exec 2>&-
 reached=
 for word; do
@@ -46,17 +46,18 @@ fn start_without(calls: &[c_long], command: &mut Command) -> Running {
     thread::scope(|scope| scope.spawn(start).join().unwrap())
 }
 
-fn run_stand_in(missing: &[c_long], strictness: &str) -> Output {
+fn run_fake_qemu(missing: &[c_long], strictness: &str) -> Output {
     let folder = tempfile::tempdir().unwrap();
     for name in ["input", "output", "other", "bin"] {
         fs::create_dir(folder.path().join(name)).unwrap();
         fs::write(folder.path().join(name).join("marker"), format!("{name}\n")).unwrap();
     }
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let script = STAND_IN
+    let script = FAKE_QEMU
         .replace("PORT", &listener.local_addr().unwrap().port().to_string())
         .replace("FOLDER", folder.path().to_str().unwrap());
-    // Written by another process, or one that another test forks could hold it open, and busy.
+    // A shell writes the file. If this process did, a child that another test forks meanwhile could
+    // hold it open for writing, and running it would fail with ETXTBSY.
     let write = r#"printf %s "$0" >bin/qemu-system-x86_64; chmod +x bin/qemu-system-x86_64"#;
     let mut writer = Command::new("sh");
     writer.args(["-ec", write, &script]).current_dir(&folder);
@@ -83,7 +84,7 @@ fn qemu_reaches_only_the_named_folders_and_each_missing_layer_is_named() {
         (&[LANDLOCK], named),
         (&[NAMESPACES, LANDLOCK], unconfined),
     ] {
-        let stderr = text(&run_stand_in(missing, "auto").stderr);
+        let stderr = text(&run_fake_qemu(missing, "auto").stderr);
         assert!(stderr.ends_with(expected), "{stderr}");
         for (call, words) in [
             (NAMESPACES, "without namespaces"),
@@ -96,7 +97,7 @@ fn qemu_reaches_only_the_named_folders_and_each_missing_layer_is_named() {
 
 #[test]
 fn a_strict_jail_is_whole_or_an_error() {
-    let output = run_stand_in(&[LANDLOCK], "strict");
+    let output = run_fake_qemu(&[LANDLOCK], "strict");
     let stderr = text(&output.stderr);
     assert_eq!(output.status.code(), Some(125));
     assert!(
@@ -105,10 +106,11 @@ fn a_strict_jail_is_whole_or_an_error() {
     );
 }
 
-/// Moves a file between folders, sets its mode and links it, which each need a right of their own.
-const FILE_WORK: &str = "mkdir a b; echo hello >a/file; mv a/file b; chmod 640 b/file; ln b/file a";
+/// Moves a file between folders, sets its mode and links it, which each need a Landlock right of their own.
+const FILE_OPERATIONS: &str =
+    "mkdir a b; echo hello >a/file; mv a/file b; chmod 640 b/file; ln b/file a";
 
-fn assert_file_work_is_done(folder: &Path) {
+fn assert_file_operations_worked(folder: &Path) {
     let file = folder.join("a/file");
     assert_eq!(fs::read(&file).unwrap(), b"hello\n");
     assert_eq!(
@@ -121,7 +123,7 @@ fn assert_file_work_is_done(folder: &Path) {
 fn a_user_without_privileges_gets_the_whole_jail() {
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(&folder, Permissions::from_mode(0o700)).unwrap();
-    let script = format!("{FILE_WORK}; id -u; read -r line");
+    let script = format!("{FILE_OPERATIONS}; id -u; read -r line");
     let mut command = Command::new("unshare");
     command.args(["--map-user=1234", "--map-group=1234", BINARY]);
     command.args(["with-kvm", "--", "sh", "-ec", &script]);
@@ -142,7 +144,7 @@ fn a_user_without_privileges_gets_the_whole_jail() {
             .parse::<u32>()
             .unwrap()
     };
-    // Ours, and QEMU's own.
+    // Spacelet's filter, and QEMU's own.
     assert_eq!(filters(qemu), filters(run.pid()) + 2);
     assert_eq!(status_field(qemu, "CapPrm").unwrap(), "0000000000000000");
     for hidden in ["dev", "proc", "sys"] {
@@ -152,14 +154,14 @@ fn a_user_without_privileges_gets_the_whole_jail() {
 
     std::io::Write::write_all(run.0.stdin.as_mut().unwrap(), b"\n").unwrap();
     assert_eq!(run.status(), Some(0));
-    assert_file_work_is_done(folder.path());
+    assert_file_operations_worked(folder.path());
 }
 
 #[test]
 fn the_machine_works_on_a_host_without_namespaces() {
     let folder = tempfile::tempdir().unwrap();
-    let mut command = spacelet(&["with-kvm", "--", "sh", "-ec", FILE_WORK]);
+    let mut command = spacelet(&["with-kvm", "--", "sh", "-ec", FILE_OPERATIONS]);
     let output = start_without(&[NAMESPACES], command.current_dir(&folder)).output();
     assert!(output.status.success(), "{}", text(&output.stderr));
-    assert_file_work_is_done(folder.path());
+    assert_file_operations_worked(folder.path());
 }

@@ -31,6 +31,17 @@ fn streams_files_and_the_status_pass_with_one_notice() {
 }
 
 #[test]
+fn rust_log_shows_the_libraries_logs_and_reaches_the_emulated_host() {
+    let mut command = spacelet_run(&["-c", "print(42)"]);
+    let output = Running::start(command.env("RUST_LOG", "spacelet=debug")).output();
+    let stderr = text(&output.stderr);
+    assert_eq!(output.stdout, b"42\n", "{stderr}");
+    assert!(stderr.contains("starting the emulated host"), "{stderr}");
+    // Only the inner process starts a sandbox.
+    assert!(stderr.contains("running the program"), "{stderr}");
+}
+
+#[test]
 fn long_output_reaches_a_file_and_a_pipe_whole() {
     const LENGTH: usize = (17 << 20) + 3;
     let code = format!(

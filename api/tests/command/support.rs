@@ -18,7 +18,10 @@ pub fn spacelet(arguments: &[&str]) -> Command {
     // The tests may have been started with signals ignored, as a background job is.
     let mut command = Command::new("env");
     command.args(["--default-signal", BINARY]).args(arguments);
-    command.env("SPACELET_EMULATE", "always").process_group(0);
+    command
+        .env("SPACELET_EMULATE", "always")
+        .env_remove("RUST_LOG")
+        .process_group(0);
     command
 }
 
@@ -38,7 +41,8 @@ impl Running {
         let stdout = self.0.stdout.take().map(read_in_background);
         let stderr = self.0.stderr.take().map(read_in_background);
         self.status();
-        let [stdout, stderr] = [stdout, stderr].map(|reader| reader.map(|it| it.join().unwrap()));
+        let [stdout, stderr] =
+            [stdout, stderr].map(|reader| reader.map(|thread| thread.join().unwrap()));
         Output {
             status: self.0.wait().unwrap(),
             stdout: stdout.unwrap_or_default(),
@@ -46,7 +50,7 @@ impl Running {
         }
     }
 
-    /// Waits for the end, and leaves the streams alone.
+    /// Waits for the process to exit, without reading its output.
     pub fn status(&mut self) -> Option<i32> {
         wait_until("it ends", || self.0.try_wait().unwrap().is_some());
         self.0.wait().unwrap().code()

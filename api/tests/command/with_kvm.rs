@@ -19,8 +19,8 @@ fn script(text: &str) -> Command {
     spacelet(&["with-kvm", "--", "sh", "-ec", text])
 }
 
-/// Starts `text` and waits until it runs.
-fn running(text: &str) -> Running {
+/// Starts a shell script and waits until it runs.
+fn start_script(text: &str) -> Running {
     let mut run = Running::start(&mut script(&format!("echo up; {text}")));
     run.expect_line("up");
     run
@@ -37,7 +37,7 @@ fn seconds_now() -> u64 {
         .as_secs()
 }
 
-fn awkward_folder_in(parent: &Path) -> PathBuf {
+fn folder_with_odd_name(parent: &Path) -> PathBuf {
     let folder = parent.join(OsStr::from_bytes(b"a b,c=d,,\"\xff\n"));
     fs::create_dir(&folder).unwrap();
     folder
@@ -46,7 +46,7 @@ fn awkward_folder_in(parent: &Path) -> PathBuf {
 #[test]
 fn the_machine_has_kvm_our_files_and_exact_streams() {
     let outer = tempfile::tempdir().unwrap();
-    let folder = awkward_folder_in(outer.path());
+    let folder = folder_with_odd_name(outer.path());
     fs::write(outer.path().join("beside"), "readable").unwrap();
     let mut command = script(
         r#"exec 3>&2 2>log; set -x
@@ -72,14 +72,15 @@ fn the_machine_has_kvm_our_files_and_exact_streams() {
     let before = seconds_now();
     let mut run = Running::start(command.current_dir(&folder).env("ODD", odd));
     let input = pattern(5_000_011);
-    let (mut stdin, sent) = (run.0.stdin.take().unwrap(), input.clone());
+    let mut stdin = run.0.stdin.take().unwrap();
+    let sent = input.clone();
     thread::spawn(move || stdin.write_all(&sent));
     let output = run.output();
 
     let log = fs::read(folder.join("log")).unwrap_or_else(|_| output.stderr.clone());
     assert_eq!(output.status.code(), Some(42), "{}", text(&log));
     assert!(output.stdout == input);
-    // Our own notices come first.
+    // The command's own notices come first.
     assert!(output.stderr.strip_suffix(&input[..]).unwrap().len() < 4096);
     let numbers: Vec<u64> = text(&fs::read(folder.join("numbers")).unwrap())
         .lines()
@@ -100,7 +101,7 @@ fn the_machine_has_kvm_our_files_and_exact_streams() {
 #[test]
 fn a_closed_reader_breaks_the_pipe_and_output_waits_for_a_late_one() {
     let mut run =
-        running(r#"yes || echo "yes: $?" >&2; head -c 400000 /dev/zero >&2; kill -USR1 $$"#);
+        start_script(r#"yes || echo "yes: $?" >&2; head -c 400000 /dev/zero >&2; kill -USR1 $$"#);
     let qemu = qemu_of(&run);
     drop(run.0.stdout.take());
     wait_until("QEMU ends", || is_gone(qemu));
@@ -132,7 +133,7 @@ fn output_that_cannot_be_written_is_an_error() {
 
 #[test]
 fn ctrl_c_gets_past_stalled_streams() {
-    let mut run = running(
+    let mut run = start_script(
         r#"trap 'trap - INT; echo caught >&2; exec yes' INT
         yes &
         until grep -q pipe_write /proc/$!/wchan && sleep 1 && grep -q pipe_write /proc/$!/wchan
@@ -154,7 +155,7 @@ fn ctrl_c_gets_past_stalled_streams() {
 
 #[test]
 fn termination_stops_a_command_that_ignores_it() {
-    let (status, _) = running("trap '' TERM; yes").end_with(Signal::TERM);
+    let (status, _) = start_script("trap '' TERM; yes").end_with(Signal::TERM);
     assert_eq!(status, Some(128 + libc::SIGTERM));
 }
 

@@ -1,4 +1,4 @@
-//! All that is answered before any machine starts.
+//! What the command answers before any VM starts.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
@@ -12,9 +12,9 @@ use tempfile::TempDir;
 use crate::support::{BINARY, spacelet, text};
 
 /// A folder with a few files, in which commands run with an empty state folder.
-struct Place(TempDir);
+struct TestFolder(TempDir);
 
-impl Place {
+impl TestFolder {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("home")).unwrap();
@@ -46,8 +46,8 @@ impl Place {
         Self(folder)
     }
 
-    /// The status, standard output and standard error. It must leave no state behind.
-    fn outcome(&self, command: &mut Command) -> (Option<i32>, String, String) {
+    /// Returns the status, standard output and standard error. The command must leave no state behind.
+    fn run(&self, command: &mut Command) -> (Option<i32>, String, String) {
         let home = self.0.path().join("home");
         command.current_dir(&self.0).env("SPACELET_HOME", &home);
         let output = command.output().unwrap();
@@ -59,10 +59,15 @@ impl Place {
         )
     }
 
-    /// It must fail with one line that has all of `words`. Returns standard output and that line.
+    /// The command must fail with one line that has all of `words`. Returns standard output and that line.
     #[track_caller]
-    fn refusal(&self, command: &mut Command, status: i32, words: &[&str]) -> (String, String) {
-        let (seen, stdout, stderr) = self.outcome(command);
+    fn expect_failure(
+        &self,
+        command: &mut Command,
+        status: i32,
+        words: &[&str],
+    ) -> (String, String) {
+        let (seen, stdout, stderr) = self.run(command);
         assert_eq!(
             (seen, stderr.lines().count()),
             (Some(status), 1),
@@ -76,16 +81,16 @@ impl Place {
     }
 }
 
-fn words(line: &str) -> Command {
+fn command_line(line: &str) -> Command {
     spacelet(&Vec::from_iter(line.split(' ')))
 }
 
 #[test]
-fn a_wrong_run_gets_one_line_with_the_cause_and_the_cure() {
-    let place = Place::new();
+fn a_wrong_run_gets_one_line_with_the_cause_and_the_fix() {
+    let folder = TestFolder::new();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let busy = format!("--publish {} a.py", taken.local_addr().unwrap().port());
-    for (line, cause, cure) in [
+    for (line, cause, fix) in [
         ("gone.py", "\"gone.py\": No such file", "check the path"),
         (
             "--file gone.csv a.py",
@@ -152,9 +157,11 @@ fn a_wrong_run_gets_one_line_with_the_cause_and_the_cure() {
             "give --audit another",
         ),
     ] {
-        let (stdout, _) = place.refusal(&mut words(&format!("run {line}")), 2, &[cause, cure]);
+        let (stdout, _) =
+            folder.expect_failure(&mut command_line(&format!("run {line}")), 2, &[cause, fix]);
         assert_eq!(stdout, "");
-        let (stdout, message) = place.refusal(&mut words(&format!("run --json {line}")), 2, &[]);
+        let (stdout, message) =
+            folder.expect_failure(&mut command_line(&format!("run --json {line}")), 2, &[]);
         let result: Value = serde_json::from_str(&stdout).unwrap();
         let fields = ["status", "exit_code", "error"].map(|name| &result[name]);
         assert_eq!(json!(fields), json!(["failed", 2, message]));
@@ -163,9 +170,9 @@ fn a_wrong_run_gets_one_line_with_the_cause_and_the_cure() {
 
 #[test]
 fn an_unknown_emulation_setting_is_refused() {
-    let mut command = words("run a.py");
+    let mut command = command_line("run a.py");
     command.env("SPACELET_EMULATE", "perhaps");
-    Place::new().refusal(&mut command, 2, &["\"perhaps\"", "auto, never or always"]);
+    TestFolder::new().expect_failure(&mut command, 2, &["\"perhaps\"", "auto, never or always"]);
 }
 
 /// `spacelet run` without privileges, in a namespace whose `/dev` holds only what `setup` makes.
@@ -182,13 +189,13 @@ fn with_own_devices(setup: &str, setting: &str) -> Command {
 #[test]
 fn no_access_to_kvm_is_an_error_and_never_a_fallback() {
     let mut command = with_own_devices("umask 777; touch /dev/kvm", "auto");
-    Place::new().refusal(&mut command, 125, &["no permission", "usermod -aG kvm"]);
+    TestFolder::new().expect_failure(&mut command, 125, &["no permission", "usermod -aG kvm"]);
 }
 
 #[test]
 fn without_kvm_the_emulated_host_can_be_forbidden() {
     let mut command = with_own_devices("true", "never");
-    Place::new().refusal(&mut command, 125, &["no KVM", "SPACELET_EMULATE is never"]);
+    TestFolder::new().expect_failure(&mut command, 125, &["no KVM", "SPACELET_EMULATE is never"]);
 }
 
 #[test]
@@ -208,15 +215,16 @@ fn exec_fails_if_the_server_has_dropped_output() {
         write!(stream.get_mut(), "HTTP/1.1 200 OK\r\n\r\n{body}").unwrap();
         io::copy(&mut stream, &mut io::sink())
     });
-    let mut command = words(&format!("sandbox exec --url {url} box true"));
+    let mut command = command_line(&format!("sandbox exec --url {url} box true"));
     command.env("SPACELET_API_KEY", "key");
-    let (stdout, _) = Place::new().refusal(&mut command, 125, &["dropped some of the output"]);
+    let (stdout, _) =
+        TestFolder::new().expect_failure(&mut command, 125, &["dropped some of the output"]);
     assert_eq!(stdout, "part");
 }
 
 #[test]
 fn doctor_creates_nothing() {
-    let (_, report, stderr) = Place::new().outcome(&mut words("doctor"));
+    let (_, report, stderr) = TestFolder::new().run(&mut command_line("doctor"));
     let kernel = report.lines().find(|line| line.contains("guest kernel"));
     assert!(!kernel.unwrap().contains("built, in"), "{report}");
     assert_eq!(stderr, "");
@@ -225,12 +233,12 @@ fn doctor_creates_nothing() {
 #[test]
 fn policy_check_explains_each_verdict() {
     let mut command =
-        words("policy check good.toml www.example.com:443 admin.example.com:80 a.test:22");
+        command_line("policy check good.toml www.example.com:443 admin.example.com:80 a.test:22");
     let expected = "\
         allow www.example.com:443: the rule \"*.Example.com\" allows it\n\
         deny admin.example.com:80: the rule \"admin.example.com\" denies it\n\
         deny a.test:22: no rule allows it; to allow it, add --allow a.test:22\n";
-    let outcome = Place::new().outcome(&mut command);
+    let outcome = TestFolder::new().run(&mut command);
     assert_eq!(outcome, (Some(0), expected.into(), String::new()));
 }
 
@@ -241,14 +249,19 @@ fn policy_check_gives_no_verdict_if_the_file_or_a_destination_is_bad() {
         ("good.toml a.test:80 *.test:80", "write HOST:PORT"),
         ("good.toml", "HOST:PORT"),
     ] {
-        let mut command = words(&format!("policy check {line}"));
-        assert_eq!(Place::new().refusal(&mut command, 2, &[cause]).0, "");
+        let mut command = command_line(&format!("policy check {line}"));
+        assert_eq!(
+            TestFolder::new()
+                .expect_failure(&mut command, 2, &[cause])
+                .0,
+            ""
+        );
     }
 }
 
 #[test]
 fn a_wrong_benchmark_is_refused_before_anything_is_measured() {
-    let place = Place::new();
+    let folder = TestFolder::new();
     for (line, cause) in [
         ("restore --runs 0", "--runs"),
         ("restore --only warm", "single"),
@@ -262,6 +275,6 @@ fn a_wrong_benchmark_is_refused_before_anything_is_measured() {
         ("density --memory 1M", "128"),
         ("io --size 1K", "1M to 1G"),
     ] {
-        place.refusal(&mut words(&format!("bench {line}")), 2, &[cause]);
+        folder.expect_failure(&mut command_line(&format!("bench {line}")), 2, &[cause]);
     }
 }

@@ -40,6 +40,7 @@ pub fn run(
         sandbox.mark_files()?;
     }
 
+    tracing::debug!("running the program");
     let outcome = match run_program(&sandbox, program, arguments.json, record) {
         Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::BrokenPipe => {
             return output_error_status(cause);

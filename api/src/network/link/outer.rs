@@ -97,16 +97,18 @@ impl Services {
         mut channel: Channel,
         delivery: DeliveryGuard,
     ) {
-        if let Request::Audit = request {
-            return self.collect_audit_lines(channel).await;
-        }
-        let outcome = select! {
-            outcome = self.carry_out(request) => outcome,
-            () = channel.closed() => return,
+        let outcome = match request {
+            // The lines that came before the channel was closed must still be read.
+            Request::Audit => return self.collect_audit_lines(channel).await,
+            request => select! {
+                outcome = self.carry_out(request) => outcome,
+                () = channel.closed() => return,
+            },
         };
         match outcome {
             Ok((response, server)) => {
-                if let (Ok(()), Some(server)) = (channel.write_all(&response).await, server) {
+                let sent = channel.write_all(&response).await;
+                if let (Ok(()), Some(server)) = (sent, server) {
                     splice(channel, server, delivery).await;
                 }
             }

@@ -13,8 +13,8 @@ use super::fixtures::registry::{self, Access, Registry};
 use super::fixtures::{listing, run, tool};
 use crate::support::text;
 
-/// What guest-init mounts or writes, and the folders whose times it changes by that.
-const OUR_TREES: [&str; 10] = [
+/// What guest-init mounts or writes.
+const GUEST_INIT_PATHS: [&str; 10] = [
     "dev",
     "proc",
     "run",
@@ -26,14 +26,15 @@ const OUR_TREES: [&str; 10] = [
     "etc/ssl",
     "usr/local",
 ];
-const OUR_TIMES: [&str; 3] = ["etc", "usr", "tmp"];
+/// The folders whose modification times guest-init changes by that.
+const TOUCHED_FOLDERS: [&str; 3] = ["etc", "usr", "tmp"];
 const TAR: &str = "/tools/tar";
 
 /// Adds this machine's GNU tar, since busybox's shows no extended attributes. Returns its loader.
 fn add_tar(user: &User, layout: &std::path::Path) -> String {
-    let needs = text(&run(Command::new("ldd").arg("/bin/tar")));
+    let ldd_output = text(&run(Command::new("ldd").arg("/bin/tar")));
     let libraries = Vec::from_iter(
-        needs
+        ldd_output
             .split_whitespace()
             .filter(|word| word.starts_with('/')),
     );
@@ -59,16 +60,16 @@ fn a_guest_finds_what_umoci_unpacks_and_the_images_settings() {
     let layout = images::busybox_layout(user.0.path());
     let loader = add_tar(&user, &layout);
     let [open, guarded] =
-        [Access::Open, Access::Password].map(|it| Registry::start(user.0.path(), it));
+        [Access::Open, Access::Password].map(|access| Registry::start(user.0.path(), access));
     let public = open.push(&layout, "team/app:v1", &[]);
     let private = format!("{}/team/app:v1", guarded.address);
 
-    let refusal = user.fails(2, &["template", "build", "app", "--from", &private]);
+    let refusal = user.expect_failure(2, &["template", "build", "app", "--from", &private]);
     assert!(refusal.contains("login"), "{refusal}");
     let login = BASE64_STANDARD.encode(format!("{}:{}", registry::USER, registry::PASSWORD));
     let config = serde_json::json!({"auths": {&guarded.address: {"auth": login}}});
     user.write("docker/config.json", config.to_string());
-    user.builds(&["app", "--from", &private, "--memory", "128M"]);
+    user.build(&["app", "--from", &private, "--memory", "128M"]);
 
     let script = "greet; pwd; id; echo $HOME; cat given; echo made >made";
     user.write("given", "from the host\n");
@@ -77,13 +78,13 @@ fn a_guest_finds_what_umoci_unpacks_and_the_images_settings() {
         "app", "--file", "given", "--output", "out", "--lang", "bash", "-c", script,
     ];
     assert_eq!(
-        text(&user.prints(&[&run[..], &flags].concat())),
+        text(&user.stdout_of(&[&run[..], &flags].concat())),
         "héllo = world\n/opt/app\nuid=1234(app) gid=2345(app) groups=2345(app),3456(extra)\n/home/app\nfrom the host\n"
     );
     assert_eq!(fs::read_to_string(user.path("out/made")).unwrap(), "made\n");
 
     // Only root can read all of it.
-    user.builds(&[
+    user.build(&[
         "whole", "--from", &public, "--user", "root", "--memory", "128M",
     ]);
     let dump = "--library-path /tools /tools/tar -c -C / --format=pax --xattrs --xattrs-include=* --numeric-owner --one-file-system --anchored --exclude=./dev --exclude=./proc --exclude=./sys .";
@@ -92,7 +93,7 @@ fn a_guest_finds_what_umoci_unpacks_and_the_images_settings() {
             .into_iter()
             .chain(dump.split(' ')),
     );
-    let archive = user.prints(&[&run[..], &flags].concat());
+    let archive = user.stdout_of(&[&run[..], &flags].concat());
     user.write("guest/tree.tar", archive);
     let unpack =
         "-xpf guest/tree.tar -C guest --xattrs --xattrs-include=* --numeric-owner --warning=none";
@@ -109,11 +110,11 @@ fn a_guest_finds_what_umoci_unpacks_and_the_images_settings() {
     .map(|folder| {
         let mut listing = listing::of_folder(&folder);
         listing.retain(|path, _| {
-            !OUR_TREES
+            !GUEST_INIT_PATHS
                 .iter()
-                .any(|it| std::path::Path::new(path).starts_with(it))
+                .any(|tree| std::path::Path::new(path).starts_with(tree))
         });
-        OUR_TIMES
+        TOUCHED_FOLDERS
             .iter()
             .for_each(|path| listing.get_mut(*path).unwrap().mtime = 0);
         listing
@@ -122,7 +123,7 @@ fn a_guest_finds_what_umoci_unpacks_and_the_images_settings() {
     listing::assert_as_unpacked(&guests, &unpacked);
 
     assert_eq!(user.templates(), ["app", "base", "data", "whole"]);
-    user.prints(&["template", "rm", "app", "whole"]);
+    user.stdout_of(&["template", "rm", "app", "whole"]);
     assert_eq!(user.templates(), ["base", "data"]);
 }
 
@@ -144,7 +145,7 @@ fn a_corrupt_or_cut_download_leaves_no_template() {
         (&whole[..whole.len() / 2], "cut short"),
     ] {
         fs::write(&blob, damaged).unwrap();
-        let refusal = user.fails(2, &["template", "build", "app", "--from", &image]);
+        let refusal = user.expect_failure(2, &["template", "build", "app", "--from", &image]);
         assert!(
             refusal.contains("layer 1 of") && refusal.contains(cause),
             "{refusal}"
@@ -162,10 +163,10 @@ fn an_image_with_no_shell_and_no_accounts_runs_its_program() {
         &[vec![program]],
         &["--config.user", "65532:7"],
     );
-    user.builds(&["bare", "--from", "layout", "--memory", "128M"]);
+    user.build(&["bare", "--from", "layout", "--memory", "128M"]);
     let run = ["run", "--memory", "128M", "--template", "bare"];
-    let printed = user.prints(&[&run[..], &["--exec", "/id"]].concat());
+    let printed = user.stdout_of(&[&run[..], &["--exec", "/id"]].concat());
     assert!(text(&printed).starts_with("uid=65532 gid=7"), "{printed:?}");
-    let refusal = user.fails(125, &[&run[..], &["--lang", "bash", "-c", ":"]].concat());
+    let refusal = user.expect_failure(125, &[&run[..], &["--lang", "bash", "-c", ":"]].concat());
     assert!(refusal.contains("cannot find bash or sh"), "{refusal}");
 }

@@ -40,7 +40,7 @@ impl User {
         command
             .env("SPACELET_EMULATE", "always")
             .current_dir(self.0.path());
-        // It would put the templates beside the developer's own.
+        // SPACELET_HOME would put the templates beside the developer's own.
         if let Some(home) = std::env::var_os("SPACELET_HOME") {
             fs::create_dir_all(self.path("cache")).unwrap();
             _ = std::os::unix::fs::symlink(
@@ -58,40 +58,40 @@ impl User {
         command.output().unwrap()
     }
 
-    /// What it says on standard error.
+    /// Builds a template, which must succeed. Returns standard error.
     #[track_caller]
-    fn builds(&self, arguments: &[&str]) -> String {
+    fn build(&self, arguments: &[&str]) -> String {
         let output = self.spacelet(&[&["template", "build"], arguments].concat());
-        let said = text(&output.stderr);
+        let stderr = text(&output.stderr);
         assert_eq!(
-            (output.status.code(), said.matches(NOTICE).count()),
+            (output.status.code(), stderr.matches(NOTICE).count()),
             (Some(0), 1),
-            "{said}"
+            "{stderr}"
         );
-        said
+        stderr
     }
 
-    /// The last line on standard error.
+    /// Returns the last line of standard error.
     #[track_caller]
-    fn fails(&self, status: i32, arguments: &[&str]) -> String {
+    fn expect_failure(&self, status: i32, arguments: &[&str]) -> String {
         let output = self.spacelet(arguments);
-        let said = text(&output.stderr);
-        assert_eq!(output.status.code(), Some(status), "{said}");
-        said.lines().last().unwrap().into()
+        let stderr = text(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "{stderr}");
+        stderr.lines().last().unwrap().into()
     }
 
     #[track_caller]
-    fn prints(&self, arguments: &[&str]) -> Vec<u8> {
+    fn stdout_of(&self, arguments: &[&str]) -> Vec<u8> {
         let output = self.spacelet(arguments);
         assert!(output.status.success(), "{}", text(&output.stderr));
         output.stdout
     }
 
     fn templates(&self) -> Vec<String> {
-        let list = self.prints(&["template", "list", "--json"]);
+        let list = self.stdout_of(&["template", "list", "--json"]);
         let list: Vec<serde_json::Value> = serde_json::from_slice(&list).unwrap();
         list.iter()
-            .map(|it| it["name"].as_str().unwrap().into())
+            .map(|template| template["name"].as_str().unwrap().into())
             .collect()
     }
 }
@@ -126,7 +126,7 @@ fn wrong_usage_is_refused_by_name_before_any_vm_starts() {
         ("rm base", "built in"),
     ] {
         let arguments = Vec::from_iter(["template"].into_iter().chain(arguments.split(' ')));
-        let refusal = user.fails(2, &arguments);
+        let refusal = user.expect_failure(2, &arguments);
         assert!(refusal.contains(words), "{arguments:?}: {refusal}");
     }
     assert_eq!(user.templates(), ["base", "data"]);

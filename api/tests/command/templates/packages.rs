@@ -11,9 +11,10 @@ use super::User;
 use super::fixtures::run;
 use crate::support::text;
 
-/// Serves one package called `greeting` for each manager, and gives its port.
-fn index(user: &User, managers: &[&str]) -> u16 {
-    let (listener, site) = (TcpListener::bind("127.0.0.1:0").unwrap(), user.path("site"));
+/// Serves one package called `greeting` for each manager, and returns the port.
+fn start_index(user: &User, managers: &[&str]) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let site = user.path("site");
     let port = listener.local_addr().unwrap().port();
     fs::create_dir(&site).unwrap();
     let publish = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/programs/publish.sh");
@@ -28,21 +29,25 @@ fn index(user: &User, managers: &[&str]) -> u16 {
         listener
             .incoming()
             .flatten()
-            .for_each(|it| answer(it, &site))
+            .for_each(|client| serve_file(client, &site))
     });
     port
 }
 
-fn answer(mut client: TcpStream, site: &Path) {
+fn serve_file(mut client: TcpStream, site: &Path) {
     let lines = BufReader::new(&client).lines().map_while(Result::ok);
     let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
     let target = head.first().and_then(|line| line.split(' ').nth(1));
     let path = site.join(target.unwrap_or_default().trim_start_matches('/'));
-    let (path, kind) = match path.is_dir() {
-        true => (path.join("index.html"), "text/html"),
-        false => (path, "application/octet-stream"),
+    let (path, kind) = if path.is_dir() {
+        (path.join("index.html"), "text/html")
+    } else {
+        (path, "application/octet-stream")
     };
-    let (status, body) = fs::read(path).map_or(("404 No", Vec::new()), |it| ("200 OK", it));
+    let (status, body) = match fs::read(path) {
+        Ok(body) => ("200 OK", body),
+        Err(_) => ("404 No", Vec::new()),
+    };
     let head = format!(
         "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
@@ -53,7 +58,7 @@ fn answer(mut client: TcpStream, site: &Path) {
 #[test]
 fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
     let user = User::new();
-    let port = index(&user, &["pip"]);
+    let port = start_index(&user, &["pip"]);
     user.write(
         "app/library/helper.py",
         "import random\nDRAWN = random.random()\n",
@@ -74,26 +79,26 @@ fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
         "#
     );
     user.write("app/spacelet.toml", recipe);
-    let said = user.builds(&["greeter", "-f", "app/spacelet.toml"]);
+    let stderr = user.build(&["greeter", "-f", "app/spacelet.toml"]);
     assert!(
-        said.contains("step 1 of 3: pip greeting")
-            && said.contains("Successfully installed greeting-1.0"),
-        "{said}"
+        stderr.contains("step 1 of 3: pip greeting")
+            && stderr.contains("Successfully installed greeting-1.0"),
+        "{stderr}"
     );
 
     // Importing it prints, unless that was done ahead.
-    let code = "import os, greeting, helper, local; print(greeting.__file__.split('/')[1:3], os.environ['PYTHONPATH'], [it for it in os.environ if 'PIP' in it], os.getuid())";
-    let printed = user.prints(&["run", "--template", "greeter", "-c", code]);
+    let code = "import os, greeting, helper, local; print(greeting.__file__.split('/')[1:3], os.environ['PYTHONPATH'], [name for name in os.environ if 'PIP' in name], os.getuid())";
+    let printed = user.stdout_of(&["run", "--template", "greeter", "-c", code]);
     assert_eq!(text(&printed), "['usr', 'local'] /opt/library [] 1000\n");
 
     user.write("local.py", "print('replaced')\n");
     let flags = ["--file", "local.py", "-c", "import local"];
-    let printed = user.prints(&[&["run", "--template", "greeter"], &flags[..]].concat());
+    let printed = user.stdout_of(&[&["run", "--template", "greeter"], &flags[..]].concat());
     assert_eq!(text(&printed), "replaced\n");
 
     let code = "const id = '/opt/library/dice.js'; console.log(id in require.cache, require(id).roll(), crypto.randomUUID(), require('crypto').randomInt(2 ** 47))";
     let [one, other] = [(); 2].map(|()| {
-        text(&user.prints(&["run", "--template", "greeter", "--lang", "js", "-c", code]))
+        text(&user.stdout_of(&["run", "--template", "greeter", "--lang", "js", "-c", code]))
     });
     let words = Vec::from_iter(one.split(' ').zip(other.split(' ')));
     assert!(
@@ -106,11 +111,11 @@ fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
 #[test]
 fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
     let user = User::new();
-    let port = index(&user, &["apt", "npm"]);
+    let port = start_index(&user, &["apt", "npm"]);
     let mirror = format!(
         "rm -f /etc/apt/sources.list.d/*; printf 'deb [trusted=yes] http://%s/debian ./\\n' second.test:{port} index.test:{port} >/etc/apt/sources.list"
     );
-    user.builds(&["mirrored", "--from", "base", "--run", &mirror]);
+    user.build(&["mirrored", "--from", "base", "--run", &mirror]);
     user.write(
         "recipe.toml",
         format!(
@@ -118,16 +123,14 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
         ),
     );
     let build = ["full", "-f", "recipe.toml"];
-    let refusal = user.fails(1, &[&["template", "build"], &build[..]].concat());
+    let refusal = user.expect_failure(1, &[&["template", "build"], &build[..]].concat());
     assert!(
         refusal.contains("apt greeting") && refusal.contains(&format!("--allow index.test:{port}")),
         "{refusal}"
     );
 
-    let (rule, registry) = (
-        format!("index.test:{port}"),
-        format!("http://index.test:{port}"),
-    );
+    let rule = format!("index.test:{port}");
+    let registry = format!("http://index.test:{port}");
     let flags = [
         "--allow",
         &rule,
@@ -146,7 +149,7 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
     ];
     user.write("npmrc", format!("//{rule}/:_authToken=t0ken"));
     // One of its two sources is still denied.
-    let refusal = user.fails(1, &[&["template", "build"], &build[..], &flags].concat());
+    let refusal = user.expect_failure(1, &[&["template", "build"], &build[..], &flags].concat());
     assert!(
         refusal.contains(&format!("--allow second.test:{port}")),
         "{refusal}"
@@ -158,9 +161,9 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
         "--resolve",
         "second.test=127.0.0.1",
     ];
-    user.builds(&[&build[..], &flags, &second].concat());
+    user.build(&[&build[..], &flags, &second].concat());
     let script = "stat -c %U /srv/late{,/file}; greeting; node -e 'require(\"greeting\")'; node --input-type=module -e 'import \"greeting\"'";
-    let printed = user.prints(&["run", "--template", "full", "--lang", "bash", "-c", script]);
+    let printed = user.stdout_of(&["run", "--template", "full", "--lang", "bash", "-c", script]);
     assert_eq!(text(&printed), "late\nlate\nhello\nhello\nhello\n");
 }
 
@@ -168,7 +171,7 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
 #[test]
 fn a_module_that_cannot_be_imported_fails_the_build() {
     let user = User::new();
-    let refusal = user.fails(
+    let refusal = user.expect_failure(
         1,
         &[
             "template", "build", "x", "--from", "base", "--import", "absent",
