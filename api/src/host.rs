@@ -1,13 +1,11 @@
 //! Chooses between this machine's KVM and the emulated host, and runs a command on the latter.
 
-use std::os::unix::fs::DirBuilderExt;
+use std::env;
 use std::time::Duration;
-use std::{env, fs};
 
 use spacelet_emulator::Launch;
 use spacelet_server::report::Clock;
-use spacelet_vmm::internal::Home;
-use spacelet_vmm::{Error, Hypervisor, Program};
+use spacelet_vmm::{Error, Home, Hypervisor, Program};
 
 use crate::console::say;
 use crate::failure::{Context, Failure, Result};
@@ -96,10 +94,7 @@ pub fn relaunch(guest_memory: u64) -> Result<Launch> {
     command.extend(env::args_os().skip(1));
     let home = Home::from_env()?;
     // A folder that doesn't exist isn't shared, and could not be made from inside.
-    _ = fs::DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(home.templates());
+    _ = spacelet_store::create_private_folder(home.templates());
     let mut variables = home.as_variables();
     variables.extend(
         env::vars_os().filter(|(name, _)| jail::VARIABLES.iter().any(|known| name == known)),

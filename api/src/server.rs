@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use spacelet_emulator::{Channel, encode_frame};
 use spacelet_server::config::Size;
 use spacelet_server::{Listener, Options, Server, Settings};
-use spacelet_vmm::internal::Home;
+use spacelet_vmm::Home;
 use spacelet_vmm::proxy::PolicyInputs;
 use tokio::runtime;
 

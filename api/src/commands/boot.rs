@@ -11,8 +11,7 @@ use clap::Args;
 use spacelet_emulator::BlockingWriter;
 use spacelet_server::report::EXIT_TIMED_OUT;
 use spacelet_server::units;
-use spacelet_vmm::internal::{self, Home};
-use spacelet_vmm::{Attachments, BootConfig, Hypervisor, StopReason, Vm};
+use spacelet_vmm::{Attachments, BootConfig, Home, Hypervisor, StopReason, Vm};
 
 use super::sizes::MachineSize;
 use crate::console::{self, say};
@@ -60,7 +59,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let root = arguments
         .template
         .as_deref()
-        .map(|name| internal::root_disk(name, &progress::reporter()))
+        .map(|name| spacelet_vmm::Templates::open()?.root_disk(name, &progress::reporter()))
         .transpose()?;
     let kernel = match &arguments.kernel {
         Some(path) => path.clone(),
@@ -121,11 +120,11 @@ fn open(path: &Path) -> Result<File> {
 fn build_kernel() -> Result<PathBuf> {
     let entry = Home::from_env()?
         .cache()
-        .build(&internal::KERNEL, &progress::reporter());
+        .build(&spacelet_guest_kernel::RECIPE, &progress::reporter());
     Ok(entry
         .map_err(Failure::internal)?
         .path()
-        .join(internal::KERNEL_IMAGE))
+        .join(spacelet_guest_kernel::IMAGE))
 }
 
 fn forward_input(vm: &Vm) {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use spacelet_server::config::DEFAULT_PROFILE;
 use spacelet_server::{Config, Settings, mcp};
-use spacelet_vmm::internal::Home;
+use spacelet_vmm::Home;
 
 use crate::failure::Result;
 use crate::host::{self, Host};

@@ -9,8 +9,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 use spacelet_server::{Clients, Code, Config, Listener, Settings};
+use spacelet_vmm::Hypervisor;
 use spacelet_vmm::proxy::Stream;
-use spacelet_vmm::{Hypervisor, internal};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::console::say;
@@ -108,7 +108,7 @@ fn watch_for_stop() -> io::Result<oneshot::Receiver<()>> {
 }
 
 fn check_whole_jail(address: SocketAddr) -> Result<()> {
-    let gaps = internal::jail_gaps(&Hypervisor::open()?)?;
+    let gaps = spacelet_vmm::host::jail_gaps(&Hypervisor::open()?)?;
     if gaps.is_empty() {
         return Ok(());
     }

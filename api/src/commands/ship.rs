@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use spacelet_vmm::internal::{self, Home};
+use spacelet_vmm::Home;
 
 use crate::failure::{Failure, Result};
 use crate::progress;
@@ -16,8 +16,12 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<u8> {
     // A new release takes nothing from an installed one.
     let cache = Home::from_env()?.cache().with_shipped(Vec::new());
-    let [(_, base), ..] = internal::TEMPLATES;
-    for recipe in [&internal::KERNEL, base, &spacelet_emulator::RECIPE] {
+    let [(_, base), ..] = spacelet_vmm::BUILT_IN_TEMPLATES;
+    for recipe in [
+        &spacelet_guest_kernel::RECIPE,
+        base,
+        &spacelet_emulator::RECIPE,
+    ] {
         let entry = cache.build(recipe, &progress::reporter());
         entry
             .and_then(|entry| entry.ship(&recipe.key(), &arguments.folder))

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use spacelet_server::units;
-use spacelet_vmm::{Jail, Template, TemplateBuilder, internal};
+use spacelet_vmm::{Jail, Template, TemplateBuilder};
 
 use crate::failure::Result;
 use crate::{jail, progress};
@@ -58,7 +58,7 @@ impl TemplateChoice {
     /// Refuses a wrong choice now, ahead of anything slow.
     pub fn builder(&self) -> Result<TemplateBuilder> {
         let builder = self.size.builder(&self.name)?;
-        internal::check_settings(&builder)?;
+        builder.check()?;
         Ok(builder)
     }
 }

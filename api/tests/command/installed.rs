@@ -4,8 +4,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use spacelet_vmm::internal::KERNEL;
-use spacelet_vmm::internal::cache::{Cache, Error};
+use spacelet_guest_kernel::RECIPE as KERNEL;
+use spacelet_image::cache::{Cache, Error};
 use tempfile::TempDir;
 
 use crate::processes::Running;

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum, value_parser};
-use spacelet_benches::{Clock, Part};
+use spacelet_benches::Part;
 use spacelet_server::units;
 use spacelet_vmm::Language;
+use spacelet_vmm::host::Clock;
 
 use crate::commands::sizes::TemplateChoice;
 

@@ -7,8 +7,8 @@ use std::fs::{self, File};
 use std::path::{self, Path, PathBuf};
 
 use rustix::fs::{Access, access};
-use spacelet_benches::{Clock, Forks, Guest, Report, Series, Setup};
-use spacelet_vmm::internal;
+use spacelet_benches::{Forks, Guest, Report, Series, Setup};
+use spacelet_vmm::host::Clock;
 
 pub use self::arguments::Benchmark;
 use self::arguments::Common;
@@ -66,7 +66,7 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
     }
     let passes = passes::choose(benchmark)?;
     match &setup.kernel {
-        Some(kernel) => internal::use_kernel(checked, kernel).prepare()?,
+        Some(kernel) => checked.kernel(kernel).prepare()?,
         None => checked.prepare()?,
     }
     for pass in passes {

@@ -5,9 +5,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use clap::ValueEnum;
-use spacelet_benches::{Clock, Guest, Part, Plan, Report};
+use spacelet_benches::{Guest, Part, Plan, Report};
 use spacelet_server::report;
 use spacelet_vmm::Hypervisor;
+use spacelet_vmm::host::Clock;
 
 use super::arguments::Benchmark;
 use crate::failure::{Context, Failure, Result};

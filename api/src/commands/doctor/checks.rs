@@ -1,9 +1,8 @@
 //! What `doctor` finds out without starting a guest.
 
 use rustix::fs::{Access, access, statvfs};
-use spacelet_vmm::internal::cache::{Recipe, Tool, describe_missing};
-use spacelet_vmm::internal::{self, Home};
-use spacelet_vmm::{Hypervisor, Jail};
+use spacelet_image::cache::{Recipe, Tool, describe_missing};
+use spacelet_vmm::{Home, Hypervisor, Jail};
 
 use super::finding::Verdict::{Fail, Note, Pass};
 use super::finding::{Finding, failed};
@@ -44,7 +43,7 @@ pub fn cgroup(settings: &Jail) -> Finding {
 }
 
 pub fn jail_layers(settings: &Jail) -> Finding {
-    match Hypervisor::open().and_then(|hypervisor| internal::jail_gaps(&hypervisor)) {
+    match Hypervisor::open().and_then(|hypervisor| spacelet_vmm::host::jail_gaps(&hypervisor)) {
         Ok(gaps) if gaps.is_empty() => (
             Pass,
             "namespaces, an empty root, Landlock and seccomp".into(),

@@ -18,27 +18,19 @@ const SETTINGS: [&str; 5] = [
 
 /// What can't be read is null, or left out.
 pub fn describe() -> Value {
-    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let system = fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let host = spacelet_vmm::host::describe();
     let settings = SETTINGS.map(|path| (path, read_line(path)));
     json!({
-        "linux": rustix::system::uname().release().to_string_lossy(),
-        "system": field(&system, '=', "PRETTY_NAME").map(|name| name.trim_matches('"')),
-        "cpu": field(&cpu, ':', "model name"),
-        "microcode": field(&cpu, ':', "microcode"),
-        "cpu_flags": field(&cpu, ':', "flags"),
-        "cores": std::thread::available_parallelism().map(usize::from).ok(),
-        "memory": field(&memory, ':', "MemTotal"),
+        "linux": host.linux,
+        "system": host.system,
+        "cpu": host.cpu,
+        "microcode": host.microcode,
+        "cpu_flags": host.cpu_flags,
+        "cores": host.cores,
+        "memory": host.memory_kib.map(|kib| format!("{kib} kB")),
         "kvm_parameters": kvm_parameters(),
         "settings": BTreeMap::from(settings),
     })
-}
-
-fn field<'a>(text: &'a str, separator: char, name: &str) -> Option<&'a str> {
-    let mut fields = text.lines().filter_map(|line| line.split_once(separator));
-    let (_, value) = fields.find(|(key, _)| key.trim() == name)?;
-    Some(value.trim())
 }
 
 pub fn read_line(path: impl AsRef<std::path::Path>) -> Option<String> {

@@ -7,7 +7,7 @@ mod trial;
 
 use clap::Args;
 use serde_json::json;
-use spacelet_vmm::internal::{self, Home};
+use spacelet_vmm::Home;
 
 use self::finding::Verdict::{Fail, Note, Pass};
 use self::finding::{Finding, failed};
@@ -57,8 +57,11 @@ fn examine(home: &Home) -> Result<Report> {
     report.add("Linux", checks::linux_version());
     let can_start_vms = examine_host(home, &mut report)?;
     report.add("state folder", checks::state_folder(home));
-    report.add("guest kernel", checks::built(home, &internal::KERNEL));
-    for (name, recipe) in internal::TEMPLATES {
+    report.add(
+        "guest kernel",
+        checks::built(home, &spacelet_guest_kernel::RECIPE),
+    );
+    for (name, recipe) in spacelet_vmm::BUILT_IN_TEMPLATES {
         let finding = checks::built(home, recipe);
         if name == "base" {
             report.add(name, finding);

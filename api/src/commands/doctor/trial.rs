@@ -11,8 +11,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use spacelet_server::report::Clock;
 use spacelet_server::report::EXIT_TIMED_OUT;
-use spacelet_vmm::internal::{self, Home};
-use spacelet_vmm::{Hypervisor, Language, Program, Sandbox, Status, Store, Template};
+use spacelet_vmm::{Home, Hypervisor, Language, Program, Sandbox, Status, Store, Template};
 use tempfile::TempDir;
 
 use super::checks;
@@ -119,20 +118,20 @@ pub fn main() -> Result<u8> {
         return emulated.run(host::relaunch(GUEST_MEMORY)?);
     }
     let home = Home::from_env()?;
-    let is_built = checks::is_cached(&home, &internal::KERNEL)
-        && internal::root_recipe("base").is_some_and(|recipe| checks::is_cached(&home, recipe));
+    let is_built = checks::is_cached(&home, &spacelet_guest_kernel::RECIPE)
+        && spacelet_vmm::built_in_recipe("base")
+            .is_some_and(|recipe| checks::is_cached(&home, recipe));
     let mut trial = Trial::new(if is_built { "base" } else { "probe" });
     trial.begin("create a VM");
     let hypervisor = Hypervisor::open()?;
-    let (tsc_khz, can_scale_tsc) = internal::tsc(&hypervisor);
-    trial.tsc_khz = Some(tsc_khz);
-    trial.can_scale_tsc = Some(can_scale_tsc);
+    trial.tsc_khz = Some(hypervisor.tsc_khz());
+    trial.can_scale_tsc = Some(hypervisor.can_scale_tsc());
     trial.create_vm = Some(time_creating_vms(&hypervisor)?);
     if is_built {
         try_base(&home, &mut trial)?;
     } else {
         let folder = TempDir::new().context("make a temporary folder")?;
-        internal::try_probe_guest(folder.path(), &mut |step| trial.begin(step))?;
+        spacelet_vmm::host::try_probe_guest(folder.path(), &mut |step| trial.begin(step))?;
     }
     trial.advance(None);
     Ok(0)
@@ -140,11 +139,8 @@ pub fn main() -> Result<u8> {
 
 fn try_base(home: &Home, trial: &mut Trial) -> Result<()> {
     trial.begin("open");
-    let builder = Template::builder("base").on_progress(|progress| {
-        if let Some(problem) = internal::training_failure(&progress) {
-            say(format_args!("{SNAPSHOT_PREFIX}{problem}"));
-        }
-    });
+    let builder = Template::builder("base")
+        .on_training_failure(|failure| say(format_args!("{SNAPSHOT_PREFIX}{failure}")));
     let template = builder.huge_pages(false).open()?;
     trial.begin("restore");
     let sandbox = template.start()?;
@@ -190,7 +186,7 @@ fn time_creating_vms(hypervisor: &Hypervisor) -> Result<VmTimes> {
         thread::sleep(PAUSE_BETWEEN_VMS);
         let cpu_before = cpu_time();
         let started = Instant::now();
-        vms.push(internal::create_empty_vm(hypervisor)?);
+        vms.push(hypervisor.create_empty_vm()?);
         let total = started.elapsed();
         totals.push(total);
         waits.push(total.saturating_sub(cpu_time() - cpu_before));

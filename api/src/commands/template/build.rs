@@ -10,9 +10,8 @@ use std::sync::Once;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 use spacelet_server::report::EXIT_INTERNAL;
-use spacelet_vmm::TemplateBuilder;
-use spacelet_vmm::internal::{self, Job};
 use spacelet_vmm::proxy::Policy;
+use spacelet_vmm::{BuildJob, TemplateBuilder};
 
 use super::arguments::Arguments;
 use crate::console::say;
@@ -29,8 +28,8 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let networking = Networking::open(&arguments.network)?;
     let host = host::choose()?;
     let announcement = Once::new();
-    internal::build_elsewhere(&builder, &recipe, &|job| match &host {
-        Host::Native => carry_out(&builder, job, &networking),
+    builder.build_with(&recipe, &|job| match &host {
+        Host::Native => run_job_here(&builder, job, &networking),
         Host::Emulated(emulated) => {
             announcement.call_once(|| emulated.announce());
             run_in_child(job)
@@ -40,18 +39,13 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     Ok(networking.finish(0))
 }
 
-fn carry_out(builder: &TemplateBuilder, job: &Job, networking: &Networking) -> Result<()> {
+fn run_job_here(builder: &TemplateBuilder, job: &BuildJob, networking: &Networking) -> Result<()> {
     let configure = |sandbox| networking.configure(sandbox);
-    Ok(internal::carry_out(
-        builder,
-        job,
-        &networking.policy,
-        &configure,
-    )?)
+    Ok(builder.run_job(job, &networking.policy, &configure)?)
 }
 
 /// The job goes through a pipe, since it may hold passwords.
-fn run_in_child(job: &Job) -> Result<()> {
+fn run_in_child(job: &BuildJob) -> Result<()> {
     let run = || {
         let mut child = Command::new(env::current_exe()?)
             .args(["template", "build", "--job"])
@@ -80,9 +74,9 @@ fn run_job_from_stdin(arguments: &Arguments, builder: &TemplateBuilder) -> Resul
     io::stdin()
         .read_to_end(&mut bytes)
         .context("read the build's job")?;
-    let job: Job = postcard::from_bytes(&bytes).context("read the build's job")?;
+    let job: BuildJob = postcard::from_bytes(&bytes).context("read the build's job")?;
     let Host::Emulated(mut emulated) = host::choose()? else {
-        carry_out(builder, &job, &networking)?;
+        run_job_here(builder, &job, &networking)?;
         return Ok(networking.finish(0));
     };
     _ = set_parent_process_death_signal(Some(Signal::TERM));
