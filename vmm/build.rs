@@ -40,7 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let target_dir = nested_target_dir(&out);
-    // Apart, so that neither gets the features of the other's dependencies.
+    // Built separately, so that neither gets the features of the other's dependencies.
     let builds = [
         ("spacelet-guest-init", "spacelet-guest-init"),
         ("spacelet-zygote", "spacelet-worker"),
@@ -70,7 +70,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Beside the outer build's profiles if they can be found, so that they all share one build.
+/// A folder in the outer build's target folder, if that can be found, so that all its profiles
+/// share one nested build.
 fn nested_target_dir(out: &Path) -> PathBuf {
     let outer = out
         .ancestors()
@@ -85,7 +86,7 @@ fn nested_cargo(workspace: &Path, target_dir: &Path) -> Result<Command, env::Var
     cargo
         .args([
             "build",
-            // The sources may be a checkout of Cargo's, which is not ours to change.
+            // The sources may be in Cargo's own checkout, which a build must not change.
             "--locked",
             "--profile",
             PROFILE,
@@ -94,7 +95,7 @@ fn nested_cargo(workspace: &Path, target_dir: &Path) -> Result<Command, env::Var
             "--target-dir",
         ])
         .arg(target_dir);
-    // What the outer build was told, by clippy or a coverage tool for one, is not for this one.
+    // Flags for the outer build, such as clippy's or a coverage tool's, must not reach this build.
     for (name, _) in env::vars_os() {
         let outer = [
             "CARGO_FEATURE_",

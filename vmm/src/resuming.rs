@@ -1,4 +1,4 @@
-//! Starts sandboxes from those that a store holds.
+//! Starts sandboxes from the saved sandboxes in a store.
 
 use spacelet_error::Result;
 
@@ -10,20 +10,22 @@ impl Store {
     /// Prepares to continue the sandbox saved as `name`, with the id that it had. Its policy was
     /// not saved, so set it again. The saved state stays until it is replaced or removed.
     ///
-    /// If this machine's CPU can't continue it, the error is [`Error::Saved`](crate::Error::Saved) with the reason.
+    /// If this machine's CPU can't continue it, the error is [`Error::Saved`](crate::Error::Saved)
+    /// with the reason.
     pub fn resume(&self, name: &str) -> Result<SandboxBuilder> {
         let (origin, sandbox_id) = self.load(name)?;
         Ok(SandboxBuilder::new(origin).id(sandbox_id))
     }
 
-    /// A template whose sandboxes are copies of the one saved as `name`, each with a new id.
+    /// A template whose sandboxes are copies of the sandbox saved as `name`, each with a new id.
     pub fn template(&self, name: &str) -> Result<Template> {
         let (origin, _) = self.load(name)?;
         Ok(Template::new(origin))
     }
 
-    /// Prepares to boot a new sandbox on the disk of the one saved as `name`, on any CPU. It has
-    /// the files, but none of the processes or memory, and so nothing from `/run` or `/dev/shm`.
+    /// Prepares to boot a new sandbox on the disk of the sandbox saved as `name`, on any CPU. It
+    /// has the files, but none of the processes or memory, and so nothing from `/run` or
+    /// `/dev/shm`.
     pub fn recover(&self, name: &str) -> Result<SandboxBuilder> {
         Ok(SandboxBuilder::new(self.load_disk(name)?).booting())
     }

@@ -6,19 +6,24 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use spacelet_error::{During, Error, Result};
 use spacelet_image::cache::Progress;
 
-/// For a name that becomes a folder's.
+/// Checks the name of a template or a saved sandbox, which becomes a folder's name.
 pub(crate) fn check_name(name: &str) -> Result<()> {
-    const LONGEST: usize = 128;
-    if name.len() <= LONGEST
+    const MAX_LENGTH: usize = 128;
+    if name.len() <= MAX_LENGTH
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && (name.bytes()).all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
     {
         return Ok(());
     }
     Err(Error::invalid(
-        format!("the name {:?}", &name[..name.floor_char_boundary(LONGEST)]),
         format!(
-            "must be 1 to {LONGEST} letters, digits, '-', '_' or '.', and start with a letter or digit"
+            "the name {:?}",
+            &name[..name.floor_char_boundary(MAX_LENGTH)]
+        ),
+        format!(
+            "must be 1 to {MAX_LENGTH} letters, digits, '-', '_' or '.', and start with a letter or digit"
         ),
     ))
 }
@@ -34,7 +39,7 @@ pub(crate) fn since_1970() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// The report that a build has begun the step `name`.
+/// The progress report that a build has begun the step `name`.
 pub(crate) fn progress_step(name: impl Into<String>) -> Progress {
     Progress::Step {
         name: name.into(),

@@ -11,34 +11,35 @@ use spacelet_proxy::{Network, Stream};
 
 use crate::network::Gateway;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Dial = Arc<dyn Fn(&str, u16) -> io::Result<UnixStream> + Send + Sync>;
 
-pub(super) fn through(network: Arc<dyn Network>) -> Result<Dial> {
-    let threads = Gateway::start(None)?;
+pub(super) fn dialer(network: Arc<dyn Network>) -> Result<Dial> {
+    let gateway = Gateway::start(None)?;
     Ok(Arc::new(move |host, port| {
         let (ours, theirs) = UnixStream::pair()?;
         theirs.set_nonblocking(true)?;
-        let (network, host) = (network.clone(), host.to_ascii_lowercase());
-        let (report, outcome) = mpsc::channel();
-        threads.runtime().spawn(async move {
-            let ends = async {
+        let network = network.clone();
+        let host = host.to_ascii_lowercase();
+        let (sender, receiver) = mpsc::channel::<io::Result<()>>();
+        gateway.runtime().spawn(async move {
+            let streams = async {
                 let server = connect(&*network, &host, port).await?;
                 Ok((server, tokio::net::UnixStream::from_std(theirs)?))
             };
-            match ends.await {
+            match streams.await {
                 Ok((mut server, mut client)) => {
-                    let _ = report.send(Ok(()));
+                    let _ = sender.send(Ok(()));
                     let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
                 }
-                Err(error) => drop(report.send(Err(error))),
+                Err(error) => drop(sender.send(Err(error))),
             }
         });
-        let outcome = outcome.recv_timeout(PATIENCE);
-        outcome
-            .unwrap_or(Err(ErrorKind::TimedOut.into()))
-            .map(|()| ours)
+        receiver
+            .recv_timeout(CONNECT_TIMEOUT)
+            .unwrap_or(Err(ErrorKind::TimedOut.into()))?;
+        Ok(ours)
     }))
 }
 
@@ -47,12 +48,12 @@ async fn connect(network: &dyn Network, host: &str, port: u16) -> io::Result<Box
         Ok(address) => vec![address],
         Err(_) => network.resolve(host).await?,
     };
-    let mut failure = io::Error::new(ErrorKind::NotFound, "the name has no address");
+    let mut last_error = io::Error::new(ErrorKind::NotFound, "the name has no address");
     for address in addresses {
         match network.dial(SocketAddr::new(address, port)).await {
             Ok(stream) => return Ok(stream),
-            Err(error) => failure = error,
+            Err(error) => last_error = error,
         }
     }
-    Err(failure)
+    Err(last_error)
 }

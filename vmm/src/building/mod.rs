@@ -1,10 +1,10 @@
-//! Builds a user's template: fetches its source, runs what steps aren't cached, packs the disk,
-//! and gives it its name only once it has been seen to start.
+//! Builds a user's template: fetches its source, runs the steps that aren't cached and packs the
+//! disk. The template is stored only after its warm snapshot has been taken.
 
 mod dial;
+mod image;
 mod job;
 mod recipe;
-mod stack;
 
 use std::fs::File;
 
@@ -12,76 +12,80 @@ use spacelet_error::{During, Error, Result, printable};
 use spacelet_image::cache::{Cache, Key, Progress};
 use spacelet_image::recipe::{self as text, Action, PackageSources, Step};
 use spacelet_protocol::{Daemon, Settings};
+use tracing::debug_span;
 
+use self::image::{EMPTY_SOURCE, LAYER, LayeredImage};
 pub use self::job::BuildJob;
-use self::job::{Access, Command, Steps};
+use self::job::{PackageAccess, StepBatch, StepCommand};
 pub use self::recipe::Recipe;
-use self::stack::{EMPTY_SOURCE, LAYER, Stack};
-use crate::template::{Record, STEP_KIND, hold_off_pruning};
+use crate::template::{STEP_KIND, TemplateManifest, lock_against_pruning};
 use crate::util::{check_name, progress_step, since_1970};
 use crate::{Hypervisor, SandboxBuilder, Template, TemplateBuilder};
 
 impl TemplateBuilder {
     /// Builds the template of this name from `recipe`, stores it, and opens it.
     ///
-    /// It replaces an older template of that name, or stands in for a built-in one, only if all
-    /// goes well. Whatever was opened or started from the older one goes on as it was.
+    /// It replaces an older template of that name, or hides a built-in template, only if the build
+    /// succeeds. Whatever was opened or started from the older template keeps working.
     pub fn build(&self, recipe: &Recipe) -> Result<Template> {
         Hypervisor::open()?.check()?;
-        let equip = |sandbox: SandboxBuilder| match recipe.network.clone() {
+        let configure = |sandbox: SandboxBuilder| match recipe.network.clone() {
             Some(network) => sandbox.network(network),
             None => sandbox,
         };
-        self.build_with(recipe, &|job| self.run_job(job, &recipe.policy, &equip))?;
+        self.build_with(recipe, &|job| self.run_job(job, &recipe.policy, &configure))?;
         self.open()
     }
 
     /// As [`build`](Self::build), but each part that needs KVM is given to `run_job`, and the
-    /// template is not opened. `run_job` has [`run_job`](Self::run_job) called, perhaps in another
+    /// template is not opened. It must have [`Self::run_job`] called, perhaps in another
     /// process that shares the state folder.
     pub fn build_with<E: From<Error>>(
         &self,
         recipe: &Recipe,
         run_job: &dyn Fn(&BuildJob) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (name, progress) = (&*self.name, &*self.progress);
-        let source = check(self, recipe)?;
+        let _span = debug_span!("build_template", name = self.name).entered();
+        let progress = &*self.progress;
+        let source = validate(self, recipe)?;
         let templates = self.templates()?;
-        let (_lock, cache) = (hold_off_pruning(&templates.home)?, templates.home.cache());
+        let _lock = lock_against_pruning(&templates.home)?;
+        let cache = templates.home.cache();
         for note in &recipe.content.notes {
             progress(Progress::Output {
                 line: printable(note),
             });
         }
-        let (mut stack, base) =
-            Stack::open((name, source), recipe, (&templates, &cache), progress)?;
+        let (mut image, base) =
+            LayeredImage::open(&self.name, source, recipe, &templates, &cache, progress)?;
         let plan = Plan::new(recipe, base, &cache)?;
-        // The tools that build the kernel and format disks may be only here.
-        let hand_over = |job: BuildJob| {
-            self.parts_on(job.root.clone().open()?, job.machine)?;
+        // The kernel and the empty disk are built first, since the process that runs the job may
+        // lack the tools.
+        let prepare_and_run = |job: BuildJob| {
+            self.inputs_with(job.root.clone().open()?, job.size)?;
             run_job(&job)
         };
-        plan.apply(&mut stack, &cache, progress, &hand_over)?;
+        plan.apply(&mut image, &cache, progress, &prepare_and_run)?;
 
-        let root = stack.finish(&plan.settings)?;
-        hand_over(BuildJob {
+        let root = image.finish(&plan.settings)?;
+        prepare_and_run(BuildJob {
             root: root.clone(),
-            machine: self.shape,
+            size: self.size,
             steps: None,
         })?;
-        let record = Record {
+        let manifest = TemplateManifest {
             id: root.id,
             checksum: root.checksum.unwrap_or_default(),
             source: printable(source),
             unix_seconds: since_1970().as_secs(),
             settings: plan.settings.to_file(),
         };
-        Ok(templates.publish(name, &record, &root.path)?)
+        Ok(templates.publish(&self.name, &manifest, &root.path)?)
     }
 }
 
-/// Returns the source.
-fn check<'a>(builder: &TemplateBuilder, recipe: &'a Recipe) -> Result<&'a str> {
+/// Checks the name and the sizes, and returns the recipe's source.
+fn validate<'a>(builder: &TemplateBuilder, recipe: &'a Recipe) -> Result<&'a str> {
     check_name(&builder.name)?;
     if builder.name == EMPTY_SOURCE {
         return Err(Error::invalid(
@@ -90,8 +94,8 @@ fn check<'a>(builder: &TemplateBuilder, recipe: &'a Recipe) -> Result<&'a str> {
         ));
     }
     builder.check_sizes()?;
-    recipe.machine.check()?;
-    (recipe.content.from.as_deref()).ok_or_else(|| {
+    recipe.size.check()?;
+    recipe.content.from.as_deref().ok_or_else(|| {
         Error::invalid(
             "the recipe",
             "names no source; add from = \"base\" or an image",
@@ -99,12 +103,12 @@ fn check<'a>(builder: &TemplateBuilder, recipe: &'a Recipe) -> Result<&'a str> {
     })
 }
 
-/// A recipe, with all that depends on its source and on this machine settled.
+/// A recipe, with all that depends on its source and on this host resolved.
 struct Plan<'a> {
     recipe: &'a Recipe,
     steps: Vec<Step>,
     settings: Settings,
-    access: Access,
+    access: PackageAccess,
     sources: PackageSources,
 }
 
@@ -116,7 +120,9 @@ impl<'a> Plan<'a> {
             user: settings.user,
             workdir: settings.folder,
         })?;
-        (settings.env, settings.user, settings.folder) = (last.env, last.user, last.workdir);
+        settings.env = last.env;
+        settings.user = last.user;
+        settings.folder = last.workdir;
         for (kept, added) in [
             (&mut settings.python_imports, &content.python_imports),
             (&mut settings.node_imports, &content.node_imports),
@@ -124,22 +130,23 @@ impl<'a> Plan<'a> {
             kept.retain(|module| !added.contains(module));
             kept.extend_from_slice(added);
         }
-        let service = content.service.clone().map(|it| Daemon {
-            command: it.command,
-            port: it.port,
-            ready: it.ready,
+        let service = content.service.clone().map(|service| Daemon {
+            command: service.command,
+            port: service.port,
+            ready: service.ready,
         });
         settings.service = service.or(settings.service);
 
         let sources = PackageSources::discover(&content.indexes, &steps, cache)?;
-        let access = Access {
+        let access = PackageAccess {
             rules: [&content.allow[..], &sources.rules].concat(),
             resolve: sources.resolve.clone(),
             env: sources.env.clone(),
             npmrc: sources.npmrc.clone(),
             roots_pem: sources.roots_pem.clone(),
         };
-        access.widen(Default::default())?;
+        // Reports a wrong rule before any step runs.
+        access.extend_policy(Default::default())?;
         Ok(Self {
             recipe,
             steps,
@@ -153,12 +160,12 @@ impl<'a> Plan<'a> {
         format!("step {} of {}", index + 1, self.steps.len())
     }
 
-    fn command(&self, index: usize) -> Option<Command> {
+    fn command(&self, index: usize) -> Option<StepCommand> {
         let step = self.steps.get(index)?;
         let Action::Run { argv, settings, .. } = &step.action else {
             return None;
         };
-        Some(Command {
+        Some(StepCommand {
             title: printable(&step.title),
             position: self.position(index),
             argv: argv.clone(),
@@ -175,22 +182,22 @@ impl<'a> Plan<'a> {
     /// Each step's key holds the id of the result before it, so a change reruns all that follow.
     fn apply<E: From<Error>>(
         &self,
-        stack: &mut Stack,
+        image: &mut LayeredImage,
         cache: &Cache,
         progress: &dyn Fn(Progress),
-        elsewhere: &dyn Fn(BuildJob) -> Result<(), E>,
+        run_job: &dyn Fn(BuildJob) -> Result<(), E>,
     ) -> Result<(), E> {
-        // Steps before this one have just been run.
-        let mut fresh_until = 0;
+        // The steps before this index have just been run, so they aren't reported as cached.
+        let mut batch_end = 0;
         for (index, Step { title, action }) in self.steps.iter().enumerate() {
             let heading = format!("{}: {}", self.position(index), printable(title));
-            let key = self.key(index, &stack.tip)?;
+            let key = self.key(index, &image.top_id)?;
             let mut found = cache.reuse(&key);
             if let Some(old) = found.take_if(|_| index == 0 && !self.recipe.uses_cache) {
                 cache.discard(&old).map_err(Error::from)?;
             }
             let entry = match (found, action) {
-                (Some(entry), _) if index < fresh_until => entry,
+                (Some(entry), _) if index < batch_end => entry,
                 (Some(entry), _) => {
                     progress(progress_step(format!("{heading} (cached)")));
                     entry
@@ -198,51 +205,57 @@ impl<'a> Plan<'a> {
                 (None, Action::Copy(copy)) => cache.get_or_build(&key, progress, |folder| {
                     progress(progress_step(heading));
                     let layer = File::create(folder.join(LAYER)).during("store a step's files")?;
-                    Ok::<_, Error>(copy.write_layer(&self.recipe.context, stack.read()?, layer)?)
+                    Ok::<_, Error>(copy.write_layer(&self.recipe.context, image.load()?, layer)?)
                 })?,
                 (None, Action::Run { .. }) => {
-                    fresh_until = index + self.run_from(index, stack, cache, elsewhere)?;
+                    batch_end = index + self.run_batch(index, image, cache, run_job)?;
                     let lost =
                         || Error::invalid("the cache", "has lost a step's result; build again");
                     cache.find(&key).ok_or_else(lost)?
                 }
             };
-            stack.push(&entry, title)?;
+            image.push(&entry, title)?;
         }
         Ok(())
     }
 
-    fn key(&self, index: usize, tip: &str) -> Result<Key> {
-        let key = Key::new(STEP_KIND).with(tip);
+    fn key(&self, index: usize, top_id: &str) -> Result<Key> {
+        let key = Key::new(STEP_KIND).with(top_id);
         Ok(match &self.steps[index].action {
             Action::Copy(copy) => key.with(copy.fingerprint(&self.recipe.context)?),
-            Action::Run { .. } => self.command(index).map_or(key, |it| it.key(tip)),
+            Action::Run { .. } => match self.command(index) {
+                Some(command) => command.key(top_id),
+                None => key,
+            },
         })
     }
 
-    /// Runs the commands from `index` up to the next copy in one sandbox, and counts them.
-    fn run_from<E: From<Error>>(
+    /// Runs the commands from `index` up to the next copy in one sandbox, and returns their number.
+    fn run_batch<E: From<Error>>(
         &self,
         index: usize,
-        stack: &mut Stack,
+        image: &mut LayeredImage,
         cache: &Cache,
-        elsewhere: &dyn Fn(BuildJob) -> Result<(), E>,
+        run_job: &dyn Fn(BuildJob) -> Result<(), E>,
     ) -> Result<usize, E> {
         let commands = Vec::from_iter((index..).map_while(|index| self.command(index)));
-        let (count, (root, staged)) = (commands.len(), stack.stage()?);
-        elsewhere(BuildJob {
+        let count = commands.len();
+        let (root, packed) = image.disk_for_steps()?;
+        run_job(BuildJob {
             root,
-            machine: self.recipe.machine,
-            steps: Some(Steps {
-                tip: stack.tip.clone(),
+            size: self.recipe.size,
+            steps: Some(StepBatch {
+                top_id: image.top_id.clone(),
                 commands,
                 timeout: self.recipe.step_timeout,
                 byte_limit: self.recipe.import.limits.bytes,
                 access: self.access.clone(),
             }),
         })?;
-        // It is as large as the image, and of use only for trying a failed step again.
-        let _ = staged.map(|entry| cache.discard(&entry));
+        // The packed disk is as large as the image, and is only of use for retrying a failed step.
+        if let Some(entry) = packed {
+            let _ = cache.discard(&entry);
+        }
         Ok(count)
     }
 }

@@ -12,9 +12,10 @@ use spacelet_image::source::Options;
 use spacelet_proxy::{Network, Policy};
 
 use crate::Language;
-use crate::template::Shape;
+use crate::template::MachineSize;
 
-/// An image and the steps that change it, for [`TemplateBuilder::build`](crate::TemplateBuilder::build).
+/// An image and the steps that change it, for
+/// [`TemplateBuilder::build`](crate::TemplateBuilder::build).
 ///
 /// Steps run in the order in which they are added, each in a sandbox.
 #[derive(Clone)]
@@ -28,7 +29,7 @@ pub struct Recipe {
     pub(super) import: Options,
     pub(super) policy: Policy,
     pub(super) network: Option<Arc<dyn Network>>,
-    pub(super) machine: Shape,
+    pub(super) size: MachineSize,
     pub(super) step_timeout: Duration,
     pub(super) uses_cache: bool,
     /// Whether a source that is a path must lie in the context.
@@ -39,20 +40,28 @@ impl Recipe {
     /// Starts from `source`: another template, a registry's image, or the path of an OCI layout,
     /// a `docker save` archive or a root tarball. Files are copied from the current folder.
     pub fn new(source: impl Into<String>) -> Self {
-        Self::of(recipe::Recipe::default(), Path::new(".")).source(source)
+        Self::with_content(recipe::Recipe::default(), Path::new(".")).source(source)
     }
 
     /// Reads a `.toml` recipe, or else a Dockerfile with these values for its `ARG`s. Files are
     /// copied from its folder.
     pub fn load(path: impl AsRef<Path>, args: &[(&str, &str)]) -> Result<Self> {
         let path = path.as_ref();
-        let args = BTreeMap::from_iter(args.iter().map(|it| (it.0.into(), it.1.into())));
-        let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
+        let args = BTreeMap::from_iter(
+            args.iter()
+                .map(|&(name, value)| (name.into(), value.into())),
+        );
+        let folder = path
+            .parent()
+            .filter(|parent| !parent.as_os_str().is_empty());
         let content = recipe::Recipe::load(path, &args)?;
-        Ok(Self::of(content, folder.unwrap_or(Path::new("."))))
+        Ok(Self::with_content(
+            content,
+            folder.unwrap_or(Path::new(".")),
+        ))
     }
 
-    fn of(content: recipe::Recipe, folder: &Path) -> Self {
+    fn with_content(content: recipe::Recipe, folder: &Path) -> Self {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             content,
@@ -61,7 +70,7 @@ impl Recipe {
             import: Options::default(),
             policy: Policy::default(),
             network: None,
-            machine: Shape {
+            size: MachineSize {
                 cpus: cpus.min(8) as u8,
                 memory: 2 << 30,
                 disk: 16 << 30,
@@ -74,7 +83,8 @@ impl Recipe {
 
     /// Replaces the source, which is as for [`new`](Self::new).
     pub fn source(mut self, source: impl Into<String>) -> Self {
-        (self.content.from, self.source_folder) = (Some(source.into()), ".".into());
+        self.content.from = Some(source.into());
+        self.source_folder = ".".into();
         self
     }
 
@@ -86,57 +96,57 @@ impl Recipe {
 
     /// Installs Debian packages.
     pub fn apt(self, packages: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
-        self.then(Instruction::apt(strings(packages)))
+        self.add_instruction(Instruction::apt(strings(packages)))
     }
 
     /// Installs Python packages, for every account.
     pub fn pip(self, packages: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
-        self.then(Instruction::pip(strings(packages)))
+        self.add_instruction(Instruction::pip(strings(packages)))
     }
 
     /// Installs Node packages, where programs in any folder find them.
     pub fn npm(self, packages: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
-        self.then(Instruction::npm(strings(packages)))
+        self.add_instruction(Instruction::npm(strings(packages)))
     }
 
     /// Runs `script` with `/bin/sh`.
     pub fn run(self, script: impl Into<String>) -> Result<Self> {
-        self.then(Instruction::run(script.into()))
+        self.add_instruction(Instruction::run(script.into()))
     }
 
     /// Copies a file, or what a folder holds, from the [context](Self::context).
     pub fn copy(self, source: impl Into<String>, target: impl Into<String>) -> Result<Self> {
-        self.then(Instruction::copy(source.into(), target.into()))
+        self.add_instruction(Instruction::copy(source.into(), target.into()))
     }
 
     /// Sets a variable, for later steps and for sandboxes.
     pub fn env(self, name: impl Into<String>, value: impl Into<String>) -> Result<Self> {
-        self.then(Instruction::env(name.into(), value.into()))
+        self.add_instruction(Instruction::env(name.into(), value.into()))
     }
 
     /// Sets the account of sandboxes: `USER[:GROUP]`, each a name or a number.
     pub fn user(self, account: impl Into<String>) -> Result<Self> {
-        self.then(Instruction::user(account.into()))
+        self.add_instruction(Instruction::user(account.into()))
     }
 
     /// Sets the working folder, for later steps and for sandboxes.
     pub fn workdir(self, folder: impl Into<String>) -> Result<Self> {
-        self.then(Instruction::workdir(folder.into()))
+        self.add_instruction(Instruction::workdir(folder.into()))
     }
 
     /// Has the warm Python or Node import `module` ahead of the snapshot.
     pub fn preload(mut self, language: Language, module: impl Into<String>) -> Result<Self> {
         let module = module.into();
-        let refusal = |problem| Error::invalid(format!("the module {module:?}"), problem);
+        let invalid = |problem| Error::invalid(format!("the module {module:?}"), problem);
         let imports = match language {
             _ if module.is_empty()
                 || module.contains(|c: char| c.is_whitespace() || c.is_control()) =>
             {
-                return Err(refusal("must be one name"));
+                return Err(invalid("must be one name"));
             }
             Language::Python => &mut self.content.python_imports,
             Language::JavaScript => &mut self.content.node_imports,
-            Language::Bash => return Err(refusal("can't be preloaded by bash")),
+            Language::Bash => return Err(invalid("can't be preloaded by bash")),
         };
         imports.push(module);
         Ok(self)
@@ -159,7 +169,7 @@ impl Recipe {
         self
     }
 
-    /// Sets the registry of npm's steps, likewise.
+    /// Sets the registry of npm's steps, in place of the one in this user's configuration.
     pub fn npm_registry(mut self, url: impl Into<String>) -> Self {
         self.content.indexes.npm = Some(url.into());
         self
@@ -185,13 +195,13 @@ impl Recipe {
 
     /// Sets the memory that steps have, 2 GiB by default.
     pub fn step_memory(mut self, bytes: u64) -> Self {
-        self.machine.memory = bytes;
+        self.size.memory = bytes;
         self
     }
 
     /// Sets how much steps may write, 16 GiB by default.
     pub fn step_disk(mut self, bytes: u64) -> Self {
-        self.machine.disk = bytes;
+        self.size.disk = bytes;
         self
     }
 
@@ -214,7 +224,7 @@ impl Recipe {
         self
     }
 
-    fn then(mut self, next: Result<Instruction, spacelet_image::Error>) -> Result<Self> {
+    fn add_instruction(mut self, next: Result<Instruction, spacelet_image::Error>) -> Result<Self> {
         self.content.instructions.push(next?);
         Ok(self)
     }
@@ -224,7 +234,7 @@ fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
     items.into_iter().map(Into::into).collect()
 }
 
-/// It leaves out all that may hold a password.
+/// Leaves out the fields that may hold a password.
 impl fmt::Debug for Recipe {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Recipe");

@@ -46,6 +46,13 @@ impl Home {
         })
     }
 
+    pub(crate) fn at_or_default(folder: Option<&Path>) -> Result<Self> {
+        match folder {
+            Some(folder) => Self::at(folder),
+            None => Self::from_env(),
+        }
+    }
+
     /// The folder that holds the cache, and with `$SPACELET_HOME` all the state.
     pub fn folder(&self) -> &Path {
         &self.folder
@@ -62,19 +69,22 @@ impl Home {
         }
     }
 
-    /// The user's own templates, which are no cache.
+    /// The folder of the user's own templates, which are data and not a cache.
     pub fn templates(&self) -> &Path {
         &self.templates
     }
 
     /// What Spacelet builds for itself, and can build again.
     pub fn cache(&self) -> Cache {
-        let named = variable("SPACELET_SHIPPED");
-        let shipped = named.map_or_else(shipped::installed, |folder| vec![folder]);
+        let shipped = match variable("SPACELET_SHIPPED") {
+            Some(folder) => vec![folder],
+            None => shipped::installed(),
+        };
         Cache::new(&self.cache).with_shipped(shipped)
     }
 
-    /// Where sandboxes' writable layers go. Not the temporary folder, which is often in memory.
+    /// Where sandboxes' writable layers go. It is not the temporary folder, which is often in
+    /// memory.
     pub fn layer_folder(&self) -> PathBuf {
         variable("SPACELET_SCRATCH").unwrap_or_else(|| self.cache.clone())
     }
@@ -84,7 +94,8 @@ fn xdg_folder(name: &str, default: &str) -> Result<PathBuf> {
     // The XDG specification says to ignore a relative path.
     let named = variable(name).filter(|folder| folder.is_absolute());
     let folder = named.or_else(|| Some(path::absolute(env::home_dir()?).ok()?.join(default)));
-    (folder.map(|it| it.join("spacelet")))
+    folder
+        .map(|folder| folder.join("spacelet"))
         .ok_or_else(|| Error::invalid("the state folder", "is unknown; set SPACELET_HOME"))
 }
 

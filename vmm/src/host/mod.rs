@@ -2,8 +2,8 @@
 
 mod clock;
 mod description;
-mod trial;
+mod probe;
 
 pub use self::clock::Clock;
 pub use self::description::{Description, describe, meminfo_kib, proc_field};
-pub use self::trial::{jail_gaps, try_probe_guest};
+pub use self::probe::{jail_gaps, try_probe_guest};

@@ -8,56 +8,65 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use spacelet_error::{During, Result};
-use spacelet_image::cache::{Entry, Key};
+use spacelet_image::cache::{Cache, Entry, Key, Progress};
 use spacelet_machine::BootConfig;
 use spacelet_machine::memory::memory_file;
 
-use crate::home::Home;
-
-/// Only errors reach the console: each byte costs an exit.
-/// No device needs bounce buffers, which would take 64 MiB of a large guest.
-/// The clocks' watchdog would wake an idle guest twice a second.
-/// Protecting the kernel's code would free its padding, and so mix written pages in with it.
-/// A process that joins a cgroup waits for an RCU grace period, which would take a tick or two.
+/// - `quiet`: each byte on the console costs a VM exit.
+/// - `swiotlb`: no device needs bounce buffers, which would take 64 MiB of a large guest.
+/// - `tsc`: the clock source's watchdog would wake an idle guest twice a second.
+/// - `rodata`: protecting the kernel's code would free its padding, and so mix written pages in
+///   with the code.
+/// - `rcu_expedited`: joining a cgroup waits for an RCU grace period, which would take a tick or
+///   two.
 pub(crate) const CMDLINE: &str =
     "quiet swiotlb=noforce tsc=nowatchdog rodata=off rcupdate.rcu_expedited=1";
 
 pub(crate) enum Kernel {
-    Ours(Entry),
-    /// A researcher's file, and what tells one version of it from the next.
-    Given(PathBuf, String),
+    BuiltIn(Entry),
+    /// The caller's own kernel. `version` changes whenever the file does.
+    Custom {
+        path: PathBuf,
+        version: String,
+    },
 }
 
 impl Kernel {
-    pub(crate) fn given(path: &Path) -> Result<Self> {
+    /// Spacelet's kernel, which is built if it is missing.
+    pub(crate) fn built_in(cache: &Cache, progress: &dyn Fn(Progress)) -> Result<Self> {
+        Ok(Self::BuiltIn(
+            cache.build(&spacelet_guest_kernel::RECIPE, progress)?,
+        ))
+    }
+
+    pub(crate) fn custom(path: &Path) -> Result<Self> {
         let file = path.metadata().during(format_args!("open {path:?}"))?;
         let version = (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
-        Ok(Self::Given(path.into(), format!("{version:?}")))
+        Ok(Self::Custom {
+            path: path.into(),
+            version: format!("{version:?}"),
+        })
     }
 
     pub(crate) fn path(&self) -> PathBuf {
         match self {
-            Self::Ours(entry) => entry.path().join(spacelet_guest_kernel::IMAGE),
-            Self::Given(path, _) => path.clone(),
+            Self::BuiltIn(entry) => entry.path().join(spacelet_guest_kernel::IMAGE),
+            Self::Custom { path, .. } => path.clone(),
         }
     }
 
-    pub(crate) fn with_guest_init(&self) -> Result<BootConfig> {
+    /// Boots this kernel, with guest-init in its initramfs.
+    pub(crate) fn boot_config(&self) -> Result<BootConfig> {
         let path = self.path();
         let kernel = File::open(&path).during(format_args!("open {path:?}"))?;
-        let initrd = memory_file(&initramfs::build())?;
+        let initrd = memory_file(&initramfs::build().during("pack the initramfs")?)?;
         Ok(BootConfig::new(kernel).initrd(initrd).cmdline(CMDLINE))
     }
 
-    pub(crate) fn add_to(&self, key: Key) -> Key {
+    pub(crate) fn add_to_key(&self, key: Key) -> Key {
         match self {
-            Self::Ours(entry) => key.with(entry.id()),
-            Self::Given(path, version) => key.with(path.as_os_str().as_bytes()).with(version),
+            Self::BuiltIn(entry) => key.with(entry.id()),
+            Self::Custom { path, version } => key.with(path.as_os_str().as_bytes()).with(version),
         }
     }
-}
-
-/// Boots Spacelet's kernel, which is built if it is missing, and guest-init.
-pub(crate) fn own_kernel(home: &Home) -> Result<BootConfig> {
-    Kernel::Ours((home.cache()).build(&spacelet_guest_kernel::RECIPE, &|_| {})?).with_guest_init()
 }

@@ -1,117 +1,75 @@
-//! Turns a saved sandbox's folder back into an origin for sandboxes.
+//! Opens and verifies a saved sandbox's parts, and makes an [`Origin`] of them.
 
-use std::collections::HashMap;
-use std::io::ErrorKind;
-use std::sync::{Arc, Mutex, Weak};
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use rangemap::RangeSet;
-use spacelet_error::{During, Result, SnapshotProblem, lock};
+use spacelet_error::{During, Result, SnapshotProblem};
 use spacelet_machine::snapshot::State;
 use spacelet_protocol::VERSION;
-use spacelet_store::checksum;
+use spacelet_store::{Blob, BlobInfo, Entry};
 use spacelet_worker::supervisor::{Disks, Zygote};
 
-use super::folder::{Folder, is_whole};
-use super::manifest::{Manifest, StoredBase, StoredLayer, StoredPart};
-use super::stack::Layer;
-use super::{Base, Heritage, Origin, Part, Stack};
+use super::layers::Layer;
+use super::manifest::{Manifest, StoredLayer};
+use super::zygote_cache::{Shared, ZygoteCache};
+use super::{Heritage, LayerStack, Origin, TemplateBase};
 use crate::embedded::ZYGOTE;
 use crate::home::Home;
-use crate::kernel::own_kernel;
+use crate::kernel::Kernel;
 use crate::network::{Gateway, authority};
 use crate::{Hypervisor, Jail};
 
-/// The helper process and the threads of each base that is in use, for its relatives to share.
-#[derive(Debug, Default)]
-pub(super) struct Families(Mutex<HashMap<(StoredBase, Jail), Family>>);
-
-#[derive(Debug)]
-struct Family {
-    base: Weak<Base>,
-    zygote: Weak<Zygote>,
-    gateway: Weak<Gateway>,
-}
-
-type Members = (Arc<Base>, Arc<Zygote>, Arc<Gateway>);
-
-impl Families {
-    /// Lets the sandboxes saved with `key` be resumed on what `origin` has started.
-    pub(super) fn offer(&self, key: &StoredBase, origin: &Origin) {
-        let base = origin.heritage.base.clone();
-        let members = (base, origin.zygote.clone(), origin.gateway.clone());
-        let _ = self.find_or((key.clone(), origin.zygote.jail.clone()), || Ok(members));
-    }
-
-    fn find_or(
-        &self,
-        key: (StoredBase, Jail),
-        found: impl FnOnce() -> Result<Members>,
-    ) -> Result<Members> {
-        let mut all = lock(&self.0);
-        all.retain(|_, family| family.base.strong_count() > 0);
-        let upgrade = |it: &Family| {
-            Some((
-                it.base.upgrade()?,
-                it.zygote.upgrade()?,
-                it.gateway.upgrade()?,
-            ))
-        };
-        let members = all
-            .get(&key)
-            .and_then(upgrade)
-            .filter(|it| is_sound(&it.0))
-            .map_or_else(found, Ok)?;
-        let family = Family {
-            base: Arc::downgrade(&members.0),
-            zygote: Arc::downgrade(&members.1),
-            gateway: Arc::downgrade(&members.2),
-        };
-        all.insert(key, family);
-        Ok(members)
-    }
-}
-
-/// A saved sandbox, which nobody can change meanwhile.
+/// A saved sandbox, which is locked against changes until this is dropped.
 pub(super) struct Loader {
-    pub(super) folder: Folder,
+    pub(super) entry: Entry,
+    /// The entry's folder, for error messages.
+    pub(super) folder: PathBuf,
     pub(super) manifest: Manifest,
     pub(super) home: Home,
     pub(super) jail: Jail,
 }
 
 impl Loader {
-    /// Its sandboxes go on where the saved one was.
-    pub(super) fn restoring(&self, families: &Families) -> Result<Origin> {
+    /// An origin whose sandboxes continue from the saved state.
+    pub(super) fn for_resume(&self, zygotes: &ZygoteCache) -> Result<Origin> {
         let manifest = &self.manifest;
         if manifest.state.length == 0 {
             return Err(SnapshotProblem::OnlyDisk.into());
         }
         let state = self.part(&manifest.state)?;
-        let cpu = State::read(&state.file)?.cpu;
-        let (memory, disk) = (self.stack(&manifest.memory)?, self.stack(&manifest.disk)?);
-        // Checked even if a family has files of its own, so that the next process holds no surprise.
-        let base = self.base(manifest.base.memory.as_ref(), manifest.base.protocol)?;
-        let (base, zygote, gateway) =
-            families.find_or((manifest.base.clone(), self.jail.clone()), || {
-                let zygote = Zygote::for_heirs(
-                    ZYGOTE,
-                    &Hypervisor::open()?,
-                    &self.disks(&base)?,
-                    base.memory_size,
-                    &self.jail,
-                )?;
-                let gateway = gateway(&base)?;
-                Ok((Arc::new(base), zygote, gateway))
-            })?;
-        zygote.hypervisor.cpu().can_stand_in_for(&cpu)?;
-        let heritage = Heritage::new(base, memory, disk, Some(state)).with_plan()?;
-        Ok(Origin::new(zygote, gateway, heritage))
+        let cpu = State::read(state.file())?.cpu;
+        let memory = self.stack(&manifest.memory)?;
+        let disk = self.stack(&manifest.disk)?;
+        // Verified even if a running zygote has its own files, so that damage is reported now and
+        // not only after a restart.
+        let base = Arc::new(self.base(manifest.base.memory.as_ref(), manifest.base.protocol)?);
+        let shared = zygotes.get_or_start(&manifest.base, &self.jail, &base, || {
+            let zygote = Zygote::for_heirs(
+                ZYGOTE,
+                &Hypervisor::open()?,
+                &self.disks(&base)?,
+                base.memory_size,
+                &self.jail,
+            )?;
+            Ok(Shared {
+                base: base.clone(),
+                zygote,
+                gateway: start_gateway(&base)?,
+            })
+        })?;
+        shared.zygote.hypervisor.cpu().can_stand_in_for(&cpu)?;
+        let heritage = Heritage::new(shared.base, memory, disk, Some(state)).with_plan()?;
+        Ok(Origin::new(shared.zygote, shared.gateway, heritage))
     }
 
-    /// Its sandbox boots this release's kernel and guest-init on the saved disks.
-    pub(super) fn booting(&self) -> Result<Origin> {
-        let (base, disk) = (self.base(None, VERSION)?, self.stack(&self.manifest.disk)?);
-        let config = own_kernel(&self.home)?
+    /// An origin whose sandbox boots this release's kernel and guest-init on the saved disks.
+    pub(super) fn for_boot(&self) -> Result<Origin> {
+        let base = self.base(None, VERSION)?;
+        let disk = self.stack(&self.manifest.disk)?;
+        let config = Kernel::built_in(&self.home.cache(), &|_| {})?
+            .boot_config()?
             .cpus(base.cpus)
             .memory(base.memory_size);
         let zygote = Zygote::booting(
@@ -121,15 +79,15 @@ impl Loader {
             &config,
             &self.jail,
         )?;
-        let gateway = gateway(&base)?;
+        let gateway = start_gateway(&base)?;
         let heritage = Heritage::original(base, disk).with_plan()?;
         Ok(Origin::new(zygote, gateway, heritage))
     }
 
-    fn base(&self, memory: Option<&StoredPart>, protocol: u32) -> Result<Base> {
+    fn base(&self, memory: Option<&BlobInfo>, protocol: u32) -> Result<TemplateBase> {
         let stored = &self.manifest.base;
-        let optional = |part: Option<&StoredPart>| part.map(|it| self.part(it)).transpose();
-        Ok(Base {
+        let optional = |part: Option<&BlobInfo>| part.map(|info| self.part(info)).transpose();
+        Ok(TemplateBase {
             cpus: stored.cpus,
             memory_size: stored.memory_size,
             disk_size: stored.blank.length,
@@ -141,18 +99,22 @@ impl Loader {
         })
     }
 
-    fn disks(&self, base: &Base) -> Result<Disks> {
+    fn disks(&self, base: &TemplateBase) -> Result<Disks> {
         let layer_folder = self.home.layer_folder();
         // The cache may have been deleted since the save.
-        std::fs::create_dir_all(&layer_folder).during(format_args!("make {layer_folder:?}"))?;
+        fs::create_dir_all(&layer_folder).during(format_args!("make {layer_folder:?}"))?;
         Ok(Disks {
-            root: base.root.file.try_clone().during("open the root disk")?,
-            blank: (base.blank.file.try_clone()).during("open the writable disk")?,
+            root: base.root.file().try_clone().during("open the root disk")?,
+            blank: base
+                .blank
+                .file()
+                .try_clone()
+                .during("open the writable disk")?,
             layer_folder,
         })
     }
 
-    fn stack(&self, layers: &[StoredLayer]) -> Result<Stack> {
+    fn stack(&self, layers: &[StoredLayer]) -> Result<LayerStack> {
         let layers = layers.iter().map(|layer| {
             let live = layer.live.ranges(layer.part.length);
             Ok(Layer {
@@ -161,45 +123,27 @@ impl Loader {
                 size: layer.size,
             })
         });
-        layers.collect::<Result<_>>().map(Stack)
+        layers.collect::<Result<_>>().map(LayerStack)
     }
 
-    fn part(&self, stored: &StoredPart) -> Result<Part> {
-        let path = self.folder.path.join(&stored.name);
-        let open = || {
-            let file = self.folder.open(&stored.name)?;
-            let is_whole = is_whole(&file, stored.length, stored.checksum)?;
-            std::io::Result::Ok(is_whole.then_some(file))
-        };
-        match open() {
-            Ok(Some(file)) => Ok(Part::settled(
-                stored.name.clone(),
-                file,
-                Some(stored.checksum),
-            )),
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(error).during(format_args!("open {path:?}"))
-            }
-            _ => Err(damaged(stored).into()),
-        }
+    fn part(&self, info: &BlobInfo) -> Result<Blob> {
+        let path = self.folder.join(&info.name);
+        let blob = self
+            .entry
+            .open(info)
+            .during(format_args!("open {path:?}"))?;
+        blob.ok_or_else(|| damaged(info).into())
     }
 }
 
-/// A family's files need not be the store's, and may have been harmed since it began.
-fn is_sound(base: &Base) -> bool {
-    let mut parts = [&base.root, &base.blank].into_iter().chain(&base.memory);
-    parts.all(|part| {
-        part.checksum()
-            .and_then(|sum| checksum::verify(&part.file, sum))
-            .unwrap_or(false)
-    })
+fn start_gateway(base: &TemplateBase) -> Result<Arc<Gateway>> {
+    let authority = base
+        .authority
+        .as_ref()
+        .map(|part| authority::read(part.file()));
+    Gateway::start(authority.transpose()?)
 }
 
-fn gateway(base: &Base) -> Result<Arc<Gateway>> {
-    let authority = base.authority.as_ref();
-    Gateway::start(authority.map(|it| authority::read(&it.file)).transpose()?)
-}
-
-fn damaged(part: &StoredPart) -> SnapshotProblem {
+fn damaged(part: &BlobInfo) -> SnapshotProblem {
     SnapshotProblem::Damaged(part.name.clone())
 }

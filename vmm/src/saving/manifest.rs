@@ -7,16 +7,25 @@ use serde::{Deserialize, Serialize};
 use spacelet_devices::LayerMap;
 use spacelet_error::SnapshotProblem;
 use spacelet_machine::config::check_shape;
-use spacelet_machine::snapshot::Envelope;
+use spacelet_store::{Blob, BlobInfo, Envelope, Layout, MANIFEST, Sharing};
 
-use super::{Base, Heritage, Part, Stack, part};
+use super::{Heritage, LayerStack, TemplateBase, part};
 use crate::util::since_1970;
 
-pub(super) const FILE: &str = "manifest";
-/// Of each stack.
-const MOST_LAYERS: usize = 28;
+/// The files in a store of saved sandboxes.
+pub(super) const LAYOUT: Layout = Layout {
+    draft: "unfinished.part",
+    is_ours: part::is_part,
+    files_in_use: |bytes| Some(Manifest::decode(bytes).ok()?.part_names()),
+    sharing: Some(Sharing {
+        folder: ".parts",
+        is_borrowed: part::is_from_template,
+    }),
+};
+/// The most layers of memory, and of disk, that a valid manifest names.
+const MAX_LAYERS: usize = 28;
 const ENVELOPE: Envelope = Envelope {
-    file: FILE,
+    file: MANIFEST,
     magic: *b"SPLTSAVE",
     version: 1,
 };
@@ -26,7 +35,7 @@ pub(super) struct Manifest {
     pub(super) sandbox_id: String,
     pub(super) unix_millis: u64,
     pub(super) base: StoredBase,
-    pub(super) state: StoredPart,
+    pub(super) state: BlobInfo,
     pub(super) memory: Vec<StoredLayer>,
     pub(super) disk: Vec<StoredLayer>,
 }
@@ -36,23 +45,16 @@ pub(super) struct StoredBase {
     pub(super) cpus: u8,
     pub(super) memory_size: u64,
     pub(super) protocol: u32,
-    pub(super) root: StoredPart,
-    pub(super) blank: StoredPart,
-    pub(super) memory: Option<StoredPart>,
-    pub(super) authority: Option<StoredPart>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct StoredPart {
-    pub(super) name: String,
-    pub(super) length: u64,
-    pub(super) checksum: u32,
+    pub(super) root: BlobInfo,
+    pub(super) blank: BlobInfo,
+    pub(super) memory: Option<BlobInfo>,
+    pub(super) authority: Option<BlobInfo>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct StoredLayer {
-    pub(super) part: StoredPart,
-    /// How many bytes it held at first.
+    pub(super) part: BlobInfo,
+    /// How many bytes were live when the layer was made.
     pub(super) size: u64,
     pub(super) live: LayerMap,
 }
@@ -64,7 +66,7 @@ impl Manifest {
             sandbox_id: sandbox_id.into(),
             unix_millis: since_1970().as_millis() as u64,
             base: StoredBase::of(&heritage.base)?,
-            state: StoredPart::of(state)?,
+            state: state.info()?,
             memory: StoredLayer::all_of(&heritage.memory)?,
             disk: StoredLayer::all_of(&heritage.disk)?,
         })
@@ -76,63 +78,60 @@ impl Manifest {
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, SnapshotProblem> {
         let manifest: Self = ENVELOPE.decode(bytes)?;
-        let is_sound = manifest.parts().all(|it| part::role(&it.name).is_some())
-            && manifest.memory.len().max(manifest.disk.len()) <= MOST_LAYERS
-            && (manifest.layers()).all(|layer| layer.size <= layer.part.length)
+        let is_valid = manifest.part_names().iter().all(|name| part::is_part(name))
+            && manifest.memory.len().max(manifest.disk.len()) <= MAX_LAYERS
+            && manifest
+                .layers()
+                .all(|layer| layer.size <= layer.part.length)
             && check_shape(manifest.base.cpus, manifest.base.memory_size).is_ok();
-        (is_sound.then_some(manifest)).ok_or_else(|| SnapshotProblem::Damaged(FILE.into()))
+        if is_valid {
+            Ok(manifest)
+        } else {
+            Err(SnapshotProblem::Damaged(MANIFEST.into()))
+        }
     }
 
     pub(super) fn layers(&self) -> impl Iterator<Item = &StoredLayer> {
         self.memory.iter().chain(&self.disk)
     }
 
-    pub(super) fn parts(&self) -> impl Iterator<Item = &StoredPart> {
-        let base = &self.base;
-        ([&base.root, &base.blank, &self.state].into_iter())
-            .chain(base.memory.iter().chain(&base.authority))
+    fn part_names(&self) -> Vec<String> {
+        [&self.base.root, &self.base.blank, &self.state]
+            .into_iter()
+            .chain(&self.base.memory)
+            .chain(&self.base.authority)
             .chain(self.layers().map(|layer| &layer.part))
+            .map(|part| part.name.clone())
+            .collect()
     }
 }
 
-/// A sound manifest as it would be stored again, and the names of its parts.
+/// A valid manifest as it would be stored again, and the names of its parts.
 #[cfg(feature = "fuzzing")]
 pub fn read_manifest(bytes: &[u8]) -> Option<(Vec<u8>, Vec<String>)> {
     let manifest = Manifest::decode(bytes).ok()?;
-    let names = manifest.parts().map(|part| part.name.clone()).collect();
-    Some((manifest.encode().ok()?, names))
+    Some((manifest.encode().ok()?, manifest.part_names()))
 }
 
 impl StoredBase {
-    fn of(base: &Base) -> io::Result<Self> {
-        let optional = |part: &Option<Part>| part.as_ref().map(StoredPart::of).transpose();
+    fn of(base: &TemplateBase) -> io::Result<Self> {
         Ok(Self {
             cpus: base.cpus,
             memory_size: base.memory_size,
             protocol: base.protocol,
-            root: StoredPart::of(&base.root)?,
-            blank: StoredPart::of(&base.blank)?,
-            memory: optional(&base.memory)?,
-            authority: optional(&base.authority)?,
-        })
-    }
-}
-
-impl StoredPart {
-    fn of(part: &Part) -> io::Result<Self> {
-        Ok(Self {
-            name: part.name.clone(),
-            length: part.file.metadata()?.len(),
-            checksum: part.checksum()?,
+            root: base.root.info()?,
+            blank: base.blank.info()?,
+            memory: base.memory.as_ref().map(Blob::info).transpose()?,
+            authority: base.authority.as_ref().map(Blob::info).transpose()?,
         })
     }
 }
 
 impl StoredLayer {
-    fn all_of(stack: &Stack) -> io::Result<Vec<Self>> {
+    fn all_of(stack: &LayerStack) -> io::Result<Vec<Self>> {
         let layers = stack.0.iter().map(|layer| {
             Ok(Self {
-                part: StoredPart::of(&layer.part)?,
+                part: layer.part.info()?,
                 size: layer.size,
                 live: layer.map(),
             })
@@ -148,7 +147,7 @@ mod tests {
     const GOLDEN: &[u8] = include_bytes!("manifest-v1.golden");
 
     fn example() -> Manifest {
-        let part = |role: &str, length| StoredPart {
+        let part = |role: &str, length| BlobInfo {
             name: format!("{role}-1.part"),
             length,
             checksum: crc32fast::hash(role.as_bytes()),
@@ -186,18 +185,22 @@ mod tests {
     }
 
     #[test]
-    fn one_that_leads_out_of_its_folder_or_past_a_limit_is_damaged() {
+    fn a_manifest_that_leads_out_of_its_folder_or_past_a_limit_is_damaged() {
         let edits: [fn(&mut Manifest); 4] = [
-            |it| it.state.name = "../other/state-1.part".into(),
-            |it| it.base.root.name = FILE.into(),
-            |it| it.base.cpus = 0,
-            |it| (it.disk).extend((0..=MOST_LAYERS).flat_map(|_| example().disk)),
+            |manifest| manifest.state.name = "../other/state-1.part".into(),
+            |manifest| manifest.base.root.name = MANIFEST.into(),
+            |manifest| manifest.base.cpus = 0,
+            |manifest| {
+                manifest
+                    .disk
+                    .extend((0..=MAX_LAYERS).flat_map(|_| example().disk))
+            },
         ];
         for edit in edits {
             let mut manifest = example();
             edit(&mut manifest);
             let decoded = Manifest::decode(&manifest.encode().unwrap());
-            assert_eq!(decoded, Err(SnapshotProblem::Damaged(FILE.into())));
+            assert_eq!(decoded, Err(SnapshotProblem::Damaged(MANIFEST.into())));
         }
     }
 }

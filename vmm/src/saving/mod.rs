@@ -1,19 +1,17 @@
-//! Copies of sandboxes that have run: as layers of immutable files, and under names on disk.
+//! Copies of sandboxes that have run: as layers of immutable files, and by name in a [`Store`].
 
-mod folder;
-mod heritage;
+mod chain;
+mod layers;
 mod loading;
 pub(crate) mod manifest;
 mod origin;
-mod part;
-mod room;
-mod stack;
+pub(crate) mod part;
 mod store;
+mod zygote_cache;
 
-pub(crate) use self::folder::create_private;
-pub(crate) use self::heritage::{Base, Heritage};
+pub(crate) use spacelet_store::check_free_space as check_room;
+
+pub(crate) use self::chain::{Heritage, TemplateBase};
+pub(crate) use self::layers::LayerStack;
 pub(crate) use self::origin::Origin;
-pub(crate) use self::part::Part;
-pub(crate) use self::room::check_room;
-pub(crate) use self::stack::Stack;
 pub use self::store::{Saved, Store};

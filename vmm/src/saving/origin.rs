@@ -7,7 +7,7 @@ use spacelet_worker::supervisor::Zygote;
 use super::Heritage;
 use crate::network::Gateway;
 
-/// All that is needed to start a sandbox. A template has one, and each fork or resume makes one.
+/// All that is needed to start a sandbox. Each template, fork and resume has an `Origin`.
 #[derive(Debug, Clone)]
 pub(crate) struct Origin {
     pub(crate) zygote: Arc<Zygote>,

@@ -1,17 +1,18 @@
 //! Saved sandboxes, by name.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use spacelet_error::{During, Error, Result};
+use spacelet_store::{BlobStore, create_private_folder};
+use tracing::{debug, debug_span};
 
-use super::folder::{Folder, create_private};
-use super::loading::{Families, Loader};
-use super::manifest::{self, Manifest};
+use super::loading::Loader;
+use super::manifest::{LAYOUT, Manifest};
+use super::zygote_cache::ZygoteCache;
 use super::{Heritage, Origin};
 use crate::Jail;
 use crate::home::Home;
@@ -21,15 +22,15 @@ use crate::util::check_name;
 /// [`save`](crate::Sandbox::save) wrote, each under a name.
 ///
 /// A name has 1 to 128 ASCII letters, digits, `-`, `_` or `.`, and starts with a letter or digit.
-/// A saved sandbox holds all that it needs, so it outlasts the process, the cache and the release
+/// A saved sandbox holds all that it needs, so it outlives the process, the cache and the release
 /// that made it. Any number of processes may use one store. It is cheap to clone, and sandboxes
 /// that come from one store and one template share a helper process. Its methods block.
 #[derive(Debug, Clone)]
 pub struct Store {
-    folder: Arc<Path>,
+    blobs: Arc<BlobStore>,
     home: Option<Arc<Path>>,
     jail: Jail,
-    families: Arc<Families>,
+    zygotes: Arc<ZygoteCache>,
 }
 
 /// What is known of a saved sandbox without starting it.
@@ -46,7 +47,8 @@ pub struct Saved {
     pub memory: u64,
     /// The size of its writable disk in bytes.
     pub disk: u64,
-    /// The bytes of its changes to memory and disk. Relatives in the store share some of them.
+    /// The bytes of its changes to memory and disk. Saved sandboxes with a common ancestor share
+    /// some of them.
     pub changed_bytes: u64,
     /// Those bytes by the file that holds them. Saved sandboxes that name the same file share it.
     pub changed_files: BTreeMap<String, u64>,
@@ -55,30 +57,31 @@ pub struct Saved {
 impl Store {
     /// Opens the store in `folder`, which is made if need be.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let open = |folder: &Path| -> io::Result<_> {
-            let folder = path::absolute(folder)?;
-            create_private(&folder)?;
-            Folder::sweep_store(&folder);
-            Ok(folder)
-        };
         let folder = folder.as_ref();
-        let folder = open(folder).during(format_args!("open the store {folder:?}"))?;
+        let action = format_args!("open the store {folder:?}");
+        let root = path::absolute(folder).during(action)?;
+        // Saved memory holds whatever secrets the guest knew.
+        create_private_folder(&root).during(action)?;
+        let blobs = BlobStore::new(root, LAYOUT);
+        blobs.sweep_abandoned();
         Ok(Self {
-            folder: folder.into(),
+            blobs: Arc::new(blobs),
             home: None,
             jail: Jail::default(),
-            families: Arc::default(),
+            zygotes: Arc::default(),
         })
     }
 
-    /// As [`TemplateBuilder::home`](crate::TemplateBuilder::home), for the sandboxes that it starts.
+    /// As [`TemplateBuilder::home`](crate::TemplateBuilder::home), for the sandboxes that it
+    /// starts.
     #[must_use]
     pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
         self.home = Some(folder.into().into());
         self
     }
 
-    /// As [`TemplateBuilder::jail`](crate::TemplateBuilder::jail), for the sandboxes that it starts.
+    /// As [`TemplateBuilder::jail`](crate::TemplateBuilder::jail), for the sandboxes that it
+    /// starts.
     #[must_use]
     pub fn jail(mut self, jail: Jail) -> Self {
         self.jail = jail;
@@ -87,14 +90,11 @@ impl Store {
 
     /// The names of its sandboxes, in order.
     pub fn names(&self) -> Result<Vec<String>> {
-        let entries = fs::read_dir(&self.folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        let entries = entries.during(format_args!("list the store {:?}", self.folder))?;
-        let mut names: Vec<_> = (entries.into_iter())
-            .filter(|entry| entry.path().join(manifest::FILE).exists())
-            .filter_map(|entry| entry.file_name().into_string().ok())
-            .filter(|name| self.path(name).is_ok())
-            .collect();
-        names.sort();
+        let root = self.blobs.root();
+        // `open` created the folder, so a missing folder is an error and not an empty store.
+        let listed = root.read_dir().and_then(|_| self.blobs.names());
+        let mut names = listed.during(format_args!("list the store {root:?}"))?;
+        names.retain(|name| check_name(name).is_ok());
         Ok(names)
     }
 
@@ -106,7 +106,10 @@ impl Store {
             cpus: manifest.base.cpus,
             memory: manifest.base.memory_size,
             disk: manifest.base.blank.length,
-            changed_bytes: (manifest.layers()).fold(0, |sum, it| sum.saturating_add(it.size)),
+            changed_bytes: manifest
+                .layers()
+                .map(|layer| layer.size)
+                .fold(0, u64::saturating_add),
             changed_files: manifest
                 .layers()
                 .map(|layer| (layer.part.name.clone(), layer.size))
@@ -115,28 +118,37 @@ impl Store {
         })
     }
 
-    /// Deletes the sandbox saved as `name`. Sandboxes and templates that came from it go on.
+    /// Deletes the sandbox saved as `name`. Sandboxes and templates that came from it keep running.
     pub fn remove(&self, name: &str) -> Result<()> {
-        let removed = Folder::for_changing(self.path(name)?).and_then(|folder| folder.remove());
-        found(name, "remove", removed)
+        check_name(name)?;
+        debug!(name, "removing a saved sandbox");
+        self.blobs.remove(name).map_err(io_error("remove", name))
     }
 
-    /// What continues the sandbox saved as `name`, and the id that it had.
+    /// An origin that continues the sandbox saved as `name`, and the id that the sandbox had.
     pub(crate) fn load(&self, name: &str) -> Result<(Origin, String)> {
+        let _span = debug_span!("resume", name).entered();
         let loader = self.loader(name)?;
-        let origin = loader.restoring(&self.families).map_err(naming(name))?;
+        let origin = loader
+            .for_resume(&self.zygotes)
+            .map_err(saved_error(name))?;
+        debug!(
+            sandbox = loader.manifest.sandbox_id,
+            "loaded a saved sandbox"
+        );
         Ok((origin, loader.manifest.sandbox_id))
     }
 
-    /// What boots a new sandbox on the disk of the one saved as `name`.
+    /// An origin that boots a new sandbox on the disk of the sandbox saved as `name`.
     pub(crate) fn load_disk(&self, name: &str) -> Result<Origin> {
-        self.loader(name)?.booting().map_err(naming(name))
+        debug!(name, "loading a saved sandbox's disk");
+        self.loader(name)?.for_boot().map_err(saved_error(name))
     }
 
-    /// Makes the copy in `origin` the sandbox saved as `name`, or else changes nothing.
+    /// Saves the capture in `origin` as `name`, or else changes nothing.
     pub(crate) fn put(&self, name: &str, sandbox_id: &str, origin: &Origin) -> Result<()> {
         let manifest = self.put_files(name, sandbox_id, &origin.heritage)?;
-        self.families.offer(&manifest.base, origin);
+        self.zygotes.offer(&manifest.base, origin);
         Ok(())
     }
 
@@ -145,50 +157,54 @@ impl Store {
         self.put_files(name, sandbox_id, disk).map(drop)
     }
 
-    fn put_files(&self, name: &str, sandbox_id: &str, heritage: &Heritage) -> Result<Manifest> {
-        let path = self.path(name)?;
-        let put = || -> io::Result<Manifest> {
-            let manifest = Manifest::of(sandbox_id, heritage)?;
-            Folder::for_saving(path)?.save(&manifest, heritage.parts())?;
-            Ok(manifest)
-        };
-        let folder = &self.folder;
-        put().during(format_args!("save the sandbox as {name:?} in {folder:?}"))
+    fn put_files(&self, name: &str, sandbox_id: &str, chain: &Heritage) -> Result<Manifest> {
+        check_name(name)?;
+        let _span = debug_span!("save", name, sandbox = sandbox_id).entered();
+        let root = self.blobs.root();
+        let action = format_args!("save the sandbox as {name:?} in {root:?}");
+        let manifest = Manifest::of(sandbox_id, chain).during(action)?;
+        let bytes = manifest.encode().during(action)?;
+        self.blobs.put(name, &bytes, chain.parts()).during(action)?;
+        debug!(layers = manifest.layers().count(), "saved a sandbox");
+        Ok(manifest)
     }
 
-    /// The folder for `name`, if that is a name.
+    /// The folder of the sandbox saved as `name`. Fails if the name is invalid.
     pub(crate) fn path(&self, name: &str) -> Result<PathBuf> {
-        check_name(name).map(|()| self.folder.join(name))
+        check_name(name)?;
+        Ok(self.blobs.root().join(name))
     }
 
     fn manifest(&self, name: &str) -> Result<Manifest> {
-        let bytes = found(
-            name,
-            "read",
-            fs::read(self.path(name)?.join(manifest::FILE)),
-        )?;
-        Manifest::decode(&bytes).map_err(|problem| naming(name)(problem.into()))
+        check_name(name)?;
+        let bytes = self.blobs.manifest(name).map_err(io_error("read", name))?;
+        Manifest::decode(&bytes).map_err(|problem| Error::saved(name, problem))
     }
 
     fn loader(&self, name: &str) -> Result<Loader> {
+        let folder = self.path(name)?;
+        // The lock comes first, so that the manifest and the parts belong together.
+        let entry = self.blobs.read(name).map_err(io_error("open", name))?;
         Ok(Loader {
-            folder: found(name, "open", Folder::for_reading(self.path(name)?))?,
+            entry,
+            folder,
             manifest: self.manifest(name)?,
-            home: self.home.as_deref().map_or_else(Home::from_env, Home::at)?,
+            home: Home::at_or_default(self.home.as_deref())?,
             jail: self.jail.clone(),
         })
     }
 }
 
-fn found<T>(name: &str, verb: &str, result: io::Result<T>) -> Result<T> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::not_saved(name)),
-        other => other.during(format_args!("{verb} the saved sandbox {name:?}")),
+fn io_error(verb: &str, name: &str) -> impl Fn(io::Error) -> Error {
+    move |error| match error.kind() {
+        ErrorKind::NotFound => Error::not_saved(name),
+        _ => Error::io(format!("{verb} the saved sandbox {name:?}"), error),
     }
 }
 
-/// Unlike a template's snapshot, a saved sandbox can't be taken again.
-fn naming(name: &str) -> impl Fn(Error) -> Error {
+/// Replaces [`Error::Snapshot`], whose advice to take the snapshot again doesn't fit a saved
+/// sandbox.
+fn saved_error(name: &str) -> impl Fn(Error) -> Error {
     move |error| match error {
         Error::Snapshot(problem) => Error::saved(name, problem),
         other => other,
@@ -197,7 +213,7 @@ fn naming(name: &str) -> impl Fn(Error) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::File;
+    use std::fs::{self, File};
 
     use super::*;
 
@@ -244,10 +260,10 @@ mod tests {
             fs::create_dir_all(parent).unwrap();
             fs::write(file, "x").unwrap();
             if !parent.ends_with("new") {
-                (File::open(parent)
+                File::open(parent)
                     .unwrap()
-                    .set_modified(SystemTime::UNIX_EPOCH))
-                .unwrap();
+                    .set_modified(SystemTime::UNIX_EPOCH)
+                    .unwrap();
             }
         }
         Store::open(folder.path()).unwrap();

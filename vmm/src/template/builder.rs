@@ -7,12 +7,14 @@ use spacelet_image::cache::Progress;
 use spacelet_machine::Hypervisor;
 use spacelet_machine::config::DEFAULT_MEMORY;
 use spacelet_worker::supervisor::Jail;
+use tracing::debug_span;
 
-use super::parts::{Parts, TemplateFiles};
-use super::{Root, Shape, Template, Templates, TrainingFailure};
+use super::inputs::{TemplateFiles, TemplateInputs};
+use super::{MachineSize, RootDisk, Template, Templates, TrainingFailure};
+use crate::home::Home;
 use crate::sandbox::{Language, Pool};
 
-const MAX_POOL: usize = 1024;
+const MAX_POOL_SIZE: usize = 1024;
 const DEFAULT_DISK: u64 = 4 << 30;
 
 impl Template {
@@ -28,7 +30,7 @@ impl Template {
     pub fn builder(name: &str) -> TemplateBuilder {
         TemplateBuilder {
             name: name.into(),
-            shape: Shape {
+            size: MachineSize {
                 cpus: 1,
                 memory: DEFAULT_MEMORY,
                 disk: DEFAULT_DISK,
@@ -47,7 +49,7 @@ impl Template {
 /// Settings for a [`Template`]. Each size of machine has a snapshot of its own.
 pub struct TemplateBuilder {
     pub(crate) name: String,
-    pub(crate) shape: Shape,
+    pub(crate) size: MachineSize,
     home: Option<PathBuf>,
     kernel: Option<PathBuf>,
     jail: Jail,
@@ -61,21 +63,21 @@ impl TemplateBuilder {
     /// Sets the number of vCPUs, from 1 to 8.
     #[must_use]
     pub fn cpus(mut self, count: u8) -> Self {
-        self.shape.cpus = count;
+        self.size.cpus = count;
         self
     }
 
     /// Sets the memory in bytes: whole MiB, from 128 MiB to 64 GiB.
     #[must_use]
     pub fn memory(mut self, bytes: u64) -> Self {
-        self.shape.memory = bytes;
+        self.size.memory = bytes;
         self
     }
 
     /// Sets the size of each sandbox's writable disk in bytes: whole MiB, from 16 MiB to 1 TiB.
     #[must_use]
     pub fn disk(mut self, bytes: u64) -> Self {
-        self.shape.disk = bytes;
+        self.size.disk = bytes;
         self
     }
 
@@ -93,7 +95,7 @@ impl TemplateBuilder {
         self
     }
 
-    /// Sets what the host demands of each sandbox's jail, and the limits that it keeps there.
+    /// Sets the requirements and the resource limits of each sandbox's jail.
     #[must_use]
     pub fn jail(mut self, jail: Jail) -> Self {
         self.jail = jail;
@@ -109,23 +111,25 @@ impl TemplateBuilder {
     }
 
     /// Keeps `count` sandboxes restored ahead, up to 1024, for first programs in `language`. Each
-    /// is handed out once, to a start that names that [language](crate::SandboxBuilder::language) or
-    /// none, and is replaced in the background. A start that finds none restores as usual.
+    /// is handed out once, to a start that names that [language](crate::SandboxBuilder::language)
+    /// or none, and is replaced in the background. A start that finds none restores as usual.
     #[must_use]
     pub fn pool(mut self, language: Language, count: usize) -> Self {
         self.pools.retain(|(other, _)| *other != language);
-        self.pools.extend((count > 0).then_some((language, count)));
+        if count > 0 {
+            self.pools.push((language, count));
+        }
         self
     }
 
-    /// Has `report` told of the steps of any slow build.
+    /// Calls `report` with the steps of any slow build.
     #[must_use]
     pub fn on_progress(mut self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.progress = Box::new(report);
         self
     }
 
-    /// Has `report` told if a new snapshot's training run fails. The template still opens.
+    /// Calls `report` if a new snapshot's training run fails. The template still opens.
     #[must_use]
     pub fn on_training_failure(
         mut self,
@@ -138,24 +142,21 @@ impl TemplateBuilder {
     /// Builds the kernel and the disks if they are missing, which takes minutes but no KVM.
     /// [`open`](Self::open) does so too.
     pub fn prepare(&self) -> Result<()> {
-        self.parts().map(drop)
+        self.inputs().map(drop)
     }
 
     /// As [`prepare`](Self::prepare), and says where the kernel and the disks are.
     pub fn files(&self) -> Result<TemplateFiles> {
-        Ok(self.parts()?.files())
+        Ok(self.inputs()?.files())
     }
 
     /// Opens the template, first building whatever is missing, damaged or made for another CPU.
     pub fn open(&self) -> Result<Template> {
+        let _span = debug_span!("open_template", name = self.name).entered();
         self.check()?;
         let hypervisor = Hypervisor::open()?;
-        self.warm(&hypervisor, &self.parts()?)
-    }
-
-    fn warm(&self, hypervisor: &Hypervisor, parts: &Parts) -> Result<Template> {
-        let mut template = parts.warm(
-            hypervisor,
+        let mut template = self.inputs()?.warm_template(
+            &hypervisor,
             self.huge_pages,
             &self.progress,
             &self.training_failure,
@@ -168,36 +169,35 @@ impl TemplateBuilder {
 
     /// Checks the name and the sizes, and builds nothing.
     pub fn check(&self) -> Result<()> {
-        self.templates()?.require(&self.name)?;
+        self.templates()?.check_exists(&self.name)?;
         self.check_sizes()
     }
 
     pub(crate) fn check_sizes(&self) -> Result<()> {
         self.jail.check()?;
-        if let Some((_, count)) = self.pools.iter().find(|pool| pool.1 > MAX_POOL) {
-            let problem = format!("is {count}, but must be at most {MAX_POOL}");
+        if let Some((_, count)) = self.pools.iter().find(|(_, count)| *count > MAX_POOL_SIZE) {
+            let problem = format!("is {count}, but must be at most {MAX_POOL_SIZE}");
             return Err(Error::invalid("the size of a pool", problem));
         }
-        self.shape.check()
+        self.size.check()
     }
 
     pub(crate) fn templates(&self) -> Result<Templates> {
-        (self.home.as_deref()).map_or_else(Templates::open, Templates::at)
+        Home::at_or_default(self.home.as_deref()).map(Templates::new)
     }
 
-    pub(crate) fn parts(&self) -> Result<Parts> {
+    pub(crate) fn inputs(&self) -> Result<TemplateInputs> {
         self.check()?;
         let (root, _) = self.templates()?.root(&self.name, &self.progress)?;
-        self.parts_on(root, self.shape)
+        self.inputs_with(root, self.size)
     }
 
-    pub(crate) fn parts_on(&self, root: Root, shape: Shape) -> Result<Parts> {
-        let (home, kernel) = (self.templates()?.home, self.kernel.as_deref());
-        Parts::gather(
-            &home,
+    pub(crate) fn inputs_with(&self, root: RootDisk, size: MachineSize) -> Result<TemplateInputs> {
+        TemplateInputs::prepare(
+            &self.templates()?.home,
             root,
-            shape,
-            kernel,
+            size,
+            self.kernel.as_deref(),
             self.jail.clone(),
             &self.progress,
         )
@@ -209,7 +209,7 @@ impl std::fmt::Debug for TemplateBuilder {
         let mut fields = formatter.debug_struct("TemplateBuilder");
         fields
             .field("name", &self.name)
-            .field("shape", &self.shape)
+            .field("size", &self.size)
             .finish_non_exhaustive()
     }
 }

@@ -1,41 +1,39 @@
-//! The templates that a user has built. Each is a folder, in which the disk is put first, so that
-//! renaming the manifest is the one step from the old template to the new.
+//! Finds templates by name, and stores users' templates. Each of those is a manifest and a root
+//! disk.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use spacelet_error::{During, Error, Result, SnapshotProblem};
 use spacelet_image::cache::Progress;
 use spacelet_protocol::Settings;
-use spacelet_store::checksum;
+use spacelet_store::{Blob, BlobStore, MANIFEST};
+use tracing::debug;
 
-use super::{BUILT_IN_TEMPLATES, Place, Record, Root, built_in_recipe, record};
+use super::manifest::{IDENTITY, LAYOUT};
+use super::{BUILT_IN_TEMPLATES, RootDisk, RootDiskInfo, TemplateManifest, built_in_recipe};
 use crate::home::Home;
-use crate::saving::{check_room, create_private};
 use crate::util::{check_name, random_bytes};
-
-/// A random name that lasts until the template is removed. A server shares the template by it.
-const IDENTITY: &str = "identity";
-const UNFINISHED: &str = "unfinished";
 
 /// The templates that have been [built](crate::TemplateBuilder::build). Any number of processes
 /// may share them.
 #[derive(Debug, Clone)]
 pub struct Templates {
     pub(crate) home: Home,
+    pub(super) store: BlobStore,
 }
 
 /// A template in a list.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TemplateInfo {
-    /// What opens it.
+    /// The name that opens it.
     pub name: String,
     /// What it was built from. `None` if it is built in, or has a problem.
     pub source: Option<String>,
-    /// `None` likewise.
+    /// When it was built. `None` if it is built in, or has a problem.
     pub built_at: Option<SystemTime>,
     /// The size of its root disk, if that exists.
     pub bytes: Option<u64>,
@@ -44,62 +42,71 @@ pub struct TemplateInfo {
 }
 
 impl Templates {
-    /// Those in `$SPACELET_HOME` or the XDG folders.
+    /// The templates in `$SPACELET_HOME` or the XDG folders.
     pub fn open() -> Result<Self> {
-        Home::from_env().map(|home| Self { home })
+        Home::from_env().map(Self::new)
     }
 
-    /// Those in the state folder that [`home`](crate::TemplateBuilder::home) names.
+    /// The templates in the state folder that [`home`](crate::TemplateBuilder::home) names.
     pub fn at(home: impl AsRef<Path>) -> Result<Self> {
-        Home::at(home.as_ref()).map(|home| Self { home })
+        Home::at(home.as_ref()).map(Self::new)
     }
 
-    /// All of them by name, with the built-in ones.
+    pub(super) fn new(home: Home) -> Self {
+        Self {
+            store: BlobStore::new(home.templates(), LAYOUT),
+            home,
+        }
+    }
+
+    /// All templates, including the built-in ones, sorted by name.
     pub fn list(&self) -> Result<Vec<TemplateInfo>> {
-        let describe = |name: String| {
-            let (record, problem) = match self.record(&name) {
-                Err(Error::Template { problem, .. }) => (None, Some(problem)),
-                record => (record?, None),
-            };
-            let disk = match &record {
-                Some(record) => Some(self.place(&name, record).path),
-                None => self.built_in(&name).map(|place| place.path),
-            };
-            let time = |it: &Record| {
-                SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(it.unix_seconds))
-            };
-            Ok(TemplateInfo {
-                name,
-                bytes: disk.and_then(|it| Some(it.metadata().ok()?.len())),
-                built_at: record.as_ref().and_then(time),
-                source: record.map(|it| it.source),
-                problem,
-            })
-        };
-        self.names()?.into_iter().map(describe).collect()
+        self.names()?
+            .into_iter()
+            .map(|name| self.describe(name))
+            .collect()
     }
 
-    /// Deletes the template `name`. Its sandboxes go on, whether running or saved, and so do the
-    /// templates that were built from it. What it was built with stays until [`prune`](Self::prune).
+    fn describe(&self, name: String) -> Result<TemplateInfo> {
+        let (manifest, problem) = match self.manifest(&name) {
+            Err(Error::Template { problem, .. }) => (None, Some(problem)),
+            manifest => (manifest?, None),
+        };
+        let disk = match &manifest {
+            Some(manifest) => Some(self.disk_info(&name, manifest)),
+            None => self.built_in_disk_info(&name),
+        };
+        let built_at = manifest.as_ref().and_then(|manifest| {
+            SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(manifest.unix_seconds))
+        });
+        Ok(TemplateInfo {
+            name,
+            bytes: disk.and_then(|disk| Some(disk.path.metadata().ok()?.len())),
+            built_at,
+            source: manifest.map(|manifest| manifest.source),
+            problem,
+        })
+    }
+
+    /// Deletes the template `name`. Its sandboxes keep working, whether running or saved, and so do
+    /// the templates that were built from it. Its cached files stay until [`prune`](Self::prune).
     pub fn remove(&self, name: &str) -> Result<()> {
-        self.require(name)?;
-        if !self.has_own(name) {
+        self.check_exists(name)?;
+        if !self.is_user_template(name) {
             let problem = "is built in, and can't be removed";
             return Err(Error::invalid(format!("the template {name:?}"), problem));
         }
-        let folder = self.folder(name);
-        let remove = || {
-            let _lock = self.lock()?;
-            fs::remove_file(folder.join(record::FILE))?;
-            fs::remove_dir_all(&folder)
-        };
-        remove().during(format_args!("remove {folder:?}"))
+        debug!(name, "removing a template");
+        self.store
+            .remove(name)
+            .during(format_args!("remove {:?}", self.folder(name)))
     }
 
-    /// A value that changes whenever the user's template `name` is rebuilt. `None` if there is none.
+    /// A value that changes whenever the user's template `name` is rebuilt. `None` if there is
+    /// none.
     pub fn revision(&self, name: &str) -> Option<String> {
-        match self.record(name) {
-            Ok(record) => Some(record?.id),
+        match self.manifest(name) {
+            Ok(manifest) => Some(manifest?.id),
             // A damaged template exists too, and opening it says what is wrong.
             Err(_) => Some(String::new()),
         }
@@ -108,75 +115,82 @@ impl Templates {
     /// The path of the root disk of the template `name`. A built-in one is built if it is missing.
     pub fn root_disk(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
         let (root, _) = self.root(name, progress)?;
-        Ok(root.place.path)
+        Ok(root.info.path)
     }
 
-    /// What tells the user's template `name` from an earlier or later one of that name, if it has
-    /// been [assigned](Self::assign_identity). A rebuild keeps it, and a removal doesn't.
+    /// An id that distinguishes the user's template `name` from others that have had that name, if
+    /// an id has been [assigned](Self::assign_identity). A rebuild keeps it, and a removal doesn't.
     pub fn identity(&self, name: &str) -> Option<String> {
         check_name(name).ok()?;
-        let path = self.folder(name).join(IDENTITY);
-        fs::read_to_string(path).ok().filter(|id| !id.is_empty())
+        self.store.attachment(name, IDENTITY)
     }
 
     /// The [identity](Self::identity) of the template `name`, which is given one if it has none.
     pub fn assign_identity(&self, name: &str) -> Result<String> {
-        let _lock = self.lock().during("lock the templates")?;
-        self.require(name)?;
-        if let Some(identity) = self.identity(name) {
-            return Ok(identity);
-        }
+        self.check_exists(name)?;
         let identity = format!("{:032x}", u128::from_ne_bytes(random_bytes()?));
-        let folder = self.folder(name);
-        let write = || {
-            let mut file = File::create(folder.join(IDENTITY))?;
-            file.write_all(identity.as_bytes())?;
-            file.sync_all()?;
-            File::open(&folder)?.sync_all()
+        let attached = self.store.attach(name, IDENTITY, identity);
+        if attached.is_err() {
+            // The template may have been removed meanwhile, which is the better explanation.
+            self.check_exists(name)?;
+        }
+        attached.during(format_args!("write in {:?}", self.folder(name)))
+    }
+
+    pub(crate) fn is_user_template(&self, name: &str) -> bool {
+        check_name(name).is_ok() && self.store.contains(name)
+    }
+
+    pub(crate) fn check_exists(&self, name: &str) -> Result<()> {
+        if built_in_recipe(name).is_some() || self.is_user_template(name) {
+            Ok(())
+        } else {
+            Err(self.unknown(name))
+        }
+    }
+
+    /// `None` unless the user has built a template of this name.
+    fn manifest(&self, name: &str) -> Result<Option<TemplateManifest>> {
+        if check_name(name).is_err() {
+            return Ok(None);
+        }
+        let bytes = match self.store.manifest(name) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(None);
+            }
+            read => read.during(format_args!("read {:?}", self.folder(name).join(MANIFEST)))?,
         };
-        write().during(format_args!("write in {folder:?}"))?;
-        Ok(identity)
+        TemplateManifest::decode(&bytes)
+            .map(Some)
+            .map_err(|problem| Error::template(name, problem))
     }
 
-    pub(crate) fn has_own(&self, name: &str) -> bool {
-        check_name(name).is_ok() && self.folder(name).join(record::FILE).exists()
-    }
-
-    pub(crate) fn require(&self, name: &str) -> Result<()> {
-        match built_in_recipe(name).is_some() || self.has_own(name) {
-            true => Ok(()),
-            false => Err(self.unknown(name)),
-        }
-    }
-
-    /// `None` unless the user has built one of this name.
-    pub(crate) fn record(&self, name: &str) -> Result<Option<Record>> {
-        let path = self.folder(name).join(record::FILE);
-        match check_name(name).ok().map(|()| fs::read(&path)) {
-            None => Ok(None),
-            Some(Err(error)) if is_absent(&error) => Ok(None),
-            Some(read) => Record::decode(&read.during(format_args!("read {path:?}"))?)
-                .map(Some)
-                .map_err(|problem| harmed(name, problem)),
-        }
-    }
-
-    /// The user's own comes before a built-in one of the same name.
-    pub(crate) fn root(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<(Root, Settings)> {
-        while let Some(record) = self.record(name)? {
-            let place = self.place(name, &record);
-            let open = || {
-                let file = File::open(&place.path)?;
-                io::Result::Ok(checksum::verify(&file, record.checksum)?.then_some(file))
-            };
-            match open() {
-                Ok(Some(file)) => return Ok((Root { place, file }, record.settings())),
-                Err(error) if !is_absent(&error) => {
-                    return Err(error).during(format_args!("open {:?}", place.path));
+    /// Opens and verifies a root disk. A user's template hides a built-in template of the same
+    /// name.
+    pub(crate) fn root(
+        &self,
+        name: &str,
+        progress: &dyn Fn(Progress),
+    ) -> Result<(RootDisk, Settings)> {
+        while let Some(manifest) = self.manifest(name)? {
+            let info = self.disk_info(name, &manifest);
+            let disk_name = manifest.disk_name();
+            let entry = self.store.read(name);
+            match entry.and_then(|entry| entry.open_by_checksum(&disk_name, manifest.checksum)) {
+                Ok(Some(blob)) => {
+                    let file = blob.into_file();
+                    return Ok((RootDisk { info, file }, manifest.settings()));
                 }
-                // It has just been rebuilt or removed.
-                _ if self.record(name)?.as_ref() != Some(&record) => {}
-                _ => return Err(harmed(name, SnapshotProblem::Damaged(record.disk_name()))),
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    return Err(error).during(format_args!("open {:?}", info.path));
+                }
+                // The template has just been rebuilt or removed. Reading the manifest under the
+                // entry's lock would not rule that out: no lock reaches from the emulated host to
+                // the machine outside.
+                _ if self.manifest(name)?.as_ref() != Some(&manifest) => {}
+                _ => return Err(Error::template(name, SnapshotProblem::Damaged(disk_name))),
             }
         }
         self.built_in_root(name, progress)
@@ -186,124 +200,64 @@ impl Templates {
         &self,
         name: &str,
         progress: &dyn Fn(Progress),
-    ) -> Result<(Root, Settings)> {
+    ) -> Result<(RootDisk, Settings)> {
         let recipe = built_in_recipe(name).ok_or_else(|| self.unknown(name))?;
         let entry = self.home.cache().build(recipe, progress)?;
-        Ok((Place::in_entry(&entry).open()?, Settings::default()))
+        Ok((RootDiskInfo::in_entry(&entry).open()?, Settings::default()))
     }
 
-    /// Makes `record`, with the disk at `source`, the template `name`, or else changes nothing.
-    pub(crate) fn publish(&self, name: &str, record: &Record, source: &Path) -> Result<()> {
+    /// Stores `manifest` and the cached disk at `disk` as the template `name`, or else changes
+    /// nothing.
+    pub(crate) fn publish(
+        &self,
+        name: &str,
+        manifest: &TemplateManifest,
+        disk: &Path,
+    ) -> Result<()> {
+        debug!(name, disk = manifest.id, "storing a template");
         let folder = self.folder(name);
-        let unfinished = folder.join(UNFINISHED);
-        let finish = |name: &str| {
-            File::open(&unfinished)?.sync_all()?;
-            fs::rename(&unfinished, folder.join(name))?;
-            File::open(&folder)?.sync_all()
-        };
-        let publish = || {
-            create_private(&folder)?;
-            let disk = File::open(folder.join(record.disk_name()));
-            if !disk.is_ok_and(|it| checksum::verify(&it, record.checksum).unwrap_or(false)) {
-                if fs::hard_link(source, &unfinished).is_err() {
-                    check_room(&folder, source.metadata()?.len())?;
-                    fs::copy(source, &unfinished)?;
-                }
-                finish(&record.disk_name())?;
-                // Renaming one link of a file onto another does nothing.
-                let _ = fs::remove_file(&unfinished);
-            }
-            File::create_new(&unfinished)?.write_all(&record.encode()?)?;
-            finish(record::FILE)?;
-            File::open(self.home.templates())?.sync_all()
-        };
-        let published = self.lock().and_then(|_lock| {
-            self.sweep(name);
-            let published = publish();
-            self.sweep(name);
-            published
-        });
-        published.during(format_args!("store the template in {folder:?}"))
+        let action = format_args!("store the template in {folder:?}");
+        let file = File::open(disk).during(action)?;
+        let blob = Blob::durable(manifest.disk_name(), file, Some(manifest.checksum));
+        let bytes = manifest.encode().during(action)?;
+        self.store.put(name, &bytes, [&blob]).during(action)
     }
 
     /// The ids of the root disks that are in use.
     pub(super) fn root_ids(&self) -> Result<Vec<String>> {
-        let own = (self.names()?.into_iter()).filter_map(|name| Some(self.record(&name).ok()??.id));
-        let built_in = BUILT_IN_TEMPLATES
+        let names = self.names()?;
+        let user_ids = names
             .iter()
-            .filter_map(|it| Some(self.built_in(it.0)?.id));
-        Ok(own.chain(built_in).collect())
-    }
-
-    /// Deletes what a killed build or removal has left.
-    pub(super) fn sweep_all(&self) -> io::Result<()> {
-        let _lock = self.lock()?;
-        (self.folder_names()?.iter()).for_each(|name| self.sweep(name));
-        Ok(())
-    }
-
-    /// Deletes our files that the manifest doesn't name. The caller holds the lock.
-    fn sweep(&self, name: &str) {
-        let folder = self.folder(name);
-        let _ = fs::remove_file(folder.join(UNFINISHED));
-        // A later release may know what it names.
-        let Ok(record) = self.record(name) else {
-            return;
-        };
-        if record.is_none() {
-            let _ = fs::remove_file(folder.join(IDENTITY));
-        }
-        let kept = record.map(|it| it.disk_name());
-        for file in fs::read_dir(&folder).into_iter().flatten().flatten() {
-            let name = file.file_name().to_string_lossy().into_owned();
-            if name.starts_with("root-") && name.ends_with(".squashfs") && Some(name) != kept {
-                let _ = fs::remove_file(file.path());
-            }
-        }
-        // It fails unless the folder is empty.
-        let _ = fs::remove_dir(folder);
-    }
-
-    fn lock(&self) -> io::Result<File> {
-        create_private(self.home.templates())?;
-        let handle = File::open(self.home.templates())?;
-        handle.lock().map(|()| handle)
+            .filter_map(|name| Some(self.manifest(name).ok()??.id));
+        let built_in_ids = BUILT_IN_TEMPLATES
+            .iter()
+            .filter_map(|(name, _)| Some(self.built_in_disk_info(name)?.id));
+        Ok(user_ids.chain(built_in_ids).collect())
     }
 
     fn folder(&self, name: &str) -> PathBuf {
-        self.home.templates().join(name)
+        self.store.root().join(name)
     }
 
-    fn place(&self, name: &str, record: &Record) -> Place {
-        Place {
-            path: self.folder(name).join(record.disk_name()),
-            id: record.id.clone(),
-            checksum: Some(record.checksum),
+    fn disk_info(&self, name: &str, manifest: &TemplateManifest) -> RootDiskInfo {
+        RootDiskInfo {
+            path: self.folder(name).join(manifest.disk_name()),
+            id: manifest.id.clone(),
+            checksum: Some(manifest.checksum),
         }
     }
 
-    fn built_in(&self, name: &str) -> Option<Place> {
+    fn built_in_disk_info(&self, name: &str) -> Option<RootDiskInfo> {
         let entry = self.home.cache().find(&built_in_recipe(name)?.key())?;
-        Some(Place::in_entry(&entry))
-    }
-
-    fn folder_names(&self) -> io::Result<Vec<String>> {
-        let listing = match fs::read_dir(self.home.templates()) {
-            Err(error) if is_absent(&error) => return Ok(Vec::new()),
-            listing => listing?,
-        };
-        let names = listing
-            .flatten()
-            .filter_map(|it| it.file_name().into_string().ok());
-        Ok(names.filter(|name| check_name(name).is_ok()).collect())
+        Some(RootDiskInfo::in_entry(&entry))
     }
 
     fn names(&self) -> Result<Vec<String>> {
-        let folder = self.home.templates();
         let mut names = self
-            .folder_names()
-            .during(format_args!("list {folder:?}"))?;
-        names.retain(|name| self.has_own(name));
+            .store
+            .names()
+            .during(format_args!("list {:?}", self.store.root()))?;
+        names.retain(|name| check_name(name).is_ok());
         names.extend(BUILT_IN_TEMPLATES.map(|(name, _)| name.to_owned()));
         names.sort_unstable();
         names.dedup();
@@ -311,14 +265,97 @@ impl Templates {
     }
 
     fn unknown(&self, name: &str) -> Error {
-        (self.names()).map_or_else(|error| error, |known| Error::unknown_template(name, known))
+        match self.names() {
+            Ok(known) => Error::unknown_template(name, known),
+            Err(error) => error,
+        }
     }
 }
 
-fn is_absent(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
-}
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::MetadataExt;
 
-fn harmed(name: &str, problem: SnapshotProblem) -> Error {
-    Error::template(name, problem)
+    use spacelet_store::checksum;
+
+    use super::*;
+
+    /// Stores the template "app", with a disk that holds its own `id`. Returns the disk's source.
+    fn publish(templates: &Templates, id: &str) -> PathBuf {
+        let disk = templates.home.folder().join(id);
+        fs::write(&disk, id).unwrap();
+        let manifest = TemplateManifest {
+            id: id.into(),
+            checksum: checksum::seal(&File::open(&disk).unwrap()).unwrap(),
+            source: "base".into(),
+            unix_seconds: 0,
+            settings: Settings::default().to_file(),
+        };
+        templates.publish("app", &manifest, &disk).unwrap();
+        disk
+    }
+
+    fn file_names(templates: &Templates) -> Vec<String> {
+        let files = fs::read_dir(templates.folder("app")).unwrap();
+        let mut names: Vec<_> = files
+            .map(|file| file.unwrap().file_name().into_string().unwrap())
+            .collect();
+        names.sort();
+        names
+    }
+
+    #[test]
+    fn a_rebuild_links_the_new_disk_and_keeps_the_identity_until_removal() {
+        let home = tempfile::tempdir().unwrap();
+        let templates = Templates::at(&home).unwrap();
+        publish(&templates, "aa");
+        let identity = templates.assign_identity("app").unwrap();
+        let source = publish(&templates, "bb");
+        assert_eq!(
+            file_names(&templates),
+            ["identity", "manifest", "root-bb.squashfs"]
+        );
+        assert_eq!(templates.assign_identity("app").unwrap(), identity);
+        let stored = templates.root_disk("app", &|_| {}).unwrap();
+        assert_eq!(
+            stored.metadata().unwrap().ino(),
+            source.metadata().unwrap().ino()
+        );
+
+        templates.remove("app").unwrap();
+        assert!(!templates.folder("app").exists());
+        assert!(matches!(
+            templates.assign_identity("app"),
+            Err(Error::UnknownTemplate { .. })
+        ));
+    }
+
+    #[test]
+    fn damage_is_named_and_pruning_deletes_only_leftovers() {
+        let home = tempfile::tempdir().unwrap();
+        let templates = Templates::at(&home).unwrap();
+        fs::write(publish(&templates, "aa"), "damaged").unwrap();
+        assert_eq!(
+            templates.root_disk("app", &|_| {}).unwrap_err().to_string(),
+            "the template \"app\" is damaged: its root-aa.squashfs file is truncated or altered; build it again"
+        );
+        let folder = templates.folder("app");
+        for name in ["unfinished", "root-bb.squashfs", "notes"] {
+            fs::write(folder.join(name), "").unwrap();
+        }
+        templates.prune().unwrap();
+        assert_eq!(
+            file_names(&templates),
+            ["manifest", "notes", "root-aa.squashfs"]
+        );
+
+        // A later release may know which files this manifest names.
+        fs::write(folder.join(MANIFEST), b"SPLTTMPL\x02\0\0\0").unwrap();
+        templates.prune().unwrap();
+        assert_eq!(
+            file_names(&templates),
+            ["manifest", "notes", "root-aa.squashfs"]
+        );
+    }
 }

@@ -13,8 +13,8 @@ pub struct ColdTemplate(Template);
 impl TemplateBuilder {
     /// As [`open`](Self::open), but no snapshot is taken, and each sandbox boots the kernel.
     pub fn open_cold(&self) -> Result<ColdTemplate> {
-        self.parts()?
-            .booting(&Hypervisor::open()?)
+        self.inputs()?
+            .cold_template(&Hypervisor::open()?)
             .map(ColdTemplate)
     }
 }

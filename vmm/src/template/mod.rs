@@ -3,13 +3,13 @@
 mod builder;
 mod catalog;
 mod cold;
-mod parts;
+mod inputs;
+mod manifest;
 mod probe;
-mod record;
-mod root;
-mod shape;
+mod prune;
+mod root_disk;
+mod size;
 pub(crate) mod training;
-mod unused;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,23 +20,24 @@ use spacelet_error::Result;
 pub use self::builder::TemplateBuilder;
 pub use self::catalog::{TemplateInfo, Templates};
 pub use self::cold::ColdTemplate;
-pub use self::parts::TemplateFiles;
-pub(crate) use self::record::Record;
-pub use self::root::{BUILT_IN_TEMPLATES, built_in_recipe};
-pub(crate) use self::root::{Place, Root};
-pub(crate) use self::shape::Shape;
+pub use self::inputs::TemplateFiles;
+pub(crate) use self::manifest::TemplateManifest;
+pub use self::prune::Unused;
+pub(crate) use self::prune::{DISK_KIND, STEP_KIND, lock_against_pruning};
+pub use self::root_disk::{BUILT_IN_TEMPLATES, built_in_recipe};
+pub(crate) use self::root_disk::{RootDisk, RootDiskInfo};
+pub(crate) use self::size::MachineSize;
 pub use self::training::TrainingFailure;
-pub use self::unused::Unused;
-pub(crate) use self::unused::{DISK_KIND, STEP_KIND, hold_off_pruning};
 use crate::sandbox::{Mode, Pool, Sandbox, SandboxBuilder};
 use crate::saving::Origin;
 
-const POOL_TIMEOUT: Duration = Duration::from_secs(600);
+const POOL_FILL_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A machine with its interpreters running, saved and ready to be copied.
 ///
 /// Opening one starts a small helper process and the proxy's threads, so keep it and share it: it
-/// is cheap to clone. They end when the template and all its sandboxes are dropped, or this process dies.
+/// is cheap to clone. They end when the template and all its sandboxes are dropped, or this process
+/// dies.
 #[derive(Debug, Clone)]
 pub struct Template {
     origin: Origin,
@@ -55,7 +56,7 @@ impl Template {
 
     /// Starts a fresh sandbox that may connect nowhere. It returns while the restore is under way,
     /// so that the first request can be waiting when the guest wakes. If the restore fails, that
-    /// request does.
+    /// request fails.
     pub fn start(&self) -> Result<Sandbox> {
         self.sandbox().start()
     }
@@ -71,23 +72,24 @@ impl Template {
         &self.origin.zygote.jail_gaps
     }
 
-    /// The folder of the snapshot that its sandboxes restore. `None` if that is in no folder of
-    /// its own, as for a template that was made from a sandbox.
+    /// The folder of the snapshot that its sandboxes restore. `None` if the snapshot has no folder,
+    /// as for a template that was made from a sandbox.
     pub fn snapshot_folder(&self) -> Option<&Path> {
         self.snapshot_folder.as_deref()
     }
 
-    /// Waits until each of its [pools](TemplateBuilder::pool) is full, for at most ten minutes each.
+    /// Waits until each of its [pools](TemplateBuilder::pool) is full, for at most ten minutes
+    /// each.
     pub fn wait_for_pools(&self) {
         for pool in self.pools.iter() {
-            pool.await_full(POOL_TIMEOUT);
+            pool.await_full(POOL_FILL_TIMEOUT);
         }
     }
 }
 
 impl<M: Mode> Sandbox<M> {
-    /// A template whose sandboxes are [forks](Self::fork) of this one as it is now, to be started
-    /// at any later time and with settings of their own. It lives in this process alone.
+    /// A template whose sandboxes are [forks](Self::fork) of this sandbox as it is now, to be
+    /// started at any later time and with settings of their own. It lives in this process alone.
     pub fn to_template(&self) -> M::Result<'static, Template> {
         self.capture(Template::new)
     }

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::time::Instant;
 
 use spacelet_error::Result;
-use spacelet_machine::Hypervisor;
 use spacelet_machine::arch::probe;
 use spacelet_machine::memory::memory_file;
 use spacelet_machine::snapshot::SnapshotFiles;
+use spacelet_machine::{BootConfig, Hypervisor};
 use spacelet_worker::messages::{Hints, Preparation};
 use spacelet_worker::supervisor::Zygote;
 
@@ -16,16 +16,18 @@ use crate::embedded::ZYGOTE;
 
 impl TemplateBuilder {
     /// Opens a template of this size and with the usual devices, but whose guest is a few
-    /// instructions. Its sandboxes run no programs, and only have [timings](crate::Sandbox::timings).
-    /// Its snapshot goes in the empty folder `folder`.
+    /// instructions. Its sandboxes run no programs, and only have
+    /// [timings](crate::Sandbox::timings). Its snapshot goes in the empty folder `folder`.
     pub fn open_probe(&self, folder: &Path) -> Result<Template> {
         let hypervisor = Hypervisor::open()?;
-        let parts = self.parts()?;
-        let config = parts.boot_config(memory_file(&probe::elf(probe::STAND_IN))?);
-        let zygote = Zygote::booting(ZYGOTE, &hypervisor, &parts.disks, &config, &parts.jail)?;
+        let inputs = self.inputs()?;
+        let config = BootConfig::new(memory_file(&probe::elf(probe::STAND_IN))?)
+            .cpus(self.size.cpus)
+            .memory(self.size.memory);
+        let zygote = Zygote::booting(ZYGOTE, &hypervisor, &inputs.disks, &config, &inputs.jail)?;
         let (worker, _control, _connections) = zygote.spawn(&[], Preparation::Nothing)?;
         worker.time_to_first_exit(Instant::now())?;
         worker.save(&SnapshotFiles::create(folder, 1)?)?;
-        parts.restoring(&hypervisor, folder, Hints::default())
+        inputs.uncached_template(&hypervisor, folder, Hints::default())
     }
 }

@@ -11,19 +11,21 @@ use spacelet_machine::config::MAX_MEMORY;
 use spacelet_machine::memory::WorkingSet;
 use spacelet_machine::pages::{Pages, bytes_of, union};
 use spacelet_worker::messages::Preparation;
+use tracing::{debug, debug_span};
 
 use crate::sandbox::working_sets::TRAINING_PROGRAMS;
 use crate::{Language, Output, Program, Sandbox, Status, Template};
 
 const FILE: &str = "working-sets";
-const REHEARSAL: &str = "/etc/spacelet/rehearsal.py";
+const REHEARSAL_FILE: &str = "/etc/spacelet/rehearsal.py";
 /// The magic and the version.
 const HEADER: &[u8] = b"SPLTWSET\x01\0\0\0";
-/// Bounds what a guest that misbehaves in training can make each later sandbox pay.
-const MOST_WRITTEN: usize = 4096;
-const MOST_TOUCHED: usize = 16_384;
-/// With their neighbours, as a worker first reports them.
-const MOST_SURVEYED: usize = 64 * MOST_TOUCHED;
+/// Bounds the prefaulting that a guest which misbehaves in training can cause in each later
+/// sandbox.
+const MAX_WRITTEN_PAGES: usize = 4096;
+const MAX_TOUCHED_PAGES: usize = 16_384;
+/// The limit for the first run, in which a worker reports each touched page with its neighbours.
+const MAX_COARSE_PAGES: usize = 64 * MAX_TOUCHED_PAGES;
 /// Ample even for an image that preloads much, on a software CPU.
 const RUN_TIMEOUT: Duration = Duration::from_secs(480);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -40,9 +42,9 @@ pub struct TrainingFailure {
     pub problem: String,
 }
 
-/// Why training came to nothing.
+/// Why training failed.
 pub(super) enum Failure {
-    /// Sandboxes start from the snapshot, but a run in one went wrong in this way.
+    /// Sandboxes start from the snapshot, but a training run failed with this problem.
     Run(String),
     /// No sandbox can be expected to work.
     Fatal(Error),
@@ -55,7 +57,7 @@ impl From<Error> for Failure {
 }
 
 impl Failure {
-    /// For an error of a sandbox that has started.
+    /// Classifies an error of a sandbox that has started.
     fn in_run(error: Error) -> Self {
         match error {
             Error::Stopped { .. } => Self::Fatal(error),
@@ -64,22 +66,23 @@ impl Failure {
     }
 }
 
-/// Runs each lesson twice, on templates from `open`: to find the neighbourhoods that it touches,
-/// and then the very pages. Stores the result in `folder`.
+/// Runs each training program twice, on templates from `open`: first to find the regions that it
+/// touches, and then the exact pages. Stores the working sets in `folder`.
 pub(super) fn train(
     folder: &Path,
     open: impl Fn(Vec<WorkingSet>) -> Result<Template>,
 ) -> Result<(), Failure> {
+    let _span = debug_span!("train").entered();
     let untrained = open(Vec::new())?;
-    let mut lessons = TRAINING_PROGRAMS.map(|(language, code)| (language, code.to_owned()));
-    if let Some(code) = rehearsal(&untrained)? {
-        lessons[0].1 = code;
+    let mut programs = TRAINING_PROGRAMS.map(|(language, code)| (language, code.to_owned()));
+    if let Some(code) = read_rehearsal(&untrained)? {
+        programs[0].1 = code;
     }
-    let rough = observe(&untrained, &lessons)?;
-    let mut sets = observe(&open(rough)?, &lessons)?;
+    let coarse_sets = record_working_sets(&untrained, &programs)?;
+    let mut sets = record_working_sets(&open(coarse_sets)?, &programs)?;
     for set in &mut sets {
-        set.written = union(single_pages(&set.written).take(MOST_WRITTEN).collect());
-        set.touched = union(single_pages(&set.touched).take(MOST_TOUCHED).collect());
+        set.written = union(single_pages(&set.written).take(MAX_WRITTEN_PAGES).collect());
+        set.touched = union(single_pages(&set.touched).take(MAX_TOUCHED_PAGES).collect());
     }
     sets.push(WorkingSet {
         written: intersection(&sets[0].written, &sets[1].written),
@@ -93,35 +96,47 @@ pub(super) fn train(
 
 pub(crate) fn load(folder: &Path) -> Result<Vec<WorkingSet>> {
     let bytes = fs::read(folder.join(FILE)).during("read the working sets")?;
-    let sets = bytes.strip_prefix(HEADER).map(postcard::from_bytes);
-    let are_sound = |sets: &Vec<_>| sets.iter().all(|set| fits(set, MOST_TOUCHED));
-    (sets.and_then(Result::ok).filter(are_sound))
-        .ok_or_else(|| SnapshotProblem::Damaged(FILE.into()).into())
+    let sets = bytes
+        .strip_prefix(HEADER)
+        .map(postcard::from_bytes::<Vec<WorkingSet>>);
+    match sets {
+        Some(Ok(sets))
+            if sets
+                .iter()
+                .all(|set| is_within_limits(set, MAX_TOUCHED_PAGES)) =>
+        {
+            Ok(sets)
+        }
+        _ => Err(SnapshotProblem::Damaged(FILE.into()).into()),
+    }
 }
 
-/// Whether each list has at most `most` pages, all of which a guest can have. The zygote walks them.
-fn fits(set: &WorkingSet, most: usize) -> bool {
+/// Whether each list has at most `max_pages`, all within a guest's memory. The zygote visits each
+/// page.
+fn is_within_limits(set: &WorkingSet, max_pages: usize) -> bool {
     [&set.written, &set.touched].into_iter().all(|runs| {
-        runs.iter().map(Pages::len).sum::<usize>() <= most
-            && (runs.iter()).all(|run| !run.is_empty() && bytes_of(run).end <= MAX_MEMORY)
+        runs.iter().map(Pages::len).sum::<usize>() <= max_pages
+            && runs
+                .iter()
+                .all(|run| !run.is_empty() && bytes_of(run).end <= MAX_MEMORY)
     })
 }
 
-/// The image's own idea of a first Python program, if it has one.
-fn rehearsal(template: &Template) -> Result<Option<String>, Failure> {
-    let script = format!("[ ! -e {REHEARSAL} ] || echo \"$(<{REHEARSAL})\"");
+/// The image's example of a typical first Python program, if it has one.
+fn read_rehearsal(template: &Template) -> Result<Option<String>, Failure> {
+    let script = format!("[ ! -e {REHEARSAL_FILE} ] || echo \"$(<{REHEARSAL_FILE})\"");
     let output = run(&template.start()?, Language::Bash, &script)?;
     let code = output.and_then(|output| String::from_utf8(output.stdout).ok());
     Ok(code.filter(|code| !code.trim().is_empty()))
 }
 
-/// The set is empty for a language that the image lacks.
-fn observe(
+/// The working set of each program. It is empty for a language that the image lacks.
+fn record_working_sets(
     template: &Template,
-    lessons: &[(Language, String)],
+    programs: &[(Language, String)],
 ) -> Result<Vec<WorkingSet>, Failure> {
     let mut sets = Vec::new();
-    for (index, (language, code)) in (0..).zip(lessons) {
+    for (index, (language, code)) in (0..).zip(programs) {
         let sandbox = template.sandbox().launch(Preparation::Isolate(index))?;
         let worker = sandbox.worker();
         let page_map = worker.page_map().map_err(Failure::in_run)?;
@@ -130,10 +145,15 @@ fn observe(
             continue;
         }
         let set = worker.working_set(&page_map).map_err(Failure::in_run)?;
-        if !fits(&set, MOST_SURVEYED) {
+        if !is_within_limits(&set, MAX_COARSE_PAGES) {
             let problem = format!("the {language:?} program touched too much memory");
             return Err(Failure::Run(problem));
         }
+        debug!(
+            ?language,
+            ranges = set.touched.len(),
+            "recorded a working set"
+        );
         sets.push(set);
     }
     Ok(sets)
@@ -170,10 +190,10 @@ fn single_pages(runs: &[Pages]) -> impl Iterator<Item = Pages> {
     runs.iter().cloned().flatten().map(|page| page..page + 1)
 }
 
-fn intersection(one: &[Pages], other: &[Pages]) -> Vec<Pages> {
-    let other = BTreeSet::from_iter(other.iter().cloned().flatten());
+fn intersection(left: &[Pages], right: &[Pages]) -> Vec<Pages> {
+    let right = BTreeSet::from_iter(right.iter().cloned().flatten());
     union(Vec::from_iter(
-        single_pages(one).filter(|page| other.contains(&page.start)),
+        single_pages(left).filter(|page| right.contains(&page.start)),
     ))
 }
 

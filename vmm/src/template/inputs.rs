@@ -1,6 +1,6 @@
-//! What a template is made from, each taken from the cache or built into it.
+//! The kernel, the disks and the warm snapshot of a template, each taken from the cache or built
+//! into it.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,20 +11,22 @@ use spacelet_protocol::{BUILD_VARIABLE, VERSION};
 use spacelet_proxy::CertificateAuthority;
 use spacelet_worker::messages::Hints;
 use spacelet_worker::supervisor::{Disks, Zygote};
+use tracing::debug;
 
-use super::unused::{self, BLANK_KIND, SNAPSHOT_KIND};
-use super::{Root, Shape, Template, TrainingFailure, training};
+use super::prune::{self, BLANK_KIND, SNAPSHOT_KIND};
+use super::{MachineSize, RootDisk, Template, TrainingFailure, training};
 use crate::embedded::ZYGOTE;
 use crate::home::Home;
 use crate::kernel::{CMDLINE, Kernel};
 use crate::network::{Gateway, authority};
-use crate::saving::{Base, Heritage, Origin, Part, Stack};
+use crate::saving::{Heritage, LayerStack, Origin, TemplateBase, part};
 use crate::util::progress_step;
-use crate::{BootConfig, Hypervisor, Jail, Snapshot};
+use crate::{Hypervisor, Jail, Snapshot};
 
 const BLANK_DISK: &str = "blank.ext4";
 
-/// Ends a snapshot's build, whose folder is then deleted. A template keeps its files open.
+/// Aborts the caching of a snapshot, whose folder is then deleted. It holds the error, or else a
+/// template that still works because it has the snapshot's files open.
 struct NotCached(Result<Template>);
 
 impl From<spacelet_image::Error> for NotCached {
@@ -45,37 +47,37 @@ pub struct TemplateFiles {
     pub blank_disk: PathBuf,
 }
 
-/// All that needs no KVM to make.
-pub(crate) struct Parts {
+/// A template's kernel and disks, which are made without KVM.
+pub(crate) struct TemplateInputs {
     cache: Cache,
-    shape: Shape,
+    size: MachineSize,
     kernel: Kernel,
-    root: Root,
+    root: RootDisk,
     blank: Entry,
     pub(crate) disks: Disks,
     pub(crate) jail: Jail,
 }
 
-impl Parts {
-    pub(super) fn gather(
+impl TemplateInputs {
+    pub(super) fn prepare(
         home: &Home,
-        root: Root,
-        shape: Shape,
+        root: RootDisk,
+        size: MachineSize,
         kernel: Option<&Path>,
         jail: Jail,
         progress: &dyn Fn(Progress),
     ) -> Result<Self> {
         let cache = home.cache();
         let kernel = match kernel {
-            Some(path) => Kernel::given(path)?,
-            None => Kernel::Ours(cache.build(&spacelet_guest_kernel::RECIPE, progress)?),
+            Some(path) => Kernel::custom(path)?,
+            None => Kernel::built_in(&cache, progress)?,
         };
         let key = Key::new(BLANK_KIND)
-            .with(shape.disk.to_le_bytes())
+            .with(size.disk.to_le_bytes())
             .with(env!("EMBEDDED_DIGEST"));
         let blank = cache.get_or_build(&key, progress, |folder| {
-            spacelet_image::format_scratch_disk(&folder.join(BLANK_DISK), shape.disk)?;
-            unused::note_origin(folder, None)
+            spacelet_image::format_scratch_disk(&folder.join(BLANK_DISK), size.disk)?;
+            prune::write_origin(folder, None)
         })?;
         let disks = Disks {
             root: root.file.try_clone().during("open the root disk")?,
@@ -84,7 +86,7 @@ impl Parts {
         };
         Ok(Self {
             cache,
-            shape,
+            size,
             kernel,
             root,
             blank,
@@ -96,53 +98,47 @@ impl Parts {
     pub(super) fn files(&self) -> TemplateFiles {
         TemplateFiles {
             kernel: self.kernel.path(),
-            root_disk: self.root.place.path.clone(),
+            root_disk: self.root.info.path.clone(),
             blank_disk: self.blank.path().join(BLANK_DISK),
         }
     }
 
-    pub(crate) fn boot_config(&self, kernel: File) -> BootConfig {
-        BootConfig::new(kernel)
-            .cpus(self.shape.cpus)
-            .memory(self.shape.memory)
-    }
-
     /// A template whose sandboxes start from the kernel's first instruction.
-    pub(crate) fn booting(&self, hypervisor: &Hypervisor) -> Result<Template> {
-        self.booting_with(hypervisor, CMDLINE, None)
+    pub(crate) fn cold_template(&self, hypervisor: &Hypervisor) -> Result<Template> {
+        self.template_with_cmdline(hypervisor, CMDLINE, None)
     }
 
-    /// Likewise, for the steps of a template's build.
-    pub(crate) fn building(
+    /// A cold template for the steps of a template's build.
+    pub(crate) fn build_step_template(
         &self,
         hypervisor: &Hypervisor,
         authority: CertificateAuthority,
     ) -> Result<Template> {
-        self.booting_with(
+        self.template_with_cmdline(
             hypervisor,
             &format!("{CMDLINE} {BUILD_VARIABLE}=1"),
             Some(authority),
         )
     }
 
-    fn booting_with(
+    fn template_with_cmdline(
         &self,
         hypervisor: &Hypervisor,
         cmdline: &str,
         authority: Option<CertificateAuthority>,
     ) -> Result<Template> {
-        let config = self.kernel.with_guest_init()?.cmdline(cmdline);
-        let config = config.cpus(self.shape.cpus).memory(self.shape.memory);
+        let config = self.kernel.boot_config()?.cmdline(cmdline);
+        let config = config.cpus(self.size.cpus).memory(self.size.memory);
         let zygote = Zygote::booting(ZYGOTE, hypervisor, &self.disks, &config, &self.jail)?;
         Ok(Template::new(Origin::new(
             zygote,
             Gateway::start(authority)?,
-            self.bare_heritage()?,
+            self.base_chain()?,
         )))
     }
 
-    /// The template on the warm snapshot, which is taken first if it is missing or won't do.
-    pub(crate) fn warm(
+    /// The template on the warm snapshot, which is taken first if it is missing or unusable.
+    pub(crate) fn warm_template(
         &self,
         hypervisor: &Hypervisor,
         huge_pages: bool,
@@ -157,13 +153,13 @@ impl Parts {
                 huge_pages,
             };
             let gateway = Gateway::start(Some(authority::load(folder)?))?;
-            let (zygote, snapshot) = self.zygote(hypervisor, folder, hints)?;
+            let (zygote, snapshot) = self.start_zygote(hypervisor, folder, hints)?;
             Ok(Template {
                 snapshot_folder: entry.map(|entry| entry.path().into()),
                 ..Template::new(Origin::new(
                     zygote,
                     gateway,
-                    self.heritage(folder, entry, &snapshot)?,
+                    self.snapshot_chain(folder, entry, &snapshot)?,
                 ))
             })
         };
@@ -171,6 +167,7 @@ impl Parts {
             Ok(()) => Ok(()),
             Err(training::Failure::Fatal(error)) => Err(NotCached(Err(error))),
             Err(training::Failure::Run(problem)) => {
+                debug!(problem, "training failed");
                 let failure = TrainingFailure { problem };
                 progress(Progress::Output {
                     line: failure.to_string(),
@@ -186,8 +183,12 @@ impl Parts {
                 Ok(entry) => entry,
                 Err(NotCached(result)) => return result,
             };
+            debug!(folder = ?entry.path(), "opening the warm snapshot");
             match open(entry.path(), Some(&entry)) {
-                Err(Error::Snapshot(_)) if !is_retry => self.cache.discard(&entry)?,
+                Err(Error::Snapshot(problem)) if !is_retry => {
+                    debug!(%problem, "discarding an unusable warm snapshot");
+                    self.cache.discard(&entry)?;
+                }
                 result => return result,
             }
             is_retry = true;
@@ -195,24 +196,24 @@ impl Parts {
     }
 
     /// A template on a snapshot that is in no cache, whose sandboxes are never copied.
-    pub(crate) fn restoring(
+    pub(crate) fn uncached_template(
         &self,
         hypervisor: &Hypervisor,
         folder: &Path,
         hints: Hints,
     ) -> Result<Template> {
-        let (zygote, _) = self.zygote(hypervisor, folder, hints)?;
+        let (zygote, _) = self.start_zygote(hypervisor, folder, hints)?;
         Ok(Template {
             snapshot_folder: Some(folder.into()),
             ..Template::new(Origin::new(
                 zygote,
                 Gateway::start(None)?,
-                self.bare_heritage()?,
+                self.base_chain()?,
             ))
         })
     }
 
-    fn zygote(
+    fn start_zygote(
         &self,
         hypervisor: &Hypervisor,
         folder: &Path,
@@ -230,7 +231,7 @@ impl Parts {
             hypervisor,
             &self.disks,
             &files,
-            self.shape.memory,
+            self.size.memory,
             hints,
             &self.jail,
         )?;
@@ -238,14 +239,15 @@ impl Parts {
     }
 
     fn snapshot_key(&self, hypervisor: &Hypervisor) -> Key {
-        (self.kernel.add_to(Key::new(SNAPSHOT_KIND)))
+        self.kernel
+            .add_to_key(Key::new(SNAPSHOT_KIND))
             .with(snapshot::VERSION.to_le_bytes())
             .with(env!("EMBEDDED_DIGEST"))
-            .with(&self.root.place.id)
+            .with(&self.root.info.id)
             .with(self.blank.id())
             .with(CMDLINE)
-            .with([self.shape.cpus])
-            .with(self.shape.memory.to_le_bytes())
+            .with([self.size.cpus])
+            .with(self.size.memory.to_le_bytes())
             .with(hypervisor.cpu().fingerprint())
     }
 
@@ -256,11 +258,12 @@ impl Parts {
         progress: &dyn Fn(Progress),
     ) -> Result<(), training::Failure> {
         hypervisor.check()?;
+        debug!(size = ?self.size, "taking the warm snapshot");
         progress(Progress::Started {
             title: "the warm snapshot".into(),
         });
         progress(progress_step("booting"));
-        let sandbox = self.booting(hypervisor)?.sandbox().boot()?;
+        let sandbox = self.cold_template(hypervisor)?.sandbox().boot()?;
         progress(progress_step("starting the interpreters"));
         sandbox.warm(authority::create(folder)?.certificate_pem())?;
         progress(progress_step("saving"));
@@ -274,55 +277,65 @@ impl Parts {
                 working_sets,
                 huge_pages: false,
             };
-            self.restoring(hypervisor, folder, hints)
+            self.uncached_template(hypervisor, folder, hints)
         })?;
-        unused::note_origin(folder, Some(&self.root))?;
+        prune::write_origin(folder, Some(&self.root))?;
         progress(Progress::Finished);
         Ok(())
     }
 
-    /// Of sandboxes that boot, or that are never copied.
-    fn bare_heritage(&self) -> Result<Heritage> {
-        Ok(Heritage::original(self.base()?, Stack::default()))
+    /// The chain of sandboxes that boot, or that are never copied.
+    fn base_chain(&self) -> Result<Heritage> {
+        Ok(Heritage::original(self.base()?, LayerStack::default()))
     }
 
-    /// Of sandboxes that restore `snapshot`, which is in `folder`. That is `entry`'s, if it is cached.
-    fn heritage(
+    /// The chain of sandboxes that restore `snapshot` from `folder`. `entry` is its cache entry, if
+    /// any.
+    fn snapshot_chain(
         &self,
         folder: &Path,
         entry: Option<&Entry>,
         snapshot: &Snapshot,
     ) -> Result<Heritage> {
-        let part = |role, name: &str| {
+        let open = |role, name: &str| {
             let file = open_part(folder, name)?;
             match entry {
-                Some(entry) => Ok(Part::cached(role, entry, name, file)),
-                None => Part::fresh(role, file),
+                Some(entry) => Ok(part::cached(role, entry, name, file)),
+                None => part::temporary(role, file),
             }
         };
-        let mut disk = Stack::default();
-        if let Some(map) = (snapshot.state().disks.iter()).find_map(|disk| disk.layer.as_ref()) {
-            let ranges = map.ranges(self.shape.disk).during("read a snapshot")?;
-            disk.push(part("disk", &layer_name(0))?, ranges);
+        let mut disk = LayerStack::default();
+        if let Some(map) = snapshot
+            .state()
+            .disks
+            .iter()
+            .find_map(|disk| disk.layer.as_ref())
+        {
+            let ranges = map.ranges(self.size.disk).during("read a snapshot")?;
+            disk.push(open("disk", &layer_name(0))?, ranges);
         }
-        let base = Base {
-            memory: Some(part("base", MEMORY)?),
-            authority: Some(part("authority", authority::FILE)?),
+        let base = TemplateBase {
+            memory: Some(open("base", MEMORY)?),
+            authority: Some(open("authority", authority::FILE)?),
             ..self.base()?
         };
         Ok(Heritage::original(base, disk))
     }
 
-    fn base(&self) -> Result<Base> {
+    fn base(&self) -> Result<TemplateBase> {
         let root = self.disks.root.try_clone().during("open the root disk")?;
-        let blank = (self.disks.blank.try_clone()).during("open the writable disk")?;
-        Ok(Base {
-            cpus: self.shape.cpus,
-            memory_size: self.shape.memory,
-            disk_size: self.shape.disk,
+        let blank = self
+            .disks
+            .blank
+            .try_clone()
+            .during("open the writable disk")?;
+        Ok(TemplateBase {
+            cpus: self.size.cpus,
+            memory_size: self.size.memory,
+            disk_size: self.size.disk,
             protocol: VERSION,
-            root: Part::lasting("root", &self.root.place.id, root, self.root.place.checksum),
-            blank: Part::cached("blank", &self.blank, BLANK_DISK, blank),
+            root: part::durable("root", &self.root.info.id, root, self.root.info.checksum),
+            blank: part::cached("blank", &self.blank, BLANK_DISK, blank),
             memory: None,
             authority: None,
         })

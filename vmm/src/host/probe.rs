@@ -1,4 +1,4 @@
-//! Tries this host with a guest of a few instructions, which needs nothing to be built.
+//! Tests this host with a guest of a few instructions, which needs nothing to be built.
 
 use std::path::Path;
 use std::time::Instant;
@@ -13,17 +13,17 @@ use spacelet_worker::supervisor::{Disks, Medium, Worker, Zygote};
 
 use crate::embedded::ZYGOTE;
 use crate::network::Gateway;
-use crate::saving::{Base, Heritage, Origin, Part, Stack};
+use crate::saving::{Heritage, LayerStack, Origin, TemplateBase, part};
 use crate::{BootConfig, Hypervisor, Jail, Store};
 
 const MEMORY_SIZE: u64 = 2 * MIB;
 const DISK_SIZE: usize = 4096;
-const NAME: &str = "probe";
+const SAVE_NAME: &str = "probe";
 
 /// Has jailed workers boot, restore, fork, save and resume a guest of a few instructions,
-/// with their files in the empty folder `folder`. `begin` is told of each step.
-pub fn try_probe_guest(folder: &Path, begin: &mut dyn FnMut(&'static str)) -> Result<()> {
-    begin("boot");
+/// with their files in the empty folder `folder`. `on_step` is called as each step begins.
+pub fn try_probe_guest(folder: &Path, on_step: &mut dyn FnMut(&'static str)) -> Result<()> {
+    on_step("boot");
     let hypervisor = Hypervisor::open()?;
     let disks = Disks {
         root: memory_file(&[0; DISK_SIZE])?,
@@ -31,18 +31,18 @@ pub fn try_probe_guest(folder: &Path, begin: &mut dyn FnMut(&'static str)) -> Re
         layer_folder: folder.into(),
     };
     take_snapshot(&hypervisor, &disks, folder)?;
-    begin("restore");
+    on_step("restore");
     let origin = open_snapshot(&hypervisor, disks, folder)?;
     let restored = start(&origin)?;
-    begin("fork");
-    let origin = copy(&restored, &origin, Medium::Memory)?;
+    on_step("fork");
+    let origin = capture(&restored, &origin, Medium::Memory)?;
     let fork = start(&origin)?;
-    begin("save");
+    on_step("save");
     let store_folder = folder.join("store");
-    let origin = copy(&fork, &origin, Medium::Disk)?;
-    Store::open(&store_folder)?.put(NAME, NAME, &origin)?;
-    begin("resume");
-    let (origin, _) = Store::open(&store_folder)?.home(folder).load(NAME)?;
+    let origin = capture(&fork, &origin, Medium::Disk)?;
+    Store::open(&store_folder)?.put(SAVE_NAME, SAVE_NAME, &origin)?;
+    on_step("resume");
+    let (origin, _) = Store::open(&store_folder)?.home(folder).load(SAVE_NAME)?;
     start(&origin).map(drop)
 }
 
@@ -69,21 +69,21 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
         Hints::default(),
         &Jail::default(),
     )?;
-    let base = Base {
+    let base = TemplateBase {
         cpus: 1,
         memory_size: MEMORY_SIZE,
         disk_size: DISK_SIZE as u64,
         protocol: spacelet_protocol::VERSION,
-        root: Part::fresh("root", disks.root)?,
-        blank: Part::fresh("blank", disks.blank)?,
-        memory: Some(Part::fresh("base", open_part(folder, MEMORY)?)?),
+        root: part::temporary("root", disks.root)?,
+        blank: part::temporary("blank", disks.blank)?,
+        memory: Some(part::temporary("base", open_part(folder, MEMORY)?)?),
         authority: None,
     };
-    let heritage = Heritage::original(base, Stack::default());
+    let heritage = Heritage::original(base, LayerStack::default());
     Ok(Origin::new(zygote, Gateway::start(None)?, heritage))
 }
 
-/// The guest causes an exit only after it has found its register and its memory in agreement.
+/// Waits for the guest's first VM exit, which comes only if its register and its memory agree.
 fn start(origin: &Origin) -> Result<Worker> {
     let (worker, _control, _connections) = match origin.heritage.files() {
         Some(files) => origin
@@ -96,7 +96,7 @@ fn start(origin: &Origin) -> Result<Worker> {
 }
 
 /// Captures `worker`, which was started from `origin`, and leaves it paused.
-fn copy(worker: &Worker, origin: &Origin, medium: Medium) -> Result<Origin> {
+fn capture(worker: &Worker, origin: &Origin, medium: Medium) -> Result<Origin> {
     let written = worker.capture(worker.prepare_capture(medium)?)?;
     let captured = written
         .check(MEMORY_SIZE, DISK_SIZE as u64)

@@ -20,23 +20,23 @@ pub fn built_in_recipe(name: &str) -> Option<&'static Recipe> {
     found.map(|(_, recipe)| *recipe)
 }
 
-/// How another process finds it.
+/// A root disk's location and identity, by which another process can open it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct RootDiskInfo {
     pub(crate) path: PathBuf,
     /// Equal ids mean equal contents.
     pub(crate) id: String,
     pub(crate) checksum: Option<u32>,
 }
 
-/// It is open, so it outlasts a rebuild or a removal.
+/// An open root disk, which stays readable if its template is rebuilt or removed.
 #[derive(Debug)]
-pub(crate) struct Root {
-    pub(crate) place: Place,
+pub(crate) struct RootDisk {
+    pub(crate) info: RootDiskInfo,
     pub(crate) file: File,
 }
 
-impl Place {
+impl RootDiskInfo {
     pub(crate) fn in_entry(entry: &Entry) -> Self {
         Self {
             path: entry.path().join(ROOT_DISK),
@@ -45,8 +45,8 @@ impl Place {
         }
     }
 
-    pub(crate) fn open(self) -> Result<Root> {
+    pub(crate) fn open(self) -> Result<RootDisk> {
         let file = File::open(&self.path).during(format_args!("open {:?}", self.path))?;
-        Ok(Root { place: self, file })
+        Ok(RootDisk { info: self, file })
     }
 }
