@@ -1,4 +1,4 @@
-// Takes over from listener.py in the peer's guest, and does the same for JavaScript.
+// Takes over from listener.py in Firecracker's guest, and does the same for JavaScript.
 "use strict";
 
 const net = require("node:net");

@@ -1,4 +1,4 @@
-"""PID 1 of the peer's guest. Runs the code that comes on each connection, and sends its output.
+"""PID 1 of Firecracker's guest. Runs the code that comes on each connection, and sends its output.
 
 It imports only what is built in or loaded already, so that it adds little to a boot.
 """

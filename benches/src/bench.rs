@@ -11,7 +11,7 @@ use spacelet_vmm::{Home, TemplateBuilder};
 use crate::error::{During, Result};
 use crate::firecracker::Firecracker;
 use crate::samples::{Guest, Label, MILLISECONDS, Series, System};
-use crate::stage::Stage;
+use crate::staging::StagingFolder;
 
 /// The machine to measure, and where.
 pub struct Setup<'a> {
@@ -25,23 +25,23 @@ pub struct Setup<'a> {
     pub memory: u64,
     /// An ELF kernel to boot, rather than Spacelet's own.
     pub kernel: Option<PathBuf>,
-    /// The peer, which takes turns with Spacelet.
+    /// A Firecracker binary, whose samples are interleaved with Spacelet's.
     pub firecracker: Option<PathBuf>,
     /// The kind of time that this process has.
     pub clock: Clock,
     /// What this host's KVM can run.
     pub guest: Guest,
-    /// Is told of each step as it begins.
+    /// Called as each step begins.
     pub progress: &'a dyn Fn(&str),
 }
 
 pub(crate) struct Bench<'a> {
     pub(crate) setup: &'a Setup<'a>,
-    pub(crate) peer: Option<Firecracker>,
-    /// Where files of the benchmark's own go.
+    pub(crate) firecracker: Option<Firecracker>,
+    /// The folder for the benchmark's temporary files.
     pub(crate) scratch: PathBuf,
     kernel: Option<PathBuf>,
-    stage: Option<Stage>,
+    staging: Option<StagingFolder>,
     series: RefCell<Vec<Series>>,
 }
 
@@ -49,42 +49,54 @@ impl<'a> Bench<'a> {
     /// With `staged`, or in counted time, all files are first copied to the scratch folder.
     pub(crate) fn new(setup: &'a Setup<'a>, staged: bool) -> Result<Self> {
         let maximum = getrlimit(Resource::Nofile).maximum;
-        let current = maximum;
-        setrlimit(Resource::Nofile, Rlimit { current, maximum })
-            .during("raise the limit on open files")?;
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: maximum,
+                maximum,
+            },
+        )
+        .during("raise the limit on open files")?;
         let mut bench = Self {
             setup,
-            peer: None,
+            firecracker: None,
             scratch: Home::from_env()?.layer_folder(),
             kernel: setup.kernel.clone(),
-            stage: None,
+            staging: None,
             series: RefCell::default(),
         };
         let mut binary = setup.firecracker.clone();
         if staged || setup.clock == Clock::Counted {
             (setup.progress)("copying the kernel and the root disk");
             let files = bench.builder().files()?;
-            let stage = Stage::new(&bench.scratch)?;
-            stage.adopt_entry(&files.root_disk)?;
+            let staging = StagingFolder::new(&bench.scratch)?;
+            staging.copy_cache_entry(&files.root_disk)?;
             match &mut bench.kernel {
-                Some(kernel) => *kernel = stage.adopt(kernel)?,
-                None => stage.adopt_entry(&files.kernel)?,
+                Some(kernel) => *kernel = staging.copy_file(kernel)?,
+                None => staging.copy_cache_entry(&files.kernel)?,
             }
-            binary = binary.map(|binary| stage.adopt(&binary)).transpose()?;
-            bench.stage = Some(stage);
+            binary = binary
+                .map(|binary| staging.copy_file(&binary))
+                .transpose()?;
+            bench.staging = Some(staging);
         }
         if let Some(binary) = binary {
             let files = bench.builder().files()?;
-            let (shape, folder) = ((setup.cpus, setup.memory), bench.scratch.clone());
-            bench.peer = Some(Firecracker::new(binary, files, shape, folder)?);
+            bench.firecracker = Some(Firecracker::new(
+                binary,
+                files,
+                setup.cpus,
+                setup.memory,
+                &bench.scratch,
+            )?);
         }
         Ok(bench)
     }
 
     pub(crate) fn builder(&self) -> TemplateBuilder {
         let mut builder = (self.setup.builder)();
-        if let Some(stage) = &self.stage {
-            builder = builder.home(stage.path()).on_progress(|_| {});
+        if let Some(staging) = &self.staging {
+            builder = builder.home(staging.path()).on_progress(|_| {});
         }
         match &self.kernel {
             Some(kernel) => builder.kernel(kernel),
@@ -93,31 +105,31 @@ impl<'a> Bench<'a> {
     }
 
     /// The state folder, if the files are staged.
-    pub(crate) fn own_folder(&self) -> Option<&Path> {
-        self.stage.as_ref().map(Stage::path)
+    pub(crate) fn staging_folder(&self) -> Option<&Path> {
+        self.staging.as_ref().map(StagingFolder::path)
     }
 
     /// `spacelet run`, on the same template.
     pub(crate) fn run_command(&self) -> Result<Command> {
         let binary = std::env::current_exe().during("find our own binary")?;
-        let mut command = match &self.stage {
-            Some(stage) => stage.own_command(&binary)?,
+        let mut command = match &self.staging {
+            Some(staging) => staging.own_command(&binary)?,
             None => Command::new(binary),
         };
         command.arg("run").args(&self.setup.run_options);
         Ok(command)
     }
 
-    /// The count that was asked for, or else one that suits the clock. Counted samples hardly
+    /// The count that was requested for, or else one that suits the clock. Counted samples hardly
     /// vary, and on the emulated host each takes long.
-    pub(crate) fn count(&self, asked: Option<u32>, native: u32, otherwise: u32) -> u32 {
-        asked.unwrap_or(match self.setup.clock {
+    pub(crate) fn count(&self, requested: Option<u32>, native: u32, otherwise: u32) -> u32 {
+        requested.unwrap_or(match self.setup.clock {
             Clock::Native => native,
             _ => otherwise,
         })
     }
 
-    /// Labels a time, with no pool.
+    /// The label of a time that was measured without a pool.
     pub(crate) fn label(&self, system: System, case: &str, measure: &str) -> Label {
         Label {
             system,
@@ -135,10 +147,15 @@ impl<'a> Bench<'a> {
         Series::record(&mut self.series.borrow_mut(), label, value);
     }
 
-    /// Records a quantity that is no time.
+    /// Records a quantity other than a time.
     pub(crate) fn record_as(&self, unit: &str, label: Label, value: f64) {
-        let unit = unit.into();
-        self.record(Label { unit, ..label }, value);
+        self.record(
+            Label {
+                unit: unit.into(),
+                ..label
+            },
+            value,
+        );
     }
 
     pub(crate) fn finish(&self) -> Vec<Series> {

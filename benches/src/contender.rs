@@ -10,8 +10,9 @@ use spacelet_vmm::Sandbox;
 use crate::error::Result;
 use crate::samples::{System, TEARDOWN};
 
-/// Lets the host finish with one sandbox, so that the next doesn't pay for it.
-const REST: Duration = Duration::from_millis(10);
+/// Lets the host finish tearing down one sandbox, so that the next sample doesn't include that
+/// work.
+const PAUSE_BETWEEN_SAMPLES: Duration = Duration::from_millis(10);
 /// How long a sandbox that was restored ahead has waited for its request, in either system.
 pub(crate) const TIME_IN_POOL: Duration = Duration::from_millis(50);
 
@@ -28,28 +29,28 @@ pub(crate) struct Started {
 
 pub(crate) struct Times {
     pub(crate) requested: Instant,
-    /// Each counted from the request, but for the teardown.
+    /// Each is counted from the request, except the teardown.
     pub(crate) clocks: Vec<(&'static str, Duration)>,
     pub(crate) phases: Vec<(&'static str, Duration)>,
 }
 
 pub(crate) enum Machine {
-    Ours(Box<Sandbox>),
-    Peer(Box<dyn Peer>),
+    Spacelet(Box<Sandbox>),
+    Firecracker(Box<dyn RunningGuest>),
     /// It ended with the process that ran it.
-    Gone,
+    Exited,
 }
 
 /// A running guest of the system that Spacelet is compared with. Dropping it tears the guest down.
-pub(crate) trait Peer {
+pub(crate) trait RunningGuest {
     /// Fails unless the guest, which ran Python, still answers.
     fn check_alive(&self) -> Result<()>;
 }
 
 impl Machine {
-    /// Returns once the host has torn it down.
+    /// Returns once the host has torn the machine down.
     pub(crate) fn destroy(self) {
-        if let Self::Ours(sandbox) = self {
+        if let Self::Spacelet(sandbox) = self {
             sandbox.discard();
         }
     }
@@ -57,9 +58,9 @@ impl Machine {
     /// Fails unless its guest, which ran Python, still answers.
     pub(crate) fn check_alive(&self) -> Result<()> {
         match self {
-            Self::Ours(sandbox) => Ok(sandbox.mark_files()?),
-            Self::Peer(peer) => peer.check_alive(),
-            Self::Gone => Ok(()),
+            Self::Spacelet(sandbox) => Ok(sandbox.mark_files()?),
+            Self::Firecracker(guest) => guest.check_alive(),
+            Self::Exited => Ok(()),
         }
     }
 }
@@ -72,8 +73,8 @@ impl<'a> Contender<'a> {
         }
     }
 
-    /// Has `prepare` come ahead of each request, off the clock.
-    pub(crate) fn after(self, prepare: impl Fn() -> Result<()> + Sync + 'a) -> Self {
+    /// Runs `prepare` before each request, without timing it.
+    pub(crate) fn with_setup(self, prepare: impl Fn() -> Result<()> + Sync + 'a) -> Self {
         Self::new(self.system, move || prepare().and_then(|()| self.start()))
     }
 
@@ -81,20 +82,23 @@ impl<'a> Contender<'a> {
         (self.start)()
     }
 
-    /// One sandbox, on a host that is otherwise at rest.
-    pub(crate) fn alone(&self) -> Result<Times> {
-        thread::sleep(REST);
+    /// Times one sandbox, on a host that is otherwise idle.
+    pub(crate) fn time_one(&self) -> Result<Times> {
+        thread::sleep(PAUSE_BETWEEN_SAMPLES);
         self.cycle()
     }
 
-    /// `count` requests at one moment. Each is counted from that moment, however late its thread ran.
+    /// `count` requests at one moment. Each is counted from that moment, however late its thread
+    /// ran.
     pub(crate) fn burst(&self, count: u32) -> Result<Vec<Times>> {
-        let mut all = together(count, || self.cycle())?;
+        let mut all = run_in_parallel(count, || self.cycle())?;
         if let Some(first) = all.iter().map(|times| times.requested).min() {
             for times in &mut all {
                 let lateness = times.requested - first;
                 times.clocks.retain(|(name, _)| *name != TEARDOWN);
-                times.clocks.iter_mut().for_each(|it| it.1 += lateness);
+                for (_, time) in &mut times.clocks {
+                    *time += lateness;
+                }
             }
         }
         Ok(all)
@@ -102,19 +106,19 @@ impl<'a> Contender<'a> {
 
     /// Sandboxes made, used and torn down in each second, over `total` with `at_once` under way.
     pub(crate) fn rate(&self, at_once: u32, total: u32) -> Result<f64> {
-        let begun = AtomicU32::new(0);
-        let spans = together(at_once, || {
+        let started = AtomicU32::new(0);
+        let spans = run_in_parallel(at_once, || {
             let start = Instant::now();
-            while begun.fetch_add(1, Ordering::Relaxed) < total {
+            while started.fetch_add(1, Ordering::Relaxed) < total {
                 self.cycle()?;
             }
             Ok([start, Instant::now()])
         })?;
-        let moments = || spans.iter().flatten();
-        let span = moments().max().zip(moments().min());
-        Ok(span.map_or(0.0, |(end, start)| {
-            f64::from(total) / (*end - *start).as_secs_f64()
-        }))
+        let instants = spans.iter().flatten();
+        Ok(match (instants.clone().min(), instants.max()) {
+            (Some(start), Some(end)) => f64::from(total) / (*end - *start).as_secs_f64(),
+            _ => 0.0,
+        })
     }
 
     fn cycle(&self) -> Result<Times> {
@@ -126,19 +130,23 @@ impl<'a> Contender<'a> {
     }
 }
 
-/// Runs `work` on `count` threads, which set off together.
-fn together<T: Send>(count: u32, work: impl Fn() -> Result<T> + Sync) -> Result<Vec<T>> {
-    thread::sleep(REST);
-    let line = Barrier::new(count as usize);
+/// Runs `work` on `count` threads, which start at the same moment.
+fn run_in_parallel<T: Send>(count: u32, work: impl Fn() -> Result<T> + Sync) -> Result<Vec<T>> {
+    thread::sleep(PAUSE_BETWEEN_SAMPLES);
+    let barrier = Barrier::new(count as usize);
     let runner = || {
-        line.wait();
+        barrier.wait();
         work()
     };
     thread::scope(|scope| {
         let threads = Vec::from_iter((0..count).map(|_| scope.spawn(runner)));
-        let ended = threads.into_iter().map(|thread| thread.join());
-        ended
-            .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        threads
+            .into_iter()
+            .map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
             .collect()
     })
 }

@@ -1,25 +1,26 @@
 //! What idle sandboxes cost the host.
 
-use std::fs;
 use std::thread;
 use std::time::{Duration, Instant};
+
+use procfs::process::Process;
 
 use crate::bench::{Bench, Setup};
 use crate::contender::Contender;
 use crate::error::{Error, Result};
-use crate::host::{descendants, listing, memory_kib};
+use crate::host::{descendants, memory_kib};
 use crate::jobs::PYTHON;
-use crate::restore::Sources;
+use crate::restore::Snapshots;
 use crate::samples::Series;
 
-/// For the host's counters, which are updated each second, and for the guests to fall idle.
-const SETTLING: Duration = Duration::from_secs(2);
+/// Time for the host's counters, which are updated each second, and for the guests to fall idle.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 
 /// Keeps `count` sandboxes alive that have each run one program, and watches them for `idle`.
 pub fn density(setup: &Setup, count: u32, idle: Duration) -> Result<Vec<Series>, Error> {
     let bench = Bench::new(setup, false)?;
-    let sources = Sources::new(&bench);
-    for contender in sources.restoring(Some(&PYTHON))? {
+    let snapshots = Snapshots::new(&bench);
+    for contender in snapshots.restoring(Some(&PYTHON))? {
         measure(&bench, &contender, count, idle)?;
     }
     Ok(bench.finish())
@@ -28,10 +29,10 @@ pub fn density(setup: &Setup, count: u32, idle: Duration) -> Result<Vec<Series>,
 fn measure(bench: &Bench, contender: &Contender, count: u32, idle: Duration) -> Result<()> {
     let system = contender.system;
     let available_mib = || {
-        thread::sleep(SETTLING);
+        thread::sleep(SETTLE_TIME);
         memory_kib("MemAvailable").map(|kib| kib as f64 / 1024.0)
     };
-    contender.alone()?;
+    contender.time_one()?;
     let before = available_mib()?;
     let machines = (0..count).map(|index| {
         if index % 50 == 0 {
@@ -40,32 +41,34 @@ fn measure(bench: &Bench, contender: &Contender, count: u32, idle: Duration) -> 
         Ok(contender.start()?.machine)
     });
     let machines = machines.collect::<Result<Vec<_>>>()?;
-    let each = (before - available_mib()?) / f64::from(count);
+    let mib_each = (before - available_mib()?) / f64::from(count);
 
     let processes = descendants(std::process::id());
-    let (used, start) = (cpu_time(&processes), Instant::now());
+    let used_before = cpu_time(&processes);
+    let start = Instant::now();
     thread::sleep(idle);
-    let used = cpu_time(&processes).saturating_sub(used);
-    let share = used.as_secs_f64() / start.elapsed().as_secs_f64() / f64::from(count);
+    let used = cpu_time(&processes).saturating_sub(used_before);
+    let cpu_share = used.as_secs_f64() / start.elapsed().as_secs_f64() / f64::from(count);
 
     for machine in machines {
         machine.check_alive()?;
         machine.destroy();
     }
     let label = |measure| bench.label(system, &format!("{count} idle"), measure);
-    bench.record_as("MiB", label("memory for each"), each);
-    bench.record_as("% of a CPU", label("time for each"), share * 100.0);
+    bench.record_as("MiB", label("memory for each"), mib_each);
+    bench.record_as("% of a CPU", label("time for each"), cpu_share * 100.0);
     Ok(())
 }
 
-/// Of all their threads, in the guest or out of it. The scheduler counts this in nanoseconds.
+/// The CPU time of all threads of `processes`, in the guest or out of it, to the nanosecond.
 fn cpu_time(processes: &[u32]) -> Duration {
-    let threads = (processes.iter()).flat_map(|pid| listing(format!("/proc/{pid}/task")));
-    let nanos = threads.filter_map(|thread| {
-        let stat = fs::read_to_string(thread.path().join("schedstat")).ok()?;
-        stat.split(' ').next()?.parse::<u64>().ok()
-    });
-    Duration::from_nanos(nanos.sum())
+    processes
+        .iter()
+        .filter_map(|&pid| Process::new(pid as i32).ok()?.tasks().ok())
+        .flatten()
+        .filter_map(|thread| thread.ok()?.schedstat().ok())
+        .map(|stat| Duration::from_nanos(stat.sum_exec_runtime))
+        .sum()
 }
 
 #[cfg(test)]

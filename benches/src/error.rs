@@ -16,9 +16,9 @@ pub enum Error {
     WrongResult {
         /// The program or transfer.
         what: String,
-        /// What came of it, escaped.
+        /// The actual result, escaped.
         got: String,
-        /// What should have.
+        /// The expected result.
         expected: String,
     },
     /// A soak found that sandboxes leave something behind.
@@ -30,10 +30,10 @@ pub enum Error {
         from: u64,
         /// The count now.
         to: u64,
-        /// How many were done.
+        /// How many cycles were done.
         cycles: u32,
     },
-    /// The peer failed.
+    /// Firecracker failed.
     #[error("Firecracker {0}")]
     Firecracker(String),
     /// The host refused something.
@@ -41,7 +41,7 @@ pub enum Error {
     Io {
         /// What was tried.
         action: String,
-        /// The system's answer.
+        /// The system's error.
         cause: io::Error,
     },
 }

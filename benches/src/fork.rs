@@ -7,19 +7,19 @@ use spacelet_vmm::{Sandbox, Template};
 use crate::bench::{Bench, Setup};
 use crate::error::{Error, Result};
 use crate::jobs::PYTHON;
-use crate::ours;
 use crate::samples::{FIRST_RESULT, Series, System};
+use crate::spacelet;
 
 const MIB: usize = 1 << 20;
 
 /// What to fork.
 #[derive(Debug, Clone, Copy)]
 pub struct Forks {
-    /// How many families to time.
+    /// How many chains of forks to time.
     pub runs: Option<u32>,
     /// How many MiB each parent writes.
     pub change: u32,
-    /// The first and the last of these are timed.
+    /// The length of each chain. Its first and last forks are timed.
     pub generations: u32,
     /// A second size of memory to measure, in bytes.
     pub other_memory: u64,
@@ -35,14 +35,15 @@ pub fn fork(setup: &Setup, forks: Forks) -> Result<Vec<Series>, Error> {
         (setup.progress)(&format!("timing forks of {size}"));
         let template = bench.builder().memory(memory).open()?;
         for _ in 0..bench.count(forks.runs, 50, 2) {
-            family(&bench, &template, forks, &size)?;
+            time_generations(&bench, &template, forks, &size)?;
         }
     }
     Ok(bench.finish())
 }
 
-/// Each generation writes a new file in memory. One on disk would be written out in mid-sample.
-fn family(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Result<()> {
+/// Each generation writes a new file in memory. A file on disk would be written back during a
+/// sample.
+fn time_generations(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Result<()> {
     let mut parent = template.start()?;
     for generation in 1..=forks.generations {
         let contents = vec![generation as u8 | 1; forks.change as usize * MIB];
@@ -51,9 +52,9 @@ fn family(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Resul
             let case = format!("{size}, generation {generation}");
             time_one(bench, &parent, &case)?;
         }
-        // Another child, since the timed one has used up its waiting interpreter.
-        let heir = parent.fork(1)?.remove(0);
-        std::mem::replace(&mut parent, heir).discard();
+        // Another child, since the timed child has used up its waiting interpreter.
+        let child = parent.fork(1)?.remove(0);
+        std::mem::replace(&mut parent, child).discard();
     }
     parent.discard();
     Ok(())
@@ -61,18 +62,19 @@ fn family(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Resul
 
 fn time_one(bench: &Bench, parent: &Sandbox, case: &str) -> Result<()> {
     let requested = Instant::now();
-    // This is `fork`, but for naming the child's language, as the restore benchmark does.
+    // The same as `fork`, except that it names the child's language, as the restore benchmark does.
     let copy = parent.to_template()?;
-    let copied = requested.elapsed();
+    let copy_time = requested.elapsed();
     let child = copy.sandbox().language(PYTHON.language).start()?;
-    let first_result = ours::run(&child, &PYTHON, requested)?;
+    let first_result = spacelet::run(&child, &PYTHON, requested)?;
     let label = |measure| bench.label(System::Spacelet, case, measure);
-    let record = |label, time: Option<Duration>| {
-        time.inspect(|time| bench.record(label, time.as_secs_f64() * 1000.0));
-    };
-    record(label("the parent's pause"), parent.last_pause());
-    record(label("the whole copy"), Some(copied));
-    record(label(FIRST_RESULT), Some(first_result));
+    let record =
+        |measure, time: Duration| bench.record(label(measure), time.as_secs_f64() * 1000.0);
+    if let Some(pause) = parent.last_pause() {
+        record("the parent's pause", pause);
+    }
+    record("the whole copy", copy_time);
+    record(FIRST_RESULT, first_result);
     let written = parent.usage()?.memory as f64 / MIB as f64;
     bench.record_as("MiB", label("memory that the parent wrote"), written);
     child.discard();

@@ -12,6 +12,7 @@ use spacelet_vmm::{Language, Program, Sandbox};
 
 use crate::bench::{Bench, Setup};
 use crate::error::{During, Error, Result, check};
+use crate::firecracker::Firecracker;
 use crate::jobs::RUN_TIMEOUT;
 use crate::samples::{Series, System};
 
@@ -30,29 +31,34 @@ const TRANSFERS: [(&str, &str, &str, usize); 6] = [
     ("block, 4 KiB", "write", "write", PAGE),
 ];
 
-type Link = BufReader<UnixStream>;
+type Connection = BufReader<UnixStream>;
 
 /// Times `runs` transfers of each kind, of `mib` MiB, or a sixteenth of that in small blocks.
 pub fn io(setup: &Setup, runs: Option<u32>, mib: Option<u32>) -> Result<Vec<Series>, Error> {
     let bench = Bench::new(setup, false)?;
-    let (runs, mib) = (bench.count(runs, 20, 3), bench.count(mib, 128, 16));
+    let runs = bench.count(runs, 20, 3);
+    let mib = bench.count(mib, 128, 16);
     (setup.progress)("starting the guests");
-    let peer = bench.peer.as_ref().map(|it| it.boot_with_disk());
-    let peer = peer.transpose()?;
+    let firecracker = bench
+        .firecracker
+        .as_ref()
+        .map(Firecracker::boot_with_disk)
+        .transpose()?;
     let sandbox = bench.builder().open()?.start()?;
-    let as_root = Program::code(Language::Bash, r#"exec sudo python3 -c "$1""#);
-    let service = as_root.args([SERVICE]).timeout(RUN_TIMEOUT * 100);
+    let service = Program::code(Language::Bash, r#"exec sudo python3 -c "$1""#)
+        .args([SERVICE])
+        .timeout(RUN_TIMEOUT * 100);
     thread::scope(|scope| {
         let running = scope.spawn(|| sandbox.run(&service));
         let measure = || {
-            let ours = reach(|| connect(&sandbox), || running.is_finished())?;
-            let mut links = vec![(System::Spacelet, ours)];
-            if let Some(peer) = &peer {
-                let _output = peer.submit(SERVICE)?;
-                let link = reach(|| peer.connect(PORT, ""), || false)?;
-                links.push((System::Firecracker, link));
+            let spacelet = connect_when_ready(|| connect(&sandbox), || running.is_finished())?;
+            let mut connections = vec![(System::Spacelet, spacelet)];
+            if let Some(firecracker) = &firecracker {
+                let _output = firecracker.submit(SERVICE)?;
+                let connection = connect_when_ready(|| firecracker.connect(PORT, ""), || false)?;
+                connections.push((System::Firecracker, connection));
             }
-            take_turns(&bench, &mut links, runs, mib as usize * MIB)
+            interleave(&bench, &mut connections, runs, mib as usize * MIB)
         };
         let measured = measure();
         // A service that failed has the better explanation, once it has had time to give it.
@@ -70,51 +76,57 @@ pub fn io(setup: &Setup, runs: Option<u32>, mib: Option<u32>) -> Result<Vec<Seri
     Ok(bench.finish())
 }
 
-fn connect(sandbox: &Sandbox) -> io::Result<Link> {
+fn connect(sandbox: &Sandbox) -> io::Result<Connection> {
     let stream = sandbox.connect_vsock(PORT).map_err(io::Error::other)?;
     stream.set_read_timeout(Some(RUN_TIMEOUT))?;
     Ok(BufReader::new(stream))
 }
 
 /// Connects until the service answers.
-fn reach(connect: impl Fn() -> io::Result<Link>, has_ended: impl Fn() -> bool) -> Result<Link> {
+fn connect_when_ready(
+    connect: impl Fn() -> io::Result<Connection>,
+    has_ended: impl Fn() -> bool,
+) -> Result<Connection> {
     let deadline = Instant::now() + RUN_TIMEOUT;
     while !has_ended() && Instant::now() < deadline {
-        if let Ok(mut link) = connect()
-            && read_line(&mut link).is_ok_and(|line| line == "ready\n")
+        if let Ok(mut connection) = connect()
+            && read_line(&mut connection).is_ok_and(|line| line == "ready\n")
         {
-            return Ok(link);
+            return Ok(connection);
         }
         thread::sleep(Duration::from_millis(200));
     }
     Err(io::ErrorKind::ConnectionRefused).during("reach the service in the guest")
 }
 
-/// Each kind's first transfer is not timed, and has its every byte checked. Summing would take
-/// longer than moving them, so the others are checked by their length.
-fn take_turns(bench: &Bench, links: &mut [(System, Link)], runs: u32, size: usize) -> Result<()> {
+/// The first transfer of each kind is not timed, and is verified with a checksum. A checksum takes
+/// longer than the transfer itself, so the timed transfers are checked only by their length.
+fn interleave(
+    bench: &Bench,
+    connections: &mut [(System, Connection)],
+    runs: u32,
+    size: usize,
+) -> Result<()> {
     let root_disk = bench.builder().files()?.root_disk;
     let pattern = Vec::from_iter((0..MIB).map(|index| (index % 251) as u8));
     for (case, measure, kind, block) in TRANSFERS {
         (bench.setup.progress)(&format!("timing {case}, {measure}"));
-        let (pattern, size) = (
-            &pattern[..block],
-            if block < MIB { size / 16 } else { size },
-        );
-        let (size, sum) = match kind {
-            "read" => sum_of_file(&root_disk, size, block).during("read the root disk")?,
-            _ => (size, sum_of_repeats(pattern, size)),
+        let pattern = &pattern[..block];
+        let size = if block < MIB { size / 16 } else { size };
+        let (size, checksum) = match kind {
+            "read" => checksum_of_file(&root_disk, size, block).during("read the root disk")?,
+            _ => (size, checksum_of_repeats(pattern, size)),
         };
-        let mut space = vec![1; block];
+        let mut buffer = vec![1; block];
         for run in 0..=runs {
-            for (system, link) in &mut *links {
+            for (system, connection) in &mut *connections {
                 let what = format!("{system:?}'s {case}, {measure}");
                 let start = Instant::now();
-                let answer = transfer(link, kind, size, pattern, &mut space, run == 0)
+                let answer = transfer(connection, kind, size, pattern, &mut buffer, run == 0)
                     .during(format_args!("time {what}"))?;
                 let speed = size as f64 / MIB as f64 / start.elapsed().as_secs_f64();
-                let sum = if run == 0 { sum } else { 0 };
-                check(what, answer.as_bytes(), &format!("{size} {sum}\n"))?;
+                let checksum = if run == 0 { checksum } else { 0 };
+                check(what, answer.as_bytes(), &format!("{size} {checksum}\n"))?;
                 if run > 0 {
                     bench.record_as("MiB/s", bench.label(*system, case, measure), speed);
                 }
@@ -124,48 +136,52 @@ fn take_turns(bench: &Bench, links: &mut [(System, Link)], runs: u32, size: usiz
     Ok(())
 }
 
-/// Returns the receiver's account of it: the bytes, and their sum or else 0.
+/// Returns the receiver's report: the number of bytes, and their checksum or else 0.
 fn transfer(
-    link: &mut Link,
+    connection: &mut Connection,
     kind: &str,
     size: usize,
     pattern: &[u8],
-    space: &mut [u8],
-    summed: bool,
+    buffer: &mut [u8],
+    with_checksum: bool,
 ) -> io::Result<String> {
     let block = pattern.len();
-    (link.get_mut()).write_all(format!("{kind} {size} {block} {summed}\n").as_bytes())?;
-    let mut sum = Hasher::new();
+    connection
+        .get_mut()
+        .write_all(format!("{kind} {size} {block} {with_checksum}\n").as_bytes())?;
+    let mut checksum = Hasher::new();
     for _ in 0..size / block {
         match kind {
-            "receive" => link.get_mut().write_all(pattern)?,
-            "send" => link.read_exact(space)?,
+            "receive" => connection.get_mut().write_all(pattern)?,
+            "send" => connection.read_exact(buffer)?,
             _ => break,
         }
-        if summed {
-            sum.update(space);
+        if with_checksum {
+            checksum.update(buffer);
         }
     }
-    let answer = read_line(link)?;
+    let answer = read_line(connection)?;
     Ok(match kind {
-        "send" => format!("{size} {}\n", sum.finalize()),
+        "send" => format!("{size} {}\n", checksum.finalize()),
         _ => answer,
     })
 }
 
-fn read_line(link: &mut Link) -> io::Result<String> {
+fn read_line(connection: &mut Connection) -> io::Result<String> {
     let mut line = String::new();
-    link.take(100).read_line(&mut line).map(|_| line)
+    connection.take(100).read_line(&mut line).map(|_| line)
 }
 
-fn sum_of_repeats(pattern: &[u8], size: usize) -> u32 {
-    let mut sum = Hasher::new();
-    (0..size / pattern.len()).for_each(|_| sum.update(pattern));
-    sum.finalize()
+fn checksum_of_repeats(pattern: &[u8], size: usize) -> u32 {
+    let mut checksum = Hasher::new();
+    for _ in 0..size / pattern.len() {
+        checksum.update(pattern);
+    }
+    checksum.finalize()
 }
 
-/// How many whole blocks' bytes the file has, up to `size`, and their sum.
-fn sum_of_file(path: &Path, size: usize, block: usize) -> io::Result<(usize, u32)> {
+/// The length and the checksum of the file's first `size` bytes, cut to whole blocks.
+fn checksum_of_file(path: &Path, size: usize, block: usize) -> io::Result<(usize, u32)> {
     let mut bytes = Vec::new();
     File::open(path)?
         .take(size as u64)

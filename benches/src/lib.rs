@@ -1,4 +1,6 @@
-//! The measurements behind `spacelet bench`. They go through the same calls as `spacelet run`.
+//! The measurements behind `spacelet bench`. They go through the same calls as `spacelet run`,
+//! and can interleave their samples with Firecracker's. A [`Report`] holds the raw samples, and
+//! gives them as tables, JSON, CSV or a plot.
 
 mod bench;
 mod contender;
@@ -9,12 +11,12 @@ mod fork;
 mod host;
 mod io;
 mod jobs;
-mod ours;
 mod report;
 mod restore;
 mod samples;
 mod soak;
-mod stage;
+mod spacelet;
+mod staging;
 
 pub use bench::Setup;
 pub use density::density;
@@ -27,5 +29,3 @@ pub use restore::{Part, Plan, restore};
 pub use samples::{Guest, Series};
 pub use soak::soak;
 pub use spacelet_vmm::host::Clock;
-
-// Only until `api/` imports it from there.

@@ -11,7 +11,7 @@ pub(crate) const TEARDOWN: &str = "teardown";
 pub(crate) const MILLISECONDS: &str = "ms";
 
 /// What ran in the VM.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Guest {
     /// The real template.
@@ -20,14 +20,14 @@ pub enum Guest {
     Probe,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum System {
     Spacelet,
     Firecracker,
 }
 
-/// The samples of one quantity, in the order of their taking.
+/// The samples of one quantity, in the order in which they were taken.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Series {
     #[serde(flatten)]
@@ -50,7 +50,7 @@ pub(crate) struct Label {
 }
 
 /// Nearest-rank percentiles, so each figure is a value that was measured.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Summary {
     pub(crate) p50: f64,
     pub(crate) p90: f64,
@@ -60,7 +60,7 @@ pub(crate) struct Summary {
 }
 
 impl Series {
-    /// Adds `value` to the series with this label, starting one if need be. So none is empty.
+    /// Adds `value` to the series with this label, which is created if need be. No series is empty.
     pub(crate) fn record(all: &mut Vec<Self>, label: Label, value: f64) {
         match all.iter_mut().find(|series| series.label == label) {
             Some(series) => series.values.push(value),
@@ -78,12 +78,11 @@ impl Series {
     }
 
     pub(crate) fn summary(&self) -> Summary {
-        let [p50, p90, p99, max] = [50, 90, 99, 100].map(|percent| self.percentile(percent));
         Summary {
-            p50,
-            p90,
-            p99,
-            max,
+            p50: self.percentile(50),
+            p90: self.percentile(90),
+            p99: self.percentile(99),
+            max: self.percentile(100),
             samples: self.values.len(),
         }
     }

@@ -12,8 +12,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::Result;
 
-/// Makes this binary our proxy's process.
-pub const SERVE: &str = "--serve";
+/// With this flag, the benchmark's binary runs Spacelet's proxy.
+pub const SERVE_FLAG: &str = "--serve";
 
 pub struct Contender {
     pub name: String,
@@ -25,15 +25,17 @@ impl Contender {
     pub fn spacelet(server: SocketAddr) -> Result<Self> {
         let address = free_address()?;
         let mut command = Command::new(env::current_exe()?);
-        command.args([SERVE, &address.to_string(), &server.to_string()]);
+        command.args([SERVE_FLAG, &address.to_string(), &server.to_string()]);
         Self::start("spacelet", address, &mut command)
     }
 
     pub fn tinyproxy(server: SocketAddr) -> Result<Self> {
-        let version = Command::new("tinyproxy").arg("-v").output();
-        let version = version.map_err(|error| {
-            format!("can't run tinyproxy: {error}; run: sudo apt-get install tinyproxy-bin")
-        })?;
+        let version = Command::new("tinyproxy")
+            .arg("-v")
+            .output()
+            .map_err(|error| {
+                format!("can't run tinyproxy: {error}; run: sudo apt-get install tinyproxy-bin")
+            })?;
         let address = free_address()?;
         let mut config = NamedTempFile::new()?;
         writeln!(config, "Listen {}\nPort {}", address.ip(), address.port())?;
@@ -93,7 +95,11 @@ async fn tunnel(proxy: Proxy, mut client: tokio::net::TcpStream) -> Option<()> {
     client.set_nodelay(true).ok()?;
     let mut head = Vec::with_capacity(256);
     while !head.ends_with(b"\r\n\r\n") {
-        client.read_buf(&mut head).await.ok().filter(|&n| n > 0)?;
+        client
+            .read_buf(&mut head)
+            .await
+            .ok()
+            .filter(|&length| length > 0)?;
     }
     let target = str::from_utf8(&head).ok()?.split(' ').nth(1)?;
     let (host, port) = target.rsplit_once(':')?;

@@ -23,7 +23,9 @@ const MIB: f64 = (1 << 20) as f64;
 fn main() -> ExitCode {
     let arguments = Vec::from_iter(env::args().skip(1));
     let result = match &arguments[..] {
-        [flag, address, server] if flag == contenders::SERVE => contenders::serve(address, server),
+        [flag, address, server] if flag == contenders::SERVE_FLAG => {
+            contenders::serve(address, server)
+        }
         // Only `cargo bench` passes this flag; `cargo test --all-targets` doesn't.
         all if all.iter().any(|argument| argument == "--bench") => compare(),
         _ => Ok(()),
@@ -44,10 +46,10 @@ fn compare() -> Result<()> {
         proxy: contender.address,
         server,
     });
-    take_turns(&clients, WARM_UP_CONNECTS, Client::connect)?;
-    let connects = take_turns(&clients, CONNECTS, Client::connect)?;
-    let downloads = take_turns(&clients, TRANSFERS, Client::download)?;
-    let uploads = take_turns(&clients, TRANSFERS, Client::upload)?;
+    interleave(&clients, WARM_UP_CONNECTS, Client::connect)?;
+    let connects = interleave(&clients, CONNECTS, Client::connect)?;
+    let downloads = interleave(&clients, TRANSFERS, Client::download)?;
+    let uploads = interleave(&clients, TRANSFERS, Client::upload)?;
 
     println!("CONNECT proxies on loopback, native time");
     println!("  connect: up to the server's first reply, {CONNECTS} samples");
@@ -71,7 +73,7 @@ fn compare() -> Result<()> {
 }
 
 /// Each client's sorted times. Who goes first changes every round.
-fn take_turns(
+fn interleave(
     clients: &[Client; 2],
     rounds: usize,
     measure: fn(&Client) -> Result<Duration>,
@@ -82,7 +84,9 @@ fn take_turns(
             times[index].push(measure(&clients[index])?);
         }
     }
-    times.iter_mut().for_each(|times| times.sort_unstable());
+    for samples in &mut times {
+        samples.sort_unstable();
+    }
     Ok(times)
 }
 

@@ -90,7 +90,7 @@ impl Client {
         let mut reply = [0];
         stream.read_exact(&mut reply)?;
         let time = start.elapsed();
-        // Waiting for the close keeps one proxy's cleaning up out of the other's turn.
+        // Waiting for the close keeps one proxy's cleaning up out of the other's sample.
         if reply != [job] || stream.read(&mut reply)? != 0 {
             return Err("the server's reply arrived changed".into());
         }
@@ -102,7 +102,8 @@ impl Client {
         stream.set_nodelay(true)?;
         let request = format!("CONNECT {0} HTTP/1.1\r\nHost: {0}\r\n\r\n", self.server);
         stream.write_all(request.as_bytes())?;
-        let (mut head, mut buffer) = (String::new(), [0; 256]);
+        let mut head = String::new();
+        let mut buffer = [0; 256];
         while !head.ends_with("\r\n\r\n") {
             match stream.read(&mut buffer)? {
                 0 => break,

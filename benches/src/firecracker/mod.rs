@@ -1,11 +1,11 @@
-//! The peer: a Firecracker binary that the user supplies, on our kernel and root disk.
+//! Runs a Firecracker binary that the user supplies, on our kernel and root disk.
 //!
-//! Where there is a choice, it is made in the peer's favour. `docs/benchmarks.md` lists each.
+//! Where there is a choice, it is made in Firecracker's favour. `docs/benchmarks.md` lists each.
 
 mod process;
 
 use std::fs::File;
-use std::io::{self};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use spacelet_machine::arch::probe;
+use spacelet_store::sparse;
 use spacelet_vmm::{Language, TemplateFiles};
 
-use self::process::{Launch, Process};
-use crate::contender::{Contender, Machine, Peer, Started, TIME_IN_POOL, Times};
+use self::process::{PreparedProcess, Process};
+use crate::contender::{Contender, Machine, RunningGuest, Started, TIME_IN_POOL, Times};
 use crate::error::{During, Result, check};
 use crate::jobs::{JAVASCRIPT, Job, PYTHON, UNTRAINED};
 use crate::samples::{COLD_BOOT, FIRST_REPLY, FIRST_RESULT, RESTORE, System};
-use crate::stage::copy_sparse;
 
 const PYTHON_LISTENER: &str = include_str!("../../guest/listener.py");
 const NODE_LISTENER: &str = include_str!("../../guest/listener.js");
@@ -36,31 +36,31 @@ const PROBE: &[u8] = &[0xf4, 0xeb, 0xfd];
 const SECTOR: usize = 512;
 const WARM_UP_CALLS: usize = 3;
 /// Long enough for a guest to fall idle.
-const SETTLING: Duration = Duration::from_millis(200);
+const SETTLE_TIME: Duration = Duration::from_millis(200);
 
 pub(crate) struct Firecracker {
     binary: PathBuf,
     files: TemplateFiles,
-    listener: Unnamed,
+    listener: TempFile,
     cpus: u8,
     memory: u64,
-    /// On the file system that holds our own snapshots.
+    /// The folder for snapshots, on the file system that holds our own snapshots.
     folder: PathBuf,
 }
 
 pub(crate) struct Snapshot {
-    state: Unnamed,
-    memory: Unnamed,
+    state: TempFile,
+    memory: TempFile,
 }
 
-/// A file that a child can open, and that no interruption leaves behind.
-struct Unnamed(File);
+/// An unnamed file, which a child opens through `/proc`. No interruption leaves it behind.
+struct TempFile(File);
 
-impl Unnamed {
+impl TempFile {
     fn new(folder: &Path, mut contents: impl io::Read) -> Result<Self> {
-        let file = tempfile::tempfile_in(folder)
-            .and_then(|mut file| io::copy(&mut contents, &mut file).map(|_| Self(file)));
-        file.during(format_args!("make a file in {folder:?}"))
+        tempfile::tempfile_in(folder)
+            .and_then(|mut file| io::copy(&mut contents, &mut file).map(|_| Self(file)))
+            .during(format_args!("make a file in {folder:?}"))
     }
 
     fn path(&self) -> PathBuf {
@@ -78,41 +78,47 @@ impl Firecracker {
     pub(crate) fn new(
         binary: PathBuf,
         files: TemplateFiles,
-        (cpus, memory): (u8, u64),
-        folder: PathBuf,
+        cpus: u8,
+        memory: u64,
+        folder: &Path,
     ) -> Result<Self> {
         let mut source = PYTHON_LISTENER.as_bytes().to_vec();
         source.resize(source.len().next_multiple_of(SECTOR), b'\n');
         Ok(Self {
             binary,
             files,
-            listener: Unnamed::new(&folder, source.as_slice())?,
+            listener: TempFile::new(folder, source.as_slice())?,
             cpus,
             memory,
-            folder,
+            folder: folder.into(),
         })
     }
 
-    /// A snapshot with a warm listener for `language`, or with none of the probe guest.
+    /// A snapshot with a warm listener for `language`. With no language, a snapshot of the probe
+    /// guest.
     pub(crate) fn snapshot(&self, language: Option<Language>) -> Result<Snapshot> {
-        let probe = Unnamed::new(&self.folder, probe::elf(PROBE).as_slice())?;
-        let kernel = language.map_or(probe.path(), |_| self.files.kernel.clone());
+        let probe = TempFile::new(&self.folder, probe::elf(PROBE).as_slice())?;
+        let kernel = if language.is_some() {
+            self.files.kernel.clone()
+        } else {
+            probe.path()
+        };
         let config = self.config(&kernel, None);
-        let mut process = Launch::new(&self.binary, Some(&config), true)?.spawn()?;
+        let mut process = PreparedProcess::new(&self.binary, Some(&config), true)?.spawn()?;
         let api = process.await_api()?;
         if let Some(language) = language {
             process.await_boot()?;
             warm_up(&process, language)?;
         }
-        thread::sleep(SETTLING);
+        thread::sleep(SETTLE_TIME);
         let snapshot = Snapshot {
-            state: Unnamed::new(&self.folder, io::empty())?,
-            memory: Unnamed::new(&self.folder, io::empty())?,
+            state: TempFile::new(&self.folder, io::empty())?,
+            memory: TempFile::new(&self.folder, io::empty())?,
         };
         let [state, memory] = snapshot.paths();
         process.request(&api, "PATCH /vm", &json!({"state": "Paused"}))?;
-        let order = json!({"snapshot_path": state, "mem_file_path": memory});
-        process.request(&api, "PUT /snapshot/create", &order)?;
+        let body = json!({"snapshot_path": state, "mem_file_path": memory});
+        process.request(&api, "PUT /snapshot/create", &body)?;
         Ok(snapshot)
     }
 
@@ -127,11 +133,15 @@ impl Firecracker {
             if let Some(job) = job {
                 let [reply, result] = process.run(job)?.map(|at| at - times.requested);
                 let restore = times.clocks[0].1;
-                (times.clocks).extend([(FIRST_REPLY, reply), (FIRST_RESULT, result)]);
-                times.phases.push(("to the first reply", reply - restore));
-                times.phases.push(("to the result", result - reply));
+                times
+                    .clocks
+                    .extend([(FIRST_REPLY, reply), (FIRST_RESULT, result)]);
+                times.phases.extend([
+                    ("to the first reply", reply - restore),
+                    ("to the result", result - reply),
+                ]);
             }
-            let machine = Machine::Peer(Box::new(process));
+            let machine = Machine::Firecracker(Box::new(process));
             Ok(Started { times, machine })
         })
     }
@@ -141,27 +151,27 @@ impl Firecracker {
         Contender::new(System::Firecracker, move || {
             let (process, _) = self.restore(&snapshot)?;
             thread::sleep(TIME_IN_POOL);
-            finish(process, job, Instant::now(), FIRST_RESULT)
+            run_job(process, job, Instant::now(), FIRST_RESULT)
         })
     }
 
     pub(crate) fn booting<'a>(&'a self, job: &'a Job) -> Contender<'a> {
         Contender::new(System::Firecracker, move || {
             let config = self.config(&self.files.kernel, None);
-            let launch = Launch::new(&self.binary, Some(&config), false)?;
+            let prepared = PreparedProcess::new(&self.binary, Some(&config), false)?;
             let requested = Instant::now();
-            let mut process = launch.spawn()?;
+            let mut process = prepared.spawn()?;
             process.await_boot()?;
-            finish(process, job, requested, COLD_BOOT)
+            run_job(process, job, requested, COLD_BOOT)
         })
     }
 
     /// Boots a machine that has a copy of our empty writable disk at `/mnt`.
     pub(crate) fn boot_with_disk(&self) -> Result<Process> {
-        let disk = Unnamed::new(&self.folder, io::empty())?;
+        let disk = TempFile::new(&self.folder, io::empty())?;
         copy_sparse(&self.files.blank_disk, &disk.0).during("copy the writable disk")?;
         let config = self.config(&self.files.kernel, Some(&disk.path()));
-        let mut process = Launch::new(&self.binary, Some(&config), false)?.spawn()?;
+        let mut process = PreparedProcess::new(&self.binary, Some(&config), false)?.spawn()?;
         process.await_boot()?;
         let mount = "mount -t ext4 -o noatime,nobarrier,noinit_itable /dev/vdc /mnt";
         let (_, status) = process.call(&format!("import os; print(os.system('{mount}'))"))?;
@@ -170,17 +180,17 @@ impl Firecracker {
 
     fn restore(&self, snapshot: &Snapshot) -> Result<(Process, Times)> {
         let [state, memory] = snapshot.paths();
-        let order = json!({
+        let body = json!({
             "snapshot_path": state,
             "mem_backend": {"backend_type": "File", "backend_path": memory},
             "resume_vm": true,
         });
-        let launch = Launch::new(&self.binary, None, true)?;
+        let prepared = PreparedProcess::new(&self.binary, None, true)?;
         let requested = Instant::now();
-        let mut process = launch.spawn()?;
+        let mut process = prepared.spawn()?;
         let api = process.await_api()?;
         let listening = requested.elapsed();
-        process.request(&api, "PUT /snapshot/load", &order)?;
+        process.request(&api, "PUT /snapshot/load", &body)?;
         let restore = requested.elapsed();
         let times = Times {
             requested,
@@ -216,7 +226,12 @@ impl Firecracker {
     }
 }
 
-fn finish(process: Process, job: &Job, requested: Instant, clock: &'static str) -> Result<Started> {
+fn run_job(
+    process: Process,
+    job: &Job,
+    requested: Instant,
+    clock: &'static str,
+) -> Result<Started> {
     let [_, result] = process.run(job)?;
     Ok(Started {
         times: Times {
@@ -224,8 +239,14 @@ fn finish(process: Process, job: &Job, requested: Instant, clock: &'static str) 
             clocks: vec![(clock, result - requested)],
             phases: Vec::new(),
         },
-        machine: Machine::Peer(Box::new(process)),
+        machine: Machine::Firecracker(Box::new(process)),
     })
+}
+
+fn copy_sparse(from: &Path, to: &File) -> io::Result<()> {
+    let from = File::open(from)?;
+    to.set_len(from.metadata()?.len())?;
+    sparse::copy(&from, sparse::ranges_with_data(&from)?, to)
 }
 
 /// Leaves a listener for `language` that has served calls, and the files that the jobs read in
@@ -249,7 +270,7 @@ fn warm_up(process: &Process, language: Language) -> Result<()> {
     (0..WARM_UP_CALLS).try_for_each(|_| process.run(job).map(drop))
 }
 
-impl Peer for Process {
+impl RunningGuest for Process {
     fn check_alive(&self) -> Result<()> {
         self.run(&PYTHON).map(drop)
     }

@@ -18,53 +18,59 @@ use crate::jobs::{Job, RUN_TIMEOUT};
 
 /// These are relative to the process's own folder, so that clones of one snapshot don't collide.
 pub(super) const VSOCK: &str = "vsock";
-const KNOCKS: &str = "vsock_1";
+/// The guest's listener connects here once it has started.
+const BOOT_SOCKET: &str = "vsock_1";
 const API: &str = "api";
 const CONFIG: &str = "config.json";
 const LOG: &str = "log";
 const LISTENER_PORT: u32 = 5;
-/// Nothing says when the API's socket is ready, so it is tried this often.
-const RETRY: Duration = Duration::from_micros(50);
+/// Firecracker doesn't signal when its API socket is ready, so the socket is tried this often.
+const RETRY_INTERVAL: Duration = Duration::from_micros(50);
 
-/// All that can be done for a process ahead of its clock.
-pub(super) struct Launch {
+/// A command and its folder, made ready before the clock starts.
+pub(super) struct PreparedProcess {
     command: Command,
     folder: TempDir,
-    knocks: Option<UnixListener>,
+    boot_listener: Option<UnixListener>,
 }
 
 /// Dropping it kills the process, and waits for its end.
 pub(crate) struct Process {
     child: Child,
     folder: TempDir,
-    knocks: Option<UnixListener>,
+    boot_listener: Option<UnixListener>,
 }
 
-impl Launch {
+impl PreparedProcess {
     /// The process will boot `config` if there is one.
     pub(super) fn new(binary: &Path, config: Option<&Value>, with_api: bool) -> Result<Self> {
         let prepare = || {
             let folder = TempDir::with_prefix("spacelet-bench-")?;
             let log = File::create(folder.path().join(LOG))?;
             let mut command = Command::new(binary);
-            command.current_dir(&folder).env_clear();
-            command.stdin(Stdio::null());
-            command.stdout(log.try_clone()?).stderr(log);
-            command.args(["--level", "Error"]);
-            match with_api {
-                true => command.args(["--api-sock", API]),
-                false => command.arg("--no-api"),
-            };
-            let mut knocks = None;
+            command
+                .current_dir(&folder)
+                .env_clear()
+                .args(["--level", "Error"]);
+            command
+                .stdin(Stdio::null())
+                .stdout(log.try_clone()?)
+                .stderr(log);
+            if with_api {
+                command.args(["--api-sock", API]);
+            } else {
+                command.arg("--no-api");
+            }
+            let mut boot_listener = None;
             if let Some(config) = config {
                 fs::write(folder.path().join(CONFIG), config.to_string())?;
                 command.args(["--config-file", CONFIG]);
-                knocks = Some(UnixListener::bind(folder.path().join(KNOCKS))?);
+                boot_listener = Some(UnixListener::bind(folder.path().join(BOOT_SOCKET))?);
             }
             io::Result::Ok(Self {
                 command,
                 folder,
-                knocks,
+                boot_listener,
             })
         };
         prepare().during("make a folder for Firecracker")
@@ -74,14 +80,15 @@ impl Launch {
         Ok(Process {
             child: self.command.spawn().during("start Firecracker")?,
             folder: self.folder,
-            knocks: self.knocks,
+            boot_listener: self.boot_listener,
         })
     }
 }
 
 impl Process {
     pub(super) fn await_api(&mut self) -> Result<UnixStream> {
-        let (path, deadline) = (self.folder.path().join(API), Instant::now() + RUN_TIMEOUT);
+        let path = self.folder.path().join(API);
+        let deadline = Instant::now() + RUN_TIMEOUT;
         for attempt in 1u64.. {
             if let Ok(stream) = UnixStream::connect(&path) {
                 return Ok(stream);
@@ -90,7 +97,7 @@ impl Process {
             if has_ended || Instant::now() > deadline {
                 break;
             }
-            thread::sleep(RETRY);
+            thread::sleep(RETRY_INTERVAL);
         }
         Err(self.failure("opened no API socket"))
     }
@@ -101,7 +108,8 @@ impl Process {
         let length = body.len();
         let request = format!("{line} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}");
         let mut answer = [0; 2048];
-        let length = (api.set_read_timeout(Some(RUN_TIMEOUT)))
+        let length = api
+            .set_read_timeout(Some(RUN_TIMEOUT))
             .and_then(|()| api.write_all(request.as_bytes()))
             .and_then(|()| api.read(&mut answer))
             .map_err(|error| self.failure(&format!("gave no answer to {line} ({error})")))?;
@@ -111,18 +119,18 @@ impl Process {
         }
     }
 
-    /// Waits until the guest's listener says that it is there.
+    /// Waits until the guest's listener connects to the host.
     pub(super) fn await_boot(&mut self) -> Result<()> {
-        let wait = |knocks: UnixListener| {
-            let ended = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
+        let wait = |boot_listener: UnixListener| {
+            let pidfd = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
             let mut watched = [
-                PollFd::new(&knocks, PollFlags::IN),
-                PollFd::new(&ended, PollFlags::IN),
+                PollFd::new(&boot_listener, PollFlags::IN),
+                PollFd::new(&pidfd, PollFlags::IN),
             ];
             poll(&mut watched, Timespec::try_from(RUN_TIMEOUT).ok().as_ref())?;
             io::Result::Ok(watched[0].revents().contains(PollFlags::IN))
         };
-        match self.knocks.take().map(wait) {
+        match self.boot_listener.take().map(wait) {
             Some(Ok(true)) => Ok(()),
             _ => Err(self.failure("did not boot its guest")),
         }
@@ -137,25 +145,29 @@ impl Process {
         let mut stream = UnixStream::connect(self.folder.path().join(VSOCK))?;
         stream.set_read_timeout(Some(RUN_TIMEOUT))?;
         stream.write_all(format!("CONNECT {port}\n{first_bytes}").as_bytes())?;
-        let (mut stream, mut line) = (BufReader::new(stream), String::new());
-        stream.read_line(&mut line)?;
-        match line.starts_with("OK ") {
-            true => Ok(stream),
-            false => Err(io::ErrorKind::ConnectionRefused.into()),
+        let mut reader = BufReader::new(stream);
+        let mut line = String::new();
+        reader.read_line(&mut line)?;
+        if line.starts_with("OK ") {
+            Ok(reader)
+        } else {
+            Err(io::ErrorKind::ConnectionRefused.into())
         }
     }
 
     /// Gives `code` to the listener, and returns the stream on which its output will come.
     pub(crate) fn submit(&self, code: &str) -> Result<BufReader<UnixStream>> {
-        (self.connect(LISTENER_PORT, &format!("{code}\0")))
+        self.connect(LISTENER_PORT, &format!("{code}\0"))
             .map_err(|error| self.failure(&format!("did not reach its guest ({error})")))
     }
 
     /// Runs `code`. Returns when the guest's kernel accepted the connection, and the output.
     pub(super) fn call(&self, code: &str) -> Result<(Instant, Vec<u8>)> {
         let mut stream = self.submit(code)?;
-        let (accepted, mut output) = (Instant::now(), Vec::new());
-        (stream.read_until(0, &mut output))
+        let accepted = Instant::now();
+        let mut output = Vec::new();
+        stream
+            .read_until(0, &mut output)
             .map_err(|error| self.failure(&format!("gave no result ({error})")))?;
         output.pop_if(|last| *last == 0);
         Ok((accepted, output))
@@ -164,9 +176,9 @@ impl Process {
     /// Returns when the guest's kernel accepted the connection, and when the right result came.
     pub(crate) fn run(&self, job: &Job) -> Result<[Instant; 2]> {
         let (accepted, output) = self.call(job.code)?;
-        let moments = [accepted, Instant::now()];
+        let instants = [accepted, Instant::now()];
         let what = format_args!("Firecracker's {:?}", job.name);
-        check(what, &output, job.output).map(|()| moments)
+        check(what, &output, job.output).map(|()| instants)
     }
 
     fn failure(&self, what: &str) -> Error {

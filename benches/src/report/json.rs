@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Report, grouped, plain};
+use super::{Report, cell_text, group_by};
 use crate::jobs::{PROBE, PYTHON};
 use crate::samples::{COLD_BOOT, FIRST_REPLY, FIRST_RESULT, RESTORE, Series};
 
@@ -14,7 +14,9 @@ impl Report {
     /// One run for each system, clock, guest and use of a pool. Its four clocks are those of
     /// `print(1+1)`, one sandbox at a time, and `figures` has all that was measured.
     pub fn summary(&self) -> Value {
-        let runs = grouped(&self.series, |it| (it.system, it.clock, it.guest, it.pool));
+        let runs = group_by(&self.series, |label| {
+            (label.system, label.clock, label.guest, label.pool)
+        });
         let runs = runs.iter().map(|((system, clock, guest, pool), series)| {
             json!({
                 "system": system,
@@ -33,26 +35,40 @@ impl Report {
 
     /// A row for each sample, which also has the host's details.
     pub fn csv(&self) -> String {
-        let names = (LABEL_COLUMNS.iter().chain(&["sample", "value"])).map(|it| it.to_string());
-        let mut text = row(names.chain(self.host.keys().map(|name| format!("host.{name}"))));
+        let mut csv = Vec::new();
+        self.write_csv(&mut csv)
+            .expect("rows of equal length go to memory");
+        String::from_utf8_lossy(&csv).into_owned()
+    }
+
+    fn write_csv(&self, out: &mut Vec<u8>) -> csv::Result<()> {
+        let mut writer = csv::Writer::from_writer(out);
+        let names = LABEL_COLUMNS
+            .into_iter()
+            .chain(["sample", "value"])
+            .map(String::from);
+        writer.write_record(names.chain(self.host.keys().map(|name| format!("host.{name}"))))?;
         for series in &self.series {
             let label = json!(series.label);
             for (index, value) in series.values.iter().enumerate() {
-                let cells = LABEL_COLUMNS.iter().map(|name| plain(&label[name]));
-                let cells = cells.chain([index.to_string(), value.to_string()]);
-                text += &row(cells.chain(self.host.values().map(plain)));
+                let cells = LABEL_COLUMNS
+                    .iter()
+                    .map(|name| cell_text(&label[name]))
+                    .chain([index.to_string(), value.to_string()])
+                    .chain(self.host.values().map(cell_text));
+                writer.write_record(cells)?;
             }
         }
-        text
+        Ok(writer.flush()?)
     }
 }
 
 fn headline(series: &[&Series], measure: &str) -> Option<Value> {
-    let is_it = |series: &&&Series| {
+    let is_headline = |series: &&&Series| {
         let label = &series.label;
         [PYTHON.name, PROBE].contains(&&*label.case) && label.measure == measure && !label.phase
     };
-    let summary = series.iter().find(is_it)?.summary();
+    let summary = series.iter().find(is_headline)?.summary();
     Some(json!({
         "p50_ms": summary.p50,
         "p90_ms": summary.p90,
@@ -63,18 +79,16 @@ fn headline(series: &[&Series], measure: &str) -> Option<Value> {
 }
 
 fn figure(series: &Series) -> Value {
-    let (mut figure, label) = (json!(series.summary()), &series.label);
-    figure["case"] = json!(label.case);
-    figure["measure"] = json!(label.measure);
-    figure["phase"] = json!(label.phase);
-    figure["unit"] = json!(label.unit);
-    figure
-}
-
-fn row(cells: impl Iterator<Item = String>) -> String {
-    let quoted = cells.map(|cell| match cell.contains([',', '"', '\n', '\r']) {
-        true => format!("\"{}\"", cell.replace('"', "\"\"")),
-        false => cell,
-    });
-    Vec::from_iter(quoted).join(",") + "\n"
+    let summary = series.summary();
+    json!({
+        "p50": summary.p50,
+        "p90": summary.p90,
+        "p99": summary.p99,
+        "max": summary.max,
+        "samples": summary.samples,
+        "case": series.label.case,
+        "measure": series.label.measure,
+        "phase": series.label.phase,
+        "unit": series.label.unit,
+    })
 }

@@ -7,7 +7,9 @@ mod table;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use spacelet_vmm::host::Clock;
@@ -23,18 +25,14 @@ pub struct Report {
     pub series: Vec<Series>,
 }
 
-/// Gathers those with the same key, and keeps the order of first appearance.
-fn grouped<'a, K: PartialEq>(
+/// Groups series by a key of their label, in the order of first appearance.
+fn group_by<'a, K: Hash + Eq>(
     series: impl IntoIterator<Item = &'a Series>,
     key: impl Fn(&'a Label) -> K,
-) -> Vec<(K, Vec<&'a Series>)> {
-    let mut groups: Vec<(K, Vec<&Series>)> = Vec::new();
+) -> IndexMap<K, Vec<&'a Series>> {
+    let mut groups = IndexMap::<K, Vec<_>>::new();
     for series in series {
-        let key = key(&series.label);
-        match groups.iter_mut().find(|group| group.0 == key) {
-            Some(group) => group.1.push(series),
-            None => groups.push((key, vec![series])),
-        }
+        groups.entry(key(&series.label)).or_default().push(series);
     }
     groups
 }
@@ -59,13 +57,15 @@ fn case_name(label: &Label) -> String {
 
 /// To three significant digits, or to a whole number if that is more.
 fn rounded(value: f64) -> String {
-    let decimals = [99.95, 9.995, 0.9995].iter();
-    let decimals = decimals.filter(|bound| value.abs() < **bound).count();
+    let decimals = [99.95, 9.995, 0.9995]
+        .iter()
+        .filter(|bound| value.abs() < **bound)
+        .count();
     format!("{value:.decimals$}")
 }
 
 /// A string without its quotes, and nothing for null.
-fn plain(value: &Value) -> String {
+fn cell_text(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),

@@ -2,21 +2,23 @@
 
 use std::fmt;
 
-use super::{Report, case_name, grouped, heading, plain, rounded};
+use super::{Report, case_name, cell_text, group_by, heading, rounded};
 use crate::samples::{Series, System};
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let detail = |name| self.host.get(name).map(plain).unwrap_or_default();
+        let detail = |name| self.host.get(name).map(cell_text).unwrap_or_default();
         let [cpu, cores, kernel, build] = ["cpu", "cores", "kernel", "build"].map(detail);
-        let [cpus, mib, peer] = ["guest_cpus", "guest_memory_mib", "firecracker"].map(detail);
+        let [cpus, mib, firecracker] =
+            ["guest_cpus", "guest_memory_mib", "firecracker"].map(detail);
         write!(out, "{cpu}, {cores} cores, Linux {kernel}; a {build} build")?;
-        if !peer.is_empty() {
-            write!(out, "; Firecracker {peer}")?;
+        if !firecracker.is_empty() {
+            write!(out, "; Firecracker {firecracker}")?;
         }
         writeln!(out, "; guests of {cpus} vCPU and {mib} MiB.")?;
-        for ((clock, guest), series) in grouped(&self.series, |it| (it.clock, it.guest)) {
-            let (phases, totals): (Vec<_>, _) = series.into_iter().partition(|it| it.label.phase);
+        for ((clock, guest), series) in group_by(&self.series, |label| (label.clock, label.guest)) {
+            let (phases, totals): (Vec<_>, _) =
+                series.into_iter().partition(|series| series.label.phase);
             writeln!(out, "\n{}:\n", heading(clock, guest))?;
             write_table(out, &totals_table(totals))?;
             if !phases.is_empty() {
@@ -33,23 +35,32 @@ type Table = Vec<Vec<String>>;
 const TEXT_COLUMNS: usize = 2;
 
 fn totals_table(series: Vec<&Series>) -> Table {
-    let has_peer = (series.iter()).any(|it| it.label.system == System::Firecracker);
+    let has_firecracker = series
+        .iter()
+        .any(|series| series.label.system == System::Firecracker);
     let mut names = vec!["Case", "Measure", "p50", "p90", "p99", "Max", "Samples"];
-    if has_peer {
+    if has_firecracker {
         names.extend(["Firecracker p50", "Its p99", "Ours / its"]);
     }
     let mut table = vec![Vec::from_iter(names.iter().map(|name| name.to_string()))];
-    for ((case, measure, unit), both) in
-        grouped(series, |it| (case_name(it), &it.measure, &it.unit))
-    {
-        let of = |system| Some(both.iter().find(|it| it.label.system == system)?.summary());
+    for ((case, measure, unit), group) in group_by(series, |label| {
+        (case_name(label), &label.measure, &label.unit)
+    }) {
+        let summary_of = |system| {
+            Some(
+                group
+                    .iter()
+                    .find(|series| series.label.system == system)?
+                    .summary(),
+            )
+        };
         let mut row = vec![case, format!("{measure}, {unit}")];
-        if let Some(ours) = of(System::Spacelet) {
+        if let Some(ours) = summary_of(System::Spacelet) {
             row.extend([ours.p50, ours.p90, ours.p99, ours.max].map(rounded));
             row.push(ours.samples.to_string());
-            if let Some(peer) = of(System::Firecracker) {
-                row.extend([peer.p50, peer.p99].map(rounded));
-                let ratio = Some(ours.p50 / peer.p50).filter(|ratio| ratio.is_finite());
+            if let Some(firecracker) = summary_of(System::Firecracker) {
+                row.extend([firecracker.p50, firecracker.p99].map(rounded));
+                let ratio = Some(ours.p50 / firecracker.p50).filter(|ratio| ratio.is_finite());
                 row.extend(ratio.map(|ratio| format!("{ratio:.2}")));
             }
         }
@@ -60,16 +71,19 @@ fn totals_table(series: Vec<&Series>) -> Table {
 }
 
 fn phases_table(series: Vec<&Series>) -> Table {
-    let cases = grouped(series.iter().copied(), case_name);
+    let cases = group_by(series.iter().copied(), case_name);
     let mut names = vec!["System".into(), "Phase".into()];
-    names.extend(cases.iter().map(|(case, _)| format!("{case}, p50 ms")));
+    names.extend(cases.keys().map(|case| format!("{case}, p50 ms")));
     let mut table = vec![names];
-    let by_system = grouped(series, |it| it.system).into_iter();
-    let series = by_system.flat_map(|(_, series)| series);
-    for ((system, phase), series) in grouped(series, |it| (it.system, &it.measure)) {
+    let series = group_by(series, |label| label.system)
+        .into_values()
+        .flatten();
+    for ((system, phase), series) in group_by(series, |label| (label.system, &label.measure)) {
         let mut row = vec![format!("{system:?}"), phase.clone()];
-        row.extend(cases.iter().map(|(case, _)| {
-            let found = series.iter().find(|it| case_name(&it.label) == *case);
+        row.extend(cases.keys().map(|case| {
+            let found = series
+                .iter()
+                .find(|series| case_name(&series.label) == *case);
             found.map_or(String::new(), |series| rounded(series.summary().p50))
         }));
         table.push(row);
@@ -82,9 +96,10 @@ fn write_table(out: &mut fmt::Formatter<'_>, table: &Table) -> fmt::Result {
     let widths = Vec::from_iter((0..table[0].len()).filter_map(width));
     for (index, row) in table.iter().enumerate() {
         for (column, (cell, &width)) in row.iter().zip(&widths).enumerate() {
-            match column < TEXT_COLUMNS {
-                true => write!(out, "| {cell:<width$} ")?,
-                false => write!(out, "| {cell:>width$} ")?,
+            if column < TEXT_COLUMNS {
+                write!(out, "| {cell:<width$} ")?;
+            } else {
+                write!(out, "| {cell:>width$} ")?;
             }
         }
         writeln!(out, "|")?;

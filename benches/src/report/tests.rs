@@ -33,27 +33,27 @@ fn report() -> Report {
 
 #[test]
 fn percentiles_are_by_nearest_rank() {
-    let of = |count| {
+    let percentiles_of = |count| {
         let summary = series(System::Spacelet, "", "", count).summary();
         [summary.p50, summary.p90, summary.p99, summary.max]
     };
-    assert_eq!(of(200), [100.0, 180.0, 198.0, 200.0]);
-    assert_eq!(of(5), [3.0, 5.0, 5.0, 5.0]);
-    assert_eq!(of(1), [1.0; 4]);
+    assert_eq!(percentiles_of(200), [100.0, 180.0, 198.0, 200.0]);
+    assert_eq!(percentiles_of(5), [3.0, 5.0, 5.0, 5.0]);
+    assert_eq!(percentiles_of(1), [1.0; 4]);
 }
 
 #[test]
 fn a_run_has_the_clocks_of_plain_python_and_null_for_the_rest() {
     let summary = report().summary();
-    let [ours, peer] = summary["runs"].as_array().unwrap().as_slice() else {
+    let [spacelet, firecracker] = summary["runs"].as_array().unwrap().as_slice() else {
         panic!("{summary}");
     };
-    assert_eq!(ours["system"], "spacelet");
-    assert_eq!(ours["restore"]["p50_ms"], 100.0);
-    assert_eq!(ours.get("first_result"), Some(&Value::Null));
-    assert_eq!(ours["figures"].as_array().unwrap().len(), 3);
-    assert_eq!(peer["system"], "firecracker");
-    assert_eq!(peer["restore"]["p99_ms"], 792.0);
+    assert_eq!(spacelet["system"], "spacelet");
+    assert_eq!(spacelet["restore"]["p50_ms"], 100.0);
+    assert_eq!(spacelet.get("first_result"), Some(&Value::Null));
+    assert_eq!(spacelet["figures"].as_array().unwrap().len(), 3);
+    assert_eq!(firecracker["system"], "firecracker");
+    assert_eq!(firecracker["restore"]["p99_ms"], 792.0);
 }
 
 #[test]

@@ -12,40 +12,46 @@ use crate::contender::Contender;
 use crate::error::{During, Result};
 use crate::firecracker::{Firecracker, Snapshot};
 use crate::jobs::Job;
-use crate::ours;
 use crate::samples::Guest;
-use crate::stage::evict;
+use crate::spacelet;
+use crate::staging::{drop_from_page_cache, temporary_folder};
 
-pub(crate) struct Sources<'a> {
+pub(crate) struct Snapshots<'a> {
     bench: &'a Bench<'a>,
     template: OnceCell<Template>,
     probe_folder: OnceCell<TempDir>,
-    peer_snapshots: RefCell<Vec<(Option<Language>, Arc<Snapshot>)>>,
+    firecracker_snapshots: RefCell<Vec<(Option<Language>, Arc<Snapshot>)>>,
 }
 
-impl<'a> Sources<'a> {
+impl<'a> Snapshots<'a> {
     pub(crate) fn new(bench: &'a Bench<'a>) -> Self {
         Self {
             bench,
             template: OnceCell::new(),
             probe_folder: OnceCell::new(),
-            peer_snapshots: RefCell::default(),
+            firecracker_snapshots: RefCell::default(),
         }
     }
 
-    /// Spacelet first, then the peer if there is one.
+    /// Spacelet first, then Firecracker if it was given.
     pub(crate) fn restoring(&self, job: Option<&'a Job>) -> Result<Vec<Contender<'a>>> {
-        let mut all = vec![ours::restoring(self.template()?, job)];
-        all.extend((self.peer(job)?).map(|(peer, snapshot)| peer.restoring(snapshot, job)));
-        Ok(all)
+        let mut contenders = vec![spacelet::restoring(self.template()?, job)];
+        contenders.extend(
+            self.firecracker(job)?
+                .map(|(firecracker, snapshot)| firecracker.restoring(snapshot, job)),
+        );
+        Ok(contenders)
     }
 
     pub(super) fn pooled(&self, job: &'a Job) -> Result<Vec<Contender<'a>>> {
         self.template()?;
         let template = self.bench.builder().pool(job.language, 1).open()?;
-        let mut all = vec![ours::pooled(template, job)];
-        all.extend((self.peer(Some(job))?).map(|(peer, snapshot)| peer.pooled(snapshot, job)));
-        Ok(all)
+        let mut contenders = vec![spacelet::pooled(template, job)];
+        contenders.extend(
+            self.firecracker(Some(job))?
+                .map(|(firecracker, snapshot)| firecracker.pooled(snapshot, job)),
+        );
+        Ok(contenders)
     }
 
     /// As [`restoring`](Self::restoring), with the files out of the page cache at each request.
@@ -55,15 +61,23 @@ impl<'a> Sources<'a> {
             let files = fs::read_dir(folder).during(format_args!("list {folder:?}"))?;
             paths.extend(files.flatten().map(|file| file.path()));
         }
-        paths.extend(self.peer(job)?.iter().flat_map(|(_, it)| it.paths()));
+        paths.extend(
+            self.firecracker(job)?
+                .iter()
+                .flat_map(|(_, snapshot)| snapshot.paths()),
+        );
         if job.is_some() {
             paths.push(self.bench.builder().files()?.root_disk);
         }
-        let chill = |contender: Contender<'a>| {
+        let with_cold_cache = |contender: Contender<'a>| {
             let paths = paths.clone();
-            contender.after(move || evict(&paths))
+            contender.with_setup(move || drop_from_page_cache(&paths))
         };
-        Ok(self.restoring(job)?.into_iter().map(chill).collect())
+        Ok(self
+            .restoring(job)?
+            .into_iter()
+            .map(with_cold_cache)
+            .collect())
     }
 
     pub(super) fn template(&self) -> Result<Template> {
@@ -75,31 +89,25 @@ impl<'a> Sources<'a> {
         let template = match self.bench.setup.guest {
             Guest::Linux => builder.open()?,
             Guest::Probe => {
-                let folder = folder(self.bench)?;
+                let folder = temporary_folder(&self.bench.scratch)?;
                 builder.open_probe(self.probe_folder.get_or_init(|| folder).path())?
             }
         };
         Ok(self.template.get_or_init(|| template).clone())
     }
 
-    fn peer(&self, job: Option<&Job>) -> Result<Option<(&'a Firecracker, Arc<Snapshot>)>> {
-        let Some(peer) = &self.bench.peer else {
+    fn firecracker(&self, job: Option<&Job>) -> Result<Option<(&'a Firecracker, Arc<Snapshot>)>> {
+        let Some(firecracker) = &self.bench.firecracker else {
             return Ok(None);
         };
         let language = job.map(|job| job.language);
-        let mut taken = self.peer_snapshots.borrow_mut();
+        let mut taken = self.firecracker_snapshots.borrow_mut();
         if let Some((_, snapshot)) = taken.iter().find(|(other, _)| *other == language) {
-            return Ok(Some((peer, snapshot.clone())));
+            return Ok(Some((firecracker, snapshot.clone())));
         }
         (self.bench.setup.progress)("preparing Firecracker's snapshot");
-        let snapshot = Arc::new(peer.snapshot(language)?);
+        let snapshot = Arc::new(firecracker.snapshot(language)?);
         taken.push((language, snapshot.clone()));
-        Ok(Some((peer, snapshot)))
+        Ok(Some((firecracker, snapshot)))
     }
-}
-
-/// For a snapshot of the probe guest.
-pub(super) fn folder(bench: &Bench) -> Result<TempDir> {
-    TempDir::with_prefix_in("spacelet-bench-", &bench.scratch)
-        .during(format_args!("make a folder in {:?}", bench.scratch))
 }

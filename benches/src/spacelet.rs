@@ -26,19 +26,25 @@ pub(crate) fn restoring<'a>(template: Template, job: Option<&'a Job>) -> Contend
         clocks.extend(result.map(|time| (FIRST_RESULT, time)));
         let mut phases = sandbox.phases()?;
         if let Some((reply, result)) = timings.first_reply.zip(result) {
-            let so_far = phases.iter().map(|phase| phase.1).sum();
+            let so_far = phases.iter().map(|(_, time)| time).sum();
             phases.push(("to the first reply", reply.saturating_sub(so_far)));
             phases.push(("to the result", result.saturating_sub(reply)));
         }
-        Ok(started(sandbox, requested, clocks, phases))
+        Ok(Started {
+            times: Times {
+                requested,
+                clocks,
+                phases,
+            },
+            machine: Machine::Spacelet(sandbox.into()),
+        })
     })
 }
 
 /// Takes a sandbox from the template's pool, which is full again before each request.
 pub(crate) fn pooled(template: Template, job: &Job) -> Contender<'_> {
-    let same = template.clone();
-    restoring(template, Some(job)).after(move || {
-        same.wait_for_pools();
+    restoring(template.clone(), Some(job)).with_setup(move || {
+        template.wait_for_pools();
         std::thread::sleep(TIME_IN_POOL);
         Ok(())
     })
@@ -52,12 +58,17 @@ pub(crate) fn booting(template: ColdTemplate, job: &Job) -> Contender<'_> {
         let sandbox = template.start()?;
         let ready = requested.elapsed();
         let result = run(&sandbox, job, requested)?;
-        let phases = vec![
-            ("boot to guest-init", ready),
-            ("start Python and run", result - ready),
-        ];
-        let clocks = vec![(COLD_BOOT, result)];
-        Ok(started(sandbox, requested, clocks, phases))
+        Ok(Started {
+            times: Times {
+                requested,
+                clocks: vec![(COLD_BOOT, result)],
+                phases: vec![
+                    ("boot to guest-init", ready),
+                    ("start Python and run", result - ready),
+                ],
+            },
+            machine: Machine::Spacelet(sandbox.into()),
+        })
     })
 }
 
@@ -73,7 +84,7 @@ pub(crate) fn fresh_python(sandbox: Sandbox, job: &Job) -> Contender<'_> {
             &[output.stdout, output.stderr].concat(),
             job.output,
         )?;
-        Ok(finished(requested, elapsed))
+        Ok(without_machine(requested, elapsed))
     })
 }
 
@@ -83,41 +94,29 @@ pub(crate) fn whole_process(command: Command, job: &Job) -> Contender<'_> {
     Contender::new(System::Spacelet, move || {
         let mut command = command.lock().unwrap_or_else(PoisonError::into_inner);
         let requested = Instant::now();
-        let output = (command.stdin(Stdio::null()).output()).during("start `spacelet run`")?;
+        let output = command
+            .stdin(Stdio::null())
+            .output()
+            .during("start `spacelet run`")?;
         let elapsed = requested.elapsed();
-        let got = match output.status.success() {
-            true => output.stdout,
-            false => [format!("{}: ", output.status).into(), output.stderr].concat(),
+        let got = if output.status.success() {
+            output.stdout
+        } else {
+            [format!("{}: ", output.status).into(), output.stderr].concat()
         };
         check("`spacelet run`", &got, job.output)?;
-        Ok(finished(requested, elapsed))
+        Ok(without_machine(requested, elapsed))
     })
 }
 
-fn finished(requested: Instant, result: Duration) -> Started {
+fn without_machine(requested: Instant, result: Duration) -> Started {
     Started {
         times: Times {
             requested,
             clocks: vec![(FIRST_RESULT, result)],
             phases: Vec::new(),
         },
-        machine: Machine::Gone,
-    }
-}
-
-fn started(
-    sandbox: Sandbox,
-    requested: Instant,
-    clocks: Vec<(&'static str, Duration)>,
-    phases: Vec<(&'static str, Duration)>,
-) -> Started {
-    Started {
-        times: Times {
-            requested,
-            clocks,
-            phases,
-        },
-        machine: Machine::Ours(sandbox.into()),
+        machine: Machine::Exited,
     }
 }
 
