@@ -1,4 +1,5 @@
-//! Runs a test again in a process of its own, where it may change limits, be killed, or measure itself.
+//! Runs a test again in a process of its own, where it may change limits, be killed, or measure
+//! itself.
 
 use std::process::Command;
 use std::{env, thread};
@@ -7,22 +8,22 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::spacelet;
 
-const MARK: &str = "TEST_APART";
+const SUBPROCESS_VARIABLE: &str = "TEST_APART";
 
-pub fn is_apart() -> bool {
-    env::var_os(MARK).is_some()
+pub fn is_subprocess() -> bool {
+    env::var_os(SUBPROCESS_VARIABLE).is_some()
 }
 
 pub fn is_emulated() -> bool {
     env::var_os("SPACELET_CLOCK").is_some()
 }
 
-/// The calling test, in which [`is_apart`] is then true.
+/// A command that runs the calling test, in which [`is_subprocess`] is then true.
 pub fn this_test() -> Command {
     this_test_under(Command::new("env"))
 }
 
-/// The calling test on an emulated host, which is the test's own to change.
+/// The calling test on an emulated host, which the test may reconfigure.
 pub fn this_test_emulated() -> Command {
     let mut host = spacelet();
     host.env("SPACELET_EMULATE", "always")
@@ -32,22 +33,24 @@ pub fn this_test_emulated() -> Command {
 
 pub fn this_test_under(mut wrapper: Command) -> Command {
     let name = thread::current().name().unwrap().to_owned();
-    wrapper.arg(env::current_exe().unwrap()).env(MARK, "1");
+    wrapper
+        .arg(env::current_exe().unwrap())
+        .env(SUBPROCESS_VARIABLE, "1");
     wrapper.args(["--exact", &name, "--nocapture"]);
     wrapper
 }
 
 #[track_caller]
-pub fn passes(mut test: Command) {
-    let ended = test.output().unwrap();
-    let output = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
+pub fn assert_passes(mut test: Command) {
+    let result = test.output().unwrap();
+    let output = String::from_utf8_lossy(&[result.stdout, result.stderr].concat()).into_owned();
     assert!(
-        ended.status.success() && output.contains("1 passed"),
+        result.status.success() && output.contains("1 passed"),
         "{output}"
     );
 }
 
-pub fn limit(resource: Resource, value: u64) {
+pub fn set_rlimit(resource: Resource, value: u64) {
     let current = Some(value);
     setrlimit(
         resource,
@@ -60,5 +63,5 @@ pub fn limit(resource: Resource, value: u64) {
 }
 
 pub fn limit_descriptors(count: u64) {
-    limit(Resource::Nofile, count);
+    set_rlimit(Resource::Nofile, count);
 }

@@ -23,7 +23,7 @@ use spacelet_vmm::{
 
 use crate::apart;
 use crate::processes::wait_until;
-use crate::support::{PATIENCE, text};
+use crate::support::{TIMEOUT, text};
 
 const SERVICE: &str = include_str!("../programs/vsock_service.py");
 const PORT: u32 = 5;
@@ -32,7 +32,7 @@ static HYPERVISOR: LazyLock<Hypervisor> = LazyLock::new(|| Hypervisor::open().un
 
 /// The service, saved once it listens.
 static SAVED: LazyLock<Snapshot> = LazyLock::new(|| {
-    let (attachments, knocks) = attachments();
+    let (attachments, ports_dialled) = attachments();
     let vm = Vm::boot(
         &HYPERVISOR,
         &linux("init=/usr/bin/python3 -- /dev/vdb").memory(128 << 20),
@@ -40,7 +40,7 @@ static SAVED: LazyLock<Snapshot> = LazyLock::new(|| {
     )
     .unwrap();
     assert_eq!(
-        knocks.recv_timeout(PATIENCE),
+        ports_dialled.recv_timeout(TIMEOUT),
         Ok(1),
         "{}",
         vm.console_tail()
@@ -48,7 +48,7 @@ static SAVED: LazyLock<Snapshot> = LazyLock::new(|| {
     save(&vm)
 });
 
-fn built(recipe: &Recipe, file: &str) -> File {
+fn cached_file(recipe: &Recipe, file: &str) -> File {
     let entry = Home::from_env()
         .unwrap()
         .cache()
@@ -58,11 +58,11 @@ fn built(recipe: &Recipe, file: &str) -> File {
 }
 
 fn root_disk() -> File {
-    built(&spacelet_image::BASE, spacelet_image::ROOT_DISK)
+    cached_file(&spacelet_image::BASE, spacelet_image::ROOT_DISK)
 }
 
 fn linux(parameters: &str) -> BootConfig {
-    BootConfig::new(built(
+    BootConfig::new(cached_file(
         &spacelet_guest_kernel::RECIPE,
         spacelet_guest_kernel::IMAGE,
     ))
@@ -77,16 +77,16 @@ fn file_with(bytes: &[u8]) -> File {
 
 /// The host refuses each connection from the guest, but reports its port.
 fn attachments() -> (Attachments, Receiver<u32>) {
-    let (knock, knocks) = mpsc::channel();
+    let (sender, ports_dialled) = mpsc::channel();
     let attachments = Attachments::new()
         .disk(root_disk())
         .disk(file_with(format!("{SERVICE:\n<8192}").as_bytes()))
         .writable_disk(file_with(&[0; 8192]), file_with(&[]), 8192)
-        .on_connect(move |port| knock.send(port).ok().and(None));
-    (attachments, knocks)
+        .on_connect(move |port| sender.send(port).ok().and(None));
+    (attachments, ports_dialled)
 }
 
-/// The files are removed at once, which an open snapshot doesn't mind.
+/// The files are removed at once, and the open snapshot keeps working.
 fn save(vm: &Vm) -> Snapshot {
     let parent = tempfile::tempdir().unwrap();
     vm.save(parent.path().join("saved")).unwrap();
@@ -99,7 +99,7 @@ fn restore(snapshot: &Snapshot) -> Vm {
 
 fn open(vm: &Vm, first_bytes: &[u8]) -> UnixStream {
     let mut stream = vm.connect(PORT).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(first_bytes).unwrap();
     stream
 }
@@ -149,7 +149,7 @@ fn eight_vcpus_and_8_gib_boot_and_restore() {
 }
 
 #[test]
-fn snapshots_of_restored_machines_keep_memory_and_disk_apart() {
+fn snapshots_of_restored_machines_keep_memory_and_disk_separate() {
     let first = restore(&SAVED);
     assert_eq!(ask(&first, "sone"), " ");
     let snapshot = save(&first);
@@ -212,22 +212,23 @@ fn twenty_megabytes_in_small_writes_reach_a_slow_reader() {
     let vm = restore(&SAVED);
     let data = Vec::from_iter((0..20_000_000u32).map(|index| (index % 251) as u8));
     let mut stream = open(&vm, b"D");
-    data.chunks(200)
-        .for_each(|piece| stream.write_all(piece).unwrap());
+    for piece in data.chunks(200) {
+        stream.write_all(piece).unwrap();
+    }
     assert_eq!(answer(stream), format!("{:x}", Sha256::digest(&data)));
 }
 
 #[test]
 fn the_guest_can_close_its_half_first() {
-    let (attachments, knocks) = attachments();
+    let (attachments, ports_dialled) = attachments();
     let vm = Vm::restore(&HYPERVISOR, &SAVED, attachments).unwrap();
     let mut stream = open(&vm, b"f");
-    let mut heard = Vec::new();
-    stream.read_to_end(&mut heard).unwrap();
-    assert_eq!(text(&heard), "bye");
+    let mut received = Vec::new();
+    stream.read_to_end(&mut received).unwrap();
+    assert_eq!(text(&received), "bye");
     stream.write_all(b"still here").unwrap();
     drop(stream);
-    assert_eq!(knocks.recv_timeout(PATIENCE), Ok(10));
+    assert_eq!(ports_dialled.recv_timeout(TIMEOUT), Ok(10));
 }
 
 #[test]
@@ -241,10 +242,8 @@ fn a_closed_port_and_a_read_only_disk_refuse() {
 fn tiny_snapshot(parent: &Path) -> PathBuf {
     let config = BootConfig::new(memory_file(&probe::elf(&[0xeb, 0xfe])).unwrap()).memory(2 << 20);
     let attachments = Attachments::new().writable_disk(file_with(&[0; 4096]), file_with(&[]), 4096);
-    let (vm, folder) = (
-        Vm::boot(&HYPERVISOR, &config, attachments).unwrap(),
-        parent.join("saved"),
-    );
+    let vm = Vm::boot(&HYPERVISOR, &config, attachments).unwrap();
+    let folder = parent.join("saved");
     vm.save(&folder).unwrap();
     assert!(
         vm.save(&folder)
@@ -325,14 +324,12 @@ fn a_damaged_or_foreign_snapshot_is_refused_by_name() {
 fn a_process_that_dies_in_a_save_leaves_no_snapshot() {
     const FOLDER: &str = "TEST_FOLDER";
     if let Some(parent) = std::env::var_os(FOLDER) {
-        apart::limit(Resource::Core, 0);
-        apart::limit(Resource::Fsize, 1 << 20);
+        apart::set_rlimit(Resource::Core, 0);
+        apart::set_rlimit(Resource::Fsize, 1 << 20);
         panic!("it survived: {:?}", tiny_snapshot(parent.as_ref()));
     }
-    let (parent, mut env) = (
-        tempfile::tempdir().unwrap(),
-        std::process::Command::new("env"),
-    );
+    let parent = tempfile::tempdir().unwrap();
+    let mut env = std::process::Command::new("env");
     env.arg("--default-signal").env(FOLDER, parent.path());
     let ended = apart::this_test_under(env).output().unwrap();
     assert_eq!(
@@ -343,7 +340,7 @@ fn a_process_that_dies_in_a_save_leaves_no_snapshot() {
     let names = Vec::from_iter(
         fs::read_dir(&parent)
             .unwrap()
-            .map(|it| it.unwrap().file_name()),
+            .map(|entry| entry.unwrap().file_name()),
     );
     assert!(matches!(&names[..], [draft] if draft.as_encoded_bytes().starts_with(b".snapshot-")));
 }
@@ -352,23 +349,23 @@ fn a_process_that_dies_in_a_save_leaves_no_snapshot() {
 fn a_restore_needs_the_same_disks() {
     let parent = tempfile::tempdir().unwrap();
     let snapshot = Snapshot::open(tiny_snapshot(parent.path())).unwrap();
-    let refusal = |attachments| {
+    let error_with = |attachments| {
         Vm::restore(&HYPERVISOR, &snapshot, attachments)
             .unwrap_err()
             .to_string()
     };
     assert_eq!(
-        refusal(Attachments::new()),
+        error_with(Attachments::new()),
         "the number of disks is 0, but the snapshot has 1"
     );
     assert!(
-        refusal(Attachments::new().disk(file_with(&[0; 4096])))
+        error_with(Attachments::new().disk(file_with(&[0; 4096])))
             .contains("does not match the snapshot")
     );
 }
 
 #[test]
-fn a_file_that_is_no_kernel_is_refused() {
+fn a_file_that_is_not_a_kernel_is_refused() {
     for bytes in [&b""[..], b"\x7fELF", &[7; 100_000]] {
         let error = Vm::boot(
             &HYPERVISOR,

@@ -25,9 +25,9 @@ fn bench(arguments: &str, files: &[&str]) -> Vec<Value> {
 }
 
 fn figures(run: &Value) -> Vec<String> {
-    let name = |it: &Value| {
+    let name = |figure: &Value| {
         ["case", "measure"]
-            .map(|key| it[key].as_str().unwrap())
+            .map(|key| figure[key].as_str().unwrap())
             .join(": ")
     };
     run["figures"]

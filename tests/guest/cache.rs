@@ -12,7 +12,7 @@ use spacelet_vmm::Home;
 use crate::processes::Running;
 use crate::support::*;
 
-/// A state folder of its own, which borrows the kernel and the root disk.
+/// A new state folder, with symbolic links to the cached kernel and root disk.
 pub fn fresh_home() -> tempfile::TempDir {
     let home = tempfile::tempdir().unwrap();
     fs::create_dir(home.path().join("cache")).unwrap();
@@ -68,7 +68,7 @@ fn a_killed_build_a_race_and_damage_all_end_in_a_right_result() {
     assert!(progress.any(|line| line.unwrap().contains("starting the interpreters")));
     killed.end_with(Signal::KILL);
 
-    let builds = |runs: &mut [Running]| {
+    let count_builds = |runs: &mut [Running]| {
         let stderr = runs.iter_mut().map(|run| {
             run.expect_line("42");
             run.finish().1
@@ -79,7 +79,7 @@ fn a_killed_build_a_race_and_damage_all_end_in_a_right_result() {
             .count()
     };
     assert_eq!(
-        builds(&mut [(); 2].map(|()| Running::start(&mut run_in(home.path())))),
+        count_builds(&mut [(); 2].map(|()| Running::start(&mut run_in(home.path())))),
         1
     );
     assert_eq!(children(&home.path().join("cache/staging")).count(), 0);
@@ -87,7 +87,13 @@ fn a_killed_build_a_race_and_damage_all_end_in_a_right_result() {
     let memory = only_snapshot(home.path()).join("memory");
     let memory = File::options().write(true).open(memory).unwrap();
     memory.write_all_at(b"flipped", 20 << 20).unwrap();
-    assert_eq!(builds(&mut [Running::start(&mut run_in(home.path()))]), 1);
-    assert_eq!(builds(&mut [Running::start(&mut run_in(home.path()))]), 0);
+    assert_eq!(
+        count_builds(&mut [Running::start(&mut run_in(home.path()))]),
+        1
+    );
+    assert_eq!(
+        count_builds(&mut [Running::start(&mut run_in(home.path()))]),
+        0
+    );
     only_snapshot(home.path());
 }

@@ -9,17 +9,18 @@ use crate::fidelity::Case;
 
 const CLONES: usize = if cfg!(feature = "slow") { 50 } else { 3 };
 
-fn seconds_since_1970() -> u64 {
+fn unix_seconds() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
 }
 
-/// Runs `clones` cases, which print the time, the marks that they found, and `values` random values.
+/// Runs `clones` cases, which print the time, the marks that they found, and `values` random
+/// values.
 fn check(clones: usize, values: usize, case: impl Fn() -> Case) {
     let mut seen = HashSet::new();
     for _ in 0..clones {
-        let before = seconds_since_1970();
+        let before = unix_seconds();
         let stdout = case().warm().success();
-        let after = seconds_since_1970();
+        let after = unix_seconds();
         let lines: Vec<_> = stdout
             .lines()
             .filter_map(|line| line.split_once(' '))
@@ -57,10 +58,10 @@ fn node_clones_share_nothing() {
     check(CLONES, 8, node_clone);
 }
 
-/// Fewer, since each worker starts a Node of its own.
+/// This starts fewer clones, since each worker starts a Node of its own.
 #[test]
 fn workers_differ_within_a_clone_and_between_clones() {
     check(2, 10, || {
-        node_clone().with(|it| it.args(["worker", "next-worker"]))
+        node_clone().map_program(|program| program.args(["worker", "next-worker"]))
     });
 }

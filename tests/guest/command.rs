@@ -41,13 +41,13 @@ fn json_of(command: &mut Command) -> (Option<i32>, Value) {
 
 fn report_on_20_mb(script: &str) {
     let folder = tempfile::tempdir().unwrap();
-    let (mut csv, mut totals, mut rows) = ("region,cents,note\n".to_owned(), BTreeMap::new(), 0u64);
+    let mut csv = "region,cents,note\n".to_owned();
+    let mut totals = BTreeMap::new();
+    let mut rows = 0u64;
     let note = "paid in full ".repeat(14);
     while csv.len() < 20_000_000 {
-        let (region, cents) = (
-            ["north", "süd", "east"][rows as usize % 3],
-            rows * 7919 % 10_000,
-        );
+        let region = ["north", "süd", "east"][rows as usize % 3];
+        let cents = rows * 7919 % 10_000;
         writeln!(csv, "{region},{cents},{note}").unwrap();
         *totals.entry(region).or_insert(0) += cents;
         rows += 1;
@@ -166,7 +166,7 @@ fn host_memory_stays_flat_under_endless_output() {
             io::copy(&mut stdout.by_ref().take(bytes), &mut io::sink()).unwrap(),
             bytes
         );
-        let family = descendants(run.pid()).into_iter().chain([run.pid()]);
+        let process_tree = descendants(run.pid()).into_iter().chain([run.pid()]);
         let kib = |pid| {
             status_field(pid, "RssAnon")
                 .unwrap()
@@ -174,9 +174,10 @@ fn host_memory_stays_flat_under_endless_output() {
                 .parse::<u64>()
                 .unwrap()
         };
-        family.map(kib).sum::<u64>()
+        process_tree.map(kib).sum::<u64>()
     };
-    let (early, late) = (kib_after(4 << 20), kib_after(48 << 20));
+    let early = kib_after(4 << 20);
+    let late = kib_after(48 << 20);
     assert!(late < early + 8 * 1024, "from {early} KiB to {late} KiB");
     drop(stdout);
     assert_eq!(run.finish(), (Some(141), String::new()));
@@ -241,7 +242,7 @@ fn a_client_that_stops_reading_can_cancel_and_nothing_is_left() {
 
 #[test]
 fn boot_has_a_console_in_both_directions() {
-    // The end is reboot(LINUX_REBOOT_CMD_RESTART).
+    // The script ends with reboot(LINUX_REBOOT_CMD_RESTART).
     let script = "echo up; read line; echo got $line; read; perl -e 'syscall(169, 0xfee1dead, 0x28121969, 0x1234567)'";
     let cmdline = format!("quiet root=/dev/vda init=/bin/bash -- -c \"{script}\"");
     let mut run =

@@ -18,23 +18,23 @@ pub fn example(name: &str) -> Command {
 }
 
 #[track_caller]
-pub fn printed(command: &mut Command) -> String {
+pub fn stdout_of(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}", text(&output.stderr));
     text(&output.stdout).into()
 }
 
 #[test]
-fn ten_lines_run_code() {
+fn the_hello_example_runs_code() {
     template();
-    assert_eq!(printed(&mut example("hello")), "42\n");
+    assert_eq!(stdout_of(&mut example("hello")), "42\n");
 }
 
 #[test]
 fn the_bare_vm_serves_from_its_copies() {
     let files = Template::builder("base").files().unwrap();
     assert_eq!(
-        printed(example("bare_vm").args([files.kernel, files.root_disk])),
+        stdout_of(example("bare_vm").args([files.kernel, files.root_disk])),
         "hello original, you are caller 1\n\
          hello one copy, you are caller 2\n\
          hello another, you are caller 2\n"

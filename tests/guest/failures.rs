@@ -15,8 +15,9 @@ use crate::processes::{Running, descendants, status_field, wait_until};
 use crate::support::*;
 
 /// Runs `program`, which must end its sandbox, beside a neighbour that must survive.
-fn fatal(program: Program) -> (StopReason, String) {
-    let (victim, neighbour) = (sandbox(), sandbox());
+fn run_fatal(program: Program) -> (StopReason, String) {
+    let victim = sandbox();
+    let neighbour = sandbox();
     let Err(Error::Stopped {
         reason, console, ..
     }) = victim.run(&program)
@@ -34,7 +35,7 @@ fn fatal(program: Program) -> (StopReason, String) {
 
 #[test]
 fn a_panic_comes_with_the_console_as_plain_text() {
-    let (reason, console) = fatal(bash(
+    let (reason, console) = run_fatal(bash(
         r#"sudo bash -c 'printf "<0>\e[2Jmark\n" >/dev/kmsg; echo c >/proc/sysrq-trigger'"#,
     ));
     assert_eq!(reason, StopReason::Panicked);
@@ -51,13 +52,13 @@ fn a_panic_comes_with_the_console_as_plain_text() {
 #[test]
 fn a_triple_fault_is_named() {
     let code = "sudo sh -c 'echo triple >/sys/kernel/reboot/type; echo b >/proc/sysrq-trigger'";
-    assert_eq!(fatal(bash(code)).0, StopReason::TripleFault);
+    assert_eq!(run_fatal(bash(code)).0, StopReason::TripleFault);
 }
 
 #[test]
 fn a_reboot_is_never_taken_for_success() {
     assert_eq!(
-        fatal(bash("sudo sh -c 'echo b >/proc/sysrq-trigger'")).0,
+        run_fatal(bash("sudo sh -c 'echo b >/proc/sysrq-trigger'")).0,
         StopReason::Rebooted
     );
 }
@@ -101,7 +102,7 @@ fn a_killed_worker_is_an_error_and_workers_are_jailed() {
         "echo >file; sync; echo up; sleep 1000",
     ]));
     run.expect_line("up");
-    let [_keeper, zygote, worker] = descendants(run.pid())[..] else {
+    let [_zygote_parent, zygote, worker] = descendants(run.pid())[..] else {
         panic!("expected three helper processes");
     };
     for (process, filters) in [(zygote, "2"), (worker, "3")] {
@@ -119,17 +120,18 @@ fn a_killed_worker_is_an_error_and_workers_are_jailed() {
     }
     let threads = std::fs::read_dir(format!("/proc/{}/task", worker.as_raw_nonzero())).unwrap();
     let threads =
-        threads.filter_map(|it| Pid::from_raw(it.ok()?.file_name().to_str()?.parse().ok()?));
-    let named = BTreeMap::from_iter(threads.map(|it| (status_field(it, "Name").unwrap(), it)));
-    let count = |of| {
-        status_field(of, "Seccomp_filters")
+        threads.filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?));
+    let threads_by_name =
+        BTreeMap::from_iter(threads.map(|thread| (status_field(thread, "Name").unwrap(), thread)));
+    let count = |pid| {
+        status_field(pid, "Seccomp_filters")
             .unwrap()
             .parse::<u32>()
             .unwrap()
     };
     // A vCPU's thread starts from the zygote's filters, and the disks' from the main thread's.
     assert_eq!(
-        ["vcpu0", "disks"].map(|name| count(named[name]) - count(zygote)),
+        ["vcpu0", "disks"].map(|name| count(threads_by_name[name]) - count(zygote)),
         [1, 2]
     );
     assert!(status_field(zygote, "NSpid").unwrap().ends_with("\t1"));
@@ -149,7 +151,7 @@ fn a_killed_worker_is_an_error_and_workers_are_jailed() {
 
 /// `KvmUnusable` would have the command fall back to the emulated host.
 #[test]
-fn a_trial_guest_that_fails_for_want_of_memory_does_not_make_kvm_unusable() {
+fn a_trial_guest_that_runs_out_of_host_memory_does_not_make_kvm_unusable() {
     const KVM_RUN: u64 = 0xae80;
     let is_run = SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, KVM_RUN);
     let rule = SeccompRule::new(vec![is_run.unwrap()]).unwrap();

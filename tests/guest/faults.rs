@@ -11,25 +11,25 @@ use crate::apart::{self, limit_descriptors};
 use crate::processes::{descendants, is_gone, wait_until};
 use crate::support::*;
 
-fn quick_template() -> Result<Template> {
+fn template_without_huge_pages() -> Result<Template> {
     Template::builder("base").huge_pages(false).open()
 }
 
 #[test]
 fn a_killed_zygote_takes_its_sandboxes_and_is_started_again() {
-    if !apart::is_apart() {
+    if !apart::is_subprocess() {
         template();
-        return apart::passes(apart::this_test());
+        return apart::assert_passes(apart::this_test());
     }
-    let template = quick_template().unwrap();
+    let template = template_without_huge_pages().unwrap();
     let parent = template.start().unwrap();
     stdout(&parent, bash("echo kept >file"));
     let copies = parent.to_template().unwrap();
     let mut victim = parent;
     for _ in 0..2 {
-        let family = descendants(getpid());
-        let [_keeper, zygote, _worker] = family[..] else {
-            panic!("expected three helper processes: {family:?}");
+        let process_tree = descendants(getpid());
+        let [_zygote_parent, zygote, _worker] = process_tree[..] else {
+            panic!("expected three helper processes: {process_tree:?}");
         };
         kill_process(zygote, Signal::KILL).unwrap();
         assert_stopped(
@@ -37,7 +37,9 @@ fn a_killed_zygote_takes_its_sandboxes_and_is_started_again() {
             victim.run(&bash("true")),
             "its worker process died",
         );
-        wait_until("they have gone", || family.iter().all(|&it| is_gone(it)));
+        wait_until("they have gone", || {
+            process_tree.iter().all(|&pid| is_gone(pid))
+        });
         victim = copies.start().unwrap();
         assert_eq!(stdout(&victim, bash("echo $(<file)")), "kept\n");
     }
@@ -48,16 +50,17 @@ fn a_killed_zygote_takes_its_sandboxes_and_is_started_again() {
 }
 
 #[test]
-fn a_full_disk_of_the_host_ends_the_sandbox_that_meets_it() {
-    if !apart::is_apart() {
+fn a_full_disk_of_the_host_ends_the_sandbox_that_writes_to_it() {
+    if !apart::is_subprocess() {
         template();
-        let (folder, mut unshare) = (tempfile::tempdir().unwrap(), Command::new("unshare"));
+        let folder = tempfile::tempdir().unwrap();
+        let mut unshare = Command::new("unshare");
         let mount = r#"mount -t tmpfs -o size=2m small "$SPACELET_SCRATCH" && exec "$@""#;
         unshare.args(["--map-root-user", "--mount", "sh", "-c", mount, "sh"]);
         unshare.env("SPACELET_SCRATCH", folder.path());
-        return apart::passes(apart::this_test_under(unshare));
+        return apart::assert_passes(apart::this_test_under(unshare));
     }
-    let template = quick_template().unwrap();
+    let template = template_without_huge_pages().unwrap();
     let [victim, neighbour] = [(); 2].map(|()| template.start().unwrap());
     // Nothing here would notice a lost write.
     let ended = victim.run(&bash("head -c 4M /dev/zero >big; sync; echo stored"));
@@ -71,32 +74,33 @@ fn a_full_disk_of_the_host_ends_the_sandbox_that_meets_it() {
 
 #[test]
 fn with_few_descriptors_left_each_step_works_or_says_so() {
-    if !apart::is_apart() {
+    if !apart::is_subprocess() {
         template();
-        return apart::passes(apart::this_test());
+        return apart::assert_passes(apart::this_test());
     }
     limit_descriptors(200);
-    /// Tries `step` with one more free each time, until it works.
+    /// Tries `step` with one more free descriptor each time, until it works.
     #[track_caller]
-    fn starved<T>(step: impl Fn() -> Result<T>) -> T {
+    fn with_fewest_descriptors<T>(step: impl Fn() -> Result<T>) -> T {
         let mut error = String::new();
         for free in 0..40 {
-            let mut hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
-            hoard.truncate(hoard.len().checked_sub(free).unwrap());
+            let mut open_files =
+                Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+            open_files.truncate(open_files.len().checked_sub(free).unwrap());
             error = match step() {
                 Ok(value) if free > 0 => return value,
                 Ok(_) => panic!("it needs no descriptor"),
                 Err(error) => error.to_string().to_lowercase(),
             };
-            let names_it = ["too many open files", "too many files open"]
+            let names_the_cause = ["too many open files", "too many files open"]
                 .iter()
-                .any(|it| error.contains(it));
-            assert!(names_it, "with {free} free: {error}");
+                .any(|cause| error.contains(cause));
+            assert!(names_the_cause, "with {free} free: {error}");
         }
         panic!("it never worked: {error}")
     }
-    let template = starved(quick_template);
-    let sandbox = starved(|| {
+    let template = with_fewest_descriptors(template_without_huge_pages);
+    let sandbox = with_fewest_descriptors(|| {
         let sandbox = template.start()?;
         assert_eq!(
             sandbox.run(&bash("echo kept | tee file"))?.stdout,
@@ -104,10 +108,14 @@ fn with_few_descriptors_left_each_step_works_or_says_so() {
         );
         Ok(sandbox)
     });
-    assert_eq!(starved(|| sandbox.files().read("file")), b"kept\n");
+    assert_eq!(
+        with_fewest_descriptors(|| sandbox.files().read("file")),
+        b"kept\n"
+    );
     let (_folder, store) = crate::saving::store();
-    starved(|| sandbox.save(&store, "work"));
-    let copy = starved(|| store.resume("work")?.start()?.run(&bash("echo $(<file)")));
+    with_fewest_descriptors(|| sandbox.save(&store, "work"));
+    let copy =
+        with_fewest_descriptors(|| store.resume("work")?.start()?.run(&bash("echo $(<file)")));
     assert_eq!(copy.stdout, b"kept\n");
     assert_eq!(stdout(&sandbox, bash("echo $(<file)")), "kept\n");
 }

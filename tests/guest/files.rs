@@ -44,8 +44,8 @@ fn uploads_keep_their_hash() {
 
 #[test]
 fn a_failed_write_leaves_the_old_file_and_names_the_cause() {
-    struct Failing;
-    impl Read for Failing {
+    struct FailingReader;
+    impl Read for FailingReader {
         fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
             Err(io::Error::other("cable cut"))
         }
@@ -53,7 +53,7 @@ fn a_failed_write_leaves_the_old_file_and_names_the_cause() {
     let sandbox = sandbox();
     sandbox.write_file("d/f", &b"old"[..]).unwrap();
     let error = sandbox
-        .write_file("d/f", io::repeat(1).take(200_000).chain(Failing))
+        .write_file("d/f", io::repeat(1).take(200_000).chain(FailingReader))
         .unwrap_err();
     assert_eq!(
         error.to_string(),
@@ -155,12 +155,13 @@ fn what_comes_back_stays_within_its_limits() {
             3,
         ),
     ];
-    for (code, limits, limit, landed) in cases {
-        let (sandbox, host) = (sandbox(), tempfile::tempdir().unwrap());
+    for (code, limits, limit, downloaded) in cases {
+        let sandbox = sandbox();
+        let host = tempfile::tempdir().unwrap();
         sandbox.mark_files().unwrap();
         stdout(&sandbox, bash(code));
         let error = sandbox.download_changes(host.path(), limits).unwrap_err();
         assert!(error.to_string().contains(limit), "{error}");
-        assert_eq!(tree(host.path()).len(), landed);
+        assert_eq!(tree(host.path()).len(), downloaded);
     }
 }

@@ -18,8 +18,13 @@ fn a_program_cannot_tell_how_it_was_started() {
         Case::file(JavaScript, "src/é.js", source),
         Case::code(JavaScript, source),
     ] {
-        let case = case.with(|it| it.args(["", "-x", "ü ü"]).env("KEY", "a=b").input("typed"));
-        let stdout = case.same().success();
+        let case = case.map_program(|program| {
+            program
+                .args(["", "-x", "ü ü"])
+                .env("KEY", "a=b")
+                .input("typed")
+        });
+        let stdout = case.warm_and_cold().success();
         for expected in [
             "'ü ü'",
             "[ 'KEY', 'a=b' ]",
@@ -37,23 +42,23 @@ fn stacks_show_the_users_lines_and_nodes_own() {
         (script(source), "/home/user/main.js"),
         (Case::code(JavaScript, source), "[eval]"),
     ] {
-        let seen = case.warm();
-        assert_eq!(seen.status, Status::Exited(1));
+        let result = case.warm();
+        assert_eq!(result.status, Status::Exited(1));
         let heading = format!("{name}:3\nthrow new Error('no');\n^\n\nError: no\n");
-        assert!(seen.stderr.starts_with(&heading), "{seen:?}");
-        let mut frames = seen
+        assert!(result.stderr.starts_with(&heading), "{result:?}");
+        let mut frames = result
             .stderr
             .lines()
             .filter(|line| line.starts_with("    at "));
         assert!(
-            frames.all(|it| it.contains(name) || it.contains("node:")),
-            "{seen:?}"
+            frames.all(|frame| frame.contains(name) || frame.contains("node:")),
+            "{result:?}"
         );
     }
 }
 
 #[test]
-fn every_way_out_has_its_status() {
+fn every_kind_of_exit_has_its_status() {
     for (source, status, stderr) in [
         (
             "setTimeout(() => (process.exitCode = 4), 1)",
@@ -78,9 +83,9 @@ fn every_way_out_has_its_status() {
             "",
         ),
     ] {
-        let seen = script(source).warm();
-        assert_eq!(seen.status, status, "{source}");
-        assert!(seen.stderr.contains(stderr), "{seen:?}");
+        let result = script(source).warm();
+        assert_eq!(result.status, status, "{source}");
+        assert!(result.stderr.contains(stderr), "{result:?}");
     }
 }
 
@@ -89,15 +94,15 @@ fn es_modules_run_by_extension_package_or_syntax() {
     let source = "import dep from 'dep'; console.log(await dep, typeof require);";
     // No import here, so only package.json makes it a module.
     let by_package =
-        script("console.log(7, typeof require)").beside("package.json", r#"{"type": "module"}"#);
+        script("console.log(7, typeof require)").with_file("package.json", r#"{"type": "module"}"#);
     for case in [
         Case::file(JavaScript, "main.mjs", source),
         by_package,
         Case::code(JavaScript, source),
     ] {
         let case = case
-            .beside("node_modules/dep/package.json", r#"{"exports": "./it.js"}"#)
-            .beside("node_modules/dep/it.js", "module.exports = 7");
+            .with_file("node_modules/dep/package.json", r#"{"exports": "./it.js"}"#)
+            .with_file("node_modules/dep/it.js", "module.exports = 7");
         assert_eq!(case.warm().success(), "7 undefined\n");
     }
 }
@@ -109,8 +114,8 @@ fn commonjs_finds_siblings_after_a_shebang() {
          console.log(require.main === module, require('./data.json'), require('./lib'));\r\n"
     );
     let case = script(&source)
-        .beside("data.json", "\u{feff}[1]")
-        .beside("lib/index.js", "module.exports = require.main.filename");
+        .with_file("data.json", "\u{feff}[1]")
+        .with_file("lib/index.js", "module.exports = require.main.filename");
     assert_eq!(case.warm().success(), "true [ 1 ] /home/user/main.js\n");
 }
 
@@ -125,7 +130,7 @@ new (require('worker_threads').Worker)('./child.js').on('message', (it) => conso
     );
     let expected = "[[],[\"/home/user/child.js\"],null,true]\n";
     assert_eq!(
-        case.beside("child.js", report).warm().success(),
+        case.with_file("child.js", report).warm().success(),
         expected.repeat(2)
     );
 }
@@ -145,6 +150,6 @@ console.log(early - 2 < now && now < late + 2, age / 1e3 <= uptime && uptime <= 
 #[test]
 fn variables_read_at_start_up_take_effect() {
     let case = script("console.log(Error.stackTraceLimit)");
-    let case = case.with(|it| it.env("NODE_OPTIONS", "--stack-trace-limit=3"));
+    let case = case.map_program(|program| program.env("NODE_OPTIONS", "--stack-trace-limit=3"));
     assert_eq!(case.cold().success(), "3\n");
 }

@@ -1,4 +1,4 @@
-//! Machines of other sizes, and what happens at the end of their memory and disk.
+//! Machines of other sizes, and what happens when their memory or disk runs out.
 
 use std::io::{self, ErrorKind, Read};
 use std::sync::LazyLock;
@@ -44,7 +44,7 @@ fn running_out_of_memory_is_named_and_survived() {
 }
 
 #[test]
-fn the_disk_holds_more_than_memory_and_its_end_is_named_and_survived() {
+fn the_disk_holds_more_than_memory_and_filling_it_is_named_and_survived() {
     let sandbox = small();
     let output = sandbox
         .run(&bash(

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(900);
+/// This only turns a hang into a failure.
+const TIMEOUT: Duration = Duration::from_secs(900);
 
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let step = Duration::from_millis(50);
-    for _ in 0..PATIENCE.div_duration_f32(step) as u32 {
+    for _ in 0..TIMEOUT.div_duration_f32(step) as u32 {
         if condition() {
             return;
         }
@@ -31,7 +31,7 @@ pub fn status_field(pid: Pid, name: &str) -> Option<String> {
     Some(value.trim().into())
 }
 
-/// A zombie counts, since reaping orphans is not ours to do.
+/// A zombie counts as gone, since the tests don't reap orphans.
 pub fn is_gone(pid: Pid) -> bool {
     status_field(pid, "State").is_none_or(|state| state.starts_with('Z'))
 }
@@ -48,18 +48,18 @@ pub fn descendants(ancestor: Pid) -> Vec<Pid> {
             Pid::from_raw(status_field(pid, "PPid")?.parse().ok()?)?,
         ))
     }));
-    let mut family = vec![ancestor];
+    let mut process_tree = vec![ancestor];
     let mut next = 0;
-    while let Some(&parent) = family.get(next) {
-        family.extend(
+    while let Some(&parent) = process_tree.get(next) {
+        process_tree.extend(
             parents
                 .iter()
-                .filter(|pair| pair.1 == parent)
-                .map(|pair| pair.0),
+                .filter(|(_, its_parent)| *its_parent == parent)
+                .map(|(pid, _)| *pid),
         );
         next += 1;
     }
-    family.split_off(1)
+    process_tree.split_off(1)
 }
 
 /// A process with pipes for its streams, killed if the test fails.
@@ -110,12 +110,12 @@ impl Running {
         (self.0.wait().unwrap().code(), stderr)
     }
 
-    /// Sends `signal`, and waits until it and all that it had started have gone.
+    /// Sends `signal`, and waits until the process and its descendants have exited.
     pub fn end_with(&mut self, signal: Signal) -> (Option<i32>, String) {
-        let family = descendants(self.pid());
+        let process_tree = descendants(self.pid());
         kill_process(self.pid(), signal).unwrap();
         wait_until("its descendants have gone", || {
-            family.iter().all(|&pid| is_gone(pid))
+            process_tree.iter().all(|&pid| is_gone(pid))
         });
         self.finish()
     }

@@ -21,8 +21,13 @@ fn a_program_cannot_tell_how_it_was_started() {
         ),
         (Case::code(Python, source), "['-c', '', '-x', 'ü ü']"),
     ] {
-        let case = case.with(|it| it.args(["", "-x", "ü ü"]).env("KEY", "a=b").input("typed"));
-        let stdout = case.same().stdout;
+        let case = case.map_program(|program| {
+            program
+                .args(["", "-x", "ü ü"])
+                .env("KEY", "a=b")
+                .input("typed")
+        });
+        let stdout = case.warm_and_cold().stdout;
         for expected in [argv, "('KEY', 'a=b')", "1 'typed'", "__main__.Point"] {
             assert!(stdout.contains(expected), "no {expected} in {stdout}");
         }
@@ -36,7 +41,7 @@ fn tracebacks_show_the_users_lines_and_no_others() {
         (script(source), "/home/user/main.py"),
         (Case::code(Python, source), "<string>"),
     ] {
-        let seen = case.warm();
+        let result = case.warm();
         let expected = format!(
             "Traceback (most recent call last):
   File \"{name}\", line 4, in <module>
@@ -46,12 +51,15 @@ fn tracebacks_show_the_users_lines_and_no_others() {
     raise KeyError(7)
 KeyError: 7\n"
         );
-        assert_eq!((seen.status, seen.stderr), (Status::Exited(1), expected));
+        assert_eq!(
+            (result.status, result.stderr),
+            (Status::Exited(1), expected)
+        );
     }
 }
 
 #[test]
-fn every_way_out_has_its_status() {
+fn every_kind_of_exit_has_its_status() {
     for (source, status, stderr) in [
         ("raise SystemExit", Status::Exited(0), ""),
         ("raise SystemExit(259)", Status::Exited(3), ""),
@@ -63,10 +71,14 @@ fn every_way_out_has_its_status() {
             "KeyboardInterrupt\n",
         ),
     ] {
-        let seen = script(source).warm();
-        assert_eq!(seen.status, status, "{source}");
+        let result = script(source).warm();
+        assert_eq!(result.status, status, "{source}");
         assert_eq!(
-            seen.stderr.split_inclusive('\n').next_back().unwrap_or(""),
+            result
+                .stderr
+                .split_inclusive('\n')
+                .next_back()
+                .unwrap_or(""),
             stderr
         );
     }
@@ -103,11 +115,11 @@ if __name__ == '__main__':
 }
 
 #[test]
-fn siblings_hide_the_standard_library() {
+fn sibling_modules_shadow_the_standard_library() {
     let source = "import json, linecache, random, runpy\nprint(json.X, linecache.X, random.X, runpy.__name__)";
     let mut case = Case::file(Python, "app/main.py", source);
     for name in ["json", "linecache", "random"] {
-        case = case.beside(&format!("app/{name}.py"), format!("X = 'my {name}'"));
+        case = case.with_file(&format!("app/{name}.py"), format!("X = 'my {name}'"));
     }
     assert_eq!(
         case.warm().success(),
@@ -119,8 +131,8 @@ fn siblings_hide_the_standard_library() {
 fn user_packages_that_arrive_after_the_snapshot_count() {
     let packages = ".local/lib/python3.13/site-packages";
     let case = script("import linked; print(linked.__file__)")
-        .beside(&format!("{packages}/extra.pth"), "/tmp/extra")
-        .beside("/tmp/extra/linked.py", "");
+        .with_file(&format!("{packages}/extra.pth"), "/tmp/extra")
+        .with_file("/tmp/extra/linked.py", "");
     assert_eq!(case.cold().success(), "/tmp/extra/linked.py\n");
 }
 
@@ -132,7 +144,7 @@ fn a_package_that_the_program_installs_can_be_imported_at_once() {
 }
 
 #[test]
-fn marks_line_ends_and_coding_lines_are_honoured() {
+fn byte_order_marks_line_ends_and_coding_lines_are_honoured() {
     for (source, expected) in [
         (
             format!("\u{feff}{PROBE}\r\nprint(ascii('''é\r\n\r'''))\r\n"),
@@ -143,15 +155,16 @@ fn marks_line_ends_and_coding_lines_are_honoured() {
             r"'\xc3\xa9'",
         ),
     ] {
-        assert_eq!(script(&source).same().success().trim(), expected);
+        assert_eq!(script(&source).warm_and_cold().success().trim(), expected);
     }
 }
 
 #[test]
 fn a_compilers_warning_appears_once() {
-    let seen = script("print(1 is 1)").warm();
+    let result = script("print(1 is 1)").warm();
     assert_eq!(
-        seen.stderr
+        result
+            .stderr
             .matches("/home/user/main.py:2: SyntaxWarning")
             .count(),
         1
@@ -168,20 +181,20 @@ fn what_is_not_plain_source_gets_the_interpreters_own_treatment() {
             "  File \"/home/user/main.py\", line 2\n    if\n",
         ),
         (
-            file("raw.py").beside("raw.py", b"#\xff"),
+            file("raw.py").with_file("raw.py", b"#\xff"),
             1,
             "SyntaxError: Non-UTF-8 code",
         ),
         (file("-absent.py"), 2, "/usr/bin/python3: can't open file"),
         (
-            file("app").beside("app/__main__.py", "exit('folder')"),
+            file("app").with_file("app/__main__.py", "exit('folder')"),
             1,
             "folder\n",
         ),
     ] {
-        let seen = case.run("");
-        assert_eq!(seen.status, Status::Exited(status));
-        assert!(seen.stderr.starts_with(expected), "{seen:?}");
+        let result = case.run("");
+        assert_eq!(result.status, Status::Exited(status));
+        assert!(result.stderr.starts_with(expected), "{result:?}");
     }
 }
 
@@ -193,7 +206,9 @@ fn variables_read_at_start_up_take_effect() {
     ] {
         let case = script(&format!("import time; print({expression})"));
         assert_eq!(
-            case.with(|it| it.env(name, value)).cold().success(),
+            case.map_program(|program| program.env(name, value))
+                .cold()
+                .success(),
             expected
         );
     }
@@ -201,7 +216,8 @@ fn variables_read_at_start_up_take_effect() {
 
 #[test]
 fn the_system_has_what_ordinary_programs_expect() {
-    let case = script(include_str!("../programs/system.py")).with(|it| it.input("echoed"));
+    let case = script(include_str!("../programs/system.py"))
+        .map_program(|program| program.input("echoed"));
     assert_eq!(case.warm().success(), "echoed");
 }
 

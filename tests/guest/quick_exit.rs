@@ -1,4 +1,4 @@
-//! A warm interpreter skips its teardown only when nobody could tell.
+//! A warm interpreter skips its teardown only when that has no visible effect.
 
 use spacelet_vmm::Language::{JavaScript, Python};
 use spacelet_vmm::{Language, Status};
@@ -6,14 +6,18 @@ use spacelet_vmm::{Language, Status};
 use crate::fidelity::Case;
 use crate::support::{bash, stdout};
 
-/// A runner's farewell gives its FIFO, which was made in 2001, the present time.
-const QUICK: &str = "find /run/spacelet -type p -newermt 2002-01-01 -printf quick";
+/// A runner that exits quickly writes to its FIFO, which changes the FIFO's time from 2001 to now.
+const PRINT_IF_QUICK: &str = "find /run/spacelet -type p -newermt 2002-01-01 -printf quick";
 
 /// The program's output, `quick` if the teardown was skipped, and what `afterwards` prints.
 #[track_caller]
 fn ending(language: Language, source: &str, afterwards: &str) -> String {
     let case = Case::code(language, source);
-    case.warm().success() + &stdout(&case.sandbox, bash(&format!("{QUICK}; {afterwards}")))
+    case.warm().success()
+        + &stdout(
+            &case.sandbox,
+            bash(&format!("{PRINT_IF_QUICK}; {afterwards}")),
+        )
 }
 
 #[test]
@@ -71,8 +75,8 @@ fn a_forked_child_does_not_end_its_parents_run() {
 
 #[test]
 fn a_last_flush_that_fails_is_reported() {
-    let seen = Case::code(Python, "import os\nprint('lost')\nos.close(1)").warm();
-    assert_eq!(seen.status, Status::Exited(120), "{seen:?}");
+    let result = Case::code(Python, "import os\nprint('lost')\nos.close(1)").warm();
+    assert_eq!(result.status, Status::Exited(120), "{result:?}");
 }
 
 #[test]

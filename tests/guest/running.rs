@@ -11,9 +11,9 @@ use spacelet_vmm::Status;
 use crate::support::*;
 
 /// A sink that calls a function with each chunk.
-pub struct Calling<F>(pub F);
+pub struct FnWriter<F>(pub F);
 
-impl<F: FnMut(&[u8]) -> io::Result<()>> Write for Calling<F> {
+impl<F: FnMut(&[u8]) -> io::Result<()>> Write for FnWriter<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0(bytes).map(|()| bytes.len())
     }
@@ -49,14 +49,15 @@ fn the_only_virtio_devices_are_a_vsock_and_disks() {
 #[test]
 fn endless_output_is_capped_and_flagged() {
     let sandbox = sandbox();
-    let (mut seen, mut signalled) = (0, false);
+    let mut seen = 0;
+    let mut signalled = false;
     // The program ends only when told to, which is once it is well past the limit.
     let program = bash("head -c 5M /dev/zero; echo past >&2; exec yes").output_limit(100_000);
-    let mut count = Calling(|bytes: &[u8]| {
+    let mut count = FnWriter(|bytes: &[u8]| {
         seen += bytes.len();
         Ok(())
     });
-    let mut stop = Calling(|_: &[u8]| {
+    let mut stop = FnWriter(|_: &[u8]| {
         signalled = sandbox.signal(9).is_ok();
         Ok(())
     });
@@ -216,8 +217,9 @@ fn a_stalled_reader_can_still_kill_the_sandbox() {
             sandbox.kill();
             drop(release);
         });
-        let mut stall = Calling(|_: &[u8]| {
-            let _ = (stalled.send(()), released.recv());
+        let mut stall = FnWriter(|_: &[u8]| {
+            let _ = stalled.send(());
+            let _ = released.recv();
             Ok(())
         });
         sandbox.stream(&bash("yes"), None, &mut stall, &mut io::sink())
@@ -234,7 +236,7 @@ fn a_reader_that_stalls_far_past_the_deadline_loses_nothing() {
     ] {
         let sandbox = sandbox();
         let mut pause = Some(Duration::from_secs(22));
-        let mut stall = Calling(|_: &[u8]| {
+        let mut stall = FnWriter(|_: &[u8]| {
             thread::sleep(pause.take().unwrap_or_default());
             Ok(())
         });
@@ -253,7 +255,7 @@ fn a_reader_that_stalls_far_past_the_deadline_loses_nothing() {
 #[test]
 fn a_failing_sink_ends_the_program_but_not_the_sandbox() {
     let sandbox = sandbox();
-    let mut failing = Calling(|_: &[u8]| Err(io::ErrorKind::BrokenPipe.into()));
+    let mut failing = FnWriter(|_: &[u8]| Err(io::ErrorKind::BrokenPipe.into()));
     let error = sandbox
         .stream(&bash("yes"), None, &mut failing, &mut io::sink())
         .unwrap_err();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use spacelet_vmm::{Error, Language, Output, Program, Sandbox, Status, StopReason, Template};
 
 /// Long enough for the emulated host on a busy machine. It only ends a test that has hung.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The default template, opened once.
 pub fn template() -> &'static Template {
@@ -23,15 +23,15 @@ pub fn sandbox() -> Sandbox {
 }
 
 pub fn python(code: &str) -> Program {
-    Program::code(Language::Python, code).timeout(PATIENCE)
+    Program::code(Language::Python, code).timeout(TIMEOUT)
 }
 
 pub fn javascript(code: &str) -> Program {
-    Program::code(Language::JavaScript, code).timeout(PATIENCE)
+    Program::code(Language::JavaScript, code).timeout(TIMEOUT)
 }
 
 pub fn bash(code: &str) -> Program {
-    Program::code(Language::Bash, code).timeout(PATIENCE)
+    Program::code(Language::Bash, code).timeout(TIMEOUT)
 }
 
 pub fn text(bytes: &[u8]) -> &str {
@@ -76,8 +76,8 @@ pub fn assert_stopped<T: std::fmt::Debug>(
     words: &str,
 ) {
     let expected = kind(words.into());
-    let is_expected = |it: &StopReason| {
-        discriminant(it) == discriminant(&expected) && it.to_string().contains(words)
+    let is_expected = |reason: &StopReason| {
+        discriminant(reason) == discriminant(&expected) && reason.to_string().contains(words)
     };
     assert!(
         matches!(&result, Err(Error::Stopped { reason, .. }) if is_expected(reason)),
@@ -87,7 +87,7 @@ pub fn assert_stopped<T: std::fmt::Debug>(
 
 /// The `spacelet` command that was built with these tests.
 pub fn spacelet() -> Command {
-    // So that it has no snapshot to take, and no progress to report.
+    // Opened first, so that the command has no snapshot to take, and no progress to report.
     template();
     let deps = env::current_exe().unwrap().parent().unwrap().to_owned();
     // The tests may have been started with signals ignored, as a background job is.
@@ -98,7 +98,8 @@ pub fn spacelet() -> Command {
     command
 }
 
-/// Runs `future` on one thread, with no timers or I/O of the caller's for the library to lean on.
+/// Runs `future` on one thread, with no timers or I/O of the caller's that the library could rely
+/// on.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread().build();
     runtime.unwrap().block_on(future)

@@ -66,7 +66,7 @@ impl Project {
 
     fn builder(&self) -> TemplateBuilder {
         let steps = self.steps.clone();
-        let note = move |progress| match progress {
+        let record_step = move |progress| match progress {
             Progress::Step { name, .. } if name.starts_with("step ") => {
                 steps.lock().unwrap().push(name)
             }
@@ -74,14 +74,17 @@ impl Project {
         };
         let builder = Template::builder("app")
             .home(self.home.path())
-            .on_progress(note);
+            .on_progress(record_step);
         builder.memory(128 << 20).disk(64 << 20).huge_pages(false)
     }
 
     /// Whether each step since the last call came from the cache.
     fn cached_steps(&self) -> Vec<bool> {
         let mut steps = self.steps.lock().unwrap();
-        steps.drain(..).map(|it| it.ends_with("(cached)")).collect()
+        steps
+            .drain(..)
+            .map(|step| step.ends_with("(cached)"))
+            .collect()
     }
 }
 
@@ -90,13 +93,13 @@ fn word(sandbox: &Sandbox) -> String {
         sandbox,
         Program::executable("cat")
             .args(["/t/word"])
-            .timeout(PATIENCE),
+            .timeout(TIMEOUT),
     )
 }
 
 fn page(sandbox: &Sandbox) -> String {
     let mut stream = sandbox.connect(8000).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     let answer = io::read_to_string(stream).unwrap();
     answer.split_once("\r\n\r\n").unwrap().1.into()
@@ -108,15 +111,15 @@ fn a_template_is_built_cached_replaced_removed_and_pruned() {
     let first = project.builder().build(&project.recipe("one")).unwrap();
     assert_eq!(project.cached_steps(), [false; 7]);
     let running = first.start().unwrap();
-    let look = "id -u; pwd; echo $MODE ${WORD-no}; cd /t; echo $(find . | sort); stat -c '%a %u:%g %h' linked; readlink link";
+    let script = "id -u; pwd; echo $MODE ${WORD-no}; cd /t; echo $(find . | sort); stat -c '%a %u:%g %h' linked; readlink link";
     assert_eq!(
-        stdout(&running, bash(look)),
+        stdout(&running, bash(script)),
         "77\n/work\nfast no\n\
          . ./changed ./emptied ./emptied/d ./emptied/e ./link ./linked ./note ./renamed ./renamed/b ./word\n\
          4750 5:6 2\n./a//b/\n"
     );
-    let look = "PATH=; . /etc/profile.d/*.sh; echo $PATH $((($(date +%s) - $(cat /run/app/started)) / 86400))";
-    assert_eq!(stdout(&running, bash(look)), "/bin:/it's 0\n");
+    let script = "PATH=; . /etc/profile.d/*.sh; echo $PATH $((($(date +%s) - $(cat /run/app/started)) / 86400))";
+    assert_eq!(stdout(&running, bash(script)), "/bin:/it's 0\n");
     running.files().write("mine", "kept").unwrap();
     let owner = running
         .execute(&Command::shell("stat -c %u /work/mine"))
@@ -174,7 +177,7 @@ fn a_template_is_built_cached_replaced_removed_and_pruned() {
     let snapshots = |unused: Vec<spacelet_vmm::Unused>| {
         unused
             .iter()
-            .filter(|it| it.what.contains("snapshot"))
+            .filter(|entry| entry.what.contains("snapshot"))
             .count()
     };
     assert_eq!(snapshots(templates.prune().unwrap()), 1);
@@ -209,7 +212,7 @@ fn a_template_is_built_cached_replaced_removed_and_pruned() {
 
 #[cfg(feature = "slow")]
 #[test]
-fn a_failed_service_and_a_damaged_disk_are_named_and_a_rebuild_mends_them() {
+fn a_failed_service_and_a_damaged_disk_are_named_and_a_rebuild_repairs_them() {
     let project = Project::new();
     let broken = project
         .recipe("one")
@@ -223,14 +226,14 @@ fn a_failed_service_and_a_damaged_disk_are_named_and_a_rebuild_mends_them() {
 
     project.builder().build(&project.recipe("one")).unwrap();
     let files = fs::read_dir(project.home.path().join("templates/app")).unwrap();
-    for path in Vec::from_iter(files.map(|it| it.unwrap().path())) {
+    for path in Vec::from_iter(files.map(|file| file.unwrap().path())) {
         let mut bytes = fs::read(&path).unwrap();
         bytes[20] ^= 1;
         fs::write(&path, bytes).unwrap();
         let error = project.builder().open().unwrap_err();
         assert!(matches!(error, Error::Template { .. }), "{error}");
-        let mended = project.builder().build(&project.recipe("one")).unwrap();
-        assert_eq!(word(&mended.start().unwrap()), "one\n");
+        let repaired = project.builder().build(&project.recipe("one")).unwrap();
+        assert_eq!(word(&repaired.start().unwrap()), "one\n");
     }
     project.cached_steps();
     project

@@ -6,10 +6,10 @@ import socket
 import threading
 import time
 
-cell = b""
+stored_text = b""
 
 
-def knock(port):
+def signal_host(port):
     socket.socket(socket.AF_VSOCK).connect_ex((socket.VMADDR_CID_HOST, port))
 
 
@@ -28,14 +28,14 @@ def echo(connection):
 
 def swap(connection):
     """Exchanges the text that was sent with what memory and the writable disk held."""
-    global cell
+    global stored_text
     new = connection.makefile("rb").read()
     with open("/dev/vdc", "r+b", buffering=0) as disk:
-        connection.sendall(cell + b" " + disk.read(512).rstrip(b"\0"))
+        connection.sendall(stored_text + b" " + disk.read(512).rstrip(b"\0"))
         disk.seek(0)
         disk.write(new.ljust(512, b"\0"))
         os.fsync(disk.fileno())
-    cell = new
+    stored_text = new
 
 
 def clock(connection):
@@ -44,10 +44,10 @@ def clock(connection):
 
 
 def speak_first(connection):
-    """Closes its own half first, then knocks on the port numbered by how much it still heard."""
+    """Closes its half first, then dials the port numbered by the bytes that still arrived."""
     connection.sendall(b"bye")
     connection.shutdown(socket.SHUT_WR)
-    knock(len(connection.makefile("rb").read()))
+    signal_host(len(connection.makefile("rb").read()))
 
 
 def write_read_only(connection):
@@ -77,6 +77,6 @@ def serve(connection):
 listener = socket.socket(socket.AF_VSOCK)
 listener.bind((socket.VMADDR_CID_ANY, 5))
 listener.listen(512)
-knock(1)
+signal_host(1)
 while True:
     threading.Thread(target=serve, args=listener.accept()[:1]).start()

@@ -12,13 +12,13 @@ pub const INDIRECT: u16 = 4;
 pub const RECEIVE: u32 = 0;
 pub const TRANSMIT: u32 = 1;
 
-/// An address, a length, flags, and the index of the next one.
+/// An address, a length, flags, and the index of the next descriptor.
 pub type Descriptor = (u64, u32, u16, u16);
 
 pub struct Guest {
     code: Vec<u8>,
     /// The first free byte of memory.
-    free: u32,
+    next_free: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ impl Guest {
     pub fn new() -> Self {
         let mut guest = Self {
             code: Vec::new(),
-            free: 16 << 20,
+            next_free: 16 << 20,
         };
         // The boot's page tables hold the first GiB. This maps the devices' 2 MiB too.
         let directory = guest.reserve(4096);
@@ -55,30 +55,31 @@ impl Guest {
         self.code
     }
 
-    fn at(&mut self, address: u32, instruction: &[&[u8]]) {
+    /// Adds an instruction that operates on `address`, which it finds in `rdi`.
+    fn emit_at(&mut self, address: u32, instruction: &[&[u8]]) {
         self.code.push(0xbf); // mov edi, address
         self.code.extend(address.to_le_bytes());
         self.code.extend(instruction.concat());
     }
 
     pub fn store(&mut self, address: u32, value: u32) {
-        self.at(address, &[&[0xc7, 0x07], &value.to_le_bytes()]); // mov dword [rdi], value
+        self.emit_at(address, &[&[0xc7, 0x07], &value.to_le_bytes()]); // mov dword [rdi], value
     }
 
     fn store_half(&mut self, address: u32, value: u16) {
-        self.at(address, &[&[0x66, 0xc7, 0x07], &value.to_le_bytes()]); // mov word [rdi], value
+        self.emit_at(address, &[&[0x66, 0xc7, 0x07], &value.to_le_bytes()]); // mov word [rdi], value
     }
 
     /// Triple-faults unless the byte is as expected.
     pub fn expect(&mut self, address: u32, byte: u8) {
-        self.at(address, &[&[0x80, 0x3f, byte, 0x74, 0x02, 0x0f, 0x0b]]); // cmp; je over; ud2
+        self.emit_at(address, &[&[0x80, 0x3f, byte, 0x74, 0x02, 0x0f, 0x0b]]); // cmp; je over; ud2
     }
 
     /// Runs what `body` adds until the device has finished all that `queue` offers.
     pub fn until_used(&mut self, queue: &Queue, body: impl FnOnce(&mut Self)) {
         let start = self.code.len();
         body(self);
-        self.at(
+        self.emit_at(
             queue.used + 2,
             &[&[0x66, 0x81, 0x3f], &queue.offered.to_le_bytes()],
         ); // cmp word
@@ -89,8 +90,8 @@ impl Guest {
 
     /// Zeroed memory.
     pub fn reserve(&mut self, length: u32) -> u32 {
-        let start = self.free;
-        self.free += length.next_multiple_of(16);
+        let start = self.next_free;
+        self.next_free += length.next_multiple_of(16);
         start
     }
 
@@ -110,7 +111,7 @@ impl Guest {
         address
     }
 
-    /// Starts a device's `N` queues, with settings that `edit` may spoil.
+    /// Starts a device's `N` queues, with settings that `edit` may make invalid.
     pub fn start<const N: usize>(&mut self, device: u32, edit: impl Fn(&mut Queue)) -> [Queue; N] {
         const INDIRECT_AND_EVENT_IDX: u32 = 3 << 28;
         let features = [
@@ -128,26 +129,33 @@ impl Guest {
         }
         let queues = std::array::from_fn(|index| {
             let [table, available, used] = [(); 3].map(|()| self.reserve(4096));
-            let (index, size, offered, next_descriptor) = (index as u32, 256, 0, 0);
-            let mut it = Queue {
+            let index = index as u32;
+            let mut queue = Queue {
                 device,
                 index,
-                size,
+                size: 256,
                 table,
                 available,
                 used,
-                offered,
-                next_descriptor,
+                offered: 0,
+                next_descriptor: 0,
             };
-            edit(&mut it);
-            let values = [index, it.size, it.table, it.available, it.used, 1];
+            edit(&mut queue);
+            let values = [
+                index,
+                queue.size,
+                queue.table,
+                queue.available,
+                queue.used,
+                1,
+            ];
             for (register, value) in [0x30, QUEUE_SIZE, 0x80, 0x90, 0xa0, 0x44]
                 .into_iter()
                 .zip(values)
             {
                 self.store(device + register, value);
             }
-            it
+            queue
         });
         self.store(device + STATUS, 15);
         queues
@@ -257,11 +265,10 @@ pub struct Socket<'a> {
 impl<'a> Socket<'a> {
     pub fn connect(guest: &'a mut Guest) -> Self {
         let queues: [_; 3] = guest.start(VSOCK, |_| {});
-        let (receive, transmit) = (queues[RECEIVE as usize], queues[TRANSMIT as usize]);
         let mut socket = Self {
             guest,
-            receive,
-            transmit,
+            receive: queues[RECEIVE as usize],
+            transmit: queues[TRANSMIT as usize],
         };
         socket.send(Packet::CONNECT, &[]);
         socket.expect(2);

@@ -1,4 +1,4 @@
-//! The limits that the host keeps, whatever the guest's kernel does.
+//! The limits that the host enforces, whatever the guest's kernel does.
 
 use std::fs;
 use std::num::{NonZeroU32, NonZeroU64};
@@ -12,9 +12,9 @@ use crate::apart;
 use crate::processes::{Running, wait_until};
 use crate::support::*;
 
-const TREE: &str = "/sys/fs/cgroup";
+const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
-fn jailed(edit: impl FnOnce(&mut Jail)) -> spacelet_vmm::Result<Template> {
+fn template_with_jail(edit: impl FnOnce(&mut Jail)) -> spacelet_vmm::Result<Template> {
     template();
     let mut jail = Jail::default();
     edit(&mut jail);
@@ -24,15 +24,15 @@ fn jailed(edit: impl FnOnce(&mut Jail)) -> spacelet_vmm::Result<Template> {
         .open()
 }
 
-/// A new cgroup, as systemd delegates one. Only the emulated host's tree is ours to change.
+/// A new cgroup, as systemd delegates one. Tests may change only the emulated host's cgroups.
 fn delegate(name: &str) -> PathBuf {
     assert!(apart::is_emulated());
     fs::write(
-        Path::new(TREE).join("cgroup.subtree_control"),
+        Path::new(CGROUP_ROOT).join("cgroup.subtree_control"),
         "+cpu +memory +pids",
     )
     .unwrap();
-    let folder = Path::new(TREE).join(name);
+    let folder = Path::new(CGROUP_ROOT).join(name);
     fs::create_dir(&folder).unwrap();
     rustix::fs::setxattr(
         &folder,
@@ -45,9 +45,11 @@ fn delegate(name: &str) -> PathBuf {
 }
 
 fn sandboxes_in(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+    let paths = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     paths
-        .filter(|it| it.to_str().unwrap().contains("/sandbox-"))
+        .filter(|path| path.to_str().unwrap().contains("/sandbox-"))
         .collect()
 }
 
@@ -59,18 +61,19 @@ fn counter(cgroup: &Path, file: &str, name: &str) -> u64 {
     let lines = setting(cgroup, file);
     let value = lines
         .lines()
-        .find_map(|it| it.strip_prefix(name)?.strip_prefix(' '));
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
     value.unwrap().parse().unwrap()
 }
 
 #[test]
 fn each_worker_has_a_cgroup_that_holds_it_and_goes_with_it() {
     if !apart::is_emulated() {
-        return apart::passes(apart::this_test_emulated());
+        return apart::assert_passes(apart::this_test_emulated());
     }
     let folder = delegate("library");
-    let template = jailed(|jail| {
-        (jail.cgroup, jail.cpu_percent) = (Some(folder.clone()), NonZeroU32::new(30))
+    let template = template_with_jail(|jail| {
+        jail.cgroup = Some(folder.clone());
+        jail.cpu_percent = NonZeroU32::new(30);
     })
     .unwrap();
     let sandbox = template.start().unwrap();
@@ -91,7 +94,7 @@ fn each_worker_has_a_cgroup_that_holds_it_and_goes_with_it() {
     let child = sandbox.fork(1).unwrap().remove(0);
     assert_eq!(setting(&cgroup, "memory.max"), (1296 << 20).to_string());
     assert_eq!(sandboxes_in(&folder).len(), 2);
-    // A worker that outgrows its limit, as one that was taken over might.
+    // A worker that outgrows its limit, as a compromised worker might.
     fs::write(cgroup.join("memory.max"), "64K").unwrap();
     let ended = sandbox.run(&bash("true"));
     assert!(
@@ -113,11 +116,12 @@ fn each_worker_has_a_cgroup_that_holds_it_and_goes_with_it() {
 #[test]
 fn the_command_finds_the_cgroup_that_is_delegated_to_it() {
     if !apart::is_emulated() {
-        return apart::passes(apart::this_test_emulated());
+        return apart::assert_passes(apart::this_test_emulated());
     }
     let folder = delegate("command");
-    let inside = |arguments: &[&str]| {
-        let (spacelet, mut command) = (spacelet(), Command::new("sh"));
+    let in_cgroup = |arguments: &[&str]| {
+        let spacelet = spacelet();
+        let mut command = Command::new("sh");
         command
             .args(["-c", r#"echo 0 >"$0/cgroup.procs" && exec "$@""#])
             .arg(&folder);
@@ -127,13 +131,13 @@ fn the_command_finds_the_cgroup_that_is_delegated_to_it() {
             .args(arguments);
         command
     };
-    let report = inside(&["doctor"]).output().unwrap().stdout;
+    let report = in_cgroup(&["doctor"]).output().unwrap().stdout;
     assert!(
         text(&report).contains(&format!("ok    cgroup         {folder:?}")),
         "{}",
         text(&report)
     );
-    let mut run = Running::start(&mut inside(&[
+    let mut run = Running::start(&mut in_cgroup(&[
         "run",
         "--lang",
         "bash",
@@ -149,13 +153,13 @@ fn the_command_finds_the_cgroup_that_is_delegated_to_it() {
 #[test]
 fn a_cgroup_that_cannot_be_used_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
-    let error = jailed(|jail| jail.cgroup = Some(folder.path().into())).unwrap_err();
+    let error = template_with_jail(|jail| jail.cgroup = Some(folder.path().into())).unwrap_err();
     assert!(
         error.to_string().contains("controllers in the cgroup"),
         "{error}"
     );
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
-    let error = jailed(|jail| jail.cpu_percent = NonZeroU32::new(50)).unwrap_err();
+    let error = template_with_jail(|jail| jail.cpu_percent = NonZeroU32::new(50)).unwrap_err();
     assert_eq!(
         error.to_string(),
         "a limit on CPU time needs a delegated cgroup"
@@ -166,7 +170,8 @@ fn a_cgroup_that_cannot_be_used_is_an_error() {
 fn a_refused_layer_is_named_and_strictness_makes_it_fatal() {
     let data = tempfile::tempdir().unwrap();
     let without_namespaces = |strictness: &str, arguments: &[&str]| {
-        let (spacelet, mut command) = (spacelet(), Command::new("unshare"));
+        let spacelet = spacelet();
+        let mut command = Command::new("unshare");
         // The limit is that of the new namespace alone.
         let script = r#"echo 0 >/proc/sys/user/max_user_namespaces && exec "$@""#;
         command
@@ -217,8 +222,8 @@ fn a_refused_layer_is_named_and_strictness_makes_it_fatal() {
     let serve = |options: &[&str]| {
         without_namespaces("auto", &[&["serve", "--listen"], options].concat()).1
     };
-    let refusal = serve(&["0.0.0.0:0"]);
-    assert!(refusal.contains("can't give the whole jail"), "{refusal}");
+    let output = serve(&["0.0.0.0:0"]);
+    assert!(output.contains("can't give the whole jail"), "{output}");
     for options in [
         &["127.0.0.1:0"][..],
         &["0.0.0.0:0", "--allow-incomplete-jail"],
@@ -231,17 +236,19 @@ fn a_refused_layer_is_named_and_strictness_makes_it_fatal() {
 #[test]
 fn a_slowed_disk_keeps_to_its_rate_and_holds_up_neither_calls_nor_a_fork() {
     const RATE: u64 = 1 << 20;
-    let template = jailed(|jail| jail.disk_bytes_per_second = NonZeroU64::new(RATE)).unwrap();
+    let template =
+        template_with_jail(|jail| jail.disk_bytes_per_second = NonZeroU64::new(RATE)).unwrap();
     let sandbox = template.start().unwrap();
     let flood = "exec dd if=/dev/zero of=big bs=256K oflag=direct status=none";
     sandbox.spawn(&spacelet_vmm::Command::shell(flood)).unwrap();
-    let written = |it: &Sandbox| it.usage().unwrap().disk;
+    let written = |sandbox: &Sandbox| sandbox.usage().unwrap().disk;
     wait_until("it writes", || written(&sandbox) > RATE);
-    let (since, so_far) = (Instant::now(), written(&sandbox));
+    let since = Instant::now();
+    let written_before = written(&sandbox);
     wait_until("it has written more", || {
-        written(&sandbox) > so_far + 5 * RATE
+        written(&sandbox) > written_before + 5 * RATE
     });
-    // No slow machine can break this. The rest is the burst, and the turn that is under way.
+    // A slow machine can't fail this. The other 2 s allow for the burst and the request in flight.
     assert!(since.elapsed() > Duration::from_secs(3));
     assert_eq!(sandbox.processes().unwrap().len(), 1);
     assert_eq!(sandbox.fork(1).unwrap()[0].processes().unwrap().len(), 1);

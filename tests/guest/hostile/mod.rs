@@ -1,4 +1,4 @@
-//! A guest that does its worst ends at most its own sandbox.
+//! A malicious guest ends at most its own sandbox.
 
 mod bare;
 mod limits;

@@ -17,12 +17,13 @@ use crate::support::*;
 const SLOW: bool = cfg!(feature = "slow");
 const ROUNDS: usize = if SLOW { 5 } else { 2 };
 const TASKS: u32 = if SLOW { 100 } else { 30 };
-/// Few enough for one guest to use them all up, if it were let.
+/// Few enough for one guest to use them all up, if nothing limited it.
 const DESCRIPTORS: u64 = if SLOW { 1024 } else { 256 };
-const MOST_GROWTH_KIB: u64 = 48 << 10;
+const MAX_GROWTH_KIB: u64 = 48 << 10;
 
-/// Each takes what it can and prints a line. At the end of its input it prints another, and goes on
-/// for ever. Taking it beside all the others would be too slow on the emulated host.
+/// Each script exhausts a resource and prints a line. At the end of its input it prints another,
+/// and loops for ever. Exhausting resources beside the loops would be too slow on the emulated
+/// host.
 const ABUSES: [&str; 5] = [
     "ulimit -n 4096; connect() { exec {fd}<>/dev/tcp/$ADDRESS/$PORT; }
      for ((n = 0; n < STREAMS; n++)); do connect; done 2>/dev/null
@@ -33,7 +34,7 @@ const ABUSES: [&str; 5] = [
      exec 9<> <(:); bomb() { bomb | bomb & }
      echo; read; bomb & echo; while :; do read -u 9; done",
     "echo; read; exec yes",
-    // The console's interrupts may keep this guest from ever being heard again.
+    // The console's interrupts may keep this guest from ever printing again.
     "echo; echo; read; sudo sh -c 'exec yes >/dev/ttyS0' & while :; do :; done",
 ];
 
@@ -57,14 +58,14 @@ fn own_memory_kib() -> u64 {
 
 #[test]
 fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
-    if !apart::is_apart() {
+    if !apart::is_subprocess() {
         small_template();
-        return apart::passes(apart::this_test());
+        return apart::assert_passes(apart::this_test());
     }
     let template = small_template();
     // The flood's connections wait in the queue of a server that accepts none.
     let [flooded, served] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let ports = [&flooded, &served].map(|it| it.local_addr().unwrap().port());
+    let ports = [&flooded, &served].map(|listener| listener.local_addr().unwrap().port());
     let mut policy = Policy::default();
     policy.resolve("server.test", "127.0.0.1").unwrap();
     for port in ports {
@@ -73,7 +74,11 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
         }
     }
     let start = || template.sandbox().policy(policy.clone()).start().unwrap();
-    thread::spawn(move || served.incoming().try_for_each(|it| it?.write_all(b"42\n")));
+    thread::spawn(move || {
+        served
+            .incoming()
+            .try_for_each(|stream| stream?.write_all(b"42\n"))
+    });
     let fetch = format!(
         "read answer </dev/tcp/server.test/{}; echo $answer >f; echo $(<f)",
         ports[1]
@@ -84,7 +89,9 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
     limit_descriptors(DESCRIPTORS);
     let abusers = ABUSES.map(|code| (start(), code, AtomicU64::new(0)));
     let program = |code| {
-        (bash(code).timeout(10 * PATIENCE).output_limit(u64::MAX))
+        bash(code)
+            .timeout(10 * TIMEOUT)
+            .output_limit(u64::MAX)
             .env("ADDRESS", "server.test")
             .env("TASKS", TASKS.to_string())
             .env("PORT", ports[0].to_string())
@@ -113,11 +120,13 @@ fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
             for _ in 0..ROUNDS {
                 assert_eq!(stdout(&start(), bash(&fetch)), "42\n");
                 let growth = own_memory_kib().saturating_sub(before);
-                assert!(growth < MOST_GROWTH_KIB, "it grew by {growth} KiB");
+                assert!(growth < MAX_GROWTH_KIB, "it grew by {growth} KiB");
             }
         });
         let outcome = neighbour.join();
-        abusers.iter().for_each(|(sandbox, ..)| sandbox.kill());
+        for (sandbox, ..) in &abusers {
+            sandbox.kill();
+        }
         outcome.unwrap();
     });
 }

@@ -16,9 +16,9 @@ use crate::support::*;
 
 const MB: usize = 1_000_000;
 /// How much the supervisor may grow. It holds only a connection's buffers.
-const SUPERVISOR_ROOM: usize = 4 * MB;
+const MAX_SUPERVISOR_GROWTH: usize = 4 * MB;
 /// The worker's memory includes the guest's, and so its sockets' buffers.
-const WORKER_ROOM: usize = 32 * MB;
+const MAX_WORKER_GROWTH: usize = 32 * MB;
 
 #[test]
 fn two_hundred_connections_are_open_at_once() {
@@ -43,9 +43,9 @@ print([int.from_bytes(stream.recv(2, socket.MSG_WAITALL)) for stream in streams]
     let expected = Vec::from_iter(0..200);
     let sandbox = internet.sandbox(SITE.allowed_on("7000"));
     assert_eq!(stdout(&sandbox, python(code)), format!("{expected:?}\n"));
-    let mut heard = Vec::from_iter((0..200).map(|_| server.result().unwrap()));
-    heard.sort_unstable();
-    assert_eq!(heard, expected);
+    let mut received = Vec::from_iter((0..200).map(|_| server.result().unwrap()));
+    received.sort_unstable();
+    assert_eq!(received, expected);
 }
 
 #[test]
@@ -74,7 +74,7 @@ pub fn passes_each_way_in_flat_memory(megabytes: usize) {
         assert_eq!(guest_checksums, checksums);
         let growth = memory.growth();
         println!("the supervisor and the worker grew by {growth:?} bytes");
-        assert!(growth[0] < SUPERVISOR_ROOM && growth[1] < WORKER_ROOM);
+        assert!(growth[0] < MAX_SUPERVISOR_GROWTH && growth[1] < MAX_WORKER_GROWTH);
     });
 }
 
@@ -84,12 +84,15 @@ fn exchange(
     mut data: &TcpStream,
     megabytes: usize,
 ) -> io::Result<(String, Memory)> {
-    let mut cues = BufReader::new(control).lines();
+    let mut messages = BufReader::new(control).lines();
     let mut block = vec![1; MB];
-    cues.next().expect("the guest's cue that it is ready")?;
+    messages
+        .next()
+        .expect("the guest's message that it is ready")?;
     let mut memory = Memory::new();
 
-    let (mut down, mut guest_reads) = (Sha256::new(), false);
+    let mut down = Sha256::new();
+    let mut guest_reads = false;
     data.set_write_timeout(Some(Duration::from_secs(1)))?;
     for number in 0..megabytes {
         for (word, index) in block.chunks_exact_mut(8).zip((number * MB) as u64..) {
@@ -102,7 +105,10 @@ fn exchange(
                 Ok(length) => rest = &rest[length..],
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                 Err(_) if guest_reads => {}
-                Err(_) => guest_reads = control.write_all(b"read\n").map(|()| true)?,
+                Err(_) => {
+                    control.write_all(b"read\n")?;
+                    guest_reads = true;
+                }
             }
             memory.sample();
         }
@@ -110,7 +116,7 @@ fn exchange(
     control.shutdown(Shutdown::Write)?;
     data.shutdown(Shutdown::Write)?;
 
-    cues.next().expect("the guest's cue to read")?;
+    messages.next().expect("the guest's message to read")?;
     let mut up = Sha256::new();
     for _ in 0..megabytes {
         memory.sample();
@@ -146,7 +152,10 @@ impl Memory {
             let size = status_field(pid, "RssAnon").unwrap();
             size.trim_end_matches(" kB").parse::<usize>().unwrap() * 1024
         };
-        let sizes = (self.groups.each_ref()).map(|group| group.iter().map(bytes).sum());
+        let sizes = self
+            .groups
+            .each_ref()
+            .map(|group| group.iter().map(bytes).sum());
         self.samples.push(sizes);
     }
 
@@ -160,13 +169,13 @@ impl Memory {
 
 /// Runs the calling test again, alone, so that other tests' memory doesn't count.
 fn in_a_process_of_its_own(test: impl FnOnce()) {
-    const MARK: &str = "SPACELET_TEST_ALONE";
-    if env::var_os(MARK).is_some() {
+    const SUBPROCESS_VARIABLE: &str = "SPACELET_TEST_ALONE";
+    if env::var_os(SUBPROCESS_VARIABLE).is_some() {
         return test();
     }
     let output = Command::new(env::current_exe().unwrap())
         .args(["--exact", "--nocapture", thread::current().name().unwrap()])
-        .env(MARK, "1")
+        .env(SUBPROCESS_VARIABLE, "1")
         .output()
         .unwrap();
     print!("{}{}", text(&output.stdout), text(&output.stderr));

@@ -21,7 +21,7 @@ fn curl_passes_through_and_sees_the_real_certificate() {
         web.requests(),
         ["GET /plain HTTP/1.1", "GET /secure HTTP/2.0"]
     );
-    assert_eq!(internet.record().queries, [SITE.name; 2]);
+    assert_eq!(internet.log().queries, [SITE.name; 2]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A fork inherits the way out, and each sandbox's usage is its own.
+//! A fork inherits the network policy, and each sandbox's usage is its own.
 
 use std::io::{Read, Write};
 
@@ -8,7 +8,7 @@ use crate::support::*;
 const MIB: u64 = 1 << 20;
 
 #[test]
-fn a_fork_inherits_the_policy_and_is_measured_apart() {
+fn a_fork_inherits_the_policy_and_is_measured_separately() {
     let internet = Internet::new();
     let server = internet.serve(SITE, 7000, |mut stream| {
         stream.write_all(&[1; 3000])?;
@@ -30,9 +30,10 @@ os.fsync(file)
 while time.process_time() < 0.5: pass";
     stdout(&child, python(code));
     assert_eq!(server.result().unwrap(), 500);
-    assert_eq!(internet.record().events[0].sandbox, child.id());
+    assert_eq!(internet.log().events[0].sandbox, child.id());
 
-    let (idle, busy) = (parent.usage().unwrap(), child.usage().unwrap());
+    let idle = parent.usage().unwrap();
+    let busy = child.usage().unwrap();
     assert_eq!(
         [idle.sent, idle.received, busy.sent, busy.received],
         [0, 0, 500, 3000]

@@ -39,7 +39,12 @@ fn make_repository(folder: &Path) {
 
 /// Runs `git http-backend` as a CGI program.
 fn smart_http(repository: &Path, request: &Request<Bytes>) -> Response<Bytes> {
-    let header = |name| (request.headers().get(name)).map_or("", |value| value.to_str().unwrap());
+    let header = |name| {
+        request
+            .headers()
+            .get(name)
+            .map_or("", |value| value.to_str().unwrap())
+    };
     if header("authorization") != format!("Basic {CREDENTIALS}") {
         return empty(401);
     }
@@ -55,24 +60,31 @@ fn smart_http(repository: &Path, request: &Request<Bytes>) -> Response<Bytes> {
         ("HTTP_GIT_PROTOCOL", header("git-protocol")),
     ]);
     let mut backend = Running::start(&mut command);
-    let (input, output) = (backend.0.stdin.take(), backend.0.stdout.take());
-    input.unwrap().write_all(request.body()).unwrap();
+    backend
+        .0
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(request.body())
+        .unwrap();
     let mut reply = Vec::new();
-    std::io::copy(&mut output.unwrap(), &mut reply).unwrap();
+    std::io::copy(&mut backend.0.stdout.take().unwrap(), &mut reply).unwrap();
 
     let head_length = find(&reply, "\r\n\r\n").unwrap();
-    let headers = text(&reply[..head_length]).lines();
-    headers
-        .map(|line| line.split_once(": ").unwrap())
-        .fold(Response::builder(), |response, (name, value)| {
-            response.header(name, value)
-        })
+    let mut response = Response::builder();
+    for line in text(&reply[..head_length]).lines() {
+        let (name, value) = line.split_once(": ").unwrap();
+        response = response.header(name, value);
+    }
+    response
         .body(reply[head_length + 4..].to_vec().into())
         .unwrap()
 }
 
 fn find(bytes: &[u8], part: &str) -> Option<usize> {
-    (bytes.windows(part.len())).position(|window| window == part.as_bytes())
+    bytes
+        .windows(part.len())
+        .position(|window| window == part.as_bytes())
 }
 
 #[test]
@@ -95,14 +107,14 @@ fn git_clones_with_a_token_that_the_guest_never_holds() {
     let fetch = "POST /.git/git-upload-pack HTTP/2.0";
     assert!(web.requests().contains(&fetch.into()));
 
-    // The search is done out here, or it would bring the token in.
+    // The search runs on the host, since a search in the guest would put the token there.
     let dump = "sudo sh -c 'cat /proc/[0-9]*/environ; tar -c /etc /home /root /run /tmp /var/tmp'";
     let guest = sandbox.run(&bash(dump)).unwrap();
     assert_eq!(
         (guest.outcome.status, guest.outcome.truncated),
         (Status::Exited(0), false)
     );
-    let log = String::from_iter(internet.record().events.iter().map(ToString::to_string));
+    let log = String::from_iter(internet.log().events.iter().map(ToString::to_string));
     for (place, bytes) in [("guest", &guest.stdout[..]), ("log", log.as_bytes())] {
         assert!(find(bytes, "POST /.git/git-upload-pack").is_some());
         let leaks = [TOKEN, CREDENTIALS].map(|secret| find(bytes, secret));

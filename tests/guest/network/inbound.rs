@@ -7,7 +7,7 @@ use spacelet_vmm::proxy::Policy;
 use spacelet_vmm::{Error, Status};
 
 use super::internet::Internet;
-use crate::running::Calling;
+use crate::running::FnWriter;
 use crate::support::*;
 
 #[test]
@@ -23,7 +23,7 @@ for host, family in ('0.0.0.0', socket.AF_INET), ('127.0.0.1', socket.AF_INET), 
     stream.sendall(stream.makefile('rb').read().upper())
     stream.close()";
     let mut answers = Vec::new();
-    let mut ask = Calling(|host: &[u8]| {
+    let mut ask = FnWriter(|host: &[u8]| {
         let mut stream = sandbox.connect(8000).map_err(io::Error::other)?;
         stream.write_all(&[b"to ", host].concat())?;
         stream.shutdown(Shutdown::Write)?;
@@ -32,7 +32,7 @@ for host, family in ('0.0.0.0', socket.AF_INET), ('127.0.0.1', socket.AF_INET), 
     let outcome = sandbox.stream(&python(code), None, &mut ask, &mut io::stderr());
     assert_eq!(outcome.unwrap().status, Status::Exited(0));
     assert_eq!(answers, ["TO 0.0.0.0", "TO 127.0.0.1", "TO ::1"]);
-    assert_eq!(internet.record().events.len(), 0);
+    assert_eq!(internet.log().events.len(), 0);
 }
 
 #[test]

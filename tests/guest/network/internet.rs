@@ -10,7 +10,7 @@ use spacelet_vmm::Sandbox;
 use spacelet_vmm::proxy::{Event, IoFuture, Network, Policy, Stream};
 use tokio::runtime::{self, Runtime};
 
-use crate::support::{PATIENCE, template};
+use crate::support::{TIMEOUT, template};
 
 #[derive(Clone, Copy)]
 pub struct Site {
@@ -44,28 +44,28 @@ impl Site {
 
 /// What the sandboxes' proxies did.
 #[derive(Default)]
-pub struct Record {
+pub struct NetworkLog {
     pub queries: Vec<String>,
     pub dials: Vec<String>,
     pub events: Vec<Event>,
 }
 
 #[derive(Default)]
-struct Wiring {
+struct FakeNetwork {
     names: Mutex<HashMap<&'static str, IpAddr>>,
     listeners: Mutex<HashMap<SocketAddr, SocketAddr>>,
-    record: Mutex<Record>,
+    log: Mutex<NetworkLog>,
 }
 
-impl Network for Wiring {
+impl Network for FakeNetwork {
     fn resolve<'a>(&'a self, name: &'a str) -> IoFuture<'a, Vec<IpAddr>> {
-        self.record.lock().unwrap().queries.push(name.into());
+        self.log.lock().unwrap().queries.push(name.into());
         let answer = self.names.lock().unwrap().get(name).copied();
         Box::pin(async move { Ok(vec![answer.ok_or(io::ErrorKind::NotFound)?]) })
     }
 
     fn dial(&self, address: SocketAddr) -> IoFuture<'_, Box<dyn Stream>> {
-        self.record.lock().unwrap().dials.push(address.to_string());
+        self.log.lock().unwrap().dials.push(address.to_string());
         let listener = self.listeners.lock().unwrap().get(&address).copied();
         Box::pin(async move {
             let listener = listener.ok_or(io::ErrorKind::ConnectionRefused)?;
@@ -82,7 +82,7 @@ impl Network for Wiring {
 
 /// Its servers stop listening when it is dropped.
 pub struct Internet {
-    wiring: Arc<Wiring>,
+    network: Arc<FakeNetwork>,
     runtime: Runtime,
 }
 
@@ -90,7 +90,7 @@ impl Internet {
     pub fn new() -> Self {
         let mut runtime = runtime::Builder::new_multi_thread();
         Self {
-            wiring: Arc::default(),
+            network: Arc::default(),
             runtime: runtime.worker_threads(1).enable_all().build().unwrap(),
         }
     }
@@ -98,18 +98,19 @@ impl Internet {
     /// A fresh sandbox that can reach nothing but this internet, whatever the policy.
     pub fn sandbox(&self, mut policy: Policy) -> Sandbox {
         // On a software CPU, curl can take seconds between connecting and speaking.
-        policy.limits_mut().refusal_wait = PATIENCE;
-        let wiring = self.wiring.clone();
-        (template().sandbox())
+        policy.limits_mut().refusal_wait = TIMEOUT;
+        let network = self.network.clone();
+        template()
+            .sandbox()
             .policy(policy)
-            .network(self.wiring.clone())
-            .audit(move |event| wiring.record.lock().unwrap().events.push(event.clone()))
+            .network(self.network.clone())
+            .audit(move |event| network.log.lock().unwrap().events.push(event.clone()))
             .start()
             .unwrap()
     }
 
-    pub fn record(&self) -> MutexGuard<'_, Record> {
-        self.wiring.record.lock().unwrap()
+    pub fn log(&self) -> MutexGuard<'_, NetworkLog> {
+        self.network.log.lock().unwrap()
     }
 
     /// Calls `accept` with each connection to the site's port, inside a Tokio runtime.
@@ -123,11 +124,13 @@ impl Internet {
         let socket = tokio::net::TcpSocket::new_v4().unwrap();
         socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
         let listener = socket.listen(1024).unwrap();
-        let Wiring {
+        let FakeNetwork {
             names, listeners, ..
-        } = &*self.wiring;
+        } = &*self.network;
         names.lock().unwrap().insert(site.name, site.ip());
-        (listeners.lock().unwrap())
+        listeners
+            .lock()
+            .unwrap()
             .insert((site.ip(), port).into(), listener.local_addr().unwrap());
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
@@ -144,12 +147,14 @@ impl Internet {
         port: u16,
         serve: impl Fn(TcpStream) -> io::Result<T> + Send + Sync + 'static,
     ) -> Server<T> {
-        let (serve, (sender, results)) = (Arc::new(serve), mpsc::channel());
+        let serve = Arc::new(serve);
+        let (sender, results) = mpsc::channel();
         self.listen(site, port, move |stream| {
             let stream = stream.into_std().unwrap();
             stream.set_nonblocking(false).unwrap();
-            stream.set_read_timeout(Some(PATIENCE)).unwrap();
-            let (serve, sender) = (serve.clone(), sender.clone());
+            stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+            let serve = serve.clone();
+            let sender = sender.clone();
             thread::spawn(move || drop(sender.send(serve(stream))));
         });
         Server(results)
@@ -159,9 +164,9 @@ impl Internet {
 pub struct Server<T>(mpsc::Receiver<io::Result<T>>);
 
 impl<T> Server<T> {
-    /// Waits for what the next connection to end came to.
+    /// Waits for the next connection to end, and returns its result.
     #[track_caller]
     pub fn result(&self) -> io::Result<T> {
-        self.0.recv_timeout(PATIENCE).unwrap()
+        self.0.recv_timeout(TIMEOUT).unwrap()
     }
 }

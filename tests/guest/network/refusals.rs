@@ -8,7 +8,7 @@ use spacelet_vmm::{Output, Status};
 use super::internet::{Internet, SITE, Site};
 use super::web::Web;
 use crate::processes::wait_until;
-use crate::running::Calling;
+use crate::running::FnWriter;
 use crate::support::*;
 
 const OTHER: Site = Site {
@@ -23,7 +23,8 @@ fn denied(output: &Output) -> Vec<String> {
 #[test]
 fn a_server_that_is_not_allowed_is_neither_looked_up_nor_dialled() {
     let internet = Internet::new();
-    let (site, other) = (Web::hello(&internet, SITE), Web::hello(&internet, OTHER));
+    let site = Web::hello(&internet, SITE);
+    let other = Web::hello(&internet, OTHER);
     let sandbox = internet.sandbox(site.allowed());
     let code = r"
         curl -sS -w '%{http_code}\n' http://{other.test,198.51.100.1}/ https://other.test/
@@ -50,22 +51,22 @@ fn a_server_that_is_not_allowed_is_neither_looked_up_nor_dialled() {
     let next = sandbox.run(&bash("true")).unwrap();
     assert_eq!(next.outcome.denied, []);
     assert_eq!((site.connections(), other.connections()), (0, 0));
-    let record = internet.record();
-    assert_eq!((record.queries.len(), record.dials.len()), (0, 0));
-    let kinds = Vec::from_iter(record.events.iter().map(|event| event.kind));
+    let log = internet.log();
+    assert_eq!((log.queries.len(), log.dials.len()), (0, 0));
+    let kinds = Vec::from_iter(log.events.iter().map(|event| event.kind));
     assert_eq!(kinds, [EventKind::Deny; 4]);
 }
 
 #[test]
-fn another_site_on_the_allowed_address_hears_nothing() {
+fn another_site_on_the_allowed_address_receives_nothing() {
     let internet = Internet::new();
     let other = Web::hello(&internet, OTHER);
     let front_ends = [80, 443].map(|port| {
         internet.serve(SITE, port, |stream| {
-            let mut heard = Vec::new();
+            let mut received = Vec::new();
             // It may end with a reset.
-            let _ = io::copy(&mut &stream, &mut heard);
-            Ok(heard)
+            let _ = io::copy(&mut &stream, &mut received);
+            Ok(received)
         })
     });
     let code = r"
@@ -90,7 +91,7 @@ fn another_site_on_the_allowed_address_hears_nothing() {
         assert_eq!(front_end.result().unwrap(), b"");
     }
     assert_eq!(other.connections(), 0);
-    assert_eq!(internet.record().queries, [SITE.name; 2]);
+    assert_eq!(internet.log().queries, [SITE.name; 2]);
 }
 
 #[test]
@@ -103,12 +104,14 @@ fn a_new_policy_cuts_a_live_connection_and_opens_others() {
     });
     let sandbox = internet.sandbox(SITE.allowed_on("7000"));
     let program = bash(r#"exec </dev/tcp/site.test/7000; read -r && echo "$REPLY" && read -r"#);
-    let mut replace = Calling(|_: &[u8]| {
+    let mut replace = FnWriter(|_: &[u8]| {
         sandbox.set_policy(other.allowed());
         Ok(())
     });
     let mut errors = Vec::new();
-    let outcome = (sandbox.stream(&program, None, &mut replace, &mut errors)).unwrap();
+    let outcome = sandbox
+        .stream(&program, None, &mut replace, &mut errors)
+        .unwrap();
 
     assert_eq!(outcome.status, Status::Exited(1));
     assert!(text(&errors).contains("Connection reset by peer"));
@@ -125,25 +128,23 @@ fn sandboxes_keep_their_own_policy_and_their_own_audit_events() {
         io::read_to_string(stream)
     });
     let open = internet.sandbox(SITE.allowed_on("7000"));
-    let shut = internet.sandbox(Policy::default());
+    let closed = internet.sandbox(Policy::default());
     let program = bash("exec 3<>/dev/tcp/site.test/7000; read -r <&3 && echo bye >&3");
-    let statuses = [&shut, &open].map(|sandbox| sandbox.run(&program).unwrap().outcome.status);
+    let statuses = [&closed, &open].map(|sandbox| sandbox.run(&program).unwrap().outcome.status);
     assert_eq!(statuses, [Status::Exited(1), Status::Exited(0)]);
 
-    wait_until("the close is logged", || {
-        internet.record().events.len() >= 3
-    });
-    let events = internet.record().events.clone();
+    wait_until("the close is logged", || internet.log().events.len() >= 3);
+    let events = internet.log().events.clone();
     let summary = events.iter().map(|event| (&*event.sandbox, event.kind));
     assert_eq!(
         Vec::from_iter(summary),
         [
-            (shut.id(), EventKind::Deny),
+            (closed.id(), EventKind::Deny),
             (open.id(), EventKind::Allow),
             (open.id(), EventKind::Close)
         ]
     );
-    assert_ne!(shut.id(), open.id());
+    assert_ne!(closed.id(), open.id());
     let close = &events[2];
     assert_eq!(close.destination, "site.test:7000");
     assert_eq!(close.rule.as_deref(), Some("site.test:7000"));

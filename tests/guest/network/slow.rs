@@ -17,23 +17,29 @@ fn registry(internet: &Internet, manager: &str) -> Arc<Web> {
     let publish = bash(include_str!("../../programs/publish.sh")).args([manager]);
     stdout(&publisher, publish);
     let folder = tempfile::tempdir().unwrap();
-    (publisher.download_changes(folder.path(), Default::default())).unwrap();
+    publisher
+        .download_changes(folder.path(), Default::default())
+        .unwrap();
 
     Web::start(internet, SITE, move |request| {
         let path = folder.path().join(&request.uri().path()[1..]);
-        let (path, kind) = match path.is_dir() {
-            true => (path.join("index.html"), "text/html"),
-            false => (path, "application/octet-stream"),
+        let (path, kind) = if path.is_dir() {
+            (path.join("index.html"), "text/html")
+        } else {
+            (path, "application/octet-stream")
         };
         let response = Response::builder().header("content-type", kind);
-        fs::read(path).map_or_else(|_| empty(404), |file| response.body(file.into()).unwrap())
+        match fs::read(path) {
+            Ok(file) => response.body(file.into()).unwrap(),
+            Err(_) => empty(404),
+        }
     })
 }
 
-/// Package managers talk on both streams, so only the status and the denials count.
+/// Package managers print on both streams, so only the status and the denials count.
 #[track_caller]
 fn install(sandbox: &Sandbox, program: Program) {
-    let output = sandbox.run(&program.timeout(PATIENCE * 3)).unwrap();
+    let output = sandbox.run(&program.timeout(TIMEOUT * 3)).unwrap();
     assert_eq!(
         (output.outcome.status, &output.outcome.denied[..]),
         (Status::Exited(0), &[][..]),
@@ -45,7 +51,8 @@ fn install(sandbox: &Sandbox, program: Program) {
 
 #[track_caller]
 fn assert_fetched(web: &Web, path: &str) {
-    let (requests, line) = (web.requests(), format!("GET {path} HTTP/1.1"));
+    let requests = web.requests();
+    let line = format!("GET {path} HTTP/1.1");
     assert!(requests.contains(&line), "{requests:?}");
 }
 

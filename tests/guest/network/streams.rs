@@ -39,11 +39,11 @@ fn a_server_can_speak_first_over_ipv4_and_ipv6() {
         let server = internet.serve(site, 7000, greet);
         let sandbox = internet.sandbox(site.allowed_on("7000"));
         stdout(&sandbox, bash(code).args([site.name, site.address]));
-        let mut heard = [server.result().unwrap(), server.result().unwrap()];
-        heard.sort();
+        let mut received = [server.result().unwrap(), server.result().unwrap()];
+        received.sort();
         let hosts = [site.address, site.name];
-        assert_eq!(heard, hosts.map(|host| format!("ready {host}\n")));
-        assert_eq!(internet.record().queries, [site.name]);
+        assert_eq!(received, hosts.map(|host| format!("ready {host}\n")));
+        assert_eq!(internet.log().queries, [site.name]);
     }
 }
 
@@ -126,9 +126,9 @@ except ConnectionRefusedError:
     let sandbox = internet.sandbox(SITE.allowed_on("8080"));
     assert_eq!(stdout(&sandbox, python(code)), "refused\n");
     assert_eq!(server.result().unwrap(), "ready\n");
-    let record = internet.record();
-    assert_eq!(record.dials, ["192.0.2.1:8080"]);
-    assert!(record.events.iter().all(|event| event.connection == 1));
+    let log = internet.log();
+    assert_eq!(log.dials, ["192.0.2.1:8080"]);
+    assert!(log.events.iter().all(|event| event.connection == 1));
 }
 
 #[test]
@@ -148,6 +148,6 @@ for host in 'site.test', '192.0.2.1', '2001:db8::1':
         print('failed')";
     let sandbox = internet.sandbox(SITE.allowed_on("*"));
     assert_eq!(stdout(&sandbox, python(code)), "failed\n".repeat(3));
-    let record = internet.record();
-    assert_eq!((record.queries.len(), record.dials.len()), (0, 0));
+    let log = internet.log();
+    assert_eq!((log.queries.len(), log.dials.len()), (0, 0));
 }

@@ -36,7 +36,7 @@ impl Web {
         site: Site,
         handler: impl Fn(Request<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let (certificate_pem, tls) = identity(site.name);
+        let (certificate_pem, tls) = self_signed_tls(site.name);
         let web = Arc::new(Self {
             certificate_pem,
             site,
@@ -58,7 +58,8 @@ impl Web {
         self.site.allowed_on("80,443")
     }
 
-    /// A guest can then succeed only by trusting the proxy's authority.
+    /// A policy that inspects the site, so a guest can succeed only by trusting the proxy's
+    /// authority.
     pub fn inspected(&self) -> Policy {
         let mut policy = self.allowed();
         policy
@@ -79,15 +80,15 @@ impl Web {
 
     async fn accept(self: Arc<Self>, stream: impl Stream, tls: Option<TlsAcceptor>) {
         let Some(tls) = tls else {
-            return self.converse(stream, false).await;
+            return self.serve_http(stream, false).await;
         };
         if let Ok(stream) = tls.accept(stream).await {
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            self.converse(stream, is_http2).await;
+            self.serve_http(stream, is_http2).await;
         }
     }
 
-    async fn converse(self: Arc<Self>, stream: impl Stream, is_http2: bool) {
+    async fn serve_http(self: Arc<Self>, stream: impl Stream, is_http2: bool) {
         let service = service_fn(move |request| self.clone().answer(request));
         let stream = TokioIo::new(stream);
         // Clients hang up in all sorts of ways.
@@ -95,7 +96,9 @@ impl Web {
             let builder = http2::Builder::new(TokioExecutor::new());
             builder.serve_connection(stream, service).await
         } else {
-            (http1::Builder::new().serve_connection(stream, service)).await
+            http1::Builder::new()
+                .serve_connection(stream, service)
+                .await
         };
     }
 
@@ -116,16 +119,19 @@ pub fn empty(status: u16) -> Response<Bytes> {
     response.body(Bytes::new()).unwrap()
 }
 
-fn identity(name: &str) -> (String, TlsAcceptor) {
-    let made = rcgen::generate_simple_self_signed([name.into()]).unwrap();
+fn self_signed_tls(name: &str) -> (String, TlsAcceptor) {
+    let certified = rcgen::generate_simple_self_signed([name.into()]).unwrap();
     #[allow(deprecated, reason = "the proxy's own back end")]
     let crypto = rustls::crypto::ring::default_provider();
     let mut config = ServerConfig::builder_with_provider(crypto.into())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_no_client_auth()
-        .with_single_cert(vec![made.cert.der().clone()], made.signing_key.into())
+        .with_single_cert(
+            vec![certified.cert.der().clone()],
+            certified.signing_key.into(),
+        )
         .unwrap();
     config.alpn_protocols = ["h2", "http/1.1"].map(Vec::from).into();
-    (made.cert.pem(), Arc::new(config).into())
+    (certified.cert.pem(), Arc::new(config).into())
 }

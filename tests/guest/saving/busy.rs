@@ -1,4 +1,4 @@
-//! Copies that are made while the sandbox is at work.
+//! Copies that are made while the sandbox is busy.
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -35,10 +35,11 @@ fn a_running_cell_goes_on_in_each_resume_with_numbers_of_its_own() {
 }
 
 #[test]
-fn files_and_processes_that_race_with_copies_are_whole() {
+fn files_and_processes_that_race_with_copies_are_intact() {
     const SIZE: usize = 300_000;
     let (_folder, store) = store();
-    let (parent, is_done) = (sandbox(), AtomicBool::new(false));
+    let parent = sandbox();
+    let is_done = AtomicBool::new(false);
     let write = |byte: u8| {
         let mut writer = parent.files().create("file").unwrap();
         writer.write_all(&vec![byte; SIZE]).unwrap();

@@ -15,7 +15,7 @@ const CHECK: &str = "
     sudo dmesg | grep -i 'ext4.*error'; true";
 
 #[test]
-fn a_panicked_guest_leaves_a_sound_disk_with_what_it_synced() {
+fn a_panicked_guest_leaves_a_consistent_disk_with_what_it_synced() {
     let (_folder, store) = store();
     let sandbox = sandbox();
     stdout(&sandbox, bash(WRITE).env("NAMES", "a b"));
@@ -34,10 +34,8 @@ fn a_panicked_guest_leaves_a_sound_disk_with_what_it_synced() {
     sandbox.save_disk(&store, "crashed").unwrap();
     drop(sandbox);
 
-    let refusal = store.resume("crashed").unwrap_err();
-    assert!(
-        matches!(refusal, Error::Saved { problem, .. } if problem == SnapshotProblem::OnlyDisk)
-    );
+    let error = store.resume("crashed").unwrap_err();
+    assert!(matches!(error, Error::Saved { problem, .. } if problem == SnapshotProblem::OnlyDisk));
     let recovered = store.recover("crashed").unwrap().start().unwrap();
     assert_eq!(stdout(&recovered, bash(CHECK)), "a\nb\nc\nd\n");
     assert_eq!(

@@ -1,4 +1,4 @@
-//! No harm to a stored file ever reaches a guest.
+//! No damage to a stored file ever reaches a guest.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -11,8 +11,9 @@ use super::{file_names, resume};
 use crate::limits::{small, small_template};
 use crate::support::*;
 
-/// Calls `check` with a bit flipped, and then with the last byte cut off. It leaves the file whole.
-fn harm(path: &Path, check: impl Fn()) {
+/// Calls `check` with a bit flipped, and then with the last byte cut off. It then restores the
+/// file.
+fn with_damage(path: &Path, check: impl Fn()) {
     let file = File::options().read(true).write(true).open(path).unwrap();
     let last = file.metadata().unwrap().len() - 1;
     let [middle, end] = [last / 2, last].map(|offset| {
@@ -20,28 +21,35 @@ fn harm(path: &Path, check: impl Fn()) {
         file.read_exact_at(&mut byte, offset).unwrap();
         byte
     });
-    let stamp = file.metadata().unwrap().modified().unwrap();
+    let modified = file.metadata().unwrap().modified().unwrap();
     file.write_all_at(&[middle[0] ^ 1], last / 2).unwrap();
     check();
     file.write_all_at(&middle, last / 2).unwrap();
     file.set_len(last).unwrap();
     check();
     file.write_all_at(&end, last).unwrap();
-    // Only to spare the later checks a reading.
-    file.set_modified(stamp).unwrap();
+    // The recorded check of the file matches again with its old time, so later checks don't read
+    // it.
+    file.set_modified(modified).unwrap();
 }
 
 #[test]
-fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
-    let (sandbox, (linked, mut store)) = (small(), super::store());
+fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_repairs_it() {
+    let sandbox = small();
+    let (linked, mut store) = super::store();
     stdout(&sandbox, bash("echo kept >file"));
     sandbox.save(&store, "work").unwrap();
-    let (mut saved, copied) = (linked.path().join("work"), tempfile::tempdir().unwrap());
+    let mut saved = linked.path().join("work");
+    let copied = tempfile::tempdir().unwrap();
     let mut names = file_names(&saved);
     // The template's parts are links into the cache, which other tests are using.
     let snapshot = small_template().snapshot_folder().unwrap();
     let id = snapshot.file_name().unwrap().to_str().unwrap();
-    let is_inherited = |name: &str| ["root-", "blank-", id].iter().any(|it| name.contains(it));
+    let is_inherited = |name: &str| {
+        ["root-", "blank-", id]
+            .iter()
+            .any(|marker| name.contains(marker))
+    };
     if cfg!(feature = "slow") {
         let mut copy = Command::new("cp");
         assert!(
@@ -51,13 +59,14 @@ fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
                 .unwrap()
                 .success()
         );
-        (saved, store) = (copied.path().join("work"), Store::open(&copied).unwrap());
+        saved = copied.path().join("work");
+        store = Store::open(&copied).unwrap();
     } else {
         names.retain(|name| !is_inherited(name));
     }
     assert!(names.len() >= 4, "{names:?}");
     for name in &names {
-        harm(&saved.join(name), || {
+        with_damage(&saved.join(name), || {
             let error = store.resume("work").unwrap_err();
             assert!(matches!(error, Error::Saved { .. }), "{error}");
             assert!(
@@ -70,7 +79,7 @@ fn each_damaged_file_of_a_saved_sandbox_is_named_and_a_new_save_mends_it() {
     }
     let disk = names
         .iter()
-        .find(|it| it.starts_with("disk-") && !is_inherited(it))
+        .find(|name| name.starts_with("disk-") && !is_inherited(name))
         .unwrap();
     fs::write(saved.join(disk), "spoilt").unwrap();
     assert!(matches!(store.recover("work"), Err(Error::Saved { .. })));

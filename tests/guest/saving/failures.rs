@@ -9,7 +9,7 @@ use std::{env, fs, io};
 use rustix::process::{Resource, Signal};
 use spacelet_vmm::{Error, Store};
 
-use super::{ask, file_names, keeper, resume, store, write};
+use super::{ask, file_names, note_server, resume, store, write};
 use crate::apart;
 
 const SAVED: &str = "TEST_SAVED";
@@ -19,19 +19,19 @@ const FAULT: &str = "TEST_FAULT";
 #[test]
 fn a_killed_save_and_a_full_disk_leave_the_last_good_state() {
     match env::var(FAULT).as_deref() {
-        Ok("full") => return meets_a_full_disk(),
-        Ok(kind) => dies_in(kind),
+        Ok("full") => return save_on_a_full_disk(),
+        Ok(kind) => die_during(kind),
         Err(_) => {}
     }
     let (folder, store) = store();
     let saved = folder.path().join("work");
-    let sandbox = keeper();
+    let sandbox = note_server();
     write(&sandbox, "good");
     sandbox.pause(&store, "work").unwrap();
     let good_files = file_names(&saved);
 
     let [empty, home] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let elsewhere = |fault: &str, wrapper: &[&str]| {
+    let in_subprocess = |fault: &str, wrapper: &[&str]| {
         let mut command = Command::new(wrapper[0]);
         command.args(&wrapper[1..]).env(FAULT, fault);
         // It has no cache, as after an upgrade.
@@ -44,7 +44,7 @@ fn a_killed_save_and_a_full_disk_leave_the_last_good_state() {
         apart::this_test_under(command)
     };
     let mount = r#"mount -t tmpfs -o size=1m small "$TEST_EMPTY" && exec "$@""#;
-    apart::passes(elsewhere(
+    apart::assert_passes(in_subprocess(
         "full",
         &[
             "unshare",
@@ -58,7 +58,7 @@ fn a_killed_save_and_a_full_disk_leave_the_last_good_state() {
     ));
 
     for (kind, name) in [("pause", "work"), ("save", "work"), ("first save", "new")] {
-        let ended = elsewhere(kind, &["env", "--default-signal"])
+        let ended = in_subprocess(kind, &["env", "--default-signal"])
             .output()
             .unwrap();
         assert_eq!(
@@ -73,31 +73,32 @@ fn a_killed_save_and_a_full_disk_leave_the_last_good_state() {
     assert_eq!(ask(&sandbox, "check"), "good");
     sandbox.pause(&store, "work").unwrap();
     let files = file_names(&saved);
-    let count = |role| files.iter().filter(|it| it.starts_with(role)).count();
+    let count = |role| files.iter().filter(|name| name.starts_with(role)).count();
     assert_eq!((count("state-"), count("unfinished")), (1, 0));
     assert_ne!(files, good_files);
 }
 
-fn given(variable: &str) -> PathBuf {
+fn path_from_env(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap().into()
 }
 
-fn meets_a_full_disk() {
+fn save_on_a_full_disk() {
     // The saved sandbox wouldn't fit on the small disk, but links to it do.
-    let (original, saved) = (given(SAVED), given(EMPTY).join("work"));
+    let original = path_from_env(SAVED);
+    let saved = path_from_env(EMPTY).join("work");
     let files = file_names(&original);
     fs::create_dir(&saved).unwrap();
     for name in &files {
         symlink(original.join(name), saved.join(name)).unwrap();
     }
-    let store = Store::open(given(EMPTY)).unwrap();
+    let store = Store::open(path_from_env(EMPTY)).unwrap();
     let sandbox = resume(&store, "work");
     write(&sandbox, "more");
     for name in ["work", "other"] {
         let error = sandbox.pause(&store, name).unwrap_err();
         let expected = format!(
             "cannot save the sandbox as {name:?} in {:?}: No space",
-            given(EMPTY)
+            path_from_env(EMPTY)
         );
         assert!(error.to_string().starts_with(&expected), "{error}");
         assert!(
@@ -106,19 +107,19 @@ fn meets_a_full_disk() {
     }
     assert_eq!(ask(&sandbox, "check"), "good more");
     assert_eq!(
-        (file_names(&given(EMPTY)), file_names(&saved)),
+        (file_names(&path_from_env(EMPTY)), file_names(&saved)),
         (vec!["work".into()], files)
     );
     assert_eq!(ask(&resume(&store, "work"), "check"), "good");
 }
 
-fn dies_in(kind: &str) -> ! {
-    let store = Store::open(given(SAVED).parent().unwrap()).unwrap();
+fn die_during(kind: &str) -> ! {
+    let store = Store::open(path_from_env(SAVED).parent().unwrap()).unwrap();
     let sandbox = resume(&store, "work");
     write(&sandbox, "lost");
     // The kernel then kills this process at the first large file, with the small ones in place.
-    apart::limit(Resource::Core, 0);
-    apart::limit(Resource::Fsize, 1 << 20);
+    apart::set_rlimit(Resource::Core, 0);
+    apart::set_rlimit(Resource::Fsize, 1 << 20);
     let outcome = match kind {
         "pause" => sandbox.pause(&store, "work"),
         "save" => sandbox.save(&store, "work"),

@@ -44,14 +44,15 @@ require('net').createServer((client) => client.once('data', async () => client.e
 
 fn ask(sandbox: &Sandbox, port: u16) -> String {
     let mut stream = sandbox.connect(port).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(b"?").unwrap();
     io::read_to_string(stream).unwrap()
 }
 
-/// `draw` gives lines of one value that must continue alike in all copies, and others that must not.
+/// `draw` gives lines of one value that must continue alike in all copies, and others that must
+/// not.
 fn check_copies(parent: &Sandbox, draw: impl Fn(&Sandbox) -> [String; 2]) {
-    // Now each generator has a state, and Node has drawn ahead.
+    // Now each generator has a state, and Node has buffered random values.
     draw(parent);
     let (_folder, store) = store();
     parent.save(&store, "snapshot").unwrap();
@@ -82,7 +83,7 @@ fn running_programs_draw_other_values_in_each_copy() {
     for (command, port) in [(python, 8001), (node, 8002)] {
         parent.spawn(&command).unwrap();
         wait_until("it listens", || {
-            (parent.connect(port)).is_ok_and(|mut stream| {
+            parent.connect(port).is_ok_and(|mut stream| {
                 stream.write_all(b"?").is_ok() && io::read_to_string(stream).is_ok()
             })
         });

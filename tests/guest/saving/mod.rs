@@ -16,32 +16,32 @@ use tempfile::TempDir;
 use crate::processes::wait_until;
 use crate::support::*;
 
-/// A sandbox in which `keeper.py` is listening.
-fn keeper() -> Sandbox {
+/// A sandbox in which `note_server.py` is listening.
+fn note_server() -> Sandbox {
     let sandbox = sandbox();
-    let source = include_bytes!("../../programs/keeper.py");
-    sandbox.write_file("keeper.py", &source[..]).unwrap();
+    let source = include_bytes!("../../programs/note_server.py");
+    sandbox.write_file("note_server.py", &source[..]).unwrap();
     sandbox
-        .spawn(&Command::shell("exec python3 keeper.py"))
+        .spawn(&Command::shell("exec python3 note_server.py"))
         .unwrap();
     wait_until("it listens", || sandbox.connect(8000).is_ok());
     sandbox
 }
 
 #[track_caller]
-fn ask(keeper: &Sandbox, request: &str) -> String {
-    let mut stream = keeper.connect(8000).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+fn ask(sandbox: &Sandbox, request: &str) -> String {
+    let mut stream = sandbox.connect(8000).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     writeln!(stream, "{request}").unwrap();
     io::read_to_string(stream).unwrap()
 }
 
 #[track_caller]
-fn write(keeper: &Sandbox, word: &str) {
-    assert_eq!(ask(keeper, &format!("write {word}")), "written");
+fn write(sandbox: &Sandbox, word: &str) {
+    assert_eq!(ask(sandbox, &format!("write {word}")), "written");
 }
 
-/// On the cache's file system, so that the root disk is linked rather than copied.
+/// A store on the cache's file system, so that the root disk is linked rather than copied.
 pub fn store() -> (TempDir, Store) {
     template();
     let home = Home::from_env().unwrap();
@@ -57,7 +57,7 @@ fn resume(store: &Store, name: &str) -> Sandbox {
 fn file_names(folder: &std::path::Path) -> Vec<String> {
     let entries = std::fs::read_dir(folder).unwrap();
     let mut names =
-        Vec::from_iter(entries.map(|it| it.unwrap().file_name().into_string().unwrap()));
+        Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
     names.retain(|name| !name.starts_with('.'));
     names.sort();
     names

@@ -5,16 +5,17 @@ use std::path::Path;
 
 use spacelet_vmm::{Error, SnapshotProblem, StopReason};
 
-use super::{ask, file_names, keeper, resume, store, write};
+use super::{ask, file_names, note_server, resume, store, write};
 use crate::support::*;
 
 const CYCLES: usize = if cfg!(feature = "slow") { 30 } else { 2 };
 
 #[test]
-fn pauses_lose_nothing_and_take_bounded_room() {
+fn pauses_lose_nothing_and_take_bounded_space() {
     let (folder, store) = store();
-    let mut sandbox = keeper();
-    let (id, mut sizes) = (sandbox.id().to_owned(), Vec::new());
+    let mut sandbox = note_server();
+    let id = sandbox.id().to_owned();
+    let mut sizes = Vec::new();
     let words = Vec::from_iter((0..CYCLES).map(|number| number.to_string()));
     for word in &words {
         write(&sandbox, word);
@@ -24,7 +25,8 @@ fn pauses_lose_nothing_and_take_bounded_room() {
             matches!(refused, Err(Error::Stopped { reason, .. }) if reason == StopReason::Paused)
         );
         sizes.push(store.inspect("work").unwrap().changed_bytes >> 20);
-        // The most layers of memory and of disk, the template's four files, the state, the manifest.
+        // The most layers of memory and of disk, the template's four files, the state, the
+        // manifest.
         assert!(file_names(&folder.path().join("work")).len() <= 26 + 25 + 6);
         sandbox = resume(&store, "work");
     }
@@ -33,7 +35,7 @@ fn pauses_lose_nothing_and_take_bounded_room() {
         (sandbox.id(), &store.inspect("work").unwrap().sandbox_id),
         (&*id, &id)
     );
-    // Each cycle adds about 1 MiB that stays live, and as much again may be waste.
+    // Each cycle adds about 1 MiB that stays live, and as much again may be overwritten data.
     assert!(
         sizes
             .iter()
@@ -45,7 +47,7 @@ fn pauses_lose_nothing_and_take_bounded_room() {
 #[test]
 fn snapshots_stand_alone_and_a_foreign_one_gives_its_files() {
     let (folder, store) = store();
-    let sandbox = keeper();
+    let sandbox = note_server();
     write(&sandbox, "one");
     sandbox.save(&store, "first").unwrap();
     write(&sandbox, "two");
@@ -71,18 +73,18 @@ fn snapshots_stand_alone_and_a_foreign_one_gives_its_files() {
     let second = folder.path().join("second");
     let state = file_names(&second)
         .into_iter()
-        .find(|it| it.starts_with("state-"));
+        .find(|name| name.starts_with("state-"));
     change_vendor(&second.join(state.unwrap()));
-    let refusal = store.resume("second").unwrap_err();
+    let error = store.resume("second").unwrap_err();
     assert!(matches!(
-        refusal,
+        error,
         Error::Saved {
             problem: SnapshotProblem::Cpu(_),
             ..
         }
     ));
     assert_eq!(
-        refusal.to_string(),
+        error.to_string(),
         "the saved sandbox \"second\" comes from another kind of CPU: \
          this one lacks the same vendor; its files can still be recovered"
     );
@@ -112,15 +114,15 @@ fn change_vendor(state: &Path) {
     );
 }
 
-/// Replaces the first of `olds` that `file` holds, and mends the checksum in its header.
-fn replace_in(file: &Path, olds: &[&[u8]], new: &[u8]) {
+/// Replaces the first of `candidates` that `file` holds, and updates the checksum in its header.
+fn replace_in(file: &Path, candidates: &[&[u8]], new: &[u8]) {
     const BODY: usize = 16;
     let mut bytes = fs::read(file).unwrap();
     let find = |old: &&[u8]| {
-        let start = bytes.windows(old.len()).position(|it| it == *old)?;
+        let start = bytes.windows(old.len()).position(|window| window == *old)?;
         Some(start..start + old.len())
     };
-    let place = olds.iter().find_map(find).unwrap();
+    let place = candidates.iter().find_map(find).unwrap();
     bytes.splice(place, new.iter().copied());
     let checksum = crc32fast::hash(&bytes[BODY..]);
     bytes[BODY - 4..BODY].copy_from_slice(&checksum.to_le_bytes());

@@ -1,3 +1,5 @@
+//! Contexts: interpreters that keep their state between cells.
+
 use std::io::ErrorKind;
 use std::time::Duration;
 
@@ -138,7 +140,7 @@ display({"text/csv": "a,b"}, raw=True)
     }
     assert_eq!(value(&python, "x"), "23");
 
-    // A new id is how a copy of the sandbox knows that it is one.
+    // A new id is how a copy of the sandbox knows that it is a copy.
     let root = sandbox.files().user("root");
     for (id, seeding, is_kept) in [
         ("a", "import random", "False"),
@@ -251,7 +253,7 @@ fn bash_cells_queue_time_out_and_outlive_their_interpreter() {
     assert_eq!(error(&bash, "if").value, "2");
     assert_eq!(interrupt(&bash, "x=2; echo; spin; echo after").stdout, "");
 
-    let brief = |code| Cell::new(code).timeout(Duration::from_millis(500));
+    let with_short_timeout = |code| Cell::new(code).timeout(Duration::from_millis(500));
     let (running, _) = bash.submit("spin").unwrap();
     let (queued, cancelled) = bash.submit("x=3").unwrap();
     let (_, last) = bash.submit(report).unwrap();
@@ -261,7 +263,10 @@ fn bash_cells_queue_time_out_and_outlive_their_interpreter() {
         (cancelled.status, cancelled.number),
         (CellStatus::Interrupted, None)
     );
-    assert_eq!(bash.run(brief("x=4")).unwrap().status, CellStatus::TimedOut);
+    assert_eq!(
+        bash.run(with_short_timeout("x=4")).unwrap().status,
+        CellStatus::TimedOut
+    );
     let running = sandbox.execution(running.id()).unwrap();
     running.interrupt().unwrap();
     assert_eq!(last.output().unwrap().stdout, "2 /etc root\n");
@@ -270,7 +275,7 @@ fn bash_cells_queue_time_out_and_outlive_their_interpreter() {
         CellStatus::Interrupted
     );
     assert_eq!(
-        bash.run(brief("spin")).unwrap().status,
+        bash.run(with_short_timeout("spin")).unwrap().status,
         CellStatus::TimedOut
     );
 
@@ -293,7 +298,10 @@ fn bash_cells_queue_time_out_and_outlive_their_interpreter() {
 
     succeed(&bash, "trap '' INT");
     let killed = CellStatus::InterpreterDied(Status::TimedOut);
-    assert_eq!(bash.run(brief("sleep 1000")).unwrap().status, killed);
+    assert_eq!(
+        bash.run(with_short_timeout("sleep 1000")).unwrap().status,
+        killed
+    );
     bash.close().unwrap();
     assert_eq!(sandbox.contexts().unwrap(), []);
     assert_refused(bash.run("true"), ErrorKind::NotFound, "context");

@@ -22,7 +22,7 @@ bars = [max(run) for is_bar, run in itertools.groupby(columns, lambda it: it > 0
 [round(45 * bar / max(bars)) for bar in bars]";
 
 #[test]
-fn a_csv_is_loaded_grouped_and_plotted_and_outlasts_an_interrupt() {
+fn a_csv_is_loaded_grouped_and_plotted_and_survives_an_interrupt() {
     let sandbox = DATA.start().unwrap();
     sandbox.files().write("sales.csv", SALES).unwrap();
     let python = sandbox.create_context(Language::Python).unwrap();
@@ -60,7 +60,7 @@ fn a_csv_is_loaded_grouped_and_plotted_and_outlasts_an_interrupt() {
 }
 
 #[test]
-fn the_twin_is_no_child_of_the_program_and_ends_with_it() {
+fn the_copy_on_write_holder_is_not_a_child_of_the_program_and_ends_with_it() {
     const PYTHONS: &str = "grep -lx python3 /proc/[0-9]*/comm | wc -l";
     let sandbox = DATA.start().unwrap();
     let code = "import os, sys
@@ -125,6 +125,7 @@ plt.figure()";
         .unwrap();
     assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), ""));
     assert_eq!(fs::read_dir(&out).unwrap().count(), 2);
-    let charts = ["chart-1.png", "chart-2.png"].map(|it| fs::read(out.path().join(it)).unwrap());
-    assert!(charts.iter().all(|it| it.starts_with(b"\x89PNG")) && charts[0] != charts[1]);
+    let charts =
+        ["chart-1.png", "chart-2.png"].map(|name| fs::read(out.path().join(name)).unwrap());
+    assert!(charts.iter().all(|chart| chart.starts_with(b"\x89PNG")) && charts[0] != charts[1]);
 }

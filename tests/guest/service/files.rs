@@ -1,3 +1,5 @@
+//! Calls on a sandbox's files, and watches on its folders.
+
 use std::io::{self, ErrorKind, Write};
 use std::time::{Duration, SystemTime};
 
@@ -5,24 +7,25 @@ use sha2::{Digest, Sha256};
 use spacelet_vmm::FileEvent::{AttributesChanged, Created, MovedAway, Removed, Written};
 use spacelet_vmm::{Error, FileKind, Files};
 
-use super::{assert_invalid, assert_refused, noise, shell};
+use super::{assert_invalid, assert_refused, shell, test_bytes};
 use crate::processes::wait_until;
 use crate::support::sandbox;
 
 fn names(files: &Files, folder: &str) -> Vec<String> {
     let entries = files.list(folder).unwrap().into_iter();
-    Vec::from_iter(entries.map(|it| it.path.file_name().unwrap().to_str().unwrap().into()))
+    Vec::from_iter(entries.map(|entry| entry.path.file_name().unwrap().to_str().unwrap().into()))
 }
 
 #[test]
 fn files_are_written_read_listed_moved_and_removed() {
     let sandbox = sandbox();
-    let (files, root) = (sandbox.files(), sandbox.files().user("root"));
-    let bytes = noise(2_000_001);
+    let files = sandbox.files();
+    let root = sandbox.files().user("root");
+    let bytes = test_bytes(2_000_001);
     let mut writer = files.create("a/b/big").unwrap();
-    bytes
-        .chunks(300_000)
-        .for_each(|chunk| writer.write_all(chunk).unwrap());
+    for chunk in bytes.chunks(300_000) {
+        writer.write_all(chunk).unwrap();
+    }
     assert_eq!(names(&files, "a/b"), [""; 0]);
     let info = writer.finish().unwrap();
     assert_eq!(info, files.stat("./a//b/big").unwrap());
@@ -120,7 +123,7 @@ fn a_write_that_is_abandoned_or_does_not_fit_leaves_the_old_file() {
         "mkdir small; sudo mount -t tmpfs -o size=256k tmpfs small; echo old >small/file",
     );
     assert_refused(
-        files.write("small/file", noise(3 << 20)),
+        files.write("small/file", test_bytes(3 << 20)),
         ErrorKind::StorageFull,
         "small/file",
     );
@@ -134,16 +137,16 @@ fn a_write_that_is_abandoned_or_does_not_fit_leaves_the_old_file() {
 }
 
 #[test]
-fn a_watch_tells_of_changes_until_it_is_stopped_or_its_folder_goes() {
+fn a_watch_reports_changes_until_it_is_stopped_or_its_folder_is_removed() {
     let sandbox = sandbox();
     let files = sandbox.files();
     files.make_folder("w/old").unwrap();
     let (shallow, _) = files.watch("w", false).unwrap();
     let (_, mut deep) = files.watch("w", true).unwrap();
     let mut expect = |events: &[_]| {
-        events
-            .iter()
-            .for_each(|it| assert_eq!(&deep.next().unwrap().unwrap(), it))
+        for event in events {
+            assert_eq!(&deep.next().unwrap().unwrap(), event);
+        }
     };
 
     files.write("w/old/a", "1").unwrap();

@@ -35,12 +35,12 @@ fn assert_refused<T: Debug>(result: Result<T, Error>, expected: ErrorKind, words
 fn assert_invalid<T: Debug>(result: Result<T, Error>, words: &str) {
     match result {
         Err(error @ Error::Invalid { .. }) if error.to_string().contains(words) => {}
-        other => panic!("expected a complaint with {words:?}, but got {other:?}"),
+        other => panic!("expected an invalid-argument error with {words:?}, but got {other:?}"),
     }
 }
 
 /// Bytes of every value, with no period that a lost or repeated chunk could hide in.
-fn noise(length: usize) -> Vec<u8> {
+fn test_bytes(length: usize) -> Vec<u8> {
     Vec::from_iter(
         (0..length as u64).map(|n| (n.wrapping_mul(n).wrapping_mul(0x9e37_79b9) >> 24) as u8),
     )

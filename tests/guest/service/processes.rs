@@ -1,9 +1,11 @@
+//! Long-running processes: their input, output, signals and terminals.
+
 use std::io::ErrorKind;
 use std::time::Duration;
 
 use spacelet_vmm::{Command, Error, Events, ProcessEvent, Sandbox, Status, StopReason};
 
-use super::{assert_invalid, assert_refused, noise, shell};
+use super::{assert_invalid, assert_refused, shell, test_bytes};
 use crate::support::{block_on, python, sandbox, stdout, text};
 
 /// Reads standard output until `word` has come.
@@ -19,7 +21,7 @@ fn read_until(events: &mut Events<ProcessEvent>, word: &str) -> String {
     seen
 }
 
-fn sleepers(sandbox: &Sandbox) -> String {
+fn count_sleep_processes(sandbox: &Sandbox) -> String {
     shell(
         sandbox,
         "grep -lx sleep /proc/[0-9]*/comm 2>/dev/null | wc -l",
@@ -75,7 +77,7 @@ fn processes_run_side_by_side_as_they_were_set_up() {
     assert_eq!(cat.status().unwrap(), None);
     assert_refused(cat.resize(1, 1), ErrorKind::InvalidInput, "without one");
     assert_refused(cat.signal(999), ErrorKind::InvalidInput, "signal 999");
-    let bytes = noise(1_500_000);
+    let bytes = test_bytes(1_500_000);
     let output = std::thread::scope(|scope| {
         scope.spawn(|| cat.write(&bytes).and_then(|()| cat.close_input()).unwrap());
         echoes.output().unwrap()
@@ -86,37 +88,37 @@ fn processes_run_side_by_side_as_they_were_set_up() {
     assert_eq!(sandbox.processes().unwrap(), []);
 
     let spawn = |command: Command| sandbox.spawn(&command);
-    let fine = Command::new("true");
+    let valid = Command::new("true");
     assert_refused(
         spawn(Command::new("nope")),
         ErrorKind::NotFound,
         "start nope",
     );
     assert_refused(
-        spawn(fine.clone().user("nope")),
+        spawn(valid.clone().user("nope")),
         ErrorKind::InvalidInput,
         "no such user",
     );
     assert_refused(
-        spawn(fine.clone().folder("nope")),
+        spawn(valid.clone().folder("nope")),
         ErrorKind::NotFound,
         "/home/user/nope",
     );
     assert_refused(
-        spawn(fine.clone().folder("/root")),
+        spawn(valid.clone().folder("/root")),
         ErrorKind::PermissionDenied,
         "/root",
     );
-    assert_invalid(spawn(fine.clone().args(["\0"])), "NUL");
-    assert_invalid(spawn(fine.clone().env("A=", "")), "no `=`");
+    assert_invalid(spawn(valid.clone().args(["\0"])), "NUL");
+    assert_invalid(spawn(valid.clone().env("A=", "")), "no `=`");
     assert_invalid(
-        spawn(fine.clone().args(vec!["x".repeat(100_000); 6])),
+        spawn(valid.clone().args(vec!["x".repeat(100_000); 6])),
         "512 KiB",
     );
     assert_refused(sandbox.process(999), ErrorKind::NotFound, "process 999");
     assert_refused(sandbox.context(cat.id()), ErrorKind::NotFound, "context");
-    let patient = sandbox.execute(&fine.timeout(Duration::MAX)).unwrap();
-    assert_eq!(patient.status, Status::Exited(0));
+    let without_timeout = sandbox.execute(&valid.timeout(Duration::MAX)).unwrap();
+    assert_eq!(without_timeout.status, Status::Exited(0));
 }
 
 #[test]
@@ -125,7 +127,8 @@ fn a_caller_that_comes_back_finds_the_output_and_the_status() {
     let script = Command::shell("echo one; read; echo two; echo three >&2; exit 7").open_input();
     let (process, mut events) = sandbox.spawn(&script).unwrap();
     read_until(&mut events, "one\n");
-    let (id, position) = (process.id(), events.position());
+    let id = process.id();
+    let position = events.position();
     drop(events);
     process.write(b"\n").unwrap();
 
@@ -165,36 +168,36 @@ fn a_kill_or_a_deadline_takes_the_whole_tree_even_behind_a_stalled_reader() {
         .spawn(&Command::shell(format!("{detach}; yes")))
         .unwrap();
     read_until(&mut stalled, "up");
-    assert_eq!(sleepers(&sandbox), "1\n");
+    assert_eq!(count_sleep_processes(&sandbox), "1\n");
     noisy.kill().unwrap();
     assert_eq!(noisy.status().unwrap(), Some(Status::Signaled(9)));
-    assert_eq!(sleepers(&sandbox), "0\n");
+    assert_eq!(count_sleep_processes(&sandbox), "0\n");
     assert_eq!(stalled.output().unwrap().status, Status::Signaled(9));
     noisy.kill().unwrap();
 
     let (daemon, events) = sandbox.spawn(&Command::shell(detach)).unwrap();
     assert_eq!(events.output().unwrap().status, Status::Exited(0));
-    assert_eq!(sleepers(&sandbox), "1\n");
+    assert_eq!(count_sleep_processes(&sandbox), "1\n");
     daemon.kill().unwrap();
-    assert_eq!(sleepers(&sandbox), "0\n");
+    assert_eq!(count_sleep_processes(&sandbox), "0\n");
 
     let late = Command::shell(format!("{detach}; yes")).timeout(Duration::from_secs(1));
     let (late, _stalled) = sandbox.spawn(&late).unwrap();
     assert_eq!(late.wait().unwrap(), Status::TimedOut);
-    assert_eq!(sleepers(&sandbox), "0\n");
+    assert_eq!(count_sleep_processes(&sandbox), "0\n");
 
-    let greedy =
+    let memory_hog =
         "echo 4M >/sys/fs/cgroup$(cut -d: -f3 /proc/$$/cgroup)/memory.max; exec tail /dev/zero";
-    let greedy = sandbox.execute(&Command::shell(greedy).user("root"));
-    assert_eq!(greedy.unwrap().status, Status::OutOfMemory);
+    let memory_hog = sandbox.execute(&Command::shell(memory_hog).user("root"));
+    assert_eq!(memory_hog.unwrap().status, Status::OutOfMemory);
 
     // bash misses a signal that comes just before it blocks, so it never blocks for long.
-    let polite = "trap 'exit 5' TERM; echo up; while :; do read -t 1; done";
-    let polite = Command::shell(polite).open_input();
-    let (polite, mut events) = sandbox.spawn(&polite).unwrap();
+    let graceful = "trap 'exit 5' TERM; echo up; while :; do read -t 1; done";
+    let graceful = Command::shell(graceful).open_input();
+    let (graceful, mut events) = sandbox.spawn(&graceful).unwrap();
     read_until(&mut events, "up");
-    polite.signal(15).unwrap();
-    assert_eq!(polite.wait().unwrap(), Status::Exited(5));
+    graceful.signal(15).unwrap();
+    assert_eq!(graceful.wait().unwrap(), Status::Exited(5));
 }
 
 #[test]

@@ -12,20 +12,20 @@ from pathlib import Path
 SIZE = 256 << 10
 ID_FILE = Path("/run/spacelet/id")
 notes: list[tuple[str, bytes]] = []
-runners: list[threading.Thread] = []
-laps = 0
+counters: list[threading.Thread] = []
+iterations = 0
 
 
-def filling(word: str) -> bytes:
+def contents(word: str) -> bytes:
     return random.Random(word).randbytes(4096) * (SIZE // 4096)
 
 
 def write(word: str) -> str:
     """Also overwrites half of one file, so that layers hide each other."""
-    notes.append((word, filling(word)))
-    Path(f"note-{len(notes)}").write_bytes(filling(word))
+    notes.append((word, contents(word)))
+    Path(f"note-{len(notes)}").write_bytes(contents(word))
     with open("halves", "r+b", buffering=0) as halves:
-        os.pwrite(halves.fileno(), filling(word), len(notes) % 2 * SIZE)
+        os.pwrite(halves.fileno(), contents(word), len(notes) % 2 * SIZE)
         os.fsync(halves.fileno())
     return "written"
 
@@ -41,7 +41,7 @@ def from_disk(name: str) -> bytes:
 
 def check() -> str:
     for number, (word, kept) in enumerate(notes, 1):
-        assert kept == filling(word) == from_disk(f"note-{number}"), word
+        assert kept == contents(word) == from_disk(f"note-{number}"), word
         if number >= len(notes) - 1:
             assert from_disk("halves")[number % 2 * SIZE :][:SIZE] == kept, word
     return " ".join(word for word, _ in notes)
@@ -52,9 +52,9 @@ def own_id() -> str:
 
 
 def run_until_copied(first_id: str) -> None:
-    global laps
+    global iterations
     while own_id() == first_id:
-        laps += 1
+        iterations += 1
 
 
 def answer(command: str, word: str) -> str:
@@ -63,12 +63,12 @@ def answer(command: str, word: str) -> str:
     if command == "check":
         return check()
     if command == "run":
-        runners.append(threading.Thread(target=run_until_copied, args=[own_id()]))
-        runners[0].start()
+        counters.append(threading.Thread(target=run_until_copied, args=[own_id()]))
+        counters[0].start()
         return "running"
-    if command == "laps":
-        runners[0].join()
-        return str(laps)
+    if command == "iterations":
+        counters[0].join()
+        return str(iterations)
     assert command == "describe"
     return f"{own_id()} {os.urandom(16).hex()} {random.random()} {time.time():.0f}"
 
