@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use rustix::fs::{lgetxattr, llistxattr};
+use rustix::fs::{lgetxattr, llistxattr, llistxattr_query};
 use spacelet_protocol::Bytes;
 
 /// Linux's limit on a value, and on the list of names.
@@ -11,7 +11,7 @@ const MAX_XATTR_BYTES: usize = 64 << 10;
 
 /// The name and value of each attribute whose name `is_wanted`. A link is not followed.
 pub fn read(path: &Path, is_wanted: impl Fn(&[u8]) -> bool) -> io::Result<Vec<(Bytes, Bytes)>> {
-    if llistxattr(path, &mut [0_u8; 0])? == 0 {
+    if llistxattr_query(path)? == 0 {
         return Ok(Vec::new());
     }
     let mut names = vec![0; MAX_XATTR_BYTES];
