@@ -13,6 +13,7 @@ pub mod config;
 mod core;
 mod e2b;
 mod http;
+mod language;
 mod listener;
 pub mod mcp;
 mod ports;

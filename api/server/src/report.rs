@@ -75,7 +75,7 @@ pub struct Ending {
 /// `failed` means that Spacelet or the guest did, rather than the program.
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-#[schema(as = RunStatus)]
+#[schema(as = Fate)]
 pub enum RunStatus {
     Exited,
     Signaled,

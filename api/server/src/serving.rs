@@ -82,8 +82,9 @@ pub async fn serve(
     closing.send_replace(true);
     _ = timeout(SHUTDOWN_GRACE_PERIOD, closing.closed()).await;
     if failures > 0 {
-        let detail = format!("{failures} of the sandboxes could not be paused");
-        return Err(Code::Internal.because(detail));
+        return Err(
+            Code::Internal.because(format!("{failures} of the sandboxes could not be paused"))
+        );
     }
     outcome
 }

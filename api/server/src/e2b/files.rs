@@ -11,7 +11,7 @@ use spacelet_vmm::{Async, Error, FileInfo, FileKind, FileWriter, Files};
 
 use super::error::{ErrorCode, Result};
 use super::guest::{Guest, ROOT};
-use super::guest_commands::{CHOWN, MAKE_FOLDERS, run_script};
+use super::protocol_v1::{self, CHOWN, MAKE_FOLDERS, run_script};
 /// The limit on the file descriptions in one response, whose size the guest decides.
 pub const MAX_DESCRIBED_BYTES: usize = 32 << 20;
 /// Linux's own limit.
@@ -46,7 +46,7 @@ impl Guest {
     ) -> Result<T> {
         let result = work(self.user_files(), path.into()).await;
         if is_denied(&result) {
-            Ok(work(self.files().user(ROOT), self.absolute_path(path).await?).await?)
+            Ok(work(self.root_files(), self.absolute_path(path).await?).await?)
         } else {
             Ok(result?)
         }
@@ -71,10 +71,14 @@ impl Guest {
         if !is_denied(&made) {
             return Ok(made?);
         }
-        let is_new = self.stat(path).await.is_err();
-        run_script(self, MAKE_FOLDERS, &self.absolute_path(path).await?)
-            .await
-            .map(|()| is_new)
+        let path = self.absolute_path(path).await?;
+        match self.root_files().make_folder_for(&path, &self.user).await {
+            Err(error) if protocol_v1::is_needed(&error) => {
+                let is_new = self.stat(&path).await.is_err();
+                run_script(self, MAKE_FOLDERS, &path).await.map(|()| is_new)
+            }
+            made => Ok(made?),
+        }
     }
 
     pub async fn begin_upload(&self, path: &Path) -> Result<Upload> {
@@ -83,7 +87,7 @@ impl Guest {
                 let path = self.absolute_path(path).await?;
                 self.make_folder(path.parent().unwrap_or(&path)).await?;
                 let is_new = self.stat(&path).await.is_err();
-                (self.files().user(ROOT).create(path).await?, is_new)
+                (self.root_files().create(path).await?, is_new)
             }
             writer => (writer?, false),
         };
@@ -96,7 +100,12 @@ impl Guest {
     pub async fn finish_upload(&self, upload: Upload) -> Result<FileInfo> {
         let info = upload.writer.finish().await?;
         if upload.needs_chown {
-            run_script(self, CHOWN, &info.path).await?;
+            match self.root_files().set_owner(&info.path, &self.user).await {
+                Err(error) if protocol_v1::is_needed(&error) => {
+                    run_script(self, CHOWN, &info.path).await?
+                }
+                changed => changed?,
+            }
         }
         Ok(info)
     }
@@ -133,6 +142,10 @@ impl Guest {
             "isSymlink": is_link,
             "symlinkTarget": is_link.then(|| normalized(&path).to_string_lossy().into_owned()),
         }))
+    }
+
+    pub fn root_files(&self) -> Files<Async> {
+        self.files().user(ROOT)
     }
 
     fn user_files(&self) -> Files<Async> {

@@ -221,8 +221,10 @@ async fn find_or_start(guest: &Guest, id: &str) -> Result<(StoredContext, Contex
     if language(Some(id)).is_ok_and(|(_, name)| name == id) {
         return start(guest, Some(id), Some(id), HOME.into()).await;
     }
-    let message = format!("there is no context {id:?}");
-    Err(E2bError::new(Code::NotFound, message))
+    Err(E2bError::new(
+        Code::NotFound,
+        format!("there is no context {id:?}"),
+    ))
 }
 
 async fn start(

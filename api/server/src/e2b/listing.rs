@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::error::{E2bError, Result};
 use super::extract::{ApiKey, Query};
-use crate::core::{Key, SandboxRecord, SandboxState, Server};
+use crate::core::{Key, SandboxRecord, SandboxState, Server, age_cursor};
 use crate::http::extract::{ServerState, header};
 
 /// The version of `envd` that is reported. The SDKs choose their calls by it.
@@ -84,7 +84,7 @@ pub async fn sandboxes(
         .filter(|entry| entry.read(matches_filter));
     let with_cursors = entries.map(|entry| {
         (
-            cursor(entry.read(|record| record.created_at), &entry.id),
+            age_cursor(entry.read(|record| record.created_at), &entry.id),
             entry,
         )
     });
@@ -98,11 +98,7 @@ pub async fn sandboxes(
     )
 }
 
-/// A string that sorts by time. The last item's cursor is the token for the next page.
-pub fn cursor(time: Timestamp, id: &str) -> String {
-    format!("{:020}{id}", time.as_nanosecond())
-}
-
+/// The cursor of a page's last item is the token for the next page.
 pub fn page<T>(
     with_cursors: impl Iterator<Item = (String, T)>,
     order: Order,

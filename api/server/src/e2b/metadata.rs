@@ -3,21 +3,24 @@
 //! Reading the attributes slows every listing, so that starts only once an upload has set some.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 
 use axum::http::HeaderMap;
 use serde_json::{Value, json};
+use spacelet_vmm::Error;
 
 use super::error::{E2bError, Result};
 use super::files::MAX_DESCRIBED_BYTES;
 use super::guest::Guest;
-use super::guest_commands;
+use super::protocol_v1;
 
 const HEADER_PREFIX: &str = "x-metadata-";
+const XATTR_PREFIX: &str = "user.e2b.";
 const MAX_NAME_BYTES: usize = 246;
 /// What fits in the one block that ext4 has for a file's attributes.
 const MAX_BYTES: usize = 4000;
 const OVERHEAD_PER_ATTRIBUTE: usize = 28;
-/// Small enough that the longest paths still fit in a command line.
+/// Small enough that the longest paths still fit in the command line of [`protocol_v1`].
 const PATHS_AT_ONCE: usize = 100;
 
 pub type Metadata = BTreeMap<String, String>;
@@ -65,6 +68,7 @@ impl Guest {
         }
     }
 
+    /// Sets `new` on each file, and puts all of the file's metadata in its description.
     async fn exchange_metadata(&self, files: &mut [Value], new: &Metadata) -> Result<()> {
         let mut bytes = 0;
         for files in files.chunks_mut(PATHS_AT_ONCE) {
@@ -73,7 +77,12 @@ impl Guest {
                     .iter()
                     .map(|file| file["path"].as_str().unwrap_or_default()),
             );
-            let found = guest_commands::exchange_metadata(self, &paths, new).await?;
+            let found = match self.exchange_xattrs(&paths, new).await {
+                Err(error) if protocol_v1::is_needed(&error) => {
+                    protocol_v1::exchange_metadata(self, &paths, new).await?
+                }
+                found => found?,
+            };
             for (file, metadata) in files.iter_mut().zip(found) {
                 bytes += metadata
                     .iter()
@@ -86,5 +95,42 @@ impl Guest {
             }
         }
         Ok(())
+    }
+
+    async fn exchange_xattrs(
+        &self,
+        paths: &[&str],
+        new: &Metadata,
+    ) -> Result<Vec<Metadata>, Error> {
+        let files = self.root_files();
+        let new_xattrs = Vec::from_iter(
+            new.iter()
+                .map(|(name, value)| (format!("{XATTR_PREFIX}{name}"), value.clone())),
+        );
+        let mut found = Vec::new();
+        for path in paths {
+            if !new.is_empty() {
+                files.set_xattrs(path, new_xattrs.clone()).await?;
+            }
+            found.push(match files.xattrs(path, XATTR_PREFIX).await {
+                // The file is gone, or is a link to nothing.
+                Err(error @ Error::Guest { .. }) if !protocol_v1::is_needed(&error) => {
+                    Metadata::new()
+                }
+                xattrs => xattrs?.into_iter().filter_map(printable_pair).collect(),
+            });
+        }
+        Ok(found)
+    }
+}
+
+/// An attribute as metadata, unless a program in the guest has put something other than text in it.
+fn printable_pair((name, value): (OsString, Vec<u8>)) -> Option<(String, String)> {
+    let name = name.to_str()?.strip_prefix(XATTR_PREFIX)?;
+    let value = String::from_utf8(value).ok()?;
+    if name.contains(char::is_control) || value.contains(char::is_control) {
+        None
+    } else {
+        Some((name.into(), value))
     }
 }

@@ -332,8 +332,10 @@ async fn find(guest: &Guest, selector: &Selector) -> Result<(Process<Async>, Lab
         Selector::Tag(tag) => Label::of(info).tag.as_ref() == Some(tag),
     });
     let Some(info) = found else {
-        let message = format!("no running process has {selector:?}");
-        return Err(E2bError::new(Code::NotFound, message));
+        return Err(E2bError::new(
+            Code::NotFound,
+            format!("no running process has {selector:?}"),
+        ));
     };
     Ok((guest.process(info.id).await?, Label::of(info)))
 }

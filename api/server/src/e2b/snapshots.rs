@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::error::Result;
 use super::extract::{ApiKey, IdempotentBody, OwnedSandbox, Query};
-use super::listing::{Order, cursor, page};
+use super::listing::{Order, page};
 use super::sandboxes::restore_scope;
-use crate::core::SnapshotRecord;
+use crate::core::{SnapshotRecord, age_cursor};
 use crate::http::extract::ServerState;
 
 #[derive(Deserialize)]
@@ -54,7 +54,7 @@ pub async fn list(
             && (filter.name.is_none() || filter.name == snapshot.name)
     });
     let with_cursors =
-        snapshots.map(|snapshot| (cursor(snapshot.created_at, &snapshot.id), snapshot));
+        snapshots.map(|snapshot| (age_cursor(snapshot.created_at, &snapshot.id), snapshot));
     page(
         with_cursors,
         Order::Desc,

@@ -125,8 +125,10 @@ async fn begin(
 async fn find(guest: &Guest, id: &str) -> Result<(Watch<Async>, Watcher)> {
     let stored = |number| guest.stored_data().watchers.remove_entry(&number);
     let Some((number, watcher)) = id.parse().ok().and_then(stored) else {
-        let message = format!("there is no watcher {id:?}");
-        return Err(E2bError::new(Code::NotFound, message));
+        return Err(E2bError::new(
+            Code::NotFound,
+            format!("there is no watcher {id:?}"),
+        ));
     };
     Ok((guest.files().find_watch(number).await?, watcher))
 }

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::tool_output::{Excerpt, ToolOutput};
 use crate::core::Lease;
-use crate::{Code, Result};
+use crate::{Code, Result, language};
 
 /// Clients give up after 60 s, and a cell that ignores its interrupt takes 10 s more.
 pub const DEFAULT_SECONDS: u64 = 45;
@@ -22,16 +22,8 @@ pub const CANCELLED: &str = "It was cancelled.";
 #[serde(deny_unknown_fields)]
 pub struct RunCode {
     code: String,
-    language: Option<LanguageName>,
+    language: Option<language::Language>,
     pub timeout_seconds: Option<u64>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum LanguageName {
-    Python,
-    JavaScript,
-    Bash,
 }
 
 #[derive(Deserialize)]
@@ -55,11 +47,7 @@ pub async fn cell(
     output: &mut ToolOutput,
     cancelled: impl Future<Output = ()>,
 ) -> Result<()> {
-    let language = match code.language {
-        None | Some(LanguageName::Python) => Language::Python,
-        Some(LanguageName::JavaScript) => Language::JavaScript,
-        Some(LanguageName::Bash) => Language::Bash,
-    };
+    let language = code.language.unwrap_or_default().into();
     let context = oldest_context(sandbox, language).await?;
     let (execution, mut events) = context.submit(Cell::new(code.code).timeout(time)).await?;
     let follow = async {

@@ -128,8 +128,9 @@ impl MessageHeader {
             .map(String::len)
             .chain(headers.map(|(_, value)| value.len()));
         if lengths.any(|length| length > MAX_NAME_BYTES) {
-            let detail = format!("an id, a name or a version is over {MAX_NAME_BYTES} bytes");
-            return Err(Code::Invalid.because(detail));
+            return Err(Code::Invalid.because(format!(
+                "an id, a name or a version is over {MAX_NAME_BYTES} bytes"
+            )));
         }
         Ok(())
     }

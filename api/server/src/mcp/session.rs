@@ -171,19 +171,19 @@ impl Session {
             return Ok(true);
         }
         let saves = entry.read(|record| record.saves);
-        let mut resumption = ResumeOptions::default();
+        let mut options = ResumeOptions::default();
         let note = if saves.has_final_disk {
-            resumption.restore_scope = RestoreScope::Files;
+            options.restore_scope = RestoreScope::Files;
             "The sandbox had crashed, and was started again. Its variables and processes are lost. \
              Its files are kept, but for what was written just before the crash."
         } else if saves.has_save {
-            resumption.rolls_back = true;
+            options.rolls_back = true;
             "The sandbox had ended, and went back to how it was at its last pause."
         } else {
             self.server.sandboxes.remove(entry).await?;
             return Ok(false);
         };
-        self.server.sandboxes.resume(entry, resumption).await?;
+        self.server.sandboxes.resume(entry, options).await?;
         output.note(note);
         Ok(true)
     }

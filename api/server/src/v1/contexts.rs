@@ -11,9 +11,10 @@ use spacelet_vmm::{Cell, ContextInfo};
 use utoipa::ToSchema;
 
 use super::events::{CellException, CellOutcome, Line, MimeBundle};
-use super::extract::{JsonBody, Language, PathId, QueryParams, RunningSandbox, Seconds};
+use super::extract::{JsonBody, PathId, QueryParams, RunningSandbox, Seconds};
 use super::paging::{Page, Paging};
 use super::streams::{self, FollowParams};
+use crate::language::Language;
 use crate::report::Denial;
 use crate::{Code, Result};
 

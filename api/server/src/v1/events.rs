@@ -78,7 +78,7 @@ pub struct Text {
 
 /// A value by media type. `text/*`, JSON, XML and JavaScript are text, and all others base64.
 #[derive(Serialize, Deserialize, ToSchema)]
-#[schema(as = MimeBundle)]
+#[schema(as = Forms)]
 pub struct MimeBundle(BTreeMap<String, String>);
 
 /// What a cell raised.

@@ -43,15 +43,6 @@ pub struct PathId<T>(pub T);
 #[schema(value_type = f64)]
 pub struct Seconds(pub Duration);
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Language {
-    #[default]
-    Python,
-    JavaScript,
-    Bash,
-}
-
 impl<T: DeserializeOwned> FromRequest<Arc<Server>> for JsonBody<T> {
     type Rejection = Problem;
 
@@ -132,25 +123,5 @@ impl TryFrom<f64> for Seconds {
 impl From<Seconds> for f64 {
     fn from(time: Seconds) -> Self {
         time.0.as_secs_f64()
-    }
-}
-
-impl From<Language> for spacelet_vmm::Language {
-    fn from(language: Language) -> Self {
-        match language {
-            Language::Python => Self::Python,
-            Language::JavaScript => Self::JavaScript,
-            Language::Bash => Self::Bash,
-        }
-    }
-}
-
-impl From<spacelet_vmm::Language> for Language {
-    fn from(language: spacelet_vmm::Language) -> Self {
-        match language {
-            spacelet_vmm::Language::JavaScript => Self::JavaScript,
-            spacelet_vmm::Language::Bash => Self::Bash,
-            _ => Self::Python,
-        }
     }
 }

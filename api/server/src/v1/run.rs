@@ -19,11 +19,12 @@ use tokio::time::timeout_at;
 use utoipa::ToSchema;
 
 use super::events::{Event, Line};
-use super::extract::{JsonBody, Language, Seconds};
+use super::extract::{JsonBody, Seconds};
 use super::output::{OutputDecoder, OutputStream};
 use super::streams;
 use crate::core::{Egress, RestoreScope, Server, VmPermit};
 use crate::http::extract::{Caller, ServerState};
+use crate::language::Language;
 use crate::report::{Record, Report};
 use crate::sync::lock;
 use crate::{Code, Result};

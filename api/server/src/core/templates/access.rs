@@ -79,8 +79,9 @@ impl Templates {
     /// Replaces the keys that may use a template. Existing sandboxes and snapshots are not affected.
     pub async fn share(self: &Arc<Self>, name: String, keys: BTreeSet<String>) -> Result<()> {
         if self.catalog.is_configured(&name) {
-            let detail = format!("the config lists {name:?}, and so offers it to every key");
-            return Err(Code::Conflict.because(detail));
+            return Err(Code::Conflict.because(format!(
+                "the config lists {name:?}, and so offers it to every key"
+            )));
         }
         for id in keys.iter().filter(|id| *id != EVERY_KEY) {
             self.keys.get(id)?;

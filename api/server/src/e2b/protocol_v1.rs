@@ -1,10 +1,14 @@
-//! The file operations that start a shell or `python3` in the guest.
+//! A migration, for sandboxes that were saved with version 1 of the guest protocol.
+//!
+//! Their guest-init has no calls for owners or extended attributes, so these functions start a
+//! shell or `python3` in the guest instead.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
-use spacelet_vmm::{Command, Status};
+use spacelet_vmm::{Command, Error, Status};
 
 use super::error::{E2bError, Result};
 use super::guest::{Guest, ROOT};
@@ -17,6 +21,17 @@ pub const MAKE_FOLDERS: &str = r#"make() {
 owner=$1; make "$2""#;
 /// Gives the file `$2` to the owner `$1`.
 pub const CHOWN: &str = r#"chown -- "$1" "$2""#;
+
+/// Whether a guest refused a call because it has version 1 of the protocol.
+pub fn is_needed(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::Guest {
+            kind: ErrorKind::Unsupported,
+            ..
+        }
+    )
+}
 
 /// Runs one of the scripts above as root, with the request's account as the owner.
 pub async fn run_script(guest: &Guest, script: &str, absolute_path: &Path) -> Result<()> {
