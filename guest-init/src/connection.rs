@@ -3,37 +3,32 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use spacelet_protocol::service::{Answer, Call};
-use spacelet_protocol::{FrameReader, Reply, Request, encode};
+use spacelet_protocol::{FrameReader, Response, control, encode, service};
 
 use crate::error::{Context, Error, Result};
 use crate::poll::{Interest, readable, wait_any};
 
 const SEND_ACTION: &str = "answer the host";
 
-pub type ControlConnection = Connection<Request, Reply>;
-pub type ServiceConnection = Connection<Call, Answer>;
+pub type ControlConnection = Connection<control::Response>;
+pub type ServiceConnection = Connection<service::Response>;
 
-/// Receives messages of type `In`, and sends messages of type `Out`.
-pub struct Connection<In, Out> {
+/// Sends responses of the type `R`, and receives the requests of the same half of the protocol.
+pub struct Connection<R: Response> {
     socket: File,
     incoming: FrameReader,
     /// Messages that arrived during an earlier operation. They are received first.
-    postponed: VecDeque<In>,
+    postponed: VecDeque<R::Request>,
     outgoing: Vec<u8>,
     /// How many bytes of `outgoing` have been sent.
     sent: usize,
-    sends: PhantomData<Out>,
 }
 
-impl<In: DeserializeOwned, Out: Serialize> Connection<In, Out> {
+impl<R: Response> Connection<R> {
     pub fn new(socket: OwnedFd) -> Self {
         Self {
             socket: socket.into(),
@@ -41,7 +36,6 @@ impl<In: DeserializeOwned, Out: Serialize> Connection<In, Out> {
             postponed: VecDeque::new(),
             outgoing: Vec::new(),
             sent: 0,
-            sends: PhantomData,
         }
     }
 
@@ -53,7 +47,7 @@ impl<In: DeserializeOwned, Out: Serialize> Connection<In, Out> {
     }
 
     /// Waits for the next message.
-    pub fn receive(&mut self) -> Result<In> {
+    pub fn receive(&mut self) -> Result<R::Request> {
         match self.postponed.pop_front() {
             Some(message) => Ok(message),
             None => self.incoming.read(&self.socket).map_err(receive_error),
@@ -61,7 +55,7 @@ impl<In: DeserializeOwned, Out: Serialize> Connection<In, Out> {
     }
 
     /// The next message, if it has been read from the socket already.
-    pub fn receive_buffered(&mut self) -> Result<Option<In>> {
+    pub fn receive_buffered(&mut self) -> Result<Option<R::Request>> {
         match self.postponed.pop_front() {
             Some(message) => Ok(Some(message)),
             None => self.incoming.take().map_err(receive_error),
@@ -77,14 +71,14 @@ impl<In: DeserializeOwned, Out: Serialize> Connection<In, Out> {
     }
 
     /// Makes `messages` the next to be received.
-    pub fn put_back(&mut self, messages: Vec<In>) {
+    pub fn put_back(&mut self, messages: Vec<R::Request>) {
         for message in messages.into_iter().rev() {
             self.postponed.push_front(message);
         }
     }
 
     /// Adds a message to the send queue.
-    pub fn queue(&mut self, message: &Out) -> Result<()> {
+    pub fn queue(&mut self, message: &R) -> Result<()> {
         encode(message, &mut self.outgoing).context(SEND_ACTION)
     }
 
@@ -93,7 +87,7 @@ impl<In: DeserializeOwned, Out: Serialize> Connection<In, Out> {
     }
 
     /// Sends the queue and then `message`, blocking until the host has room.
-    pub fn send(&mut self, message: &Out) -> Result<()> {
+    pub fn send(&mut self, message: &R) -> Result<()> {
         self.queue(message)?;
         self.flush(SendFlags::empty())
     }
@@ -132,7 +126,7 @@ impl<In: DeserializeOwned, Out: Serialize> Connection<In, Out> {
     }
 }
 
-impl<In, Out> AsFd for Connection<In, Out> {
+impl<R: Response> AsFd for Connection<R> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

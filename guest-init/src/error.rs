@@ -2,8 +2,7 @@
 
 use std::{fmt, io};
 
-use spacelet_protocol::Reply;
-use spacelet_protocol::service::Answer;
+use spacelet_protocol::Failure;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -40,18 +39,9 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-impl From<Error> for Reply {
+impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Reply::Failed {
-            errno: error.errno,
-            message: error.to_string(),
-        }
-    }
-}
-
-impl From<Error> for Answer {
-    fn from(error: Error) -> Self {
-        Answer::Failed {
+        Self {
             errno: error.errno,
             message: error.to_string(),
         }

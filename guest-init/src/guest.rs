@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use spacelet_protocol::Run;
+use spacelet_protocol::control::Run;
 
 use crate::cgroup::Cgroups;
 use crate::clock::set_wall_clock;

@@ -4,7 +4,7 @@ use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::path::Path;
 
-use spacelet_protocol::BUNDLES;
+use spacelet_protocol::CA_BUNDLES;
 
 use crate::error::{Context, Result};
 use crate::files::make_folder;
@@ -14,10 +14,10 @@ pub const CA_CERTIFICATE: &str = "/usr/local/share/ca-certificates/spacelet.crt"
 
 /// The image's file of root certificates.
 pub fn bundle_path() -> &'static str {
-    BUNDLES
+    CA_BUNDLES
         .into_iter()
         .find(|path| Path::new(path).is_file())
-        .unwrap_or(BUNDLES[0])
+        .unwrap_or(CA_BUNDLES[0])
 }
 
 pub fn add_certificate(certificate_pem: &[u8]) -> Result<()> {

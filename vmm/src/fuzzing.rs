@@ -8,18 +8,19 @@ use std::path::Path;
 
 use tokio::io::AsyncReadExt;
 
-use crate::network::pieces::Pieces;
-pub use crate::sandbox::channel::guest_error;
-pub use crate::sandbox::download::download_replies;
-pub use crate::sandbox::service::fuzzing::{Readings, read_answers};
+use crate::network::chunked::ChunkedStream;
+pub use crate::sandbox::call::guest_error;
+pub use crate::sandbox::download::download_responses;
+pub use crate::sandbox::service::fuzzing::{Decoded, decode_responses};
 pub use crate::saving::manifest::read_manifest;
 use crate::template::training;
 
 /// A guest's outbound connection: its destination, its bytes, and whether it ended cleanly.
-pub async fn read_pieces(socket: OwnedFd) -> io::Result<((String, u16), Vec<u8>, bool)> {
-    let (mut pieces, mut bytes) = (Pieces::new(socket)?, Vec::new());
-    let destination = pieces.destination().await?;
-    let is_whole = pieces.read_to_end(&mut bytes).await.is_ok();
+pub async fn read_chunked(socket: OwnedFd) -> io::Result<((String, u16), Vec<u8>, bool)> {
+    let mut stream = ChunkedStream::new(socket)?;
+    let mut bytes = Vec::new();
+    let destination = stream.destination().await?;
+    let is_whole = stream.read_to_end(&mut bytes).await.is_ok();
     Ok((destination, bytes, is_whole))
 }
 

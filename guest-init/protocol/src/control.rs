@@ -1,32 +1,19 @@
-//! The messages. A connection carries one operation at a time; the host may send ahead.
-//!
-//! Saved sandboxes hold an old guest-init, so the protocol only grows: postcard numbers variants
-//! by position, so add new ones at the end, leave the fields of old ones alone, and raise
-//! [`VERSION`].
+//! The messages on the control connection, which runs programs, moves their files and prepares
+//! snapshots. It carries one operation at a time, and the host may send the next one ahead.
 
 use serde::{Deserialize, Serialize};
-pub use serde_bytes::ByteBuf as Bytes;
 
-use crate::Settings;
+use crate::{Bytes, CONTROL_PORT, Failure, Language, MAX_CHUNK, RunStatus, Settings};
 
-/// What guest-init announces in [`Reply::Booted`].
-pub const VERSION: u32 = 2;
-/// The host's vsock port, to which guest-init connects once it has booted.
-pub const CONTROL_PORT: u32 = 1;
-/// The most bytes in one chunk of input, output or file.
-pub const CHUNK: usize = 64 * 1024;
-/// How many bytes of [`Request::Input`] the host may send ahead of [`Reply::InputTaken`].
-pub const INPUT_WINDOW: usize = 4 * CHUNK;
-/// The home of `user`, and so the working folder unless the [`Settings`] say otherwise.
-/// Relative paths start at the working folder.
-pub const HOME: &str = "/home/user";
+/// How many bytes of [`Request::Input`] the host may send ahead of [`Response::InputTaken`].
+pub const INPUT_WINDOW: usize = 4 * MAX_CHUNK;
 
 /// From the host to guest-init.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Starts the warm runners, ahead of a snapshot. Answered with `Done` when all is quiet.
-    Warm,
-    /// The first request after a restore, or after a boot without `Warm`. Answered with `Done`.
+    /// Starts the warm runners, ahead of a snapshot. Answered with `Done` once they are idle.
+    WarmUp,
+    /// The first request after a restore, or after a boot without `WarmUp`. Answered with `Done`.
     Resume {
         /// Fresh bytes for the kernel's generator.
         entropy: [u8; 32],
@@ -61,24 +48,25 @@ pub enum Request {
     DataAbort,
     /// Makes a folder and its parents. Answered with `Done` or `Failed`.
     MakeFolder(Bytes),
-    /// Notes the present state of the working folder, for `SendChanges`. Answered with `Done` or `Failed`.
+    /// Records the present state of the working folder, for `SendChanges`. Answered with `Done` or
+    /// `Failed`.
     MarkFiles,
-    /// Asks for all that is new or changed there since `MarkFiles`. Answered with a
+    /// Asks for all that is new or changed in the working folder since `MarkFiles`. Answered with a
     /// `Changed` for each, parents first, then `Done` or `Failed`.
     SendChanges,
     /// Adds a certificate authority, in PEM, to those that programs trust. It comes before
-    /// `Warm`. Answered with `Done` or `Failed`.
-    Trust(Bytes),
+    /// `WarmUp`. Answered with `Done` or `Failed`.
+    TrustCertificate(Bytes),
     /// Freezes every program, ahead of a fork or a save. Answered with `Done`, or with `Failed`
     /// and nothing frozen.
-    Hold {
+    Freeze {
         /// Whether to write all files out to the disk too.
         sync: bool,
     },
-    /// Undoes `Hold`, in the machine that was copied. Answered with `Done`.
-    Release,
-    /// The first request in a copy of a held machine: `Resume`, then `Release`. Answered with `Done`.
-    Wake {
+    /// Undoes `Freeze`, in the machine that was copied. Answered with `Done`.
+    Thaw,
+    /// The first request in a copy of a frozen machine: `Resume`, then `Thaw`. Answered with `Done`.
+    ResumeCopy {
         /// Fresh bytes for the kernel's generator.
         entropy: [u8; 32],
         /// The wall clock, since 1970.
@@ -87,7 +75,7 @@ pub enum Request {
         id: String,
     },
     /// Replaces the settings, for a build's next step. Answered with `Done` or `Failed`.
-    Adopt(Settings),
+    ApplySettings(Settings),
     /// In a build, asks for what has changed since the boot or the last such request. Answered
     /// with a tar in `Data` of any length, then `Done` or `Failed`.
     SendLayer,
@@ -108,17 +96,6 @@ pub struct Run {
     pub has_input: bool,
 }
 
-/// An interpreter.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Language {
-    /// `python3`.
-    Python,
-    /// `node`.
-    JavaScript,
-    /// `bash`.
-    Bash,
-}
-
 /// Where a program's code is.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
@@ -132,21 +109,16 @@ pub enum Source {
 
 /// From guest-init to the host, which trusts none of it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reply {
+pub enum Response {
     /// The first message on the control connection.
     Booted {
-        /// This guest-init's [`VERSION`].
+        /// This guest-init's [`VERSION`](crate::VERSION).
         version: u32,
     },
     /// The operation succeeded.
     Done,
     /// The operation failed.
-    Failed {
-        /// The system's error number, or 0.
-        errno: i32,
-        /// What failed, and why.
-        message: String,
-    },
+    Failed(Failure),
     /// The program wrote to standard output.
     Stdout(Bytes),
     /// The program wrote to standard error.
@@ -162,28 +134,32 @@ pub enum Reply {
         /// What it is.
         kind: EntryKind,
     },
-    /// Part of the file that `Changed` announced: [`CHUNK`] bytes, or all that is left.
+    /// Part of the file that `Changed` announced: [`MAX_CHUNK`] bytes, or all that is left.
     Data(Bytes),
+}
+
+impl crate::Response for Response {
+    type Request = Request;
+    const PORT: u32 = CONTROL_PORT;
+    const DONE: Self = Self::Done;
+
+    fn into_result(self) -> Result<Self, Failure> {
+        match self {
+            Self::Failed(failure) => Err(failure),
+            other => Ok(other),
+        }
+    }
 }
 
 /// How a program ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
-    /// The main process's end.
-    pub ending: Ending,
+    /// How the main process ended: `Code` or `Signal`. The host works out the reason for a kill.
+    pub status: RunStatus,
     /// Whether the kernel killed one of the run's processes for lack of memory.
     pub out_of_memory: bool,
     /// Whether the writable disk was full at the end.
     pub disk_full: bool,
-}
-
-/// A process's wait status.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ending {
-    /// It exited with this status.
-    Code(u8),
-    /// This signal killed it.
-    Signal(u8),
 }
 
 /// The kind of a changed entry.

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 pub const MAX_FRAME: usize = 1 << 20;
 
 const HEADER: usize = size_of::<u32>();
-const SMALLEST_READ: usize = 1024;
+const MIN_READ: usize = 1024;
 
 /// Appends `message` to `out` as one frame.
 pub fn encode(message: &impl Serialize, out: &mut Vec<u8>) -> io::Result<()> {
@@ -36,6 +36,7 @@ pub struct FrameReader {
     buffer: Vec<u8>,
     start: usize,
     end: usize,
+    bytes_read: usize,
 }
 
 impl FrameReader {
@@ -55,7 +56,7 @@ impl FrameReader {
 
     /// Reads once from `source`, after [`take`](Self::take) gave `None`. Zero means the end.
     pub fn fill(&mut self, mut source: impl Read) -> io::Result<usize> {
-        let wanted = self.next_length()?.unwrap_or(0) + SMALLEST_READ;
+        let wanted = self.next_length()?.unwrap_or(0) + MIN_READ;
         self.buffer.copy_within(self.start..self.end, 0);
         self.end -= self.start;
         self.start = 0;
@@ -64,10 +65,11 @@ impl FrameReader {
         }
         let count = source.read(&mut self.buffer[self.end..])?;
         self.end += count;
+        self.bytes_read = self.bytes_read.saturating_add(count);
         Ok(count)
     }
 
-    /// Reads from `source` until a message is whole.
+    /// Reads from `source` until a message is whole. After `WouldBlock`, it can be called again.
     pub fn read<T: DeserializeOwned>(&mut self, mut source: impl Read) -> io::Result<T> {
         loop {
             if let Some(message) = self.take()? {
@@ -79,6 +81,11 @@ impl FrameReader {
                 _ => {}
             }
         }
+    }
+
+    /// How many bytes have been read in all.
+    pub fn bytes_read(&self) -> usize {
+        self.bytes_read
     }
 
     fn next_length(&self) -> io::Result<Option<usize>> {

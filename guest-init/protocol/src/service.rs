@@ -1,26 +1,23 @@
 //! Calls to the guest's service: processes, files and contexts.
 //!
-//! The host opens a stream to [`SERVICE_PORT`] and sends a [`Call`], and another once that one is
-//! answered. Any call may be answered with `Failed`, which ends the stream. Nothing that has an id
-//! depends on a stream, so it all survives a snapshot. These messages only grow, as the others do.
+//! The host opens a stream to [`SERVICE_PORT`] and sends a [`Request`]. It may send another once
+//! that is answered. Any request may be answered with `Failed`, which ends the stream. No object
+//! with an id depends on a stream, so all of them survive a snapshot.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Language};
-
-/// The guest's vsock port for calls.
-pub const SERVICE_PORT: u32 = 3;
+use crate::{Bytes, Failure, Language, RunStatus, SERVICE_PORT};
 
 /// From the host to guest-init. Unless it says otherwise, the answer is `Done`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Call {
+pub enum Request {
     /// Starts a process. Answered with `Found`, then as `Follow` is.
     Spawn(Spawn),
     /// Asks whether this id is known and of this kind. Answered with `Found`.
-    Find(Kind, u64),
-    /// Asks for all of a kind that have not ended. Answered with a `Process` or a `Context` for
+    Find(ObjectKind, u64),
+    /// Asks for all objects of a kind that have not ended. Answered with a `Process` or a `Context` for
     /// each, then `Done`.
-    List(Kind),
+    List(ObjectKind),
     /// Reads a journal. Answered with `Position` and each `Entry`, then `Done` after the last.
     Follow {
         /// The process, watch or cell.
@@ -36,7 +33,7 @@ pub enum Call {
         position: u64,
     },
     /// Asks for a journal's last `Entry`. Answered with `Done` if there is none yet.
-    Ending {
+    LastEntry {
         /// The process, watch or cell.
         id: u64,
         /// Whether to wait for it.
@@ -51,7 +48,7 @@ pub enum Call {
     /// Closes a process's input.
     CloseInput(u64),
     /// Resizes a process's terminal.
-    Resize(u64, Size),
+    Resize(u64, TerminalSize),
     /// Acts on a path.
     File {
         /// The account whose rights apply, and whose home a relative path starts at.
@@ -59,14 +56,14 @@ pub enum Call {
         /// The path.
         path: Bytes,
         /// What to do.
-        action: Action,
+        action: FileAction,
     },
     /// Part of the file being written. Not answered.
     Data(Bytes),
     /// The file being written is complete. Answered with `File`.
     DataEnd,
     /// Starts a context. Answered with `Found`.
-    CreateContext(Language, Surroundings),
+    CreateContext(Language, Environment),
     /// Replaces a context's interpreter.
     Restart(u64),
     /// Interrupts whichever cell a context is running.
@@ -77,9 +74,9 @@ pub enum Call {
     KillAfter(u64, u64),
 }
 
-/// What an id can stand for. No two have the same id.
+/// The kinds of object that have ids. No two objects have the same id, whatever their kinds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum ObjectKind {
     /// A process and its descendants.
     Process,
     /// A watch on a folder.
@@ -90,10 +87,10 @@ pub enum Kind {
     Cell,
 }
 
-/// Who a process runs as, and where.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Surroundings {
-    /// The account's name, or nothing for the template's.
+/// A process's account, working folder and variables.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Environment {
+    /// The account's name, or empty for the template's.
     pub user: String,
     /// The working folder, relative to the template's or to another account's home.
     pub folder: Bytes,
@@ -108,12 +105,12 @@ pub struct Spawn {
     pub program: Bytes,
     /// Its arguments.
     pub args: Vec<Bytes>,
-    /// Who it runs as, and where.
-    pub surroundings: Surroundings,
+    /// Its account, working folder and variables.
+    pub environment: Environment,
     /// Whether `Input` may follow. If not, and without a terminal, its input is at its end.
     pub has_input: bool,
     /// The size of its terminal, if it is to have one in place of pipes.
-    pub terminal: Option<Size>,
+    pub terminal: Option<TerminalSize>,
     /// When its tree is killed.
     pub timeout_millis: Option<u64>,
     /// A label for the host's use, which `List` returns.
@@ -122,7 +119,7 @@ pub struct Spawn {
 
 /// A terminal's size in characters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Size {
+pub struct TerminalSize {
     /// Its width.
     pub columns: u16,
     /// Its height.
@@ -142,7 +139,7 @@ pub struct Cell {
 
 /// What to do with a path.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Action {
+pub enum FileAction {
     /// Answered with `File`. A link is not followed.
     Stat,
     /// Answered with a `File` for each entry, then `Done`.
@@ -167,10 +164,10 @@ pub enum Action {
     /// Unpacks a tar archive into a folder, making that first. It goes on as `Write` does.
     Unpack,
     /// As `MakeFolder`, but each new folder is given to this account and its primary group. The
-    /// account is named as in [`Surroundings::user`].
+    /// account is named as in [`Environment::user`].
     MakeFolderFor(String),
     /// Gives the file to this account and its primary group. The account is named as in
-    /// [`Surroundings::user`]. A link is followed.
+    /// [`Environment::user`]. A link is followed.
     SetOwner(String),
     /// Reads extended attributes. Answered with `Xattrs`. A link is followed.
     GetXattrs {
@@ -184,16 +181,11 @@ pub enum Action {
 
 /// From guest-init to the host, which trusts none of it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Answer {
+pub enum Response {
     /// The call succeeded, and nothing more comes.
     Done,
     /// The call failed.
-    Failed {
-        /// The system's error number, or 0.
-        errno: i32,
-        /// What failed, and why.
-        message: String,
-    },
+    Failed(Failure),
     /// What was started or asked for.
     Found {
         /// Its id.
@@ -204,7 +196,7 @@ pub enum Answer {
     /// How many entries come before the next. More than was asked for, if some have been dropped.
     Position(u64),
     /// An entry of a journal.
-    Entry(Entry),
+    Entry(JournalEntry),
     /// A running process.
     Process {
         /// Its id.
@@ -221,7 +213,7 @@ pub enum Answer {
         /// Its interpreter.
         language: Language,
         /// How it was started, with its folder as an absolute path.
-        surroundings: Surroundings,
+        environment: Environment,
         /// Whether its interpreter is running.
         is_alive: bool,
     },
@@ -233,33 +225,46 @@ pub enum Answer {
     Xattrs(Vec<(Bytes, Bytes)>),
 }
 
+impl crate::Response for Response {
+    type Request = Request;
+    const PORT: u32 = SERVICE_PORT;
+    const DONE: Self = Self::Done;
+
+    fn into_result(self) -> Result<Self, Failure> {
+        match self {
+            Self::Failed(failure) => Err(failure),
+            other => Ok(other),
+        }
+    }
+}
+
 /// Something that happened to a process, a watch or a cell.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Entry {
+pub enum JournalEntry {
     /// Standard output, or the terminal's.
     Stdout(Bytes),
     /// Standard error.
     Stderr(Bytes),
     /// The main process has ended.
-    Exited(Fate),
+    Exited(RunStatus),
     /// Entries are missing here.
     Missed,
     /// This path, relative to the watched folder, changed.
-    Changed(Bytes, Change),
+    Changed(Bytes, FileChange),
     /// The cell began. The number counts this interpreter's cells, from 1.
     Began(u64),
-    /// A bundle of this many bytes follows, in `Piece`s and with nothing between them. It is a
+    /// A bundle of this many bytes follows, in `BundleData` entries with nothing between them. It is a
     /// series of fields, each `LENGTH NAME`, a line feed and then that many bytes.
-    Bundle(Bundle, u64),
+    Bundle(BundleKind, u64),
     /// Part of a bundle.
-    Piece(Bytes),
+    BundleData(Bytes),
     /// The cell has ended.
-    Finished(CellFate),
+    Finished(CellStatus),
 }
 
 /// What a bundle holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Bundle {
+pub enum BundleKind {
     /// Something that the cell displayed. The fields are named by media type.
     Display,
     /// The value of its last expression, likewise.
@@ -268,22 +273,9 @@ pub enum Bundle {
     Error,
 }
 
-/// How a process ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fate {
-    /// It exited with this status.
-    Code(u8),
-    /// This signal killed it.
-    Signal(u8),
-    /// It was killed at its deadline.
-    TimedOut,
-    /// It was killed for lack of memory.
-    OutOfMemory,
-}
-
 /// How a cell ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CellFate {
+pub enum CellStatus {
     /// It ran to its end.
     Succeeded,
     /// It raised an error.
@@ -293,12 +285,12 @@ pub enum CellFate {
     /// It was interrupted at its deadline.
     TimedOut,
     /// Its interpreter ended.
-    Died(Fate),
+    Died(RunStatus),
 }
 
 /// What happened to a watched path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Change {
+pub enum FileChange {
     /// It was made, or moved here.
     Created,
     /// Its contents changed.

@@ -1,4 +1,5 @@
-//! How a template's programs run. It is a file on the root disk, so that it stays with every saved sandbox.
+//! How a template's programs run. The settings are a file on the root disk, so that they stay with
+//! every saved sandbox.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +10,7 @@ pub const SETTINGS_FILE: &str = "/etc/spacelet/settings";
 pub const BUILD_VARIABLE: &str = "SPACELET_BUILD";
 
 /// Where Debian and Alpine, Fedora, and SUSE keep their root certificates.
-pub const BUNDLES: [&str; 3] = [
+pub const CA_BUNDLES: [&str; 3] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
@@ -18,7 +19,7 @@ pub const BUNDLES: [&str; 3] = [
 /// The magic, then version 1 as a little-endian `u32`.
 const HEADER: &[u8] = b"SPLTSETS\x01\0\0\0";
 
-/// What an image and its recipe say of programs.
+/// The settings for programs, from an image and its recipe.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     /// Variables set on top of the default environment.
@@ -31,7 +32,7 @@ pub struct Settings {
     pub python_imports: Vec<String>,
     /// Modules that the warm Node requires.
     pub node_imports: Vec<String>,
-    /// What is started ahead of the snapshot.
+    /// The service that is started ahead of the snapshot.
     pub service: Option<Daemon>,
 }
 

@@ -1,4 +1,5 @@
-//! The bytes on the wire. Saved sandboxes speak them for good, so these may only be added to.
+//! The control connection's bytes on the wire. Saved sandboxes depend on them, so these cases may
+//! only be added to.
 
 use std::fmt::Debug;
 use std::io::{self, Read};
@@ -7,9 +8,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use spacelet_protocol::control::{EntryKind, Exit, Request, Response, Run, Source};
 use spacelet_protocol::{
-    Bytes, Daemon, Ending, EntryKind, Exit, FrameReader, Language, MAX_FRAME, Reply, Request, Run,
-    Settings, Source, encode,
+    Bytes, Daemon, Failure, FrameReader, Language, MAX_FRAME, RunStatus, Settings, encode,
 };
 
 fn frame(body: &[u8]) -> Vec<u8> {
@@ -29,7 +30,7 @@ fn golden<T: Serialize + DeserializeOwned + PartialEq + Debug>(message: T, body:
 
 #[test]
 fn requests_keep_their_bytes() {
-    golden(Request::Warm, b"\x00");
+    golden(Request::WarmUp, b"\x00");
     let resume = Request::Resume {
         entropy: [7; 32],
         unix_nanos: 300,
@@ -51,16 +52,19 @@ fn requests_keep_their_bytes() {
     golden(Request::MakeFolder(Bytes::from("p")), b"\x0b\x01p");
     golden(Request::MarkFiles, b"\x0c");
     golden(Request::SendChanges, b"\x0d");
-    golden(Request::Trust(Bytes::from("c")), b"\x0e\x01c");
-    golden(Request::Hold { sync: true }, b"\x0f\x01");
-    golden(Request::Release, b"\x10");
-    let wake = Request::Wake {
+    golden(Request::TrustCertificate(Bytes::from("c")), b"\x0e\x01c");
+    golden(Request::Freeze { sync: true }, b"\x0f\x01");
+    golden(Request::Thaw, b"\x10");
+    let wake = Request::ResumeCopy {
         entropy: [7; 32],
         unix_nanos: 300,
         id: "i".into(),
     };
     golden(wake, &[&b"\x11"[..], &[7; 32], b"\xac\x02\x01i"].concat());
-    golden(Request::Adopt(Settings::default()), b"\x12\0\0\0\0\0\0");
+    golden(
+        Request::ApplySettings(Settings::default()),
+        b"\x12\0\0\0\0\0\0",
+    );
     golden(Request::SendLayer, b"\x13");
     golden(Source::Executable(Bytes::from("x")), b"\x02\x01x");
 }
@@ -111,47 +115,47 @@ fn runs_keep_their_bytes() {
 }
 
 #[test]
-fn replies_keep_their_bytes() {
-    golden(Reply::Booted { version: 1 }, b"\x00\x01");
-    golden(Reply::Done, b"\x01");
+fn responses_keep_their_bytes() {
+    golden(Response::Booted { version: 1 }, b"\x00\x01");
+    golden(Response::Done, b"\x01");
     golden(
-        Reply::Failed {
+        Response::Failed(Failure {
             errno: 28,
             message: "no".into(),
-        },
+        }),
         b"\x02\x38\x02no",
     );
-    golden(Reply::Stdout(Bytes::from("o")), b"\x03\x01o");
-    golden(Reply::Stderr(Bytes::from("e")), b"\x04\x01e");
-    golden(Reply::InputTaken(65_536), b"\x05\x80\x80\x04");
-    let exited = |ending, out_of_memory, disk_full| {
-        Reply::Exited(Exit {
-            ending,
+    golden(Response::Stdout(Bytes::from("o")), b"\x03\x01o");
+    golden(Response::Stderr(Bytes::from("e")), b"\x04\x01e");
+    golden(Response::InputTaken(65_536), b"\x05\x80\x80\x04");
+    let exited = |status, out_of_memory, disk_full| {
+        Response::Exited(Exit {
+            status,
             out_of_memory,
             disk_full,
         })
     };
     golden(
-        exited(Ending::Code(200), false, true),
+        exited(RunStatus::Code(200), false, true),
         b"\x06\x00\xc8\x00\x01",
     );
     golden(
-        exited(Ending::Signal(9), true, false),
+        exited(RunStatus::Signal(9), true, false),
         b"\x06\x01\x09\x01\x00",
     );
-    let changed = |kind| Reply::Changed {
+    let changed = |kind| Response::Changed {
         path: Bytes::from("p"),
         kind,
     };
     golden(changed(EntryKind::Folder), b"\x07\x01p\x00");
     golden(changed(EntryKind::File { size: 5 }), b"\x07\x01p\x01\x05");
     golden(changed(EntryKind::Other), b"\x07\x01p\x02");
-    golden(Reply::Data(Bytes::new()), b"\x08\x00");
+    golden(Response::Data(Bytes::new()), b"\x08\x00");
 }
 
-fn refusal(stream: &[u8]) -> io::ErrorKind {
+fn error_kind(stream: &[u8]) -> io::ErrorKind {
     FrameReader::default()
-        .read::<Reply>(stream)
+        .read::<Response>(stream)
         .unwrap_err()
         .kind()
 }
@@ -159,37 +163,39 @@ fn refusal(stream: &[u8]) -> io::ErrorKind {
 #[test]
 fn bad_frames_are_refused() {
     let too_long = (MAX_FRAME as u32 + 1).to_le_bytes();
-    assert_eq!(refusal(&too_long), io::ErrorKind::InvalidData);
-    assert_eq!(refusal(&frame(b"")), io::ErrorKind::InvalidData);
-    assert_eq!(refusal(&frame(b"\x7f")), io::ErrorKind::InvalidData);
+    assert_eq!(error_kind(&too_long), io::ErrorKind::InvalidData);
+    assert_eq!(error_kind(&frame(b"")), io::ErrorKind::InvalidData);
+    assert_eq!(error_kind(&frame(b"\x7f")), io::ErrorKind::InvalidData);
     assert_eq!(
-        refusal(&frame(b"\x03\xff\xff\xff\xff\x0f")),
+        error_kind(&frame(b"\x03\xff\xff\xff\xff\x0f")),
         io::ErrorKind::InvalidData
     );
     assert_eq!(
-        refusal(&frame(b"\x03\x01o")[..6]),
+        error_kind(&frame(b"\x03\x01o")[..6]),
         io::ErrorKind::UnexpectedEof
     );
 }
 
 #[test]
-fn the_longest_frame_passes_and_a_longer_one_leaves_no_trace() {
+fn the_longest_frame_passes_and_a_longer_one_writes_nothing() {
     // The variant and the length take four bytes.
-    let data = |length| Reply::Data(Bytes::from(vec![1; length]));
+    let data = |length| Response::Data(Bytes::from(vec![1; length]));
     let mut stream = Vec::new();
     encode(&data(MAX_FRAME - 4), &mut stream).unwrap();
     assert!(encode(&data(MAX_FRAME - 3), &mut stream).is_err());
     assert_eq!(stream.len(), 4 + MAX_FRAME);
     assert_eq!(
-        FrameReader::default().read::<Reply>(&stream[..]).unwrap(),
+        FrameReader::default()
+            .read::<Response>(&stream[..])
+            .unwrap(),
         data(MAX_FRAME - 4)
     );
 }
 
 /// Yields a stream in pieces of the given sizes.
-struct Pieces<'a, I>(&'a [u8], I);
+struct SplitReader<'a, I>(&'a [u8], I);
 
-impl<I: Iterator<Item = usize>> Read for Pieces<'_, I> {
+impl<I: Iterator<Item = usize>> Read for SplitReader<'_, I> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let size = self.1.next().unwrap().min(buffer.len());
         self.0.read(&mut buffer[..size])
@@ -209,15 +215,15 @@ proptest! {
         chunks in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..3000), 0..8),
         sizes in prop::collection::vec(prop_oneof![1..6_usize, 1..5000_usize], 1..8),
     ) {
-        let replies: Vec<_> = chunks.into_iter().map(|chunk| Reply::Stdout(chunk.into())).collect();
+        let responses: Vec<_> = chunks.into_iter().map(|chunk| Response::Stdout(chunk.into())).collect();
         let mut stream = Vec::new();
-        for reply in &replies {
-            encode(reply, &mut stream).unwrap();
+        for response in &responses {
+            encode(response, &mut stream).unwrap();
         }
-        let mut source = Pieces(&stream, sizes.into_iter().cycle());
+        let mut source = SplitReader(&stream, sizes.into_iter().cycle());
         let mut reader = FrameReader::default();
-        for reply in replies {
-            prop_assert_eq!(reader.read::<Reply>(&mut source).unwrap(), reply);
+        for response in responses {
+            prop_assert_eq!(reader.read::<Response>(&mut source).unwrap(), response);
         }
         prop_assert_eq!(reader.fill(&mut source).unwrap(), 0);
     }

@@ -1,11 +1,11 @@
-//! The service's bytes on the wire. Saved sandboxes speak them for good, so the golden files may
+//! The service's bytes on the wire. Saved sandboxes depend on them, so the golden files may
 //! only be added to. Each line is a frame in hexadecimal, and then what it means.
 
 use std::fmt::Debug;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use spacelet_protocol::service::{Answer, Call};
+use spacelet_protocol::service::{Request, Response};
 use spacelet_protocol::{FrameReader, encode};
 
 /// Also fails if the file lacks one of the message's variants.
@@ -30,11 +30,11 @@ fn check<T: Serialize + DeserializeOwned + Debug>(golden: &str) {
 }
 
 #[test]
-fn calls_keep_their_bytes() {
-    check::<Call>(include_str!("calls.golden"));
+fn requests_keep_their_bytes() {
+    check::<Request>(include_str!("service-requests.golden"));
 }
 
 #[test]
-fn answers_keep_their_bytes() {
-    check::<Answer>(include_str!("answers.golden"));
+fn responses_keep_their_bytes() {
+    check::<Response>(include_str!("service-responses.golden"));
 }

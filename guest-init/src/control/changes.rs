@@ -10,7 +10,8 @@ use std::time::Duration;
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, fstat, openat, statat};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
-use spacelet_protocol::{CHUNK, EntryKind, Reply};
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::control::{EntryKind, Response};
 
 use crate::connection::ControlConnection;
 use crate::error::{Context, Result};
@@ -89,7 +90,7 @@ fn unsent_parents<'a>(path: &'a [u8], last_sent: &[u8]) -> impl Iterator<Item = 
 fn send_header(connection: &mut ControlConnection, path: &[u8], kind: EntryKind) -> io::Result<()> {
     let path = path.to_vec().into();
     connection
-        .send(&Reply::Changed { path, kind })
+        .send(&Response::Changed { path, kind })
         .map_err(io::Error::other)
 }
 
@@ -105,11 +106,11 @@ fn send_entry(connection: &mut ControlConnection, entry: &Entry) -> io::Result<(
     send_header(connection, entry.path, EntryKind::File { size })?;
     // Should the file shrink meanwhile, zeros make up the size that was announced.
     let mut content = file.chain(io::repeat(0));
-    for offset in (0..size).step_by(CHUNK) {
-        let mut chunk = vec![0; (size - offset).min(CHUNK as u64) as usize];
+    for offset in (0..size).step_by(MAX_CHUNK) {
+        let mut chunk = vec![0; (size - offset).min(MAX_CHUNK as u64) as usize];
         content.read_exact(&mut chunk)?;
         connection
-            .send(&Reply::Data(chunk.into()))
+            .send(&Response::Data(chunk.into()))
             .map_err(io::Error::other)?;
     }
     Ok(())

@@ -13,7 +13,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::{lgetxattr, major, minor};
-use spacelet_protocol::{CHUNK, Reply};
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::control::Response;
 use tar::{Builder, EntryType, Header, HeaderMode};
 
 use crate::connection::ControlConnection;
@@ -62,7 +63,7 @@ impl UpperDir {
 
     pub fn send_layer(&mut self, connection: &mut ControlConnection) -> Result<()> {
         let current = self.list().context("list the changed files")?;
-        let mut tar = Builder::new(BufWriter::with_capacity(CHUNK, DataWriter(connection)));
+        let mut tar = Builder::new(BufWriter::with_capacity(MAX_CHUNK, DataWriter(connection)));
         let mut first_names = HashMap::new();
         // Everything inside a folder that has become opaque must be sent again.
         let mut opaque_folder: Option<&Path> = None;
@@ -236,9 +237,9 @@ struct DataWriter<'a>(&'a mut ControlConnection);
 
 impl Write for DataWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let chunk = &bytes[..bytes.len().min(CHUNK)];
+        let chunk = &bytes[..bytes.len().min(MAX_CHUNK)];
         self.0
-            .send(&Reply::Data(chunk.to_vec().into()))
+            .send(&Response::Data(chunk.to_vec().into()))
             .map_err(io::Error::other)?;
         Ok(chunk.len())
     }

@@ -10,7 +10,8 @@ use std::convert::Infallible;
 use std::mem::take;
 
 use rustix::io::Errno;
-use spacelet_protocol::{CONTROL_PORT, Reply, Request, VERSION};
+use spacelet_protocol::control::{Request, Response};
+use spacelet_protocol::{CONTROL_PORT, VERSION};
 
 use self::changes::Baseline;
 use self::layer::UpperDir;
@@ -25,12 +26,12 @@ use crate::{sys, trust};
 pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallible> {
     let socket = sys::connect_to_host(CONTROL_PORT).context("connect to the host")?;
     let connection = &mut ControlConnection::new(socket);
-    connection.send(&Reply::Booted { version: VERSION })?;
+    connection.send(&Response::Booted { version: VERSION })?;
     let mut baseline = Baseline::default();
     let mut caches = RandomCaches::default();
     loop {
         let outcome = match connection.receive()? {
-            Request::Warm => guest
+            Request::WarmUp => guest
                 .runners()
                 .warm_up(&guest.cgroups)
                 .map(|found| caches = found),
@@ -53,21 +54,21 @@ pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallibl
             Request::MakeFolder(path) => upload::make_folder(&path),
             Request::MarkFiles => Baseline::of_working_folder().map(|new| baseline = new),
             Request::SendChanges => baseline.send_changes(connection),
-            Request::Trust(certificate) => trust::add_certificate(&certificate),
-            Request::Hold { sync } => guest.freeze(sync).map(|found| caches = found),
-            Request::Release => {
+            Request::TrustCertificate(certificate) => trust::add_certificate(&certificate),
+            Request::Freeze { sync } => guest.freeze(sync).map(|found| caches = found),
+            Request::Thaw => {
                 caches = RandomCaches::default();
                 guest.thaw();
                 Ok(())
             }
-            Request::Wake {
+            Request::ResumeCopy {
                 entropy,
                 unix_nanos,
                 id,
             } => guest
                 .resume(entropy, unix_nanos, take(&mut caches))
                 .map(|()| guest.thaw_copy(&id)),
-            Request::Adopt(settings) => profile::apply(settings),
+            Request::ApplySettings(settings) => profile::apply(settings),
             Request::SendLayer => match &mut upper_dir {
                 Some(upper_dir) => upper_dir.send_layer(connection),
                 None => Err(Error::new("send a layer outside a build", Errno::INVAL)),
@@ -81,6 +82,9 @@ pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallibl
             | Request::DataEnd
             | Request::DataAbort => continue,
         };
-        connection.send(&outcome.map_or_else(Reply::from, |()| Reply::Done))?;
+        connection.send(&match outcome {
+            Ok(()) => Response::Done,
+            Err(error) => Response::Failed(error.into()),
+        })?;
     }
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::{Errno, read, write};
-use spacelet_protocol::{Ending, Exit, INPUT_WINDOW, Reply, Request};
+use spacelet_protocol::RunStatus;
+use spacelet_protocol::control::{Exit, INPUT_WINDOW, Request, Response};
 
 use crate::connection::ControlConnection;
 use crate::error::{Context, Result};
@@ -78,7 +79,7 @@ impl RunningProgram<'_> {
         self.connection.try_flush()?;
         if self.unacknowledged_input > 0 && !self.connection.has_queued() {
             let count = std::mem::take(&mut self.unacknowledged_input);
-            self.connection.queue(&Reply::InputTaken(count))?;
+            self.connection.queue(&Response::InputTaken(count))?;
             self.connection.try_flush()?;
         }
         Ok(())
@@ -170,23 +171,23 @@ impl RunningProgram<'_> {
         let tree = &mut self.process.tree;
         let defers_kill =
             kind == ExitKind::Quick && !tree.has_descendants() && guest.relay.is_idle();
-        let ending = match kind {
+        let status = match kind {
             ExitKind::Normal => tree.reap_and_kill_rest().context(WAIT_ACTION)?,
-            ExitKind::Quick if defers_kill => Ending::Code(0),
+            ExitKind::Quick if defers_kill => RunStatus::Code(0),
             ExitKind::Quick => {
                 tree.kill();
                 tree.reap_and_kill_rest().context(WAIT_ACTION)?;
-                Ending::Code(0)
+                RunStatus::Code(0)
             }
         };
         self.process.drain_output(0, output_sink(self.connection));
-        if matches!(ending, Ending::Code(_)) && !defers_kill {
+        if matches!(status, RunStatus::Code(_)) && !defers_kill {
             self.connection.try_flush()?;
             guest.relay.linger();
         }
         self.connection.put_back(self.postponed);
         let exit = Exit {
-            ending,
+            status,
             out_of_memory: self.process.tree.cgroup.ran_out_of_memory(),
             disk_full,
         };
@@ -194,7 +195,7 @@ impl RunningProgram<'_> {
         if defers_kill {
             guest.runners().defer_kill(self.process);
         }
-        self.connection.send(&Reply::Exited(exit))?;
+        self.connection.send(&Response::Exited(exit))?;
         if must_die_soon {
             wait_until(readable(&*self.connection), Instant::now() + TEARDOWN_DELAY);
             guest.runners().kill_deferred();
@@ -206,12 +207,12 @@ impl RunningProgram<'_> {
 /// Queues each chunk of output for the host.
 fn output_sink(connection: &mut ControlConnection) -> impl FnMut(Stream, Vec<u8>) {
     |stream, chunk| {
-        let reply = match stream {
-            Stream::Stdout => Reply::Stdout(chunk.into()),
-            Stream::Stderr => Reply::Stderr(chunk.into()),
+        let response = match stream {
+            Stream::Stdout => Response::Stdout(chunk.into()),
+            Stream::Stderr => Response::Stderr(chunk.into()),
         };
         // Queueing fails only for a message over the frame limit, which is far larger than a chunk.
-        let _ = connection.queue(&reply);
+        let _ = connection.queue(&response);
     }
 }
 

@@ -2,7 +2,7 @@
 //! template's account, and relative paths start at the working folder.
 
 use rustix::io::Errno;
-use spacelet_protocol::Request;
+use spacelet_protocol::control::Request;
 
 use crate::connection::ControlConnection;
 use crate::error::{Context, Result};

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 
 use rustix::net::{Shutdown, shutdown};
-use spacelet_protocol::CHUNK;
+use spacelet_protocol::MAX_CHUNK;
 
 use super::counter::CounterGuard;
 use super::threads::run_both;
@@ -39,7 +39,7 @@ pub fn forward(mut host: &File, sending: CounterGuard) -> io::Result<()> {
 
 /// Copies one direction to its end, and passes on a half-close.
 fn copy(mut from: impl Read, mut to: impl Write + AsFd) {
-    let mut buffer = vec![0; CHUNK];
+    let mut buffer = vec![0; MAX_CHUNK];
     let ending = loop {
         match from.read(&mut buffer) {
             Ok(0) => break Shutdown::Write,

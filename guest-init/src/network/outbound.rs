@@ -1,10 +1,10 @@
-//! Carries one captured connection to the host, in [pieces](spacelet_protocol::piece_header).
+//! Carries one captured connection to the host, in [chunks](spacelet_protocol::chunk_header).
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 
-use spacelet_protocol::{CHUNK, NETWORK_PORT, PIECE_HEADER, piece_header, piece_length};
+use spacelet_protocol::{CHUNK_HEADER, MAX_CHUNK, NETWORK_PORT, chunk_header, chunk_length};
 
 use super::counter::CounterGuard;
 use super::threads::run_both;
@@ -15,7 +15,7 @@ use crate::sys;
 pub fn forward(client: &TcpStream, host: &str, port: u16, sending: CounterGuard) -> io::Result<()> {
     let proxy = File::from(sys::connect_to_host(NETWORK_PORT)?);
     let destination = [&port.to_be_bytes(), host.as_bytes()].concat();
-    (&proxy).write_all(&[&piece_header(destination.len()), &destination[..]].concat())?;
+    (&proxy).write_all(&[&chunk_header(destination.len()), &destination[..]].concat())?;
     client.set_nodelay(true)?;
     run_both(
         || {
@@ -32,10 +32,10 @@ pub fn reset(client: &TcpStream) {
 }
 
 fn send(mut client: &TcpStream, mut proxy: &File) {
-    let mut piece = vec![0; PIECE_HEADER + CHUNK];
-    while let Ok(length) = client.read(&mut piece[PIECE_HEADER..]) {
-        piece[..PIECE_HEADER].copy_from_slice(&piece_header(length));
-        if proxy.write_all(&piece[..PIECE_HEADER + length]).is_err() || length == 0 {
+    let mut chunk = vec![0; CHUNK_HEADER + MAX_CHUNK];
+    while let Ok(length) = client.read(&mut chunk[CHUNK_HEADER..]) {
+        chunk[..CHUNK_HEADER].copy_from_slice(&chunk_header(length));
+        if proxy.write_all(&chunk[..CHUNK_HEADER + length]).is_err() || length == 0 {
             return;
         }
     }
@@ -44,11 +44,11 @@ fn send(mut client: &TcpStream, mut proxy: &File) {
 
 /// Fails if the host cut the stream short.
 fn receive(mut proxy: &File, mut client: &TcpStream) -> io::Result<()> {
-    let mut buffer = vec![0; CHUNK];
+    let mut buffer = vec![0; MAX_CHUNK];
     loop {
-        let mut header = [0; PIECE_HEADER];
+        let mut header = [0; CHUNK_HEADER];
         proxy.read_exact(&mut header)?;
-        let mut left = piece_length(header)?;
+        let mut left = chunk_length(header)?;
         if left == 0 {
             let _ = client.shutdown(Shutdown::Write);
             return Ok(());

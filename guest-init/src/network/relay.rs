@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{SocketFlags, accept_with, sockopt};
-use spacelet_protocol::INBOUND_PORT;
-use spacelet_protocol::service::SERVICE_PORT;
+use spacelet_protocol::{INBOUND_PORT, SERVICE_PORT};
 
 use super::counter::ConnectionCounter;
 use super::loopback::NAME_SERVER;

@@ -11,7 +11,7 @@ use std::process::Child;
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionread, read, retry_on_intr};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
-use spacelet_protocol::{CHUNK, Ending};
+use spacelet_protocol::{MAX_CHUNK, RunStatus};
 
 use crate::cgroup::Cgroup;
 use crate::poll::{Interest, readable};
@@ -62,7 +62,7 @@ impl Process {
     pub fn read_ready_output(&mut self, ready: [bool; 2], mut sink: impl FnMut(Stream, Vec<u8>)) {
         for stream in STREAMS {
             if ready[stream as usize]
-                && let Some(chunk) = self.read_output(stream, CHUNK)
+                && let Some(chunk) = self.read_output(stream, MAX_CHUNK)
             {
                 sink(stream, chunk);
             }
@@ -78,7 +78,7 @@ impl Process {
             };
             let mut left = min_limit.max(ioctl_fionread(pipe).unwrap_or(0) as usize);
             while left > 0
-                && let Some(chunk) = self.read_output(stream, left.min(CHUNK))
+                && let Some(chunk) = self.read_output(stream, left.min(MAX_CHUNK))
             {
                 left = left.saturating_sub(chunk.len());
                 sink(stream, chunk);
@@ -120,22 +120,22 @@ impl ProcessTree {
     }
 
     /// Waits for the main process, then kills what it left behind.
-    pub fn reap_and_kill_rest(&mut self) -> io::Result<Ending> {
+    pub fn reap_and_kill_rest(&mut self) -> io::Result<RunStatus> {
         let ending = self.reap()?;
         self.cgroup.kill_and_wait();
         Ok(ending)
     }
 
     /// Waits for the main process alone.
-    pub fn reap(&mut self) -> io::Result<Ending> {
+    pub fn reap(&mut self) -> io::Result<RunStatus> {
         let status = self.main.wait()?;
         if let Some(cow_holder) = self.cow_holder.take() {
             let _ = kill_process(cow_holder, Signal::KILL);
             let _ = retry_on_intr(|| waitpid(Some(cow_holder), WaitOptions::empty()));
         }
         Ok(match status.signal() {
-            Some(signal) => Ending::Signal(signal as u8),
-            None => Ending::Code(status.code().unwrap_or(-1) as u8),
+            Some(signal) => RunStatus::Signal(signal as u8),
+            None => RunStatus::Code(status.code().unwrap_or(-1) as u8),
         })
     }
 }

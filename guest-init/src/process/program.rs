@@ -7,7 +7,8 @@ use std::path::Path;
 use std::process::Command;
 
 use rustix::io::Errno;
-use spacelet_protocol::{Language, Run, Source};
+use spacelet_protocol::Language;
+use spacelet_protocol::control::{Run, Source};
 
 use crate::error::{Error, Result};
 use crate::files::os_str;

@@ -10,7 +10,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{PidfdFlags, pidfd_open};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
-use spacelet_protocol::service::Size;
+use spacelet_protocol::service::TerminalSize;
 
 use super::{Process, ProcessTree};
 use crate::cgroup::Cgroups;
@@ -25,7 +25,7 @@ pub struct SpawnOptions {
     /// A descriptor that the program inherits.
     pub inherited: Option<OwnedFd>,
     /// The size of a terminal to run on. The default is a pipe for each standard stream.
-    pub terminal: Option<Size>,
+    pub terminal: Option<TerminalSize>,
 }
 
 pub fn spawn(cgroups: &Cgroups, mut command: Command, options: SpawnOptions) -> Result<Process> {
@@ -101,7 +101,7 @@ fn open_pipes(user: Credentials) -> io::Result<Streams> {
     ))
 }
 
-fn open_terminal(user: Credentials, size: Size) -> io::Result<Streams> {
+fn open_terminal(user: Credentials, size: TerminalSize) -> io::Result<Streams> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = openpt(flags)?;
     unlockpt(&master)?;
@@ -112,7 +112,7 @@ fn open_terminal(user: Credentials, size: Size) -> io::Result<Streams> {
     Ok((three_copies(master)?, three_copies(slave)?))
 }
 
-pub fn resize_terminal(terminal: impl AsFd, size: Size) -> rustix::io::Result<()> {
+pub fn resize_terminal(terminal: impl AsFd, size: TerminalSize) -> rustix::io::Result<()> {
     let size = Winsize {
         ws_col: size.columns,
         ws_row: size.rows,

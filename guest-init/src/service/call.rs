@@ -5,7 +5,7 @@ use std::thread::Builder;
 
 use rustix::io::Errno;
 use spacelet_protocol::Bytes;
-use spacelet_protocol::service::{Call, Size, Surroundings};
+use spacelet_protocol::service::{Environment, Request, TerminalSize};
 
 use crate::connection::ServiceConnection;
 use crate::error::{Error, Result};
@@ -30,15 +30,15 @@ pub fn assume_account(name: &str) -> Result<Account> {
     account.join_groups().map(|()| account)
 }
 
-/// Starts `command` as `account`, in the resolved `surroundings`.
+/// Starts `command` as `account`, in the resolved `environment`.
 pub fn spawn_as(
     guest: &Guest,
     mut command: Command,
     account: &Account,
-    surroundings: &Surroundings,
-    terminal: Option<Size>,
+    environment: &Environment,
+    terminal: Option<TerminalSize>,
 ) -> Result<Process> {
-    profile::current().customize(&mut command, account, surroundings);
+    profile::current().customize(&mut command, account, environment);
     let options = SpawnOptions {
         user: Some(account.credentials),
         inherited: None,
@@ -50,8 +50,8 @@ pub fn spawn_as(
 /// The next part of an upload, or `None` at its end.
 pub fn receive_chunk(connection: &mut ServiceConnection) -> Result<Option<Bytes>> {
     match connection.receive()? {
-        Call::Data(bytes) => Ok(Some(bytes)),
-        Call::DataEnd => Ok(None),
+        Request::Data(bytes) => Ok(Some(bytes)),
+        Request::DataEnd => Ok(None),
         _ => Err(unexpected_call()),
     }
 }

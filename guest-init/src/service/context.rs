@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use spacelet_protocol::Language;
-use spacelet_protocol::service::{Answer, Bundle, Call, Cell, CellFate, Entry, Kind, Surroundings};
+use spacelet_protocol::service::{
+    BundleKind, Cell, CellStatus, Environment, JournalEntry, ObjectKind, Request, Response,
+};
 
 use super::call::{EventLoop, assume_account, unexpected_call};
 use super::interpreter::Interpreter;
@@ -28,20 +30,20 @@ pub fn create<'a>(
     guest: &'a Guest,
     registry: &'a Registry,
     language: Language,
-    mut surroundings: Surroundings,
+    mut environment: Environment,
     connection: &mut ServiceConnection,
 ) -> Result<EventLoop<'a>> {
-    registry.check_room(Kind::Context)?;
-    let account = assume_account(&surroundings.user)?;
-    account.resolve_surroundings(&mut surroundings)?;
+    registry.check_room(ObjectKind::Context)?;
+    let account = assume_account(&environment.user)?;
+    account.resolve_environment(&mut environment)?;
     let (sender, receiver) = message_channel()?;
     let mut context = Context {
         guest,
         registry,
-        record: registry.add(Kind::Context, 0, sender),
+        record: registry.add(ObjectKind::Context, 0, sender),
         language,
         account,
-        surroundings,
+        environment,
         interpreter: None,
         running: None,
         queue: VecDeque::new(),
@@ -64,21 +66,21 @@ pub fn submit(
     id: u64,
     cell: Cell,
     connection: &mut ServiceConnection,
-) -> Result<Answer> {
-    let context = registry.find(Kind::Context, id)?;
-    registry.check_room(Kind::Cell)?;
-    let record = registry.add(Kind::Cell, 0, context.sender.clone());
+) -> Result<Response> {
+    let context = registry.find(ObjectKind::Context, id)?;
+    registry.check_room(ObjectKind::Cell)?;
+    let record = registry.add(ObjectKind::Cell, 0, context.sender.clone());
     let queued = record.journal.reader(0).and_then(|reader| {
         let message = Message::Submit(record.clone(), cell);
         context.send(message).map(|()| reader)
     });
-    let reader = queued.inspect_err(|_| finish_cell(registry, &record, CellFate::Failed))?;
+    let reader = queued.inspect_err(|_| finish_cell(registry, &record, CellStatus::Failed))?;
     connection.send(&record.found())?;
     reader.follow(connection)
 }
 
-fn finish_cell(registry: &Registry, cell: &Record, outcome: CellFate) {
-    cell.close(Some(Entry::Finished(outcome)));
+fn finish_cell(registry: &Registry, cell: &Record, outcome: CellStatus) {
+    cell.close(Some(JournalEntry::Finished(outcome)));
     registry.mark_ended(cell);
 }
 
@@ -88,7 +90,7 @@ struct Context<'a> {
     record: Arc<Record>,
     language: Language,
     account: Account,
-    surroundings: Surroundings,
+    environment: Environment,
     interpreter: Option<Interpreter>,
     running: Option<RunningCell>,
     queue: VecDeque<QueuedCell>,
@@ -110,7 +112,7 @@ struct RunningCell {
     /// Whether its output is dropped, because a slow reader has blocked it beyond the grace period.
     drops_output: bool,
     /// Why the cell was interrupted, if it was.
-    interruption: Option<CellFate>,
+    interruption: Option<CellStatus>,
 }
 
 impl Context<'_> {
@@ -174,7 +176,7 @@ impl Context<'_> {
                 let text = format!("cannot pass the cell to its interpreter: {error}\n");
                 next.record
                     .journal
-                    .push(Entry::Stderr(text.into_bytes().into()));
+                    .push(JournalEntry::Stderr(text.into_bytes().into()));
             }
             self.running = Some(RunningCell {
                 record: next.record,
@@ -209,24 +211,24 @@ impl Context<'_> {
                 );
             }
             match report {
-                Report::Bundle(..) | Report::Piece(_) if running.drops_output => {}
+                Report::Bundle(..) | Report::BundleData(_) if running.drops_output => {}
                 Report::Began => {
-                    journal.push(Entry::Began(interpreter.cell_number));
+                    journal.push(JournalEntry::Began(interpreter.cell_number));
                     running.has_begun = true;
                     if running.interruption.is_some() {
                         interpreter.interrupt();
                     }
                 }
                 Report::Bundle(bundle, length) => {
-                    running.has_raised |= bundle == Bundle::Error;
-                    journal.push(Entry::Bundle(bundle, length));
+                    running.has_raised |= bundle == BundleKind::Error;
+                    journal.push(JournalEntry::Bundle(bundle, length));
                 }
-                Report::Piece(bytes) => journal.push(Entry::Piece(bytes.into())),
+                Report::BundleData(bytes) => journal.push(JournalEntry::BundleData(bytes.into())),
                 Report::Done => {
                     let outcome = match running.interruption {
                         Some(reason) => reason,
-                        None if running.has_raised => CellFate::Failed,
-                        None => CellFate::Succeeded,
+                        None if running.has_raised => CellStatus::Failed,
+                        None => CellStatus::Succeeded,
                     };
                     finish_cell(self.registry, &running.record, outcome);
                     self.running = None;
@@ -238,16 +240,16 @@ impl Context<'_> {
     fn handle(&mut self, message: Message) -> Result<()> {
         let running = self.running.as_ref().map(|cell| cell.record.id);
         match message {
-            Message::Call(Call::Stop(id)) if id == self.record.id => self.close(),
-            Message::Call(Call::Stop(id)) if Some(id) == running => {
-                self.interrupt(CellFate::Interrupted)
+            Message::Call(Request::Stop(id)) if id == self.record.id => self.close(),
+            Message::Call(Request::Stop(id)) if Some(id) == running => {
+                self.interrupt(CellStatus::Interrupted)
             }
-            Message::Call(Call::Stop(id)) => {
-                self.cancel_queued(|cell| cell.record.id == id, CellFate::Interrupted)
+            Message::Call(Request::Stop(id)) => {
+                self.cancel_queued(|cell| cell.record.id == id, CellStatus::Interrupted)
             }
             _ if self.is_closed => return Err(self.record.ended_error()),
-            Message::Call(Call::Interrupt(_)) => self.interrupt(CellFate::Interrupted),
-            Message::Call(Call::Restart(_)) => self.restart()?,
+            Message::Call(Request::Interrupt(_)) => self.interrupt(CellStatus::Interrupted),
+            Message::Call(Request::Restart(_)) => self.restart()?,
             Message::Submit(..) if self.interpreter.is_none() => {
                 let error = Error::new("run the cell", Errno::PIPE);
                 return Err(error.because("the context's interpreter has ended; restart it"));
@@ -265,9 +267,9 @@ impl Context<'_> {
         Ok(())
     }
 
-    fn interrupt(&mut self, reason: CellFate) {
+    fn interrupt(&mut self, reason: CellStatus) {
         if let (Some(interpreter), Some(running)) = (&self.interpreter, &mut self.running) {
-            if running.interruption != Some(CellFate::TimedOut) {
+            if running.interruption != Some(CellStatus::TimedOut) {
                 running.interruption = Some(reason);
             }
             if running.has_begun {
@@ -276,7 +278,7 @@ impl Context<'_> {
         }
     }
 
-    fn cancel_queued(&mut self, should_cancel: impl Fn(&QueuedCell) -> bool, outcome: CellFate) {
+    fn cancel_queued(&mut self, should_cancel: impl Fn(&QueuedCell) -> bool, outcome: CellStatus) {
         for cell in self.queue.iter().filter(|cell| should_cancel(cell)) {
             finish_cell(self.registry, &cell.record, outcome);
         }
@@ -287,7 +289,7 @@ impl Context<'_> {
         let now = Instant::now();
         self.cancel_queued(
             |cell| cell.deadline.is_some_and(|deadline| deadline <= now),
-            CellFate::TimedOut,
+            CellStatus::TimedOut,
         );
         if let Some(running) = self
             .running
@@ -295,15 +297,15 @@ impl Context<'_> {
             .filter(|cell| has_passed(cell.deadline))
         {
             running.deadline = Some(now + GRACE_PERIOD);
-            if running.interruption != Some(CellFate::TimedOut) {
-                self.interrupt(CellFate::TimedOut);
+            if running.interruption != Some(CellStatus::TimedOut) {
+                self.interrupt(CellStatus::TimedOut);
             } else if self.guest.cgroups.freezer.is_frozen() {
                 // The interpreter can't respond while it is frozen for a save.
             } else if has_room {
                 self.kill_interpreter(true);
             } else {
                 running.drops_output = true;
-                running.record.journal.push(Entry::Missed);
+                running.record.journal.push(JournalEntry::Missed);
             }
         }
     }
@@ -312,7 +314,7 @@ impl Context<'_> {
     fn kill_interpreter(&mut self, timed_out: bool) {
         if let Some(mut interpreter) = self.interpreter.take() {
             interpreter.process.tree.kill();
-            let outcome = CellFate::Died(output::reap(&mut interpreter.process, timed_out));
+            let outcome = CellStatus::Died(output::reap(&mut interpreter.process, timed_out));
             output::drain(&mut interpreter.process, self.journal().as_deref());
             drop(interpreter);
             self.update_listing();
@@ -330,7 +332,7 @@ impl Context<'_> {
             self.record.id,
             self.language,
             &self.account,
-            &self.surroundings,
+            &self.environment,
         )?);
         self.update_listing();
         Ok(())
@@ -344,10 +346,10 @@ impl Context<'_> {
     }
 
     fn update_listing(&self) {
-        self.record.set_listing(Answer::Context {
+        self.record.set_listing(Response::Context {
             id: self.record.id,
             language: self.language,
-            surroundings: self.surroundings.clone(),
+            environment: self.environment.clone(),
             is_alive: self.interpreter.is_some(),
         });
     }

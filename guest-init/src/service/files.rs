@@ -8,8 +8,8 @@ use std::path::Path;
 
 use rustix::fs::{Access, AtFlags, CWD, XattrFlags, accessat, setxattr};
 use rustix::io::Errno;
-use spacelet_protocol::service::{Action, Answer, Stat};
-use spacelet_protocol::{Bytes, CHUNK};
+use spacelet_protocol::service::{FileAction, Response, Stat};
+use spacelet_protocol::{Bytes, MAX_CHUNK};
 
 use super::call::{receive_chunk, unexpected_call};
 use super::unpack::unpack;
@@ -26,47 +26,49 @@ use crate::user::{Credentials, profile};
 pub fn perform(
     account: &Account,
     path: &Path,
-    action: Action,
+    action: FileAction,
     connection: &mut ServiceConnection,
     freezer: &Freezer,
-) -> Result<Answer> {
+) -> Result<Response> {
     let action_on_path = |verb: &str| format!("{verb} {}", path.display());
     let stat = |verb| OwnerNames::load().stat(path).context(action_on_path(verb));
     match action {
-        Action::Stat => stat("find"),
-        Action::List => list(path, connection, &action_on_path("list")),
-        Action::Read => read(path, 0, connection, &action_on_path("read")),
-        Action::ReadFrom(offset) => read(path, offset, connection, &action_on_path("read")),
-        Action::Unpack => {
+        FileAction::Stat => stat("find"),
+        FileAction::List => list(path, connection, &action_on_path("list")),
+        FileAction::Read => read(path, 0, connection, &action_on_path("read")),
+        FileAction::ReadFrom(offset) => read(path, offset, connection, &action_on_path("read")),
+        FileAction::Unpack => {
             unpack(path, connection, freezer)?;
             stat("find")
         }
-        Action::Write => write(path, connection, freezer, &action_on_path("write")),
-        Action::MakeFolder | Action::MakeFolderFor(_) if path.is_dir() => Ok(Answer::Done),
-        Action::MakeFolder => freezer
+        FileAction::Write => write(path, connection, freezer, &action_on_path("write")),
+        FileAction::MakeFolder | FileAction::MakeFolderFor(_) if path.is_dir() => {
+            Ok(Response::Done)
+        }
+        FileAction::MakeFolder => freezer
             .when_thawed(|| make_folder(path))
             .and_then(|()| stat("make")),
-        Action::MakeFolderFor(owner) => {
+        FileAction::MakeFolderFor(owner) => {
             let owner = profile::current().find_account(&owner)?.credentials;
             freezer
                 .when_thawed(|| make_folder_for(path, owner))
                 .context(action_on_path("make"))?;
             stat("make")
         }
-        Action::SetOwner(owner) => {
+        FileAction::SetOwner(owner) => {
             let owner = profile::current().find_account(&owner)?.credentials;
             freezer
                 .when_thawed(|| owner.take_ownership(path))
                 .context(action_on_path("set the owner of"))?;
-            Ok(Answer::Done)
+            Ok(Response::Done)
         }
-        Action::GetXattrs { prefix } => {
+        FileAction::GetXattrs { prefix } => {
             get_xattrs(path, &prefix).context(action_on_path("read the extended attributes of"))
         }
-        Action::SetXattrs(xattrs) => freezer
+        FileAction::SetXattrs(xattrs) => freezer
             .when_thawed(|| set_xattrs(path, &xattrs))
             .context(action_on_path("set the extended attributes of")),
-        Action::Rename(to) => {
+        FileAction::Rename(to) => {
             let to = account.resolve(&to)?;
             freezer
                 .when_thawed(|| rename(path, &to))
@@ -76,14 +78,14 @@ pub fn perform(
                     to.display()
                 ))
         }
-        Action::Remove => freezer
+        FileAction::Remove => freezer
             .when_thawed(|| remove(path))
             .context(action_on_path("remove")),
-        Action::Watch { .. } => Err(unexpected_call()),
+        FileAction::Watch { .. } => Err(unexpected_call()),
     }
 }
 
-fn list(folder: &Path, connection: &mut ServiceConnection, action: &str) -> Result<Answer> {
+fn list(folder: &Path, connection: &mut ServiceConnection, action: &str) -> Result<Response> {
     let names = OwnerNames::load();
     for entry in fs::read_dir(folder).context(action)? {
         let entry = entry.context(action)?;
@@ -93,7 +95,7 @@ fn list(folder: &Path, connection: &mut ServiceConnection, action: &str) -> Resu
             stat => connection.send(&stat.context(action)?)?,
         }
     }
-    Ok(Answer::Done)
+    Ok(Response::Done)
 }
 
 fn read(
@@ -101,7 +103,7 @@ fn read(
     offset: u64,
     connection: &mut ServiceConnection,
     action: &str,
-) -> Result<Answer> {
+) -> Result<Response> {
     // Opening a pipe would wait for its writer.
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     let mut file = OpenOptions::new()
@@ -117,12 +119,12 @@ fn read(
     }
     connection.send(&OwnerNames::load().to_answer(path, &metadata))?;
     loop {
-        let mut chunk = vec![0; CHUNK];
+        let mut chunk = vec![0; MAX_CHUNK];
         match file.read(&mut chunk).context(action)? {
-            0 => return Ok(Answer::Done),
+            0 => return Ok(Response::Done),
             count => chunk.truncate(count),
         }
-        connection.send(&Answer::Data(chunk.into()))?;
+        connection.send(&Response::Data(chunk.into()))?;
     }
 }
 
@@ -132,7 +134,7 @@ fn write(
     connection: &mut ServiceConnection,
     freezer: &Freezer,
     action: &str,
-) -> Result<Answer> {
+) -> Result<Response> {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let old = fs::metadata(&target).ok();
     if let Some(old) = &old {
@@ -142,7 +144,7 @@ fn write(
     let mut file = freezer
         .when_thawed(|| AtomicFile::create(&target, old.is_some()))
         .context(action)?;
-    connection.send(&Answer::Done)?;
+    connection.send(&Response::Done)?;
     while let Some(bytes) = receive_chunk(connection)? {
         file = freezer
             .when_thawed(|| file.append(&bytes))
@@ -166,19 +168,19 @@ fn check_regular_file(metadata: &Metadata, action: &str) -> Result<()> {
     }
 }
 
-fn rename(from: &Path, to: &Path) -> io::Result<Answer> {
+fn rename(from: &Path, to: &Path) -> io::Result<Response> {
     fs::symlink_metadata(from)?;
     make_parents(to)?;
-    fs::rename(from, to).map(|()| Answer::Done)
+    fs::rename(from, to).map(|()| Response::Done)
 }
 
-fn remove(path: &Path) -> io::Result<Answer> {
+fn remove(path: &Path) -> io::Result<Response> {
     if fs::symlink_metadata(path)?.is_dir() {
         fs::remove_dir_all(path)?;
     } else {
         fs::remove_file(path)?;
     }
-    Ok(Answer::Done)
+    Ok(Response::Done)
 }
 
 /// Makes `path` and its missing parents, and gives each new folder to `owner`.
@@ -197,15 +199,15 @@ fn make_folder_for(path: &Path, owner: Credentials) -> io::Result<()> {
     Ok(())
 }
 
-fn get_xattrs(path: &Path, prefix: &[u8]) -> io::Result<Answer> {
-    xattr::read(&fs::canonicalize(path)?, |name| name.starts_with(prefix)).map(Answer::Xattrs)
+fn get_xattrs(path: &Path, prefix: &[u8]) -> io::Result<Response> {
+    xattr::read(&fs::canonicalize(path)?, |name| name.starts_with(prefix)).map(Response::Xattrs)
 }
 
-fn set_xattrs(path: &Path, xattrs: &[(Bytes, Bytes)]) -> io::Result<Answer> {
+fn set_xattrs(path: &Path, xattrs: &[(Bytes, Bytes)]) -> io::Result<Response> {
     for (name, value) in xattrs {
         setxattr(path, &name[..], value, XattrFlags::empty())?;
     }
-    Ok(Answer::Done)
+    Ok(Response::Done)
 }
 
 /// The tables in which the names of a file's owner and group are looked up.
@@ -223,11 +225,11 @@ impl OwnerNames {
     }
 
     /// A link is not followed.
-    fn stat(&self, path: &Path) -> io::Result<Answer> {
+    fn stat(&self, path: &Path) -> io::Result<Response> {
         Ok(self.to_answer(path, &fs::symlink_metadata(path)?))
     }
 
-    fn to_answer(&self, path: &Path, metadata: &Metadata) -> Answer {
+    fn to_answer(&self, path: &Path, metadata: &Metadata) -> Response {
         let name = |table: &str, id: u32| {
             let id = id.to_string();
             rows(table)
@@ -239,7 +241,7 @@ impl OwnerNames {
         } else {
             None
         };
-        Answer::File(Stat {
+        Response::File(Stat {
             path: path_bytes(path),
             mode: metadata.mode(),
             size: metadata.size(),
@@ -288,7 +290,7 @@ mod tests {
         set_xattrs(&link, &[wanted.clone(), other]).unwrap();
         assert_eq!(
             get_xattrs(&link, b"user.app.").unwrap(),
-            Answer::Xattrs(vec![wanted])
+            Response::Xattrs(vec![wanted])
         );
     }
 }

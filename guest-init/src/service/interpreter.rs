@@ -17,8 +17,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use rustix::buffer::spare_capacity;
 use rustix::fs::fchown;
 use rustix::process::Uid;
-use spacelet_protocol::service::{Cell, Surroundings};
-use spacelet_protocol::{Bytes, CHUNK, Language, Run, Source};
+use spacelet_protocol::control::{Run, Source};
+use spacelet_protocol::service::{Cell, Environment};
+use spacelet_protocol::{Bytes, Language, MAX_CHUNK};
 
 use super::call::spawn_as;
 use super::reports::{Report, ReportParser};
@@ -58,7 +59,7 @@ impl Interpreter {
         context_id: u64,
         language: Language,
         account: &Account,
-        surroundings: &Surroundings,
+        environment: &Environment,
     ) -> Result<Self> {
         let files = match language {
             Language::Python => PYTHON_FILES,
@@ -83,12 +84,12 @@ impl Interpreter {
         };
         let (reports, interrupts) = prepare().context("prepare a context")?;
 
-        let working_folder = (Bytes::from("PWD"), surroundings.folder.clone());
+        let working_folder = (Bytes::from("PWD"), environment.folder.clone());
         let run = Run {
             language,
             source: Source::File(Bytes::from(format!("{}/{}", folder.path, files[0].0))),
-            args: vec![Bytes::from(&*folder.path), surroundings.folder.clone()],
-            env: [&[working_folder], &surroundings.env[..]].concat(),
+            args: vec![Bytes::from(&*folder.path), environment.folder.clone()],
+            env: [&[working_folder], &environment.env[..]].concat(),
             has_input: true,
         };
         let program = Program::new(&run)?;
@@ -98,7 +99,7 @@ impl Interpreter {
         {
             process
         } else {
-            spawn_as(guest, program.cold_command()?, account, surroundings, None)?
+            spawn_as(guest, program.cold_command()?, account, environment, None)?
         };
         Ok(Self {
             process,
@@ -145,7 +146,7 @@ impl Interpreter {
 
     /// Reads once, and returns the reports on the latest cell. `None` if the stream is malformed.
     pub fn read_reports(&mut self) -> Option<Vec<Report>> {
-        let mut bytes = Vec::with_capacity(CHUNK);
+        let mut bytes = Vec::with_capacity(MAX_CHUNK);
         let _ = rustix::io::read(&self.reports, spare_capacity(&mut bytes));
         self.parser.parse(&bytes, self.cell_number)
     }

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
-use spacelet_protocol::service::{Answer, Entry};
-use spacelet_protocol::{CHUNK, encode};
+use spacelet_protocol::service::{JournalEntry, Response};
+use spacelet_protocol::{MAX_CHUNK, encode};
 
 use crate::connection::ServiceConnection;
 use crate::error::{Error, Result};
@@ -42,7 +42,7 @@ struct State {
     dropped_bytes: u64,
     readers: Vec<ReaderSlot>,
     is_closed: bool,
-    ending: Option<Entry>,
+    ending: Option<JournalEntry>,
     /// This journal's share of [`ALLOCATED`].
     allocated: usize,
 }
@@ -67,7 +67,7 @@ impl Journal {
         lock(&self.state).has_room()
     }
 
-    pub fn push(&self, entry: Entry) {
+    pub fn push(&self, entry: JournalEntry) {
         let mut state = lock(&self.state);
         state.push(entry);
         for reader in state
@@ -79,7 +79,7 @@ impl Journal {
         }
     }
 
-    pub fn close(&self, ending: Option<Entry>) {
+    pub fn close(&self, ending: Option<JournalEntry>) {
         let mut state = lock(&self.state);
         if let Some(entry) = &ending {
             state.push(entry.clone());
@@ -93,7 +93,7 @@ impl Journal {
             .for_each(|reader| reader.wakeup.notify());
     }
 
-    pub fn ending(&self) -> Option<Entry> {
+    pub fn ending(&self) -> Option<JournalEntry> {
         lock(&self.state).ending.clone()
     }
 
@@ -172,13 +172,13 @@ impl State {
 
     fn has_room(&self) -> bool {
         let end = self.dropped_bytes + self.frames.len() as u64;
-        end.saturating_sub(self.slowest_reader()) < CHUNK as u64
+        end.saturating_sub(self.slowest_reader()) < MAX_CHUNK as u64
     }
 
-    fn push(&mut self, entry: Entry) {
+    fn push(&mut self, entry: JournalEntry) {
         let mut frame = Vec::new();
-        if encode(&Answer::Entry(entry), &mut frame).is_err() {
-            return self.push(Entry::Missed);
+        if encode(&Response::Entry(entry), &mut frame).is_err() {
+            return self.push(JournalEntry::Missed);
         }
         let limit = match ALLOCATED.load(Relaxed) {
             ..MAX_TOTAL_BYTES => MAX_BYTES,
@@ -236,12 +236,12 @@ pub struct Reader {
 
 impl Reader {
     /// Sends entries until the journal is closed, and returns the answer that follows them.
-    pub fn follow(mut self, connection: &mut ServiceConnection) -> Result<Answer> {
-        connection.send(&Answer::Position(self.position))?;
+    pub fn follow(mut self, connection: &mut ServiceConnection) -> Result<Response> {
+        connection.send(&Response::Position(self.position))?;
         loop {
             self.wakeup.clear();
             match self.next_bytes() {
-                None => return Ok(Answer::Done),
+                None => return Ok(Response::Done),
                 Some(bytes) if bytes.is_empty() => connection.wait_for(readable(&self.wakeup)),
                 Some(bytes) => connection.send_frames(&bytes),
             }?;
@@ -249,13 +249,13 @@ impl Reader {
     }
 
     /// Sends only the entries that are there now, and returns the answer that follows them.
-    pub fn peek(self, connection: &mut ServiceConnection) -> Result<Answer> {
+    pub fn peek(self, connection: &mut ServiceConnection) -> Result<Response> {
         let state = lock(&self.journal.state);
         let start = (self.offset - state.dropped_bytes) as usize;
         let frames = Vec::from_iter(state.frames.range(start..).copied());
         drop(state);
-        connection.send(&Answer::Position(self.position))?;
-        connection.send_frames(&frames).map(|()| Answer::Done)
+        connection.send(&Response::Position(self.position))?;
+        connection.send_frames(&frames).map(|()| Response::Done)
     }
 
     /// The next bytes, if any have come. `None` at the end.
@@ -267,7 +267,7 @@ impl Reader {
             Some(start) => &back[start..],
             None => &front[start..],
         };
-        let bytes = rest[..rest.len().min(2 * CHUNK)].to_vec();
+        let bytes = rest[..rest.len().min(2 * MAX_CHUNK)].to_vec();
         self.offset += bytes.len() as u64;
         self.journal.update_readers(&mut state, |readers| {
             if let Some(slot) = readers
@@ -295,23 +295,22 @@ impl Drop for Reader {
 
 #[cfg(test)]
 mod tests {
-    use spacelet_protocol::FrameReader;
-    use spacelet_protocol::service::Fate;
+    use spacelet_protocol::{FrameReader, RunStatus};
 
     use super::*;
 
-    const END: Entry = Entry::Exited(Fate::Code(3));
+    const END: JournalEntry = JournalEntry::Exited(RunStatus::Code(3));
 
-    fn chunk(number: u64) -> Entry {
-        Entry::Stdout(vec![number as u8; 50_000].into())
+    fn chunk(number: u64) -> JournalEntry {
+        JournalEntry::Stdout(vec![number as u8; 50_000].into())
     }
 
-    fn entries(mut reader: Reader) -> Vec<Entry> {
+    fn entries(mut reader: Reader) -> Vec<JournalEntry> {
         let bytes = Vec::from_iter(std::iter::from_fn(|| reader.next_bytes()).flatten());
         let mut source = &bytes[..];
         let mut frames = FrameReader::default();
         Vec::from_iter(std::iter::from_fn(|| match frames.read(&mut source) {
-            Ok(Answer::Entry(entry)) => Some(entry),
+            Ok(Response::Entry(entry)) => Some(entry),
             _ => None,
         }))
     }

@@ -19,7 +19,7 @@ mod watch;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use spacelet_protocol::service::{Action, Answer, Call};
+use spacelet_protocol::service::{FileAction, Request, Response};
 
 use self::call::{EventLoop, assume_account, service_thread, unexpected_call};
 use self::registry::{Message, Registry};
@@ -60,7 +60,7 @@ impl Service {
                 Ok(None) => {}
                 Ok(event_loop) => return event_loop,
                 Err(error) => {
-                    let _ = connection.send(&error.into());
+                    let _ = connection.send(&Response::Failed(error.into()));
                     return None;
                 }
             }
@@ -69,22 +69,22 @@ impl Service {
 
     fn answer(
         &self,
-        call: Call,
+        call: Request,
         connection: &mut ServiceConnection,
     ) -> Result<Option<EventLoop<'_>>> {
         let Self { guest, registry } = self;
         let last_answer = match call {
-            Call::Spawn(spawn) => {
+            Request::Spawn(spawn) => {
                 return process::start(guest, registry, spawn, connection).map(Some);
             }
-            Call::CreateContext(language, surroundings) => {
-                return context::create(guest, registry, language, surroundings, connection)
+            Request::CreateContext(language, environment) => {
+                return context::create(guest, registry, language, environment, connection)
                     .map(Some);
             }
-            Call::File { user, path, action } => {
+            Request::File { user, path, action } => {
                 let account = assume_account(&user)?;
                 let path = account.resolve(&path)?;
-                if let Action::Watch { recursive } = action {
+                if let FileAction::Watch { recursive } = action {
                     return watch::start(
                         registry,
                         account.credentials,
@@ -99,9 +99,9 @@ impl Service {
                     .credentials
                     .impersonate(|| files::perform(&account, &path, action, connection, freezer))?
             }
-            Call::Submit(id, cell) => context::submit(registry, id, cell, connection)?,
-            Call::Find(kind, id) => registry.find(kind, id)?.found(),
-            Call::List(kind) => {
+            Request::Submit(id, cell) => context::submit(registry, id, cell, connection)?,
+            Request::Find(kind, id) => registry.find(kind, id)?.found(),
+            Request::List(kind) => {
                 for listing in registry
                     .live(kind)
                     .iter()
@@ -109,39 +109,39 @@ impl Service {
                 {
                     connection.send(&listing)?;
                 }
-                Answer::Done
+                Response::Done
             }
-            Call::Follow { id, position } => registry
+            Request::Follow { id, position } => registry
                 .get(id)?
                 .journal
                 .reader(position)?
                 .follow(connection)?,
-            Call::Peek { id, position } => registry
+            Request::Peek { id, position } => registry
                 .get(id)?
                 .journal
                 .reader(position)?
                 .peek(connection)?,
-            Call::Ending { id, wait } => {
+            Request::LastEntry { id, wait } => {
                 let journal = &registry.get(id)?.journal;
                 if wait {
                     journal.wait_until_closed(connection)?;
                 }
-                journal.ending().map_or(Answer::Done, Answer::Entry)
+                journal.ending().map_or(Response::Done, Response::Entry)
             }
-            Call::Input(id, bytes) => {
+            Request::Input(id, bytes) => {
                 process::write_input(&*registry.get(id)?, &bytes, connection)?
             }
-            Call::Stop(id)
-            | Call::Signal(id, _)
-            | Call::CloseInput(id)
-            | Call::Resize(id, _)
-            | Call::KillAfter(id, _)
-            | Call::Restart(id)
-            | Call::Interrupt(id) => registry
+            Request::Stop(id)
+            | Request::Signal(id, _)
+            | Request::CloseInput(id)
+            | Request::Resize(id, _)
+            | Request::KillAfter(id, _)
+            | Request::Restart(id)
+            | Request::Interrupt(id) => registry
                 .get(id)?
                 .send(Message::Call(call))
-                .map(|()| Answer::Done)?,
-            Call::Data(_) | Call::DataEnd => return Err(unexpected_call()),
+                .map(|()| Response::Done)?,
+            Request::Data(_) | Request::DataEnd => return Err(unexpected_call()),
         };
         connection.send(&last_answer).map(|()| None)
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use rustix::io::{Errno, write};
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
-use spacelet_protocol::service::{Answer, Call, Entry, Kind, Spawn};
+use spacelet_protocol::service::{JournalEntry, ObjectKind, Request, Response, Spawn};
 
 use super::call::{EventLoop, assume_account, spawn_as, unexpected_call};
 use super::output;
@@ -30,9 +30,9 @@ pub fn start<'a>(
     mut request: Spawn,
     connection: &ServiceConnection,
 ) -> Result<EventLoop<'a>> {
-    registry.check_room(Kind::Process)?;
-    let account = assume_account(&request.surroundings.user)?;
-    account.resolve_surroundings(&mut request.surroundings)?;
+    registry.check_room(ObjectKind::Process)?;
+    let account = assume_account(&request.environment.user)?;
+    account.resolve_environment(&mut request.environment)?;
     let has_terminal = request.terminal.is_some();
     let mut command = program::executable(os_str(&request.program));
     command.args(request.args.iter().map(|argument| os_str(argument)));
@@ -46,7 +46,7 @@ pub fn start<'a>(
         guest,
         command,
         &account,
-        &request.surroundings,
+        &request.environment,
         request.terminal,
     )?;
     if !request.has_input && !has_terminal {
@@ -54,9 +54,9 @@ pub fn start<'a>(
     }
 
     let pid = process.tree.pid().as_raw_pid() as u32;
-    let record = registry.add(Kind::Process, pid, sender);
+    let record = registry.add(ObjectKind::Process, pid, sender);
     let deadline = deadline_after(request.timeout_millis);
-    record.set_listing(Answer::Process {
+    record.set_listing(Response::Process {
         id: record.id,
         pid,
         spawn: request,
@@ -83,7 +83,7 @@ pub fn write_input(
     record: &Record,
     mut bytes: &[u8],
     connection: &ServiceConnection,
-) -> Result<Answer> {
+) -> Result<Response> {
     let (sender, input_receiver) = mpsc::channel();
     record.send(Message::CloneInput(sender))?;
     let input = input_receiver.recv().map_err(|_| record.ended_error())?;
@@ -98,7 +98,7 @@ pub fn write_input(
             Err(error) => return Err(Error::new(INPUT_ACTION, error)),
         }
     }
-    Ok(Answer::Done)
+    Ok(Response::Done)
 }
 
 struct SupervisedProcess {
@@ -145,30 +145,30 @@ impl SupervisedProcess {
 
     fn handle(&mut self, message: Message) -> Result<()> {
         match message {
-            Message::Call(Call::Stop(_)) => self.kill(false),
+            Message::Call(Request::Stop(_)) => self.kill(false),
             _ if !self.is_running => return Err(self.record.ended_error()),
-            Message::Call(Call::Signal(_, signal)) => {
+            Message::Call(Request::Signal(_, signal)) => {
                 sys::signal_group(self.process.tree.pid(), signal)
                     .context(format_args!("send signal {signal}"))?
             }
             Message::CloneInput(sender) => {
                 drop(sender.send(self.input()?.try_clone().context(INPUT_ACTION)?))
             }
-            Message::Call(Call::CloseInput(_)) if self.has_terminal => {
+            Message::Call(Request::CloseInput(_)) if self.has_terminal => {
                 let terminal = self.input()?;
                 let key = tcgetattr(terminal).context(INPUT_ACTION)?.special_codes
                     [SpecialCodeIndex::VEOF];
                 write(terminal, &[key]).context(INPUT_ACTION)?;
             }
-            Message::Call(Call::CloseInput(_)) => self.process.stdin = None,
-            Message::Call(Call::Resize(_, size)) if self.has_terminal => {
+            Message::Call(Request::CloseInput(_)) => self.process.stdin = None,
+            Message::Call(Request::Resize(_, size)) if self.has_terminal => {
                 resize_terminal(self.input()?, size).context("resize the terminal")?;
             }
-            Message::Call(Call::Resize(..)) => {
+            Message::Call(Request::Resize(..)) => {
                 let error = Error::new("resize the terminal", Errno::INVAL);
                 return Err(error.because("the process was started without one"));
             }
-            Message::Call(Call::KillAfter(_, millis)) => {
+            Message::Call(Request::KillAfter(_, millis)) => {
                 self.main_deadline = deadline_after(Some(millis))
             }
             _ => {
@@ -197,7 +197,7 @@ impl SupervisedProcess {
             if !self.has_terminal {
                 self.process.stdin = None;
             }
-            self.record.close(Some(Entry::Exited(status)));
+            self.record.close(Some(JournalEntry::Exited(status)));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
-use spacelet_protocol::service::{Answer, Call, Cell, Entry, Kind};
+use spacelet_protocol::service::{Cell, JournalEntry, ObjectKind, Request, Response};
 
 use super::call::service_thread;
 use super::journal::Journal;
@@ -23,7 +23,7 @@ const MAX_ENDED_BYTES: usize = 4 << 20;
 /// What a call asks of an event loop.
 pub enum Message {
     /// A call that the event loop carries out by itself, and that is answered with `Done`.
-    Call(Call),
+    Call(Request),
     /// Asks for a duplicate of the descriptor to which the process's input is written.
     CloneInput(Sender<OwnedFd>),
     Submit(Arc<Record>, Cell),
@@ -72,32 +72,32 @@ impl MessageReceiver {
 /// A process, a watch, a context or a cell, as calls see it.
 pub struct Record {
     pub id: u64,
-    kind: Kind,
+    kind: ObjectKind,
     pid: u32,
     pub journal: Arc<Journal>,
     pub sender: MessageSender,
     /// How it appears in the answer to `List`, if it does.
-    listing: Mutex<Option<Answer>>,
+    listing: Mutex<Option<Response>>,
 }
 
 impl Record {
-    pub fn found(&self) -> Answer {
-        Answer::Found {
+    pub fn found(&self) -> Response {
+        Response::Found {
             id: self.id,
             pid: self.pid,
         }
     }
 
-    pub fn listing(&self) -> Option<Answer> {
+    pub fn listing(&self) -> Option<Response> {
         lock(&self.listing).clone()
     }
 
-    pub fn set_listing(&self, listing: Answer) {
+    pub fn set_listing(&self, listing: Response) {
         *lock(&self.listing) = Some(listing);
     }
 
     /// Takes the record off the list, and closes its journal with `ending`.
-    pub fn close(&self, ending: Option<Entry>) {
+    pub fn close(&self, ending: Option<JournalEntry>) {
         *lock(&self.listing) = None;
         self.journal.close(ending);
     }
@@ -105,7 +105,7 @@ impl Record {
     /// Waits until the event loop has handled `message`. If the loop has ended, only `Stop`
     /// succeeds.
     pub fn send(&self, message: Message) -> Result<()> {
-        let is_stop = matches!(message, Message::Call(Call::Stop(_)));
+        let is_stop = matches!(message, Message::Call(Request::Stop(_)));
         let (reply, outcome) = mpsc::channel();
         let _ = self.sender.messages.send((message, reply));
         if let Some(wakeup) = self.sender.wakeup.upgrade() {
@@ -150,7 +150,7 @@ struct Records {
 
 impl Registry {
     /// Fails if there is no room for another record of this kind.
-    pub fn check_room(&self, kind: Kind) -> Result<()> {
+    pub fn check_room(&self, kind: ObjectKind) -> Result<()> {
         if self.live(kind).len() < MAX_LIVE_PER_KIND {
             return Ok(());
         }
@@ -158,7 +158,7 @@ impl Registry {
         Err(error.because(format_args!("the sandbox has {MAX_LIVE_PER_KIND} already")))
     }
 
-    pub fn add(&self, kind: Kind, pid: u32, sender: MessageSender) -> Arc<Record> {
+    pub fn add(&self, kind: ObjectKind, pid: u32, sender: MessageSender) -> Arc<Record> {
         let mut records = lock(&self.0);
         records.last_id += 1;
         let record = Arc::new(Record {
@@ -179,7 +179,7 @@ impl Registry {
         let Records { live, ended, .. } = &mut *lock(&self.0);
         ended.extend(
             live.remove(&record.id)
-                .filter(|record| record.kind != Kind::Context),
+                .filter(|record| record.kind != ObjectKind::Context),
         );
         let is_same_kind = |other: &Arc<Record>| other.kind == record.kind;
         if ended.iter().filter(|other| is_same_kind(other)).count() > MAX_ENDED_PER_KIND
@@ -200,14 +200,14 @@ impl Registry {
         self.look_up(id).ok_or_else(|| not_found("id", id))
     }
 
-    pub fn find(&self, kind: Kind, id: u64) -> Result<Arc<Record>> {
+    pub fn find(&self, kind: ObjectKind, id: u64) -> Result<Arc<Record>> {
         self.look_up(id)
             .filter(|record| record.kind == kind)
             .ok_or_else(|| not_found(kind_name(kind), id))
     }
 
     /// The records of this kind that have not ended, oldest first.
-    pub fn live(&self, kind: Kind) -> Vec<Arc<Record>> {
+    pub fn live(&self, kind: ObjectKind) -> Vec<Arc<Record>> {
         lock(&self.0)
             .live
             .values()
@@ -223,12 +223,12 @@ impl Registry {
     }
 }
 
-fn kind_name(kind: Kind) -> &'static str {
+fn kind_name(kind: ObjectKind) -> &'static str {
     match kind {
-        Kind::Process => "process",
-        Kind::Watch => "watch",
-        Kind::Context => "context",
-        Kind::Cell => "cell",
+        ObjectKind::Process => "process",
+        ObjectKind::Watch => "watch",
+        ObjectKind::Context => "context",
+        ObjectKind::Cell => "cell",
     }
 }
 

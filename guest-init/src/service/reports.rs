@@ -1,15 +1,15 @@
 //! Parses the reports that a context's script writes. [`interpreter`](super::interpreter) has the
 //! format.
 
-use spacelet_protocol::service::Bundle;
+use spacelet_protocol::service::BundleKind;
 
 const MAX_HEADER_BYTES: usize = 64;
 
 #[derive(Debug, PartialEq)]
 pub enum Report {
     Began,
-    Bundle(Bundle, u64),
-    Piece(Vec<u8>),
+    Bundle(BundleKind, u64),
+    BundleData(Vec<u8>),
     Done,
 }
 
@@ -33,7 +33,7 @@ impl ReportParser {
             let report = if self.is_in_bundle() {
                 let piece = bytes.split_off(..self.left.min(bytes.len() as u64) as usize)?;
                 self.left -= piece.len() as u64;
-                Report::Piece(piece.into())
+                Report::BundleData(piece.into())
             } else if *first == b'\n' {
                 bytes = rest;
                 self.parse_header()?
@@ -61,9 +61,9 @@ impl ReportParser {
         match (kind, self.left) {
             ("began", 0) => Some(Report::Began),
             ("done", 0) => Some(Report::Done),
-            ("display", length) => Some(Report::Bundle(Bundle::Display, length)),
-            ("value", length) => Some(Report::Bundle(Bundle::Value, length)),
-            ("error", length) => Some(Report::Bundle(Bundle::Error, length)),
+            ("display", length) => Some(Report::Bundle(BundleKind::Display, length)),
+            ("value", length) => Some(Report::Bundle(BundleKind::Value, length)),
+            ("error", length) => Some(Report::Bundle(BundleKind::Error, length)),
             _ => None,
         }
     }
@@ -82,8 +82,8 @@ mod tests {
             let reports = halves.map(|half| parser.parse(half, 2).unwrap());
             assert!(reports.into_iter().flatten().eq([
                 Report::Began,
-                Report::Bundle(Bundle::Value, 1),
-                Report::Piece(b"\n".into()),
+                Report::Bundle(BundleKind::Value, 1),
+                Report::BundleData(b"\n".into()),
                 Report::Done,
             ]));
         }

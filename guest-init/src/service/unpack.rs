@@ -9,8 +9,8 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
-use spacelet_protocol::CHUNK;
-use spacelet_protocol::service::Answer;
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::service::Response;
 use tar::{Archive, Entry, EntryType};
 
 use super::call::receive_chunk;
@@ -26,7 +26,7 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 pub fn unpack(root: &Path, connection: &mut ServiceConnection, freezer: &Freezer) -> Result<()> {
     freezer.when_thawed(|| make_folder(root))?;
-    connection.send(&Answer::Done)?;
+    connection.send(&Response::Done)?;
     let read_limit = Cell::new(0);
     let mut archive = Archive::new(UploadReader {
         connection,
@@ -185,7 +185,7 @@ impl Unpacker<'_> {
         let replaces = fs::symlink_metadata(path).is_ok();
         let mut file = freezer.when_thawed(|| AtomicFile::create(path, replaces))?;
         let mut left = entry.size();
-        let mut buffer = vec![0; left.min(CHUNK as u64) as usize];
+        let mut buffer = vec![0; left.min(MAX_CHUNK as u64) as usize];
         while left > 0 {
             let count = entry.read(&mut buffer)?;
             if count == 0 {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
-use spacelet_protocol::service::{Call, Change, Entry, Kind};
+use spacelet_protocol::service::{FileChange, JournalEntry, ObjectKind, Request};
 
 use super::call::{EventLoop, unexpected_call};
 use super::journal::Journal;
@@ -21,15 +21,15 @@ use crate::files::{os_str, path_bytes};
 use crate::poll::{readable, wait_any};
 use crate::user::Credentials;
 
-const CHANGES: [(ReadFlags, Change); 5] = [
+const CHANGES: [(ReadFlags, FileChange); 5] = [
     (
         ReadFlags::CREATE.union(ReadFlags::MOVED_TO),
-        Change::Created,
+        FileChange::Created,
     ),
-    (ReadFlags::MODIFY, Change::Written),
-    (ReadFlags::DELETE, Change::Removed),
-    (ReadFlags::MOVED_FROM, Change::MovedAway),
-    (ReadFlags::ATTRIB, Change::Attributes),
+    (ReadFlags::MODIFY, FileChange::Written),
+    (ReadFlags::DELETE, FileChange::Removed),
+    (ReadFlags::MOVED_FROM, FileChange::MovedAway),
+    (ReadFlags::ATTRIB, FileChange::Attributes),
 ];
 const WATCH_FLAGS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::MOVE)
@@ -45,7 +45,7 @@ pub fn start<'a>(
     recursive: bool,
     connection: &ServiceConnection,
 ) -> Result<EventLoop<'a>> {
-    registry.check_room(Kind::Watch)?;
+    registry.check_room(ObjectKind::Watch)?;
     let action = format!("watch {}", root.display());
     let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).context(&action)?;
     let mut watch = Watch {
@@ -57,7 +57,7 @@ pub fn start<'a>(
     let add_all = || watch.add(&events, PathBuf::new(), |_| {});
     credentials.impersonate(add_all).context(&action)?;
     let (sender, receiver) = message_channel()?;
-    let record = registry.add(Kind::Watch, 0, sender);
+    let record = registry.add(ObjectKind::Watch, 0, sender);
     record.stream_to_host(connection);
     Ok(Box::new(move || {
         credentials.impersonate(|| watch.run(&events, &receiver, &record.journal));
@@ -86,7 +86,7 @@ impl Watch {
             let changes = readable(events).filter(|_| journal.has_room());
             wait_any([readable(&receiver.wakeup), changes], None);
             receiver.handle_all(|message| {
-                is_stopped |= matches!(message, Message::Call(Call::Stop(_)));
+                is_stopped |= matches!(message, Message::Call(Request::Stop(_)));
                 if is_stopped {
                     Ok(())
                 } else {
@@ -108,7 +108,7 @@ impl Watch {
     fn handle_event(&mut self, events: &OwnedFd, event: &inotify::Event<'_>, journal: &Journal) {
         let flags = event.events();
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
-            journal.push(Entry::Missed);
+            journal.push(JournalEntry::Missed);
         } else if flags.contains(ReadFlags::IGNORED) {
             self.folders.remove(&event.wd());
         }
@@ -121,10 +121,11 @@ impl Watch {
         let name = name.to_bytes();
         let cookie = event.cookie();
         let path = folder.join(os_str(name));
-        let report = |path: &Path, change| journal.push(Entry::Changed(path_bytes(path), change));
+        let report =
+            |path: &Path, change| journal.push(JournalEntry::Changed(path_bytes(path), change));
         // An upload is reported as a plain write, and its temporary file is hidden.
         if is_temp_name(name) {
-            if change == Change::MovedAway {
+            if change == FileChange::MovedAway {
                 self.last_upload =
                     Some((cookie, name.starts_with(REPLACING_TEMP_PREFIX.as_bytes())));
             }
@@ -132,21 +133,22 @@ impl Watch {
         }
         if let Some((_, replaces)) = self.last_upload.take_if(|(renamed, _)| *renamed == cookie) {
             if !replaces {
-                report(&path, Change::Created);
+                report(&path, FileChange::Created);
             }
-            return report(&path, Change::Written);
+            return report(&path, FileChange::Written);
         }
         report(&path, change);
         match change {
             _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
             // The new folder may have gained entries before it is watched, so those are reported
             // too.
-            Change::Created => match self.add(events, path, |entry| report(entry, Change::Created))
-            {
-                Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => {}
-                Err(_) => journal.push(Entry::Missed),
-            },
-            Change::MovedAway => {
+            FileChange::Created => {
+                match self.add(events, path, |entry| report(entry, FileChange::Created)) {
+                    Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => {}
+                    Err(_) => journal.push(JournalEntry::Missed),
+                }
+            }
+            FileChange::MovedAway => {
                 for (descriptor, _) in self
                     .folders
                     .extract_if(|_, folder| folder.starts_with(&path))

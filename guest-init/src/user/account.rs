@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 use rustix::thread::set_thread_groups;
 use spacelet_protocol::HOME;
-use spacelet_protocol::service::Surroundings;
+use spacelet_protocol::service::Environment;
 
 use super::Credentials;
 use super::database::{DEFAULT_USER, add_default_user, group_ids, read_table, rows};
@@ -110,14 +110,14 @@ impl Account {
 
     /// Fills in the account's name and the absolute working folder, and checks that the account can
     /// enter that folder.
-    pub fn resolve_surroundings(&self, surroundings: &mut Surroundings) -> Result<()> {
-        let folder = self.resolve(&surroundings.folder)?;
+    pub fn resolve_environment(&self, environment: &mut Environment) -> Result<()> {
+        let folder = self.resolve(&environment.folder)?;
         let enter = || accessat(CWD, folder.join("."), Access::EXEC_OK, AtFlags::EACCESS);
         self.credentials
             .impersonate(enter)
             .context(format_args!("work in {}", folder.display()))?;
-        surroundings.user.clone_from(&self.name);
-        surroundings.folder = path_bytes(&folder);
+        environment.user.clone_from(&self.name);
+        environment.folder = path_bytes(&folder);
         Ok(())
     }
 }

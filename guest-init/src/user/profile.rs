@@ -9,7 +9,7 @@ use std::{env, fs, io};
 
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
-use spacelet_protocol::service::Surroundings;
+use spacelet_protocol::service::Environment;
 use spacelet_protocol::{BUILD_VARIABLE, HOME, SETTINGS_FILE, Settings};
 
 use super::account::Account;
@@ -149,8 +149,8 @@ impl Profile {
         account.name == self.account.name && account.credentials.gid == self.account.credentials.gid
     }
 
-    /// Gives `command` the variables of `account`, and then the resolved `surroundings`.
-    pub fn customize(&self, command: &mut Command, account: &Account, surroundings: &Surroundings) {
+    /// Gives `command` the variables of `account`, and then the resolved `environment`.
+    pub fn customize(&self, command: &mut Command, account: &Account, environment: &Environment) {
         if !self.is_default_account(account) {
             command
                 .env("HOME", &account.home)
@@ -158,10 +158,10 @@ impl Profile {
                 .env("USER", &account.name);
         }
         command
-            .current_dir(os_str(&surroundings.folder))
-            .env("PWD", os_str(&surroundings.folder))
+            .current_dir(os_str(&environment.folder))
+            .env("PWD", os_str(&environment.folder))
             .envs(
-                surroundings
+                environment
                     .env
                     .iter()
                     .map(|(name, value)| (os_str(name), os_str(value))),

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, TcpStream};
 use std::time::{Duration, Instant};
 
-use spacelet_protocol::{Daemon, Ending};
+use spacelet_protocol::{Daemon, RunStatus};
 
 use crate::cgroup::Cgroups;
 use crate::error::{Context, Error, Result};
@@ -79,12 +79,15 @@ impl RunningDaemon {
             }
             if wait_until(readable(&self.process.pidfd), Instant::now()) {
                 match self.process.tree.reap().context("wait for the service")? {
-                    Ending::Code(0) if self.process.tree.cgroup.is_populated() => {}
-                    Ending::Code(code) => {
+                    RunStatus::Code(0) if self.process.tree.cgroup.is_populated() => {}
+                    RunStatus::Code(code) => {
                         return Err(self.failure(&format!("ended with status {code}")));
                     }
-                    Ending::Signal(signal) => {
+                    RunStatus::Signal(signal) => {
                         return Err(self.failure(&format!("got signal {signal}")));
+                    }
+                    RunStatus::TimedOut | RunStatus::OutOfMemory => {
+                        return Err(self.failure("was killed"));
                     }
                 }
             }
@@ -139,5 +142,5 @@ fn is_ready(cgroups: &Cgroups, daemon: &Daemon, deadline: Instant) -> Result<boo
     };
     let mut check = spawn_shell(cgroups, &format!("exec >/dev/null 2>&1\n{check}"))?;
     Ok(wait_until(readable(&check.pidfd), deadline)
-        && matches!(check.tree.reap_and_kill_rest(), Ok(Ending::Code(0))))
+        && matches!(check.tree.reap_and_kill_rest(), Ok(RunStatus::Code(0))))
 }

@@ -4,22 +4,25 @@
 pub struct Choices<'a>(pub &'a [u8]);
 
 impl<'a> Choices<'a> {
-    pub fn is_spent(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Up to `most` bytes.
-    pub fn bytes(&mut self, most: usize) -> &'a [u8] {
-        self.0.split_off(..most.min(self.0.len())).unwrap()
+    /// Up to `max` bytes.
+    pub fn bytes(&mut self, max: usize) -> &'a [u8] {
+        self.0.split_off(..max.min(self.0.len())).unwrap()
     }
 
     pub fn byte(&mut self) -> u8 {
         self.number(1) as u8
     }
 
+    /// A little-endian number of up to eight bytes.
     pub fn number(&mut self, width: usize) -> u64 {
-        let bytes = self.bytes(width).iter().rev();
-        bytes.fold(0, |value, &byte| value << 8 | u64::from(byte))
+        let bytes = self.bytes(width);
+        let mut padded = [0; 8];
+        padded[..bytes.len()].copy_from_slice(bytes);
+        u64::from_le_bytes(padded)
     }
 
     pub fn below(&mut self, limit: usize) -> usize {
@@ -35,7 +38,7 @@ impl<'a> Choices<'a> {
         self.byte() >= 248
     }
 
-    /// Mostly one of `usual`, and else any number of `width` bytes.
+    /// Usually one of `usual`, and otherwise any number of `width` bytes.
     pub fn mostly(&mut self, usual: &[u64], width: usize) -> u64 {
         match self.byte() {
             248.. => self.number(width),

@@ -22,16 +22,17 @@ const HEADER: usize = 12;
 const RECORD: usize = 16;
 
 fn check(bytes: &[u8]) -> bool {
-    let (mut input, mut names) = (Choices(bytes), Names::default());
+    let mut input = Choices(bytes);
+    let mut names = Names::default();
     let mut gave_an_address = false;
-    while !input.is_spent() {
+    while !input.is_empty() {
         let length = input.number(2) as usize;
-        gave_an_address |= ask(input.bytes(length), &mut names);
+        gave_an_address |= check_query(input.bytes(length), &mut names);
     }
     gave_an_address
 }
 
-fn ask(query: &[u8], names: &mut Names) -> bool {
+fn check_query(query: &[u8], names: &mut Names) -> bool {
     let Some(reply) = stub::answer(query, names) else {
         assert!(query.len() < HEADER || query[2] & 0x80 != 0, "no answer");
         return false;
@@ -43,7 +44,8 @@ fn ask(query: &[u8], names: &mut Names) -> bool {
     let question = &reply[HEADER..reply.len() - usize::from(has_address) * RECORD];
     assert!(query[HEADER..].starts_with(question));
     if has_address {
-        let (address, name) = (Ipv4Addr::from(*reply.last_chunk().unwrap()), name(question));
+        let address = Ipv4Addr::from(*reply.last_chunk().unwrap());
+        let name = name(question);
         match name.rsplit('.').next() {
             Some("localhost") => assert!(address.is_loopback()),
             _ => assert_eq!(names.name_of(address), Some(&*name)),
@@ -54,7 +56,8 @@ fn ask(query: &[u8], names: &mut Names) -> bool {
 
 /// The name that the relay should give the host, which must read as the same labels.
 fn name(question: &[u8]) -> String {
-    let (mut rest, mut labels) = (Choices(question), Vec::new());
+    let mut rest = Choices(question);
+    let mut labels = Vec::new();
     while let length @ 1.. = rest.byte() {
         let label = rest.bytes(length.into());
         assert!(label.iter().all(u8::is_ascii_graphic) && !label.contains(&b'.'));

@@ -11,10 +11,10 @@ mod guest;
 #[expect(dead_code, reason = "the devices' own tests use the rest")]
 #[path = "../../../devices/tests/devices/host.rs"]
 mod host;
+mod hostile;
 mod mmio;
 mod protocol;
 mod proxy;
-mod rogue;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -36,7 +36,7 @@ pub struct Harness {
     check: fn(&[u8]) -> bool,
     /// Inputs to start from.
     seeds: fn() -> Vec<Vec<u8>>,
-    /// The most bytes of heap that a check may hold at once, beside its share for each input byte.
+    /// The most bytes of heap that a check may hold at once, beside `HEAP_PER_INPUT_BYTE`.
     heap: usize,
 }
 
@@ -54,7 +54,7 @@ impl Harness {
     }
 
     /// Writes the seeds into the folder `$SPACELET_FUZZ_CORPUS`, if that is set.
-    pub fn sow(&self) {
+    pub fn write_seeds(&self) {
         if let Some(folder) = std::env::var_os("SPACELET_FUZZ_CORPUS").map(PathBuf::from) {
             for (index, seed) in (self.seeds)().iter().enumerate() {
                 std::fs::write(folder.join(format!("seed-{index}")), seed).unwrap();
@@ -64,16 +64,17 @@ impl Harness {
 }
 
 /// Text that came from a guest must be one short line that can't act on a terminal.
-fn assert_inert(text: &str, longest: usize) {
-    let reorders = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+fn assert_safe_text(text: &str, max_length: usize) {
+    let reorders =
+        |character| matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     assert!(
         !text.contains(char::is_control) && !text.contains(reorders),
         "{text:?}"
     );
-    assert!(text.len() <= longest, "{} bytes of text", text.len());
+    assert!(text.len() <= max_length, "{} bytes of text", text.len());
 }
 
-/// In memory if it can be, which is far quicker.
+/// A temporary folder, in memory if possible, which is far quicker.
 fn scratch_folder() -> tempfile::TempDir {
     tempfile::tempdir_in("/dev/shm")
         .or_else(|_| tempfile::tempdir())

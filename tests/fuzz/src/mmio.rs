@@ -10,7 +10,7 @@ use crate::choices::{Choices, random_seeds};
 use crate::guest::queue::area;
 use crate::guest::{DRIVER_OK, Driver, FEATURES_OK, FOUND};
 use crate::host::{Host, Line, stored};
-use crate::rogue::{contents, driver, memory_file, settle};
+use crate::hostile::{contents, driver, memory_file, run_until_idle};
 
 /// The registers of virtio-mmio.
 pub const MMIO: Harness = Harness {
@@ -66,18 +66,21 @@ fn check(bytes: &[u8]) -> bool {
     input.pick(&[drive::<Block>, drive::<Vsock>])(input)
 }
 
-/// It goes on after a fault, as other vCPUs do for a moment.
+/// The accesses go on after a fault, as other vCPUs do for a moment.
 fn drive<D: Device>(mut input: Choices<'_>) -> bool {
     let mut driver = driver(D::fresh);
-    let (fresh, memory) = (driver.device.saved(), contents(&driver.memory));
+    let fresh = driver.device.saved();
+    let memory = contents(&driver.memory);
     let mut was_active = false;
-    while !input.is_spent() {
+    while !input.is_empty() {
         match input.below(16) {
             0 => driver.prepare(driver.offered_features()),
             1 | 2 => read(&driver, &mut input),
             3 => {
-                let (memory, line) = (driver.memory.clone(), driver.line.clone());
-                let copy = driver.device.restored(memory, line).unwrap();
+                let copy = driver
+                    .device
+                    .restored(driver.memory.clone(), driver.line.clone())
+                    .unwrap();
                 assert_eq!(copy.saved(), driver.device.saved());
                 driver.device = Arc::new(copy);
             }
@@ -95,7 +98,7 @@ fn drive<D: Device>(mut input: Choices<'_>) -> bool {
     was_active
 }
 
-fn place(input: &mut Choices<'_>) -> (u64, usize) {
+fn offset_and_width(input: &mut Choices<'_>) -> (u64, usize) {
     let offset = match input.below(8) {
         0 | 1 => VIRTIO_MMIO_STATUS.into(),
         7 => input.number(2) % MMIO_SIZE,
@@ -106,7 +109,8 @@ fn place(input: &mut Choices<'_>) -> (u64, usize) {
 
 /// A read sets each byte, and changes nothing.
 fn read<D: Device>(driver: &Driver<D>, input: &mut Choices<'_>) {
-    let ((offset, width), before) = (place(input), driver.device.saved());
+    let (offset, width) = offset_and_width(input);
+    let before = driver.device.saved();
     let [one, other] = [0, 0xff].map(|old| {
         let mut data = vec![old; width];
         driver.device.read(offset, &mut data);
@@ -117,12 +121,13 @@ fn read<D: Device>(driver: &Driver<D>, input: &mut Choices<'_>) {
 
 /// A write that is refused changes nothing.
 fn write<D: Device>(driver: &Driver<D>, input: &mut Choices<'_>) {
-    let ((offset, width), before) = (place(input), driver.device.saved());
+    let (offset, width) = offset_and_width(input);
+    let before = driver.device.saved();
     let statuses = [DRIVER_OK, FEATURES_OK, FOUND].map(u64::from);
     let others = [0, 1, 2, 16, 256, 4096, area(0), u32::MAX.into()];
     let value = input.mostly(&[&statuses[..], &others].concat(), 8);
     match driver.device.write(offset, &value.to_le_bytes()[..width]) {
-        Ok(()) => settle(&*driver.device).unwrap(),
+        Ok(()) => run_until_idle(&*driver.device).unwrap(),
         Err(Fault::Register { .. } | Fault::Queue(_)) => assert_eq!(driver.device.saved(), before),
         Err(fault) => panic!("{fault}"),
     }

@@ -1,4 +1,4 @@
-//! Stored files, past their checksums. An input's first byte picks the kind.
+//! Stored files, with their checksums made valid. An input's first byte picks the kind.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -16,10 +16,10 @@ use crate::guest::Driver;
 use crate::guest::block::header;
 use crate::guest::vsock::{Guest, RECEIVE};
 use crate::host::{Host, Line, edited, stored};
-use crate::rogue::{Rogue, driver, memory_file, settle};
+use crate::hostile::{HostileDriver, driver, memory_file, run_until_idle};
 use crate::{Harness, scratch_folder};
 
-/// Stored files, past their checksums.
+/// Stored files, with their checksums made valid.
 pub const STORED: Harness = Harness {
     check,
     seeds,
@@ -55,7 +55,8 @@ fn with_checksum(bytes: &[u8]) -> Vec<u8> {
 
 fn state(bytes: &[u8]) -> bool {
     let read = |bytes: &[u8]| {
-        let (mut file, mut copy) = (memory_file(&[]), Vec::new());
+        let mut file = memory_file(&[]);
+        let mut copy = Vec::new();
         let state = State::read(&memory_file(bytes)).ok()?;
         state.write(&file).ok()?;
         file.read_to_end(&mut copy).unwrap();
@@ -83,7 +84,7 @@ fn manifest(bytes: &[u8]) -> bool {
     );
     assert!(
         names.len() <= 64,
-        "more files than a worker's order carries"
+        "more files than a request for a worker carries"
     );
     assert_eq!(read_manifest(&copy), Some((copy, names)));
     true
@@ -114,16 +115,20 @@ pub fn check_map(map: LayerMap) -> bool {
     assert!(
         extents
             .iter()
-            .all(|it| it.start < it.end && it.end <= 1 << 40)
+            .all(|extent| extent.start < extent.end && extent.end <= 1 << 40)
     );
     assert!(extents.is_sorted_by(|one, next| one.end <= next.start));
     assert_eq!(LayerMap::of(extents.iter().cloned()), map);
-    let fits = extents.last().is_none_or(|it| it.end <= DISK_LEN as u64);
+    let fits = extents
+        .last()
+        .is_none_or(|last| last.end <= DISK_LEN as u64);
     let layer = FrozenLayer::new(memory_file(&[1; DISK_LEN]).into(), map);
     assert_eq!(layer.is_ok(), fits);
     if let Ok(layer) = layer {
         let mut expected = vec![0; DISK_LEN];
-        (extents.iter()).for_each(|it| expected[it.start as usize..it.end as usize].fill(1));
+        for extent in &extents {
+            expected[extent.start as usize..extent.end as usize].fill(1);
+        }
         assert!(Driver::over(disk(Some(layer))).read(0, DISK_LEN) == Ok(expected));
     }
     true
@@ -140,41 +145,48 @@ fn serial(state: &SerialState) {
     }
 }
 
-/// One that is accepted comes to rest, and its own state is accepted in turn.
+/// A device that accepts `state` becomes idle, and then accepts its own saved state.
 fn block(state: &BlockState) -> bool {
-    let mut rogue = rogue_with_a_request();
-    if rogue.driver.restore(state, disk(None)).is_err() {
+    let mut hostile = driver_with_a_request();
+    if hostile.driver.restore(state, disk(None)).is_err() {
         return false;
     }
-    if settle(&*rogue.driver.device).is_ok() {
-        let state = rogue.driver.device.save();
-        rogue.driver.restore(&state, disk(None)).unwrap();
+    if run_until_idle(&*hostile.driver.device).is_ok() {
+        let state = hostile.driver.device.save();
+        hostile.driver.restore(&state, disk(None)).unwrap();
     }
     true
 }
 
-fn rogue_with_a_request() -> Rogue<Block> {
+fn driver_with_a_request() -> HostileDriver<Block> {
     let plain = &mut Choices(&[]);
     let driver = driver(|memory, line| Block::new(disk(None), "id", memory, line).unwrap());
-    let mut rogue = Rogue::new(driver, plain);
-    rogue.offer(0, &header(VIRTIO_BLK_T_IN, 1), [0, 513], plain);
-    rogue
+    let mut hostile = HostileDriver::new(driver, plain);
+    hostile.offer(0, &header(VIRTIO_BLK_T_IN, 1), [0, 513], plain);
+    hostile
 }
 
 /// As [`block`], with buffers to receive in, and bytes that wait in the first streams' host ends.
 fn vsock(state: &VsockState) -> bool {
-    let (host, plain) = (Arc::<Host>::default(), &mut Choices(&[]));
+    let host = Arc::<Host>::default();
+    let plain = &mut Choices(&[]);
     let driver = driver(|memory, line| Vsock::new(host.clone(), memory, line).unwrap());
-    let mut rogue = Rogue::new(driver, plain);
-    (0..4).for_each(|_| rogue.offer(RECEIVE, &[], [0, 100], plain));
+    let mut hostile = HostileDriver::new(driver, plain);
+    (0..4).for_each(|_| hostile.offer(RECEIVE, &[], [0, 100], plain));
     let ends = [host.prepare(), host.prepare()];
-    (ends.iter()).for_each(|mut end| end.write_all(&[1; 99]).unwrap());
-    let (memory, line) = (rogue.driver.memory, rogue.driver.line);
+    for mut end in &ends {
+        end.write_all(&[1; 99]).unwrap();
+    }
+    let Driver { memory, line, .. } = hostile.driver;
     let restore = |state| Vsock::restore(state, host.clone(), memory.clone(), line.clone());
     let Ok(device) = restore(state) else {
         return false;
     };
-    if device.process().and_then(|()| settle(&device)).is_ok() {
+    if device
+        .process()
+        .and_then(|()| run_until_idle(&device))
+        .is_ok()
+    {
         let state = stored(&device.save());
         restore(&state).unwrap();
     }
@@ -199,7 +211,7 @@ fn seeds() -> Vec<Vec<u8>> {
         include_bytes!("../../../vmm/src/saving/manifest-v1.golden").into(),
         postcard::to_extend(&sets, WORKING_SETS.to_vec()).unwrap(),
         postcard::to_stdvec(&LayerMap::of([0..512, 4096..5000])).unwrap(),
-        postcard::to_stdvec(&rogue_with_a_request().driver.device.save()).unwrap(),
+        postcard::to_stdvec(&driver_with_a_request().driver.device.save()).unwrap(),
         postcard::to_stdvec(&vsock).unwrap(),
     ];
     Vec::from_iter(

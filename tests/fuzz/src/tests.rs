@@ -9,7 +9,7 @@ fn mutate(rng: &mut Rng, seeds: &[Vec<u8>]) -> Vec<u8> {
     for _ in 0..rng.usize(1..5) {
         let start = rng.usize(..=bytes.len());
         let end = bytes.len().min(start + rng.usize(..9));
-        let (place, insert) = match rng.usize(..8) {
+        let (range, replacement) = match rng.usize(..8) {
             0 => (start..end, Vec::new()),
             1 => (start..bytes.len(), Vec::new()),
             2 => (start..end, vec![0xff; rng.usize(1..10)]),
@@ -19,15 +19,16 @@ fn mutate(rng: &mut Rng, seeds: &[Vec<u8>]) -> Vec<u8> {
             }
             _ => (start..end.min(start + 1), vec![rng.u8(..)]),
         };
-        bytes.splice(place, insert);
+        bytes.splice(range, replacement);
     }
     bytes
 }
 
 fn exercise(harness: &Harness, cases: usize) {
-    let (seeds, mut rng) = ((harness.seeds)(), Rng::with_seed(1));
+    let seeds = (harness.seeds)();
+    let mut rng = Rng::with_seed(1);
     let mutants = (0..cases).map(|_| mutate(&mut rng, &seeds));
-    let accepted = (seeds.iter().cloned().chain(mutants)).filter(|bytes| {
+    let accepted = seeds.iter().cloned().chain(mutants).filter(|bytes| {
         let result = std::panic::catch_unwind(|| harness.run(bytes));
         result.unwrap_or_else(|_| panic!("it failed on b\"{}\"", bytes.escape_ascii()))
     });

@@ -12,40 +12,41 @@ use crate::choices::{Choices, random_seeds};
 use crate::guest::socket::*;
 use crate::guest::vsock::{HOST_PORT, LISTENING, RECEIVE, TRANSMIT};
 use crate::host::{Host, socket_pair, stored};
-use crate::rogue::{Rogue, driver};
+use crate::hostile::{HostileDriver, driver};
 
 /// The vsock device's queues and packets.
 pub const VSOCK: Harness = Harness {
     check,
     seeds: random_seeds,
     // Each stream's window, in the device and in copies of its state.
-    heap: (4 << 20) + 5 * MOST_HOST_ENDS * (128 << 10),
+    heap: (4 << 20) + 5 * MAX_HOST_ENDS * (128 << 10),
 };
 
-const MOST_HOST_ENDS: usize = 8;
-/// The device's choice for the first stream that the host makes.
-const FIRST_DIALLER: u32 = 1 << 30;
+const MAX_HOST_ENDS: usize = 8;
+/// The port that the device gives the first stream that the host opens.
+const FIRST_HOST_PORT: u32 = 1 << 30;
 
 struct Machine {
-    rogue: Rogue<Vsock>,
+    hostile: HostileDriver<Vsock>,
     host: Arc<Host>,
     ends: Vec<UnixStream>,
 }
 
 fn check(bytes: &[u8]) -> bool {
-    let (mut input, host) = (Choices(bytes), Arc::<Host>::default());
+    let mut input = Choices(bytes);
+    let host = Arc::<Host>::default();
     let driver = driver(|memory, line| Vsock::new(host.clone(), memory, line).unwrap());
     let mut machine = Machine {
-        rogue: Rogue::new(driver, &mut input),
+        hostile: HostileDriver::new(driver, &mut input),
         host,
         ends: Vec::new(),
     };
-    while !input.is_spent() {
+    while !input.is_empty() {
         if machine.step(&mut input).is_err() {
             return false;
         }
     }
-    machine.rogue.finished[RECEIVE] > 0
+    machine.hostile.finished[RECEIVE] > 0
 }
 
 impl Machine {
@@ -54,31 +55,35 @@ impl Machine {
             0..13 => {
                 self.transmit(input);
                 if !input.rarely() {
-                    self.rogue.kick(TRANSMIT)?;
+                    self.hostile.kick(TRANSMIT)?;
                 }
             }
             13..19 => {
                 let len = input.mostly(&[3776, HEADER_LEN as u64 + 1, 100, 20_000], 2);
                 (0..input.pick(&[1, 2, 20])).for_each(|_| {
-                    (self.rogue).offer(RECEIVE, &[], [0, len], &mut Choices(input.0));
+                    self.hostile
+                        .offer(RECEIVE, &[], [0, len], &mut Choices(input.0));
                 });
-                self.rogue.kick(RECEIVE)?;
+                self.hostile.kick(RECEIVE)?;
             }
             19..26 => {
-                self.use_an_end(input);
-                self.rogue.watch(|_| Ok(()))?;
+                self.use_host_end(input);
+                self.hostile.run_checked(|_| Ok(()))?;
             }
             26 | 27 => {
                 let (ours, devices) = socket_pair();
                 self.ends.push(ours);
-                (self.rogue).watch(|driver| driver.device.connect(LISTENING, devices))?;
+                self.hostile
+                    .run_checked(|driver| driver.device.connect(LISTENING, devices))?;
             }
-            28 | 29 => self.rogue.vandalize(input),
-            30 => self.rogue.restart(input),
+            28 | 29 => self.hostile.corrupt_queue(input),
+            30 => self.hostile.restart(input),
             _ => self.restore(input)?,
         }
-        (self.ends).extend(std::iter::from_fn(|| self.host.next_accepted()));
-        (self.ends).drain(..self.ends.len().saturating_sub(MOST_HOST_ENDS));
+        self.ends
+            .extend(std::iter::from_fn(|| self.host.next_accepted()));
+        self.ends
+            .drain(..self.ends.len().saturating_sub(MAX_HOST_ENDS));
         Ok(())
     }
 
@@ -87,8 +92,8 @@ impl Machine {
             (1024, HOST_PORT),
             (1024, HOST_PORT),
             (1025, HOST_PORT),
-            (LISTENING, FIRST_DIALLER),
-            (LISTENING, FIRST_DIALLER + 1),
+            (LISTENING, FIRST_HOST_PORT),
+            (LISTENING, FIRST_HOST_PORT + 1),
             (1024, Host::REFUSED),
             (u32::MAX, u32::MAX),
         ]);
@@ -105,14 +110,15 @@ impl Machine {
             fwd_cnt: input.mostly(&[0, 0, 1, 100, u32::MAX.into()], 4) as u32,
             payload: Vec::new(),
         };
-        let (mut header, len) = (packet.encode(), input.mostly(&[0, 100, 9000, 65_536], 2));
+        let mut header = packet.encode();
+        let len = input.mostly(&[0, 100, 9000, 65_536], 2);
         header[..8].copy_from_slice(&input.mostly(&[3], 8).to_le_bytes());
         header[24..28].copy_from_slice(&input.mostly(&[len], 4).to_le_bytes()[..4]);
-        self.rogue.offer(TRANSMIT, &header, [len, 0], input);
+        self.hostile.offer(TRANSMIT, &header, [len, 0], input);
     }
 
     /// Any of these may fail, since the device may have closed its end.
-    fn use_an_end(&mut self, input: &mut Choices<'_>) {
+    fn use_host_end(&mut self, input: &mut Choices<'_>) {
         let index = input.below(self.ends.len().max(1));
         let Some(mut end) = self.ends.get(index) else {
             return;
@@ -131,9 +137,10 @@ impl Machine {
     fn restore(&mut self, input: &mut Choices<'_>) -> Result<(), Fault> {
         self.host = Arc::default();
         self.ends = Vec::from_iter((0..input.below(4)).map(|_| self.host.prepare()));
-        self.rogue.watch(|driver| {
+        self.hostile.run_checked(|driver| {
             let state = stored(&driver.device.save());
-            let (memory, line) = (driver.memory.clone(), driver.line.clone());
+            let memory = driver.memory.clone();
+            let line = driver.line.clone();
             let device = Vsock::restore(&state, self.host.clone(), memory, line);
             driver.device = Arc::new(device.unwrap());
             driver.device.process()

@@ -1,6 +1,6 @@
 //! Gives libFuzzer's inputs to the harness of this name.
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(init: spacelet_fuzz::DNS.sow(), |bytes: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: spacelet_fuzz::DNS.write_seeds(), |bytes: &[u8]| {
     spacelet_fuzz::DNS.run(bytes);
 });

@@ -271,7 +271,7 @@ impl StepBatch {
 /// Has `program` trust `roots`, besides those that the image has by now.
 fn trust_roots(sandbox: &Sandbox, roots: &[u8], mut program: Program) -> Result<Program> {
     let files = sandbox.files().user("0");
-    let mut bundles = spacelet_protocol::BUNDLES.iter();
+    let mut bundles = spacelet_protocol::CA_BUNDLES.iter();
     let image_roots = bundles
         .find_map(|path| files.read(path).ok())
         .unwrap_or_default();

@@ -1,5 +1,5 @@
 //! The proxy's certificate authority. Each warm snapshot has its own, which its interpreters
-//! already trust. The key lies beside the snapshot, and is never given to a zygote or a guest.
+//! already trust. The key is stored beside the snapshot, and is never given to a zygote or a guest.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,7 +11,7 @@ use spacelet_machine::snapshot::open_part;
 use spacelet_proxy::CertificateAuthority;
 
 pub(crate) const FILE: &str = "authority.pem";
-const MOST_BYTES: usize = 16 << 10;
+const MAX_FILE_BYTES: usize = 16 << 10;
 
 pub(crate) fn create(folder: &Path) -> Result<CertificateAuthority> {
     let create = || -> io::Result<_> {
@@ -32,7 +32,7 @@ pub(crate) fn load(folder: &Path) -> Result<CertificateAuthority> {
 }
 
 pub(crate) fn read(file: &File) -> Result<CertificateAuthority> {
-    let mut bytes = vec![0; MOST_BYTES];
+    let mut bytes = vec![0; MAX_FILE_BYTES];
     let length = file.read_at(&mut bytes, 0).unwrap_or(0);
     let pem = String::from_utf8_lossy(&bytes[..length]);
     Ok(CertificateAuthority::from_pem(&pem).map_err(|_| SnapshotProblem::Damaged(FILE.into()))?)

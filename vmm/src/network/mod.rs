@@ -1,145 +1,126 @@
 //! Hands a sandbox's outbound connections to its proxy, which runs in the supervisor.
 
+pub(crate) mod async_fd;
 pub(crate) mod authority;
-pub(crate) mod pieces;
-mod watch;
+pub(crate) mod chunked;
+pub(crate) mod runtime;
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
-use std::{io, thread};
 
 use rustix::process::{Resource, getrlimit};
-use spacelet_error::{During, Result, lock};
+use spacelet_error::{Result, lock};
 use spacelet_proxy::{CertificateAuthority, Outcome, Proxy};
-use spacelet_worker::link;
-use spacelet_worker::link::Link;
-use spacelet_worker::messages::Connection;
+use spacelet_worker::ipc::{self, MessageSocket};
+use spacelet_worker::messages::OutboundConnection;
 use tokio::io::{AsyncWriteExt, Interest};
-use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
+use tracing::Instrument;
 
-use self::pieces::Pieces;
+use self::chunked::ChunkedStream;
+use self::runtime::SharedRuntime;
 
-const MOST_THREADS: usize = 8;
-/// Each async `Sandbox::run` takes one, and name lookups must not queue behind those.
-const MOST_WAITING_THREADS: usize = 1 << 16;
 /// As many as the vsock allows. The policy's own limit is lower unless it was raised.
-const MOST_STREAMS: usize = 1024;
-/// What a sandbox may have even while descriptors are short.
-const ASSURED_STREAMS: usize = 16;
-/// For the guest to name its destination, and later to close its half.
-const GUEST_PATIENCE: Duration = Duration::from_secs(30);
-const AUDIT_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_STREAMS: usize = 1024;
+/// How many streams a sandbox may have even while the process is short of descriptors.
+const GUARANTEED_STREAMS: usize = 16;
+/// For the guest to name its destination, and later to close its half of the connection.
+const GUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const AUDIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the proxies of a template's sandboxes share.
 #[derive(Debug)]
 pub(crate) struct Gateway {
-    /// The one that the template's guests trust.
+    /// The certificate authority that the template's guests trust.
     pub(crate) authority: Option<CertificateAuthority>,
-    handle: Handle,
-    runtime: Option<Runtime>,
+    runtime: Arc<SharedRuntime>,
 }
 
 impl Gateway {
     pub(crate) fn start(authority: Option<CertificateAuthority>) -> Result<Arc<Self>> {
-        let threads = thread::available_parallelism()
-            .map_or(1, usize::from)
-            .min(MOST_THREADS);
-        let runtime = Builder::new_multi_thread()
-            .worker_threads(threads)
-            .max_blocking_threads(MOST_WAITING_THREADS)
-            .thread_name("spacelet-proxy")
-            .enable_all()
-            .build()
-            .during("start the proxy's threads")?;
-        Ok(Arc::new(Self {
-            authority,
-            handle: runtime.handle().clone(),
-            runtime: Some(runtime),
-        }))
+        let runtime = SharedRuntime::get()?;
+        Ok(Arc::new(Self { authority, runtime }))
     }
 
-    /// The threads that also wait on behalf of async callers.
     pub(crate) fn runtime(&self) -> &Handle {
-        &self.handle
+        &self.runtime.handle
     }
 
-    /// Serves the connections that a worker passes over `link`, until the result is dropped.
-    pub(crate) fn attach(self: &Arc<Self>, link: Link, proxy: Proxy) -> Egress {
-        let (running, all_ended) = mpsc::channel();
+    /// Serves the connections that a worker passes over `outbound`, in the current span, until the
+    /// result is dropped.
+    pub(crate) fn attach(self: &Arc<Self>, outbound: MessageSocket, proxy: Proxy) -> Egress {
+        let (task_guard, tasks_ended) = mpsc::channel();
+        let task = accept(outbound, proxy.clone(), task_guard).in_current_span();
         Egress {
-            task: self
-                .handle
-                .spawn(accept(link, proxy.clone(), running))
-                .abort_handle(),
+            task: self.runtime().spawn(task).abort_handle(),
             proxy,
-            all_ended: Mutex::new(all_ended),
+            tasks_ended: Mutex::new(tasks_ended),
             gateway: self.clone(),
         }
     }
 }
 
-impl Drop for Gateway {
-    fn drop(&mut self) {
-        // A plain drop would wait for name lookups, and would panic in an embedder's async code.
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
-    }
-}
-
-/// One sandbox's way out. Dropping it closes its connections, and waits for their audit events.
+/// One sandbox's outbound network. Dropping it closes its connections, and waits for their audit
+/// events.
 #[derive(Debug)]
 pub(crate) struct Egress {
     pub(crate) proxy: Proxy,
     task: AbortHandle,
-    /// Disconnects when every task has dropped its sender.
-    all_ended: Mutex<mpsc::Receiver<()>>,
+    /// Disconnects when every task has dropped its [`TaskGuard`].
+    tasks_ended: Mutex<mpsc::Receiver<()>>,
     pub(crate) gateway: Arc<Gateway>,
 }
+
+type TaskGuard = mpsc::Sender<()>;
 
 impl Drop for Egress {
     fn drop(&mut self) {
         self.task.abort();
-        let _ = lock(&self.all_ended).recv_timeout(AUDIT_PATIENCE);
+        let _ = lock(&self.tasks_ended).recv_timeout(AUDIT_TIMEOUT);
     }
 }
 
-/// Ends when the worker does, or misuses the link, and takes the connections with it.
-async fn accept(link: Link, proxy: Proxy, running: mpsc::Sender<()>) -> io::Result<()> {
-    let link = watch::watch(link.0)?;
+/// Ends when the worker ends or sends a malformed message. That closes all its connections.
+async fn accept(outbound: MessageSocket, proxy: Proxy, guard: TaskGuard) -> io::Result<()> {
+    let outbound = async_fd::register(outbound.0)?;
     let mut connections = JoinSet::new();
-    while let Some((Connection::Outbound, mut files)) =
-        link.async_io(Interest::READABLE, link::receive).await?
+    while let Some(OutboundConnection { stream }) =
+        outbound.async_io(Interest::READABLE, ipc::receive).await?
     {
         while connections.try_join_next().is_some() {}
-        if let Some(socket) = files.pop().filter(|it| has_room(it, connections.len())) {
-            connections.spawn(carry(socket, proxy.clone(), running.clone()));
+        if let Some(socket) = stream.0
+            && has_room(&socket, connections.len())
+        {
+            connections.spawn(serve(socket, proxy.clone(), guard.clone()).in_current_span());
         }
     }
     Ok(())
 }
 
-/// Descriptors are numbered from the lowest that is free, so a high one shows that they are running
-/// out. Each stream may take a second, and the rest are for other sandboxes.
-fn has_room(socket: &OwnedFd, open: usize) -> bool {
+/// A new descriptor gets the lowest free number, so a high number shows that descriptors are
+/// running out. Streams may take a third of them. Another third is for their connections to
+/// servers, and the rest is for other sandboxes.
+fn has_room(socket: &File, open_streams: usize) -> bool {
     let is_low = |limit: u64| u64::from(socket.as_raw_fd().unsigned_abs()) < limit / 3;
-    open < ASSURED_STREAMS
-        || open < MOST_STREAMS && getrlimit(Resource::Nofile).current.is_none_or(is_low)
+    open_streams < GUARANTEED_STREAMS
+        || (open_streams < MAX_STREAMS && getrlimit(Resource::Nofile).current.is_none_or(is_low))
 }
 
-async fn carry(socket: OwnedFd, proxy: Proxy, _running: mpsc::Sender<()>) -> io::Result<()> {
-    let mut guest = Pieces::new(socket)?;
-    let (host, port) = timeout(GUEST_PATIENCE, guest.destination()).await??;
+async fn serve(socket: File, proxy: Proxy, _guard: TaskGuard) -> io::Result<()> {
+    let mut guest = ChunkedStream::new(socket.into())?;
+    let (host, port) = timeout(GUEST_TIMEOUT, guest.destination()).await??;
     if proxy.serve(&host, port, &mut guest).await == Outcome::Closed {
-        // Closing while the guest still sends could cost it the end of the answer.
-        let see_off = async {
+        // Closing while the guest still sends could cost it the end of the response.
+        let linger = async {
             guest.shutdown().await?;
             tokio::io::copy(&mut guest, &mut tokio::io::sink()).await
         };
-        timeout(GUEST_PATIENCE, see_off).await??;
+        timeout(GUEST_TIMEOUT, linger).await??;
     }
     Ok(())
 }

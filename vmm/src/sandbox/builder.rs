@@ -1,19 +1,25 @@
-//! Settings for one sandbox.
+//! Settings for one sandbox, and the ways to start it.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use spacelet_error::Result;
-use spacelet_protocol::{Reply, Request, VERSION};
+use spacelet_protocol::VERSION;
+use spacelet_protocol::control::{Request, Response};
 use spacelet_proxy::{Event, Network, Policy, Proxy};
 use spacelet_worker::messages::Preparation;
+use tracing::debug;
 
-use super::guest::Guest;
-use super::lineage::{Audit, Lineage};
-use super::{BOOT_PATIENCE, Inner, Language, Pool, Sandbox, channel, working_sets};
+use super::call::ControlCall;
+use super::guest::{Fault, NewGuest, new_id, resume_copy_request, resume_request};
+use super::handle::{InheritedSettings, Sandbox, SandboxState};
+use super::mode::{Wait, block_on};
+use super::pool::Pool;
+use super::program::Language;
+use super::timeouts::BOOT_TIMEOUT;
+use super::working_sets;
 use crate::saving::Origin;
-use crate::util::{random_bytes, since_1970};
 
 /// Settings for a [`Sandbox`], from [`Template::sandbox`](crate::Template::sandbox).
 #[must_use]
@@ -21,12 +27,10 @@ pub struct SandboxBuilder {
     origin: Origin,
     pools: Arc<[Pool]>,
     policy: Arc<Policy>,
-    pub(super) audit: Option<Audit>,
-    pub(super) network: Option<Arc<dyn Network>>,
+    pub(super) settings: InheritedSettings,
     id: Option<String>,
     /// Whether the template's zygote boots its guests.
     boots: bool,
-    pub(super) language: Option<Language>,
 }
 
 impl SandboxBuilder {
@@ -35,11 +39,9 @@ impl SandboxBuilder {
             origin,
             pools: Arc::default(),
             policy: Arc::default(),
-            audit: None,
-            network: None,
+            settings: InheritedSettings::default(),
             id: None,
             boots: false,
-            language: None,
         }
     }
 
@@ -49,23 +51,23 @@ impl SandboxBuilder {
         self
     }
 
-    /// Has `sink` told of each of the proxy's verdicts. It is called on the threads that carry
-    /// the connections of all the template's sandboxes, so it must not block.
+    /// Passes each of the proxy's verdicts to `sink`. It is called on the threads that carry the
+    /// connections and deadlines of all sandboxes in this process, so it must not block.
     pub fn audit(mut self, sink: impl Fn(&Event) + Send + Sync + 'static) -> Self {
-        self.audit = Some(Arc::new(sink));
+        self.settings.audit = Some(Arc::new(sink));
         self
     }
 
     /// Replaces the system's resolver and dialer.
     pub fn network(mut self, network: Arc<dyn Network>) -> Self {
-        self.network = Some(network);
+        self.settings.network = Some(network);
         self
     }
 
     /// Says which language the first program will be in, so that it finds its memory mapped and
     /// finishes sooner. Any language still works.
     pub fn language(mut self, language: Language) -> Self {
-        self.language = Some(language);
+        self.settings.language = Some(language);
         self
     }
 
@@ -73,33 +75,31 @@ impl SandboxBuilder {
     pub fn start(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
         if self.boots {
-            let sandbox = self.boot()?;
-            return sandbox.resume().map(|()| sandbox);
+            return self.boot_and_resume();
         }
         if self.origin.heritage.is_captured() {
-            return self.inherit(requested_at);
+            return self.start_copy(requested_at);
         }
-        let pools = self.pools.iter();
-        let pooled = pools
-            .filter(|pool| self.language.is_none_or(|it| it == pool.language))
-            .find_map(|pool| pool.take());
+        let language = self.settings.language;
+        let pooled = self
+            .pools
+            .iter()
+            .filter(|pool| language.is_none_or(|language| language == pool.language))
+            .find_map(Pool::take);
         let guest = match pooled {
             Some(guest) => guest,
-            None => Guest::spawn(
-                &self.origin.zygote,
-                working_sets::preparation(self.language),
-            )?,
+            None => NewGuest::restore(&self.origin.zygote, working_sets::preparation(language))?,
         };
-        self.adopt(guest, requested_at)
+        Ok(self.into_sandbox(guest, requested_at))
     }
 
-    /// Lets it take a guest that waits in one of `pools`.
+    /// Lets the sandbox take a guest that waits in one of `pools`.
     pub(crate) fn pools(mut self, pools: Arc<[Pool]>) -> Self {
         self.pools = pools;
         self
     }
 
-    /// Has it start from a template whose zygote boots.
+    /// Says that the template's zygote boots its guests, rather than restoring them.
     pub(crate) fn booting(mut self) -> Self {
         self.boots = true;
         self
@@ -112,72 +112,96 @@ impl SandboxBuilder {
     }
 
     /// Starts a copy of a captured sandbox.
-    pub(super) fn inherit(mut self, requested_at: Instant) -> Result<Sandbox> {
+    pub(super) fn start_copy(mut self, requested_at: Instant) -> Result<Sandbox> {
         let id = self.id.take().map_or_else(new_id, Ok)?;
-        let wake = channel::frame(&Request::Wake {
-            entropy: random_bytes()?,
-            unix_nanos: since_1970().as_nanos() as u64,
-            id: id.clone(),
-        })?;
-        let guest = Guest::inherit(&self.origin, &wake, self.language)?;
-        self.id(id).adopt(guest, requested_at)
+        let resume = resume_copy_request(&id)?;
+        let guest = self.spawn_from_layers(id, Some(resume), self.settings.language)?;
+        Ok(self.into_sandbox(guest, requested_at))
     }
 
-    /// Restores one that is prepared in a way of the caller's choosing.
+    /// Restores a sandbox whose worker is prepared as the caller chooses.
     pub(crate) fn launch(self, preparation: Preparation) -> Result<Sandbox> {
         let requested_at = Instant::now();
-        let guest = Guest::spawn(&self.origin.zygote, preparation)?;
-        self.adopt(guest, requested_at)
+        let guest = NewGuest::restore(&self.origin.zygote, preparation)?;
+        Ok(self.into_sandbox(guest, requested_at))
     }
 
-    /// Starts one from a template whose zygote boots, and waits for guest-init.
+    /// Starts a sandbox from a template whose zygote boots, and waits for guest-init.
     pub(crate) fn boot(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
-        let guest = Guest::inherit(&self.origin, &[], None)?;
-        let greeting = (guest.channel.turn()).receive_by(Instant::now() + BOOT_PATIENCE)?;
-        if greeting != (Reply::Booted { version: VERSION }) {
-            return Err(guest.channel.violation("did not introduce itself"));
+        let new = self.spawn_from_layers(new_id()?, None, None)?;
+        let mut call = block_on(ControlCall::begin(&new.guest, Wait::Block));
+        call.timeouts.per_message = Some(BOOT_TIMEOUT);
+        if block_on(call.receive())? != (Response::Booted { version: VERSION }) {
+            let fault = Fault::Violation("did not introduce itself");
+            return Err(block_on(call.end_guest(fault)));
         }
-        self.adopt(guest, requested_at)
+        Ok(self.into_sandbox(new, requested_at))
     }
 
-    fn adopt(self, guest: Guest, requested_at: Instant) -> Result<Sandbox> {
-        let id = self.id.map_or_else(new_id, Ok)?;
-        let mut proxy = Proxy::builder(&id, self.policy);
+    /// Boots a sandbox, and readies it for programs, with cold interpreters.
+    fn boot_and_resume(self) -> Result<Sandbox> {
+        let sandbox = self.boot()?;
+        sandbox.offload(async |state| {
+            state.control().await.perform(&resume_request()?).await?;
+            let _ = state.guest.resumed_at.set(Instant::now());
+            state.guest.worker().meet()
+        })?;
+        Ok(sandbox)
+    }
+
+    /// Starts a guest from the origin's layers. If it has none, the guest is the zygote's own.
+    fn spawn_from_layers(
+        &self,
+        id: String,
+        resume: Option<Request>,
+        language: Option<Language>,
+    ) -> Result<NewGuest> {
+        let zygote = &self.origin.zygote;
+        let preparation = Preparation::Inherit(working_sets::index_for(language));
+        NewGuest::spawn(id, resume, |first_bytes| {
+            match self.origin.heritage.files() {
+                Some(files) => zygote.spawn_with(first_bytes, preparation, &files),
+                None => zygote.spawn(first_bytes, Preparation::Nothing),
+            }
+        })
+    }
+
+    fn into_sandbox(
+        self,
+        NewGuest { guest, outbound }: NewGuest,
+        requested_at: Instant,
+    ) -> Sandbox {
+        let _span = guest.span().clone().entered();
+        debug!("starting a sandbox");
+        let mut proxy = Proxy::builder(&guest.id, self.policy);
         if let Some(authority) = &self.origin.gateway.authority {
             proxy = proxy.authority(authority.clone());
         }
-        if let Some(audit) = self.audit.clone() {
+        if let Some(audit) = self.settings.audit.clone() {
             proxy = proxy.audit(move |event| audit(event));
         }
-        if let Some(network) = self.network.clone() {
+        if let Some(network) = self.settings.network.clone() {
             proxy = proxy.network(network);
         }
-        Ok(Sandbox::new(Inner {
-            id,
-            channel: guest.channel,
-            egress: self.origin.gateway.attach(guest.connections, proxy.build()),
+        Sandbox::new(SandboxState {
+            guest,
+            egress: self.origin.gateway.attach(outbound, proxy.build()),
+            settings: self.settings,
             requested_at,
             disk_size: self.origin.heritage.base.disk_size,
-            lineage: Lineage {
-                heritage: Mutex::new(self.origin.heritage),
-                audit: self.audit,
-                network: self.network,
-                language: self.language,
-                last_hold: Mutex::default(),
-                is_capturing: false.into(),
-            },
-        }))
+            heritage: Mutex::new(self.origin.heritage),
+            is_capturing: false.into(),
+            last_pause: Mutex::default(),
+        })
     }
-}
-
-fn new_id() -> Result<String> {
-    Ok(format!("{:016x}", u64::from_ne_bytes(random_bytes()?)))
 }
 
 impl fmt::Debug for SandboxBuilder {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = formatter.debug_struct("SandboxBuilder");
-        fields.field("policy", &self.policy).finish_non_exhaustive()
+        formatter
+            .debug_struct("SandboxBuilder")
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
     }
 }

@@ -5,43 +5,48 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use spacelet_error::{During, Error, Result, lock};
-use spacelet_protocol::{Reply, Request};
-use spacelet_worker::supervisor::{Medium, Written};
+use spacelet_error::{During, Error, Result, StopReason, lock};
+use spacelet_protocol::control::Request;
+use spacelet_worker::supervisor::{FileBacking, UncheckedCapture};
+use tracing::debug;
 
-use super::channel::{PATIENCE, Turn};
-use super::{Inner, Mode, Sandbox, SandboxBuilder};
-use crate::StopReason;
+use super::builder::SandboxBuilder;
+use super::call::ControlCall;
+use super::handle::{Sandbox, SandboxState};
+use super::mode::{Mode, Wait};
+use super::timeouts::{Timeouts, default_deadline};
 use crate::saving::{Heritage, Origin, Store, check_room};
 
-const MOST_CHILDREN: usize = 1024;
-/// The guest may have all its memory to write out.
-const SYNC_PATIENCE: Duration = Duration::from_secs(1800);
+const MAX_FORKS: usize = 1024;
+/// The guest may have to write out as much as its whole memory.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(1800);
 
 impl<M: Mode> Sandbox<M> {
     /// Starts `count` copies of this sandbox, up to 1024, with its memory, processes and files,
-    /// and with its policy, audit sink and network. It goes on too, and each may outlive the others.
+    /// and with its policy, audit sink and network. It goes on too, and each may outlive the
+    /// others.
     ///
     /// Each copy has its own id, and fresh randomness in its kernel, OpenSSL and Node's `crypto`.
-    /// Other generators of a running program continue alike in all. Connections to the outside are reset in the copies.
-    /// Like the other ways to copy a sandbox, it first waits for a [`run`](Self::run) to end.
+    /// Other generators of a running program continue alike in all. Connections to the outside are
+    /// reset in the copies. Like the other ways to copy a sandbox, it first waits for a
+    /// [`run`](Self::run) to end.
     pub fn fork(&self, count: usize) -> M::Result<'static, Vec<Self>> {
-        self.offload(move |inner| {
-            if count > MOST_CHILDREN {
-                let problem = format!("is {count}, but must be at most {MOST_CHILDREN}");
+        self.offload(async move |state| {
+            if count > MAX_FORKS {
+                let problem = format!("is {count}, but must be at most {MAX_FORKS}");
                 return Err(Error::invalid("the number of children", problem));
             }
             let requested_at = Instant::now();
-            let origin = inner.copy(Medium::Memory)?;
-            let child = |_| {
-                let mut builder =
-                    SandboxBuilder::new(origin.clone()).policy(inner.egress.proxy.policy());
-                builder.audit = inner.lineage.audit.clone();
-                builder.network = inner.lineage.network.clone();
-                builder.language = inner.lineage.language;
-                Ok(builder.inherit(requested_at)?.into_mode())
+            let origin = state.capture(FileBacking::Memory).await?;
+            let start_child = |_| {
+                let policy = state.egress.proxy.policy();
+                let mut builder = SandboxBuilder::new(origin.clone()).policy(policy);
+                builder.settings = state.settings.clone();
+                let child = builder.start_copy(requested_at)?;
+                debug!(child = %child.id(), "forked the sandbox");
+                Ok(child.into_mode())
             };
-            (0..count).map(child).collect()
+            (0..count).map(start_child).collect()
         })
     }
 
@@ -49,28 +54,32 @@ impl<M: Mode> Sandbox<M> {
     ///
     /// It replaces what had that name, whole or not at all, and is on disk when this returns.
     pub fn save(&self, store: &Store, name: &str) -> M::Result<'static, ()> {
-        let (store, name) = (store.clone(), name.to_owned());
-        self.offload(move |inner| {
+        let store = store.clone();
+        let name = name.to_owned();
+        self.offload(async move |state| {
+            // A bad name fails here, before the guest is frozen.
             store.path(&name)?;
-            store.put(&name, &inner.id, &inner.copy(Medium::Disk)?)
+            let origin = state.capture(FileBacking::Disk).await?;
+            store.put(&name, &state.guest.id, &origin)
         })
     }
 
     /// As [`save`](Self::save), but the sandbox does nothing more, and ends with
     /// [`StopReason::Paused`]. [`Store::resume`] continues it. If the save fails, it goes on here.
     pub fn pause(&self, store: &Store, name: &str) -> M::Result<'static, ()> {
-        let (store, name) = (store.clone(), name.to_owned());
-        self.offload(move |inner| {
+        let store = store.clone();
+        let name = name.to_owned();
+        self.offload(async move |state| {
             store.path(&name)?;
-            let (mut hold, written) = inner.hold(Medium::Disk)?;
-            let origin = inner.origin_from(written);
-            match origin.and_then(|it| store.put(&name, &inner.id, &it)) {
-                Ok(()) => {
-                    inner.channel.end(StopReason::Paused);
-                    Ok(())
-                }
-                Err(error) => hold.release().and(Err(error)),
+            let (frozen, capture) = state.freeze_and_capture(FileBacking::Disk).await?;
+            let origin = state.add_layers(capture);
+            let saved = origin.and_then(|origin| store.put(&name, &state.guest.id, &origin));
+            if saved.is_ok() {
+                state.guest.end(StopReason::Paused);
+            } else {
+                frozen.thaw().await?;
             }
+            saved
         })
     }
 
@@ -82,7 +91,9 @@ impl<M: Mode> Sandbox<M> {
     pub fn save_disk(&self, store: &Store, name: &str) -> M::Result<'static, ()> {
         let store = store.clone();
         let name = name.to_owned();
-        self.offload(move |inner| store.put_disk(&name, &inner.id, &inner.final_disk()?))
+        self.offload(async move |state| {
+            store.put_disk(&name, &state.guest.id, &state.final_disk().await?)
+        })
     }
 
     /// Captures the sandbox in memory, and gives the result to `wrap`.
@@ -90,91 +101,93 @@ impl<M: Mode> Sandbox<M> {
         &self,
         wrap: fn(Origin) -> T,
     ) -> M::Result<'static, T> {
-        self.offload(move |inner| inner.copy(Medium::Memory).map(wrap))
+        self.offload(async move |state| state.capture(FileBacking::Memory).await.map(wrap))
     }
 
     /// How long its programs stood still for its latest fork or save, if it has had one.
     pub fn last_pause(&self) -> Option<Duration> {
-        *lock(&self.inner.lineage.last_hold)
+        *lock(&self.state.last_pause)
     }
 }
 
-/// A guest that is paused, with its programs frozen and nothing under way on its control connection.
-struct Hold<'a> {
-    inner: &'a Inner,
-    turn: Turn<'a>,
+/// A paused guest whose programs are frozen. No other operation can use its control connection.
+struct FrozenGuest<'a> {
+    state: &'a SandboxState,
+    call: ControlCall,
     since: Instant,
 }
 
-impl Hold<'_> {
-    fn release(&mut self) -> Result<()> {
-        self.inner.channel.send(&Request::Release)?;
-        self.inner.channel.worker.proceed()?;
-        if self.turn.receive_by(Instant::now() + PATIENCE)? != Reply::Done {
-            return Err(self.turn.out_of_turn());
-        }
-        *lock(&self.inner.lineage.last_hold) = Some(self.since.elapsed());
+impl FrozenGuest<'_> {
+    async fn thaw(&self) -> Result<()> {
+        self.call.send(&Request::Thaw).await?;
+        self.state.guest.worker().proceed()?;
+        self.call.receive_done().await?;
+        *lock(&self.state.last_pause) = Some(self.since.elapsed());
         Ok(())
     }
 }
 
-impl Inner {
-    fn copy(&self, medium: Medium) -> Result<Origin> {
-        let (mut hold, written) = self.hold(medium)?;
-        let released = hold.release();
-        // In any case, since the disk has a new layer.
-        released.and(self.origin_from(written))
+impl SandboxState {
+    async fn capture(&self, backing: FileBacking) -> Result<Origin> {
+        let (frozen, capture) = self.freeze_and_capture(backing).await?;
+        let thawed = frozen.thaw().await;
+        // The layers are added even if the thaw failed, since the disk has a new top layer.
+        thawed.and(self.add_layers(capture))
     }
 
-    /// What goes to disk is a saved sandbox, whose files must be whole without its memory.
-    fn hold(&self, medium: Medium) -> Result<(Hold<'_>, Written)> {
-        let (worker, mut turn) = (&self.channel.worker, self.channel.turn());
-        turn.await_resume()?;
+    /// A capture on disk becomes a saved sandbox, whose files must be whole without its memory. So
+    /// the guest syncs its disk first.
+    async fn freeze_and_capture(
+        &self,
+        backing: FileBacking,
+    ) -> Result<(FrozenGuest<'_>, UncheckedCapture)> {
+        let worker = self.guest.worker();
+        let mut call = self.control().await;
+        self.guest
+            .await_resume(Wait::Block, default_deadline())
+            .await?;
         worker.check_alive()?;
-        let heritage = self.heritage().tidied(&worker.zygote, medium)?;
+        let heritage = self.heritage().tidied(&worker.zygote, backing)?;
         worker.restack(&heritage.files().unwrap_or_default())?;
-        *lock(&self.lineage.heritage) = Arc::new(heritage);
-        let blanks = worker.prepare_capture(medium)?;
-        let sync = medium == Medium::Disk;
+        *lock(&self.heritage) = Arc::new(heritage);
+        let files = worker.prepare_capture(backing)?;
+        let sync = backing == FileBacking::Disk;
         if sync {
-            self.check_room()?;
+            self.check_free_space()?;
+            call.timeouts.per_message = Some(SYNC_TIMEOUT);
         }
 
         let since = Instant::now();
-        turn.call(
-            &Request::Hold { sync },
-            if sync { SYNC_PATIENCE } else { PATIENCE },
-        )?;
-        let mut hold = Hold {
-            inner: self,
-            turn,
+        call.perform(&Request::Freeze { sync }).await?;
+        call.timeouts = Timeouts::DEFAULT;
+        let frozen = FrozenGuest {
+            state: self,
+            call,
             since,
         };
-        self.lineage.is_capturing.store(true, Ordering::SeqCst);
-        match worker.capture(blanks) {
-            Ok(written) => Ok((hold, written)),
+        self.is_capturing.store(true, Ordering::SeqCst);
+        match worker.capture(files) {
+            Ok(capture) => Ok((frozen, capture)),
             Err(error) => {
-                // A worker that outlives a failed capture has frozen nothing.
-                let is_unknown = worker.has_ended();
-                self.lineage
-                    .is_capturing
-                    .store(is_unknown, Ordering::SeqCst);
-                hold.release().and(Err(error))
+                // A worker that outlives a failed capture has frozen no layer.
+                self.is_capturing
+                    .store(worker.has_ended(), Ordering::SeqCst);
+                frozen.thaw().await.and(Err(error))
             }
         }
     }
 
-    fn final_disk(&self) -> Result<Heritage> {
+    async fn final_disk(&self) -> Result<Heritage> {
         const ACTION: &str = "save the sandbox's disk";
-        let worker = &self.channel.worker;
+        let worker = self.guest.worker();
         if !worker.has_ended() {
             return Err(Error::invalid(
                 "the sandbox",
                 "is still running; use `save`",
             ));
         }
-        let _turn = self.channel.turn();
-        if self.lineage.is_capturing.load(Ordering::SeqCst) {
+        let _guard = self.guest.control_lock.lock().await;
+        if self.is_capturing.load(Ordering::SeqCst) {
             return Err(io::Error::other("it ended while it was being copied")).during(ACTION);
         }
         let heritage = self.heritage();
@@ -186,30 +199,30 @@ impl Inner {
         heritage.only_disk(top, extents)
     }
 
-    /// A guest forgets what it fails to write out, so it isn't asked to without room for that.
-    fn check_room(&self) -> Result<()> {
-        let worker = &self.channel.worker;
+    /// Linux drops dirty pages when writeback fails, so the host's free space is checked before the
+    /// guest is asked to sync.
+    fn check_free_space(&self) -> Result<()> {
+        let worker = self.guest.worker();
         let folder = &worker.zygote.layer_folder;
-        let action = format_args!("save the sandbox by way of {folder:?}");
-        // What it inherited may hold unwritten files too. They go to its disk, and into the capture.
+        // Inherited memory may hold dirty pages too. Each page may be written twice: to the guest's
+        // disk, and into the capture.
         let memory = worker.own_memory()? + self.heritage().memory.live_bytes();
-        check_room(folder, 2 * memory).during(action)
+        check_room(folder, 2 * memory).during(format_args!("save the sandbox by way of {folder:?}"))
     }
 
-    fn origin_from(&self, written: Written) -> Result<Origin> {
-        let (worker, heritage) = (&self.channel.worker, self.heritage());
-        let captured = written.check(heritage.base.memory_size, self.disk_size);
-        let captured = captured.during("use what the worker process captured");
-        // After a failure here, what the disk's layers hold is unknown.
-        let fail = |error: Error| self.channel.end(StopReason::HostFailure(error.to_string()));
-        let (own, theirs) = captured.and_then(|it| heritage.divide(it)).map_err(fail)?;
-        *lock(&self.lineage.heritage) = Arc::new(own);
-        self.lineage.is_capturing.store(false, Ordering::SeqCst);
-        let (zygote, gateway) = (worker.zygote.clone(), self.egress.gateway.clone());
-        Ok(Origin::new(zygote, gateway, theirs.with_plan()?))
-    }
-
-    pub(super) fn heritage(&self) -> Arc<Heritage> {
-        lock(&self.lineage.heritage).clone()
+    /// Adds the captured layers to this sandbox's own, and returns the origin of its copies.
+    fn add_layers(&self, capture: UncheckedCapture) -> Result<Origin> {
+        let heritage = self.heritage();
+        let (own, copies) = capture
+            .check(heritage.base.memory_size, self.disk_size)
+            .during("use what the worker process captured")
+            .and_then(|captured| heritage.divide(captured))
+            // After a failure here, the contents of the disk's layers are unknown.
+            .map_err(|error| self.guest.end(StopReason::HostFailure(error.to_string())))?;
+        *lock(&self.heritage) = Arc::new(own);
+        self.is_capturing.store(false, Ordering::SeqCst);
+        let zygote = self.guest.worker().zygote.clone();
+        let gateway = self.egress.gateway.clone();
+        Ok(Origin::new(zygote, gateway, copies.with_plan()?))
     }
 }

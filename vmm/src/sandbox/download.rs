@@ -1,16 +1,23 @@
-//! Brings back what changed in a sandbox's working folder, trusting none of it.
+//! Copies what has changed in a sandbox's working folder to the host, trusting none of it.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use spacelet_error::{During, Error, Result, StopReason};
-use spacelet_protocol::{CHUNK, EntryKind, Reply, Request};
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::control::{EntryKind, Request, Response};
 
-use super::Transfer;
-use super::channel::{OUT_OF_TURN, PATIENCE, Turn};
-use super::landing::{InsidePath, Landing, PartialFile};
+use super::call::ControlCall;
+use super::confined_dir::{ConfinedDir, ConfinedPath};
+use super::guest::{Fault, Guest};
+use super::mode::{Wait, block_on};
+use super::timeouts::{GUEST_TIMEOUT, Timeouts};
+use super::transfer::Transfer;
 
-/// The guest earns time by making progress, so that it can't hold the caller by trickling.
+/// The deadline moves only as the guest makes progress, so that trickling can't hold the caller.
 const TIME_PER_ENTRY: Duration = Duration::from_millis(50);
 const TIME_PER_BYTE: Duration = Duration::from_micros(1);
 
@@ -44,175 +51,160 @@ impl DownloadLimits {
     }
 }
 
-/// The guest's side of a download.
-trait Source {
-    fn receive_by(&mut self, deadline: Instant) -> Result<Reply>;
-
-    /// Ends the sandbox because guest-init did `what`.
-    fn violation(&self, what: &str) -> Error;
-}
-
-impl Source for Turn<'_> {
-    fn receive_by(&mut self, deadline: Instant) -> Result<Reply> {
-        Turn::receive_by(self, deadline)
-    }
-
-    fn violation(&self, what: &str) -> Error {
-        self.channel.violation(what)
-    }
-}
-
-pub(super) fn download(
-    mut turn: Turn<'_>,
+/// It blocks its thread.
+pub(super) async fn download(
+    guest: &Arc<Guest>,
     folder: &Path,
     limits: DownloadLimits,
 ) -> Result<Transfer> {
-    let landing = open(folder)?;
-    let channel = turn.channel;
-    channel.send(&Request::SendChanges)?;
-    receive(&mut turn, landing, folder, limits).inspect_err(|error| {
-        if !matches!(error, Error::Guest { .. }) {
-            // The guest is still sending, and there is no telling how much.
-            channel.end(StopReason::Killed);
-        }
-    })
-}
-
-/// As [`Sandbox::download_changes`](crate::Sandbox::download_changes), with `replies` in place of a guest.
-#[cfg(any(test, feature = "fuzzing"))]
-pub fn download_replies(
-    replies: Vec<Reply>,
-    folder: &Path,
-    limits: DownloadLimits,
-) -> Result<Transfer> {
-    struct Script(std::vec::IntoIter<Reply>);
-
-    impl Source for Script {
-        fn receive_by(&mut self, _: Instant) -> Result<Reply> {
-            self.0.next().ok_or_else(|| self.violation("fell silent"))
-        }
-
-        fn violation(&self, what: &str) -> Error {
-            Error::invalid("guest-init", what)
-        }
-    }
-
-    receive(
-        &mut Script(replies.into_iter()),
-        open(folder)?,
-        folder,
-        limits,
-    )
-}
-
-fn open(folder: &Path) -> Result<Landing> {
-    Landing::create(folder).during(format_args!("create the folder {folder:?}"))
-}
-
-fn receive(
-    guest: &mut dyn Source,
-    landing: Landing,
-    folder: &Path,
-    limits: DownloadLimits,
-) -> Result<Transfer> {
-    let mut download = Download {
-        guest,
-        folder,
-        landing,
-        limits,
-        entries: 0,
-        deadline: Instant::now() + PATIENCE,
-        transfer: Transfer::default(),
+    let mut call = ControlCall::begin(guest, Wait::Block).await;
+    let download = Download::new(folder, limits)?;
+    call.send(&Request::SendChanges).await?;
+    let next_response = &mut |deadline| {
+        call.timeouts = Timeouts::until(deadline);
+        block_on(call.receive())
     };
-    download.all().map(|()| download.transfer)
+    download
+        .receive_all(next_response)
+        .map_err(|error| match error {
+            Error::Guest { .. } => error,
+            Error::Stopped { reason, .. } => guest.end(reason),
+            _ => {
+                // The guest is still sending, and the amount is unknown.
+                guest.end(StopReason::Killed);
+                error
+            }
+        })
 }
+
+/// As [`Sandbox::download_changes`](crate::Sandbox::download_changes), with `responses` in place of
+/// a guest.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn download_responses(
+    responses: Vec<Response>,
+    folder: &Path,
+    limits: DownloadLimits,
+) -> Result<Transfer> {
+    let mut responses = responses.into_iter();
+    Download::new(folder, limits)?
+        .receive_all(&mut |_| responses.next().ok_or_else(|| stop_for(Fault::Closed)))
+}
+
+/// The error that has [`download`] end the guest.
+fn stop_for(fault: Fault) -> Error {
+    Error::stopped(fault.stop_reason(), String::new())
+}
+
+/// Returns the guest's next response, within the deadline that it is given.
+type Source<'a> = dyn FnMut(Instant) -> Result<Response> + 'a;
 
 struct Download<'a> {
-    guest: &'a mut dyn Source,
     folder: &'a Path,
-    landing: Landing,
+    target: ConfinedDir,
     limits: DownloadLimits,
     entries: u64,
     deadline: Instant,
     transfer: Transfer,
 }
 
-impl Download<'_> {
-    fn all(&mut self) -> Result<()> {
+impl<'a> Download<'a> {
+    fn new(folder: &'a Path, limits: DownloadLimits) -> Result<Self> {
+        Ok(Self {
+            folder,
+            target: ConfinedDir::create(folder)
+                .during(format_args!("create the folder {folder:?}"))?,
+            limits,
+            entries: 0,
+            deadline: Instant::now() + GUEST_TIMEOUT,
+            transfer: Transfer::default(),
+        })
+    }
+
+    fn receive_all(mut self, source: &mut Source<'_>) -> Result<Transfer> {
         loop {
-            match self.guest.receive_by(self.deadline)? {
-                Reply::Done => return Ok(()),
-                Reply::Changed { path, kind } => match InsidePath::new(&path) {
-                    Some(path) => self.entry(path, kind)?,
-                    None => return Err(self.guest.violation("named a file outside its folder")),
-                },
-                _ => return Err(self.guest.violation(OUT_OF_TURN)),
+            match source(self.deadline)? {
+                Response::Done => return Ok(self.transfer),
+                Response::Changed { path, kind } => {
+                    let path = ConfinedPath::new(&path).ok_or_else(|| {
+                        stop_for(Fault::Violation("named a file outside its folder"))
+                    })?;
+                    self.receive_entry(source, path, kind)?;
+                }
+                _ => return Err(stop_for(Fault::UNEXPECTED_MESSAGE)),
             }
         }
     }
 
-    fn entry(&mut self, path: InsidePath<'_>, kind: EntryKind) -> Result<()> {
+    fn receive_entry(
+        &mut self,
+        source: &mut Source<'_>,
+        path: ConfinedPath<'_>,
+        kind: EntryKind,
+    ) -> Result<()> {
         let size = match kind {
             EntryKind::File { size } => size,
             EntryKind::Folder | EntryKind::Other => 0,
         };
-        self.admit(path, size)?;
+        self.count_against_limits(path, size)?;
         let action = format!("write {:?}", self.folder.join(path.shortened()));
         match kind {
             EntryKind::Folder if path.is_safe_to_keep() => {
-                self.landing.make_folder(path).during(action)
+                self.target.make_folder(path).during(action)
             }
             EntryKind::File { .. } if path.is_safe_to_keep() => {
-                let mut file = self.landing.start_file(path).during(&action)?;
-                self.contents(size, Some(&mut file), &action)?;
+                let mut partial = self.target.start_file(path).during(&action)?;
+                self.receive_contents(source, size, Some(&mut partial.file), &action)?;
                 self.transfer.files += 1;
-                file.finish().during(action)
+                partial.finish().during(action)
             }
             _ => {
                 self.transfer.skip(&path.shortened());
-                self.contents(size, None, &action)
+                self.receive_contents(source, size, None, &action)
             }
         }
     }
 
-    fn admit(&mut self, path: InsidePath<'_>, size: u64) -> Result<()> {
+    fn count_against_limits(&mut self, path: ConfinedPath<'_>, size: u64) -> Result<()> {
         // Parents that were never announced are made too, so depth counts against the limit.
         self.entries += 1;
         if path.is_safe_to_keep() {
-            self.entries += self.landing.missing_parents(path);
+            self.entries += self.target.missing_parents(path);
         }
         self.transfer.bytes = self.transfer.bytes.saturating_add(size);
         self.deadline += TIME_PER_ENTRY;
         if self.entries > self.limits.entries {
-            let (path, limit) = (path.shortened(), self.limits.entries);
-            return Err(Error::too_many_entries(path, limit));
+            return Err(Error::too_many_entries(
+                path.shortened(),
+                self.limits.entries,
+            ));
         }
         if self.transfer.bytes > self.limits.bytes {
-            let (path, limit) = (path.shortened(), self.limits.bytes);
-            return Err(Error::too_many_bytes(path, limit));
+            return Err(Error::too_many_bytes(path.shortened(), self.limits.bytes));
         }
         Ok(())
     }
 
-    fn contents(
+    /// Without a `file`, the bytes are dropped.
+    fn receive_contents(
         &mut self,
-        mut left: u64,
-        mut file: Option<&mut PartialFile<'_>>,
+        source: &mut Source<'_>,
+        mut remaining: u64,
+        mut file: Option<&mut File>,
         action: &str,
     ) -> Result<()> {
-        while left > 0 {
-            // Only whole chunks count, or a gigabyte could be a billion writes.
-            let due = left.min(CHUNK as u64);
-            let chunk = match self.guest.receive_by(self.deadline)? {
-                Reply::Data(chunk) if chunk.len() as u64 == due => chunk,
-                _ => return Err(self.guest.violation(OUT_OF_TURN)),
+        while remaining > 0 {
+            // Only whole chunks are accepted, or a gigabyte could be a billion writes.
+            let expected = remaining.min(MAX_CHUNK as u64);
+            let chunk = match source(self.deadline)? {
+                Response::Data(chunk) if chunk.len() as u64 == expected => chunk,
+                _ => return Err(stop_for(Fault::UNEXPECTED_MESSAGE)),
             };
-            left -= chunk.len() as u64;
-            let before = Instant::now();
-            file.as_mut()
-                .map_or(Ok(()), |file| file.append(&chunk))
-                .during(action)?;
-            self.deadline += TIME_PER_BYTE * chunk.len() as u32 + before.elapsed();
+            remaining -= expected;
+            let write_start = Instant::now();
+            if let Some(file) = &mut file {
+                file.write_all(&chunk).during(action)?;
+            }
+            self.deadline += TIME_PER_BYTE * chunk.len() as u32 + write_start.elapsed();
         }
         Ok(())
     }
@@ -222,26 +214,34 @@ impl Download<'_> {
 mod tests {
     use super::*;
 
-    fn changed(path: &str, kind: EntryKind) -> Reply {
+    fn changed(path: &str, kind: EntryKind) -> Response {
         let path = path.as_bytes().to_vec().into();
-        Reply::Changed { path, kind }
+        Response::Changed { path, kind }
     }
 
-    fn attempt(mut replies: Vec<Reply>, limits: DownloadLimits) -> Result<Transfer> {
-        replies.push(Reply::Done);
-        download_replies(replies, tempfile::tempdir().unwrap().path(), limits)
+    fn attempt(mut responses: Vec<Response>, limits: DownloadLimits) -> Result<Transfer> {
+        responses.push(Response::Done);
+        download_responses(responses, tempfile::tempdir().unwrap().path(), limits)
     }
 
     #[test]
     fn a_file_must_come_in_whole_chunks() {
-        let size = CHUNK as u64 + 2;
-        let lands = |chunks: &[usize]| {
-            let mut replies = vec![changed("a", EntryKind::File { size })];
-            replies.extend(chunks.iter().map(|&it| Reply::Data(vec![0; it].into())));
-            attempt(replies, DownloadLimits::default()).is_ok()
+        let size = MAX_CHUNK as u64 + 2;
+        let is_accepted = |chunks: &[usize]| {
+            let mut responses = vec![changed("a", EntryKind::File { size })];
+            responses.extend(
+                chunks
+                    .iter()
+                    .map(|&length| Response::Data(vec![0; length].into())),
+            );
+            attempt(responses, DownloadLimits::default()).is_ok()
         };
-        assert!(lands(&[CHUNK, 2]));
-        assert!(!lands(&[CHUNK, 1, 1]) && !lands(&[2, CHUNK]) && !lands(&[CHUNK, 3]));
+        assert!(is_accepted(&[MAX_CHUNK, 2]));
+        assert!(
+            !is_accepted(&[MAX_CHUNK, 1, 1])
+                && !is_accepted(&[2, MAX_CHUNK])
+                && !is_accepted(&[MAX_CHUNK, 3])
+        );
     }
 
     #[test]

@@ -1,49 +1,184 @@
-//! Starts a guest in a worker.
+//! A guest in its worker process, with its control connection. Any fault on that connection ends
+//! the guest.
 
+use std::convert::identity;
+use std::io::ErrorKind;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Instant;
 
-use spacelet_error::Result;
-use spacelet_worker::link::Link;
+use spacelet_error::{Error, Result, StopReason};
+use spacelet_protocol::control::{Request, Response};
+use spacelet_worker::ipc::MessageSocket;
 use spacelet_worker::messages::Preparation;
 use spacelet_worker::supervisor::{Worker, Zygote};
+use tokio::sync::{Mutex, OnceCell};
+use tracing::instrument::Instrumented;
+use tracing::{Instrument, Span, debug, debug_span};
 
-use super::channel::{self, Channel};
-use super::{Language, resume_request, working_sets};
-use crate::saving::Origin;
+use super::connection::{Connection, append_frame};
+use super::mode::Wait;
+use crate::util::{random_bytes, since_1970};
+
+#[derive(Debug)]
+pub(super) struct Guest {
+    pub(super) id: String,
+    /// The wrapper holds the sandbox's span, and drops the worker inside it.
+    worker: Instrumented<Worker>,
+    pub(super) control: Arc<Connection>,
+    /// Held for each operation on the control connection.
+    pub(super) control_lock: Arc<Mutex<()>>,
+    /// Whether a request to resume was sent ahead of the restore. Its response then comes before
+    /// the response of the first operation.
+    resume_sent_ahead: bool,
+    /// When guest-init's response to the request to resume was read.
+    pub(super) resumed_at: OnceCell<Instant>,
+}
 
 /// A guest that is starting or running, and belongs to no sandbox yet.
 #[derive(Debug)]
-pub(super) struct Guest {
-    pub(super) channel: Channel,
-    pub(super) connections: Link,
+pub(super) struct NewGuest {
+    pub(super) guest: Arc<Guest>,
+    /// The worker passes the guest's outbound connections over this socket.
+    pub(super) outbound: MessageSocket,
+}
+
+impl NewGuest {
+    /// Restores the zygote's own snapshot.
+    pub(super) fn restore(zygote: &Arc<Zygote>, preparation: Preparation) -> Result<Self> {
+        Self::spawn(new_id()?, Some(resume_request()?), |first_bytes| {
+            zygote.spawn(first_bytes, preparation)
+        })
+    }
+
+    /// Starts a guest, which will find `resume` waiting on its control connection. `spawn_worker`
+    /// gets the bytes of that request.
+    pub(super) fn spawn(
+        id: String,
+        resume: Option<Request>,
+        spawn_worker: impl FnOnce(&[u8]) -> Result<(Worker, UnixStream, MessageSocket)>,
+    ) -> Result<Self> {
+        // It has no parent, since a sandbox outlives the request or the sandbox that starts it.
+        let span = debug_span!(parent: None, "sandbox", %id).entered();
+        let mut first_bytes = Vec::new();
+        if let Some(request) = &resume {
+            append_frame(request, &mut first_bytes)?;
+        }
+        let (worker, control, outbound) = spawn_worker(&first_bytes)?;
+        let guest = Arc::new(Guest {
+            id,
+            control: Connection::new(control)?,
+            worker: worker.instrument(span.exit()),
+            control_lock: Arc::default(),
+            resume_sent_ahead: resume.is_some(),
+            resumed_at: OnceCell::new(),
+        });
+        Ok(Self { guest, outbound })
+    }
 }
 
 impl Guest {
-    /// Restores one. The request that renews its randomness and clock goes ahead of it.
-    pub(super) fn spawn(zygote: &Arc<Zygote>, preparation: Preparation) -> Result<Self> {
-        let resume = channel::frame(&resume_request()?)?;
-        Ok(Self::new(zygote.spawn(&resume, preparation)?, true))
+    pub(super) fn worker(&self) -> &Worker {
+        self.worker.inner()
     }
 
-    /// Starts one that `origin` hands down, or else its zygote's own.
-    pub(super) fn inherit(
-        origin: &Origin,
-        wake: &[u8],
-        language: Option<Language>,
-    ) -> Result<Self> {
-        let preparation = Preparation::Inherit(working_sets::set_for(language));
-        let spawned = match origin.heritage.files() {
-            Some(files) => origin.zygote.spawn_with(wake, preparation, &files),
-            None => origin.zygote.spawn(wake, Preparation::Nothing),
+    pub(super) fn span(&self) -> &Span {
+        self.worker.span()
+    }
+
+    /// Waits for the response to the request to resume, if that was sent ahead. Only the first
+    /// caller reads it, so this needs no `control_lock`.
+    pub(super) async fn await_resume(
+        self: &Arc<Self>,
+        wait: Wait,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        let read_response = || async {
+            let fault = match self.control.receive(wait, deadline).await {
+                Ok(Response::Done) => return self.worker().meet().map(|()| Instant::now()),
+                Ok(_) => Fault::Violation("could not renew the guest's randomness and clock"),
+                Err(error) => error.kind().into(),
+            };
+            Err(self.end_for(fault, wait).await)
         };
-        Ok(Self::new(spawned?, !wake.is_empty()))
+        if self.resume_sent_ahead {
+            self.resumed_at.get_or_try_init(read_response).await?;
+        }
+        Ok(())
     }
 
-    fn new((worker, stream, connections): (Worker, UnixStream, Link), resume_sent: bool) -> Self {
-        Self {
-            channel: Channel::new(worker, stream, resume_sent),
-            connections,
+    /// As [`Worker::end`], and wakes whoever is waiting on the control connection.
+    pub(super) fn end(&self, reason: StopReason) -> Error {
+        let error = self.span().in_scope(|| self.worker().end(reason));
+        // A worker could keep its end of the socket open past its death, by sending it to us.
+        let _ = self.control.socket.shutdown(Shutdown::Both);
+        error
+    }
+
+    /// Ends the guest. That waits for its worker, so it is kept off an async caller's thread.
+    pub(super) async fn end_for(self: &Arc<Self>, fault: Fault, wait: Wait) -> Error {
+        debug!(parent: self.span(), ?fault, "ending the guest");
+        let guest = self.clone();
+        let ended = wait.run_blocking(move || {
+            if fault == Fault::Closed {
+                // A guest that shuts down closes the connection first. Its reason follows.
+                guest.worker().await_end();
+            }
+            Ok(guest.end(fault.stop_reason()))
+        });
+        ended.await.unwrap_or_else(identity)
+    }
+}
+
+/// What went wrong on a connection to guest-init.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fault {
+    /// guest-init broke the protocol. The text completes a sentence that starts with "guest-init".
+    Violation(&'static str),
+    TimedOut,
+    Closed,
+}
+
+impl Fault {
+    pub(super) const UNEXPECTED_MESSAGE: Self = Self::Violation("sent a message out of turn");
+
+    pub(super) fn stop_reason(self) -> StopReason {
+        match self {
+            Self::Violation(what) => StopReason::Misbehaved(format!("guest-init {what}")),
+            Self::TimedOut => StopReason::Unresponsive,
+            Self::Closed => StopReason::Misbehaved("guest-init closed its connection".into()),
         }
     }
+}
+
+impl From<ErrorKind> for Fault {
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::InvalidData => Self::Violation("sent a malformed message"),
+            ErrorKind::TimedOut => Self::TimedOut,
+            _ => Self::Closed,
+        }
+    }
+}
+
+pub(super) fn new_id() -> Result<String> {
+    Ok(format!("{:016x}", u64::from_ne_bytes(random_bytes()?)))
+}
+
+/// The request that renews a guest's randomness and clock.
+pub(super) fn resume_request() -> Result<Request> {
+    Ok(Request::Resume {
+        entropy: random_bytes()?,
+        unix_nanos: since_1970().as_nanos() as u64,
+    })
+}
+
+/// As [`resume_request`], for the copy of a frozen guest.
+pub(super) fn resume_copy_request(id: &str) -> Result<Request> {
+    Ok(Request::ResumeCopy {
+        entropy: random_bytes()?,
+        unix_nanos: since_1970().as_nanos() as u64,
+        id: id.into(),
+    })
 }

@@ -1,30 +1,18 @@
-//! One definition of each operation, for blocking and for async callers.
+//! Lets each operation be written once, as a future, for both blocking and async callers.
 
 use std::fmt::Debug;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::task::{self, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::pin::Pin;
 
 use spacelet_error::{Error, Result, StopReason};
 use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+
+use crate::network::runtime::SharedRuntime;
 
 /// Whether the methods of a [`Sandbox`](crate::Sandbox) and its handles block or return futures.
-pub trait Mode: sealed::Sealed + Debug + Clone + Send + Sync + 'static {
+pub trait Mode: Sealed + Debug + Clone + Send + Sync + 'static {
     /// A [`Result<T>`](crate::Result) when [`Blocking`], and a future of one when [`Async`].
     type Result<'a, T>;
-
-    /// Carries out work that never blocks.
-    #[doc(hidden)]
-    fn drive<'a, T>(work: impl Future<Output = Result<T>> + Send + 'a) -> Self::Result<'a, T>;
-
-    /// Carries out work that blocks.
-    #[doc(hidden)]
-    fn offload<A: Clone + Send + 'static, T: Send + 'static>(
-        runtime: &Handle,
-        argument: &A,
-        work: impl FnOnce(&A) -> Result<T> + Send + 'static,
-    ) -> Self::Result<'static, T>;
 }
 
 /// The default [`Mode`]: a method returns when its work is done.
@@ -35,68 +23,99 @@ pub enum Blocking {}
 #[derive(Debug, Clone, Copy)]
 pub enum Async {}
 
-mod sealed {
-    pub trait Sealed {}
-    impl Sealed for super::Blocking {}
-    impl Sealed for super::Async {}
+/// The private part of [`Mode`]. It is not exported, so no other crate can implement it.
+pub trait Sealed {
+    const WAIT: Wait;
+
+    /// Runs `work` to its end, or returns it to the caller.
+    fn drive<'a, T>(
+        work: impl Future<Output = Result<T>> + Send + 'a,
+    ) -> <Self as Mode>::Result<'a, T>
+    where
+        Self: Mode;
 }
 
 impl Mode for Blocking {
     type Result<'a, T> = Result<T>;
+}
 
-    /// Tokio's own `block_on` would panic on a thread of the embedder's runtime.
-    fn drive<'a, T>(work: impl Future<Output = Result<T>> + Send + 'a) -> Result<T> {
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
-        let mut work = pin!(tokio::task::unconstrained(work));
-        loop {
-            match work.as_mut().poll(&mut task::Context::from_waker(&waker)) {
-                Poll::Ready(result) => return result,
-                Poll::Pending => thread::park(),
-            }
-        }
-    }
+impl Sealed for Blocking {
+    const WAIT: Wait = Wait::Block;
 
-    fn offload<A: Clone + Send + 'static, T: Send + 'static>(
-        _: &Handle,
-        argument: &A,
-        work: impl FnOnce(&A) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        work(argument)
+    fn drive<'a, T>(
+        work: impl Future<Output = Result<T>> + Send + 'a,
+    ) -> <Self as Mode>::Result<'a, T> {
+        block_on(work)
     }
 }
 
 impl Mode for Async {
     type Result<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
+}
 
-    fn drive<'a, T>(work: impl Future<Output = Result<T>> + Send + 'a) -> Self::Result<'a, T> {
+impl Sealed for Async {
+    const WAIT: Wait = Wait::Yield;
+
+    fn drive<'a, T>(
+        work: impl Future<Output = Result<T>> + Send + 'a,
+    ) -> <Self as Mode>::Result<'a, T> {
         Box::pin(work)
     }
+}
 
-    fn offload<A: Clone + Send + 'static, T: Send + 'static>(
-        runtime: &Handle,
-        argument: &A,
-        work: impl FnOnce(&A) -> Result<T> + Send + 'static,
-    ) -> Self::Result<'static, T> {
-        let (runtime, argument) = (runtime.clone(), argument.clone());
-        Box::pin(async move {
-            match runtime.spawn_blocking(move || work(&argument)).await {
-                Ok(result) => result,
-                Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-                Err(_) => Err(dropped()),
-            }
-        })
+/// How an operation waits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    /// It blocks its thread in `poll`, so that no other thread stands between it and the guest.
+    Block,
+    /// It yields to its executor, and the shared runtime wakes it.
+    Yield,
+}
+
+impl Wait {
+    /// Does `work`, which blocks. An async caller's work goes to the blocking threads of its own
+    /// Tokio runtime, or of the shared runtime if it has none.
+    pub(super) async fn run_blocking<T: Send + 'static>(
+        self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if self == Self::Block {
+            return work();
+        }
+        match Handle::try_current() {
+            Ok(runtime) => join(runtime.spawn_blocking(work)).await,
+            Err(_) => join(SharedRuntime::get()?.handle.spawn_blocking(work)).await,
+        }
+    }
+
+    /// Runs `work` to its end, even if an async caller stops polling or its runtime ends. This is
+    /// for work that reads the control connection, since other operations wait for that work.
+    pub(super) async fn run_detached<T: Send + 'static>(
+        self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        if self == Self::Block {
+            return work.await;
+        }
+        join(SharedRuntime::get()?.handle.spawn(work)).await
     }
 }
 
-/// What is left to say when the sandbox has been dropped.
-pub(super) fn dropped() -> Error {
+async fn join<T>(task: JoinHandle<Result<T>>) -> Result<T> {
+    match task.await {
+        Ok(result) => result,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        Err(_) => Err(sandbox_dropped()),
+    }
+}
+
+/// Works on any thread. Tokio's own `block_on` would panic on a thread of the embedder's runtime.
+pub(super) fn block_on<T>(work: impl Future<Output = T>) -> T {
+    // On such a thread, a task that has used up its budget would never be woken.
+    pollster::block_on(tokio::task::coop::unconstrained(work))
+}
+
+/// The error of an operation whose sandbox has been dropped.
+pub(super) fn sandbox_dropped() -> Error {
     Error::stopped(StopReason::Killed, String::new())
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
 }

@@ -1,16 +1,18 @@
-//! What to run, and what came of it.
+//! A program to run, and its result.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use spacelet_error::{Error, Result};
-use spacelet_protocol::{self as protocol, Bytes, Run, Source};
+use spacelet_protocol::control::{Run, Source};
+use spacelet_protocol::{self as protocol, Bytes, RunStatus};
 use spacelet_proxy::Denial;
 
 /// Linux's limit on one argument or variable, which `python3 -c` has too.
-const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
+const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
 /// Which interpreter runs a program.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,7 +27,7 @@ pub enum Language {
 }
 
 impl Language {
-    pub(super) fn on_the_wire(self) -> protocol::Language {
+    pub(super) fn to_protocol(self) -> protocol::Language {
         match self {
             Self::Python => protocol::Language::Python,
             Self::JavaScript => protocol::Language::JavaScript,
@@ -39,12 +41,14 @@ impl Language {
 #[derive(Debug, Clone)]
 pub struct Program {
     run: Run,
-    pub(super) input: Vec<u8>,
+    /// Shared, so that the clone that each run takes is cheap.
+    pub(super) input: Arc<Vec<u8>>,
     pub(super) timeout: Duration,
     pub(super) output_limit: u64,
 }
 
-pub(super) fn bytes(text: impl AsRef<OsStr>) -> Bytes {
+/// A path, an argument or a variable, for the protocol.
+pub(super) fn to_bytes(text: impl AsRef<OsStr>) -> Bytes {
     Bytes::from(text.as_ref().as_bytes())
 }
 
@@ -54,29 +58,29 @@ impl Program {
 
     /// Runs `code` as `python3 -c`, `node -e` or `bash -c` would. It must be under 128 KiB.
     pub fn code(language: Language, code: impl AsRef<OsStr>) -> Self {
-        Self::new(language, Source::Code(bytes(code)))
+        Self::new(language, Source::Code(to_bytes(code)))
     }
 
     /// Runs a file that is in the sandbox, as `python3 FILE`, `node FILE` or `bash FILE` would.
     pub fn file(language: Language, guest_path: impl AsRef<Path>) -> Self {
-        Self::new(language, Source::File(bytes(guest_path.as_ref())))
+        Self::new(language, Source::File(to_bytes(guest_path.as_ref())))
     }
 
     /// Runs an executable of the sandbox, by its path or by a name to find in `PATH`.
     pub fn executable(program: impl AsRef<OsStr>) -> Self {
-        Self::new(Language::Bash, Source::Executable(bytes(program)))
+        Self::new(Language::Bash, Source::Executable(to_bytes(program)))
     }
 
     fn new(language: Language, source: Source) -> Self {
         Self {
             run: Run {
-                language: language.on_the_wire(),
+                language: language.to_protocol(),
                 source,
                 args: Vec::new(),
                 env: Vec::new(),
                 has_input: false,
             },
-            input: Vec::new(),
+            input: Arc::default(),
             timeout: Self::DEFAULT_TIMEOUT,
             output_limit: 16 << 20,
         }
@@ -85,7 +89,7 @@ impl Program {
     /// Adds arguments, which follow the code or the file's name.
     #[must_use]
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.run.args.extend(args.into_iter().map(bytes));
+        self.run.args.extend(args.into_iter().map(to_bytes));
         self
     }
 
@@ -99,7 +103,7 @@ impl Program {
     /// Sets standard input, which is otherwise empty.
     #[must_use]
     pub fn input(mut self, input: impl Into<Vec<u8>>) -> Self {
-        self.input = input.into();
+        self.input = Arc::new(input.into());
         self
     }
 
@@ -117,7 +121,7 @@ impl Program {
         self
     }
 
-    /// Checks what `exec` would, so that a warm interpreter takes no more than a cold one.
+    /// Checks what `exec` would, so that a warm interpreter accepts no more than a cold one.
     pub(super) fn request(&self, has_input: bool) -> Result<Run> {
         match &self.run.source {
             Source::Code(code) => check_argument("the code", code)?,
@@ -125,10 +129,7 @@ impl Program {
                 check_argument("the program's path", path)?
             }
         }
-        self.run
-            .args
-            .iter()
-            .try_for_each(|arg| check_argument("an argument", arg))?;
+        check_arguments(&self.run.args)?;
         check_variables(&self.run.env)?;
         Ok(Run {
             has_input,
@@ -142,9 +143,9 @@ pub(super) fn set_variable(
     name: impl AsRef<OsStr>,
     value: impl AsRef<OsStr>,
 ) {
-    let name = bytes(name);
+    let name = to_bytes(name);
     env.retain(|(earlier, _)| *earlier != name);
-    env.push((name, bytes(value)));
+    env.push((name, to_bytes(value)));
 }
 
 pub(super) fn check_variables(env: &[(Bytes, Bytes)]) -> Result<()> {
@@ -158,8 +159,13 @@ pub(super) fn check_variables(env: &[(Bytes, Bytes)]) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn check_arguments(args: &[Bytes]) -> Result<()> {
+    args.iter()
+        .try_for_each(|arg| check_argument("an argument", arg))
+}
+
 pub(super) fn check_argument(what: &str, text: &[u8]) -> Result<()> {
-    if text.len() > LONGEST_ARGUMENT {
+    if text.len() > MAX_ARGUMENT_BYTES {
         return Err(Error::invalid(
             what,
             "is 128 KiB or longer; put it in a file",
@@ -183,6 +189,18 @@ pub enum Status {
     TimedOut,
     /// It was killed because the sandbox's memory ran out.
     OutOfMemory,
+}
+
+impl Status {
+    pub(super) fn from_protocol(status: RunStatus) -> Self {
+        match status {
+            RunStatus::Code(code) => Self::Exited(code),
+            // Callers add 128 to make an exit status.
+            RunStatus::Signal(signal) => Self::Signaled(signal & 0x7f),
+            RunStatus::TimedOut => Self::TimedOut,
+            RunStatus::OutOfMemory => Self::OutOfMemory,
+        }
+    }
 }
 
 /// All about a finished program but its output.
@@ -225,17 +243,21 @@ mod tests {
         assert!(refusal(python(&"#".repeat(128 * 1024))).starts_with("the code is 128 KiB"));
         assert!(refusal(python("").args(["a\0"])).starts_with("an argument holds a NUL"));
         assert!(refusal(python("").env("A=B", "")).starts_with("the variable \"A=B\" needs"));
-        assert!(python(&"#".repeat(LONGEST_ARGUMENT)).request(false).is_ok());
+        assert!(
+            python(&"#".repeat(MAX_ARGUMENT_BYTES))
+                .request(false)
+                .is_ok()
+        );
     }
 
     #[test]
-    fn the_last_value_of_a_variable_stands() {
+    fn the_last_value_of_a_variable_wins() {
         let program = Program::code(Language::Bash, "")
             .env("A", "1")
             .env("A", "2");
         assert_eq!(
             program.request(false).unwrap().env,
-            [(bytes("A"), bytes("2"))]
+            [(to_bytes("A"), to_bytes("2"))]
         );
     }
 }

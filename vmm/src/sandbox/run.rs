@@ -2,134 +2,169 @@
 
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use spacelet_error::{During, Error, Result, StopReason};
-use spacelet_protocol::{Bytes, CHUNK, Ending, Exit, INPUT_WINDOW, Reply, Request};
-use spacelet_proxy::{Denial, Proxy};
+use spacelet_error::{During, Error, Result, lock};
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::control::{Exit, INPUT_WINDOW, Request, Response};
+use spacelet_proxy::Proxy;
+use spacelet_worker::ipc::wait_for;
+use tokio::task::AbortHandle;
+use tokio::time::sleep;
+use tracing::debug;
 
-use super::channel::{Channel, Turn};
+use super::call::ControlCall;
+use super::guest::{Fault, Guest};
+use super::mode::Wait;
 use super::program::{Outcome, Program, Status};
 
 /// How long guest-init has to report a killed program, before the whole sandbox is ended.
-const GRACE: Duration = Duration::from_secs(10);
+const KILL_GRACE: Duration = Duration::from_secs(10);
 const GRACE_TICK: Duration = Duration::from_millis(50);
-const SIGKILL: u8 = libc::SIGKILL as u8;
 
-pub(super) fn run(
-    channel: &Channel,
+/// `sinks` take standard output and standard error. With `stdin`, `wait` must be `Block`.
+pub(super) async fn run(
+    guest: &Arc<Guest>,
     proxy: &Proxy,
+    wait: Wait,
     program: &Program,
     stdin: Option<BorrowedFd<'_>>,
-    sinks: [&mut dyn Write; 2],
+    sinks: [impl Write; 2],
 ) -> Result<Outcome> {
     let has_input = stdin.is_some() || !program.input.is_empty();
     let request = Request::Run(program.request(has_input)?);
-    let turn = channel.turn();
-    channel.send(&request)?;
+    let call = ControlCall::begin(guest, wait).await;
+    debug!(parent: guest.span(), timeout = ?program.timeout, "running a program");
+    call.send(&request).await?;
 
-    let watch = Watch::default();
     let mut relay = Relay {
-        turn,
-        watch: &watch,
-        input: has_input.then_some(Input {
+        watchdog: Watchdog::start(guest, program.timeout),
+        call,
+        input: Input {
             bytes: &program.input,
             file: stdin,
             window: INPUT_WINDOW,
-        }),
-        outputs: sinks.map(|sink| Capped {
+            has_ended: !has_input,
+        },
+        outputs: sinks.map(|sink| CappedSink {
             sink,
-            room: program.output_limit,
+            remaining: program.output_limit,
         }),
         truncated: false,
         local_error: None,
     };
-    // On a thread of its own, so that the deadline holds while a sink blocks.
-    let exit = thread::scope(|scope| {
-        let (_running, finished) = mpsc::channel();
-        thread::Builder::new()
-            .spawn_scoped(scope, || watch.enforce(channel, program.timeout, finished))
-            .map_err(|error| {
-                channel.end(StopReason::HostFailure(format!(
-                    "no thread for its deadline: {error}"
-                )))
-            })?;
-        relay.until_exit()
-    });
-    let denied = proxy.take_denials();
-    match relay.local_error {
-        Some(error) => Err(error),
-        None => Ok(watch.outcome(exit?, relay.truncated, denied)),
+    // The input goes ahead of the guest's first response too. The wait comes before the relay's
+    // loop because that polls the socket, which no other thread may read meanwhile.
+    let exit = async {
+        relay.send_ready_input().await?;
+        guest.await_resume(wait, None).await?;
+        relay.until_exit().await
     }
+    .await;
+    let denied = proxy.take_denials();
+    if let Some(error) = relay.local_error {
+        return Err(error);
+    }
+    let exit = exit?;
+    let timed_out = lock(&relay.watchdog.state).has_expired;
+    let status = exit
+        .status
+        .with_kill_reason(timed_out, || exit.out_of_memory);
+    debug!(parent: guest.span(), ?status, "the program has ended");
+    Ok(Outcome {
+        status: Status::from_protocol(status),
+        truncated: relay.truncated,
+        memory_ran_out: exit.out_of_memory,
+        disk_full: exit.disk_full,
+        denied,
+    })
+}
+
+/// Kills the program at its deadline, unless it is dropped first. It is a task of the shared
+/// runtime, so that the deadline holds while a sink blocks the caller's thread.
+struct Watchdog {
+    state: Arc<Mutex<WatchdogState>>,
+    task: AbortHandle,
 }
 
 #[derive(Default)]
-struct Watch {
-    expired: AtomicBool,
+struct WatchdogState {
+    is_cancelled: bool,
+    has_expired: bool,
     /// The relay is waiting for the caller's sink, rather than for the guest.
-    in_sink: AtomicBool,
+    is_in_sink: bool,
 }
 
-impl Watch {
-    fn enforce(&self, channel: &Channel, timeout: Duration, finished: Receiver<()>) {
-        let outlasts = |time| finished.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
-        if !outlasts(timeout) {
+impl Watchdog {
+    fn start(guest: &Arc<Guest>, timeout: Duration) -> Self {
+        let state = Arc::<Mutex<WatchdogState>>::default();
+        let task = enforce_timeout(Arc::downgrade(guest), state.clone(), timeout);
+        let task = guest.control.runtime.handle.spawn(task).abort_handle();
+        Self { state, task }
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        lock(&self.state).is_cancelled = true;
+        self.task.abort();
+    }
+}
+
+async fn enforce_timeout(guest: Weak<Guest>, state: Arc<Mutex<WatchdogState>>, timeout: Duration) {
+    sleep(timeout).await;
+    let Some(guest) = guest.upgrade() else {
+        return;
+    };
+    {
+        // `Kill` is queued under the lock, so that it can never follow the next program's `Run`.
+        let mut state = lock(&state);
+        if state.is_cancelled {
             return;
         }
-        self.expired.store(true, Ordering::SeqCst);
-        thread::scope(|scope| {
-            // The relay may be stuck in a send to a hung guest, and this one would wait behind it.
-            let _ = thread::Builder::new().spawn_scoped(scope, || channel.send(&Request::Kill));
-            let mut grace = GRACE;
-            while outlasts(GRACE_TICK) {
-                // The guest's report waits behind its output, so a slow reader's time isn't its.
-                if !self.in_sink.load(Ordering::SeqCst) {
-                    grace = grace.saturating_sub(GRACE_TICK);
-                }
-                if grace.is_zero() {
-                    channel.end(StopReason::Unresponsive);
-                    return;
-                }
+        state.has_expired = true;
+        let _ = guest.control.queue(&Request::Kill);
+    }
+    let end_after_grace = async {
+        let mut grace = KILL_GRACE;
+        while !grace.is_zero() {
+            sleep(GRACE_TICK).await;
+            // The guest's report waits behind its output, so time in a slow sink doesn't count.
+            if !lock(&state).is_in_sink {
+                grace = grace.saturating_sub(GRACE_TICK);
             }
-        });
-    }
-
-    fn outcome(&self, exit: Exit, truncated: bool, denied: Vec<Denial>) -> Outcome {
-        let status = match exit.ending {
-            Ending::Signal(SIGKILL) if self.expired.load(Ordering::SeqCst) => Status::TimedOut,
-            Ending::Signal(SIGKILL) if exit.out_of_memory => Status::OutOfMemory,
-            Ending::Signal(signal) => Status::Signaled(signal & 0x7f),
-            Ending::Code(code) => Status::Exited(code),
-        };
-        Outcome {
-            status,
-            truncated,
-            memory_ran_out: exit.out_of_memory,
-            disk_full: exit.disk_full,
-            denied,
         }
-    }
+        guest.end_for(Fault::TimedOut, Wait::Yield).await
+    };
+    // A hung guest may never take the request.
+    let _ = tokio::join!(guest.control.flush(Wait::Yield, None), end_after_grace);
 }
 
 /// What is left to send: `bytes`, and then all of `file`.
 struct Input<'a> {
     bytes: &'a [u8],
     file: Option<BorrowedFd<'a>>,
+    /// How many more bytes the guest accepts.
     window: usize,
+    has_ended: bool,
 }
 
 impl Input<'_> {
-    /// The next chunk, which is empty at the end. `None` if there is none yet.
+    /// The next chunk, which is empty at the end. `None` if none can be sent yet. It never blocks.
     fn next_chunk(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let most = self.window.min(CHUNK);
+        if !self.is_wanted() {
+            return Ok(None);
+        }
+        let limit = self.window.min(MAX_CHUNK);
         let chunk = match self.file {
             Some(file) if self.bytes.is_empty() => {
-                let mut chunk = vec![0; most];
+                if wait_for(file, PollFlags::IN, Instant::now()).is_err() {
+                    return Ok(None);
+                }
+                let mut chunk = vec![0; limit];
                 match rustix::io::read(file, &mut chunk) {
                     Ok(count) => chunk.truncate(count),
                     Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
@@ -137,108 +172,103 @@ impl Input<'_> {
                 }
                 chunk
             }
-            _ => self
-                .bytes
-                .split_off(..most.min(self.bytes.len()))
-                .unwrap_or_default()
-                .to_vec(),
+            _ => {
+                let chunk = self.bytes.split_off(..limit.min(self.bytes.len()));
+                chunk.unwrap_or_default().to_vec()
+            }
         };
         self.window -= chunk.len();
+        self.has_ended = chunk.is_empty();
         Ok(Some(chunk))
+    }
+
+    fn is_wanted(&self) -> bool {
+        !self.has_ended && self.window > 0
     }
 }
 
-struct Capped<'a> {
-    sink: &'a mut dyn Write,
-    room: u64,
+struct CappedSink<W> {
+    sink: W,
+    remaining: u64,
 }
 
-struct Relay<'a, 'sink> {
-    turn: Turn<'a>,
-    watch: &'a Watch,
-    /// `None` once its end is sent.
-    input: Option<Input<'a>>,
-    outputs: [Capped<'sink>; 2],
+struct Relay<'a, W> {
+    /// Dropped before `call`, which lets the next operation begin.
+    watchdog: Watchdog,
+    call: ControlCall,
+    input: Input<'a>,
+    outputs: [CappedSink<W>; 2],
     truncated: bool,
     /// The first failure of the caller's input or sinks.
     local_error: Option<Error>,
 }
 
-impl Relay<'_, '_> {
-    fn until_exit(&mut self) -> Result<Exit> {
+impl<W: Write> Relay<'_, W> {
+    async fn until_exit(&mut self) -> Result<Exit> {
         loop {
-            match self.turn.take()? {
-                Some(Reply::Stdout(bytes)) => self.write(0, &bytes)?,
-                Some(Reply::Stderr(bytes)) => self.write(1, &bytes)?,
-                Some(Reply::InputTaken(count)) => {
-                    if let Some(input) = &mut self.input {
-                        input.window = INPUT_WINDOW.min(input.window + count as usize);
-                    }
+            match self.next_response().await? {
+                Some(Response::Stdout(bytes)) => self.write(0, &bytes).await?,
+                Some(Response::Stderr(bytes)) => self.write(1, &bytes).await?,
+                Some(Response::InputTaken(count)) => {
+                    self.input.window = INPUT_WINDOW.min(self.input.window + count as usize);
                 }
-                Some(Reply::Exited(exit)) => return Ok(exit),
-                Some(_) => return Err(self.turn.out_of_turn()),
-                None if self.input_is_next() => self.feed()?,
-                None => self.turn.fill()?,
+                Some(Response::Exited(exit)) => return Ok(exit),
+                Some(_) => return Err(self.call.end_guest(Fault::UNEXPECTED_MESSAGE).await),
+                None => {}
             }
+            self.send_ready_input().await?;
         }
     }
 
-    /// Waits until input can be sent, or the guest should be read.
-    fn input_is_next(&self) -> bool {
-        let Some(input) = self.input.as_ref().filter(|input| input.window > 0) else {
-            return false;
+    /// Waits for the guest, or returns `None` if the caller's input may have become readable.
+    async fn next_response(&mut self) -> Result<Option<Response>> {
+        let Some(file) = self.input.file.filter(|_| self.input.is_wanted()) else {
+            return self.call.receive_until(None).await;
         };
-        let Some(file) = input.file.filter(|_| input.bytes.is_empty()) else {
-            return true;
-        };
-        let mut files = [
-            PollFd::new(self.turn.stream(), PollFlags::IN),
-            PollFd::new(&file, PollFlags::IN),
-        ];
-        rustix::io::retry_on_intr(|| poll(&mut files, None)).is_ok()
-            && !files[1].revents().is_empty()
+        let response = self.call.receive_until(Some(Instant::now())).await?;
+        if response.is_none() {
+            let mut sources = [
+                PollFd::new(&self.call.connection.socket, PollFlags::IN),
+                PollFd::new(&file, PollFlags::IN),
+            ];
+            let _ = poll(&mut sources, None);
+        }
+        Ok(response)
     }
 
-    fn feed(&mut self) -> Result<()> {
-        match self
-            .input
-            .as_mut()
-            .map_or(Ok(None), Input::next_chunk)
-            .during("read the program's input")
-        {
-            Ok(None) => Ok(()),
-            Ok(Some(chunk)) if chunk.is_empty() => {
-                self.input = None;
-                self.turn.channel.send(&Request::InputEnd)
-            }
-            Ok(Some(chunk)) => self.turn.channel.send(&Request::Input(Bytes::from(chunk))),
-            Err(error) => self.abandon(error),
+    async fn send_ready_input(&mut self) -> Result<()> {
+        loop {
+            let request = match self.input.next_chunk().during("read the program's input") {
+                Ok(None) => return Ok(()),
+                Ok(Some(chunk)) if chunk.is_empty() => Request::InputEnd,
+                Ok(Some(chunk)) => Request::Input(chunk.into()),
+                Err(error) => return self.abandon(error).await,
+            };
+            self.call.send(&request).await?;
         }
     }
 
-    fn write(&mut self, stream: usize, bytes: &[u8]) -> Result<()> {
-        let output = &mut self.outputs[stream];
-        let kept = &bytes[..output.room.min(bytes.len() as u64) as usize];
-        output.room -= kept.len() as u64;
+    async fn write(&mut self, stream: usize, bytes: &[u8]) -> Result<()> {
+        let CappedSink { sink, remaining } = &mut self.outputs[stream];
+        let kept = &bytes[..(bytes.len() as u64).min(*remaining) as usize];
+        *remaining -= kept.len() as u64;
         self.truncated |= kept.len() < bytes.len();
         if kept.is_empty() || self.local_error.is_some() {
             return Ok(());
         }
-        self.watch.in_sink.store(true, Ordering::SeqCst);
-        let written = output
-            .sink
-            .write_all(kept)
-            .and_then(|()| output.sink.flush());
-        self.watch.in_sink.store(false, Ordering::SeqCst);
-        written
-            .during("write the program's output")
-            .or_else(|error| self.abandon(error))
+        lock(&self.watchdog.state).is_in_sink = true;
+        let written = sink.write_all(kept).and_then(|()| sink.flush());
+        lock(&self.watchdog.state).is_in_sink = false;
+        match written.during("write the program's output") {
+            Ok(()) => Ok(()),
+            Err(error) => self.abandon(error).await,
+        }
     }
 
-    /// Kills the program, but sees the run to its end so that the sandbox stays usable.
-    fn abandon(&mut self, error: Error) -> Result<()> {
+    /// Kills the program. The relay still reads to its exit, so that the sandbox stays usable.
+    async fn abandon(&mut self, error: Error) -> Result<()> {
         self.local_error.get_or_insert(error);
-        self.input = None;
-        self.turn.channel.send(&Request::Kill)
+        self.input.has_ended = true;
+        self.call.send(&Request::Kill).await
     }
 }

@@ -1,8 +1,8 @@
-//! The account of an upload or a download.
+//! The summary of an upload or a download.
 
 use std::path::{Path, PathBuf};
 
-const MOST_SKIPPED_NAMES: usize = 100;
+const MAX_SKIPPED_NAMES: usize = 100;
 
 /// What an upload or a download copied.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -22,7 +22,7 @@ impl Transfer {
             .skipped
             .last()
             .is_some_and(|last| path.starts_with(last));
-        if !in_skipped_folder && self.skipped.len() < MOST_SKIPPED_NAMES {
+        if !in_skipped_folder && self.skipped.len() < MAX_SKIPPED_NAMES {
             self.skipped.push(path.to_owned());
         }
     }

@@ -1,4 +1,8 @@
 //! Copies the host's files into a sandbox.
+//!
+//! Uploads use the control connection, and not the service's file calls. They set each file's mode
+//! and time, which the service of a saved guest can't do, and they are sent ahead of the guest's
+//! first response.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -6,11 +10,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use spacelet_error::{During, Error, Result};
-use spacelet_protocol::{Bytes, CHUNK, Request};
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::control::Request;
 
-use super::Transfer;
-use super::channel::{PATIENCE, Turn};
-use super::program::bytes;
+use super::call::ControlCall;
+use super::program::to_bytes;
+use super::transfer::Transfer;
 
 enum Item {
     Folder { guest: PathBuf },
@@ -18,13 +23,13 @@ enum Item {
 }
 
 /// All that an upload will copy, parents first.
-pub(super) struct Plan {
+pub(super) struct UploadPlan {
     items: Vec<Item>,
     transfer: Transfer,
 }
 
-impl Plan {
-    /// Fails before anything is copied if more than `disk_size` bytes would be.
+impl UploadPlan {
+    /// Fails before anything is copied if the files are larger than `disk_size`.
     pub(super) fn new(host: &Path, guest: &Path, disk_size: u64) -> Result<Self> {
         let root = fs::canonicalize(host).during(format_args!("read {host:?}"))?;
         let mut plan = Self {
@@ -79,24 +84,25 @@ impl Plan {
         Ok(())
     }
 
-    pub(super) fn send(self, turn: &mut Turn<'_>) -> Result<Transfer> {
+    pub(super) async fn send(self, call: &ControlCall) -> Result<Transfer> {
         for item in &self.items {
             match item {
                 Item::Folder { guest } => {
-                    turn.call(&Request::MakeFolder(bytes(guest)), PATIENCE)?
+                    call.perform(&Request::MakeFolder(to_bytes(guest))).await?
                 }
                 Item::File { host, guest } => {
                     let action = format!("read {host:?}");
                     let file = File::open(host).during(&action)?;
                     let metadata = file.metadata().during(&action)?;
                     write_file(
-                        turn,
+                        call,
                         guest,
                         metadata.mode(),
                         metadata.mtime(),
                         file,
                         &action,
-                    )?;
+                    )
+                    .await?;
                 }
             }
         }
@@ -104,28 +110,33 @@ impl Plan {
     }
 }
 
-/// `action` names the reading of `contents`, should that fail.
-pub(super) fn write_file(
-    turn: &mut Turn<'_>,
-    guest: &Path,
+/// `action` names the reading of `contents`, for the error if that fails.
+pub(super) async fn write_file(
+    call: &ControlCall,
+    guest_path: &Path,
     mode: u32,
     modified: i64,
     mut contents: impl Read,
     action: &str,
 ) -> Result<()> {
-    turn.channel.send(&Request::WriteFile {
-        path: bytes(guest),
+    call.send(&Request::WriteFile {
+        path: to_bytes(guest_path),
         mode: mode & 0o777,
         modified,
-    })?;
+    })
+    .await?;
     loop {
-        let mut chunk = Vec::with_capacity(CHUNK);
-        match contents.by_ref().take(CHUNK as u64).read_to_end(&mut chunk) {
-            Ok(0) => return turn.call(&Request::DataEnd, PATIENCE),
-            Ok(_) => turn.channel.send(&Request::Data(Bytes::from(chunk)))?,
+        let mut chunk = Vec::with_capacity(MAX_CHUNK);
+        match contents
+            .by_ref()
+            .take(MAX_CHUNK as u64)
+            .read_to_end(&mut chunk)
+        {
+            Ok(0) => return call.perform(&Request::DataEnd).await,
+            Ok(_) => call.send(&Request::Data(chunk.into())).await?,
             Err(error) => {
-                // Whatever the guest answers, the caller needs to hear of this error.
-                let _ = turn.call(&Request::DataAbort, PATIENCE);
+                // Whatever the guest responds, the caller needs this error.
+                let _ = call.perform(&Request::DataAbort).await;
                 return Err(error).during(action);
             }
         }

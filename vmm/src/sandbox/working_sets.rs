@@ -2,9 +2,9 @@
 
 use spacelet_worker::messages::Preparation;
 
-use super::Language;
+use super::program::Language;
 
-/// Each has the working set of its position. The set after them is what they have in common.
+/// Each program has the working set with its index. One more set holds what they have in common.
 pub(crate) const TRAINING_PROGRAMS: [(Language, &str); 2] = [
     (Language::Python, "print(6 * 7)"),
     (Language::JavaScript, "console.log(6 * 7)"),
@@ -12,10 +12,11 @@ pub(crate) const TRAINING_PROGRAMS: [(Language, &str); 2] = [
 
 /// How to prepare a worker whose first program will be in `language`.
 pub(super) fn preparation(language: Option<Language>) -> Preparation {
-    Preparation::Prefault(set_for(language))
+    Preparation::Prefault(index_for(language))
 }
 
-pub(super) fn set_for(language: Option<Language>) -> u8 {
+/// The index of the working set for a first program in `language`.
+pub(super) fn index_for(language: Option<Language>) -> u8 {
     let position = TRAINING_PROGRAMS
         .iter()
         .position(|(trained, _)| Some(*trained) == language);

@@ -2,10 +2,11 @@
 
 use serde::Serialize;
 use spacelet_devices::LayerMap;
+use spacelet_protocol::control::{self, EntryKind, Exit};
 use spacelet_protocol::service::{
-    Answer, Bundle, CellFate, Change, Entry, Fate, Spawn, Stat, Surroundings,
+    self, BundleKind, CellStatus, Environment, FileChange, JournalEntry, Spawn, Stat,
 };
-use spacelet_protocol::{Bytes, Ending, EntryKind, Exit, Language, Reply, encode};
+use spacelet_protocol::{Bytes, Failure, Language, RunStatus, encode};
 
 use super::Part;
 
@@ -14,10 +15,10 @@ const FORMS: &str = "2 text/plain\n424 name\nOops";
 pub fn seeds() -> Vec<Vec<u8>> {
     let map = LayerMap::of([0..4096, 8192..65_536]);
     let mut seeds = vec![
-        (Part::Replies, framed(&replies())),
+        (Part::Control, framed(&control_responses())),
         (Part::Bundle, FORMS.into()),
         (
-            Part::Pieces,
+            Part::Chunks,
             b"\x08\0\0\0\x01\xbba.test\x02\0\0\0hi\0\0\0\0".into(),
         ),
         (Part::Changes, postcard::to_stdvec(&[&map; 3]).unwrap()),
@@ -31,7 +32,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
         "/victim",
     ];
     seeds.extend(paths.map(|path| (Part::Download, framed(&download(path)))));
-    seeds.extend(answers().chunks(4).map(|it| (Part::Answers, framed(it))));
+    seeds.extend(
+        service_responses()
+            .chunks(4)
+            .map(|responses| (Part::Service, framed(responses))),
+    );
     seeds.extend((0..8).map(|variant| (Part::Event, [&[variant][..], &[1; 16]].concat())));
     Vec::from_iter(
         seeds
@@ -42,7 +47,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
 
 fn framed(messages: &[impl Serialize]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    (messages.iter()).for_each(|message| encode(message, &mut bytes).unwrap());
+    for message in messages {
+        encode(message, &mut bytes).unwrap();
+    }
     bytes
 }
 
@@ -50,26 +57,26 @@ fn bytes(text: &str) -> Bytes {
     Bytes::from(text.as_bytes())
 }
 
-fn replies() -> [Reply; 4] {
-    let failed = Reply::Failed {
+fn control_responses() -> [control::Response; 4] {
+    let failed = control::Response::Failed(Failure {
         errno: 2,
         message: "no \x1b[2J é \u{202e}".into(),
-    };
+    });
     let exit = Exit {
-        ending: Ending::Signal(9),
+        status: RunStatus::Signal(9),
         out_of_memory: true,
         disk_full: false,
     };
     [
-        Reply::Stdout(bytes("42")),
-        Reply::InputTaken(9),
-        Reply::Exited(exit),
+        control::Response::Stdout(bytes("42")),
+        control::Response::InputTaken(9),
+        control::Response::Exited(exit),
         failed,
     ]
 }
 
-fn download(path: &str) -> [Reply; 5] {
-    let changed = |path, kind| Reply::Changed {
+fn download(path: &str) -> [control::Response; 5] {
+    let changed = |path, kind| control::Response::Changed {
         path: bytes(path),
         kind,
     };
@@ -77,13 +84,13 @@ fn download(path: &str) -> [Reply; 5] {
         changed("a", EntryKind::Folder),
         changed("a/pipe", EntryKind::Other),
         changed(path, EntryKind::File { size: 3 }),
-        Reply::Data(bytes("new")),
-        Reply::Done,
+        control::Response::Data(bytes("new")),
+        control::Response::Done,
     ]
 }
 
-fn answers() -> Vec<Answer> {
-    let surroundings = Surroundings {
+fn service_responses() -> Vec<service::Response> {
+    let environment = Environment {
         user: "user".into(),
         folder: bytes("/home/user"),
         env: vec![(bytes("A"), bytes("b"))],
@@ -91,7 +98,7 @@ fn answers() -> Vec<Answer> {
     let spawn = Spawn {
         program: bytes("ls"),
         args: vec![bytes("-l")],
-        surroundings: surroundings.clone(),
+        environment: environment.clone(),
         has_input: false,
         terminal: None,
         timeout_millis: Some(1000),
@@ -106,26 +113,32 @@ fn answers() -> Vec<Answer> {
         modified: (i64::MAX, u32::MAX),
         link: Some(bytes("b")),
     };
-    let (id, language) = (1, Language::Python);
-    let particulars = [
-        Answer::Position(0),
-        Answer::File(stat),
-        Answer::Process { id, pid: 2, spawn },
-        Answer::Context {
+    let id = 1;
+    let language = Language::Python;
+    let descriptions = [
+        service::Response::Position(0),
+        service::Response::File(stat),
+        service::Response::Xattrs(vec![(bytes("user.a"), bytes("b"))]),
+        service::Response::Process { id, pid: 2, spawn },
+        service::Response::Context {
             id,
             language,
-            surroundings,
+            environment,
             is_alive: true,
         },
     ];
     let entries = [
-        Entry::Began(1),
-        Entry::Bundle(Bundle::Error, FORMS.len() as u64),
-        Entry::Piece(bytes(FORMS)),
-        Entry::Finished(CellFate::Died(Fate::Code(1))),
-        Entry::Stdout(bytes("42")),
-        Entry::Changed(bytes("a"), Change::Created),
-        Entry::Exited(Fate::Signal(9)),
+        JournalEntry::Began(1),
+        JournalEntry::Bundle(BundleKind::Error, FORMS.len() as u64),
+        JournalEntry::BundleData(bytes(FORMS)),
+        JournalEntry::Finished(CellStatus::Died(RunStatus::Code(1))),
+        JournalEntry::Stdout(bytes("42")),
+        JournalEntry::Changed(bytes("a"), FileChange::Created),
+        JournalEntry::Exited(RunStatus::Signal(9)),
     ];
-    Vec::from_iter(particulars.into_iter().chain(entries.map(Answer::Entry)))
+    Vec::from_iter(
+        descriptions
+            .into_iter()
+            .chain(entries.map(service::Response::Entry)),
+    )
 }

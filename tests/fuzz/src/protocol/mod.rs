@@ -9,13 +9,13 @@ use std::io::Read;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use spacelet_protocol::service::{Answer, Bundle, Entry};
-use spacelet_protocol::{FrameReader, MAX_FRAME, Reply, encode};
-use spacelet_vmm::fuzzing::{guest_error, read_answers};
+use spacelet_protocol::service::{BundleKind, JournalEntry};
+use spacelet_protocol::{FrameReader, MAX_FRAME, control, encode, service};
+use spacelet_vmm::fuzzing::{decode_responses, guest_error};
 use spacelet_vmm::{CellEvent, ProcessEvent, Status};
 
 use crate::choices::Choices;
-use crate::{Harness, assert_inert};
+use crate::{Harness, assert_safe_text};
 
 /// What the supervisor reads from guest-init and from a worker.
 pub const PROTOCOL: Harness = Harness {
@@ -27,11 +27,11 @@ pub const PROTOCOL: Harness = Harness {
 
 #[derive(Clone, Copy)]
 enum Part {
-    Replies,
+    Control,
     Download,
-    Answers,
+    Service,
     Bundle,
-    Pieces,
+    Chunks,
     Event,
     Changes,
 }
@@ -39,14 +39,15 @@ enum Part {
 fn check(bytes: &[u8]) -> bool {
     use Part::*;
     let mut input = Choices(bytes);
-    let part = input.pick(&[Replies, Download, Answers, Bundle, Pieces, Event, Changes]);
-    let (step, bytes) = (1 + usize::from(input.byte()), input.0);
+    let part = input.pick(&[Control, Download, Service, Bundle, Chunks, Event, Changes]);
+    let step = 1 + usize::from(input.byte());
+    let bytes = input.0;
     match part {
-        Replies => replies(&frames(bytes, step)),
+        Control => check_control(&frames(bytes, step)),
         Download => download::check(frames(bytes, step)),
-        Answers => answers(&frames(bytes, step)),
+        Service => check_service(&frames(bytes, step)),
         Bundle => bundle(bytes, step),
-        Pieces => streams::pieces(bytes),
+        Chunks => streams::chunks(bytes),
         Event => streams::event(bytes),
         Changes => streams::changes(bytes),
     }
@@ -60,58 +61,61 @@ fn frames<T: Serialize + DeserializeOwned + PartialEq + Debug>(
     let messages = read_all(bytes, usize::MAX);
     assert_eq!(messages, read_all::<T>(bytes, step));
     let mut again = Vec::new();
-    (messages.iter()).for_each(|message| encode(message, &mut again).unwrap());
+    for message in &messages {
+        encode(message, &mut again).unwrap();
+    }
     assert_eq!(messages, read_all::<T>(&again, usize::MAX));
     messages
 }
 
 fn read_all<T: DeserializeOwned>(mut bytes: &[u8], step: usize) -> Vec<T> {
-    let (mut reader, mut messages) = (FrameReader::default(), Vec::new());
+    let mut reader = FrameReader::default();
+    let mut messages = Vec::new();
     loop {
         match reader.take() {
             Ok(Some(message)) => messages.push(message),
             Ok(None) if !bytes.is_empty() => {
                 let count = reader.fill((&mut bytes).take(step as u64)).unwrap();
-                assert_ne!(count, 0, "it would take that for the end");
+                assert_ne!(count, 0, "a reader would take that for the end");
             }
             _ => return messages,
         }
     }
 }
 
-fn replies(replies: &[Reply]) -> bool {
-    for reply in replies {
-        if let Reply::Failed { errno, message } = reply {
-            assert_inert(&guest_error(*errno, message).to_string(), 6100);
+fn check_control(responses: &[control::Response]) -> bool {
+    for response in responses {
+        if let control::Response::Failed(failure) = response {
+            assert_safe_text(&guest_error(failure.clone()).to_string(), 6100);
         }
     }
-    !replies.is_empty()
+    !responses.is_empty()
 }
 
-fn answers(answers: &[Answer]) -> bool {
-    let readings = read_answers(answers);
-    assert!(readings.files.iter().all(|file| file.mode <= 0o7777));
-    for event in readings.process {
+fn check_service(responses: &[service::Response]) -> bool {
+    let decoded = decode_responses(responses);
+    assert!(decoded.files.iter().all(|file| file.mode <= 0o7777));
+    for event in decoded.process {
         // A caller adds 128 for the exit status.
         assert!(!matches!(
             event,
             ProcessEvent::Ended(Status::Signaled(128..))
         ));
     }
-    !answers.is_empty()
+    !responses.is_empty()
 }
 
-/// A whole bundle is one event, whatever its pieces, and holds no more than was sent.
+/// A whole bundle is one event, whatever its chunks, and holds no more than was sent.
 fn bundle(bytes: &[u8], step: usize) -> bool {
-    let [whole, in_pieces] = [usize::MAX, step].map(|step| {
-        let start = Entry::Bundle(Bundle::Value, bytes.len() as u64);
-        let pieces = bytes
+    let [whole, in_chunks] = [usize::MAX, step].map(|step| {
+        let start = JournalEntry::Bundle(BundleKind::Value, bytes.len() as u64);
+        let chunks = bytes
             .chunks(step)
-            .map(|it| Entry::Piece(it.to_vec().into()));
-        let entries = [start].into_iter().chain(pieces);
-        read_answers(&Vec::from_iter(entries.map(Answer::Entry))).cell
+            .map(|chunk| JournalEntry::BundleData(chunk.to_vec().into()));
+        let entries = [start].into_iter().chain(chunks);
+        decode_responses(&Vec::from_iter(entries.map(service::Response::Entry))).cell
     });
-    assert_eq!(whole, in_pieces);
+    assert_eq!(whole, in_chunks);
     match &whole[..] {
         [CellEvent::Missed] => false,
         [CellEvent::Value(rich)] => {

@@ -1,38 +1,40 @@
-//! What comes in sockets and files that a worker holds the other end of.
+//! The sockets and files that a worker writes to.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair};
 use spacelet_machine::vm::capture::Changes;
-use spacelet_protocol::CHUNK;
-use spacelet_vmm::fuzzing::read_pieces;
-use spacelet_worker::link::{read_enclosure, receive};
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_vmm::fuzzing::read_chunked;
+use spacelet_worker::ipc::{read_value, receive};
 use spacelet_worker::messages::Event;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::rogue::memory_file;
+use crate::hostile::memory_file;
 use crate::stored::check_map;
 
-/// What a socket takes with no reader.
-const MOST_BUFFERED: usize = 64 << 10;
+/// How many bytes a socket buffers with no reader.
+const MAX_BUFFERED: usize = 64 << 10;
 
-/// An outbound connection reads as a plain walk over its pieces says.
-pub fn pieces(bytes: &[u8]) -> bool {
+/// An outbound connection gives the same bytes as a simple parser of its chunks.
+pub fn chunks(bytes: &[u8]) -> bool {
     thread_local! {
         static RUNTIME: Runtime = Builder::new_current_thread().enable_io().build().unwrap();
     }
-    let mut bytes = &bytes[..bytes.len().min(MOST_BUFFERED)];
+    let mut bytes = &bytes[..bytes.len().min(MAX_BUFFERED)];
     let (ours, mut guest) = UnixStream::pair().unwrap();
     guest.write_all(bytes).unwrap();
     drop(guest);
-    let read = RUNTIME.with(|runtime| runtime.block_on(read_pieces(ours.into())));
+    let read = RUNTIME.with(|runtime| runtime.block_on(read_chunked(ours.into())));
 
-    // The name runs from the port to the end of the piece in which the port ends.
-    let (mut all, mut name_end, mut is_whole) = (Vec::new(), None, false);
+    // The name runs from the port to the end of the chunk in which the port ends.
+    let mut all = Vec::new();
+    let mut name_end = None;
+    let mut is_whole = false;
     while let Some(header) = bytes.split_off(..4) {
         let length = u32::from_le_bytes(header.try_into().unwrap()) as usize;
-        if length == 0 || length > CHUNK {
+        if length == 0 || length > MAX_CHUNK {
             is_whole = length == 0;
             break;
         }
@@ -51,28 +53,26 @@ pub fn pieces(bytes: &[u8]) -> bool {
 }
 
 pub fn event(bytes: &[u8]) -> bool {
-    let pass = |bytes: &[u8]| {
-        let (kind, flags) = (
-            SocketType::SEQPACKET,
-            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-        );
+    let round_trip = |bytes: &[u8]| {
+        let kind = SocketType::SEQPACKET;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (ours, worker) = socketpair(AddressFamily::UNIX, kind, flags, None).unwrap();
         send(
             &worker,
-            &bytes[..bytes.len().min(MOST_BUFFERED)],
+            &bytes[..bytes.len().min(MAX_BUFFERED)],
             SendFlags::empty(),
         )
         .unwrap();
-        let (event, _) = receive::<Event>(&ours).ok()??;
+        let event = receive::<Event>(&ours).ok()??;
         postcard::to_stdvec(&event).ok()
     };
-    pass(bytes)
-        .inspect(|again| assert_eq!(pass(again).as_ref(), Some(again)))
+    round_trip(bytes)
+        .inspect(|again| assert_eq!(round_trip(again).as_ref(), Some(again)))
         .is_some()
 }
 
 pub fn changes(bytes: &[u8]) -> bool {
-    read_enclosure(&memory_file(bytes)).is_ok_and(|changes: Changes| {
+    read_value(&memory_file(bytes)).is_ok_and(|changes: Changes| {
         [changes.growth, changes.memory, changes.disk].map(check_map) == [true; 3]
     })
 }

@@ -1,6 +1,6 @@
 //! A client's first bytes, through the whole proxy to a server in memory, on a paused clock.
 
-mod seen;
+mod received;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, LazyLock, Mutex};
@@ -12,7 +12,7 @@ use tokio::runtime::Builder;
 use tokio::time::{sleep, timeout};
 
 use crate::choices::Choices;
-use crate::{Harness, assert_inert};
+use crate::{Harness, assert_safe_text};
 
 /// A client's first bytes, through the whole proxy.
 pub const PROXY: Harness = Harness {
@@ -70,14 +70,15 @@ fn check(bytes: &[u8]) -> bool {
     let step = input.pick(&[usize::MAX, 1, 7, 100]).max(bytes.len() / 64);
     let pause = Duration::from_millis(input.pick(&[1, 300]));
 
-    let ((guest, stream), (server, dialled)) = (duplex(4096), duplex(4096));
+    let (guest, stream) = duplex(4096);
+    let (server, dialled) = duplex(4096);
     let network = Arc::new(OneServer {
         stream: Mutex::new(Some(dialled)),
         asked_for: Mutex::default(),
     });
     let proxy = Proxy::builder("box", RULES.clone())
         .network(network.clone())
-        .audit(|event| assert_inert(&event.to_string(), 8192))
+        .audit(|event| assert_safe_text(&event.to_string(), 8192))
         .build();
     let serve = async {
         let _ = proxy.serve(&host, port, stream).await;
@@ -86,7 +87,7 @@ fn check(bytes: &[u8]) -> bool {
     let all = async {
         tokio::join!(
             answer(server),
-            talk(guest, input.0.chunks(step), pause),
+            send_slowly(guest, input.0.chunks(step), pause),
             serve
         )
         .0
@@ -100,13 +101,15 @@ fn check(bytes: &[u8]) -> bool {
         .block_on(async { timeout(FOREVER, all).await });
     let seen = seen.expect("the connection never ends");
 
-    (proxy.denials().iter()).for_each(|denial| assert_inert(&denial.to_string(), 8192));
+    for denial in proxy.denials() {
+        assert_safe_text(&denial.to_string(), 8192);
+    }
     let asked_for = network.asked_for.lock().unwrap().take();
-    seen::check(&seen, input.0, (&asked_for.unwrap_or_default(), port));
+    received::check(&seen, input.0, (&asked_for.unwrap_or_default(), port));
     !seen.is_empty()
 }
 
-async fn talk(stream: DuplexStream, pieces: impl Iterator<Item = &[u8]>, pause: Duration) {
+async fn send_slowly(stream: DuplexStream, pieces: impl Iterator<Item = &[u8]>, pause: Duration) {
     let (mut from_proxy, mut to_proxy) = split(stream);
     let write = async {
         for piece in pieces {
@@ -120,9 +123,10 @@ async fn talk(stream: DuplexStream, pieces: impl Iterator<Item = &[u8]>, pause: 
 
 /// Answers each whole request, and returns all that it was sent.
 async fn answer(mut stream: DuplexStream) -> Vec<u8> {
-    let (mut seen, mut answered) = (Vec::new(), 0);
+    let mut seen = Vec::new();
+    let mut answered = 0;
     while let Ok(1..) = stream.read_buf(&mut seen).await {
-        while let Some(length) = seen::request_length(&seen[answered..]) {
+        while let Some(length) = received::request_length(&seen[answered..]) {
             answered += length;
             let _ = stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await;
         }

@@ -1,22 +1,21 @@
-//! Code for a context, and what comes of it.
+//! Code for a context, and its output.
 
 use std::ffi::OsStr;
 use std::time::Duration;
 
 use spacelet_error::Result;
-use spacelet_protocol::service::{self as protocol, Call, CellFate, Entry};
+use spacelet_protocol::service::{self as protocol, JournalEntry, Request};
 
-use super::assembly::Assembly;
+use super::bundle::BundleReader;
 use super::cell_event::{CellEvent, CellStatus};
+use super::client::Client;
 use super::command::{check_size, millis};
 use super::events::{Events, append_capped};
-use super::line::Client;
-use super::process::status;
 use super::rich::{CellError, Rich};
-use crate::sandbox::program::{check_variables, set_variable};
-use crate::sandbox::{Blocking, Mode};
+use crate::sandbox::mode::{Blocking, Mode};
+use crate::sandbox::program::{Status, check_variables, set_variable};
 
-const MOST_DISPLAYED_BYTES: usize = 64 << 20;
+const MAX_DISPLAYED_BYTES: usize = 64 << 20;
 
 /// Up to 512 KiB of code for a [`Context`](crate::Context). A string converts to one.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -94,7 +93,7 @@ pub struct Execution<M: Mode = Blocking> {
 }
 
 impl<M: Mode> Execution<M> {
-    /// Its name in this sandbox, which is never reused, and holds in the sandbox's copies too.
+    /// Its id in this sandbox, which is never reused, and is valid in the sandbox's copies too.
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -106,7 +105,7 @@ impl<M: Mode> Execution<M> {
 
     /// Interrupts it if it runs, and cancels it if it is still queued. No other cell is touched.
     pub fn interrupt(&self) -> M::Result<'_, ()> {
-        self.client.order(Call::Stop(self.id))
+        self.client.perform(Request::Stop(self.id))
     }
 }
 
@@ -117,28 +116,32 @@ impl<M: Mode> Events<CellEvent, M> {
     }
 }
 
-pub(super) async fn collect<M: Mode>(events: Events<CellEvent, M>) -> Result<CellOutput> {
-    let (mut stdout, mut stderr, mut displays) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut number, mut value, mut error) = (None, None, None);
-    let (mut room, mut truncated) = (MOST_DISPLAYED_BYTES, false);
-    let take = |event| {
-        match event {
+pub(super) async fn collect<M: Mode>(mut events: Events<CellEvent, M>) -> Result<CellOutput> {
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
+    let mut displays = Vec::new();
+    let mut number = None;
+    let mut value = None;
+    let mut error = None;
+    let mut display_bytes_left = MAX_DISPLAYED_BYTES;
+    let mut truncated = false;
+    let status = loop {
+        match events.expect_event().await? {
             CellEvent::Began(count) => number = Some(count),
             CellEvent::Stdout(bytes) => truncated |= append_capped(&mut stdout, &bytes),
             CellEvent::Stderr(bytes) => truncated |= append_capped(&mut stderr, &bytes),
-            CellEvent::Display(rich) if rich.size() <= room => {
-                room -= rich.size();
+            CellEvent::Display(rich) if rich.size() <= display_bytes_left => {
+                display_bytes_left -= rich.size();
                 displays.push(rich);
             }
             CellEvent::Value(rich) => value = Some(rich),
             CellEvent::Error(raised) => error = Some(raised),
             CellEvent::Display(_) | CellEvent::Missed => truncated = true,
-            CellEvent::Ended(status) => return Some(status),
+            CellEvent::Ended(status) => break status,
         }
-        None
     };
     Ok(CellOutput {
-        status: events.gather(take).await?,
+        status,
         number,
         stdout: String::from_utf8_lossy(&stdout).into_owned(),
         stderr: String::from_utf8_lossy(&stderr).into_owned(),
@@ -149,21 +152,23 @@ pub(super) async fn collect<M: Mode>(events: Events<CellEvent, M>) -> Result<Cel
     })
 }
 
-pub(super) fn decode(entry: Entry, assembly: &mut Assembly) -> Option<CellEvent> {
+pub(super) fn decode(entry: JournalEntry, bundles: &mut BundleReader) -> Option<CellEvent> {
     match entry {
-        Entry::Began(number) => Some(CellEvent::Began(number)),
-        Entry::Stdout(bytes) => Some(CellEvent::Stdout(bytes.into_vec())),
-        Entry::Stderr(bytes) => Some(CellEvent::Stderr(bytes.into_vec())),
-        Entry::Bundle(bundle, length) => assembly.begin(bundle, length),
-        Entry::Piece(bytes) => assembly.add(&bytes),
-        Entry::Missed => Some(CellEvent::Missed),
-        Entry::Finished(fate) => Some(CellEvent::Ended(match fate {
-            CellFate::Succeeded => CellStatus::Succeeded,
-            CellFate::Failed => CellStatus::Failed,
-            CellFate::Interrupted => CellStatus::Interrupted,
-            CellFate::TimedOut => CellStatus::TimedOut,
-            CellFate::Died(fate) => CellStatus::InterpreterDied(status(fate)),
+        JournalEntry::Began(number) => Some(CellEvent::Began(number)),
+        JournalEntry::Stdout(bytes) => Some(CellEvent::Stdout(bytes.into_vec())),
+        JournalEntry::Stderr(bytes) => Some(CellEvent::Stderr(bytes.into_vec())),
+        JournalEntry::Bundle(bundle, length) => bundles.begin(bundle, length),
+        JournalEntry::BundleData(bytes) => bundles.add(&bytes),
+        JournalEntry::Missed => Some(CellEvent::Missed),
+        JournalEntry::Finished(status) => Some(CellEvent::Ended(match status {
+            protocol::CellStatus::Succeeded => CellStatus::Succeeded,
+            protocol::CellStatus::Failed => CellStatus::Failed,
+            protocol::CellStatus::Interrupted => CellStatus::Interrupted,
+            protocol::CellStatus::TimedOut => CellStatus::TimedOut,
+            protocol::CellStatus::Died(status) => {
+                CellStatus::InterpreterDied(Status::from_protocol(status))
+            }
         })),
-        Entry::Exited(_) | Entry::Changed(..) => None,
+        JournalEntry::Exited(_) | JournalEntry::Changed(..) => None,
     }
 }

@@ -1,7 +1,7 @@
 //! What a cell does, and how it ends.
 
 use super::rich::{CellError, Rich};
-use crate::sandbox::Status;
+use crate::sandbox::program::Status;
 
 /// Something that a cell did.
 #[derive(Debug, Clone, PartialEq, Eq)]

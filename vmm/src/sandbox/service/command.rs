@@ -7,26 +7,28 @@ use std::time::Duration;
 
 use spacelet_error::{Error, Result};
 use spacelet_protocol::Bytes;
-use spacelet_protocol::service::{Size, Spawn, Surroundings};
+use spacelet_protocol::service::{Environment, Spawn, TerminalSize};
 
-use crate::sandbox::program::{bytes, check_argument, check_variables, set_variable};
+use crate::sandbox::program::{
+    check_argument, check_arguments, check_variables, set_variable, to_bytes,
+};
 
-/// Well within a message, so that the guest can repeat it in a list.
-const MOST_BYTES: usize = 512 << 10;
+/// Well within a frame, so that the guest can repeat a command in its list of processes.
+const MAX_REQUEST_BYTES: usize = 512 << 10;
 
 /// A program to [spawn](crate::Sandbox::spawn). By default it runs as the template's account in its
 /// working folder, with no input and no deadline.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[must_use]
-pub struct Command(Spawn);
+pub struct Command(pub(super) Spawn);
 
 impl Command {
     /// Runs `program`, which is a path or a name to find in `PATH`.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         Self(Spawn {
-            program: bytes(program),
+            program: to_bytes(program),
             args: Vec::new(),
-            surroundings: default_surroundings(),
+            environment: Environment::default(),
             has_input: false,
             terminal: None,
             timeout_millis: None,
@@ -41,25 +43,26 @@ impl Command {
 
     /// Adds arguments.
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.0.args.extend(args.into_iter().map(bytes));
+        self.0.args.extend(args.into_iter().map(to_bytes));
         self
     }
 
     /// Sets a variable.
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-        set_variable(&mut self.0.surroundings.env, name, value);
+        set_variable(&mut self.0.environment.env, name, value);
         self
     }
 
     /// Runs it as this account of the guest, such as `root`.
     pub fn user(mut self, name: impl Into<String>) -> Self {
-        self.0.surroundings.user = name.into();
+        self.0.environment.user = name.into();
         self
     }
 
-    /// Sets the working folder. A relative path starts at the template's, or at another account's home.
+    /// Sets the working folder. A relative path starts at the template's, or at another account's
+    /// home.
     pub fn folder(mut self, path: impl AsRef<Path>) -> Self {
-        self.0.surroundings.folder = bytes(path.as_ref());
+        self.0.environment.folder = to_bytes(path.as_ref());
         self
     }
 
@@ -71,7 +74,7 @@ impl Command {
 
     /// Gives it a terminal in place of pipes. All its output then counts as standard output.
     pub fn terminal(mut self, columns: u16, rows: u16) -> Self {
-        self.0.terminal = Some(Size { columns, rows });
+        self.0.terminal = Some(TerminalSize { columns, rows });
         self
     }
 
@@ -81,46 +84,38 @@ impl Command {
         self
     }
 
-    /// Attaches a note, by which to know it in [`Sandbox::processes`](crate::Sandbox::processes).
+    /// Attaches a note, by which to recognize it in
+    /// [`Sandbox::processes`](crate::Sandbox::processes).
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.0.label = Some(label.into());
         self
     }
 
     pub(super) fn request(&self) -> Result<Spawn> {
-        let Spawn { program, args, .. } = &self.0;
-        check_argument("the program's path", program)?;
-        (args.iter()).try_for_each(|arg| check_argument("an argument", arg))?;
-        check_surroundings(&self.0.surroundings)?;
+        check_argument("the program's path", &self.0.program)?;
+        check_arguments(&self.0.args)?;
+        check_environment(&self.0.environment)?;
         check_size("the command", &self.0)?;
         Ok(self.0.clone())
     }
 }
 
-pub(super) fn default_surroundings() -> Surroundings {
-    Surroundings {
-        user: String::new(),
-        folder: Bytes::new(),
-        env: Vec::new(),
-    }
+pub(super) fn check_environment(environment: &Environment) -> Result<()> {
+    checked_path(OsStr::from_bytes(&environment.folder))?;
+    check_variables(&environment.env)?;
+    check_size("the environment", environment)
 }
 
-pub(super) fn check_surroundings(surroundings: &Surroundings) -> Result<()> {
-    check_path(&surroundings.folder)?;
-    check_variables(&surroundings.env)?;
-    check_size("the environment", surroundings)
-}
-
-pub(super) fn check_path(path: &[u8]) -> Result<()> {
-    match path.contains(&0) {
-        true => Err(Error::invalid("a path", "holds a NUL byte")),
-        false => Ok(()),
+pub(super) fn checked_path(path: impl AsRef<OsStr>) -> Result<Bytes> {
+    if path.as_ref().as_bytes().contains(&0) {
+        return Err(Error::invalid("a path", "holds a NUL byte"));
     }
+    Ok(to_bytes(path))
 }
 
 pub(super) fn check_size(what: &str, message: &impl serde::Serialize) -> Result<()> {
     match postcard::experimental::serialized_size(message) {
-        Ok(..=MOST_BYTES) => Ok(()),
+        Ok(..=MAX_REQUEST_BYTES) => Ok(()),
         _ => Err(Error::invalid(
             what,
             "is over 512 KiB; put some of it in a file",
@@ -133,6 +128,6 @@ pub(super) fn millis(time: Duration) -> u64 {
 }
 
 /// The guest's bytes as an `OsString` or a `PathBuf`.
-pub(super) fn os<T: for<'a> From<&'a OsStr>>(bytes: &[u8]) -> T {
+pub(super) fn from_bytes<T: for<'a> From<&'a OsStr>>(bytes: &[u8]) -> T {
     OsStr::from_bytes(bytes).into()
 }

@@ -1,21 +1,23 @@
-//! Reads a journal.
+//! Reads the journal of a process, a cell or a watch, as events.
 
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
-use spacelet_error::Result;
-use spacelet_protocol::service::{Answer, Call, Entry};
+use spacelet_error::{Error, Result};
+use spacelet_protocol::service::{JournalEntry, Request, Response};
 
-use super::assembly::Assembly;
-use super::line::{Client, Line, unless};
-use crate::sandbox::channel::PATIENCE;
-use crate::sandbox::{Blocking, Mode};
+use super::bundle::BundleReader;
+use super::client::Client;
+use crate::sandbox::call::ServiceCall;
+use crate::sandbox::guest::Fault;
+use crate::sandbox::mode::{Blocking, Mode};
+use crate::sandbox::timeouts::GUEST_TIMEOUT;
 
 /// How much of each output stream is collected.
-const MOST_COLLECTED: usize = 16 << 20;
+const MAX_COLLECTED_BYTES: usize = 16 << 20;
 
 /// Turns an entry into an event, unless it is only a part of one.
-pub(super) type Decode<E> = fn(Entry, &mut Assembly) -> Option<E>;
+pub(super) type Decode<E> = fn(JournalEntry, &mut BundleReader) -> Option<E>;
 
 /// What a process, a cell or a watch has done and goes on to do. When blocking, it is an iterator.
 ///
@@ -25,36 +27,51 @@ pub(super) type Decode<E> = fn(Entry, &mut Assembly) -> Option<E>;
 #[derive(Debug)]
 pub struct Events<E, M: Mode = Blocking> {
     /// `None` after the last event or an error.
-    line: Option<Line>,
+    call: Option<ServiceCall>,
     decode: Decode<E>,
-    assembly: Assembly,
-    /// How many entries have been read, and how many had been at the last event.
+    bundles: BundleReader,
+    /// How many entries have been read.
     entries: u64,
+    /// How many entries had been read at the last event.
     position: u64,
+    /// The journal had dropped entries before the first that was read, and no event has said so
+    /// yet.
     has_missed: bool,
-    /// When a guest that keeps its word ends the source.
+    /// When the guest should end the process or the cell.
     due_at: Option<Instant>,
-    /// How much longer it is waited for after that. A slow reader's time isn't the guest's.
+    /// How much longer the host waits after `due_at`. Only time spent waiting for the guest counts.
     grace: Duration,
     mode: PhantomData<M>,
 }
 
 impl<E: Send, M: Mode> Events<E, M> {
-    /// Takes over a stream that is about to relay a journal from `position`.
-    pub(super) async fn new(mut line: Line, position: u64, decode: Decode<E>) -> Result<Self> {
-        let Answer::Position(entries) = line.receive().await? else {
-            return Err(line.out_of_turn());
-        };
-        line.patience.each = None;
+    /// Takes over a stream that is about to relay a journal from `position`. If the guest was given
+    /// a timeout, the host enforces that too.
+    pub(super) async fn new(
+        call: ServiceCall,
+        position: u64,
+        decode: Decode<E>,
+        timeout_millis: Option<u64>,
+    ) -> Result<Self> {
+        let entries = call
+            .receive_as(|response| match response {
+                Response::Position(entries) => Some(entries),
+                _ => None,
+            })
+            .await?;
         Ok(Self {
-            line: Some(line),
+            call: Some(call),
             decode,
-            assembly: Assembly::default(),
+            bundles: BundleReader::default(),
             entries,
             position,
             has_missed: entries > position,
-            due_at: None,
-            grace: PATIENCE,
+            // Tokio's timers overflow a little before `Instant` does.
+            due_at: timeout_millis
+                .map(Duration::from_millis)
+                .filter(|timeout| timeout.as_secs() < u32::MAX.into())
+                .map(|timeout| Instant::now() + timeout),
+            grace: GUEST_TIMEOUT,
             mode: PhantomData,
         })
     }
@@ -68,17 +85,9 @@ impl<E: Send, M: Mode> Events<E, M> {
     where
         E: 'a,
     {
-        M::drive(async move {
-            let line = client.open(&Call::Follow { id, position }).await?;
-            Self::new(line, position, decode).await
+        client.call(Ok(Request::Follow { id, position }), move |call| {
+            Self::new(call, position, decode, None)
         })
-    }
-
-    pub(super) fn expecting_end_in(mut self, timeout: Option<Duration>) -> Self {
-        // Tokio's timers overflow a little before `Instant` does.
-        let time = timeout.filter(|time| time.as_secs() < u32::MAX.into());
-        self.due_at = time.map(|time| Instant::now() + time);
-        self
     }
 
     /// Waits for the next event. `None` comes after the last. Dropping the future loses none.
@@ -87,30 +96,25 @@ impl<E: Send, M: Mode> Events<E, M> {
     }
 
     /// Where to follow the journal from, to get just the events after those received so far.
-    /// It holds in any process, and for copies of the sandbox.
+    /// It is valid in any process, and for copies of the sandbox.
     pub fn position(&self) -> u64 {
         self.position
     }
 
-    /// Passes `take` each event that is left. It returns the outcome at the last one.
-    pub(super) async fn gather<T>(mut self, mut take: impl FnMut(E) -> Option<T>) -> Result<T> {
-        while let Some(event) = self.next_event().await? {
-            if let Some(outcome) = take(event) {
-                return Ok(outcome);
-            }
-        }
-        Err(crate::Error::invalid(
-            "the last event",
-            "has been received already",
-        ))
+    /// The next event, for a caller who has yet to see the last.
+    pub(super) async fn expect_event(&mut self) -> Result<E> {
+        self.next_event()
+            .await?
+            .ok_or_else(|| Error::invalid("the last event", "has been received already"))
     }
 
-    /// All the events of a journal that the guest sends without waiting, and the position after.
-    pub(super) async fn backlog(mut self) -> Result<(Vec<E>, u64)> {
+    /// All the events of a journal that the guest sends without waiting, and the position after
+    /// them.
+    pub(super) async fn collect_available(mut self) -> Result<(Vec<E>, u64)> {
         let mut events = Vec::new();
-        self.due_at = Some(Instant::now());
-        while (self.line.as_ref())
-            .is_some_and(|line| line.received + events.len() * size_of::<E>() <= MOST_COLLECTED)
+        while let Some(call) = &self.call
+            && call.connection.bytes_received() + events.len() * size_of::<E>()
+                <= MAX_COLLECTED_BYTES
         {
             events.extend(self.next_event().await?);
         }
@@ -119,52 +123,52 @@ impl<E: Send, M: Mode> Events<E, M> {
 
     async fn next_event(&mut self) -> Result<Option<E>> {
         loop {
-            let entry = match std::mem::take(&mut self.has_missed) {
-                true => Ok(Some(Entry::Missed)),
-                false => self.read_entry().await,
+            let entry = if std::mem::take(&mut self.has_missed) {
+                Ok(Some(JournalEntry::Missed))
+            } else {
+                self.read_entry().await
             };
             let Ok(Some(entry)) = entry else {
-                self.line = None;
+                self.call = None;
                 return entry.map(|_| None);
             };
-            if let Some(event) = (self.decode)(entry, &mut self.assembly) {
+            if let Some(event) = (self.decode)(entry, &mut self.bundles) {
                 self.position = self.entries;
                 return Ok(Some(event));
             }
         }
     }
 
-    async fn read_entry(&mut self) -> Result<Option<Entry>> {
-        let Some(line) = &mut self.line else {
+    async fn read_entry(&mut self) -> Result<Option<JournalEntry>> {
+        let Some(call) = &self.call else {
             return Ok(None);
         };
-        let answer = loop {
+        let response = loop {
             let now = Instant::now();
-            let is_due = self.due_at.is_some_and(|at| at <= now);
+            let is_due = self.due_at.is_some_and(|due_at| due_at <= now);
             if is_due && self.grace.is_zero() {
-                return Err(line.give_up());
+                return Err(call.end_guest(Fault::TimedOut).await);
             }
-            let alarm = if is_due {
+            let deadline = if is_due {
                 Some(now + self.grace)
             } else {
                 self.due_at
             };
-            let alarm = alarm.map(|at| line.sleep_until(at));
-            let answer = unless(alarm, async { Ok(line.receive().await) }).await;
+            let response = call.receive_until(deadline).await?;
             if is_due {
                 self.grace = self.grace.saturating_sub(now.elapsed());
             }
-            if let Ok(answer) = answer {
-                break answer?;
+            if let Some(response) = response {
+                break response;
             }
         };
-        match answer {
-            Answer::Entry(entry) => {
+        match response {
+            Response::Entry(entry) => {
                 self.entries = self.entries.saturating_add(1);
                 Ok(Some(entry))
             }
-            Answer::Done => Ok(None),
-            _ => Err(line.out_of_turn()),
+            Response::Done => Ok(None),
+            _ => Err(call.end_guest(Fault::UNEXPECTED_MESSAGE).await),
         }
     }
 }
@@ -179,7 +183,7 @@ impl<E: Send> Iterator for Events<E> {
 
 /// Adds as much of `bytes` as the limit allows. Returns whether some was left out.
 pub(super) fn append_capped(collected: &mut Vec<u8>, bytes: &[u8]) -> bool {
-    let room = MOST_COLLECTED - collected.len();
+    let room = MAX_COLLECTED_BYTES - collected.len();
     collected.extend(&bytes[..room.min(bytes.len())]);
     bytes.len() > room
 }

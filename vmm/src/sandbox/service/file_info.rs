@@ -3,13 +3,11 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use spacelet_error::Result;
-use spacelet_protocol::service::Answer;
+use spacelet_protocol::service::Response;
 
-use super::command::os;
-use super::line::Line;
+use super::command::from_bytes;
 
-/// The particulars of a file, a folder or the like. They are the guest's own word.
+/// The metadata of a file, a folder or the like, as the untrusted guest reports it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FileInfo {
@@ -43,35 +41,35 @@ pub enum FileKind {
     Other,
 }
 
-impl Line {
-    pub(super) async fn file(&mut self) -> Result<FileInfo> {
-        describe(self.receive().await?).ok_or_else(|| self.out_of_turn())
+impl FileInfo {
+    pub(super) fn from_response(response: Response) -> Option<Self> {
+        let Response::File(stat) = response else {
+            return None;
+        };
+        Some(Self {
+            path: from_bytes(&stat.path),
+            kind: match stat.mode & libc::S_IFMT {
+                libc::S_IFREG => FileKind::File,
+                libc::S_IFDIR => FileKind::Folder,
+                libc::S_IFLNK => FileKind::Link(from_bytes(&stat.link.unwrap_or_default())),
+                _ => FileKind::Other,
+            },
+            size: stat.size,
+            mode: stat.mode & 0o7777,
+            owner: stat.owner,
+            group: stat.group,
+            modified: system_time(stat.modified).unwrap_or(SystemTime::UNIX_EPOCH),
+        })
     }
 }
 
-pub(super) fn describe(answer: Answer) -> Option<FileInfo> {
-    let Answer::File(stat) = answer else {
-        return None;
-    };
-    let (seconds, nanos) = stat.modified;
+/// `None` if the time is out of range.
+fn system_time((seconds, nanos): (i64, u32)) -> Option<SystemTime> {
     let distance = Duration::from_secs(seconds.unsigned_abs());
-    let modified = match seconds {
-        0.. => SystemTime::UNIX_EPOCH.checked_add(distance),
-        _ => SystemTime::UNIX_EPOCH.checked_sub(distance),
+    let whole_seconds = if seconds >= 0 {
+        SystemTime::UNIX_EPOCH.checked_add(distance)
+    } else {
+        SystemTime::UNIX_EPOCH.checked_sub(distance)
     };
-    let modified = modified.and_then(|time| time.checked_add(Duration::from_nanos(nanos.into())));
-    Some(FileInfo {
-        path: os(&stat.path),
-        kind: match (stat.mode & libc::S_IFMT, stat.link) {
-            (libc::S_IFREG, _) => FileKind::File,
-            (libc::S_IFDIR, _) => FileKind::Folder,
-            (libc::S_IFLNK, target) => FileKind::Link(os(&target.unwrap_or_default())),
-            _ => FileKind::Other,
-        },
-        size: stat.size,
-        mode: stat.mode & 0o7777,
-        owner: stat.owner,
-        group: stat.group,
-        modified: modified.unwrap_or(SystemTime::UNIX_EPOCH),
-    })
+    whole_seconds?.checked_add(Duration::from_nanos(nanos.into()))
 }

@@ -1,26 +1,29 @@
 //! A sandbox's files.
 
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use spacelet_error::{Error, Result};
 use spacelet_protocol::Bytes;
-use spacelet_protocol::service::{Action, Answer, Call};
+use spacelet_protocol::service::{FileAction, Request, Response};
 
-use super::command::{check_path, os};
-use super::file_info::{FileInfo, describe};
-use super::line::{Client, Line};
-use super::transfer::{FileReader, FileWriter};
-use crate::sandbox::program::bytes;
-use crate::sandbox::{Blocking, Mode, Sandbox};
+use super::client::{Client, receive_done, receive_list};
+use super::command::{checked_path, from_bytes};
+use super::file_info::FileInfo;
+use super::file_io::{FileReader, FileWriter};
+use super::version1;
+use crate::sandbox::call::ServiceCall;
+use crate::sandbox::handle::Sandbox;
+use crate::sandbox::mode::{Blocking, Mode};
+use crate::sandbox::program::to_bytes;
 
-const MOST_READ_AT_ONCE: u64 = 256 << 20;
+const MAX_READ_BYTES: u64 = 256 << 20;
 /// A large tree takes long, and the guest says nothing until it is gone.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(600);
+const REMOVE_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// A sandbox's files, as one of its accounts sees them. A relative path starts at that one's home.
+/// A sandbox's files, as one of its accounts sees them. A relative path starts at that account's
+/// home.
 ///
 /// What the guest refuses is an [`Error::Guest`] with the usual kind, such as `NotFound`.
 #[derive(Debug, Clone)]
@@ -30,7 +33,8 @@ pub struct Files<M: Mode = Blocking> {
 }
 
 impl<M: Mode> Sandbox<M> {
-    /// Its files, with the rights of the template's account. Relative paths start at its working folder.
+    /// Its files, with the rights of the template's account. Relative paths start at its working
+    /// folder.
     pub fn files(&self) -> Files<M> {
         Files {
             client: self.client(),
@@ -49,27 +53,24 @@ impl<M: Mode> Files<M> {
 
     /// Reads a whole file of up to 256 MiB, within ten minutes.
     pub fn read(&self, path: impl AsRef<Path>) -> M::Result<'static, Vec<u8>> {
-        let line = self.call(&path, Action::Read);
-        let (path, limit) = (path.as_ref().to_owned(), MOST_READ_AT_ONCE);
-        M::drive(async move {
-            let mut line = line.await?;
-            line.patience.limit_all(Instant::now());
-            let mut reader = FileReader::<M>::new(line).await?;
+        let owned_path = path.as_ref().to_owned();
+        self.call(path, FileAction::Read, |mut call| async move {
+            call.timeouts.limit_total(Instant::now());
+            let mut reader = FileReader::<M>::new(call).await?;
             let mut contents = Vec::new();
-            while reader.info().size.max(contents.len() as u64) <= limit {
+            while reader.info().size.max(contents.len() as u64) <= MAX_READ_BYTES {
                 match reader.next_chunk().await? {
                     Some(chunk) => contents.extend(chunk),
                     None => return Ok(contents),
                 }
             }
-            Err(Error::too_many_bytes(path, limit))
+            Err(Error::too_many_bytes(owned_path, MAX_READ_BYTES))
         })
     }
 
     /// Starts to read a plain file of any size.
     pub fn open(&self, path: impl AsRef<Path>) -> M::Result<'static, FileReader<M>> {
-        let line = self.call(&path, Action::Read);
-        M::drive(async { FileReader::new(line.await?).await })
+        self.call(path, FileAction::Read, FileReader::new)
     }
 
     /// Starts to read a plain file at `offset`. Nothing comes if the file ends before that.
@@ -78,17 +79,11 @@ impl<M: Mode> Files<M> {
         path: impl AsRef<Path>,
         offset: u64,
     ) -> M::Result<'static, FileReader<M>> {
-        let from_offset = self.call(&path, Action::ReadFrom(offset));
-        let from_start = self.call(&path, Action::Read);
-        M::drive(async move {
-            match FileReader::new(from_offset.await?).await {
-                // The guest-init in a save of protocol version 1 can't seek.
-                Err(Error::Guest {
-                    kind: ErrorKind::Unsupported,
-                    ..
-                }) => FileReader::new(from_start.await?).await?.skip(offset).await,
-                opened => opened,
-            }
+        let from_start = self
+            .client
+            .open(self.request(path.as_ref(), FileAction::Read));
+        self.call(path, FileAction::ReadFrom(offset), move |call| async move {
+            version1::or_skip_to(FileReader::new(call).await, from_start, offset).await
         })
     }
 
@@ -98,19 +93,17 @@ impl<M: Mode> Files<M> {
         path: impl AsRef<Path>,
         contents: impl AsRef<[u8]> + Send + 'a,
     ) -> M::Result<'a, FileInfo> {
-        let line = self.call(&path, Action::Write);
-        M::drive(async move {
-            let mut writer = FileWriter::<M>::new(line.await?).await?;
+        self.call(path, FileAction::Write, |call| async move {
+            let mut writer = FileWriter::<M>::new(call).await?;
             writer.send_all(contents.as_ref()).await?;
-            writer.publish().await
+            writer.commit().await
         })
     }
 
     /// Starts to write a file, and makes its parent folders. It appears, or replaces the old one
     /// and takes its mode, only once it is [finished](FileWriter::finish). Links are followed.
     pub fn create(&self, path: impl AsRef<Path>) -> M::Result<'static, FileWriter<M>> {
-        let line = self.call(&path, Action::Write);
-        M::drive(async { FileWriter::new(line.await?).await })
+        self.call(path, FileAction::Write, FileWriter::new)
     }
 
     /// Makes `folder`, and starts to unpack there the tar archive that you append. Each file
@@ -118,24 +111,20 @@ impl<M: Mode> Files<M> {
     ///
     /// A sandbox that an older release started refuses this as `Unsupported`.
     pub fn unpack(&self, folder: impl AsRef<Path>) -> M::Result<'static, FileWriter<M>> {
-        let line = self.call(&folder, Action::Unpack);
-        M::drive(async { FileWriter::new(line.await?).await })
+        self.call(folder, FileAction::Unpack, FileWriter::new)
     }
 
     /// Describes what is at `path`, without following a link there.
     pub fn stat(&self, path: impl AsRef<Path>) -> M::Result<'static, FileInfo> {
-        let line = self.call(&path, Action::Stat);
-        M::drive(async { line.await?.file().await })
+        self.call(path, FileAction::Stat, |call| async move {
+            call.receive_as(FileInfo::from_response).await
+        })
     }
 
     /// Describes each entry of a folder, sorted by name.
     pub fn list(&self, folder: impl AsRef<Path>) -> M::Result<'static, Vec<FileInfo>> {
-        let (client, call) = (
-            self.client.clone(),
-            self.request(folder.as_ref(), Action::List),
-        );
-        M::drive(async move {
-            let mut entries = client.list(&call?, describe).await?;
+        self.call(folder, FileAction::List, |call| async {
+            let mut entries = receive_list(call, FileInfo::from_response).await?;
             entries.sort_unstable_by(|one, other| one.path.cmp(&other.path));
             Ok(entries)
         })
@@ -143,8 +132,7 @@ impl<M: Mode> Files<M> {
 
     /// Makes a folder and its parents. Returns false if it was there already.
     pub fn make_folder(&self, path: impl AsRef<Path>) -> M::Result<'static, bool> {
-        let line = self.call(&path, Action::MakeFolder);
-        M::drive(async { Ok(line.await?.receive().await? != Answer::Done) })
+        self.call(path, FileAction::MakeFolder, receive_is_new)
     }
 
     /// As [`make_folder`](Self::make_folder), but gives each new folder to the account `owner` and
@@ -156,8 +144,11 @@ impl<M: Mode> Files<M> {
         path: impl AsRef<Path>,
         owner: impl Into<String>,
     ) -> M::Result<'static, bool> {
-        let line = self.call(&path, Action::MakeFolderFor(owner.into()));
-        M::drive(async { Ok(line.await?.receive().await? != Answer::Done) })
+        self.call(
+            path,
+            FileAction::MakeFolderFor(owner.into()),
+            receive_is_new,
+        )
     }
 
     /// Gives a file or a folder to the account `owner` and its primary group. An empty name means
@@ -169,8 +160,7 @@ impl<M: Mode> Files<M> {
         path: impl AsRef<Path>,
         owner: impl Into<String>,
     ) -> M::Result<'static, ()> {
-        let line = self.call(&path, Action::SetOwner(owner.into()));
-        M::drive(async { line.await?.done().await })
+        self.call(path, FileAction::SetOwner(owner.into()), receive_done)
     }
 
     /// Reads the extended attributes whose names start with `prefix`, each as its full name and its
@@ -182,22 +172,14 @@ impl<M: Mode> Files<M> {
         path: impl AsRef<Path>,
         prefix: impl AsRef<OsStr>,
     ) -> M::Result<'static, Vec<(OsString, Vec<u8>)>> {
-        let prefix = bytes(prefix);
-        let line = self.call(&path, Action::GetXattrs { prefix });
-        M::drive(async {
-            let mut line = line.await?;
-            let Answer::Xattrs(xattrs) = line.receive().await? else {
-                return Err(line.out_of_turn());
-            };
-            Ok(xattrs
-                .into_iter()
-                .map(|(name, value)| (os(&name), value.into_vec()))
-                .collect())
+        let prefix = to_bytes(prefix);
+        self.call(path, FileAction::GetXattrs { prefix }, |call| async move {
+            call.receive_as(xattrs_from_response).await
         })
     }
 
-    /// Sets extended attributes, each a full name and a value, in order and up to the first failure.
-    /// The file keeps its other attributes. A link is followed.
+    /// Sets extended attributes, each a full name and a value, in order and up to the first
+    /// failure. The file keeps its other attributes. A link is followed.
     ///
     /// A sandbox that an older release started refuses this as `Unsupported`.
     pub fn set_xattrs(
@@ -207,51 +189,72 @@ impl<M: Mode> Files<M> {
     ) -> M::Result<'static, ()> {
         let xattrs = xattrs
             .into_iter()
-            .map(|(name, value)| (bytes(name), Bytes::from(value.as_ref())))
+            .map(|(name, value)| (to_bytes(name), Bytes::from(value.as_ref())))
             .collect();
-        let line = self.call(&path, Action::SetXattrs(xattrs));
-        M::drive(async { line.await?.done().await })
+        self.call(path, FileAction::SetXattrs(xattrs), receive_done)
     }
 
     /// Moves a file or a folder within its file system, and makes the new parent folders. A file
     /// at `to` is replaced.
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> M::Result<'static, ()> {
-        let rename = |to| self.call(&from, Action::Rename(to));
-        let line = named(from.as_ref()).and(named(to.as_ref())).map(rename);
-        M::drive(async { line?.await?.done().await })
+        let request = named_path(from.as_ref())
+            .and(named_path(to.as_ref()))
+            .and_then(|to| self.request(from.as_ref(), FileAction::Rename(to)));
+        self.client.call(request, receive_done)
     }
 
     /// Removes a file, a link, or a folder with all that it holds.
     pub fn remove(&self, path: impl AsRef<Path>) -> M::Result<'static, ()> {
-        let line = named(path.as_ref()).map(|_| self.call(&path, Action::Remove));
-        M::drive(async {
-            let mut line = line?.await?;
-            line.patience.each = Some(REMOVAL_PATIENCE);
-            line.done().await
+        let request =
+            named_path(path.as_ref()).and_then(|_| self.request(path.as_ref(), FileAction::Remove));
+        self.client.call(request, |mut call| async move {
+            call.timeouts.per_message = Some(REMOVE_TIMEOUT);
+            call.receive_done().await
         })
     }
 
-    pub(super) fn call(
+    /// Asks for `action` on `path`, and has `finish` read the responses.
+    pub(super) fn call<'a, T: 'a, F: Future<Output = Result<T>> + Send + 'a>(
         &self,
-        path: &dyn AsRef<Path>,
-        action: Action,
-    ) -> impl Future<Output = Result<Line>> + use<M> {
-        let (client, call) = (self.client.clone(), self.request(path.as_ref(), action));
-        async move { client.open(&call?).await }
+        path: impl AsRef<Path>,
+        action: FileAction,
+        finish: impl FnOnce(ServiceCall) -> F + Send + 'a,
+    ) -> M::Result<'a, T> {
+        self.client
+            .call(self.request(path.as_ref(), action), finish)
     }
 
-    fn request(&self, path: &Path, action: Action) -> Result<Call> {
-        let (user, path) = (self.user.clone(), bytes(path));
-        check_path(&path).map(|()| Call::File { user, path, action })
+    fn request(&self, path: &Path, action: FileAction) -> Result<Request> {
+        Ok(Request::File {
+            user: self.user.clone(),
+            path: checked_path(path)?,
+            action,
+        })
     }
 }
 
-/// Keeps an empty string from standing for the whole home.
-fn named(path: &Path) -> Result<Bytes> {
+/// The guest describes a folder that it has made, and sends `Done` for a folder that existed.
+async fn receive_is_new(call: ServiceCall) -> Result<bool> {
+    Ok(call.receive().await? != Response::Done)
+}
+
+fn xattrs_from_response(response: Response) -> Option<Vec<(OsString, Vec<u8>)>> {
+    let Response::Xattrs(xattrs) = response else {
+        return None;
+    };
+    Some(
+        xattrs
+            .into_iter()
+            .map(|(name, value)| (from_bytes(&name), value.into_vec()))
+            .collect(),
+    )
+}
+
+/// Refuses a path with no final name, so that an empty string can't mean the whole home folder.
+fn named_path(path: &Path) -> Result<Bytes> {
     if path.file_name().is_none() {
         let what = format!("the path {path:?}");
         return Err(Error::invalid(what, "must end in a name"));
     }
-    let path = bytes(path);
-    check_path(&path).map(|()| path)
+    checked_path(path)
 }

@@ -1,17 +1,19 @@
-//! What the service's answers become, with no sandbox.
+//! Decodes the service's responses with no sandbox.
 
-use spacelet_protocol::service::Answer;
+use spacelet_protocol::service::Response;
 
-use super::assembly::Assembly;
-use super::{
-    CellEvent, ContextInfo, FileEvent, FileInfo, ProcessEvent, ProcessInfo, cell, context,
-    file_info, process, watch,
-};
+use super::bundle::BundleReader;
+use super::cell_event::CellEvent;
+use super::context::ContextInfo;
+use super::file_info::FileInfo;
+use super::process::{ProcessEvent, ProcessInfo};
+use super::watch::FileEvent;
+use super::{cell, process, watch};
 
-/// What each kind of caller would make of the same answers.
+/// What each kind of call would decode from the same responses.
 #[derive(Debug, Default, PartialEq)]
-#[expect(missing_docs, reason = "the types say it")]
-pub struct Readings {
+#[expect(missing_docs, reason = "each field's type describes it")]
+pub struct Decoded {
     pub cell: Vec<CellEvent>,
     pub process: Vec<ProcessEvent>,
     pub watch: Vec<FileEvent>,
@@ -20,18 +22,21 @@ pub struct Readings {
     pub contexts: Vec<ContextInfo>,
 }
 
-/// Takes `answers` as coming on one stream.
-pub fn read_answers(answers: &[Answer]) -> Readings {
-    let (mut all, assembly) = (Readings::default(), &mut Assembly::default());
-    for answer in answers {
-        if let Answer::Entry(entry) = answer {
-            all.cell.extend(cell::decode(entry.clone(), assembly));
-            all.process.extend(process::decode(entry.clone(), assembly));
-            all.watch.extend(watch::decode(entry.clone(), assembly));
+/// Decodes `responses` as if they came on one stream.
+pub fn decode_responses(responses: &[Response]) -> Decoded {
+    let mut all = Decoded::default();
+    let bundles = &mut BundleReader::default();
+    for response in responses {
+        if let Response::Entry(entry) = response {
+            all.cell.extend(cell::decode(entry.clone(), bundles));
+            all.process.extend(process::decode(entry.clone(), bundles));
+            all.watch.extend(watch::decode(entry.clone(), bundles));
         }
-        all.files.extend(file_info::describe(answer.clone()));
-        all.processes.extend(process::describe(answer.clone()));
-        all.contexts.extend(context::describe(answer.clone()));
+        all.files.extend(FileInfo::from_response(response.clone()));
+        all.processes
+            .extend(ProcessInfo::from_response(response.clone()));
+        all.contexts
+            .extend(ContextInfo::from_response(response.clone()));
     }
     all
 }

@@ -3,21 +3,21 @@
 //! Each call has a stream of its own, so none waits for another, and the host keeps no state that
 //! a copy of the sandbox would need.
 
-mod assembly;
+mod bundle;
 mod cell;
 mod cell_event;
+mod client;
 mod command;
 mod context;
 mod events;
 mod file_info;
+mod file_io;
 mod files;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-mod line;
-mod patience;
 mod process;
 mod rich;
-mod transfer;
+mod version1;
 mod watch;
 
 pub use self::cell::{Cell, CellOutput, Execution};
@@ -26,8 +26,8 @@ pub use self::command::Command;
 pub use self::context::{Context, ContextConfig, ContextInfo};
 pub use self::events::Events;
 pub use self::file_info::{FileInfo, FileKind};
+pub use self::file_io::{FileReader, FileWriter};
 pub use self::files::Files;
 pub use self::process::{Process, ProcessEvent, ProcessInfo, ProcessOutput};
 pub use self::rich::{CellError, Rich};
-pub use self::transfer::{FileReader, FileWriter};
 pub use self::watch::{FileEvent, Watch};

@@ -5,14 +5,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use spacelet_error::Result;
-use spacelet_protocol::CHUNK;
-use spacelet_protocol::service::{Answer, Call, Entry, Fate, Kind, Size};
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::service::{JournalEntry, ObjectKind, Request, Response, TerminalSize};
 
-use super::assembly::Assembly;
-use super::command::{Command, millis, os};
+use super::bundle::BundleReader;
+use super::client::{Client, receive_handle, receive_list};
+use super::command::{Command, from_bytes, millis};
 use super::events::{Events, append_capped};
-use super::line::Client;
-use crate::sandbox::{Blocking, Mode, Sandbox, Status};
+use crate::sandbox::handle::Sandbox;
+use crate::sandbox::mode::{Blocking, Mode};
+use crate::sandbox::program::Status;
 
 /// A handle on a process in a sandbox. Dropping it leaves the process running.
 #[derive(Debug, Clone)]
@@ -56,7 +58,7 @@ pub struct ProcessOutput {
 pub struct ProcessInfo {
     /// Its [id](Process::id).
     pub id: u64,
-    /// Its number in the guest.
+    /// Its pid in the guest.
     pub pid: u32,
     /// The program.
     pub program: OsString,
@@ -76,44 +78,59 @@ impl<M: Mode> Sandbox<M> {
     /// Starts a process, and follows it from its first byte of output. Drop the events if you
     /// won't read them.
     ///
-    /// What it leaves running in the background goes on, unheard, until it is
+    /// What it leaves running in the background goes on, with its output dropped, until it is
     /// [killed](Process::kill) or reaches its deadline. A sandbox holds up to 256 at a time.
     pub fn spawn(
         &self,
         command: &Command,
     ) -> M::Result<'static, (Process<M>, Events<ProcessEvent, M>)> {
-        M::drive(spawn(self.client(), command))
+        M::drive(self.start_process(command))
     }
 
     /// Runs a process to its end, and collects its output.
     pub fn execute(&self, command: &Command) -> M::Result<'static, ProcessOutput> {
-        let spawned = spawn(self.client(), command);
-        M::drive(async { collect(spawned.await?.1).await })
+        let started = self.start_process(command);
+        M::drive(async { collect(started.await?.1).await })
     }
 
     /// Finds a process by its [id](Process::id), if it runs or is among the last 1024 to end.
     pub fn process(&self, id: u64) -> M::Result<'static, Process<M>> {
-        let client = self.client();
-        M::drive(async move {
-            let pid = client.find(Kind::Process, id).await?;
-            Ok(Process { client, id, pid })
-        })
+        self.client().call_for_handle(
+            Ok(Request::Find(ObjectKind::Process, id)),
+            move |client, _, pid| Process { client, id, pid },
+        )
     }
 
     /// The processes that were [spawned](Self::spawn) and still run, oldest first.
     pub fn processes(&self) -> M::Result<'static, Vec<ProcessInfo>> {
-        let client = self.client();
-        M::drive(async move { client.list(&Call::List(Kind::Process), describe).await })
+        self.client()
+            .call(Ok(Request::List(ObjectKind::Process)), |call| {
+                receive_list(call, ProcessInfo::from_response)
+            })
+    }
+
+    fn start_process(
+        &self,
+        command: &Command,
+    ) -> impl Future<Output = Result<(Process<M>, Events<ProcessEvent, M>)>> + use<M> {
+        let timeout_millis = command.0.timeout_millis;
+        let call = self.client().open(command.request().map(Request::Spawn));
+        async move {
+            let call = call.await?;
+            let process =
+                receive_handle(&call, |client, id, pid| Process { client, id, pid }).await?;
+            Ok((process, Events::new(call, 0, decode, timeout_millis).await?))
+        }
     }
 }
 
 impl<M: Mode> Process<M> {
-    /// Its name in this sandbox, which is never reused, and holds in the sandbox's copies too.
+    /// Its id in this sandbox, which is never reused, and is valid in the sandbox's copies too.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// Its number in the guest, which is also that of its group and its session.
+    /// Its pid in the guest, which is also the id of its group and its session.
     pub fn pid(&self) -> u32 {
         self.pid
     }
@@ -126,41 +143,41 @@ impl<M: Mode> Process<M> {
     /// Writes to its [input](Command::open_input) or its terminal, waiting while that is full.
     pub fn write<'a>(&'a self, bytes: &'a [u8]) -> M::Result<'a, ()> {
         M::drive(async move {
-            let mut calls = bytes
-                .chunks(CHUNK)
-                .map(|it| Call::Input(self.id, it.to_vec().into()));
-            let Some(first) = calls.next() else {
+            let mut requests = bytes
+                .chunks(MAX_CHUNK)
+                .map(|chunk| Request::Input(self.id, chunk.to_vec().into()));
+            let Some(first) = requests.next() else {
                 return Ok(());
             };
-            let mut line = self.client.open(&first).await?;
-            line.patience.each = None;
-            for call in calls {
-                line.done().await?;
-                line.send(&call).await?;
+            let mut call = self.client.open(Ok(first)).await?;
+            call.timeouts.per_message = None;
+            for request in requests {
+                call.receive_done().await?;
+                call.send(&request).await?;
             }
-            line.done().await
+            call.receive_done().await
         })
     }
 
     /// Closes its input. On a terminal this types Ctrl-D.
     pub fn close_input(&self) -> M::Result<'_, ()> {
-        self.client.order(Call::CloseInput(self.id))
+        self.client.perform(Request::CloseInput(self.id))
     }
 
     /// Resizes its terminal.
     pub fn resize(&self, columns: u16, rows: u16) -> M::Result<'_, ()> {
         self.client
-            .order(Call::Resize(self.id, Size { columns, rows }))
+            .perform(Request::Resize(self.id, TerminalSize { columns, rows }))
     }
 
     /// Sends a signal to its process group.
     pub fn signal(&self, signal: i32) -> M::Result<'_, ()> {
-        self.client.order(Call::Signal(self.id, signal))
+        self.client.perform(Request::Signal(self.id, signal))
     }
 
     /// Kills it and all that it started, and waits until they are gone. It may have ended already.
     pub fn kill(&self) -> M::Result<'_, ()> {
-        self.client.order(Call::Stop(self.id))
+        self.client.perform(Request::Stop(self.id))
     }
 
     /// Has the guest kill it and all that it started, if it still runs after `timeout`. Unlike
@@ -168,33 +185,39 @@ impl<M: Mode> Process<M> {
     ///
     /// A sandbox that an older release started refuses this as `Unsupported`.
     pub fn kill_after(&self, timeout: Duration) -> M::Result<'_, ()> {
-        self.client.order(Call::KillAfter(self.id, millis(timeout)))
+        self.client
+            .perform(Request::KillAfter(self.id, millis(timeout)))
     }
 
     /// How it ended, or `None` while it runs.
     pub fn status(&self) -> M::Result<'_, Option<Status>> {
-        M::drive(async {
-            let (id, wait) = (self.id, false);
-            let mut line = self.client.open(&Call::Ending { id, wait }).await?;
-            match line.receive().await? {
-                Answer::Entry(Entry::Exited(fate)) => Ok(Some(status(fate))),
-                Answer::Done => Ok(None),
-                _ => Err(line.out_of_turn()),
-            }
-        })
+        self.client.call(
+            Ok(Request::LastEntry {
+                id: self.id,
+                wait: false,
+            }),
+            |call| async move {
+                call.receive_as(|response| match response {
+                    Response::Done => Some(None),
+                    other => exit_status(other).map(Some),
+                })
+                .await
+            },
+        )
     }
 
     /// Waits for its end, which [`Events`] that are kept and not read can hold up.
     pub fn wait(&self) -> M::Result<'_, Status> {
-        M::drive(async {
-            let (id, wait) = (self.id, true);
-            let mut line = self.client.open(&Call::Ending { id, wait }).await?;
-            line.patience.each = None;
-            match line.receive().await? {
-                Answer::Entry(Entry::Exited(fate)) => Ok(status(fate)),
-                _ => Err(line.out_of_turn()),
-            }
-        })
+        self.client.call(
+            Ok(Request::LastEntry {
+                id: self.id,
+                wait: true,
+            }),
+            |mut call| async move {
+                call.timeouts.per_message = None;
+                call.receive_as(exit_status).await
+            },
+        )
     }
 }
 
@@ -205,77 +228,63 @@ impl<M: Mode> Events<ProcessEvent, M> {
     }
 }
 
-fn spawn<M: Mode>(
-    client: Client<M>,
-    command: &Command,
-) -> impl Future<Output = Result<(Process<M>, Events<ProcessEvent, M>)>> + use<M> {
-    let request = command.request();
-    async move {
-        let request = request?;
-        let timeout = request.timeout_millis.map(Duration::from_millis);
-        let mut line = client.open(&Call::Spawn(request)).await?;
-        let (id, pid) = line.found().await?;
-        let events = Events::new(line, 0, decode).await?;
-        Ok((
-            Process { client, id, pid },
-            events.expecting_end_in(timeout),
-        ))
+async fn collect<M: Mode>(mut events: Events<ProcessEvent, M>) -> Result<ProcessOutput> {
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
+    let mut truncated = false;
+    loop {
+        match events.expect_event().await? {
+            ProcessEvent::Stdout(bytes) => truncated |= append_capped(&mut stdout, &bytes),
+            ProcessEvent::Stderr(bytes) => truncated |= append_capped(&mut stderr, &bytes),
+            ProcessEvent::Missed => truncated = true,
+            ProcessEvent::Ended(status) => {
+                return Ok(ProcessOutput {
+                    status,
+                    stdout,
+                    stderr,
+                    truncated,
+                });
+            }
+        }
     }
 }
 
-async fn collect<M: Mode>(events: Events<ProcessEvent, M>) -> Result<ProcessOutput> {
-    let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
-    let take = |event| {
-        truncated |= match event {
-            ProcessEvent::Stdout(bytes) => append_capped(&mut stdout, &bytes),
-            ProcessEvent::Stderr(bytes) => append_capped(&mut stderr, &bytes),
-            ProcessEvent::Missed => true,
-            ProcessEvent::Ended(status) => return Some(status),
-        };
-        None
-    };
-    Ok(ProcessOutput {
-        status: events.gather(take).await?,
-        stdout,
-        stderr,
-        truncated,
-    })
-}
-
-pub(super) fn decode(entry: Entry, _: &mut Assembly) -> Option<ProcessEvent> {
+pub(super) fn decode(entry: JournalEntry, _: &mut BundleReader) -> Option<ProcessEvent> {
     match entry {
-        Entry::Stdout(bytes) => Some(ProcessEvent::Stdout(bytes.into_vec())),
-        Entry::Stderr(bytes) => Some(ProcessEvent::Stderr(bytes.into_vec())),
-        Entry::Missed => Some(ProcessEvent::Missed),
-        Entry::Exited(fate) => Some(ProcessEvent::Ended(status(fate))),
+        JournalEntry::Stdout(bytes) => Some(ProcessEvent::Stdout(bytes.into_vec())),
+        JournalEntry::Stderr(bytes) => Some(ProcessEvent::Stderr(bytes.into_vec())),
+        JournalEntry::Missed => Some(ProcessEvent::Missed),
+        JournalEntry::Exited(status) => Some(ProcessEvent::Ended(Status::from_protocol(status))),
         _ => None,
     }
 }
 
-pub(super) fn describe(answer: Answer) -> Option<ProcessInfo> {
-    let Answer::Process { id, pid, spawn } = answer else {
-        return None;
-    };
-    let variables = spawn.surroundings.env.iter();
-    Some(ProcessInfo {
-        id,
-        pid,
-        program: os(&spawn.program),
-        args: spawn.args.iter().map(|arg| os(arg)).collect(),
-        env: variables
-            .map(|(name, value)| (os(name), os(value)))
-            .collect(),
-        user: spawn.surroundings.user,
-        folder: os(&spawn.surroundings.folder),
-        label: spawn.label,
-    })
+fn exit_status(response: Response) -> Option<Status> {
+    match response {
+        Response::Entry(JournalEntry::Exited(status)) => Some(Status::from_protocol(status)),
+        _ => None,
+    }
 }
 
-pub(super) fn status(fate: Fate) -> Status {
-    match fate {
-        Fate::Code(code) => Status::Exited(code),
-        Fate::Signal(signal) => Status::Signaled(signal & 0x7f),
-        Fate::TimedOut => Status::TimedOut,
-        Fate::OutOfMemory => Status::OutOfMemory,
+impl ProcessInfo {
+    pub(super) fn from_response(response: Response) -> Option<Self> {
+        let Response::Process { id, pid, spawn } = response else {
+            return None;
+        };
+        Some(Self {
+            id,
+            pid,
+            program: from_bytes(&spawn.program),
+            args: spawn.args.iter().map(|arg| from_bytes(arg)).collect(),
+            env: spawn
+                .environment
+                .env
+                .iter()
+                .map(|(name, value)| (from_bytes(name), from_bytes(value)))
+                .collect(),
+            user: spawn.environment.user,
+            folder: from_bytes(&spawn.environment.folder),
+            label: spawn.label,
+        })
     }
 }

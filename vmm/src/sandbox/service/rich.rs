@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-const MOST_FIELDS: usize = 64;
+const MAX_FIELDS: usize = 64;
 
 /// A value in each of the forms that it offers, by media type.
 ///
-/// Untrusted code made it, so treat HTML, SVG and JavaScript as you would a stranger's.
+/// Untrusted code made it, so treat HTML, SVG and JavaScript as hostile.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Rich(BTreeMap<String, Vec<u8>>);
 
@@ -34,9 +34,10 @@ impl Rich {
         fields.sum::<usize>() + 512
     }
 
+    /// Reads the fields of a bundle. Any past the 64th are dropped.
     pub(super) fn parse(mut bytes: &[u8]) -> Option<Self> {
         let mut fields = BTreeMap::new();
-        while !bytes.is_empty() && fields.len() < MOST_FIELDS {
+        while !bytes.is_empty() && fields.len() < MAX_FIELDS {
             let header = bytes.split_off(..=bytes.iter().position(|&byte| byte == b'\n')?)?;
             let (length, name) = str::from_utf8(header).ok()?.trim_end().split_once(' ')?;
             fields.insert(name.into(), bytes.split_off(..length.parse().ok()?)?.into());

@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use spacelet_protocol::service::{Action, Call, Change, Entry, Kind};
+use spacelet_protocol::service::{FileAction, FileChange, JournalEntry, ObjectKind, Request};
 
-use super::assembly::Assembly;
-use super::command::os;
+use super::bundle::BundleReader;
+use super::client::{Client, receive_handle};
+use super::command::from_bytes;
 use super::events::Events;
 use super::files::Files;
-use super::line::Client;
-use crate::sandbox::{Blocking, Mode};
+use crate::sandbox::mode::{Blocking, Mode};
 
 /// A handle on a watch, which goes on until it is [stopped](Self::stop) or its folder is removed.
 #[derive(Debug, Clone)]
@@ -43,27 +43,23 @@ impl<M: Mode> Files<M> {
         folder: impl AsRef<Path>,
         recursive: bool,
     ) -> M::Result<'static, (Watch<M>, Events<FileEvent, M>)> {
-        let line = self.call(&folder, Action::Watch { recursive });
-        let client = self.client.clone();
-        M::drive(async {
-            let mut line = line.await?;
-            let (id, _) = line.found().await?;
-            Ok((Watch { client, id }, Events::new(line, 0, decode).await?))
+        self.call(folder, FileAction::Watch { recursive }, |call| async {
+            let watch = receive_handle(&call, |client, id, _| Watch { client, id }).await?;
+            Ok((watch, Events::new(call, 0, decode, None).await?))
         })
     }
 
     /// Finds a watch by its [id](Watch::id).
     pub fn find_watch(&self, id: u64) -> M::Result<'static, Watch<M>> {
-        let client = self.client.clone();
-        M::drive(async move {
-            client.find(Kind::Watch, id).await?;
-            Ok(Watch { client, id })
-        })
+        self.client.call_for_handle(
+            Ok(Request::Find(ObjectKind::Watch, id)),
+            move |client, _, _| Watch { client, id },
+        )
     }
 }
 
 impl<M: Mode> Watch<M> {
-    /// Its name in this sandbox, which is never reused, and holds in the sandbox's copies too.
+    /// Its id in this sandbox, which is never reused, and is valid in the sandbox's copies too.
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -76,30 +72,43 @@ impl<M: Mode> Watch<M> {
     /// The events after a position that have come so far, without waiting for more, and the
     /// position after them.
     pub fn poll(&self, position: u64) -> M::Result<'_, (Vec<FileEvent>, u64)> {
-        M::drive(async move {
-            let id = self.id;
-            let line = self.client.open(&Call::Peek { id, position }).await?;
-            Events::<_, M>::new(line, position, decode)
-                .await?
-                .backlog()
-                .await
-        })
+        self.client.call(
+            Ok(Request::Peek {
+                id: self.id,
+                position,
+            }),
+            move |call| async move {
+                // The guest must send these without waiting, so their end is due at once.
+                let events = Events::<_, M>::new(call, position, decode, Some(0)).await?;
+                events.collect_available().await
+            },
+        )
     }
 
     /// Ends it, and with that its events.
     pub fn stop(&self) -> M::Result<'_, ()> {
-        self.client.order(Call::Stop(self.id))
+        self.client.perform(Request::Stop(self.id))
     }
 }
 
-pub(super) fn decode(entry: Entry, _: &mut Assembly) -> Option<FileEvent> {
+pub(super) fn decode(entry: JournalEntry, _: &mut BundleReader) -> Option<FileEvent> {
     match entry {
-        Entry::Changed(path, Change::Created) => Some(FileEvent::Created(os(&path))),
-        Entry::Changed(path, Change::Written) => Some(FileEvent::Written(os(&path))),
-        Entry::Changed(path, Change::Removed) => Some(FileEvent::Removed(os(&path))),
-        Entry::Changed(path, Change::MovedAway) => Some(FileEvent::MovedAway(os(&path))),
-        Entry::Changed(path, Change::Attributes) => Some(FileEvent::AttributesChanged(os(&path))),
-        Entry::Missed => Some(FileEvent::Missed),
+        JournalEntry::Changed(path, FileChange::Created) => {
+            Some(FileEvent::Created(from_bytes(&path)))
+        }
+        JournalEntry::Changed(path, FileChange::Written) => {
+            Some(FileEvent::Written(from_bytes(&path)))
+        }
+        JournalEntry::Changed(path, FileChange::Removed) => {
+            Some(FileEvent::Removed(from_bytes(&path)))
+        }
+        JournalEntry::Changed(path, FileChange::MovedAway) => {
+            Some(FileEvent::MovedAway(from_bytes(&path)))
+        }
+        JournalEntry::Changed(path, FileChange::Attributes) => {
+            Some(FileEvent::AttributesChanged(from_bytes(&path)))
+        }
+        JournalEntry::Missed => Some(FileEvent::Missed),
         _ => None,
     }
 }

@@ -1,6 +1,6 @@
 //! A guest that does to a device's queues whatever its input says.
 
-mod offers;
+mod offered;
 
 use std::fs::File;
 use std::io::Write;
@@ -11,7 +11,7 @@ use spacelet_devices::{Fault, Memory, MmioDevice, Polled};
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use self::offers::Offers;
+use self::offered::OfferedBuffers;
 use crate::choices::Choices;
 use crate::guest::queue::{INDIRECT, NEXT, RINGS_LEN, SIZE, WRITE, area};
 use crate::guest::{Driver, EVENT_IDX};
@@ -22,7 +22,7 @@ const TABLES: u64 = 24 << 10;
 const ARENA: u64 = 32 << 10;
 const TABLE_ENTRIES: u16 = 8;
 /// Far more than the work that one step can cause.
-const MOST_TURNS: usize = 2000;
+const MAX_ROUNDS: usize = 2000;
 
 /// Zeroed, and so small that all of it can be compared after each step: two adjoining regions for
 /// buffers, and the rings of three queues.
@@ -59,7 +59,8 @@ pub fn memory_file(bytes: &[u8]) -> File {
 }
 
 pub fn driver<D>(build: impl FnOnce(Memory, Arc<Line>) -> D) -> Driver<D> {
-    let (memory, line) = (small_memory(), Arc::<Line>::default());
+    let memory = small_memory();
+    let line = Arc::<Line>::default();
     Driver {
         device: Arc::new(build(memory.clone(), line.clone())),
         memory,
@@ -68,9 +69,9 @@ pub fn driver<D>(build: impl FnOnce(Memory, Arc<Line>) -> D) -> Driver<D> {
     }
 }
 
-/// Plays the device's thread until it would sleep.
-pub fn settle(device: &dyn Polled) -> Result<(), Fault> {
-    for _ in 0..MOST_TURNS {
+/// Does the work of the device's thread, until that would sleep.
+pub fn run_until_idle(device: &dyn Polled) -> Result<(), Fault> {
+    for _ in 0..MAX_ROUNDS {
         if !is_ready(device) {
             return Ok(());
         }
@@ -79,37 +80,37 @@ pub fn settle(device: &dyn Polled) -> Result<(), Fault> {
     panic!("the device spins");
 }
 
-pub struct Rogue<D> {
+pub struct HostileDriver<D> {
     pub driver: Driver<D>,
     /// How many chains the device has finished on each queue, as far as that is known.
     pub finished: [usize; 3],
     /// Descriptors are used in rotation, whether or not the device is done with them.
     next_descriptor: [u16; 3],
     next_table: u64,
-    /// The guest has had the device overwrite its queues, so any write may be one that it asked for.
-    is_tangled: bool,
+    /// The guest has had the device overwrite its queues, so the writes can no longer be checked.
+    overwrites_queues: bool,
 }
 
-impl<D: MmioDevice + Polled> Rogue<D> {
+impl<D: MmioDevice + Polled> HostileDriver<D> {
     pub fn new(driver: Driver<D>, input: &mut Choices<'_>) -> Self {
-        let mut rogue = Self {
+        let mut hostile = Self {
             driver,
             finished: [0; 3],
             next_descriptor: [0; 3],
             next_table: 0,
-            is_tangled: false,
+            overwrites_queues: false,
         };
-        rogue.restart(input);
-        rogue
+        hostile.restart(input);
+        hostile
     }
 
     pub fn restart(&mut self, input: &mut Choices<'_>) {
         let features = self.driver.offered_features() & !input.pick(&[0, EVENT_IDX]);
         self.driver.start_with(features);
-        self.is_tangled = false;
+        self.overwrites_queues = false;
     }
 
-    /// Offers a valid chain, split and placed as the input says, that starts with `header`.
+    /// OfferedBuffers a valid chain, split and placed as the input says, that starts with `header`.
     pub fn offer(&mut self, queue: usize, header: &[u8], lens: [u64; 2], input: &mut Choices<'_>) {
         let mut buffers = Vec::new();
         let mut unwritten = header;
@@ -123,13 +124,13 @@ impl<D: MmioDevice + Polled> Rogue<D> {
                     at %= TABLES;
                     let len = left.min(TABLES - at);
                     let bytes = unwritten.split_off(..unwritten.len().min(len as usize));
-                    (self
-                        .driver
+                    self.driver
                         .memory
-                        .write_slice(bytes.unwrap(), GuestAddress(at)))
-                    .unwrap();
+                        .write_slice(bytes.unwrap(), GuestAddress(at))
+                        .unwrap();
                     buffers.push((at, len as u32, flags));
-                    (at, left) = ((at + len + 7).min(TABLES), left - len);
+                    at = (at + len + 7).min(TABLES);
+                    left -= len;
                 }
             }
         }
@@ -138,17 +139,23 @@ impl<D: MmioDevice + Polled> Rogue<D> {
     }
 
     fn publish(&mut self, queue: usize, buffers: &[(u64, u32, u16)], is_indirect: bool) {
-        let (ring, count) = (&mut self.driver.queues[queue], buffers.len() as u16);
+        let ring = &mut self.driver.queues[queue];
+        let count = buffers.len() as u16;
         let head = self.next_descriptor[queue];
-        let (mut table, mut first, mut taken) = (ring.descriptors, head, count);
+        let mut table = ring.descriptors;
+        let mut first = head;
+        let mut taken = count;
         if is_indirect {
-            (table, first, taken) = (TABLES + self.next_table, 0, 1);
+            table = TABLES + self.next_table;
+            first = 0;
+            taken = 1;
             self.next_table = (self.next_table + 16 * u64::from(TABLE_ENTRIES)) % (ARENA - TABLES);
             let descriptor = (table, 16 * u32::from(count), INDIRECT, 0);
             ring.describe(ring.descriptors, head, descriptor);
         }
         for (position, &(at, len, flags)) in (0..).zip(buffers) {
-            let (index, more) = (first + position, NEXT * u16::from(position + 1 < count));
+            let index = first + position;
+            let more = NEXT * u16::from(position + 1 < count);
             let descriptor = (at, len, flags | more, (index + 1) % SIZE);
             ring.describe(table, index % SIZE, descriptor);
         }
@@ -157,7 +164,7 @@ impl<D: MmioDevice + Polled> Rogue<D> {
     }
 
     /// Overwrites a recent descriptor or a word of the available ring, or offers any head.
-    pub fn vandalize(&mut self, input: &mut Choices<'_>) {
+    pub fn corrupt_queue(&mut self, input: &mut Choices<'_>) {
         let queue = input.below(self.driver.queues.len());
         let ring = &mut self.driver.queues[queue];
         let recent = (self.next_descriptor[queue] + SIZE - 1 - input.below(4) as u16) % SIZE;
@@ -172,7 +179,8 @@ impl<D: MmioDevice + Polled> Rogue<D> {
             place => {
                 let places = [0, TABLES, ARENA - 1, ring.descriptors, ring.used, u64::MAX];
                 let lens = [0, 1, 16, 32, 45, 512, ARENA, u32::MAX.into()];
-                let (at, len) = (input.mostly(&places, 8), input.mostly(&lens, 4) as u32);
+                let at = input.mostly(&places, 8);
+                let len = input.mostly(&lens, 4) as u32;
                 let next = input.mostly(&[recent.into(), u64::from(recent) + 1, 0, 1], 2);
                 let descriptor = (at, len, input.below(8) as u16, next as u16);
                 match place {
@@ -185,20 +193,20 @@ impl<D: MmioDevice + Polled> Rogue<D> {
 
     /// Notifies the device, and lets it finish.
     pub fn kick(&mut self, queue: usize) -> Result<(), Fault> {
-        self.watch(|driver| driver.try_set(VIRTIO_MMIO_QUEUE_NOTIFY, queue as u32))
+        self.run_checked(|driver| driver.try_set(VIRTIO_MMIO_QUEUE_NOTIFY, queue as u32))
     }
 
-    /// Does `step` and lets the device finish, which may write only where it was invited to.
-    pub fn watch(
+    /// Does `step` and lets the device finish, checking that it wrote only to offered buffers.
+    pub fn run_checked(
         &mut self,
         step: impl FnOnce(&mut Driver<D>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let offers = Offers::read(&self.driver.memory, &self.driver.queues);
+        let offers = OfferedBuffers::read(&self.driver.memory, &self.driver.queues);
         let before = contents(&self.driver.memory);
-        let result = step(&mut self.driver).and_then(|()| settle(&*self.driver.device));
+        let result = step(&mut self.driver).and_then(|()| run_until_idle(&*self.driver.device));
         assert!(!matches!(result, Err(Fault::Host(_))), "{result:?}");
-        self.is_tangled |= offers.is_tangled();
-        if !self.is_tangled {
+        self.overwrites_queues |= offers.overwrites_queues();
+        if !self.overwrites_queues {
             offers.check_writes(before, contents(&self.driver.memory));
             for (queue, ring) in self.driver.queues.iter().enumerate() {
                 self.finished[queue] += offers.check_used(&self.driver.memory, queue, ring);

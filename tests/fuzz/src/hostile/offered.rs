@@ -1,4 +1,4 @@
-//! What a guest has invited a device to write, found without the device's own code.
+//! The buffers that a guest has offered a device to write, found without the device's own code.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::guest::queue::{INDIRECT, NEXT, Queue, SIZE, WRITE, area};
 const USED_RING_LEN: u64 = 4 + 8 * SIZE as u64 + 2;
 
 #[derive(Default)]
-pub struct Offers {
+pub struct OfferedBuffers {
     /// For each queue: its used index, then each waiting chain's head and writable bytes.
     chains: Vec<(u16, Vec<(u16, u64)>)>,
     used_rings: Vec<Range<u64>>,
@@ -19,7 +19,7 @@ pub struct Offers {
     tables: Vec<Range<u64>>,
 }
 
-impl Offers {
+impl OfferedBuffers {
     pub fn read(memory: &Memory, queues: &[Queue]) -> Self {
         let mut offers = Self::default();
         for queue in queues {
@@ -31,12 +31,14 @@ impl Offers {
                 (head, offers.follow(memory, queue.descriptors, head))
             }));
             offers.chains.push((done, chains));
-            (offers.used_rings).push(queue.used..queue.used + USED_RING_LEN);
+            offers
+                .used_rings
+                .push(queue.used..queue.used + USED_RING_LEN);
         }
         offers
     }
 
-    /// Notes a chain's buffers as far as it leads anywhere, and returns its writable bytes.
+    /// Records a chain's buffers up to its first bad link, and returns its writable bytes.
     fn follow(&mut self, memory: &Memory, mut table: u64, mut index: u16) -> u64 {
         let mut room = 0;
         for _ in 0..=SIZE {
@@ -44,11 +46,13 @@ impl Offers {
             let Ok([at, rest]) = memory.read_obj::<[u64; 2]>(GuestAddress(entry)) else {
                 break;
             };
-            let (len, flags) = (rest & 0xffff_ffff, (rest >> 32) as u16);
+            let len = rest & 0xffff_ffff;
+            let flags = (rest >> 32) as u16;
             let buffer = at..at.saturating_add(len);
             if flags & INDIRECT != 0 {
                 self.tables.push(buffer);
-                (table, index) = (at, 0);
+                table = at;
+                index = 0;
                 continue;
             }
             if flags & WRITE != 0 {
@@ -64,7 +68,7 @@ impl Offers {
     }
 
     /// Whether the device's writes could change what it reads of the queues.
-    pub fn is_tangled(&self) -> bool {
+    pub fn overwrites_queues(&self) -> bool {
         let overlap = |a: &Range<u64>, b: &Range<u64>| a.start < b.end && b.start < a.end;
         let mut all = self.writable.iter().chain(&self.tables);
         let lowest_table = self.tables.iter().map(|table| table.start).min();

@@ -1,8 +1,8 @@
-//! Judges what reached the server, as a server would read it.
+//! Checks what reached the server, as a server would read it.
 
 use httparse::{EMPTY_HEADER, Request, Status, parse_chunk_size, parse_headers};
 
-const MOST_HEADERS: usize = 128;
+const MAX_HEADERS: usize = 128;
 
 pub fn check(mut seen: &[u8], sent: &[u8], (name, port): (&str, u16)) {
     let is_web = port != 8080;
@@ -10,11 +10,11 @@ pub fn check(mut seen: &[u8], sent: &[u8], (name, port): (&str, u16)) {
     } else if let [0x14..=0x18, 3, ..] = sent {
         assert!(sent.starts_with(seen), "TLS was altered");
         // Off the web ports, it may be a database's client, or have stalled after a byte.
-        assert!(!is_web || (name == "a.test" && handshake_holds(sent, name)));
+        assert!(!is_web || (name == "a.test" && handshake_contains(sent, name)));
     } else if is_web
-        || Request::new(&mut [EMPTY_HEADER; MOST_HEADERS])
+        || Request::new(&mut [EMPTY_HEADER; MAX_HEADERS])
             .parse(seen)
-            .is_ok_and(|it| it.is_complete())
+            .is_ok_and(|status| status.is_complete())
     {
         while check_request(seen, name)
             && let Some(length) = request_length(seen)
@@ -26,23 +26,26 @@ pub fn check(mut seen: &[u8], sent: &[u8], (name, port): (&str, u16)) {
     }
 }
 
-fn handshake_holds(mut records: &[u8], name: &str) -> bool {
+fn handshake_contains(mut records: &[u8], name: &str) -> bool {
     let mut handshake = Vec::new();
     while let Some(&[_, _, _, high, low]) = records.split_off(..5) {
         let length = usize::from(u16::from_be_bytes([high, low])).min(records.len());
         handshake.extend(records.split_off(..length).unwrap());
     }
-    (handshake.windows(name.len())).any(|it| it.eq_ignore_ascii_case(name.as_bytes()))
+    handshake
+        .windows(name.len())
+        .any(|window| window.eq_ignore_ascii_case(name.as_bytes()))
 }
 
 /// Returns whether its head is whole.
 fn check_request(bytes: &[u8], name: &str) -> bool {
-    let mut headers = [EMPTY_HEADER; MOST_HEADERS];
+    let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut request = Request::new(&mut headers);
     if request.parse(bytes).expect("a malformed head").is_partial() {
         return false;
     }
-    let (method, path) = (request.method.unwrap(), request.path.unwrap());
+    let method = request.method.unwrap();
+    let path = request.path.unwrap();
     let [host] = values(&request, "host")[..] else {
         panic!("it has no single Host");
     };
@@ -65,7 +68,7 @@ fn check_request(bytes: &[u8], name: &str) -> bool {
     assert!(
         values(&request, "upgrade")
             .iter()
-            .all(|it| *it == b"websocket")
+            .all(|protocol| *protocol == b"websocket")
     );
     if name == "b.test" {
         let segments = Vec::from_iter(path.split('?').next().unwrap().split('/'));
@@ -78,7 +81,7 @@ fn check_request(bytes: &[u8], name: &str) -> bool {
 
 /// The length of the first request with its body, if all of it is there.
 pub fn request_length(bytes: &[u8]) -> Option<usize> {
-    let mut headers = [EMPTY_HEADER; MOST_HEADERS];
+    let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut request = Request::new(&mut headers);
     let mut end = whole(request.parse(bytes))?;
     if values(&request, "transfer-encoding").is_empty() {
@@ -91,7 +94,7 @@ pub fn request_length(bytes: &[u8]) -> Option<usize> {
         let (line, length) = whole(parse_chunk_size(bytes.get(end..)?))?;
         end += line;
         if length == 0 {
-            let mut trailers = [EMPTY_HEADER; MOST_HEADERS];
+            let mut trailers = [EMPTY_HEADER; MAX_HEADERS];
             return Some(end + whole(parse_headers(&bytes[end..], &mut trailers))?.0);
         }
         end = end.checked_add(length as usize)?.checked_add(2)?;
@@ -102,8 +105,8 @@ fn values<'a>(request: &Request<'_, 'a>, name: &str) -> Vec<&'a [u8]> {
     let headers = request.headers.iter();
     Vec::from_iter(
         headers
-            .filter(|it| it.name.eq_ignore_ascii_case(name))
-            .map(|it| it.value),
+            .filter(|header| header.name.eq_ignore_ascii_case(name))
+            .map(|header| header.value),
     )
 }
 

@@ -1,4 +1,5 @@
-//! One outbound connection of a guest, as the plain byte stream that the proxy wants.
+//! One outbound connection of a guest. It is chunked on the wire, and a plain byte stream to the
+//! proxy.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::OwnedFd;
@@ -6,38 +7,38 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
-use spacelet_protocol::{CHUNK, PIECE_HEADER, piece_header, piece_length};
+use spacelet_protocol::{CHUNK_HEADER, MAX_CHUNK, chunk_header, chunk_length};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-use super::watch::watch;
+use super::async_fd;
 
 /// A port, and the longest name that DNS allows.
-const DESTINATION_BYTES: usize = 2 + 253;
+const MAX_DESTINATION_BYTES: usize = 2 + 253;
 
 /// Dropping it before `shutdown` resets the guest's connection.
 ///
-/// Each call passes `DONTWAIT`: the worker shares the socket, so its mode can't be relied on.
-pub(crate) struct Pieces {
+/// Each system call passes `DONTWAIT`, since the worker shares the socket and can change its mode.
+pub(crate) struct ChunkedStream {
     socket: AsyncFd<OwnedFd>,
     incoming: Position,
     outgoing: Position,
 }
 
-/// How far one direction is through its present piece.
+/// How far one direction is through its current chunk.
 #[derive(Default)]
 struct Position {
-    header: [u8; PIECE_HEADER],
+    header: [u8; CHUNK_HEADER],
     header_done: usize,
     body_left: usize,
 }
 
 impl Position {
     fn has_ended(&self) -> bool {
-        self.header_done == PIECE_HEADER && self.header == piece_header(0)
+        self.header_done == CHUNK_HEADER && self.header == chunk_header(0)
     }
 
-    fn pass_body(&mut self, count: usize) {
+    fn advance_body(&mut self, count: usize) {
         self.body_left -= count;
         if self.body_left == 0 {
             self.header_done = 0;
@@ -45,19 +46,19 @@ impl Position {
     }
 }
 
-impl Pieces {
+impl ChunkedStream {
     pub(crate) fn new(socket: OwnedFd) -> io::Result<Self> {
         Ok(Self {
-            socket: watch(socket)?,
+            socket: async_fd::register(socket)?,
             incoming: Position::default(),
             outgoing: Position::default(),
         })
     }
 
-    /// Reads the first piece. The name is the guest's own text.
+    /// Reads the first chunk: a host's name, which is untrusted text, and a port.
     pub(crate) async fn destination(&mut self) -> io::Result<(String, u16)> {
         let port = self.read_u16().await?;
-        if self.incoming.body_left > DESTINATION_BYTES - 2 {
+        if self.incoming.body_left > MAX_DESTINATION_BYTES - 2 {
             return Err(ErrorKind::InvalidData.into());
         }
         let mut name = vec![0; self.incoming.body_left];
@@ -65,7 +66,7 @@ impl Pieces {
         Ok((String::from_utf8_lossy(&name).into(), port))
     }
 
-    /// Sends the rest of the present header and then some of `body`, and counts the latter.
+    /// Sends the rest of the current header and some of `body`. Returns how much of `body` went.
     fn poll_send(&mut self, context: &mut Context<'_>, body: &[u8]) -> Poll<io::Result<usize>> {
         let position = &mut self.outgoing;
         loop {
@@ -84,23 +85,23 @@ impl Pieces {
                 continue;
             };
             let sent = sent?;
-            let of_header = sent.min(header.len());
-            position.header_done += of_header;
-            if sent > of_header || (body.is_empty() && position.header_done == PIECE_HEADER) {
-                return Poll::Ready(Ok(sent - of_header));
+            let header_sent = sent.min(header.len());
+            position.header_done += header_sent;
+            if sent > header_sent || (body.is_empty() && position.header_done == CHUNK_HEADER) {
+                return Poll::Ready(Ok(sent - header_sent));
             }
         }
     }
 }
 
-/// Reads at least one byte. The end of the socket is a reset, since pieces have their own end.
+/// Reads at least one byte. The end of the socket is a reset, since a clean end is an empty chunk.
 fn poll_receive(
     socket: &AsyncFd<OwnedFd>,
     context: &mut Context<'_>,
-    into: &mut [u8],
+    buffer: &mut [u8],
 ) -> Poll<io::Result<usize>> {
     loop {
-        let receive = |socket: &AsyncFd<_>| Ok(recv(socket, &mut *into, RecvFlags::DONTWAIT)?.0);
+        let receive = |socket: &AsyncFd<_>| Ok(recv(socket, &mut *buffer, RecvFlags::DONTWAIT)?.0);
         match ready!(socket.poll_read_ready(context))?.try_io(receive) {
             Ok(Ok(0)) => return Poll::Ready(Err(ErrorKind::ConnectionReset.into())),
             Ok(result) => return Poll::Ready(result),
@@ -109,44 +110,44 @@ fn poll_receive(
     }
 }
 
-impl AsyncRead for Pieces {
+impl AsyncRead for ChunkedStream {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
-        into: &mut ReadBuf<'_>,
+        buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let Self {
             socket, incoming, ..
         } = self.get_mut();
-        while incoming.header_done < PIECE_HEADER {
+        while incoming.header_done < CHUNK_HEADER {
             incoming.header_done += ready!(poll_receive(
                 socket,
                 context,
                 &mut incoming.header[incoming.header_done..]
             ))?;
-            if incoming.header_done == PIECE_HEADER {
-                incoming.body_left = piece_length(incoming.header)?;
+            if incoming.header_done == CHUNK_HEADER {
+                incoming.body_left = chunk_length(incoming.header)?;
             }
         }
-        if incoming.has_ended() || into.remaining() == 0 {
+        if incoming.has_ended() || buffer.remaining() == 0 {
             return Poll::Ready(Ok(()));
         }
-        // Also after a refused length, which must not pass for a clean end.
-        let wanted @ 1.. = incoming.body_left.min(into.remaining()) else {
+        // Nothing is left only after a refused length, which must not be taken for a clean end.
+        let wanted @ 1.. = incoming.body_left.min(buffer.remaining()) else {
             return Poll::Ready(Err(ErrorKind::InvalidData.into()));
         };
         let count = ready!(poll_receive(
             socket,
             context,
-            into.initialize_unfilled_to(wanted)
+            buffer.initialize_unfilled_to(wanted)
         ))?;
-        into.advance(count);
-        incoming.pass_body(count);
+        buffer.advance(count);
+        incoming.advance_body(count);
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Pieces {
+impl AsyncWrite for ChunkedStream {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -160,12 +161,12 @@ impl AsyncWrite for Pieces {
             return Poll::Ready(Ok(0));
         }
         if this.outgoing.header_done == 0 {
-            this.outgoing.body_left = bytes.len().min(CHUNK);
-            this.outgoing.header = piece_header(this.outgoing.body_left);
+            this.outgoing.body_left = bytes.len().min(MAX_CHUNK);
+            this.outgoing.header = chunk_header(this.outgoing.body_left);
         }
         let count =
             ready!(this.poll_send(context, &bytes[..bytes.len().min(this.outgoing.body_left)]))?;
-        this.outgoing.pass_body(count);
+        this.outgoing.advance_body(count);
         Poll::Ready(Ok(count))
     }
 
@@ -195,20 +196,21 @@ mod tests {
 
     use super::*;
 
-    fn from_guest(bytes: &[u8]) -> Pieces {
+    fn from_guest(bytes: &[u8]) -> ChunkedStream {
         let (ours, mut guest) = UnixStream::pair().unwrap();
         guest.write_all(bytes).unwrap();
-        Pieces::new(ours.into()).unwrap()
+        ChunkedStream::new(ours.into()).unwrap()
     }
 
     #[tokio::test]
-    async fn only_an_empty_piece_is_a_clean_end() {
+    async fn only_an_empty_chunk_is_a_clean_end() {
         let whole = b"\x08\0\0\0\x01\xbba.test\x02\0\0\0hi\0\0\0\0";
         for length in 0..=whole.len() {
-            let (mut pieces, mut body) = (from_guest(&whole[..length]), String::new());
+            let mut stream = from_guest(&whole[..length]);
+            let mut body = String::new();
             let read = async {
-                assert_eq!(pieces.destination().await?, ("a.test".into(), 443));
-                pieces.read_to_string(&mut body).await
+                assert_eq!(stream.destination().await?, ("a.test".into(), 443));
+                stream.read_to_string(&mut body).await
             };
             let expected = if length == whole.len() {
                 Ok(2)
@@ -220,7 +222,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn overlong_pieces_and_destinations_are_refused() {
+    async fn overlong_chunks_and_destinations_are_refused() {
         for bytes in [b"\x01\0\x01\0xx", b"\0\x01\0\0xx"] {
             let error = from_guest(bytes).destination().await.unwrap_err();
             assert_eq!(error.kind(), ErrorKind::InvalidData);
@@ -231,8 +233,10 @@ mod tests {
     async fn partial_writes_lose_nothing() {
         let (one, other) = UnixStream::pair().unwrap();
         rustix::net::sockopt::set_socket_send_buffer_size(&one, 1).unwrap();
-        let [mut writer, mut reader] = [one, other].map(|end| Pieces::new(end.into()).unwrap());
-        let (sent, mut seen) = (Vec::from_iter((0..=250).cycle().take(500_000)), Vec::new());
+        let [mut writer, mut reader] =
+            [one, other].map(|end| ChunkedStream::new(end.into()).unwrap());
+        let sent = Vec::from_iter((0..=250).cycle().take(500_000));
+        let mut seen = Vec::new();
         let write = async {
             writer.write_all(&sent).await?;
             writer.shutdown().await?;

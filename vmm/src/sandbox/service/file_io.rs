@@ -5,44 +5,33 @@ use std::io;
 use std::marker::PhantomData;
 
 use spacelet_error::{Error, Result};
-use spacelet_protocol::CHUNK;
-use spacelet_protocol::service::{Answer, Call};
+use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::service::{Request, Response};
 
 use super::file_info::FileInfo;
-use super::line::Line;
-use crate::sandbox::{Blocking, Mode};
+use crate::sandbox::call::ServiceCall;
+use crate::sandbox::guest::Fault;
+use crate::sandbox::mode::{Blocking, Mode};
 
 /// A file being read, from [`Files::open`](crate::Files::open). When blocking, it is an
 /// [`io::Read`]. The guest decides how much comes, so set a limit of your own.
 #[derive(Debug)]
 pub struct FileReader<M: Mode = Blocking> {
     /// `None` at the end.
-    line: Option<Line>,
+    call: Option<ServiceCall>,
     info: FileInfo,
-    unread: VecDeque<u8>,
+    pub(super) unread: VecDeque<u8>,
     mode: PhantomData<M>,
 }
 
 impl<M: Mode> FileReader<M> {
-    pub(super) async fn new(mut line: Line) -> Result<Self> {
+    pub(super) async fn new(call: ServiceCall) -> Result<Self> {
         Ok(Self {
-            info: line.file().await?,
-            line: Some(line),
+            info: call.receive_as(FileInfo::from_response).await?,
+            call: Some(call),
             unread: VecDeque::new(),
             mode: PhantomData,
         })
-    }
-
-    /// Reads and drops the first `count` bytes.
-    pub(super) async fn skip(mut self, mut count: u64) -> Result<Self> {
-        while count > 0
-            && let Some(mut chunk) = self.next_chunk().await?
-        {
-            let skipped = count.min(chunk.len() as u64);
-            self.unread = chunk.split_off(skipped as usize).into();
-            count -= skipped;
-        }
-        Ok(self)
     }
 
     /// The file as it was when it was opened.
@@ -59,13 +48,13 @@ impl<M: Mode> FileReader<M> {
         if !self.unread.is_empty() {
             return Ok(Some(std::mem::take(&mut self.unread).into()));
         }
-        let Some(line) = &mut self.line else {
+        let Some(call) = &self.call else {
             return Ok(None);
         };
-        match line.receive().await? {
-            Answer::Data(bytes) if !bytes.is_empty() => return Ok(Some(bytes.into_vec())),
-            Answer::Done => self.line = None,
-            _ => return Err(line.out_of_turn()),
+        match call.receive().await? {
+            Response::Data(bytes) if !bytes.is_empty() => return Ok(Some(bytes.into_vec())),
+            Response::Done => self.call = None,
+            _ => return Err(call.end_guest(Fault::UNEXPECTED_MESSAGE).await),
         }
         Ok(None)
     }
@@ -74,7 +63,11 @@ impl<M: Mode> FileReader<M> {
 impl io::Read for FileReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.unread.is_empty() {
-            self.unread = self.chunk().map_err(as_io)?.unwrap_or_default().into();
+            self.unread = self
+                .chunk()
+                .map_err(to_io_error)?
+                .unwrap_or_default()
+                .into();
         }
         self.unread.read(buffer)
     }
@@ -85,17 +78,17 @@ impl io::Read for FileReader {
 #[derive(Debug)]
 #[must_use = "the file appears only when it is finished"]
 pub struct FileWriter<M: Mode = Blocking> {
-    line: Line,
+    call: ServiceCall,
     /// An append has failed, or its future was dropped.
     has_gap: bool,
     mode: PhantomData<M>,
 }
 
 impl<M: Mode> FileWriter<M> {
-    pub(super) async fn new(mut line: Line) -> Result<Self> {
-        line.done().await?;
+    pub(super) async fn new(call: ServiceCall) -> Result<Self> {
+        call.receive_done().await?;
         Ok(Self {
-            line,
+            call,
             has_gap: false,
             mode: PhantomData,
         })
@@ -108,39 +101,43 @@ impl<M: Mode> FileWriter<M> {
 
     /// Puts the file in its place.
     pub fn finish(self) -> M::Result<'static, FileInfo> {
-        M::drive(self.publish())
+        M::drive(self.commit())
     }
 
     pub(super) async fn send_all(&mut self, bytes: &[u8]) -> Result<()> {
-        self.check_whole()?;
+        self.check_no_gap()?;
         self.has_gap = true;
-        for chunk in bytes.chunks(CHUNK) {
-            self.line.send(&Call::Data(chunk.to_vec().into())).await?;
+        for chunk in bytes.chunks(MAX_CHUNK) {
+            self.call
+                .send(&Request::Data(chunk.to_vec().into()))
+                .await?;
         }
         self.has_gap = false;
         Ok(())
     }
 
-    pub(super) async fn publish(mut self) -> Result<FileInfo> {
-        self.check_whole()?;
-        self.line.send(&Call::DataEnd).await?;
-        self.line.file().await
+    pub(super) async fn commit(self) -> Result<FileInfo> {
+        self.check_no_gap()?;
+        self.call.send(&Request::DataEnd).await?;
+        self.call.receive_as(FileInfo::from_response).await
     }
 
-    fn check_whole(&self) -> Result<()> {
-        match self.has_gap {
-            true => Err(Error::invalid(
+    fn check_no_gap(&self) -> Result<()> {
+        if self.has_gap {
+            return Err(Error::invalid(
                 "the file",
                 "lacks the rest of an earlier append",
-            )),
-            false => Ok(()),
+            ));
         }
+        Ok(())
     }
 }
 
 impl io::Write for FileWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.append(bytes).map(|()| bytes.len()).map_err(as_io)
+        self.append(bytes)
+            .map(|()| bytes.len())
+            .map_err(to_io_error)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -148,9 +145,9 @@ impl io::Write for FileWriter {
     }
 }
 
-fn as_io(error: Error) -> io::Error {
+fn to_io_error(error: Error) -> io::Error {
     match error {
-        // Callers would try an interrupted call again.
+        // Callers would retry on `Interrupted`.
         Error::Guest { kind, .. } if kind != io::ErrorKind::Interrupted => {
             io::Error::new(kind, error)
         }

@@ -1,0 +1,233 @@
+//! The client of the guest protocol. It sends requests, and turns each way in which the guest can
+//! fail into an [`Error`].
+
+use std::convert::identity;
+use std::io::{self, ErrorKind};
+use std::marker::PhantomData;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use spacelet_error::{During, Error, Result, printable};
+use spacelet_protocol::{CONTROL_PORT, Failure, Response, SERVICE_PORT, control, service};
+use tokio::sync::OwnedMutexGuard;
+use tracing::debug;
+
+use super::connection::Connection;
+use super::guest::{Fault, Guest};
+use super::mode::{Wait, sandbox_dropped};
+use super::timeouts::{Timeouts, default_deadline};
+
+const ACTION: &str = "reach the sandbox";
+const MAX_GUEST_MESSAGE: usize = 1000;
+/// A dying worker's streams close a moment before its reason can be read.
+const END_POLL_INTERVAL: Duration = Duration::from_millis(20);
+const END_POLLS: u32 = 100;
+
+/// An operation on the control connection.
+pub(super) type ControlCall = Call<control::Response>;
+/// A call on a stream of its own. Only a protocol violation on that stream ends the sandbox.
+pub(super) type ServiceCall = Call<service::Response>;
+
+/// An exchange with guest-init, whose responses have the type `R`. It doesn't keep the guest alive.
+#[derive(Debug)]
+pub(super) struct Call<R> {
+    pub(super) connection: Arc<Connection>,
+    pub(super) guest: Weak<Guest>,
+    wait: Wait,
+    pub(super) timeouts: Timeouts,
+    control_guard: Option<OwnedMutexGuard<()>>,
+    response: PhantomData<fn() -> R>,
+}
+
+impl ControlCall {
+    /// Waits for other operations on the control connection to end.
+    pub(super) async fn begin(guest: &Arc<Guest>, wait: Wait) -> Self {
+        let mut call = Self::send_only(guest, wait);
+        call.control_guard = Some(guest.control_lock.clone().lock_owned().await);
+        call
+    }
+
+    /// For a request that has no response, and so may be sent during another operation.
+    pub(super) fn send_only(guest: &Arc<Guest>, wait: Wait) -> Self {
+        Self::new(guest.control.clone(), Arc::downgrade(guest), wait)
+    }
+}
+
+impl ServiceCall {
+    /// Opens a stream to the guest's service, and sends `request` on it.
+    pub(super) async fn open(
+        guest: Weak<Guest>,
+        wait: Wait,
+        request: Result<service::Request>,
+    ) -> Result<Self> {
+        let request = request?;
+        let guest = guest.upgrade().ok_or_else(sandbox_dropped)?;
+        debug!(parent: guest.span(), "calling the guest's service");
+        // No code may run before the guest has its own randomness and the present time.
+        if !guest.resumed_at.initialized() {
+            let guest = guest.clone();
+            wait.run_detached(async move { guest.await_resume(wait, default_deadline()).await })
+                .await?;
+        }
+        let (ours, theirs) = UnixStream::pair().during(ACTION)?;
+        // If the worker has ended, the stream closes, and the reason is found then.
+        if let Err(error) = guest.worker().connect(SERVICE_PORT, theirs)
+            && error.kind() == ErrorKind::TimedOut
+        {
+            return Err(error).during(ACTION);
+        }
+        let call = Self::new(Connection::new(ours)?, Arc::downgrade(&guest), wait);
+        drop(guest);
+        call.send(&request).await?;
+        Ok(call)
+    }
+}
+
+impl<R: Response> Call<R> {
+    const IS_CONTROL: bool = R::PORT == CONTROL_PORT;
+
+    fn new(connection: Arc<Connection>, guest: Weak<Guest>, wait: Wait) -> Self {
+        Self {
+            connection,
+            guest,
+            wait,
+            timeouts: Timeouts::DEFAULT,
+            control_guard: None,
+            response: PhantomData,
+        }
+    }
+
+    pub(super) async fn send(&self, request: &R::Request) -> Result<()> {
+        self.connection.queue(request)?;
+        let deadline = self.timeouts.deadline(Instant::now());
+        match self.connection.flush(self.wait, deadline).await {
+            Ok(()) => Ok(()),
+            // The service sends its `Failed` before it closes a stream.
+            Err(error) if !Self::IS_CONTROL && error.kind() != ErrorKind::TimedOut => {
+                self.receive_as(|_| None).await
+            }
+            Err(error) => Err(self.error_for(error.kind().into()).await),
+        }
+    }
+
+    /// The next response, or `None` at `deadline`. `Failed` becomes an error.
+    pub(super) async fn receive_until(&self, deadline: Option<Instant>) -> Result<Option<R>> {
+        if Self::IS_CONTROL {
+            self.guest()?.await_resume(self.wait, deadline).await?;
+        }
+        match self.connection.receive::<R>(self.wait, deadline).await {
+            Ok(response) => response.into_result().map(Some).map_err(guest_error),
+            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
+            Err(error) => Err(self.error_for(error.kind().into()).await),
+        }
+    }
+
+    /// The next response, within the call's `timeouts`.
+    pub(super) async fn receive(&self) -> Result<R> {
+        let deadline = self.timeouts.deadline(Instant::now());
+        match self.receive_until(deadline).await? {
+            Some(response) => Ok(response),
+            None => Err(self.error_for(Fault::TimedOut).await),
+        }
+    }
+
+    /// The next response, converted. A response that `convert` refuses ends the sandbox.
+    pub(super) async fn receive_as<T>(&self, convert: impl FnOnce(R) -> Option<T>) -> Result<T> {
+        if let Some(value) = convert(self.receive().await?) {
+            return Ok(value);
+        }
+        Err(self.end_guest(Fault::UNEXPECTED_MESSAGE).await)
+    }
+
+    pub(super) async fn receive_done(&self) -> Result<()> {
+        self.receive_as(|response| (response == R::DONE).then_some(()))
+            .await
+    }
+
+    /// Sends `request`, and waits for `Done`.
+    pub(super) async fn perform(&self, request: &R::Request) -> Result<()> {
+        self.send(request).await?;
+        self.receive_done().await
+    }
+
+    pub(super) async fn end_guest(&self, fault: Fault) -> Error {
+        match self.guest() {
+            Ok(guest) => guest.end_for(fault, self.wait).await,
+            Err(error) => error,
+        }
+    }
+
+    async fn error_for(&self, fault: Fault) -> Error {
+        match fault {
+            Fault::TimedOut if !Self::IS_CONTROL => Error::io(ACTION, ErrorKind::TimedOut.into()),
+            Fault::Closed if !Self::IS_CONTROL => {
+                let guest = self.guest.clone();
+                self.wait
+                    .run_blocking(move || why_closed(&guest))
+                    .await
+                    .unwrap_or_else(identity)
+            }
+            _ => self.end_guest(fault).await,
+        }
+    }
+
+    fn guest(&self) -> Result<Arc<Guest>> {
+        self.guest.upgrade().ok_or_else(sandbox_dropped)
+    }
+}
+
+/// Explains why a stream to the service closed. It fails with the reason if the guest has ended.
+fn why_closed(guest: &Weak<Guest>) -> Result<Error> {
+    for _ in 0..END_POLLS {
+        let guest = guest.upgrade().ok_or_else(sandbox_dropped)?;
+        guest.span().in_scope(|| guest.worker().check_alive())?;
+        drop(guest);
+        thread::sleep(END_POLL_INTERVAL);
+    }
+    let cause = "it closed the stream, as it does when too many are open";
+    let cause = io::Error::new(ErrorKind::ConnectionReset, cause);
+    Ok(Error::io(ACTION, cause))
+}
+
+/// The error for a guest's `Failed`.
+pub fn guest_error(Failure { errno, message }: Failure) -> Error {
+    let kind = match errno {
+        0 => ErrorKind::Other,
+        _ => io::Error::from_raw_os_error(errno).kind(),
+    };
+    let message = &message[..message.floor_char_boundary(MAX_GUEST_MESSAGE)];
+    Error::guest(kind, printable(message))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::sandbox::mode::block_on;
+
+    #[test]
+    fn a_guest_that_trickles_bytes_still_times_out() {
+        for wait in [Wait::Block, Wait::Yield] {
+            let (ours, mut guest) = UnixStream::pair().unwrap();
+            let mut call = ServiceCall::new(Connection::new(ours).unwrap(), Weak::new(), wait);
+            call.timeouts.per_message = Some(Duration::from_millis(200));
+            // The frame would take 20 s to arrive, and be malformed.
+            let trickle = thread::spawn(move || {
+                for byte in [2000u32.to_le_bytes().to_vec(), vec![0xff; 2000]].concat() {
+                    guest.write_all(&[byte])?;
+                    thread::sleep(Duration::from_millis(10));
+                }
+                io::Result::Ok(())
+            });
+            let error = block_on(call.receive()).unwrap_err();
+            assert!(
+                matches!(error, Error::Io { cause, .. } if cause.kind() == ErrorKind::TimedOut)
+            );
+            drop(call);
+            assert!(trickle.join().unwrap().is_err());
+        }
+    }
+}
