@@ -22,6 +22,7 @@ mod files;
 mod hostile;
 mod javascript;
 mod limits;
+mod logging;
 mod network;
 mod pool;
 mod python;

@@ -20,14 +20,14 @@ const IO_ERROR: u8 = 1;
 const UNSUPPORTED: u8 = 2;
 const VSOCK_RESET: u8 = 3;
 
-/// One zygote for all the guests, and a neighbour that must outlast them.
-struct Range {
+/// One zygote for all the guests, and a neighbouring sandbox that must outlast them.
+struct Fixture {
     kernel: NamedTempFile,
     template: ColdTemplate,
     neighbour: Sandbox,
 }
 
-impl Range {
+impl Fixture {
     fn open() -> Self {
         let kernel = NamedTempFile::new().unwrap();
         let builder = Template::builder("base").kernel(kernel.path());
@@ -48,13 +48,13 @@ impl Range {
 
     /// The guest is ended, with these words in the reason.
     #[track_caller]
-    fn ends(&mut self, words: &str, build: impl FnOnce(&mut Guest)) {
+    fn assert_ended(&mut self, words: &str, build: impl FnOnce(&mut Guest)) {
         assert_stopped(Misbehaved, self.boot(false, build), words);
     }
 
-    /// The guest gets the answers that it expects, and comes to its own end.
+    /// The guest gets the answers that it expects, and then reboots.
     #[track_caller]
-    fn survives(&mut self, build: impl FnOnce(&mut Guest)) {
+    fn assert_survives(&mut self, build: impl FnOnce(&mut Guest)) {
         let ended = self.boot(true, build);
         assert!(
             matches!(
@@ -68,7 +68,7 @@ impl Range {
         );
     }
 
-    /// A guest that passes for guest-init, and goes on with `build`.
+    /// A guest that sends guest-init's first two responses, and goes on with `build`.
     fn impostor(&mut self, build: impl FnOnce(&mut Socket)) -> Sandbox {
         let booted = self.boot(false, |guest| {
             let mut socket = Socket::connect(guest);
@@ -79,7 +79,7 @@ impl Range {
         booted.unwrap()
     }
 
-    fn close(self) {
+    fn assert_neighbour_works(self) {
         assert_eq!(stdout(&self.neighbour, bash("echo fine")), "fine\n");
     }
 }
@@ -94,11 +94,9 @@ fn block_header(guest: &mut Guest, kind: u32, sector: u64) -> u32 {
 
 /// Makes a request with 512 bytes of data, and returns where those are.
 fn request(guest: &mut Guest, queue: &mut Queue, (kind, sector): (u32, u64), expected: u8) -> u32 {
-    let (header, data, status) = (
-        block_header(guest, kind, sector),
-        guest.reserve(512),
-        guest.place(&[9]),
-    );
+    let header = block_header(guest, kind, sector);
+    let data = guest.reserve(512);
+    let status = guest.place(&[9]);
     let flags = if kind == WRITE_OUT { 0 } else { WRITE };
     guest.offer(
         queue,
@@ -111,23 +109,23 @@ fn request(guest: &mut Guest, queue: &mut Queue, (kind, sector): (u32, u64), exp
 
 #[test]
 fn a_misused_queue_ends_only_its_own_sandbox() {
-    let mut range = Range::open();
-    let spoilers: [fn(&mut Queue); 4] = [
-        |it| it.size = 0,
-        |it| it.size = 100,
-        |it| it.size = 1 << 15,
-        |it| it.used = 0x3000_0000,
+    let mut fixture = Fixture::open();
+    let corruptions: [fn(&mut Queue); 4] = [
+        |queue| queue.size = 0,
+        |queue| queue.size = 100,
+        |queue| queue.size = 1 << 15,
+        |queue| queue.used = 0x3000_0000,
     ];
-    for spoil in spoilers {
-        range.ends("queue of the guest is invalid", |guest| {
-            _ = guest.start::<1>(OWN_DISK, spoil)
+    for corrupt in corruptions {
+        fixture.assert_ended("queue of the guest is invalid", |guest| {
+            _ = guest.start::<1>(OWN_DISK, corrupt)
         });
     }
-    range.ends("while the device is active", |guest| {
+    fixture.assert_ended("while the device is active", |guest| {
         disk(guest, OWN_DISK);
         guest.store(OWN_DISK + QUEUE_SIZE, 8);
     });
-    range.ends("queue of the guest is invalid", |guest| {
+    fixture.assert_ended("queue of the guest is invalid", |guest| {
         let mut queue = disk(guest, OWN_DISK);
         guest.announce(&mut queue, 257);
     });
@@ -148,20 +146,20 @@ fn a_misused_queue_ends_only_its_own_sandbox() {
         ("no room for a status", &[(RAM, 16, 0, 0)]),
     ];
     for (words, chain) in chains {
-        range.ends(words, |guest| {
+        fixture.assert_ended(words, |guest| {
             let mut queue = disk(guest, OWN_DISK);
             guest.offer_raw(&mut queue, chain);
         });
     }
-    range.close();
+    fixture.assert_neighbour_works();
 }
 
 #[test]
 fn odd_block_requests_get_their_status() {
-    let mut range = Range::open();
-    range.survives(|guest| {
+    let mut fixture = Fixture::open();
+    fixture.assert_survives(|guest| {
         let mut root = disk(guest, ROOT_DISK);
-        // With EVENT_IDX, a wish for an interrupt that never comes due must not stop the queue.
+        // With EVENT_IDX, a request for an interrupt that never comes due must not stop the queue.
         guest.store(root.available + 4 + 2 * 256, 0x8000);
         request(guest, &mut root, (WRITE_OUT, 0), IO_ERROR);
         request(guest, &mut root, (READ, u64::MAX), IO_ERROR);
@@ -171,7 +169,8 @@ fn odd_block_requests_get_their_status() {
         guest.expect(id, b'd');
 
         // The header comes a byte at a time, and the status shares the data's buffer.
-        let (header, data) = (block_header(guest, READ, 0), guest.reserve(513));
+        let header = block_header(guest, READ, 0);
+        let data = guest.reserve(513);
         guest.store(data + 512, 9);
         let mut buffers = Vec::from_iter((0..16).map(|offset| (header + offset, 1, 0)));
         buffers.push((data, 513, WRITE));
@@ -194,13 +193,13 @@ fn odd_block_requests_get_their_status() {
         let mut own = disk(guest, OWN_DISK);
         request(guest, &mut own, (WRITE_OUT, (4 << 30) / 512), IO_ERROR);
     });
-    range.close();
+    fixture.assert_neighbour_works();
 }
 
 #[test]
 fn a_misused_vsock_ends_a_stream_or_its_own_sandbox() {
-    let mut range = Range::open();
-    range.ends("shorter than its header says", |guest| {
+    let mut fixture = Fixture::open();
+    fixture.assert_ended("shorter than its header says", |guest| {
         Socket::connect(guest).send(
             Packet {
                 length: u32::MAX,
@@ -209,7 +208,7 @@ fn a_misused_vsock_ends_a_stream_or_its_own_sandbox() {
             &[],
         );
     });
-    range.ends("too small for data", |guest| {
+    fixture.assert_ended("too small for data", |guest| {
         let mut socket = Socket::connect(guest);
         socket
             .guest
@@ -222,10 +221,10 @@ fn a_misused_vsock_ends_a_stream_or_its_own_sandbox() {
             &[],
         );
     });
-    range.survives(|guest| {
+    fixture.assert_survives(|guest| {
         let mut socket = Socket::connect(guest);
-        // Each of these is answered with a reset: a stray, a second control connection, and ports
-        // that are in use.
+        // Each of these is answered with a reset: stray data, a second control connection, and
+        // ports that are in use.
         let outbound = Packet {
             to_port: 2,
             ..Packet::CONNECT
@@ -249,13 +248,11 @@ fn a_misused_vsock_ends_a_stream_or_its_own_sandbox() {
         // So are data beyond the credit, and data after a half-close.
         socket.send(outbound, &[]);
         socket.expect(2);
-        let (data, length) = (
-            Packet {
-                to_port: 2,
-                ..Packet::DATA
-            },
-            64 << 20,
-        );
+        let data = Packet {
+            to_port: 2,
+            ..Packet::DATA
+        };
+        let length = 64 << 20;
         let header = socket.guest.place(&Packet { length, ..data }.header());
         socket.guest.offer(
             &mut socket.transmit,
@@ -276,8 +273,9 @@ fn a_misused_vsock_ends_a_stream_or_its_own_sandbox() {
         socket.expect(VSOCK_RESET);
     });
 
-    // It claims credit that wraps, asks for more streams than there are, and takes no packet.
-    let deaf = range.impostor(|socket| {
+    // This guest claims credit that wraps, asks for more streams than there are, and takes no
+    // packet.
+    let flooder = fixture.impostor(|socket| {
         socket.send(
             Packet {
                 operation: 6,
@@ -299,31 +297,33 @@ fn a_misused_vsock_ends_a_stream_or_its_own_sandbox() {
         }
     });
     let mut spent = Duration::MAX;
-    crate::processes::wait_until("its worker rests", || {
+    crate::processes::wait_until("its worker is idle", || {
         thread::sleep(Duration::from_millis(500));
-        let now = deaf.usage().unwrap().cpu_time;
+        let now = flooder.usage().unwrap().cpu_time;
         std::mem::replace(&mut spent, now) == now
     });
-    range.close();
+    fixture.assert_neighbour_works();
 }
 
 #[test]
 fn a_false_guest_init_ends_only_its_own_sandbox() {
-    let mut range = Range::open();
-    range.ends("did not introduce itself", |guest| {
+    let mut fixture = Fixture::open();
+    fixture.assert_ended("did not introduce itself", |guest| {
         Socket::connect(guest).say(&[0, 99])
     });
-    type Lie = fn(&mut Socket);
-    let lies: [(&str, Lie); 5] = [
-        ("malformed", |it| {
-            it.send(Packet::DATA, &u32::MAX.to_le_bytes())
+    type Violation = fn(&mut Socket);
+    let violations: [(&str, Violation); 5] = [
+        ("malformed", |socket| {
+            socket.send(Packet::DATA, &u32::MAX.to_le_bytes())
         }),
-        ("malformed", |it| it.say(&[99])),
+        ("malformed", |socket| socket.say(&[99])),
         // Output that claims a length of 4 GiB.
-        ("malformed", |it| it.say(&[3, 0xff, 0xff, 0xff, 0xff, 0x0f])),
-        ("out of turn", |it| it.say(BOOTED)),
-        ("closed its connection", |it| {
-            it.send(
+        ("malformed", |socket| {
+            socket.say(&[3, 0xff, 0xff, 0xff, 0xff, 0x0f])
+        }),
+        ("out of turn", |socket| socket.say(BOOTED)),
+        ("closed its connection", |socket| {
+            socket.send(
                 Packet {
                     flags: 2,
                     ..Packet::SHUTDOWN
@@ -332,11 +332,15 @@ fn a_false_guest_init_ends_only_its_own_sandbox() {
             )
         }),
     ];
-    for (words, lie) in lies {
-        assert_stopped(Misbehaved, range.impostor(lie).run(&bash("true")), words);
+    for (words, violation) in violations {
+        assert_stopped(
+            Misbehaved,
+            fixture.impostor(violation).run(&bash("true")),
+            words,
+        );
     }
-    let shouting = range.impostor(|it| it.say(b"\x02\x00\x05\x1b[2J\n"));
-    let error = shouting.run(&bash("true")).unwrap_err();
+    let escaping = fixture.impostor(|socket| socket.say(b"\x02\x00\x05\x1b[2J\n"));
+    let error = escaping.run(&bash("true")).unwrap_err();
     assert_eq!(error.to_string(), r"in the sandbox: \u{1b}[2J\n");
-    range.close();
+    fixture.assert_neighbour_works();
 }
