@@ -211,9 +211,12 @@ impl MachineConfig<'_> {
             ])
             .args(["-device", "virtio-serial-pci,max_ports=2,addr=2"])
             .args(["-device", "virtserialport,chardev=port,nr=1"])
+            // To lock the disk, QEMU would open `/dev/null`, which its jail lacks. The error line
+            // from that would later pass for the cause of the machine's death.
             .arg("-drive")
             .arg(format!(
-                "if=none,id=scratch,format=raw,cache=unsafe,discard=unmap,file={disk}"
+                "if=none,id=scratch,format=raw,cache=unsafe,discard=unmap,file={disk},\
+                 file.locking=off"
             ))
             .args(["-device", "virtio-blk-pci,drive=scratch,addr=3"]);
         for (index, share) in self.layout.shares.iter().enumerate() {
