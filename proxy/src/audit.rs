@@ -81,7 +81,8 @@ impl fmt::Display for Event {
 }
 
 /// Something that a sandbox was refused or could not reach, once or more. It displays as one line.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("{} {destination}: {reason}{}", verb(*unreachable), flag_hint(flag))]
 #[non_exhaustive]
 pub struct Denial {
     /// `host:port`. A malformed host is quoted and escaped.
@@ -95,19 +96,6 @@ pub struct Denial {
     pub flag: Option<String>,
     /// How often it happened.
     pub count: u64,
-}
-
-impl fmt::Display for Denial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} {}: {}{}",
-            verb(self.unreachable),
-            self.destination,
-            self.reason,
-            flag_hint(&self.flag)
-        )
-    }
 }
 
 pub(crate) type EventSink = Box<dyn Fn(&Event) + Send + Sync>;

@@ -1,6 +1,5 @@
 //! The certificate authority that guests trust, and that signs for inspected hosts.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -25,7 +24,8 @@ const LEAF_DAYS: u32 = 7;
 
 /// Signs the certificates that guests see for inspected hosts. Clones share one key, and one copy
 /// of the system's root certificates, so make it once and give it to every proxy.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("CertificateAuthority {{ .. }}")]
 pub struct CertificateAuthority(Arc<Authority>);
 
 struct Authority {
@@ -125,13 +125,6 @@ impl CertificateAuthority {
             Arc::new(roots)
         };
         self.0.system_roots.get_or_init(load).await.clone()
-    }
-}
-
-impl fmt::Debug for CertificateAuthority {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CertificateAuthority")
-            .finish_non_exhaustive()
     }
 }
 

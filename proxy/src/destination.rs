@@ -81,7 +81,8 @@ impl fmt::Display for Host {
 }
 
 /// Where a connection is meant to go.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{host}:{port}")]
 pub(crate) struct Destination {
     pub host: Host,
     pub port: u16,
@@ -107,12 +108,6 @@ impl Destination {
         authority.is_ascii()
             && port.is_none_or(|port| parse_port(port).is_some())
             && Host::parse(host).is_ok_and(|host| host == self.host)
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.host, self.port)
     }
 }
 

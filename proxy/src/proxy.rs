@@ -1,6 +1,5 @@
 //! The public handle of one sandbox's proxy, and its builder.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -17,10 +16,13 @@ use crate::{CertificateAuthority, Denial, Event, Network, Outcome, Policy, Strea
 /// Checks and relays one sandbox's connections. Clones share its policy, limits and denials.
 ///
 /// Building a proxy starts nothing and loads nothing, and needs no runtime.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Proxy {{ sandbox: {:?}, .. }}", _0.id)]
 pub struct Proxy(Arc<SandboxState>);
 
 /// The optional parts of a [`Proxy`].
+#[derive(derive_more::Debug)]
+#[debug("ProxyBuilder {{ sandbox: {:?}, .. }}", _0.id)]
 #[must_use]
 pub struct ProxyBuilder(SandboxState);
 
@@ -104,21 +106,5 @@ impl Proxy {
     /// Like [`denials`](Self::denials), and starts a new list, as for a sandbox's next run.
     pub fn take_denials(&self) -> Vec<Denial> {
         std::mem::take(&mut lock(&self.0.audit.denials))
-    }
-}
-
-impl fmt::Debug for Proxy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Proxy")
-            .field("sandbox", &self.0.id)
-            .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for ProxyBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ProxyBuilder")
-            .field("sandbox", &self.0.id)
-            .finish_non_exhaustive()
     }
 }

@@ -18,7 +18,7 @@ use crate::policy::CheckLevel;
 use crate::refusal::Refusal;
 use crate::sniff::{ClientHello, FirstBytes, FirstLine, Protocol, SNIFF_TIMEOUT};
 use crate::stream::{
-    BUFFER_SIZE, DeferredWriteError, Prefixed, copy_and_shutdown, copy_bidirectional,
+    BUFFER_SIZE, DeferredWriteError, copy_and_shutdown, copy_bidirectional, with_prefix,
 };
 use crate::{Outcome, Policy, Stream};
 
@@ -34,15 +34,11 @@ pub(crate) struct Relay<'a> {
 }
 
 /// Why a relay stopped before the copying began.
+#[derive(derive_more::From)]
 enum RelayError {
+    #[from]
     Refused(Refusal),
     Io,
-}
-
-impl From<Refusal> for RelayError {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
 }
 
 impl From<io::Error> for RelayError {
@@ -85,7 +81,7 @@ impl Relay<'_> {
                     self.destination,
                     self.server.forward_proxy,
                 );
-                let mut client = Prefixed::new(mem::take(&mut first_bytes.bytes), client);
+                let mut client = with_prefix(mem::take(&mut first_bytes.bytes), client);
                 Ok(Box::pin(relay.serve_http1(&mut client, self.server.stream)).await)
             }
             Protocol::Tls if self.server.forward_proxy.is_none() => {
@@ -182,7 +178,7 @@ impl Relay<'_> {
         self.check_server_name(&hello)?;
         if self.check_level == CheckLevel::Inspected {
             let inspector = Inspector::new(self.connection, self.destination)?;
-            let mut client = Prefixed::new(first_bytes.bytes.clone(), client);
+            let mut client = with_prefix(first_bytes.bytes.clone(), client);
             return Ok(Box::pin(inspector.serve(
                 self.policy,
                 hello,

@@ -21,7 +21,7 @@ use super::shared_stream::SharedStream;
 use super::{HttpRelay, ProxyResponse};
 use crate::headers::has_token;
 use crate::refusal::{LINGER_TIMEOUT, Refusal};
-use crate::stream::{BUFFER_SIZE, Prefixed, copy_bidirectional};
+use crate::stream::{BUFFER_SIZE, copy_bidirectional, with_prefix};
 use crate::{Outcome, Stream};
 
 /// hyper's buffer, which also limits the size of a request's or response's head.
@@ -122,7 +122,7 @@ impl HttpRelay {
         match upgrade.await {
             Ok(server) => {
                 copy_bidirectional(
-                    &mut Prefixed::new(unread, &mut client),
+                    &mut with_prefix(unread, &mut client),
                     &mut TokioIo::new(server),
                 )
                 .await

@@ -1,9 +1,9 @@
 //! A cache of the files and variables that a policy reads, so that another machine can load it too.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::ffi::OsString;
 use std::path::Path;
-use std::{env, fmt};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,8 @@ use crate::PolicyError;
 
 /// The files and environment variables that policies have named, each read once. Serialize it to
 /// load the same policies on another machine. The serialized form **contains the secrets**.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, derive_more::Debug)]
+#[debug("PolicyInputs {{ .. }}")]
 pub struct PolicyInputs {
     files: BTreeMap<OsString, String>,
     pub(super) secret_files: Vec<OsString>,
@@ -50,11 +51,5 @@ impl PolicyInputs {
         self.variables
             .entry(name.into())
             .or_insert_with(|| env::var(name).unwrap_or_default())
-    }
-}
-
-impl fmt::Debug for PolicyInputs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PolicyInputs").finish_non_exhaustive()
     }
 }

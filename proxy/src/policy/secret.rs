@@ -1,6 +1,5 @@
 //! Values that the proxy adds to requests, and that the guest never holds.
 
-use std::fmt;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -12,7 +11,8 @@ use crate::PolicyError;
 use crate::headers::HOP_BY_HOP;
 
 /// The value of a header that must stay on the host. It can't be read back or printed.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Secret(..)")]
 pub struct Secret(String);
 
 impl Secret {
@@ -72,12 +72,6 @@ impl Secret {
         let mut value = HeaderValue::from_str(&self.0).ok()?;
         value.set_sensitive(true);
         Some(value)
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
     }
 }
 

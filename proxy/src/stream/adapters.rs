@@ -1,64 +1,20 @@
 //! Stream wrappers that change reads and pass writes through.
 
-use std::io;
+use std::io::{self, Cursor};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, join, split};
 
 use crate::Stream;
 
 /// Yields bytes that were already read from a stream, then the rest of the stream.
-pub(crate) struct Prefixed<'a> {
-    prefix: Bytes,
-    stream: &'a mut dyn Stream,
-}
-
-impl<'a> Prefixed<'a> {
-    pub(crate) fn new(prefix: impl Into<Bytes>, stream: &'a mut dyn Stream) -> Self {
-        Self {
-            prefix: prefix.into(),
-            stream,
-        }
-    }
-
-    fn stream(self: Pin<&mut Self>) -> Pin<&mut dyn Stream> {
-        Pin::new(&mut *self.get_mut().stream)
-    }
-}
-
-impl AsyncRead for Prefixed<'_> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        if self.prefix.is_empty() {
-            return self.stream().poll_read(cx, buf);
-        }
-        let length = self.prefix.len().min(buf.remaining());
-        buf.put_slice(&self.prefix.split_to(length));
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Prefixed<'_> {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        data: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.stream().poll_write(cx, data)
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream().poll_flush(cx)
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream().poll_shutdown(cx)
-    }
+pub(crate) fn with_prefix(
+    prefix: impl AsRef<[u8]> + Send + Unpin,
+    stream: &mut dyn Stream,
+) -> impl Stream {
+    let (reader, writer) = split(stream);
+    join(Cursor::new(prefix).chain(reader), writer)
 }
 
 /// Treats the end of a TLS stream without `close_notify` as a normal end, as curl, Python and Node

@@ -6,7 +6,7 @@ mod deferred_error;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub(crate) use self::adapters::{AllowUncleanEof, Prefixed};
+pub(crate) use self::adapters::{AllowUncleanEof, with_prefix};
 pub(crate) use self::copy::{BUFFER_SIZE, copy_and_shutdown, copy_bidirectional};
 pub(crate) use self::deferred_error::DeferredWriteError;
 
