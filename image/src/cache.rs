@@ -128,8 +128,9 @@ impl Cache {
     /// Deletes a build that proved unusable. A later build of the same key is left alone.
     pub fn discard(&self, entry: &Entry) -> Result<(), Error> {
         debug!(path = ?entry.path, "discarding a cache entry");
-        let removed = self.folder.remove(&entry.path);
-        removed.context("remove", &entry.path)
+        self.folder
+            .remove(&entry.path)
+            .context("remove", &entry.path)
     }
 
     /// Every build.

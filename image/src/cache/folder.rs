@@ -3,6 +3,7 @@
 //!
 //! A slot is the folder `KIND-HASH`, which holds the build of one key.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -202,8 +203,7 @@ fn is_older(path: &Path, age: Duration) -> bool {
 }
 
 fn file_name(path: &Path) -> &str {
-    let name = path.file_name().and_then(|name| name.to_str());
-    name.unwrap_or_default()
+    path.file_name().and_then(OsStr::to_str).unwrap_or_default()
 }
 
 fn boot_id() -> Option<String> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
+use ureq::ResponseExt;
 use ureq::http::{HeaderMap, StatusCode, Uri, header};
 
 use super::credentials::Credentials;
@@ -58,15 +59,15 @@ pub(super) fn authorize(
         let url = url(&format!("{realm}{separator}{}", query.join("&")))?;
         client.get(&url, "application/json", credentials.basic().as_deref())?
     };
-    let service = format!("the token service {}", http::host(&reply.url));
-    match reply.response.status() {
+    let service = format!("the token service {}", http::host(reply.get_uri()));
+    match reply.status() {
         StatusCode::OK => {}
         StatusCode::BAD_REQUEST | StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
             return Ok(None);
         }
         status => return Err(format!("{service} answered {status}")),
     }
-    let token = documents::load(reply.into_body())
+    let token = documents::load(reply.into_body().into_reader())
         .ok()
         .and_then(TokenResponse::token);
     let token = token.ok_or_else(|| format!("{service} gave no token"))?;

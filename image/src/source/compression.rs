@@ -108,8 +108,9 @@ impl<R: BufRead> Read for ZstdDecoder<R> {
                 self.end_frame()?;
             } else {
                 let one_block = BlockDecodingStrategy::UptoBlocks(1);
-                let decoded = self.frame.decode_blocks(&mut self.input, one_block);
-                decoded.map_err(|error| self.damaged(error))?;
+                self.frame
+                    .decode_blocks(&mut self.input, one_block)
+                    .map_err(|error| self.damaged(error))?;
             }
         }
     }

@@ -1,13 +1,11 @@
 //! SHA-256 digests, as images write them.
 
-use std::fmt;
-
 use sha2::{Digest as _, Sha256};
 
 use crate::problem::{Problem, quoted};
 
 /// `sha256:` and 64 hexadecimal digits, so it is safe in a path or a URL.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, derive_more::Display)]
 pub(super) struct Digest(String);
 
 impl Digest {
@@ -38,11 +36,5 @@ impl Digest {
 impl From<Sha256> for Digest {
     fn from(hasher: Sha256) -> Self {
         Self(format!("sha256:{:x}", hasher.finalize()))
-    }
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
     }
 }

@@ -1,6 +1,5 @@
 //! Connections to registries, and redirects.
 
-use std::fmt;
 use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
@@ -33,18 +32,6 @@ pub(super) struct Client {
     allows_http: bool,
 }
 
-/// A response, and its URL after any redirects.
-pub(super) struct FinalResponse {
-    pub(super) response: Response<Body>,
-    pub(super) url: Uri,
-}
-
-impl FinalResponse {
-    pub(super) fn into_body(self) -> Box<dyn Read> {
-        Box::new(self.response.into_body().into_reader())
-    }
-}
-
 impl Client {
     pub(super) fn new(options: &Options, allows_http: bool) -> Self {
         let roots = rustls_native_certs::load_native_certs().certs;
@@ -64,13 +51,14 @@ impl Client {
         }
     }
 
-    /// Follows redirects. `authorization` goes only to the scheme, host and port of `first`.
+    /// Follows redirects, so the response's URI may differ from `first`. `authorization` goes only
+    /// to the scheme, host and port of `first`.
     pub(super) fn get(
         &self,
         first: &Uri,
         accept: &str,
         authorization: Option<&str>,
-    ) -> Result<FinalResponse, Problem> {
+    ) -> Result<Response<Body>, Problem> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.agent(&url)?.get(&url).header(header::ACCEPT, accept);
@@ -96,7 +84,7 @@ impl Client {
                     url =
                         next.ok_or_else(|| format!("{} sent a malformed redirect", host(&url)))?;
                 }
-                _ => return Ok(FinalResponse { response, url }),
+                _ => return Ok(response),
             }
         }
         Err(format!("{} redirects too often", host(first)))
@@ -109,13 +97,11 @@ impl Client {
     }
 
     /// Follows no redirect, since the form holds a secret.
-    pub(super) fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<FinalResponse, Problem> {
-        let sent = self.agent(url)?.post(url).send_form(form.iter().copied());
-        let response = sent.map_err(|error| connection_problem(url, error))?;
-        Ok(FinalResponse {
-            response,
-            url: url.clone(),
-        })
+    pub(super) fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Response<Body>, Problem> {
+        let request = self.agent(url)?.post(url);
+        request
+            .send_form(form.iter().copied())
+            .map_err(|error| connection_problem(url, error))
     }
 
     fn agent(&self, url: &Uri) -> Result<&Agent, Problem> {
@@ -255,15 +241,11 @@ impl Resolver for NoResolver {
     }
 }
 
+#[derive(derive_more::Debug)]
 struct DialConnector {
+    #[debug(skip)]
     dial: Dial,
     stall_timeout: Duration,
-}
-
-impl fmt::Debug for DialConnector {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("DialConnector")
-    }
 }
 
 impl<In: Transport> Connector<In> for DialConnector {

@@ -84,8 +84,9 @@ fn import_tarball(mut file: &File, path: &Path, importer: &mut Importer) -> Resu
         .map_err(|problem| importer.error(problem))?;
     file.rewind().context("read", path)?;
     let report = |done| importer.report("reading the archive", Some((done, size)));
-    let digest = DigestReader::new(Box::new(file), size, &report).finish();
-    let digest = digest.map_err(|problem| importer.error(problem))?;
+    let digest = DigestReader::new(Box::new(file), size, &report)
+        .finish()
+        .map_err(|problem| importer.error(problem))?;
     file.rewind().context("read", path)?;
     let packed = PackedLayer {
         input: Box::new(file),
@@ -187,13 +188,13 @@ impl ImageFiles {
     }
 
     fn import_layout(&self, tag: Option<&str>, importer: Importer) -> Result<Image, Error> {
-        let index = self.load("index.json");
-        let mut index: Manifest =
-            index.map_err(|problem| importer.part_error("the index", problem))?;
+        let mut index: Manifest = self
+            .load("index.json")
+            .map_err(|problem| importer.part_error("the index", problem))?;
         let mut entries = index.manifests.take().unwrap_or_default();
         entries.retain(|entry| !entry.is_attestation());
-        let chosen = select_by_tag(&entries, tag, |entry: &Descriptor| entry.names().collect());
-        let chosen = chosen.map_err(|problem| importer.error(problem))?;
+        let chosen = select_by_tag(&entries, tag, |entry: &Descriptor| entry.names().collect())
+            .map_err(|problem| importer.error(problem))?;
         index.manifests = Some(chosen.into_iter().cloned().collect());
         importer.import_manifest(self, index)
     }

@@ -5,12 +5,13 @@ use std::io::Read;
 
 use oci_spec::distribution::Reference;
 use serde::Deserialize;
-use ureq::http::{StatusCode, Uri};
+use ureq::http::{Response, StatusCode, Uri};
+use ureq::{Body, ResponseExt};
 
 use super::credentials::Credentials;
 use super::digest::Digest;
 use super::documents::{self, MANIFEST_TYPES, Manifest};
-use super::http::{self, Client, FinalResponse};
+use super::http::{self, Client};
 use super::image::Image;
 use super::importer::{BlobSource, Importer};
 use super::options::Options;
@@ -64,10 +65,10 @@ impl<'a> Registry<'a> {
         let pinned = self.reference.digest().map(Digest::parse).transpose()?;
         let name = self.reference.digest().or(self.reference.tag());
         let reply = self.get("manifests", name.unwrap_or("latest"), MANIFEST_TYPES)?;
-        let stated = reply.response.headers().get("docker-content-digest");
+        let stated = reply.headers().get("docker-content-digest");
         let stated = stated.and_then(|value| Digest::parse(value.to_str().ok()?).ok());
         let read = || {
-            let bytes = documents::read(reply.into_body())?;
+            let bytes = documents::read(reply.into_body().into_reader())?;
             let manifest: Manifest = documents::parse(&bytes)?;
             // Schema 1 is refused later, by name. Its digest leaves out its signatures.
             if manifest.schema_version != Some(1)
@@ -81,7 +82,7 @@ impl<'a> Registry<'a> {
     }
 
     /// Authenticates whenever the registry asks, since a token may expire between two layers.
-    fn get(&self, kind: &str, name: &str, accept: &str) -> Result<FinalResponse, Problem> {
+    fn get(&self, kind: &str, name: &str, accept: &str) -> Result<Response<Body>, Problem> {
         let repository = self.reference.repository();
         let url = parse_url(&format!("{}/v2/{repository}/{kind}/{name}", self.origin))?;
         let send = || {
@@ -89,15 +90,15 @@ impl<'a> Registry<'a> {
                 .get(&url, accept, self.authorization.borrow().as_deref())
         };
         // Another host that the registry redirects to must not choose where credentials go.
-        let is_challenge = |reply: &FinalResponse| {
-            reply.response.status() == StatusCode::UNAUTHORIZED
-                && http::is_same_origin(&reply.url, &url)
+        let is_challenge = |reply: &Response<Body>| {
+            reply.status() == StatusCode::UNAUTHORIZED
+                && http::is_same_origin(reply.get_uri(), &url)
         };
         let mut reply = send()?;
         if is_challenge(&reply) {
             let find = || Credentials::find(self.reference, self.options);
             let credentials = self.credentials.get_or_init(find).as_ref()?;
-            let headers = reply.response.headers();
+            let headers = reply.headers();
             if let Some(value) = auth::authorize(&self.client, headers, repository, credentials)? {
                 self.authorization.replace(Some(value));
                 reply = send()?;
@@ -112,7 +113,7 @@ impl<'a> Registry<'a> {
                 ));
             }
         }
-        match reply.response.status() {
+        match reply.status() {
             StatusCode::OK => Ok(reply),
             _ => Err(describe_refusal(reply)),
         }
@@ -123,13 +124,13 @@ impl BlobSource for Registry<'_> {
     const FETCH_VERB: &'static str = "downloading";
 
     fn manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem> {
-        Ok(self
-            .get("manifests", &digest.to_string(), MANIFEST_TYPES)?
-            .into_body())
+        let reply = self.get("manifests", &digest.to_string(), MANIFEST_TYPES)?;
+        Ok(Box::new(reply.into_body().into_reader()))
     }
 
     fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem> {
-        Ok(self.get("blobs", &digest.to_string(), "*/*")?.into_body())
+        let reply = self.get("blobs", &digest.to_string(), "*/*")?;
+        Ok(Box::new(reply.into_body().into_reader()))
     }
 }
 
@@ -139,7 +140,7 @@ fn parse_url(text: &str) -> Result<Uri, Problem> {
 }
 
 /// The status, and the registry's own message if it sent one.
-fn describe_refusal(reply: FinalResponse) -> Problem {
+fn describe_refusal(reply: Response<Body>) -> Problem {
     #[derive(Deserialize)]
     struct Errors {
         errors: Vec<Message>,
@@ -151,10 +152,10 @@ fn describe_refusal(reply: FinalResponse) -> Problem {
 
     let status = format!(
         "{} answered {}",
-        http::host(&reply.url),
-        reply.response.status()
+        http::host(reply.get_uri()),
+        reply.status()
     );
-    let errors = documents::load::<Errors>(reply.into_body());
+    let errors = documents::load::<Errors>(reply.into_body().into_reader());
     match errors.ok().and_then(|body| body.errors.into_iter().next()) {
         Some(first) => format!("{status}: {}", quoted(first.message)),
         None => status,

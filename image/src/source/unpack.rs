@@ -54,8 +54,9 @@ pub(super) fn unpack(
         let Some(tar_digest) = tar_digest else {
             return end_marker;
         };
-        let checked = tar_digest.check(&output.hasher.into());
-        checked.map_err(|problem| format!("once unpacked, {problem}"))
+        tar_digest
+            .check(&output.hasher.into())
+            .map_err(|problem| format!("once unpacked, {problem}"))
     }))
 }
 
@@ -106,8 +107,10 @@ impl Read for Tee<'_> {
         let count = self.input.read(buffer)?;
         self.output.hasher.update(&buffer[..count]);
         self.output.size += count as u64;
-        let written = self.output.file.write_all(&buffer[..count]);
-        written.map_err(|error| self.output.failure.insert(error).kind())?;
+        self.output
+            .file
+            .write_all(&buffer[..count])
+            .map_err(|error| self.output.failure.insert(error).kind())?;
         Ok(count)
     }
 }

@@ -22,8 +22,7 @@ impl Read for Extent {
         if count == 0 && wanted > 0 {
             return Err(io::Error::other("a layer has shrunk"));
         }
-        self.offset += count as u64;
-        self.size -= count as u64;
+        self.skip(count as u64)?;
         Ok(count)
     }
 }

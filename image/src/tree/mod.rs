@@ -11,7 +11,6 @@ mod squashfs;
 mod writer;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -25,6 +24,8 @@ const MAX_READ_BYTES: u64 = 4 << 20;
 /// An index of paths, with their metadata and the place of their bytes.
 ///
 /// After an error it may hold a part of what was being added.
+#[derive(derive_more::Debug)]
+#[debug("Tree {{ budget: {budget:?}, .. }}")]
 pub struct Tree {
     root: Folder,
     budget: Budget,
@@ -83,12 +84,5 @@ impl Tree {
             Content::Memory(bytes) => Some((Box::new(&bytes[..]), bytes.len() as u64)),
             _ => None,
         }
-    }
-}
-
-impl fmt::Debug for Tree {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut tree = formatter.debug_struct("Tree");
-        tree.field("budget", &self.budget).finish_non_exhaustive()
     }
 }

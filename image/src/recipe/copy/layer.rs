@@ -24,14 +24,13 @@ impl Copy {
             image,
             tar: Builder::new(BufWriter::new(out)),
         };
-        let target = Path::new(&self.target);
         if self.reads_context() {
             layer.add_sources(Context::open(context, self)?)?;
         } else {
             layer.add_target_folder()?;
         }
         let written = layer.tar.into_inner().and_then(|mut out| out.flush());
-        written.context("write the layer for", target)
+        written.context("write the layer for", Path::new(&self.target))
     }
 }
 
