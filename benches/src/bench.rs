@@ -143,8 +143,16 @@ impl<'a> Bench<'a> {
         }
     }
 
+    /// Adds `value` to the series with this label, which is created if need be.
     pub(crate) fn record(&self, label: Label, value: f64) {
-        Series::record(&mut self.series.borrow_mut(), label, value);
+        let mut all = self.series.borrow_mut();
+        match all.iter_mut().find(|series| series.label == label) {
+            Some(series) => series.values.push(value),
+            None => all.push(Series {
+                label,
+                values: vec![value],
+            }),
+        }
     }
 
     /// Records a quantity other than a time.

@@ -49,41 +49,11 @@ pub(crate) struct Label {
     pub(crate) unit: String,
 }
 
-/// Nearest-rank percentiles, so each figure is a value that was measured.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Summary {
-    pub(crate) p50: f64,
-    pub(crate) p90: f64,
-    pub(crate) p99: f64,
-    pub(crate) max: f64,
-    pub(crate) samples: usize,
-}
-
 impl Series {
-    /// Adds `value` to the series with this label, which is created if need be. No series is empty.
-    pub(crate) fn record(all: &mut Vec<Self>, label: Label, value: f64) {
-        match all.iter_mut().find(|series| series.label == label) {
-            Some(series) => series.values.push(value),
-            None => all.push(Self {
-                label,
-                values: vec![value],
-            }),
-        }
-    }
-
+    /// By nearest rank, so it is a value that was measured. No series is empty.
     pub(crate) fn percentile(&self, percent: usize) -> f64 {
         let mut sorted = self.values.clone();
         sorted.sort_unstable_by(f64::total_cmp);
         sorted[(sorted.len() * percent).div_ceil(100).saturating_sub(1)]
-    }
-
-    pub(crate) fn summary(&self) -> Summary {
-        Summary {
-            p50: self.percentile(50),
-            p90: self.percentile(90),
-            p99: self.percentile(99),
-            max: self.percentile(100),
-            samples: self.values.len(),
-        }
     }
 }

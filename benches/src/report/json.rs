@@ -68,24 +68,23 @@ fn headline(series: &[&Series], measure: &str) -> Option<Value> {
         let label = &series.label;
         [PYTHON.name, PROBE].contains(&&*label.case) && label.measure == measure && !label.phase
     };
-    let summary = series.iter().find(is_headline)?.summary();
+    let series = series.iter().find(is_headline)?;
     Some(json!({
-        "p50_ms": summary.p50,
-        "p90_ms": summary.p90,
-        "p99_ms": summary.p99,
-        "max_ms": summary.max,
-        "samples": summary.samples,
+        "p50_ms": series.percentile(50),
+        "p90_ms": series.percentile(90),
+        "p99_ms": series.percentile(99),
+        "max_ms": series.percentile(100),
+        "samples": series.values.len(),
     }))
 }
 
 fn figure(series: &Series) -> Value {
-    let summary = series.summary();
     json!({
-        "p50": summary.p50,
-        "p90": summary.p90,
-        "p99": summary.p99,
-        "max": summary.max,
-        "samples": summary.samples,
+        "p50": series.percentile(50),
+        "p90": series.percentile(90),
+        "p99": series.percentile(99),
+        "max": series.percentile(100),
+        "samples": series.values.len(),
         "case": series.label.case,
         "measure": series.label.measure,
         "phase": series.label.phase,

@@ -46,22 +46,17 @@ fn totals_table(series: Vec<&Series>) -> Table {
     for ((case, measure, unit), group) in group_by(series, |label| {
         (case_name(label), &label.measure, &label.unit)
     }) {
-        let summary_of = |system| {
-            Some(
-                group
-                    .iter()
-                    .find(|series| series.label.system == system)?
-                    .summary(),
-            )
-        };
+        let series_of = |system| group.iter().find(|series| series.label.system == system);
         let mut row = vec![case, format!("{measure}, {unit}")];
-        if let Some(ours) = summary_of(System::Spacelet) {
-            row.extend([ours.p50, ours.p90, ours.p99, ours.max].map(rounded));
-            row.push(ours.samples.to_string());
-            if let Some(firecracker) = summary_of(System::Firecracker) {
-                row.extend([firecracker.p50, firecracker.p99].map(rounded));
-                let ratio = Some(ours.p50 / firecracker.p50).filter(|ratio| ratio.is_finite());
-                row.extend(ratio.map(|ratio| format!("{ratio:.2}")));
+        if let Some(ours) = series_of(System::Spacelet) {
+            row.extend([50, 90, 99, 100].map(|percent| rounded(ours.percentile(percent))));
+            row.push(ours.values.len().to_string());
+            if let Some(firecracker) = series_of(System::Firecracker) {
+                row.extend([50, 99].map(|percent| rounded(firecracker.percentile(percent))));
+                let ratio = ours.percentile(50) / firecracker.percentile(50);
+                if ratio.is_finite() {
+                    row.push(format!("{ratio:.2}"));
+                }
             }
         }
         row.resize(names.len(), String::new());
@@ -84,7 +79,7 @@ fn phases_table(series: Vec<&Series>) -> Table {
             let found = series
                 .iter()
                 .find(|series| case_name(&series.label) == *case);
-            found.map_or(String::new(), |series| rounded(series.summary().p50))
+            found.map_or(String::new(), |series| rounded(series.percentile(50)))
         }));
         table.push(row);
     }

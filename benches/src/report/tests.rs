@@ -34,8 +34,8 @@ fn report() -> Report {
 #[test]
 fn percentiles_are_by_nearest_rank() {
     let percentiles_of = |count| {
-        let summary = series(System::Spacelet, "", "", count).summary();
-        [summary.p50, summary.p90, summary.p99, summary.max]
+        let series = series(System::Spacelet, "", "", count);
+        [50, 90, 99, 100].map(|percent| series.percentile(percent))
     };
     assert_eq!(percentiles_of(200), [100.0, 180.0, 198.0, 200.0]);
     assert_eq!(percentiles_of(5), [3.0, 5.0, 5.0, 5.0]);
