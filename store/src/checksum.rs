@@ -21,8 +21,7 @@ use serde::{Deserialize, Serialize};
 use tracing::debug;
 
 use crate::envelope::Envelope;
-pub use crate::sparse::ranges_with_data;
-use crate::sparse::{CHUNK, PAGE};
+use crate::sparse::{CHUNK, PAGE, ranges_with_data};
 
 const ATTRIBUTE: &str = "user.spacelet.checked";
 const ENVELOPE: Envelope = Envelope {
@@ -109,8 +108,6 @@ pub fn matches(file: &File, checksum: u32) -> io::Result<bool> {
 pub fn record(file: &File, checksum: u32) {
     write_record(file, FileState::refreshed(file), checksum);
 }
-
-pub use record as stamp;
 
 /// A failure only means that the next check reads the file.
 fn write_record(file: &File, state: io::Result<FileState>, checksum: u32) {
