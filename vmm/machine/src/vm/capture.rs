@@ -14,7 +14,7 @@ use crate::pages::{Pages, bytes_of, union};
 /// Which bytes each of a capture's new layers holds.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Changes {
-    /// The bytes of the [`ZeroFillFile`] file, which lies beneath `memory`.
+    /// The bytes of the [`ZeroFillFile`], which lies beneath `memory`.
     pub growth: LayerMap,
     /// The bytes of [`CaptureFiles::memory`].
     pub memory: LayerMap,
