@@ -4,7 +4,7 @@ use std::env;
 use std::time::Duration;
 
 use spacelet_emulator::Launch;
-use spacelet_server::report::Clock;
+use spacelet_vmm::host::Clock;
 use spacelet_vmm::{Error, Home, Hypervisor, Program};
 
 use crate::console::say;

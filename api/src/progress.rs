@@ -49,7 +49,7 @@ impl ProgressDisplay {
                     None => name,
                 });
             }
-            Progress::Output { line } => {
+            Progress::Output { line } | Progress::Warning { message: line } => {
                 _ = io::stderr().write_all(format!("    {line}\n").as_bytes());
                 self.last_line = None;
             }

@@ -28,4 +28,3 @@ pub use report::Report;
 pub use restore::{Part, Plan, restore};
 pub use samples::{Guest, Series};
 pub use soak::soak;
-pub use spacelet_vmm::host::Clock;

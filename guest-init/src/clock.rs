@@ -6,10 +6,10 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::error::{Context, Result};
 
-pub fn set_wall_clock(since_1970: Duration) -> Result<()> {
+pub fn set_wall_clock(unix_time: Duration) -> Result<()> {
     let time = Timespec {
-        tv_sec: since_1970.as_secs() as _,
-        tv_nsec: since_1970.subsec_nanos().into(),
+        tv_sec: unix_time.as_secs() as _,
+        tv_nsec: unix_time.subsec_nanos().into(),
     };
     clock_settime(ClockId::Realtime, time).context("set the clock")
 }

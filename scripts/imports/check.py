@@ -99,14 +99,11 @@ def check_modules(root_file: Path, layers: list[list[str]]) -> list[str]:
 
 
 def main() -> int:
-    """Checks the crates that the arguments name, or else all."""
     command = ["cargo", "metadata", "--no-deps", "--format-version", "1"]
     metadata = json.loads(subprocess.check_output(command))
     problems: list[str] = []
     for package in metadata["packages"]:
         name = package["name"]
-        if sys.argv[1:] and name not in sys.argv[1:]:
-            continue
         needed = [entry["name"] for entry in package["dependencies"] if entry["kind"] != "dev"]
         problems += check_dependencies(name, needed)
         for target in package["targets"]:

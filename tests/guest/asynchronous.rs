@@ -6,9 +6,9 @@ use std::{fs, io, thread};
 use spacelet_vmm::{Command, Status, Template};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::apart::{assert_passes, is_subprocess, this_test};
 use crate::processes::wait_until;
 use crate::running::FnWriter;
+use crate::subprocess::{assert_passes, is_subprocess, this_test};
 use crate::support::{assert_killed, bash, block_on, python, sandbox, stdout, template, text};
 
 const LISTEN_FOR_EVER: &str = "import socket

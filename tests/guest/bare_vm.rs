@@ -21,8 +21,8 @@ use spacelet_vmm::{
     Attachments, BootConfig, Error, Home, Hypervisor, Snapshot, SnapshotProblem, StopReason, Vm,
 };
 
-use crate::apart;
 use crate::processes::wait_until;
+use crate::subprocess;
 use crate::support::{TIMEOUT, text};
 
 const SERVICE: &str = include_str!("../programs/vsock_service.py");
@@ -324,14 +324,14 @@ fn a_damaged_or_foreign_snapshot_is_refused_by_name() {
 fn a_process_that_dies_in_a_save_leaves_no_snapshot() {
     const FOLDER: &str = "TEST_FOLDER";
     if let Some(parent) = std::env::var_os(FOLDER) {
-        apart::set_rlimit(Resource::Core, 0);
-        apart::set_rlimit(Resource::Fsize, 1 << 20);
+        subprocess::set_rlimit(Resource::Core, 0);
+        subprocess::set_rlimit(Resource::Fsize, 1 << 20);
         panic!("it survived: {:?}", tiny_snapshot(parent.as_ref()));
     }
     let parent = tempfile::tempdir().unwrap();
     let mut env = std::process::Command::new("env");
     env.arg("--default-signal").env(FOLDER, parent.path());
-    let ended = apart::this_test_under(env).output().unwrap();
+    let ended = subprocess::this_test_under(env).output().unwrap();
     assert_eq!(
         ended.status.signal(),
         Some(Signal::XFSZ.as_raw()),

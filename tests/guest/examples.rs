@@ -40,3 +40,10 @@ fn the_bare_vm_serves_from_its_copies() {
          hello another, you are caller 2\n"
     );
 }
+
+#[test]
+fn the_machine_crates_readme_example_boots_a_kernel() {
+    let files = Template::builder("base").files().unwrap();
+    let console = stdout_of(example("boot").args([files.kernel, files.root_disk]));
+    assert!(console.contains("GNU/Linux"), "{console}");
+}

@@ -7,8 +7,8 @@ use rustix::process::{Signal, getpid, kill_process};
 use spacelet_vmm::StopReason::HostFailure;
 use spacelet_vmm::{Result, Template};
 
-use crate::apart::{self, limit_descriptors};
 use crate::processes::{descendants, is_gone, wait_until};
+use crate::subprocess::{self, limit_descriptors};
 use crate::support::*;
 
 fn template_without_huge_pages() -> Result<Template> {
@@ -17,9 +17,9 @@ fn template_without_huge_pages() -> Result<Template> {
 
 #[test]
 fn a_killed_zygote_takes_its_sandboxes_and_is_started_again() {
-    if !apart::is_subprocess() {
+    if !subprocess::is_subprocess() {
         template();
-        return apart::assert_passes(apart::this_test());
+        return subprocess::assert_passes(subprocess::this_test());
     }
     let template = template_without_huge_pages().unwrap();
     let parent = template.start().unwrap();
@@ -51,14 +51,14 @@ fn a_killed_zygote_takes_its_sandboxes_and_is_started_again() {
 
 #[test]
 fn a_full_disk_of_the_host_ends_the_sandbox_that_writes_to_it() {
-    if !apart::is_subprocess() {
+    if !subprocess::is_subprocess() {
         template();
         let folder = tempfile::tempdir().unwrap();
         let mut unshare = Command::new("unshare");
         let mount = r#"mount -t tmpfs -o size=2m small "$SPACELET_SCRATCH" && exec "$@""#;
         unshare.args(["--map-root-user", "--mount", "sh", "-c", mount, "sh"]);
         unshare.env("SPACELET_SCRATCH", folder.path());
-        return apart::assert_passes(apart::this_test_under(unshare));
+        return subprocess::assert_passes(subprocess::this_test_under(unshare));
     }
     let template = template_without_huge_pages().unwrap();
     let [victim, neighbour] = [(); 2].map(|()| template.start().unwrap());
@@ -74,9 +74,9 @@ fn a_full_disk_of_the_host_ends_the_sandbox_that_writes_to_it() {
 
 #[test]
 fn with_few_descriptors_left_each_step_works_or_says_so() {
-    if !apart::is_subprocess() {
+    if !subprocess::is_subprocess() {
         template();
-        return apart::assert_passes(apart::this_test());
+        return subprocess::assert_passes(subprocess::this_test());
     }
     limit_descriptors(200);
     /// Tries `step` with one more free descriptor each time, until it works.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use spacelet_vmm::Command;
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::apart::{assert_passes, is_subprocess, this_test};
+use crate::subprocess::{assert_passes, is_subprocess, this_test};
 use crate::support::{bash, sandbox, stdout, template};
 
 /// With no policy the proxy resolves and dials nothing, so the connection never leaves the process.

@@ -3,9 +3,9 @@
 //! Cargo's runner starts this binary through `spacelet with-kvm`. On the emulated host a restore
 //! takes 0.4 s and a boot 10 s or more, so tests share a template where they can.
 
-mod apart;
 mod fidelity;
 mod processes;
+mod subprocess;
 mod support;
 
 mod asynchronous;

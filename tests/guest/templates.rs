@@ -261,8 +261,8 @@ COPY --chmod=755 python3 /bin/
     let log = Arc::new(Mutex::new(String::new()));
     let sink = log.clone();
     let builder = project.builder().on_progress(move |progress| {
-        if let Progress::Output { line } = progress {
-            sink.lock().unwrap().push_str(&line);
+        if let Progress::Warning { message } = progress {
+            sink.lock().unwrap().push_str(&message);
         }
     });
     let recipe = Recipe::load(context.join("Dockerfile"), &[]).unwrap();

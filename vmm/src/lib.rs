@@ -23,8 +23,6 @@ mod embedded;
 pub mod fuzzing;
 mod home;
 pub mod host;
-#[doc(hidden)]
-pub mod internal;
 mod kernel;
 mod network;
 mod resuming;
@@ -52,5 +50,5 @@ pub use spacelet_proxy as proxy;
 pub use spacelet_worker::supervisor::Jail;
 pub use template::{
     BUILT_IN_TEMPLATES, ColdTemplate, Template, TemplateBuilder, TemplateFiles, TemplateInfo,
-    Templates, TrainingFailure, Unused, built_in_recipe,
+    Templates, Unused, built_in_recipe,
 };

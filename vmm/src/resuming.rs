@@ -13,14 +13,14 @@ impl Store {
     /// If this machine's CPU can't continue it, the error is [`Error::Saved`](crate::Error::Saved)
     /// with the reason.
     pub fn resume(&self, name: &str) -> Result<SandboxBuilder> {
-        let (origin, sandbox_id) = self.load(name)?;
-        Ok(SandboxBuilder::new(origin).id(sandbox_id))
+        let (source, sandbox_id) = self.load(name)?;
+        Ok(SandboxBuilder::new(source).id(sandbox_id))
     }
 
     /// A template whose sandboxes are copies of the sandbox saved as `name`, each with a new id.
     pub fn template(&self, name: &str) -> Result<Template> {
-        let (origin, _) = self.load(name)?;
-        Ok(Template::new(origin))
+        let (source, _) = self.load(name)?;
+        Ok(Template::new(source))
     }
 
     /// Prepares to boot a new sandbox on the disk of the sandbox saved as `name`, on any CPU. It

@@ -6,6 +6,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
+use spacelet_vmm::host::Clock;
 use spacelet_vmm::{Error, Outcome, Status, Timings, proxy};
 use utoipa::ToSchema;
 
@@ -19,18 +20,6 @@ pub const EXIT_INTERNAL: u8 = 125;
 /// The exit code that a shell gives a process killed by `signal`.
 pub fn signal_exit_code(signal: i32) -> u8 {
     128 + signal as u8
-}
-
-/// The kind of time that a run was measured in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Clock {
-    /// Real time on this machine.
-    Native,
-    /// 1 ns for each instruction, of host and guest together.
-    Counted,
-    /// Real time on a software CPU.
-    Emulated,
 }
 
 /// Why Spacelet could not finish a run.

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use spacelet_vmm::{Error, Jail, Sandbox, StopReason, Template};
 
-use crate::apart;
 use crate::processes::{Running, wait_until};
+use crate::subprocess;
 use crate::support::*;
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
@@ -26,7 +26,7 @@ fn template_with_jail(edit: impl FnOnce(&mut Jail)) -> spacelet_vmm::Result<Temp
 
 /// A new cgroup, as systemd delegates one. Tests may change only the emulated host's cgroups.
 fn delegate(name: &str) -> PathBuf {
-    assert!(apart::is_emulated());
+    assert!(subprocess::is_emulated());
     fs::write(
         Path::new(CGROUP_ROOT).join("cgroup.subtree_control"),
         "+cpu +memory +pids",
@@ -67,8 +67,8 @@ fn counter(cgroup: &Path, file: &str, name: &str) -> u64 {
 
 #[test]
 fn each_worker_has_a_cgroup_that_holds_it_and_goes_with_it() {
-    if !apart::is_emulated() {
-        return apart::assert_passes(apart::this_test_emulated());
+    if !subprocess::is_emulated() {
+        return subprocess::assert_passes(subprocess::this_test_emulated());
     }
     let folder = delegate("library");
     let template = template_with_jail(|jail| {
@@ -115,8 +115,8 @@ fn each_worker_has_a_cgroup_that_holds_it_and_goes_with_it() {
 
 #[test]
 fn the_command_finds_the_cgroup_that_is_delegated_to_it() {
-    if !apart::is_emulated() {
-        return apart::assert_passes(apart::this_test_emulated());
+    if !subprocess::is_emulated() {
+        return subprocess::assert_passes(subprocess::this_test_emulated());
     }
     let folder = delegate("command");
     let in_cgroup = |arguments: &[&str]| {

@@ -9,9 +9,9 @@ use std::thread;
 use rustix::process::getpid;
 use spacelet_vmm::proxy::Policy;
 
-use crate::apart::{self, limit_descriptors};
 use crate::limits::small_template;
 use crate::processes::{status_field, wait_until};
+use crate::subprocess::{self, limit_descriptors};
 use crate::support::*;
 
 const SLOW: bool = cfg!(feature = "slow");
@@ -58,9 +58,9 @@ fn own_memory_kib() -> u64 {
 
 #[test]
 fn a_neighbour_gets_right_results_and_the_supervisor_stays_small() {
-    if !apart::is_subprocess() {
+    if !subprocess::is_subprocess() {
         small_template();
-        return apart::assert_passes(apart::this_test());
+        return subprocess::assert_passes(subprocess::this_test());
     }
     let template = small_template();
     // The flood's connections wait in the queue of a server that accepts none.

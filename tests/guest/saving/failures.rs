@@ -10,7 +10,7 @@ use rustix::process::{Resource, Signal};
 use spacelet_vmm::{Error, Store};
 
 use super::{ask, file_names, note_server, resume, store, write};
-use crate::apart;
+use crate::subprocess;
 
 const SAVED: &str = "TEST_SAVED";
 const EMPTY: &str = "TEST_EMPTY";
@@ -41,10 +41,10 @@ fn a_killed_save_and_a_full_disk_leave_the_last_good_state() {
             ("SPACELET_HOME", home.path()),
         ];
         command.envs(paths);
-        apart::this_test_under(command)
+        subprocess::this_test_under(command)
     };
     let mount = r#"mount -t tmpfs -o size=1m small "$TEST_EMPTY" && exec "$@""#;
-    apart::assert_passes(in_subprocess(
+    subprocess::assert_passes(in_subprocess(
         "full",
         &[
             "unshare",
@@ -118,8 +118,8 @@ fn die_during(kind: &str) -> ! {
     let sandbox = resume(&store, "work");
     write(&sandbox, "lost");
     // The kernel then kills this process at the first large file, with the small ones in place.
-    apart::set_rlimit(Resource::Core, 0);
-    apart::set_rlimit(Resource::Fsize, 1 << 20);
+    subprocess::set_rlimit(Resource::Core, 0);
+    subprocess::set_rlimit(Resource::Fsize, 1 << 20);
     let outcome = match kind {
         "pause" => sandbox.pause(&store, "work"),
         "save" => sandbox.save(&store, "work"),

@@ -146,8 +146,7 @@ impl TemplateBuilder {
         let inputs = self.inputs_with(job.root.clone().open()?, job.size)?;
         let progress = &*self.progress;
         let Some(steps) = &job.steps else {
-            return match inputs.warm_template(&hypervisor, false, progress, &self.training_failure)
-            {
+            return match inputs.warm_template(&hypervisor, false, progress) {
                 Ok(_) => Ok(()),
                 Err(Error::Guest { message, .. }) => {
                     Err(Error::step("warming up", format!("failed: {message}")))

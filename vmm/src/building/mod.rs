@@ -19,7 +19,7 @@ pub use self::job::BuildJob;
 use self::job::{PackageAccess, StepBatch, StepCommand};
 pub use self::recipe::Recipe;
 use crate::template::{STEP_KIND, TemplateManifest, lock_against_pruning};
-use crate::util::{check_name, progress_step, since_1970};
+use crate::util::{check_name, progress_step, unix_time};
 use crate::{Hypervisor, SandboxBuilder, Template, TemplateBuilder};
 
 impl TemplateBuilder {
@@ -77,7 +77,7 @@ impl TemplateBuilder {
             id: root.id,
             checksum: root.checksum.unwrap_or_default(),
             source: printable(source),
-            unix_seconds: since_1970().as_secs(),
+            unix_seconds: unix_time().as_secs(),
             settings: plan.settings.to_file(),
         };
         Ok(templates.publish(&self.name, &manifest, &root.path)?)

@@ -7,13 +7,13 @@ use spacelet_error::{During, Result};
 use spacelet_machine::arch::probe;
 use spacelet_machine::config::MIB;
 use spacelet_machine::memory::memory_file;
-use spacelet_machine::snapshot::{MEMORY, Snapshot, SnapshotFiles, open_part};
-use spacelet_worker::messages::{Hints, Preparation};
-use spacelet_worker::supervisor::{Disks, Medium, Worker, Zygote};
+use spacelet_machine::snapshot::{MEMORY, Snapshot, SnapshotFiles, open_file};
+use spacelet_worker::messages::{Preparation, RestoreOptions};
+use spacelet_worker::supervisor::{Disks, FileBacking, Worker, Zygote};
 
 use crate::embedded::ZYGOTE;
 use crate::network::Gateway;
-use crate::saving::{Heritage, LayerStack, Origin, TemplateBase, part};
+use crate::saving::{LayerStack, SandboxSource, SnapshotChain, TemplateBase, part};
 use crate::{BootConfig, Hypervisor, Jail, Store};
 
 const MEMORY_SIZE: u64 = 2 * MIB;
@@ -32,18 +32,18 @@ pub fn try_probe_guest(folder: &Path, on_step: &mut dyn FnMut(&'static str)) -> 
     };
     take_snapshot(&hypervisor, &disks, folder)?;
     on_step("restore");
-    let origin = open_snapshot(&hypervisor, disks, folder)?;
-    let restored = start(&origin)?;
+    let source = open_snapshot(&hypervisor, disks, folder)?;
+    let restored = start(&source)?;
     on_step("fork");
-    let origin = capture(&restored, &origin, Medium::Memory)?;
-    let fork = start(&origin)?;
+    let source = capture(&restored, &source, FileBacking::Memory)?;
+    let fork = start(&source)?;
     on_step("save");
     let store_folder = folder.join("store");
-    let origin = capture(&fork, &origin, Medium::Disk)?;
-    Store::open(&store_folder)?.put(SAVE_NAME, SAVE_NAME, &origin)?;
+    let source = capture(&fork, &source, FileBacking::Disk)?;
+    Store::open(&store_folder)?.put(SAVE_NAME, SAVE_NAME, &source)?;
     on_step("resume");
-    let (origin, _) = Store::open(&store_folder)?.home(folder).load(SAVE_NAME)?;
-    start(&origin).map(drop)
+    let (source, _) = Store::open(&store_folder)?.home(folder).load(SAVE_NAME)?;
+    start(&source).map(drop)
 }
 
 fn take_snapshot(hypervisor: &Hypervisor, disks: &Disks, folder: &Path) -> Result<()> {
@@ -54,11 +54,11 @@ fn take_snapshot(hypervisor: &Hypervisor, disks: &Disks, folder: &Path) -> Resul
     worker.save(&SnapshotFiles::create(folder, 1)?)
 }
 
-fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result<Origin> {
+fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result<SandboxSource> {
     let mut files = Vec::new();
     Snapshot::load(|name| {
-        files.push(open_part(folder, name)?);
-        open_part(folder, name)
+        files.push(open_file(folder, name)?);
+        open_file(folder, name)
     })?;
     let zygote = Zygote::restoring(
         ZYGOTE,
@@ -66,7 +66,7 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
         &disks,
         &files,
         MEMORY_SIZE,
-        Hints::default(),
+        RestoreOptions::default(),
         &Jail::default(),
     )?;
     let base = TemplateBase {
@@ -76,36 +76,35 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
         protocol: spacelet_protocol::VERSION,
         root: part::temporary("root", disks.root)?,
         blank: part::temporary("blank", disks.blank)?,
-        memory: Some(part::temporary("base", open_part(folder, MEMORY)?)?),
+        memory: Some(part::temporary("base", open_file(folder, MEMORY)?)?),
         authority: None,
     };
-    let heritage = Heritage::original(base, LayerStack::default());
-    Ok(Origin::new(zygote, Gateway::start(None)?, heritage))
+    let chain = SnapshotChain::original(base, LayerStack::default());
+    Ok(SandboxSource::new(zygote, Gateway::start(None)?, chain))
 }
 
 /// Waits for the guest's first VM exit, which comes only if its register and its memory agree.
-fn start(origin: &Origin) -> Result<Worker> {
-    let (worker, _control, _connections) = match origin.heritage.files() {
-        Some(files) => origin
+fn start(source: &SandboxSource) -> Result<Worker> {
+    let layers = source.chain.files();
+    let (worker, _control, _connections) =
+        source
             .zygote
-            .spawn_with(&[], Preparation::Inherit(0), &files)?,
-        None => origin.zygote.spawn(&[], Preparation::Nothing)?,
-    };
+            .spawn_from_layers(&[], Preparation::Nothing, layers)?;
     worker.time_to_first_exit(Instant::now())?;
     Ok(worker)
 }
 
-/// Captures `worker`, which was started from `origin`, and leaves it paused.
-fn capture(worker: &Worker, origin: &Origin, medium: Medium) -> Result<Origin> {
-    let written = worker.capture(worker.prepare_capture(medium)?)?;
+/// Captures `worker`, which was started from `source`, and leaves it paused.
+fn capture(worker: &Worker, source: &SandboxSource, backing: FileBacking) -> Result<SandboxSource> {
+    let written = worker.capture(worker.prepare_capture(backing)?)?;
     let captured = written
         .check(MEMORY_SIZE, DISK_SIZE as u64)
         .during("use what the worker process captured")?;
-    let (_, heritage) = origin.heritage.divide(captured)?;
-    Ok(Origin::new(
-        origin.zygote.clone(),
-        origin.gateway.clone(),
-        heritage.with_plan()?,
+    let (_, chain) = source.chain.split_capture(captured)?;
+    Ok(SandboxSource::new(
+        source.zygote.clone(),
+        source.gateway.clone(),
+        chain.with_index()?,
     ))
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use spacelet_error::{During, Result, SnapshotProblem};
-use spacelet_machine::snapshot::open_part;
+use spacelet_machine::snapshot::open_file;
 use spacelet_proxy::CertificateAuthority;
 
 pub(crate) const FILE: &str = "authority.pem";
@@ -28,7 +28,7 @@ pub(crate) fn create(folder: &Path) -> Result<CertificateAuthority> {
 }
 
 pub(crate) fn load(folder: &Path) -> Result<CertificateAuthority> {
-    read(&open_part(folder, FILE)?)
+    read(&open_file(folder, FILE)?)
 }
 
 pub(crate) fn read(file: &File) -> Result<CertificateAuthority> {

@@ -19,12 +19,12 @@ use super::pool::Pool;
 use super::program::Language;
 use super::timeouts::BOOT_TIMEOUT;
 use super::working_sets;
-use crate::saving::Origin;
+use crate::saving::SandboxSource;
 
 /// Settings for a [`Sandbox`], from [`Template::sandbox`](crate::Template::sandbox).
 #[must_use]
 pub struct SandboxBuilder {
-    origin: Origin,
+    source: SandboxSource,
     pools: Arc<[Pool]>,
     policy: Arc<Policy>,
     pub(super) settings: InheritedSettings,
@@ -34,9 +34,9 @@ pub struct SandboxBuilder {
 }
 
 impl SandboxBuilder {
-    pub(crate) fn new(origin: Origin) -> Self {
+    pub(crate) fn new(source: SandboxSource) -> Self {
         Self {
-            origin,
+            source,
             pools: Arc::default(),
             policy: Arc::default(),
             settings: InheritedSettings::default(),
@@ -77,7 +77,7 @@ impl SandboxBuilder {
         if self.boots {
             return self.boot_and_resume();
         }
-        if self.origin.heritage.is_captured() {
+        if self.source.chain.is_captured() {
             return self.start_copy(requested_at);
         }
         let language = self.settings.language;
@@ -88,7 +88,7 @@ impl SandboxBuilder {
             .find_map(Pool::take);
         let guest = match pooled {
             Some(guest) => guest,
-            None => NewGuest::restore(&self.origin.zygote, working_sets::preparation(language))?,
+            None => NewGuest::restore(&self.source.zygote, working_sets::preparation(language))?,
         };
         Ok(self.into_sandbox(guest, requested_at))
     }
@@ -122,7 +122,7 @@ impl SandboxBuilder {
     /// Restores a sandbox whose worker is prepared as the caller chooses.
     pub(crate) fn launch(self, preparation: Preparation) -> Result<Sandbox> {
         let requested_at = Instant::now();
-        let guest = NewGuest::restore(&self.origin.zygote, preparation)?;
+        let guest = NewGuest::restore(&self.source.zygote, preparation)?;
         Ok(self.into_sandbox(guest, requested_at))
     }
 
@@ -145,25 +145,23 @@ impl SandboxBuilder {
         sandbox.offload(async |state| {
             state.control().await.perform(&resume_request()?).await?;
             let _ = state.guest.resumed_at.set(Instant::now());
-            state.guest.worker().meet()
+            state.guest.worker().wait_for_start()
         })?;
         Ok(sandbox)
     }
 
-    /// Starts a guest from the origin's layers. If it has none, the guest is the zygote's own.
+    /// Starts a guest from the source's layers. If it has none, the guest is the zygote's own.
     fn spawn_from_layers(
         &self,
         id: String,
         resume: Option<Request>,
         language: Option<Language>,
     ) -> Result<NewGuest> {
-        let zygote = &self.origin.zygote;
-        let preparation = Preparation::Inherit(working_sets::index_for(language));
-        NewGuest::spawn(id, resume, |first_bytes| {
-            match self.origin.heritage.files() {
-                Some(files) => zygote.spawn_with(first_bytes, preparation, &files),
-                None => zygote.spawn(first_bytes, Preparation::Nothing),
-            }
+        let zygote = &self.source.zygote;
+        let preparation = Preparation::Prefault(working_sets::index_for(language));
+        NewGuest::spawn(id, resume, |first_bytes| match self.source.chain.files() {
+            Some(files) => zygote.spawn_from_layers(first_bytes, preparation, Some(files)),
+            None => zygote.spawn(first_bytes, Preparation::Nothing),
         })
     }
 
@@ -175,7 +173,7 @@ impl SandboxBuilder {
         let _span = guest.span().clone().entered();
         debug!("starting a sandbox");
         let mut proxy = Proxy::builder(&guest.id, self.policy);
-        if let Some(authority) = &self.origin.gateway.authority {
+        if let Some(authority) = &self.source.gateway.authority {
             proxy = proxy.authority(authority.clone());
         }
         if let Some(audit) = self.settings.audit.clone() {
@@ -186,11 +184,11 @@ impl SandboxBuilder {
         }
         Sandbox::new(SandboxState {
             guest,
-            egress: self.origin.gateway.attach(outbound, proxy.build()),
+            egress: self.source.gateway.attach(outbound, proxy.build()),
             settings: self.settings,
             requested_at,
-            disk_size: self.origin.heritage.base.disk_size,
-            heritage: Mutex::new(self.origin.heritage),
+            disk_size: self.source.chain.base.disk_size,
+            chain: Mutex::new(self.source.chain),
             is_capturing: false.into(),
             last_pause: Mutex::default(),
         })

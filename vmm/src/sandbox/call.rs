@@ -68,7 +68,7 @@ impl ServiceCall {
         // No code may run before the guest has its own randomness and the present time.
         if !guest.resumed_at.initialized() {
             let guest = guest.clone();
-            wait.run_detached(async move { guest.await_resume(wait, default_deadline()).await })
+            wait.run_detached(async move { guest.wait_for_resume(wait, default_deadline()).await })
                 .await?;
         }
         let (ours, theirs) = UnixStream::pair().during(ACTION)?;
@@ -115,7 +115,7 @@ impl<R: Response> Call<R> {
     /// The next response, or `None` at `deadline`. `Failed` becomes an error.
     pub(super) async fn receive_until(&self, deadline: Option<Instant>) -> Result<Option<R>> {
         if Self::IS_CONTROL {
-            self.guest()?.await_resume(self.wait, deadline).await?;
+            self.guest()?.wait_for_resume(self.wait, deadline).await?;
         }
         match self.connection.receive::<R>(self.wait, deadline).await {
             Ok(response) => response.into_result().map(Some).map_err(guest_error),

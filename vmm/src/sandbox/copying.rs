@@ -15,7 +15,7 @@ use super::call::ControlCall;
 use super::handle::{Sandbox, SandboxState};
 use super::mode::{Mode, Wait};
 use super::timeouts::{Timeouts, default_deadline};
-use crate::saving::{Heritage, Origin, Store, check_room};
+use crate::saving::{SandboxSource, SnapshotChain, Store};
 
 const MAX_FORKS: usize = 1024;
 /// The guest may have to write out as much as its whole memory.
@@ -37,10 +37,10 @@ impl<M: Mode> Sandbox<M> {
                 return Err(Error::invalid("the number of children", problem));
             }
             let requested_at = Instant::now();
-            let origin = state.capture(FileBacking::Memory).await?;
+            let source = state.capture(FileBacking::Memory).await?;
             let start_child = |_| {
                 let policy = state.egress.proxy.policy();
-                let mut builder = SandboxBuilder::new(origin.clone()).policy(policy);
+                let mut builder = SandboxBuilder::new(source.clone()).policy(policy);
                 builder.settings = state.settings.clone();
                 let child = builder.start_copy(requested_at)?;
                 debug!(child = %child.id(), "forked the sandbox");
@@ -59,8 +59,8 @@ impl<M: Mode> Sandbox<M> {
         self.offload(async move |state| {
             // A bad name fails here, before the guest is frozen.
             store.path(&name)?;
-            let origin = state.capture(FileBacking::Disk).await?;
-            store.put(&name, &state.guest.id, &origin)
+            let source = state.capture(FileBacking::Disk).await?;
+            store.put(&name, &state.guest.id, &source)
         })
     }
 
@@ -72,8 +72,8 @@ impl<M: Mode> Sandbox<M> {
         self.offload(async move |state| {
             store.path(&name)?;
             let (frozen, capture) = state.freeze_and_capture(FileBacking::Disk).await?;
-            let origin = state.add_layers(capture);
-            let saved = origin.and_then(|origin| store.put(&name, &state.guest.id, &origin));
+            let source = state.add_layers(capture);
+            let saved = source.and_then(|source| store.put(&name, &state.guest.id, &source));
             if saved.is_ok() {
                 state.guest.end(StopReason::Paused);
             } else {
@@ -99,7 +99,7 @@ impl<M: Mode> Sandbox<M> {
     /// Captures the sandbox in memory, and gives the result to `wrap`.
     pub(crate) fn capture<T: Send + 'static>(
         &self,
-        wrap: fn(Origin) -> T,
+        wrap: fn(SandboxSource) -> T,
     ) -> M::Result<'static, T> {
         self.offload(async move |state| state.capture(FileBacking::Memory).await.map(wrap))
     }
@@ -120,7 +120,7 @@ struct FrozenGuest<'a> {
 impl FrozenGuest<'_> {
     async fn thaw(&self) -> Result<()> {
         self.call.send(&Request::Thaw).await?;
-        self.state.guest.worker().proceed()?;
+        self.state.guest.worker().resume()?;
         self.call.receive_done().await?;
         *lock(&self.state.last_pause) = Some(self.since.elapsed());
         Ok(())
@@ -128,7 +128,7 @@ impl FrozenGuest<'_> {
 }
 
 impl SandboxState {
-    async fn capture(&self, backing: FileBacking) -> Result<Origin> {
+    async fn capture(&self, backing: FileBacking) -> Result<SandboxSource> {
         let (frozen, capture) = self.freeze_and_capture(backing).await?;
         let thawed = frozen.thaw().await;
         // The layers are added even if the thaw failed, since the disk has a new top layer.
@@ -144,12 +144,14 @@ impl SandboxState {
         let worker = self.guest.worker();
         let mut call = self.control().await;
         self.guest
-            .await_resume(Wait::Block, default_deadline())
+            .wait_for_resume(Wait::Block, default_deadline())
             .await?;
         worker.check_alive()?;
-        let heritage = self.heritage().tidied(&worker.zygote, backing)?;
-        worker.restack(&heritage.files().unwrap_or_default())?;
-        *lock(&self.heritage) = Arc::new(heritage);
+        let chain = self.chain().compacted(&worker.zygote, backing)?;
+        if let Some(files) = chain.files() {
+            worker.replace_disk_layers(files)?;
+        }
+        *lock(&self.chain) = Arc::new(chain);
         let files = worker.prepare_capture(backing)?;
         let sync = backing == FileBacking::Disk;
         if sync {
@@ -177,7 +179,7 @@ impl SandboxState {
         }
     }
 
-    async fn final_disk(&self) -> Result<Heritage> {
+    async fn final_disk(&self) -> Result<SnapshotChain> {
         const ACTION: &str = "save the sandbox's disk";
         let worker = self.guest.worker();
         if !worker.has_ended() {
@@ -190,13 +192,13 @@ impl SandboxState {
         if self.is_capturing.load(Ordering::SeqCst) {
             return Err(io::Error::other("it ended while it was being copied")).during(ACTION);
         }
-        let heritage = self.heritage();
-        if !heritage.base.has_journal().during(ACTION)? {
+        let chain = self.chain();
+        if !chain.base.has_journal().during(ACTION)? {
             let cause = "an earlier release made it without a journal, so it may be corrupt";
             return Err(io::Error::other(cause)).during(ACTION);
         }
         let (top, extents) = worker.final_layer(self.disk_size).during(ACTION)?;
-        heritage.only_disk(top, extents)
+        chain.disk_only(top, extents)
     }
 
     /// Linux drops dirty pages when writeback fails, so the host's free space is checked before the
@@ -206,23 +208,24 @@ impl SandboxState {
         let folder = &worker.zygote.layer_folder;
         // Inherited memory may hold dirty pages too. Each page may be written twice: to the guest's
         // disk, and into the capture.
-        let memory = worker.own_memory()? + self.heritage().memory.live_bytes();
-        check_room(folder, 2 * memory).during(format_args!("save the sandbox by way of {folder:?}"))
+        let memory = worker.own_memory()? + self.chain().memory.live_bytes();
+        spacelet_store::check_free_space(folder, 2 * memory)
+            .during(format_args!("save the sandbox by way of {folder:?}"))
     }
 
-    /// Adds the captured layers to this sandbox's own, and returns the origin of its copies.
-    fn add_layers(&self, capture: UncheckedCapture) -> Result<Origin> {
-        let heritage = self.heritage();
+    /// Adds the captured layers to this sandbox's own, and returns the source of its copies.
+    fn add_layers(&self, capture: UncheckedCapture) -> Result<SandboxSource> {
+        let chain = self.chain();
         let (own, copies) = capture
-            .check(heritage.base.memory_size, self.disk_size)
+            .check(chain.base.memory_size, self.disk_size)
             .during("use what the worker process captured")
-            .and_then(|captured| heritage.divide(captured))
+            .and_then(|captured| chain.split_capture(captured))
             // After a failure here, the contents of the disk's layers are unknown.
             .map_err(|error| self.guest.end(StopReason::HostFailure(error.to_string())))?;
-        *lock(&self.heritage) = Arc::new(own);
+        *lock(&self.chain) = Arc::new(own);
         self.is_capturing.store(false, Ordering::SeqCst);
         let zygote = self.guest.worker().zygote.clone();
         let gateway = self.egress.gateway.clone();
-        Ok(Origin::new(zygote, gateway, copies.with_plan()?))
+        Ok(SandboxSource::new(zygote, gateway, copies.with_index()?))
     }
 }

@@ -19,7 +19,7 @@ use tracing::{Instrument, Span, debug, debug_span};
 
 use super::connection::{Connection, append_frame};
 use super::mode::Wait;
-use crate::util::{random_bytes, since_1970};
+use crate::util::{random_bytes, unix_time};
 
 #[derive(Debug)]
 pub(super) struct Guest {
@@ -89,14 +89,16 @@ impl Guest {
 
     /// Waits for the response to the request to resume, if that was sent ahead. Only the first
     /// caller reads it, so this needs no `control_lock`.
-    pub(super) async fn await_resume(
+    pub(super) async fn wait_for_resume(
         self: &Arc<Self>,
         wait: Wait,
         deadline: Option<Instant>,
     ) -> Result<()> {
         let read_response = || async {
             let fault = match self.control.receive(wait, deadline).await {
-                Ok(Response::Done) => return self.worker().meet().map(|()| Instant::now()),
+                Ok(Response::Done) => {
+                    return self.worker().wait_for_start().map(|()| Instant::now());
+                }
                 Ok(_) => Fault::Violation("could not renew the guest's randomness and clock"),
                 Err(error) => error.kind().into(),
             };
@@ -123,7 +125,7 @@ impl Guest {
         let ended = wait.run_blocking(move || {
             if fault == Fault::Closed {
                 // A guest that shuts down closes the connection first. Its reason follows.
-                guest.worker().await_end();
+                guest.worker().wait_for_end();
             }
             Ok(guest.end(fault.stop_reason()))
         });
@@ -170,7 +172,7 @@ pub(super) fn new_id() -> Result<String> {
 pub(super) fn resume_request() -> Result<Request> {
     Ok(Request::Resume {
         entropy: random_bytes()?,
-        unix_nanos: since_1970().as_nanos() as u64,
+        unix_nanos: unix_time().as_nanos() as u64,
     })
 }
 
@@ -178,7 +180,7 @@ pub(super) fn resume_request() -> Result<Request> {
 pub(super) fn resume_copy_request(id: &str) -> Result<Request> {
     Ok(Request::ResumeCopy {
         entropy: random_bytes()?,
-        unix_nanos: since_1970().as_nanos() as u64,
+        unix_nanos: unix_time().as_nanos() as u64,
         id: id.into(),
     })
 }

@@ -28,8 +28,8 @@ use super::run::run;
 use super::transfer::Transfer;
 use super::upload::{UploadPlan, write_file};
 use crate::network::Egress;
-use crate::saving::Heritage;
-use crate::util::since_1970;
+use crate::saving::SnapshotChain;
+use crate::util::unix_time;
 
 /// A microVM of its own, in a jailed process, whose only way out is a proxy that denies by default.
 ///
@@ -56,16 +56,16 @@ pub(super) struct SandboxState {
     pub(super) requested_at: Instant,
     pub(super) disk_size: u64,
     /// Replaced only during a [`ControlCall`].
-    pub(super) heritage: Mutex<Arc<Heritage>>,
-    /// Set while the worker may have frozen a layer of the disk that `heritage` lacks.
+    pub(super) chain: Mutex<Arc<SnapshotChain>>,
+    /// Set while the worker may have frozen a layer of the disk that `chain` lacks.
     pub(super) is_capturing: AtomicBool,
     /// How long the programs stood still for the latest fork or save.
     pub(super) last_pause: Mutex<Option<Duration>>,
 }
 
 impl SandboxState {
-    pub(super) fn heritage(&self) -> Arc<Heritage> {
-        lock(&self.heritage).clone()
+    pub(super) fn chain(&self) -> Arc<SnapshotChain> {
+        lock(&self.chain).clone()
     }
 
     /// Begins an operation that blocks its thread, after the operations before it have ended.
@@ -154,7 +154,7 @@ impl Sandbox {
     /// A relative path starts at the working folder.
     pub fn write_file(&self, guest_path: impl AsRef<Path>, contents: impl Read) -> Result<()> {
         let path = guest_path.as_ref();
-        let now = since_1970().as_secs() as i64;
+        let now = unix_time().as_secs() as i64;
         let action = format!("read the contents for {path:?}");
         let call = block_on(self.state.control());
         block_on(write_file(&call, path, 0o644, now, contents, &action))

@@ -87,7 +87,7 @@ fn fill(guests: &Sender<NewGuest>, zygote: &Arc<Zygote>, language: Language) {
 
 fn restore(zygote: &Arc<Zygote>, language: Language) -> Result<NewGuest> {
     let new = NewGuest::restore(zygote, working_sets::preparation(Some(language)))?;
-    block_on(new.guest.await_resume(Wait::Block, default_deadline()))?;
+    block_on(new.guest.wait_for_resume(Wait::Block, default_deadline()))?;
     // This reads the worker's first events, which would otherwise delay the caller.
     new.guest.worker().time_to_first_exit(Instant::now())?;
     Ok(new)

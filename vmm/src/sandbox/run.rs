@@ -60,7 +60,7 @@ pub(super) async fn run(
     // loop because that polls the socket, which no other thread may read meanwhile.
     let exit = async {
         relay.send_ready_input().await?;
-        guest.await_resume(wait, None).await?;
+        guest.wait_for_resume(wait, None).await?;
         relay.until_exit().await
     }
     .await;

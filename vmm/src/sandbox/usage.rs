@@ -41,7 +41,7 @@ impl<M: Mode> Sandbox<M> {
             Ok(Usage {
                 cpu_time,
                 memory: worker.own_memory()?,
-                disk: unshared_disk + state.heritage().disk.live_bytes(),
+                disk: unshared_disk + state.chain().disk.live_bytes(),
                 unshared_disk,
                 sent: state.egress.proxy.bytes_sent(),
                 received: state.egress.proxy.bytes_received(),
@@ -58,6 +58,6 @@ impl<M: Mode> Sandbox<M> {
     /// shares the layer. A layer that is in a store has its name in
     /// [`Saved::changed_files`](crate::Saved::changed_files).
     pub fn disk_layers(&self) -> BTreeMap<String, u64> {
-        self.state.heritage().disk.files()
+        self.state.chain().disk.files()
     }
 }

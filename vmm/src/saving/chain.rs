@@ -10,8 +10,8 @@ use std::sync::Arc;
 use spacelet_error::Result;
 use spacelet_machine::memory::memory_file;
 use spacelet_store::Blob;
-use spacelet_worker::messages::Plan;
-use spacelet_worker::supervisor::{Captured, Medium, Zygote, plan_file};
+use spacelet_worker::messages::{LayerFiles, LayerIndex};
+use spacelet_worker::supervisor::{Captured, FileBacking, Zygote, layer_index_file};
 
 use super::layers::Layer;
 use super::{LayerStack, part};
@@ -33,14 +33,14 @@ pub(crate) struct TemplateBase {
 
 /// A template's files, and the layers of memory and disk that earlier captures have added.
 #[derive(Debug)]
-pub(crate) struct Heritage {
+pub(crate) struct SnapshotChain {
     pub(crate) base: Arc<TemplateBase>,
     pub(crate) memory: LayerStack,
     pub(crate) disk: LayerStack,
     /// The vCPUs and devices of a captured machine.
     pub(super) state: Option<Blob>,
     /// Tells a worker how to map the layers. `None` if the zygote's own guest has them.
-    plan: Option<File>,
+    index: Option<File>,
 }
 
 impl TemplateBase {
@@ -59,14 +59,14 @@ impl TemplateBase {
     }
 }
 
-impl Heritage {
+impl SnapshotChain {
     /// The chain of a zygote's own guest, which has never been captured.
     pub(crate) fn original(base: TemplateBase, disk: LayerStack) -> Self {
         Self::new(Arc::new(base), LayerStack::default(), disk, None)
     }
 
-    /// Adds the plan that a worker needs. Without a state, the plan covers only the disk.
-    pub(crate) fn with_plan(mut self) -> Result<Self> {
+    /// Adds the index that a worker needs. Without a state, the index covers only the disk.
+    pub(crate) fn with_index(mut self) -> Result<Self> {
         let maps = |stack: &LayerStack| stack.0.iter().map(Layer::map).collect();
         let (shape, memory) = if self.is_captured() {
             (
@@ -76,9 +76,8 @@ impl Heritage {
         } else {
             (None, Vec::new())
         };
-        self.plan = Some(plan_file(&Plan {
+        self.index = Some(layer_index_file(&LayerIndex {
             shape,
-            has_base_memory: self.base.memory.is_some(),
             memory,
             disk: maps(&self.disk),
         })?);
@@ -96,7 +95,7 @@ impl Heritage {
             memory,
             disk,
             state,
-            plan: None,
+            index: None,
         }
     }
 
@@ -105,36 +104,39 @@ impl Heritage {
         self.state.is_some()
     }
 
-    /// The plan and the files that a worker maps. `None` if its zygote has them already.
-    pub(crate) fn files(&self) -> Option<Vec<BorrowedFd<'_>>> {
-        let mut files = vec![self.plan.as_ref()?.as_fd()];
-        let mut parts = Vec::new();
+    /// The files that a worker maps. `None` if its zygote has them already.
+    pub(crate) fn files(&self) -> Option<LayerFiles<BorrowedFd<'_>>> {
+        let mut files = LayerFiles {
+            index: self.index.as_ref()?.as_fd(),
+            state: None,
+            base_memory: None,
+            memory: Vec::new(),
+            disk: descriptors(&self.disk),
+        };
         if let Some(state) = &self.state {
-            parts.push(state);
-            parts.extend(&self.base.memory);
-            parts.extend(self.memory.0.iter().map(|layer| &*layer.part));
+            files.state = Some(state.file().as_fd());
+            files.base_memory = self.base.memory.as_ref().map(|part| part.file().as_fd());
+            files.memory = descriptors(&self.memory);
         }
-        parts.extend(self.disk.0.iter().map(|layer| &*layer.part));
-        files.extend(parts.into_iter().map(|part| part.file().as_fd()));
         Some(files)
     }
 
-    /// The same memory and disk, compacted so that another layer fits, with a plan for a running
+    /// The same memory and disk, compacted so that another layer fits, with an index for a running
     /// worker.
-    pub(crate) fn tidied(&self, zygote: &Zygote, medium: Medium) -> Result<Self> {
-        let memory = self.memory.compacted("memory", || medium.create(zygote))?;
+    pub(crate) fn compacted(&self, zygote: &Zygote, backing: FileBacking) -> Result<Self> {
+        let memory = self.memory.compacted("memory", || backing.create(zygote))?;
         let disk = self.disk.compacted("disk", || zygote.scratch_file())?;
-        Self::new(self.base.clone(), memory, disk, None).with_plan()
+        Self::new(self.base.clone(), memory, disk, None).with_index()
     }
 
     /// Returns the captured sandbox's new chain, and the chain of its copies. The pages in
     /// `captured.memory` stay private to the sandbox, so its next capture holds them again.
-    pub(crate) fn divide(&self, captured: Captured) -> Result<(Self, Self)> {
+    pub(crate) fn split_capture(&self, captured: Captured) -> Result<(Self, Self)> {
         let mut memory = self.memory.clone();
         let mut disk = self.disk.clone();
         memory.push(
-            part::temporary("memory", captured.growth.0)?,
-            captured.growth.1,
+            part::temporary("memory", captured.zero_fill.0)?,
+            captured.zero_fill.1,
         );
         let own_memory = memory.clone();
         memory.push(
@@ -151,7 +153,7 @@ impl Heritage {
 
     /// The disk alone, with `extents` of `top` as a new layer. An empty state marks it as
     /// disk-only.
-    pub(crate) fn only_disk(&self, top: File, extents: Vec<Range<u64>>) -> Result<Self> {
+    pub(crate) fn disk_only(&self, top: File, extents: Vec<Range<u64>>) -> Result<Self> {
         let mut disk = self.disk.clone();
         disk.push(part::temporary("disk", top)?, extents);
         let state = part::temporary("state", memory_file(&[])?)?;
@@ -172,6 +174,14 @@ impl Heritage {
             .chain(&self.state)
             .chain(layers.map(|layer| &*layer.part))
     }
+}
+
+fn descriptors(stack: &LayerStack) -> Vec<BorrowedFd<'_>> {
+    stack
+        .0
+        .iter()
+        .map(|layer| layer.part.file().as_fd())
+        .collect()
 }
 
 fn is_same_file(left: &Blob, right: &Blob) -> bool {

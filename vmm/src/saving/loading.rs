@@ -1,4 +1,4 @@
-//! Opens and verifies a saved sandbox's parts, and makes an [`Origin`] of them.
+//! Opens and verifies a saved sandbox's parts, and makes a [`SandboxSource`] of them.
 
 use std::fs;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use spacelet_worker::supervisor::{Disks, Zygote};
 use super::layers::Layer;
 use super::manifest::{Manifest, StoredLayer};
 use super::zygote_cache::{Shared, ZygoteCache};
-use super::{Heritage, LayerStack, Origin, TemplateBase};
+use super::{LayerStack, SandboxSource, SnapshotChain, TemplateBase};
 use crate::embedded::ZYGOTE;
 use crate::home::Home;
 use crate::kernel::Kernel;
@@ -32,8 +32,8 @@ pub(super) struct Loader {
 }
 
 impl Loader {
-    /// An origin whose sandboxes continue from the saved state.
-    pub(super) fn for_resume(&self, zygotes: &ZygoteCache) -> Result<Origin> {
+    /// A source whose sandboxes continue from the saved state.
+    pub(super) fn for_resume(&self, zygotes: &ZygoteCache) -> Result<SandboxSource> {
         let manifest = &self.manifest;
         if manifest.state.length == 0 {
             return Err(SnapshotProblem::OnlyDisk.into());
@@ -46,7 +46,7 @@ impl Loader {
         // not only after a restart.
         let base = Arc::new(self.base(manifest.base.memory.as_ref(), manifest.base.protocol)?);
         let shared = zygotes.get_or_start(&manifest.base, &self.jail, &base, || {
-            let zygote = Zygote::for_heirs(
+            let zygote = Zygote::without_guest(
                 ZYGOTE,
                 &Hypervisor::open()?,
                 &self.disks(&base)?,
@@ -59,13 +59,13 @@ impl Loader {
                 gateway: start_gateway(&base)?,
             })
         })?;
-        shared.zygote.hypervisor.cpu().can_stand_in_for(&cpu)?;
-        let heritage = Heritage::new(shared.base, memory, disk, Some(state)).with_plan()?;
-        Ok(Origin::new(shared.zygote, shared.gateway, heritage))
+        shared.zygote.hypervisor.cpu().check_compatible(&cpu)?;
+        let chain = SnapshotChain::new(shared.base, memory, disk, Some(state)).with_index()?;
+        Ok(SandboxSource::new(shared.zygote, shared.gateway, chain))
     }
 
-    /// An origin whose sandbox boots this release's kernel and guest-init on the saved disks.
-    pub(super) fn for_boot(&self) -> Result<Origin> {
+    /// A source whose sandbox boots this release's kernel and guest-init on the saved disks.
+    pub(super) fn for_boot(&self) -> Result<SandboxSource> {
         let base = self.base(None, VERSION)?;
         let disk = self.stack(&self.manifest.disk)?;
         let config = Kernel::built_in(&self.home.cache(), &|_| {})?
@@ -80,8 +80,8 @@ impl Loader {
             &self.jail,
         )?;
         let gateway = start_gateway(&base)?;
-        let heritage = Heritage::original(base, disk).with_plan()?;
-        Ok(Origin::new(zygote, gateway, heritage))
+        let chain = SnapshotChain::original(base, disk).with_index()?;
+        Ok(SandboxSource::new(zygote, gateway, chain))
     }
 
     fn base(&self, memory: Option<&BlobInfo>, protocol: u32) -> Result<TemplateBase> {

@@ -9,8 +9,8 @@ use spacelet_error::SnapshotProblem;
 use spacelet_machine::config::check_shape;
 use spacelet_store::{Blob, BlobInfo, Envelope, Layout, MANIFEST, Sharing};
 
-use super::{Heritage, LayerStack, TemplateBase, part};
-use crate::util::since_1970;
+use super::{LayerStack, SnapshotChain, TemplateBase, part};
+use crate::util::unix_time;
 
 /// The files in a store of saved sandboxes.
 pub(super) const LAYOUT: Layout = Layout {
@@ -60,15 +60,15 @@ pub(super) struct StoredLayer {
 }
 
 impl Manifest {
-    pub(super) fn of(sandbox_id: &str, heritage: &Heritage) -> io::Result<Self> {
-        let state = heritage.state.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
+    pub(super) fn of(sandbox_id: &str, chain: &SnapshotChain) -> io::Result<Self> {
+        let state = chain.state.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
         Ok(Self {
             sandbox_id: sandbox_id.into(),
-            unix_millis: since_1970().as_millis() as u64,
-            base: StoredBase::of(&heritage.base)?,
+            unix_millis: unix_time().as_millis() as u64,
+            base: StoredBase::of(&chain.base)?,
             state: state.info()?,
-            memory: StoredLayer::all_of(&heritage.memory)?,
-            disk: StoredLayer::all_of(&heritage.disk)?,
+            memory: StoredLayer::all_of(&chain.memory)?,
+            disk: StoredLayer::all_of(&chain.disk)?,
         })
     }
 

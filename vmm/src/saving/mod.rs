@@ -4,14 +4,12 @@ mod chain;
 mod layers;
 mod loading;
 pub(crate) mod manifest;
-mod origin;
 pub(crate) mod part;
+mod source;
 mod store;
 mod zygote_cache;
 
-pub(crate) use spacelet_store::check_free_space as check_room;
-
-pub(crate) use self::chain::{Heritage, TemplateBase};
+pub(crate) use self::chain::{SnapshotChain, TemplateBase};
 pub(crate) use self::layers::LayerStack;
-pub(crate) use self::origin::Origin;
+pub(crate) use self::source::SandboxSource;
 pub use self::store::{Saved, Store};

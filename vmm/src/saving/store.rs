@@ -13,7 +13,7 @@ use tracing::{debug, debug_span};
 use super::loading::Loader;
 use super::manifest::{LAYOUT, Manifest};
 use super::zygote_cache::ZygoteCache;
-use super::{Heritage, Origin};
+use super::{SandboxSource, SnapshotChain};
 use crate::Jail;
 use crate::home::Home;
 use crate::util::check_name;
@@ -125,39 +125,44 @@ impl Store {
         self.blobs.remove(name).map_err(io_error("remove", name))
     }
 
-    /// An origin that continues the sandbox saved as `name`, and the id that the sandbox had.
-    pub(crate) fn load(&self, name: &str) -> Result<(Origin, String)> {
+    /// A source that continues the sandbox saved as `name`, and the id that the sandbox had.
+    pub(crate) fn load(&self, name: &str) -> Result<(SandboxSource, String)> {
         let _span = debug_span!("resume", name).entered();
         let loader = self.loader(name)?;
-        let origin = loader
+        let source = loader
             .for_resume(&self.zygotes)
             .map_err(saved_error(name))?;
         debug!(
             sandbox = loader.manifest.sandbox_id,
             "loaded a saved sandbox"
         );
-        Ok((origin, loader.manifest.sandbox_id))
+        Ok((source, loader.manifest.sandbox_id))
     }
 
-    /// An origin that boots a new sandbox on the disk of the sandbox saved as `name`.
-    pub(crate) fn load_disk(&self, name: &str) -> Result<Origin> {
+    /// A source that boots a new sandbox on the disk of the sandbox saved as `name`.
+    pub(crate) fn load_disk(&self, name: &str) -> Result<SandboxSource> {
         debug!(name, "loading a saved sandbox's disk");
         self.loader(name)?.for_boot().map_err(saved_error(name))
     }
 
-    /// Saves the capture in `origin` as `name`, or else changes nothing.
-    pub(crate) fn put(&self, name: &str, sandbox_id: &str, origin: &Origin) -> Result<()> {
-        let manifest = self.put_files(name, sandbox_id, &origin.heritage)?;
-        self.zygotes.offer(&manifest.base, origin);
+    /// Saves the capture in `source` as `name`, or else changes nothing.
+    pub(crate) fn put(&self, name: &str, sandbox_id: &str, source: &SandboxSource) -> Result<()> {
+        let manifest = self.put_files(name, sandbox_id, &source.chain)?;
+        self.zygotes.offer(&manifest.base, source);
         Ok(())
     }
 
     /// As [`put`](Self::put), for a disk with no state.
-    pub(crate) fn put_disk(&self, name: &str, sandbox_id: &str, disk: &Heritage) -> Result<()> {
+    pub(crate) fn put_disk(
+        &self,
+        name: &str,
+        sandbox_id: &str,
+        disk: &SnapshotChain,
+    ) -> Result<()> {
         self.put_files(name, sandbox_id, disk).map(drop)
     }
 
-    fn put_files(&self, name: &str, sandbox_id: &str, chain: &Heritage) -> Result<Manifest> {
+    fn put_files(&self, name: &str, sandbox_id: &str, chain: &SnapshotChain) -> Result<Manifest> {
         check_name(name)?;
         let _span = debug_span!("save", name, sandbox = sandbox_id).entered();
         let root = self.blobs.root();

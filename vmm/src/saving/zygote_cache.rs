@@ -7,7 +7,7 @@ use spacelet_error::{Result, lock};
 use spacelet_worker::supervisor::{Jail, Zygote};
 
 use super::manifest::StoredBase;
-use super::{Origin, TemplateBase};
+use super::{SandboxSource, TemplateBase};
 use crate::network::Gateway;
 
 /// The zygote and the gateway of each template base that is in use. It keeps none of them alive.
@@ -29,14 +29,14 @@ struct WeakShared {
 }
 
 impl ZygoteCache {
-    /// Lets sandboxes that were saved on `base` resume on `origin`'s zygote, unless `base` already
+    /// Lets sandboxes that were saved on `base` resume on `source`'s zygote, unless `base` already
     /// has a zygote.
-    pub(super) fn offer(&self, base: &StoredBase, origin: &Origin) {
-        let _ = self.get_or_start(base, &origin.zygote.jail, &origin.heritage.base, || {
+    pub(super) fn offer(&self, base: &StoredBase, source: &SandboxSource) {
+        let _ = self.get_or_start(base, &source.zygote.jail, &source.chain.base, || {
             Ok(Shared {
-                base: origin.heritage.base.clone(),
-                zygote: origin.zygote.clone(),
-                gateway: origin.gateway.clone(),
+                base: source.chain.base.clone(),
+                zygote: source.zygote.clone(),
+                gateway: source.gateway.clone(),
             })
         });
     }

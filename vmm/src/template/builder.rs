@@ -10,7 +10,7 @@ use spacelet_worker::supervisor::Jail;
 use tracing::debug_span;
 
 use super::inputs::{TemplateFiles, TemplateInputs};
-use super::{MachineSize, RootDisk, Template, Templates, TrainingFailure};
+use super::{MachineSize, RootDisk, Template, Templates};
 use crate::home::Home;
 use crate::sandbox::{Language, Pool};
 
@@ -41,7 +41,6 @@ impl Template {
             huge_pages: true,
             pools: Vec::new(),
             progress: Box::new(|_| {}),
-            training_failure: Box::new(|_| {}),
         }
     }
 }
@@ -56,7 +55,6 @@ pub struct TemplateBuilder {
     huge_pages: bool,
     pools: Vec<(Language, usize)>,
     pub(crate) progress: Box<dyn Fn(Progress) + Send + Sync>,
-    pub(crate) training_failure: Box<dyn Fn(&TrainingFailure) + Send + Sync>,
 }
 
 impl TemplateBuilder {
@@ -129,16 +127,6 @@ impl TemplateBuilder {
         self
     }
 
-    /// Calls `report` if a new snapshot's training run fails. The template still opens.
-    #[must_use]
-    pub fn on_training_failure(
-        mut self,
-        report: impl Fn(&TrainingFailure) + Send + Sync + 'static,
-    ) -> Self {
-        self.training_failure = Box::new(report);
-        self
-    }
-
     /// Builds the kernel and the disks if they are missing, which takes minutes but no KVM.
     /// [`open`](Self::open) does so too.
     pub fn prepare(&self) -> Result<()> {
@@ -155,14 +143,11 @@ impl TemplateBuilder {
         let _span = debug_span!("open_template", name = self.name).entered();
         self.check()?;
         let hypervisor = Hypervisor::open()?;
-        let mut template = self.inputs()?.warm_template(
-            &hypervisor,
-            self.huge_pages,
-            &self.progress,
-            &self.training_failure,
-        )?;
+        let mut template =
+            self.inputs()?
+                .warm_template(&hypervisor, self.huge_pages, &self.progress)?;
         let start =
-            |&(language, count)| Pool::start(template.origin.zygote.clone(), language, count);
+            |&(language, count)| Pool::start(template.source.zygote.clone(), language, count);
         template.pools = self.pools.iter().map(start).collect::<Result<_>>()?;
         Ok(template)
     }

@@ -6,20 +6,20 @@ use std::sync::Arc;
 
 use spacelet_error::{During, Error, Result};
 use spacelet_image::cache::{Cache, Entry, Key, Progress};
-use spacelet_machine::snapshot::{self, MEMORY, SnapshotFiles, layer_name, open_part};
+use spacelet_machine::snapshot::{self, MEMORY, SnapshotFiles, layer_name, open_file};
 use spacelet_protocol::{BUILD_VARIABLE, VERSION};
 use spacelet_proxy::CertificateAuthority;
-use spacelet_worker::messages::Hints;
+use spacelet_worker::messages::RestoreOptions;
 use spacelet_worker::supervisor::{Disks, Zygote};
 use tracing::debug;
 
 use super::prune::{self, BLANK_KIND, SNAPSHOT_KIND};
-use super::{MachineSize, RootDisk, Template, TrainingFailure, training};
+use super::{MachineSize, RootDisk, Template, training};
 use crate::embedded::ZYGOTE;
 use crate::home::Home;
 use crate::kernel::{CMDLINE, Kernel};
 use crate::network::{Gateway, authority};
-use crate::saving::{Heritage, LayerStack, Origin, TemplateBase, part};
+use crate::saving::{LayerStack, SandboxSource, SnapshotChain, TemplateBase, part};
 use crate::util::progress_step;
 use crate::{Hypervisor, Jail, Snapshot};
 
@@ -81,7 +81,7 @@ impl TemplateInputs {
         })?;
         let disks = Disks {
             root: root.file.try_clone().during("open the root disk")?,
-            blank: open_part(blank.path(), BLANK_DISK)?,
+            blank: open_file(blank.path(), BLANK_DISK)?,
             layer_folder: home.layer_folder(),
         };
         Ok(Self {
@@ -130,7 +130,7 @@ impl TemplateInputs {
         let config = self.kernel.boot_config()?.cmdline(cmdline);
         let config = config.cpus(self.size.cpus).memory(self.size.memory);
         let zygote = Zygote::booting(ZYGOTE, hypervisor, &self.disks, &config, &self.jail)?;
-        Ok(Template::new(Origin::new(
+        Ok(Template::new(SandboxSource::new(
             zygote,
             Gateway::start(authority)?,
             self.base_chain()?,
@@ -143,20 +143,19 @@ impl TemplateInputs {
         hypervisor: &Hypervisor,
         huge_pages: bool,
         progress: &dyn Fn(Progress),
-        training_failure: &dyn Fn(&TrainingFailure),
     ) -> Result<Template> {
         let key = self.snapshot_key(hypervisor);
         let open = |folder: &Path, entry: Option<&Entry>| -> Result<Template> {
             let working_sets = entry.map(|_| training::load(folder)).transpose()?;
-            let hints = Hints {
+            let options = RestoreOptions {
                 working_sets: working_sets.unwrap_or_default(),
                 huge_pages,
             };
             let gateway = Gateway::start(Some(authority::load(folder)?))?;
-            let (zygote, snapshot) = self.start_zygote(hypervisor, folder, hints)?;
+            let (zygote, snapshot) = self.start_zygote(hypervisor, folder, options)?;
             Ok(Template {
                 snapshot_folder: entry.map(|entry| entry.path().into()),
-                ..Template::new(Origin::new(
+                ..Template::new(SandboxSource::new(
                     zygote,
                     gateway,
                     self.snapshot_chain(folder, entry, &snapshot)?,
@@ -168,11 +167,10 @@ impl TemplateInputs {
             Err(training::Failure::Fatal(error)) => Err(NotCached(Err(error))),
             Err(training::Failure::Run(problem)) => {
                 debug!(problem, "training failed");
-                let failure = TrainingFailure { problem };
-                progress(Progress::Output {
-                    line: failure.to_string(),
-                });
-                training_failure(&failure);
+                let message = format!(
+                    "training failed, so this snapshot is not kept and its first programs are slower: {problem}"
+                );
+                progress(Progress::Warning { message });
                 progress(Progress::Finished);
                 Err(NotCached(open(folder, None)))
             }
@@ -200,12 +198,12 @@ impl TemplateInputs {
         &self,
         hypervisor: &Hypervisor,
         folder: &Path,
-        hints: Hints,
+        options: RestoreOptions,
     ) -> Result<Template> {
-        let (zygote, _) = self.start_zygote(hypervisor, folder, hints)?;
+        let (zygote, _) = self.start_zygote(hypervisor, folder, options)?;
         Ok(Template {
             snapshot_folder: Some(folder.into()),
-            ..Template::new(Origin::new(
+            ..Template::new(SandboxSource::new(
                 zygote,
                 Gateway::start(None)?,
                 self.base_chain()?,
@@ -217,11 +215,11 @@ impl TemplateInputs {
         &self,
         hypervisor: &Hypervisor,
         folder: &Path,
-        hints: Hints,
+        options: RestoreOptions,
     ) -> Result<(Arc<Zygote>, Snapshot)> {
         let mut files = Vec::new();
         let snapshot = Snapshot::load(|name| {
-            let file = open_part(folder, name)?;
+            let file = open_file(folder, name)?;
             files.push(file.try_clone().during("open a snapshot")?);
             Ok(file)
         })?;
@@ -232,7 +230,7 @@ impl TemplateInputs {
             &self.disks,
             &files,
             self.size.memory,
-            hints,
+            options,
             &self.jail,
         )?;
         Ok((zygote, snapshot))
@@ -273,11 +271,11 @@ impl TemplateInputs {
             "finding the pages that a first program needs",
         ));
         training::train(folder, |working_sets| {
-            let hints = Hints {
+            let options = RestoreOptions {
                 working_sets,
                 huge_pages: false,
             };
-            self.uncached_template(hypervisor, folder, hints)
+            self.uncached_template(hypervisor, folder, options)
         })?;
         prune::write_origin(folder, Some(&self.root))?;
         progress(Progress::Finished);
@@ -285,8 +283,8 @@ impl TemplateInputs {
     }
 
     /// The chain of sandboxes that boot, or that are never copied.
-    fn base_chain(&self) -> Result<Heritage> {
-        Ok(Heritage::original(self.base()?, LayerStack::default()))
+    fn base_chain(&self) -> Result<SnapshotChain> {
+        Ok(SnapshotChain::original(self.base()?, LayerStack::default()))
     }
 
     /// The chain of sandboxes that restore `snapshot` from `folder`. `entry` is its cache entry, if
@@ -296,9 +294,9 @@ impl TemplateInputs {
         folder: &Path,
         entry: Option<&Entry>,
         snapshot: &Snapshot,
-    ) -> Result<Heritage> {
+    ) -> Result<SnapshotChain> {
         let open = |role, name: &str| {
-            let file = open_part(folder, name)?;
+            let file = open_file(folder, name)?;
             match entry {
                 Some(entry) => Ok(part::cached(role, entry, name, file)),
                 None => part::temporary(role, file),
@@ -319,7 +317,7 @@ impl TemplateInputs {
             authority: Some(open("authority", authority::FILE)?),
             ..self.base()?
         };
-        Ok(Heritage::original(base, disk))
+        Ok(SnapshotChain::original(base, disk))
     }
 
     fn base(&self) -> Result<TemplateBase> {

@@ -27,9 +27,8 @@ pub(crate) use self::prune::{DISK_KIND, STEP_KIND, lock_against_pruning};
 pub use self::root_disk::{BUILT_IN_TEMPLATES, built_in_recipe};
 pub(crate) use self::root_disk::{RootDisk, RootDiskInfo};
 pub(crate) use self::size::MachineSize;
-pub use self::training::TrainingFailure;
 use crate::sandbox::{Mode, Pool, Sandbox, SandboxBuilder};
-use crate::saving::Origin;
+use crate::saving::SandboxSource;
 
 const POOL_FILL_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -40,15 +39,15 @@ const POOL_FILL_TIMEOUT: Duration = Duration::from_secs(600);
 /// dies.
 #[derive(Debug, Clone)]
 pub struct Template {
-    origin: Origin,
+    source: SandboxSource,
     pools: Arc<[Pool]>,
     snapshot_folder: Option<Arc<Path>>,
 }
 
 impl Template {
-    pub(crate) fn new(origin: Origin) -> Self {
+    pub(crate) fn new(source: SandboxSource) -> Self {
         Self {
-            origin,
+            source,
             pools: Arc::default(),
             snapshot_folder: None,
         }
@@ -63,13 +62,13 @@ impl Template {
 
     /// Prepares to start a sandbox with a network policy or other settings.
     pub fn sandbox(&self) -> SandboxBuilder {
-        SandboxBuilder::new(self.origin.clone()).pools(self.pools.clone())
+        SandboxBuilder::new(self.source.clone()).pools(self.pools.clone())
     }
 
     /// The layers of the workers' jail that this host refused, each with the reason.
     /// Seccomp is never among them: without it the template doesn't open.
     pub fn jail_gaps(&self) -> &[String] {
-        &self.origin.zygote.jail_gaps
+        &self.source.zygote.jail_gaps
     }
 
     /// The folder of the snapshot that its sandboxes restore. `None` if the snapshot has no folder,

@@ -21,7 +21,7 @@ pub(crate) const DISK_KIND: &str = "disk";
 const LAYER_KIND: &str = "layer";
 /// Names the release and the root disk that a cache entry was made for, since its key is only a
 /// hash.
-const ORIGIN_FILE: &str = "origin";
+const ORIGIN_FILE: &str = "source";
 
 /// Something in the cache that no template needs in order to start.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Templates {
     }
 
     fn find_unused(&self) -> Result<Vec<(Stock, Unused)>> {
-        let live_origins = Vec::from_iter(self.root_ids()?.iter().map(|id| origin(id)));
+        let live_origins = Vec::from_iter(self.root_ids()?.iter().map(|id| source(id)));
         let mut recipes = BUILT_IN_TEMPLATES.map(|(_, recipe)| recipe).to_vec();
         recipes.push(&spacelet_guest_kernel::RECIPE);
         let classify = |entry: Stock| {
@@ -74,7 +74,7 @@ impl Templates {
                 STEP_KIND => "a step's result",
                 DISK_KIND => "a build's disk",
                 SNAPSHOT_KIND if !live_origins.contains(&stored_origin()) => "an old warm snapshot",
-                BLANK_KIND if stored_origin() != origin("") => "another release's empty disk",
+                BLANK_KIND if stored_origin() != source("") => "another release's empty disk",
                 _ if is_outdated() => "another release's kernel or disk",
                 _ => return None,
             };
@@ -103,11 +103,11 @@ pub(crate) fn lock_against_pruning(home: &Home) -> Result<FileLock> {
 }
 
 pub(super) fn write_origin(entry: &Path, root: Option<&RootDisk>) -> Result<()> {
-    let text = origin(root.map_or("", |root| &root.info.id));
+    let text = source(root.map_or("", |root| &root.info.id));
     fs::write(entry.join(ORIGIN_FILE), text).during(format_args!("write in {entry:?}"))
 }
 
-fn origin(root_id: &str) -> String {
+fn source(root_id: &str) -> String {
     format!("{} {root_id}", env!("EMBEDDED_DIGEST"))
 }
 

@@ -30,18 +30,6 @@ const MAX_COARSE_PAGES: usize = 64 * MAX_TOUCHED_PAGES;
 const RUN_TIMEOUT: Duration = Duration::from_secs(480);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
-/// A run on a new snapshot failed, so the pages that a first program needs are not known.
-/// From [`TemplateBuilder::on_training_failure`](crate::TemplateBuilder::on_training_failure).
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "training failed, so this snapshot is not kept and its first programs are slower: {problem}"
-)]
-#[non_exhaustive]
-pub struct TrainingFailure {
-    /// How the run ended, with control characters escaped.
-    pub problem: String,
-}
-
 /// Why training failed.
 pub(super) enum Failure {
     /// Sandboxes start from the snapshot, but a training run failed with this problem.
@@ -87,7 +75,7 @@ pub(super) fn train(
     sets.push(WorkingSet {
         written: intersection(&sets[0].written, &sets[1].written),
         touched: intersection(&sets[0].touched, &sets[1].touched),
-        dense: Vec::new(),
+        huge_regions: Vec::new(),
     });
     let bytes = postcard::to_extend(&sets, HEADER.to_vec()).map_err(std::io::Error::other);
     let stored = bytes.and_then(|bytes| fs::write(folder.join(FILE), bytes));

@@ -6,7 +6,6 @@
 //! Only the supervisor's side logs.
 
 pub mod ipc;
-pub mod link;
 pub mod messages;
 pub mod supervisor;
 pub mod zygote;

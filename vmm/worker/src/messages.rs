@@ -74,8 +74,6 @@ pub enum Preparation {
     Prefault(u8),
     /// Maps each of the set's pages separately, so that a working set can be measured exactly.
     Isolate(u8),
-    /// The same as `Prefault`.
-    Inherit(u8),
 }
 
 message! {
@@ -122,8 +120,6 @@ message! {
 pub struct LayerIndex {
     /// The number of vCPUs and the bytes of memory that the state must have, if there is a state.
     pub shape: Option<(u8, u64)>,
-    /// Whether there is a file of base memory.
-    pub has_base_memory: bool,
     /// The bytes that each layer of memory holds.
     pub memory: Vec<LayerMap>,
     /// The bytes that each layer of the disk holds.
@@ -158,13 +154,10 @@ message! {
 
 message! {
     /// From a worker. Only `Started` is sent before the guest has run, so only it can be trusted.
-    #[derive(Serialize)]
-    #[serde(bound = "")]
     pub enum Event<F> {
         /// The worker's first message.
         Started {
             /// The worker's own pidfd.
-            #[serde(skip)]
             pidfd: F,
         },
         /// The guest caused its first exit.
@@ -238,24 +231,4 @@ pub type PhaseEnds = [u64; PHASES.len()];
 pub(crate) fn monotonic_nanos() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
-}
-
-// The rest is the older API, for callers that have not moved.
-pub use self::{LayerIndex as Plan, RestoreOptions as Hints};
-
-/// An [`OutboundConnection`] without its stream, which `link::receive` returns beside it.
-#[derive(Debug)]
-pub enum Connection {
-    /// The only kind.
-    Outbound,
-}
-
-impl Decode for Connection {
-    fn decode(decoder: &mut Decoder<'_>) -> std::io::Result<Self> {
-        bool::decode(decoder).map(|_| Self::Outbound)
-    }
-}
-
-impl Message for Connection {
-    const MAX_BYTES: usize = OutboundConnection::MAX_BYTES;
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use spacelet_store::FileLock;
 use spacelet_vmm::Store;
+use spacelet_vmm::host::Clock;
 use tokio::task::JoinSet;
 
 use super::admission::Admission;
@@ -17,7 +18,6 @@ use super::saves::SaveStore;
 use super::settings::Settings;
 use super::snapshots::Snapshots;
 use super::templates::Templates;
-use crate::report::Clock;
 use crate::{Config, Result};
 
 /// The state that all the adapters share.

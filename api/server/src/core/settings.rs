@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use spacelet_store::{FileLock, LockMode, create_private_folder};
+use spacelet_vmm::host::Clock;
 use spacelet_vmm::proxy::{Network, Policy, PolicyInputs};
 use spacelet_vmm::{Jail, Program, TemplateBuilder};
 use tempfile::TempDir;
@@ -15,7 +16,6 @@ use tempfile::TempDir;
 use super::keys::{self, KEYS_FOLDER};
 use super::profile::{Egress, Profile};
 use super::templates::Catalog;
-use crate::report::Clock;
 use crate::{Code, Config, Result};
 
 /// What the embedding program decides, as opposed to the operator's [`Config`].

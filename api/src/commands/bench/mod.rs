@@ -15,6 +15,7 @@ use self::arguments::Common;
 use self::passes::Pass;
 use crate::console::{print, say};
 use crate::failure::{Context, Failure, Result};
+use crate::host;
 use crate::jail;
 
 impl From<spacelet_benches::Error> for Failure {
@@ -28,7 +29,7 @@ impl From<spacelet_benches::Error> for Failure {
 
 pub fn main(benchmark: &Benchmark) -> Result<u8> {
     let common = benchmark.common();
-    if passes::current_clock() == Clock::Counted {
+    if host::clock() == Clock::Counted {
         passes::keep_scratch_in_memory()?;
     }
     let choice = &common.template;
@@ -51,7 +52,7 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
             .as_deref()
             .map(readable_file)
             .transpose()?,
-        clock: passes::current_clock(),
+        clock: host::clock(),
         guest: Guest::Linux,
         progress: &|step| say(step),
     };

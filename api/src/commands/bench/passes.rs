@@ -6,7 +6,6 @@ use std::process::Command;
 
 use clap::ValueEnum;
 use spacelet_benches::{Guest, Part, Plan, Report};
-use spacelet_server::report;
 use spacelet_vmm::Hypervisor;
 use spacelet_vmm::host::Clock;
 
@@ -24,15 +23,6 @@ pub enum Pass {
     Emulated(EmulatedHost),
 }
 
-/// The kind of time that this process measures.
-pub fn current_clock() -> Clock {
-    match host::clock() {
-        report::Clock::Native => Clock::Native,
-        report::Clock::Counted => Clock::Counted,
-        report::Clock::Emulated => Clock::Emulated,
-    }
-}
-
 /// The passes that measure `benchmark` as well as this machine can, or in the time that was asked for.
 pub fn choose(benchmark: &Benchmark) -> Result<Vec<Pass>> {
     let asked = benchmark.common().clock.map(Clock::from);
@@ -42,7 +32,7 @@ pub fn choose(benchmark: &Benchmark) -> Result<Vec<Pass>> {
     };
     let clocks = match (asked, &no_kvm_reason, benchmark) {
         (Some(clock), ..) => vec![clock],
-        (_, None, _) => vec![current_clock()],
+        (_, None, _) => vec![host::clock()],
         (.., Benchmark::Restore(_)) => vec![Clock::Native, Clock::Counted, Clock::Emulated],
         (.., Benchmark::Density { .. }) => vec![Clock::Emulated],
         (.., Benchmark::Soak { .. }) => vec![Clock::Native, Clock::Emulated],
@@ -60,7 +50,7 @@ pub fn choose(benchmark: &Benchmark) -> Result<Vec<Pass>> {
         if !has_work || is_probe && Hypervisor::open().is_err() {
             continue;
         }
-        if clock == current_clock() {
+        if clock == host::clock() {
             passes.push(Pass::Here(clock, guest));
         } else if !spacelet_emulator::is_inside() {
             let reason = no_kvm_reason.as_deref().unwrap_or("--clock asks for it");

@@ -9,9 +9,11 @@ use std::{env, thread};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
-use spacelet_server::report::Clock;
 use spacelet_server::report::EXIT_TIMED_OUT;
-use spacelet_vmm::{Home, Hypervisor, Language, Program, Sandbox, Status, Store, Template};
+use spacelet_vmm::host::Clock;
+use spacelet_vmm::{
+    Home, Hypervisor, Language, Program, Progress, Sandbox, Status, Store, Template,
+};
 use tempfile::TempDir;
 
 use super::checks;
@@ -139,8 +141,11 @@ pub fn main() -> Result<u8> {
 
 fn try_base(home: &Home, trial: &mut Trial) -> Result<()> {
     trial.begin("open");
-    let builder = Template::builder("base")
-        .on_training_failure(|failure| say(format_args!("{SNAPSHOT_PREFIX}{failure}")));
+    let builder = Template::builder("base").on_progress(|progress| {
+        if let Progress::Warning { message } = progress {
+            say(format_args!("{SNAPSHOT_PREFIX}{message}"));
+        }
+    });
     let template = builder.huge_pages(false).open()?;
     trial.begin("restore");
     let sandbox = template.start()?;

@@ -7,7 +7,7 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socke
 use spacelet_machine::vm::capture::Changes;
 use spacelet_protocol::MAX_CHUNK;
 use spacelet_vmm::fuzzing::read_chunked;
-use spacelet_worker::ipc::{read_value, receive};
+use spacelet_worker::ipc::{Encode, Encoder, read_value, receive};
 use spacelet_worker::messages::Event;
 use tokio::runtime::{Builder, Runtime};
 
@@ -64,7 +64,9 @@ pub fn event(bytes: &[u8]) -> bool {
         )
         .unwrap();
         let event = receive::<Event>(&ours).ok()??;
-        postcard::to_stdvec(&event).ok()
+        let mut encoder = Encoder::default();
+        event.encode(&mut encoder).ok()?;
+        Some(encoder.bytes)
     };
     round_trip(bytes)
         .inspect(|again| assert_eq!(round_trip(again).as_ref(), Some(again)))
@@ -73,6 +75,6 @@ pub fn event(bytes: &[u8]) -> bool {
 
 pub fn changes(bytes: &[u8]) -> bool {
     read_value(&memory_file(bytes)).is_ok_and(|changes: Changes| {
-        [changes.growth, changes.memory, changes.disk].map(check_map) == [true; 3]
+        [changes.zero_fill, changes.memory, changes.disk].map(check_map) == [true; 3]
     })
 }

@@ -13,7 +13,6 @@ mod working_set;
 mod zero_fill;
 
 // For callers that have not moved to `spacelet-store`.
-pub use spacelet_store::sparse;
 
 pub use self::file::{memory_file, seal, sealable_file};
 pub use self::huge_page::host_has_huge_pages;

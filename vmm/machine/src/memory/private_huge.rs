@@ -21,20 +21,20 @@ const MIN_PAGES_FOR_RESTORE: usize = 80;
 const MAX_REGIONS_FOR_RESTORE: usize = 6;
 
 impl WorkingSet {
-    /// Moves the most written regions from the lists of pages to `dense`. One page of each
+    /// Moves the most written regions from the lists of pages to `huge_regions`. One page of each
     /// stays in `touched`, which maps the whole region.
     pub fn choose_huge_regions(&mut self, ram: &Ram) {
-        self.dense = fullest_regions(&self.written, MIN_PAGES_FOR_RESTORE);
-        self.dense
+        self.huge_regions = fullest_regions(&self.written, MIN_PAGES_FOR_RESTORE);
+        self.huge_regions
             .retain(|&region| ram.host_range(&pages_in(region)).is_ok());
         // A small set's copies then take at most about three times the memory of its pages.
         let written: usize = self.written.iter().map(Pages::len).sum();
-        self.dense
+        self.huge_regions
             .truncate(MAX_REGIONS_FOR_RESTORE.min(written / 256));
         let outside_huge_regions = |runs: &[Pages]| {
             let mut kept = Vec::new();
             for page in runs.iter().cloned().flatten() {
-                if !self.dense.contains(&region_of(page)) {
+                if !self.huge_regions.contains(&region_of(page)) {
                     append(&mut kept, page..page + 1);
                 }
             }
@@ -42,14 +42,17 @@ impl WorkingSet {
         };
         self.written = outside_huge_regions(&self.written);
         let mut touched = outside_huge_regions(&self.touched);
-        let first_pages = self.dense.iter().map(|&region| pages_in(region).start);
+        let first_pages = self
+            .huge_regions
+            .iter()
+            .map(|&region| pages_in(region).start);
         touched.extend(first_pages.map(|page| page..page + 1));
         self.touched = union(touched);
     }
 
-    /// Copies each of `dense` into a private huge page. No guest may be using `ram` yet.
+    /// Copies each of `huge_regions` into a private huge page. No guest may be using `ram` yet.
     pub fn copy_huge_regions(&self, ram: &Ram) -> io::Result<()> {
-        for &region in &self.dense {
+        for &region in &self.huge_regions {
             let fresh = Ram::zeroed(HUGE_PAGE as u64).map_err(io::Error::other)?;
             let (copy, _) = fresh.host_range(&fresh.all_pages())?;
             let (original, _) = ram.host_range(&pages_in(region))?;
@@ -96,10 +99,10 @@ mod tests {
         let mut set = WorkingSet {
             written: vec![500..800, 1536..1700],
             touched: vec![400..1030, 1536..1700],
-            dense: Vec::new(),
+            huge_regions: Vec::new(),
         };
         set.choose_huge_regions(&ram);
-        assert_eq!(set.dense, [1]);
+        assert_eq!(set.huge_regions, [1]);
         assert_eq!(set.written, [500..512, 1536..1700]);
         assert_eq!(set.touched, [400..513, 1024..1030, 1536..1700]);
 

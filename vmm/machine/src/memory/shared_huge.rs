@@ -90,7 +90,7 @@ mod tests {
         WorkingSet {
             written: vec![1030..1031, 1040..1042],
             touched: vec![3..6, 500..530, 600..610, 1024..1050, 2000..2002],
-            dense: Vec::new(),
+            huge_regions: Vec::new(),
         }
     }
 

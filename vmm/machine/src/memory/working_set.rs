@@ -13,7 +13,7 @@ pub struct WorkingSet {
     pub touched: Vec<Pages>,
     /// The 2 MiB regions that are copied whole, into huge pages. They are not stored.
     #[serde(skip)]
-    pub dense: Vec<u32>,
+    pub huge_regions: Vec<u32>,
 }
 
 impl WorkingSet {

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use spacelet_devices::FrozenLayer;
 use spacelet_error::{During, Result, SnapshotProblem};
 // For callers that have not moved to `spacelet-store`.
-pub use spacelet_store::Envelope;
+use spacelet_store::Envelope;
 use spacelet_store::{StagedFolder, checksum};
 
 use self::state::STATE;
@@ -52,13 +52,13 @@ impl Snapshot {
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let mut bytes = Vec::new();
-        open_part(folder, CHECKSUMS.file)?
+        open_file(folder, CHECKSUMS.file)?
             .take(MAX_CHECKSUMS_BYTES)
             .read_to_end(&mut bytes)
             .during("read a snapshot")?;
         let mut sums = CHECKSUMS.decode::<Vec<u32>>(&bytes)?.into_iter();
         Self::load(|name| {
-            let file = open_part(folder, name)?;
+            let file = open_file(folder, name)?;
             // The state file holds its own checksum.
             if name != STATE {
                 let sum = sums.next().ok_or_else(|| damaged(name))?;
@@ -130,7 +130,7 @@ impl Snapshot {
 }
 
 /// Opens the file `name` of the snapshot in `folder`.
-pub fn open_part(folder: &Path, name: &str) -> Result<File> {
+pub fn open_file(folder: &Path, name: &str) -> Result<File> {
     let path = folder.join(name);
     File::open(&path).during(format_args!("open {path:?}"))
 }

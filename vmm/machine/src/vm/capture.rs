@@ -15,7 +15,7 @@ use crate::pages::{Pages, bytes_of, union};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Changes {
     /// The bytes of the [`ZeroFillFile`], which lies beneath `memory`.
-    pub growth: LayerMap,
+    pub zero_fill: LayerMap,
     /// The bytes of [`CaptureFiles::memory`].
     pub memory: LayerMap,
     /// The bytes of the disk's top layer.
@@ -85,7 +85,7 @@ impl Vm {
                 .try_for_each(|pages| ram.write_to(pages, &files.memory))?;
             let filled = zero_fill.written_pages()?;
             let changes = Changes {
-                growth: LayerMap::of(filled.iter().map(bytes_of)),
+                zero_fill: LayerMap::of(filled.iter().map(bytes_of)),
                 memory: LayerMap::of(written.iter().map(bytes_of)),
                 disk: disk.top_map(),
             };

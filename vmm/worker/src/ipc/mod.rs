@@ -17,5 +17,4 @@ pub use self::codec::{BestEffort, Decode, Decoder, Encode, Encoder};
 pub(crate) use self::codec::{message, serde_fields};
 pub use self::file::read_value;
 pub(crate) use self::file::write_value;
-pub(crate) use self::socket::receive_with_leftovers;
 pub use self::socket::{Message, MessageSocket, receive, wait_for};

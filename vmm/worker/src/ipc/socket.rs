@@ -53,16 +53,6 @@ impl MessageSocket {
 /// The next message, or `None` once the other end has closed. A refused message is consumed, and
 /// its descriptors are closed.
 pub fn receive<M: Message>(socket: &OwnedFd) -> io::Result<Option<M>> {
-    match receive_with_leftovers(socket)? {
-        Some((message, leftovers)) if leftovers.is_empty() => Ok(Some(message)),
-        Some(_) => Err(io::Error::other("a message has too many descriptors")),
-        None => Ok(None),
-    }
-}
-
-pub(crate) fn receive_with_leftovers<M: Message>(
-    socket: &OwnedFd,
-) -> io::Result<Option<(M, Vec<OwnedFd>)>> {
     // Most messages are tiny, and zeroing a buffer for the longest costs more than this peek.
     let peek = RecvFlags::PEEK | RecvFlags::TRUNC;
     let (_, length) = retry_receive(|| recv(socket, &mut [0u8; 0], peek))?;
@@ -91,7 +81,10 @@ pub(crate) fn receive_with_leftovers<M: Message>(
         lost_descriptors: received.flags.contains(ReturnFlags::CTRUNC),
     };
     let message = M::decode(&mut decoder)?;
-    Ok(Some((message, decoder.descriptors.collect())))
+    if decoder.descriptors.next().is_some() {
+        return Err(io::Error::other("a message has too many descriptors"));
+    }
+    Ok(Some(message))
 }
 
 fn retry_receive<T>(mut receive: impl FnMut() -> rustix::io::Result<T>) -> rustix::io::Result<T> {

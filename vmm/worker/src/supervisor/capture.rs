@@ -62,7 +62,7 @@ pub struct Captured {
     /// The machine's state.
     pub state: File,
     /// What the guest wrote to memory that started out as zeros.
-    pub growth: (File, Vec<Range<u64>>),
+    pub zero_fill: (File, Vec<Range<u64>>),
     /// The other pages that the guest wrote.
     pub memory: (File, Vec<Range<u64>>),
     /// The disk's frozen top layer.
@@ -96,7 +96,7 @@ impl Worker {
         Ok(files)
     }
 
-    /// Captures the guest. Even after a failure, it stays paused until [`proceed`](Self::proceed).
+    /// Captures the guest. Even after a failure, it stays paused until [`resume`](Self::resume).
     pub fn capture(&self, mut files: PreparedCapture) -> Result<UncheckedCapture> {
         let _span = debug_span!("capture").entered();
         if let Event::Failed { errno } = self.call(&Command::Capture, SAVE_TIMEOUT)? {
@@ -116,7 +116,7 @@ impl Worker {
     }
 
     /// Lets the guest run again after a capture.
-    pub fn proceed(&self) -> Result<()> {
+    pub fn resume(&self) -> Result<()> {
         self.send(&Command::Resume)
             .map_err(|_| self.end(StopReason::Unresponsive))
     }
@@ -138,12 +138,12 @@ impl UncheckedCapture {
         }
         let changes: Changes = read_value(&files.changes)?;
         // The worker goes on using this file if the guest has written nothing to it.
-        if changes.growth != LayerMap::default() {
+        if changes.zero_fill != LayerMap::default() {
             seal(&files.zero_fill)?;
         }
         Ok(Captured {
             state: files.state,
-            growth: check_memory_layer(files.zero_fill, &changes.growth, memory_size)?,
+            zero_fill: check_memory_layer(files.zero_fill, &changes.zero_fill, memory_size)?,
             memory: check_memory_layer(files.memory, &changes.memory, memory_size)?,
             disk: check_disk_layer(files.top, &changes.disk, disk_size)?,
         })

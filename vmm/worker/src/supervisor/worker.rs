@@ -84,7 +84,7 @@ impl Worker {
 
     /// Waits for the worker's pidfd. Call it early, so that a lack of descriptors fails a new
     /// sandbox rather than one that is in use.
-    pub fn meet(&self) -> Result<()> {
+    pub fn wait_for_start(&self) -> Result<()> {
         let mut status = self.receive_until(SHORT_TIMEOUT, Status::has_started);
         if !status.has_started() {
             return Err(self.end_locked(&mut status, StopReason::Unresponsive));
@@ -212,7 +212,7 @@ impl Worker {
     }
 
     /// Waits up to five seconds for the guest to end by itself.
-    pub fn await_end(&self) {
+    pub fn wait_for_end(&self) {
         drop(self.receive_until(SHORT_TIMEOUT, |_| false));
     }
 

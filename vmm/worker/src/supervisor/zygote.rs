@@ -86,7 +86,7 @@ impl Zygote {
 
     /// Starts a zygote with no guest of its own. Its workers are all spawned from layers, with
     /// `memory_size` bytes of memory.
-    pub fn for_heirs(
+    pub fn without_guest(
         program: &'static [u8],
         hypervisor: &Hypervisor,
         disks: &Disks,

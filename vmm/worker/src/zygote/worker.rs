@@ -128,7 +128,7 @@ fn prepare_memory(
     };
     let set = match preparation {
         Preparation::Nothing => WorkingSet::default(),
-        Preparation::Prefault(index) | Preparation::Inherit(index) => set_at(index),
+        Preparation::Prefault(index) => set_at(index),
         Preparation::Isolate(index) => {
             set_at(index).isolate(ram);
             return Ok(Default::default());
@@ -136,7 +136,7 @@ fn prepare_memory(
     };
     set.copy_huge_regions(ram)?;
     let zero_runs = &snapshot.state().zero_runs;
-    let zero_fill = ZeroFillFile::map(ram, zero_runs, &set.dense, zero_fill)?;
+    let zero_fill = ZeroFillFile::map(ram, zero_runs, &set.huge_regions, zero_fill)?;
     Ok((set, zero_fill))
 }
 

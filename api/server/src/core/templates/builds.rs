@@ -89,7 +89,7 @@ fn build_with_log(template: &OfferedTemplate, recipe: &Recipe) -> Result<Vec<Str
                 tracing::info!(template = template_name, step = name, "building a template");
                 name
             }
-            Progress::Output { line } => line,
+            Progress::Output { line } | Progress::Warning { message: line } => line,
             _ => return,
         };
         let mut log = lock(&shared_log);

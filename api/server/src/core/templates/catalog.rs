@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use spacelet_vmm::{Error, Jail, Language, Template, TemplateBuilder};
+use spacelet_vmm::{Error, Jail, Language, Progress, Template, TemplateBuilder};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
@@ -177,9 +177,11 @@ impl OfferedTemplate {
             tracing::warn!("{NO_CGROUP}");
         }
         let name = self.name.clone();
-        let builder = self
-            .builder()
-            .on_training_failure(move |failure| tracing::warn!(template = name, "{failure}"));
+        let builder = self.builder().on_progress(move |progress| {
+            if let Progress::Warning { message } = progress {
+                tracing::warn!(template = name, "{message}");
+            }
+        });
         let template = match spawn_blocking(move || builder.open()).await? {
             // The library's message would name all the templates of this machine.
             Err(Error::UnknownTemplate { .. }) => {

@@ -81,7 +81,7 @@ impl HostCpu {
 
     /// Checks that a guest which started on `origin` can go on here, if its kernel is built without
     /// CPU mitigations, as Spacelet's is.
-    pub fn can_stand_in_for(&self, origin: &GuestCpu) -> Result<(), SnapshotProblem> {
+    pub fn check_compatible(&self, origin: &GuestCpu) -> Result<(), SnapshotProblem> {
         if let Some(missing) = features::first_missing(&origin.leaves, &self.offered.leaves) {
             return Err(SnapshotProblem::Cpu(missing));
         }
@@ -93,12 +93,12 @@ impl HostCpu {
         Ok(())
     }
 
-    /// As [`can_stand_in_for`](Self::can_stand_in_for), for a guest with any kernel.
+    /// As [`check_compatible`](Self::check_compatible), for a guest with any kernel.
     pub(crate) fn check_compatible_for_any_kernel(
         &self,
         origin: &GuestCpu,
     ) -> Result<(), SnapshotProblem> {
-        self.can_stand_in_for(origin)?;
+        self.check_compatible(origin)?;
         match features::first_missing_mitigation(&origin.leaves, &self.offered.leaves) {
             Some(missing) => Err(SnapshotProblem::Cpu(missing)),
             None => Ok(()),
@@ -140,10 +140,10 @@ mod tests {
     #[test]
     fn without_scaling_only_a_slightly_different_tsc_rate_is_tolerated() {
         let origin = guest(2_593_900);
-        assert_eq!(host(2_600_000, false).can_stand_in_for(&origin), Ok(()));
+        assert_eq!(host(2_600_000, false).check_compatible(&origin), Ok(()));
         let lacking = "TSC scaling, or a TSC rate near 2593900 kHz";
         assert_eq!(
-            host(1_000_000, false).can_stand_in_for(&origin),
+            host(1_000_000, false).check_compatible(&origin),
             Err(SnapshotProblem::Cpu(lacking.into()))
         );
     }
@@ -151,7 +151,7 @@ mod tests {
     #[test]
     fn with_scaling_any_tsc_rate_is_tolerated() {
         for tsc_khz in [1_000_000, 4_000_000] {
-            let result = host(tsc_khz, true).can_stand_in_for(&guest(2_600_000));
+            let result = host(tsc_khz, true).check_compatible(&guest(2_600_000));
             assert_eq!(result, Ok(()));
         }
     }

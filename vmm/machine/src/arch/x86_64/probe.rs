@@ -25,7 +25,7 @@ pub(crate) const KVM_CHECK: &[u8] = &[
 /// it was paused. After one more exit it halts, and leaves the CPU to others. It stands in for Linux
 /// when timing a restore on a KVM that can't run Linux.
 #[rustfmt::skip]
-pub const STAND_IN: &[u8] = &[
+pub const RESTORE_TIMING: &[u8] = &[
     0x31, 0xd2,                   // xor edx, edx
     0xb9, 0x1b, 0x00, 0x00, 0x00, // mov ecx, APIC_BASE
     0xb8, 0x00, 0x0d, 0xe0, 0xfe, // mov eax, 0xfee00d00
