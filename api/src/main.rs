@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use spacelet_server::report::Record;
+use spacelet_server::report::RunRecord;
 
 use crate::commands::{
     bench, boot, doctor, manual, mcp, policy, run, sandbox, serve, setup, ship, template, with_kvm,
@@ -110,7 +110,7 @@ fn report_usage_error(error: &clap::Error) -> u8 {
     let failure = Failure::from(error);
     let mut words = env::args_os().skip(1);
     if words.next().is_some_and(|word| word == "run") && words.any(|word| word == "--json") {
-        _ = run::print_json(&Record::default(), Some(&failure));
+        _ = run::print_json(&RunRecord::default(), Some(&failure));
     }
     console::report(failure)
 }

@@ -13,8 +13,8 @@
 //! | [`Vsock`] | `eventfd2`, `epoll_create1`, `epoll_ctl` | `read`, `write`, `epoll_ctl`, `epoll_pwait`, `recvmsg`, `sendmsg`, `shutdown`, `close` |
 
 mod block;
+mod error;
 mod event_fd;
-mod fault;
 mod serial;
 mod virtio;
 mod vsock;
@@ -22,8 +22,8 @@ mod vsock;
 use std::os::fd::BorrowedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use block::{Block, BlockState, Disk, FrozenLayer, LayerMap, Served};
-pub use fault::Fault;
+pub use block::{Block, BlockState, Disk, FrozenLayer, IoCounts, LayerMap};
+pub use error::DeviceError;
 pub use serial::{Serial, SerialState};
 pub use vsock::{Listener, Vsock, VsockState};
 
@@ -45,16 +45,16 @@ pub trait MmioDevice: Send + Sync {
     fn read(&self, offset: u64, data: &mut [u8]);
 
     /// Writes `data` at `offset` in the window.
-    fn write(&self, offset: u64, data: &[u8]) -> Result<(), Fault>;
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), DeviceError>;
 }
 
 /// A device with work to do on the host's side.
-pub trait Polled: Send + Sync {
+pub trait PollableDevice: Send + Sync {
     /// Readable while [`process`](Self::process) has work, and only then.
     fn ready_fd(&self) -> BorrowedFd<'_>;
 
     /// Does a bounded batch of the work. It is harmless to call when there is no work.
-    fn process(&self) -> Result<(), Fault>;
+    fn process(&self) -> Result<(), DeviceError>;
 }
 
 /// Locks a mutex and ignores poisoning, since a panic on another thread ends the VM anyway.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 use vm_superio::serial::NoEvents;
 
-use crate::{Fault, Interrupt, lock};
+use crate::{DeviceError, Interrupt, lock};
 
 /// A 16550A serial port, with its registers at offsets 0 to 7.
 pub struct Serial(Mutex<vm_superio::Serial<InterruptTrigger, NoEvents, Box<dyn Write + Send>>>);
@@ -53,7 +53,7 @@ impl Serial {
         state: &SerialState,
         output: Box<dyn Write + Send>,
         interrupt: Arc<dyn Interrupt>,
-    ) -> Result<Serial, Fault> {
+    ) -> Result<Serial, DeviceError> {
         let registers = vm_superio::SerialState {
             baud_divisor_low: state.divisor[0],
             baud_divisor_high: state.divisor[1],
@@ -72,7 +72,7 @@ impl Serial {
             NoEvents,
             output,
         )
-        .map_err(|_| Fault::state("the serial port has more input than its FIFO holds"))?;
+        .map_err(|_| DeviceError::state("the serial port has more input than its FIFO holds"))?;
         Ok(Self(Mutex::new(port)))
     }
 

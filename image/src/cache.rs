@@ -27,7 +27,7 @@ use spacelet_store::{StagedFolder, checksum};
 use tracing::{debug, debug_span};
 
 pub use self::entry::Entry;
-pub use self::folder::Stock;
+pub use self::folder::StoredBuild;
 use self::folder::{CacheFolder, children, random_id};
 pub use self::key::Key;
 use self::manifest::Verifier;
@@ -134,13 +134,16 @@ impl Cache {
     }
 
     /// Every build.
-    pub fn inventory(&self) -> Vec<Stock> {
+    pub fn inventory(&self) -> Vec<StoredBuild> {
         self.folder.builds()
     }
 
     /// Deletes these builds, and what killed builds have left.
-    pub fn evict<'a>(&self, builds: impl IntoIterator<Item = &'a Stock>) -> Result<(), Error> {
-        for Stock { path, .. } in builds {
+    pub fn evict<'a>(
+        &self,
+        builds: impl IntoIterator<Item = &'a StoredBuild>,
+    ) -> Result<(), Error> {
+        for StoredBuild { path, .. } in builds {
             self.folder.remove(path).context("remove", path)?;
             if let Some(slot) = path.parent() {
                 self.folder.remove_slot_if_empty(slot);

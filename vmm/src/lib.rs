@@ -26,6 +26,7 @@ pub mod host;
 mod kernel;
 mod network;
 mod resuming;
+mod runtime;
 mod sandbox;
 mod saving;
 mod template;

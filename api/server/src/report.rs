@@ -45,7 +45,7 @@ impl From<Error> for RunFailure {
 
 /// All that is known of a run, however far it got.
 #[derive(Default)]
-pub struct Record {
+pub struct RunRecord {
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
     pub outcome: Option<Outcome>,
@@ -174,7 +174,7 @@ impl Streams {
     }
 }
 
-impl Record {
+impl RunRecord {
     pub fn report(&self, clock: Clock, failure: Option<RunFailure>) -> Report {
         let failure = failure.as_ref();
         let outcome = self.outcome.as_ref();
@@ -255,9 +255,9 @@ mod tests {
     #[test]
     fn output_comes_back_exactly_from_a_line_that_cannot_act_on_a_terminal() {
         let output = "é\x1b[2J\x7f\u{85}\u{9b}2J\\\u{202e}\u{2028}";
-        let record = Record {
+        let record = RunRecord {
             stdout: output.into(),
-            ..Record::default()
+            ..RunRecord::default()
         };
         let line = record.report(Clock::Native, None).to_string();
         assert!(

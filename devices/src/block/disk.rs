@@ -57,7 +57,7 @@ impl Disk {
     ///
     /// Writes go to `top`, an empty file that is open for reading and writing, and grows sparsely
     /// in blocks of 4 KiB. A write that would take it past `cap` bytes gives the guest an I/O
-    /// error. A write that fails on the host is a [`Fault`](crate::Fault).
+    /// error. A write that fails on the host is a [`DeviceError`](crate::DeviceError).
     pub fn layered(
         base: Arc<File>,
         frozen: Option<FrozenLayer>,
@@ -82,11 +82,11 @@ impl Disk {
         Ok(())
     }
 
-    pub(super) fn top_map(&self) -> LayerMap {
-        LayerMap::of(self.top.iter().flat_map(|top| top.extents.iter().cloned()))
+    pub(super) fn top_layer_map(&self) -> LayerMap {
+        LayerMap::from_ranges(self.top.iter().flat_map(|top| top.extents.iter().cloned()))
     }
 
-    pub(super) fn freeze_top(&mut self, next: File) {
+    pub(super) fn freeze_top_layer(&mut self, next: File) {
         let next_top = self.top.as_ref().map(|top| TopLayer::new(next, top.cap));
         self.make_read_only();
         self.top = next_top;
@@ -101,7 +101,7 @@ impl Disk {
         }
     }
 
-    pub(super) fn reopen_uppermost(&mut self, file: File) {
+    pub(super) fn reopen_last_frozen_layer(&mut self, file: File) {
         if let Some(layer) = self.frozen.last_mut() {
             layer.file = file.into();
         }
@@ -161,7 +161,7 @@ impl Disk {
                 buffers.write_all_at(into, start)?;
             }
         }
-        Ok(LayerMap::of(extents))
+        Ok(LayerMap::from_ranges(extents))
     }
 
     fn top(&mut self) -> io::Result<&mut TopLayer> {

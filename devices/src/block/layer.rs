@@ -24,7 +24,7 @@ pub struct FrozenLayer {
 
 impl LayerMap {
     /// The map of `extents`, which must be in order, disjoint and not empty.
-    pub fn of(extents: impl IntoIterator<Item = Range<u64>>) -> Self {
+    pub fn from_ranges(extents: impl IntoIterator<Item = Range<u64>>) -> Self {
         let mut end = 0;
         let extents = extents.into_iter().map(|range| {
             let gap = range.start - std::mem::replace(&mut end, range.end);

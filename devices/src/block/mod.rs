@@ -18,7 +18,7 @@ pub use self::layer::{FrozenLayer, LayerMap};
 use self::request::{MAX_SEGMENT_LEN, MAX_SEGMENTS, Request, SerialNumber};
 use crate::event_fd::EventFd;
 use crate::virtio::{Chain, DeviceInfo, Transport, TransportState, WriteEffect};
-use crate::{Fault, Interrupt, Memory, MmioDevice, Polled, lock};
+use crate::{DeviceError, Interrupt, Memory, MmioDevice, PollableDevice, lock};
 
 /// One call of `process` starts no further request once it has reached either of these limits.
 const MAX_REQUESTS_PER_BATCH: usize = 64;
@@ -26,7 +26,7 @@ const MAX_BYTES_PER_BATCH: usize = 4 << 20;
 
 /// A virtio block device.
 ///
-/// A vCPU only signals it. All I/O happens in [`Polled::process`], which may block on the disk and
+/// A vCPU only signals it. All I/O happens in [`PollableDevice::process`], which may block on the disk and
 /// so belongs on another thread than vsock's. The registers stay accessible during I/O.
 pub struct Block {
     /// Locked before `frontend`, and for as long as a request is in flight.
@@ -42,12 +42,12 @@ struct Frontend {
     transport: Transport,
     /// Whether the driver has reset the device since the latest request was taken.
     was_reset: bool,
-    served: Served,
+    served: IoCounts,
 }
 
 /// Counts of the I/O that a [`Block`] has done.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Served {
+pub struct IoCounts {
     /// Requests of any kind, failed ones too.
     pub requests: u64,
     /// The bytes of data in those requests, read or written.
@@ -92,9 +92,9 @@ impl Block {
         disk: Disk,
         memory: Memory,
         interrupt: Arc<dyn Interrupt>,
-    ) -> Result<Block, Fault> {
+    ) -> Result<Block, DeviceError> {
         if (disk.len(), disk.is_writable()) != (state.disk_len, state.writable) {
-            return Err(Fault::state(
+            return Err(DeviceError::state(
                 "its disk differs in size or writability from the saved one",
             ));
         }
@@ -106,7 +106,7 @@ impl Block {
     }
 
     /// The device's state, once no request is in flight. The vCPUs must be stopped, and nothing
-    /// may call [`Polled::process`] until guest memory and the layer are saved too.
+    /// may call [`PollableDevice::process`] until guest memory and the layer are saved too.
     pub fn save(&self) -> BlockState {
         let disk = lock(&self.disk);
         let transport = &lock(&self.frontend).transport;
@@ -126,38 +126,38 @@ impl Block {
     }
 
     /// The extents that the top layer's file holds.
-    pub fn top_map(&self) -> LayerMap {
-        lock(&self.disk).top_map()
+    pub fn top_layer_map(&self) -> LayerMap {
+        lock(&self.disk).top_layer_map()
     }
 
     /// Refuses all further writes, and returns the final extents of the top layer's file.
-    pub fn end_writes(&self) -> LayerMap {
+    pub fn make_read_only(&self) -> LayerMap {
         let mut disk = lock(&self.disk);
-        let map = disk.top_map();
+        let map = disk.top_layer_map();
         disk.make_read_only();
         map
     }
 
     /// Freezes the top layer without copying it. From now on writes go to the empty
     /// file `next`, under the same cap.
-    pub fn freeze_top(&self, next: File) {
-        lock(&self.disk).freeze_top(next);
+    pub fn freeze_top_layer(&self, next: File) {
+        lock(&self.disk).freeze_top_layer(next);
     }
 
     /// Replaces the uppermost frozen layer's writable descriptor with `file`, which must be the
     /// same file opened again, and closes the writable one.
-    pub fn reopen_uppermost(&self, file: File) {
-        lock(&self.disk).reopen_uppermost(file);
+    pub fn reopen_last_frozen_layer(&self, file: File) {
+        lock(&self.disk).reopen_last_frozen_layer(file);
     }
 
     /// The I/O done since the last call.
-    pub fn take_served(&self) -> Served {
+    pub fn take_io_counts(&self) -> IoCounts {
         std::mem::take(&mut lock(&self.frontend).served)
     }
 
     /// Replaces the frozen layers, the uppermost last. Once the guest has run, the new layers
     /// must hold the same data as the old layers.
-    pub fn restack(&self, frozen: Vec<FrozenLayer>) -> io::Result<()> {
+    pub fn set_frozen_layers(&self, frozen: Vec<FrozenLayer>) -> io::Result<()> {
         lock(&self.disk).set_frozen_layers(frozen)
     }
 
@@ -173,7 +173,7 @@ impl Block {
             frontend: Mutex::new(Frontend {
                 transport,
                 was_reset: false,
-                served: Served::default(),
+                served: IoCounts::default(),
             }),
             id,
             wakeup: EventFd::new(busy)?,
@@ -181,7 +181,7 @@ impl Block {
         })
     }
 
-    fn pop_chain(&self) -> Result<Option<Chain<'_>>, Fault> {
+    fn pop_chain(&self) -> Result<Option<Chain<'_>>, DeviceError> {
         let mut frontend = lock(&self.frontend);
         frontend.was_reset = false;
         match frontend.transport.ring(0) {
@@ -195,7 +195,7 @@ impl Block {
         chain: &Chain,
         written: usize,
         data_len: usize,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DeviceError> {
         let mut frontend = lock(&self.frontend);
         frontend.served.requests += 1;
         frontend.served.bytes = frontend.served.bytes.saturating_add(data_len as u64);
@@ -209,7 +209,7 @@ impl Block {
 
     /// Makes sure that `process` runs again: at the driver's next notification, or at once if a
     /// request is already waiting.
-    fn end_batch(&self) -> Result<(), Fault> {
+    fn end_batch(&self) -> Result<(), DeviceError> {
         let transport = &mut lock(&self.frontend).transport;
         if let Some(ring) = transport.ring(0)
             && ring.enable_notification(&self.memory)?
@@ -225,7 +225,7 @@ impl MmioDevice for Block {
         lock(&self.frontend).transport.read(offset, data);
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Result<(), Fault> {
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), DeviceError> {
         let mut frontend = lock(&self.frontend);
         match frontend.transport.write(offset, data, &self.memory)? {
             WriteEffect::None => {}
@@ -240,12 +240,12 @@ impl MmioDevice for Block {
     }
 }
 
-impl Polled for Block {
+impl PollableDevice for Block {
     fn ready_fd(&self) -> BorrowedFd<'_> {
         self.wakeup.as_fd()
     }
 
-    fn process(&self) -> Result<(), Fault> {
+    fn process(&self) -> Result<(), DeviceError> {
         let mut disk = lock(&self.disk);
         self.wakeup.clear()?;
         let mut bytes = 0;

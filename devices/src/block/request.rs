@@ -8,7 +8,7 @@ use virtio_bindings::virtio_blk::{
 };
 
 use super::disk::{Disk, SECTOR_SIZE};
-use crate::Fault;
+use crate::DeviceError;
 use crate::virtio::{Buffers, Chain, QUEUE_SIZE};
 
 /// The header and the status take a descriptor each.
@@ -29,17 +29,21 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    pub fn parse(chain: &Chain<'a>) -> Result<Self, Fault> {
+    pub fn parse(chain: &Chain<'a>) -> Result<Self, DeviceError> {
         let header = chain
             .readable
             .header::<HEADER_LEN>()
             .map(u128::from_le_bytes)
-            .ok_or(Fault::Request("a block request without a whole header"))?;
+            .ok_or(DeviceError::Request(
+                "a block request without a whole header",
+            ))?;
         let status_offset = chain
             .writable
             .len()
             .checked_sub(1)
-            .ok_or(Fault::Request("a block request with no room for a status"))?;
+            .ok_or(DeviceError::Request(
+                "a block request with no room for a status",
+            ))?;
         Ok(Self {
             kind: header as u32,
             sector: (header >> 64) as u64,
@@ -54,13 +58,13 @@ impl<'a> Request<'a> {
     }
 
     /// Executes the request, and returns how many bytes it wrote to the guest.
-    pub fn execute(&self, disk: &mut Disk, id: &SerialNumber) -> Result<usize, Fault> {
+    pub fn execute(&self, disk: &mut Disk, id: &SerialNumber) -> Result<usize, DeviceError> {
         let (status, filled) = match self.transfer(disk, id) {
             Ok(filled) => (VIRTIO_BLK_S_OK, filled),
             // Linux writes dirty pages back long after a program's `write`, and drops them if that
             // fails. An I/O error would lose data silently, so a host error ends the VM instead.
             Err(error) if self.kind == VIRTIO_BLK_T_OUT && error.raw_os_error().is_some() => {
-                return Err(Fault::Storage(error));
+                return Err(DeviceError::Storage(error));
             }
             Err(error) if error.kind() == ErrorKind::Unsupported => (VIRTIO_BLK_S_UNSUPP, 0),
             Err(_) => (VIRTIO_BLK_S_IOERR, 0),

@@ -6,7 +6,7 @@ use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::GuestMemoryBackend;
 
 use super::Buffers;
-use crate::{Fault, Memory};
+use crate::{DeviceError, Memory};
 
 /// The most entries in a queue, and the most descriptors in a chain.
 pub const QUEUE_SIZE: u16 = 256;
@@ -42,7 +42,7 @@ impl Ring {
         position: u16,
         event_idx: bool,
         memory: &Memory,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, DeviceError> {
         let queue = Queue::try_from(QueueState {
             max_size: QUEUE_SIZE,
             next_avail: position,
@@ -54,9 +54,9 @@ impl Ring {
             avail_ring: queue_config.available,
             used_ring: queue_config.used,
         })
-        .map_err(Fault::queue)?;
+        .map_err(DeviceError::queue)?;
         if !queue.is_valid(memory) {
-            return Err(Fault::queue("it isn't ready, or lies outside memory"));
+            return Err(DeviceError::queue("it isn't ready, or lies outside memory"));
         }
         Ok(Self {
             queue,
@@ -79,18 +79,20 @@ impl Ring {
     }
 
     /// Takes the next chain. After `None`, the driver will notify the device of its next chain.
-    pub fn pop<'a>(&mut self, memory: &'a Memory) -> Result<Option<Chain<'a>>, Fault> {
-        let mut next = self.queue.iter(memory).map_err(Fault::queue)?.next();
+    pub fn pop<'a>(&mut self, memory: &'a Memory) -> Result<Option<Chain<'a>>, DeviceError> {
+        let mut next = self.queue.iter(memory).map_err(DeviceError::queue)?.next();
         if next.is_none() && self.enable_notification(memory)? {
-            next = self.queue.iter(memory).map_err(Fault::queue)?.next();
+            next = self.queue.iter(memory).map_err(DeviceError::queue)?.next();
         }
         next.map(|chain| Chain::walk(chain, memory)).transpose()
     }
 
     /// Asks the driver to notify the device of its next chain, and returns whether a chain is
     /// already available. The driver may send no notification for that chain.
-    pub fn enable_notification(&mut self, memory: &Memory) -> Result<bool, Fault> {
-        self.queue.enable_notification(memory).map_err(Fault::queue)
+    pub fn enable_notification(&mut self, memory: &Memory) -> Result<bool, DeviceError> {
+        self.queue
+            .enable_notification(memory)
+            .map_err(DeviceError::queue)
     }
 
     /// Undoes the latest [`pop`](Self::pop).
@@ -104,26 +106,29 @@ impl Ring {
         chain: &Chain,
         written: usize,
         memory: &Memory,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DeviceError> {
         self.has_new_used = true;
         // The walk keeps a chain under 4 GiB.
         self.queue
             .add_used(memory, chain.head, written as u32)
-            .map_err(Fault::queue)
+            .map_err(DeviceError::queue)
     }
 
     /// Whether the driver wants an interrupt for the chains used since the last call.
-    pub fn needs_interrupt(&mut self, memory: &Memory) -> Result<bool, Fault> {
+    pub fn needs_interrupt(&mut self, memory: &Memory) -> Result<bool, DeviceError> {
         Ok(std::mem::take(&mut self.has_new_used)
             && self
                 .queue
                 .needs_notification(memory)
-                .map_err(Fault::queue)?)
+                .map_err(DeviceError::queue)?)
     }
 }
 
 impl<'a> Chain<'a> {
-    fn walk(descriptors: DescriptorChain<&'a Memory>, memory: &'a Memory) -> Result<Self, Fault> {
+    fn walk(
+        descriptors: DescriptorChain<&'a Memory>,
+        memory: &'a Memory,
+    ) -> Result<Self, DeviceError> {
         let mut chain = Self {
             head: descriptors.head_index(),
             readable: Buffers::default(),
@@ -135,17 +140,20 @@ impl<'a> Chain<'a> {
             } else if chain.writable.len() == 0 {
                 &mut chain.readable
             } else {
-                return Err(Fault::Request("a readable buffer after a writable one"));
+                return Err(DeviceError::Request(
+                    "a readable buffer after a writable one",
+                ));
             };
             for slice in memory.get_slices(descriptor.addr(), descriptor.len() as usize) {
-                buffers.push(slice.map_err(|_| Fault::Request("a buffer outside its memory"))?);
+                buffers
+                    .push(slice.map_err(|_| DeviceError::Request("a buffer outside its memory"))?);
             }
             if !descriptor.has_next() {
                 return Ok(chain);
             }
         }
         // virtio-queue's iterator just stops at whatever it can't follow.
-        Err(Fault::Request(
+        Err(DeviceError::Request(
             "a descriptor chain that is broken, loops, or exceeds 256 descriptors or 4 GiB",
         ))
     }

@@ -7,7 +7,7 @@ use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_
 
 use super::ring::{QueueConfig, Ring};
 use super::transport::{DeviceInfo, Registers, Transport};
-use crate::{Fault, Interrupt, Memory};
+use crate::{DeviceError, Interrupt, Memory};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TransportState {
@@ -63,9 +63,9 @@ impl Transport {
         device_info: DeviceInfo,
         memory: &Memory,
         interrupt: Arc<dyn Interrupt>,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, DeviceError> {
         if state.queues.len() != device_info.queues {
-            return Err(Fault::state("it has the wrong number of queues"));
+            return Err(DeviceError::state("it has the wrong number of queues"));
         }
         let mut transport = Self::new(device_info, interrupt);
         transport.registers = state.registers();
@@ -73,13 +73,13 @@ impl Transport {
         let features_ok = state.status & VIRTIO_CONFIG_S_FEATURES_OK != 0;
         let active = state.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
         if (features_ok && !transport.accepts_features()) || (active && !features_ok) {
-            return Err(Fault::state("its features can't have been agreed"));
+            return Err(DeviceError::state("its features can't have been agreed"));
         }
         if active {
             let positions = state.queues.iter().map(|queue| queue.position);
             transport
                 .activate(positions, memory)
-                .map_err(Fault::state)?;
+                .map_err(DeviceError::state)?;
         }
         Ok(transport)
     }

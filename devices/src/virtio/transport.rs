@@ -9,7 +9,7 @@ use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 use super::ring::{QUEUE_SIZE, QueueConfig, Ring};
-use crate::{Fault, Interrupt, Memory};
+use crate::{DeviceError, Interrupt, Memory};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
@@ -89,7 +89,7 @@ impl Transport {
     }
 
     /// Raises one interrupt for all chains used since the last call, if the driver wants it.
-    pub fn interrupt_if_needed(&mut self, memory: &Memory) -> Result<(), Fault> {
+    pub fn interrupt_if_needed(&mut self, memory: &Memory) -> Result<(), DeviceError> {
         let mut wanted = std::mem::take(&mut self.repeat_interrupt);
         for ring in &mut self.rings {
             wanted |= ring.needs_interrupt(memory)?;
@@ -118,7 +118,7 @@ impl Transport {
         offset: u64,
         data: &[u8],
         memory: &Memory,
-    ) -> Result<WriteEffect, Fault> {
+    ) -> Result<WriteEffect, DeviceError> {
         if offset >= VIRTIO_MMIO_CONFIG.into() {
             return Ok(WriteEffect::None);
         }
@@ -177,7 +177,7 @@ impl Transport {
         features & VERSION_1 != 0 && features & !self.offered_features() == 0
     }
 
-    fn set_features(&mut self, value: u32) -> Result<(), Fault> {
+    fn set_features(&mut self, value: u32) -> Result<(), DeviceError> {
         let registers = &mut self.registers;
         if registers.status & VIRTIO_CONFIG_S_FEATURES_OK != 0 {
             return Err(invalid_write(
@@ -191,7 +191,7 @@ impl Transport {
         Ok(())
     }
 
-    fn set_queue_config(&mut self, offset: u32, value: u32) -> Result<(), Fault> {
+    fn set_queue_config(&mut self, offset: u32, value: u32) -> Result<(), DeviceError> {
         if !self.rings.is_empty() {
             return Err(invalid_write(
                 offset,
@@ -217,7 +217,7 @@ impl Transport {
         Ok(())
     }
 
-    fn set_status(&mut self, mut status: u32, memory: &Memory) -> Result<WriteEffect, Fault> {
+    fn set_status(&mut self, mut status: u32, memory: &Memory) -> Result<WriteEffect, DeviceError> {
         let was_active = !self.rings.is_empty();
         if status == 0 {
             self.reset();
@@ -256,7 +256,7 @@ impl Transport {
         &mut self,
         positions: impl Iterator<Item = u16>,
         memory: &Memory,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DeviceError> {
         let event_idx = self.registers.driver_features & EVENT_IDX != 0;
         self.rings = self
             .registers
@@ -278,8 +278,8 @@ impl Transport {
     }
 }
 
-fn invalid_write(offset: u32, problem: &'static str) -> Fault {
-    Fault::Register {
+fn invalid_write(offset: u32, problem: &'static str) -> DeviceError {
+    DeviceError::Register {
         offset: offset.into(),
         problem,
     }

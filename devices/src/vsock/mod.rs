@@ -23,7 +23,7 @@ use self::receive_queue::ReceiveQueue;
 pub use self::state::VsockState;
 use crate::event_fd::EventFd;
 use crate::virtio::{DeviceInfo, QUEUE_SIZE, Transport, WriteEffect};
-use crate::{Fault, Interrupt, Memory, MmioDevice, Polled, lock};
+use crate::{DeviceError, Interrupt, Memory, MmioDevice, PollableDevice, lock};
 
 const RECEIVE_QUEUE: usize = 0;
 const TRANSMIT_QUEUE: usize = 1;
@@ -63,7 +63,7 @@ impl Vsock {
     /// Rebuilds a saved device. Streams that `listener` reattaches go on where they were, with no
     /// handshake. The others, and all that the host had opened, are reset.
     ///
-    /// Call [`Polled::process`] once before the guest runs, with the interrupt controller restored.
+    /// Call [`PollableDevice::process`] once before the guest runs, with the interrupt controller restored.
     /// That serves packets in flight at the save, and gives the guest the bytes that already wait
     /// in reattached sockets.
     pub fn restore(
@@ -71,7 +71,7 @@ impl Vsock {
         listener: Arc<dyn Listener>,
         memory: Memory,
         interrupt: Arc<dyn Interrupt>,
-    ) -> Result<Vsock, Fault> {
+    ) -> Result<Vsock, DeviceError> {
         let transport = Transport::restore(&state.transport, device_info(), &memory, interrupt)?;
         let vsock = Self::from_parts(transport, listener, memory)?;
         state.restore_into(&mut lock(&vsock.inner).muxer)?;
@@ -87,7 +87,7 @@ impl Vsock {
 
     /// Connects `stream` to a guest port. If the guest refuses, or the stream limit is reached,
     /// `stream` is closed.
-    pub fn connect(&self, port: u32, stream: UnixStream) -> Result<(), Fault> {
+    pub fn connect(&self, port: u32, stream: UnixStream) -> Result<(), DeviceError> {
         let mut inner = lock(&self.inner);
         inner.muxer.connect(port, stream)?;
         inner.process_queues()
@@ -115,7 +115,7 @@ impl Vsock {
 
 impl Inner {
     /// Serves up to a queue's worth of packets each way, for at most one interrupt.
-    fn process_queues(&mut self) -> Result<(), Fault> {
+    fn process_queues(&mut self) -> Result<(), DeviceError> {
         let work_left = self.process_transmit_queue()? | self.process_receive_queue()?;
         if work_left && !self.is_wakeup_signalled {
             self.wakeup.signal()?;
@@ -127,7 +127,7 @@ impl Inner {
     }
 
     /// Handles the guest's packets, and returns whether some are left.
-    fn process_transmit_queue(&mut self) -> Result<bool, Fault> {
+    fn process_transmit_queue(&mut self) -> Result<bool, DeviceError> {
         let Some(ring) = self.transport.ring(TRANSMIT_QUEUE) else {
             return Ok(false);
         };
@@ -143,7 +143,7 @@ impl Inner {
     }
 
     /// Sends packets to the guest, and returns whether some may be left.
-    fn process_receive_queue(&mut self) -> Result<bool, Fault> {
+    fn process_receive_queue(&mut self) -> Result<bool, DeviceError> {
         let Some(ring) = self.transport.ring(RECEIVE_QUEUE) else {
             return Ok(false);
         };
@@ -158,7 +158,7 @@ impl MmioDevice for Vsock {
         lock(&self.inner).transport.read(offset, data);
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Result<(), Fault> {
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), DeviceError> {
         let inner = &mut *lock(&self.inner);
         match inner.transport.write(offset, data, &inner.memory)? {
             WriteEffect::None => Ok(()),
@@ -168,12 +168,12 @@ impl MmioDevice for Vsock {
     }
 }
 
-impl Polled for Vsock {
+impl PollableDevice for Vsock {
     fn ready_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 
-    fn process(&self) -> Result<(), Fault> {
+    fn process(&self) -> Result<(), DeviceError> {
         let mut inner = lock(&self.inner);
         inner.muxer.poll()?;
         inner.process_queues()

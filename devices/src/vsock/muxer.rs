@@ -15,7 +15,7 @@ use super::Listener;
 use super::packet::{GUEST_CID, HOST_CID, Header, Ports, TYPE_STREAM, op};
 use super::receive_queue::ReceiveQueue;
 use super::stream::{Phase, Stream};
-use crate::Fault;
+use crate::DeviceError;
 use crate::virtio::Buffers;
 
 pub const MAX_STREAMS: usize = 1024;
@@ -145,7 +145,7 @@ impl Muxer {
     }
 
     /// Sends packets to the guest until the packets or the buffers run out.
-    pub fn deliver(&mut self, receive_queue: &mut ReceiveQueue) -> Result<(), Fault> {
+    pub fn deliver(&mut self, receive_queue: &mut ReceiveQueue) -> Result<(), DeviceError> {
         while let Some(reset) = self.resets.front() {
             let Some(buffer) = receive_queue.pop()? else {
                 return Ok(());

@@ -1,6 +1,6 @@
 //! The header of a vsock packet.
 
-use crate::Fault;
+use crate::DeviceError;
 use crate::virtio::Buffers;
 
 pub const HOST_CID: u64 = 2;
@@ -84,10 +84,10 @@ impl Header {
     }
 
     /// Splits a packet from the guest into its header and payload.
-    pub fn parse<'a>(packet: &Buffers<'a>) -> Result<(Self, Buffers<'a>), Fault> {
-        let bytes = packet
-            .header::<HEADER_LEN>()
-            .ok_or(Fault::Request("a vsock packet without a whole header"))?;
+    pub fn parse<'a>(packet: &Buffers<'a>) -> Result<(Self, Buffers<'a>), DeviceError> {
+        let bytes = packet.header::<HEADER_LEN>().ok_or(DeviceError::Request(
+            "a vsock packet without a whole header",
+        ))?;
         let header = Self {
             guest_cid: u64::from_le_bytes(field(&bytes, 0)),
             host_cid: u64::from_le_bytes(field(&bytes, 8)),
@@ -104,7 +104,7 @@ impl Header {
         };
         let end = HEADER_LEN + header.len as usize;
         if end > packet.len() {
-            return Err(Fault::Request(
+            return Err(DeviceError::Request(
                 "a vsock packet shorter than its header says",
             ));
         }

@@ -2,7 +2,7 @@
 
 use super::packet::{HEADER_LEN, Header};
 use crate::virtio::{Chain, QUEUE_SIZE, Ring};
-use crate::{Fault, Memory};
+use crate::{DeviceError, Memory};
 
 /// The receive queue during one batch. It yields at most `QUEUE_SIZE` buffers, however fast the
 /// guest refills the queue.
@@ -28,7 +28,7 @@ impl<'a> ReceiveQueue<'a> {
     }
 
     /// A buffer with room for a header and some payload, to be delivered or put back.
-    pub fn pop(&mut self) -> Result<Option<Chain<'a>>, Fault> {
+    pub fn pop(&mut self) -> Result<Option<Chain<'a>>, DeviceError> {
         if self.is_exhausted() {
             return Ok(None);
         }
@@ -36,7 +36,9 @@ impl<'a> ReceiveQueue<'a> {
             return Ok(None);
         };
         if buffer.writable.len() <= HEADER_LEN {
-            return Err(Fault::Request("a vsock receive buffer too small for data"));
+            return Err(DeviceError::Request(
+                "a vsock receive buffer too small for data",
+            ));
         }
         self.buffers_left -= 1;
         Ok(Some(buffer))
@@ -48,7 +50,7 @@ impl<'a> ReceiveQueue<'a> {
     }
 
     /// Hands over a buffer in which the payload is already in place.
-    pub fn deliver(&mut self, buffer: &Chain, header: &Header) -> Result<(), Fault> {
+    pub fn deliver(&mut self, buffer: &Chain, header: &Header) -> Result<(), DeviceError> {
         header.write(&buffer.writable);
         self.ring
             .add_used(buffer, HEADER_LEN + header.len as usize, self.memory)

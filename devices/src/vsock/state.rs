@@ -9,7 +9,7 @@ use super::credit::{Credit, MAX_UNREAD_PACKETS, WINDOW_SIZE};
 use super::muxer::{MAX_PENDING_RESETS, MAX_STREAMS, Muxer};
 use super::packet::{Header, Ports, op, shutdown};
 use super::stream::{Phase, Stream};
-use crate::Fault;
+use crate::DeviceError;
 use crate::virtio::TransportState;
 
 /// A saved [`Vsock`](super::Vsock).
@@ -79,9 +79,11 @@ impl VsockState {
 
     /// Restores the streams into an empty muxer. If the state is invalid, the listener is not
     /// called.
-    pub(super) fn restore_into(&self, muxer: &mut Muxer) -> Result<(), Fault> {
+    pub(super) fn restore_into(&self, muxer: &mut Muxer) -> Result<(), DeviceError> {
         if !self.is_valid() {
-            return Err(Fault::state("its vsock streams break the device's limits"));
+            return Err(DeviceError::state(
+                "its vsock streams break the device's limits",
+            ));
         }
         muxer.next_host_port = self.next_host_port;
         muxer

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use super::credit::{Credit, WINDOW_SIZE};
 use super::packet::{HEADER_LEN, Header, Ports, op, shutdown};
 use super::receive_queue::ReceiveQueue;
-use crate::Fault;
+use crate::DeviceError;
 use crate::virtio::{Buffers, Chain};
 
 /// The most packets that a stream sends before the next stream is served. One system call fills
@@ -145,7 +145,7 @@ impl Stream {
 
     /// Sends data if it can, since that carries credit too, or else a control packet. Returns
     /// false if the guest has offered no buffer.
-    pub fn send_packets(&mut self, receive_queue: &mut ReceiveQueue) -> Result<bool, Fault> {
+    pub fn send_packets(&mut self, receive_queue: &mut ReceiveQueue) -> Result<bool, DeviceError> {
         if self.may_read() {
             return self.send_data(receive_queue);
         }
@@ -230,7 +230,7 @@ impl Stream {
         }
     }
 
-    fn send_data(&mut self, receive_queue: &mut ReceiveQueue) -> Result<bool, Fault> {
+    fn send_data(&mut self, receive_queue: &mut ReceiveQueue) -> Result<bool, DeviceError> {
         let (buffers, space) = self.take_buffers(receive_queue)?;
         if buffers.is_empty() {
             return Ok(false);
@@ -256,7 +256,7 @@ impl Stream {
     fn take_buffers<'a>(
         &self,
         receive_queue: &mut ReceiveQueue<'a>,
-    ) -> Result<(Vec<Chain<'a>>, Buffers<'a>), Fault> {
+    ) -> Result<(Vec<Chain<'a>>, Buffers<'a>), DeviceError> {
         let batch = if self.last_read_was_full {
             MAX_PACKETS_PER_READ
         } else {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use spacelet_devices::{Block, Disk, Fault, Polled};
+use spacelet_devices::{Block, DeviceError, Disk, PollableDevice};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_QUEUE_NOTIFY};
 use vm_memory::{Bytes, GuestAddress};
@@ -11,13 +11,13 @@ use vm_memory::{Bytes, GuestAddress};
 use crate::guest::block::{IOERR, OK, UNSUPPORTED, header, writable_disk};
 use crate::guest::queue::{NEXT, Part, WRITE};
 use crate::guest::{Driver, memory};
-use crate::host::{DeviceThread, Line, file_of, is_ready, noise, run_until_idle};
+use crate::host::{DeviceThread, Line, file_of, is_ready, random_bytes, run_until_idle};
 
 const DISK_LEN: usize = 1 << 20;
 const SECTORS: u64 = DISK_LEN as u64 / 512;
 
 fn driver() -> Driver<Block> {
-    Driver::over(writable_disk(&noise(0, DISK_LEN)))
+    Driver::over(writable_disk(&random_bytes(0, DISK_LEN)))
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn fails_requests_that_are_out_of_range_or_malformed() {
     assert_eq!(driver.outcome().1, IOERR);
     assert_eq!(
         driver.read(SECTORS - 1, 512).unwrap(),
-        noise(0, DISK_LEN)[DISK_LEN - 512..]
+        random_bytes(0, DISK_LEN)[DISK_LEN - 512..]
     );
 }
 
@@ -142,7 +142,7 @@ fn the_registers_answer_in_the_middle_of_a_read() {
 fn assumes_no_descriptor_layout() {
     let mut driver = driver();
     for (seed, indirect) in [(1, false), (2, true)] {
-        let data = noise(seed, 8192);
+        let data = random_bytes(seed, 8192);
         let request = [&header(VIRTIO_BLK_T_OUT, 3)[..], &data].concat();
         let pieces = [&request[..5], &[], &request[5..5000], &request[5000..]];
         let mut parts = Vec::from(pieces.map(Part::Readable));
@@ -175,7 +175,10 @@ fn faults_without_a_header_or_a_status() {
     for parts in [short_header, no_status] {
         let mut driver = driver();
         driver.queues[0].offer(&parts, false);
-        assert!(matches!(driver.device.process(), Err(Fault::Request(_))));
+        assert!(matches!(
+            driver.device.process(),
+            Err(DeviceError::Request(_))
+        ));
     }
 }
 
@@ -216,7 +219,10 @@ fn restore_refuses_another_kind_of_disk() {
     let state = driver.device.save();
     let read_only = Disk::read_only(file_of(&[0; DISK_LEN])).unwrap();
     for disk in [read_only, writable_disk(&[0; 512])] {
-        assert!(matches!(driver.restore(&state, disk), Err(Fault::State(_))));
+        assert!(matches!(
+            driver.restore(&state, disk),
+            Err(DeviceError::State(_))
+        ));
     }
 }
 
@@ -225,7 +231,7 @@ fn no_request_is_lost_between_threads() {
     let mut rng = fastrand::Rng::with_seed(2);
     let mut driver = driver();
     let _thread = DeviceThread::start(driver.device.clone());
-    let mut model = noise(0, DISK_LEN);
+    let mut model = random_bytes(0, DISK_LEN);
     let mut expected = std::collections::VecDeque::new();
     for step in 0..20_000 {
         let sector = rng.u64(..SECTORS);
@@ -265,5 +271,5 @@ fn a_request_in_flight_at_a_reset_stays_out_of_the_new_queue() {
     }
     drop(thread);
     run_until_idle(&*driver.device);
-    assert_eq!(driver.read(0, 512), Ok(noise(0, 512)));
+    assert_eq!(driver.read(0, 512), Ok(random_bytes(0, 512)));
 }

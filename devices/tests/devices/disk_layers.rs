@@ -7,13 +7,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use serde_json::json;
-use spacelet_devices::{Block, Disk, Fault, FrozenLayer, LayerMap, Polled};
+use spacelet_devices::{Block, DeviceError, Disk, FrozenLayer, LayerMap, PollableDevice};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_OUT;
 
 use crate::guest::Driver;
 use crate::guest::block::{IOERR, OK, writable_disk};
 use crate::guest::queue::Part;
-use crate::host::{edited, empty_file, file_of, noise, stored};
+use crate::host::{edited, empty_file, file_of, random_bytes, stored};
 
 fn freeze(driver: &Driver<Block>) -> FrozenLayer {
     let file = empty_file();
@@ -32,7 +32,7 @@ fn generations_of_layers_match_the_model() {
     for seed in 0..12 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let sectors = rng.usize(700..1400);
-        let original = noise(seed, sectors * 512);
+        let original = random_bytes(seed, sectors * 512);
         let base = file_of(&original);
         let mut model = original.clone();
         let cap = rng.usize(20..200);
@@ -61,17 +61,19 @@ fn generations_of_layers_match_the_model() {
                 1 => drop(freeze(&driver)),
                 2 | 3 => {
                     let file = std::mem::replace(&mut top, empty_file());
-                    stack.push(FrozenLayer::new(file.into(), driver.device.top_map()).unwrap());
-                    driver.device.freeze_top(top.try_clone().unwrap());
+                    stack.push(
+                        FrozenLayer::new(file.into(), driver.device.top_layer_map()).unwrap(),
+                    );
+                    driver.device.freeze_top_layer(top.try_clone().unwrap());
                     allocated.clear();
                 }
                 4 => {
                     stack = vec![freeze(&driver)];
-                    driver.device.restack(stack.clone()).unwrap();
+                    driver.device.set_frozen_layers(stack.clone()).unwrap();
                 }
-                5 => driver.device.restack(stack.clone()).unwrap(),
+                5 => driver.device.set_frozen_layers(stack.clone()).unwrap(),
                 6..16 => {
-                    let data = noise(rng.u64(..), bytes.len());
+                    let data = random_bytes(rng.u64(..), bytes.len());
                     let needed = &allocated | &(first / 8..(first + count).div_ceil(8)).collect();
                     let fits = needed.len() <= cap;
                     assert_eq!(
@@ -135,7 +137,7 @@ fn a_full_host_disk_is_a_fault_and_the_request_is_not_completed() {
         driver.submit(VIRTIO_BLK_T_OUT, sector, Part::Readable(&vec![2; len]));
         let fault = driver.device.process();
         assert!(
-            matches!(fault, Err(Fault::Storage(cause)) if cause.kind() == ErrorKind::StorageFull)
+            matches!(fault, Err(DeviceError::Storage(cause)) if cause.kind() == ErrorKind::StorageFull)
         );
         assert!(driver.queues[0].collect().is_empty());
     }

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use spacelet_devices::{Interrupt, Listener, Polled};
+use spacelet_devices::{Interrupt, Listener, PollableDevice};
 
 /// Only a test that is failing waits this long.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
@@ -91,19 +91,19 @@ pub fn socket_pair() -> (UnixStream, UnixStream) {
     (host_end, device_end)
 }
 
-fn becomes_ready(device: &dyn Polled, tv_nsec: i64) -> bool {
+fn becomes_ready(device: &dyn PollableDevice, tv_nsec: i64) -> bool {
     let fd = device.ready_fd();
     let timeout = Timespec { tv_sec: 0, tv_nsec };
     let files = &mut [PollFd::new(&fd, PollFlags::IN)];
     rustix::io::retry_on_intr(|| poll(files, Some(&timeout))).unwrap() == 1
 }
 
-pub fn is_ready(device: &dyn Polled) -> bool {
+pub fn is_ready(device: &dyn PollableDevice) -> bool {
     becomes_ready(device, 0)
 }
 
 /// Does the work of the device's thread until that thread would sleep.
-pub fn run_until_idle(device: &dyn Polled) {
+pub fn run_until_idle(device: &dyn PollableDevice) {
     for _ in 0..1000 {
         if !is_ready(device) {
             return;
@@ -117,7 +117,7 @@ pub fn run_until_idle(device: &dyn Polled) {
 pub struct DeviceThread(Arc<AtomicBool>, Option<JoinHandle<()>>);
 
 impl DeviceThread {
-    pub fn start(device: Arc<dyn Polled>) -> Self {
+    pub fn start(device: Arc<dyn PollableDevice>) -> Self {
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = std::thread::spawn(move || {
@@ -150,7 +150,7 @@ pub fn empty_file() -> File {
 }
 
 /// Pseudo-random bytes.
-pub fn noise(seed: u64, len: usize) -> Vec<u8> {
+pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes

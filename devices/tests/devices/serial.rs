@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use serde_json::json;
-use spacelet_devices::{Fault, Serial};
+use spacelet_devices::{DeviceError, Serial};
 
 use crate::host::{Line, edited, stored};
 
@@ -55,5 +55,5 @@ fn input_is_bounded_interrupts_and_survives_a_restore() {
 
     let overfull = edited(&state, "/input", json!(input));
     let result = Serial::restore(&overfull, Box::new(io::sink()), line);
-    assert!(matches!(result, Err(Fault::State(_))));
+    assert!(matches!(result, Err(DeviceError::State(_))));
 }

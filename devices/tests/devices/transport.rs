@@ -1,19 +1,19 @@
 //! The rules of virtio-mmio and its queues, shown on a block device.
 
 use serde_json::json;
-use spacelet_devices::{Block, Fault, MMIO_SIZE, MmioDevice, Polled};
+use spacelet_devices::{Block, DeviceError, MMIO_SIZE, MmioDevice, PollableDevice};
 use virtio_bindings::virtio_mmio::*;
 
 use crate::guest::block::{header, writable_disk};
 use crate::guest::queue::{FIRST_BUFFER, INDIRECT, NEXT, Part, SIZE, WRITE};
-use crate::guest::{DRIVER_OK, Driver, EVENT_IDX, FEATURES_OK, FOUND, MEMORY_LEN};
-use crate::host::{edited, is_ready, noise, run_until_idle};
+use crate::guest::{ACKNOWLEDGE_AND_DRIVER, DRIVER_OK, Driver, EVENT_IDX, FEATURES_OK, MEMORY_LEN};
+use crate::host::{edited, is_ready, random_bytes, run_until_idle};
 
 fn driver() -> Driver<Block> {
-    Driver::over(writable_disk(&noise(0, 4096)))
+    Driver::over(writable_disk(&random_bytes(0, 4096)))
 }
 
-fn fault_for(descriptors: &[(u64, u32, u16, u16)]) -> Fault {
+fn fault_for(descriptors: &[(u64, u32, u16, u16)]) -> DeviceError {
     let mut driver = driver();
     let queue = &mut driver.queues[0];
     for (index, &descriptor) in descriptors.iter().enumerate() {
@@ -62,7 +62,7 @@ fn refuses_to_activate_an_invalid_queue() {
         driver.set(register, value);
         let result = driver.try_set(VIRTIO_MMIO_STATUS, DRIVER_OK);
         assert!(
-            matches!(result, Err(Fault::Queue(_))),
+            matches!(result, Err(DeviceError::Queue(_))),
             "{register:#x} = {value}"
         );
         assert_eq!(driver.get(VIRTIO_MMIO_STATUS), FEATURES_OK);
@@ -80,15 +80,15 @@ fn settings_stay_fixed_after_activation() {
         (VIRTIO_MMIO_QUEUE_AVAIL_LOW, 0),
         (VIRTIO_MMIO_QUEUE_USED_HIGH, 1),
         (VIRTIO_MMIO_DRIVER_FEATURES, 0),
-        (VIRTIO_MMIO_STATUS, FOUND),
+        (VIRTIO_MMIO_STATUS, ACKNOWLEDGE_AND_DRIVER),
     ] {
         let result = driver.try_set(register, value);
         assert!(
-            matches!(result, Err(Fault::Register { .. })),
+            matches!(result, Err(DeviceError::Register { .. })),
             "{register:#x}"
         );
     }
-    assert_eq!(driver.read(0, 4096), Ok(noise(0, 4096)));
+    assert_eq!(driver.read(0, 4096), Ok(random_bytes(0, 4096)));
 }
 
 #[test]
@@ -104,21 +104,27 @@ fn works_after_a_reset_after_any_register_traffic() {
         driver.device.read(offset, data);
     }
     driver.start();
-    assert_eq!(driver.read(0, 4096), Ok(noise(0, 4096)));
+    assert_eq!(driver.read(0, 4096), Ok(random_bytes(0, 4096)));
 }
 
 #[test]
 fn faults_on_more_entries_than_the_queue_holds() {
     let mut driver = driver();
     (0..=SIZE).for_each(|_| driver.queues[0].publish(0));
-    assert!(matches!(driver.device.process(), Err(Fault::Queue(_))));
+    assert!(matches!(
+        driver.device.process(),
+        Err(DeviceError::Queue(_))
+    ));
 }
 
 #[test]
 fn faults_on_a_head_outside_the_table() {
     let mut driver = driver();
     driver.queues[0].publish(SIZE);
-    assert!(matches!(driver.device.process(), Err(Fault::Request(_))));
+    assert!(matches!(
+        driver.device.process(),
+        Err(DeviceError::Request(_))
+    ));
 }
 
 #[test]
@@ -196,7 +202,7 @@ fn restore_repeats_an_interrupt_that_the_guest_had_not_seen() {
         0,
         "the controller may not be restored yet"
     );
-    assert_eq!(driver.outcome().0, noise(0, 512));
+    assert_eq!(driver.outcome().0, random_bytes(0, 512));
 }
 
 #[test]
@@ -215,7 +221,7 @@ fn restore_checks_the_transport() {
     ] {
         let state = edited(&state, &format!("/transport/{field}"), value);
         let result = driver.restore(&state, writable_disk(&[0; 4096]));
-        assert!(matches!(result, Err(Fault::State(_))), "{field}");
+        assert!(matches!(result, Err(DeviceError::State(_))), "{field}");
     }
 }
 

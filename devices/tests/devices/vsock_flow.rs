@@ -5,11 +5,11 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use serde_json::json;
-use spacelet_devices::Polled;
+use spacelet_devices::PollableDevice;
 
 use crate::guest::socket::*;
 use crate::guest::vsock::*;
-use crate::host::{DeviceThread, TIMEOUT, edited, is_ready, noise, run_until_idle};
+use crate::host::{DeviceThread, TIMEOUT, edited, is_ready, random_bytes, run_until_idle};
 
 #[test]
 fn a_request_and_its_reply_cost_one_packet_each_and_no_thread_hop() {
@@ -99,7 +99,7 @@ fn busy_streams_share_the_buffers() {
 fn twenty_megabytes_in_small_writes_reach_a_slow_reader() {
     let mut guest = Guest::new();
     let (id, mut host) = guest.connect();
-    let data = noise(0, 20_000_000);
+    let data = random_bytes(0, 20_000_000);
     let mut received = Vec::new();
     for (count, piece) in data.chunks(200).enumerate() {
         // The guest reads only when the host is stuck, or after far more than a window's packets.
@@ -135,7 +135,7 @@ impl Transfer {
     fn with_counters_near_wrap(guest: &mut Guest, rng: &mut fastrand::Rng) -> Self {
         let window = [1024, 5000, 64 << 10, DEFAULT_WINDOW, u32::MAX][rng.usize(..5)];
         let (id, _) = guest.connect_with(window);
-        let data = noise(rng.u64(..), (window as usize * 40).min(1 << 20));
+        let data = random_bytes(rng.u64(..), (window as usize * 40).min(1 << 20));
         let start = u32::MAX - rng.u32(..data.len() as u32);
         let mut state = guest.driver.device.save();
         for counter in ["sent", "guest_read", "forwarded", "announced"] {
@@ -226,7 +226,7 @@ fn echo(mut host: &UnixStream) {
 fn streams_echo_with_guest_device_and_host_on_threads_of_their_own() {
     let mut guest = Guest::new();
     let streams = [4096, 64 << 10, DEFAULT_WINDOW, 4 << 20].map(|size| guest.connect_with(size));
-    let data = noise(0, 4 << 20);
+    let data = random_bytes(0, 4 << 20);
     let _thread = DeviceThread::start(guest.driver.device.clone());
     let mut progress = streams.each_ref().map(|(id, _)| (*id, 0, Vec::new()));
     std::thread::scope(|scope| {

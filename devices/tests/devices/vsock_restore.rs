@@ -3,11 +3,11 @@
 use std::io::{Read, Write};
 
 use serde_json::json;
-use spacelet_devices::Fault;
+use spacelet_devices::DeviceError;
 
 use crate::guest::socket::*;
 use crate::guest::vsock::*;
-use crate::host::{Host, edited, is_ready, noise};
+use crate::host::{Host, edited, is_ready, random_bytes};
 
 #[test]
 fn waiting_bytes_are_in_the_ring_after_one_process_call_with_no_handshake() {
@@ -16,7 +16,7 @@ fn waiting_bytes_are_in_the_ring_after_one_process_call_with_no_handshake() {
     let state = guest.driver.device.save();
     guest.log.clear();
     let mut host = guest.host.prepare();
-    let first_message = noise(0, 50_000);
+    let first_message = random_bytes(0, 50_000);
     host.write_all(&first_message).unwrap();
     guest.restore(&state).unwrap();
     assert!(!is_ready(&*guest.driver.device));
@@ -39,7 +39,7 @@ fn waiting_bytes_are_in_the_ring_after_one_process_call_with_no_handshake() {
 fn a_backlog_and_a_packet_in_flight_reach_the_new_host_end() {
     let mut guest = Guest::new();
     let (id, mut old) = guest.connect();
-    let data = noise(0, 100_000);
+    let data = random_bytes(0, 100_000);
     guest.write(id, &data[..99_000]);
     let in_flight = guest.socket(id).packet(DATA, &data[99_000..]);
     guest.offer(&in_flight);
@@ -59,9 +59,9 @@ fn saving_changes_nothing() {
     let mut guest = Guest::new();
     let streams = [guest.connect(), guest.connect_from_host(LISTENING)];
     for (id, host) in streams {
-        guest.write(id, &noise(0, 100_000));
+        guest.write(id, &random_bytes(0, 100_000));
         guest.driver.device.save();
-        assert!(guest.drain(&host) == (noise(0, 100_000), false));
+        assert!(guest.drain(&host) == (random_bytes(0, 100_000), false));
         assert!(!guest.socket(id).reset);
     }
 }
@@ -118,6 +118,6 @@ fn restore_checks_the_streams() {
         ("/transport/queues/1/size", json!(0)),
     ] {
         let result = guest.restore(&edited(&state, field, value));
-        assert!(matches!(result, Err(Fault::State(_))), "{field}");
+        assert!(matches!(result, Err(DeviceError::State(_))), "{field}");
     }
 }

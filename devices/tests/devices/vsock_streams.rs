@@ -4,13 +4,13 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
 
 use rustix::process::{Resource, getrlimit, setrlimit};
-use spacelet_devices::Fault;
+use spacelet_devices::DeviceError;
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_DEVICE_ID, VIRTIO_MMIO_STATUS};
 
 use crate::guest::queue::Part;
 use crate::guest::socket::*;
 use crate::guest::vsock::*;
-use crate::host::{Host, is_ready, noise, socket_pair};
+use crate::host::{Host, is_ready, random_bytes, socket_pair};
 
 #[test]
 fn identifies_itself_and_the_guest() {
@@ -48,7 +48,7 @@ fn either_side_refuses() {
 fn the_guest_half_closes_after_all_of_its_data() {
     let mut guest = Guest::new();
     let (id, mut host) = guest.connect();
-    let data = noise(0, 100_000);
+    let data = random_bytes(0, 100_000);
     assert_eq!(guest.write(id, &data), data.len());
     guest.shut_down(id, NO_SEND);
     assert!(guest.drain(&host) == (data, true));
@@ -100,7 +100,7 @@ fn a_slow_host_gets_all_that_the_guest_wrote_before_it_closed() {
     for op in [SHUTDOWN, RESET] {
         let mut guest = Guest::new();
         let (id, host) = guest.connect();
-        let data = noise(0, 120_000);
+        let data = random_bytes(0, 120_000);
         assert_eq!(guest.write(id, &data), data.len());
         let packet = guest.socket(id).packet(op, &[]);
         guest.transmit(&Packet { flags: 3, ..packet });
@@ -115,11 +115,11 @@ fn the_guest_gets_all_that_the_host_wrote_before_it_left_input_unread() {
     let mut guest = Guest::new();
     let (id, mut host) = guest.connect();
     guest.write(id, &[0; 100_000]);
-    host.write_all(&noise(0, 50_000)).unwrap();
+    host.write_all(&random_bytes(0, 50_000)).unwrap();
     drop(host);
     guest.run_until_idle();
     assert_eq!(guest.socket(id).host_shut, NO_SEND | NO_RECEIVE);
-    assert!(guest.read(id) == noise(0, 50_000));
+    assert!(guest.read(id) == random_bytes(0, 50_000));
 }
 
 #[test]
@@ -172,18 +172,21 @@ fn faults_on_malformed_buffers() {
     for bytes in [&whole[..43], &whole[..47], &overlong] {
         let mut driver = Guest::new().driver;
         driver.queues[TRANSMIT].offer(&[Part::Readable(bytes)], false);
-        assert!(matches!(driver.try_kick(TRANSMIT), Err(Fault::Request(_))));
+        assert!(matches!(
+            driver.try_kick(TRANSMIT),
+            Err(DeviceError::Request(_))
+        ));
     }
     let without_room = Guest::with_layout(&[HEADER_LEN]).driver;
     let result = without_room.device.connect(LISTENING, socket_pair().1);
-    assert!(matches!(result, Err(Fault::Request(_))));
+    assert!(matches!(result, Err(DeviceError::Request(_))));
 }
 
 #[test]
 fn assumes_no_descriptor_layout() {
     let mut guest = Guest::with_layout(&[10, 0, 50, 1000]);
     let (id, mut host) = guest.connect();
-    let data = noise(0, 60_000);
+    let data = random_bytes(0, 60_000);
     let packet = guest.socket(id).packet(DATA, &data).encode();
     let padded = [&packet[..], b"not payload"].concat();
     let parts = [

@@ -24,14 +24,14 @@ const ABANDONED_AFTER: Duration = Duration::from_hours(6);
 
 /// One build in the cache, intact or not.
 #[derive(Debug)]
-pub struct Stock {
+pub struct StoredBuild {
     /// The kind of its key.
     pub kind: String,
     /// Its folder.
     pub path: PathBuf,
 }
 
-impl Stock {
+impl StoredBuild {
     /// Whether it was built for `key`.
     pub fn is_for(&self, key: &Key) -> bool {
         self.path
@@ -124,11 +124,11 @@ impl CacheFolder {
         }
     }
 
-    pub(super) fn builds(&self) -> Vec<Stock> {
+    pub(super) fn builds(&self) -> Vec<StoredBuild> {
         let mut builds = Vec::new();
         for slot in children(&self.0) {
             if let Some(kind) = kind_of(file_name(&slot)) {
-                builds.extend(children(&slot).map(|path| Stock {
+                builds.extend(children(&slot).map(|path| StoredBuild {
                     kind: kind.to_owned(),
                     path,
                 }));

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use spacelet_devices::{Block, Disk, Fault, FrozenLayer};
+use spacelet_devices::{Block, DeviceError, Disk, FrozenLayer};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
@@ -72,7 +72,7 @@ fn check(bytes: &[u8]) -> bool {
     let held = hostile
         .driver
         .device
-        .top_map()
+        .top_layer_map()
         .ranges(SECTORS * 512)
         .unwrap();
     assert!(
@@ -90,7 +90,7 @@ fn step(
     hostile: &mut HostileDriver<Block>,
     files: &mut Files,
     input: &mut Choices<'_>,
-) -> Result<(), Fault> {
+) -> Result<(), DeviceError> {
     match input.below(32) {
         0..18 => request(hostile, input),
         18..27 => hostile.kick(0)?,

@@ -49,5 +49,5 @@ impl<'a> Choices<'a> {
 
 /// Seeds for a harness whose every input is a valid series of choices.
 pub fn random_seeds() -> Vec<Vec<u8>> {
-    Vec::from_iter((0..32).map(|seed| crate::host::noise(seed, 16 + 16 * seed as usize)))
+    Vec::from_iter((0..32).map(|seed| crate::host::random_bytes(seed, 16 + 16 * seed as usize)))
 }

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use spacelet_devices::{Block, Disk, Fault, MMIO_SIZE, Memory, MmioDevice, Polled, Vsock};
+use spacelet_devices::{
+    Block, DeviceError, Disk, MMIO_SIZE, Memory, MmioDevice, PollableDevice, Vsock,
+};
 use virtio_bindings::virtio_mmio::*;
 
 use crate::Harness;
 use crate::choices::{Choices, random_seeds};
 use crate::guest::queue::area;
-use crate::guest::{DRIVER_OK, Driver, FEATURES_OK, FOUND};
+use crate::guest::{ACKNOWLEDGE_AND_DRIVER, DRIVER_OK, Driver, FEATURES_OK};
 use crate::host::{Host, Line, stored};
 use crate::hostile::{contents, driver, memory_file, run_until_idle};
 
@@ -20,12 +22,12 @@ pub const MMIO: Harness = Harness {
 };
 
 const ACTIVE: u32 = DRIVER_OK & !FEATURES_OK;
-const AGREED: u32 = FEATURES_OK & !FOUND;
+const AGREED: u32 = FEATURES_OK & !ACKNOWLEDGE_AND_DRIVER;
 
-trait Device: MmioDevice + Polled + Sized {
+trait Device: MmioDevice + PollableDevice + Sized {
     fn fresh(memory: Memory, line: Arc<Line>) -> Self;
     fn saved(&self) -> Vec<u8>;
-    fn restored(&self, memory: Memory, line: Arc<Line>) -> Result<Self, Fault>;
+    fn restored(&self, memory: Memory, line: Arc<Line>) -> Result<Self, DeviceError>;
 }
 
 fn disk() -> Disk {
@@ -42,7 +44,7 @@ impl Device for Block {
         postcard::to_stdvec(&self.save()).unwrap()
     }
 
-    fn restored(&self, memory: Memory, line: Arc<Line>) -> Result<Self, Fault> {
+    fn restored(&self, memory: Memory, line: Arc<Line>) -> Result<Self, DeviceError> {
         Self::restore(&stored(&self.save()), disk(), memory, line)
     }
 }
@@ -56,7 +58,7 @@ impl Device for Vsock {
         postcard::to_stdvec(&self.save()).unwrap()
     }
 
-    fn restored(&self, memory: Memory, line: Arc<Line>) -> Result<Self, Fault> {
+    fn restored(&self, memory: Memory, line: Arc<Line>) -> Result<Self, DeviceError> {
         Self::restore(&stored(&self.save()), Arc::<Host>::default(), memory, line)
     }
 }
@@ -123,12 +125,14 @@ fn read<D: Device>(driver: &Driver<D>, input: &mut Choices<'_>) {
 fn write<D: Device>(driver: &Driver<D>, input: &mut Choices<'_>) {
     let (offset, width) = offset_and_width(input);
     let before = driver.device.saved();
-    let statuses = [DRIVER_OK, FEATURES_OK, FOUND].map(u64::from);
+    let statuses = [DRIVER_OK, FEATURES_OK, ACKNOWLEDGE_AND_DRIVER].map(u64::from);
     let others = [0, 1, 2, 16, 256, 4096, area(0), u32::MAX.into()];
     let value = input.mostly(&[&statuses[..], &others].concat(), 8);
     match driver.device.write(offset, &value.to_le_bytes()[..width]) {
         Ok(()) => run_until_idle(&*driver.device).unwrap(),
-        Err(Fault::Register { .. } | Fault::Queue(_)) => assert_eq!(driver.device.saved(), before),
+        Err(DeviceError::Register { .. } | DeviceError::Queue(_)) => {
+            assert_eq!(driver.device.saved(), before)
+        }
         Err(fault) => panic!("{fault}"),
     }
 }

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use spacelet_devices::{
-    Block, BlockState, Disk, FrozenLayer, LayerMap, Polled, Serial, SerialState, Vsock, VsockState,
+    Block, BlockState, Disk, FrozenLayer, LayerMap, PollableDevice, Serial, SerialState, Vsock,
+    VsockState,
 };
 use spacelet_machine::snapshot::State;
 use spacelet_vmm::fuzzing::{read_manifest, read_working_sets};
@@ -118,7 +119,7 @@ pub fn check_map(map: LayerMap) -> bool {
             .all(|extent| extent.start < extent.end && extent.end <= 1 << 40)
     );
     assert!(extents.is_sorted_by(|one, next| one.end <= next.start));
-    assert_eq!(LayerMap::of(extents.iter().cloned()), map);
+    assert_eq!(LayerMap::from_ranges(extents.iter().cloned()), map);
     let fits = extents
         .last()
         .is_none_or(|last| last.end <= DISK_LEN as u64);
@@ -210,7 +211,7 @@ fn seeds() -> Vec<Vec<u8>> {
         include_bytes!("../../../vmm/machine/src/snapshot/state-v1.golden").into(),
         include_bytes!("../../../vmm/src/saving/manifest-v1.golden").into(),
         postcard::to_extend(&sets, WORKING_SETS.to_vec()).unwrap(),
-        postcard::to_stdvec(&LayerMap::of([0..512, 4096..5000])).unwrap(),
+        postcard::to_stdvec(&LayerMap::from_ranges([0..512, 4096..5000])).unwrap(),
         postcard::to_stdvec(&driver_with_a_request().driver.device.save()).unwrap(),
         postcard::to_stdvec(&vsock).unwrap(),
     ];

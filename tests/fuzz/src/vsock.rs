@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use spacelet_devices::{Fault, Polled, Vsock};
+use spacelet_devices::{DeviceError, PollableDevice, Vsock};
 
 use crate::Harness;
 use crate::choices::{Choices, random_seeds};
@@ -50,7 +50,7 @@ fn check(bytes: &[u8]) -> bool {
 }
 
 impl Machine {
-    fn step(&mut self, input: &mut Choices<'_>) -> Result<(), Fault> {
+    fn step(&mut self, input: &mut Choices<'_>) -> Result<(), DeviceError> {
         match input.below(32) {
             0..13 => {
                 self.transmit(input);
@@ -134,7 +134,7 @@ impl Machine {
     }
 
     /// Whatever the guest has done, the device must accept its own state.
-    fn restore(&mut self, input: &mut Choices<'_>) -> Result<(), Fault> {
+    fn restore(&mut self, input: &mut Choices<'_>) -> Result<(), DeviceError> {
         self.host = Arc::default();
         self.ends = Vec::from_iter((0..input.below(4)).map(|_| self.host.prepare()));
         self.hostile.run_checked(|driver| {

@@ -1,6 +1,6 @@
 //! Why a guest ended, in more detail than callers see.
 
-use spacelet_devices::Fault;
+use spacelet_devices::DeviceError;
 use spacelet_error::{Error, StopReason};
 
 #[derive(Debug, Clone)]
@@ -33,10 +33,12 @@ impl From<UnexpectedExit> for Stop {
     }
 }
 
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Self {
+impl From<DeviceError> for Stop {
+    fn from(fault: DeviceError) -> Self {
         Self::from(match fault {
-            Fault::Host(_) | Fault::Storage(_) => StopReason::HostFailure(fault.to_string()),
+            DeviceError::Host(_) | DeviceError::Storage(_) => {
+                StopReason::HostFailure(fault.to_string())
+            }
             _ => StopReason::Misbehaved(fault.to_string()),
         })
     }

@@ -16,7 +16,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 type Dial = Arc<dyn Fn(&str, u16) -> io::Result<UnixStream> + Send + Sync>;
 
 pub(super) fn dialer(network: Arc<dyn Network>) -> Result<Dial> {
-    let gateway = Gateway::start(None)?;
+    let gateway = Gateway::new(None)?;
     Ok(Arc::new(move |host, port| {
         let (ours, theirs) = UnixStream::pair()?;
         theirs.set_nonblocking(true)?;

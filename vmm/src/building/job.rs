@@ -227,7 +227,7 @@ impl StepBatch {
             .into_iter()
             .chain(self.access.env.iter().cloned());
         settings.env.splice(..0, defaults);
-        sandbox.adopt(settings)?;
+        sandbox.apply_settings(settings)?;
         let (program, args) = command
             .argv
             .split_first()

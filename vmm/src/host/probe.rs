@@ -80,7 +80,7 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
         authority: None,
     };
     let chain = SnapshotChain::original(base, LayerStack::default());
-    Ok(SandboxSource::new(zygote, Gateway::start(None)?, chain))
+    Ok(SandboxSource::new(zygote, Gateway::new(None)?, chain))
 }
 
 /// Waits for the guest's first VM exit, which comes only if its register and its memory agree.

@@ -3,7 +3,6 @@
 pub(crate) mod async_fd;
 pub(crate) mod authority;
 pub(crate) mod chunked;
-pub(crate) mod runtime;
 
 use std::fs::File;
 use std::io;
@@ -23,7 +22,7 @@ use tokio::time::timeout;
 use tracing::Instrument;
 
 use self::chunked::ChunkedStream;
-use self::runtime::SharedRuntime;
+use crate::runtime::SharedRuntime;
 
 /// As many as the vsock allows. The policy's own limit is lower unless it was raised.
 const MAX_STREAMS: usize = 1024;
@@ -42,7 +41,7 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    pub(crate) fn start(authority: Option<CertificateAuthority>) -> Result<Arc<Self>> {
+    pub(crate) fn new(authority: Option<CertificateAuthority>) -> Result<Arc<Self>> {
         let runtime = SharedRuntime::get()?;
         Ok(Arc::new(Self { authority, runtime }))
     }

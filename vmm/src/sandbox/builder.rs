@@ -12,7 +12,7 @@ use spacelet_worker::messages::Preparation;
 use tracing::debug;
 
 use super::call::ControlCall;
-use super::guest::{Fault, NewGuest, new_id, resume_copy_request, resume_request};
+use super::guest::{DeviceError, NewGuest, new_id, resume_copy_request, resume_request};
 use super::handle::{InheritedSettings, Sandbox, SandboxState};
 use super::mode::{Wait, block_on};
 use super::pool::Pool;
@@ -120,7 +120,7 @@ impl SandboxBuilder {
     }
 
     /// Restores a sandbox whose worker is prepared as the caller chooses.
-    pub(crate) fn launch(self, preparation: Preparation) -> Result<Sandbox> {
+    pub(crate) fn restore_with(self, preparation: Preparation) -> Result<Sandbox> {
         let requested_at = Instant::now();
         let guest = NewGuest::restore(&self.source.zygote, preparation)?;
         Ok(self.into_sandbox(guest, requested_at))
@@ -133,7 +133,7 @@ impl SandboxBuilder {
         let mut call = block_on(ControlCall::begin(&new.guest, Wait::Block));
         call.timeouts.per_message = Some(BOOT_TIMEOUT);
         if block_on(call.receive())? != (Response::Booted { version: VERSION }) {
-            let fault = Fault::Violation("did not introduce itself");
+            let fault = DeviceError::Violation("did not introduce itself");
             return Err(block_on(call.end_guest(fault)));
         }
         Ok(self.into_sandbox(new, requested_at))

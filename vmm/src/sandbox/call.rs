@@ -15,7 +15,7 @@ use tokio::sync::OwnedMutexGuard;
 use tracing::debug;
 
 use super::connection::Connection;
-use super::guest::{Fault, Guest};
+use super::guest::{DeviceError, Guest};
 use super::mode::{Wait, sandbox_dropped};
 use super::timeouts::{Timeouts, default_deadline};
 
@@ -129,7 +129,7 @@ impl<R: Response> Call<R> {
         let deadline = self.timeouts.deadline(Instant::now());
         match self.receive_until(deadline).await? {
             Some(response) => Ok(response),
-            None => Err(self.error_for(Fault::TimedOut).await),
+            None => Err(self.error_for(DeviceError::TimedOut).await),
         }
     }
 
@@ -138,7 +138,7 @@ impl<R: Response> Call<R> {
         if let Some(value) = convert(self.receive().await?) {
             return Ok(value);
         }
-        Err(self.end_guest(Fault::UNEXPECTED_MESSAGE).await)
+        Err(self.end_guest(DeviceError::UNEXPECTED_MESSAGE).await)
     }
 
     pub(super) async fn receive_done(&self) -> Result<()> {
@@ -152,17 +152,19 @@ impl<R: Response> Call<R> {
         self.receive_done().await
     }
 
-    pub(super) async fn end_guest(&self, fault: Fault) -> Error {
+    pub(super) async fn end_guest(&self, fault: DeviceError) -> Error {
         match self.guest() {
             Ok(guest) => guest.end_for(fault, self.wait).await,
             Err(error) => error,
         }
     }
 
-    async fn error_for(&self, fault: Fault) -> Error {
+    async fn error_for(&self, fault: DeviceError) -> Error {
         match fault {
-            Fault::TimedOut if !Self::IS_CONTROL => Error::io(ACTION, ErrorKind::TimedOut.into()),
-            Fault::Closed if !Self::IS_CONTROL => {
+            DeviceError::TimedOut if !Self::IS_CONTROL => {
+                Error::io(ACTION, ErrorKind::TimedOut.into())
+            }
+            DeviceError::Closed if !Self::IS_CONTROL => {
                 let guest = self.guest.clone();
                 self.wait
                     .run_blocking(move || why_closed(&guest))

@@ -19,7 +19,7 @@ use tokio::time::timeout_at;
 
 use super::mode::Wait;
 use crate::network::async_fd;
-use crate::network::runtime::SharedRuntime;
+use crate::runtime::SharedRuntime;
 
 /// The timeout of a wait that has no deadline.
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);

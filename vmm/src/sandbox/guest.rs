@@ -99,7 +99,7 @@ impl Guest {
                 Ok(Response::Done) => {
                     return self.worker().wait_for_start().map(|()| Instant::now());
                 }
-                Ok(_) => Fault::Violation("could not renew the guest's randomness and clock"),
+                Ok(_) => DeviceError::Violation("could not renew the guest's randomness and clock"),
                 Err(error) => error.kind().into(),
             };
             Err(self.end_for(fault, wait).await)
@@ -119,11 +119,11 @@ impl Guest {
     }
 
     /// Ends the guest. That waits for its worker, so it is kept off an async caller's thread.
-    pub(super) async fn end_for(self: &Arc<Self>, fault: Fault, wait: Wait) -> Error {
+    pub(super) async fn end_for(self: &Arc<Self>, fault: DeviceError, wait: Wait) -> Error {
         debug!(parent: self.span(), ?fault, "ending the guest");
         let guest = self.clone();
         let ended = wait.run_blocking(move || {
-            if fault == Fault::Closed {
+            if fault == DeviceError::Closed {
                 // A guest that shuts down closes the connection first. Its reason follows.
                 guest.worker().wait_for_end();
             }
@@ -135,14 +135,14 @@ impl Guest {
 
 /// What went wrong on a connection to guest-init.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fault {
+pub(super) enum DeviceError {
     /// guest-init broke the protocol. The text completes a sentence that starts with "guest-init".
     Violation(&'static str),
     TimedOut,
     Closed,
 }
 
-impl Fault {
+impl DeviceError {
     pub(super) const UNEXPECTED_MESSAGE: Self = Self::Violation("sent a message out of turn");
 
     pub(super) fn stop_reason(self) -> StopReason {
@@ -154,7 +154,7 @@ impl Fault {
     }
 }
 
-impl From<ErrorKind> for Fault {
+impl From<ErrorKind> for DeviceError {
     fn from(kind: ErrorKind) -> Self {
         match kind {
             ErrorKind::InvalidData => Self::Violation("sent a malformed message"),

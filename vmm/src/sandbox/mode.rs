@@ -7,7 +7,7 @@ use spacelet_error::{Error, Result, StopReason};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use crate::network::runtime::SharedRuntime;
+use crate::runtime::SharedRuntime;
 
 /// Whether the methods of a [`Sandbox`](crate::Sandbox) and its handles block or return futures.
 pub trait Mode: Sealed + Debug + Clone + Send + Sync + 'static {

@@ -50,7 +50,7 @@ impl Pool {
     }
 
     /// Waits until the pool is full, or until the timeout.
-    pub(crate) fn await_full(&self, timeout: Duration) {
+    pub(crate) fn wait_until_full(&self, timeout: Duration) {
         let start = Instant::now();
         let size = lock(&self.guests).max_capacity();
         while lock(&self.guests).len() < size && start.elapsed() < timeout {

@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use tracing::debug;
 
 use super::call::ControlCall;
-use super::guest::{Fault, Guest};
+use super::guest::{DeviceError, Guest};
 use super::mode::Wait;
 use super::program::{Outcome, Program, Status};
 
@@ -137,7 +137,7 @@ async fn enforce_timeout(guest: Weak<Guest>, state: Arc<Mutex<WatchdogState>>, t
                 grace = grace.saturating_sub(GRACE_TICK);
             }
         }
-        guest.end_for(Fault::TimedOut, Wait::Yield).await
+        guest.end_for(DeviceError::TimedOut, Wait::Yield).await
     };
     // A hung guest may never take the request.
     let _ = tokio::join!(guest.control.flush(Wait::Yield, None), end_after_grace);
@@ -213,7 +213,7 @@ impl<W: Write> Relay<'_, W> {
                     self.input.window = INPUT_WINDOW.min(self.input.window + count as usize);
                 }
                 Some(Response::Exited(exit)) => return Ok(exit),
-                Some(_) => return Err(self.call.end_guest(Fault::UNEXPECTED_MESSAGE).await),
+                Some(_) => return Err(self.call.end_guest(DeviceError::UNEXPECTED_MESSAGE).await),
                 None => {}
             }
             self.send_ready_input().await?;

@@ -7,14 +7,14 @@ use spacelet_error::{During, Error, Result, StopReason};
 use spacelet_protocol::Settings;
 use spacelet_protocol::control::{Request, Response};
 
-use super::guest::Fault;
+use super::guest::DeviceError;
 use super::handle::Sandbox;
 use super::mode::block_on;
 use super::timeouts::{BOOT_TIMEOUT, Timeouts};
 
 impl Sandbox {
     /// Has a booted guest trust the proxy's certificate authority, and start its interpreters.
-    pub(crate) fn warm(&self, certificate_pem: &str) -> Result<()> {
+    pub(crate) fn warm_up(&self, certificate_pem: &str) -> Result<()> {
         let trust = Request::TrustCertificate(certificate_pem.as_bytes().to_vec().into());
         self.offload(async move |state| {
             let mut call = state.control().await;
@@ -25,7 +25,7 @@ impl Sandbox {
     }
 
     /// Sets the account, folder and variables of later programs.
-    pub(crate) fn adopt(&self, settings: Settings) -> Result<()> {
+    pub(crate) fn apply_settings(&self, settings: Settings) -> Result<()> {
         let request = Request::ApplySettings(settings);
         self.offload(async move |state| state.control().await.perform(&request).await)
     }
@@ -45,7 +45,7 @@ impl Sandbox {
             let bytes = match block_on(call.receive())? {
                 Response::Done => return Ok(()),
                 Response::Data(bytes) if !bytes.is_empty() => bytes,
-                _ => return Err(block_on(call.end_guest(Fault::UNEXPECTED_MESSAGE))),
+                _ => return Err(block_on(call.end_guest(DeviceError::UNEXPECTED_MESSAGE))),
             };
             length += bytes.len() as u64;
             let stored = if length <= limit {

@@ -33,7 +33,7 @@ pub(super) struct Layer {
 
 impl Layer {
     pub(super) fn map(&self) -> LayerMap {
-        LayerMap::of(self.live.iter().cloned())
+        LayerMap::from_ranges(self.live.iter().cloned())
     }
 
     fn live_bytes(&self) -> u64 {

@@ -141,7 +141,7 @@ fn start_gateway(base: &TemplateBase) -> Result<Arc<Gateway>> {
         .authority
         .as_ref()
         .map(|part| authority::read(part.file()));
-    Gateway::start(authority.transpose()?)
+    Gateway::new(authority.transpose()?)
 }
 
 fn damaged(part: &BlobInfo) -> SnapshotProblem {

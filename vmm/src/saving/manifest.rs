@@ -168,12 +168,12 @@ mod tests {
             memory: vec![StoredLayer {
                 part: part("memory", 512 << 20),
                 size: 0x8000,
-                live: LayerMap::of([0x1000..0x3000, 0x9000..0xa000]),
+                live: LayerMap::from_ranges([0x1000..0x3000, 0x9000..0xa000]),
             }],
             disk: vec![StoredLayer {
                 part: part("disk", 0x20_0000),
                 size: 0x2000,
-                live: LayerMap::of([0..0x1000, 0x1f_f000..0x20_0000]),
+                live: LayerMap::from_ranges([0..0x1000, 0x1f_f000..0x20_0000]),
             }],
         }
     }

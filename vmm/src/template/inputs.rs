@@ -132,7 +132,7 @@ impl TemplateInputs {
         let zygote = Zygote::booting(ZYGOTE, hypervisor, &self.disks, &config, &self.jail)?;
         Ok(Template::new(SandboxSource::new(
             zygote,
-            Gateway::start(authority)?,
+            Gateway::new(authority)?,
             self.base_chain()?,
         )))
     }
@@ -151,7 +151,7 @@ impl TemplateInputs {
                 working_sets: working_sets.unwrap_or_default(),
                 huge_pages,
             };
-            let gateway = Gateway::start(Some(authority::load(folder)?))?;
+            let gateway = Gateway::new(Some(authority::load(folder)?))?;
             let (zygote, snapshot) = self.start_zygote(hypervisor, folder, options)?;
             Ok(Template {
                 snapshot_folder: entry.map(|entry| entry.path().into()),
@@ -205,7 +205,7 @@ impl TemplateInputs {
             snapshot_folder: Some(folder.into()),
             ..Template::new(SandboxSource::new(
                 zygote,
-                Gateway::start(None)?,
+                Gateway::new(None)?,
                 self.base_chain()?,
             ))
         })
@@ -263,7 +263,7 @@ impl TemplateInputs {
         progress(progress_step("booting"));
         let sandbox = self.cold_template(hypervisor)?.sandbox().boot()?;
         progress(progress_step("starting the interpreters"));
-        sandbox.warm(authority::create(folder)?.certificate_pem())?;
+        sandbox.warm_up(authority::create(folder)?.certificate_pem())?;
         progress(progress_step("saving"));
         sandbox.worker().save(&SnapshotFiles::create(folder, 1)?)?;
         drop(sandbox);

@@ -81,7 +81,7 @@ impl Template {
     /// each.
     pub fn wait_for_pools(&self) {
         for pool in self.pools.iter() {
-            pool.await_full(POOL_FILL_TIMEOUT);
+            pool.wait_until_full(POOL_FILL_TIMEOUT);
         }
     }
 }

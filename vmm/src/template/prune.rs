@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use spacelet_error::{During, Error, Result};
-use spacelet_image::cache::Stock;
+use spacelet_image::cache::StoredBuild;
 use spacelet_store::{FileLock, LockMode};
 use tracing::debug;
 
@@ -57,11 +57,11 @@ impl Templates {
         Ok(unused)
     }
 
-    fn find_unused(&self) -> Result<Vec<(Stock, Unused)>> {
+    fn find_unused(&self) -> Result<Vec<(StoredBuild, Unused)>> {
         let live_origins = Vec::from_iter(self.root_ids()?.iter().map(|id| source(id)));
         let mut recipes = BUILT_IN_TEMPLATES.map(|(_, recipe)| recipe).to_vec();
         recipes.push(&spacelet_guest_kernel::RECIPE);
-        let classify = |entry: Stock| {
+        let classify = |entry: StoredBuild| {
             let stored_origin =
                 || fs::read_to_string(entry.path.join(ORIGIN_FILE)).unwrap_or_default();
             let is_outdated = || {

@@ -125,7 +125,9 @@ fn record_working_sets(
 ) -> Result<Vec<WorkingSet>, Failure> {
     let mut sets = Vec::new();
     for (index, (language, code)) in (0..).zip(programs) {
-        let sandbox = template.sandbox().launch(Preparation::Isolate(index))?;
+        let sandbox = template
+            .sandbox()
+            .restore_with(Preparation::Isolate(index))?;
         let worker = sandbox.worker();
         let page_map = worker.page_map().map_err(Failure::in_run)?;
         if run(&sandbox, *language, code)?.is_none() {

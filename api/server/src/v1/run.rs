@@ -25,7 +25,7 @@ use super::streams;
 use crate::core::{Egress, RestoreScope, Server, VmPermit};
 use crate::http::extract::{Caller, ServerState};
 use crate::language::Language;
-use crate::report::{Record, Report};
+use crate::report::{Report, RunRecord};
 use crate::sync::lock;
 use crate::{Code, Result};
 
@@ -175,7 +175,7 @@ impl Job {
             }
             cancellation.kill_handle = Some(sandbox.kill_handle());
         }
-        let mut record = Record::default();
+        let mut record = RunRecord::default();
         let ran = self.execute(&sandbox, relay, &mut record);
         lock(&self.cancellation).kill_handle = None;
         let result = match ran {
@@ -202,7 +202,7 @@ impl Job {
         &self,
         sandbox: &Sandbox,
         relay: Option<&OutputRelay>,
-        record: &mut Record,
+        record: &mut RunRecord,
     ) -> Result<(), Error> {
         for (path, text) in &self.files {
             sandbox.write_file(path, text.as_bytes())?;

@@ -10,7 +10,7 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 use spacelet_emulator::BlockingWriter;
-use spacelet_server::report::{Ending, Record};
+use spacelet_server::report::{Ending, RunRecord};
 use spacelet_vmm::{DownloadLimits, Error, Outcome, Program, Sandbox, Template, Transfer};
 
 use super::arguments::Arguments;
@@ -26,7 +26,7 @@ pub fn run(
     files: &Files,
     program: &Program,
     arguments: &Arguments,
-    record: &mut Record,
+    record: &mut RunRecord,
 ) -> Result<u8> {
     let requested = Instant::now();
     let builder = template.sandbox().language(arguments.language()?);
@@ -64,7 +64,7 @@ fn run_program(
     sandbox: &Arc<Sandbox>,
     program: &Program,
     capture: bool,
-    record: &mut Record,
+    record: &mut RunRecord,
 ) -> Result<Outcome, Error> {
     let stdin = io::stdin();
     // Reading a terminal from the background would stop this process, though the program may never read.

@@ -10,7 +10,7 @@ use std::fs;
 use std::path::Path;
 
 use rustix::fs::{Access, access};
-use spacelet_server::report::Record;
+use spacelet_server::report::RunRecord;
 
 pub use self::arguments::Arguments;
 use self::files::Files;
@@ -20,7 +20,7 @@ use crate::host::{self, Host};
 use crate::network::Networking;
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    let mut record = Record::default();
+    let mut record = RunRecord::default();
     let status = run(arguments, &mut record);
     // With no failure and no outcome, the inner process on the emulated host has printed the JSON.
     if arguments.json && (status.is_err() || record.outcome.is_some()) {
@@ -30,7 +30,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
 }
 
 /// Fills `record` as far as the run gets. All that the user can get wrong is checked before any VM starts.
-fn run(arguments: &Arguments, record: &mut Record) -> Result<u8> {
+fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
     let builder = arguments.template.builder()?;
     let files = Files::plan(&arguments.files, arguments.script())?;
     let program = arguments.program(files.script.as_deref())?;

@@ -1,6 +1,6 @@
 //! What `spacelet run` itself prints about a run.
 
-use spacelet_server::report::{Record, RunFailure};
+use spacelet_server::report::{RunFailure, RunRecord};
 use spacelet_vmm::{Outcome, Status, Transfer};
 
 use super::arguments::Arguments;
@@ -11,7 +11,7 @@ use crate::host;
 const MAX_SKIPPED_FILES_SHOWN: usize = 5;
 
 /// Prints the result for `--json`.
-pub fn print_json(record: &Record, failure: Option<&Failure>) -> Result<()> {
+pub fn print_json(record: &RunRecord, failure: Option<&Failure>) -> Result<()> {
     let failure = failure.map(|failure| RunFailure {
         exit_code: failure.status,
         message: failure.message.clone(),

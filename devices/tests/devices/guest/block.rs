@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spacelet_devices::{Block, BlockState, Disk, Fault};
+use spacelet_devices::{Block, BlockState, DeviceError, Disk};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 
 use super::Driver;
@@ -28,7 +28,7 @@ impl Driver<Block> {
         driver
     }
 
-    pub fn restore(&mut self, state: &BlockState, disk: Disk) -> Result<(), Fault> {
+    pub fn restore(&mut self, state: &BlockState, disk: Disk) -> Result<(), DeviceError> {
         let device = Block::restore(&stored(state), disk, self.memory.clone(), self.line.clone())?;
         self.device = Arc::new(device);
         Ok(())

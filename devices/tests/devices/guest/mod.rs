@@ -8,7 +8,7 @@ pub mod vsock;
 
 use std::sync::Arc;
 
-use spacelet_devices::{Fault, Memory, MmioDevice};
+use spacelet_devices::{DeviceError, Memory, MmioDevice};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::GuestAddress;
 
@@ -18,8 +18,8 @@ use crate::host::Line;
 pub const MEMORY_LEN: u64 = 256 << 20;
 pub const EVENT_IDX: u64 = 1 << 29;
 /// The status bits `ACKNOWLEDGE` and `DRIVER`.
-pub const FOUND: u32 = 3;
-pub const FEATURES_OK: u32 = FOUND | 8;
+pub const ACKNOWLEDGE_AND_DRIVER: u32 = 3;
+pub const FEATURES_OK: u32 = ACKNOWLEDGE_AND_DRIVER | 8;
 pub const DRIVER_OK: u32 = FEATURES_OK | 4;
 
 /// Two adjoining regions, whose border lies inside the first queue's first buffer.
@@ -55,7 +55,7 @@ impl<D: MmioDevice> Driver<D> {
         u32::from_le_bytes(value)
     }
 
-    pub fn try_set(&self, register: u32, value: u32) -> Result<(), Fault> {
+    pub fn try_set(&self, register: u32, value: u32) -> Result<(), DeviceError> {
         self.device.write(register.into(), &value.to_le_bytes())
     }
 
@@ -75,7 +75,7 @@ impl<D: MmioDevice> Driver<D> {
     /// Resets the device, and returns whether it accepts `features`.
     pub fn negotiate(&self, features: u64) -> bool {
         self.set(VIRTIO_MMIO_STATUS, 0);
-        self.set(VIRTIO_MMIO_STATUS, FOUND);
+        self.set(VIRTIO_MMIO_STATUS, ACKNOWLEDGE_AND_DRIVER);
         for page in [1, 0] {
             self.set(VIRTIO_MMIO_DRIVER_FEATURES_SEL, page);
             self.set(
@@ -116,7 +116,7 @@ impl<D: MmioDevice> Driver<D> {
         self.start_with(self.offered_features());
     }
 
-    pub fn try_kick(&mut self, queue: usize) -> Result<(), Fault> {
+    pub fn try_kick(&mut self, queue: usize) -> Result<(), DeviceError> {
         if self.queues[queue].needs_kick() {
             self.try_set(VIRTIO_MMIO_QUEUE_NOTIFY, queue as u32)?;
         }

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use spacelet_devices::{Fault, Polled, Vsock, VsockState};
+use spacelet_devices::{DeviceError, PollableDevice, Vsock, VsockState};
 
 use super::Driver;
 use super::queue::Part;
@@ -58,7 +58,7 @@ impl Guest {
     }
 
     /// Replaces the device, and calls `process` once on the new device.
-    pub fn restore(&mut self, state: &VsockState) -> Result<(), Fault> {
+    pub fn restore(&mut self, state: &VsockState) -> Result<(), DeviceError> {
         let device = Vsock::restore(
             &stored(state),
             self.host.clone(),

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use spacelet_devices::{Fault, Memory, MmioDevice, Polled};
+use spacelet_devices::{DeviceError, Memory, MmioDevice, PollableDevice};
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
@@ -70,7 +70,7 @@ pub fn driver<D>(build: impl FnOnce(Memory, Arc<Line>) -> D) -> Driver<D> {
 }
 
 /// Does the work of the device's thread, until that would sleep.
-pub fn run_until_idle(device: &dyn Polled) -> Result<(), Fault> {
+pub fn run_until_idle(device: &dyn PollableDevice) -> Result<(), DeviceError> {
     for _ in 0..MAX_ROUNDS {
         if !is_ready(device) {
             return Ok(());
@@ -91,7 +91,7 @@ pub struct HostileDriver<D> {
     overwrites_queues: bool,
 }
 
-impl<D: MmioDevice + Polled> HostileDriver<D> {
+impl<D: MmioDevice + PollableDevice> HostileDriver<D> {
     pub fn new(driver: Driver<D>, input: &mut Choices<'_>) -> Self {
         let mut hostile = Self {
             driver,
@@ -192,19 +192,19 @@ impl<D: MmioDevice + Polled> HostileDriver<D> {
     }
 
     /// Notifies the device, and lets it finish.
-    pub fn kick(&mut self, queue: usize) -> Result<(), Fault> {
+    pub fn kick(&mut self, queue: usize) -> Result<(), DeviceError> {
         self.run_checked(|driver| driver.try_set(VIRTIO_MMIO_QUEUE_NOTIFY, queue as u32))
     }
 
     /// Does `step` and lets the device finish, checking that it wrote only to offered buffers.
     pub fn run_checked(
         &mut self,
-        step: impl FnOnce(&mut Driver<D>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        step: impl FnOnce(&mut Driver<D>) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
         let offers = OfferedBuffers::read(&self.driver.memory, &self.driver.queues);
         let before = contents(&self.driver.memory);
         let result = step(&mut self.driver).and_then(|()| run_until_idle(&*self.driver.device));
-        assert!(!matches!(result, Err(Fault::Host(_))), "{result:?}");
+        assert!(!matches!(result, Err(DeviceError::Host(_))), "{result:?}");
         self.overwrites_queues |= offers.overwrites_queues();
         if !self.overwrites_queues {
             offers.check_writes(before, contents(&self.driver.memory));

@@ -13,7 +13,7 @@ use super::Part;
 const FORMS: &str = "2 text/plain\n424 name\nOops";
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let map = LayerMap::of([0..4096, 8192..65_536]);
+    let map = LayerMap::from_ranges([0..4096, 8192..65_536]);
     let mut seeds = vec![
         (Part::Control, framed(&control_responses())),
         (Part::Bundle, FORMS.into()),

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use kvm_ioctls::VcpuExit;
-use spacelet_devices::{Block, Disk, Fault, FrozenLayer, Interrupt, MmioDevice, Serial, Vsock};
+use spacelet_devices::{
+    Block, DeviceError, Disk, FrozenLayer, Interrupt, MmioDevice, Serial, Vsock,
+};
 use spacelet_error::{During, Error, Result};
 
 use super::attachments::{Attachments, DiskFiles};
@@ -141,7 +143,7 @@ impl Bus {
     }
 }
 
-fn snapshot_mismatch(fault: Fault) -> Error {
+fn snapshot_mismatch(fault: DeviceError) -> Error {
     Error::invalid("a device", format!("does not match the snapshot: {fault}"))
 }
 

@@ -85,9 +85,9 @@ impl Vm {
                 .try_for_each(|pages| ram.write_to(pages, &files.memory))?;
             let filled = zero_fill.written_pages()?;
             let changes = Changes {
-                zero_fill: LayerMap::of(filled.iter().map(bytes_of)),
-                memory: LayerMap::of(written.iter().map(bytes_of)),
-                disk: disk.top_map(),
+                zero_fill: LayerMap::from_ranges(filled.iter().map(bytes_of)),
+                memory: LayerMap::from_ranges(written.iter().map(bytes_of)),
+                disk: disk.top_layer_map(),
             };
             store_changes(&changes).map(|()| (written, filled))
         };
@@ -101,16 +101,16 @@ impl Vm {
             self.shared
                 .stop(StopReason::HostFailure(format!("cannot {ACTION}: {error}")));
         }
-        disk.freeze_top(files.next_top);
+        disk.freeze_top_layer(files.next_top);
         // Otherwise a guest that later takes this process over could change what its copies read.
-        disk.reopen_uppermost(files.top);
+        disk.reopen_last_frozen_layer(files.top);
         self.check_alive()
     }
 
     /// Replaces the writable disk's frozen layers.
     pub fn replace_disk_layers(&self, layers: Vec<FrozenLayer>) -> Result<()> {
         self.writable_disk()?
-            .restack(layers)
+            .set_frozen_layers(layers)
             .during("lay changes on a disk")
     }
 

@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
-use spacelet_devices::Polled;
+use spacelet_devices::PollableDevice;
 use spacelet_error::{During, Error, Result, StopReason, lock};
 
 pub use self::attachments::Attachments;

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Instant;
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
-use spacelet_devices::Polled;
+use spacelet_devices::PollableDevice;
 use spacelet_error::StopReason;
 
 use super::observer::ThreadRole;
@@ -25,7 +25,11 @@ pub(super) fn serve_devices(
     let bus = &shared.bus;
     let (devices, mut throttle) = match role {
         ThreadRole::Disks => (
-            Vec::from_iter(bus.disks.iter().map(|disk| &disk.device as &dyn Polled)),
+            Vec::from_iter(
+                bus.disks
+                    .iter()
+                    .map(|disk| &disk.device as &dyn PollableDevice),
+            ),
             Throttle::new(bus.disk_rate, Instant::now()),
         ),
         _ => (vec![&bus.vsock as _], None),
@@ -48,7 +52,7 @@ pub(super) fn serve_devices(
             manager.run().map_err(poll_failure)?;
             if let Some(throttle) = &mut throttle {
                 for disk in &bus.disks {
-                    throttle.charge(disk.device.take_served(), Instant::now());
+                    throttle.charge(disk.device.take_io_counts(), Instant::now());
                 }
             }
         }
@@ -63,7 +67,7 @@ fn poll_failure(error: event_manager::Error) -> StopReason {
 
 /// An event's data is an index into `devices`; the next index is the pause event.
 struct Subscriber<'a> {
-    devices: Vec<&'a dyn Polled>,
+    devices: Vec<&'a dyn PollableDevice>,
     shared: &'a SharedState,
     /// Set until the thread's first work, which a short program may never cause.
     first_work: Option<ThreadRole>,

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use spacelet_devices::Served;
+use spacelet_devices::IoCounts;
 
 /// After an idle time, this much time's worth of I/O may be done at once.
 const BURST: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ impl Throttle {
         })
     }
 
-    pub(super) fn charge(&mut self, work: Served, now: Instant) {
+    pub(super) fn charge(&mut self, work: IoCounts, now: Instant) {
         let cost = |amount: u64, rate: Option<NonZeroU64>| {
             rate.map_or(0, |rate| amount.saturating_mul(1_000_000_000) / rate)
         };
@@ -62,7 +62,7 @@ mod tests {
         let mut throttle = Throttle::new(rate, now).unwrap();
         let mut delay_after = |seconds, bytes, requests| {
             now += Duration::from_secs(seconds);
-            throttle.charge(Served { bytes, requests }, now);
+            throttle.charge(IoCounts { bytes, requests }, now);
             throttle.delay(now).unwrap_or_default().as_millis()
         };
         assert_eq!(delay_after(0, 1000, 1), 0);

@@ -179,7 +179,7 @@ impl Observer for WorkerObserver {
     fn stopped(&self, reason: &StopReason, console: &dyn Fn() -> String, disk: Option<&Block>) {
         if let Some(disk) = disk {
             // If the map is incomplete, the supervisor reports that the disk can't be saved.
-            let _ = write_value(&disk.end_writes(), &self.final_map);
+            let _ = write_value(&disk.make_read_only(), &self.final_map);
         }
         report::stopped(&self.socket, reason.clone(), console());
         sys::exit();

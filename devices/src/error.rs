@@ -5,7 +5,7 @@ use std::io;
 /// The guest broke a device's rules, or a device can't be restored or served. It ends the VM.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Fault {
+pub enum DeviceError {
     /// The driver wrote a register that it may not write, or not at that time.
     #[error("the guest's write to virtio register {offset:#x} {problem}")]
     Register {
@@ -31,7 +31,7 @@ pub enum Fault {
     Host(#[from] io::Error),
 }
 
-impl Fault {
+impl DeviceError {
     pub(crate) fn queue(problem: impl ToString) -> Self {
         Self::Queue(problem.to_string())
     }
