@@ -273,3 +273,11 @@ fn a_build_prunes_only_long_unused_entries_of_its_kind() {
         assert!(fixture.cache.find(&kept).is_some(), "{kept:?}");
     }
 }
+
+#[test]
+fn a_manifest_is_as_readable_as_the_files_that_it_lists() {
+    let fixture = Fixture::new();
+    let entry = fixture.build(&fixture.key);
+    let permissions = |name| entry.path().join(name).metadata().unwrap().permissions();
+    assert_eq!(permissions(".manifest"), permissions("sub/file"));
+}

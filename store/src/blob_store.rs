@@ -77,6 +77,13 @@ impl BlobStore {
         fs::read(self.root.join(name).join(MANIFEST))
     }
 
+    /// Opens a blob of the entry `name` and verifies it. `None` if it is damaged. This takes no
+    /// lock, so the blob may have been replaced since the manifest was read.
+    pub fn open_unlocked(&self, name: &str, blob: &str, sum: u32) -> io::Result<Option<File>> {
+        let file = File::open(self.root.join(name).join(blob))?;
+        Ok(checksum::verify(&file, sum)?.then_some(file))
+    }
+
     /// Keeps the entry `name` from changing, so that its manifest and its blobs can be read.
     pub fn read(&self, name: &str) -> io::Result<Entry> {
         self.lock(name, LockMode::Shared)
@@ -136,7 +143,8 @@ impl BlobStore {
     pub fn sweep(&self) -> io::Result<()> {
         for name in self.entry_folders() {
             match self.lock(&name, LockMode::Exclusive) {
-                Err(error) if is_absent(&error) => {}
+                // Such as `lost+found`, or another user's entry.
+                Err(error) if is_absent(&error) || error.kind() == ErrorKind::PermissionDenied => {}
                 locked => locked?.sweep(),
             }
         }
@@ -214,22 +222,12 @@ impl Entry {
 
     /// Opens a blob and verifies it. `None` if it is missing or damaged.
     pub fn open(&self, info: &BlobInfo) -> io::Result<Option<Blob>> {
-        self.open_if(&info.name, info.checksum, |file| info.verify(file))
-    }
-
-    /// As [`open`](Self::open), for a manifest that holds no length.
-    pub fn open_by_checksum(&self, name: &str, sum: u32) -> io::Result<Option<Blob>> {
-        self.open_if(name, sum, |file| checksum::verify(file, sum))
-    }
-
-    fn open_if(
-        &self,
-        name: &str,
-        sum: u32,
-        is_intact: impl FnOnce(&File) -> io::Result<bool>,
-    ) -> io::Result<Option<Blob>> {
-        match self.longest_lived_link(name).and_then(File::open) {
-            Ok(file) if is_intact(&file)? => Ok(Some(Blob::durable(name.into(), file, Some(sum)))),
+        match self.longest_lived_link(&info.name).and_then(File::open) {
+            Ok(file) if info.verify(&file)? => Ok(Some(Blob::durable(
+                info.name.clone(),
+                file,
+                Some(info.checksum),
+            ))),
             Err(error) if !is_absent(&error) => Err(error),
             _ => Ok(None),
         }

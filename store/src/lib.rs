@@ -52,7 +52,7 @@
 //! ```
 //!
 //! Templates differ in four ways. Their layout has `draft: "unfinished"` and `sharing: None`.
-//! Their manifest holds no length, so they call [`Entry::open_by_checksum`]. Their `identity` is
+//! They are read with no lock, through [`BlobStore::open_unlocked`]. Their `identity` is
 //! an [attachment](BlobStore::attach), which both of the layout's functions must name. And
 //! pruning calls [`BlobStore::sweep`].
 //!

@@ -5,14 +5,13 @@
 //! blocked in a call, or may end before the sandbox does.
 
 use std::sync::{Arc, Mutex, Weak};
-use std::thread;
+use std::{process, thread};
 
 use spacelet_error::{During, Result, lock};
 use tokio::runtime::{Builder, Handle, Runtime};
 
 const MAX_WORKER_THREADS: usize = 8;
-/// Callers on other executors do their blocking work here, and name lookups must not queue behind
-/// that.
+/// Async callers do their blocking work here, and name lookups must not queue behind that.
 const MAX_BLOCKING_THREADS: usize = 1 << 16;
 
 static CURRENT: Mutex<Weak<SharedRuntime>> = Mutex::new(Weak::new());
@@ -21,6 +20,8 @@ static CURRENT: Mutex<Weak<SharedRuntime>> = Mutex::new(Weak::new());
 #[derive(Debug)]
 pub(crate) struct SharedRuntime {
     pub(crate) handle: Handle,
+    /// The process that has its threads. A child that the embedder forks starts its own runtime.
+    pid: u32,
     /// `None` only during the drop.
     runtime: Option<Runtime>,
 }
@@ -29,7 +30,9 @@ impl SharedRuntime {
     /// Starts the runtime, unless it is running already.
     pub(crate) fn get() -> Result<Arc<Self>> {
         let mut current = lock(&CURRENT);
-        if let Some(shared) = current.upgrade() {
+        if let Some(shared) = current.upgrade()
+            && shared.pid == process::id()
+        {
             return Ok(shared);
         }
         let cpus = thread::available_parallelism().map_or(1, usize::from);
@@ -42,6 +45,7 @@ impl SharedRuntime {
             .during("start the proxy's threads")?;
         let shared = Arc::new(Self {
             handle: runtime.handle().clone(),
+            pid: process::id(),
             runtime: Some(runtime),
         });
         *current = Arc::downgrade(&shared);

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use spacelet_store::{checksum, sync_folder, write_atomically};
+use spacelet_store::{checksum, sync_folder};
 
 /// The magic, then version 1 as a little-endian `u32`. Unlike an `Envelope` it has no CRC-32, since
 /// every field is compared with the files.
@@ -47,7 +47,9 @@ pub(super) fn write(folder: &Path, id: &str) -> io::Result<Checksums> {
     };
     sync_and_list(folder, Path::new(""), &mut manifest)?;
     let bytes = postcard::to_extend(&manifest, HEADER.to_vec()).map_err(io::Error::other)?;
-    write_atomically(&path(folder), &bytes)?;
+    // The folder is staged, and other users may read the cache, so a plain write is right.
+    fs::write(path(folder), bytes)?;
+    File::open(path(folder))?.sync_all()?;
     Ok(manifest.checksums_by_path())
 }
 

@@ -12,7 +12,7 @@ use spacelet_worker::messages::Preparation;
 use tracing::debug;
 
 use super::call::ControlCall;
-use super::guest::{DeviceError, NewGuest, new_id, resume_copy_request, resume_request};
+use super::guest::{ConnectionFault, NewGuest, new_id, resume_copy_request, resume_request};
 use super::handle::{InheritedSettings, Sandbox, SandboxState};
 use super::mode::{Wait, block_on};
 use super::pool::Pool;
@@ -58,7 +58,8 @@ impl SandboxBuilder {
         self
     }
 
-    /// Replaces the system's resolver and dialer.
+    /// Replaces the system's resolver and dialer. Like an [audit](Self::audit) sink, it must not
+    /// block.
     pub fn network(mut self, network: Arc<dyn Network>) -> Self {
         self.settings.network = Some(network);
         self
@@ -133,7 +134,7 @@ impl SandboxBuilder {
         let mut call = block_on(ControlCall::begin(&new.guest, Wait::Block));
         call.timeouts.per_message = Some(BOOT_TIMEOUT);
         if block_on(call.receive())? != (Response::Booted { version: VERSION }) {
-            let fault = DeviceError::Violation("did not introduce itself");
+            let fault = ConnectionFault::Violation("did not introduce itself");
             return Err(block_on(call.end_guest(fault)));
         }
         Ok(self.into_sandbox(new, requested_at))

@@ -15,7 +15,7 @@ use tokio::sync::OwnedMutexGuard;
 use tracing::debug;
 
 use super::connection::Connection;
-use super::guest::{DeviceError, Guest};
+use super::guest::{ConnectionFault, Guest, upgrade_for_task};
 use super::mode::{Wait, sandbox_dropped};
 use super::timeouts::{Timeouts, default_deadline};
 
@@ -63,14 +63,20 @@ impl ServiceCall {
         request: Result<service::Request>,
     ) -> Result<Self> {
         let request = request?;
+        // No code may run before the guest has its own randomness and the present time.
+        if guest
+            .upgrade()
+            .is_some_and(|guest| !guest.resumed_at.initialized())
+        {
+            let guest = guest.clone();
+            wait.run_detached(async move {
+                let guest = upgrade_for_task(&guest)?;
+                guest.wait_for_resume(wait, default_deadline()).await
+            })
+            .await?;
+        }
         let guest = guest.upgrade().ok_or_else(sandbox_dropped)?;
         debug!(parent: guest.span(), "calling the guest's service");
-        // No code may run before the guest has its own randomness and the present time.
-        if !guest.resumed_at.initialized() {
-            let guest = guest.clone();
-            wait.run_detached(async move { guest.wait_for_resume(wait, default_deadline()).await })
-                .await?;
-        }
         let (ours, theirs) = UnixStream::pair().during(ACTION)?;
         // If the worker has ended, the stream closes, and the reason is found then.
         if let Err(error) = guest.worker().connect(SERVICE_PORT, theirs)
@@ -129,7 +135,7 @@ impl<R: Response> Call<R> {
         let deadline = self.timeouts.deadline(Instant::now());
         match self.receive_until(deadline).await? {
             Some(response) => Ok(response),
-            None => Err(self.error_for(DeviceError::TimedOut).await),
+            None => Err(self.error_for(ConnectionFault::TimedOut).await),
         }
     }
 
@@ -138,7 +144,7 @@ impl<R: Response> Call<R> {
         if let Some(value) = convert(self.receive().await?) {
             return Ok(value);
         }
-        Err(self.end_guest(DeviceError::UNEXPECTED_MESSAGE).await)
+        Err(self.end_guest(ConnectionFault::UNEXPECTED_MESSAGE).await)
     }
 
     pub(super) async fn receive_done(&self) -> Result<()> {
@@ -152,19 +158,19 @@ impl<R: Response> Call<R> {
         self.receive_done().await
     }
 
-    pub(super) async fn end_guest(&self, fault: DeviceError) -> Error {
+    pub(super) async fn end_guest(&self, fault: ConnectionFault) -> Error {
         match self.guest() {
             Ok(guest) => guest.end_for(fault, self.wait).await,
             Err(error) => error,
         }
     }
 
-    async fn error_for(&self, fault: DeviceError) -> Error {
+    async fn error_for(&self, fault: ConnectionFault) -> Error {
         match fault {
-            DeviceError::TimedOut if !Self::IS_CONTROL => {
+            ConnectionFault::TimedOut if !Self::IS_CONTROL => {
                 Error::io(ACTION, ErrorKind::TimedOut.into())
             }
-            DeviceError::Closed if !Self::IS_CONTROL => {
+            ConnectionFault::Closed if !Self::IS_CONTROL => {
                 let guest = self.guest.clone();
                 self.wait
                     .run_blocking(move || why_closed(&guest))

@@ -12,7 +12,7 @@ use spacelet_protocol::control::{EntryKind, Request, Response};
 
 use super::call::ControlCall;
 use super::confined_dir::{ConfinedDir, ConfinedPath};
-use super::guest::{DeviceError, Guest};
+use super::guest::{ConnectionFault, Guest};
 use super::mode::{Wait, block_on};
 use super::timeouts::{GUEST_TIMEOUT, Timeouts};
 use super::transfer::Transfer;
@@ -89,12 +89,12 @@ pub fn download_responses(
     Download::new(folder, limits)?.receive_all(&mut |_| {
         responses
             .next()
-            .ok_or_else(|| stop_for(DeviceError::Closed))
+            .ok_or_else(|| stop_for(ConnectionFault::Closed))
     })
 }
 
 /// The error that has [`download`] end the guest.
-fn stop_for(fault: DeviceError) -> Error {
+fn stop_for(fault: ConnectionFault) -> Error {
     Error::stopped(fault.stop_reason(), String::new())
 }
 
@@ -129,11 +129,13 @@ impl<'a> Download<'a> {
                 Response::Done => return Ok(self.transfer),
                 Response::Changed { path, kind } => {
                     let path = ConfinedPath::new(&path).ok_or_else(|| {
-                        stop_for(DeviceError::Violation("named a file outside its folder"))
+                        stop_for(ConnectionFault::Violation(
+                            "named a file outside its folder",
+                        ))
                     })?;
                     self.receive_entry(source, path, kind)?;
                 }
-                _ => return Err(stop_for(DeviceError::UNEXPECTED_MESSAGE)),
+                _ => return Err(stop_for(ConnectionFault::UNEXPECTED_MESSAGE)),
             }
         }
     }
@@ -200,7 +202,7 @@ impl<'a> Download<'a> {
             let expected = remaining.min(MAX_CHUNK as u64);
             let chunk = match source(self.deadline)? {
                 Response::Data(chunk) if chunk.len() as u64 == expected => chunk,
-                _ => return Err(stop_for(DeviceError::UNEXPECTED_MESSAGE)),
+                _ => return Err(stop_for(ConnectionFault::UNEXPECTED_MESSAGE)),
             };
             remaining -= expected;
             let write_start = Instant::now();

@@ -4,8 +4,9 @@
 use std::convert::identity;
 use std::io::ErrorKind;
 use std::net::Shutdown;
+use std::ops::Deref;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use spacelet_error::{Error, Result, StopReason};
@@ -18,7 +19,7 @@ use tracing::instrument::Instrumented;
 use tracing::{Instrument, Span, debug, debug_span};
 
 use super::connection::{Connection, append_frame};
-use super::mode::Wait;
+use super::mode::{Wait, sandbox_dropped};
 use crate::util::{random_bytes, unix_time};
 
 #[derive(Debug)]
@@ -97,9 +98,13 @@ impl Guest {
         let read_response = || async {
             let fault = match self.control.receive(wait, deadline).await {
                 Ok(Response::Done) => {
-                    return self.worker().wait_for_start().map(|()| Instant::now());
+                    let guest = self.clone();
+                    let started = wait.run_blocking(move || guest.worker().wait_for_start());
+                    return started.await.map(|()| Instant::now());
                 }
-                Ok(_) => DeviceError::Violation("could not renew the guest's randomness and clock"),
+                Ok(_) => {
+                    ConnectionFault::Violation("could not renew the guest's randomness and clock")
+                }
                 Err(error) => error.kind().into(),
             };
             Err(self.end_for(fault, wait).await)
@@ -119,11 +124,11 @@ impl Guest {
     }
 
     /// Ends the guest. That waits for its worker, so it is kept off an async caller's thread.
-    pub(super) async fn end_for(self: &Arc<Self>, fault: DeviceError, wait: Wait) -> Error {
+    pub(super) async fn end_for(self: &Arc<Self>, fault: ConnectionFault, wait: Wait) -> Error {
         debug!(parent: self.span(), ?fault, "ending the guest");
         let guest = self.clone();
         let ended = wait.run_blocking(move || {
-            if fault == DeviceError::Closed {
+            if fault == ConnectionFault::Closed {
                 // A guest that shuts down closes the connection first. Its reason follows.
                 guest.worker().wait_for_end();
             }
@@ -133,16 +138,30 @@ impl Guest {
     }
 }
 
+/// A reference to a guest for a task of the shared runtime. If it is the last one, the guest is
+/// torn down on a blocking thread, where that can't hold up other sandboxes.
+pub(super) fn upgrade_for_task(
+    guest: &Weak<Guest>,
+) -> Result<impl Deref<Target = Arc<Guest>> + use<>> {
+    let guest = guest.upgrade().ok_or_else(sandbox_dropped)?;
+    Ok(scopeguard::guard(guest, |guest| {
+        if let Some(last) = Arc::into_inner(guest) {
+            let runtime = last.control.runtime.clone();
+            runtime.handle.spawn_blocking(move || drop(last));
+        }
+    }))
+}
+
 /// What went wrong on a connection to guest-init.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum DeviceError {
+pub(super) enum ConnectionFault {
     /// guest-init broke the protocol. The text completes a sentence that starts with "guest-init".
     Violation(&'static str),
     TimedOut,
     Closed,
 }
 
-impl DeviceError {
+impl ConnectionFault {
     pub(super) const UNEXPECTED_MESSAGE: Self = Self::Violation("sent a message out of turn");
 
     pub(super) fn stop_reason(self) -> StopReason {
@@ -154,7 +173,7 @@ impl DeviceError {
     }
 }
 
-impl From<ErrorKind> for DeviceError {
+impl From<ErrorKind> for ConnectionFault {
     fn from(kind: ErrorKind) -> Self {
         match kind {
             ErrorKind::InvalidData => Self::Violation("sent a malformed message"),

@@ -20,7 +20,7 @@ use tracing::Instrument;
 
 use super::call::ControlCall;
 use super::download::{DownloadLimits, download};
-use super::guest::Guest;
+use super::guest::{Guest, upgrade_for_task};
 use super::inbound;
 use super::mode::{Async, Blocking, Mode, Wait, block_on, sandbox_dropped};
 use super::program::{Language, Outcome, Output, Program};
@@ -215,7 +215,7 @@ impl<M: Mode> Sandbox<M> {
         let proxy = self.state.egress.proxy.clone();
         let program = program.clone();
         M::drive(M::WAIT.run_detached(async move {
-            let guest = guest.upgrade().ok_or_else(sandbox_dropped)?;
+            let guest = upgrade_for_task(&guest)?;
             let mut stdout = Vec::new();
             let mut stderr = Vec::new();
             let sinks = [&mut stdout, &mut stderr];

@@ -4,7 +4,6 @@ use std::fmt::Debug;
 use std::pin::Pin;
 
 use spacelet_error::{Error, Result, StopReason};
-use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use crate::runtime::SharedRuntime;
@@ -73,8 +72,8 @@ pub enum Wait {
 }
 
 impl Wait {
-    /// Does `work`, which blocks. An async caller's work goes to the blocking threads of its own
-    /// Tokio runtime, or of the shared runtime if it has none.
+    /// Does `work`, which blocks. An async caller's work goes to the shared runtime's blocking
+    /// threads. On the caller's own, a hostile guest could starve the caller's other work.
     pub(super) async fn run_blocking<T: Send + 'static>(
         self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -82,10 +81,7 @@ impl Wait {
         if self == Self::Block {
             return work();
         }
-        match Handle::try_current() {
-            Ok(runtime) => join(runtime.spawn_blocking(work)).await,
-            Err(_) => join(SharedRuntime::get()?.handle.spawn_blocking(work)).await,
-        }
+        join(SharedRuntime::get()?.handle.spawn_blocking(work)).await
     }
 
     /// Runs `work` to its end, even if an async caller stops polling or its runtime ends. This is

@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use spacelet_error::{During, Error, Result, lock};
 use spacelet_protocol::MAX_CHUNK;
+use spacelet_protocol::RunStatus;
 use spacelet_protocol::control::{Exit, INPUT_WINDOW, Request, Response};
 use spacelet_proxy::Proxy;
 use spacelet_worker::ipc::wait_for;
@@ -17,7 +18,7 @@ use tokio::time::sleep;
 use tracing::debug;
 
 use super::call::ControlCall;
-use super::guest::{DeviceError, Guest};
+use super::guest::{ConnectionFault, Guest, upgrade_for_task};
 use super::mode::Wait;
 use super::program::{Outcome, Program, Status};
 
@@ -70,9 +71,12 @@ pub(super) async fn run(
     }
     let exit = exit?;
     let timed_out = lock(&relay.watchdog.state).has_expired;
-    let status = exit
-        .status
-        .with_kill_reason(timed_out, || exit.out_of_memory);
+    let status = match exit.status {
+        // Only the host knows whether the deadline has passed, whatever the guest claims.
+        RunStatus::TimedOut | RunStatus::OutOfMemory => RunStatus::Signal(libc::SIGKILL as u8),
+        reported => reported,
+    }
+    .with_kill_reason(timed_out, || exit.out_of_memory);
     debug!(parent: guest.span(), ?status, "the program has ended");
     Ok(Outcome {
         status: Status::from_protocol(status),
@@ -116,7 +120,7 @@ impl Drop for Watchdog {
 
 async fn enforce_timeout(guest: Weak<Guest>, state: Arc<Mutex<WatchdogState>>, timeout: Duration) {
     sleep(timeout).await;
-    let Some(guest) = guest.upgrade() else {
+    let Ok(guest) = upgrade_for_task(&guest) else {
         return;
     };
     {
@@ -137,7 +141,7 @@ async fn enforce_timeout(guest: Weak<Guest>, state: Arc<Mutex<WatchdogState>>, t
                 grace = grace.saturating_sub(GRACE_TICK);
             }
         }
-        guest.end_for(DeviceError::TimedOut, Wait::Yield).await
+        guest.end_for(ConnectionFault::TimedOut, Wait::Yield).await
     };
     // A hung guest may never take the request.
     let _ = tokio::join!(guest.control.flush(Wait::Yield, None), end_after_grace);
@@ -213,7 +217,12 @@ impl<W: Write> Relay<'_, W> {
                     self.input.window = INPUT_WINDOW.min(self.input.window + count as usize);
                 }
                 Some(Response::Exited(exit)) => return Ok(exit),
-                Some(_) => return Err(self.call.end_guest(DeviceError::UNEXPECTED_MESSAGE).await),
+                Some(_) => {
+                    return Err(self
+                        .call
+                        .end_guest(ConnectionFault::UNEXPECTED_MESSAGE)
+                        .await);
+                }
                 None => {}
             }
             self.send_ready_input().await?;

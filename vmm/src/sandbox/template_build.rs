@@ -7,7 +7,7 @@ use spacelet_error::{During, Error, Result, StopReason};
 use spacelet_protocol::Settings;
 use spacelet_protocol::control::{Request, Response};
 
-use super::guest::DeviceError;
+use super::guest::ConnectionFault;
 use super::handle::Sandbox;
 use super::mode::block_on;
 use super::timeouts::{BOOT_TIMEOUT, Timeouts};
@@ -45,7 +45,11 @@ impl Sandbox {
             let bytes = match block_on(call.receive())? {
                 Response::Done => return Ok(()),
                 Response::Data(bytes) if !bytes.is_empty() => bytes,
-                _ => return Err(block_on(call.end_guest(DeviceError::UNEXPECTED_MESSAGE))),
+                _ => {
+                    return Err(block_on(
+                        call.end_guest(ConnectionFault::UNEXPECTED_MESSAGE),
+                    ));
+                }
             };
             length += bytes.len() as u64;
             let stored = if length <= limit {

@@ -177,12 +177,11 @@ impl Templates {
         while let Some(manifest) = self.manifest(name)? {
             let info = self.disk_info(name, &manifest);
             let disk_name = manifest.disk_name();
-            let entry = self.store.read(name);
-            match entry.and_then(|entry| entry.open_by_checksum(&disk_name, manifest.checksum)) {
-                Ok(Some(blob)) => {
-                    let file = blob.into_file();
-                    return Ok((RootDisk { info, file }, manifest.settings()));
-                }
+            match self
+                .store
+                .open_unlocked(name, &disk_name, manifest.checksum)
+            {
+                Ok(Some(file)) => return Ok((RootDisk { info, file }, manifest.settings())),
                 Err(error) if error.kind() != ErrorKind::NotFound => {
                     return Err(error).during(format_args!("open {:?}", info.path));
                 }

@@ -21,7 +21,7 @@ pub(crate) const DISK_KIND: &str = "disk";
 const LAYER_KIND: &str = "layer";
 /// Names the release and the root disk that a cache entry was made for, since its key is only a
 /// hash.
-const ORIGIN_FILE: &str = "source";
+const ORIGIN_FILE: &str = "origin";
 
 /// Something in the cache that no template needs in order to start.
 #[derive(Debug, Clone, PartialEq, Eq)]

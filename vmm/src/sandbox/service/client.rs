@@ -8,7 +8,7 @@ use spacelet_error::{Error, Result};
 use spacelet_protocol::service::{Request, Response};
 
 use crate::sandbox::call::ServiceCall;
-use crate::sandbox::guest::{DeviceError, Guest};
+use crate::sandbox::guest::{ConnectionFault, Guest};
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::mode::Mode;
 
@@ -96,7 +96,7 @@ pub(super) async fn receive_list<T>(
         }
         overhead += size_of::<T>() + overhead_of(&response);
         let Some(item) = convert(response) else {
-            return Err(call.end_guest(DeviceError::UNEXPECTED_MESSAGE).await);
+            return Err(call.end_guest(ConnectionFault::UNEXPECTED_MESSAGE).await);
         };
         items.push(item);
     }

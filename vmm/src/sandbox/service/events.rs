@@ -9,7 +9,7 @@ use spacelet_protocol::service::{JournalEntry, Request, Response};
 use super::bundle::BundleReader;
 use super::client::Client;
 use crate::sandbox::call::ServiceCall;
-use crate::sandbox::guest::DeviceError;
+use crate::sandbox::guest::ConnectionFault;
 use crate::sandbox::mode::{Blocking, Mode};
 use crate::sandbox::timeouts::GUEST_TIMEOUT;
 
@@ -147,7 +147,7 @@ impl<E: Send, M: Mode> Events<E, M> {
             let now = Instant::now();
             let is_due = self.due_at.is_some_and(|due_at| due_at <= now);
             if is_due && self.grace.is_zero() {
-                return Err(call.end_guest(DeviceError::TimedOut).await);
+                return Err(call.end_guest(ConnectionFault::TimedOut).await);
             }
             let deadline = if is_due {
                 Some(now + self.grace)
@@ -168,7 +168,7 @@ impl<E: Send, M: Mode> Events<E, M> {
                 Ok(Some(entry))
             }
             Response::Done => Ok(None),
-            _ => Err(call.end_guest(DeviceError::UNEXPECTED_MESSAGE).await),
+            _ => Err(call.end_guest(ConnectionFault::UNEXPECTED_MESSAGE).await),
         }
     }
 }

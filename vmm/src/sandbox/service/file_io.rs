@@ -10,7 +10,7 @@ use spacelet_protocol::service::{Request, Response};
 
 use super::file_info::FileInfo;
 use crate::sandbox::call::ServiceCall;
-use crate::sandbox::guest::DeviceError;
+use crate::sandbox::guest::ConnectionFault;
 use crate::sandbox::mode::{Blocking, Mode};
 
 /// A file being read, from [`Files::open`](crate::Files::open). When blocking, it is an
@@ -54,7 +54,7 @@ impl<M: Mode> FileReader<M> {
         match call.receive().await? {
             Response::Data(bytes) if !bytes.is_empty() => return Ok(Some(bytes.into_vec())),
             Response::Done => self.call = None,
-            _ => return Err(call.end_guest(DeviceError::UNEXPECTED_MESSAGE).await),
+            _ => return Err(call.end_guest(ConnectionFault::UNEXPECTED_MESSAGE).await),
         }
         Ok(None)
     }
