@@ -104,9 +104,9 @@ impl BlobStore {
                 locked => break locked?,
             }
         };
-        entry.sweep();
+        entry.remove_leftovers();
         let replaced = entry.replace(manifest, blobs);
-        entry.sweep();
+        entry.remove_leftovers();
         replaced
     }
 
@@ -115,7 +115,7 @@ impl BlobStore {
         let entry = self.lock(name, LockMode::Exclusive)?;
         fs::remove_file(entry.folder.join(MANIFEST))?;
         sync_folder(&entry.folder)?;
-        entry.sweep();
+        entry.remove_leftovers();
         Ok(())
     }
 
@@ -133,19 +133,19 @@ impl BlobStore {
         if let Some(existing) = self.attachment(name, file) {
             return Ok(existing);
         }
-        entry.sweep();
+        entry.remove_leftovers();
         entry.write(file, |mut draft| draft.write_all(text.as_bytes()))?;
         sync_folder(&entry.folder)?;
         Ok(text)
     }
 
     /// Deletes all that killed calls have left, waiting for the calls that are under way.
-    pub fn sweep(&self) -> io::Result<()> {
+    pub fn remove_leftovers(&self) -> io::Result<()> {
         for name in self.entry_folders() {
             match self.lock(&name, LockMode::Exclusive) {
                 // Such as `lost+found`, or another user's entry.
                 Err(error) if is_absent(&error) || error.kind() == ErrorKind::PermissionDenied => {}
-                locked => locked?.sweep(),
+                locked => locked?.remove_leftovers(),
             }
         }
         Ok(())
@@ -163,7 +163,7 @@ impl BlobStore {
                 && list(&folder).unwrap_or_default().iter().any(is_ours)
                 && let Ok(entry) = self.lock(&name, LockMode::TryExclusive)
             {
-                entry.sweep();
+                entry.remove_leftovers();
             }
         }
         let shared = self.shared_folder().and_then(|folder| list(&folder).ok());
@@ -321,7 +321,7 @@ impl Entry {
     }
 
     /// Deletes the draft, and our files that the manifest doesn't name.
-    fn sweep(&self) {
+    fn remove_leftovers(&self) {
         let layout = self.store.layout;
         let _ = fs::remove_file(self.folder.join(layout.draft));
         let in_use = match self.manifest() {

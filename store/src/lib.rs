@@ -54,7 +54,7 @@
 //! Templates differ in four ways. Their layout has `draft: "unfinished"` and `sharing: None`.
 //! They are read with no lock, through [`BlobStore::open_unlocked`]. Their `identity` is
 //! an [attachment](BlobStore::attach), which both of the layout's functions must name. And
-//! pruning calls [`BlobStore::sweep`].
+//! pruning calls [`BlobStore::remove_leftovers`].
 //!
 //! # Snapshots and cache entries
 //!

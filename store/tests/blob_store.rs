@@ -180,6 +180,6 @@ fn sweeps_delete_only_our_own_leftovers() {
     let existing = || paths.each_ref().map(|path| path.exists());
     store.sweep_abandoned();
     assert_eq!(existing(), [true, true, true, false, true, true, false]);
-    store.sweep().unwrap();
+    store.remove_leftovers().unwrap();
     assert_eq!(existing(), [true, true, false, false, true, true, false]);
 }

@@ -53,7 +53,9 @@ impl Templates {
         let (entries, unused): (Vec<_>, _) = self.find_unused()?.into_iter().unzip();
         debug!(entries = entries.len(), "pruning the cache");
         self.home.cache().evict(&entries)?;
-        self.store.sweep().during("tidy the templates' folder")?;
+        self.store
+            .remove_leftovers()
+            .during("tidy the templates' folder")?;
         Ok(unused)
     }
 
