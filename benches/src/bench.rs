@@ -81,10 +81,9 @@ impl<'a> Bench<'a> {
             bench.staging = Some(staging);
         }
         if let Some(binary) = binary {
-            let files = bench.builder().files()?;
             bench.firecracker = Some(Firecracker::new(
                 binary,
-                files,
+                bench.builder().files()?,
                 setup.cpus,
                 setup.memory,
                 &bench.scratch,

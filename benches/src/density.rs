@@ -34,13 +34,14 @@ fn measure(bench: &Bench, contender: &Contender, count: u32, idle: Duration) -> 
     };
     contender.time_one()?;
     let before = available_mib()?;
-    let machines = (0..count).map(|index| {
-        if index % 50 == 0 {
-            (bench.setup.progress)(&format!("{system:?} has started {index} of {count}"));
-        }
-        Ok(contender.start()?.machine)
-    });
-    let machines = machines.collect::<Result<Vec<_>>>()?;
+    let machines = (0..count)
+        .map(|index| {
+            if index % 50 == 0 {
+                (bench.setup.progress)(&format!("{system:?} has started {index} of {count}"));
+            }
+            Ok(contender.start()?.machine)
+        })
+        .collect::<Result<Vec<_>>>()?;
     let mib_each = (before - available_mib()?) / f64::from(count);
 
     let processes = descendants(std::process::id());

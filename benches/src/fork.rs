@@ -49,8 +49,7 @@ fn time_generations(bench: &Bench, template: &Template, forks: Forks, size: &str
         let contents = vec![generation as u8 | 1; forks.change as usize * MIB];
         parent.write_file(format!("/dev/shm/change-{generation}"), &contents[..])?;
         if generation == 1 || generation == forks.generations {
-            let case = format!("{size}, generation {generation}");
-            time_one(bench, &parent, &case)?;
+            time_one(bench, &parent, &format!("{size}, generation {generation}"))?;
         }
         // Another child, since the timed child has used up its waiting interpreter.
         let child = parent.fork(1)?.remove(0);

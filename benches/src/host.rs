@@ -48,14 +48,14 @@ fn firecracker_version(binary: &Path) -> Result<String> {
         .output()
         .during(format_args!("run {binary:?}"))?;
     let text = String::from_utf8_lossy(&output.stdout);
-    let version = text
-        .lines()
-        .find_map(|line| line.strip_prefix("Firecracker v"));
-    version.map(str::to_owned).ok_or_else(|| {
-        Error::Firecracker(format!(
-            "is not {binary:?}, whose --version doesn't name it"
-        ))
-    })
+    text.lines()
+        .find_map(|line| line.strip_prefix("Firecracker v"))
+        .map(str::to_owned)
+        .ok_or_else(|| {
+            Error::Firecracker(format!(
+                "is not {binary:?}, whose --version doesn't name it"
+            ))
+        })
 }
 
 /// A line of `/proc/meminfo`.
@@ -67,8 +67,9 @@ pub(crate) fn memory_kib(name: &str) -> Result<u64> {
 
 /// The ids of the processes that `ancestor` started, directly or not.
 pub(crate) fn descendants(ancestor: u32) -> Vec<u32> {
-    let processes = procfs::process::all_processes().into_iter().flatten();
-    let stats: Vec<_> = processes
+    let stats: Vec<_> = procfs::process::all_processes()
+        .into_iter()
+        .flatten()
         .filter_map(|process| process.ok()?.stat().ok())
         .collect();
     let mut found = vec![ancestor];

@@ -27,8 +27,10 @@ pub(crate) fn restoring<'a>(template: Template, job: Option<&'a Job>) -> Contend
         let mut phases = sandbox.phases()?;
         if let Some((reply, result)) = timings.first_reply.zip(result) {
             let so_far = phases.iter().map(|(_, time)| time).sum();
-            phases.push(("to the first reply", reply.saturating_sub(so_far)));
-            phases.push(("to the result", result.saturating_sub(reply)));
+            phases.extend([
+                ("to the first reply", reply.saturating_sub(so_far)),
+                ("to the result", result.saturating_sub(reply)),
+            ]);
         }
         Ok(Started {
             times: Times {

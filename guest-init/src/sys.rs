@@ -53,7 +53,6 @@ fn vsock(connect_or_bind: ConnectOrBind, cid: u32, port: u32) -> io::Result<Owne
         svm_cid: cid,
         svm_zero: [0; 4],
     };
-    let length = size_of_val(&address) as _;
     // The default of 2 s is too short for a busy host.
     let timeout = libc::timeval {
         tv_sec: 60,
@@ -69,7 +68,11 @@ fn vsock(connect_or_bind: ConnectOrBind, cid: u32, port: u32) -> io::Result<Owne
             (&raw const timeout).cast(),
             size_of_val(&timeout) as _,
         ))?;
-        check_errno(connect_or_bind(fd, (&raw const address).cast(), length))?;
+        check_errno(connect_or_bind(
+            fd,
+            (&raw const address).cast(),
+            size_of_val(&address) as _,
+        ))?;
     }
     Ok(socket)
 }

@@ -117,8 +117,11 @@ impl Firecracker {
         };
         let [state, memory] = snapshot.paths();
         process.request(&api, "PATCH /vm", &json!({"state": "Paused"}))?;
-        let body = json!({"snapshot_path": state, "mem_file_path": memory});
-        process.request(&api, "PUT /snapshot/create", &body)?;
+        process.request(
+            &api,
+            "PUT /snapshot/create",
+            &json!({"snapshot_path": state, "mem_file_path": memory}),
+        )?;
         Ok(snapshot)
     }
 
@@ -141,8 +144,10 @@ impl Firecracker {
                     ("to the result", result - reply),
                 ]);
             }
-            let machine = Machine::Firecracker(Box::new(process));
-            Ok(Started { times, machine })
+            Ok(Started {
+                times,
+                machine: Machine::Firecracker(Box::new(process)),
+            })
         })
     }
 

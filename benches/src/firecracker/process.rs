@@ -51,8 +51,7 @@ impl PreparedProcess {
             command
                 .current_dir(&folder)
                 .env_clear()
-                .args(["--level", "Error"]);
-            command
+                .args(["--level", "Error"])
                 .stdin(Stdio::null())
                 .stdout(log.try_clone()?)
                 .stderr(log);

@@ -119,8 +119,11 @@ fn draw_panel(area: &Area, title: &str, unit: &str, rows: &Rows) -> DrawResult {
                 plot.draw(&(at(percent) + PathElement::new([(0, -4), (0, 4)], color.mix(0.5))))?;
             }
             plot.draw(&(at(50) + Circle::new((0, 0), 3, color.filled())))?;
-            let median = rounded(series.percentile(50));
-            let median = Text::new(median, (8, 0), text_style(HPos::Left).color(&color));
+            let median = Text::new(
+                rounded(series.percentile(50)),
+                (8, 0),
+                text_style(HPos::Left).color(&color),
+            );
             plot.draw(&(at(100) + median))?;
         }
     }

@@ -76,10 +76,10 @@ fn phases_table(series: Vec<&Series>) -> Table {
     for ((system, phase), series) in group_by(series, |label| (label.system, &label.measure)) {
         let mut row = vec![format!("{system:?}"), phase.clone()];
         row.extend(cases.keys().map(|case| {
-            let found = series
+            series
                 .iter()
-                .find(|series| case_name(&series.label) == *case);
-            found.map_or(String::new(), |series| rounded(series.percentile(50)))
+                .find(|series| case_name(&series.label) == *case)
+                .map_or(String::new(), |series| rounded(series.percentile(50)))
         }));
         table.push(row);
     }

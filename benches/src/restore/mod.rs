@@ -115,8 +115,11 @@ impl Run<'_> {
     }
 
     fn single(&self, job: Option<&'static Job>) -> Result<()> {
-        let contenders = self.snapshots.restoring(job)?;
-        self.interleave(&Case::detailed(job), self.runs, &contenders)
+        self.interleave(
+            &Case::detailed(job),
+            self.runs,
+            &self.snapshots.restoring(job)?,
+        )
     }
 
     fn pool(&self, job: &'static Job) -> Result<()> {
@@ -128,8 +131,11 @@ impl Run<'_> {
     }
 
     fn program(&self, job: &'static Job) -> Result<()> {
-        let contenders = self.snapshots.restoring(Some(job))?;
-        self.interleave(&Case::result_of(job), self.reduced_runs, &contenders)
+        self.interleave(
+            &Case::result_of(job),
+            self.reduced_runs,
+            &self.snapshots.restoring(Some(job))?,
+        )
     }
 
     fn pandas(&self) -> Result<()> {
@@ -193,9 +199,12 @@ impl Run<'_> {
             self.bench.builder().open_cold()?,
             &PYTHON,
         )];
-        if let Some(firecracker) = &self.bench.firecracker {
-            contenders.push(firecracker.booting(&PYTHON));
-        }
+        contenders.extend(
+            self.bench
+                .firecracker
+                .as_ref()
+                .map(|firecracker| firecracker.booting(&PYTHON)),
+        );
         let case = Case {
             clocks: Some(&[COLD_BOOT]),
             ..Case::detailed(Some(&PYTHON))
@@ -212,8 +221,11 @@ impl Run<'_> {
             Some(_) => builder.open()?,
             None => builder.open_probe(temporary_folder(&self.bench.scratch)?.path())?,
         };
-        let contenders = [spacelet::restoring(template, job)];
-        self.interleave(&Case::variant(job, "4 GiB"), self.reduced_runs, &contenders)
+        self.interleave(
+            &Case::variant(job, "4 GiB"),
+            self.reduced_runs,
+            &[spacelet::restoring(template, job)],
+        )
     }
 
     /// Takes `count` samples of each contender in turn, after an unrecorded one that fills the

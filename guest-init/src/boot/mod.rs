@@ -133,9 +133,7 @@ fn populate_root() -> Result<()> {
         }
     }
     // Few programs need message queues, so a custom kernel may lack them.
-    if let Err(error) = MESSAGE_QUEUES.apply() {
-        log(error);
-    }
+    MESSAGE_QUEUES.apply().unwrap_or_else(log);
     for (link, target) in LINKS {
         symlink(target, link).context(format_args!("make {link}"))?;
     }

@@ -36,9 +36,7 @@ pub fn enforce(limit: u64) -> Result<()> {
             // Reading arms the notification.
             let _ = events.read_at(&mut [0; 256], 0);
             wait_any([Some((events.as_fd(), PollFlags::PRI))], None);
-            if let Err(error) = stop_thrashing(limit) {
-                log(error);
-            }
+            stop_thrashing(limit).unwrap_or_else(log);
         }
     };
     std::thread::Builder::new()

@@ -41,9 +41,7 @@ impl Cgroups {
         write_setting(ROOT, "cgroup.subtree_control", "+memory +pids")?;
         // With the CPU controller, all runs together get the same share as one of guest-init's
         // threads.
-        if let Err(error) = write_setting(ROOT, "cgroup.subtree_control", "+cpu") {
-            log(error);
-        }
+        write_setting(ROOT, "cgroup.subtree_control", "+cpu").unwrap_or_else(log);
         make_folder(RUNS)?;
         memory_limit::enforce(memory)?;
         write_setting(RUNS, "pids.max", &tasks.to_string())?;
@@ -151,16 +149,15 @@ pub fn all_processes() -> io::Result<Vec<Pid>> {
     let mut pids = Vec::new();
     for entry in fs::read_dir(RUNS)? {
         let entry = entry?;
-        if !entry.file_type()?.is_dir() {
-            continue;
+        if entry.file_type()?.is_dir() {
+            // The read fails only if the cgroup is being removed, and so is empty.
+            let members = fs::read_to_string(entry.path().join("cgroup.procs")).unwrap_or_default();
+            pids.extend(
+                members
+                    .lines()
+                    .filter_map(|line| Pid::from_raw(line.parse().ok()?)),
+            );
         }
-        // The read fails only if the cgroup is being removed, and so is empty.
-        let members = fs::read_to_string(entry.path().join("cgroup.procs")).unwrap_or_default();
-        pids.extend(
-            members
-                .lines()
-                .filter_map(|line| Pid::from_raw(line.parse().ok()?)),
-        );
     }
     Ok(pids)
 }

@@ -88,9 +88,11 @@ fn unsent_parents<'a>(path: &'a [u8], last_sent: &[u8]) -> impl Iterator<Item = 
 }
 
 fn send_header(connection: &mut ControlConnection, path: &[u8], kind: EntryKind) -> io::Result<()> {
-    let path = path.to_vec().into();
     connection
-        .send(&Response::Changed { path, kind })
+        .send(&Response::Changed {
+            path: path.to_vec().into(),
+            kind,
+        })
         .map_err(io::Error::other)
 }
 

@@ -119,12 +119,11 @@ impl UpperDir {
                     let _ = lgetxattr(child.path(), "trusted.overlay.opaque", &mut opaque_xattr);
                     folders.push(path.clone());
                 }
-                let is_opaque = opaque_xattr == *b"y";
                 listing.insert(
                     path,
                     Entry {
                         metadata,
-                        is_opaque,
+                        is_opaque: opaque_xattr == *b"y",
                     },
                 );
             }

@@ -34,12 +34,15 @@ impl<'a> AtomicFile<'a> {
         };
         let folder = target.parent().ok_or(Errno::ISDIR)?;
         fs::create_dir_all(folder)?;
-        let mut options = OpenOptions::new();
-        options.write(true).create_new(true).mode(0o600);
         let mut attempt = 0_u64;
         loop {
             let temp_path = folder.join(format!("{prefix}{attempt}"));
-            match options.open(&temp_path) {
+            let opened = OpenOptions::new()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&temp_path);
+            match opened {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => attempt += 1,
                 opened => {
                     return Ok(Self {

@@ -193,13 +193,12 @@ fn meta_is(key: i32, value: i32) -> Vec<u8> {
 }
 
 fn equals(value: &[u8]) -> Vec<u8> {
-    let value = nested(3, &[attribute(1, value)]);
     expression(
         b"cmp\0",
         &[
             u32_attribute(1, libc::NFT_REG_1),
             u32_attribute(2, libc::NFT_CMP_EQ),
-            value,
+            nested(3, &[attribute(1, value)]),
         ],
     )
 }

@@ -46,10 +46,9 @@ impl ConnectionCounter {
     }
 
     pub fn wait_until_empty(&self, timeout: Duration) {
-        let count = lock(&self.count);
         drop(
             self.decreased
-                .wait_timeout_while(count, timeout, |count| count.live > 0),
+                .wait_timeout_while(lock(&self.count), timeout, |count| count.live > 0),
         );
     }
 }

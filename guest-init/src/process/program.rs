@@ -29,7 +29,7 @@ const NOT_READ_BY_NODE: &[u8] = b"NODE_ENV";
 
 /// A request whose strings `execve` would accept.
 pub struct Program<'a> {
-    run: &'a Run,
+    pub run: &'a Run,
     /// The file or the code, in a form that no interpreter takes for an option.
     source: Cow<'a, [u8]>,
 }
@@ -55,10 +55,6 @@ impl<'a> Program<'a> {
             check_exec_string("set a variable", value, name.len() + 1)?;
         }
         Ok(Self { run, source })
-    }
-
-    pub fn language(&self) -> Language {
-        self.run.language
     }
 
     pub fn cold_command(&self) -> Result<Command> {

@@ -18,7 +18,7 @@ use rustix::process::Pid;
 
 use self::memory::{Mapping, ProcessMemory};
 use crate::cgroup;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 
 /// How the names of Node's program and library start.
 const NODE_FILES: [&str; 2] = ["node", "libnode"];
@@ -41,17 +41,13 @@ struct ProcessCaches {
 /// Has OpenSSL reseed at its next use in each of the user's processes, and finds Node's caches.
 pub fn prepare_for_copy(is_skipped: impl Fn(Pid) -> bool) -> Result<RandomCaches> {
     let mut caches = RandomCaches::default();
-    for pid in cgroup::all_processes().context("list the processes")? {
-        if is_skipped(pid) {
-            continue;
-        }
+    let pids = cgroup::all_processes().context("list the processes")?;
+    for pid in pids.into_iter().filter(|&pid| !is_skipped(pid)) {
         match prepare_process(pid) {
-            Ok(found) => caches.0.extend(found),
             Err(error) if is_gone(&error) => {}
-            Err(error) => {
-                let action = format!("find the random generators of process {pid}");
-                return Err(Error::new(action, error));
-            }
+            found => caches.0.extend(
+                found.context(format_args!("find the random generators of process {pid}"))?,
+            ),
         }
     }
     Ok(caches)
@@ -122,8 +118,7 @@ fn prepare_process(pid: Pid) -> io::Result<Option<ProcessCaches>> {
 /// What `getpid` gives the process itself.
 fn pid_in_own_namespace(pid: Pid) -> io::Result<u64> {
     let status = fs::read(format!("/proc/{pid}/status"))?;
-    let status = String::from_utf8_lossy(&status);
-    let innermost = status
+    let innermost = String::from_utf8_lossy(&status)
         .lines()
         .find_map(|line| line.strip_prefix("NSpid:"))
         .and_then(|pids| pids.split_whitespace().last()?.parse().ok());

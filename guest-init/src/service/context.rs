@@ -71,8 +71,9 @@ pub fn submit(
     registry.check_room(ObjectKind::Cell)?;
     let record = registry.add(ObjectKind::Cell, 0, context.sender.clone());
     let queued = record.journal.reader(0).and_then(|reader| {
-        let message = Message::Submit(record.clone(), cell);
-        context.send(message).map(|()| reader)
+        context
+            .send(Message::Submit(record.clone(), cell))
+            .map(|()| reader)
     });
     let reader = queued.inspect_err(|_| finish_cell(registry, &record, CellStatus::Failed))?;
     connection.send(&record.found())?;
@@ -133,11 +134,10 @@ impl Context<'_> {
         };
         let wants_output = has_room && !interpreter.parser.is_in_bundle();
         let [stdout, stderr] = interpreter.process.output_interests(wants_output);
-        let reports = readable(&interpreter.reports).filter(|_| has_room);
         let interests = [
             readable(&receiver.wakeup),
             readable(&interpreter.process.pidfd),
-            reports,
+            readable(&interpreter.reports).filter(|_| has_room),
             stdout,
             stderr,
         ];
@@ -251,8 +251,8 @@ impl Context<'_> {
             Message::Call(Request::Interrupt(_)) => self.interrupt(CellStatus::Interrupted),
             Message::Call(Request::Restart(_)) => self.restart()?,
             Message::Submit(..) if self.interpreter.is_none() => {
-                let error = Error::new("run the cell", Errno::PIPE);
-                return Err(error.because("the context's interpreter has ended; restart it"));
+                return Err(Error::new("run the cell", Errno::PIPE)
+                    .because("the context's interpreter has ended; restart it"));
             }
             Message::Submit(record, cell) => {
                 self.queue.push_back(QueuedCell {

@@ -105,10 +105,9 @@ fn read(
     action: &str,
 ) -> Result<Response> {
     // Opening a pipe would wait for its writer.
-    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     let mut file = OpenOptions::new()
         .read(true)
-        .custom_flags(flags)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
         .open(path)
         .context(action)?;
     let metadata = file.metadata().context(action)?;

@@ -165,15 +165,13 @@ impl SupervisedProcess {
                 resize_terminal(self.input()?, size).context("resize the terminal")?;
             }
             Message::Call(Request::Resize(..)) => {
-                let error = Error::new("resize the terminal", Errno::INVAL);
-                return Err(error.because("the process was started without one"));
+                return Err(Error::new("resize the terminal", Errno::INVAL)
+                    .because("the process was started without one"));
             }
             Message::Call(Request::KillAfter(_, millis)) => {
                 self.main_deadline = deadline_after(Some(millis))
             }
-            _ => {
-                return Err(unexpected_call());
-            }
+            _ => return Err(unexpected_call()),
         }
         Ok(())
     }

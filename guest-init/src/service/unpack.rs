@@ -71,8 +71,11 @@ impl Read for UploadReader<'_> {
             self.has_data = true;
         }
         let count = self.chunk.read(buffer)?;
-        let left = self.read_limit.get().checked_sub(count as u64);
-        let left = left.ok_or_else(|| io::Error::other("an entry's headers are over 1 MiB"))?;
+        let left = self
+            .read_limit
+            .get()
+            .checked_sub(count as u64)
+            .ok_or_else(|| io::Error::other("an entry's headers are over 1 MiB"))?;
         self.read_limit.set(left);
         Ok(count)
     }
@@ -115,11 +118,10 @@ impl Unpacker<'_> {
         let path = self.resolve(name)?;
         let mode = entry.header().mode()? & 0o7777;
         let modified = entry.header().mtime().unwrap_or_default();
-        let freezer = self.freezer;
         self.links.remove(&path);
         // The oldest format marks a folder only by its name.
         if kind == EntryType::Directory || kind.is_file() && entry.path_bytes().ends_with(b"/") {
-            freezer.when_thawed(|| self.make_folder(&path, mode))?;
+            self.freezer.when_thawed(|| self.make_folder(&path, mode))?;
             self.folders.push((path, mode, modified));
             return Ok(());
         }
@@ -133,12 +135,13 @@ impl Unpacker<'_> {
             }
             EntryType::Symlink => {
                 self.links.insert(path.clone());
-                freezer.when_thawed(|| replace(&path, || symlink(&target, &path)))
+                self.freezer
+                    .when_thawed(|| replace(&path, || symlink(&target, &path)))
             }
             EntryType::Link => self.make_hard_link(&path, &self.resolve(&target)?),
-            EntryType::Fifo | EntryType::Char | EntryType::Block => {
-                freezer.when_thawed(|| make_node(&path, entry.header(), mode))
-            }
+            EntryType::Fifo | EntryType::Char | EntryType::Block => self
+                .freezer
+                .when_thawed(|| make_node(&path, entry.header(), mode)),
             _ => Err(io::Error::other("its type is not supported")),
         }
     }
@@ -181,9 +184,10 @@ impl Unpacker<'_> {
                 "sparse files are not supported in the pax format",
             ));
         }
-        let freezer = self.freezer;
         let replaces = fs::symlink_metadata(path).is_ok();
-        let mut file = freezer.when_thawed(|| AtomicFile::create(path, replaces))?;
+        let mut file = self
+            .freezer
+            .when_thawed(|| AtomicFile::create(path, replaces))?;
         let mut left = entry.size();
         let mut buffer = vec![0; left.min(MAX_CHUNK as u64) as usize];
         while left > 0 {
@@ -191,10 +195,10 @@ impl Unpacker<'_> {
             if count == 0 {
                 return Err(io::Error::other("the archive ends within it"));
             }
-            file = freezer.when_thawed(|| file.append(&buffer[..count]))?;
+            file = self.freezer.when_thawed(|| file.append(&buffer[..count]))?;
             left -= count as u64;
         }
-        freezer.when_thawed(|| {
+        self.freezer.when_thawed(|| {
             file.commit(mode, modified.try_into().ok())?;
             // `commit` sets only the nine permission bits.
             if mode > 0o777 {

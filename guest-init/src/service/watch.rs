@@ -54,8 +54,9 @@ pub fn start<'a>(
         folders: HashMap::new(),
         last_upload: None,
     };
-    let add_all = || watch.add(&events, PathBuf::new(), |_| {});
-    credentials.impersonate(add_all).context(&action)?;
+    credentials
+        .impersonate(|| watch.add(&events, PathBuf::new(), |_| {}))
+        .context(&action)?;
     let (sender, receiver) = message_channel()?;
     let record = registry.add(ObjectKind::Watch, 0, sender);
     record.stream_to_host(connection);
@@ -119,19 +120,23 @@ impl Watch {
             return;
         };
         let name = name.to_bytes();
-        let cookie = event.cookie();
         let path = folder.join(os_str(name));
         let report =
             |path: &Path, change| journal.push(JournalEntry::Changed(path_bytes(path), change));
         // An upload is reported as a plain write, and its temporary file is hidden.
         if is_temp_name(name) {
             if change == FileChange::MovedAway {
-                self.last_upload =
-                    Some((cookie, name.starts_with(REPLACING_TEMP_PREFIX.as_bytes())));
+                self.last_upload = Some((
+                    event.cookie(),
+                    name.starts_with(REPLACING_TEMP_PREFIX.as_bytes()),
+                ));
             }
             return;
         }
-        if let Some((_, replaces)) = self.last_upload.take_if(|(renamed, _)| *renamed == cookie) {
+        if let Some((_, replaces)) = self
+            .last_upload
+            .take_if(|(renamed, _)| *renamed == event.cookie())
+        {
             if !replaces {
                 report(&path, FileChange::Created);
             }

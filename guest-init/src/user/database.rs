@@ -28,13 +28,12 @@ pub fn group_ids(groups: &str, account: &str, primary: u32) -> impl Iterator<Ite
 }
 
 pub fn add_default_user() -> Result<()> {
-    let id = DEFAULT_ID;
     append_row(
         "/etc/passwd",
-        &format!("{DEFAULT_USER}:x:{id}:{id}::{HOME}:/bin/sh"),
+        &format!("{DEFAULT_USER}:x:{DEFAULT_ID}:{DEFAULT_ID}::{HOME}:/bin/sh"),
     )?;
     if !rows(&read_table("/etc/group")).any(|row| row[0] == DEFAULT_USER) {
-        append_row("/etc/group", &format!("{DEFAULT_USER}:x:{id}:"))?;
+        append_row("/etc/group", &format!("{DEFAULT_USER}:x:{DEFAULT_ID}:"))?;
     }
     Ok(())
 }

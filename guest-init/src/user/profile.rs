@@ -56,10 +56,9 @@ pub fn set_up() -> Result<()> {
         });
     }
     apply(match fs::read(SETTINGS_FILE) {
-        Ok(bytes) => Settings::from_file(&bytes).ok_or_else(|| {
-            let cause = io::Error::other("it is damaged, or from a later release");
-            Error::new(format_args!("read {SETTINGS_FILE}"), cause)
-        })?,
+        Ok(bytes) => Settings::from_file(&bytes)
+            .ok_or_else(|| io::Error::other("it is damaged, or from a later release"))
+            .context(format_args!("read {SETTINGS_FILE}"))?,
         Err(_) => Settings::default(),
     })?;
     make_folder(RUNTIME_FOLDER)?;

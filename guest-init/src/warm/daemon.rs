@@ -78,18 +78,7 @@ impl RunningDaemon {
                 self.log_output(Some(next_check));
             }
             if wait_until(readable(&self.process.pidfd), Instant::now()) {
-                match self.process.tree.reap().context("wait for the service")? {
-                    RunStatus::Code(0) if self.process.tree.cgroup.is_populated() => {}
-                    RunStatus::Code(code) => {
-                        return Err(self.failure(&format!("ended with status {code}")));
-                    }
-                    RunStatus::Signal(signal) => {
-                        return Err(self.failure(&format!("got signal {signal}")));
-                    }
-                    RunStatus::TimedOut | RunStatus::OutOfMemory => {
-                        return Err(self.failure("was killed"));
-                    }
-                }
+                self.check_exit()?;
             }
             if start.elapsed() >= min_wait && is_ready(cgroups, daemon, start + READY_TIMEOUT)? {
                 return Ok(());
@@ -99,6 +88,16 @@ impl RunningDaemon {
                     self.failure(&format!("was not ready in {} s", READY_TIMEOUT.as_secs()))
                 );
             }
+        }
+    }
+
+    /// Reaps the main process, which may only end successfully and leave others running.
+    fn check_exit(&mut self) -> Result<()> {
+        match self.process.tree.reap().context("wait for the service")? {
+            RunStatus::Code(0) if self.process.tree.cgroup.is_populated() => Ok(()),
+            RunStatus::Code(code) => Err(self.failure(&format!("ended with status {code}"))),
+            RunStatus::Signal(signal) => Err(self.failure(&format!("got signal {signal}"))),
+            RunStatus::TimedOut | RunStatus::OutOfMemory => Err(self.failure("was killed")),
         }
     }
 

@@ -169,7 +169,7 @@ impl Runners {
         let index = self
             .waiting
             .iter()
-            .position(|runner| runner.language == program.language())?;
+            .position(|runner| runner.language == program.run.language)?;
         let job = program.job().filter(|job| job.len() <= MAX_JOB_BYTES)?;
         let mut runner = self.waiting.swap_remove(index);
         runner.process.tree.cgroup.include_in_freezes().ok()?;

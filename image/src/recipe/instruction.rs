@@ -44,8 +44,11 @@ pub(super) struct CopyArguments {
 impl Instruction {
     /// Installs Debian packages. A string may name several, with spaces between.
     pub fn apt(packages: Vec<String>) -> Result<Self, Error> {
-        let names = packages.iter().flat_map(|names| names.split(' '));
-        let names = names.filter(|name| !name.is_empty()).map(str::to_owned);
+        let names = packages
+            .iter()
+            .flat_map(|names| names.split(' '))
+            .filter(|name| !name.is_empty())
+            .map(str::to_owned);
         Self::packages(Manager::Apt, names.collect())
     }
 
@@ -141,11 +144,12 @@ impl Instruction {
 
 /// Titles end up in logs, and a URL may hold a password.
 fn mask_credentials(word: &str) -> String {
-    let masked = word.split_once("://").and_then(|(scheme, rest)| {
-        let at = rest.split('/').next()?.rfind('@')?;
-        Some(format!("{scheme}://***{}", &rest[at..]))
-    });
-    masked.unwrap_or_else(|| word.into())
+    word.split_once("://")
+        .and_then(|(scheme, rest)| {
+            let at = rest.split('/').next()?.rfind('@')?;
+            Some(format!("{scheme}://***{}", &rest[at..]))
+        })
+        .unwrap_or_else(|| word.into())
 }
 
 pub(super) fn check_path(path: &str) -> Result<(), String> {

@@ -117,14 +117,13 @@ impl Planner {
     }
 
     fn run(&self, argv: Vec<String>, user: Option<String>, manager: Option<Manager>) -> Action {
-        let settings = Settings {
-            env: self.build_env.to_vec(),
-            user,
-            workdir: self.workdir.clone(),
-        };
         Action::Run {
             argv,
-            settings,
+            settings: Settings {
+                env: self.build_env.to_vec(),
+                user,
+                workdir: self.workdir.clone(),
+            },
             manager,
         }
     }

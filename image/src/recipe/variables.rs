@@ -74,8 +74,10 @@ impl Word {
     /// A Dockerfile's word, with its syntax checked before any image is fetched.
     pub fn docker(text: &str, escape: char) -> Result<Self, String> {
         expand_docker(text, escape, None)?;
-        let text = text.to_owned();
-        Ok(Self::Docker { text, escape })
+        Ok(Self::Docker {
+            text: text.to_owned(),
+            escape,
+        })
     }
 }
 
@@ -111,13 +113,13 @@ fn expand_docker(
     escape: char,
     variables: Option<&Variables>,
 ) -> Result<String, String> {
-    let mut expander = Expander {
+    Expander {
         input: text.chars().peekable(),
         escape,
         variables,
         nesting: 0,
-    };
-    expander.expand_until(None)
+    }
+    .expand_until(None)
 }
 
 struct Expander<'a> {

@@ -22,8 +22,9 @@ pub(super) fn authorize(
     repository: &str,
     credentials: &Credentials,
 ) -> Result<Option<String>, Problem> {
-    let challenges = headers.get_all(header::WWW_AUTHENTICATE).iter();
-    let bearer = challenges
+    let bearer = headers
+        .get_all(header::WWW_AUTHENTICATE)
+        .iter()
         .filter_map(|value| value.to_str().ok()?.split_once(' '))
         .find(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let Some((_, challenge)) = bearer else {
@@ -69,8 +70,8 @@ pub(super) fn authorize(
     }
     let token = documents::load(reply.into_body().into_reader())
         .ok()
-        .and_then(TokenResponse::token);
-    let token = token.ok_or_else(|| format!("{service} gave no token"))?;
+        .and_then(TokenResponse::token)
+        .ok_or_else(|| format!("{service} gave no token"))?;
     Ok(Some(format!("Bearer {token}")))
 }
 
@@ -82,8 +83,10 @@ struct TokenResponse {
 
 impl TokenResponse {
     fn token(self) -> Option<String> {
-        let mut tokens = self.token.into_iter().chain(self.access_token);
-        tokens.find(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()))
+        self.token
+            .into_iter()
+            .chain(self.access_token)
+            .find(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()))
     }
 }
 

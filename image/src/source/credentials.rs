@@ -115,17 +115,21 @@ impl Login {
         if self.auth.is_empty() {
             return Ok(Credentials::unless_empty(&self.username, &self.password));
         }
-        let decoded = BASE64_STANDARD_NO_PAD.decode(self.auth.trim().trim_end_matches('='));
-        let text = decoded.ok().and_then(|bytes| String::from_utf8(bytes).ok());
-        let pair = text.as_deref().and_then(|text| text.split_once(':'));
-        let (user, password) = pair.ok_or("has an \"auth\" that is not USER:PASSWORD in base64")?;
+        let text = BASE64_STANDARD_NO_PAD
+            .decode(self.auth.trim().trim_end_matches('='))
+            .ok()
+            .and_then(|bytes| String::from_utf8(bytes).ok());
+        let (user, password) = text
+            .as_deref()
+            .and_then(|text| text.split_once(':'))
+            .ok_or("has an \"auth\" that is not USER:PASSWORD in base64")?;
         Ok(Credentials::unless_empty(user, password))
     }
 }
 
 fn default_path() -> Option<PathBuf> {
-    let folder = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
-    let folder = folder
+    let folder = env::var_os("DOCKER_CONFIG")
+        .filter(|folder| !folder.is_empty())
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".docker")))?;
     Some(folder.join("config.json"))
@@ -146,8 +150,9 @@ fn entry_for<T>(reference: &Reference, entries: Option<BTreeMap<String, T>>) -> 
         let host = key
             .split_once("://")
             .map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
-        let mut hosts = [reference.registry(), reference.resolve_registry()].into_iter();
-        hosts.any(|known| known.eq_ignore_ascii_case(host.trim_end_matches('/')))
+        [reference.registry(), reference.resolve_registry()]
+            .into_iter()
+            .any(|known| known.eq_ignore_ascii_case(host.trim_end_matches('/')))
     };
     entries
         .remove(&server_name(reference))

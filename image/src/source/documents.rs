@@ -167,8 +167,12 @@ impl Config {
         let mut settings = self.config.unwrap_or_default();
         settings.user.take_if(|user| user.is_empty());
         settings.working_dir.take_if(|folder| folder.is_empty());
-        let texts = settings.env.iter().flatten();
-        let mut texts = texts.chain(&settings.user).chain(&settings.working_dir);
+        let mut texts = settings
+            .env
+            .iter()
+            .flatten()
+            .chain(&settings.user)
+            .chain(&settings.working_dir);
         if let Some(text) = texts.find(|text| text.contains('\0')) {
             return Err(format!("its setting {} holds a NUL byte", quoted(text)));
         }
@@ -185,8 +189,10 @@ impl Config {
 impl Settings {
     /// The last value of each name. An entry with no name or no `=` sets nothing.
     pub(super) fn env(&self) -> Vec<(String, String)> {
-        let entries = self.env.iter().flatten();
-        let env: IndexMap<String, String> = entries
+        let env: IndexMap<String, String> = self
+            .env
+            .iter()
+            .flatten()
             .filter_map(|entry| entry.split_once('='))
             .filter(|(name, _)| !name.is_empty())
             .map(|(name, value)| (name.into(), value.into()))

@@ -77,12 +77,11 @@ impl Client {
             );
             match response.headers().get(header::LOCATION) {
                 Some(location) if response.status().is_redirection() => {
-                    let next = location
+                    url = location
                         .to_str()
                         .ok()
-                        .and_then(|location| resolve_redirect(&url, location));
-                    url =
-                        next.ok_or_else(|| format!("{} sent a malformed redirect", host(&url)))?;
+                        .and_then(|location| resolve_redirect(&url, location))
+                        .ok_or_else(|| format!("{} sent a malformed redirect", host(&url)))?;
                 }
                 _ => return Ok(response),
             }
@@ -92,14 +91,16 @@ impl Client {
 
     /// A server that expects TLS hangs up or answers 400.
     pub(super) fn speaks_plain_http(&self, url: &Uri) -> bool {
-        let response = self.direct.get(url).call();
-        response.is_ok_and(|response| response.status() != StatusCode::BAD_REQUEST)
+        self.direct
+            .get(url)
+            .call()
+            .is_ok_and(|response| response.status() != StatusCode::BAD_REQUEST)
     }
 
     /// Follows no redirect, since the form holds a secret.
     pub(super) fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Response<Body>, Problem> {
-        let request = self.agent(url)?.post(url);
-        request
+        self.agent(url)?
+            .post(url)
             .send_form(form.iter().copied())
             .map_err(|error| connection_problem(url, error))
     }

@@ -127,8 +127,10 @@ impl<'a> Importer<'a> {
             let name = format!("layer {} of {}", number + 1, self.name);
             let step = format!("{verb} layer {} of {count}", number + 1);
             let path = self.import_layer(digest, Some(digest), &name, &step, || open(number))?;
-            let digest = digest.to_string();
-            layers.push(Layer { digest, path });
+            layers.push(Layer {
+                digest: digest.to_string(),
+                path,
+            });
         }
         Ok(Image {
             layers,

@@ -158,13 +158,12 @@ impl ImageFiles {
     /// Where there are both, `manifest.json` wins: Docker's `index.json` can name platforms that it
     /// did not save.
     fn catalog(&self) -> Option<Catalog> {
-        let saved = self.load::<Vec<_>>("manifest.json");
         let has = |name| self.open(name).is_ok();
         let is_obsolete = || {
-            let tags = self.load::<serde_json::Map<_, _>>("repositories");
-            tags.is_ok_and(|tags| !tags.is_empty())
+            self.load::<serde_json::Map<_, _>>("repositories")
+                .is_ok_and(|tags| !tags.is_empty())
         };
-        match saved {
+        match self.load::<Vec<_>>("manifest.json") {
             Ok(saved) if !saved.is_empty() => Some(Catalog::Docker(saved)),
             _ if has("oci-layout") => Some(Catalog::Oci),
             _ if is_obsolete() => Some(Catalog::Obsolete),
@@ -216,14 +215,16 @@ impl ImageFiles {
         let [saved] = chosen.map_err(|problem| importer.error(problem))?[..] else {
             return Err(importer.error("it holds several images that no tag tells apart"));
         };
-        let config = self.open(&saved.config).and_then(|(input, _)| {
-            let config = documents::read(input)?;
-            if let Some(expected) = digest_in_name(&saved.config) {
-                expected.check(&Digest::of(&config))?;
-            }
-            Ok(config)
-        });
-        let config = config.map_err(|problem| importer.part_error("the configuration", problem))?;
+        let config = self
+            .open(&saved.config)
+            .and_then(|(input, _)| {
+                let config = documents::read(input)?;
+                if let Some(expected) = digest_in_name(&saved.config) {
+                    expected.check(&Digest::of(&config))?;
+                }
+                Ok(config)
+            })
+            .map_err(|problem| importer.part_error("the configuration", problem))?;
         let layers = saved.layers.as_deref().unwrap_or_default();
         importer.import_image(&config, layers.len(), Self::FETCH_VERB, |number| {
             let (input, size) = self.open(&layers[number])?;

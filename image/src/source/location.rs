@@ -53,8 +53,9 @@ impl Source {
         {
             // Both the path and the tag may hold colons.
             let tagged = |(at, _)| existing(&rest[..at], Some(&rest[at + 1..]));
-            let found = existing(rest, None).or_else(|| rest.rmatch_indices(':').find_map(tagged));
-            return found.ok_or_else(missing);
+            return existing(rest, None)
+                .or_else(|| rest.rmatch_indices(':').find_map(tagged))
+                .ok_or_else(missing);
         }
         let is_archive = |name: &str| ARCHIVE_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
         if text.starts_with(['.', '/', '~'])

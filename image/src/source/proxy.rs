@@ -16,8 +16,11 @@ pub(super) fn is_bypassed_for(host: &str) -> bool {
 }
 
 fn variable(name: &str) -> Option<String> {
-    let values = [name, &name.to_ascii_lowercase()].map(env::var);
-    values.into_iter().flatten().find(|value| !value.is_empty())
+    [name, &name.to_ascii_lowercase()]
+        .map(env::var)
+        .into_iter()
+        .flatten()
+        .find(|value| !value.is_empty())
 }
 
 /// The error leaves out the URL, which may hold a password.

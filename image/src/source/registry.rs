@@ -65,8 +65,10 @@ impl<'a> Registry<'a> {
         let pinned = self.reference.digest().map(Digest::parse).transpose()?;
         let name = self.reference.digest().or(self.reference.tag());
         let reply = self.get("manifests", name.unwrap_or("latest"), MANIFEST_TYPES)?;
-        let stated = reply.headers().get("docker-content-digest");
-        let stated = stated.and_then(|value| Digest::parse(value.to_str().ok()?).ok());
+        let stated = reply
+            .headers()
+            .get("docker-content-digest")
+            .and_then(|value| Digest::parse(value.to_str().ok()?).ok());
         let read = || {
             let bytes = documents::read(reply.into_body().into_reader())?;
             let manifest: Manifest = documents::parse(&bytes)?;
@@ -155,9 +157,10 @@ fn describe_refusal(reply: Response<Body>) -> Problem {
         http::host(reply.get_uri()),
         reply.status()
     );
-    let errors = documents::load::<Errors>(reply.into_body().into_reader());
-    match errors.ok().and_then(|body| body.errors.into_iter().next()) {
-        Some(first) => format!("{status}: {}", quoted(first.message)),
-        None => status,
+    match documents::load(reply.into_body().into_reader()) {
+        Ok(Errors { errors }) if !errors.is_empty() => {
+            format!("{status}: {}", quoted(&errors[0].message))
+        }
+        _ => status,
     }
 }

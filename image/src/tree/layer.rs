@@ -159,11 +159,10 @@ impl Tree {
 
     fn link_target(&self, target: &[u8]) -> Result<Node, Problem> {
         let (parents, name) = self.locate(target)?;
-        let node = self
-            .root
+        self.root
             .folder(&parents)
-            .and_then(|folder| folder.get(name));
-        node.and_then(Node::leaf)
+            .and_then(|folder| folder.get(name))
+            .and_then(Node::leaf)
             .cloned()
             .map(Node::Leaf)
             .ok_or_else(|| format!("it is a hard link to {}, which is no file", quoted(target)))

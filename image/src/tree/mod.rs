@@ -61,8 +61,9 @@ impl Tree {
 
     /// Whether this is a folder, following links inside the tree.
     pub fn is_folder(&self, path: &Path) -> bool {
-        let resolved = self.root.resolve(path.as_os_str().as_bytes());
-        resolved.is_ok_and(|names| self.root.folder(&names).is_some())
+        self.root
+            .resolve(path.as_os_str().as_bytes())
+            .is_ok_and(|names| self.root.folder(&names).is_some())
     }
 
     /// Whether the last name in this path is a symbolic link.

@@ -104,8 +104,8 @@ impl<'a> Context<'a> {
     pub fn read(&self, entry: &Entry) -> Result<File, Error> {
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        let file = rustix::fs::openat2(&self.folder, &entry.path, flags, Mode::empty(), resolve);
-        file.map(File::from)
+        rustix::fs::openat2(&self.folder, &entry.path, flags, Mode::empty(), resolve)
+            .map(File::from)
             .map_err(|cause| read_error(&self.host_path(entry), &cause.into()))
     }
 
@@ -252,8 +252,9 @@ impl<'a> Context<'a> {
             }
         } else if !is_excluded && !kind.is_socket() {
             if !kind.is_file() && !kind.is_symlink() {
-                let problem = format!("{path:?} is a device or a pipe; list it in .dockerignore");
-                return Err(self.copy.error(problem));
+                return Err(self.copy.error(format!(
+                    "{path:?} is a device or a pipe; list it in .dockerignore"
+                )));
             }
             self.bytes = self.bytes.saturating_add(metadata.len());
             if self.bytes > MAX_BYTES {
@@ -265,8 +266,8 @@ impl<'a> Context<'a> {
     }
 
     fn limit_error(&self, limit: &str) -> Error {
-        let problem =
-            format!("a step may copy at most {limit}; list what is not needed in .dockerignore");
-        self.copy.error(problem)
+        self.copy.error(format!(
+            "a step may copy at most {limit}; list what is not needed in .dockerignore"
+        ))
     }
 }

@@ -29,8 +29,11 @@ impl Copy {
         } else {
             layer.add_target_folder()?;
         }
-        let written = layer.tar.into_inner().and_then(|mut out| out.flush());
-        written.context("write the layer for", Path::new(&self.target))
+        layer
+            .tar
+            .into_inner()
+            .and_then(|mut out| out.flush())
+            .context("write the layer for", Path::new(&self.target))
     }
 }
 
@@ -49,11 +52,10 @@ impl LayerWriter<'_> {
             || self.has_folder(target)
             || sources.iter().all(|source| source.entry.metadata.is_dir());
         if !into_folder && sources.len() > 1 {
-            let problem = format!(
+            return Err(copy.error(format!(
                 "several files need a folder as their target; write {}/",
                 copy.target
-            );
-            return Err(copy.error(problem));
+            )));
         }
         if !into_folder {
             self.add_parents()?;
@@ -111,8 +113,12 @@ impl LayerWriter<'_> {
         let is_missing = |path: &&Path| {
             !self.has_folder(path) && !self.image.is_link(path) && self.image.read(path).is_none()
         };
-        let parents = Path::new(&self.copy.target).ancestors().skip(1);
-        let missing = Vec::from_iter(parents.take_while(is_missing));
+        let missing = Vec::from_iter(
+            Path::new(&self.copy.target)
+                .ancestors()
+                .skip(1)
+                .take_while(is_missing),
+        );
         missing
             .into_iter()
             .rev()
@@ -186,10 +192,9 @@ impl LayerWriter<'_> {
     /// A path of the image, as the name of a tar member.
     fn member_name(&self, path: &Path) -> Result<PathBuf, Error> {
         if path.iter().any(|part| part.as_bytes().starts_with(b".wh.")) {
-            let problem = format!(
+            return Err(self.copy.error(format!(
                 "{path:?} cannot be in an image, where a name that starts with .wh. marks a deletion"
-            );
-            return Err(self.copy.error(problem));
+            )));
         }
         Ok(path.iter().skip(1).collect())
     }

@@ -43,10 +43,10 @@ impl Owner {
         };
         let (user, group) = name.split_once(':').unzip();
         let user = user.unwrap_or(name);
-        let ids = literal_id(user)
+        let (uid, gid) = literal_id(user)
             .map(|id| (id, id))
-            .or_else(|| account(user));
-        let (uid, gid) = ids.ok_or_else(|| missing("user", user))?;
+            .or_else(|| account(user))
+            .ok_or_else(|| missing("user", user))?;
         let Some(group) = group else {
             return Ok((uid, gid));
         };

@@ -46,8 +46,9 @@ impl Copy {
 }
 
 pub(in crate::recipe) fn parse_mode(text: &str) -> Result<u32, String> {
-    let mode = u32::from_str_radix(text, 8).ok();
-    mode.filter(|&mode| mode <= 0o7777 && !text.starts_with('+'))
+    u32::from_str_radix(text, 8)
+        .ok()
+        .filter(|&mode| mode <= 0o7777 && !text.starts_with('+'))
         .ok_or_else(|| {
             format!("COPY --chmod={text} is not supported; give an octal mode, such as 755")
         })

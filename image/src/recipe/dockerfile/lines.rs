@@ -46,13 +46,12 @@ pub(super) fn split(text: &str, file_name: &str) -> Result<(Vec<Line>, char), Er
         {
             for (end, strip_tabs) in heredoc_delimiters(arguments) {
                 let mut rest = input.by_ref().map(|(line, _)| line);
-                let heredoc = read_heredoc(&mut rest, &end, strip_tabs);
-                let unterminated = || {
+                let heredoc = read_heredoc(&mut rest, &end, strip_tabs).ok_or_else(|| {
                     line.location.error(format!(
                         "no line ends the heredoc <<{end}; it needs {end} alone, without spaces"
                     ))
-                };
-                line.heredocs.push(heredoc.ok_or_else(unterminated)?);
+                })?;
+                line.heredocs.push(heredoc);
             }
         }
         lines.push(line);
@@ -71,8 +70,11 @@ fn strip_continuation(line: &str, escape: char) -> Option<&str> {
 /// Directives count only at the very top.
 fn escape_character(text: &str, file_name: &str) -> Result<char, Error> {
     for (line, number) in text.lines().zip(1..) {
-        let comment = line.trim_start().strip_prefix('#');
-        let Some((name, value)) = comment.and_then(|comment| comment.split_once('=')) else {
+        let Some((name, value)) = line
+            .trim_start()
+            .strip_prefix('#')
+            .and_then(|comment| comment.split_once('='))
+        else {
             break;
         };
         match (name.trim().to_ascii_lowercase().as_str(), value.trim()) {

@@ -36,10 +36,9 @@ pub(super) fn parse(
             .parse_line(&line)
             .map_err(|problem| line.location.error(problem))?
         {
-            let text = format!("{} {}", line.keyword, line.arguments);
             parser.recipe.instructions.push(Instruction {
                 location: line.location,
-                text,
+                text: format!("{} {}", line.keyword, line.arguments),
                 kind,
             });
         }
@@ -198,13 +197,16 @@ impl Parser<'_> {
                 name_and_value => Ok(Kind::Env(vec![pair(name_and_value)?])),
             };
         }
-        let pairs = words.into_iter().map(|word| match word.split_once('=') {
-            Some(name_and_value) => pair(name_and_value),
-            None => Err(format!(
-                "{word:?} is not NAME=VALUE; put a value that has spaces in quotes"
-            )),
-        });
-        pairs.collect::<Result<_, String>>().map(Kind::Env)
+        words
+            .into_iter()
+            .map(|word| match word.split_once('=') {
+                Some(name_and_value) => pair(name_and_value),
+                None => Err(format!(
+                    "{word:?} is not NAME=VALUE; put a value that has spaces in quotes"
+                )),
+            })
+            .collect::<Result<_, String>>()
+            .map(Kind::Env)
     }
 
     fn run(&self, line: &Line) -> Result<Kind, String> {

@@ -38,8 +38,9 @@ impl Manager {
     /// Whether a command names one of this manager's programs.
     pub(super) fn is_mentioned_in(self, argv: &[String]) -> bool {
         let is_separator = |c: char| !c.is_alphanumeric() && c != '-' && c != '_';
-        let mut words = argv.iter().flat_map(|text| text.split(is_separator));
-        words.any(|word| self.programs().contains(&word))
+        argv.iter()
+            .flat_map(|text| text.split(is_separator))
+            .any(|word| self.programs().contains(&word))
     }
 
     /// The programs that fetch from its indexes.

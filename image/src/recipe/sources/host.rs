@@ -33,8 +33,7 @@ impl HostConfig {
                     host.apt_sources.extend(built_in_apt_sources(cache));
                 }
                 Manager::Pip => {
-                    let list = output_of("python3", &["-m", "pip", "config", "list"]);
-                    host.pip_config = list
+                    host.pip_config = output_of("python3", &["-m", "pip", "config", "list"])
                         .or_else(|| output_of("pip", &["config", "list"]))
                         .unwrap_or_default();
                     host.pip_defaults =
@@ -52,10 +51,11 @@ impl HostConfig {
                         settings.get("globalconfig"),
                         settings.get("userconfig").or(home.as_ref()),
                     ];
-                    let texts = files
+                    host.npmrc = files
                         .into_iter()
-                        .filter_map(|path| fs::read_to_string(path?).ok());
-                    host.npmrc = texts.collect::<Vec<_>>().join("\n");
+                        .filter_map(|path| fs::read_to_string(path?).ok())
+                        .collect::<Vec<_>>()
+                        .join("\n");
                 }
             }
         }
@@ -64,15 +64,16 @@ impl HostConfig {
 }
 
 fn apt_sources() -> Vec<String> {
-    let parts = fs::read_dir("/etc/apt/sources.list.d")
+    let mut paths: Vec<_> = fs::read_dir("/etc/apt/sources.list.d")
         .into_iter()
         .flatten()
-        .flatten();
-    let mut paths: Vec<_> = parts.map(|entry| entry.path()).collect();
-    paths.retain(|path| {
-        path.extension()
-            .is_some_and(|extension| extension == "list" || extension == "sources")
-    });
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| {
+            path.extension()
+                .is_some_and(|extension| extension == "list" || extension == "sources")
+        })
+        .collect();
     paths.push("/etc/apt/sources.list".into());
     paths.sort();
     let mut texts: Vec<_> = paths
@@ -104,14 +105,15 @@ fn built_in_apt_sources(cache: &Cache) -> impl Iterator<Item = String> {
 
 /// A tool's output, if it succeeds in time.
 fn output_of(program: &str, arguments: &[&str]) -> Option<String> {
-    let mut command = Command::new(program);
     // In a project's folder, Python would import that project's files, and npm read its settings.
-    command.args(arguments).current_dir("/");
-    command
+    let mut child = Command::new(program)
+        .args(arguments)
+        .current_dir("/")
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
-        .stderr(Stdio::null());
-    let mut child = command.spawn().ok()?;
+        .stderr(Stdio::null())
+        .spawn()
+        .ok()?;
     let mut stdout = child.stdout.take()?;
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || {

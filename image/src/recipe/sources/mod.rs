@@ -24,8 +24,12 @@ impl PackageSources {
         let used = managers_in_use(indexes, steps).map(|(manager, _)| manager);
         let host = HostConfig::gather(used, cache);
         Self::from_config(indexes, steps, &host, &|name| {
-            let found = (name, 0).to_socket_addrs().into_iter().flatten();
-            found.map(|address| address.ip()).collect()
+            (name, 0)
+                .to_socket_addrs()
+                .into_iter()
+                .flatten()
+                .map(|address| address.ip())
+                .collect()
         })
     }
 
@@ -35,8 +39,8 @@ impl PackageSources {
         let Some(manager) = step.manager() else {
             return self.fingerprint.clone();
         };
-        let lines = self.fingerprint.split_inclusive('\n');
-        lines
+        self.fingerprint
+            .split_inclusive('\n')
             .filter(|line| line.starts_with(manager.name()))
             .collect()
     }
@@ -57,8 +61,9 @@ impl PackageSources {
         for (manager, is_required) in managers_in_use(indexes, steps) {
             let name = manager.name();
             let parse = |urls: &[String]| {
-                let urls = urls.iter().map(|url| Url::parse(url));
-                urls.collect::<Result<Vec<_>, _>>()
+                urls.iter()
+                    .map(|url| Url::parse(url))
+                    .collect::<Result<Vec<_>, _>>()
                     .map_err(|problem| recipe_error(&format!("the {name} index"), problem))
             };
             let urls = match manager {

@@ -27,12 +27,15 @@ pub(super) fn schema_error(message: &str, path: &Path) -> String {
         let known: Vec<_> = expected.split('`').skip(1).step_by(2).collect();
         return format!("unknown key {key:?}; {}", suggest(key, &known));
     }
-    let key = path.iter().rev().find_map(|segment| match segment {
-        // `Spanned` adds keys of its own, which start with a dollar sign.
-        Segment::Map { key } if !key.starts_with('$') => Some(key.as_str()),
-        _ => None,
-    });
-    let key = key.unwrap_or_default();
+    let key = path
+        .iter()
+        .rev()
+        .find_map(|segment| match segment {
+            // `Spanned` adds keys of its own, which start with a dollar sign.
+            Segment::Map { key } if !key.starts_with('$') => Some(key.as_str()),
+            _ => None,
+        })
+        .unwrap_or_default();
     match message.strip_prefix("invalid type: ") {
         None => format!("{key}: {message}"),
         Some(rest) if rest.ends_with("a table") => {

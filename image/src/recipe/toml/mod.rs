@@ -103,8 +103,10 @@ impl Document<'_> {
 
     fn env(&self, name: &Text, value: &Spanned<Value>) -> Result<Instruction, Error> {
         if TOP_LEVEL_KEYS.contains(&name.get_ref().as_str()) {
-            let problem = format!("{name} stands under [env]; {BELONGS_ABOVE_TABLES}");
-            return Err(self.error(name.span(), problem));
+            return Err(self.error(
+                name.span(),
+                format!("{name} stands under [env]; {BELONGS_ABOVE_TABLES}"),
+            ));
         }
         let value = match value.get_ref() {
             // As it is written, so that 1.10 stays 1.10.
@@ -192,12 +194,14 @@ impl Document<'_> {
         List(texts): &List,
         check: impl Fn(&str) -> Result<(), String>,
     ) -> Result<Vec<String>, Error> {
-        let checked = texts.iter().map(|text| {
-            let string = self.non_empty(key, text)?;
-            check(&string).map_err(|problem| self.error(text.span(), problem))?;
-            Ok(string)
-        });
-        checked.collect()
+        texts
+            .iter()
+            .map(|text| {
+                let string = self.non_empty(key, text)?;
+                check(&string).map_err(|problem| self.error(text.span(), problem))?;
+                Ok(string)
+            })
+            .collect()
     }
 
     fn string(&self, key: &str, value: &Spanned<Value>) -> Result<String, Error> {
