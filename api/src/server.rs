@@ -4,7 +4,7 @@
 //! network, and the inner process uses them through the link.
 
 use std::fs;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -107,7 +107,7 @@ pub fn run_emulated(
     };
     let services = Services {
         network: guarded_network(policies),
-        settings: encode_frame(&inner_settings).context(SET_UP)?,
+        settings: Mutex::new(Some(encode_frame(&inner_settings).context(SET_UP)?)),
         audit: None,
     };
     let (link, inner_end) = OuterLink::start(services).context(SET_UP)?;

@@ -10,7 +10,7 @@ mod publish;
 mod relay;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 use spacelet_emulator::{Channel, Launch, encode_frame};
@@ -147,7 +147,7 @@ impl Networking {
         }
         let services = Services {
             network: guarded_network(vec![self.policy.clone()]),
-            settings: encode_frame(&self.policy_inputs).context(SET_UP)?,
+            settings: Mutex::new(Some(encode_frame(&self.policy_inputs).context(SET_UP)?)),
             audit: self.audit.as_ref().map(AuditLog::queue),
         };
         let (link, inner_end) = OuterLink::start(services).context(SET_UP)?;

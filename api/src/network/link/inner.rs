@@ -36,6 +36,7 @@ impl InnerLink {
         )))
     }
 
+    /// Only the first call succeeds.
     pub fn settings<T: DeserializeOwned>(&self) -> io::Result<T> {
         read_frame(self.0.open(&Request::Settings)?.into_blocking())
     }

@@ -2,23 +2,27 @@
 
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::Serialize;
 use spacelet_emulator::{Channel, Multiplexer, Side, encode_frame};
 use spacelet_vmm::proxy::{GuardedNetwork, Network, Policy, Stream};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::select;
 
 use super::request::{Request, WINDOW_BYTES};
 use crate::network::audit::AuditQueue;
 use crate::network::relay::{DeliveryGuard, Endpoint, Relays, splice};
 
+/// With its line break. It has room for a 64 KiB request path that is all percent-encoded.
+const MAX_AUDIT_LINE_BYTES: u64 = 256 << 10;
+
 /// What the outer process offers to the inner one.
 pub struct Services {
     pub network: Arc<dyn Network>,
-    /// A message made by `encode_frame`.
-    pub settings: Vec<u8>,
+    /// A message made by `encode_frame`. It is handed over only once, so that the untrusted inner
+    /// process can't fill memory with copies of it.
+    pub settings: Mutex<Option<Vec<u8>>>,
     pub audit: Option<AuditQueue>,
 }
 
@@ -123,18 +127,28 @@ impl Services {
             Request::Resolve(name) => (encode_frame(&network.resolve(&name).await?)?, None),
             Request::OwnAddresses => (encode_frame(&network.own_addresses().await?)?, None),
             Request::Dial(address) => (encode_frame(&())?, Some(network.dial(address).await?)),
-            Request::Settings => (self.settings.clone(), None),
+            Request::Settings => (self.take_settings()?, None),
             Request::Audit => return Err(io::ErrorKind::Unsupported.into()),
         })
     }
 
+    fn take_settings(&self) -> io::Result<Vec<u8>> {
+        self.settings
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+            .ok_or_else(|| io::Error::other("the settings were sent already"))
+    }
+
     async fn collect_audit_lines(&self, channel: Channel) {
         let Some(audit) = &self.audit else { return };
-        let mut channel = BufReader::new(channel);
+        let mut channel = BufReader::new(channel).take(MAX_AUDIT_LINE_BYTES);
         let mut line = String::new();
-        // A machine that is stopped can leave half a line, which is dropped.
+        // A machine that is stopped can leave half a line, which is dropped. So is a line that is too
+        // long, and that also closes the channel.
         while channel.read_line(&mut line).await.is_ok() && line.pop() == Some('\n') {
             audit.push(std::mem::take(&mut line));
+            channel.set_limit(MAX_AUDIT_LINE_BYTES);
         }
     }
 }

@@ -10,7 +10,7 @@ pub const WINDOW_BYTES: usize = 256 << 10;
 /// Each request opens a channel. If it fails, the outer process resets the channel with the error.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Answered with the subcommand's settings.
+    /// Answered with the subcommand's settings, but only the first time.
     Settings,
     /// The inner process writes the audit log's lines to the channel.
     Audit,

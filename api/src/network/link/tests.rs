@@ -2,8 +2,9 @@
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use spacelet_emulator::encode_frame;
 use spacelet_vmm::proxy::{IoFuture, Network, Policy, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, split};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -38,7 +39,7 @@ impl TestLink {
     fn with_network(network: Arc<dyn Network>) -> Self {
         let services = Services {
             network,
-            settings: Vec::new(),
+            settings: Mutex::new(Some(encode_frame(&7_u8).unwrap())),
             audit: None,
         };
         let (_, inner_end) = OuterLink::start(services).unwrap();
@@ -78,6 +79,14 @@ async fn answers_and_errors_come_back_as_they_are() {
     not_listening.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let refused = network.dial(not_listening.local_addr().unwrap()).await;
     assert_eq!(refused.err().unwrap().kind(), ErrorKind::ConnectionRefused);
+}
+
+#[test]
+async fn the_settings_are_handed_over_once() {
+    let inner = TestLink::new().inner.unwrap();
+    assert_eq!(inner.settings::<u8>().unwrap(), 7);
+    let refused = inner.settings::<u8>().unwrap_err();
+    assert_eq!(refused.to_string(), "the settings were sent already");
 }
 
 #[test]
