@@ -1,7 +1,7 @@
 //! Chooses between this machine's KVM and the emulated host, and runs a command on the latter.
 
-use std::env;
 use std::time::Duration;
+use std::{env, iter};
 
 use spacelet_emulator::Launch;
 use spacelet_vmm::host::Clock;
@@ -44,8 +44,9 @@ pub fn choose() -> Result<Host> {
         Some("" | "auto") => true,
         Some("never") => false,
         Some("always") => {
-            let reason = format!("{EMULATE_VARIABLE} is always");
-            return Ok(Host::Emulated(EmulatedHost::new(reason)));
+            return Ok(Host::Emulated(EmulatedHost::new(format!(
+                "{EMULATE_VARIABLE} is always"
+            ))));
         }
         _ => {
             return Err(Failure::usage(format!(
@@ -90,8 +91,6 @@ pub fn default_timeout() -> Duration {
 /// It sees the system's folders, the state folder and the user's templates. The caller adds the rest.
 pub fn relaunch(guest_memory: u64) -> Result<Launch> {
     let binary = env::current_exe().context("find our own binary")?;
-    let mut command = vec![binary.into_os_string()];
-    command.extend(env::args_os().skip(1));
     let home = Home::from_env()?;
     // A folder that doesn't exist isn't shared, and could not be made from inside.
     _ = spacelet_store::create_private_folder(home.templates());
@@ -100,7 +99,9 @@ pub fn relaunch(guest_memory: u64) -> Result<Launch> {
         env::vars_os().filter(|(name, _)| jail::VARIABLES.iter().any(|known| name == known)),
     );
     Ok(Launch {
-        command,
+        command: iter::once(binary.into())
+            .chain(env::args_os().skip(1))
+            .collect(),
         env: variables,
         writable: vec![home.templates().into()],
         state_folder: home.folder().into(),
@@ -134,8 +135,10 @@ impl EmulatedHost {
         }
         launch.counted = self.counted;
         let warn = |gaps: &[String]| {
-            let gaps = gaps.join(", and without ");
-            say(format_args!("warning: QEMU's jail goes without {gaps}"));
+            say(format_args!(
+                "warning: QEMU's jail goes without {}",
+                gaps.join(", and without ")
+            ));
         };
         let cache = Home::from_env()?.cache();
         spacelet_emulator::run(launch, &cache, &progress::reporter(), &warn)

@@ -27,8 +27,9 @@ pub fn from_env() -> Result<Jail> {
         Some("" | "auto") => false,
         Some("strict") => true,
         _ => {
-            let problem = format!("{JAIL_VARIABLE} is {strictness:?}, but must be auto or strict");
-            return Err(Failure::usage(problem));
+            return Err(Failure::usage(format!(
+                "{JAIL_VARIABLE} is {strictness:?}, but must be auto or strict"
+            )));
         }
     };
     jail.cgroup = match env::var_os(CGROUP_VARIABLE).filter(|value| !value.is_empty()) {

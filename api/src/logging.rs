@@ -49,9 +49,11 @@ fn requested_targets() -> Targets {
     if !is_requested() {
         return Targets::new();
     }
-    let value = env::var(VARIABLE).unwrap_or_default();
-    value.parse().unwrap_or_else(|error| {
-        say(format_args!("{VARIABLE} is ignored: {error}"));
-        Targets::new()
-    })
+    env::var(VARIABLE)
+        .unwrap_or_default()
+        .parse()
+        .unwrap_or_else(|error| {
+            say(format_args!("{VARIABLE} is ignored: {error}"));
+            Targets::new()
+        })
 }

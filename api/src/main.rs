@@ -70,10 +70,9 @@ fn main() -> ExitCode {
         Ok(command) => command,
         Err(error) => return report_usage_error(&error).into(),
     };
-    if matches!(command, Command::Serve(_)) {
-        logging::start_server_log();
-    } else {
-        logging::start_text_log();
+    match command {
+        Command::Serve(_) => logging::start_server_log(),
+        _ => logging::start_text_log(),
     }
     let status = match command {
         Command::Run(arguments) => run::main(&arguments),

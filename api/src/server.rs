@@ -163,10 +163,10 @@ fn build_templates(settings: &Settings) -> Result<()> {
 
 /// This machine's root certificates, as PEM.
 fn system_roots() -> String {
-    let mut pem = String::new();
-    for certificate in rustls_native_certs::load_native_certs().certs {
-        let text = BASE64_STANDARD.encode(certificate);
-        pem += &format!("-----BEGIN CERTIFICATE-----\n{text}\n-----END CERTIFICATE-----\n");
-    }
-    pem
+    rustls_native_certs::load_native_certs()
+        .certs
+        .into_iter()
+        .map(|certificate| BASE64_STANDARD.encode(certificate))
+        .map(|text| format!("-----BEGIN CERTIFICATE-----\n{text}\n-----END CERTIFICATE-----\n"))
+        .collect()
 }

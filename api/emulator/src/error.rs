@@ -30,6 +30,14 @@ pub enum Error {
     NotInside,
 }
 
+/// The exit status that a shell gives for a program that it can't start.
+pub fn exec_error_status(error: &io::Error) -> u8 {
+    match error.kind() {
+        io::ErrorKind::NotFound => 127,
+        _ => 126,
+    }
+}
+
 pub trait Context<T> {
     /// `action` completes "cannot ...".
     fn context(self, action: impl Display) -> Result<T, Error>;

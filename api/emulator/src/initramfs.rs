@@ -55,7 +55,8 @@ pub fn pack(modules: &Path) -> io::Result<Initramfs> {
 }
 
 fn header(path: &Path, file_type: u32) -> io::Result<NewcBuilder> {
-    let name = path.to_str();
-    let name = name.ok_or_else(|| io::Error::other(format!("the path {path:?} is not UTF-8")))?;
+    let name = path
+        .to_str()
+        .ok_or_else(|| io::Error::other(format!("the path {path:?} is not UTF-8")))?;
     Ok(NewcBuilder::new(name).mode(file_type | 0o755))
 }

@@ -31,7 +31,7 @@ mod view;
 
 pub use agent::{AGENT_COMMAND, run_agent};
 pub use blocking::BlockingWriter;
-pub use error::Error;
+pub use error::{Error, exec_error_status};
 pub use frame::{encode_frame, read_frame};
 pub use inside::{connect_link, has_link, is_counted, is_inside};
 pub use jail::{JAIL_COMMAND, exec_jailed_qemu};

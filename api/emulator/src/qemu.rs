@@ -68,8 +68,7 @@ impl Qemu {
         loop {
             let plan = config.jail_plan(&program, &child_port, gaps.is_empty());
             let (qemu, mut socket) = Self::spawn(&config, &child_port).context(START_QEMU)?;
-            let sent = write_frame(&mut socket, &plan);
-            match sent.and_then(|()| read_frame(&mut socket)) {
+            match write_frame(&mut socket, &plan).and_then(|()| read_frame(&mut socket)) {
                 Ok(JailReport::Entered(mut confinement)) => {
                     confinement.gaps.splice(..0, gaps);
                     return Ok((qemu, port, confinement));

@@ -29,8 +29,9 @@ pub fn create(mke2fs: &Path, folder: &Path) -> io::Result<File> {
     sys::tie_to_parent(&mut command, &[disk.as_fd()]);
     let output = command.output()?;
     if !output.status.success() {
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        let stderr = stderr.trim().replace('\n', " ");
+        let stderr = String::from_utf8_lossy(&output.stderr)
+            .trim()
+            .replace('\n', " ");
         return Err(io::Error::other(format!(
             "mke2fs failed ({}): {stderr}",
             output.status

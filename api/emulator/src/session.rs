@@ -147,11 +147,14 @@ fn send_layout(control: &mut BlockingChannel, layout: &Layout) -> Result<(), Err
 }
 
 fn copy_back(control: &mut BlockingChannel, layout: &Layout, index: usize) -> Result<(), Error> {
-    let copy = layout.copies.get(index).filter(|copy| copy.writable);
-    let path = &copy.ok_or_else(unexpected_message)?.path;
-    File::create(path)
+    let copy = layout
+        .copies
+        .get(index)
+        .filter(|copy| copy.writable)
+        .ok_or_else(unexpected_message)?;
+    File::create(&copy.path)
         .and_then(|file| receive_file(control, &file))
-        .context(format_args!("copy {path:?} from the emulated host"))
+        .context(format_args!("copy {:?} from the emulated host", copy.path))
 }
 
 /// It is no error if the file's reader leaves, or if the machine dies.
@@ -174,8 +177,9 @@ fn write_output(channel: BlockingChannel, file: File) -> io::Result<()> {
 
 /// A handle without the standard library's buffer and lock.
 fn duplicate(stream: impl AsFd) -> Result<File, Error> {
-    let descriptor = stream.as_fd().try_clone_to_owned();
-    descriptor
+    stream
+        .as_fd()
+        .try_clone_to_owned()
         .map(File::from)
         .context("use the standard streams")
 }

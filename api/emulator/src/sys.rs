@@ -4,7 +4,7 @@
     reason = "hooks between fork and exec, and calls that rustix lacks"
 )]
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_int, c_long, c_void};
 use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -90,11 +90,7 @@ pub fn set_mount_attributes(tree: BorrowedFd, attributes: u64) -> io::Result<()>
             size_of_val(&request),
         )
     };
-    if outcome == 0 {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
-    }
+    check_outcome(outcome)
 }
 
 /// Whether this process ignores `signal`, as it does if `nohup` or a shell started it so.
@@ -143,9 +139,13 @@ pub fn bring_up_loopback() -> io::Result<()> {
         request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
         libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
     };
-    if outcome == 0 {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
+    check_outcome(outcome.into())
+}
+
+/// For a call that returns 0 on success, and otherwise sets `errno`.
+fn check_outcome(outcome: c_long) -> io::Result<()> {
+    match outcome {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }

@@ -34,8 +34,10 @@ const HARMLESS_VARIABLES: [&str; 5] = ["TERM", "LANG", "NO_COLOR", "RUST_BACKTRA
 
 /// Relative paths start at `current_folder`. `binary` is the calling program.
 pub fn layout(launch: &Launch, current_folder: &Path, binary: &Path) -> Result<Layout, Error> {
-    let mut tree = Tree::default();
-    tree.folders.insert(current_folder.into());
+    let mut tree = Tree {
+        folders: [current_folder.into()].into(),
+        ..Tree::default()
+    };
     if launch.view == View::Everything {
         tree.add(Path::new("/"), false)?;
         tree.add(current_folder, true)?;
@@ -62,7 +64,7 @@ pub fn layout(launch: &Launch, current_folder: &Path, binary: &Path) -> Result<L
     tree.finish(binary, hidden)
 }
 
-/// The command's variables. A later entry recurrents an earlier one of the same name.
+/// The command's variables. A later entry overrides an earlier one of the same name.
 pub fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
     let mut variables: Vec<_> = env::vars_os().collect();
     if launch.view == View::Minimal {
@@ -181,8 +183,10 @@ impl Tree {
             return Vec::new();
         }
         let entries = folder.read_dir().into_iter().flatten().flatten();
-        let paths = entries.map(|entry| entry.path());
-        paths.filter(|path| !self.folders.contains(path)).collect()
+        entries
+            .map(|entry| entry.path())
+            .filter(|path| !self.folders.contains(path))
+            .collect()
     }
 
     /// Whether a share above `path` already gives that much access to it.
@@ -213,15 +217,15 @@ impl Tree {
                 limit: MAX_SHARES,
             });
         }
-        let copies = self
-            .copies
-            .iter()
-            .filter(|(path, copy)| *path != binary && !self.covers(path, copy.writable))
-            .map(|(_, copy)| copy.clone());
         Ok(Layout {
             shares,
             hidden: hidden.into_iter().map(Into::into).collect(),
-            copies: copies.collect(),
+            copies: self
+                .copies
+                .iter()
+                .filter(|(path, copy)| *path != binary && !self.covers(path, copy.writable))
+                .map(|(_, copy)| copy.clone())
+                .collect(),
             binary: (!self.covers(binary, false)).then(|| binary.into()),
             folders: self.folders.into_iter().map(Into::into).collect(),
             symlinks: self

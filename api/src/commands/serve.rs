@@ -61,8 +61,9 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         check_whole_jail(config.listen)?;
     }
     let listener = Listener::bind(&config)?;
-    let given_key = env::var_os("SPACELET_API_KEY").filter(|key| !key.is_empty());
-    let given_key = given_key.map(|key| key.to_string_lossy().into_owned());
+    let given_key = env::var_os("SPACELET_API_KEY")
+        .filter(|key| !key.is_empty())
+        .map(|key| key.to_string_lossy().into_owned());
     if let Some(key) = settings.ensure_first_key(given_key)? {
         say(format_args!(
             "the first key, which is shown only now: {key}"

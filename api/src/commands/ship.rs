@@ -22,8 +22,8 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
         base,
         &spacelet_emulator::RECIPE,
     ] {
-        let entry = cache.build(recipe, &progress::reporter());
-        entry
+        cache
+            .build(recipe, &progress::reporter())
             .and_then(|entry| entry.ship(&recipe.key(), &arguments.folder))
             .map_err(Failure::internal)?;
     }

@@ -1,12 +1,11 @@
 //! `spacelet with-kvm`.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use clap::Args;
-use spacelet_emulator::View;
+use spacelet_emulator::{View, exec_error_status};
 use spacelet_server::units;
 
 use crate::failure::{Failure, Result};
@@ -42,14 +41,8 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     }
     let program = &arguments.command[0];
     let error = Command::new(program).args(&arguments.command[1..]).exec();
-    // The statuses that a shell gives.
-    let status = if error.kind() == ErrorKind::NotFound {
-        127
-    } else {
-        126
-    };
     Err(Failure::new(
-        status,
+        exec_error_status(&error),
         format!("cannot run {program:?}: {error}"),
     ))
 }

@@ -45,12 +45,16 @@ impl AuditQueue {
 
 impl AuditLog {
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::options().append(true).create(true).open(path);
-        file.map(Self::new).map_err(|error| {
-            Failure::usage(format!(
-                "cannot write {path:?}: {error}; give --audit another file"
-            ))
-        })
+        File::options()
+            .append(true)
+            .create(true)
+            .open(path)
+            .map(Self::new)
+            .map_err(|error| {
+                Failure::usage(format!(
+                    "cannot write {path:?}: {error}; give --audit another file"
+                ))
+            })
     }
 
     pub fn new(sink: impl Write + Send + 'static) -> Self {

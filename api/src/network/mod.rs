@@ -76,8 +76,8 @@ impl Networking {
 
     fn open_inner(arguments: &Arguments) -> Result<Self> {
         let (sender, clients) = unbounded_channel();
-        let on_client = move |port, client| _ = sender.send((port, client));
-        let link = InnerLink::connect(on_client).context(SET_UP)?;
+        let link = InnerLink::connect(move |port, client| _ = sender.send((port, client)))
+            .context(SET_UP)?;
         let mut policy_inputs = link.settings().context(SET_UP)?;
         let audit_channel = arguments.audit.as_ref().map(|_| link.audit_log());
         Ok(Self {

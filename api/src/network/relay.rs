@@ -135,8 +135,7 @@ async fn copy_one_way(
         let mut buffer = Vec::with_capacity(BUFFER_BYTES);
         while source.read_buf(&mut buffer).await? > 0 {
             // The flush is for TLS, which buffers what its socket has no room for.
-            let written = async { sink.write_all(&buffer).await.and(sink.flush().await) };
-            if let Err(error) = written.await {
+            if let Err(error) = sink.write_all(&buffer).await.and(sink.flush().await) {
                 return Ok(Err(error));
             }
             buffer.clear();

@@ -1,8 +1,7 @@
 //! Runs the command inside, and relays its streams.
 
-use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
 use std::process::Command;
@@ -13,7 +12,7 @@ use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use rustix::time::{ClockId, clock_settime};
 
 use super::link::LinkRelay;
-use crate::error::{Context, Error};
+use crate::error::{Context, Error, exec_error_status};
 use crate::frame::{read_frame, write_frame};
 use crate::mux::BlockingChannel;
 use crate::protocol::{AgentMessage, Channels, Interrupt, Start, User, copy_stream};
@@ -36,11 +35,13 @@ pub fn run(start: &Start, user: &User, channels: Channels) -> Result<u8, Error> 
     ];
     let link = start
         .has_link
-        .then(|| LinkRelay::start(channels.link, user));
-    let link = link.transpose().context("make the link's socket")?;
+        .then(|| LinkRelay::start(channels.link, user))
+        .transpose()
+        .context("make the link's socket")?;
 
-    let streams = [stdin_reader, stdout_writer, stderr_writer];
-    let status = match spawn(start, user, streams).context("start the command")? {
+    let status = match spawn(start, user, [stdin_reader, stdout_writer, stderr_writer])
+        .context("start the command")?
+    {
         Ok(child) => {
             let control = channels.control.clone();
             thread::spawn(move || forward_interrupts(control, child));
@@ -82,16 +83,17 @@ fn pipe(user: &User) -> io::Result<(File, File)> {
 }
 
 /// If the program can't be run, writes the reason to `stderr` and returns a shell's status for it.
-fn spawn(start: &Start, user: &User, streams: [File; 3]) -> io::Result<Result<Pid, u8>> {
-    let [stdin, stdout, mut stderr] = streams;
-    let empty = OsString::new();
-    let program = start.command.first().unwrap_or(&empty);
-    let mut command = Command::new(program);
+fn spawn(
+    start: &Start,
+    user: &User,
+    [stdin, stdout, mut stderr]: [File; 3],
+) -> io::Result<Result<Pid, u8>> {
+    let program = start.command.first().cloned().unwrap_or_default();
+    let mut command = Command::new(&program);
     command
         .args(start.command.iter().skip(1))
         .env_clear()
-        .envs(start.env.iter().cloned());
-    command
+        .envs(start.env.iter().cloned())
         .stdin(stdin)
         .stdout(stdout)
         .stderr(stderr.try_clone()?);
@@ -100,11 +102,7 @@ fn spawn(start: &Start, user: &User, streams: [File; 3]) -> io::Result<Result<Pi
         Ok(child) => Ok(Ok(Pid::from_child(&child))),
         Err(error) => {
             stderr.write_all(format!("spacelet: cannot run {program:?}: {error}\n").as_bytes())?;
-            Ok(Err(if error.kind() == ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }))
+            Ok(Err(exec_error_status(&error)))
         }
     }
 }
@@ -122,8 +120,9 @@ fn wait_for(child: Pid) -> io::Result<u8> {
         match process::wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) if pid == child => {
                 let signaled = status.terminating_signal().map(|number| 128 + number);
-                let code = signaled.or(status.exit_status());
-                return Ok(code.map_or(u8::MAX, |code| code as u8));
+                return Ok(signaled
+                    .or(status.exit_status())
+                    .map_or(u8::MAX, |code| code as u8));
             }
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),

@@ -36,7 +36,7 @@ pub struct WritableFiles {
 pub fn enter(layout: &Layout, control: &mut BlockingChannel) -> Result<WritableFiles, Error> {
     mount_at(
         "/dev/vda",
-        DISK,
+        Path::new(DISK),
         "ext4",
         MountFlags::NOATIME,
         "noinit_itable,discard,no_prefetch_block_bitmaps",
@@ -47,7 +47,7 @@ pub fn enter(layout: &Layout, control: &mut BlockingChannel) -> Result<WritableF
     let mut shares = layout.shares.iter().enumerate().peekable();
     match shares.next_if(|(_, share)| share.path == "/") {
         Some((index, share)) => writable.mount_share(index, share)?,
-        None => bind_read_only(SKELETON, NEW_ROOT)?,
+        None => bind_read_only(SKELETON, Path::new(NEW_ROOT))?,
     }
     mount_kernel_folders(&layout.user)?;
     for (index, share) in shares {
@@ -59,13 +59,13 @@ pub fn enter(layout: &Layout, control: &mut BlockingChannel) -> Result<WritableF
         .enumerate()
         .filter(|(_, copy)| copy.writable)
     {
-        bind(under(SKELETON, &copy.path), under(NEW_ROOT, &copy.path))?;
+        bind(under(SKELETON, &copy.path), &in_root(&copy.path))?;
         writable
             .copies
             .push((index, copy.path.clone().into(), UNIX_EPOCH + copy.modified));
     }
     if let Some(binary) = &layout.binary {
-        bind_read_only(INIT, under(NEW_ROOT, binary))?;
+        bind_read_only(INIT, &in_root(binary))?;
     }
     switch_root().context("switch to the new root")?;
     Ok(writable)
@@ -92,7 +92,7 @@ impl WritableFiles {
     }
 
     fn mount_share(&mut self, index: usize, share: &Share) -> Result<(), Error> {
-        let target = under(NEW_ROOT, &share.path);
+        let target = in_root(&share.path);
         let flags = if share.writable {
             MountFlags::NOATIME
         } else {
@@ -138,7 +138,6 @@ fn receive_copy(copy: &CopiedFile, user: &User, control: &mut BlockingChannel) -
 }
 
 fn mount_kernel_folders(user: &User) -> Result<(), Error> {
-    let in_root = |path| under(NEW_ROOT, path);
     mount_virtual("proc", in_root("/proc"), "")?;
     mount_virtual("sysfs", in_root("/sys"), "")?;
     mount_virtual("cgroup2", in_root("/sys/fs/cgroup"), "")?;
@@ -148,14 +147,13 @@ fn mount_kernel_folders(user: &User) -> Result<(), Error> {
     for folder in [&scratch, &in_root(SCRATCH_FOLDER), &in_root("/dev/shm")] {
         fs::create_dir(folder).context(format_args!("make {folder:?}"))?;
     }
-    bind(scratch, in_root(SCRATCH_FOLDER))?;
-    bind(under(SKELETON, "/dev/shm"), in_root("/dev/shm"))?;
+    bind(scratch, &in_root(SCRATCH_FOLDER))?;
+    bind(under(SKELETON, "/dev/shm"), &in_root("/dev/shm"))?;
     grant_access(user).context("set up /dev and /sys")
 }
 
 /// Sets up the permissions and links in `/dev` and `/sys` that udev and systemd would.
 fn grant_access(user: &User) -> io::Result<()> {
-    let in_root = |path| under(NEW_ROOT, path);
     fs::set_permissions(in_root("/dev/kvm"), Permissions::from_mode(0o666))?;
     fs::set_permissions(in_root(SCRATCH_FOLDER), Permissions::from_mode(0o1777))?;
     fs::set_permissions(in_root("/sys/fs/cgroup"), Permissions::from_mode(0o755))?;
@@ -188,6 +186,10 @@ fn switch_root() -> io::Result<()> {
     chroot(".")
 }
 
+fn in_root(path: impl AsRef<OsStr>) -> PathBuf {
+    under(NEW_ROOT, path)
+}
+
 /// `path` is absolute, so `Path::join` would discard `root`.
 fn under(root: &str, path: impl AsRef<OsStr>) -> PathBuf {
     let mut joined = std::ffi::OsString::from(root);
@@ -197,17 +199,16 @@ fn under(root: &str, path: impl AsRef<OsStr>) -> PathBuf {
 
 /// Mounts a file system that has no device.
 pub fn mount_virtual(kind: &str, target: impl AsRef<Path>, options: &str) -> Result<(), Error> {
-    mount_at(kind, target, kind, MountFlags::empty(), options)
+    mount_at(kind, target.as_ref(), kind, MountFlags::empty(), options)
 }
 
 fn mount_at(
     source: &str,
-    target: impl AsRef<Path>,
+    target: &Path,
     kind: &str,
     flags: MountFlags,
     options: &str,
 ) -> Result<(), Error> {
-    let target = target.as_ref();
     let attempt = || -> io::Result<()> {
         fs::create_dir_all(target)?;
         Ok(mount::mount(
@@ -221,13 +222,11 @@ fn mount_at(
     attempt().context(format_args!("mount {kind} on {target:?}"))
 }
 
-fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<(), Error> {
-    let target = target.as_ref();
+fn bind(source: impl AsRef<Path>, target: &Path) -> Result<(), Error> {
     mount::mount_bind(source.as_ref(), target).context(format_args!("bind {target:?}"))
 }
 
-fn bind_read_only(source: &str, target: impl AsRef<Path>) -> Result<(), Error> {
-    let target = target.as_ref();
+fn bind_read_only(source: &str, target: &Path) -> Result<(), Error> {
     bind(source, target)?;
     mount::mount_remount(target, MountFlags::BIND | MountFlags::RDONLY, "")
         .context(format_args!("make {target:?} read-only"))

@@ -49,8 +49,9 @@ pub fn exec_jailed_qemu() -> Result<Infallible, Error> {
     match enter_landlock(&plan, &program_files) {
         Ok(()) => {}
         Err(RulesetError::HandleAccesses(_)) => {
-            let gap = "Landlock (it takes Linux 5.19, with landlock in its lsm= list)";
-            confinement.gaps.push(gap.into());
+            confinement
+                .gaps
+                .push("Landlock (it takes Linux 5.19, with landlock in its lsm= list)".into());
         }
         Err(error) => confinement.gaps.push(format!("Landlock ({error})")),
     }
@@ -59,8 +60,10 @@ pub fn exec_jailed_qemu() -> Result<Infallible, Error> {
         .map_err(io::Error::other)
         .context("install QEMU's seccomp filter")?;
     send(&JailReport::Entered(confinement))?;
-    let mut command = Command::new(&plan.program);
-    let error = command.args(&plan.arguments).env_clear().exec();
+    let error = Command::new(&plan.program)
+        .args(&plan.arguments)
+        .env_clear()
+        .exec();
     Err(error).context(format_args!("run {:?}", plan.program))
 }
 
@@ -102,12 +105,14 @@ fn drop_privileges() -> io::Result<()> {
         | CapabilitySet::FOWNER
         | CapabilitySet::FSETID;
     let kept = capabilities(None)?.permitted & for_files;
-    let sets = CapabilitySets {
-        effective: kept,
-        permitted: kept,
-        inheritable: CapabilitySet::empty(),
-    };
-    set_capabilities(None, sets)?;
+    set_capabilities(
+        None,
+        CapabilitySets {
+            effective: kept,
+            permitted: kept,
+            inheritable: CapabilitySet::empty(),
+        },
+    )?;
     // A core dump would put the machine's memory, with any secrets, on the disk.
     let none = Rlimit {
         current: Some(0),

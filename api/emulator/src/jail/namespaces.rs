@@ -39,8 +39,7 @@ pub fn enter(plan: &JailPlan, program_files: &[PathBuf]) -> Result<Option<u32>, 
     };
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     mount_change("/", private).context("make the mounts private")?;
-    let mounts = clone_mounts(plan, program_files)?;
-    build_root(plan, mounts).context("build the new root")?;
+    build_root(plan, clone_mounts(plan, program_files)?).context("build the new root")?;
     switch_root().context("switch to the new root")?;
     Ok(unmapped_group)
 }

@@ -79,11 +79,12 @@ fn match_argument(
     operator: SeccompCmpOp,
     values: &[u64],
 ) -> Result<Vec<SeccompRule>> {
-    let mut rules = Vec::new();
-    for &value in values {
-        let width = SeccompCmpArgLen::Dword;
-        let condition = SeccompCondition::new(argument, width, operator.clone(), value)?;
-        rules.push(SeccompRule::new(vec![condition])?);
-    }
-    Ok(rules)
+    values
+        .iter()
+        .map(|&value| {
+            let condition =
+                SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator.clone(), value)?;
+            Ok(SeccompRule::new(vec![condition])?)
+        })
+        .collect()
 }

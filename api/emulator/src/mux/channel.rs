@@ -76,8 +76,11 @@ impl Channel {
 
     fn poll_send(&self, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let count = ready!(self.state.poll_reserve(context, bytes.len()))?;
-        let data = Outgoing::Data(self.id, bytes[..count].to_vec(), self.state.clone());
-        self.connection.enqueue(data);
+        self.connection.enqueue(Outgoing::Data(
+            self.id,
+            bytes[..count].to_vec(),
+            self.state.clone(),
+        ));
         Poll::Ready(Ok(count))
     }
 }

@@ -76,13 +76,12 @@ struct Buffers {
 
 impl ChannelState {
     pub fn new(window: usize) -> Self {
-        let buffers = Buffers {
-            send_credit: window,
-            ..Buffers::default()
-        };
         Self {
             window,
-            buffers: Mutex::new(buffers),
+            buffers: Mutex::new(Buffers {
+                send_credit: window,
+                ..Buffers::default()
+            }),
             closed: SetOnce::new(),
         }
     }

@@ -104,15 +104,15 @@ fn measure(benchmark: &Benchmark, setup: &Setup) -> Result<Vec<Series>> {
             generations,
             other_memory,
             ..
-        } => {
-            let forks = Forks {
+        } => spacelet_benches::fork(
+            setup,
+            Forks {
                 runs,
                 change,
                 generations,
                 other_memory,
-            };
-            spacelet_benches::fork(setup, forks)
-        }
+            },
+        ),
         Benchmark::Io { runs, size, .. } => spacelet_benches::io(setup, runs, size),
         Benchmark::Soak { cycles, .. } => spacelet_benches::soak(setup, cycles),
         _ => match plan {

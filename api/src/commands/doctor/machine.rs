@@ -19,7 +19,6 @@ const SETTINGS: [&str; 5] = [
 /// What can't be read is null, or left out.
 pub fn describe() -> Value {
     let host = spacelet_vmm::host::describe();
-    let settings = SETTINGS.map(|path| (path, read_line(path)));
     json!({
         "linux": host.linux,
         "system": host.system,
@@ -29,7 +28,7 @@ pub fn describe() -> Value {
         "cores": host.cores,
         "memory": host.memory_kib.map(|kib| format!("{kib} kB")),
         "kvm_parameters": kvm_parameters(),
-        "settings": BTreeMap::from(settings),
+        "settings": BTreeMap::from(SETTINGS.map(|path| (path, read_line(path)))),
     })
 }
 

@@ -63,15 +63,16 @@ fn examine(home: &Home) -> Result<Report> {
     );
     for (name, recipe) in spacelet_vmm::BUILT_IN_TEMPLATES {
         let finding = checks::built(home, recipe);
-        if name == "base" {
-            report.add(name, finding);
-        } else {
-            report.add(name, checks::optional(finding));
+        match name {
+            "base" => report.add(name, finding),
+            _ => report.add(name, checks::optional(finding)),
         }
     }
     report.add("disks", checks::installed(&checks::DISK_TOOLS));
-    let image_tools = checks::installed(&checks::IMAGE_TOOLS);
-    report.add("own images", checks::optional(image_tools));
+    report.add(
+        "own images",
+        checks::optional(checks::installed(&checks::IMAGE_TOOLS)),
+    );
     if can_start_vms {
         let (trial, findings) = trial::run();
         report.findings.extend(findings);
@@ -121,8 +122,9 @@ impl Report {
     }
 
     fn has_failure(&self) -> bool {
-        let mut findings = self.findings.iter();
-        findings.any(|(_, (verdict, _))| *verdict == Fail)
+        self.findings
+            .iter()
+            .any(|(_, (verdict, _))| *verdict == Fail)
     }
 
     fn to_json(&self) -> serde_json::Value {

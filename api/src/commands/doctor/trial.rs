@@ -62,19 +62,24 @@ struct VmTimes {
 /// Has a child process run the trial.
 pub fn run() -> (Option<Trial>, Vec<(&'static str, Finding)>) {
     let spawn = || {
-        let mut command = Command::new(env::current_exe()?);
-        command.args(["doctor", "--trial"]).stdin(Stdio::null());
-        command.output()
+        Command::new(env::current_exe()?)
+            .args(["doctor", "--trial"])
+            .stdin(Stdio::null())
+            .output()
     };
     let output = match spawn() {
         Ok(output) => output,
         Err(error) => {
-            let finding = failed(format_args!("cannot start it: {error}"));
-            return (None, vec![("trial", finding)]);
+            return (
+                None,
+                vec![("trial", failed(format_args!("cannot start it: {error}")))],
+            );
         }
     };
-    let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Trial>();
-    let trial = lines.map_while(std::result::Result::ok).last();
+    let trial = serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<Trial>()
+        .map_while(std::result::Result::ok)
+        .last();
     let stderr = String::from_utf8_lossy(&output.stderr);
     let mut findings = Vec::new();
     let mut last_message = None;
@@ -141,12 +146,14 @@ pub fn main() -> Result<u8> {
 
 fn try_base(home: &Home, trial: &mut Trial) -> Result<()> {
     trial.begin("open");
-    let builder = Template::builder("base").on_progress(|progress| {
-        if let Progress::Warning { message } = progress {
-            say(format_args!("{SNAPSHOT_PREFIX}{message}"));
-        }
-    });
-    let template = builder.huge_pages(false).open()?;
+    let template = Template::builder("base")
+        .on_progress(|progress| {
+            if let Progress::Warning { message } = progress {
+                say(format_args!("{SNAPSHOT_PREFIX}{message}"));
+            }
+        })
+        .huge_pages(false)
+        .open()?;
     trial.begin("restore");
     let sandbox = template.start()?;
     sandbox.timings()?;
@@ -250,8 +257,10 @@ impl Trial {
         if *waiting_ms <= MAX_VM_WAIT_MS {
             return Some((Pass, text));
         }
-        let text = format!("{text}, and waits for {waiting_ms:.1} of them; {VM_WAIT_ADVICE}");
-        Some((Note, text))
+        Some((
+            Note,
+            format!("{text}, and waits for {waiting_ms:.1} of them; {VM_WAIT_ADVICE}"),
+        ))
     }
 }
 

@@ -124,31 +124,25 @@ impl Arguments {
     }
 
     pub fn language(&self) -> Result<Language> {
-        let lang = match (self.lang, self.script()) {
-            (Some(lang), _) => lang,
-            (None, None) if self.exec => Lang::Bash,
-            (None, None) => Lang::Python,
+        match (self.lang, self.script()) {
+            (Some(Lang::Python), _) => Ok(Language::Python),
+            (Some(Lang::Javascript), _) => Ok(Language::JavaScript),
+            (Some(Lang::Bash), _) => Ok(Language::Bash),
+            (None, None) if self.exec => Ok(Language::Bash),
+            (None, None) => Ok(Language::Python),
             (None, Some(script)) => match script
                 .extension()
                 .unwrap_or_default()
                 .to_ascii_lowercase()
                 .as_bytes()
             {
-                b"py" => Lang::Python,
-                b"js" | b"mjs" | b"cjs" => Lang::Javascript,
-                b"sh" | b"bash" => Lang::Bash,
-                _ => {
-                    let advice = "add --lang python, javascript or bash before it";
-                    return Err(Failure::usage(format!(
-                        "cannot tell the language of {script:?}; {advice}"
-                    )));
-                }
+                b"py" => Ok(Language::Python),
+                b"js" | b"mjs" | b"cjs" => Ok(Language::JavaScript),
+                b"sh" | b"bash" => Ok(Language::Bash),
+                _ => Err(Failure::usage(format!(
+                    "cannot tell the language of {script:?}; add --lang python, javascript or bash before it"
+                ))),
             },
-        };
-        Ok(match lang {
-            Lang::Python => Language::Python,
-            Lang::Javascript => Language::JavaScript,
-            Lang::Bash => Language::Bash,
-        })
+        }
     }
 }

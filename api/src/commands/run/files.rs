@@ -34,9 +34,10 @@ impl Files {
         if let Some(script) = script {
             let script = Upload::new(script, Path::new(""))?;
             if script.canonical.is_dir() {
-                let problem =
-                    "is a folder; name the program's file, and bring the folder with --file";
-                return Err(Failure::usage(format!("{:?} {problem}", script.host)));
+                return Err(Failure::usage(format!(
+                    "{:?} is a folder; name the program's file, and bring the folder with --file",
+                    script.host
+                )));
             }
             // If `--file` uploads the script anyway, it runs there, beside its siblings.
             files.script = files
@@ -145,11 +146,11 @@ fn conflict(one: &Path, other: &Path, guest: &Path) -> Option<[PathBuf; 3]> {
     if !is_folder(one) || !is_folder(other) {
         return Some([one, other, guest].map(PathBuf::from));
     }
-    let mut names = fs::read_dir(other)
+    fs::read_dir(other)
         .ok()?
         .flatten()
-        .map(|entry| entry.file_name());
-    names.find_map(|name| conflict(&one.join(&name), &other.join(&name), &guest.join(&name)))
+        .map(|entry| entry.file_name())
+        .find_map(|name| conflict(&one.join(&name), &other.join(&name), &guest.join(&name)))
 }
 
 /// Splits `HOST[:GUEST]`. A file that has a colon in its name is taken whole.

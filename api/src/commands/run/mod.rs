@@ -75,10 +75,11 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
 
 /// Before the run, so that no result is computed only to be lost.
 fn create_output_folder(folder: &Path) -> Result<()> {
-    let writable = fs::create_dir_all(folder).and_then(|()| Ok(access(folder, Access::WRITE_OK)?));
-    writable.map_err(|error| {
-        Failure::usage(format!(
-            "cannot write to the folder {folder:?}: {error}; give --output another"
-        ))
-    })
+    fs::create_dir_all(folder)
+        .and_then(|()| Ok(access(folder, Access::WRITE_OK)?))
+        .map_err(|error| {
+            Failure::usage(format!(
+                "cannot write to the folder {folder:?}: {error}; give --output another"
+            ))
+        })
 }

@@ -48,16 +48,16 @@ impl Client {
         let url = text
             .parse()
             .ok()
-            .filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
-        let url = url.ok_or_else(|| {
-            Failure::usage(format!(
-                "{text:?} is no URL; give one like http://127.0.0.1:7820"
-            ))
-        })?;
+            .filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")))
+            .ok_or_else(|| {
+                Failure::usage(format!(
+                    "{text:?} is no URL; give one like http://127.0.0.1:7820"
+                ))
+            })?;
         let key = env::var("SPACELET_API_KEY")
             .ok()
-            .filter(|key| !key.is_empty());
-        let key = key.ok_or_else(|| Failure::usage("there is no key; set SPACELET_API_KEY"))?;
+            .filter(|key| !key.is_empty())
+            .ok_or_else(|| Failure::usage("there is no key; set SPACELET_API_KEY"))?;
         let tls = (url.scheme_str() == Some("https"))
             .then(tls_connector)
             .transpose()?;
@@ -104,9 +104,11 @@ impl Client {
                 self.url
             ))
         };
-        let stream = async { timeout(CONNECT_TIMEOUT, self.connect()).await? };
-        let stream = TokioIo::new(stream.await.map_err(|error| unreachable(&error))?);
-        let (mut sender, connection) = http1::handshake(stream)
+        let stream = timeout(CONNECT_TIMEOUT, self.connect())
+            .await
+            .unwrap_or_else(|elapsed| Err(elapsed.into()))
+            .map_err(|error| unreachable(&error))?;
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
             .await
             .map_err(|error| unreachable(&error))?;
         tokio::spawn(connection);
@@ -154,9 +156,8 @@ impl Client {
 fn tls_connector() -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let builder = ClientConfig::builder_with_provider(spacelet_server::crypto_provider())
-        .with_safe_default_protocol_versions();
-    let config = builder
+    let config = ClientConfig::builder_with_provider(spacelet_server::crypto_provider())
+        .with_safe_default_protocol_versions()
         .map_err(Failure::internal)?
         .with_root_certificates(roots);
     Ok(Arc::new(config.with_no_client_auth()).into())

@@ -42,10 +42,9 @@ pub struct ProcessOptions {
 }
 
 fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text
-        .split_once('=')
-        .ok_or("give a name and a value, such as A=1")?;
-    Ok((name.into(), value.into()))
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("give a name and a value, such as A=1")
 }
 
 /// The server kills the process when the connection closes, so Ctrl-C needs no handling.
@@ -80,8 +79,11 @@ pub async fn shell(client: &Client, id: &str, options: ProcessOptions) -> Result
     let (process, events) = start(client, id, request).await?;
     let _raw = RawModeGuard::enter().context("use the terminal")?;
     let handle_signals = async {
-        let mut signal = received_signals.recv().await;
-        while signal == Some(SIGWINCH) {
+        loop {
+            let signal = received_signals.recv().await.unwrap_or(SIGTERM);
+            if signal != SIGWINCH {
+                return signal_exit_code(signal);
+            }
             _ = client
                 .send(
                     Method::POST,
@@ -89,9 +91,7 @@ pub async fn shell(client: &Client, id: &str, options: ProcessOptions) -> Result
                     terminal_size().to_string(),
                 )
                 .await;
-            signal = received_signals.recv().await;
         }
-        signal_exit_code(signal.unwrap_or(SIGTERM))
     };
     select! {
         status = events.relay() => status,
@@ -103,15 +103,14 @@ pub async fn shell(client: &Client, id: &str, options: ProcessOptions) -> Result
 /// Starts a process. Returns its path in the API, and the rest of its events.
 async fn start(client: &Client, id: &str, request: Value) -> Result<(String, EventStream)> {
     let sandbox = sandbox_path(id);
-    let body = client
-        .send(
-            Method::POST,
-            &format!("{sandbox}/exec"),
-            request.to_string(),
-        )
-        .await?;
     let mut events = EventStream {
-        body,
+        body: client
+            .send(
+                Method::POST,
+                &format!("{sandbox}/exec"),
+                request.to_string(),
+            )
+            .await?,
         unread: Vec::new(),
     };
     match events.next().await? {
@@ -167,9 +166,12 @@ impl EventStream {
                     Err(_) => continue,
                 }
             }
-            let frame = self.body.frame().await.and_then(Result::ok);
-            let frame =
-                frame.ok_or_else(|| Failure::internal("the connection to the server broke"))?;
+            let frame = self
+                .body
+                .frame()
+                .await
+                .and_then(Result::ok)
+                .ok_or_else(|| Failure::internal("the connection to the server broke"))?;
             self.unread
                 .extend_from_slice(&frame.into_data().unwrap_or_default());
         }

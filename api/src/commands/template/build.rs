@@ -40,8 +40,9 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
 }
 
 fn run_job_here(builder: &TemplateBuilder, job: &BuildJob, networking: &Networking) -> Result<()> {
-    let configure = |sandbox| networking.configure(sandbox);
-    Ok(builder.run_job(job, &networking.policy, &configure)?)
+    Ok(builder.run_job(job, &networking.policy, &|sandbox| {
+        networking.configure(sandbox)
+    })?)
 }
 
 /// The job goes through a pipe, since it may hold passwords.

@@ -104,11 +104,10 @@ fn table(templates: &[TemplateInfo]) -> String {
             (Some(problem), _) => format!("(it {problem})"),
             (_, source) => source.clone().unwrap_or("(built in)".into()),
         };
-        let time = built_at(template).map_or("-".into(), |time| time.to_string());
         row(
             &template.name,
             &template.bytes.map_or("-".into(), format_size),
-            &time,
+            &built_at(template).map_or("-".into(), |time| time.to_string()),
             &source,
         )
     });

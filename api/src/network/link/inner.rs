@@ -26,9 +26,8 @@ impl InnerLink {
         socket: UnixStream,
         on_client: impl Fn(Target, Channel) + Send + 'static,
     ) -> io::Result<Self> {
-        let source = socket.try_clone()?;
         Ok(Self(Multiplexer::start(
-            source,
+            socket.try_clone()?,
             socket,
             Side::Inner,
             WINDOW_BYTES,

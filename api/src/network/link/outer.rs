@@ -122,11 +122,10 @@ impl Services {
 
     /// Returns the encoded response, and the connection if one was asked for.
     async fn carry_out(&self, request: Request) -> io::Result<(Vec<u8>, Option<Box<dyn Stream>>)> {
-        let network = &self.network;
         Ok(match request {
-            Request::Resolve(name) => (encode_frame(&network.resolve(&name).await?)?, None),
-            Request::OwnAddresses => (encode_frame(&network.own_addresses().await?)?, None),
-            Request::Dial(address) => (encode_frame(&())?, Some(network.dial(address).await?)),
+            Request::Resolve(name) => (encode_frame(&self.network.resolve(&name).await?)?, None),
+            Request::OwnAddresses => (encode_frame(&self.network.own_addresses().await?)?, None),
+            Request::Dial(address) => (encode_frame(&())?, Some(self.network.dial(address).await?)),
             Request::Settings => (self.take_settings()?, None),
             Request::Audit => return Err(io::ErrorKind::Unsupported.into()),
         })
