@@ -13,7 +13,7 @@ use crate::{jail, progress};
 
 const EMULATE_VARIABLE: &str = "SPACELET_EMULATE";
 /// For the emulated host's own kernel and page cache, on top of what its guests may use.
-const HOST_MEMORY_MIB: u64 = 1024;
+const EMULATED_HOST_OVERHEAD_MIB: u64 = 1024;
 /// A program's default timeout on the emulated host, where code runs some twenty times slower.
 const EMULATED_TIMEOUT: Duration = Duration::from_secs(600);
 /// Where in the state folder servers keep their keys and sandboxes.
@@ -106,7 +106,7 @@ pub fn relaunch(guest_memory: u64) -> Result<Launch> {
         writable: vec![home.templates().into()],
         state_folder: home.folder().into(),
         private_folders: SERVER_FOLDERS.map(|name| home.folder().join(name)).into(),
-        memory_mib: (guest_memory >> 20) + HOST_MEMORY_MIB,
+        memory_mib: (guest_memory >> 20) + EMULATED_HOST_OVERHEAD_MIB,
         strict_jail: jail::from_env()?.strict,
         ..Launch::default()
     })

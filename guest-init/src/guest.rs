@@ -63,7 +63,7 @@ impl Guest {
         sys::reseed_kernel(&self.urandom, entropy).context("reseed the kernel")?;
         caches.refill(&self.urandom)?;
         set_wall_clock(now)?;
-        self.runners().on_resume(&self.cgroups, now);
+        self.runners().after_reseed(&self.cgroups, now);
         Ok(())
     }
 

@@ -68,7 +68,7 @@ pub fn layout(launch: &Launch, current_folder: &Path, binary: &Path) -> Result<L
 pub fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
     let mut variables: Vec<_> = env::vars_os().collect();
     if launch.view == View::Minimal {
-        variables.retain(|(name, _)| is_harmless(name));
+        variables.retain(|(name, _)| is_harmless_variable(name));
         variables.push((
             "PATH".into(),
             "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin".into(),
@@ -89,7 +89,7 @@ pub fn environment(launch: &Launch) -> Vec<(OsString, OsString)> {
     variables
 }
 
-fn is_harmless(name: &OsStr) -> bool {
+fn is_harmless_variable(name: &OsStr) -> bool {
     HARMLESS_VARIABLES.iter().any(|harmless| name == *harmless)
 }
 
@@ -340,7 +340,13 @@ mod tests {
 
     #[test]
     fn only_harmless_variables_pass() {
-        assert!(!is_harmless("SPACELET_TOKEN".as_ref()) && is_harmless("TERM".as_ref()));
-        assert!(!is_harmless("API_TOKEN".as_ref()) && !is_harmless("TERM_SESSION".as_ref()));
+        assert!(
+            !is_harmless_variable("SPACELET_TOKEN".as_ref())
+                && is_harmless_variable("TERM".as_ref())
+        );
+        assert!(
+            !is_harmless_variable("API_TOKEN".as_ref())
+                && !is_harmless_variable("TERM_SESSION".as_ref())
+        );
     }
 }

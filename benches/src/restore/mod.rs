@@ -199,12 +199,9 @@ impl Run<'_> {
             self.bench.builder().open_cold()?,
             &PYTHON,
         )];
-        contenders.extend(
-            self.bench
-                .firecracker
-                .as_ref()
-                .map(|firecracker| firecracker.booting(&PYTHON)),
-        );
+        if let Some(firecracker) = &self.bench.firecracker {
+            contenders.push(firecracker.booting(&PYTHON));
+        }
         let case = Case {
             clocks: Some(&[COLD_BOOT]),
             ..Case::detailed(Some(&PYTHON))

@@ -116,7 +116,7 @@ impl Runners {
     }
 
     /// Call this once the kernel is reseeded and the clock is set to `now`.
-    pub fn on_resume(&mut self, cgroups: &Cgroups, now: Duration) {
+    pub fn after_reseed(&mut self, cgroups: &Cgroups, now: Duration) {
         // After a boot with no snapshot the service has yet to start. A failure is only logged,
         // since a recovered sandbox is useful without the service.
         self.start_daemon(cgroups, false).unwrap_or_else(log);

@@ -11,7 +11,7 @@ use tar::EntryType;
 use super::Tree;
 use super::extent::Extent;
 use super::index::{Child, Content, Folder, Leaf, Metadata, Name, Node};
-use super::reader::{Member, Reader};
+use super::reader::{Member, TarHeaderReader};
 use crate::error::Error;
 use crate::paths::normalize;
 use crate::problem::{Problem, image_error, quoted};
@@ -83,7 +83,7 @@ impl Tree {
             offset: 0,
             size,
         };
-        let mut reader = Reader::new(&mut input);
+        let mut reader = TarHeaderReader::new(&mut input);
         while let Some(mut member) = reader.next_member()? {
             self.budget.charge(1, member.size)?;
             let path = std::mem::take(&mut member.path);

@@ -47,7 +47,7 @@ pub(crate) struct Member {
     pub(crate) size: u64,
 }
 
-pub(crate) struct Reader<'a> {
+pub(crate) struct TarHeaderReader<'a> {
     input: &'a mut dyn Input,
     position: u64,
     /// The size of the last member, which is skipped only once the caller has accepted its header.
@@ -55,7 +55,7 @@ pub(crate) struct Reader<'a> {
     has_end_marker: bool,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> TarHeaderReader<'a> {
     pub(crate) fn new(input: &'a mut dyn Input) -> Self {
         Self {
             input,

@@ -149,11 +149,11 @@ fn mount_kernel_folders(user: &User) -> Result<(), Error> {
     }
     bind(scratch, &in_root(SCRATCH_FOLDER))?;
     bind(under(SKELETON, "/dev/shm"), &in_root("/dev/shm"))?;
-    grant_access(user).context("set up /dev and /sys")
+    set_up_dev_and_sys(user).context("set up /dev and /sys")
 }
 
 /// Sets up the permissions and links in `/dev` and `/sys` that udev and systemd would.
-fn grant_access(user: &User) -> io::Result<()> {
+fn set_up_dev_and_sys(user: &User) -> io::Result<()> {
     fs::set_permissions(in_root("/dev/kvm"), Permissions::from_mode(0o666))?;
     fs::set_permissions(in_root(SCRATCH_FOLDER), Permissions::from_mode(0o1777))?;
     fs::set_permissions(in_root("/sys/fs/cgroup"), Permissions::from_mode(0o755))?;

@@ -42,7 +42,7 @@ impl Channel {
 
     /// Closes the channel. The peer gets `cause` once it has read all earlier bytes.
     pub fn reset(self, cause: &io::Error) {
-        self.connection.close(self.id, Some(cause.into()));
+        self.connection.close_channel(self.id, Some(cause.into()));
     }
 
     /// Completes when the peer has closed or reset the channel. A half-close doesn't count.
@@ -89,7 +89,7 @@ impl Drop for Channel {
     fn drop(&mut self) {
         let reset = WireError::Errno(libc::ECONNRESET);
         self.connection
-            .close(self.id, self.resets_on_drop.then_some(reset));
+            .close_channel(self.id, self.resets_on_drop.then_some(reset));
     }
 }
 
@@ -135,7 +135,7 @@ impl BlockingChannel {
 
     /// Closes the channel without waiting for the other clones to be dropped.
     pub(crate) fn close(&self) {
-        self.0.connection.close(self.0.id, None);
+        self.0.connection.close_channel(self.0.id, None);
     }
 
     /// Lets the peer send `bytes` more, even if nothing is read here.

@@ -68,7 +68,7 @@ impl Connection {
     }
 
     /// Does nothing if either end has closed the channel already.
-    pub fn close(&self, id: u64, error: Option<WireError>) {
+    pub fn close_channel(&self, id: u64, error: Option<WireError>) {
         if self.channels().remove(&id).is_some() {
             self.send(id, Frame::Close(error));
         }

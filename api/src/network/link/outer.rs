@@ -15,7 +15,7 @@ use crate::network::audit::AuditQueue;
 use crate::network::relay::{DeliveryGuard, Endpoint, Relays, splice};
 
 /// With its line break. It has room for a 64 KiB request path that is all percent-encoded.
-const MAX_AUDIT_LINE_BYTES: u64 = 256 << 10;
+const MAX_AUDIT_LINE_BYTES: u64 = 1 << 20;
 
 /// What the outer process offers to the inner one.
 pub struct Services {
