@@ -243,13 +243,15 @@ impl Config {
 
     /// Adds the limits for each sandbox to `jail`.
     pub(crate) fn limit_jail(&self, mut jail: Jail) -> Result<Jail> {
-        let limits = &self.limits;
-        if let Some(Size(0)) = limits.disk_rate {
+        if let Some(Size(0)) = self.limits.disk_rate {
             return Err(Code::Invalid.because("limits.disk_rate is 0; leave it out for no limit"));
         }
-        jail.disk_bytes_per_second = limits.disk_rate.and_then(|rate| NonZeroU64::new(rate.0));
-        jail.disk_requests_per_second = limits.disk_requests;
-        jail.cpu_percent = limits.cpu_percent;
+        jail.disk_bytes_per_second = self
+            .limits
+            .disk_rate
+            .and_then(|rate| NonZeroU64::new(rate.0));
+        jail.disk_requests_per_second = self.limits.disk_requests;
+        jail.cpu_percent = self.limits.cpu_percent;
         Ok(jail)
     }
 

@@ -49,9 +49,9 @@ impl Listener {
             Ok((socket.local_addr()?, socket))
         };
         let (address, socket) = bind().map_err(|error| {
-            let address = config.listen;
             Code::Invalid.because(format!(
-                "cannot listen on {address}: {error}; give --listen another"
+                "cannot listen on {}: {error}; give --listen another",
+                config.listen
             ))
         })?;
         Ok(Self {
@@ -90,7 +90,10 @@ impl Listener {
 
 impl fmt::Display for Listener {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let scheme = match self.tls {
+            Some(_) => "https",
+            None => "http",
+        };
         write!(formatter, "{scheme}://{}", self.address)
     }
 }
@@ -122,8 +125,9 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
 fn acceptor(tls: &Tls) -> Result<TlsAcceptor> {
     let invalid =
         |path: &Path, error| Code::Invalid.because(format!("cannot read {path:?} as PEM: {error}"));
-    let chain = CertificateDer::pem_file_iter(&tls.certificate).and_then(Iterator::collect);
-    let chain = chain.map_err(|error| invalid(&tls.certificate, error))?;
+    let chain = CertificateDer::pem_file_iter(&tls.certificate)
+        .and_then(Iterator::collect)
+        .map_err(|error| invalid(&tls.certificate, error))?;
     let key = PrivateKeyDer::from_pem_file(&tls.key).map_err(|error| invalid(&tls.key, error))?;
     let mut config = ServerConfig::builder_with_provider(crypto_provider())
         .with_safe_default_protocol_versions()

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::ErrorKind;
+use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -65,6 +66,10 @@ impl Code {
 impl Problem {
     pub(crate) fn server_stopping() -> Self {
         Code::Unavailable.because("the server is stopping")
+    }
+
+    pub(crate) fn cannot_store_build(error: std::io::Error) -> Self {
+        Code::Internal.because(format!("cannot store the build's files: {error}"))
     }
 
     /// Says why a sandbox is lost, and tells the client how to get it back.
@@ -141,6 +146,22 @@ impl From<tokio::task::JoinError> for Problem {
     fn from(error: tokio::task::JoinError) -> Self {
         Code::Internal.because(error)
     }
+}
+
+/// Returns a request's number if it is in `range`. `what` names the number in the error.
+pub fn check_range<T: PartialOrd + Display>(
+    what: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<T> {
+    if !range.contains(&value) {
+        return Err(Code::Invalid.because(format!(
+            "{what} must be from {} to {}",
+            range.start(),
+            range.end()
+        )));
+    }
+    Ok(value)
 }
 
 /// Leaves out the middle of a long text. An error names its cause at one end or the other.

@@ -149,14 +149,16 @@ impl From<Status> for Ending {
 
 impl Denial {
     pub(crate) fn list(denials: Vec<proxy::Denial>) -> Vec<Self> {
-        let convert = |denial: proxy::Denial| Self {
-            destination: denial.destination,
-            unreachable: denial.unreachable,
-            reason: denial.reason,
-            flag: denial.flag,
-            count: denial.count,
-        };
-        denials.into_iter().map(convert).collect()
+        denials
+            .into_iter()
+            .map(|denial| Self {
+                destination: denial.destination,
+                unreachable: denial.unreachable,
+                reason: denial.reason,
+                flag: denial.flag,
+                count: denial.count,
+            })
+            .collect()
     }
 }
 

@@ -7,8 +7,8 @@ use super::{Code, Result};
 
 /// `N` random bytes, in hexadecimal.
 pub fn random<const N: usize>() -> Result<String> {
-    let bytes = generate::<[u8; 32]>(&SystemRandom::new());
-    let bytes = bytes.map_err(|_| Code::Internal.because("cannot get random bytes"))?;
+    let bytes = generate::<[u8; 32]>(&SystemRandom::new())
+        .map_err(|_| Code::Internal.because("cannot get random bytes"))?;
     Ok(hex(&bytes.expose()[..N]))
 }
 
@@ -23,8 +23,9 @@ pub fn equal(one: &str, other: &str) -> bool {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
         .filter_map(|digit| char::from_digit(digit.into(), 16))
         .collect()
 }

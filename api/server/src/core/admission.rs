@@ -87,10 +87,11 @@ impl Admission {
             .map_err(|_| {
                 Code::Busy.because(format!("this key may run {allowed} sandboxes at once"))
             })?;
-        let mut request = disk_request(key, count, size);
-        if let StartKind::Resume { saved_bytes } = kind {
-            request.credit.stored = saved_bytes;
-        }
+        let saved_bytes = match kind {
+            StartKind::Resume { saved_bytes } => saved_bytes,
+            StartKind::New | StartKind::AfterRestart => 0,
+        };
+        let request = disk_request(key, count, size, saved_bytes);
         let acquire = async {
             let disk = match kind {
                 StartKind::AfterRestart => self.disk.reserve_unchecked(request.clone()),
@@ -114,20 +115,21 @@ impl Admission {
             Ok((disk, running, memory))
         };
         let (mut disk, mut running, mut memory) = self.queue_for(acquire, &request).await?;
-        let permit = |_| VmPermit {
-            _permits: [
-                quota.split(1),
-                running.split(1),
-                memory.split(mib_each as usize),
-            ],
-            disk: disk.split(request.bytes_each),
-        };
-        Ok((0..count).map(permit).collect())
+        Ok((0..count)
+            .map(|_| VmPermit {
+                _permits: [
+                    quota.split(1),
+                    running.split(1),
+                    memory.split(mib_each as usize),
+                ],
+                disk: disk.split(request.bytes_each),
+            })
+            .collect())
     }
 
     /// Reserves disk space while a snapshot of one of the key's running sandboxes is taken.
     pub async fn admit_snapshot(&self, key: &Key, size: VmSize) -> Result<Reservation> {
-        let mut request = disk_request(key, 1, size);
+        let mut request = disk_request(key, 1, size, 0);
         request.credit.reserved = request.bytes_each;
         self.queue_for(self.disk.reserve(request.clone()), &request)
             .await
@@ -136,9 +138,8 @@ impl Admission {
     /// Whether `count` VMs would fit on the disk once all others have ended, if the key's saves took
     /// `freed_bytes` less.
     pub fn could_have_disk(&self, key: &Key, count: u32, size: VmSize, freed_bytes: u64) -> bool {
-        let mut request = disk_request(key, count, size);
-        request.credit.stored = freed_bytes;
-        self.disk.could_admit(&request)
+        self.disk
+            .could_admit(&disk_request(key, count, size, freed_bytes))
     }
 
     /// Counts `bytes` against the key's later requests, whether or not they fit.
@@ -198,13 +199,17 @@ impl Admission {
 }
 
 /// A sandbox can fill its disk, and a pause then adds its memory.
-fn disk_request(key: &Key, count: u32, size: VmSize) -> DiskRequest {
+/// `stored_credit` bytes of the key's saves don't count against the request.
+fn disk_request(key: &Key, count: u32, size: VmSize, stored_credit: u64) -> DiskRequest {
     DiskRequest {
         key: key.id().into(),
         quota: key.profile.settings.disk.map(|size| size.0),
         count,
         bytes_each: size.disk + size.memory,
-        credit: DiskUse::default(),
+        credit: DiskUse {
+            stored: stored_credit,
+            reserved: 0,
+        },
     }
 }
 

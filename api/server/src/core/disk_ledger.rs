@@ -189,8 +189,10 @@ impl Ledger {
     }
 
     fn used_by(&self, key: &str) -> DiskUse {
-        let account = self.accounts.get(key);
-        account.map(|account| account.used).unwrap_or_default()
+        self.accounts
+            .get(key)
+            .map(|account| account.used)
+            .unwrap_or_default()
     }
 
     /// The key's quota, and the server's limit.
@@ -207,10 +209,9 @@ impl Ledger {
             DiskLimit {
                 bytes: self.limit(),
                 is_default: self.limit.is_none(),
-                headroom: if self.limit.is_some() {
-                    0
-                } else {
-                    self.largest_vm.max(request.bytes_each)
+                headroom: match self.limit {
+                    Some(_) => 0,
+                    None => self.largest_vm.max(request.bytes_each),
                 },
                 used: self.total,
                 owner: "the server",

@@ -20,8 +20,10 @@ impl Server {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
             let stored = server.keys.revoke(&key).await;
             let pause = async |sandboxes: Arc<Sandboxes>, entry| {
-                let scope = RestoreScope::Everything;
-                sandboxes.pause(&entry, scope).await.map(drop)
+                sandboxes
+                    .pause(&entry, RestoreScope::Everything)
+                    .await
+                    .map(drop)
             };
             let paused = server.for_each_sandbox(&key, pause).await;
             stored?;
@@ -99,8 +101,10 @@ impl Server {
         key: &Key,
         change: impl Fn(Arc<Sandboxes>, Arc<SandboxEntry>) -> F,
     ) -> Result<()> {
-        let entries = self.sandboxes.list(key).into_iter();
-        let changes: Vec<F> = entries
+        let changes: Vec<F> = self
+            .sandboxes
+            .list(key)
+            .into_iter()
             .map(|entry| change(self.sandboxes.clone(), entry))
             .collect();
         let outcomes = stream::iter(changes).buffer_unordered(MAX_CONCURRENT_CHANGES);

@@ -197,9 +197,9 @@ impl Keys {
 
     /// Finds the key of a request, and counts the request against that key's rate limit.
     pub fn authenticate(&self, secret: &str) -> Result<Arc<Key>> {
-        let Some(key) = self.find_by_secret(secret) else {
-            return Err(Code::Unauthorized.because("the key is unknown or revoked"));
-        };
+        let key = self
+            .find_by_secret(secret)
+            .ok_or_else(|| Code::Unauthorized.because("the key is unknown or revoked"))?;
         key.admit_request().map(|()| key)
     }
 

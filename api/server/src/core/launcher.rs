@@ -74,8 +74,8 @@ impl Launcher {
             }
             Ok(sandbox)
         };
-        let started = spawn_blocking(start).await?;
-        Ok(started
+        Ok(spawn_blocking(start)
+            .await?
             .map_err(|error| Code::Internal.because(error))?
             .into_async())
     }

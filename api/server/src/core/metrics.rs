@@ -56,8 +56,11 @@ impl Metrics {
     /// `states` has the state of each sandbox.
     pub(super) fn encode(&self, admission: &Admission, states: &[SandboxState]) -> String {
         let mut root = Registry::default();
-        let descriptors = ConstGauge::new(process_stats::open_descriptors() as i64);
-        root.register("process_open_fds", "Open descriptors", descriptors);
+        root.register(
+            "process_open_fds",
+            "Open descriptors",
+            ConstGauge::new(process_stats::open_descriptors() as i64),
+        );
         let registry = root.sub_registry_with_prefix("spacelet");
         for (name, help, histogram) in [
             (

@@ -30,19 +30,14 @@ pub struct Egress {
 }
 
 /// A header for HTTPS requests to one host, which still needs a rule that allows it.
-#[derive(Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, derive_more::Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[debug("a secret in {header} for {host}")]
 #[serde(deny_unknown_fields)]
 #[schema(as = Secret)]
 pub struct HeaderSecret {
     pub host: String,
     pub header: String,
     pub value: String,
-}
-
-impl fmt::Debug for HeaderSecret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "a secret in {} for {}", self.header, self.host)
-    }
 }
 
 pub struct Profile {

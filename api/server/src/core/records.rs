@@ -185,10 +185,9 @@ impl SandboxRecord {
 
     /// Says why the sandbox is lost, and how to get it back.
     pub fn lost_error(&self) -> Problem {
-        let reason = self.reason.as_deref().unwrap_or_default();
         Problem::sandbox_lost(
             &self.id,
-            reason,
+            self.reason.as_deref().unwrap_or_default(),
             self.saves.has_final_disk,
             self.saves.saved_at,
         )

@@ -87,8 +87,12 @@ impl Server {
 
     /// The metrics in OpenMetrics' text format. Reads all of `/proc`, and so blocks.
     pub(crate) fn encode_metrics(&self) -> String {
-        let entries = self.sandboxes.all();
-        let states: Vec<SandboxState> = entries.iter().map(|entry| entry.state()).collect();
+        let states: Vec<SandboxState> = self
+            .sandboxes
+            .all()
+            .iter()
+            .map(|entry| entry.state())
+            .collect();
         self.metrics.encode(&self.admission, &states)
     }
 }

@@ -110,13 +110,16 @@ impl Settings {
 
     /// The templates that the config names.
     pub fn templates(&self) -> Result<Vec<ConfiguredTemplate>> {
-        let offered_templates = Catalog::new(&self.config, &self.options.jail)?.configured();
-        let templates = offered_templates.iter().map(|offered| ConfiguredTemplate {
-            name: offered.name.clone(),
-            builder: offered.builder(),
-            opens_at_start: offered.opens_at_start(),
-        });
-        Ok(templates.collect())
+        let catalog = Catalog::new(&self.config, &self.options.jail)?;
+        Ok(catalog
+            .configured()
+            .iter()
+            .map(|offered| ConfiguredTemplate {
+                name: offered.name.clone(),
+                builder: offered.builder(),
+                opens_at_start: offered.opens_at_start(),
+            })
+            .collect())
     }
 
     /// Policies that together allow all that any request could be granted.
@@ -128,16 +131,18 @@ impl Settings {
             public.allow("*:*")?;
             policies.push(public.into());
         }
-        for profile in self.profiles.values() {
-            policies.push(profile.ceiling.clone().into());
-        }
+        policies.extend(
+            self.profiles
+                .values()
+                .map(|profile| Arc::new(profile.ceiling.clone())),
+        );
         Ok(policies)
     }
 
     /// Each profile's policy for a sandbox whose request names no rules.
     pub fn default_policies(&self) -> Result<Vec<Arc<Policy>>> {
-        let profiles = self.profiles.values();
-        profiles
+        self.profiles
+            .values()
             .map(|profile| profile.policy(&Egress::default()))
             .collect()
     }

@@ -34,8 +34,11 @@ impl Snapshots {
 
     /// A key's snapshots, oldest first.
     pub fn list(&self, key: &Key) -> Vec<Arc<SnapshotRecord>> {
-        let is_owned = |snapshot: &&Arc<SnapshotRecord>| snapshot.key == key.id();
-        let mut owned = Vec::from_iter(lock(&self.by_id).values().filter(is_owned).cloned());
+        let mut owned: Vec<_> = lock(&self.by_id)
+            .values()
+            .filter(|snapshot| snapshot.key == key.id())
+            .cloned()
+            .collect();
         owned.sort_by_key(|snapshot| snapshot.created_at);
         owned
     }

@@ -37,9 +37,9 @@ impl Tokens {
             (&self.contexts, TokenScope::Contexts),
             (&self.everything, TokenScope::Everything),
         ];
-        let found = scopes
+        scopes
             .into_iter()
-            .find(|(own, _)| secret::equal(own, token));
-        found.map(|(_, scope)| scope)
+            .find(|(own, _)| secret::equal(own, token))
+            .map(|(_, scope)| scope)
     }
 }

@@ -16,8 +16,10 @@ impl BodySender {
     pub fn open(content_type: &'static str) -> (Self, Response) {
         let (sender, mut receiver) = mpsc::channel(1);
         let body = Body::from_stream(stream::poll_fn(move |task| receiver.poll_recv(task)));
-        let response = ([(CONTENT_TYPE, content_type)], body).into_response();
-        (Self(sender), response)
+        (
+            Self(sender),
+            ([(CONTENT_TYPE, content_type)], body).into_response(),
+        )
     }
 
     /// Waits while the client is slow. If it has disconnected, the bytes are dropped.

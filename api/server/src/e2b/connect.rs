@@ -38,10 +38,9 @@ const DEFAULT_KEEPALIVE_SECONDS: u32 = 50;
 /// Middleware that refuses codecs other than JSON, and puts every error in Connect's format.
 pub async fn middleware(request: Request, next: Next) -> Response {
     let is_stream = media_type(request.headers()) == STREAMING;
-    let mut response = if is_stream || media_type(request.headers()) == UNARY {
-        next.run(request).await
-    } else {
-        E2bError::unsupported("a codec other than JSON").into_response()
+    let mut response = match media_type(request.headers()) {
+        STREAMING | UNARY => next.run(request).await,
+        _ => E2bError::unsupported("a codec other than JSON").into_response(),
     };
     match response.extensions_mut().remove::<E2bError>() {
         None => response,
@@ -101,8 +100,10 @@ impl RequestStream {
                 if flags != 0 {
                     return Err(E2bError::unsupported("a compressed message"));
                 } else if length as u64 > self.limit {
-                    let message = format!("the message is over the limit of {} bytes", self.limit);
-                    return Err(E2bError::new(Code::TooLarge, message));
+                    return Err(E2bError::new(
+                        Code::TooLarge,
+                        format!("the message is over the limit of {} bytes", self.limit),
+                    ));
                 } else if let Some(text) = self.unread.get(PREFIX_BYTES..PREFIX_BYTES + length) {
                     let message = extract::parse(text);
                     self.unread.drain(..PREFIX_BYTES + length);

@@ -112,11 +112,9 @@ impl IntoResponse for E2bError {
             ErrorCode::NotRunning => (Code::Lost, StatusCode::BAD_GATEWAY),
         };
         let body = Json(json!({"code": status.as_u16(), "message": self.message}));
-        let mut response = native.because(&self.message).respond_with(body);
-        *response.status_mut() = status;
-        // The Connect middleware rewrites the body from this.
-        response.extensions_mut().insert(self);
-        response
+        let response = native.because(&self.message).respond_with(body);
+        // The Connect middleware rewrites the body from the extension.
+        (status, axum::Extension(self), response).into_response()
     }
 }
 

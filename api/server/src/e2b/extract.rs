@@ -93,8 +93,9 @@ impl FromRequestParts<Arc<Server>> for OwnedSandboxOrLost {
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
         let ApiKey(key) = ApiKey::from_request_parts(parts, server).await?;
-        let id = Path::<String>::from_request_parts(parts, server).await;
-        let Path(id) = id.map_err(E2bError::invalid)?;
+        let Path(id) = Path::<String>::from_request_parts(parts, server)
+            .await
+            .map_err(E2bError::invalid)?;
         Ok(Self(
             server.clone(),
             server.sandboxes.find_current(&key, &id).await?,

@@ -44,11 +44,11 @@ impl Guest {
         path: &Path,
         work: impl Fn(Files<Async>, PathBuf) -> F,
     ) -> Result<T> {
-        let result = work(self.user_files(), path.into()).await;
-        if is_denied(&result) {
-            Ok(work(self.root_files(), self.absolute_path(path).await?).await?)
-        } else {
-            Ok(result?)
+        match work(self.user_files(), path.into()).await {
+            denied if is_denied(&denied) => {
+                Ok(work(self.root_files(), self.absolute_path(path).await?).await?)
+            }
+            result => Ok(result?),
         }
     }
 
@@ -160,8 +160,10 @@ fn permissions(kind: &FileKind, mode: u32) -> String {
         FileKind::Link(_) => 'L',
         _ => '-',
     };
-    let bits = "rwxrwxrwx".chars().zip((0..9).rev());
-    let bits = bits.map(|(right, bit)| if mode >> bit & 1 == 1 { right } else { '-' });
+    let bits = "rwxrwxrwx"
+        .chars()
+        .zip((0..9).rev())
+        .map(|(right, bit)| if mode >> bit & 1 == 1 { right } else { '-' });
     [letter].into_iter().chain(bits).collect()
 }
 

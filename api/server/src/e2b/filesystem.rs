@@ -43,8 +43,10 @@ pub async fn make_dir(
     JsonBody(request): JsonBody<PathRequest>,
 ) -> Result<Json<Value>> {
     if !guest.make_folder(&expand_home(&request.path)).await? {
-        let message = format!("the folder {:?} exists already", request.path);
-        return Err(E2bError::new(Code::Conflict, message));
+        return Err(E2bError::new(
+            Code::Conflict,
+            format!("the folder {:?} exists already", request.path),
+        ));
     }
     describe(&guest, &request.path).await
 }

@@ -2,7 +2,6 @@
 //! signature.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Deref;
 use std::sync::{Arc, Mutex, Weak};
 
 use axum::extract::FromRequestParts;
@@ -10,9 +9,9 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
+use derive_more::Deref;
 use jiff::Timestamp;
 use ring::digest::{self, SHA256};
-use spacelet_vmm::{Async, Sandbox};
 use tokio::sync::OwnedMutexGuard;
 
 use super::error::{E2bError, Result};
@@ -30,10 +29,12 @@ const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
 const MAX_SIGNED_BYTES: usize = 4096 + 256;
 
 /// A lease on the request's sandbox.
+#[derive(Deref)]
 pub struct Guest {
     /// The account that the request names.
     pub user: String,
     server: Arc<Server>,
+    #[deref]
     lease: Lease,
     locks: SandboxLocks,
 }
@@ -56,10 +57,6 @@ impl Guest {
         });
         variables.extend(self.lease.env());
         variables
-    }
-
-    pub fn max_message_bytes(&self) -> u64 {
-        self.server.config.limits.body.0
     }
 
     pub fn stored_data(&self) -> StoredData {
@@ -93,14 +90,6 @@ impl Guest {
     }
 }
 
-impl Deref for Guest {
-    type Target = Sandbox<Async>;
-
-    fn deref(&self) -> &Sandbox<Async> {
-        &self.lease
-    }
-}
-
 impl FromRequestParts<Arc<Server>> for Guest {
     type Rejection = E2bError;
 
@@ -125,8 +114,10 @@ impl FromRequestParts<Arc<Server>> for Guest {
                     .map_err(E2bError::for_service)?
             }
             (None, None) => {
-                let message = "the request needs the headers E2b-Sandbox-Id and X-Access-Token";
-                return Err(E2bError::new(Code::Unauthorized, message));
+                return Err(E2bError::new(
+                    Code::Unauthorized,
+                    "the request needs the headers E2b-Sandbox-Id and X-Access-Token",
+                ));
             }
         };
         let user = match query.signature {
@@ -166,13 +157,16 @@ async fn auto_resume(server: &Arc<Server>, entry: &Arc<SandboxEntry>) -> crate::
 }
 
 fn basic_user(headers: &HeaderMap) -> Result<Option<String>> {
-    let authorization = header(headers, "authorization");
-    let Some(encoded) = authorization.and_then(|value| value.strip_prefix("Basic ")) else {
+    let Some(encoded) =
+        header(headers, "authorization").and_then(|value| value.strip_prefix("Basic "))
+    else {
         return Ok(None);
     };
     let decoded = BASE64_STANDARD.decode(encoded).map_err(E2bError::invalid)?;
-    let pair = String::from_utf8_lossy(&decoded);
-    Ok(pair.split(':').next().map(Into::into))
+    Ok(String::from_utf8_lossy(&decoded)
+        .split(':')
+        .next()
+        .map(Into::into))
 }
 
 /// The sandbox whose token signed a file's URL. Unless the host names a sandbox, all are tried.
@@ -190,10 +184,9 @@ fn find_signer(
             "the path and the user's name are too long",
         ));
     }
-    let operation = if method == Method::POST {
-        "write"
-    } else {
-        "read"
+    let operation = match *method {
+        Method::POST => "write",
+        _ => "read",
     };
     let expiry = query.signature_expiration;
     let suffix = expiry.map(|time| format!(":{time}")).unwrap_or_default();
@@ -207,8 +200,12 @@ fn find_signer(
         let hash = BASE64_STANDARD_NO_PAD.encode(text.finish());
         secret::equal(&format!("v1_{hash}"), signature)
     };
-    let mut entries = server.sandboxes.all().into_iter();
-    match entries.find(|entry| id.is_none_or(|id| id == entry.id) && has_signed(entry)) {
+    match server
+        .sandboxes
+        .all()
+        .into_iter()
+        .find(|entry| id.is_none_or(|id| id == entry.id) && has_signed(entry))
+    {
         None => Err(E2bError::new(Code::Unauthorized, "invalid signature")),
         Some(_) if expiry.is_some_and(|time| time < Timestamp::now().as_second()) => Err(
             E2bError::new(Code::Unauthorized, "signature is already expired"),

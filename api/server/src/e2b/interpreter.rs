@@ -100,8 +100,7 @@ fn unindented(code: &str) -> String {
     let is_code = |line: &&str| !matches!(line.trim_start().chars().next(), None | Some('#'));
     let first = code.lines().find(is_code).unwrap_or_default();
     let indent = &first[..first.len() - first.trim_start().len()];
-    let lines = code.split_inclusive('\n');
-    lines
+    code.split_inclusive('\n')
         .map(|line| line.strip_prefix(indent).unwrap_or(line))
         .collect()
 }
@@ -151,8 +150,10 @@ fn failure_line(status: CellStatus, has_raised: bool) -> String {
                 Status::OutOfMemory => "ran out of memory".into(),
                 _ => "was killed".into(),
             };
-            let value = format!("the interpreter {cause}; the next cell gets a new one");
-            ("InterpreterDied", value)
+            (
+                "InterpreterDied",
+                format!("the interpreter {cause}; the next cell gets a new one"),
+            )
         }
         _ if has_raised || status == CellStatus::Succeeded => return String::new(),
         _ => ("Interrupted", "the cell was interrupted".into()),
@@ -161,8 +162,13 @@ fn failure_line(status: CellStatus, has_raised: bool) -> String {
 }
 
 pub async fn create(guest: Guest, JsonBody(new): JsonBody<NewContext>) -> Result<Json<Value>> {
-    let cwd = new.cwd.unwrap_or_else(|| HOME.into());
-    let (stored, _) = start(&guest, None, new.language.as_deref(), cwd).await?;
+    let (stored, _) = start(
+        &guest,
+        None,
+        new.language.as_deref(),
+        new.cwd.unwrap_or_else(|| HOME.into()),
+    )
+    .await?;
     Ok(Json(describe(&stored.id, &stored.language, &stored.cwd)))
 }
 
@@ -170,8 +176,8 @@ pub async fn list(guest: Guest) -> Json<Vec<Value>> {
     let contexts = guest.stored_data().contexts;
     let others = contexts
         .iter()
-        .filter(|context| !ALWAYS_LISTED.contains(&&*context.id));
-    let others = others.map(|context| describe(&context.id, &context.language, &context.cwd));
+        .filter(|context| !ALWAYS_LISTED.contains(&&*context.id))
+        .map(|context| describe(&context.id, &context.language, &context.cwd));
     let defaults = ALWAYS_LISTED.map(|name| describe(name, name, HOME));
     Json(defaults.into_iter().chain(others).collect())
 }
@@ -235,16 +241,18 @@ async fn start(
 ) -> Result<(StoredContext, Context<Async>)> {
     let (language, name) = language(name)?;
     // A user's template has a working folder of its own, and perhaps no such home.
-    let folder = if cwd == HOME { "" } else { &cwd };
+    let folder = match cwd.as_str() {
+        HOME => "",
+        other => other,
+    };
     let mut config = ContextConfig::new(language).folder(expand_home(folder));
     for (name, value) in guest.variables() {
         config = config.env(name, value);
     }
-    let mut context = guest.create_context(config.clone()).await;
-    if is_denied(&context) {
-        context = guest.create_context(config.user(ROOT)).await;
-    }
-    let context = context?;
+    let context = match guest.create_context(config.clone()).await {
+        denied if is_denied(&denied) => guest.create_context(config.user(ROOT)).await?,
+        created => created?,
+    };
     let stored = StoredContext {
         id: id.map_or_else(|| context.id().to_string(), String::from),
         language: name.into(),

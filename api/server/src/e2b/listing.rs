@@ -15,8 +15,9 @@ use serde_json::{Value, json};
 
 use super::error::{E2bError, Result};
 use super::extract::{ApiKey, Query};
-use crate::core::{Key, SandboxRecord, SandboxState, Server, age_cursor};
+use crate::core::{Key, SandboxRecord, SandboxState, Server};
 use crate::http::extract::{ServerState, header};
+use crate::problem::check_range;
 
 /// The version of `envd` that is reported. The SDKs choose their calls by it.
 const PROTOCOL_VERSION: &str = "0.6.4";
@@ -60,8 +61,9 @@ pub async fn sandboxes(
     // The clients encode each name and value, and then the form.
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let metadata = filter.metadata.unwrap_or_default();
-    let pairs = form_urlencoded::parse(metadata.as_bytes());
-    let pairs = Vec::from_iter(pairs.map(|(name, value)| (decode(&name), decode(&value))));
+    let pairs: Vec<_> = form_urlencoded::parse(metadata.as_bytes())
+        .map(|(name, value)| (decode(&name), decode(&value)))
+        .collect();
     let template = filter
         .template
         .as_deref()
@@ -82,16 +84,10 @@ pub async fn sandboxes(
         .await
         .into_iter()
         .filter(|entry| entry.read(matches_filter));
-    let with_cursors = entries.map(|entry| {
-        (
-            age_cursor(entry.read(|record| record.created_at), &entry.id),
-            entry,
-        )
-    });
-    let order = filter.order.unwrap_or(Order::Desc);
+    let with_cursors = entries.map(|entry| (entry.cursor(), entry));
     page(
         with_cursors,
-        order,
+        filter.order.unwrap_or(Order::Desc),
         filter.limit,
         filter.next_token,
         |entry| entry.read(summary),
@@ -106,12 +102,11 @@ pub fn page<T>(
     token: Option<String>,
     describe: impl Fn(&T) -> Value,
 ) -> Result<Response> {
-    let limit = limit.unwrap_or(MAX_PAGE_SIZE);
-    if !(1..=MAX_PAGE_SIZE).contains(&limit) {
-        return Err(E2bError::invalid(format_args!(
-            "the limit must be from 1 to {MAX_PAGE_SIZE}"
-        )));
-    }
+    let limit = check_range(
+        "the limit",
+        limit.unwrap_or(MAX_PAGE_SIZE),
+        1..=MAX_PAGE_SIZE,
+    )?;
     let compare = |one: &String, other: &String| match order {
         Order::Asc => one.cmp(other),
         Order::Desc => other.cmp(one),
@@ -148,10 +143,9 @@ pub async fn template(
 
 /// Maps E2B's name for its interpreter to the template `data`, unless a template has that name.
 pub fn template_name<'a>(server: &Server, key: &Key, name: &'a str) -> &'a str {
-    if name == INTERPRETER_ALIAS && server.templates.find(key, name).is_none() {
-        INTERPRETER_TEMPLATE
-    } else {
-        name
+    match name {
+        INTERPRETER_ALIAS if server.templates.find(key, name).is_none() => INTERPRETER_TEMPLATE,
+        _ => name,
     }
 }
 

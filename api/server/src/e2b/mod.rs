@@ -145,11 +145,9 @@ pub async fn intercept(server: ServerState, mut request: Request, next: Next) ->
             guest_ports::token(&request),
             TokenScope::Ports,
         ) {
-            Ok(entry) => {
-                let answer =
-                    guest_ports::forward(&server, &entry, port, request, Origin::Shared).await;
-                answer.unwrap_or_else(respond_to_sdk)
-            }
+            Ok(entry) => guest_ports::forward(&server, &entry, port, request, Origin::Shared)
+                .await
+                .unwrap_or_else(respond_to_sdk),
             Err(problem) => E2bError::for_service(problem).into_response(),
         };
     }

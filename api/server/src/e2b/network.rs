@@ -82,13 +82,11 @@ fn allow_rule(entry: &str) -> String {
 
 /// The inverse of [`allow_rule`].
 fn allow_entry(rule: &str) -> &str {
-    let bare = rule
-        .strip_suffix(":*")
-        .map(|address| address.trim_matches(['[', ']']));
-    let entry = if rule == EVERYTHING {
-        Some(ALL_TRAFFIC)
-    } else {
-        bare
+    let entry = match rule {
+        EVERYTHING => Some(ALL_TRAFFIC),
+        _ => rule
+            .strip_suffix(":*")
+            .map(|address| address.trim_matches(['[', ']'])),
     };
     entry
         .filter(|entry| allow_rule(entry) == rule)

@@ -19,6 +19,7 @@ use super::extract::JsonBody;
 use super::files::expand_home;
 use super::guest::Guest;
 use crate::Code;
+use crate::http::extract::ServerState;
 
 const MISSED_OUTPUT_NOTICE: &str =
     "[spacelet: output is missing here, since too much came while nothing was connected]";
@@ -218,8 +219,9 @@ async fn relay(
 ) -> Result<()> {
     let data = |stream: &str, bytes| json!({"data": {stream: BASE64_STANDARD.encode(bytes)}});
     let work = async {
-        let start = json!({"start": {"pid": pid}});
-        responses.send(json!({"event": start})).await;
+        responses
+            .send(json!({"event": {"start": {"pid": pid}}}))
+            .await;
         while let Some(event) = events.receive().await? {
             let event = match event {
                 ProcessEvent::Stdout(bytes) if terminal => data("pty", bytes),
@@ -248,7 +250,10 @@ fn end(status: Status) -> Value {
         Status::OutOfMemory => (-1, "signal: killed, as memory ran out".into()),
         _ => (-1, "signal: killed".into()),
     };
-    let error = if code == 0 { None } else { Some(&text) };
+    let error = match code {
+        0 => None,
+        _ => Some(&text),
+    };
     json!({"exitCode": code, "exited": code >= 0, "status": text, "error": error})
 }
 
@@ -260,13 +265,16 @@ pub async fn list(guest: Guest) -> Result<Json<Value>> {
             .env
             .iter()
             .map(|(name, value)| (name.to_string_lossy(), value.to_string_lossy()));
-        let config = json!({
-            "cmd": info.program.to_string_lossy(),
-            "args": args,
-            "envs": BTreeMap::from_iter(envs),
-            "cwd": info.folder.to_string_lossy(),
-        });
-        json!({"pid": info.pid, "tag": Label::of(info).tag, "config": config})
+        json!({
+            "pid": info.pid,
+            "tag": Label::of(info).tag,
+            "config": {
+                "cmd": info.program.to_string_lossy(),
+                "args": args,
+                "envs": BTreeMap::from_iter(envs),
+                "cwd": info.folder.to_string_lossy(),
+            },
+        })
     });
     Ok(Json(json!({"processes": Vec::from_iter(processes)})))
 }
@@ -284,8 +292,8 @@ pub async fn send_input(guest: Guest, JsonBody(sent): JsonBody<SendInput>) -> Re
     Ok(Json(json!({})))
 }
 
-pub async fn stream_input(guest: Guest, body: Body) -> Result<Response> {
-    let mut incoming = RequestStream::new(body, guest.max_message_bytes());
+pub async fn stream_input(server: ServerState, guest: Guest, body: Body) -> Result<Response> {
+    let mut incoming = RequestStream::new(body, server.config.limits.body.0);
     let mut chosen = None;
     while let Some(event) = incoming.next().await? {
         match (event, &chosen) {

@@ -112,8 +112,7 @@ fn output(stream: &str, bytes: &[u8]) -> String {
         return String::new();
     }
     let nanos = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-    let text = String::from_utf8_lossy(bytes);
-    line(&json!({"type": stream, "text": text, "timestamp": nanos}))
+    line(&json!({"type": stream, "text": String::from_utf8_lossy(bytes), "timestamp": nanos}))
 }
 
 /// One line of JSON in ASCII, since one client decodes each packet separately and another

@@ -16,6 +16,7 @@ use super::network::{self, Network};
 use crate::Code;
 use crate::core::{OnTimeout, RestoreScope, ResumeOptions, SandboxSpec, VmSize};
 use crate::http::extract::ServerState;
+use crate::problem::check_range;
 
 const MAX_FORKS: u32 = 100;
 
@@ -119,14 +120,15 @@ pub async fn create(
         ..SandboxSpec::default()
     };
     let entry = attempt.create_sandbox(&server, &key, spec).await?;
-    let created = connection_info(&entry.record(), &headers);
-    Ok((StatusCode::CREATED, Json(created)))
+    Ok((
+        StatusCode::CREATED,
+        Json(connection_info(&entry.record(), &headers)),
+    ))
 }
 
 pub async fn describe(OwnedSandbox(_, entry): OwnedSandbox, headers: HeaderMap) -> Json<Value> {
     let record = entry.record();
     let mut detail = listing::summary(&record);
-    let pauses = record.lifetime.on_timeout == OnTimeout::Pause;
     detail["envdAccessToken"] = json!(record.tokens.everything);
     detail["domain"] = json!(listing::domain(&headers));
     detail["allowInternetAccess"] =
@@ -134,7 +136,10 @@ pub async fn describe(OwnedSandbox(_, entry): OwnedSandbox, headers: HeaderMap) 
     detail["network"] = network::describe(&record.egress);
     detail["lifecycle"] = json!({
         "autoResume": record.lifetime.auto_resume,
-        "onTimeout": if pauses { "pause" } else { "kill" },
+        "onTimeout": match record.lifetime.on_timeout {
+            OnTimeout::Pause => "pause",
+            OnTimeout::Remove => "kill",
+        },
     });
     Json(detail)
 }
@@ -188,8 +193,13 @@ pub async fn set_retention(
     OwnedSandbox(server, entry): OwnedSandbox,
     JsonBody(retention): JsonBody<Retention>,
 ) -> Result<StatusCode> {
-    let retention = retention.paused_retention_seconds.map(Duration::from_secs);
-    server.sandboxes.set_retention(&entry, retention).await?;
+    server
+        .sandboxes
+        .set_retention(
+            &entry,
+            retention.paused_retention_seconds.map(Duration::from_secs),
+        )
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -216,12 +226,7 @@ pub async fn fork(
     headers: HeaderMap,
     IdempotentBody(fork, attempt): IdempotentBody<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
-    let count = fork.count.unwrap_or(1);
-    if !(1..=MAX_FORKS).contains(&count) {
-        return Err(E2bError::invalid(format_args!(
-            "the count must be from 1 to {MAX_FORKS}"
-        )));
-    }
+    let count = check_range("the count", fork.count.unwrap_or(1), 1..=MAX_FORKS)?;
     let children = attempt
         .fork(&server, entry, count, fork.timeout.map(seconds))
         .await?;

@@ -29,8 +29,9 @@ const MAX_BUFFERED_BYTES: usize = 16 << 20;
 
 impl FileQuery {
     fn required_path(&self) -> Result<&str> {
-        let missing = || E2bError::invalid("the query must give a path");
-        self.path.as_deref().ok_or_else(missing)
+        self.path
+            .as_deref()
+            .ok_or_else(|| E2bError::invalid("the query must give a path"))
     }
 }
 

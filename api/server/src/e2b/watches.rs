@@ -116,9 +116,9 @@ async fn begin(
     } else {
         None
     };
-    let watch =
-        guest.with_root_fallback(&folder, |files, folder| files.watch(folder, new.recursive));
-    let (watch, events) = watch.await?;
+    let (watch, events) = guest
+        .with_root_fallback(&folder, |files, folder| files.watch(folder, new.recursive))
+        .await?;
     Ok((watch, events, entries_folder))
 }
 
@@ -171,6 +171,8 @@ async fn describe(guest: &Guest, folder: Option<&str>, event: FileEvent) -> Resu
 }
 
 fn missed() -> E2bError {
-    let message = "changes came too fast, and some were missed; list the folder again";
-    E2bError::new(ErrorCode::EventsDropped, message)
+    E2bError::new(
+        ErrorCode::EventsDropped,
+        "changes came too fast, and some were missed; list the folder again",
+    )
 }

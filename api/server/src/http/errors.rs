@@ -1,8 +1,8 @@
 //! A [`Problem`] as an HTTP response: an RFC 9457 problem document.
 
-use axum::Json;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -56,20 +56,13 @@ impl From<Problem> for ProblemDocument {
 impl Problem {
     /// A response with this problem's status and headers, and a body in any protocol's format.
     pub(crate) fn respond_with(self, body: impl IntoResponse) -> Response {
-        let mut response = (self.code.status(), body).into_response();
-        let headers = response.headers_mut();
-        match self.code {
-            Code::Busy | Code::Unavailable => {
-                headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"))
-            }
-            Code::Unauthorized => {
-                headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
-            }
+        let headers = match self.code {
+            Code::Busy | Code::Unavailable => Some([(header::RETRY_AFTER, "1")]),
+            Code::Unauthorized => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
             _ => None,
         };
-        // The router logs the problem.
-        response.extensions_mut().insert(self);
-        response
+        // The router logs the problem, which it finds in the extension.
+        (self.code.status(), headers, Extension(self), body).into_response()
     }
 }
 

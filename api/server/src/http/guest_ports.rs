@@ -34,8 +34,10 @@ const HOP_BY_HOP: [&str; 5] = [
 
 /// The port and the sandbox's id in a `Host` of `PORT-ID.DOMAIN`.
 pub fn parse_host(headers: &HeaderMap) -> Option<(u16, &str)> {
-    let host = header(headers, "host")?;
-    let (port, id) = host.split_once('.')?.0.split_once('-')?;
+    let (port, id) = header(headers, "host")?
+        .split_once('.')?
+        .0
+        .split_once('-')?;
     if id.len() != 16 || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return None;
     }
@@ -169,8 +171,9 @@ fn remove_hop_by_hop(headers: &mut HeaderMap) -> bool {
 fn without_token(uri: &Uri) -> Uri {
     let parameters = uri.query().into_iter().flat_map(|query| query.split('&'));
     let kept = Vec::from_iter(parameters.filter(|pair| !pair.starts_with(TOKEN_PARAMETER)));
-    let mark = if kept.is_empty() { "" } else { "?" };
-    format!("{}{mark}{}", uri.path(), kept.join("&"))
-        .parse()
-        .unwrap_or_default()
+    let target = match kept.as_slice() {
+        [] => uri.path().to_owned(),
+        pairs => format!("{}?{}", uri.path(), pairs.join("&")),
+    };
+    target.parse().unwrap_or_default()
 }

@@ -61,9 +61,9 @@ impl IdempotencyCache {
         key: &Key,
         request: impl Serialize,
     ) -> Result<Attempt> {
-        let header = headers.get("idempotency-key");
         Ok(Attempt {
-            ids: header
+            ids: headers
+                .get("idempotency-key")
                 .map(|header| self.record(header.as_bytes(), key, request))
                 .transpose()?,
             wait_timeout: self.wait_timeout,

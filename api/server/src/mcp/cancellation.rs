@@ -25,8 +25,10 @@ pub struct PendingCalls(Arc<Mutex<Vec<Weak<PendingCall>>>>);
 
 impl PendingCalls {
     pub fn add(&self, id: CallId) -> Arc<PendingCall> {
-        let cancellation = Notify::new();
-        let call = Arc::new(PendingCall { id, cancellation });
+        let call = Arc::new(PendingCall {
+            id,
+            cancellation: Notify::new(),
+        });
         let mut calls = lock(&self.0);
         calls.retain(|other| other.strong_count() > 0);
         calls.push(Arc::downgrade(&call));

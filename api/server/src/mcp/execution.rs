@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::tool_output::{Excerpt, ToolOutput};
 use crate::core::Lease;
+use crate::problem::check_range;
 use crate::{Code, Result, language};
 
 /// Clients give up after 60 s, and a cell that ignores its interrupt takes 10 s more.
@@ -34,10 +35,12 @@ pub struct RunCommand {
 }
 
 pub fn timeout(seconds: Option<u64>) -> Result<Duration> {
-    match seconds.unwrap_or(DEFAULT_SECONDS) {
-        seconds @ 1..=MAX_SECONDS => Ok(Duration::from_secs(seconds)),
-        _ => Err(Code::Invalid.because(format!("timeout_seconds must be from 1 to {MAX_SECONDS}"))),
-    }
+    check_range(
+        "timeout_seconds",
+        seconds.unwrap_or(DEFAULT_SECONDS),
+        1..=MAX_SECONDS,
+    )
+    .map(Duration::from_secs)
 }
 
 pub async fn cell(
@@ -47,8 +50,7 @@ pub async fn cell(
     output: &mut ToolOutput,
     cancelled: impl Future<Output = ()>,
 ) -> Result<()> {
-    let language = code.language.unwrap_or_default().into();
-    let context = oldest_context(sandbox, language).await?;
+    let context = oldest_context(sandbox, code.language.unwrap_or_default().into()).await?;
     let (execution, mut events) = context.submit(Cell::new(code.code).timeout(time)).await?;
     let follow = async {
         let mut raised = Excerpt::default();
@@ -96,8 +98,10 @@ pub async fn cell(
 /// and restarts of the server.
 async fn oldest_context(sandbox: &Lease, language: Language) -> Result<Context<Async>> {
     let oldest = async || {
-        let contexts = sandbox.contexts().await;
-        contexts.map(|all| all.into_iter().find(|info| info.language == language))
+        sandbox
+            .contexts()
+            .await
+            .map(|all| all.into_iter().find(|info| info.language == language))
     };
     let info = match oldest().await? {
         Some(info) => info,

@@ -88,18 +88,18 @@ async fn handle(
         None => DEFAULT_TEMPLATE,
     };
     let session = move || {
-        let pending = pending.clone();
         Ok(Session::shared(
             server.0.clone(),
             key.clone(),
             template,
-            pending,
+            pending.clone(),
         ))
     };
     let service =
         StreamableHttpService::new(session, Arc::new(NeverSessionManager::default()), config);
-    let request = Request::from_parts(parts, Body::from(body));
-    let response = service.handle(request).await;
+    let response = service
+        .handle(Request::from_parts(parts, Body::from(body)))
+        .await;
     if message.method == "initialize" {
         return Ok(([(SESSION_HEADER, secret::random::<16>()?)], response).into_response());
     }
@@ -113,12 +113,11 @@ impl MessageHeader {
             .as_ref()
             .map(RequestId::to_string)
             .unwrap_or_default();
-        let parameters = &self.params;
         let texts = [
             &id,
             &self.method,
-            &parameters.name,
-            &parameters.protocol_version,
+            &self.params.name,
+            &self.params.protocol_version,
         ];
         let headers = headers
             .iter()

@@ -129,9 +129,9 @@ impl Session {
             (None, Some(id)) => self.server.sandboxes.find(&self.key, id),
             (None, None) => {
                 let entry = self.start().await?;
-                let id = &entry.id;
                 output.note(format!(
-                    "Started the sandbox {id}. Pass it as `{SANDBOX}` to go on in it."
+                    "Started the sandbox {}. Pass it as `{SANDBOX}` to go on in it.",
+                    entry.id
                 ));
                 Ok(entry)
             }
@@ -273,19 +273,20 @@ impl Session {
 
     /// The name of the library's template that this session's template is opened from.
     fn template_source(&self) -> String {
-        let offered = self.server.templates.find(&self.key, &self.template);
-        offered.map_or_else(|| self.template.clone(), |offered| offered.source().into())
+        self.server
+            .templates
+            .find(&self.key, &self.template)
+            .map_or_else(|| self.template.clone(), |offered| offered.source().into())
     }
 }
 
 impl ServerHandler for Session {
     fn get_info(&self) -> ServerConfig {
-        let allowed = &self.key.profile.settings.allow;
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("spacelet", env!("CARGO_PKG_VERSION")))
             .with_instructions(tools::instructions(
                 self.private_sandbox.is_none(),
-                allowed,
+                &self.key.profile.settings.allow,
                 &self.template_source(),
             ))
     }
@@ -345,8 +346,9 @@ impl ServerHandler for Session {
         } else {
             MAX_RESULT_BYTES
         };
-        let result = output.finish(max_bytes).await;
-        Ok(result
+        Ok(output
+            .finish(max_bytes)
+            .await
             .map_err(|error| ErrorData::internal_error(error.to_string(), None))?
             .into())
     }
@@ -362,8 +364,10 @@ async fn send_progress(context: &RequestContext<RoleServer>, has_sent: &mut bool
         sleep(PROGRESS_INTERVAL).await;
         *has_sent = true;
         let seconds = started.elapsed().as_secs() as f64;
-        let progress = ProgressNotificationParam::new(token.clone(), seconds);
-        _ = context.peer.notify_progress(progress).await;
+        _ = context
+            .peer
+            .notify_progress(ProgressNotificationParam::new(token.clone(), seconds))
+            .await;
     }
 }
 

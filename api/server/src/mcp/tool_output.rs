@@ -64,8 +64,10 @@ impl ToolOutput {
         };
         let held: usize = self.images.iter().map(|image| image.bytes.len()).sum();
         if self.images.len() < MAX_IMAGES && held + bytes.len() <= MAX_IMAGE_BYTES {
-            let bytes = bytes.into();
-            self.images.push(Image { bytes, format });
+            self.images.push(Image {
+                bytes: bytes.into(),
+                format,
+            });
         } else {
             self.images_left_out += 1;
         }
@@ -96,10 +98,9 @@ impl ToolOutput {
             ("", self.stdout),
             ("Standard error:\n", self.stderr),
             ("", self.values),
-        ];
-        let texts = texts
-            .into_iter()
-            .filter(|(_, excerpt)| !excerpt.start.is_empty());
+        ]
+        .into_iter()
+        .filter(|(_, excerpt)| !excerpt.start.is_empty());
         let mut content = Vec::from_iter(
             texts.map(|(title, excerpt)| ContentBlock::text(title.to_owned() + &excerpt.text())),
         );
@@ -142,8 +143,10 @@ fn image_blocks(
                 "Image {number} was scaled from {old_width}x{old_height} to {width}x{height}."
             ));
         }
-        let data = BASE64_STANDARD.encode(image.bytes);
-        blocks.push(ContentBlock::image(data, image.format.to_mime_type()));
+        blocks.push(ContentBlock::image(
+            BASE64_STANDARD.encode(image.bytes),
+            image.format.to_mime_type(),
+        ));
     }
     blocks
 }

@@ -44,10 +44,11 @@ pub fn list(is_shared: bool, template: &str) -> Vec<Tool> {
         "type": "integer", "minimum": 1, "maximum": MAX_SECONDS, "default": DEFAULT_SECONDS,
         "description": "It is stopped after this long.",
     });
-    let libraries = if template == PREFERRED_TEMPLATE {
-        " Python has numpy, pandas, scipy and matplotlib, whose charts come back as images."
-    } else {
-        ""
+    let libraries = match template {
+        PREFERRED_TEMPLATE => {
+            " Python has numpy, pandas, scipy and matplotlib, whose charts come back as images."
+        }
+        _ => "",
     };
     let tool = |name, description: &str, mut properties: Value, mut required: Vec<&str>| {
         if is_shared && name == DISCARD {

@@ -68,8 +68,10 @@ pub async fn upload_folder(
     QueryParams(params): QueryParams<PathParams>,
     body: Body,
 ) -> Result<StatusCode> {
-    let unpacking = files(&lease, params.user.clone()).unpack(&params.path);
-    let writer = match unpacking.await {
+    let writer = match files(&lease, params.user.clone())
+        .unpack(&params.path)
+        .await
+    {
         Err(Error::Guest {
             kind: ErrorKind::Unsupported,
             ..

@@ -98,8 +98,8 @@ pub async fn create_context(
         .contexts()
         .await?
         .into_iter()
-        .find(|info| info.id == id);
-    let info = info.ok_or_else(|| Code::Conflict.because("the context was closed at once"))?;
+        .find(|info| info.id == id)
+        .ok_or_else(|| Code::Conflict.because("the context was closed at once"))?;
     Ok((StatusCode::CREATED, Json(describe(info))))
 }
 

@@ -70,8 +70,9 @@ impl<T: DeserializeOwned> FromRequestParts<Arc<Server>> for QueryParams<T> {
 }
 
 async fn path_values(parts: &mut Parts) -> Result<Vec<String>> {
-    let all = RawPathParams::from_request_parts(parts, &()).await;
-    let all = all.map_err(|rejection| Code::Invalid.because(rejection.body_text()))?;
+    let all = RawPathParams::from_request_parts(parts, &())
+        .await
+        .map_err(|rejection| Code::Invalid.because(rejection.body_text()))?;
     Ok(all.iter().map(|(_, value)| value.into()).collect())
 }
 

@@ -80,8 +80,13 @@ pub async fn add_key(
     }
     let profile = request.profile.unwrap_or(DEFAULT_PROFILE.into());
     let (key, secret) = server.keys.add(request.name, profile).await?;
-    let key = describe(&server, &key);
-    Ok((StatusCode::CREATED, Json(NewKey { key, secret })))
+    Ok((
+        StatusCode::CREATED,
+        Json(NewKey {
+            key: describe(&server, &key),
+            secret,
+        }),
+    ))
 }
 
 /// List the keys, revoked ones too, oldest first
@@ -127,8 +132,10 @@ pub async fn rotate_key(
     caller.check_may_manage("keys")?;
     let key = server.keys.get(&id)?;
     let secret = server.rotate_key(&key).await?;
-    let key = describe(&server, &key);
-    Ok(Json(NewKey { key, secret }))
+    Ok(Json(NewKey {
+        key: describe(&server, &key),
+        secret,
+    }))
 }
 
 /// Delete a key, with its sandboxes and snapshots

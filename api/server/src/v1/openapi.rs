@@ -21,16 +21,19 @@ pub struct BaseDocument;
 /// Adds the security scheme, the error responses, and each path's parameters.
 pub fn complete(document: &utoipa::openapi::OpenApi) -> Value {
     let mut document = json!(document);
-    let content = json!({PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}});
-    let retry = json!({"description": "Seconds, with 429 and 503.", "schema": {"type": "integer"}});
     document["info"]["version"] = json!("1");
     document["security"] = json!([{"key": []}]);
     document["components"]["securitySchemes"] =
         json!({"key": {"type": "http", "scheme": "bearer"}});
     document["components"]["responses"] = json!({"Problem": {
         "description": "The request failed.",
-        "headers": {"Retry-After": retry},
-        "content": content,
+        "headers": {
+            "Retry-After": {
+                "description": "Seconds, with 429 and 503.",
+                "schema": {"type": "integer"},
+            },
+        },
+        "content": {PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
     }});
     for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
         for operation in item

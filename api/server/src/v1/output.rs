@@ -18,14 +18,11 @@ pub enum OutputStream {
 
 impl OutputDecoder {
     pub fn add(&mut self, output: OutputStream, bytes: &[u8]) -> Vec<Event> {
-        match output {
-            OutputStream::Stdout => {
-                Vec::from_iter(text(&self.stdout.push(bytes)).map(Event::Stdout))
-            }
-            OutputStream::Stderr => {
-                Vec::from_iter(text(&self.stderr.push(bytes)).map(Event::Stderr))
-            }
-        }
+        let event = match output {
+            OutputStream::Stdout => text(&self.stdout.push(bytes)).map(Event::Stdout),
+            OutputStream::Stderr => text(&self.stderr.push(bytes)).map(Event::Stderr),
+        };
+        Vec::from_iter(event)
     }
 
     /// The events for any bytes that are held back, and then `last`.

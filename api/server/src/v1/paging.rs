@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use axum::Json;
 
+use crate::problem::check_range;
 use crate::{Code, Result};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -32,11 +33,11 @@ pub struct Page<T> {
 
 impl Paging {
     pub fn limit(&self) -> Result<usize> {
-        let limit = self.limit.unwrap_or(DEFAULT_LIMIT);
-        if !(1..=MAX_LIMIT).contains(&limit) {
-            return Err(Code::Invalid.because(format!("the limit must be from 1 to {MAX_LIMIT}")));
-        }
-        Ok(limit)
+        check_range(
+            "the limit",
+            self.limit.unwrap_or(DEFAULT_LIMIT),
+            1..=MAX_LIMIT,
+        )
     }
 
     /// `items` come with their cursors, in any order.
@@ -46,9 +47,12 @@ impl Paging {
         describe: impl Fn(Item) -> Description,
     ) -> Result<Json<Page<Description>>> {
         let limit = self.limit()?;
-        let after = self.after.as_deref().map(Cursor::from_str).transpose();
-        let after =
-            after.map_err(|_| Code::Invalid.because("`after` is no cursor of this list"))?;
+        let after = self
+            .after
+            .as_deref()
+            .map(Cursor::from_str)
+            .transpose()
+            .map_err(|_| Code::Invalid.because("`after` is no cursor of this list"))?;
         let is_later =
             |(cursor, _): &(Cursor, Item)| after.as_ref().is_none_or(|after| cursor > after);
         let mut items = Vec::from_iter(items.into_iter().filter(is_later));

@@ -19,6 +19,7 @@ use super::paging::{Page, Paging};
 use super::streams::{self, FollowParams};
 use crate::core::Lease;
 use crate::http::extract::{ServerState, read_body};
+use crate::problem::check_range;
 use crate::report::{Denial, Ending, Streams};
 use crate::{Code, Result};
 
@@ -274,9 +275,7 @@ pub async fn signal_process(
     PathId(id): PathId<u64>,
     JsonBody(request): JsonBody<SignalRequest>,
 ) -> Result<StatusCode> {
-    if !(1..=64).contains(&request.signal) {
-        return Err(Code::Invalid.because("the signal must be from 1 to 64"));
-    }
+    check_range("the signal", request.signal, 1..=64)?;
     lease
         .process(id)
         .await?

@@ -11,13 +11,13 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::extract::{IdempotencyHeader, JsonBody, OwnedSandbox, QueryParams, Seconds};
 use super::paging::{Page, Paging};
+use crate::Result;
 use crate::core::{
     Egress, Key, OnTimeout, RestoreScope, ResumeOptions, SandboxEntry, SandboxSpec, SandboxState,
-    age_cursor,
 };
 use crate::http::extract::{Caller, ServerState};
 use crate::http::idempotency::IdempotencyCache;
-use crate::{Code, Result};
+use crate::problem::check_range;
 
 const MAX_FORKS: u32 = 1024;
 
@@ -233,12 +233,7 @@ pub async fn list_sandboxes(
         .await
         .into_iter()
         .filter(|entry| filter.state.is_none_or(|state| entry.state() == state))
-        .map(|entry| {
-            (
-                entry.read(|record| age_cursor(record.created_at, &record.id)),
-                entry,
-            )
-        });
+        .map(|entry| (entry.cursor(), entry));
     paging.page(entries, describe)
 }
 
@@ -327,13 +322,16 @@ pub async fn fork_sandbox(
     headers: HeaderMap,
     JsonBody(request): JsonBody<ForkRequest>,
 ) -> Result<(StatusCode, Json<Forks>)> {
-    let count = request.count.unwrap_or(1);
-    if !(1..=MAX_FORKS).contains(&count) {
-        return Err(Code::Invalid.because(format!("the count must be from 1 to {MAX_FORKS}")));
-    }
+    let count = check_range("the count", request.count.unwrap_or(1), 1..=MAX_FORKS)?;
     let attempt = idempotency.begin(&headers, &entry.key, ("fork", &entry.id, &request))?;
-    let timeout = request.timeout_seconds.map(|time| time.0);
-    let children = attempt.fork(&server, entry, count, timeout).await?;
+    let children = attempt
+        .fork(
+            &server,
+            entry,
+            count,
+            request.timeout_seconds.map(|time| time.0),
+        )
+        .await?;
     let items = children
         .into_iter()
         .map(|child| child.map(describe))

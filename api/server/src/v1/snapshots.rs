@@ -72,9 +72,12 @@ pub async fn list_snapshots(
     Caller(key): Caller,
     QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Snapshot>>> {
-    let snapshots = server.snapshots.list(&key).into_iter();
     paging.page(
-        snapshots.map(|snapshot| (age_cursor(snapshot.created_at, &snapshot.id), snapshot)),
+        server
+            .snapshots
+            .list(&key)
+            .into_iter()
+            .map(|snapshot| (age_cursor(snapshot.created_at, &snapshot.id), snapshot)),
         describe,
     )
 }

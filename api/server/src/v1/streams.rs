@@ -29,8 +29,7 @@ pub struct FollowParams {
 
 /// Whether the request's `Accept` asks for a stream.
 pub fn is_requested(headers: &HeaderMap) -> bool {
-    let mut accepted = headers.get_all(header::ACCEPT).into_iter();
-    accepted.any(|value| {
+    headers.get_all(header::ACCEPT).into_iter().any(|value| {
         value
             .to_str()
             .is_ok_and(|text| text.contains(EVENT_STREAM_TYPE))
@@ -130,7 +129,9 @@ impl IntoEvents for FileEvent {
             Self::AttributesChanged(path) => (Change::AttributesChanged, path),
             _ => return vec![Event::Missed],
         };
-        let path = path.to_string_lossy().into();
-        vec![Event::Changed { change, path }]
+        vec![Event::Changed {
+            change,
+            path: path.to_string_lossy().into(),
+        }]
     }
 }

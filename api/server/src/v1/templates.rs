@@ -104,8 +104,10 @@ pub async fn list_templates(
     Caller(key): Caller,
     QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Template>>> {
-    let offered_templates = server.templates.list(&key).await?;
-    let named = offered_templates
+    let named = server
+        .templates
+        .list(&key)
+        .await?
         .into_iter()
         .map(|offered| (offered.name.clone(), offered));
     paging.page(named, |offered| describe(&server, &key, &offered))
@@ -147,8 +149,10 @@ pub async fn build_template(
         .templates
         .build(&key, name, |folder| request.into_recipe(folder))
         .await?;
-    let template = describe(&server, &key, &offered);
-    Ok(Json(BuiltTemplate { template, log }))
+    Ok(Json(BuiltTemplate {
+        template: describe(&server, &key, &offered),
+        log,
+    }))
 }
 
 /// Remove a template that was built
@@ -169,13 +173,13 @@ impl BuildRequest {
     /// Writes the request's files under `folder`.
     fn into_recipe(self, folder: &Path) -> Result<Recipe> {
         let context = folder.join("context");
-        fs::create_dir(&context).map_err(write_error)?;
+        fs::create_dir(&context).map_err(Problem::cannot_store_build)?;
         for file in &self.files {
             file.write(&context)?;
         }
         let args = Vec::from_iter(self.args.iter().map(|(name, value)| (&**name, &**value)));
         let load = |name, text| {
-            fs::write(folder.join(name), text).map_err(write_error)?;
+            fs::write(folder.join(name), text).map_err(Problem::cannot_store_build)?;
             Result::<_>::Ok(Recipe::load(folder.join(name), &args)?)
         };
         let mut recipe = match (self.recipe, self.dockerfile, &self.from) {
@@ -233,8 +237,4 @@ impl BuildFile {
         };
         write().map_err(|error: io::Error| invalid(&error))
     }
-}
-
-fn write_error(error: io::Error) -> Problem {
-    Code::Internal.because(format!("cannot store the build's files: {error}"))
 }

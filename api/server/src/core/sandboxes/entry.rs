@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 use super::audit::AuditLog;
 use crate::core::admission::VmPermit;
 use crate::core::keys::Key;
-use crate::core::records::{SandboxRecord, SandboxState};
+use crate::core::records::{SandboxRecord, SandboxState, age_cursor};
 use crate::core::tokens::TokenScope;
 use crate::sync::lock;
 use crate::{Code, Problem, Result};
@@ -91,6 +91,11 @@ impl SandboxEntry {
         self.read(|record| record.state)
     }
 
+    /// Sorts sandboxes by age, for use as a list's cursor.
+    pub fn cursor(&self) -> String {
+        age_cursor(self.read(|record| record.created_at), &self.id)
+    }
+
     /// `None` unless `token` is one of this sandbox's tokens.
     pub fn scope_of(&self, token: &str) -> Option<TokenScope> {
         self.read(|record| record.tokens.scope_of(token))
@@ -166,15 +171,13 @@ impl SandboxEntry {
     /// Says why the sandbox has no VM.
     pub(super) fn not_running_error(&self) -> Problem {
         let inner = self.inner();
-        if inner.is_being_removed || inner.is_removed {
-            not_found(&self.id)
-        } else if inner.record.state == SandboxState::Lost {
-            inner.record.lost_error()
-        } else {
-            Code::Paused.because(format!(
+        match inner.record.state {
+            _ if inner.is_being_removed || inner.is_removed => not_found(&self.id),
+            SandboxState::Lost => inner.record.lost_error(),
+            _ => Code::Paused.because(format!(
                 "the sandbox {} is paused; resume it first",
                 self.id
-            ))
+            )),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::access::Templates;
 use super::catalog::OfferedTemplate;
 use crate::core::keys::Key;
 use crate::sync::lock;
-use crate::{Code, Result};
+use crate::{Code, Problem, Result};
 
 const MAX_LOG_LINES: usize = 1000;
 
@@ -27,9 +27,11 @@ impl Templates {
         make_recipe: impl FnOnce(&Path) -> Result<Recipe> + Send + 'static,
     ) -> Result<(OfferedTemplate, Vec<String>)> {
         self.check_may_build(key)?;
-        let Ok(guard) = self.build_lock.clone().try_lock_owned() else {
-            return Err(Code::Busy.because("another build is under way"));
-        };
+        let guard = self
+            .build_lock
+            .clone()
+            .try_lock_owned()
+            .map_err(|_| Code::Busy.because("another build is under way"))?;
         let template = self.catalog.unopened(&name, None);
         let source = template.source();
         if source != name {
@@ -43,9 +45,7 @@ impl Templates {
             let folder = tempfile::Builder::new()
                 .permissions(PermissionsExt::from_mode(0o700))
                 .tempdir()
-                .map_err(|error| {
-                    Code::Internal.because(format!("cannot store the build's files: {error}"))
-                })?;
+                .map_err(Problem::cannot_store_build)?;
             let mut recipe = make_recipe(folder.path())?.confined();
             if let Some(network) = network {
                 recipe = recipe.network(network);

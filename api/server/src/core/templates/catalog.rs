@@ -97,8 +97,9 @@ impl Catalog {
     pub fn configured(&self) -> Vec<Arc<OfferedTemplate>> {
         let exists =
             |template: &OfferedTemplate| template.is_built() || is_built_in(template.source());
-        let offered_templates = self.configured.keys().filter_map(|name| self.get(name));
-        offered_templates
+        self.configured
+            .keys()
+            .filter_map(|name| self.get(name))
             .filter(|template| !self.allows_builds || exists(template))
             .collect()
     }
@@ -185,8 +186,8 @@ impl OfferedTemplate {
         let template = match spawn_blocking(move || builder.open()).await? {
             // The library's message would name all the templates of this machine.
             Err(Error::UnknownTemplate { .. }) => {
-                let detail = format!("the template {:?} has not been built", self.name);
-                return Err(Code::NotFound.because(detail));
+                return Err(Code::NotFound
+                    .because(format!("the template {:?} has not been built", self.name)));
             }
             opened => opened?,
         };

@@ -29,8 +29,11 @@ pub struct Shares {
 impl Shares {
     pub fn open(data_folder: &Path) -> Result<Self> {
         let records = RecordStore::open(data_folder.join("shares"))?;
-        let shares = records.blocking.load::<ShareRecord>()?.into_iter();
-        let by_template = shares.map(|share| (share.template.clone(), Arc::new(share)));
+        let by_template = records
+            .blocking
+            .load::<ShareRecord>()?
+            .into_iter()
+            .map(|share| (share.template.clone(), Arc::new(share)));
         Ok(Self {
             records,
             by_template: Mutex::new(by_template.collect()),
