@@ -75,8 +75,10 @@ impl BootConfig {
 /// Fails unless a VM can have this many vCPUs and bytes of memory.
 pub fn check_shape(cpus: u8, memory: u64) -> Result<()> {
     if !(1..=MAX_CPUS).contains(&cpus) {
-        let problem = format!("is {cpus}, but must be from 1 to {MAX_CPUS}");
-        return Err(Error::invalid("the number of CPUs", problem));
+        return Err(Error::invalid(
+            "the number of CPUs",
+            format!("is {cpus}, but must be from 1 to {MAX_CPUS}"),
+        ));
     }
     check_size("the memory size", memory, MIN_MEMORY, MAX_MEMORY)
 }
@@ -86,11 +88,13 @@ pub fn check_size(what: &str, bytes: u64, min: u64, max: u64) -> Result<()> {
     if (min..=max).contains(&bytes) && bytes.is_multiple_of(MIB) {
         return Ok(());
     }
-    let problem = format!(
-        "is {} MiB, but must be whole MiB from {} MiB to {} GiB",
-        bytes as f64 / MIB as f64,
-        min / MIB,
-        max >> 30
-    );
-    Err(Error::invalid(what, problem))
+    Err(Error::invalid(
+        what,
+        format!(
+            "is {} MiB, but must be whole MiB from {} MiB to {} GiB",
+            bytes as f64 / MIB as f64,
+            min / MIB,
+            max >> 30
+        ),
+    ))
 }

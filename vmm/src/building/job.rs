@@ -156,8 +156,9 @@ impl TemplateBuilder {
         };
         hypervisor.check()?;
         progress(progress_step("booting"));
-        let authority = CertificateAuthority::generate().map_err(io::Error::other);
-        let authority = authority.during("make the proxy's certificate authority")?;
+        let authority = CertificateAuthority::generate()
+            .map_err(io::Error::other)
+            .during("make the proxy's certificate authority")?;
         let mut roots = steps.access.roots_pem.clone();
         if policy.inspects() {
             roots.extend(format!("\n{}", authority.certificate_pem()).bytes());
@@ -270,8 +271,8 @@ impl StepBatch {
 /// Has `program` trust `roots`, besides those that the image has by now.
 fn trust_roots(sandbox: &Sandbox, roots: &[u8], mut program: Program) -> Result<Program> {
     let files = sandbox.files().user("0");
-    let mut bundles = spacelet_protocol::CA_BUNDLES.iter();
-    let image_roots = bundles
+    let image_roots = spacelet_protocol::CA_BUNDLES
+        .iter()
         .find_map(|path| files.read(path).ok())
         .unwrap_or_default();
     files.write(ROOTS_FILE, [&image_roots[..], b"\n", roots].concat())?;

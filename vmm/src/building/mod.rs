@@ -209,9 +209,9 @@ impl<'a> Plan<'a> {
                 })?,
                 (None, Action::Run { .. }) => {
                     batch_end = index + self.run_batch(index, image, cache, run_job)?;
-                    let lost =
-                        || Error::invalid("the cache", "has lost a step's result; build again");
-                    cache.find(&key).ok_or_else(lost)?
+                    cache.find(&key).ok_or_else(|| {
+                        Error::invalid("the cache", "has lost a step's result; build again")
+                    })?
                 }
             };
             image.push(&entry, title)?;

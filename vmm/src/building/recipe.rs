@@ -54,9 +54,8 @@ impl Recipe {
         let folder = path
             .parent()
             .filter(|parent| !parent.as_os_str().is_empty());
-        let content = recipe::Recipe::load(path, &args)?;
         Ok(Self::with_content(
-            content,
+            recipe::Recipe::load(path, &args)?,
             folder.unwrap_or(Path::new(".")),
         ))
     }
@@ -237,8 +236,8 @@ fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
 /// Leaves out the fields that may hold a password.
 impl fmt::Debug for Recipe {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = formatter.debug_struct("Recipe");
-        fields
+        formatter
+            .debug_struct("Recipe")
             .field("source", &self.content.from)
             .finish_non_exhaustive()
     }

@@ -53,7 +53,9 @@ pub fn proc_field(path: impl AsRef<Path>, name: &str) -> Option<String> {
 }
 
 fn field(text: &str, separator: char, name: &str) -> Option<String> {
-    let mut fields = text.lines().filter_map(|line| line.split_once(separator));
-    let (_, value) = fields.find(|(key, _)| key.trim() == name)?;
+    let (_, value) = text
+        .lines()
+        .filter_map(|line| line.split_once(separator))
+        .find(|(key, _)| key.trim() == name)?;
     Some(value.trim().into())
 }

@@ -85,11 +85,10 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
 
 /// Waits for the guest's first VM exit, which comes only if its register and its memory agree.
 fn start(source: &SandboxSource) -> Result<Worker> {
-    let layers = source.chain.files();
     let (worker, _control, _connections) =
         source
             .zygote
-            .spawn_from_layers(&[], Preparation::Nothing, layers)?;
+            .spawn_from_layers(&[], Preparation::Nothing, source.chain.files())?;
     worker.time_to_first_exit(Instant::now())?;
     Ok(worker)
 }

@@ -128,11 +128,10 @@ impl Loader {
 
     fn part(&self, info: &BlobInfo) -> Result<Blob> {
         let path = self.folder.join(&info.name);
-        let blob = self
-            .entry
+        self.entry
             .open(info)
-            .during(format_args!("open {path:?}"))?;
-        blob.ok_or_else(|| damaged(info).into())
+            .during(format_args!("open {path:?}"))?
+            .ok_or_else(|| damaged(info).into())
     }
 }
 

@@ -129,14 +129,17 @@ impl StoredBase {
 
 impl StoredLayer {
     fn all_of(stack: &LayerStack) -> io::Result<Vec<Self>> {
-        let layers = stack.0.iter().map(|layer| {
-            Ok(Self {
-                part: layer.part.info()?,
-                size: layer.size,
-                live: layer.map(),
+        stack
+            .0
+            .iter()
+            .map(|layer| {
+                Ok(Self {
+                    part: layer.part.info()?,
+                    size: layer.size,
+                    live: layer.map(),
+                })
             })
-        });
-        layers.collect()
+            .collect()
     }
 }
 

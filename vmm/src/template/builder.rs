@@ -161,8 +161,10 @@ impl TemplateBuilder {
     pub(crate) fn check_sizes(&self) -> Result<()> {
         self.jail.check()?;
         if let Some((_, count)) = self.pools.iter().find(|(_, count)| *count > MAX_POOL_SIZE) {
-            let problem = format!("is {count}, but must be at most {MAX_POOL_SIZE}");
-            return Err(Error::invalid("the size of a pool", problem));
+            return Err(Error::invalid(
+                "the size of a pool",
+                format!("is {count}, but must be at most {MAX_POOL_SIZE}"),
+            ));
         }
         self.size.check()
     }
@@ -191,8 +193,8 @@ impl TemplateBuilder {
 
 impl std::fmt::Debug for TemplateBuilder {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut fields = formatter.debug_struct("TemplateBuilder");
-        fields
+        formatter
+            .debug_struct("TemplateBuilder")
             .field("name", &self.name)
             .field("size", &self.size)
             .finish_non_exhaustive()

@@ -127,8 +127,12 @@ impl TemplateInputs {
         cmdline: &str,
         authority: Option<CertificateAuthority>,
     ) -> Result<Template> {
-        let config = self.kernel.boot_config()?.cmdline(cmdline);
-        let config = config.cpus(self.size.cpus).memory(self.size.memory);
+        let config = self
+            .kernel
+            .boot_config()?
+            .cmdline(cmdline)
+            .cpus(self.size.cpus)
+            .memory(self.size.memory);
         let zygote = Zygote::booting(ZYGOTE, hypervisor, &self.disks, &config, &self.jail)?;
         Ok(Template::new(SandboxSource::new(
             zygote,
@@ -167,10 +171,11 @@ impl TemplateInputs {
             Err(training::Failure::Fatal(error)) => Err(NotCached(Err(error))),
             Err(training::Failure::Run(problem)) => {
                 debug!(problem, "training failed");
-                let message = format!(
-                    "training failed, so this snapshot is not kept and its first programs are slower: {problem}"
-                );
-                progress(Progress::Warning { message });
+                progress(Progress::Warning {
+                    message: format!(
+                        "training failed, so this snapshot is not kept and its first programs are slower: {problem}"
+                    ),
+                });
                 progress(Progress::Finished);
                 Err(NotCached(open(folder, None)))
             }

@@ -16,8 +16,10 @@ pub const BUILT_IN_TEMPLATES: [(&str, &Recipe); 2] = [
 
 /// The recipe for a built-in template's root disk.
 pub fn built_in_recipe(name: &str) -> Option<&'static Recipe> {
-    let found = BUILT_IN_TEMPLATES.iter().find(|(known, _)| *known == name);
-    found.map(|(_, recipe)| *recipe)
+    BUILT_IN_TEMPLATES
+        .iter()
+        .find(|(known, _)| *known == name)
+        .map(|(_, recipe)| *recipe)
 }
 
 /// A root disk's location and identity, by which another process can open it.

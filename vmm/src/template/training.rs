@@ -78,8 +78,9 @@ pub(super) fn train(
         huge_regions: Vec::new(),
     });
     let bytes = postcard::to_extend(&sets, HEADER.to_vec()).map_err(std::io::Error::other);
-    let stored = bytes.and_then(|bytes| fs::write(folder.join(FILE), bytes));
-    Ok(stored.during("store the working sets")?)
+    Ok(bytes
+        .and_then(|bytes| fs::write(folder.join(FILE), bytes))
+        .during("store the working sets")?)
 }
 
 pub(crate) fn load(folder: &Path) -> Result<Vec<WorkingSet>> {
@@ -136,8 +137,9 @@ fn record_working_sets(
         }
         let set = worker.working_set(&page_map).map_err(Failure::in_run)?;
         if !is_within_limits(&set, MAX_COARSE_PAGES) {
-            let problem = format!("the {language:?} program touched too much memory");
-            return Err(Failure::Run(problem));
+            return Err(Failure::Run(format!(
+                "the {language:?} program touched too much memory"
+            )));
         }
         debug!(
             ?language,

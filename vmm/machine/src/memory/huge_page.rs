@@ -15,8 +15,8 @@ const PAGES_PER_REGION: u32 = (HUGE_PAGE / PAGE) as u32;
 
 /// Whether transparent huge pages are enabled. It reads `/sys`, so call it before entering a jail.
 pub fn host_has_huge_pages() -> bool {
-    let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
-    setting.is_ok_and(|setting| !setting.contains("[never]"))
+    fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
+        .is_ok_and(|setting| !setting.contains("[never]"))
 }
 
 pub(super) fn region_of(page: u32) -> u32 {

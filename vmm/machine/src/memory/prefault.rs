@@ -18,8 +18,11 @@ impl WorkingSet {
 
     /// Enters the pages in the nested page tables, if this KVM can.
     pub fn map_touched(&self, vcpu: &VcpuFd) {
-        let mut ranges = self.touched.iter().flat_map(guest_ranges);
-        let _ = ranges.try_for_each(|(address, length)| arch::prefault(vcpu, address, length));
+        let _ = self
+            .touched
+            .iter()
+            .flat_map(guest_ranges)
+            .try_for_each(|(address, length)| arch::prefault(vcpu, address, length));
     }
 
     /// Gives each page a mapping of its own. The kernel then can't map neighbouring pages on a

@@ -155,8 +155,9 @@ impl Ram {
     }
 
     fn start(&self) -> *mut u8 {
-        let reserved = self.reservation.as_ptr();
-        reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE))
+        self.reservation
+            .as_ptr()
+            .map_addr(|address| address.next_multiple_of(HUGE_PAGE))
     }
 
     pub(crate) fn size(&self) -> u64 {

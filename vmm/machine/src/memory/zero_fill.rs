@@ -30,8 +30,13 @@ impl ZeroFillFile {
         private_regions: &[u32],
         file: File,
     ) -> io::Result<Self> {
-        let runs = zeros.iter().take(MAX_ZERO_RUNS);
-        let zeros = RangeSet::from_iter(runs.filter(|run| !run.is_empty()).cloned());
+        let zeros = RangeSet::from_iter(
+            zeros
+                .iter()
+                .take(MAX_ZERO_RUNS)
+                .filter(|run| !run.is_empty())
+                .cloned(),
+        );
         // A limit on the size of files only makes captures slower.
         if file.set_len(ram.size()).is_err() {
             return Ok(Self {

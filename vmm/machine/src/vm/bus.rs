@@ -66,8 +66,10 @@ impl Bus {
         let platform = Arc::new(platform);
         let memory = || ram.regions().clone();
         let line = |number| -> Arc<dyn Interrupt> {
-            let platform = platform.clone();
-            Arc::new(IrqLine { platform, number })
+            Arc::new(IrqLine {
+                platform: platform.clone(),
+                number,
+            })
         };
         let virtio_line = |index| line(arch::virtio_slot(index).1);
         let state = snapshot.map(Snapshot::state);

@@ -36,7 +36,8 @@ impl Hypervisor {
                 _ => return Err(io::Error::other(reason)).during("run a trial guest"),
             },
         };
-        let why = format!("this machine's KVM cannot run Linux ({cause})");
-        Err(Error::kvm_unusable(why))
+        Err(Error::kvm_unusable(format!(
+            "this machine's KVM cannot run Linux ({cause})"
+        )))
     }
 }

@@ -174,8 +174,10 @@ impl Vm {
         }
         let vcpus = std::mem::take(&mut execution.paused);
         vcpus.iter().for_each(Platform::notify_guest_of_pause);
-        let started = execution.threads.start(&self.shared, vcpus);
-        started.inspect_err(|error| self.shared.stop(StopReason::HostFailure(error.to_string())))
+        execution
+            .threads
+            .start(&self.shared, vcpus)
+            .inspect_err(|error| self.shared.stop(StopReason::HostFailure(error.to_string())))
     }
 
     /// Pauses the guest and writes a snapshot to the new folder `folder`, whole or not at all.
@@ -201,8 +203,11 @@ impl Vm {
         let mut state = self.state(&execution)?;
         let disks = bus.disks.iter().zip(&mut state.disks);
         for ((disk, saved), file) in disks.filter(|(disk, _)| disk.writable).zip(&files.layers) {
-            let layer = disk.device.save_layer(file);
-            saved.layer = Some(layer.during("save a disk's changes")?);
+            saved.layer = Some(
+                disk.device
+                    .save_layer(file)
+                    .during("save a disk's changes")?,
+            );
         }
         state.zero_runs =
             memory::save(&bus.ram, map, &files.memory).during("save the guest's memory")?;
@@ -212,8 +217,10 @@ impl Vm {
     /// The paused machine's state, without disk layers or runs of zeros.
     fn state(&self, execution: &Execution) -> Result<State> {
         let bus = &self.shared.bus;
-        let vcpus = execution.paused.iter();
-        let vcpus = vcpus.map(|vcpu| VcpuState::save(vcpu, self.hypervisor.cpu()));
+        let vcpus = execution
+            .paused
+            .iter()
+            .map(|vcpu| VcpuState::save(vcpu, self.hypervisor.cpu()));
         let disks = bus.disks.iter().map(|disk| DiskState {
             device: disk.device.save(),
             layer: None,

@@ -61,10 +61,11 @@ impl SharedState {
     }
 
     pub(super) fn wait_for_stop(&self, timeout: Duration) -> Option<Stop> {
-        let waited = self
-            .stop_changed
-            .wait_timeout_while(lock(&self.stop), timeout, |stop| stop.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.clone()
+        self.stop_changed
+            .wait_timeout_while(lock(&self.stop), timeout, |stop| stop.is_none())
+            .unwrap_or_else(PoisonError::into_inner)
+            .0
+            .clone()
     }
 
     /// Tells every thread to stop working.

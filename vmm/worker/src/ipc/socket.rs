@@ -30,8 +30,12 @@ pub struct MessageSocket(pub OwnedFd);
 
 impl MessageSocket {
     pub(crate) fn pair(flags: SocketFlags) -> io::Result<(Self, Self)> {
-        let flags = flags | SocketFlags::CLOEXEC;
-        let (one, other) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        let (one, other) = socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            flags | SocketFlags::CLOEXEC,
+            None,
+        )?;
         Ok((Self(one), Self(other)))
     }
 
@@ -60,8 +64,12 @@ pub fn receive<M: Message>(socket: &OwnedFd) -> io::Result<Option<M>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_receive(|| {
-        let mut body = [IoSliceMut::new(&mut bytes)];
-        recvmsg(socket, &mut body, &mut control, RecvFlags::CMSG_CLOEXEC)
+        recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
     })?;
     let mut descriptors = Vec::new();
     for message in control.drain() {

@@ -51,9 +51,9 @@ impl Cgroups {
         disks: &Disks,
         memory: u64,
     ) -> Result<Arc<Self>> {
-        let action =
-            format!("turn on the cpu, memory and pids controllers in the cgroup {folder:?}");
-        set(folder, "cgroup.subtree_control", "+cpu +memory +pids").during(action)?;
+        set(folder, "cgroup.subtree_control", "+cpu +memory +pids").during(format!(
+            "turn on the cpu, memory and pids controllers in the cgroup {folder:?}"
+        ))?;
         remove_abandoned(folder);
         let file_system = rustix::fs::statfs(&disks.layer_folder);
         let mut disk = 0;

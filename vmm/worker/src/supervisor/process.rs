@@ -31,8 +31,10 @@ impl ZygoteProcess {
     /// Also returns the layers of the jail that this host refused.
     pub(super) fn start(program: &[u8], setup: &SetupRequest) -> io::Result<(Self, Vec<String>)> {
         let (socket, their_socket) = MessageSocket::pair(SocketFlags::empty())?;
-        let child = launch(program, their_socket)?;
-        let process = Self { socket, child };
+        let process = Self {
+            socket,
+            child: launch(program, their_socket)?,
+        };
         process.socket.send(setup)?;
         wait_for(&process.socket.0, PollFlags::IN, Instant::now() + TIMEOUT)?;
         match receive(&process.socket.0)? {
@@ -74,9 +76,9 @@ impl Drop for ZygoteProcess {
 fn launch(bytes: &[u8], socket: MessageSocket) -> io::Result<Child> {
     const NAME: &str = "spacelet-zygote";
     // Kernels before 6.3 refuse `MFD_EXEC`, and don't need it.
-    let program = memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::EXEC)
-        .or_else(|_| memfd_create(NAME, MemfdFlags::CLOEXEC))?;
-    let mut program = File::from(program);
+    let mut program = memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::EXEC)
+        .or_else(|_| memfd_create(NAME, MemfdFlags::CLOEXEC))
+        .map(File::from)?;
     program.write_all(bytes)?;
     Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
         .arg0(NAME)

@@ -44,10 +44,11 @@ impl Worker {
             .and_then(|pid| fs::read(format!("/proc/{pid}/{name}")));
         // This also proves that the PID was still the worker's.
         self.check_alive()?;
-        let parsed = bytes.and_then(|bytes| {
-            parse(&String::from_utf8_lossy(&bytes)).ok_or(io::ErrorKind::InvalidData.into())
-        });
-        parsed.during("measure a sandbox")
+        bytes
+            .and_then(|bytes| {
+                parse(&String::from_utf8_lossy(&bytes)).ok_or(io::ErrorKind::InvalidData.into())
+            })
+            .during("measure a sandbox")
     }
 }
 

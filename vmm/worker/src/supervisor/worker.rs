@@ -126,8 +126,8 @@ impl Worker {
 
     /// Allows for one more copy of the guest's memory.
     pub(super) fn raise_memory_limit(&self) -> Result<()> {
-        let mut cgroup = self.cgroup.iter();
-        cgroup
+        self.cgroup
+            .iter()
             .try_for_each(Cgroup::raise_memory_limit)
             .during("raise a worker's memory limit")
     }
@@ -195,8 +195,10 @@ impl Worker {
 
     /// Asks for `stream` to be joined to a vsock port of the guest.
     pub fn connect(&self, port: u32, stream: UnixStream) -> io::Result<()> {
-        let stream = BestEffort(Some(stream.as_fd()));
-        self.send(&Command::Connect { port, stream })
+        self.send(&Command::Connect {
+            port,
+            stream: BestEffort(Some(stream.as_fd())),
+        })
     }
 
     pub(super) fn send(&self, command: &Command<BorrowedFd<'_>>) -> io::Result<()> {

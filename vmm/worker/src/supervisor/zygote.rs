@@ -153,8 +153,9 @@ impl Zygote {
             debug!("restarting a zygote that died");
             let (process, gaps) = ZygoteProcess::start(self.program, &self.setup)?;
             if let Some(gap) = gaps.iter().find(|gap| !self.jail_gaps.contains(gap)) {
-                let problem = format!("it died, and a new one would go without {gap}");
-                return Err(io::Error::other(problem));
+                return Err(io::Error::other(format!(
+                    "it died, and a new one would go without {gap}"
+                )));
             }
             *current = process.into();
         }

@@ -48,8 +48,10 @@ impl WorkerConfig {
     }
 
     pub(super) fn receive(supervisor: &MessageSocket) -> Result<Self> {
-        let setup = receive(&supervisor.0).during(RECEIVE_ACTION)?;
-        let setup: SetupRequest = setup.ok_or(Errno::PIPE).during(RECEIVE_ACTION)?;
+        let setup: SetupRequest = receive(&supervisor.0)
+            .during(RECEIVE_ACTION)?
+            .ok_or(Errno::PIPE)
+            .during(RECEIVE_ACTION)?;
         let (guest, working_sets) = load_guest(setup.guest)?;
         Ok(Self {
             _highest_descriptor: grow_descriptor_table(&setup.root_disk)

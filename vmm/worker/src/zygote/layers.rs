@@ -32,8 +32,7 @@ impl Layers {
                 Guest::Restore(_, ram) => ram.clone(),
                 Guest::Boot(_) => snapshot.map()?,
             };
-            let layers = with_maps(files.memory, index.memory)?;
-            ram.apply_layers(&layers)
+            ram.apply_layers(&with_maps(files.memory, index.memory)?)
                 .during("lay changes on guest memory")?;
             guest = Some(Guest::Restore(Box::new(snapshot), ram));
         }

@@ -44,8 +44,10 @@ pub fn main() -> ! {
 fn set_up(supervisor: &MessageSocket) -> Result<(WorkerConfig, Filters, Vec<String>)> {
     let config = WorkerConfig::receive(supervisor)?;
     let jail_gaps = jail::enter(supervisor, config.max_file_size()).during("enter the jail")?;
-    let filters = seccomp::confine_zygote(config.has_cgroups).map_err(io::Error::other);
-    Ok((config, filters.during("turn on seccomp")?, jail_gaps))
+    let filters = seccomp::confine_zygote(config.has_cgroups)
+        .map_err(io::Error::other)
+        .during("turn on seccomp")?;
+    Ok((config, filters, jail_gaps))
 }
 
 fn serve(supervisor: MessageSocket, config: &WorkerConfig, filters: &'static Filters) {

@@ -135,8 +135,12 @@ fn prepare_memory(
         }
     };
     set.copy_huge_regions(ram)?;
-    let zero_runs = &snapshot.state().zero_runs;
-    let zero_fill = ZeroFillFile::map(ram, zero_runs, &set.huge_regions, zero_fill)?;
+    let zero_fill = ZeroFillFile::map(
+        ram,
+        &snapshot.state().zero_runs,
+        &set.huge_regions,
+        zero_fill,
+    )?;
     Ok((set, zero_fill))
 }
 

@@ -74,9 +74,10 @@ fn load_kernel(memory: &Memory, mut file: &File) -> Result<LoadedKernel> {
         _ => BzImage::load(memory, None, &mut file, start),
     }
     .map_err(|error| {
-        let problem =
-            format!("is not a whole x86-64 vmlinux or bzImage that fits in memory ({error})");
-        Error::invalid("the kernel", problem)
+        Error::invalid(
+            "the kernel",
+            format!("is not a whole x86-64 vmlinux or bzImage that fits in memory ({error})"),
+        )
     })?;
     Ok(match loaded.setup_header {
         Some(header) => LoadedKernel {

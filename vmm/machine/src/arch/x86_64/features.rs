@@ -40,10 +40,10 @@ const HINTS: [Masks; 2] = [
 const TRANSACTIONS: [Masks; 1] = [(FEATURES, 0, [0, bits([11]), 0, bits([16])])];
 
 fn registers(leaves: &[Leaf], function: u32, index: u32) -> [u32; 4] {
-    let leaf = leaves
+    leaves
         .iter()
-        .find(|leaf| (leaf.function, leaf.index) == (function, index));
-    leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
+        .find(|leaf| (leaf.function, leaf.index) == (function, index))
+        .map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
 }
 
 /// The vendor, model and features. Not the caches, which differ between the cores of some CPUs.

@@ -87,8 +87,10 @@ impl HostCpu {
         }
         let difference = (f64::from(origin.tsc_khz) / f64::from(self.tsc_khz()) - 1.0).abs();
         if difference > TSC_TOLERANCE && !self.can_scale_tsc {
-            let rate = format!("TSC scaling, or a TSC rate near {} kHz", origin.tsc_khz);
-            return Err(SnapshotProblem::Cpu(rate));
+            return Err(SnapshotProblem::Cpu(format!(
+                "TSC scaling, or a TSC rate near {} kHz",
+                origin.tsc_khz
+            )));
         }
         Ok(())
     }
@@ -107,10 +109,11 @@ impl HostCpu {
 
     /// A cache key, which is equal only for CPUs that can restore each other's guests.
     pub fn fingerprint(&self) -> Vec<u8> {
-        let rate = f64::from(self.offered.tsc_khz);
-        let rate_band = rate.log(1.0 + TSC_TOLERANCE).floor() as u32;
-        let words = features::identity(&self.offered.leaves).into_iter();
-        words
+        let rate_band = f64::from(self.offered.tsc_khz)
+            .log(1.0 + TSC_TOLERANCE)
+            .floor() as u32;
+        features::identity(&self.offered.leaves)
+            .into_iter()
             .chain([rate_band])
             .flat_map(u32::to_le_bytes)
             .collect()

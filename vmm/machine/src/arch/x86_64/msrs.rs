@@ -103,8 +103,9 @@ fn write_with(
         // Another CPU or microcode may lack the MSR. At zero the guest made no use of it, and
         // `TSX_CTRL` only turns off what a CPU without it doesn't offer.
         if value != 0 && index != TSX_CTRL {
-            let problem = format!("KVM refused {value:#x} in MSR {index:#x}");
-            return Err(io::Error::other(problem));
+            return Err(io::Error::other(format!(
+                "KVM refused {value:#x} in MSR {index:#x}"
+            )));
         }
         values = &values[written + 1..];
     }
