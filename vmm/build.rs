@@ -28,13 +28,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("spacelet-vmm needs its whole workspace; depend on it by git URL or by path, not vendored".into());
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    // TEMPORARY, while the crates are being split: lets clippy skip the nested build.
-    if env::var_os("CLIPPY_ARGS").is_some() {
-        fs::write(out.join("spacelet-guest-init"), "")?;
-        fs::write(out.join("spacelet-zygote"), "")?;
-        println!("cargo::rustc-env=EMBEDDED_DIGEST=none");
-        return Ok(());
-    }
     for source in SOURCES {
         println!("cargo::rerun-if-changed=../{source}");
     }
