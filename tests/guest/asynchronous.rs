@@ -1,5 +1,6 @@
 //! The API from async code and from any runtime, and ending a sandbox that is busy.
 
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, io, thread};
 
@@ -9,7 +10,9 @@ use tokio::runtime::{Builder, Runtime};
 use crate::processes::wait_until;
 use crate::running::FnWriter;
 use crate::subprocess::{assert_passes, is_subprocess, this_test};
-use crate::support::{assert_killed, bash, block_on, python, sandbox, stdout, template, text};
+use crate::support::{
+    TIMEOUT, assert_killed, bash, block_on, python, sandbox, stdout, template, text,
+};
 
 const LISTEN_FOR_EVER: &str = "import socket
 server = socket.create_server(('', 8000))
@@ -81,6 +84,20 @@ fn blocking_calls_work_on_the_only_thread_of_a_runtime() {
             Status::TimedOut
         );
     });
+}
+
+#[test]
+fn async_calls_need_none_of_the_callers_blocking_threads() {
+    let runtime = Builder::new_current_thread()
+        .max_blocking_threads(1)
+        .build()
+        .unwrap();
+    let (release, released) = mpsc::channel::<()>();
+    let occupant = runtime.spawn_blocking(move || released.recv_timeout(TIMEOUT));
+    let sandbox = sandbox().into_async();
+    runtime.block_on(sandbox.mark_files()).unwrap();
+    release.send(()).unwrap();
+    assert_eq!(runtime.block_on(occupant).unwrap(), Ok(()));
 }
 
 #[test]

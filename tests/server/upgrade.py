@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 import pytest
 from calls import crash, create, ok, problem_of, sh
+from e2b import Sandbox
 from harness import Server, eventually, scratch_folder, spacelet
 from test_templates import request
 
@@ -109,6 +110,21 @@ def test_a_sandbox_that_ran_at_the_stop_goes_on_and_takes_todays_calls(
     call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
     read = api.post("/mcp", json=call, headers={"Accept": "application/json, text/event-stream"})
     assert ok(read)["result"]["content"][0]["text"] == "ning\n"
+
+
+def test_an_old_guest_keeps_e2bs_owners_and_metadata(
+    stored: Stored, api: httpx.Client, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("E2B_API_KEY", stored.secret)
+    monkeypatch.setenv("E2B_VALIDATE_API_KEY", "false")
+    monkeypatch.setenv("E2B_API_URL", stored.server.url)
+    monkeypatch.setenv("E2B_SANDBOX_URL", stored.server.url)
+    monkeypatch.setenv("no_proxy", "*")
+    path = stored.sandboxes["running"]
+    sandbox = Sandbox.connect(path.rsplit("/", 1)[1], timeout=3600)
+    sandbox.files.write("new/file", "text", metadata={"kind": "note"})
+    assert sandbox.files.get_info("new/file").metadata == {"kind": "note"}
+    assert sh(api, path, "stat -c %U new new/file") == "user\nuser\n"
 
 
 def test_a_lost_sandbox_goes_back_to_its_save(stored: Stored, api: httpx.Client) -> None:
