@@ -11,7 +11,7 @@ use super::digest::Digest;
 use super::digest_reader::DigestReader;
 use crate::problem::{Problem, read_problem};
 use crate::tree::Budget;
-use crate::tree::reader::{BLOCK, Input, Reader};
+use crate::tree::reader::{BLOCK, Input, TarHeaderReader};
 
 /// A layer as its source has it, perhaps compressed.
 pub(super) struct PackedLayer<'a> {
@@ -71,7 +71,7 @@ fn copy_tar(
         input: decompress(input)?,
         output,
     };
-    let mut reader = Reader::new(&mut tee);
+    let mut reader = TarHeaderReader::new(&mut tee);
     let mut counted = 0;
     while let Some(member) = reader.next_member()? {
         let end = member.offset.saturating_add(member.size);
