@@ -4,7 +4,7 @@
 //! guest-init writes the files `cell` and `variables` (`NAME=VALUE`, each ending in NUL) there, and
 //! the cell's number as a line of input. The script writes reports to the FIFO `reports`: a line
 //! `KIND NUMBER LENGTH`, then that many bytes. `began` comes first and `done` last, with any of
-//! the [bundles](spacelet_protocol::service::Bundle) `display`, `value` and `error` between them.
+//! the [bundles](spacelet_protocol::service::BundleKind) `display`, `value` and `error` between them.
 //!
 //! An interrupt, which never comes before `began`, is SIGINT. For Node, in which a busy thread
 //! handles no signal, it is also the cell's number as a line in the FIFO `interrupts`.
