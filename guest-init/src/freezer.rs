@@ -54,6 +54,15 @@ impl Freezer {
         self.changed.notify_all();
     }
 
+    /// Whether any cgroup is registered. If none is, the only processes are waiting runners.
+    pub fn has_cgroups(&self) -> bool {
+        let state = lock(&self.state);
+        state
+            .freeze_files
+            .iter()
+            .any(|file| file.strong_count() > 0)
+    }
+
     pub fn is_frozen(&self) -> bool {
         lock(&self.state).is_frozen
     }

@@ -18,6 +18,7 @@ use crate::process::program::Program;
 use crate::process::spawn::{SpawnOptions, spawn};
 use crate::random::{self, RandomCaches};
 use crate::sys;
+use crate::user::profile;
 use crate::warm::Runners;
 
 const ID_FILE: &str = "/run/spacelet/id";
@@ -96,6 +97,11 @@ impl Guest {
             File::open("/")
                 .and_then(|root| Ok(rustix::fs::syncfs(root)?))
                 .context("write files out to the disk")?;
+        }
+        // Listing processes faults in memory that is otherwise unused, which lengthens the pause.
+        let has_node_imports = !profile::current().settings.node_imports.is_empty();
+        if !self.cgroups.freezer.has_cgroups() && !has_node_imports {
+            return Ok(RandomCaches::default());
         }
         let idle = self.runners().idle_processes();
         random::prepare_for_copy(|pid| idle.contains(&pid))
