@@ -1,6 +1,8 @@
 //! The state that the control connection and the service share, and the steps around a snapshot.
 
 use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -11,6 +13,7 @@ use crate::clock::set_wall_clock;
 use crate::console::log;
 use crate::error::{Context, Result};
 use crate::files::RUNTIME_FOLDER;
+use crate::mounts::Mounts;
 use crate::mutex::lock;
 use crate::network::Relay;
 use crate::process::Process;
@@ -26,6 +29,7 @@ const ID_FILE: &str = "/run/spacelet/id";
 pub struct Guest {
     pub cgroups: Cgroups,
     pub relay: Arc<Relay>,
+    pub mounts: Mounts,
     urandom: File,
     runners: Mutex<Runners>,
 }
@@ -35,6 +39,7 @@ impl Guest {
         Ok(Self {
             cgroups,
             relay,
+            mounts: Mounts::default(),
             urandom: File::open("/dev/urandom").context("open /dev/urandom")?,
             runners: Mutex::default(),
         })
@@ -48,6 +53,7 @@ impl Guest {
     pub fn start_program(&self, request: &Run) -> Result<Process> {
         let program = Program::new(request)?;
         self.relay.begin_run();
+        self.mounts.sync();
         if let Some(process) = self.runners().start_program(&program) {
             return Ok(process);
         }
@@ -56,6 +62,18 @@ impl Guest {
             program.cold_command()?,
             SpawnOptions::default(),
         )
+    }
+
+    /// Mounts the folder that is served over `socket`.
+    pub fn mount(&self, path: &Path, writable: bool, socket: OwnedFd) -> Result<()> {
+        // A runner would keep using the files and the working folder that the mount covers.
+        let covers_files = || fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some());
+        if !self.mounts.contains(path)
+            && (profile::current().account.folder.starts_with(path) || covers_files())
+        {
+            self.runners().mark_stale();
+        }
+        self.mounts.attach(path, writable, socket)
     }
 
     /// Gives a restored machine fresh randomness and the present time.
@@ -72,10 +90,14 @@ impl Guest {
     /// reseeded and has its clock set. After a failure nothing is frozen.
     pub fn freeze(&self, sync: bool) -> Result<RandomCaches> {
         self.cgroups.freezer.set_frozen(true);
-        self.prepare_for_copy(sync).inspect_err(|_| self.thaw())
+        let caches = self.prepare_for_copy(sync).inspect_err(|_| self.thaw())?;
+        // Last, since the steps before it may read a file of a mount.
+        self.mounts.hold();
+        Ok(caches)
     }
 
     pub fn thaw(&self) {
+        self.mounts.release();
         self.cgroups.freezer.set_frozen(false);
     }
 
@@ -88,7 +110,8 @@ impl Guest {
         if let Err(error) = written {
             log(format_args!("cannot write {ID_FILE}: {error}"));
         }
-        self.thaw();
+        self.mounts.release_in_copy();
+        self.cgroups.freezer.set_frozen(false);
     }
 
     fn prepare_for_copy(&self, sync: bool) -> Result<RandomCaches> {

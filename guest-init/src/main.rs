@@ -16,6 +16,7 @@ mod error;
 mod files;
 mod freezer;
 mod guest;
+mod mounts;
 mod mutex;
 mod network;
 mod poll;

@@ -12,6 +12,7 @@
 mod common;
 pub mod control;
 mod frame;
+pub mod mount;
 mod network;
 pub mod service;
 mod settings;

@@ -72,6 +72,14 @@ pub enum Request {
     Submit(u64, Cell),
     /// Kills a process's tree after this many milliseconds, if its main process still runs then.
     KillAfter(u64, u64),
+    /// Mounts a folder of the host, or gives an existing mount its new server. After `Done`, this
+    /// is the [mount's stream](crate::mount).
+    Mount {
+        /// Where to mount it.
+        path: Bytes,
+        /// Whether the server allows changes.
+        writable: bool,
+    },
 }
 
 /// The kinds of object that have ids. No two objects have the same id, whatever their kinds.

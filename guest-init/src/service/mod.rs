@@ -16,7 +16,8 @@ mod reports;
 mod unpack;
 mod watch;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 
 use spacelet_protocol::service::{FileAction, Request, Response};
@@ -24,7 +25,8 @@ use spacelet_protocol::service::{FileAction, Request, Response};
 use self::call::{EventLoop, assume_account, service_thread, unexpected_call};
 use self::registry::{Message, Registry};
 use crate::connection::ServiceConnection;
-use crate::error::Result;
+use crate::error::{Context, Result};
+use crate::files::os_str;
 use crate::guest::Guest;
 
 pub struct Service {
@@ -73,7 +75,18 @@ impl Service {
         connection: &mut ServiceConnection,
     ) -> Result<Option<EventLoop<'_>>> {
         let Self { guest, registry } = self;
+        if may_use_files(&call) {
+            guest.mounts.sync();
+        }
         let last_answer = match call {
+            Request::Mount { path, writable } => {
+                let socket = connection.as_fd().try_clone_to_owned();
+                let socket = socket.context("keep a mount's stream")?;
+                guest.mount(Path::new(os_str(&path)), writable, socket)?;
+                connection.send(&Response::Done)?;
+                // The mount's own threads read the stream from now on.
+                return Ok(Some(Box::new(|| {})));
+            }
             Request::Spawn(spawn) => {
                 return process::start(guest, registry, spawn, connection).map(Some);
             }
@@ -145,4 +158,16 @@ impl Service {
         };
         connection.send(&last_answer).map(|()| None)
     }
+}
+
+/// Whether the call, or the code that it sets off, may look at what the host has just changed.
+fn may_use_files(call: &Request) -> bool {
+    matches!(
+        call,
+        Request::Spawn(_)
+            | Request::CreateContext(..)
+            | Request::File { .. }
+            | Request::Submit(..)
+            | Request::Input(..)
+    )
 }
