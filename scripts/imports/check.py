@@ -23,6 +23,7 @@ CRATES: dict[str, list[str]] = {
     "spacelet-vmm": ["hyper", "kvm-ioctls"],
     "spacelet-worker": ["tokio", "spacelet-image"],
     "spacelet-machine": ["tokio", "spacelet-image"],
+    "spacelet-mount": ["tokio", "spacelet-image"],
     "spacelet-error": [],
     "spacelet-guest-kernel": [],
     "spacelet-image": [],
