@@ -1,5 +1,6 @@
-//! Builds guest-init and the zygote as static programs, for the library to embed. Embedders then
-//! have nothing to install, and workers start from a clean process that holds none of their memory.
+//! Builds guest-init, the zygote and the mounts' server as static programs, for the library to embed.
+//! Embedders then have nothing to install, and workers start from a clean process that holds none of
+//! their memory.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROFILE: &str = "embedded";
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 9] = [
     "Cargo.lock",
     "Cargo.toml",
     "devices",
@@ -18,6 +19,7 @@ const SOURCES: [&str; 8] = [
     "store",
     "vmm/error",
     "vmm/machine",
+    "vmm/mount",
     "vmm/worker",
 ];
 
@@ -37,6 +39,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let builds = [
         ("spacelet-guest-init", "spacelet-guest-init"),
         ("spacelet-zygote", "spacelet-worker"),
+        ("spacelet-mount-server", "spacelet-worker"),
     ];
     for (program, package) in builds {
         let status = nested_cargo(&workspace, &target_dir)?
@@ -56,7 +59,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // Snapshots are keyed on this: they hold guest-init, and the zygote decides what they mean.
     let mut digest = Sha256::new();
-    for (program, _) in builds {
+    for program in ["spacelet-guest-init", "spacelet-zygote"] {
         digest.update(fs::read(out.join(program))?);
     }
     println!("cargo::rustc-env=EMBEDDED_DIGEST={:x}", digest.finalize());

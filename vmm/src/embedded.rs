@@ -3,3 +3,5 @@
 pub(crate) static ZYGOTE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/spacelet-zygote"));
 pub(crate) static GUEST_INIT: &[u8] =
     include_bytes!(concat!(env!("OUT_DIR"), "/spacelet-guest-init"));
+pub(crate) static MOUNT_SERVER: &[u8] =
+    include_bytes!(concat!(env!("OUT_DIR"), "/spacelet-mount-server"));

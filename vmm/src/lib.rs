@@ -24,6 +24,7 @@ pub mod fuzzing;
 mod home;
 pub mod host;
 mod kernel;
+mod mount;
 mod network;
 mod resuming;
 mod runtime;
@@ -34,6 +35,7 @@ mod util;
 
 pub use building::{BuildJob, Recipe};
 pub use home::Home;
+pub use mount::Mount;
 pub use sandbox::service::{
     Cell, CellError, CellEvent, CellOutput, CellStatus, Command, Context, ContextConfig,
     ContextInfo, Events, Execution, FileEvent, FileInfo, FileKind, FileReader, FileWriter, Files,
@@ -48,7 +50,7 @@ pub use spacelet_error::{Error, Result, SnapshotProblem, StopReason};
 pub use spacelet_image::cache::Progress;
 pub use spacelet_machine::{Attachments, BootConfig, Hypervisor, Snapshot, Vm};
 pub use spacelet_proxy as proxy;
-pub use spacelet_worker::supervisor::Jail;
+pub use spacelet_worker::supervisor::{Jail, MountQuota};
 pub use template::{
     BUILT_IN_TEMPLATES, ColdTemplate, Template, TemplateBuilder, TemplateFiles, TemplateInfo,
     Templates, Unused, built_in_recipe,

@@ -7,8 +7,8 @@ use crate::saving::Store;
 use crate::template::Template;
 
 impl Store {
-    /// Prepares to continue the sandbox saved as `name`, with the id that it had. Its policy was
-    /// not saved, so set it again. The saved state stays until it is replaced or removed.
+    /// Prepares to continue the sandbox saved as `name`, with the id that it had. Its policy and
+    /// mounts were not saved, so set them again. The saved state stays until it is replaced or removed.
     ///
     /// If this machine's CPU can't continue it, the error is [`Error::Saved`](crate::Error::Saved)
     /// with the reason.

@@ -18,7 +18,8 @@ use super::mode::{Wait, block_on};
 use super::pool::Pool;
 use super::program::Language;
 use super::timeouts::BOOT_TIMEOUT;
-use super::working_sets;
+use super::{mounting, working_sets};
+use crate::mount::Mount;
 use crate::saving::SandboxSource;
 
 /// Settings for a [`Sandbox`], from [`Template::sandbox`](crate::Template::sandbox).
@@ -65,6 +66,19 @@ impl SandboxBuilder {
         self
     }
 
+    /// Lets the sandbox use a folder of the host. It replaces an earlier mount at the same path.
+    ///
+    /// Forks have the same mounts. A save records no path of the host, so give a resumed sandbox its
+    /// mounts again: its open files then continue, and a mount that is left out only gives errors.
+    pub fn mount(mut self, mount: Mount) -> Self {
+        let mounts = &mut self.settings.mounts;
+        match mounts.binary_search_by_key(&mount.guest_path(), Mount::guest_path) {
+            Ok(index) => mounts[index] = mount,
+            Err(index) => mounts.insert(index, mount),
+        }
+        self
+    }
+
     /// Says which language the first program will be in, so that it finds its memory mapped and
     /// finishes sooner. Any language still works.
     pub fn language(mut self, language: Language) -> Self {
@@ -91,7 +105,10 @@ impl SandboxBuilder {
             Some(guest) => guest,
             None => NewGuest::restore(&self.source.zygote, working_sets::preparation(language))?,
         };
-        Ok(self.into_sandbox(guest, requested_at))
+        let sandbox = self.into_sandbox(guest, requested_at);
+        let state = &sandbox.state;
+        block_on(mounting::attach(&state.guest, &state.settings.mounts))?;
+        Ok(sandbox)
     }
 
     /// Lets the sandbox take a guest that waits in one of `pools`.
@@ -115,9 +132,15 @@ impl SandboxBuilder {
     /// Starts a copy of a captured sandbox.
     pub(super) fn start_copy(mut self, requested_at: Instant) -> Result<Sandbox> {
         let id = self.id.take().map_or_else(new_id, Ok)?;
-        let resume = resume_copy_request(&id)?;
-        let guest = self.spawn_from_layers(id, Some(resume), self.settings.language)?;
-        Ok(self.into_sandbox(guest, requested_at))
+        let language = self.settings.language;
+        if self.settings.mounts.is_empty() {
+            let resume = resume_copy_request(&id)?;
+            let guest = self.spawn_from_layers(id, Some(resume), language)?;
+            return Ok(self.into_sandbox(guest, requested_at));
+        }
+        let guest = self.spawn_from_layers(id, None, language)?;
+        let sandbox = self.into_sandbox(guest, requested_at);
+        mount_and_resume(sandbox, resume_copy_request)
     }
 
     /// Restores a sandbox whose worker is prepared as the caller chooses.
@@ -142,13 +165,7 @@ impl SandboxBuilder {
 
     /// Boots a sandbox, and readies it for programs, with cold interpreters.
     fn boot_and_resume(self) -> Result<Sandbox> {
-        let sandbox = self.boot()?;
-        sandbox.offload(async |state| {
-            state.control().await.perform(&resume_request()?).await?;
-            let _ = state.guest.resumed_at.set(Instant::now());
-            state.guest.worker().wait_for_start()
-        })?;
-        Ok(sandbox)
+        mount_and_resume(self.boot()?, |_| resume_request())
     }
 
     /// Starts a guest from the source's layers. If it has none, the guest is the zygote's own.
@@ -194,6 +211,18 @@ impl SandboxBuilder {
             last_pause: Mutex::default(),
         })
     }
+}
+
+/// Lets a guest's programs run, once it has its mounts. `resume` gets the sandbox's id.
+fn mount_and_resume(sandbox: Sandbox, resume: fn(&str) -> Result<Request>) -> Result<Sandbox> {
+    sandbox.offload(async move |state| {
+        mounting::attach(&state.guest, &state.settings.mounts).await?;
+        let request = resume(&state.guest.id)?;
+        state.control().await.perform(&request).await?;
+        let _ = state.guest.resumed_at.set(Instant::now());
+        state.guest.worker().wait_for_start()
+    })?;
+    Ok(sandbox)
 }
 
 impl fmt::Debug for SandboxBuilder {

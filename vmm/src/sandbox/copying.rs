@@ -23,8 +23,8 @@ const SYNC_TIMEOUT: Duration = Duration::from_secs(1800);
 
 impl<M: Mode> Sandbox<M> {
     /// Starts `count` copies of this sandbox, up to 1024, with its memory, processes and files,
-    /// and with its policy, audit sink and network. It goes on too, and each may outlive the
-    /// others.
+    /// and with its policy, audit sink, network and mounts. It goes on too, and each may outlive
+    /// the others.
     ///
     /// Each copy has its own id, and fresh randomness in its kernel, OpenSSL and Node's `crypto`.
     /// Other generators of a running program continue alike in all. Connections to the outside are

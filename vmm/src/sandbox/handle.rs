@@ -27,6 +27,7 @@ use super::program::{Language, Outcome, Output, Program};
 use super::run::run;
 use super::transfer::Transfer;
 use super::upload::{UploadPlan, write_file};
+use crate::mount::Mount;
 use crate::network::Egress;
 use crate::saving::SnapshotChain;
 use crate::util::unix_time;
@@ -82,6 +83,8 @@ pub(super) struct InheritedSettings {
     pub(super) audit: Option<AuditSink>,
     pub(super) network: Option<Arc<dyn Network>>,
     pub(super) language: Option<Language>,
+    /// In the order of their paths, so that a mount inside another comes after it.
+    pub(super) mounts: Vec<Mount>,
 }
 
 impl fmt::Debug for InheritedSettings {

@@ -15,6 +15,7 @@ mod guest;
 mod handle;
 mod inbound;
 mod mode;
+mod mounting;
 mod pool;
 mod program;
 mod run;

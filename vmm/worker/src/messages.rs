@@ -232,3 +232,44 @@ pub(crate) fn monotonic_nanos() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
+
+message! {
+    /// The supervisor's first message to a mount's server. It is answered with a [`SetupResponse`].
+    pub(crate) struct MountRequest<F> {
+        folder: F,
+        /// The stream to the guest.
+        stream: F,
+        writable: bool,
+        /// Whether to send a [`ReserveRequest`] before the guest uses more space.
+        has_quota: bool,
+        /// Whether to fail if the host refuses a layer of the jail.
+        strict: bool,
+    }
+}
+
+message! {
+    /// Asks whether a mount may write more. It is answered with a [`ReserveResponse`].
+    pub(crate) struct ReserveRequest {
+        bytes: u64,
+        /// The space of the files that are deleted but still open.
+        unlinked: u64,
+    }
+}
+
+message! {
+    pub(crate) struct ReserveResponse {
+        granted: bool,
+    }
+}
+
+impl Message for MountRequest {
+    const MAX_BYTES: usize = 16;
+}
+
+impl Message for ReserveRequest {
+    const MAX_BYTES: usize = 32;
+}
+
+impl Message for ReserveResponse {
+    const MAX_BYTES: usize = 1;
+}

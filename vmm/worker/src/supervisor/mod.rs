@@ -4,6 +4,7 @@ mod capture;
 mod cgroup;
 mod disks;
 mod jail;
+mod mount;
 mod process;
 mod spawn;
 mod usage;
@@ -15,5 +16,6 @@ pub use self::capture::{
 };
 pub use self::disks::Disks;
 pub use self::jail::Jail;
+pub use self::mount::{MountQuota, ServedFolder};
 pub use self::worker::Worker;
 pub use self::zygote::Zygote;

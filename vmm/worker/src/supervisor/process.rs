@@ -33,18 +33,12 @@ impl ZygoteProcess {
         let (socket, their_socket) = MessageSocket::pair(SocketFlags::empty())?;
         let process = Self {
             socket,
-            child: launch(program, their_socket)?,
+            child: launch("spacelet-zygote", program, their_socket)?,
         };
         process.socket.send(setup)?;
-        wait_for(&process.socket.0, PollFlags::IN, Instant::now() + TIMEOUT)?;
-        match receive(&process.socket.0)? {
-            Some(SetupResponse::Ready { jail_gaps }) => {
-                debug!(pid = process.child.id(), ?jail_gaps, "started a zygote");
-                Ok((process, jail_gaps))
-            }
-            Some(SetupResponse::Failed { error }) => Err(io::Error::other(error)),
-            None => Err(io::Error::other(format!("it {DIED}"))),
-        }
+        let jail_gaps = wait_until_ready(&process.socket)?;
+        debug!(pid = process.child.id(), ?jail_gaps, "started a zygote");
+        Ok((process, jail_gaps))
     }
 
     /// The kernel limits the descriptors that are in flight, so a burst of requests may have to wait.
@@ -72,16 +66,25 @@ impl Drop for ZygoteProcess {
     }
 }
 
+/// Waits for a new process to enter its jail, and returns the layers that this host refused.
+pub(super) fn wait_until_ready(socket: &MessageSocket) -> io::Result<Vec<String>> {
+    wait_for(&socket.0, PollFlags::IN, Instant::now() + TIMEOUT)?;
+    match receive(&socket.0)? {
+        Some(SetupResponse::Ready { jail_gaps }) => Ok(jail_gaps),
+        Some(SetupResponse::Failed { error }) => Err(io::Error::other(error)),
+        None => Err(io::Error::other(format!("it {DIED}"))),
+    }
+}
+
 /// Runs the program in `bytes`, with `socket` as its standard input and with no environment.
-fn launch(bytes: &[u8], socket: MessageSocket) -> io::Result<Child> {
-    const NAME: &str = "spacelet-zygote";
+pub(super) fn launch(name: &str, bytes: &[u8], socket: MessageSocket) -> io::Result<Child> {
     // Kernels before 6.3 refuse `MFD_EXEC`, and don't need it.
-    let mut program = memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::EXEC)
-        .or_else(|_| memfd_create(NAME, MemfdFlags::CLOEXEC))
+    let mut program = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::EXEC)
+        .or_else(|_| memfd_create(name, MemfdFlags::CLOEXEC))
         .map(File::from)?;
     program.write_all(bytes)?;
     Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
-        .arg0(NAME)
+        .arg0(name)
         .env_clear()
         .stdin(socket.0)
         .stdout(Stdio::null())

@@ -11,9 +11,10 @@ use spacelet_machine::memory::{Ram, WorkingSet, host_has_huge_pages, share_huge_
 use spacelet_machine::vm::DiskRate;
 use spacelet_machine::{BootConfig, Hypervisor, Snapshot};
 
-use super::{jail, sys};
+use crate::confine::set_limit;
 use crate::ipc::{MessageSocket, receive};
 use crate::messages::{GuestSource, SetupRequest};
+use crate::sys;
 
 /// Enough for a worker's own descriptors, and one for each vsock stream.
 const MAX_DESCRIPTORS: u64 = 2048;
@@ -117,6 +118,6 @@ fn load_guest(source: GuestSource) -> Result<(Guest, Vec<WorkingSet>)> {
 /// Growing the descriptor table stalls a process with threads for tens of milliseconds. A fork's
 /// table reaches its highest open descriptor, so while the result is open no worker has to grow it.
 fn grow_descriptor_table(any_file: &File) -> rustix::io::Result<OwnedFd> {
-    let count = jail::set_limit(Resource::Nofile, MAX_DESCRIPTORS)?;
+    let count = set_limit(Resource::Nofile, MAX_DESCRIPTORS)?;
     fcntl_dupfd_cloexec(any_file, count as i32 - 1)
 }

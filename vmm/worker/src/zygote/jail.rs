@@ -2,18 +2,15 @@
 
 use std::io;
 
-use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
 use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount,
 };
-use rustix::process::{
-    DumpableBehavior, Resource, Rlimit, WaitOptions, chdir, getrlimit, pivot_root,
-    set_dumpable_behavior, setrlimit, waitpid,
-};
-use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags, set_capabilities};
+use rustix::process::{Resource, WaitOptions, chdir, pivot_root, waitpid};
+use rustix::thread::UnshareFlags;
 
-use super::sys;
+use crate::confine::{drop_privileges, landlock, set_limit};
 use crate::ipc::MessageSocket;
+use crate::sys;
 
 /// Enters all of the jail but seccomp, and names each layer that this host refuses.
 ///
@@ -34,7 +31,7 @@ pub(super) fn enter(supervisor: &MessageSocket, max_file_size: u64) -> io::Resul
             become_pid_1(supervisor)?;
         }
     }
-    attempt("Landlock", landlock());
+    attempt("Landlock", landlock(None));
     set_limit(Resource::Fsize, max_file_size)?;
     drop_privileges()?;
     Ok(refused)
@@ -64,42 +61,4 @@ fn become_pid_1(supervisor: &MessageSocket) -> io::Result<()> {
     let _ = drop_privileges();
     let _ = rustix::io::retry_on_intr(|| waitpid(Some(zygote), WaitOptions::empty()));
     sys::exit()
-}
-
-/// Denies all that this kernel's Landlock knows of. Descriptors from the supervisor still work.
-fn landlock() -> io::Result<()> {
-    let restrict = || {
-        Ruleset::default()
-            .handle_access(AccessFs::from_all(ABI::V6))?
-            .handle_access(AccessNet::from_all(ABI::V6))?
-            .scope(Scope::from_all(ABI::V6))?
-            .create()?
-            .restrict_self()
-    };
-    match restrict().map_err(io::Error::other)?.ruleset {
-        RulesetStatus::NotEnforced => Err(io::Error::other("not enabled in this kernel")),
-        _ => Ok(()),
-    }
-}
-
-/// Sets the soft and the hard limit to `wanted`, or as near as is allowed, and returns the value.
-pub(super) fn set_limit(resource: Resource, wanted: u64) -> rustix::io::Result<u64> {
-    let value = wanted.min(getrlimit(resource).maximum.unwrap_or(u64::MAX));
-    let limits = Rlimit {
-        current: Some(value),
-        maximum: Some(value),
-    };
-    setrlimit(resource, limits).map(|()| value)
-}
-
-fn drop_privileges() -> io::Result<()> {
-    // A core dump would put a guest's memory on the host's disk.
-    set_limit(Resource::Core, 0)?;
-    let none = CapabilitySets {
-        effective: CapabilitySet::empty(),
-        permitted: CapabilitySet::empty(),
-        inheritable: CapabilitySet::empty(),
-    };
-    set_capabilities(None, none)?;
-    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }

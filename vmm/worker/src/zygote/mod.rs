@@ -8,7 +8,6 @@ mod layers;
 mod listener;
 mod report;
 mod seccomp;
-mod sys;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -21,10 +20,11 @@ use self::config::WorkerConfig;
 use self::seccomp::Filters;
 use crate::ipc::{MessageSocket, receive};
 use crate::messages::{SetupResponse, SpawnRequest, monotonic_nanos};
+use crate::sys;
 
 /// The zygote's `main`. It ends when the supervisor closes its socket, or dies.
 pub fn main() -> ! {
-    let supervisor = MessageSocket(sys::init_process());
+    let supervisor = MessageSocket(sys::init_process(c"spacelet-zygote"));
     // The first reading of the clock looks up the vDSO, with calls that the jail forbids.
     monotonic_nanos();
     match set_up(&supervisor) {

@@ -5,17 +5,13 @@
 
 use libc::*;
 use seccompiler::SeccompAction::{Allow, Errno, KillProcess};
-use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule, apply_filter,
-};
+use seccompiler::SeccompCmpOp::{MaskedEq, Ne};
+use seccompiler::{BpfProgram, Result, apply_filter};
 use spacelet_machine::arch::ioctls;
 use spacelet_machine::memory::PageMap;
 use spacelet_machine::vm::ThreadRole;
 
-type Result<T> = seccompiler::Result<T>;
-type Rules = Vec<(c_long, Vec<SeccompRule>)>;
+use crate::filter::{compile, first_two_equal, one_of, rule};
 
 #[rustfmt::skip]
 const UNCONDITIONAL_CALLS: &[c_long] = &[
@@ -193,46 +189,4 @@ fn main_thread_filter() -> Result<BpfProgram> {
         (SYS_pidfd_open, vec![]),
     ];
     compile(denied, KillProcess, Allow)
-}
-
-fn condition(argument: u8, operator: SeccompCmpOp, value: u64) -> Result<SeccompCondition> {
-    Ok(SeccompCondition::new(
-        argument,
-        SeccompCmpArgLen::Dword,
-        operator,
-        value,
-    )?)
-}
-
-fn rule(argument: u8, operator: SeccompCmpOp, value: u64) -> Result<SeccompRule> {
-    Ok(SeccompRule::new(vec![condition(
-        argument, operator, value,
-    )?])?)
-}
-
-/// Matches a call by its first two arguments.
-fn first_two_equal([first, second]: [c_int; 2]) -> Result<Vec<SeccompRule>> {
-    let conditions = vec![
-        condition(0, Eq, first as u64)?,
-        condition(1, Eq, second as u64)?,
-    ];
-    Ok(vec![SeccompRule::new(conditions)?])
-}
-
-fn one_of(argument: u8, values: impl IntoIterator<Item = u64>) -> Result<Vec<SeccompRule>> {
-    values
-        .into_iter()
-        .map(|value| rule(argument, Eq, value))
-        .collect()
-}
-
-fn compile(rules: Rules, on_match: SeccompAction, otherwise: SeccompAction) -> Result<BpfProgram> {
-    let architecture = std::env::consts::ARCH.try_into()?;
-    let filter = SeccompFilter::new(
-        rules.into_iter().collect(),
-        otherwise,
-        on_match,
-        architecture,
-    )?;
-    Ok(filter.try_into()?)
 }

@@ -20,8 +20,9 @@ use spacelet_machine::arch::ioctls;
 use spacelet_machine::vm::ThreadRole;
 use tempfile::TempDir;
 
-use super::{jail, seccomp, sys};
+use super::{jail, seccomp};
 use crate::ipc::MessageSocket;
+use crate::sys;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Confinement {

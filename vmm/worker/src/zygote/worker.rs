@@ -18,9 +18,10 @@ use super::config::{Guest, WorkerConfig};
 use super::layers::Layers;
 use super::listener::VsockListener;
 use super::seccomp::Filters;
-use super::{commands, report, sys};
+use super::{commands, report};
 use crate::ipc::{MessageSocket, write_value};
 use crate::messages::{Event, PhaseEnds, Preparation, SpawnRequest, monotonic_nanos};
+use crate::sys;
 
 pub(super) fn main(config: &WorkerConfig, filters: &'static Filters, request: SpawnRequest) -> ! {
     let socket = Arc::new(MessageSocket(request.socket.into()));
