@@ -117,3 +117,14 @@ fn restore_runs_the_untrained_programs_a_large_machine_and_a_cold_cache() {
     let runs = bench("restore --only programs,large,cold --runs 1", &[]);
     assert_eq!(figures(&runs[0]).len(), 5 + 2 + 2);
 }
+
+#[test]
+fn mount_times_each_case_in_both_places() {
+    let runs = bench("mount --runs 1 --files 3 --size 1M", &[]);
+    let figures = figures(&runs[0]);
+    assert_eq!(figures.len(), 6, "{figures:?}");
+    assert!(
+        figures.contains(&"reading 1 MiB: mount".into()),
+        "{figures:?}"
+    );
+}

@@ -67,6 +67,20 @@ pub enum Benchmark {
         #[command(flatten)]
         common: Common,
     },
+    /// Time git status and a long read on a mounted folder, and on the guest's own disk
+    Mount {
+        /// How many times to time each [default: 10 natively, else 2]
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+        runs: Option<u32>,
+        /// How many files the repository has
+        #[arg(long, value_name = "N", default_value = "1000", value_parser = value_parser!(u32).range(1..=100_000))]
+        files: u32,
+        /// The size of the file to read, from 1M to 1G
+        #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = whole_mib)]
+        size: u32,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Start and discard sandboxes, and fail if descriptors, threads, memory or files pile up
     ///
     /// Where KVM can't run Linux, it cycles a probe guest natively, and Linux in emulated time.
@@ -149,6 +163,7 @@ impl Benchmark {
             | Self::Density { common, .. }
             | Self::Fork { common, .. }
             | Self::Io { common, .. }
+            | Self::Mount { common, .. }
             | Self::Soak { common, .. } => common,
         }
     }

@@ -114,6 +114,9 @@ fn measure(benchmark: &Benchmark, setup: &Setup) -> Result<Vec<Series>> {
             },
         ),
         Benchmark::Io { runs, size, .. } => spacelet_benches::io(setup, runs, size),
+        Benchmark::Mount {
+            runs, files, size, ..
+        } => spacelet_benches::mount(setup, runs, files, size),
         Benchmark::Soak { cycles, .. } => spacelet_benches::soak(setup, cycles),
         _ => match plan {
             Some(plan) => spacelet_benches::restore(setup, &plan),

@@ -143,6 +143,7 @@ fn memory_needed(benchmark: &Benchmark) -> u64 {
             ..
         } => 512 + change * (3 + 2 * generations),
         Benchmark::Io { size, .. } => 3 * size.unwrap_or(16),
+        Benchmark::Mount { files, size, .. } => 512 + 4 * size + files / 32,
         Benchmark::Boot { .. } | Benchmark::Soak { .. } => 0,
     };
     common.template.size.machine.memory * copies + (1024 + u64::from(extra_mib)) * MIB
