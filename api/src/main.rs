@@ -10,6 +10,7 @@ mod failure;
 mod host;
 mod jail;
 mod logging;
+mod mounts;
 mod network;
 mod progress;
 mod server;

@@ -109,6 +109,7 @@ pub fn run_emulated(
         network: guarded_network(policies),
         settings: Mutex::new(Some(encode_frame(&inner_settings).context(SET_UP)?)),
         audit: None,
+        mounts: Vec::new(),
     };
     let (link, inner_end) = OuterLink::start(services).context(SET_UP)?;
 

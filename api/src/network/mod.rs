@@ -16,7 +16,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use spacelet_emulator::{Channel, Launch, encode_frame};
 use spacelet_server::report::EXIT_INTERNAL;
 use spacelet_vmm::proxy::{Policy, PolicyInputs};
-use spacelet_vmm::{Sandbox, SandboxBuilder};
+use spacelet_vmm::{Mount, Sandbox, SandboxBuilder};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 pub use self::arguments::Arguments;
@@ -98,6 +98,11 @@ impl Networking {
         self.policy_inputs.secret_files()
     }
 
+    /// In the inner process, the link to the outer one.
+    pub fn link(&self) -> Option<&InnerLink> {
+        self.link.as_ref()
+    }
+
     /// Gives a sandbox the policy, the audit log and, on the emulated host, the real machine's network.
     pub fn configure(&self, builder: SandboxBuilder) -> SandboxBuilder {
         let mut builder = builder.policy(self.policy.clone());
@@ -140,8 +145,13 @@ impl Networking {
         Ok(Some(PublishGuard(relays)))
     }
 
-    /// Runs `launch` on the emulated host, with a link to this machine's network.
-    pub fn run_emulated(mut self, emulated: &EmulatedHost, mut launch: Launch) -> Result<u8> {
+    /// Runs `launch` on the emulated host, with a link to this machine's network and to `mounts`.
+    pub fn run_emulated(
+        mut self,
+        emulated: &EmulatedHost,
+        mut launch: Launch,
+        mounts: Vec<Mount>,
+    ) -> Result<u8> {
         if self.policy.inspects() {
             self.policy_inputs.keep_system_roots();
         }
@@ -149,6 +159,7 @@ impl Networking {
             network: guarded_network(vec![self.policy.clone()]),
             settings: Mutex::new(Some(encode_frame(&self.policy_inputs).context(SET_UP)?)),
             audit: self.audit.as_ref().map(AuditLog::queue),
+            mounts,
         };
         let (link, inner_end) = OuterLink::start(services).context(SET_UP)?;
         for listener in self.listeners.drain(..) {

@@ -74,3 +74,39 @@ fn a_killed_run_leaves_its_audit_log_and_no_process() {
         ["deny", "a.test:22"]
     );
 }
+
+#[test]
+fn a_mounted_folder_is_shared_live_and_a_script_in_it_runs_in_place() {
+    let project = tempfile::tempdir().unwrap();
+    let data = tempfile::tempdir().unwrap();
+    let code = "cd \"$(dirname \"$0\")\"; pwd >where; ls /data; touch /data/x 2>&1
+        until [ -e /data/late ]; do touch waiting; sleep 0.2; done; cat /data/late";
+    fs::write(project.path().join("main.sh"), code).unwrap();
+    let data_mount = format!("{}:/data", data.path().display());
+    let mut command = spacelet_run(&["--mount", ".:rw", "--mount", &data_mount, "main.sh"]);
+    let run = Running::start(command.current_dir(&project));
+    wait_until("it waits", || project.path().join("waiting").exists());
+    fs::write(data.path().join("draft"), "from the host").unwrap();
+    fs::rename(data.path().join("draft"), data.path().join("late")).unwrap();
+
+    let output = run.output();
+    assert_eq!(text(&output.stderr), NOTICE);
+    let expected = "touch: cannot touch '/data/x': Read-only file system\nfrom the host";
+    assert_eq!(text(&output.stdout), expected);
+    let place = fs::read_to_string(project.path().join("where")).unwrap();
+    assert_eq!(place, "/workspace\n");
+
+    // Another script of the same name must not replace the user's file.
+    fs::write(data.path().join("main.sh"), "true").unwrap();
+    let other = data.path().join("main.sh");
+    let mut command = spacelet_run(&["--mount", ".:/home/user:rw", other.to_str().unwrap()]);
+    let output = Running::start(command.current_dir(&project)).output();
+    assert!(
+        text(&output.stderr).contains("would be copied into the mount"),
+        "{output:?}"
+    );
+    assert_eq!(
+        fs::read_to_string(project.path().join("main.sh")).unwrap(),
+        code
+    );
+}

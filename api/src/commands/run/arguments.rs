@@ -12,6 +12,7 @@ use spacelet_vmm::{Language, Program};
 
 use crate::commands::sizes::TemplateChoice;
 use crate::failure::{Failure, Result};
+use crate::mounts::MountArgument;
 use crate::{host, network};
 
 /// The default limit with `--json`, which holds the output in memory.
@@ -42,6 +43,9 @@ pub struct Arguments {
     /// Copy a file or a folder into the working folder; may be repeated
     #[arg(long = "file", value_name = "HOST[:GUEST]")]
     pub files: Vec<OsString>,
+    /// Let the code use a folder of this machine, read-only unless rw is given; may be repeated [GUEST's default: /workspace]
+    #[arg(long = "mount", value_name = "HOST[:GUEST][:ro|:rw]")]
+    pub mounts: Vec<MountArgument>,
     /// Bring back, into DIR, the files that the code made or changed in the working folder
     #[arg(long, value_name = "DIR")]
     pub output: Option<PathBuf>,

@@ -11,7 +11,7 @@ use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 use spacelet_emulator::BlockingWriter;
 use spacelet_server::report::{Ending, RunRecord};
-use spacelet_vmm::{DownloadLimits, Error, Outcome, Program, Sandbox, Template, Transfer};
+use spacelet_vmm::{DownloadLimits, Error, Outcome, Program, Sandbox, SandboxBuilder, Transfer};
 
 use super::arguments::Arguments;
 use super::files::Files;
@@ -21,7 +21,7 @@ use crate::network::Networking;
 
 /// Returns the command's exit status.
 pub fn run(
-    template: &Template,
+    builder: SandboxBuilder,
     networking: &mut Networking,
     files: &Files,
     program: &Program,
@@ -29,9 +29,10 @@ pub fn run(
     record: &mut RunRecord,
 ) -> Result<u8> {
     let requested = Instant::now();
-    let builder = template.sandbox().language(arguments.language()?);
+    let builder = builder.language(arguments.language()?);
     let sandbox = Arc::new(networking.configure(builder).start()?);
     let _published = networking.publish_ports(&sandbox)?;
+    files.refuse_to_upload_into_mounts(&sandbox)?;
     for upload in &files.uploads {
         let transfer = sandbox.upload(&upload.host, Path::new(".").join(&upload.guest))?;
         report::warn_of_skipped_files(&transfer, "sent");

@@ -5,7 +5,10 @@ use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use spacelet_vmm::Sandbox;
+
 use crate::failure::{Failure, Result};
+use crate::mounts::MountArgument;
 
 pub struct Upload {
     pub host: PathBuf,
@@ -18,14 +21,20 @@ pub struct Files {
     pub uploads: Vec<Upload>,
     /// Where the program's own file will be.
     pub script: Option<PathBuf>,
+    mounts: Vec<MountArgument>,
 }
 
 impl Files {
     /// `file_flags` are the values of `--file`. Each file is checked to be readable.
-    pub fn plan(file_flags: &[OsString], script: Option<&Path>) -> Result<Self> {
+    pub fn plan(
+        file_flags: &[OsString],
+        script: Option<&Path>,
+        mounts: &[MountArgument],
+    ) -> Result<Self> {
         let mut files = Self {
             uploads: Vec::new(),
             script: None,
+            mounts: mounts.into(),
         };
         for text in file_flags {
             let (host, guest) = split_flag(text);
@@ -39,11 +48,8 @@ impl Files {
                     script.host
                 )));
             }
-            // If `--file` uploads the script anyway, it runs there, beside its siblings.
-            files.script = files
-                .uploads
-                .iter()
-                .find_map(|upload| upload.guest_path_of(&script.canonical));
+            // If `--file` or `--mount` brings the script anyway, it runs there, beside its siblings.
+            files.script = files.find(&script.canonical).map(|(_, guest)| guest);
             if files.script.is_none() {
                 files.script = Some(script.guest.clone());
                 files.add(script)?;
@@ -52,20 +58,54 @@ impl Files {
         Ok(files)
     }
 
-    /// Fails if the file `secret` would be copied into the sandbox.
-    pub fn refuse_to_upload(&self, secret: &Path) -> Result<()> {
+    /// Fails if the sandbox could read the file `secret`.
+    pub fn refuse_to_expose(&self, secret: &Path) -> Result<()> {
         // On the emulated host the file isn't there, and the outer process has checked already.
         let canonical = fs::canonicalize(secret).unwrap_or_default();
-        match self
-            .uploads
-            .iter()
-            .find(|upload| canonical.starts_with(&upload.canonical))
-        {
-            Some(Upload { host, .. }) => Err(Failure::usage(format!(
+        match self.find(&canonical) {
+            Some((host, _)) => Err(Failure::usage(format!(
                 "{secret:?} holds a secret of the policy, and {host:?} would bring it into the sandbox; move it elsewhere"
             ))),
             None => Ok(()),
         }
+    }
+
+    /// An upload into a mount would replace the user's own file.
+    pub fn refuse_to_upload_into_mounts(&self, sandbox: &Sandbox) -> Result<()> {
+        if self.mounts.is_empty() || self.uploads.is_empty() {
+            return Ok(());
+        }
+        let working_folder = sandbox.files().stat(".")?.path;
+        for upload in &self.uploads {
+            let guest = working_folder.join(&upload.guest);
+            let overlaps = |mount: &&MountArgument| match mount.guest.strip_prefix(&guest) {
+                Ok(below) => upload
+                    .canonical
+                    .iter()
+                    .chain(below)
+                    .collect::<PathBuf>()
+                    .exists(),
+                Err(_) => guest.starts_with(&mount.guest),
+            };
+            if let Some(mount) = self.mounts.iter().find(overlaps) {
+                return Err(Failure::usage(format!(
+                    "{:?} would be copied into the mount at {:?}; mount that elsewhere, or choose another place with --file HOST:GUEST",
+                    upload.host, mount.guest
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The upload or the mount that includes the file `canonical`, and the file's path in the guest.
+    fn find(&self, canonical: &Path) -> Option<(&Path, PathBuf)> {
+        let uploads = self.uploads.iter();
+        let uploads = uploads.map(|upload| (&upload.host, upload.guest_path_of(canonical)));
+        let mounts = self.mounts.iter();
+        let mounts = mounts.map(|mount| (&mount.source, mount.guest_path_of(canonical)));
+        uploads
+            .chain(mounts)
+            .find_map(|(host, guest)| Some((host.as_path(), guest?)))
     }
 
     fn add(&mut self, upload: Upload) -> Result<()> {
@@ -178,7 +218,7 @@ mod tests {
         }
         let place = |text: &str| OsString::from(text.replace('@', folder.path().to_str().unwrap()));
         let named = Vec::from_iter(named.iter().map(|text| place(text)));
-        let files = Files::plan(&named, Some(place(script).as_ref()))?;
+        let files = Files::plan(&named, Some(place(script).as_ref()), &[])?;
         let guests = files
             .uploads
             .into_iter()

@@ -17,6 +17,7 @@ use self::files::Files;
 pub use self::report::print_json;
 use crate::failure::{Failure, Result};
 use crate::host::{self, Host};
+use crate::mounts;
 use crate::network::Networking;
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
@@ -32,7 +33,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
 /// Fills `record` as far as the run gets. All that the user can get wrong is checked before any VM starts.
 fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
     let builder = arguments.template.builder()?;
-    let files = Files::plan(&arguments.files, arguments.script())?;
+    let files = Files::plan(&arguments.files, arguments.script(), &arguments.mounts)?;
     let program = arguments.program(files.script.as_deref())?;
     let host = host::choose()?;
     if let Some(folder) = &arguments.output {
@@ -40,15 +41,23 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
     }
     let mut networking = Networking::open(&arguments.network)?;
     for secret in networking.secret_files() {
-        files.refuse_to_upload(secret)?;
+        files.refuse_to_expose(secret)?;
     }
+    let mounts = match networking.link() {
+        Some(link) => link.mounts(&arguments.mounts)?,
+        None => mounts::open_all(&arguments.mounts)?,
+    };
 
     match host {
         Host::Native => {
             let template = builder.huge_pages(false).open()?;
             report::warn_of_jail_gaps(template.jail_gaps());
+            let mut builder = template.sandbox();
+            for mount in mounts {
+                builder = builder.mount(mount);
+            }
             let status = execute::run(
-                &template,
+                builder,
                 &mut networking,
                 &files,
                 &program,
@@ -68,7 +77,7 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
                 .readable
                 .extend(arguments.script().map(Path::to_owned));
             launch.writable.extend(arguments.output.clone());
-            networking.run_emulated(&emulated, launch)
+            networking.run_emulated(&emulated, launch, mounts)
         }
     }
 }

@@ -86,5 +86,5 @@ fn run_job_from_stdin(arguments: &Arguments, builder: &TemplateBuilder) -> Resul
     networking.policy = job.policy(Policy::clone(&networking.policy))?.into();
     let mut launch = host::relaunch(job.memory())?;
     launch.input = Some(bytes);
-    networking.run_emulated(&emulated, launch)
+    networking.run_emulated(&emulated, launch, Vec::new())
 }

@@ -7,9 +7,13 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use spacelet_emulator::{BlockingChannel, Channel, Multiplexer, Side, read_frame};
+use spacelet_vmm::Mount;
 use spacelet_vmm::proxy::{IoFuture, Network, Stream};
 
 use super::request::{Request, WINDOW_BYTES};
+use crate::failure::{Context, Result};
+use crate::mounts::MountArgument;
+use crate::network::relay::{Relays, splice};
 
 /// Dropping it waits until all that was written to its channels has left this process.
 pub struct InnerLink(Multiplexer);
@@ -43,6 +47,33 @@ impl InnerLink {
     /// Lines that are written to this are appended to the outer process's audit log.
     pub fn audit_log(&self) -> io::Result<BlockingChannel> {
         Ok(self.0.open(&Request::Audit)?.into_blocking())
+    }
+
+    /// The outer process's mounts. Both processes have the same `arguments`.
+    pub fn mounts(&self, arguments: &[MountArgument]) -> Result<Vec<Mount>> {
+        let mut mounts = Vec::new();
+        for (index, argument) in arguments.iter().enumerate() {
+            let relays = Relays::start().context("set up a mount")?;
+            let multiplexer = self.0.clone();
+            let forward = move |stream: UnixStream| {
+                let channel = multiplexer.open(&Request::Mount(index));
+                let delivery = relays.begin_delivery();
+                relays.spawn(async move {
+                    let stream = stream
+                        .set_nonblocking(true)
+                        .and_then(|()| tokio::net::UnixStream::from_std(stream));
+                    if let (Ok(stream), Ok(channel)) = (stream, channel) {
+                        splice(stream, channel, delivery).await;
+                    }
+                });
+            };
+            mounts.push(Mount::forwarded(
+                &argument.guest,
+                argument.writable,
+                forward,
+            )?);
+        }
+        Ok(mounts)
     }
 
     /// The real machine's network.

@@ -6,11 +6,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::Serialize;
 use spacelet_emulator::{Channel, Multiplexer, Side, encode_frame};
+use spacelet_vmm::Mount;
 use spacelet_vmm::proxy::{GuardedNetwork, Network, Policy, Stream};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::select;
+use tokio::task::spawn_blocking;
 
 use super::request::{Request, WINDOW_BYTES};
+use crate::console::say;
+use crate::jail;
 use crate::network::audit::AuditQueue;
 use crate::network::relay::{DeliveryGuard, Endpoint, Relays, splice};
 
@@ -24,6 +28,8 @@ pub struct Services {
     /// process can't fill memory with copies of it.
     pub settings: Mutex<Option<Vec<u8>>>,
     pub audit: Option<AuditQueue>,
+    /// These are served here, where changes can be watched and QEMU needs no access to them.
+    pub mounts: Vec<Mount>,
 }
 
 #[derive(Clone)]
@@ -126,9 +132,27 @@ impl Services {
             Request::Resolve(name) => (encode_frame(&self.network.resolve(&name).await?)?, None),
             Request::OwnAddresses => (encode_frame(&self.network.own_addresses().await?)?, None),
             Request::Dial(address) => (encode_frame(&())?, Some(self.network.dial(address).await?)),
+            Request::Mount(index) => (Vec::new(), Some(self.serve_mount(index).await?)),
             Request::Settings => (self.take_settings()?, None),
             Request::Audit => return Err(io::ErrorKind::Unsupported.into()),
         })
+    }
+
+    async fn serve_mount(&self, index: usize) -> io::Result<Box<dyn Stream>> {
+        let mount = self
+            .mounts
+            .get(index)
+            .ok_or(io::ErrorKind::NotFound)?
+            .clone();
+        let jail = jail::from_env().map_err(|failure| io::Error::other(failure.message))?;
+        let (ours, theirs) = tokio::net::UnixStream::pair()?;
+        let theirs = theirs.into_std()?;
+        let served = spawn_blocking(move || mount.serve(theirs, &jail)).await?;
+        // The guest learns only that its mount doesn't work.
+        served
+            .inspect_err(|error| say(error))
+            .map_err(io::Error::other)?;
+        Ok(Box::new(ours))
     }
 
     fn take_settings(&self) -> io::Result<Vec<u8>> {

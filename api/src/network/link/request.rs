@@ -20,4 +20,6 @@ pub enum Request {
     OwnAddresses,
     /// Answered with `()`, after which the channel carries the TCP connection.
     Dial(SocketAddr),
+    /// The channel carries the stream of the mount with this index. It has no answer.
+    Mount(usize),
 }

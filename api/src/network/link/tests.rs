@@ -41,6 +41,7 @@ impl TestLink {
             network,
             settings: Mutex::new(Some(encode_frame(&7_u8).unwrap())),
             audit: None,
+            mounts: Vec::new(),
         };
         let (_, inner_end) = OuterLink::start(services).unwrap();
         let inner = InnerLink::start(inner_end, |(), _| {}).unwrap();
