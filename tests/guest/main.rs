@@ -23,6 +23,7 @@ mod hostile;
 mod javascript;
 mod limits;
 mod logging;
+mod mounts;
 mod network;
 mod pool;
 mod python;

@@ -56,6 +56,11 @@ fn vsock_queues() {
 }
 
 #[test]
+fn requests_on_a_mount() {
+    exercise(&MOUNT, 1000);
+}
+
+#[test]
 fn the_guests_protocol() {
     exercise(&PROTOCOL, 3000);
 }
