@@ -1,4 +1,4 @@
-"""Sends forged FUSE requests to a mount's server, which connects to vsock port 7."""
+"""Sends forged FUSE requests to a mount's server, which connects to vsock port 7000."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ SET_MODE, SET_SIZE, SET_TIMES = 0x1, 0x8, 0x30
 WHITEOUT = 4
 
 listener = socket.socket(socket.AF_VSOCK)
-listener.bind((socket.VMADDR_CID_ANY, 7))
+listener.bind((socket.VMADDR_CID_ANY, 7000))
 listener.listen()
 print(flush=True)
 stream = listener.accept()[0].makefile("rwb")

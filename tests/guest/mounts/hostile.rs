@@ -10,7 +10,7 @@ use spacelet_vmm::Jail;
 use super::*;
 use crate::processes::{descendants, status_field, wait_until};
 
-const PORT: u32 = 7;
+const PORT: u32 = 7000;
 
 /// A folder `inside`, with links to a folder `outside` beside it.
 struct Folders(TempDir);
