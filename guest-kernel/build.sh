@@ -35,6 +35,14 @@ fetch_source() {
   fi
 }
 
+# overlayfs keeps its layers' inode numbers apart with the top two bits, and JavaScript's numbers
+# would round such a value. With 16 bits the layer's number starts at bit 49.
+patch_source() {
+  local file=$tree/fs/overlayfs/super.c
+  sed -i 's/\(xino_mode = \)\(ilog2(ofs->numfs - 1) + 2\);/\1max_t(int, \2, 16);/' "$file"
+  grep -q 'xino_mode = max_t(int, ' "$file" || fail "cannot patch $file"
+}
+
 # Kconfig silently drops an option whose dependencies are unmet.
 check_config() {
   local line dropped=()
@@ -72,6 +80,7 @@ fi
 mkdir -p "$tree"
 
 fetch_source
+patch_source
 
 step "configuring"
 cp config "$tree/spacelet.config"
