@@ -14,7 +14,6 @@ mod console;
 mod control;
 mod error;
 mod files;
-mod freezer;
 mod guest;
 mod mounts;
 mod mutex;
@@ -54,15 +53,16 @@ fn main() -> ExitCode {
 
 fn start() -> Result<Infallible> {
     let reaper = sys::Reaper::new().context("block SIGCHLD")?;
-    let upper_dir = boot::prepare_system()?;
+    let disk = boot::prepare_system()?;
     let relay = network::set_up()?;
     profile::set_up()?;
+    boot::containers::prepare(&disk.root);
     let guest = Arc::new(Guest::new(Cgroups::set_up()?, relay.clone())?);
     let service = Service::new(guest.clone());
     relay
         .start(move |socket| service.accept(socket))
         .context("start the network relay")?;
-    let upper_dir = upper_dir.map(UpperDir::new).transpose()?;
+    let upper_dir = disk.upper.map(UpperDir::new).transpose()?;
     std::thread::Builder::new()
         .spawn(move || {
             let Err(error) = control::serve(&guest, upper_dir);

@@ -115,6 +115,11 @@ pub fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
     check_errno(unsafe { libc::killpg(leader.as_raw_pid(), signal) })
 }
 
+pub fn unshare_cgroup_namespace() -> io::Result<()> {
+    // SAFETY: `unshare` takes no pointers, and this flag leaves the descriptors shared.
+    check_errno(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) })
+}
+
 fn map_populated(length: usize) -> io::Result<*mut c_void> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     let flags = MapFlags::PRIVATE | MapFlags::POPULATE;

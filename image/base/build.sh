@@ -4,8 +4,11 @@ set -euo pipefail
 
 readonly out=$1
 readonly packages=(
-  bash ca-certificates curl git mount netbase passwd procps sudo tzdata
-  python3 python3-pip python3-venv python-is-python3
+  bash ca-certificates fuse3 locales mount netbase passwd procps sudo tzdata tzdata-legacy
+  curl git iproute2 openssh-client wget
+  bzip2 unzip xz-utils zip zstd
+  file jq less make patch ripgrep sqlite3 strace tmux
+  python3 python3-pip python3-venv python-is-python3 python3-ipython python3-matplotlib-inline
   nodejs npm
 )
 
@@ -78,8 +81,9 @@ bootstrap() {
 pack() {
   # Files are not compressed: every guest would spend longer unpacking them than reading them.
   # Version 4.5 can give a file the wrong bytes when it looks for duplicates.
+  # With the export table, overlayfs keeps a file's inode number when the file is first changed.
   sqfstar -quiet -no-progress -exit-on-error -comp lz4 -noD -noF -b 64K -mem 256M -no-duplicates \
-    -root-mode 755 -root-uid 0 -root-gid 0 "$out/root.squashfs"
+    -exports -root-mode 755 -root-uid 0 -root-gid 0 "$out/root.squashfs"
 }
 
 umask 022

@@ -7,12 +7,38 @@ readonly packages=/usr/lib/python3/dist-packages
 chown -R root:root /etc/spacelet
 chmod -R u=rwX,go=rX /etc/spacelet
 
-# The libraries' own test suites, which are a large part of their size.
-rm -rf "$packages"/{pandas,matplotlib}/tests
-find "$packages"/scipy -type d -name tests -prune -exec rm -rf {} +
+# Applies the sed script $2 to the file $1, and fails if that changes nothing.
+edit() {
+  local before
+  before=$(<"$1")
+  sed -i "$2" "$1"
+  [[ $(<"$1") != "$before" ]] || { echo "error: cannot edit $1" >&2; exit 1; }
+  python3 -m compileall -qf "$1"
+}
 
-mv /etc/spacelet/spacelet_charts.py "$packages"
-python3 -m compileall -q "$packages"/spacelet_charts.py
+pip install --quiet --no-index --no-deps --no-cache-dir --no-warn-script-location \
+  --root-user-action ignore /etc/spacelet/wheels/*
+rm -r /etc/spacelet/wheels
+
+# The libraries' own test suites, which are a large part of their size.
+rm -rf "$packages"/{pandas,matplotlib}/tests /usr/local/lib/python3*/dist-packages/pyarrow/tests
+find "$packages"/{scipy,sklearn,sympy} -type d -name tests -prune -exec rm -rf {} +
+
+mv /etc/spacelet/spacelet_*.py "$packages"
+python3 -m compileall -q "$packages"/spacelet_*.py
+
+# pandas loads pyarrow at its first use, and not when it is imported. Its lists of Arrow types are
+# only for its own test suite.
+edit "$packages"/pandas/__init__.py '/^from __future__ import annotations$/a __import__("spacelet_pyarrow").defer()
+$a __import__("spacelet_pyarrow").stop_deferring()'
+edit "$packages"/pandas/_testing/__init__.py 's/^if not pa_version_under10p1:$/if False:/'
+python3 -c 'import pandas, sys; assert "pyarrow" not in sys.modules'
+
+# The last resort for Chinese, Japanese and Korean. As a setting it would be lost to any program or
+# style that names a font, as seaborn's themes do.
+font=/usr/share/fonts/truetype/wqy/wqy-microhei.ttc
+edit "$packages"/matplotlib/font_manager.py \
+  "s|^        return fpaths$|        return [*fpaths, '$font'] if fontext == 'ttf' else fpaths|"
 
 # Also builds the list of fonts, which takes longer than drawing a chart.
 settings=$(

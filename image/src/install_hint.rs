@@ -5,7 +5,7 @@ use std::fs;
 /// Debian's name, what we need from it, and its names for dnf, pacman, apk and zypper. An empty
 /// name means that the main repositories are not known to have it.
 #[rustfmt::skip]
-const PACKAGES: [(&str, &str, [&str; 4]); 20] = [
+const PACKAGES: [(&str, &str, [&str; 4]); 21] = [
     ("bash", "bash", ["bash"; 4]),
     ("bc", "bc", ["bc"; 4]),
     ("binutils", "strip", ["binutils"; 4]),
@@ -20,6 +20,7 @@ const PACKAGES: [(&str, &str, [&str; 4]); 20] = [
     ("libelf-dev", "gelf.h", ["elfutils-libelf-devel", "libelf", "elfutils-dev", "libelf-devel"]),
     ("make", "make", ["make"; 4]),
     ("mmdebstrap", "mmdebstrap", [""; 4]),
+    ("python3-pip", "pip3", ["python3-pip", "python-pip", "py3-pip", "python3-pip"]),
     ("qemu-system-x86", "qemu-system-x86_64", ["qemu-system-x86", "qemu-system-x86", "qemu-system-x86_64", "qemu-x86"]),
     ("squashfs-tools", "sqfstar", ["squashfs-tools", "squashfs-tools", "squashfs-tools", "squashfs"]),
     ("squashfs-tools-ng", "tar2sqfs", ["squashfs-tools-ng", "", "squashfs-tools-ng", ""]),

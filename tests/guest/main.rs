@@ -31,4 +31,5 @@ mod quick_exit;
 mod running;
 mod saving;
 mod service;
+mod system;
 mod templates;

@@ -232,7 +232,7 @@ try:
     while True:
         _thread.start_new_thread(gate.acquire, ())
 except RuntimeError:
-    print(open('/sys/fs/cgroup/runs/pids.events').read(), end='')",
+    print(open('/sys/fs/cgroup/pids.events').read(), end='')",
     );
     assert_eq!(case.warm().success(), "max 1\n");
     assert_eq!(stdout(&case.sandbox, bash("echo alive")), "alive\n");
@@ -243,7 +243,7 @@ except RuntimeError:
 fn creeping_up_to_the_memory_limit_ends_without_thrashing() {
     let code = "
 import json, mmap
-def runs(name): return open('/sys/fs/cgroup/runs/' + name).read().split()
+def runs(name): return open('/sys/fs/cgroup/' + name).read().split()
 def stat(name): return int((words := runs('memory.stat'))[words.index(name) + 1])
 size = int(runs('memory.max')[0]) - stat('anon') - (12 << 20)
 bulk = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)

@@ -1,5 +1,6 @@
 //! From the initramfs to a system in which programs can run.
 
+pub mod containers;
 mod run_folder;
 
 use std::ffi::CStr;
@@ -39,24 +40,25 @@ const DISKS: [Mount; 3] = [
     Mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"nobarrier,noinit_itable"),
 ];
 
+/// With `xino`, everything has one inode number on one device, in `stat` as in a listing. With
+/// `index`, a file of the image keeps its number and its hard links when it is changed.
 const ROOT: Mount = Mount(
     "overlay",
     "/merged",
     "overlay",
     MountFlags::NOATIME,
-    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=off",
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on,index=on",
 );
 
-/// Without `redirect_dir` a renamed folder is copied, so the upper folder alone holds all changes.
+/// Without `redirect_dir` and `index`, the upper folder alone holds all changes.
 const BUILD_OVERLAY_OPTIONS: &CStr =
-    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=off,xino=off";
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=off,xino=on,index=off";
 
 #[rustfmt::skip]
-const SYSTEM: [Mount; 6] = [
+const SYSTEM: [Mount; 5] = [
     DEV,
     Mount("proc", "/proc", "proc", PSEUDO_FS_FLAGS, c""),
     Mount("sysfs", "/sys", "sysfs", PSEUDO_FS_FLAGS, c""),
-    Mount("cgroup2", "/sys/fs/cgroup", "cgroup2", PSEUDO_FS_FLAGS, c""),
     Mount("devpts", "/dev/pts", "devpts", DEVICE_FLAGS, c"gid=5,mode=620,ptmxmode=666"),
     Mount("tmpfs", "/dev/shm", "tmpfs", DATA_FLAGS, c"mode=1777"),
 ];
@@ -75,6 +77,16 @@ const LINKS: [(&str, &str); 4] = [
     ("/dev/stderr", "/proc/self/fd/2"),
 ];
 
+/// The devices that udev would open to all users. A custom kernel may lack them.
+const PUBLIC_DEVICES: [&str; 2] = ["/dev/fuse", "/dev/net/tun"];
+
+/// Folders of the writable disk, which has no path once the root is switched.
+pub struct WritableDisk {
+    pub root: File,
+    /// In a template's build, the overlay's upper folder, from which layers are made.
+    pub upper: Option<File>,
+}
+
 impl Mount {
     fn apply(&self) -> Result<()> {
         let &Self(source, target, kind, flags, options) = self;
@@ -84,12 +96,12 @@ impl Mount {
     }
 }
 
-/// Mounts the file systems and writes the system's files. In a template's build it returns the
-/// overlay's upper folder, from which layers are made.
-pub fn prepare_system() -> Result<Option<File>> {
+/// Mounts the file systems and writes the system's files.
+pub fn prepare_system() -> Result<WritableDisk> {
     umask(Mode::from_raw_mode(0o022));
     DISKS.iter().try_for_each(Mount::apply)?;
     let is_recovering = fs::exists("/disk/upper").context("read the writable disk")?;
+    let root = File::open("/disk").context("open the writable disk")?;
     let upper = switch_root()?;
     populate_root()?;
     set_limits()?;
@@ -100,7 +112,7 @@ pub fn prepare_system() -> Result<Option<File>> {
     if !is_recovering {
         network::write_files()?;
     }
-    Ok(upper)
+    Ok(WritableDisk { root, upper })
 }
 
 /// Moves the merged disks over the initramfs. A `chroot` alone would forbid user namespaces.
@@ -136,6 +148,9 @@ fn populate_root() -> Result<()> {
     MESSAGE_QUEUES.apply().unwrap_or_else(log);
     for (link, target) in LINKS {
         symlink(target, link).context(format_args!("make {link}"))?;
+    }
+    for device in PUBLIC_DEVICES {
+        let _ = fs::set_permissions(device, Permissions::from_mode(0o666));
     }
     for folder in ["/tmp", "/run/lock"] {
         make_folder(folder)?;

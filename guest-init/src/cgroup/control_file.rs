@@ -6,9 +6,11 @@ use std::os::unix::fs::FileExt;
 
 use crate::error::{Context, Result};
 
-pub const ROOT: &str = "/sys/fs/cgroup";
-/// The parent of every run's cgroup.
-pub const RUNS: &str = "/sys/fs/cgroup/runs";
+/// Once the cgroups are set up, this is the one that holds all runs, and the root of all that
+/// programs see.
+pub const RUNS: &str = "/sys/fs/cgroup";
+/// How the name of a run's cgroup starts.
+pub const RUN_PREFIX: &str = "run-";
 
 pub fn open_to_write(folder: &str, name: &str) -> io::Result<File> {
     OpenOptions::new()

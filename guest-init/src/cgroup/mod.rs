@@ -1,7 +1,11 @@
 //! A cgroup for each run, inside one that keeps all runs from starving guest-init.
 
 mod control_file;
+mod foreign;
+pub mod freezer;
+mod members;
 pub mod memory_limit;
+mod namespace;
 
 use std::fs::{self, File};
 use std::io;
@@ -14,12 +18,10 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::process::Pid;
 
-use self::control_file::{ROOT, RUNS, open_to_write, read_counter, write_setting};
+use self::control_file::{RUN_PREFIX, RUNS, open_to_write, read_counter, write_setting};
+use self::freezer::Freezer;
 use self::memory_limit::MIB;
-use crate::console::log;
 use crate::error::Result;
-use crate::files::make_folder;
-use crate::freezer::Freezer;
 use crate::poll::{Interest, wait_until};
 
 /// Half of what the kernel itself allows for this much memory.
@@ -34,15 +36,12 @@ pub struct Cgroups {
 }
 
 impl Cgroups {
+    /// Call this before starting threads, which must share its cgroup namespace.
     pub fn set_up() -> Result<Self> {
         let memory = memory_limit::compute()?;
         let tasks = (memory / MIB * TASKS_PER_MIB).min(MAX_TASKS);
 
-        write_setting(ROOT, "cgroup.subtree_control", "+memory +pids")?;
-        // With the CPU controller, all runs together get the same share as one of guest-init's
-        // threads.
-        write_setting(ROOT, "cgroup.subtree_control", "+cpu").unwrap_or_else(log);
-        make_folder(RUNS)?;
+        namespace::enter()?;
         memory_limit::enforce(memory)?;
         write_setting(RUNS, "pids.max", &tasks.to_string())?;
         write_setting(RUNS, "cgroup.subtree_control", "+memory")?;
@@ -53,7 +52,8 @@ impl Cgroups {
     }
 
     pub fn create(&self) -> io::Result<Cgroup> {
-        let path = format!("{RUNS}/{}", self.next_id.fetch_add(1, Ordering::Relaxed));
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        let path = format!("{RUNS}/{RUN_PREFIX}{id}");
         fs::create_dir(&path)?;
         let cgroup = Cgroup {
             events: File::open(format!("{path}/cgroup.events"))?,
@@ -68,8 +68,8 @@ impl Cgroups {
     }
 }
 
-/// One run's cgroup. Its files are opened in advance, so that ending a run needs neither path
-/// lookups nor memory.
+/// One run's cgroup. Its files are opened in advance, so that a run can be ended even if memory has
+/// run out.
 pub struct Cgroup {
     path: String,
     events: File,
@@ -95,7 +95,9 @@ impl Cgroup {
         self.freezer.register(&self.freeze)
     }
 
+    /// Kills every process, and the containers that they have started.
     pub fn kill(&self) {
+        foreign::kill_descendants(&self.path, KILL_TIMEOUT);
         let _ = self.kill.write_at(b"1", 0);
     }
 
@@ -144,20 +146,7 @@ impl Drop for Cgroup {
     }
 }
 
-/// The processes of all runs.
+/// The processes of all runs, and of their containers.
 pub fn all_processes() -> io::Result<Vec<Pid>> {
-    let mut pids = Vec::new();
-    for entry in fs::read_dir(RUNS)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            // The read fails only if the cgroup is being removed, and so is empty.
-            let members = fs::read_to_string(entry.path().join("cgroup.procs")).unwrap_or_default();
-            pids.extend(
-                members
-                    .lines()
-                    .filter_map(|line| Pid::from_raw(line.parse().ok()?)),
-            );
-        }
-    }
-    Ok(pids)
+    members::children(RUNS.as_ref()).map(members::processes)
 }

@@ -7,6 +7,7 @@ mod inbound;
 mod loopback;
 mod names;
 mod netlink;
+mod nftables;
 mod outbound;
 mod relay;
 mod threads;
@@ -27,6 +28,10 @@ const SYSCTLS: [(&str, &str); 3] = [
     ("netfilter/nf_conntrack_tcp_timeout_time_wait", "5"),
 ];
 
+/// As on a system that hasn't loaded `br_netfilter`. Otherwise the redirect would see traffic that
+/// only crosses a bridge. A custom kernel may lack them.
+const BRIDGE_SYSCTLS: [&str; 2] = ["bridge-nf-call-iptables", "bridge-nf-call-ip6tables"];
+
 /// Writes the host name and the resolver's settings to `/etc`.
 pub fn write_files() -> Result<()> {
     replace_file("/etc/hostname", &format!("{HOSTNAME}\n"))?;
@@ -42,10 +47,13 @@ pub fn write_files() -> Result<()> {
 pub fn set_up() -> Result<Arc<Relay>> {
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the host name")?;
     loopback::bring_up().context("bring up the loopback interface")?;
-    capture::redirect_tcp(relay::PORT).context("redirect outbound connections")?;
+    capture::redirect(relay::PORT).context("redirect outbound connections")?;
     capture::route_tcp_to_loopback().context("route outbound connections")?;
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/net/{name}"), value).context(format_args!("set {name}"))?;
+    }
+    for name in BRIDGE_SYSCTLS {
+        let _ = fs::write(format!("/proc/sys/net/bridge/{name}"), "0");
     }
     Relay::bind().context("start the network relay")
 }

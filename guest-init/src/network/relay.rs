@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -29,12 +29,14 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Relay {
-    /// The listeners to which outbound connections are redirected, for IPv4 and IPv6.
-    captured: [TcpListener; 2],
+    /// Outbound connections are redirected to this port, at the address of the interface on which
+    /// they arrive.
+    captured: TcpListener,
     inbound: OwnedFd,
     /// The service's listener is watched here, so that it needs no thread until it is called.
     service_listener: OwnedFd,
-    dns_socket: UdpSocket,
+    /// The guest's name server, and where containers' queries are redirected.
+    dns_sockets: [UdpSocket; 2],
     names: Mutex<Names>,
     /// The connections on which a program may still be sending.
     sending: Arc<ConnectionCounter>,
@@ -44,24 +46,25 @@ pub struct Relay {
 
 impl Relay {
     pub fn bind() -> io::Result<Arc<Self>> {
-        let listen = |address: SocketAddr| {
-            let listener = TcpListener::bind(address)?;
-            rustix::net::listen(&listener, BACKLOG)?;
-            listener.set_nonblocking(true).map(|()| listener)
-        };
+        // This also covers IPv4.
+        let any_address = (Ipv6Addr::UNSPECIFIED, PORT);
         let relay = Arc::new(Self {
-            captured: [
-                listen((Ipv4Addr::LOCALHOST, PORT).into())?,
-                listen((Ipv6Addr::LOCALHOST, PORT).into())?,
-            ],
+            captured: TcpListener::bind(any_address)?,
             inbound: sys::listen_to_host(INBOUND_PORT, BACKLOG)?,
             service_listener: sys::listen_to_host(SERVICE_PORT, BACKLOG)?,
-            dns_socket: UdpSocket::bind((NAME_SERVER, 53))?,
+            dns_sockets: [
+                UdpSocket::bind((NAME_SERVER, 53))?,
+                UdpSocket::bind(any_address)?,
+            ],
             names: Mutex::default(),
             sending: Arc::default(),
             open: Arc::default(),
         });
-        relay.dns_socket.set_nonblocking(true)?;
+        rustix::net::listen(&relay.captured, BACKLOG)?;
+        relay.captured.set_nonblocking(true)?;
+        for socket in &relay.dns_sockets {
+            socket.set_nonblocking(true)?;
+        }
         Ok(relay)
     }
 
@@ -92,13 +95,13 @@ impl Relay {
     }
 
     fn serve(&self, on_call: impl Fn(OwnedFd)) -> ! {
-        let [ipv4, ipv6] = self.captured.each_ref().map(readable);
+        let [own_dns, redirected_dns] = self.dns_sockets.each_ref().map(readable);
         let interests = [
             readable(&self.service_listener),
-            readable(&self.dns_socket),
             readable(&self.inbound),
-            ipv4,
-            ipv6,
+            readable(&self.captured),
+            own_dns,
+            redirected_dns,
         ];
         loop {
             let [has_call, ..] = wait_any(interests, None);
@@ -107,7 +110,9 @@ impl Relay {
                 on_call(host);
                 continue;
             }
-            self.answer_dns_query();
+            for socket in &self.dns_sockets {
+                self.answer_dns_query(socket);
+            }
             self.accept_captured();
             while let Ok(host) = accept_with(&self.inbound, SocketFlags::CLOEXEC) {
                 let sending = self.sending.add();
@@ -116,12 +121,12 @@ impl Relay {
         }
     }
 
-    fn answer_dns_query(&self) {
+    fn answer_dns_query(&self, socket: &UdpSocket) {
         let mut query = [0; 512];
-        if let Ok((length, client)) = self.dns_socket.recv_from(&mut query)
+        if let Ok((length, client)) = socket.recv_from(&mut query)
             && let Some(reply) = dns::answer(&query[..length], &mut lock(&self.names))
         {
-            let _ = self.dns_socket.send_to(&reply, client);
+            let _ = socket.send_to(&reply, client);
         }
     }
 
@@ -129,18 +134,16 @@ impl Relay {
         // The lock is held throughout, so that `linger` misses no connection that is accepted but
         // not yet counted.
         let names = lock(&self.names);
-        for listener in &self.captured {
-            // Poll first: a failing `accept` allocates a socket, and this runs before every result.
-            while poll(
-                &mut [PollFd::new(listener, PollFlags::IN)],
-                Some(&Default::default()),
-            ) == Ok(1)
-                && let Ok((client, _)) = listener.accept()
-            {
-                match destination(&client, &names) {
-                    Some((host, port)) => self.forward(client, host, port),
-                    None => outbound::reset(&client),
-                }
+        // Poll first: a failing `accept` allocates a socket, and this runs before every result.
+        while poll(
+            &mut [PollFd::new(&self.captured, PollFlags::IN)],
+            Some(&Default::default()),
+        ) == Ok(1)
+            && let Ok((client, _)) = self.captured.accept()
+        {
+            match destination(&client, &names) {
+                Some((host, port)) => self.forward(client, host, port),
+                None => outbound::reset(&client),
             }
         }
     }
@@ -163,12 +166,13 @@ impl Relay {
 
 /// Where the program meant to connect, unless that was to the relay's own port.
 fn destination(client: &TcpStream, names: &Names) -> Option<(String, u16)> {
-    let original: SocketAddr = match client.local_addr().ok()? {
-        SocketAddr::V4(_) => sockopt::ip_original_dst(client).ok()?.into(),
-        SocketAddr::V6(_) => sockopt::ipv6_original_dst(client).ok()?.into(),
+    let own_address = client.local_addr().ok()?.ip().to_canonical();
+    let original: SocketAddr = match own_address {
+        IpAddr::V4(_) => sockopt::ip_original_dst(client).ok()?.into(),
+        IpAddr::V6(_) => sockopt::ipv6_original_dst(client).ok()?.into(),
     };
     let name = match original {
-        _ if original.ip().is_loopback() => return None,
+        _ if original.ip() == own_address => return None,
         SocketAddr::V4(address) => names.name_of(*address.ip()),
         SocketAddr::V6(_) => None,
     };

@@ -13,11 +13,11 @@ use spacelet_protocol::{Bytes, MAX_CHUNK};
 
 use super::call::{receive_chunk, unexpected_call};
 use super::unpack::unpack;
+use crate::cgroup::freezer::Freezer;
 use crate::connection::ServiceConnection;
 use crate::error::{Context, Error, Result};
 use crate::files::atomic::{AtomicFile, is_temp_name};
 use crate::files::{make_folder, make_parents, path_bytes, xattr};
-use crate::freezer::Freezer;
 use crate::user::account::Account;
 use crate::user::database::{read_table, rows};
 use crate::user::{Credentials, profile};

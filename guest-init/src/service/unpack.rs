@@ -14,11 +14,11 @@ use spacelet_protocol::service::Response;
 use tar::{Archive, Entry, EntryType};
 
 use super::call::receive_chunk;
+use crate::cgroup::freezer::Freezer;
 use crate::connection::ServiceConnection;
 use crate::error::{Context, Result};
 use crate::files::atomic::AtomicFile;
 use crate::files::{make_folder, make_parents};
-use crate::freezer::Freezer;
 
 const ACTION: &str = "unpack the archive";
 /// The parser holds all of one entry's headers in memory.

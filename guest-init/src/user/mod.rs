@@ -1,6 +1,7 @@
 //! Accounts, acting with their rights, and the defaults that programs run with.
 
 pub mod account;
+pub mod certificates;
 pub mod database;
 pub mod profile;
 

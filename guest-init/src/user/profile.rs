@@ -13,15 +13,13 @@ use spacelet_protocol::service::Environment;
 use spacelet_protocol::{BUILD_VARIABLE, HOME, SETTINGS_FILE, Settings};
 
 use super::account::Account;
+use super::certificates::{AUTHORITY_FILE, bundle_path};
 use crate::console::fatal;
 use crate::error::{Context, Error, Result};
 use crate::files::{RUNTIME_FOLDER, make_folder, os_str};
 use crate::mutex::lock;
-use crate::trust;
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// Debian's Node trusts the system's root certificates. Other builds have their own.
-const DEBIAN_NODE: &str = "/usr/bin/node";
 /// A link to the working folder. The template `data` saves charts through it.
 const WORKING_FOLDER_LINK: &str = "/run/spacelet/workdir";
 
@@ -33,7 +31,6 @@ pub struct Profile {
     pub account: Account,
     search_path: OsString,
     ca_bundle: &'static str,
-    node_needs_extra_ca: bool,
 }
 
 pub fn is_building() -> bool {
@@ -75,10 +72,7 @@ pub fn apply(settings: Settings) -> Result<()> {
         None => Account::ensure_default()?,
     };
     account.join_groups()?;
-    let variable = |wanted| {
-        let (_, value) = settings.env.iter().rfind(|(name, _)| name == wanted)?;
-        Some(value)
-    };
+    let variable = |name| variable(&settings, name);
     if let Some(home) = variable("HOME") {
         account.home = home.into();
     }
@@ -96,19 +90,19 @@ pub fn apply(settings: Settings) -> Result<()> {
         "{}:{SYSTEM_PATH}",
         account.home.join(".local/bin").display()
     );
-    let mut profile = Profile {
+    let profile = Profile {
         search_path: variable("PATH").unwrap_or(&default_path).into(),
-        ca_bundle: trust::bundle_path(),
-        node_needs_extra_ca: false,
+        ca_bundle: bundle_path(),
         settings,
         account,
     };
-    profile.node_needs_extra_ca = !is_building()
-        && profile
-            .find("node")
-            .is_some_and(|node| node != Path::new(DEBIAN_NODE));
     *lock(&CURRENT) = Some(Arc::new(profile));
     Ok(())
+}
+
+fn variable<'a>(settings: &'a Settings, wanted: &str) -> Option<&'a str> {
+    let (_, value) = settings.env.iter().rfind(|(name, _)| name == wanted)?;
+    Some(value)
 }
 
 /// Programs and their files go in the working folder, so outside a build the account must be able
@@ -204,8 +198,9 @@ impl Profile {
                 ("SSL_CERT_FILE", self.ca_bundle),
                 ("USER", name),
             ]);
-        if self.node_needs_extra_ca {
-            command.env("NODE_EXTRA_CA_CERTS", trust::CA_CERTIFICATE);
+        // Most builds of Node have their own roots. They warn if this file is missing.
+        if Path::new(AUTHORITY_FILE).exists() {
+            command.env("NODE_EXTRA_CA_CERTS", AUTHORITY_FILE);
         }
         command
             .envs(self.settings.env.iter().map(|(name, value)| (name, value)))
@@ -213,7 +208,13 @@ impl Profile {
         command
     }
 
-    fn find(&self, name: &str) -> Option<PathBuf> {
+    /// The template's own value for a variable.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        variable(&self.settings, name)
+    }
+
+    /// A program in the image's `PATH`.
+    pub fn find(&self, name: &str) -> Option<PathBuf> {
         env::split_paths(&self.search_path)
             .map(|folder| folder.join(name))
             .find(|path| path.is_absolute() && is_executable(path))

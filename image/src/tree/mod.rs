@@ -59,6 +59,11 @@ impl Tree {
         Some(bytes)
     }
 
+    /// Whether this is a regular file, following links inside the tree.
+    pub fn is_file(&self, path: &Path) -> bool {
+        self.open(path).is_some()
+    }
+
     /// Whether this is a folder, following links inside the tree.
     pub fn is_folder(&self, path: &Path) -> bool {
         self.root

@@ -16,9 +16,10 @@ use crate::progress::Progress;
 use crate::tool::{describe_failure, require_program};
 
 /// The same as for the template `base`. Files are not compressed: a guest would spend longer
-/// unpacking than reading them.
+/// unpacking than reading them. With the export table, overlayfs keeps a file's inode number when
+/// the file is first changed.
 const SQFSTAR_OPTIONS: &str = "-quiet -no-progress -exit-on-error -comp lz4 -noD -noF -b 64K -mem 256M \
-    -root-mode 755 -root-uid 0 -root-gid 0";
+    -exports -root-mode 755 -root-uid 0 -root-gid 0";
 const REPORT_EVERY_BYTES: u64 = 4 << 20;
 const TITLE: &str = "a template's disk";
 

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread;
 
-use spacelet_vmm::Sandbox;
 use spacelet_vmm::proxy::{Event, IoFuture, Network, Policy, Stream};
+use spacelet_vmm::{Sandbox, Template};
 use tokio::runtime::{self, Runtime};
 
 use crate::support::{TIMEOUT, template};
@@ -96,11 +96,15 @@ impl Internet {
     }
 
     /// A fresh sandbox that can reach nothing but this internet, whatever the policy.
-    pub fn sandbox(&self, mut policy: Policy) -> Sandbox {
+    pub fn sandbox(&self, policy: Policy) -> Sandbox {
+        self.sandbox_of(template(), policy)
+    }
+
+    pub fn sandbox_of(&self, template: &Template, mut policy: Policy) -> Sandbox {
         // On a software CPU, curl can take seconds between connecting and speaking.
         policy.limits_mut().refusal_wait = TIMEOUT;
         let network = self.network.clone();
-        template()
+        template
             .sandbox()
             .policy(policy)
             .network(self.network.clone())

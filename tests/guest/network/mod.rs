@@ -2,8 +2,8 @@
 //!
 //! A guest's `connect()` succeeds before the verdict, so the tests look at what the servers saw.
 
-mod internet;
-mod web;
+pub mod internet;
+pub mod web;
 
 mod bulk;
 mod clients;

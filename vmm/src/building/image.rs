@@ -9,7 +9,7 @@ use spacelet_image::cache::{Cache, Entry, Key, Progress};
 use spacelet_image::recipe::Lookup;
 use spacelet_image::source::{self, Source};
 use spacelet_image::tree::Tree;
-use spacelet_protocol::{SETTINGS_FILE, Settings};
+use spacelet_protocol::{CA_BUNDLES, SETTINGS_FILE, Settings};
 
 use super::{Recipe, dial};
 use crate::Templates;
@@ -20,6 +20,8 @@ use crate::util::progress_step;
 pub(super) const LAYER: &str = "layer.tar";
 /// As in a Dockerfile, the image that holds nothing.
 pub(super) const EMPTY_SOURCE: &str = "scratch";
+/// Raised when the same layers give a different disk.
+const DISK_REVISION: u32 = 2;
 
 pub(super) struct LayeredImage<'a> {
     cache: &'a Cache,
@@ -130,12 +132,25 @@ impl<'a> LayeredImage<'a> {
         ))
     }
 
+    /// Programs are sent to the system's bundle, even those that come with roots of their own. So
+    /// an image without one gets this machine's.
+    fn add_missing_roots(&mut self) -> Result<()> {
+        let has_bundle = |path: &str| self.tree.is_file(Path::new(path));
+        if !CA_BUNDLES.into_iter().any(has_bundle) {
+            let roots = spacelet_image::system_roots_pem();
+            self.tree.write(Path::new(CA_BUNDLES[0]), roots)?;
+        }
+        Ok(())
+    }
+
     fn pack(&mut self, settings: Option<Vec<u8>>) -> Result<Entry> {
         let key = Key::new(DISK_KIND)
+            .with(DISK_REVISION.to_le_bytes())
             .with(&self.top_id)
             .with(settings.as_deref().unwrap_or_default());
         self.cache.get_or_build(&key, self.progress, |folder| {
             self.load()?;
+            self.add_missing_roots()?;
             if let Some(settings) = settings {
                 self.tree.write(Path::new(SETTINGS_FILE), settings)?;
             }

@@ -18,8 +18,8 @@ impl Sandbox {
         let trust = Request::TrustCertificate(certificate_pem.as_bytes().to_vec().into());
         self.offload(async move |state| {
             let mut call = state.control().await;
-            call.perform(&trust).await?;
             call.timeouts.per_message = Some(BOOT_TIMEOUT);
+            call.perform(&trust).await?;
             call.perform(&Request::WarmUp).await
         })
     }

@@ -9,9 +9,10 @@ use spacelet_image::ROOT_DISK;
 use spacelet_image::cache::{Entry, Recipe};
 
 /// The templates that Spacelet builds itself, each with the recipe for its root disk.
-pub const BUILT_IN_TEMPLATES: [(&str, &Recipe); 2] = [
+pub const BUILT_IN_TEMPLATES: [(&str, &Recipe); 3] = [
     ("base", &spacelet_image::BASE),
     ("data", &spacelet_image::DATA),
+    ("dev", &spacelet_image::DEV),
 ];
 
 /// The recipe for a built-in template's root disk.

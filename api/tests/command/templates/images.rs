@@ -122,9 +122,9 @@ fn a_guest_finds_what_umoci_unpacks_and_the_images_settings() {
     assert!(guests.contains_key(&TAR[1..]) && guests["opt/app/second"].names.len() == 3);
     listing::assert_as_unpacked(&guests, &unpacked);
 
-    assert_eq!(user.templates(), ["app", "base", "data", "whole"]);
+    assert_eq!(user.templates(), ["app", "base", "data", "dev", "whole"]);
     user.stdout_of(&["template", "rm", "app", "whole"]);
-    assert_eq!(user.templates(), ["base", "data"]);
+    assert_eq!(user.templates(), ["base", "data", "dev"]);
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn a_corrupt_or_cut_download_leaves_no_template() {
             refusal.contains("layer 1 of") && refusal.contains(cause),
             "{refusal}"
         );
-        assert_eq!(user.templates(), ["base", "data"]);
+        assert_eq!(user.templates(), ["base", "data", "dev"]);
     }
 }
 

@@ -129,5 +129,5 @@ fn wrong_usage_is_refused_by_name_before_any_vm_starts() {
         let refusal = user.expect_failure(2, &arguments);
         assert!(refusal.contains(words), "{arguments:?}: {refusal}");
     }
-    assert_eq!(user.templates(), ["base", "data"]);
+    assert_eq!(user.templates(), ["base", "data", "dev"]);
 }

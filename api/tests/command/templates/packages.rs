@@ -178,5 +178,5 @@ fn a_module_that_cannot_be_imported_fails_the_build() {
         ],
     );
     assert!(refusal.contains("No module named 'absent'"), "{refusal}");
-    assert_eq!(user.templates(), ["base", "data"]);
+    assert_eq!(user.templates(), ["base", "data", "dev"]);
 }

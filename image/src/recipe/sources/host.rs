@@ -10,6 +10,7 @@ use super::config::{self, HostConfig};
 use crate::base::{BASE, ROOT_DISK};
 use crate::cache::Cache;
 use crate::data::DATA;
+use crate::dev::DEV;
 use crate::recipe::packages::Manager;
 
 const TOOL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -94,7 +95,7 @@ fn apt_sources() -> Vec<String> {
 /// The sources from which the built-in templates in `cache` were installed. No other image may
 /// choose hosts, since steps can read the passwords of indexes.
 fn built_in_apt_sources(cache: &Cache) -> impl Iterator<Item = String> {
-    [BASE, DATA].into_iter().filter_map(|recipe| {
+    [BASE, DATA, DEV].into_iter().filter_map(|recipe| {
         let disk = path::absolute(cache.find(&recipe.key())?.path().join(ROOT_DISK)).ok()?;
         output_of(
             "unsquashfs",

@@ -3,11 +3,13 @@
 //!
 //! Freezing wakes every thread, so a runner that still waits for its program is not frozen.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 
+use super::foreign;
 use crate::mutex::lock;
 
 #[derive(Default)]
@@ -22,6 +24,29 @@ struct State {
     changes_in_progress: usize,
     /// The `cgroup.freeze` file of each registered cgroup.
     freeze_files: Vec<Weak<File>>,
+    /// That file of each foreign cgroup that is to be thawed with the others.
+    foreign_freeze_files: Vec<PathBuf>,
+    has_foreign_cgroups: bool,
+}
+
+impl State {
+    /// Leaves out a cgroup that a program has frozen, so that it stays frozen.
+    fn freeze_foreign_cgroups(&mut self) {
+        let cgroups = foreign::cgroups();
+        self.has_foreign_cgroups = !cgroups.is_empty();
+        for cgroup in cgroups {
+            let path = cgroup.join("cgroup.freeze");
+            if fs::read(&path).is_ok_and(|state| state == b"0\n") && fs::write(&path, "1").is_ok() {
+                self.foreign_freeze_files.push(path);
+            }
+        }
+    }
+
+    fn thaw_foreign_cgroups(&mut self) {
+        for path in self.foreign_freeze_files.drain(..) {
+            let _ = fs::write(path, "0");
+        }
+    }
 }
 
 impl Freezer {
@@ -51,16 +76,19 @@ impl Freezer {
             // The write fails only if the cgroup is being removed, and so is empty.
             let _ = write_state(&freeze_file, frozen);
         }
+        if frozen {
+            state.freeze_foreign_cgroups();
+        } else {
+            state.thaw_foreign_cgroups();
+        }
         self.changed.notify_all();
     }
 
-    /// Whether any cgroup is registered. If none is, the only processes are waiting runners.
+    /// Whether the freeze covers any cgroup. If not, the only processes are waiting runners.
     pub fn has_cgroups(&self) -> bool {
         let state = lock(&self.state);
-        state
-            .freeze_files
-            .iter()
-            .any(|file| file.strong_count() > 0)
+        let is_alive = |file: &Weak<File>| file.strong_count() > 0;
+        state.has_foreign_cgroups || state.freeze_files.iter().any(is_alive)
     }
 
     pub fn is_frozen(&self) -> bool {
