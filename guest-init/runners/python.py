@@ -27,6 +27,16 @@ from _functools import partial  # type: ignore[import-not-found]
 
 from quick_exit import QuickExit
 from spacelet_cow_holder import CowHolder
+from spacelet_preload import (
+    LOCAL_MODULES,
+    TRAINING_SCRIPT,
+    folder_stamp,
+    load_template,
+    local_modules_changed,
+    read_all,
+    receive_job,
+    run_script,
+)
 
 for _name in set(sys.modules) - _LOADED_AT_START:
     del sys.modules[_name]
@@ -41,10 +51,7 @@ if _has_path:
 IMPORTS = os.environ.pop("SPACELET_IMPORTS").split()
 CHANNEL = int(os.environ.pop("SPACELET_CHANNEL"))
 QUICK_EXIT = QuickExit(os.environ.pop("SPACELET_EXIT_FIFO"))
-PRELOAD_SCRIPT = "/etc/spacelet/warm.py"
-TRAINING_SCRIPT = "/etc/spacelet/rehearsal.py"
 SIGKILL = 9
-LOCAL_MODULES: "dict[str, tuple[int, int] | None]" = {}
 
 
 class NeedsColdStart(Exception):
@@ -74,57 +81,14 @@ def frameless_callable(code: "CodeType") -> object:
 
 def user_packages_stamp() -> "int | None":
     """Changes when the user's site-packages folder, which start-up reads, does."""
-    try:
-        return os.stat(site.getusersitepackages()).st_mtime_ns
-    except OSError:
-        return None
-
-
-def read_all(descriptor: int) -> bytes:
-    """Reads to the end, and closes the descriptor."""
-    with io.FileIO(descriptor) as file:
-        return file.readall()
-
-
-def run_script(path: str) -> None:
-    """Runs one of the image's scripts, if it has it. guest-init discards the output."""
-    if os.path.exists(path):
-        exec(compile(read_all(os.open(path, os.O_RDONLY)), path, "exec"), {"__name__": "warm"})
-        sys.stdout.flush()
-
-
-def file_stamp(path: str) -> "tuple[int, int] | None":
-    """Changes when the file does."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns
-
-
-def import_template_modules() -> None:
-    """Imports as a program in the working folder would, and notes the modules that are there."""
-    folder = os.getcwd()
-    sys.path.insert(0, folder)
-    for name in IMPORTS:
-        __import__(name)
-    sys.path.remove(folder)
-    sys.path_importer_cache.pop(folder, None)
-    for name, module in list(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and path.startswith(os.path.join(folder, name.partition(".")[0])):
-            LOCAL_MODULES[path] = file_stamp(path)
+    return folder_stamp(site.getusersitepackages())
 
 
 def preload() -> "frozenset[str]":
     """Imports and runs what the template asks for, and returns the top-level modules added."""
-    if not IMPORTS and not os.path.exists(PRELOAD_SCRIPT):
-        return frozenset()
     before = set(sys.modules)
-    if IMPORTS:
-        import_template_modules()
-    run_script(PRELOAD_SCRIPT)
-    run_script(TRAINING_SCRIPT)
+    if not load_template(IMPORTS):
+        return frozenset()
     __import__("ctypes")  # For `CowHolder`.
     # A preloaded `runpy` is replaced by `RunpyStub`, and is imported again when needed.
     return frozenset(name for name in set(sys.modules) - before if "." not in name)
@@ -140,15 +104,6 @@ def shadows_any(folder: str, modules: "frozenset[str]") -> bool:
             if path not in LOCAL_MODULES and os.path.exists(path):
                 return True
     return False
-
-
-def reseed() -> None:
-    """Reseeds the generators that an image may have imported."""
-    for name in ("random", "numpy.random"):
-        if name in sys.modules:
-            sys.modules[name].seed()
-    if "tempfile" in sys.modules:
-        vars(sys.modules["tempfile"])["_name_sequence"] = None
 
 
 def compile_program(source: "str | bytes", name: str) -> "CodeType":
@@ -210,13 +165,7 @@ def wait_for_program() -> "CodeType":
         QUICK_EXIT.freeze()
     os.write(CHANNEL, b"%d\n" % cow_holder_pid)
 
-    kind, source, count, *rest = read_all(CHANNEL).decode().split("\0")[:-1]
-    arguments = rest[: int(count)]
-    variables = rest[int(count) :]
-    for index in range(0, len(variables), 2):
-        os.environ[variables[index]] = variables[index + 1]
-    reseed()
-
+    kind, source, arguments = receive_job(CHANNEL)
     start = [source] if kind == "file" else ["-c", source]
     sys.argv[:] = [start[0], *arguments]
     sys.orig_argv = [sys.executable, *start, *arguments]
@@ -224,11 +173,8 @@ def wait_for_program() -> "CodeType":
         if user_packages_stamp() != stamp:
             raise NeedsColdStart
         folder = os.path.dirname(os.path.realpath(source)) if PRELOADED and kind == "file" else "."
-        if shadows_any(folder, PRELOADED):
+        if shadows_any(folder, PRELOADED) or local_modules_changed():
             raise NeedsColdStart
-        for path, known in LOCAL_MODULES.items():
-            if file_stamp(path) != known:
-                raise NeedsColdStart
         return prepare_file(source) if kind == "file" else prepare_code(source)
     except Exception:  # A cold interpreter reports the error in its own way.
         if cow_holder_pid:

@@ -1,6 +1,7 @@
 """For a Python context: values, charts and errors as the fields of a bundle."""
 
 import io
+import os
 import sys
 from types import ModuleType
 
@@ -23,19 +24,57 @@ REPR_METHODS = {
 # As in Jupyter, a string of one of these types is base64.
 BINARY_TYPES = ("application/pdf", "image/gif", "image/jpeg", "image/png", "image/webp")
 BACKEND = "spacelet_inline"
+OWN_FOLDER = os.path.dirname(__file__)
+# How the names of cells start, in the plain shell and in IPython.
+CELL_NAMES = ("<cell ", "<ipython-input-")
 
 
 def utf8(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
+def clean_json(data: "Any") -> object:
+    """Converts the values that libraries put in a bundle, and that JSON has no form for."""
+    if isinstance(data, float):
+        return data if data - data == 0 else None
+    if data is None or isinstance(data, (str, int)):
+        return data
+    if isinstance(data, dict):
+        return {
+            key if key is None or isinstance(key, (str, int)) else str(key): clean_json(value)
+            for key, value in data.items()
+        }
+    if isinstance(data, bytes):
+        import binascii
+
+        return binascii.b2a_base64(data, newline=False).decode()
+    if hasattr(data, "isoformat"):
+        return data.isoformat()
+    if hasattr(data, "tolist"):
+        return clean_json(data.tolist())
+    if hasattr(data, "__iter__"):
+        return [clean_json(item) for item in data]
+    raise TypeError(f"JSON has no form for the type {type(data).__name__}")
+
+
+def add_json(forms: "dict[str, Any]", value: object) -> None:
+    """Adds a list or a dict as JSON, if JSON holds all of it."""
+    if isinstance(value, (dict, list)) and "application/json" not in forms:
+        import json
+
+        try:  # noqa: SIM105
+            forms["application/json"] = json.dumps(value, allow_nan=False).encode()
+        except (TypeError, ValueError, RecursionError):
+            pass
+
+
 def encode(media_type: str, data: object) -> bytes:
-    if isinstance(data, bytes | bytearray):
+    if isinstance(data, (bytes, bytearray)):
         return bytes(data)
     if not isinstance(data, str):
         import json
 
-        return json.dumps(data, allow_nan=False).encode()
+        return json.dumps(clean_json(data), allow_nan=False).encode()
     if media_type in BINARY_TYPES:
         import binascii
 
@@ -48,7 +87,7 @@ def describe_raw(bundle: "Any") -> "dict[str, bytes]":
 
 
 def describe(value: "Any") -> "dict[str, bytes]":
-    """A form that fails is left out, with a note. Only a failing `repr` fails the cell."""
+    """Without IPython. A form that fails is left out, and only a failing `repr` fails the cell."""
     fields = {"text/plain": utf8(repr(value))}
     for method, media_type in [*REPR_METHODS.items(), ("_repr_mimebundle_", "")]:
         # Looked up on the type, so that a class or a catch-all `__getattr__` doesn't match.
@@ -64,11 +103,7 @@ def describe(value: "Any") -> "dict[str, bytes]":
             pass
         except Exception as error:
             print(f"{type(value).__name__}.{method} failed: {error!r}", file=sys.stderr)
-    if isinstance(value, dict | list) and "application/json" not in fields:
-        try:  # noqa: SIM105
-            fields["application/json"] = encode("application/json", value)
-        except (TypeError, ValueError, RecursionError):
-            pass
+    add_json(fields, value)
     if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
         figure: Any = value
         figure.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
@@ -76,23 +111,30 @@ def describe(value: "Any") -> "dict[str, bytes]":
     return fields
 
 
-def describe_error(error: BaseException, own_folder: str) -> "dict[str, bytes]":
+def error_fields(error: BaseException, trace: str) -> "dict[str, bytes]":
     try:
-        value, trace = format_error(error, own_folder)
-    except Exception:  # A module of the user's may hide one that this needs.
-        value, trace = ", ".join(arg for arg in error.args if isinstance(arg, str)), ""
+        value = str(error)
+    except Exception:
+        value = "<exception str() failed>"
     return {"name": utf8(type(error).__name__), "value": utf8(value), "traceback": utf8(trace)}
 
 
-def format_error(error: BaseException, own_folder: str) -> "tuple[str, str]":
+def describe_error(error: BaseException) -> "dict[str, bytes]":
+    try:
+        return error_fields(error, format_traceback(error))
+    except Exception:  # A module of the user's may hide one that this needs.
+        return error_fields(error, "")
+
+
+def format_traceback(error: BaseException) -> str:
     import traceback
 
     report = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in report.stack if not frame.filename.startswith(own_folder)]
-    # The frames before the cell's belong to the event loop.
-    cells = (index for index, frame in enumerate(frames) if frame.filename.startswith("<cell "))
+    frames = [frame for frame in report.stack if not frame.filename.startswith(OWN_FOLDER)]
+    # The frames before the cell's belong to the shell or the event loop.
+    cells = (index for index, frame in enumerate(frames) if frame.filename.startswith(CELL_NAMES))
     report.stack[:] = frames[next(cells, len(frames)) :]
-    return str(report), "".join(report.format())
+    return "".join(report.format())
 
 
 class Charts:
@@ -100,16 +142,23 @@ class Charts:
 
     def __init__(self, display: "Callable[[object], None]") -> None:
         self.display = display
-        self.pyplot: Any = None
+
+    @property
+    def pyplot(self) -> "Any":
+        return sys.modules.get("matplotlib.pyplot")
 
     def hook_pyplot(self, pyplot: ModuleType) -> None:
+        pyplot.switch_backend(self.make_backend())
+
+    def make_backend(self) -> str:
+        """Returns the name by which matplotlib finds it."""
         agg: Any = __import__("matplotlib.backends.backend_agg", fromlist=["FigureCanvasAgg"])
         charts = self
 
         class Manager(agg.FigureManagerBase):  # type: ignore[misc]
             def show(self) -> None:
                 charts.display(self.canvas.figure)
-                pyplot.close(self.canvas.figure)
+                charts.pyplot.close(self.canvas.figure)
 
             @classmethod
             def pyplot_show(cls, **_: object) -> None:
@@ -119,9 +168,9 @@ class Charts:
             manager_class = Manager
 
         sys.modules[BACKEND] = ModuleType(BACKEND)
-        vars(sys.modules[BACKEND])["FigureCanvas"] = Canvas
-        pyplot.switch_backend(f"module://{BACKEND}")
-        self.pyplot = pyplot
+        # matplotlib before 3.6 knows no `manager_class`, and calls the module's `show`.
+        vars(sys.modules[BACKEND]).update(FigureCanvas=Canvas, show=Manager.pyplot_show)
+        return f"module://{BACKEND}"
 
     def show(self, skipping: object = None) -> None:
         for number in self.pyplot.get_fignums() if self.pyplot else ():

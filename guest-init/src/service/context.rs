@@ -137,7 +137,7 @@ impl Context<'_> {
         let interests = [
             readable(&receiver.wakeup),
             readable(&interpreter.process.pidfd),
-            readable(&interpreter.reports).filter(|_| has_room),
+            readable(&interpreter.folder.reports).filter(|_| has_room),
             stdout,
             stderr,
         ];

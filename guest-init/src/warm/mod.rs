@@ -1,17 +1,22 @@
 //! Warming up before the snapshot, and handing programs to the interpreters that this starts.
 
+mod context;
+pub mod context_folder;
 mod daemon;
 mod free_fragments;
 mod preload;
 mod runner;
 
-use std::io::{self, Write};
+use std::io;
 use std::mem::replace;
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::process::Pid;
+use spacelet_protocol::control::Run;
 use spacelet_protocol::{Language, Settings};
 
+use self::context::WarmContext;
+use self::context_folder::ContextFolder;
 use self::runner::Runner;
 use crate::cgroup::{Cgroups, memory_limit};
 use crate::clock::set_wall_clock;
@@ -33,6 +38,8 @@ const MAX_JOB_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub struct Runners {
     waiting: Vec<Runner>,
+    /// It checks for itself whether it has gone stale, so it outlasts the runners.
+    context: Option<WarmContext>,
     /// A process that has made a quick exit, and has not been killed yet.
     deferred_kill: Option<Process>,
     cow_holder: Option<Pid>,
@@ -67,7 +74,8 @@ impl Runners {
         self.reseed_due_at = time + MIN_CLOCK_JUMP;
         set_wall_clock(time)?;
         self.start_daemon(cgroups, true)?;
-        preload::read_interpreters(memory_limit::compute()? / 4);
+        let memory_limit = memory_limit::compute()?;
+        preload::read_interpreters(memory_limit / 4);
         preload::run_common_commands(cgroups);
         for (language, imports) in [
             (Language::Python, &settings.python_imports),
@@ -89,8 +97,9 @@ impl Runners {
                 Err(error) => log(format_args!("{language:?} will start cold: {error}")),
             }
         }
+        self.start_context(cgroups, memory_limit);
         rustix::fs::sync();
-        self.waiting.iter().for_each(Runner::wait_until_asleep);
+        self.all_waiting().for_each(Runner::wait_until_asleep);
         let mut caches = RandomCaches::default();
         if settings.service.is_some() || !settings.node_imports.is_empty() {
             caches = random::prepare_for_copy(|pid| Some(pid) == self.cow_holder)?;
@@ -100,14 +109,31 @@ impl Runners {
         Ok(caches)
     }
 
+    /// It comes last, so that its memory lies apart from all that a program touches.
+    fn start_context(&mut self, cgroups: &Cgroups, memory_limit: u64) {
+        let has_room = |runner: &Runner| {
+            runner.language == Language::Python && WarmContext::fits(runner, memory_limit)
+        };
+        if self.waiting.iter().any(has_room) {
+            free_fragments::use_up();
+            self.context = WarmContext::start(cgroups)
+                .inspect_err(|error| log(format_args!("contexts will start cold: {error}")))
+                .ok();
+        }
+    }
+
+    fn all_waiting(&self) -> impl Iterator<Item = &Runner> {
+        let context = self.context.iter().map(|context| &context.runner);
+        self.waiting.iter().chain(context)
+    }
+
     /// The processes whose generators need no reseeding in a copy. The copy-on-write holder never
     /// runs, and a waiting runner's OpenSSL is due to reseed anyway. A Node runner with imports is
     /// not among them, since a module may have filled Node's caches of random bytes.
     pub fn idle_processes(&self) -> Vec<Pid> {
         let has_imports = !profile::current().settings.node_imports.is_empty();
         let runners = self
-            .waiting
-            .iter()
+            .all_waiting()
             .filter(|runner| runner.language == Language::Python || !has_imports)
             .map(|runner| runner.process.tree.pid());
         // Once the holder has exited, another process may get its pid.
@@ -149,7 +175,7 @@ impl Runners {
     pub fn start_program(&mut self, program: &Program) -> Option<Process> {
         self.kill_deferred();
         // The unused runners are killed for the second program, so the first doesn't wait for that.
-        if replace(&mut self.stage, Stage::Stale) != Stage::Fresh {
+        if self.become_stale() != Stage::Fresh {
             self.waiting.clear();
         }
         self.start_even_if_stale(program)
@@ -159,9 +185,31 @@ impl Runners {
     pub fn mark_stale(&mut self) {
         self.has_other_processes = true;
         self.kill_deferred();
-        if replace(&mut self.stage, Stage::Stale) == Stage::Unseeded {
+        self.become_stale();
+    }
+
+    /// Returns the stage that this ends.
+    fn become_stale(&mut self) -> Stage {
+        if self.stage == Stage::Unseeded {
             self.waiting.clear();
+            self.context = None;
         }
+        replace(&mut self.stage, Stage::Stale)
+    }
+
+    /// Gives the warm context the program that `describe` makes for its folder, if it can take it.
+    pub fn start_warm_context(
+        &mut self,
+        describe: impl Fn(&ContextFolder) -> Run,
+    ) -> Option<(Process, ContextFolder)> {
+        let run = describe(&self.context.as_ref()?.folder);
+        let job = job_of(&Program::new(&run).ok()?)?;
+        let WarmContext { runner, folder } = self.context.take()?;
+        let process = runner.begin(&job)?;
+        // No program can use this runner now, and it holds a second copy of the template's modules.
+        self.waiting
+            .retain(|runner| runner.process.tree.cow_holder.is_none());
+        Some((process, folder))
     }
 
     /// Gives `program` to its runner. A stale runner is good enough for a context's interpreter.
@@ -170,12 +218,13 @@ impl Runners {
             .waiting
             .iter()
             .position(|runner| runner.language == program.run.language)?;
-        let job = program.job().filter(|job| job.len() <= MAX_JOB_BYTES)?;
-        let mut runner = self.waiting.swap_remove(index);
-        runner.process.tree.cgroup.include_in_freezes().ok()?;
-        runner.channel.write_all(&job).ok()?;
-        Some(runner.process)
+        let job = job_of(program)?;
+        self.waiting.swap_remove(index).begin(&job)
     }
+}
+
+fn job_of(program: &Program) -> Option<Vec<u8>> {
+    program.job().filter(|job| job.len() <= MAX_JOB_BYTES)
 }
 
 fn blocks_all_signals(pid: Pid) -> bool {

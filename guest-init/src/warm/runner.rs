@@ -11,7 +11,7 @@
 //! again, and otherwise `1`.
 
 use std::fs;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
@@ -21,6 +21,7 @@ use rustix::fs::{Mode, fchmod};
 use rustix::process::Pid;
 use spacelet_protocol::Language;
 
+use super::context_folder::script;
 use crate::cgroup::Cgroups;
 use crate::error::{Context, Error, Result};
 use crate::files::{RUNTIME_FOLDER, make_fifo};
@@ -35,7 +36,7 @@ pub const START_TIMEOUT: Duration = Duration::from_secs(480);
 pub struct Runner {
     pub language: Language,
     pub process: Process,
-    pub channel: UnixStream,
+    channel: UnixStream,
 }
 
 impl Runner {
@@ -45,19 +46,30 @@ impl Runner {
             Language::Python => python_command()?,
             _ => node_command()?,
         };
-        let (mut channel, child_end) = UnixStream::pair().context("make a runner's channel")?;
         let path = format!("{RUNTIME_FOLDER}/exit-{language:?}");
+        command.env("SPACELET_EXIT_FIFO", &path);
+        let exit_fifo = make_exit_fifo(&path).context(format_args!("make {path}"))?;
+        let mut runner = Self::spawn(cgroups, language, command, imports)?;
+        runner.process.exit_fifo = Some(exit_fifo);
+        Ok(runner)
+    }
+
+    /// Starts `command` as a runner with no quick exit, and returns once it is ready for its job.
+    pub fn spawn(
+        cgroups: &Cgroups,
+        language: Language,
+        mut command: Command,
+        imports: &[String],
+    ) -> Result<Self> {
+        let (mut channel, child_end) = UnixStream::pair().context("make a runner's channel")?;
         command
             .env("SPACELET_IMPORTS", imports.join(" "))
-            .env("SPACELET_CHANNEL", child_end.as_raw_fd().to_string())
-            .env("SPACELET_EXIT_FIFO", &path);
-        let exit_fifo = make_exit_fifo(&path).context(format_args!("make {path}"))?;
+            .env("SPACELET_CHANNEL", child_end.as_raw_fd().to_string());
         let options = SpawnOptions {
             inherited: Some(child_end.into()),
             ..SpawnOptions::default()
         };
         let mut process = spawn(cgroups, command, options)?;
-        process.exit_fifo = Some(exit_fifo);
         let answered = wait_until(readable(&channel), Instant::now() + START_TIMEOUT);
         let mut line = [0; 16];
         if !answered || !matches!(channel.read(&mut line), Ok(1..)) {
@@ -76,6 +88,13 @@ impl Runner {
             process,
             channel,
         })
+    }
+
+    /// Makes it the program that `job` describes. `None` if the runner has ended.
+    pub fn begin(mut self, job: &[u8]) -> Option<Process> {
+        self.process.tree.cgroup.include_in_freezes().ok()?;
+        self.channel.write_all(job).ok()?;
+        Some(self.process)
     }
 
     /// Waits until all the runner's threads sleep, so that no clone repeats the end of its
@@ -98,11 +117,13 @@ impl Runner {
 fn python_command() -> Result<Command> {
     let mut command = interpreter(Language::Python)?;
     install("sitecustomize.py", include_str!("../../runners/python.py"))?;
-    install("quick_exit.py", include_str!("../../runners/quick_exit.py"))?;
-    install(
-        "spacelet_cow_holder.py",
-        include_str!("../../runners/spacelet_cow_holder.py"),
-    )?;
+    for (name, source) in [
+        script!("quick_exit.py"),
+        script!("spacelet_cow_holder.py"),
+        script!("spacelet_preload.py"),
+    ] {
+        install(name, source)?;
+    }
     prepend_to_variable(&mut command, "PYTHONPATH", RUNTIME_FOLDER, ":");
     command.args(["-m", "program"]);
     Ok(command)

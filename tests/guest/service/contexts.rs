@@ -1,14 +1,15 @@
 //! Contexts: interpreters that keep their state between cells.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use spacelet_vmm::{
-    Cell, CellError, CellEvent, CellOutput, CellStatus, Context, ContextConfig, Language, Status,
+    Cell, CellError, CellEvent, CellOutput, CellStatus, Context, ContextConfig, Language, Sandbox,
+    Status,
 };
 
-use super::{assert_invalid, assert_refused};
-use crate::support::{sandbox, text};
+use super::{assert_invalid, assert_refused, shell};
+use crate::support::{TIMEOUT, sandbox, text};
 
 #[track_caller]
 pub fn succeed(context: &Context, cell: impl Into<Cell>) -> CellOutput {
@@ -26,7 +27,7 @@ pub fn value(context: &Context, cell: impl Into<Cell>) -> String {
 }
 
 #[track_caller]
-fn error(context: &Context, code: &str) -> CellError {
+pub fn error(context: &Context, code: &str) -> CellError {
     let output = context.run(code).unwrap();
     assert_eq!(output.status, CellStatus::Failed, "{output:?}");
     output.error.unwrap()
@@ -44,8 +45,30 @@ pub fn interrupt(context: &Context, code: &str) -> CellOutput {
 }
 
 #[test]
-fn python_keeps_state_and_returns_values_errors_and_rich_results() {
+fn python_with_ipython_keeps_state_and_returns_values_errors_and_rich_results() {
+    let frames = ["Cell In[7], line 3\n", "----> 2     return 1 / 0\n"];
+    check_python(&sandbox(), "spacelet_warm_context", frames);
+}
+
+#[test]
+fn python_without_ipython_does_the_same_and_names_what_magics_need() {
     let sandbox = sandbox();
+    shell(
+        &sandbox,
+        "sudo rm -r /usr/lib/python3/dist-packages/IPython",
+    );
+    let start = "Traceback (most recent call last):\n  File \"<cell 7>\", line 3, in <module>\n";
+    // The warm context has IPython loaded, and must notice that it is gone.
+    let python = check_python(&sandbox, "spacelet_context", [start, "return 1 / 0"]);
+    for code in ["!ls", "names = !ls", "%pip list", "%%bash\nls"] {
+        let raised = error(&python, code);
+        let hint = "need IPython in the template (No module named 'IPython')";
+        assert!(raised.name == "SyntaxError" && raised.value.contains(hint));
+    }
+}
+
+/// `script` must be in the interpreter's command line, and `frames` in a traceback.
+fn check_python(sandbox: &Sandbox, script: &str, frames: [&str; 2]) -> Context {
     sandbox
         .files()
         .write("work/mine.py", "NAME = 'mine'")
@@ -63,20 +86,16 @@ fn python_keeps_state_and_returns_values_errors_and_rich_results() {
         value(&python, "x += 1\nx * 2, mine.NAME, __name__"),
         "(42, 'mine', '__main__')"
     );
-    assert_eq!(
-        value(
-            &python,
-            "b'program' in open('/proc/self/cmdline', 'rb').read()"
-        ),
-        "True"
-    );
+    let command_line = value(&python, "open('/proc/self/cmdline').read()");
+    assert!(command_line.contains(script), "{command_line}");
     assert_eq!(
         value(&python, Cell::new("os.environ['A']").env("A", "cell")),
         "'cell'"
     );
+    let in_order = "print(1); os.system('echo $A $PWD'); os.write(1, b'2\\n'); print(3); x;";
     assert_eq!(
-        succeed(&python, "if x:\n  !echo $A $PWD\nx;").stdout,
-        "context /home/user/work\n"
+        succeed(&python, in_order).stdout,
+        "1\ncontext /home/user/work\n2\n3\n"
     );
     assert_eq!(
         value(&python, "import asyncio\nawait asyncio.sleep(0, x)"),
@@ -88,8 +107,11 @@ fn python_keeps_state_and_returns_values_errors_and_rich_results() {
         (&*raised.name, &*raised.value),
         ("ZeroDivisionError", "division by zero")
     );
-    let start = "Traceback (most recent call last):\n  File \"<cell 7>\", line 3, in <module>\n";
-    assert!(raised.traceback.starts_with(start) && raised.traceback.contains("return 1 / 0"));
+    let has_frames = frames.iter().all(|frame| raised.traceback.contains(frame));
+    assert!(
+        has_frames && !raised.traceback.contains("spacelet"),
+        "{raised:?}"
+    );
     for (code, name) in [
         ("def (", "SyntaxError"),
         ("input()", "EOFError"),
@@ -151,6 +173,16 @@ display({"text/csv": "a,b"}, raw=True)
         assert_eq!(value(&python, "state == random.getstate()"), is_kept);
     }
     assert_invalid(python.run("#".repeat(600_000)), "512 KiB");
+
+    let forking = "pid = os.fork()\nif pid: print(os.waitpid(pid, 0)[1])\nelse: display('child')";
+    assert_eq!(succeed(&python, forking).stdout, "'child'\n0\n");
+    let serving = "async def greet(_, writer): writer.write(b'hello'); writer.close()\n\
+        server = await asyncio.start_server(greet, '127.0.0.1', 8000)";
+    succeed(&python, serving);
+    let stream = sandbox.connect(8000).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+    assert_eq!(io::read_to_string(stream).unwrap(), "hello");
+    python
 }
 
 #[test]

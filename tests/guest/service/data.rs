@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use spacelet_vmm::{Language, Sandbox, Template};
 
 use super::contexts::{interrupt, succeed, value};
+use super::ipython::IS_WARM;
 use super::shell;
 use crate::support::{python, spacelet, stdout, text};
 
@@ -28,6 +29,7 @@ fn a_csv_is_loaded_grouped_and_plotted_and_survives_an_interrupt() {
     let python = sandbox.create_context(Language::Python).unwrap();
     let imported = "import sys; {'numpy', 'pandas', 'matplotlib.pyplot'} <= sys.modules.keys()";
     assert_eq!(value(&python, imported), "True");
+    assert_eq!(value(&python, IS_WARM), "True");
     succeed(
         &python,
         "import pandas as pd\nframe = pd.read_csv('sales.csv')",
@@ -61,21 +63,24 @@ fn a_csv_is_loaded_grouped_and_plotted_and_survives_an_interrupt() {
 
 #[test]
 fn the_copy_on_write_holder_is_not_a_child_of_the_program_and_ends_with_it() {
-    const PYTHONS: &str = "grep -lx python3 /proc/[0-9]*/comm | wc -l";
+    // The warm context has another command line than the runner and its holder.
+    const RUNNERS: &str = "pgrep -cf '^[^ ]*python3 -m program' || true";
     let sandbox = DATA.start().unwrap();
     let code = "import os, sys
 try: os.wait()
 except ChildProcessError: print('no child')
-print(sum(open(f'/proc/{it}/comm').read() == 'python3\\n' for it in os.listdir('/proc') if it.isdigit()))
+command = open('/proc/self/cmdline').read()
+print(sum(open(f'/proc/{pid}/cmdline').read() == command for pid in os.listdir('/proc') if pid.isdigit()))
 sys.stdout.flush()
 os._exit(0)";
     assert_eq!(stdout(&sandbox, python(code)), "no child\n2\n");
-    assert_eq!(shell(&sandbox, PYTHONS), "0\n");
+    assert_eq!(shell(&sandbox, RUNNERS), "0\n");
 
+    // A context frees their memory.
     let sandbox = DATA.start().unwrap();
     let context = sandbox.create_context(Language::Python).unwrap();
     context.run("import os; os._exit(1)").unwrap();
-    assert_eq!(shell(&sandbox, PYTHONS), "0\n");
+    assert_eq!(shell(&sandbox, "pgrep -cx python3 || true"), "0\n");
 }
 
 #[test]

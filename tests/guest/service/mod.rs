@@ -3,6 +3,7 @@
 pub mod contexts;
 mod data;
 mod files;
+mod ipython;
 mod processes;
 
 use std::fmt::Debug;

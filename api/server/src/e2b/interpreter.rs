@@ -29,6 +29,8 @@ const ALWAYS_LISTED: [&str; 2] = ["python", "javascript"];
 /// Twice as many contexts as a guest runs.
 const MAX_STORED_CONTEXTS: usize = 512;
 const PRELUDE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Keeps a cell out of IPython's history and its count of cells.
+const SETUP_VARIABLE: &str = "SPACELET_SETUP_CELL";
 /// Proxies and Node's `fetch` give up on a silent response. The SDKs skip a line of this type.
 const KEEPALIVE: &str = "{\"type\":\"keepalive\"}\n";
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
@@ -96,13 +98,18 @@ pub async fn execute(guest: Guest, JsonBody(execute): JsonBody<Execute>) -> Resu
 }
 
 /// Code for E2B often comes from an indented string, since Jupyter removes the first line's indent.
+/// An image without IPython doesn't, and IPython would take the indent of a comment for the code's.
 fn unindented(code: &str) -> String {
     let is_code = |line: &&str| !matches!(line.trim_start().chars().next(), None | Some('#'));
-    let first = code.lines().find(is_code).unwrap_or_default();
+    let mut lines = code.split_inclusive('\n').peekable();
+    let mut unindented = String::with_capacity(code.len());
+    while let Some(line) = lines.next_if(|line| !is_code(line)) {
+        unindented.push_str(line.trim_start_matches([' ', '\t']));
+    }
+    let first = lines.peek().copied().unwrap_or_default();
     let indent = &first[..first.len() - first.trim_start().len()];
-    code.split_inclusive('\n')
-        .map(|line| line.strip_prefix(indent).unwrap_or(line))
-        .collect()
+    unindented.extend(lines.map(|line| line.strip_prefix(indent).unwrap_or(line)));
+    unindented
 }
 
 async fn relay(
@@ -310,10 +317,7 @@ async fn prepare(stored: &StoredContext, context: &Context<Async>) -> Result<()>
         "typescript" => format!("{{\n{}}}", include_str!("javascript/typescript.cjs")),
         _ => return Ok(()),
     };
-    drop(
-        context
-            .submit(Cell::new(code).timeout(PRELUDE_TIMEOUT))
-            .await?,
-    );
+    let cell = Cell::new(code).env(SETUP_VARIABLE, "1");
+    drop(context.submit(cell.timeout(PRELUDE_TIMEOUT)).await?);
     Ok(())
 }

@@ -75,7 +75,7 @@ pub struct CellOutput {
     pub stdout: String,
     /// Its standard error, likewise.
     pub stderr: String,
-    /// What it displayed.
+    /// What it displayed, and any values before its last.
     pub displays: Vec<Rich>,
     /// The value of its last expression, unless that was `None` or `undefined`.
     pub value: Option<Rich>,
@@ -116,27 +116,46 @@ impl<M: Mode> Events<CellEvent, M> {
     }
 }
 
+#[derive(Default)]
+struct Displays {
+    kept: Vec<Rich>,
+    bytes: usize,
+}
+
+impl Displays {
+    /// Returns whether `rich` was dropped for lack of room.
+    fn push(&mut self, rich: Rich) -> bool {
+        let is_dropped = self.bytes + rich.size() > MAX_DISPLAYED_BYTES;
+        if !is_dropped {
+            self.bytes += rich.size();
+            self.kept.push(rich);
+        }
+        is_dropped
+    }
+}
+
 pub(super) async fn collect<M: Mode>(mut events: Events<CellEvent, M>) -> Result<CellOutput> {
     let mut stdout = Vec::new();
     let mut stderr = Vec::new();
-    let mut displays = Vec::new();
+    let mut displays = Displays::default();
     let mut number = None;
     let mut value = None;
     let mut error = None;
-    let mut display_bytes_left = MAX_DISPLAYED_BYTES;
     let mut truncated = false;
     let status = loop {
         match events.expect_event().await? {
             CellEvent::Began(count) => number = Some(count),
             CellEvent::Stdout(bytes) => truncated |= append_capped(&mut stdout, &bytes),
             CellEvent::Stderr(bytes) => truncated |= append_capped(&mut stderr, &bytes),
-            CellEvent::Display(rich) if rich.size() <= display_bytes_left => {
-                display_bytes_left -= rich.size();
-                displays.push(rich);
+            CellEvent::Display(rich) => truncated |= displays.push(rich),
+            // IPython can be set to show the value of every expression.
+            CellEvent::Value(rich) => {
+                if let Some(earlier) = value.replace(rich) {
+                    truncated |= displays.push(earlier);
+                }
             }
-            CellEvent::Value(rich) => value = Some(rich),
             CellEvent::Error(raised) => error = Some(raised),
-            CellEvent::Display(_) | CellEvent::Missed => truncated = true,
+            CellEvent::Missed => truncated = true,
             CellEvent::Ended(status) => break status,
         }
     };
@@ -145,7 +164,7 @@ pub(super) async fn collect<M: Mode>(mut events: Events<CellEvent, M>) -> Result
         number,
         stdout: String::from_utf8_lossy(&stdout).into_owned(),
         stderr: String::from_utf8_lossy(&stderr).into_owned(),
-        displays,
+        displays: displays.kept,
         value,
         error,
         truncated,

@@ -84,8 +84,10 @@ impl From<Language> for ContextConfig {
 }
 
 impl<M: Mode> Sandbox<M> {
-    /// Starts a context. The first in Python and the first in JavaScript take the interpreter
-    /// that is running already, unless a [`run`](Self::run) has taken or discarded it.
+    /// Starts a context. A Python context runs its cells in IPython, if the template has that.
+    ///
+    /// The first in Python and the first in JavaScript usually take an interpreter that is running
+    /// already, and so start sooner.
     pub fn create_context(
         &self,
         config: impl Into<ContextConfig>,

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 MAX_CELLS = 100_000
 LOSSLESS_JSON = {"date_format": "iso", "double_precision": 15, "default_handler": str}
-original_describe = spacelet_rich.describe
 chart_globals: "dict[str, Any]" = {}
 
 
@@ -37,16 +36,24 @@ def columns(frame: "Any") -> str:
     return "{" + ",".join(lists) + "}"
 
 
-def describe(value: "Any") -> "dict[str, bytes]":
-    fields = original_describe(value)
+def e2b_forms(value: "Any") -> "dict[str, bytes]":
     try:
         if is_a(value, "pandas", "DataFrame") and value.size <= MAX_CELLS:
-            fields["application/vnd.e2b.data+json"] = columns(value).encode()
-        elif is_a(value, "matplotlib.figure", "Figure"):
-            fields["application/vnd.e2b.chart+json"] = charts()["as_json"](value).encode()
+            return {"application/vnd.e2b.data+json": columns(value).encode()}
+        if is_a(value, "matplotlib.figure", "Figure"):
+            return {"application/vnd.e2b.chart+json": charts()["as_json"](value).encode()}
     except Exception:  # What the value shows by itself is still worth having.
         pass
-    return fields
+    return {}
+
+
+def describe(value: "Any") -> "dict[str, bytes]":
+    return {**original_describe(value), **e2b_forms(value)}
+
+
+def format_value(value: object, *others: object, **options: object) -> "Any":
+    forms, metadata = original_format(value, *others, **options)
+    return forms and {**forms, **e2b_forms(value)}, metadata
 
 
 def show(image: object, title: object = None) -> None:
@@ -60,7 +67,12 @@ def save(image: object, fp: object, *others: object, **options: object) -> None:
         show(image)
 
 
-spacelet_rich.describe = describe
+if "spacelet_ipython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
+    original_format = shell.display_formatter.format
+    shell.display_formatter.format = format_value
+else:
+    original_describe = spacelet_rich.describe
+    spacelet_rich.describe = describe
 # In the template `data`, matplotlib has imported Pillow. Pillow has no viewer to open here.
 if pillow := sys.modules.get("PIL.Image"):
     original_save = pillow.Image.save
