@@ -9,6 +9,7 @@ use spacelet_vmm::{
 };
 use tokio::time::sleep;
 
+use super::display_text::display_text;
 use super::tool_output::{Excerpt, ToolOutput};
 use crate::core::Lease;
 use crate::problem::check_range;
@@ -128,14 +129,7 @@ fn add_display(rich: &Rich, output: &mut ToolOutput) {
         .forms()
         .filter(|(media_type, _)| media_type.starts_with("image/"));
     if !images.any(|(_, bytes)| output.add_image(bytes)) {
-        let mut texts = rich
-            .forms()
-            .filter_map(|(_, bytes)| str::from_utf8(bytes).ok());
-        output.values.add_line(
-            rich.text()
-                .or_else(|| texts.next())
-                .unwrap_or("[binary data]"),
-        );
+        output.values.add_line(&display_text(rich.forms()));
     }
 }
 

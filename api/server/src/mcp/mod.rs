@@ -1,6 +1,7 @@
 //! The Model Context Protocol, over streamable HTTP and over the standard streams.
 
 mod cancellation;
+mod display_text;
 mod execution;
 mod files;
 mod http;
