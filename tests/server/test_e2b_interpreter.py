@@ -34,6 +34,15 @@ def test_cells_share_state_and_report_all_that_they_do(sandbox: Sandbox) -> None
     assert "line 1" in error.traceback
 
 
+def test_cells_are_ipythons_and_its_history_holds_only_the_users(sandbox: Sandbox) -> None:
+    counted = sandbox.run_code("len(In) - 1, [code for code in In if code.startswith('exec')]")
+    assert counted.text == f"({counted.execution_count}, [])"
+    assert sandbox.run_code("%%bash\necho $SHARED").logs.stdout == ["by all\n"]
+    assert sandbox.run_code("names = !ls /\n'etc' in names").text == "True"
+    code = "from IPython.display import HTML, display; display(HTML('<b>x</b>'))"
+    assert [result.html for result in sandbox.run_code(code).results] == ["<b>x</b>"]
+
+
 def test_a_silent_cell_is_kept_alive(sandbox: Sandbox, server: Server) -> None:
     with server.client("") as client:
         client.headers["Host"] = sandbox.get_host(49999)

@@ -1,0 +1,168 @@
+"""Cells that must give the same results in a context as in a Jupyter kernel. They run in order.
+
+The two sides may have different versions of Python, so no cell shows what depends on that.
+"""
+
+PYTHON = [
+    "x = 21",
+    "x * 2",
+    "_ + 1, _2, Out[2], In[1], _i",
+    "x;",
+    "x  # a comment;",
+    "None",
+    "",
+    "print('é 売上', end='')",
+    "import sys; print('out'); print('err', file=sys.stderr); 'value'",
+    "1\n2\n3",
+    "for n in range(2):\n    n",
+    "    indented = 1\n    indented + 1",
+    ">>> prompted = 4\n>>> prompted",
+    "{'key': list(range(40)), 'set': {3, 1, 2}, 'nested': [{'a': (1,)}] * 9}",
+    "int, b'\\0', 1e100, 0.1 + 0.2, 1j, Ellipsis",
+    "def add(a, b=1):\n    'Adds.'\n    return a + b\nadd",
+    "import inspect; print(inspect.getsource(add))",
+    "import dataclasses\n@dataclasses.dataclass\nclass Point:\n    x: int\nPoint(1), Point",
+    "import pickle; pickle.loads(pickle.dumps(Point(2)))",
+    "__name__, __spec__, __doc__, '__file__' in globals()",
+    "from __future__ import annotations",
+    "def later(a: Missing): pass\nlater.__annotations__",
+    "import warnings; warnings.warn('careful'); warnings.warn('old', DeprecationWarning)",
+    "import logging; logging.warning('logged')",
+    "import threading\nt = threading.Thread(target=print, args=['thread']); t.start(); t.join()",
+    "import asyncio\nawait asyncio.sleep(0, 'awaited')",
+    "async def numbers():\n    yield 1\n    yield 2\n[n async for n in numbers()]",
+    "task = asyncio.create_task(asyncio.sleep(0.01, 'later'))",
+    "await task",
+]
+
+ERRORS = [
+    "1 / (x - 21)",
+    "print('before'); missing; print('after')",
+    "{}['key']",
+    "def fail():\n    raise ValueError('é')\nfail()",
+    "add(1, None)",
+    "raise OSError(2, 'absent') from KeyError(1)",
+    "class Mine(Exception): pass\nraise Mine",
+    "x = = 1",
+    "if x:\nprint(1)",
+    "return 1",
+    "assert x == 0, 'not zero'",
+    "sys.exit(3)",
+    "raise KeyboardInterrupt",
+    "await asyncio.sleep(0); [][0]",
+    "raise ExceptionGroup('both', [ValueError(1), KeyError(2)])",
+    "%no_such_magic",
+    "%%no_such_magic\ntext",
+    "%%time\n[][1]",
+    "type(sys.last_value), x",
+]
+
+MAGICS = [
+    "%%writefile a.txt\nhi",
+    "%%writefile -a a.txt\nthere\n",
+    "open('a.txt').read()",
+    "%%writefile script.py\nimport sys\nfrom_script = sys.argv[1:]\nprint(__name__)",
+    "%run script.py one 'two words'\nfrom_script",
+    "%%writefile module.py\nNAME = 'module'",
+    "import module; module.NAME",
+    "%%bash\necho out\necho err >&2",
+    "%%bash\necho partial; exit 3",
+    "%%bash -s {x} --out caught\necho $1",
+    "caught",
+    "%%sh\necho $((6 * 7))",
+    "%%time\ntotal = sum(range(10))\ntotal",
+    "%time x + 1",
+    "%timeit -n 1 -r 1 x",
+    "%env A=1",
+    "%env A",
+    "import os; os.environ['A']",
+    "start = %pwd\nstart",
+    "%cd /tmp",
+    "os.getcwd()",
+    "%cd -",
+    "%mkdir made\n%cp a.txt made\n%cat made/a.txt",
+    "pwd",
+    "%%capture kept\nprint('hidden'); display('shown')",
+    "kept.stdout, kept.outputs[0].data",
+    "kept.show()",
+    "%precision 2\n3.14159",
+    "%precision",
+    "%who_ls str",
+    "%xdel total\n'total' in globals()",
+    "%history 1-2",
+    "%alias twice echo %s %s\n%twice a b",
+    "add?",
+    "%pdoc add",
+    "%load_ext autoreload",
+    "%%html\n<i>magic</i>",
+    "%%markdown\n# Title",
+    "%%latex\n$x^2$",
+    "%%javascript\nalert(1)",
+    "%%svg\n<svg><g/></svg>",
+]
+
+COMMANDS = [
+    "!echo hi",
+    "!echo err >&2; exit 3",
+    "_exit_code",
+    "!echo {x * 2} $x $$A",
+    "def f(word):\n    !echo $word\n    found = !echo {word}!\n    return found\nf('local')",
+    "for n in range(2):\n    print(n)\n    !echo after",
+    "names = !ls /\n'etc' in names",
+    "lines = !printf 'a 1\\nb 2\\n'\nlines.fields(1), lines.grep('b'), lines.n",
+    "!!echo listed",
+    "!cd /; pwd\n!pwd",
+    "!printf 'no end'",
+]
+
+DISPLAYS = [
+    "from IPython.display import HTML, display; display(HTML('<b>x</b>'))",
+    "from IPython.display import *\nMarkdown('*m*')",
+    "display(Latex('$a$'), Math('b'), JSON({'a': [1]}), Javascript('1'), Pretty('p'))",
+    "Image(b'\\x89PNG\\r\\n\\x1a\\n' + bytes(range(256)))",
+    "print(1); display(2); print(3); 4",
+    "display({'text/csv': 'a,b', 'application/x.test+json': {'a': None}}, raw=True)",
+    "display_html('<p>', raw=True); display(HTML('<q>'), exclude=['text/plain'])",
+    "handle = display('first', display_id=True); handle.update('second')",
+    "clear_output(); print('cleared')",
+    """class Forms:
+    def __repr__(self): return 'forms'
+    def _repr_html_(self): return '<b>é</b>', {'isolated': True}
+    def _repr_json_(self): return {'a': 1}
+    def _repr_svg_(self): return None
+Forms()""",
+    """class Bundle:
+    def _repr_mimebundle_(self, **_): return {'text/plain': 'own', 'text/x-mine': 'mine'}
+Bundle()""",
+    "class Itself:\n    def _ipython_display_(self): display(1, 2)\nItself()",
+    "class Lovely:\n    def _repr_pretty_(self, p, cycle): p.text('lovely')\n[Lovely()]",
+    "class Broken(Forms):\n    def _repr_html_(self): raise OSError('no html')\nBroken()",
+    "html = get_ipython().display_formatter.formatters['text/html']\n"
+    "html.for_type(Point, lambda point: f'<i>{point.x}</i>'); Point(5)",
+    "%config InteractiveShell.ast_node_interactivity = 'all'",
+    "1\n2\n3",
+    "%config InteractiveShell.ast_node_interactivity = 'last_expr'",
+    "shell = get_ipython(); type(shell), 'IPKernelApp' in shell.config, hasattr(shell, 'kernel')",
+    "%reset\n'x' in globals(), 'In' in globals()",
+]
+
+WITHOUT_LIBRARIES = [*PYTHON, *ERRORS, *MAGICS, *COMMANDS, *DISPLAYS]
+
+LIBRARIES = [
+    "import numpy as np, pandas as pd\nnp.arange(6).reshape(2, 3)",
+    "frame = pd.DataFrame({'name': ['a', 'b'], 'amount': [1.5, None]})\nframe",
+    "frame.amount",
+    "pd.DataFrame([range(25)])",
+    "import matplotlib.pyplot as plt",
+    "plt.figure(figsize=(1, 1)); plt.axis('off'); plt.plot([1, 2]);",
+    "for n in 1, 2:\n    plt.figure(figsize=(n, 1)); plt.axis('off'); plt.show()\n    print(n)",
+    "figure = plt.figure(figsize=(1, 2)); plt.axis('off'); figure",
+    "plt.figure(figsize=(2, 2)); plt.axis('off'); raise ValueError('drawn')",
+    "plt.figure(), plt.get_fignums()",
+    "%matplotlib agg\nfigure = plt.figure(figsize=(1, 1)); plt.axis('off'); plt.close()",
+    "%matplotlib inline\nfigure",
+    "%config InlineBackend.figure_formats = ['svg']\nfigure",
+    "from PIL import Image\nImage.new('L', (3, 2))",
+    "import rich; rich.print('[bold]strong[/bold]')",
+    "from tqdm.auto import tqdm\nsum(tqdm(range(3), bar_format='{n}/{total}', mininterval=600))",
+]
