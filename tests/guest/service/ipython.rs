@@ -14,6 +14,7 @@ fn magics_commands_and_displays_work_and_leave_no_files() {
     let sandbox = sandbox();
     let list_files = || shell(&sandbox, "find ~ /tmp | sort");
     let files_before = list_files();
+    assert!(!files_before.contains("ipython"), "{files_before}");
     let context = sandbox.create_context(Language::Python).unwrap();
     let printed = |code| succeed(&context, code).stdout;
     assert_eq!(value(&context, "len(In), Out, _"), "(2, {}, '')");
