@@ -109,8 +109,13 @@ fn report_usage_error(error: &clap::Error) -> u8 {
     }
     let failure = Failure::from(error);
     let mut words = env::args_os().skip(1);
-    if words.next().is_some_and(|word| word == "run") && words.any(|word| word == "--json") {
-        _ = run::print_json(&RunRecord::default(), Some(&failure));
+    let subcommand = words.next().unwrap_or_default();
+    if words.any(|word| word == "--json") {
+        match subcommand.to_str() {
+            Some("run") => _ = run::print_json(&RunRecord::default(), Some(&failure)),
+            Some("sandbox") => sandbox::print_json_failure(&failure),
+            _ => {}
+        }
     }
     console::report(failure)
 }

@@ -1,7 +1,7 @@
 //! Runs the server library for `serve` and `mcp`: in this process, or on the emulated host.
 //!
-//! For the emulated host, the outer process keeps the data folder's lock, the port, TLS and the
-//! network, and the inner process uses them through the link.
+//! For the emulated host, the outer process keeps the data folder's lock, the port, TLS, the
+//! mounted folders and the network, and the inner process uses them through the link.
 
 use std::fs;
 use std::sync::{Arc, Mutex};
@@ -19,6 +19,7 @@ use tokio::runtime;
 use crate::console::say;
 use crate::failure::{Context, Result};
 use crate::host::{self, EmulatedHost};
+use crate::mounts::MountArgument;
 use crate::network::link::{InnerLink, OuterLink, Services, guarded_network};
 use crate::{jail, network, progress};
 
@@ -109,7 +110,7 @@ pub fn run_emulated(
         network: guarded_network(policies),
         settings: Mutex::new(Some(encode_frame(&inner_settings).context(SET_UP)?)),
         audit: None,
-        mounts: Vec::new(),
+        mounts: settings.mounts().into(),
     };
     let (link, inner_end) = OuterLink::start(services).context(SET_UP)?;
 
@@ -133,6 +134,7 @@ pub fn run_emulated(
 ///
 /// Keep the link until the server has stopped.
 pub fn inner_settings(
+    mounts: &[MountArgument],
     on_client: impl Fn(Channel) + Send + 'static,
 ) -> Result<(Settings, InnerLink)> {
     let link = InnerLink::connect(move |(), client| on_client(client)).context(SET_UP)?;
@@ -141,6 +143,7 @@ pub fn inner_settings(
     let config = serde_json::from_str(&received.config_json).context(SET_UP)?;
     let options = Options {
         network: Some(link.network()),
+        mounts: link.mounts(mounts)?,
         policy_inputs: received.policy_inputs,
         ..options()?
     };

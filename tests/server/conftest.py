@@ -28,6 +28,7 @@ def e2b_variables(server: Server) -> Iterator[None]:
         patch.setenv("E2B_API_KEY", key["secret"])
         patch.setenv("E2B_API_URL", server.url)
         patch.setenv("E2B_SANDBOX_URL", server.url)
+        patch.setenv("E2B_VOLUME_API_URL", server.url)
         patch.setenv("E2B_DOMAIN", "localhost")
         patch.delenv("E2B_DEBUG", raising=False)
         patch.setenv("no_proxy", "*")

@@ -3,9 +3,10 @@
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
 import { ALL_TRAFFIC, FileNotFoundError, Sandbox } from "@e2b/code-interpreter";
+import { Volume } from "e2b";
 
 // Without these, the SDK would turn to E2B's own service.
-for (const name of ["E2B_API_URL", "E2B_SANDBOX_URL"]) {
+for (const name of ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"]) {
   assert.match(process.env[name] ?? "", /^http:\/\/127\.0\.0\.1:/);
 }
 const sandbox = await Sandbox.create("base", { metadata: { client: "js" }, envs: { A: "é" } });
@@ -114,4 +115,16 @@ test("the sandbox's lifecycle", async () => {
   const failure = assert.rejects(sleeper.wait(), /killed/);
   await child.kill();
   await failure;
+});
+
+test("volumes", async () => {
+  const volume = await Volume.create("js");
+  await volume.makeDir("/a/b", { force: true });
+  await volume.writeFile("/a/b/note", "é", { mode: 0o600 });
+  assert.equal(await volume.readFile("/a/b/note"), "é");
+  const [entry] = await volume.list("/a/b");
+  assert.deepEqual([entry?.path, entry?.mode], ["/a/b/note", 0o600]);
+  await volume.remove("/a");
+  assert.ok(!(await volume.exists("/a")));
+  assert.ok(await Volume.destroy(volume.volumeId));
 });

@@ -52,6 +52,28 @@ def output_of(command: Sequence[str | Path], **options: Any) -> str:
     return str(subprocess.check_output(command, text=True, timeout=TIMEOUT, **options))
 
 
+def folder_servers(folder: Path) -> list[int]:
+    """The processes that `spacelet sandbox create` has left to serve `folder`."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            words = (process / "cmdline").read_bytes().split(b"\0")
+            if b"serve-folder" in words and bytes(folder) in words:
+                found.append(int(process.name))
+    return found
+
+
+@contextlib.contextmanager
+def kill_folder_servers(folder: Path) -> Iterator[None]:
+    """If a test fails, they would wait for its server to come back."""
+    try:
+        yield
+    finally:
+        for pid in folder_servers(folder):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A folder beside the cache, so that saves can share its files."""
@@ -88,6 +110,7 @@ class Server:
         self.config = config
         self.binary = spacelet()
         self.key = KEY
+        self.listen = "127.0.0.1:0"
         self.url = ""
         self.env = {"SPACELET_API_KEY": KEY, "SPACELET_DATA": str(self.data)}
         # Keeps these templates separate from those of the user who runs the tests.
@@ -96,7 +119,7 @@ class Server:
         self.process: subprocess.Popen[bytes] | None = None
 
     def command(self) -> list[str]:
-        flags = ["--listen", "127.0.0.1:0", "--config", str(self.config)]
+        flags = ["--listen", self.listen, "--config", str(self.config)]
         return [self.binary, "serve", *flags]
 
     def start(self) -> None:

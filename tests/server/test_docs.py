@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 from harness import CHECKOUT, HERE, Server, make_certificate, output_of, spacelet, startup_error
 
@@ -14,13 +15,17 @@ def blocks(page: str, language: str) -> str:
     return "".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["api.md", "server.md"])
-def test_the_commands_print_what_they_say(server: Server, tmp_path: Path, page: str) -> None:
+@pytest.mark.parametrize("page", ["api.md", "server.md", "command-line.md"])
+def test_the_commands_print_what_they_say(
+    server: Server, api: httpx.Client, tmp_path: Path, page: str
+) -> None:
     (tmp_path / "spacelet").symlink_to(spacelet())
-    env = {"SPACELET_URL": server.url, "SPACELET_API_KEY": server.key}
+    # Only the first key can manage keys, and only the purge of another removes what is left.
+    key = server.key if page == "server.md" else api.headers["Authorization"].split()[1]
+    env = {"SPACELET_URL": server.url, "SPACELET_API_KEY": key}
     env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     script = blocks(page, "sh")
-    output = output_of(["bash", "-euo", "pipefail", "-c", script], env=env)
+    output = output_of(["bash", "-euo", "pipefail", "-c", script], env=env, cwd=tmp_path)
     promised = re.findall(r"# prints: (.*)", script)
     assert promised and re.search(".*".join(map(re.escape, promised)), output, re.DOTALL), output
 

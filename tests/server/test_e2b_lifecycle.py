@@ -200,7 +200,7 @@ def test_a_port_is_reached_with_the_token(sandbox: Sandbox, server: Server) -> N
         ({"cpu_count": 4}, "cpuCount 1"),
         ({"timeout": 10**8}, "timeout"),
         ({"mcp": {"a": {}}, "template": "base"}, "`mcp`"),
-        ({"volume_mounts": {"/data": "name"}}, "`volumeMounts`"),
+        ({"volume_mounts": {"/data": "name"}}, 'the volume "name" was not found'),
         ({"network": {"mask_request_host": "example.com"}}, "`maskRequestHost`"),
         ({"network": {"allow_public_traffic": True}}, "allowPublicTraffic"),
     ],

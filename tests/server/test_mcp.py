@@ -7,9 +7,11 @@ import json
 import os
 import re
 import struct
+import subprocess
 import sys
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Literal
 
 import httpx
@@ -27,7 +29,8 @@ from mcp.types import (
     TextContent,
 )
 
-TOOLS = ["run_code", "run_command", "write_file", "read_file", "discard_sandbox"]
+TOOLS = ["run_code", "run_command", "write_file", "read_file", "edit_file", "list_files"]
+TOOLS += ["checkpoint", "rollback", "discard_sandbox"]
 CHART = "import matplotlib.pyplot as plt; plt.plot([1, 3, 2]); plt.savefig('c.png'); plt.show()"
 PAGE = CHECKOUT / "docs/mcp.md"
 
@@ -117,12 +120,50 @@ async def move_files(caller: Caller) -> None:
     assert "No such file" in await caller.fail("read_file", path="nowhere")
 
 
+async def use_the_shell(caller: Caller) -> None:
+    await caller.succeed("run_command", command="mkdir sub; cd sub; export A=1; sleep 600 & pid=$!")
+    assert "status 4" in await caller.fail("run_command", command="B=2; exit 4")
+    slow = "C=3; touch began; sleep 600"
+    async with asyncio.TaskGroup() as tasks:
+        call = tasks.create_task(caller.call("run_command", command=slow, timeout_seconds=600))
+        await caller.succeed("run_command", command="until [ -e began ]; do sleep 0.1; done")
+        call.cancel()
+    await caller.fail("run_command", command="sleep 600", timeout_seconds=1)
+    while await caller.succeed("run_command", command="echo $C") != "3\n":
+        await asyncio.sleep(0.1)
+    report = "cat; read line; kill $pid && echo $PWD $A$B$C; cd"
+    assert await caller.succeed("run_command", command=report) == "/home/user/sub 123\n"
+
+
+async def edit_and_roll_back(caller: Caller) -> None:
+    make = r"printf '\xef\xbb\xbfa\r\nb\r\nb\r\nc\r\n' >sub/f; chmod 750 sub/f; ln -s f sub/link"
+    await caller.succeed("run_command", command=f"{make}; mkdir -p sub/.git/x sub/d/e")
+    listing = await caller.succeed("list_files", path="sub", depth=2)
+    assert listing == ".git/\nbegan (0 bytes)\nd/\nd/e/\nf (15 bytes)\nlink -> f"
+    assert "no checkpoint" in await caller.fail("rollback")
+    await caller.succeed("checkpoint")
+
+    edit = {"path": "sub/link", "new_text": "1\n2"}
+    assert "not in the file" in await caller.fail("edit_file", old_text="z", **edit)
+    assert "lines 2, 3" in await caller.fail("edit_file", old_text="b", **edit)
+    await asyncio.gather(
+        *(caller.succeed("edit_file", old_text=old, **edit) for old in ["a\nb", "c"])
+    )
+    edited = await caller.succeed("run_command", command="A=2; stat -c %a sub/f; cat sub/f")
+    assert edited == "750\n\ufeff1\r\n2\r\nb\r\n1\r\n2\r\n"
+    await caller.succeed("run_code", code="x = 0")
+    await caller.succeed("rollback")
+    assert await caller.succeed("run_command", command="echo $A; wc -c <sub/f") == "1\n15\n"
+
+
 def test_the_tools_over_http(server: Server, api: httpx.Client) -> None:
     async def main() -> None:
         async with connect(api) as caller:
             await run_cells(caller)
             await run_commands(caller)
             await move_files(caller)
+            await use_the_shell(caller)
+            await edit_and_roll_back(caller)
             with server.client() as other_key:
                 async with connect(other_key) as stranger:
                     assert "not found" in await stranger.fail("discard_sandbox", **caller.sandbox)
@@ -135,6 +176,7 @@ def test_the_tools_over_http(server: Server, api: httpx.Client) -> None:
             assert "not found" in await older.fail("run_code", code="x")
 
     run_async(main())
+    assert ok(api.get("/v1/snapshots"))["items"] == []
     with server.client("") as nobody:
         assert nobody.post("/mcp", json={}).status_code == 401
 
@@ -236,6 +278,53 @@ def test_the_command_that_the_page_gives() -> None:
             assert "No such file" in await caller.fail("read_file", path="made")
 
     run_async(main())
+
+
+def test_a_failing_test_in_a_mounted_repository_is_fixed(tmp_path: Path) -> None:
+    (tmp_path / "shapes.py").write_text("def area(width, height):\n    return width + height\n")
+    (tmp_path / "test_shapes.py").write_text(
+        "import unittest, shapes\n"
+        "class Shapes(unittest.TestCase):\n"
+        "    def test_area(self): self.assertEqual(shapes.area(2, 3), 6)\n"
+    )
+    for git in ["init -q", "add ."]:
+        output_of(["git", *git.split()], cwd=tmp_path)
+    arguments = ["mcp", "--template", "base", "--mount", ".:rw"]
+    command = StdioServerParameters(
+        command=spacelet(), args=arguments, env=dict(os.environ), cwd=tmp_path
+    )
+    test = {"command": "python3 -B -m unittest", "timeout_seconds": 600}
+
+    async def main() -> None:
+        async with Client(command, mode="legacy") as client:
+            assert "/workspace is a folder of the user's" in (client.instructions or "")
+            caller = Caller(client)
+            assert "shapes.py (51 bytes)" in await caller.succeed("list_files")
+            assert "5 != 6" in await caller.fail("run_command", **test)
+            await caller.succeed("checkpoint")
+            await caller.succeed("edit_file", path="shapes.py", old_text=" + ", new_text=" * ")
+            assert "OK" in await caller.succeed("run_command", **test)
+            assert "were not rolled back" in await caller.succeed("rollback")
+            cell = {"code": "import shapes; shapes.area(4, 5)", "timeout_seconds": 600}
+            assert await caller.succeed("run_code", **cell) == "20"
+
+    run_async(main())
+    changes = output_of(["git", "diff", "--unified=0"], cwd=tmp_path)
+    assert changes.endswith("-    return width + height\n+    return width * height\n")
+
+
+def test_a_mount_that_would_expose_too_much_is_refused(tmp_path: Path) -> None:
+    def refusal(*flags: str, folder: Path) -> str:
+        command = [spacelet(), "mcp", "--mount", ".", *flags]
+        ended = subprocess.run(command, cwd=folder, input="", capture_output=True, text=True)
+        assert ended.returncode == 2, ended.stderr
+        return ended.stderr
+
+    assert "absolute path" in refusal(folder=Path("/"))
+    (tmp_path / "token").write_text("secret")
+    (tmp_path / "server.toml").write_text("profiles.default.ceiling = 'ceiling.toml'")
+    (tmp_path / "ceiling.toml").write_text('secret = [{ host = "web.test", file = "token" }]')
+    assert "holds a secret" in refusal("--config", "server.toml", folder=tmp_path)
 
 
 def test_the_example_prints_what_the_page_says(api: httpx.Client) -> None:

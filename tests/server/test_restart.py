@@ -5,6 +5,7 @@ import signal
 import ssl
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from calls import create, ok, problem_of, sh
@@ -12,6 +13,8 @@ from harness import (
     TIMEOUT,
     Server,
     eventually,
+    folder_servers,
+    kill_folder_servers,
     make_certificate,
     output_of,
     scratch_folder,
@@ -87,3 +90,43 @@ def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own_server: Server) -> No
     }
     command = [spacelet(), "sandbox", "list", "--url", own_server.url]
     assert " lost " in output_of(command, env=os.environ | env)
+
+
+def test_mounts_and_a_rollback_outlast_a_stop_and_a_kill(
+    own_server: Server, tmp_path: Path
+) -> None:
+    env = {
+        "SPACELET_URL": own_server.url,
+        "SPACELET_API_KEY": own_server.key,
+        "SSL_CERT_FILE": str(own_server.folder / "certificate.pem"),
+    }
+    own_server.listen = own_server.url.removeprefix("https://")
+    mounts = [f"--mount={tmp_path}:/here:rw", "--mount=data:/data:rw"]
+    command = [spacelet(), "sandbox", "create", "--timeout=1h", *mounts]
+    with kill_folder_servers(tmp_path):
+        with own_server.client() as api:
+            ok(api.post("/v1/volumes", json={"name": "data"}))
+            sandbox = f"/v1/sandboxes/{output_of(command, env=os.environ | env).strip()}"
+            sh(api, sandbox, "echo 1 | tee own /here/log /data/log")
+            good = ok(api.post(f"{sandbox}/snapshots"))["id"]
+            sh(api, sandbox, "echo 2 >>own")
+            damaged = ok(api.post(f"{sandbox}/snapshots"))["id"]
+            sh(api, sandbox, "echo 3 >>own")
+        assert own_server.stop(signal.SIGTERM) == 0, own_server.log()
+        (own_server.data / "saved" / damaged / "manifest").write_text("damaged")
+
+        own_server.start()
+        with own_server.client() as api:
+            assert not api.post(f"{sandbox}/rollback").is_success
+            assert sh(api, sandbox, "echo 2 | tee -a /here/log >>/data/log; cat own") == "1\n2\n3\n"
+            ok(api.post(f"{sandbox}/rollback", json={"snapshot": good}))
+        own_server.stop(signal.SIGKILL)
+
+        own_server.start()
+        with own_server.client() as api:
+            ok(api.post(f"{sandbox}/resume", json={"rollback": True}))
+            assert sh(api, sandbox, "cat own /here/log /data/log") == "1\n" + "1\n2\n" * 2
+            for path in [sandbox, f"/v1/snapshots/{good}", f"/v1/snapshots/{damaged}"]:
+                assert folder_servers(tmp_path)
+                ok(api.delete(path))
+            eventually(lambda: not folder_servers(tmp_path))

@@ -26,7 +26,7 @@ pub const DEFAULT_PROFILE: &str = "default";
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: SocketAddr,
-    /// The folder of keys, records and saved sandboxes.
+    /// The folder of keys, records, volumes and saved sandboxes.
     pub data: Option<PathBuf>,
     /// Whether the first key may build and remove templates.
     pub allow_builds: bool,
@@ -52,7 +52,7 @@ pub struct Limits {
     pub running: NonZeroU32,
     /// The sum of the running sandboxes' sizes.
     pub memory: Option<Size>,
-    /// What saves take, plus the disk and memory sizes of the running sandboxes.
+    /// What saves and volumes take, plus the disk and memory sizes of the running sandboxes.
     pub disk: Option<Size>,
     pub queue: u32,
     pub queue_wait: Time,
@@ -82,6 +82,7 @@ pub struct ProfileConfig {
     pub running: Option<NonZeroU32>,
     pub sandboxes: usize,
     pub snapshots: usize,
+    pub volumes: usize,
     /// The key's share of `limits.disk`, by default three quarters.
     pub disk: Option<Size>,
     pub requests_per_second: NonZeroU32,
@@ -156,6 +157,7 @@ impl Default for ProfileConfig {
             running: None,
             sandboxes: 1000,
             snapshots: 100,
+            volumes: 100,
             disk: None,
             requests_per_second: const { NonZeroU32::new(1000).unwrap() },
             timeout: Time(Duration::from_secs(300)),

@@ -5,11 +5,12 @@
 //! [`serve`] or [`mcp::serve_stdio`]. The server runs on its caller's multi-threaded tokio runtime
 //! and logs through `tracing`. It prints nothing, handles no signals and never exits.
 //!
-//! The modules form layers. `core` holds the keys, sandboxes, snapshots, templates and quotas.
+//! The modules form layers. `core` holds the keys, sandboxes, snapshots, volumes, templates and quotas.
 //! `http` is the request plumbing above it. The adapters `v1`, `e2b`, `mcp` and `ports` call those
 //! two, and never each other. `router` and `serving` wire the adapters together.
 
 pub mod config;
+pub mod confined;
 mod core;
 mod e2b;
 mod http;
@@ -30,6 +31,7 @@ mod user_files;
 mod utf8;
 #[allow(missing_docs, reason = "its comments go into the OpenAPI file")]
 pub mod v1;
+pub mod websocket;
 
 pub use self::config::Config;
 pub use self::core::{

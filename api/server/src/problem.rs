@@ -34,7 +34,7 @@ pub enum Code {
     /// The sandbox's guest has ended.
     Lost,
     TooLarge,
-    /// The sandbox's own disk is full.
+    /// The sandbox's own disk is full, or a volume has no room to grow.
     DiskFull,
     /// A limit of the server or of the key is reached, for now.
     Busy,
@@ -108,11 +108,11 @@ impl From<Error> for Problem {
                 reason: StopReason::Paused,
                 ..
             } => Code::Paused,
-            // The server kills a sandbox only to remove it.
+            // The server kills a sandbox only to remove it, or to roll it back.
             Error::Stopped {
                 reason: StopReason::Killed,
                 ..
-            } => return Code::NotFound.because("the sandbox was removed"),
+            } => return Code::NotFound.because("the sandbox was removed or rolled back meanwhile"),
             Error::Stopped { .. } => Code::Lost,
             Error::Saved { .. } => Code::Conflict,
             Error::TooManyBytes { .. } | Error::TooManyEntries { .. } => Code::TooLarge,

@@ -163,7 +163,7 @@ impl Denial {
 }
 
 impl Streams {
-    pub(crate) fn new(stdout: &[u8], stderr: &[u8], truncated: bool) -> Self {
+    pub fn new(stdout: &[u8], stderr: &[u8], truncated: bool) -> Self {
         let (stdout, stdout_base64) = text_and_bytes(stdout, truncated);
         let (stderr, stderr_base64) = text_and_bytes(stderr, truncated);
         Self {
@@ -216,7 +216,16 @@ impl RunRecord {
 
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let json = serde_json::to_string(self).map_err(|_| fmt::Error)?;
+        JsonLine(self).fmt(formatter)
+    }
+}
+
+/// Displays a value as one line of JSON that can't act on a terminal.
+pub struct JsonLine<T>(pub T);
+
+impl<T: Serialize> fmt::Display for JsonLine<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let json = serde_json::to_string(&self.0).map_err(|_| fmt::Error)?;
         // JSON allows these characters unescaped, but they control a terminal, or end or reorder a line.
         json.chars().try_for_each(|character| match character {
             '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {

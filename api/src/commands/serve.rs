@@ -38,7 +38,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     if spacelet_emulator::has_link() {
         let (sender, clients) = mpsc::unbounded_channel::<Box<dyn Stream>>();
         let (settings, _link) =
-            server::inner_settings(move |client| _ = sender.send(Box::new(client)))?;
+            server::inner_settings(&[], move |client| _ = sender.send(Box::new(client)))?;
         return serve(settings, Clients::Supplied(clients));
     }
     let mut config = Config::load(arguments.config.as_deref())?;

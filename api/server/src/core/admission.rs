@@ -142,6 +142,12 @@ impl Admission {
             .could_admit(&disk_request(key, count, size, freed_bytes))
     }
 
+    /// Whether `count` VMs would get their disk space without a wait.
+    pub fn has_disk(&self, key: &Key, count: u32, size: VmSize) -> bool {
+        let request = disk_request(key, count, size, 0);
+        self.disk.shortage(&request).is_none()
+    }
+
     /// Counts `bytes` against the key's later requests, whether or not they fit.
     pub fn reserve_unchecked(&self, key: &Key, bytes: u64) -> Reservation {
         self.disk.reserve_unchecked(DiskRequest {

@@ -1,6 +1,6 @@
 //! Counts the bytes of the host's disk that each key holds, and reserves more while they fit.
 //!
-//! A key holds its saves, its VMs' frozen disk layers, and what those VMs could still write.
+//! A key holds its saves and volumes, its VMs' frozen disk layers, and what those VMs could still write.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::mem;
@@ -16,7 +16,7 @@ pub struct DiskLedger(Mutex<Ledger>);
 /// Bytes of the host's disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DiskUse {
-    /// In saves, and in the layers that forks and snapshots have frozen.
+    /// In saves and volumes, and in the layers that forks and snapshots have frozen.
     pub stored: u64,
     /// For VMs, and for snapshots that are being taken.
     pub reserved: u64,
@@ -125,12 +125,26 @@ impl DiskLedger {
 
     /// Replaces the files that `key` has in the save `name`. An empty map removes the save.
     pub fn set_save(self: &Arc<Self>, key: &str, name: &str, files: BTreeMap<String, u64>) {
-        self.change(|ledger| {
-            let account = ledger.accounts.entry(key.into()).or_default();
-            ledger.total.stored -= account.used.stored;
-            account.set_save(name, files);
-            ledger.total.stored += account.used.stored;
-        });
+        self.change(|ledger| ledger.set_save(key, name, files));
+    }
+
+    /// Adds `bytes` to the volume `name` if they fit now. A volume counts as a save of one file.
+    pub fn try_grow(&self, key: &str, quota: Option<u64>, name: &str, bytes: u64) -> Result<()> {
+        let mut ledger = lock(&self.0);
+        let request = DiskRequest {
+            key: key.into(),
+            quota,
+            count: 1,
+            bytes_each: bytes,
+            credit: DiskUse::default(),
+        };
+        for disk_limit in ledger.limits(&request) {
+            disk_limit.check_growth(bytes, ledger.largest_vm)?;
+        }
+        let files = ledger.accounts.get(key).and_then(|own| own.saves.get(name));
+        let size = files.map_or(0, |files| files.values().sum()) + bytes;
+        ledger.set_save(key, name, [(name.into(), size)].into());
+        Ok(())
     }
 
     pub fn save_bytes(&self, key: &str, name: &str) -> u64 {
@@ -193,6 +207,13 @@ impl Ledger {
             .get(key)
             .map(|account| account.used)
             .unwrap_or_default()
+    }
+
+    fn set_save(&mut self, key: &str, name: &str, files: BTreeMap<String, u64>) {
+        let account = self.accounts.entry(key.into()).or_default();
+        self.total.stored -= account.used.stored;
+        account.set_save(name, files);
+        self.total.stored += account.used.stored;
     }
 
     /// The key's quota, and the server's limit.
@@ -312,13 +333,39 @@ impl DiskLimit {
                  the operator can raise {setting}"
             ));
         }
+        Code::Busy.because(format_args!(
+            "this needs {needed} MiB of disk, and {}",
+            self.explain_shortage()
+        ))
+    }
+
+    /// Fails unless a volume may take `bytes` more.
+    fn check_growth(&self, bytes: u64, largest_vm: u64) -> Result<()> {
+        // On a host with little free space, the one VM that may run must still be able to write.
+        let set_aside = if self.is_default && self.used.reserved <= largest_vm {
+            0
+        } else {
+            self.used.reserved + self.headroom
+        };
+        if self.used.stored + set_aside + bytes > self.bytes {
+            return Err(Code::DiskFull.because(format_args!(
+                "the volume can't grow, since {}",
+                self.explain_shortage()
+            )));
+        }
+        Ok(())
+    }
+
+    fn explain_shortage(&self) -> String {
+        let Self { owner, setting, .. } = self;
+        let allowed = self.bytes.saturating_sub(self.headroom) >> 20;
         let stored = self.used.stored >> 20;
         let reserved = self.used.reserved >> 20;
-        Code::Busy.because(format_args!(
-            "this needs {needed} MiB of disk, and {owner} may have {allowed} MiB, of which saves \
-             take {stored} and running sandboxes reserve {reserved}; remove sandboxes or \
-             snapshots, or have the operator raise {setting}"
-        ))
+        format!(
+            "{owner} may have {allowed} MiB, of which saves and volumes take {stored} and running \
+             sandboxes reserve {reserved}; remove sandboxes, snapshots or files, or have the \
+             operator raise {setting}"
+        )
     }
 }
 

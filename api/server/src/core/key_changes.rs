@@ -1,4 +1,4 @@
-//! Revokes, rotates and purges a key, together with its sandboxes and snapshots.
+//! Revokes, rotates and purges a key, together with all that it owns.
 
 use std::sync::Arc;
 
@@ -54,7 +54,7 @@ impl Server {
         .await
     }
 
-    /// Deletes a key, with its sandboxes and snapshots.
+    /// Deletes a key, with its sandboxes, snapshots and volumes.
     pub(crate) async fn purge_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<()> {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
             // A full disk may refuse the record, and must not stop the purge that would free it.
@@ -64,7 +64,7 @@ impl Server {
             for snapshot in server.snapshots.list(&key) {
                 outcome = outcome.and(server.snapshots.remove(snapshot).await);
             }
-            outcome?;
+            outcome.and(server.volumes().remove_all(key.clone()).await)?;
             // The key goes last, so that an interrupted purge can be repeated.
             server.keys.delete(&key).await
         })

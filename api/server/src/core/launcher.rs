@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use spacelet_vmm::proxy::{Event, Network, Policy};
-use spacelet_vmm::{Async, Sandbox, SandboxBuilder};
+use spacelet_vmm::{Async, Error, Sandbox, SandboxBuilder};
 use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::task::spawn_blocking;
 
@@ -76,7 +76,15 @@ impl Launcher {
         };
         Ok(spawn_blocking(start)
             .await?
-            .map_err(|error| Code::Internal.because(error))?
+            .map_err(start_failure)?
             .into_async())
+    }
+}
+
+/// Only a request's mounts can make a start invalid. Any other failure is the server's.
+pub fn start_failure(error: Error) -> Problem {
+    match error {
+        Error::Invalid { .. } | Error::Guest { .. } => Code::Invalid.because(error),
+        _ => Code::Internal.because(error),
     }
 }

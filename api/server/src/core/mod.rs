@@ -1,13 +1,16 @@
-//! Keys, sandboxes, snapshots, templates and quotas. Nothing here depends on HTTP or on an adapter.
+//! Keys, sandboxes, snapshots, volumes, templates and quotas. Nothing here depends on HTTP or on an adapter.
 //!
 //! [`Server`] holds the parts. Each part owns its state, and refers only to the parts below it.
 
 mod admission;
+mod claims;
+mod client_folders;
 mod disk_ledger;
 mod key_changes;
 mod keys;
 mod launcher;
 mod metrics;
+mod mounts;
 mod process_stats;
 mod profile;
 mod record_store;
@@ -21,15 +24,22 @@ mod templates;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod volume_removal;
+mod volumes;
 
-pub use self::admission::VmPermit;
+pub use self::client_folders::FolderConnection;
 pub use self::keys::{FIRST_KEY_ID, Key};
+pub use self::launcher::start_failure;
 pub use self::profile::{Egress, HeaderSecret};
 pub use self::records::{
-    OnTimeout, RestoreScope, SandboxRecord, SandboxState, SnapshotRecord, VmSize, age_cursor,
+    MountRecord, MountSource, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SnapshotRecord,
+    VmSize, age_cursor,
 };
-pub use self::sandboxes::{Lease, ResumeOptions, SandboxEntry, SandboxSpec};
+pub use self::sandboxes::{
+    Lease, ResumeOptions, SandboxEntry, SandboxSpec, SnapshotSpec, VmClaims,
+};
 pub use self::server::Server;
 pub use self::settings::{ConfiguredTemplate, Options, Settings, temporary_data_folder};
 pub use self::templates::{NO_CGROUP, OfferedTemplate, is_built_in};
 pub use self::tokens::TokenScope;
+pub use self::volumes::{Volume, VolumeFiles, WriteOptions};

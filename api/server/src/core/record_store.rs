@@ -41,6 +41,7 @@ pub mod tests {
     use super::*;
     use crate::core::keys::KeyRecord;
     use crate::core::records::{SandboxRecord, SnapshotRecord};
+    use crate::core::volumes::VolumeRecord;
     use crate::{Code, Problem};
 
     pub fn assert_round_trip<T: Serialize + DeserializeOwned>(golden: &str) {
@@ -54,6 +55,8 @@ pub mod tests {
         assert_round_trip::<KeyRecord>(include_str!("golden/revoked-key-v1.json"));
         assert_round_trip::<SandboxRecord>(include_str!("golden/sandbox-v1.json"));
         assert_round_trip::<SnapshotRecord>(include_str!("golden/snapshot-v1.json"));
+        assert_round_trip::<SnapshotRecord>(include_str!("golden/checkpoint-v1.json"));
+        assert_round_trip::<VolumeRecord>(include_str!("golden/volume-v1.json"));
     }
 
     #[test]

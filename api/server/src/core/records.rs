@@ -49,9 +49,29 @@ pub struct SandboxRecord {
     /// Set by a resume, for a rollback to the save that the sandbox resumed from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub at_last_save: Option<RollbackPoint>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountRecord>,
     /// Always read from the save store, and never from the record's file.
     #[serde(skip)]
     pub saves: SaveStatus,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MountRecord {
+    pub source: MountSource,
+    /// Where the guest sees it.
+    pub path: String,
+    pub writable: bool,
+}
+
+/// What a key may mount. It is never a path on the host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MountSource {
+    /// By its name.
+    Volume(String),
+    /// By the id that its client chose.
+    ClientFolder(String),
 }
 
 /// Memory and disk are in bytes.
@@ -145,6 +165,11 @@ pub struct SnapshotRecord {
     pub restore_scope: RestoreScope,
     #[serde(default, rename = "adapter")]
     pub adapter_data: Value,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountRecord>,
+    /// A checkpoint is removed with its sandbox.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_checkpoint: bool,
 }
 
 impl SandboxState {

@@ -9,15 +9,18 @@ use spacelet_vmm::host::Clock;
 use tokio::task::JoinSet;
 
 use super::admission::Admission;
+use super::client_folders::ClientFolders;
 use super::keys::Keys;
 use super::launcher::Launcher;
 use super::metrics::Metrics;
+use super::mounts::Mounts;
 use super::records::SandboxState;
 use super::sandboxes::Sandboxes;
 use super::saves::SaveStore;
 use super::settings::Settings;
 use super::snapshots::Snapshots;
 use super::templates::Templates;
+use super::volumes::Volumes;
 use crate::{Config, Result};
 
 /// The state that all the adapters share.
@@ -26,6 +29,7 @@ pub struct Server {
     pub(crate) keys: Arc<Keys>,
     pub(crate) templates: Arc<Templates>,
     pub(crate) admission: Arc<Admission>,
+    pub(crate) mounts: Arc<Mounts>,
     pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) metrics: Arc<Metrics>,
@@ -60,22 +64,31 @@ impl Server {
         let metrics = Arc::new(Metrics::default());
         let store = Store::open(data_folder.join("saved"))?.jail(options.jail);
         let saves = SaveStore::new(store, &data_folder, admission.disk.clone())?;
-        let snapshots = Snapshots::open(&data_folder, saves.clone())?;
+        let mounts = Arc::new(Mounts {
+            volumes: Volumes::open(&data_folder, &keys, admission.disk.clone())?,
+            client_folders: ClientFolders::default(),
+            common: options.mounts,
+        });
+        let snapshots = Snapshots::open(&data_folder, saves.clone(), &mounts)?;
         let sandboxes = Sandboxes::new(
             &data_folder,
             admission.clone(),
             templates.clone(),
             snapshots.clone(),
+            mounts.clone(),
             saves,
             Launcher::new(options.network, metrics.clone()),
         )?;
         sandboxes.load(&keys)?;
+        let mut maintenance = sandboxes.start_maintenance();
+        maintenance.spawn(mounts.volumes.clone().maintain());
         Ok(Arc::new(Self {
-            _maintenance: sandboxes.start_maintenance(),
+            _maintenance: maintenance,
             config,
             keys,
             templates,
             admission,
+            mounts,
             snapshots,
             sandboxes,
             metrics,
@@ -83,6 +96,10 @@ impl Server {
             run_timeout: options.run_timeout,
             _folder_lock: folder_lock,
         }))
+    }
+
+    pub(crate) fn volumes(&self) -> &Arc<Volumes> {
+        &self.mounts.volumes
     }
 
     /// The metrics in OpenMetrics' text format. Reads all of `/proc`, and so blocks.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use spacelet_store::{FileLock, LockMode, create_private_folder};
 use spacelet_vmm::host::Clock;
 use spacelet_vmm::proxy::{Network, Policy, PolicyInputs};
-use spacelet_vmm::{Jail, Program, TemplateBuilder};
+use spacelet_vmm::{Jail, Mount, Program, TemplateBuilder};
 use tempfile::TempDir;
 
 use super::keys::{self, KEYS_FOLDER};
@@ -30,6 +30,8 @@ pub struct Options {
     pub clock: Clock,
     /// The timeout of a single run whose request gives none.
     pub run_timeout: Duration,
+    /// Mounts that every sandbox of every key gets. No request can name a folder of the host.
+    pub mounts: Vec<Mount>,
 }
 
 impl Default for Options {
@@ -40,6 +42,7 @@ impl Default for Options {
             policy_inputs: PolicyInputs::default(),
             clock: Clock::Native,
             run_timeout: Program::DEFAULT_TIMEOUT,
+            mounts: Vec::new(),
         }
     }
 }
@@ -98,7 +101,7 @@ impl Settings {
         &self.config
     }
 
-    /// The absolute path of the folder of keys, records and saved sandboxes.
+    /// The absolute path of the folder of keys, records, volumes and saved sandboxes.
     pub fn data_folder(&self) -> &Path {
         &self.data_folder
     }
@@ -106,6 +109,11 @@ impl Settings {
     /// The files and variables that were read for the profiles' policies.
     pub fn policy_inputs(&self) -> &PolicyInputs {
         &self.options.policy_inputs
+    }
+
+    /// The mounts that every sandbox gets.
+    pub fn mounts(&self) -> &[Mount] {
+        &self.options.mounts
     }
 
     /// The templates that the config names.

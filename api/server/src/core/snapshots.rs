@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use super::claims::Claim;
 use super::keys::Key;
+use super::mounts::Mounts;
 use super::record_store::RecordStore;
 use super::records::SnapshotRecord;
 use super::saves::SaveStore;
@@ -13,20 +15,32 @@ use crate::{Code, Result};
 
 pub struct Snapshots {
     by_id: Mutex<BTreeMap<String, Arc<SnapshotRecord>>>,
+    /// On the sources of each snapshot's mounts, by its id.
+    claims: Mutex<BTreeMap<String, Vec<Claim>>>,
     records: RecordStore,
     saves: Arc<SaveStore>,
 }
 
 impl Snapshots {
-    pub(super) fn open(data_folder: &Path, saves: Arc<SaveStore>) -> Result<Arc<Self>> {
+    pub(super) fn open(
+        data_folder: &Path,
+        saves: Arc<SaveStore>,
+        mounts: &Mounts,
+    ) -> Result<Arc<Self>> {
         let records = RecordStore::open(data_folder.join("snapshots"))?;
         let mut by_id = BTreeMap::new();
+        let mut claims = BTreeMap::new();
         for snapshot in records.blocking.load::<SnapshotRecord>()? {
             saves.count(&snapshot.key, &snapshot.id);
+            claims.insert(
+                snapshot.id.clone(),
+                mounts.claim_recorded(&snapshot.key, &snapshot.mounts),
+            );
             by_id.insert(snapshot.id.clone(), Arc::new(snapshot));
         }
         Ok(Arc::new(Self {
             by_id: Mutex::new(by_id),
+            claims: Mutex::new(claims),
             records,
             saves,
         }))
@@ -41,6 +55,20 @@ impl Snapshots {
             .collect();
         owned.sort_by_key(|snapshot| snapshot.created_at);
         owned
+    }
+
+    /// The snapshots of one sandbox, oldest first.
+    pub fn taken_of(&self, key: &Key, sandbox_id: &str) -> Vec<Arc<SnapshotRecord>> {
+        let mut snapshots = self.list(key);
+        snapshots.retain(|snapshot| snapshot.sandbox == sandbox_id);
+        snapshots
+    }
+
+    /// Those of them that are checkpoints.
+    pub fn checkpoints_of(&self, key: &Key, sandbox_id: &str) -> Vec<Arc<SnapshotRecord>> {
+        let mut snapshots = self.taken_of(key, sandbox_id);
+        snapshots.retain(|snapshot| snapshot.is_checkpoint);
+        snapshots
     }
 
     pub fn find(&self, key: &Key, id_or_name: &str) -> Result<Arc<SnapshotRecord>> {
@@ -63,6 +91,7 @@ impl Snapshots {
         run_detached(async move {
             snapshots.records.remove(&snapshot.id).await?;
             lock(&snapshots.by_id).remove(&snapshot.id);
+            lock(&snapshots.claims).remove(&snapshot.id);
             snapshots.saves.remove(&snapshot.key, &snapshot.id).await
         })
         .await
@@ -73,7 +102,13 @@ impl Snapshots {
     }
 
     /// Records a snapshot whose state has been saved. Older snapshots of the same name lose it.
-    pub(super) async fn add(&self, key: &Key, snapshot: &Arc<SnapshotRecord>) -> Result<()> {
+    pub(super) async fn add(
+        &self,
+        key: &Key,
+        snapshot: &Arc<SnapshotRecord>,
+        claims: Vec<Claim>,
+    ) -> Result<()> {
+        lock(&self.claims).insert(snapshot.id.clone(), claims);
         lock(&self.by_id).insert(snapshot.id.clone(), snapshot.clone());
         self.check_quota(key, 0)?;
         self.records

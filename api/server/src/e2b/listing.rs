@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::error::{E2bError, Result};
 use super::extract::{ApiKey, Query};
-use crate::core::{Key, SandboxRecord, SandboxState, Server};
+use crate::core::{Key, MountSource, SandboxRecord, SandboxState, Server};
 use crate::http::extract::{ServerState, header};
 use crate::problem::check_range;
 
@@ -151,6 +151,13 @@ pub fn template_name<'a>(server: &Server, key: &Key, name: &'a str) -> &'a str {
 
 pub fn summary(record: &SandboxRecord) -> Value {
     let is_paused = record.state == SandboxState::Paused;
+    let volume_mounts = record
+        .mounts
+        .iter()
+        .filter_map(|mount| match &mount.source {
+            MountSource::Volume(name) => Some(json!({"name": name, "path": mount.path})),
+            MountSource::ClientFolder(_) => None,
+        });
     json!({
         "sandboxID": record.id,
         "templateID": record.template,
@@ -158,6 +165,7 @@ pub fn summary(record: &SandboxRecord) -> Value {
         "envdVersion": PROTOCOL_VERSION,
         "state": record.state.name(),
         "metadata": record.metadata,
+        "volumeMounts": Vec::from_iter(volume_mounts),
         "cpuCount": record.size.cpus,
         "memoryMB": record.size.memory >> 20,
         "diskSizeMB": record.size.disk >> 20,

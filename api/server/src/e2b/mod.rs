@@ -20,6 +20,8 @@ mod sandboxes;
 mod snapshots;
 mod stored;
 mod transfer;
+mod volume_files;
+mod volumes;
 mod watches;
 
 use std::sync::Arc;
@@ -60,6 +62,15 @@ pub fn routes() -> Router<Arc<Server>> {
         .merge(rpc_routes())
         .layer(Extension(SandboxLocks::default()))
         .merge(control_routes())
+        .nest("/volumecontent/{id}", volume_file_routes())
+}
+
+fn volume_file_routes() -> Router<Arc<Server>> {
+    use self::volume_files::{download, list, make_dir, remove, stat, update, upload};
+    Router::new()
+        .route("/path", get(stat).patch(update).delete(remove))
+        .route("/dir", get(list).post(make_dir))
+        .route("/file", get(download).put(upload))
 }
 
 fn control_routes() -> Router<Arc<Server>> {
@@ -90,7 +101,11 @@ fn control_routes() -> Router<Arc<Server>> {
         .route("/templates/{id}", delete(snapshots::remove))
         .route("/templates/aliases/{name}", get(listing::template))
         .route("/v3/templates", unsupported("E2B's template builds"))
-        .route("/volumes", unsupported("volumes"))
+        .route("/volumes", get(volumes::list).post(volumes::create))
+        .route(
+            "/volumes/{id}",
+            get(volumes::describe).delete(volumes::remove),
+        )
         .route("/secrets", unsupported("stored secrets"))
 }
 

@@ -13,6 +13,7 @@ use super::error::{E2bError, Result};
 use super::extract::{ApiKey, IdempotentBody, JsonBody, OwnedSandbox, OwnedSandboxOrLost};
 use super::listing::{self, connection_info, template_name};
 use super::network::{self, Network};
+use super::volumes::VolumeMount;
 use crate::Code;
 use crate::core::{OnTimeout, RestoreScope, ResumeOptions, SandboxSpec, VmSize};
 use crate::http::extract::ServerState;
@@ -41,6 +42,7 @@ pub struct Create {
     network: Option<Network>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
+    volume_mounts: Option<Vec<VolumeMount>>,
 }
 
 #[derive(Deserialize)]
@@ -109,6 +111,7 @@ pub async fn create(
             .network
             .unwrap_or_default()
             .egress(new.allow_internet_access)?,
+        mounts: Vec::from_iter(new.volume_mounts.into_iter().flatten().map(Into::into)),
         timeout: new.timeout.map(seconds),
         on_timeout: match new.auto_pause {
             Some(true) => OnTimeout::Pause,

@@ -11,7 +11,7 @@ use super::error::Result;
 use super::extract::{ApiKey, IdempotentBody, OwnedSandbox, Query};
 use super::listing::{Order, page};
 use super::sandboxes::restore_scope;
-use crate::core::{SnapshotRecord, age_cursor};
+use crate::core::{SnapshotRecord, SnapshotSpec, age_cursor};
 use crate::http::extract::ServerState;
 
 #[derive(Deserialize)]
@@ -35,9 +35,12 @@ pub async fn create(
     OwnedSandbox(server, entry): OwnedSandbox,
     IdempotentBody(new, attempt): IdempotentBody<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let snapshot = attempt
-        .take_snapshot(&server, entry, new.name, restore_scope(new.memory))
-        .await?;
+    let spec = SnapshotSpec {
+        name: new.name,
+        restore_scope: restore_scope(new.memory),
+        is_checkpoint: false,
+    };
+    let snapshot = attempt.take_snapshot(&server, entry, spec).await?;
     Ok((StatusCode::CREATED, Json(describe(&snapshot))))
 }
 

@@ -8,7 +8,7 @@ use axum::http::HeaderMap;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::core::{Key, RestoreScope, SandboxEntry, SandboxSpec, Server, SnapshotRecord};
+use crate::core::{Key, SandboxEntry, SandboxSpec, Server, SnapshotRecord, SnapshotSpec};
 use crate::sync::{lock, run_detached};
 use crate::{Code, Result, secret};
 
@@ -136,18 +136,13 @@ impl Attempt {
         self,
         server: &Server,
         entry: Arc<SandboxEntry>,
-        name: Option<String>,
-        scope: RestoreScope,
+        spec: SnapshotSpec,
     ) -> Result<Arc<SnapshotRecord>> {
         let sandboxes = server.sandboxes.clone();
         let key = entry.key.clone();
         let take = async move {
             Ok(vec![
-                sandboxes
-                    .take_snapshot(&entry, name, scope)
-                    .await?
-                    .id
-                    .clone(),
+                sandboxes.take_snapshot(&entry, spec).await?.id.clone(),
             ])
         };
         server.snapshots.find(&key, &self.run_once(take).await?[0])

@@ -1,17 +1,14 @@
-//! The tools that run a cell or a command.
+//! The tool that runs a cell, and what it shares with the shell.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Deserialize;
-use spacelet_vmm::{
-    Async, Cell, CellEvent, CellStatus, Context, Language, ProcessEvent, Rich, Status,
-};
-use tokio::time::sleep;
+use spacelet_vmm::{Async, Cell, CellEvent, CellStatus, Context, Language, Rich, Status};
 
 use super::display_text::display_text;
 use super::tool_output::{Excerpt, ToolOutput};
-use crate::core::Lease;
+use super::workspace::Workspace;
 use crate::problem::check_range;
 use crate::{Code, Result, language};
 
@@ -28,13 +25,6 @@ pub struct RunCode {
     pub timeout_seconds: Option<u64>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct RunCommand {
-    command: String,
-    pub timeout_seconds: Option<u64>,
-}
-
 pub fn timeout(seconds: Option<u64>) -> Result<Duration> {
     check_range(
         "timeout_seconds",
@@ -45,7 +35,7 @@ pub fn timeout(seconds: Option<u64>) -> Result<Duration> {
 }
 
 pub async fn cell(
-    sandbox: &Lease,
+    sandbox: &Workspace,
     code: RunCode,
     time: Duration,
     output: &mut ToolOutput,
@@ -97,7 +87,7 @@ pub async fn cell(
 
 /// Chooses from the guest's own list, so that every call gets the same context, even across pauses
 /// and restarts of the server.
-async fn oldest_context(sandbox: &Lease, language: Language) -> Result<Context<Async>> {
+async fn oldest_context(sandbox: &Workspace, language: Language) -> Result<Context<Async>> {
     let oldest = async || {
         sandbox
             .contexts()
@@ -107,8 +97,9 @@ async fn oldest_context(sandbox: &Lease, language: Language) -> Result<Context<A
     let info = match oldest().await? {
         Some(info) => info,
         None => {
+            let config = sandbox.context_config(language, BTreeMap::new());
             let created = sandbox
-                .create_context(sandbox.context_config(language, BTreeMap::new()))
+                .create_context(config.folder(&sandbox.folder))
                 .await?;
             // Another call may have made one at the same time.
             let Some(info) = oldest().await?.filter(|info| info.id != created.id()) else {
@@ -133,53 +124,7 @@ fn add_display(rich: &Rich, output: &mut ToolOutput) {
     }
 }
 
-pub async fn command(
-    sandbox: &Lease,
-    request: RunCommand,
-    time: Duration,
-    output: &mut ToolOutput,
-    cancelled: impl Future<Output = ()>,
-) -> Result<()> {
-    // No timeout is set in the guest, since it would also kill what the command leaves
-    // in the background.
-    let command = sandbox
-        .command("bash", BTreeMap::new())
-        .args(["-c", "--", &request.command]);
-    let (process, mut events) = sandbox.spawn(&command).await?;
-    let follow = async {
-        loop {
-            match events.receive().await? {
-                Some(ProcessEvent::Stdout(bytes)) => output.stdout.add(&bytes),
-                Some(ProcessEvent::Stderr(bytes)) => output.stderr.add(&bytes),
-                Some(ProcessEvent::Ended(status)) => return Ok(status),
-                Some(_) => {}
-                None => return Err(Code::Internal.because("the command's end is missing")),
-            }
-        }
-    };
-    let status = tokio::select! {
-        status = follow => status?,
-        () = sleep(time) => Status::TimedOut,
-        () = cancelled => {
-            output.fail(CANCELLED);
-            return Ok(process.kill().await?);
-        }
-    };
-    drop(events);
-    match status {
-        Status::Exited(0) => {}
-        Status::TimedOut => {
-            process.kill().await?;
-            output.fail(format!(
-                "It was killed after {time:?}. Raise timeout_seconds, or run it in the background."
-            ));
-        }
-        status => output.fail(format!("It {}.", describe_exit(status))),
-    }
-    Ok(())
-}
-
-fn describe_exit(status: Status) -> String {
+pub fn describe_exit(status: Status) -> String {
     match status {
         Status::Exited(code) => format!("exited with status {code}"),
         Status::Signaled(signal) => format!("was ended by signal {signal}"),

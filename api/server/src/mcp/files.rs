@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::images::format_of;
 use super::tool_output::{MAX_IMAGE_BYTES, ToolOutput};
-use crate::core::Lease;
+use super::workspace::Workspace;
 use crate::{Code, Result, utf8};
 
 const PART_BYTES: usize = 64 << 10;
@@ -40,21 +40,24 @@ pub struct Read {
     offset: Option<u64>,
 }
 
-pub async fn write(sandbox: &Lease, write: Write, output: &mut ToolOutput) -> Result<()> {
+pub async fn write(sandbox: &Workspace, write: Write, output: &mut ToolOutput) -> Result<()> {
     let mut bytes = write.content.into_bytes();
     if let Some(Encoding::Base64) = write.encoding {
         bytes.retain(|byte| !byte.is_ascii_whitespace());
         let invalid = |error| Code::Invalid.because(format!("the content is not base64: {error}"));
         bytes = BASE64_STANDARD.decode(bytes).map_err(invalid)?;
     }
-    let info = sandbox.files().write(write.path, bytes).await?;
+    let _guard = sandbox.entry.edit_lock.lock().await;
+    let path = sandbox.folder.join(write.path);
+    let info = sandbox.files().write(path, bytes).await?;
     output.note(format!("Wrote {} bytes to {:?}.", info.size, info.path));
     Ok(())
 }
 
-pub async fn read(sandbox: &Lease, read: Read, output: &mut ToolOutput) -> Result<()> {
+pub async fn read(sandbox: &Workspace, read: Read, output: &mut ToolOutput) -> Result<()> {
     let offset = read.offset.unwrap_or_default();
-    let mut reader = sandbox.files().open_at(read.path, offset).await?;
+    let path = sandbox.folder.join(read.path);
+    let mut reader = sandbox.files().open_at(path, offset).await?;
     let may_be_image = offset == 0 && reader.info().size <= MAX_IMAGE_BYTES as u64;
     let is_image = |bytes: &[u8]| may_be_image && format_of(bytes).is_some();
     let wanted = |bytes: &[u8]| {

@@ -1,14 +1,20 @@
 //! The Model Context Protocol, over streamable HTTP and over the standard streams.
 
+mod call;
 mod cancellation;
+mod checkpoints;
 mod display_text;
+mod editing;
 mod execution;
 mod files;
 mod http;
 mod images;
+mod listing;
 mod session;
+mod shell;
 mod tool_output;
 mod tools;
+mod workspace;
 
 use std::sync::Arc;
 
@@ -24,7 +30,8 @@ use crate::{Code, Result};
 
 /// Serves one client on standard input and output, until its input ends.
 ///
-/// The client gets one sandbox of `template`, which belongs to the server's first key.
+/// The client gets one sandbox of `template`, which belongs to the server's first key. Its
+/// shell, cells and relative paths start in the first of the server's [mounts](crate::Options::mounts).
 pub async fn serve_stdio(server: Arc<Server>, template: &str) -> Result<()> {
     let key = server
         .keys

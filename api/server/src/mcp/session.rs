@@ -13,19 +13,19 @@ use rmcp::model::{
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
-use serde::de::DeserializeOwned;
-use serde_json::Value;
 use spacelet_vmm::proxy::Denial;
 use tokio::select;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
+use super::call::{Call, GuestCall, parse};
 use super::cancellation::PendingCall;
 use super::tool_output::ToolOutput;
-use super::tools::{self, DISCARD, READ_FILE, RUN_CODE, RUN_COMMAND, SANDBOX, WRITE_FILE};
-use super::{execution, files};
+use super::tools::{self, SANDBOX, Setting};
+use super::workspace::Workspace;
+use super::{checkpoints, editing, execution, files, listing, shell};
 use crate::core::{Key, RestoreScope, ResumeOptions, SandboxEntry, SandboxState, Server};
-use crate::core::{OnTimeout, SandboxSpec};
+use crate::core::{Lease, OnTimeout, SandboxSpec};
 use crate::problem::shorten;
 use crate::{Code, Result};
 
@@ -46,14 +46,6 @@ pub struct Session {
     private_sandbox: Option<Mutex<Option<Arc<SandboxEntry>>>>,
     /// The one call that a shared session serves.
     pending: Option<Arc<PendingCall>>,
-}
-
-enum Call {
-    Code(execution::RunCode),
-    Command(execution::RunCommand),
-    Write(files::Write),
-    Read(files::Read),
-    Discard,
 }
 
 impl Session {
@@ -86,38 +78,75 @@ impl Session {
         output: &mut ToolOutput,
         cancelled: impl Future<Output = ()>,
     ) -> Result<()> {
-        let time = match &call {
-            Call::Discard => return self.discard(id, output).await,
-            Call::Code(code) => execution::timeout(code.timeout_seconds)?,
-            Call::Command(request) => execution::timeout(request.timeout_seconds)?,
-            Call::Write(_) | Call::Read(_) => Duration::ZERO,
-        };
-        let entry = self.sandbox(id, output).await?;
-        let sandbox = self.server.sandboxes.lease(&entry).await?;
-        if entry.read(|record| {
-            record
-                .metadata
-                .get(METADATA_TAG.0)
-                .is_some_and(|value| value == METADATA_TAG.1)
-        }) {
-            self.extend_timeout(&entry, time).await?;
+        match call {
+            Call::Guest(call) => self.call_guest(call, id, output, cancelled).await,
+            Call::Checkpoint => {
+                let entry = self.sandbox(id, output).await?;
+                let _lease = self.lease(&entry, Duration::ZERO).await?;
+                checkpoints::take(&self.server, &entry, output).await
+            }
+            Call::RollBack(request) => {
+                let entry = self.existing_sandbox(id).await?;
+                checkpoints::roll_back(&self.server, &entry, request, output).await?;
+                self.lease(&entry, Duration::ZERO).await.map(drop)
+            }
+            Call::Discard => self.discard(id, output).await,
         }
+    }
+
+    async fn call_guest(
+        &self,
+        call: GuestCall,
+        id: Option<&str>,
+        output: &mut ToolOutput,
+        cancelled: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let time = call.timeout()?;
+        let entry = self.sandbox(id, output).await?;
+        let first_mount = self.server.mounts.common.first();
+        let sandbox = Workspace {
+            lease: self.lease(&entry, time).await?,
+            folder: first_mount.map_or_else(Default::default, |mount| mount.guest_path().into()),
+        };
         let mut cancelled = pin!(cancelled);
         if (&mut cancelled).now_or_never().is_some() {
             output.fail(execution::CANCELLED);
             return Ok(());
         }
         let outcome = match call {
-            Call::Code(code) => execution::cell(&sandbox, code, time, output, cancelled).await,
-            Call::Command(request) => {
-                execution::command(&sandbox, request, time, output, cancelled).await
+            GuestCall::Code(code) => execution::cell(&sandbox, code, time, output, cancelled).await,
+            GuestCall::Command(request) => {
+                shell::run(&sandbox, request, time, output, cancelled).await
             }
-            Call::Write(write) => files::write(&sandbox, write, output).await,
-            Call::Read(read) => files::read(&sandbox, read, output).await,
-            Call::Discard => Ok(()),
+            GuestCall::Write(write) => files::write(&sandbox, write, output).await,
+            GuestCall::Read(read) => files::read(&sandbox, read, output).await,
+            GuestCall::Edit(edit) => editing::edit(&sandbox, edit, output).await,
+            GuestCall::List(list) => listing::list(&sandbox, list, output).await,
         };
         self.explain_denials(&sandbox.take_denials(), output);
         outcome
+    }
+
+    /// Leases the sandbox for a call of this length.
+    async fn lease(&self, entry: &Arc<SandboxEntry>, time: Duration) -> Result<Lease> {
+        let lease = self.server.sandboxes.lease(entry).await?;
+        let (name, value) = METADATA_TAG;
+        if entry.read(|record| record.metadata.get(name).is_some_and(|tag| tag == value)) {
+            self.extend_timeout(entry, time).await?;
+        }
+        Ok(lease)
+    }
+
+    /// The call's sandbox, in any state. It starts none.
+    async fn existing_sandbox(&self, id: Option<&str>) -> Result<Arc<SandboxEntry>> {
+        match (&self.private_sandbox, id) {
+            (Some(private_sandbox), _) => {
+                let entry = private_sandbox.lock().await.clone();
+                entry.ok_or_else(|| Code::NotFound.because("the sandbox has no checkpoint"))
+            }
+            (None, Some(id)) => self.server.sandboxes.find(&self.key, id),
+            (None, None) => Err(Code::Invalid.because(format!("give the `{SANDBOX}`"))),
+        }
     }
 
     async fn sandbox(
@@ -151,8 +180,8 @@ impl Session {
         }
     }
 
-    /// Boots a lost sandbox on its disk, or else goes back to its last save. Returns false if
-    /// nothing is left of it.
+    /// Boots a lost sandbox on its disk, or else goes back to its last save or checkpoint.
+    /// Returns false if nothing is left of it.
     async fn recover_if_lost(
         &self,
         entry: &Arc<SandboxEntry>,
@@ -178,7 +207,10 @@ impl Session {
              Its files are kept, but for what was written just before the crash."
         } else if saves.has_save {
             options.rolls_back = true;
-            "The sandbox had ended, and went back to how it was at its last pause."
+            "The sandbox had ended, and went back to how it was at its last pause or rollback."
+        } else if self.server.sandboxes.roll_back(entry, None).await.is_ok() {
+            output.note("The sandbox had ended, and went back to its latest checkpoint.");
+            return Ok(true);
         } else {
             self.server.sandboxes.remove(entry).await?;
             return Ok(false);
@@ -224,10 +256,9 @@ impl Session {
     }
 
     async fn discard(&self, id: Option<&str>, output: &mut ToolOutput) -> Result<()> {
-        let entry = match (&self.private_sandbox, id) {
-            (Some(private_sandbox), _) => private_sandbox.lock().await.take(),
-            (None, Some(id)) => Some(self.server.sandboxes.find(&self.key, id)?),
-            (None, None) => return Err(Code::Invalid.because(format!("give the `{SANDBOX}`"))),
+        let entry = match &self.private_sandbox {
+            Some(private_sandbox) => private_sandbox.lock().await.take(),
+            None => Some(self.existing_sandbox(id).await?),
         };
         if let Some(entry) = entry {
             self.server.sandboxes.remove(&entry).await?;
@@ -271,12 +302,15 @@ impl Session {
         }
     }
 
-    /// The name of the library's template that this session's template is opened from.
-    fn template_source(&self) -> String {
-        self.server
-            .templates
-            .find(&self.key, &self.template)
-            .map_or_else(|| self.template.clone(), |offered| offered.source().into())
+    fn setting(&self) -> Setting<'_> {
+        let offered = self.server.templates.find(&self.key, &self.template);
+        Setting {
+            is_shared: self.private_sandbox.is_none(),
+            template: offered
+                .map_or_else(|| self.template.clone(), |offered| offered.source().into()),
+            allowed: &self.key.profile.settings.allow,
+            mounts: &self.server.mounts.common,
+        }
     }
 }
 
@@ -284,11 +318,7 @@ impl ServerHandler for Session {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("spacelet", env!("CARGO_PKG_VERSION")))
-            .with_instructions(tools::instructions(
-                self.private_sandbox.is_none(),
-                &self.key.profile.settings.allow,
-                &self.template_source(),
-            ))
+            .with_instructions(tools::instructions(&self.setting()))
     }
 
     async fn list_tools(
@@ -297,8 +327,7 @@ impl ServerHandler for Session {
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         Ok(ListToolsResult::with_all_items(tools::list(
-            self.private_sandbox.is_none(),
-            &self.template_source(),
+            &self.setting(),
         )))
     }
 
@@ -313,20 +342,10 @@ impl ServerHandler for Session {
             .is_none()
             .then(|| arguments.remove(SANDBOX))
             .flatten();
-        let call = match &*request.name {
-            RUN_CODE => parse(arguments).map(Call::Code),
-            RUN_COMMAND => parse(arguments).map(Call::Command),
-            WRITE_FILE => parse(arguments).map(Call::Write),
-            READ_FILE => parse(arguments).map(Call::Read),
-            DISCARD if arguments.is_empty() => Ok(Call::Discard),
-            DISCARD => Err(Code::Invalid.because("it has no such argument")),
-            other => {
-                return Err(ErrorData::invalid_params(
-                    shorten(&format!("there is no tool {other:?}")).into_owned(),
-                    None,
-                ));
-            }
-        };
+        let call = Call::parse(&request.name, arguments).ok_or_else(|| {
+            let message = format!("there is no tool {:?}", request.name);
+            ErrorData::invalid_params(shorten(&message).into_owned(), None)
+        })?;
         let mut output = ToolOutput::default();
         let outcome = async {
             let id: Option<String> = parse(id.unwrap_or_default())?;
@@ -369,8 +388,4 @@ async fn send_progress(context: &RequestContext<RoleServer>, has_sent: &mut bool
             .notify_progress(ProgressNotificationParam::new(token.clone(), seconds))
             .await;
     }
-}
-
-fn parse<T: DeserializeOwned>(arguments: impl Into<Value>) -> Result<T> {
-    serde_json::from_value(arguments.into()).map_err(|error| Code::Invalid.because(error))
 }

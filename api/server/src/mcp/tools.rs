@@ -2,8 +2,11 @@
 
 use rmcp::model::{Tool, ToolAnnotations, object};
 use serde_json::{Value, json};
+use spacelet_vmm::Mount;
 
+use super::checkpoints::MAX_CHECKPOINTS;
 use super::execution::{DEFAULT_SECONDS, MAX_SECONDS};
+use super::listing::MAX_DEPTH;
 use crate::core::is_built_in;
 
 /// The default template for MCP, because it can draw charts.
@@ -12,46 +15,97 @@ pub const RUN_CODE: &str = "run_code";
 pub const RUN_COMMAND: &str = "run_command";
 pub const WRITE_FILE: &str = "write_file";
 pub const READ_FILE: &str = "read_file";
+pub const EDIT_FILE: &str = "edit_file";
+pub const LIST_FILES: &str = "list_files";
+pub const CHECKPOINT: &str = "checkpoint";
+pub const ROLLBACK: &str = "rollback";
 pub const DISCARD: &str = "discard_sandbox";
 /// The argument by which a client of the shared server names its sandbox.
 pub const SANDBOX: &str = "sandbox";
 
-pub fn instructions(is_shared: bool, allowed: &[String], template: &str) -> String {
-    let sandbox = if is_shared {
+/// What the descriptions depend on.
+pub struct Setting<'a> {
+    /// Whether each call names its sandbox.
+    pub is_shared: bool,
+    /// The name of the library's template that sandboxes start from.
+    pub template: String,
+    /// The network's rules.
+    pub allowed: &'a [String],
+    pub mounts: &'a [Mount],
+}
+
+impl Setting<'_> {
+    /// Where the shell, cells and relative paths start.
+    fn folder(&self) -> String {
+        match self.mounts.first() {
+            Some(mount) => mount.guest_path().display().to_string(),
+            None if is_built_in(&self.template) => "/home/user".into(),
+            None => "the template's working folder".into(),
+        }
+    }
+
+    fn describe_mounts(&self) -> String {
+        let describe = |mount: &Mount| {
+            let path = mount.guest_path().display();
+            if mount.is_writable() {
+                format!(
+                    " {path} is a folder of the user's: what you change there changes their real files at once, and no rollback undoes it."
+                )
+            } else {
+                format!(
+                    " {path} is a folder of the user's, and is read-only; they can allow changes by adding :rw to its --mount."
+                )
+            }
+        };
+        self.mounts.iter().map(describe).collect()
+    }
+}
+
+pub fn instructions(setting: &Setting) -> String {
+    let sandbox = if setting.is_shared {
         "A call without `sandbox` starts a new one, and its result gives the id. Pass that to every later call, to keep your files and variables."
     } else {
         "All calls share it."
     };
-    let network = match allowed {
+    let network = match setting.allowed {
         [] => "It has no network access, so packages can't be installed.".into(),
         rules => format!("It can reach only: {}.", rules.join(", ")),
     };
-    let account = if is_built_in(template) {
-        " You are `user`, in /home/user, with sudo."
+    let account = if is_built_in(&setting.template) {
+        format!(" You are `user`, in {}, with sudo.", setting.folder())
     } else {
-        ""
+        String::new()
     };
+    let files = match setting.mounts {
+        [] => " and holds none of their files",
+        _ => "",
+    };
+    let mounts = setting.describe_mounts();
     format!(
         "These tools work in a sandbox, a Linux virtual machine that is apart from the user's \
-         computer and holds none of their files. {sandbox}{account} {network}"
+         computer{files}. {sandbox}{account} {network}{mounts}"
     )
 }
 
-pub fn list(is_shared: bool, template: &str) -> Vec<Tool> {
-    let text = |description| json!({"type": "string", "description": description});
-    let path = text("A relative path starts at the working folder.");
+pub fn list(setting: &Setting) -> Vec<Tool> {
+    let is_shared = setting.is_shared;
+    let folder = setting.folder();
+    let text = |description: &str| json!({"type": "string", "description": description});
+    let path = text(&format!(
+        "A relative path starts at {folder}, wherever the shell is."
+    ));
     let timeout = json!({
         "type": "integer", "minimum": 1, "maximum": MAX_SECONDS, "default": DEFAULT_SECONDS,
         "description": "It is stopped after this long.",
     });
-    let libraries = match template {
+    let libraries = match setting.template.as_str() {
         PREFERRED_TEMPLATE => {
             " Python has numpy, pandas, scipy and matplotlib, whose charts come back as images."
         }
         _ => "",
     };
     let tool = |name, description: &str, mut properties: Value, mut required: Vec<&str>| {
-        if is_shared && name == DISCARD {
+        if is_shared && [ROLLBACK, DISCARD].contains(&name) {
             properties[SANDBOX] = text("The id that an earlier call gave.");
             required.push(SANDBOX);
         } else if is_shared {
@@ -63,7 +117,7 @@ pub fn list(is_shared: bool, template: &str) -> Vec<Tool> {
             "type": "object", "properties": properties, "required": required,
             "additionalProperties": false,
         });
-        let hints = ToolAnnotations::new().read_only(name == READ_FILE);
+        let hints = ToolAnnotations::new().read_only([READ_FILE, LIST_FILES].contains(&name));
         Tool::new(name, description.to_owned(), object(schema)).with_annotations(hints)
     };
     vec![
@@ -83,8 +137,13 @@ pub fn list(is_shared: bool, template: &str) -> Vec<Tool> {
         ),
         tool(
             RUN_COMMAND,
-            "Run a shell command in the sandbox, in a new shell in the working folder. Returns its output and \
-             exit status. What it starts in the background goes on after it ends.",
+            &format!(
+                "Run a bash command in the sandbox. Returns its output and exit status. The shell \
+                 starts in {folder}. Its folder, variables, functions and aliases last from call to \
+                 call, even after `exit` or a timeout. What it starts in the background goes on, but \
+                 is no job of the next call, so keep `$!`.{}",
+                setting.describe_mounts()
+            ),
             json!({"command": text("It has no standard input."), "timeout_seconds": timeout}),
             vec!["command"],
         ),
@@ -109,9 +168,48 @@ pub fn list(is_shared: bool, template: &str) -> Vec<Tool> {
             vec!["path"],
         ),
         tool(
+            EDIT_FILE,
+            "Replace exact text in a file. Nothing changes unless the old text is there exactly once, \
+             or replace_all is set. The file keeps its mode, encoding and line endings.",
+            json!({
+                "path": path,
+                "old_text": text("With its spaces and tabs, and enough around it to be unique."),
+                "new_text": text("What takes its place."),
+                "replace_all": {"type": "boolean", "default": false, "description": "Replace every match."},
+            }),
+            vec!["path", "old_text", "new_text"],
+        ),
+        tool(
+            LIST_FILES,
+            "List a folder in the sandbox, with its files' sizes. What is in .git, .venv, __pycache__ \
+             and node_modules is listed only if the path leads there.",
+            json!({
+                "path": path,
+                "depth": {"type": "integer", "minimum": 1, "maximum": MAX_DEPTH, "default": 1, "description": "How many levels to list."},
+            }),
+            Vec::new(),
+        ),
+        tool(
+            CHECKPOINT,
+            &format!(
+                "Save the sandbox's files, variables and processes, to roll back to later. Files in \
+                 mounted folders are not saved. Returns the checkpoint's id. The latest \
+                 {MAX_CHECKPOINTS} are kept."
+            ),
+            json!({}),
+            Vec::new(),
+        ),
+        tool(
+            ROLLBACK,
+            "Take the sandbox's files, variables and processes back to a checkpoint, and discard what \
+             came after. Files in mounted folders are not rolled back. All checkpoints stay.",
+            json!({"checkpoint": text("Its id. The default is the latest.")}),
+            Vec::new(),
+        ),
+        tool(
             DISCARD,
-            "Throw the sandbox away for good, with its files, variables and processes, when you are \
-             done or want to start afresh.",
+            "Throw the sandbox away for good, with its files, variables, processes and checkpoints, \
+             when you are done or want to start afresh. Files in mounted folders stay.",
             json!({}),
             Vec::new(),
         ),

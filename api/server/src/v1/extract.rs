@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::extract::{FromRequest, FromRequestParts, Query, RawPathParams, Request};
 use axum::http::request::Parts;
 
-use crate::core::{Lease, SandboxEntry, Server};
+use crate::core::{Lease, SandboxEntry, Server, Volume};
 use crate::http::extract::{Caller, read_body};
 use crate::{Code, Problem, Result};
 use serde::de::DeserializeOwned;
@@ -33,6 +33,12 @@ pub struct OwnedSandbox(pub Arc<SandboxEntry>);
 
 /// A lease on the caller's sandbox that the path names.
 pub struct RunningSandbox(pub Lease);
+
+/// The caller's volume that the path names.
+pub struct OwnedVolume(pub Arc<Volume>);
+
+/// The path's first parameter.
+pub struct OuterPathId(pub String);
 
 /// The path's last parameter.
 pub struct PathId<T>(pub T);
@@ -81,11 +87,7 @@ impl FromRequestParts<Arc<Server>> for OwnedSandbox {
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
         let Caller(key) = Caller::from_request_parts(parts, server).await?;
-        let id = path_values(parts)
-            .await?
-            .into_iter()
-            .next()
-            .unwrap_or_default();
+        let OuterPathId(id) = OuterPathId::from_request_parts(parts, server).await?;
         server.sandboxes.find_current(&key, &id).await.map(Self)
     }
 }
@@ -96,6 +98,25 @@ impl FromRequestParts<Arc<Server>> for RunningSandbox {
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
         let OwnedSandbox(entry) = OwnedSandbox::from_request_parts(parts, server).await?;
         server.sandboxes.lease(&entry).await.map(Self)
+    }
+}
+
+impl FromRequestParts<Arc<Server>> for OwnedVolume {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
+        let Caller(key) = Caller::from_request_parts(parts, server).await?;
+        let OuterPathId(name) = OuterPathId::from_request_parts(parts, server).await?;
+        server.volumes().find(&key, &name).map(Self)
+    }
+}
+
+impl FromRequestParts<Arc<Server>> for OuterPathId {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Server>) -> Result<Self> {
+        let first = path_values(parts).await?.into_iter().next();
+        Ok(Self(first.unwrap_or_default()))
     }
 }
 

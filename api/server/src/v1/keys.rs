@@ -38,7 +38,7 @@ pub struct Key {
     /// Since when it has had no access.
     #[schema(value_type = Option<String>, format = DateTime)]
     revoked_at: Option<Timestamp>,
-    /// What its saved sandboxes and snapshots take of the host's disk.
+    /// What its saved sandboxes, snapshots and volumes take of the host's disk.
     stored_bytes: u64,
     /// What its running sandboxes reserve of it.
     reserved_disk_bytes: u64,
@@ -106,7 +106,7 @@ pub async fn list_keys(
 
 /// Revoke a key
 ///
-/// Its runs end, its sandboxes are paused, and their tokens stop working. Its sandboxes and snapshots are kept.
+/// Its runs end, its sandboxes are paused, and their tokens stop working. Its sandboxes, snapshots and volumes are kept.
 #[utoipa::path(delete, path = "/v1/keys/{key}", tag = "keys",
     responses((status = 204, description = "It is revoked, or was already.")))]
 pub async fn revoke_key(
@@ -121,7 +121,7 @@ pub async fn revoke_key(
 
 /// Give a key a new secret
 ///
-/// It keeps its sandboxes and snapshots, and the sandboxes get new tokens. A revoked key is valid again.
+/// It keeps all that it owns, and its sandboxes and volumes get new tokens. A revoked key is valid again.
 #[utoipa::path(post, path = "/v1/keys/{key}/rotate", tag = "keys",
     responses((status = 200, description = "The key and its new secret.", body = NewKey)))]
 pub async fn rotate_key(
@@ -138,7 +138,7 @@ pub async fn rotate_key(
     }))
 }
 
-/// Delete a key, with its sandboxes and snapshots
+/// Delete a key, with its sandboxes, snapshots and volumes
 #[utoipa::path(post, path = "/v1/keys/{key}/purge", tag = "keys",
     responses((status = 204, description = "They are gone.")))]
 pub async fn purge_key(

@@ -1,6 +1,7 @@
 //! Spacelet's own API, under `/v1`. Its OpenAPI file is made from the handlers and the types here.
 
 mod archives;
+mod client_folders;
 mod contexts;
 mod events;
 mod extract;
@@ -8,6 +9,7 @@ mod files;
 mod keys;
 mod kill_on_drop;
 mod listing_cache;
+mod mounts;
 mod network;
 mod openapi;
 mod output;
@@ -18,6 +20,7 @@ mod sandboxes;
 mod snapshots;
 mod streams;
 mod templates;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -27,11 +30,16 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub use self::client_folders::FolderMessage;
 pub use self::events::{Event, Line, Text};
 use self::listing_cache::ListingCache;
+pub use self::mounts::Mount;
 pub use self::paging::Page;
-pub use self::sandboxes::{Forks, Sandbox};
+pub use self::processes::ExecResult;
+pub use self::sandboxes::Sandbox;
+pub use self::snapshots::Snapshot;
 pub use self::streams::EVENT_STREAM_TYPE;
+pub use self::volumes::Volume;
 use crate::core::Server;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
@@ -58,6 +66,7 @@ fn documented_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(sandboxes::pause_sandbox))
         .routes(routes!(sandboxes::resume_sandbox))
         .routes(routes!(sandboxes::fork_sandbox))
+        .routes(routes!(sandboxes::roll_back_sandbox))
         .routes(routes!(network::set_policy))
         .routes(routes!(network::list_audit_events))
         .routes(routes!(sandboxes::get_usage))
@@ -94,6 +103,20 @@ fn documented_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(snapshots::take_snapshot))
         .routes(routes!(snapshots::list_snapshots))
         .routes(routes!(snapshots::get_snapshot, snapshots::remove_snapshot))
+        .routes(routes!(volumes::create_volume, volumes::list_volumes))
+        .routes(routes!(volumes::get_volume, volumes::remove_volume))
+        .routes(routes!(
+            volumes::read_volume_file,
+            volumes::write_volume_file,
+            volumes::remove_volume_file
+        ))
+        .routes(routes!(volumes::get_volume_file_info))
+        .routes(routes!(
+            volumes::list_volume_folder,
+            volumes::make_volume_folder
+        ))
+        .routes(routes!(client_folders::serve_client_folder))
+        .routes(routes!(client_folders::take_stream))
         .routes(routes!(templates::list_templates))
         .routes(routes!(
             templates::build_template,

@@ -58,13 +58,13 @@ pub fn complete(document: &utoipa::openapi::OpenApi) -> Value {
 
 fn parameter(name: &str) -> Value {
     let schema = match name {
-        "process" | "watch" | "context" | "cell" => {
+        "process" | "watch" | "context" | "cell" | "stream" => {
             json!({"type": "integer", "minimum": 0})
         }
         _ => json!({"type": "string"}),
     };
     let description = match name {
-        "template" => "The template's name.".into(),
+        "template" | "volume" => format!("The {name}'s name."),
         _ => format!("The {name}'s id."),
     };
     json!({"name": name, "in": "path", "required": true, "description": description, "schema": schema})

@@ -58,10 +58,10 @@ pub struct TerminalSize {
 #[derive(Serialize, ToSchema)]
 pub struct ExecResult {
     #[serde(flatten)]
-    ending: Ending,
+    pub ending: Ending,
     #[serde(flatten)]
-    streams: Streams,
-    denied: Vec<Denial>,
+    pub streams: Streams,
+    pub denied: Vec<Denial>,
 }
 
 #[derive(Serialize, ToSchema)]

@@ -20,9 +20,10 @@ use utoipa::ToSchema;
 
 use super::events::{Event, Line};
 use super::extract::{JsonBody, Seconds};
+use super::mounts::{self, Mount};
 use super::output::{OutputDecoder, OutputStream};
 use super::streams;
-use crate::core::{Egress, RestoreScope, Server, VmPermit};
+use crate::core::{Egress, RestoreScope, Server, VmClaims, start_failure};
 use crate::http::extract::{Caller, ServerState};
 use crate::language::Language;
 use crate::report::{Report, RunRecord};
@@ -57,6 +58,9 @@ pub struct RunRequest {
     template: Option<String>,
     #[serde(default)]
     policy: Egress,
+    /// Up to 16, counting those that come with a snapshot.
+    #[serde(default)]
+    mounts: Vec<Mount>,
 }
 
 /// Run a program in a fresh sandbox
@@ -82,6 +86,7 @@ pub async fn run(
             &key,
             request.template.as_deref(),
             &request.policy,
+            &mounts::records(request.mounts)?,
             RestoreScope::Everything,
         )
         .await?;
@@ -112,7 +117,7 @@ pub async fn run(
             decoder: Mutex::default(),
         };
         spawn_blocking(move || {
-            job.run(builder, vm.permit, Some(&relay), |result| {
+            job.run(builder, vm.claims, Some(&relay), |result| {
                 relay.finish(result)
             })
         });
@@ -123,7 +128,7 @@ pub async fn run(
         return Ok(streams::respond(lines.take_until(key.until_revoked())));
     }
     let (respond, result) = oneshot::channel();
-    spawn_blocking(move || job.run(builder, vm.permit, None, |result| _ = respond.send(result)));
+    spawn_blocking(move || job.run(builder, vm.claims, None, |result| _ = respond.send(result)));
     let report = tokio::select! {
         report = result => report.map_err(|_| Code::Internal.because("the run's thread failed"))?,
         () = key.until_revoked() => Err(Code::Unauthorized.because("the key is revoked")),
@@ -159,14 +164,14 @@ impl Job {
     fn run(
         self,
         builder: SandboxBuilder,
-        permit: VmPermit,
+        claims: VmClaims,
         relay: Option<&OutputRelay>,
         respond: impl FnOnce(Result<Report>),
     ) {
         let requested = Instant::now();
         let sandbox = match builder.start() {
             Ok(sandbox) => sandbox,
-            Err(error) => return respond(Err(Code::Internal.because(error))),
+            Err(error) => return respond(Err(start_failure(error))),
         };
         {
             let mut cancellation = lock(&self.cancellation);
@@ -193,7 +198,7 @@ impl Job {
             Err(error) => Err(error.into()),
         };
         // Before the response, so that the client's next request is admitted.
-        drop(permit);
+        drop(claims);
         respond(result);
         thread::sleep(TEARDOWN_DELAY);
     }

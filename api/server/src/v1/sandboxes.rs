@@ -1,4 +1,4 @@
-//! Creates, lists, pauses, resumes, forks and removes sandboxes.
+//! Creates, lists, pauses, resumes, rolls back, forks and removes sandboxes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::extract::{IdempotencyHeader, JsonBody, OwnedSandbox, QueryParams, Seconds};
+use super::mounts::{self, Mount};
 use super::paging::{Page, Paging};
 use crate::Result;
 use crate::core::{
@@ -33,6 +34,8 @@ pub struct SandboxRequest {
     /// Variables for every process and context.
     env: BTreeMap<String, String>,
     policy: Egress,
+    /// Up to 16, counting those that come with a snapshot.
+    mounts: Vec<Mount>,
     /// How long it runs, from its start and from each resume. The default is the key's.
     timeout_seconds: Option<Seconds>,
     on_timeout: OnTimeout,
@@ -61,6 +64,9 @@ pub struct Sandbox {
     pub disk_bytes: u64,
     pub metadata: BTreeMap<String, String>,
     pub policy: PolicyInfo,
+    #[serde(default)]
+    #[schema(required)]
+    pub mounts: Vec<Mount>,
     /// Opens its ports without a key, and nothing else.
     pub token: String,
     #[schema(value_type = String, format = DateTime)]
@@ -118,6 +124,13 @@ pub struct ResumeRequest {
     rollback: bool,
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RollbackRequest {
+    /// The id or name of a snapshot that was taken of this sandbox. The default is the latest.
+    snapshot: Option<String>,
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ForkRequest {
@@ -166,6 +179,7 @@ pub fn describe(entry: Arc<SandboxEntry>) -> Sandbox {
     Sandbox {
         expires_at: record.expires_at(),
         policy: PolicyInfo::new(record.egress, &entry.key),
+        mounts: mounts::describe(&record.mounts),
         id: record.id,
         state: record.state,
         reason: record.reason,
@@ -207,6 +221,7 @@ pub async fn create_sandbox(
         metadata: request.metadata,
         env: request.env,
         egress: request.policy,
+        mounts: mounts::records(request.mounts)?,
         timeout: request.timeout_seconds.map(|time| time.0),
         on_timeout: request.on_timeout,
         restore_scope_after_timeout: RestoreScope::Everything,
@@ -309,6 +324,22 @@ pub async fn resume_sandbox(
         rolls_back: request.rollback,
     };
     server.sandboxes.resume(&entry, options).await?;
+    Ok(Json(describe(entry)))
+}
+
+/// Take a sandbox back to one of its snapshots
+///
+/// Its memory, processes and files become the snapshot's. It keeps its id, token and settings, and
+/// the files in its mounts stay as they are. If this fails, the sandbox is unchanged.
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/rollback", tag = "sandboxes", request_body = Option<RollbackRequest>,
+    responses((status = 200, description = "It is running.", body = Sandbox)))]
+pub async fn roll_back_sandbox(
+    server: ServerState,
+    OwnedSandbox(entry): OwnedSandbox,
+    JsonBody(request): JsonBody<RollbackRequest>,
+) -> Result<Json<Sandbox>> {
+    let snapshot = request.snapshot.as_deref();
+    server.sandboxes.roll_back(&entry, snapshot).await?;
     Ok(Json(describe(entry)))
 }
 

@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::extract::{IdempotencyHeader, JsonBody, OwnedSandbox, PathId, QueryParams};
+use super::mounts::{self, Mount};
 use super::paging::{Page, Paging};
 use crate::Result;
-use crate::core::{RestoreScope, SnapshotRecord, age_cursor};
+use crate::core::{SnapshotRecord, SnapshotSpec, age_cursor};
 use crate::http::extract::{Caller, ServerState};
 use crate::http::idempotency::IdempotencyCache;
 
@@ -22,17 +23,19 @@ pub struct SnapshotRequest {
     name: Option<String>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Snapshot {
-    id: String,
-    name: Option<String>,
+    pub id: String,
+    pub name: Option<String>,
     /// The id of the sandbox that it was taken of.
-    sandbox: String,
+    pub sandbox: String,
     cpus: u8,
     memory_bytes: u64,
     disk_bytes: u64,
+    /// Sandboxes that start from it get these too. Their files are not part of it.
+    mounts: Vec<Mount>,
     #[schema(value_type = String, format = DateTime)]
-    created_at: Timestamp,
+    pub created_at: Timestamp,
 }
 
 fn describe(snapshot: Arc<SnapshotRecord>) -> Snapshot {
@@ -43,6 +46,7 @@ fn describe(snapshot: Arc<SnapshotRecord>) -> Snapshot {
         cpus: snapshot.size.cpus,
         memory_bytes: snapshot.size.memory,
         disk_bytes: snapshot.size.disk,
+        mounts: mounts::describe(&snapshot.mounts),
         created_at: snapshot.created_at,
     }
 }
@@ -58,9 +62,11 @@ pub async fn take_snapshot(
     JsonBody(SnapshotRequest { name }): JsonBody<SnapshotRequest>,
 ) -> Result<(StatusCode, Json<Snapshot>)> {
     let attempt = idempotency.begin(&headers, &entry.key, ("snapshot", &entry.id, &name))?;
-    let snapshot = attempt
-        .take_snapshot(&server, entry, name, RestoreScope::Everything)
-        .await?;
+    let spec = SnapshotSpec {
+        name,
+        ..SnapshotSpec::default()
+    };
+    let snapshot = attempt.take_snapshot(&server, entry, spec).await?;
     Ok((StatusCode::CREATED, Json(describe(snapshot))))
 }
 

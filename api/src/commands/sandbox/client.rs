@@ -7,17 +7,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
-use hyper::{Method, Request, Uri, header};
+use hyper::http::request;
+use hyper::{Method, Request, Response, StatusCode, Uri, header};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use spacelet_server::v1::EVENT_STREAM_TYPE;
+use spacelet_server::v1::{EVENT_STREAM_TYPE, Page};
+use spacelet_server::websocket;
 use spacelet_vmm::proxy::Stream;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -30,17 +33,22 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Completes "cannot ...".
 pub const PARSE_RESPONSE: &str = "understand the server";
 
+pub type RequestBody = UnsyncBoxBody<Bytes, io::Error>;
+
+#[derive(Clone)]
 pub struct Client {
-    url: Uri,
+    pub url: Uri,
     key: String,
     tls: Option<TlsConnector>,
 }
 
+/// For a segment of a path, or a value in a query.
+pub fn escaped(text: &str) -> impl Display {
+    utf8_percent_encode(text, NON_ALPHANUMERIC)
+}
+
 pub fn sandbox_path(id: &str) -> String {
-    format!(
-        "/v1/sandboxes/{}",
-        utf8_percent_encode(id, NON_ALPHANUMERIC)
-    )
+    format!("/v1/sandboxes/{}", escaped(id))
 }
 
 impl Client {
@@ -70,9 +78,33 @@ impl Client {
         path: &str,
         body: impl Into<Bytes>,
     ) -> Result<T> {
-        let response = self.send(method, path, body).await?.collect().await;
-        serde_json::from_slice(&response.context(PARSE_RESPONSE)?.to_bytes())
-            .context(PARSE_RESPONSE)
+        read_json(self.send(method, path, body).await?).await
+    }
+
+    /// `None` if the server finds nothing at `path`.
+    pub async fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let request = self.request(Method::GET, path);
+        let response = self.exchange(request, whole_body("")).await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        read_json(check(response).await?.into_body())
+            .await
+            .map(Some)
+    }
+
+    /// The items of all the pages of a list.
+    pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
+        let mut all = Vec::new();
+        let mut page_path = path.to_owned();
+        loop {
+            let page: Page<Value> = self.send_for_json(Method::GET, &page_path, "").await?;
+            all.extend(page.items);
+            let Some(cursor) = page.next else {
+                return Ok(all);
+            };
+            page_path = format!("{path}?after={}", escaped(&cursor));
+        }
     }
 
     /// The body of a successful response, which is a stream wherever the API offers one.
@@ -82,7 +114,30 @@ impl Client {
         path: &str,
         body: impl Into<Bytes>,
     ) -> Result<Incoming> {
-        let request = Request::builder()
+        self.send_stream(method, path, whole_body(body)).await
+    }
+
+    pub async fn send_stream(
+        &self,
+        method: Method,
+        path: &str,
+        body: RequestBody,
+    ) -> Result<Incoming> {
+        let response = self.exchange(self.request(method, path), body).await?;
+        Ok(check(response).await?.into_body())
+    }
+
+    /// Asks for a WebSocket. The response may be a refusal, which [`check`] turns into a failure.
+    pub async fn request_websocket(&self, path: &str) -> Result<Response<Incoming>> {
+        let mut request = self.request(Method::GET, path);
+        for (name, value) in websocket::request_headers() {
+            request = request.header(name, value);
+        }
+        self.exchange(request, whole_body("")).await
+    }
+
+    fn request(&self, method: Method, path: &str) -> request::Builder {
+        Request::builder()
             .method(method)
             .uri(format!("{}{path}", self.url.path().trim_end_matches('/')))
             .header(
@@ -96,7 +151,15 @@ impl Client {
                 header::ACCEPT,
                 format!("{EVENT_STREAM_TYPE}, application/json"),
             )
-            .body(Full::new(body.into()))
+    }
+
+    async fn exchange(
+        &self,
+        request: request::Builder,
+        body: RequestBody,
+    ) -> Result<Response<Incoming>> {
+        let request = request
+            .body(body)
             .map_err(|error| Failure::usage(format!("the URL or the key is unusable: {error}")))?;
         let unreachable = |cause: &dyn Display| {
             Failure::internal(format!(
@@ -111,30 +174,11 @@ impl Client {
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
             .await
             .map_err(|error| unreachable(&error))?;
-        tokio::spawn(connection);
-        let response = sender
+        tokio::spawn(connection.with_upgrades());
+        sender
             .send_request(request)
             .await
-            .map_err(|error| unreachable(&error))?;
-        let status = response.status();
-        if status.is_success() {
-            return Ok(response.into_body());
-        }
-        let body = response
-            .into_body()
-            .collect()
-            .await
-            .context(PARSE_RESPONSE)?
-            .to_bytes();
-        let problem: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let detail = match problem["detail"].as_str() {
-            Some(detail) => detail.replace(char::is_control, " "),
-            None => format!("the server answered {status}"),
-        };
-        Err(match status.as_u16() {
-            400..=409 => Failure::usage(detail),
-            _ => Failure::internal(detail),
-        })
+            .map_err(|error| unreachable(&error))
     }
 
     async fn connect(&self) -> io::Result<Box<dyn Stream>> {
@@ -151,6 +195,35 @@ impl Client {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         Ok(Box::new(tls.connect(name, stream).await?))
     }
+}
+
+/// Turns a response that refuses the request into a failure.
+pub async fn check(response: Response<Incoming>) -> Result<Response<Incoming>> {
+    let status = response.status();
+    if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(response);
+    }
+    let problem: Value = read_json(response.into_body()).await.unwrap_or_default();
+    let detail = match problem["detail"].as_str() {
+        Some(detail) => detail.replace(char::is_control, " "),
+        None => format!("the server answered {status}"),
+    };
+    Err(match status.as_u16() {
+        400..=409 => Failure::usage(detail),
+        _ => Failure::internal(detail),
+    })
+}
+
+/// An empty body reads as `null`.
+async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T> {
+    let bytes = body.collect().await.context(PARSE_RESPONSE)?.to_bytes();
+    let text: &[u8] = if bytes.is_empty() { b"null" } else { &bytes };
+    serde_json::from_slice(text).context(PARSE_RESPONSE)
+}
+
+fn whole_body(bytes: impl Into<Bytes>) -> RequestBody {
+    let body = Full::new(bytes.into());
+    body.map_err(|never| match never {}).boxed_unsync()
 }
 
 fn tls_connector() -> Result<TlsConnector> {

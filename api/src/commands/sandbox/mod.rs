@@ -1,173 +1,194 @@
 //! `spacelet sandbox`: a client of the server's `/v1` API.
 
+mod arguments;
 mod client;
+mod copy;
+mod create;
+mod folder_server;
+mod output;
 mod process;
 
-use clap::{Args, Subcommand};
 use hyper::Method;
 use serde_json::{Value, json};
-use spacelet_server::v1::Page;
-use spacelet_server::v1::{Forks, Sandbox};
+use spacelet_server::v1::{Page, Sandbox, Snapshot, Volume};
 
-use self::client::{Client, PARSE_RESPONSE, sandbox_path};
-use self::process::ProcessOptions;
-use crate::console::{self, print};
-use crate::failure::{Context, Result};
+pub use self::arguments::Arguments;
+use self::arguments::{Action, Ids, SnapshotAction, VolumeAction};
+use self::client::{Client, escaped, sandbox_path};
+pub use self::output::print_json_failure;
+use self::output::{Format, describe_failure, id_line};
+use crate::console;
+use crate::failure::{Context, Failure, Result};
 
-#[derive(Args)]
-#[command(after_help = "The key is read from SPACELET_API_KEY.")]
-pub struct Arguments {
-    /// The server
-    #[arg(
-        long,
-        global = true,
-        env = "SPACELET_URL",
-        default_value = "http://127.0.0.1:7820"
-    )]
-    url: String,
-    #[command(subcommand)]
-    action: Action,
-}
+const SANDBOXES: &str = "/v1/sandboxes";
+const SNAPSHOTS: &str = "/v1/snapshots";
+const VOLUMES: &str = "/v1/volumes";
 
-#[derive(Subcommand)]
-enum Action {
-    /// List the key's sandboxes
-    List {
-        /// Print them as the API describes them
-        #[arg(long)]
-        json: bool,
-    },
-    /// Run a command on this one's standard streams, and exit with its status
-    Exec {
-        #[command(flatten)]
-        options: ProcessOptions,
-        id: String,
-        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
-        command: Vec<String>,
-    },
-    /// Open bash on this terminal
-    Shell {
-        #[command(flatten)]
-        options: ProcessOptions,
-        id: String,
-    },
-    /// Save sandboxes to disk, and end their VMs
-    Pause(Ids),
-    /// Continue paused sandboxes, or bring back lost ones
-    Resume {
-        /// Boot anew on their files, with none of their processes or memory
-        #[arg(long)]
-        recover: bool,
-        /// Take lost ones back to their last save, and discard all that came after it
-        #[arg(long)]
-        rollback: bool,
-        #[command(flatten)]
-        ids: Ids,
-    },
-    /// Start copies of a sandbox, and print their ids
-    Fork {
-        #[arg(long, value_name = "N", default_value_t = 1)]
-        count: u32,
-        id: String,
-    },
-    /// End sandboxes, and delete them
-    Rm(Ids),
-}
-
-#[derive(Args)]
-struct Ids {
-    #[arg(value_name = "ID", required = true)]
-    ids: Vec<String>,
+/// What the actions share.
+struct Session {
+    client: Client,
+    format: Format,
 }
 
 pub fn main(arguments: Arguments) -> Result<u8> {
+    if arguments.json {
+        start(arguments, Format::Json).inspect_err(print_json_failure)
+    } else {
+        start(arguments, Format::Text)
+    }
+}
+
+fn start(arguments: Arguments, format: Format) -> Result<u8> {
     let client = Client::new(&arguments.url)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .context("start")?;
-    let status = runtime.block_on(run(&client, arguments.action));
+    let status = runtime.block_on(Session { client, format }.run(arguments.action));
     // A read of standard input may still be waiting.
     runtime.shutdown_background();
     status
 }
 
-async fn run(client: &Client, action: Action) -> Result<u8> {
-    match action {
-        Action::List { json } => list(client, json).await.map(|()| 0),
-        Action::Exec {
-            options,
-            id,
-            command,
-        } => process::exec(client, &id, command, options).await,
-        Action::Shell { options, id } => process::shell(client, &id, options).await,
-        Action::Pause(ids) => Ok(send_to_each(client, Method::POST, ids, "/pause", "").await),
-        Action::Resume {
-            recover,
-            rollback,
-            ids,
-        } => {
-            let body = json!({"recover": recover, "rollback": rollback}).to_string();
-            Ok(send_to_each(client, Method::POST, ids, "/resume", &body).await)
-        }
-        Action::Rm(ids) => Ok(send_to_each(client, Method::DELETE, ids, "", "").await),
-        Action::Fork { count, id } => {
-            let path = sandbox_path(&id) + "/fork";
-            let body = json!({"count": count}).to_string();
-            let forks: Forks = client.send_for_json(Method::POST, &path, body).await?;
-            for fork in forks.items {
-                print(format_args!("{}\n", fork.id))?;
+impl Session {
+    async fn run(&self, action: Action) -> Result<u8> {
+        let Self { client, format } = self;
+        let done = match action {
+            Action::Exec {
+                options,
+                id,
+                command,
+            } => return process::exec(client, &id, command, options, *format).await,
+            Action::Shell { .. } if *format == Format::Json => Err(Failure::usage(
+                "a shell has no --json; use `spacelet sandbox exec`",
+            )),
+            Action::Shell { options, id } => return process::shell(client, &id, options).await,
+            Action::Pause(ids) => return self.post_to_each(ids, "pause", json!({})).await,
+            Action::Resume {
+                recover,
+                rollback,
+                ids,
+            } => {
+                let body = json!({"recover": recover, "rollback": rollback});
+                return self.post_to_each(ids, "resume", body).await;
             }
-            Ok(0)
-        }
+            Action::Rm(Ids { ids }) => return self.remove_each(SANDBOXES, ids).await,
+            Action::Snapshots(SnapshotAction::Rm(Ids { ids })) => {
+                return self.remove_each(SNAPSHOTS, ids).await;
+            }
+            Action::Volumes(VolumeAction::Rm { names }) => {
+                return self.remove_each(VOLUMES, names).await;
+            }
+            Action::Create(options) => {
+                format.print_created(&create::create(client, options).await?)
+            }
+            Action::Cp(arguments) => format.print(copy::copy(client, arguments).await?, ""),
+            Action::Fork { count, id } => self.fork(&id, count).await,
+            Action::Snapshot { name, id } => {
+                let snapshot = self.post(&id, "snapshots", json!({"name": name})).await?;
+                format.print_created(&snapshot)
+            }
+            Action::Rollback { id, snapshot } => {
+                let body = json!({"snapshot": snapshot});
+                format.print(self.post(&id, "rollback", body).await?, "")
+            }
+            Action::Volumes(VolumeAction::Create { name }) => self.create_volume(&name).await,
+            Action::List => self.list_sandboxes().await,
+            Action::Snapshots(SnapshotAction::List) => self.list_snapshots().await,
+            Action::Volumes(VolumeAction::List) => self.list_volumes().await,
+            Action::ServeFolder(arguments) => folder_server::serve(client, arguments).await,
+        };
+        done.map(|()| 0)
     }
-}
 
-/// Sends the same request for each sandbox, even after one has failed. Returns the exit status.
-async fn send_to_each(
-    client: &Client,
-    method: Method,
-    Ids { ids }: Ids,
-    suffix: &str,
-    body: &str,
-) -> u8 {
-    let mut status = 0;
-    for id in ids {
-        let path = sandbox_path(&id) + suffix;
-        if let Err(failure) = client.send(method.clone(), &path, body.to_owned()).await {
-            status = console::report(failure);
-        }
+    async fn post(&self, id: &str, call: &str, body: Value) -> Result<Value> {
+        let path = format!("{}/{call}", sandbox_path(id));
+        self.client
+            .send_for_json(Method::POST, &path, body.to_string())
+            .await
     }
-    status
-}
 
-async fn list(client: &Client, as_json: bool) -> Result<()> {
-    let mut all = Vec::new();
-    let mut path = "/v1/sandboxes".to_owned();
-    loop {
-        let page: Page<Value> = client.send_for_json(Method::GET, &path, "").await?;
-        all.extend(page.items);
-        let Some(cursor) = page.next else { break };
-        path = format!("/v1/sandboxes?after={cursor}");
+    async fn fork(&self, id: &str, count: u32) -> Result<()> {
+        let response = self.post(id, "fork", json!({"count": count})).await?;
+        let forks: Page<Value> =
+            serde_json::from_value(response).context(client::PARSE_RESPONSE)?;
+        let ids = String::from_iter(forks.items.iter().map(id_line));
+        self.format.print(forks.items, ids)
     }
-    if as_json {
-        return print(format_args!("{}\n", Value::from(all)));
+
+    async fn create_volume(&self, name: &str) -> Result<()> {
+        let body = json!({"name": name}).to_string();
+        let volume: Value = self
+            .client
+            .send_for_json(Method::POST, VOLUMES, body)
+            .await?;
+        self.format.print(volume, format_args!("{name}\n"))
     }
-    let all: Vec<Sandbox> = serde_json::from_value(all.into()).context(PARSE_RESPONSE)?;
-    let row = |id: &str, state: &str, expires: &str, template: &str| {
-        format!("{id:18}{state:9}{expires:22}{template}\n")
-    };
-    let mut table = row("ID", "STATE", "EXPIRES", "TEMPLATE");
-    for sandbox in all {
-        let expires = sandbox
-            .expires_at
-            .map_or("never".into(), |time| format!("{time:.0}"));
-        table += &row(
-            &sandbox.id,
-            sandbox.state.name(),
-            &expires,
-            &sandbox.template,
-        );
+
+    async fn post_to_each(&self, Ids { ids }: Ids, call: &str, body: Value) -> Result<u8> {
+        let post = async |id: &str| self.post(id, call, body.clone()).await;
+        self.for_each(ids, post).await
     }
-    print(table)
+
+    async fn remove_each(&self, list: &str, ids: Vec<String>) -> Result<u8> {
+        let remove = async |id: &str| {
+            let path = format!("{list}/{}", escaped(id));
+            drop(self.client.send(Method::DELETE, &path, "").await?);
+            Ok(json!({"id": id}))
+        };
+        self.for_each(ids, remove).await
+    }
+
+    /// Acts on each id, even after one has failed. Returns the exit status.
+    async fn for_each(
+        &self,
+        ids: Vec<String>,
+        act: impl AsyncFn(&str) -> Result<Value>,
+    ) -> Result<u8> {
+        let mut status = 0;
+        let mut results = Vec::new();
+        for id in ids {
+            results.push(act(&id).await.unwrap_or_else(|failure| {
+                let mut described = describe_failure(&failure);
+                described["id"] = id.into();
+                status = console::report(failure);
+                described
+            }));
+        }
+        self.format.print(results, "").map(|()| status)
+    }
+
+    async fn list_sandboxes(&self) -> Result<()> {
+        let row = |sandbox: Sandbox| {
+            let expires = sandbox
+                .expires_at
+                .map_or("never".into(), |time| format!("{time:.0}"));
+            let state = sandbox.state.name().into();
+            [sandbox.id, state, expires, sandbox.template]
+        };
+        let titles = ["ID", "STATE", "EXPIRES", "TEMPLATE"];
+        self.format
+            .print_table(self.client.list(SANDBOXES).await?, titles, row)
+    }
+
+    async fn list_snapshots(&self) -> Result<()> {
+        let row = |snapshot: Snapshot| {
+            let created = format!("{:.0}", snapshot.created_at);
+            let name = snapshot.name.unwrap_or_default();
+            [snapshot.id, snapshot.sandbox, created, name]
+        };
+        let titles = ["ID", "SANDBOX", "CREATED", "NAME"];
+        self.format
+            .print_table(self.client.list(SNAPSHOTS).await?, titles, row)
+    }
+
+    async fn list_volumes(&self) -> Result<()> {
+        let row = |volume: Volume| {
+            let size = format!("{}M", volume.stored_bytes.div_ceil(1 << 20));
+            [volume.name, size, format!("{:.0}", volume.created_at)]
+        };
+        let titles = ["NAME", "SIZE", "CREATED"];
+        self.format
+            .print_table(self.client.list(VOLUMES).await?, titles, row)
+    }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::future::pending;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
+use std::time::Duration;
 use std::{env, thread};
 
 use base64::Engine;
@@ -18,18 +19,24 @@ use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 use spacelet_emulator::BlockingWriter;
-use spacelet_server::report::{EXIT_INTERNAL, signal_exit_code};
-use spacelet_server::v1::{Event, Line, Text};
+use spacelet_server::report::{
+    Denial, EXIT_INTERNAL, Ending, RunStatus, Streams, signal_exit_code,
+};
+use spacelet_server::units;
+use spacelet_server::v1::{Event, ExecResult, Line, Text};
 use tokio::io::AsyncReadExt;
 use tokio::select;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::task::spawn_blocking;
 
 use super::client::{Client, PARSE_RESPONSE, sandbox_path};
+use super::output::Format;
 use crate::console::say;
 use crate::failure::{Context, Failure, Result, output_error_status};
 
 const INPUT_CHUNK_BYTES: usize = 256 << 10;
+/// How much of each output `--json` holds.
+const MAX_JSON_OUTPUT_BYTES: usize = 16 << 20;
 
 #[derive(Args)]
 pub struct ProcessOptions {
@@ -39,9 +46,21 @@ pub struct ProcessOptions {
     /// Set a variable; may be repeated
     #[arg(long, value_name = "K=V", value_parser = parse_assignment)]
     env: Vec<(String, String)>,
+    /// Start in this folder of the sandbox [default: the account's home]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<String>,
 }
 
-fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
+#[derive(Args)]
+pub struct ExecOptions {
+    #[command(flatten)]
+    process: ProcessOptions,
+    /// Kill the command and all that it started after this long
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    timeout: Option<Duration>,
+}
+
+pub fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(name, value)| (name.into(), value.into()))
         .ok_or("give a name and a value, such as A=1")
@@ -52,13 +71,28 @@ pub async fn exec(
     client: &Client,
     id: &str,
     command: Vec<String>,
-    options: ProcessOptions,
+    options: ExecOptions,
+    format: Format,
 ) -> Result<u8> {
-    let env = BTreeMap::from_iter(options.env);
-    let request = json!({"command": command, "user": options.user, "env": env, "open_input": true});
+    let ProcessOptions { user, env, workdir } = options.process;
+    let request = json!({
+        "command": command,
+        "user": user,
+        "env": BTreeMap::from_iter(env),
+        "folder": workdir,
+        "timeout_seconds": options.timeout.map(|time| time.as_secs_f64()),
+        "open_input": true,
+    });
     let (process, events) = start(client, id, request).await?;
+    let finish = async {
+        if format == Format::Text {
+            return events.relay().await;
+        }
+        let result = events.collect().await?;
+        format.print(&result, "").map(|()| result.ending.exit_code)
+    };
     select! {
-        status = events.relay() => status,
+        status = finish => status,
         failure = forward_input(client, &process) => Err(failure),
     }
 }
@@ -75,7 +109,7 @@ pub async fn shell(client: &Client, id: &str, options: ProcessOptions) -> Result
 
     let term = env::var("TERM").map(|term| ("TERM".to_owned(), term));
     let env = BTreeMap::from_iter(term.into_iter().chain(options.env));
-    let request = json!({"command": ["bash", "-l"], "user": options.user, "env": env, "terminal": terminal_size()});
+    let request = json!({"command": ["bash", "-l"], "user": options.user, "env": env, "folder": options.workdir, "terminal": terminal_size()});
     let (process, events) = start(client, id, request).await?;
     let _raw = RawModeGuard::enter().context("use the terminal")?;
     let handle_signals = async {
@@ -150,6 +184,12 @@ async fn forward_input(client: &Client, process: &str) -> Failure {
     }
 }
 
+enum Output {
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    Ended(Ending, Vec<Denial>),
+}
+
 struct EventStream {
     body: Incoming,
     unread: Vec<u8>,
@@ -177,43 +217,83 @@ impl EventStream {
         }
     }
 
+    async fn next_output(&mut self) -> Result<Output> {
+        loop {
+            return match self.next().await? {
+                Event::Stdout(text) => decode(text).map(Output::Stdout),
+                Event::Stderr(text) => decode(text).map(Output::Stderr),
+                Event::Ended { ending, denied } => Ok(Output::Ended(ending, denied)),
+                Event::Missed => Err(Failure::internal("the server dropped some of the output")),
+                Event::Problem(problem) => Err(Failure::internal(problem.detail)),
+                _ => continue,
+            };
+        }
+    }
+
     async fn relay(mut self) -> Result<u8> {
         loop {
-            let written = match self.next().await? {
-                Event::Stdout(text) => write_output(io::stdout(), text).await,
-                Event::Stderr(text) => write_output(io::stderr(), text).await,
-                Event::Missed => {
-                    return Err(Failure::internal("the server dropped some of the output"));
-                }
-                Event::Ended { ending, denied } => {
-                    for denial in denied {
-                        let verb = if denial.unreachable {
-                            "could not reach"
-                        } else {
-                            "denied"
-                        };
-                        say(format_args!(
-                            "{verb} {}: {}",
-                            denial.destination, denial.reason
-                        ));
-                    }
+            let written = match self.next_output().await? {
+                Output::Stdout(bytes) => write_output(io::stdout(), bytes).await,
+                Output::Stderr(bytes) => write_output(io::stderr(), bytes).await,
+                Output::Ended(ending, denied) => {
+                    explain_ending(ending, &denied);
                     return Ok(ending.exit_code);
                 }
-                Event::Problem(problem) => return Err(Failure::internal(problem.detail)),
-                _ => Ok(()),
             };
             if let Err(error) = written {
                 return output_error_status(error);
             }
         }
     }
+
+    async fn collect(mut self) -> Result<ExecResult> {
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
+        let mut truncated = false;
+        loop {
+            let (kept, bytes) = match self.next_output().await? {
+                Output::Stdout(bytes) => (&mut stdout, bytes),
+                Output::Stderr(bytes) => (&mut stderr, bytes),
+                Output::Ended(ending, denied) => {
+                    return Ok(ExecResult {
+                        ending,
+                        streams: Streams::new(&stdout, &stderr, truncated),
+                        denied,
+                    });
+                }
+            };
+            kept.extend(bytes);
+            truncated |= kept.len() > MAX_JSON_OUTPUT_BYTES;
+            kept.truncate(MAX_JSON_OUTPUT_BYTES);
+        }
+    }
 }
 
-async fn write_output(output: impl AsFd + Send + 'static, piece: Text) -> io::Result<()> {
-    let bytes = match piece.base64 {
-        Some(exact) => BASE64_STANDARD.decode(exact).map_err(io::Error::other)?,
-        None => piece.text.into_bytes(),
-    };
+fn explain_ending(ending: Ending, denied: &[Denial]) {
+    for denial in denied {
+        let verb = if denial.unreachable {
+            "could not reach"
+        } else {
+            "denied"
+        };
+        say(format_args!(
+            "{verb} {}: {}",
+            denial.destination, denial.reason
+        ));
+    }
+    if let RunStatus::TimedOut = ending.status {
+        say("the command was killed at its --timeout");
+    }
+}
+
+fn decode(piece: Text) -> Result<Vec<u8>> {
+    match piece.base64 {
+        Some(exact) => BASE64_STANDARD.decode(exact).context(PARSE_RESPONSE),
+        None => Ok(piece.text.into_bytes()),
+    }
+}
+
+async fn write_output(output: impl AsFd + Send + 'static, bytes: Vec<u8>) -> io::Result<()> {
     spawn_blocking(move || BlockingWriter(output).write_all(&bytes)).await?
 }
 

@@ -39,7 +39,7 @@ impl Sandboxes {
         .await
     }
 
-    /// Ends the sandbox, and deletes its record and saves. Its snapshots stay.
+    /// Ends the sandbox, and deletes its record, saves and checkpoints. Its other snapshots stay.
     pub async fn remove(self: &Arc<Self>, entry: &Arc<SandboxEntry>) -> Result<()> {
         let sandboxes = self.clone();
         let entry = entry.clone();
@@ -216,9 +216,14 @@ impl Sandboxes {
         entry.inner().is_removed = true;
         lock(&self.by_id).remove(&entry.id);
         entry.kill_vm().await?;
+        entry.inner().claims.clear();
         record_removed?;
         tracing::info!(sandbox = entry.id, "removed");
         self.remove_final_disk_locked(entry).await?;
-        self.saves.remove(entry.key.id(), &entry.id).await
+        self.saves.remove(entry.key.id(), &entry.id).await?;
+        for checkpoint in self.snapshots.checkpoints_of(&entry.key, &entry.id) {
+            self.snapshots.remove(checkpoint).await?;
+        }
+        Ok(())
     }
 }

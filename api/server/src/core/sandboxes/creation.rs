@@ -13,11 +13,13 @@ use super::entry::SandboxEntry;
 use super::registry::Sandboxes;
 use crate::config::DEFAULT_TEMPLATE;
 use crate::core::admission::{StartKind, VmPermit};
+use crate::core::claims::Claim;
 use crate::core::keys::Key;
+use crate::core::mounts;
 use crate::core::profile::{Egress, millis};
 use crate::core::records::{
-    Lifetime, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SaveStatus, SnapshotRecord,
-    VmSize, add_millis,
+    Lifetime, MountRecord, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SaveStatus,
+    SnapshotRecord, VmSize, add_millis,
 };
 use crate::core::tokens::Tokens;
 use crate::sync::{lock, run_detached};
@@ -37,6 +39,8 @@ pub struct SandboxSpec {
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
     pub egress: Egress,
+    /// Beside those that come with a snapshot.
+    pub mounts: Vec<MountRecord>,
     pub timeout: Option<Duration>,
     pub on_timeout: OnTimeout,
     pub restore_scope_after_timeout: RestoreScope,
@@ -45,12 +49,29 @@ pub struct SandboxSpec {
     pub retention: Option<Duration>,
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct SnapshotSpec {
+    /// A name that is taken moves to the new snapshot, and the old snapshot keeps its id.
+    pub name: Option<String>,
+    /// The most that a sandbox restores from the snapshot.
+    pub restore_scope: RestoreScope,
+    /// A checkpoint is removed with its sandbox.
+    pub is_checkpoint: bool,
+}
+
+/// What a VM holds: its share of the limits, and the sources of its mounts.
+pub struct VmClaims {
+    permit: VmPermit,
+    mounts: Vec<Claim>,
+}
+
 /// A VM that has been admitted, and is ready to start.
 pub struct AdmittedVm {
     pub builder: SandboxBuilder,
-    pub permit: VmPermit,
+    pub claims: VmClaims,
     /// The variables that come with a snapshot.
     pub env: BTreeMap<String, String>,
+    mounts: Vec<MountRecord>,
     size: VmSize,
     restore_scope: RestoreScope,
     adapter_data: Value,
@@ -63,10 +84,12 @@ impl Sandboxes {
         key: &Key,
         template: Option<&str>,
         egress: &Egress,
+        requested_mounts: &[MountRecord],
         scope: RestoreScope,
     ) -> Result<AdmittedVm> {
         let name = template.unwrap_or(DEFAULT_TEMPLATE);
         let policy = key.profile.checked_policy(egress)?;
+        let mut claims = self.mounts.claim_requested(key, requested_mounts)?;
         // A snapshot keeps its name even if a template of that name is built later.
         if let Some(template) = self.templates.find(key, name)
             && (!template.is_built() || self.snapshots.find(key, name).is_err())
@@ -76,11 +99,16 @@ impl Sandboxes {
                     "{name:?} is a template, and only a snapshot can be recovered"
                 )));
             }
+            let mounts = mounts::combine(&[], requested_mounts)?;
+            let builder = template.open().await?.sandbox();
+            let builder = self.launcher.with_network(builder, policy);
             return Ok(AdmittedVm {
-                builder: self
-                    .launcher
-                    .with_network(template.open().await?.sandbox(), policy),
-                permit: self.admit_new(key, template.size()).await?,
+                builder: self.mounts.attach(builder, key, &mounts)?,
+                claims: VmClaims {
+                    permit: self.admit_new(key, template.size()).await?,
+                    mounts: claims,
+                },
+                mounts,
                 env: BTreeMap::new(),
                 size: template.size(),
                 restore_scope: scope,
@@ -91,15 +119,22 @@ impl Sandboxes {
             Code::NotFound.because(format!("the template or snapshot {name:?} was not found"))
         })?;
         let scope = scope.min(snapshot.restore_scope);
+        let mounts = mounts::combine(&snapshot.mounts, requested_mounts)?;
+        claims.extend(self.mounts.claim_recorded(key.id(), &snapshot.mounts));
         let permit = self.admit_new(key, snapshot.size).await?;
         let id = snapshot.id.clone();
         let opening = self.saves.blocking(move |saves| match scope {
             RestoreScope::Files => saves.store.recover(&id),
             RestoreScope::Everything => Ok(saves.store.template(&id)?.sandbox()),
         });
+        let builder = self.launcher.with_network(opening.await??, policy);
         Ok(AdmittedVm {
-            builder: self.launcher.with_network(opening.await??, policy),
-            permit,
+            builder: self.mounts.attach(builder, key, &mounts)?,
+            claims: VmClaims {
+                permit,
+                mounts: claims,
+            },
+            mounts,
             env: snapshot.env.clone(),
             size: snapshot.size,
             restore_scope: scope,
@@ -130,6 +165,7 @@ impl Sandboxes {
                 key,
                 spec.template.as_deref(),
                 &spec.egress,
+                &spec.mounts,
                 spec.restore_scope,
             )
             .await?;
@@ -155,11 +191,12 @@ impl Sandboxes {
             reason: None,
             adapter_data: vm.adapter_data,
             at_last_save: None,
+            mounts: vm.mounts,
             saves: SaveStatus::default(),
         };
         run_detached(
             self.clone()
-                .start_and_register(key.clone(), record, vm.builder, vm.permit),
+                .start_and_register(key.clone(), record, vm.builder, vm.claims),
         )
         .await
     }
@@ -182,6 +219,7 @@ impl Sandboxes {
         record.at_last_save = None;
         record.saves = SaveStatus::default();
         let policy = key.profile.policy(&record.egress)?;
+        let mount_claims = self.mounts.claim_recorded(key.id(), &record.mounts);
         self.make_room_on_disk(&key, count, record.size).await?;
         // The copies keep what the parent has written, and the parent may write as much again.
         let frozen_layer = self
@@ -202,11 +240,18 @@ impl Sandboxes {
                 let builder = sandboxes
                     .launcher
                     .with_network(template.sandbox(), policy.clone());
-                match sandboxes
-                    .clone()
-                    .start_and_register(key.clone(), record.clone(), builder, permit)
-                    .await
-                {
+                let claims = VmClaims {
+                    permit,
+                    mounts: mount_claims.clone(),
+                };
+                let start = async {
+                    let builder = sandboxes.mounts.attach(builder, &key, &record.mounts)?;
+                    sandboxes
+                        .clone()
+                        .start_and_register(key.clone(), record.clone(), builder, claims)
+                        .await
+                };
+                match start.await {
                     Ok(child) => children.push(child),
                     Err(problem) => {
                         for child in &children {
@@ -221,35 +266,35 @@ impl Sandboxes {
         .await
     }
 
-    /// Saves a copy of a sandbox, which keeps running. A name that is taken moves to the new
-    /// snapshot, and the old snapshot keeps its id.
+    /// Saves a copy of a sandbox, which keeps running.
     pub async fn take_snapshot(
         self: &Arc<Self>,
         entry: &Arc<SandboxEntry>,
-        name: Option<String>,
-        restore_scope: RestoreScope,
+        spec: SnapshotSpec,
     ) -> Result<Arc<SnapshotRecord>> {
-        if let Some(name) = &name {
+        if let Some(name) = &spec.name {
             self.check_snapshot_name(&entry.key, name)?;
         }
         self.snapshots.check_quota(&entry.key, 1)?;
         let lease = self.lease(entry).await?;
-        let reservation = self
-            .admission
-            .admit_snapshot(&entry.key, entry.read(|record| record.size))
-            .await?;
+        let size = entry.read(|record| record.size);
+        self.measure_volumes_if_short(&entry.key, 1, size).await?;
+        let reservation = self.admission.admit_snapshot(&entry.key, size).await?;
         let record = entry.record();
+        let claims = self.mounts.claim_recorded(&record.key, &record.mounts);
         let snapshot = Arc::new(SnapshotRecord {
             // Longer than a sandbox's id, since both name saves in one store.
             id: secret::random::<10>()?,
             key: record.key,
-            name,
+            name: spec.name,
             sandbox: record.id,
             size: record.size,
             env: record.env,
             created_at: Timestamp::now(),
-            restore_scope,
+            restore_scope: spec.restore_scope,
             adapter_data: record.adapter_data,
+            mounts: record.mounts,
+            is_checkpoint: spec.is_checkpoint,
         });
         let sandboxes = self.clone();
         run_detached(async move {
@@ -262,7 +307,14 @@ impl Sandboxes {
                 .blocking(move |saves| saves.count(&counted.key, &counted.id))
                 .await?;
             drop(reservation);
-            if let Err(problem) = sandboxes.snapshots.add(&lease.entry.key, &snapshot).await {
+            let mut added = sandboxes
+                .snapshots
+                .add(&lease.entry.key, &snapshot, claims)
+                .await;
+            if snapshot.is_checkpoint {
+                added = added.and(lease.entry.check_not_removed());
+            }
+            if let Err(problem) = added {
                 _ = sandboxes.snapshots.remove(snapshot).await;
                 return Err(problem);
             }
@@ -282,7 +334,7 @@ impl Sandboxes {
         key: Arc<Key>,
         mut record: SandboxRecord,
         builder: SandboxBuilder,
-        permit: VmPermit,
+        claims: VmClaims,
     ) -> Result<Arc<SandboxEntry>> {
         let _start_guard = self.launcher.begin_start().await?;
         let audit = Arc::<AuditLog>::default();
@@ -298,8 +350,8 @@ impl Sandboxes {
         record.enter(SandboxState::Running);
         record.created_at = record.state_since;
         record.deadline = add_millis(record.state_since, record.lifetime.timeout_ms);
-        let entry = SandboxEntry::new(key, record, audit);
-        entry.attach_vm(sandbox, permit);
+        let entry = SandboxEntry::new(key, record, audit, claims.mounts);
+        entry.attach_vm(sandbox, claims.permit);
         let register = async {
             let _guard = entry.change_lock.lock().await;
             lock(&self.by_id).insert(entry.id.clone(), entry.clone());

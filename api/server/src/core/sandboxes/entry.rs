@@ -11,6 +11,7 @@ use tokio::task::spawn_blocking;
 
 use super::audit::AuditLog;
 use crate::core::admission::VmPermit;
+use crate::core::claims::Claim;
 use crate::core::keys::Key;
 use crate::core::records::{SandboxRecord, SandboxState, age_cursor};
 use crate::core::tokens::TokenScope;
@@ -21,6 +22,8 @@ pub struct SandboxEntry {
     pub id: String,
     pub key: Arc<Key>,
     pub audit: Arc<AuditLog>,
+    /// For an adapter to hold from reading a guest's file until it has written it back.
+    pub edit_lock: tokio::sync::Mutex<()>,
     inner: Mutex<EntryState>,
     /// Held through each change of the sandbox's state or record.
     pub(super) change_lock: tokio::sync::Mutex<()>,
@@ -39,6 +42,8 @@ pub(super) struct EntryState {
     pub is_removed: bool,
     /// Whether the record on disk may be older than `record`.
     pub is_dirty: bool,
+    /// On the sources of the sandbox's mounts, until it is removed.
+    pub claims: Vec<Claim>,
     lease_count: usize,
     last_used: Instant,
 }
@@ -58,11 +63,17 @@ pub(super) fn not_found(id: &str) -> Problem {
 }
 
 impl SandboxEntry {
-    pub(super) fn new(key: Arc<Key>, record: SandboxRecord, audit: Arc<AuditLog>) -> Arc<Self> {
+    pub(super) fn new(
+        key: Arc<Key>,
+        record: SandboxRecord,
+        audit: Arc<AuditLog>,
+        claims: Vec<Claim>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             id: record.id.clone(),
             key,
             audit,
+            edit_lock: Default::default(),
             inner: Mutex::new(EntryState {
                 record,
                 vm: None,
@@ -70,6 +81,7 @@ impl SandboxEntry {
                 is_being_removed: false,
                 is_removed: false,
                 is_dirty: false,
+                claims,
                 lease_count: 0,
                 last_used: Instant::now(),
             }),
@@ -112,12 +124,26 @@ impl SandboxEntry {
     }
 
     pub(super) fn attach_vm(&self, sandbox: Sandbox<Async>, permit: VmPermit) {
+        self.inner().set_vm(sandbox, permit);
+        self.count_disk_layers();
+    }
+
+    /// Changes the record and the VM in one step, and returns the old VM. The new VM takes that
+    /// one's permit, or else `permit`.
+    pub(super) fn replace_vm(
+        &self,
+        record: SandboxRecord,
+        sandbox: Sandbox<Async>,
+        permit: Option<VmPermit>,
+    ) -> Option<Arc<Vm>> {
         let mut inner = self.inner();
-        inner.kill_handle = Some(sandbox.kill_handle());
-        inner.vm = Some((Arc::new(Vm(Some(sandbox))), permit));
-        inner.last_used = Instant::now();
+        let (old_vm, old_permit) = inner.vm.take().unzip();
+        inner.set_vm(sandbox, old_permit.or(permit)?);
+        inner.record = record;
+        inner.is_dirty = true;
         drop(inner);
         self.count_disk_layers();
+        old_vm
     }
 
     /// Kills the VM, even if requests still hold leases on it.
@@ -183,6 +209,12 @@ impl SandboxEntry {
 }
 
 impl EntryState {
+    fn set_vm(&mut self, sandbox: Sandbox<Async>, permit: VmPermit) {
+        self.kill_handle = Some(sandbox.kill_handle());
+        self.vm = Some((Arc::new(Vm(Some(sandbox))), permit));
+        self.last_used = Instant::now();
+    }
+
     /// Whether the VM runs, and has had no lease for its whole idle timeout.
     pub fn is_idle(&self) -> bool {
         let timeout = self

@@ -39,6 +39,7 @@ impl Sandboxes {
         count: u32,
         size: VmSize,
     ) -> Result<()> {
+        self.measure_volumes_if_short(key, count, size).await?;
         let ledger = &self.admission.disk;
         let bytes =
             |entry: &Arc<SandboxEntry>| ledger.save_bytes(key.id(), &final_disk_name(&entry.id));

@@ -4,7 +4,7 @@
 //! is on disk when it returns. A method whose name ends in `_locked` needs that lock to be held.
 //!
 //! Each file calls only those before it in this order: `audit`, `entry`, `registry`, `losses`,
-//! `changes`, `resuming`, `eviction`, `creation`, `maintenance`.
+//! `changes`, `resuming`, `rollback`, `eviction`, `creation`, `maintenance`.
 
 mod audit;
 mod changes;
@@ -15,8 +15,9 @@ mod losses;
 mod maintenance;
 mod registry;
 mod resuming;
+mod rollback;
 
-pub use self::creation::SandboxSpec;
+pub use self::creation::{SandboxSpec, SnapshotSpec, VmClaims};
 pub use self::entry::{Lease, SandboxEntry};
 pub use self::registry::Sandboxes;
 pub use self::resuming::ResumeOptions;

@@ -8,8 +8,9 @@ use super::entry::{SandboxEntry, not_found};
 use crate::core::admission::Admission;
 use crate::core::keys::{Key, Keys};
 use crate::core::launcher::Launcher;
+use crate::core::mounts::Mounts;
 use crate::core::record_store::RecordStore;
-use crate::core::records::{SandboxRecord, SandboxState};
+use crate::core::records::{SandboxRecord, SandboxState, VmSize};
 use crate::core::saves::{FINAL_DISK_SUFFIX, SaveStore, final_disk_name};
 use crate::core::snapshots::Snapshots;
 use crate::core::templates::Templates;
@@ -23,6 +24,7 @@ pub struct Sandboxes {
     pub(super) admission: Arc<Admission>,
     pub(super) templates: Arc<Templates>,
     pub(super) snapshots: Arc<Snapshots>,
+    pub(super) mounts: Arc<Mounts>,
     pub(super) saves: Arc<SaveStore>,
     pub launcher: Launcher,
 }
@@ -33,6 +35,7 @@ impl Sandboxes {
         admission: Arc<Admission>,
         templates: Arc<Templates>,
         snapshots: Arc<Snapshots>,
+        mounts: Arc<Mounts>,
         saves: Arc<SaveStore>,
         launcher: Launcher,
     ) -> Result<Arc<Self>> {
@@ -42,6 +45,7 @@ impl Sandboxes {
             admission,
             templates,
             snapshots,
+            mounts,
             saves,
             launcher,
         }))
@@ -64,9 +68,10 @@ impl Sandboxes {
                 tracing::warn!(sandbox = record.id, reason = record.reason, "lost");
                 self.records.blocking.put(&record.id, &record)?;
             }
+            let claims = self.mounts.claim_recorded(key.id(), &record.mounts);
             lock(&self.by_id).insert(
                 record.id.clone(),
-                SandboxEntry::new(key, record, Arc::default()),
+                SandboxEntry::new(key, record, Arc::default(), claims),
             );
         }
         for name in self.saves.store.names()? {
@@ -139,6 +144,19 @@ impl Sandboxes {
             change.await
         })
         .await
+    }
+
+    /// Files that were deleted from a volume count until it is measured, and must not keep VMs from starting.
+    pub(super) async fn measure_volumes_if_short(
+        &self,
+        key: &Key,
+        count: u32,
+        size: VmSize,
+    ) -> Result<()> {
+        if self.admission.has_disk(key, count, size) {
+            return Ok(());
+        }
+        self.mounts.volumes.measure(key).await
     }
 
     /// Writes the record if it is dirty. Until that succeeds, a restarted server would take a

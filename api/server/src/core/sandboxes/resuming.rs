@@ -9,7 +9,8 @@ use tokio::time::timeout;
 
 use super::entry::{Lease, SandboxEntry};
 use super::registry::Sandboxes;
-use crate::core::admission::StartKind;
+use crate::core::admission::{StartKind, VmPermit};
+use crate::core::keys::Key;
 use crate::core::records::{RestoreScope, SandboxRecord, SandboxState, add_millis};
 use crate::core::saves::final_disk_name;
 use crate::sync::run_detached;
@@ -48,6 +49,22 @@ impl Sandboxes {
         options: ResumeOptions,
     ) -> Result<bool> {
         let timeout_ms = entry.key.profile.optional_timeout_ms(options.timeout)?;
+        self.with_start_lock(entry, move |sandboxes, entry| async move {
+            sandboxes.resume_locked(&entry, timeout_ms, options).await
+        })
+        .await
+    }
+
+    /// Like [`with_lock`](Self::with_lock), for a change that starts a VM.
+    pub(super) async fn with_start_lock<
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    >(
+        self: &Arc<Self>,
+        entry: &Arc<SandboxEntry>,
+        change: impl FnOnce(Arc<Self>, Arc<SandboxEntry>) -> F,
+    ) -> Result<T> {
+        let change = change(self.clone(), entry.clone());
         let sandboxes = self.clone();
         let entry = entry.clone();
         run_detached(async move {
@@ -57,7 +74,7 @@ impl Sandboxes {
                 .await
                 .map_err(|_| Code::Busy.because("the sandbox is still being paused or resumed"))?;
             sandboxes.detect_loss_locked(&entry).await?;
-            sandboxes.resume_locked(&entry, timeout_ms, options).await
+            change.await
         })
         .await
     }
@@ -77,18 +94,16 @@ impl Sandboxes {
             && record.saves.has_final_disk;
         match record.state {
             SandboxState::Running if options.rolls_back => {
-                return Err(Code::Conflict
-                    .because("the sandbox is running, and only a lost one can be rolled back"));
+                return Err(Code::Conflict.because(
+                    "the sandbox is running, and only a lost one can go back to its last save",
+                ));
             }
             SandboxState::Running => return Ok(false),
             SandboxState::Lost if options.rolls_back && record.saves.has_save => record.roll_back(),
             SandboxState::Lost if !uses_final_disk => return Err(record.lost_error()),
             SandboxState::Lost | SandboxState::Paused => {}
         }
-        let permit = self
-            .admission
-            .admit_one(&entry.key, record.size, self.start_kind(&record))
-            .await?;
+        let permit = self.admit_saved(&entry.key, &record).await?;
         let policy = entry.key.profile.policy(&record.egress)?;
         let sandbox = if uses_final_disk {
             self.boot_final_disk_locked(entry, &mut record, policy)
@@ -123,6 +138,16 @@ impl Sandboxes {
             );
         }
         Ok(true)
+    }
+
+    /// Admits the VM of a sandbox that has none.
+    pub(super) async fn admit_saved(&self, key: &Key, record: &SandboxRecord) -> Result<VmPermit> {
+        if !record.resumes_at_start {
+            self.measure_volumes_if_short(key, 1, record.size).await?;
+        }
+        self.admission
+            .admit_one(key, record.size, self.start_kind(record))
+            .await
     }
 
     fn start_kind(&self, record: &SandboxRecord) -> StartKind {
@@ -191,7 +216,7 @@ impl Sandboxes {
         Ok(sandbox)
     }
 
-    async fn start_saved(
+    pub(super) async fn start_saved(
         &self,
         entry: &SandboxEntry,
         name: String,
@@ -203,6 +228,8 @@ impl Sandboxes {
             RestoreScope::Everything => saves.store.resume(&name),
         });
         let builder = self.launcher.with_network(opening.await??, policy);
+        let mounts = entry.read(|record| record.mounts.clone());
+        let builder = self.mounts.attach(builder, &entry.key, &mounts)?;
         self.launcher
             .start(builder, entry.audit.sink(), scope)
             .await

@@ -1,8 +1,8 @@
 use futures_util::FutureExt;
 
 use super::{DataFolder, add_key, code, first_key};
-use crate::core::admission::StartKind;
-use crate::core::{Key, Server, VmPermit, VmSize};
+use crate::core::admission::{StartKind, VmPermit};
+use crate::core::{Key, Server, VmSize};
 use crate::{Code, Result};
 
 /// It reserves 1 GiB of disk: its disk, and its memory for a pause.

@@ -3,6 +3,7 @@
 mod admission;
 mod keys;
 mod sandboxes;
+mod volumes;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -6,7 +6,8 @@ use super::{DataFolder, add_key, code, first_key, wait_until};
 use crate::Code;
 use crate::core::records::SaveStatus;
 use crate::core::{
-    OnTimeout, RestoreScope, ResumeOptions, SandboxRecord, SandboxSpec, SandboxState, TokenScope,
+    OnTimeout, RestoreScope, ResumeOptions, SandboxRecord, SandboxSpec, SandboxState, SnapshotSpec,
+    TokenScope,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -200,7 +201,7 @@ async fn the_snapshot_quota_refuses_before_the_sandbox_is_resumed() {
         .unwrap();
     let taken = server
         .sandboxes
-        .take_snapshot(&entry, None, RestoreScope::Everything)
+        .take_snapshot(&entry, SnapshotSpec::default())
         .await;
     assert_eq!(code(taken), Some(Code::Busy));
 }

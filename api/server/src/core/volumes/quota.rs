@@ -1,0 +1,66 @@
+//! Lets mounts and uploads write to a volume, as far as its key's quota has room.
+
+use std::sync::Arc;
+
+use spacelet_vmm::MountQuota;
+
+use super::registry::Volumes;
+use super::usage::Destination;
+use super::volume::Volume;
+use crate::{Code, Result};
+
+/// One mount or one request that changes a volume.
+pub struct VolumeWriter {
+    volumes: Arc<Volumes>,
+    volume: Arc<Volume>,
+    id: u64,
+}
+
+impl VolumeWriter {
+    pub fn new(volumes: Arc<Volumes>, volume: Arc<Volume>) -> Self {
+        Self {
+            id: volume.usage.add_writer(),
+            volumes,
+            volume,
+        }
+    }
+
+    /// Counts `bytes` more, if need be after measuring the key's volumes again. Blocks.
+    pub(super) fn add(&self, bytes: u64, destination: Destination) -> Result<()> {
+        let all = self.volumes.list(&self.volume.key);
+        let try_add = || {
+            if !all.iter().all(|volume| volume.usage.has_been_measured()) {
+                return Err(Code::Busy.because("the sizes of this key's volumes aren't known yet"));
+            }
+            self.volume.usage.try_add(self.id, bytes, destination)
+        };
+        try_add().or_else(|_| {
+            for volume in &all {
+                volume.usage.measure_with_writers_held(&volume.folder);
+            }
+            try_add()
+        })
+    }
+
+    /// Says that the draft is now in the volume's folder.
+    pub(super) fn publish_draft(&self) {
+        self.volume.usage.make_visible(self.id);
+    }
+}
+
+impl MountQuota for VolumeWriter {
+    fn reserve(&self, bytes: u64, unlinked: u64) -> bool {
+        // The mount's process is untrusted, and its numbers must not overflow the ledger's sums.
+        const MAX_BYTES: u64 = 1 << 44;
+        self.volume
+            .usage
+            .set_hidden(self.id, unlinked.min(MAX_BYTES));
+        self.add(bytes.min(MAX_BYTES), Destination::Folder).is_ok()
+    }
+}
+
+impl Drop for VolumeWriter {
+    fn drop(&mut self) {
+        self.volume.usage.remove_writer(self.id);
+    }
+}
