@@ -4,7 +4,7 @@ set -euo pipefail
 
 readonly out=$1
 readonly packages=(
-  bash ca-certificates fuse3 locales mount netbase passwd procps sudo tzdata tzdata-legacy
+  bash ca-certificates e2fsprogs fuse3 locales mount netbase passwd procps sudo tzdata tzdata-legacy
   curl git iproute2 openssh-client wget
   bzip2 unzip xz-utils zip zstd
   file jq less make patch ripgrep sqlite3 strace tmux
