@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use crate::error::Error;
@@ -39,12 +39,17 @@ impl Tool {
         }
     }
 
+    /// Where this host has it.
+    pub fn find(&self) -> Option<PathBuf> {
+        match self.requirement {
+            Requirement::Program(name) => find_program(name),
+            Requirement::File(path) => Some(PathBuf::from(path)).filter(|path| path.exists()),
+        }
+    }
+
     /// Whether this host has it.
     pub fn is_installed(&self) -> bool {
-        match self.requirement {
-            Requirement::Program(name) => find_program(name).is_some(),
-            Requirement::File(path) => Path::new(path).exists(),
-        }
+        self.find().is_some()
     }
 }
 

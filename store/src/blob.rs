@@ -59,11 +59,6 @@ impl Blob {
         &self.file
     }
 
-    /// Its contents, for a caller that needs nothing else.
-    pub fn into_file(self) -> File {
-        self.file
-    }
-
     /// Whether it was made by [`durable`](Self::durable), or opened from a store.
     pub fn is_durable(&self) -> bool {
         self.is_durable

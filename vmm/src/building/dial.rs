@@ -9,21 +9,21 @@ use std::time::Duration;
 use spacelet_error::Result;
 use spacelet_proxy::{Network, Stream};
 
-use crate::network::Gateway;
+use crate::runtime::SharedRuntime;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Dial = Arc<dyn Fn(&str, u16) -> io::Result<UnixStream> + Send + Sync>;
 
 pub(super) fn dialer(network: Arc<dyn Network>) -> Result<Dial> {
-    let gateway = Gateway::new(None)?;
+    let runtime = SharedRuntime::get()?;
     Ok(Arc::new(move |host, port| {
         let (ours, theirs) = UnixStream::pair()?;
         theirs.set_nonblocking(true)?;
         let network = network.clone();
         let host = host.to_ascii_lowercase();
         let (sender, receiver) = mpsc::channel::<io::Result<()>>();
-        gateway.runtime().spawn(async move {
+        runtime.handle.spawn(async move {
             let streams = async {
                 let server = connect(&*network, &host, port).await?;
                 Ok((server, tokio::net::UnixStream::from_std(theirs)?))
