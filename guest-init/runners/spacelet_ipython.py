@@ -11,12 +11,12 @@ from types import ModuleType, SimpleNamespace, TracebackType
 
 import IPython
 import spacelet_rich as rich
+import spacelet_terminal
 from IPython.core.autocall import ExitAutocall
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.error import StdinNotImplementedError, UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.utils.process import system
 from spacelet_channel import Channel
 from spacelet_hooks import ImportHooks
 from spacelet_loop import EventLoop
@@ -36,7 +36,7 @@ NEED_A_RUNNING_LOOP = ("create_task", "get_running_loop")
 # `!` runs its command on a terminal, which nobody can page and which shows no colours.
 TERMINAL_VARIABLES = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat"}
 WARM_UP_CELLS = [
-    "__import__('pexpect'); print(1); display({'a': [1.5]}); 'text'",
+    "print(1); display({'a': [1.5]}); 'text'",
     "(lambda: 1 / 0)()",
     "%env HOME",
 ]
@@ -102,27 +102,18 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
             return True
         return bool(self.autoawait) and needs_a_running_loop(options.get("transformed_cell") or "")
 
-    def raise_swallowed_interrupt(self, interrupts_before: int) -> None:
-        """IPython stops a command at an interrupt, but would go on with the rest of the cell."""
-        if self.channel.interrupts != interrupts_before:
-            raise KeyboardInterrupt
-
     def system(self, cmd: str) -> None:
-        command = self.var_expand(cmd, depth=1)
-        interrupts = self.channel.interrupts
-        if command.rstrip().endswith("&"):  # Closing a terminal would end it.
-            status = subprocess.call(command, shell=True, executable=os.environ.get("SHELL"))
-        else:
-            status = system(f"exec </dev/null; {command}")
-        self.raise_swallowed_interrupt(interrupts)
+        status = spacelet_terminal.run(self.var_expand(cmd, depth=1))
         self.user_ns["_exit_code"] = status
         if status and getattr(self, "system_raise_on_error", False):
             raise subprocess.CalledProcessError(status, cmd)
 
     def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> object:
+        """IPython stops the command at an interrupt, but would go on with the rest of the cell."""
         interrupts = self.channel.interrupts
         output = super().getoutput(cmd, split=split, depth=depth + 1)
-        self.raise_swallowed_interrupt(interrupts)
+        if self.channel.interrupts != interrupts:
+            raise KeyboardInterrupt
         return output
 
     def showtraceback(self, exc_tuple: "Any" = None, *others: object, **options: object) -> None:

@@ -24,6 +24,8 @@ VARYING = [
     (r"/\S*/(?:site|dist)-packages/(\S+\.py):\d+", r"\1"),
     (r"\b[\d.e+]+ [nuμµm]?s\b", "TIME"),
     (r"\b0x[0-9a-f]{6,}", "ADDRESS"),
+    # Python 3.13 underlines more of a traceback than 3.11 does.
+    (r"(?m)^ +\| +[~^]+\n", ""),
 ]
 FRAME_LINES = r"In ?\[(\d+)\], line (\d+)|-> (\d+) +(.*)"
 COLOURS = r"\x1b\[[0-9;]*m"

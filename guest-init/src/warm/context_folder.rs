@@ -29,6 +29,7 @@ const PYTHON_FILES: &[(&str, &str)] = &[
     script!("spacelet_loop.py"),
     script!("spacelet_plain.py"),
     script!("spacelet_rich.py"),
+    script!("spacelet_terminal.py"),
 ];
 const NODE_FILES: &[(&str, &str)] = &[("context.cjs", script!("context.js").1)];
 const BASH_FILES: &[(&str, &str)] = &[script!("context.sh")];

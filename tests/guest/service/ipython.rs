@@ -35,6 +35,15 @@ fn magics_commands_and_displays_work_and_leave_no_files() {
     };
     assert_eq!(shown.get("text/html"), Some(&b"<b>x</b>"[..]));
 
+    // Jupyter would wait at the prompt, cut characters in two, and end the background job.
+    assert!(printed("!read answer </dev/tty").contains("No such device"));
+    let wide = printed("!printf '売上%.0s' {1..9000}");
+    assert_eq!(wide, "売上".repeat(9000));
+    assert_eq!(
+        printed("!cat /dev/zero >/dev/null & true\n!pkill -c cat"),
+        "1\r\n"
+    );
+
     // Jupyter refuses the first, goes on after the interrupts, and shuts down at the last.
     assert_eq!(printed("!sleep 1000 &\n!pgrep -c sleep"), "1\r\n");
     for command in [
