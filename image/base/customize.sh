@@ -22,10 +22,7 @@ for metadata in "$packages"/*.dist-info; do
   [[ -e $metadata/RECORD ]] || touch "$metadata/RECORD"
 done
 
-# IPython's dependencies bring a hook that every Python would load as it starts, and type stubs for
-# 200 libraries that are not installed.
-hook=$packages/distutils-precedence.pth
-dpkg-divert --quiet --local --rename --divert "$hook.disabled" --add "$hook"
+# IPython's dependencies bring type stubs for 200 libraries that are not installed.
 dpkg --listfiles python3-typeshed | grep -x "$packages/[^/]*" | xargs rm -rf
 
 echo 'en_US.UTF-8 UTF-8' >>/etc/locale.gen

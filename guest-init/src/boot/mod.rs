@@ -157,7 +157,10 @@ fn populate_root() -> Result<()> {
         fs::set_permissions(folder, Permissions::from_mode(0o1777))
             .context(format_args!("open {folder} to all"))?;
     }
-    make_folder("/etc")
+    make_folder("/etc")?;
+    // The image may have its own. `fusermount` can't unmount without one.
+    let _ = symlink("../proc/self/mounts", "/etc/mtab");
+    Ok(())
 }
 
 /// Every program inherits these limits.

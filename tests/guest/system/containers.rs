@@ -43,7 +43,7 @@ fn podman_runs_a_local_image_whose_traffic_meets_the_proxy() {
 #[test]
 fn docker_runs_a_local_image_whose_traffic_meets_the_proxy() {
     let start = "sudo dockerd &>dockerd.log &
-        until [[ -S /run/docker.sock ]]; do sleep 1; kill -0 $! || exit; done";
+        until [[ -S /run/docker.sock ]]; do sleep 1; [[ -e /proc/$! ]] || exit; done";
     check_engine(start, "sudo docker");
 }
 

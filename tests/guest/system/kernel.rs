@@ -42,7 +42,7 @@ fn the_guests_own_networks_stay_inside_and_their_other_traffic_meets_the_proxy()
         "guest\nguest\ninner\ninner\nguest\nguest\nhello\n403\n"
     );
     assert_eq!(web.requests(), ["GET /inner HTTP/1.1"]);
-    assert_eq!(internet.log().events.len(), 2);
+    assert_eq!(internet.log().dials, ["192.0.2.1:80"]);
 }
 
 #[test]

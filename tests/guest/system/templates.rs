@@ -12,6 +12,7 @@ fn base_has_the_everyday_tools_old_time_zones_and_an_english_locale() {
     let web = Web::hello(&internet, SITE);
     let sandbox = internet.sandbox(web.inspected());
     let zones = "
+import distutils.version
 from datetime import datetime
 from zoneinfo import ZoneInfo
 for name in 'US/Eastern', 'Asia/Calcutta':

@@ -14,13 +14,14 @@ use super::fixtures::{listing, run, tool};
 use crate::support::text;
 
 /// What guest-init mounts or writes.
-const GUEST_INIT_PATHS: [&str; 10] = [
+const GUEST_INIT_PATHS: [&str; 11] = [
     "dev",
     "proc",
     "run",
     "sys",
     "etc/hostname",
     "etc/hosts",
+    "etc/mtab",
     "etc/resolv.conf",
     "etc/spacelet",
     "etc/ssl",
