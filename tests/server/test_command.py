@@ -130,6 +130,8 @@ def test_cp_copies_files_and_folders_both_ways(sandbox: str) -> None:
     assert Path("link").read_text() == "echo ran" and os.access("link", os.X_OK)
     assert b"No such file" in run("cp", f"{sandbox}:none", "link", status=2).stderr
     assert b"sandbox" in run("cp", "none:app", "link", status=2).stderr
+    for destination in ["back", "back/link"]:
+        assert b"is a link" in run("cp", f"{sandbox}:app/link", destination, status=2).stderr
     assert b"ID:PATH" in run("cp", "app", "./a:b", status=2).stderr
     assert Path("link").read_text() == "echo ran"
 

@@ -180,6 +180,12 @@ async fn download(
     {
         target.push(name);
     }
+    // An earlier copy or a mount may have put the link there, for this copy to follow.
+    if target.is_symlink() {
+        return Err(Failure::usage(format!(
+            "{target:?} is a link; remove it, or name the place that it leads to"
+        )));
+    }
     let (source, info) = source.resolve(client).await?;
     let is_folder = info.as_ref().is_some_and(RemoteInfo::is_folder);
     let call = if is_folder {
@@ -215,8 +221,8 @@ fn write(
         unpacker = Unpacker::new(target, keeps_git)?;
         unpacker.unpack(body)?;
     } else {
-        // As with `cp`, a link that the user names is followed, and a file that exists keeps its mode.
-        let file = fs::canonicalize(target).or_else(|_| std::path::absolute(target))?;
+        // As with `cp`, a file that exists keeps its mode.
+        let file = std::path::absolute(target)?;
         let (folder, name) = file
             .parent()
             .zip(file.file_name())

@@ -1,7 +1,8 @@
 //! Writes a guest's files into a folder of this machine, trusting none of them.
 
 use std::cell::Cell;
-use std::fs::Permissions;
+use std::collections::BTreeSet;
+use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
@@ -20,6 +21,8 @@ pub struct Unpacker {
     root: PathBuf,
     folder: ConfinedFolder,
     keeps_git: bool,
+    /// Only these may be the originals of hard links. Other files in the folder are the user's.
+    written: BTreeSet<ConfinedPath>,
     pub summary: Summary,
 }
 
@@ -29,6 +32,7 @@ impl Unpacker {
             root: root.into(),
             folder: ConfinedFolder::open(root)?.without_links(),
             keeps_git,
+            written: BTreeSet::new(),
             summary: Summary::default(),
         })
     }
@@ -76,6 +80,7 @@ impl Unpacker {
             draft.as_file().set_modified(time)?;
         }
         self.folder.replace(path, draft.path())?;
+        self.written.insert(path.clone());
         self.summary.add_file(size);
         Ok(())
     }
@@ -113,9 +118,9 @@ impl Unpacker {
                 self.summary.skip(path.as_path(), reason);
             }
             // A copy, since a further name for a link could lead elsewhere.
-            EntryType::Link => match self.folder.open_file(&ConfinedPath::new(target)?) {
-                Ok(original) => self.write_file(&path, original, mode, modified)?,
-                Err(_) => {
+            EntryType::Link => match self.open_written(&ConfinedPath::new(target)?) {
+                Some(original) => self.write_file(&path, original, mode, modified)?,
+                None => {
                     let reason = "it is a hard link to no file that was copied";
                     self.summary.skip(path.as_path(), reason);
                 }
@@ -123,6 +128,10 @@ impl Unpacker {
             _ => self.summary.skip(path.as_path(), "it is a special file"),
         }
         Ok(())
+    }
+
+    fn open_written(&self, path: &ConfinedPath) -> Option<File> {
+        self.folder.open_file(self.written.get(path)?).ok()
     }
 
     /// A folder that exists keeps its mode.
@@ -220,8 +229,10 @@ mod tests {
     #[test]
     fn only_what_is_safe_is_kept() {
         let root = tempfile::tempdir().unwrap();
+        fs::write(root.path().join("own"), "secret").unwrap();
         let bytes = archive(&[
             (EntryType::Regular, "/a/tool", "text"),
+            (EntryType::Link, "stolen", "own"),
             (EntryType::Symlink, "a/near", "../a/tool"),
             (EntryType::Link, "same", "a/tool"),
             (EntryType::Symlink, "a/top", ".."),
@@ -234,7 +245,7 @@ mod tests {
         ]);
         let mut unpacker = Unpacker::new(root.path(), false).unwrap();
         unpacker.unpack(&bytes[..]).unwrap();
-        assert_eq!(names(root.path()), ["a", "same"]);
+        assert_eq!(names(root.path()), ["a", "own", "same"]);
         assert_eq!(fs::read(root.path().join("a/near")).unwrap(), b"text");
         let metadata = fs::metadata(root.path().join("same")).unwrap();
         assert_eq!(metadata.permissions().mode() & 0o7100, 0o100);
