@@ -107,11 +107,12 @@ mod tests {
     use super::*;
 
     /// Runs the commands in this machine's bash, as a guest would.
-    struct Shell(TempDir);
+    /// The second field is the value of the variable `GIVEN`.
+    struct Shell(TempDir, &'static str);
 
     impl Shell {
         fn new() -> Self {
-            Self(tempfile::tempdir().unwrap())
+            Self(tempfile::tempdir().unwrap(), "given")
         }
 
         /// The exit status, and both outputs with `@` for the first folder.
@@ -120,7 +121,7 @@ mod tests {
             let ended = Command::new("bash")
                 .args(["-c", SCRIPT])
                 .env_clear()
-                .envs([("PATH", "/usr/bin:/bin"), ("GIVEN", "given")])
+                .envs([("PATH", "/usr/bin:/bin"), ("GIVEN", self.1)])
                 .envs([("_spacelet_setup", SETUP), ("_spacelet_command", command)])
                 .env("_spacelet_file", folder.join(".state"))
                 .current_dir(&folder)
@@ -185,6 +186,15 @@ mod tests {
             message,
             "bash: line 2: no-such-program: command not found\n"
         );
+    }
+
+    #[test]
+    fn a_sandbox_that_starts_from_a_snapshot_has_its_own_variables() {
+        let mut shell = Shell::new();
+        shell.succeed("GIVEN=changed; own=kept");
+        assert_eq!(shell.succeed("echo $GIVEN"), "changed\n");
+        shell.1 = "new";
+        assert_eq!(shell.succeed("printenv GIVEN; echo $own"), "new\nkept\n");
     }
 
     #[test]

@@ -26,6 +26,7 @@ _spacelet_print_state() {
   _spacelet_find_names
   builtin unset -f _spacelet_find_names _spacelet_print_state _spacelet_save _spacelet_finish
   builtin printf '_spacelet_folder=%q\n' "$PWD"
+  builtin declare -p _spacelet_given
   builtin umask -p
   builtin shopt -p dotglob extglob globstar nocaseglob nullglob
   builtin declare -p "${_spacelet_names[@]}"
@@ -57,14 +58,27 @@ _spacelet_finish() {
 
 trap '{ [[ -v _spacelet_is_saved ]] || _spacelet_save; } 2>/dev/null' EXIT
 
+# The variables that the sandbox gives each process. One that starts from a snapshot may give others.
+declare -A _spacelet_given=() _spacelet_given_now=()
+_spacelet_find_names
+for _spacelet_name in "${_spacelet_names[@]}"; do
+  [[ ${!_spacelet_name@a} != *x* ]] || _spacelet_given_now[$_spacelet_name]=${!_spacelet_name}
+done
+
 _spacelet_state=''
 _spacelet_folder=$PWD
 if [[ -f $_spacelet_file ]]; then
   _spacelet_state=$(<"$_spacelet_file")
-  _spacelet_find_names
   unset -v "${_spacelet_names[@]}"
   eval "$_spacelet_state"
 fi
+for _spacelet_name in "${!_spacelet_given_now[@]}"; do
+  _spacelet_value=${_spacelet_given_now[$_spacelet_name]}
+  if [[ ! -v _spacelet_given[$_spacelet_name] || ${_spacelet_given[$_spacelet_name]} != "$_spacelet_value" ]]; then
+    _spacelet_given[$_spacelet_name]=$_spacelet_value
+    builtin export "$_spacelet_name=$_spacelet_value"
+  fi
+done
 
 if [[ $_spacelet_folder != "$PWD" ]]; then
   _spacelet_previous=${OLDPWD-}
