@@ -56,3 +56,15 @@ def check_rollbacks(api: httpx.Client, visitor: httpx.Client) -> None:
     ok(api.delete(other))
     ok(api.post(f"{sandbox}/rollback", json={"snapshot": "first"}))
     assert count() == "2"
+
+
+def test_a_lock_in_a_mount_is_held_again_after_a_rollback(api: httpx.Client) -> None:
+    ok(api.post("/v1/volumes", json={"name": "data"}))
+    mounts = [{"volume": "data", "path": "/data", "writable": True}]
+    sandbox = create(api, mounts=mounts, timeout_seconds=3600)
+    hold = ["flock", "/data/lock", "-c", "touch held; sleep 1000"]
+    ok(api.post(f"{sandbox}/processes", json={"command": hold}))
+    sh(api, sandbox, "until [ -e held ]; do sleep 0.1; done")
+    ok(api.post(f"{sandbox}/snapshots"))
+    ok(api.post(f"{sandbox}/rollback"))
+    assert sh(api, sandbox, "flock --nonblock /data/lock true || echo held") == "held\n"

@@ -330,7 +330,7 @@ pub async fn resume_sandbox(
 /// Take a sandbox back to one of its snapshots
 ///
 /// Its memory, processes and files become the snapshot's. It keeps its id, token and settings, and
-/// the files in its mounts stay as they are. If this fails, the sandbox is unchanged.
+/// the files in its mounts stay as they are. If this fails, the sandbox keeps its state.
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/rollback", tag = "sandboxes", request_body = Option<RollbackRequest>,
     responses((status = 200, description = "It is running.", body = Sandbox)))]
 pub async fn roll_back_sandbox(

@@ -10,6 +10,7 @@ use tokio::task::spawn_blocking;
 use super::entry::SandboxEntry;
 use super::registry::Sandboxes;
 use crate::Result;
+use crate::core::admission::VmPermit;
 use crate::core::profile::Egress;
 use crate::core::records::{RestoreScope, SandboxRecord, SandboxState, add_millis};
 use crate::core::tokens::Tokens;
@@ -167,6 +168,16 @@ impl Sandboxes {
         entry: &SandboxEntry,
         reason: PauseReason,
     ) -> Result<bool> {
+        let permit = self.pause_keeping_permit_locked(entry, reason).await?;
+        Ok(permit.is_some())
+    }
+
+    /// Returns the permit of the VM that it has ended, if any.
+    pub(super) async fn pause_keeping_permit_locked(
+        &self,
+        entry: &SandboxEntry,
+        reason: PauseReason,
+    ) -> Result<Option<VmPermit>> {
         self.detect_loss_locked(entry).await?;
         entry.check_not_removed()?;
         if entry.state() == SandboxState::Lost {
@@ -183,7 +194,7 @@ impl Sandboxes {
                 let mut inner = entry.inner();
                 inner.is_dirty |= mem::take(&mut inner.record.resumes_at_start);
             }
-            return self.flush_record_locked(entry).await.map(|()| false);
+            return self.flush_record_locked(entry).await.map(|()| None);
         };
         if let Err(error) = vm.pause(&self.saves.store, &entry.id).await {
             entry.inner().vm = Some((vm, permit));
@@ -204,7 +215,7 @@ impl Sandboxes {
         }
         self.flush_record_locked(entry).await?;
         tracing::info!(sandbox = entry.id, "paused");
-        Ok(true)
+        Ok(Some(permit))
     }
 
     pub(super) async fn remove_locked(&self, entry: &SandboxEntry) -> Result<()> {

@@ -79,7 +79,7 @@ impl Sandboxes {
         .await
     }
 
-    async fn resume_locked(
+    pub(super) async fn resume_locked(
         &self,
         entry: &SandboxEntry,
         timeout_ms: Option<u64>,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use spacelet_vmm::{Async, Sandbox};
 use tokio::task::spawn_blocking;
 
+use super::changes::PauseReason;
 use super::entry::SandboxEntry;
 use super::registry::Sandboxes;
 use crate::core::records::{RestoreScope, SandboxState, SnapshotRecord, add_millis};
@@ -56,11 +57,26 @@ impl Sandboxes {
         entry.key.check_valid()?;
         let mut record = entry.record();
         // A running sandbox passes its permit on, so a full server doesn't prevent a rollback.
+        let has_mounts = !record.mounts.is_empty() || !self.mounts.common.is_empty();
         let new_permit = match entry.vm() {
+            // Two guests must not change the same files, and the new one needs the old one's locks.
+            Some(_) if has_mounts => {
+                let reason = PauseReason::Requested(RestoreScope::Everything);
+                self.pause_keeping_permit_locked(entry, reason).await?
+            }
             Some(_) => None,
             None => Some(self.admit_saved(&entry.key, &record).await?),
         };
-        let sandbox = self.start_and_save_locked(entry, snapshot).await?;
+        let sandbox = match self.start_and_save_locked(entry, snapshot).await {
+            Ok(sandbox) => sandbox,
+            Err(problem) => {
+                drop(new_permit);
+                if record.state == SandboxState::Running {
+                    _ = self.resume_locked(entry, None, Default::default()).await;
+                }
+                return Err(problem);
+            }
+        };
 
         // Nothing fails from here on, since the earlier save is gone.
         let saves = self.refresh_saves_locked(entry).await;
