@@ -3,10 +3,10 @@
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::{Component, Path, PathBuf};
+use std::path::{self, Component, Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, Stat, fstat, stat};
 use spacelet_error::{During, Error, Result};
 use spacelet_worker::supervisor::{Jail, MountQuota, ServedFolder};
 
@@ -101,6 +101,23 @@ impl Mount {
         self.writable
     }
 
+    /// Whether the sandbox could put a link somewhere along a path of the host, and so choose where
+    /// the path leads.
+    pub fn can_redirect(&self, host_path: impl AsRef<Path>) -> bool {
+        let (Source::Folder(folder), true) = (&self.source, self.writable) else {
+            return false;
+        };
+        let id = |stat: Stat| (stat.st_dev, stat.st_ino);
+        let own_id = fstat(folder).map(id);
+        let is_own = |path: &Path| stat(path).map(id) == own_id;
+        let path = path::absolute(host_path).unwrap_or_default();
+        let resolved = path.canonicalize().unwrap_or_default();
+        let parents = path.ancestors().skip(1).chain(resolved.parent());
+        parents
+            .flat_map(Path::canonicalize)
+            .any(|parent| parent.ancestors().any(is_own))
+    }
+
     /// Starts serving the folder to the guest at the other end of `stream`, until that closes.
     /// Only the other end of a [forwarded](Self::forwarded) mount needs to call this.
     pub fn serve(&self, stream: UnixStream, jail: &Jail) -> Result<()> {
@@ -168,5 +185,23 @@ mod tests {
         let mount = Mount::new(".", "//run/./data/").unwrap();
         assert_eq!(mount.guest_path().as_os_str(), "/run/data");
         assert!(!mount.is_writable());
+    }
+
+    #[test]
+    fn a_writable_mount_can_redirect_the_paths_that_pass_through_it() {
+        let top = tempfile::tempdir().unwrap();
+        let path = |name| top.path().join(name);
+        std::fs::create_dir_all(path("mount/sub")).unwrap();
+        std::os::unix::fs::symlink(path(""), path("mount/out")).unwrap();
+        std::os::unix::fs::symlink("mount/sub", path("into")).unwrap();
+        let mount = Mount::new(path("mount"), "/work").unwrap();
+        assert!(!mount.can_redirect(path("mount/out")));
+        let mount = mount.writable(true);
+        for name in ["mount/new/er", "mount/out", "mount/out/x", "into", "into/x"] {
+            assert!(mount.can_redirect(path(name)), "{name}");
+        }
+        for name in ["", "mount", "beside"] {
+            assert!(!mount.can_redirect(path(name)), "{name}");
+        }
     }
 }

@@ -96,6 +96,13 @@ fn a_mounted_folder_is_shared_live_and_a_script_in_it_runs_in_place() {
     let place = fs::read_to_string(project.path().join("where")).unwrap();
     assert_eq!(place, "/workspace\n");
 
+    let mut command = spacelet_run(&["--mount", ".:rw", "--output", "out", "main.sh"]);
+    let output = Running::start(command.current_dir(&project)).output();
+    assert!(
+        text(&output.stderr).contains("is in a writable mount"),
+        "{output:?}"
+    );
+
     // Another script of the same name must not replace the user's file.
     fs::write(data.path().join("main.sh"), "true").unwrap();
     let other = data.path().join("main.sh");

@@ -100,6 +100,20 @@ fn a_guest_that_forges_requests_reaches_nothing_outside() {
     });
     assert_eq!(seen, "[b'inside']");
     assert_eq!(folders.describe("outside"), outside);
+
+    let sandbox = sandbox_with(
+        Mount::new(folders.path("inside"), "/work")
+            .unwrap()
+            .writable(true),
+    );
+    sandbox.mark_files().unwrap();
+    sh(
+        &sandbox,
+        "echo evil >secret; chmod 0 /work; chmod 755 /work",
+    );
+    let through_link = sandbox.download_changes(folders.path("inside/link"), Default::default());
+    assert!(matches!(through_link, Err(Error::Invalid { .. })));
+    assert_eq!(folders.describe("outside"), outside);
 }
 
 #[test]
@@ -108,7 +122,7 @@ fn root_in_the_guest_gets_nothing_more_and_the_server_is_jailed() {
     let outside = folders.describe("outside");
     fs::write(folders.path("inside/folder/file"), "inside").unwrap();
     let sandbox = sandbox_with(Mount::new(folders.path("inside"), "/work").unwrap());
-    let attempts = "sudo mount -o remount,rw,suid,dev /work; cd /work
+    let attempts = "sudo mount -i -o remount,rw,suid,dev /work; cd /work
         for attempt in 'touch new' 'cat link/secret' 'cat link-to-secret' 'cat ../outside/secret' 'mknod disk b 8 0'; do
             sudo $attempt 2>/dev/null && echo $attempt
         done; echo over";

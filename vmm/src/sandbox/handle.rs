@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use spacelet_error::{During, Result, StopReason, lock};
+use spacelet_error::{During, Error, Result, StopReason, lock};
 use spacelet_protocol::control::Request;
 use spacelet_proxy::{Denial, Event, Network, Policy};
 use spacelet_worker::messages::PHASES;
@@ -314,7 +314,7 @@ impl<M: Mode> Sandbox<M> {
     }
 
     /// Copies what was made or changed there since [`mark_files`](Self::mark_files)
-    /// into `host_folder`, which is made if need be. Tools' own folders are left out: `.cache`,
+    /// into `host_folder`, which is made if need be and may not be below a writable mount. Tools' own folders are left out: `.cache`,
     /// `.local`, `.npm` and `__pycache__`.
     ///
     /// Only plain files and folders are written, never executable and never outside that folder.
@@ -326,7 +326,15 @@ impl<M: Mode> Sandbox<M> {
         limits: DownloadLimits,
     ) -> M::Result<'static, Transfer> {
         let folder = host_folder.as_ref().to_owned();
-        self.offload(async move |state| download(&state.guest, &folder, limits).await)
+        self.offload(async move |state| {
+            let mounts = &state.settings.mounts;
+            if mounts.iter().any(|mount| mount.can_redirect(&folder)) {
+                let problem =
+                    "is in a writable mount, where the sandbox could put a link in its place";
+                return Err(Error::invalid(format!("the folder {folder:?}"), problem));
+            }
+            download(&state.guest, &folder, limits).await
+        })
     }
 
     /// How long the start took. It waits until the guest is running.

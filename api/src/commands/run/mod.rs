@@ -11,6 +11,7 @@ use std::path::Path;
 
 use rustix::fs::{Access, access};
 use spacelet_server::report::RunRecord;
+use spacelet_vmm::Mount;
 
 pub use self::arguments::Arguments;
 use self::files::Files;
@@ -36,9 +37,6 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
     let files = Files::plan(&arguments.files, arguments.script(), &arguments.mounts)?;
     let program = arguments.program(files.script.as_deref())?;
     let host = host::choose()?;
-    if let Some(folder) = &arguments.output {
-        create_output_folder(folder)?;
-    }
     let mut networking = Networking::open(&arguments.network)?;
     for secret in networking.secret_files() {
         files.refuse_to_expose(secret)?;
@@ -47,6 +45,9 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
         Some(link) => link.mounts(&arguments.mounts)?,
         None => mounts::open_all(&arguments.mounts)?,
     };
+    if let Some(folder) = &arguments.output {
+        create_output_folder(folder, &mounts)?;
+    }
 
     match host {
         Host::Native => {
@@ -83,7 +84,13 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
 }
 
 /// Before the run, so that no result is computed only to be lost.
-fn create_output_folder(folder: &Path) -> Result<()> {
+fn create_output_folder(folder: &Path, mounts: &[Mount]) -> Result<()> {
+    if let Some(mount) = mounts.iter().find(|mount| mount.can_redirect(folder)) {
+        return Err(Failure::usage(format!(
+            "--output {folder:?} is in a writable mount, where the code could put a link in its place; give --output another folder, or have the code write to {:?}",
+            mount.guest_path()
+        )));
+    }
     fs::create_dir_all(folder)
         .and_then(|()| Ok(access(folder, Access::WRITE_OK)?))
         .map_err(|error| {
