@@ -185,6 +185,7 @@ impl RunningProgram<'_> {
             self.connection.try_flush()?;
             guest.relay.linger();
         }
+        guest.mounts.write_back();
         self.connection.put_back(self.postponed);
         let exit = Exit {
             status,

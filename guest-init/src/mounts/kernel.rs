@@ -3,15 +3,16 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, openat, statx, syncfs};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, fsconfig_create,
     fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, fspick,
     move_mount,
 };
-use spacelet_protocol::mount::{Header, MAX_DATA, MAX_MESSAGE, new_reply};
+use spacelet_protocol::mount::{Header, MAX_DATA, MAX_MESSAGE, REQUEST_HEADER_BYTES, new_reply};
 
 use crate::user::Credentials;
 
@@ -20,6 +21,8 @@ const READ_AHEAD_KIB: usize = 2 * MAX_DATA / 1024;
 pub struct FuseMount {
     device: File,
     root: OwnedFd,
+    /// The kernel's count of the requests that have no reply yet, read or not.
+    waiting: File,
 }
 
 impl FuseMount {
@@ -34,7 +37,8 @@ impl FuseMount {
             ("source", "host"),
             ("subtype", "spacelet"),
             ("fd", &device.as_raw_fd().to_string()),
-            ("rootmode", "40000"),
+            // The kernel goes by this mode for as long as notices overtake the real one.
+            ("rootmode", "40777"),
             ("user_id", "0"),
             ("group_id", "0"),
         ] {
@@ -46,9 +50,17 @@ impl FuseMount {
         fsconfig_create(&context)?;
         let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
         let root = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
-        let mount = Self { device, root };
+        // With no field asked for, the kernel sends no request.
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let number = statx(&root, "", flags, StatxFlags::empty())?.stx_dev_minor;
+        let mount = Self {
+            device,
+            root,
+            waiting: open_waiting_count(number)?,
+        };
         mount.answer_init()?;
-        mount.raise_read_ahead()?;
+        let read_ahead = format!("/sys/class/bdi/0:{number}/read_ahead_kb");
+        fs::write(read_ahead, READ_AHEAD_KIB.to_string())?;
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         move_mount(&mount.root, "", CWD, path, flags)?;
         Ok(mount)
@@ -68,6 +80,19 @@ impl FuseMount {
     /// Drops the names and files that no process is using, as a side effect of reconfiguring.
     pub fn drop_caches(&self) {
         let _ = self.reconfigure(None);
+    }
+
+    /// Turns the pages that were changed through `mmap` into requests, but doesn't wait for those.
+    pub fn start_write_back(&self) {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let _ = openat(&self.root, ".", flags, Mode::empty()).and_then(syncfs);
+    }
+
+    pub fn count_unanswered_requests(&self) -> usize {
+        let mut text = [0; 16];
+        let length = self.waiting.read_at(&mut text, 0).unwrap_or(0);
+        let text = String::from_utf8_lossy(&text[..length]);
+        text.trim().parse().unwrap_or(0)
     }
 
     /// This fails while a file is open for writing. The server refuses changes regardless.
@@ -125,16 +150,27 @@ impl FuseMount {
         let reply = new_reply(0, request.id, fields.map(u32::to_le_bytes).as_flattened());
         (&self.device).write_all(&reply)
     }
+}
 
-    fn raise_read_ahead(&self) -> io::Result<()> {
-        // With no field asked for, the kernel sends no request.
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-        let device = statx(&self.root, "", flags, StatxFlags::empty())?.stx_dev_minor;
-        let setting = format!("/sys/class/bdi/0:{device}/read_ahead_kb");
-        fs::write(setting, READ_AHEAD_KIB.to_string())
-    }
+fn open_waiting_count(device_number: u32) -> io::Result<File> {
+    let context = fsopen("fusectl", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    let flags = FsMountFlags::FSMOUNT_CLOEXEC;
+    let connections = fsmount(&context, flags, MountAttrFlags::empty())?;
+    let path = format!("{device_number}/waiting");
+    Ok(openat(connections, path, OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
 fn access_flag(writable: bool) -> &'static str {
     if writable { "rw" } else { "ro" }
+}
+
+/// Whether a request writes pages of the cache, for which no process waits.
+pub fn is_write_back(request: &[u8]) -> bool {
+    const WRITE: i32 = 16;
+    const FLAGS_OFFSET: usize = REQUEST_HEADER_BYTES + 20;
+    const WRITE_CACHE: u8 = 1;
+    let has_flag = |flags: &u8| flags & WRITE_CACHE != 0;
+    Header::of(request).is_ok_and(|header| header.code == WRITE)
+        && request.get(FLAGS_OFFSET).is_some_and(has_flag)
 }

@@ -42,8 +42,15 @@ impl Mounts {
         self.for_each(Relay::sync);
     }
 
+    /// Waits until the host has all that programs have written through `mmap`.
+    pub fn write_back(&self) {
+        self.for_each(Relay::write_back);
+    }
+
     /// Holds back new requests and fetches each server's state, before the machine is copied.
     pub fn hold(&self) {
+        // A copy would otherwise write those pages again, over whatever the files hold by then.
+        self.write_back();
         self.for_each(Relay::hold);
     }
 

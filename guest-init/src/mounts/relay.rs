@@ -20,13 +20,14 @@ use spacelet_protocol::mount::{
     new_reply, new_request, notice, read_message, request,
 };
 
-use super::kernel::FuseMount;
+use super::kernel::{FuseMount, is_write_back};
 use crate::mutex::lock;
 use crate::poll::{wait_until, writable};
 use crate::user::Credentials;
 
 /// How long a server may hold up a call from the host, or a fork.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(15);
+const WRITE_BACK_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const STACK_BYTES: usize = 128 * 1024;
 /// Each server gives out ids from a range of this many bits.
 const ID_BITS: u32 = 40;
@@ -51,8 +52,9 @@ struct State {
     is_ready: bool,
     is_sending: bool,
     is_held: bool,
-    /// The opcode of each request that awaits its reply, by id.
-    pending: BTreeMap<u64, i32>,
+    is_writable: bool,
+    /// The requests that await their replies, by id.
+    pending: BTreeMap<u64, Pending>,
     /// What the next server needs in order to continue.
     saved: Option<Vec<u8>>,
     servers: u64,
@@ -61,7 +63,16 @@ struct State {
     last_answered: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Pending {
+    Lock,
+    WriteBack,
+    Other,
+}
+
 enum Notice {
+    /// The sender is dropped once it is done.
+    StartWriteBack(Sender<()>),
     Message(Vec<u8>),
     DropCaches,
     SetWritable(bool),
@@ -105,6 +116,7 @@ impl Relay {
             self.queue(Notice::SetWritable(writable));
         }
         state.servers += 1;
+        state.is_writable = writable;
         state.is_ready = false;
         state.is_held = false;
         self.spawn(move |relay| {
@@ -126,6 +138,25 @@ impl Relay {
         let state = self.wait_while(lock(&self.state), Some(deadline), State::must_wait);
         if !state.must_wait() {
             self.ask(state, request::SYNC, deadline);
+        }
+    }
+
+    /// Waits until the server has all that programs have written through `mmap`.
+    pub fn write_back(&self) {
+        let deadline = Instant::now() + SERVER_TIMEOUT;
+        if !lock(&self.state).is_writable {
+            return;
+        }
+        let (sender, started) = channel();
+        self.queue(Notice::StartWriteBack(sender));
+        let _ = started.recv_timeout(SERVER_TIMEOUT);
+        let may_have_write_back = || {
+            let pending = &lock(&self.state).pending;
+            pending.values().any(|&kind| kind == Pending::WriteBack)
+                || self.mount.count_unanswered_requests() > pending.len()
+        };
+        while may_have_write_back() && Instant::now() < deadline {
+            thread::sleep(WRITE_BACK_POLL_INTERVAL);
         }
     }
 
@@ -219,7 +250,12 @@ impl Relay {
             let mut state = self.wait_while(lock(&self.state), None, State::must_wait);
             if !OPCODES_WITHOUT_REPLY.contains(&header.code) {
                 if state.socket.is_some() {
-                    state.pending.insert(header.id, header.code);
+                    let kind = match header.code {
+                        SET_LOCK | WAIT_FOR_LOCK => Pending::Lock,
+                        _ if is_write_back(request) => Pending::WriteBack,
+                        _ => Pending::Other,
+                    };
+                    state.pending.insert(header.id, kind);
                 } else {
                     self.fail(header.id);
                 }
@@ -248,9 +284,9 @@ impl Relay {
                 }
                 1.. => self.queue(Notice::Message(message.into())),
                 _ => {
-                    let opcode = lock(&self.state).pending.remove(&header.id);
+                    let kind = lock(&self.state).pending.remove(&header.id);
                     // Whoever gets a lock must see what its previous holder wrote.
-                    if matches!(opcode, Some(SET_LOCK | WAIT_FOR_LOCK)) {
+                    if kind == Some(Pending::Lock) {
                         self.queue(Notice::Message(message.into()));
                     } else {
                         self.mount.deliver(message);
@@ -280,6 +316,7 @@ impl Relay {
         for notice in queue {
             match notice {
                 Notice::Message(message) => self.mount.deliver(&message),
+                Notice::StartWriteBack(_sender) => self.mount.start_write_back(),
                 Notice::DropCaches => self.mount.drop_caches(),
                 Notice::SetWritable(writable) => self.mount.set_writable(writable),
                 Notice::Synced(id) => {

@@ -25,7 +25,7 @@ use crate::sys;
 const INPUT_ACTION: &str = "write to the process's input";
 
 pub fn start<'a>(
-    guest: &Guest,
+    guest: &'a Guest,
     registry: &'a Registry,
     mut request: Spawn,
     connection: &ServiceConnection,
@@ -63,6 +63,7 @@ pub fn start<'a>(
     });
     record.stream_to_host(connection);
     let mut supervised = SupervisedProcess {
+        guest,
         record,
         process,
         has_terminal,
@@ -101,7 +102,8 @@ pub fn write_input(
     Ok(Response::Done)
 }
 
-struct SupervisedProcess {
+struct SupervisedProcess<'a> {
+    guest: &'a Guest,
     record: Arc<Record>,
     process: Process,
     has_terminal: bool,
@@ -112,7 +114,7 @@ struct SupervisedProcess {
     is_running: bool,
 }
 
-impl SupervisedProcess {
+impl SupervisedProcess<'_> {
     fn step(&mut self, receiver: &MessageReceiver) {
         let journal = Some(&*self.record.journal).filter(|_| self.is_running);
         let has_room = journal.is_none_or(|journal| journal.has_room());
@@ -195,6 +197,7 @@ impl SupervisedProcess {
             if !self.has_terminal {
                 self.process.stdin = None;
             }
+            self.guest.mounts.write_back();
             self.record.close(Some(JournalEntry::Exited(status)));
         }
     }

@@ -94,3 +94,34 @@ fn a_pause_among_writes_repeats_none_and_loses_none() {
         assert_eq!(line, index.to_string());
     }
 }
+
+#[test]
+fn writes_through_mmap_arrive_by_the_exit_or_the_pause_and_are_not_repeated() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("file");
+    fs::write(&path, vec![b'.'; 8 << 20]).unwrap();
+    let is_all = |byte| fs::read(&path).unwrap() == vec![byte; 8 << 20];
+    // The descriptor is closed before the pages change, so no flush follows them.
+    let code = "import mmap, os, sys, time
+file = os.open('/work/file', os.O_RDWR)
+memory = mmap.mmap(file, 0, trackfd=False)
+os.close(file)
+memory[:] = sys.argv[1].encode() * len(memory)
+print(flush=True)
+if sys.argv[2:]: time.sleep(1000)";
+    let sandbox = sandbox_with(writable(&folder));
+    stdout(&sandbox, python(code).args(["a"]));
+    sandbox.discard();
+    assert!(is_all(b'a'));
+
+    let sandbox = sandbox_with(writable(&folder));
+    let staying = Command::new("python3").args(["-c", code, "b", "stay"]);
+    sandbox.spawn(&staying).unwrap().1.next().unwrap().unwrap();
+    let (_store_folder, store) = store();
+    sandbox.pause(&store, "paused").unwrap();
+    assert!(is_all(b'b'));
+    fs::write(&path, vec![b'c'; 8 << 20]).unwrap();
+    let builder = store.resume("paused").unwrap();
+    sh(&builder.mount(writable(&folder)).start().unwrap(), "sync");
+    assert!(is_all(b'c'));
+}
