@@ -88,6 +88,14 @@ def locks() -> None:
         show(lambda: fcntl.flock(second, fcntl.LOCK_SH | fcntl.LOCK_NB))
         fcntl.flock(first, fcntl.LOCK_UN)
         show(lambda: fcntl.flock(second, fcntl.LOCK_SH | fcntl.LOCK_NB))
+    with tempfile.TemporaryFile(dir=".") as unnamed:
+        fcntl.lockf(unnamed, fcntl.LOCK_EX)
+        sys.stdout.flush()
+        if os.fork() == 0:
+            show(lambda: fcntl.lockf(unnamed, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            sys.stdout.flush()
+            os._exit(0)
+        os.wait()
     for mode in "delete", "wal":
         with sqlite3.connect(f"{mode}.db") as database:
             database.execute(f"pragma journal_mode={mode}")

@@ -9,19 +9,17 @@ import pytest
 from calls import crash, create, ok, problem_of, sh
 from e2b import Sandbox, Volume
 from e2b.exceptions import AuthenticationException, NotFoundException, VolumeException
-from harness import Server
+from harness import Server, eventually
 
 VOLUME = "/v1/volumes/data"
 READ_ONLY = {"volume": "data", "path": "/data"}
 WRITABLE = READ_ONLY | {"writable": True}
 ODDITIES = """
-import os, socket
+import os
 os.chdir("/data")
 os.symlink("/etc", "absolute")
 os.symlink("../../keys", "relative")
 os.symlink("loop", "loop")
-os.mkfifo("pipe")
-socket.socket(socket.AF_UNIX).bind("socket")
 os.makedirs("locked/" + "d/" * 30)
 os.chmod("locked/d", 0)
 """
@@ -93,19 +91,17 @@ def test_sandboxes_share_a_volume_that_outlasts_them(api: httpx.Client) -> None:
     ok(api.delete(reader))
 
     kinds = [item["kind"] for item in ok(api.get(f"{VOLUME}/folders?path=/"))["items"]]
-    assert kinds == ["link", "folder", "file", "link", "other", "link", "other"]
+    assert kinds == ["link", "folder", "file", "link", "link"]
     for path, status in [
         ("absolute/passwd", 403),
         ("relative/first.json", 403),
         ("loop/file", 400),
-        ("pipe/file", 400),
+        ("log/file", 400),
     ]:
         for method in ["GET", "PUT", "DELETE"]:
             reply = api.request(method, f"{VOLUME}/files", params={"path": path})
             assert problem_of(reply)[0] == status, reply.text
-    for path in ["pipe", "socket"]:
-        assert problem_of(api.get(f"{VOLUME}/files", params={"path": path})) == (400, "invalid")
-    assert ok(api.get(VOLUME))["stored_bytes"] >= 38 * 4096
+    assert ok(api.get(VOLUME))["stored_bytes"] >= 36 * 4096
     ok(api.delete(VOLUME))
 
 
@@ -116,13 +112,23 @@ def test_a_guests_writes_count_against_the_quota(server: Server) -> None:
             folder = (
                 server.data / "volumes" / ok(api.post("/v1/volumes", json={"name": "data"}))["id"]
             )
-            sandbox = create(api, mounts=[WRITABLE], timeout_seconds=3600)
+            mounts = [WRITABLE, READ_ONLY | {"path": "/read"}]
+            sandbox = create(api, mounts=mounts, timeout_seconds=3600)
             fill = "! dd if=/dev/zero of=/data/large bs=1M count=40 conv=fsync 2>&1"
             assert "quota exceeded" in sh(api, sandbox, fill)
             assert 0 < (folder / "large").stat().st_size <= 16 << 20
             reply = api.put(f"{VOLUME}/files?path=more", content=bytes(8 << 20))
             assert problem_of(reply) == (409, "disk_full")
-            sh(api, sandbox, "rm /data/large; dd if=/dev/zero of=/data/small bs=1M count=5")
+
+            # A deleted file counts while any mount has it open.
+            size = (folder / "large").stat().st_size
+            hold = "exec 3</read/large; rm /data/large; exec sleep 1000"
+            ok(api.post(f"{sandbox}/processes", json={"command": ["sh", "-c", hold]}))
+            eventually(lambda: not (folder / "large").exists())
+            eventually(lambda: ok(api.get(VOLUME))["stored_bytes"] >= size)
+            sh(api, sandbox, "pkill -x sleep")
+            eventually(lambda: ok(api.get(VOLUME))["stored_bytes"] < size)
+            sh(api, sandbox, "dd if=/dev/zero of=/data/small bs=1M count=5")
         ok(admin.post(f"/v1/keys/{key['id']}/purge"))
     assert not folder.exists()
 

@@ -9,6 +9,7 @@ use rustix::fs::{
     linkat, mkdirat, mknodat, renameat_with, symlinkat, unlinkat, utimensat,
 };
 use rustix::io::Errno;
+use spacelet_protocol::mount::ROOT_NODE;
 
 use crate::files::{Handle, OpenFile};
 use crate::folder::{Folder, access_mode};
@@ -163,8 +164,12 @@ impl Folder {
         Ok(())
     }
 
-    pub(crate) fn set_mode(&mut self, node: NodeId, mode: u32) -> io::Result<()> {
+    pub(crate) fn set_mode(&mut self, node: NodeId, mut mode: u32) -> io::Result<()> {
         self.tree.root.check_writable()?;
+        if node == ROOT_NODE {
+            // Without it no request would work, not even one that gives it back.
+            mode |= Mode::XUSR.bits();
+        }
         if let Some(file) = self.files.any_of(node) {
             return Ok(fchmod(file, safe_mode(mode, FileType::RegularFile))?);
         }

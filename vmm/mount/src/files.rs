@@ -46,6 +46,10 @@ impl OpenFiles {
     }
 
     pub(crate) fn add(&mut self, file: OpenFile) -> Handle {
+        // A forged state may use any handle, and replacing one would hide its locks' files.
+        while self.files.contains_key(&self.next_handle) {
+            self.next_handle = self.next_handle.wrapping_add(1);
+        }
         let handle = self.next_handle;
         self.next_handle = handle.wrapping_add(1);
         self.insert(handle, file);

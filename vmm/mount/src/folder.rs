@@ -40,6 +40,14 @@ impl Folder {
         self.quota.charge(bytes, || self.files.unlinked_bytes())
     }
 
+    pub(crate) fn needs_reports(&self) -> bool {
+        self.quota.needs_reports(self.files.iter().next().is_some())
+    }
+
+    pub(crate) fn report_if_due(&mut self) {
+        self.quota.report_if_due(|| self.files.unlinked_bytes());
+    }
+
     /// As [`Tree::find`], but an open file is also found after it has lost its name.
     pub(crate) fn find(&mut self, id: NodeId) -> io::Result<Found> {
         self.tree.find(id).or_else(|error| {

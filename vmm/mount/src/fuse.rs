@@ -107,6 +107,10 @@ impl Fuse {
         let Folder { tree, listings, .. } = &mut *self.folder();
         let open = tree.open_folder(node)?;
         let device = Stat::of(&open)?.device();
+        if !tree.is_watched(node) {
+            // The guest caches every listing.
+            tree.invalidate(node);
+        }
         listings.read(node, open.as_fd(), offset, |listed: &RawDirEntry<'_>| {
             let name = Name::from_c_str(listed.file_name());
             // An entry with no node is looked up when the guest needs it.

@@ -92,6 +92,9 @@ impl Locks {
         if is_full && !(is_unlock && *lock.range.start() == 0) {
             return Err(Errno::NOLCK.into());
         }
+        if !is_unlock && self.has_own_conflict(lock) {
+            return Err(Errno::AGAIN.into());
+        }
         let held = match self.held.entry(lock.owner) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(_) if is_unlock => return Ok(()),
@@ -139,29 +142,54 @@ impl Locks {
         Ok((found.l_type.into(), start..=end))
     }
 
+    /// The owners of locks on a file with no name share one open file, so the host can't tell them apart.
+    fn has_own_conflict(&self, lock: &Lock) -> bool {
+        let is_other =
+            |owner: &Owner| owner.uses_flock == lock.owner.uses_flock && owner.id != lock.owner.id;
+        self.of_node(lock.owner.node)
+            .filter(|(owner, _)| is_other(owner))
+            .flat_map(|(_, held)| held.ranges.overlapping(&lock.range))
+            .any(|(_, &kind)| kind == libc::F_WRLCK || lock.kind == libc::F_WRLCK)
+    }
+
     /// Releases the locks of a process that has closed one of its descriptors of the file.
     pub(crate) fn release_owner(&mut self, owner: Owner) {
-        if let Some(held) = self.held.remove(&owner) {
-            self.range_count -= held.ranges.len();
-        }
+        let Some(held) = self.held.remove(&owner) else {
+            return;
+        };
+        self.range_count -= held.ranges.len();
+        // Closing is not enough if the open file is shared with a handle.
+        let unlock = Lock {
+            handle: held.handle,
+            owner,
+            kind: libc::F_UNLCK,
+            range: 0..=END_OF_FILE,
+        };
+        let _ = unlock
+            .to_flock()
+            .and_then(|request| sys::set_lock(&held.file, request));
     }
 
     /// Releases the locks that were taken through a handle.
     pub(crate) fn release_handle(&mut self, node: NodeId, handle: Handle) {
-        let first = Owner {
-            node,
-            id: 0,
-            uses_flock: false,
-        };
-        let of_node = self.held.range(first..);
-        let owners: Vec<_> = of_node
-            .take_while(|(owner, _)| owner.node == node)
+        let owners: Vec<_> = self
+            .of_node(node)
             .filter(|(_, held)| held.handle == handle)
             .map(|(&owner, _)| owner)
             .collect();
         for owner in owners {
             self.release_owner(owner);
         }
+    }
+
+    fn of_node(&self, node: NodeId) -> impl Iterator<Item = (&Owner, &Held)> {
+        let first = Owner {
+            node,
+            id: 0,
+            uses_flock: false,
+        };
+        let rest = self.held.range(first..);
+        rest.take_while(move |(owner, _)| owner.node == node)
     }
 
     /// The requests that would take all held locks again.

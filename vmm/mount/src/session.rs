@@ -22,7 +22,7 @@ use spacelet_protocol::mount::{
 use crate::folder::Folder;
 use crate::fuse::{Fuse, new_lock};
 use crate::locks::{Lock, MAX_WAITERS};
-use crate::quota::Reserve;
+use crate::quota::{REPORT_INTERVAL, Reserve};
 use crate::root::{Root, Stat};
 
 /// The host's kernel can't tell one thread that any of several locks has become free.
@@ -98,6 +98,7 @@ impl<'a> Session<'a> {
                 self.answer(read_message(&mut requests, &mut buffer, MAX_MESSAGE)?)?;
             }
             self.retry_locks()?;
+            self.fuse.folder().report_if_due();
         }
     }
 
@@ -106,10 +107,12 @@ impl<'a> Session<'a> {
         let folder = &mut self.fuse.folder();
         let timeout = if has_request {
             Some(Timespec::default())
-        } else if folder.locks.waiters.is_empty() {
-            None
-        } else {
+        } else if !folder.locks.waiters.is_empty() {
             LOCK_RETRY_INTERVAL.try_into().ok()
+        } else if folder.needs_reports() {
+            REPORT_INTERVAL.try_into().ok()
+        } else {
+            None
         };
         let sources = [Some(self.stream.as_fd()), folder.tree.events()];
         let mut sources: Vec<_> = sources

@@ -299,8 +299,22 @@ impl Tree {
         }
         // Entries come first. Expiring one waits for a lookup that is under way in its folder, whose
         // node the guest would not know yet.
+        let mut is_reachable = HashMap::new();
+        let mut has_withheld_names = false;
         for (folder, name) in entries {
-            self.notices.extend(expire_entry(folder, name.as_bytes()));
+            // A watch follows a folder that is moved out, whose new names the guest must not learn.
+            let may_tell = self.nodes.child(folder, &name).is_some()
+                || *is_reachable
+                    .entry(folder)
+                    .or_insert_with(|| self.open_folder(folder).is_ok());
+            if may_tell {
+                self.notices.extend(expire_entry(folder, name.as_bytes()));
+            } else {
+                has_withheld_names |= self.is_watched(folder);
+            }
+        }
+        if has_withheld_names {
+            self.notices.extend(new_reply(notice::DROP_CACHES, 0, &[]));
         }
         self.notices
             .extend(changed.into_iter().flat_map(invalidate_node));

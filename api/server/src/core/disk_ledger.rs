@@ -138,8 +138,10 @@ impl DiskLedger {
             bytes_each: bytes,
             credit: DiskUse::default(),
         };
+        let reserved = ledger.used_by(key).reserved;
+        let has_only_vm = reserved == ledger.total.reserved && reserved <= ledger.largest_vm;
         for disk_limit in ledger.limits(&request) {
-            disk_limit.check_growth(bytes, ledger.largest_vm)?;
+            disk_limit.check_growth(bytes, has_only_vm)?;
         }
         let files = ledger.accounts.get(key).and_then(|own| own.saves.get(name));
         let size = files.map_or(0, |files| files.values().sum()) + bytes;
@@ -339,10 +341,11 @@ impl DiskLimit {
         ))
     }
 
-    /// Fails unless a volume may take `bytes` more.
-    fn check_growth(&self, bytes: u64, largest_vm: u64) -> Result<()> {
+    /// Fails unless a volume may take `bytes` more. `has_only_vm` says that no VM runs, or just one
+    /// of the volume's key.
+    fn check_growth(&self, bytes: u64, has_only_vm: bool) -> Result<()> {
         // On a host with little free space, the one VM that may run must still be able to write.
-        let set_aside = if self.is_default && self.used.reserved <= largest_vm {
+        let set_aside = if self.is_default && has_only_vm {
             0
         } else {
             self.used.reserved + self.headroom

@@ -74,11 +74,9 @@ impl Mounts {
             return Ok(Mount::forwarded(path, *writable, drop)?);
         };
         let opened = Mount::new(&volume.folder, path)?;
-        if !writable {
-            return Ok(opened);
-        }
+        // Even a reader takes space, if it keeps a deleted file open.
         let quota = VolumeWriter::new(self.volumes.clone(), volume);
-        Ok(opened.writable(true).quota(Arc::new(quota)))
+        Ok(opened.writable(*writable).quota(Arc::new(quota)))
     }
 }
 

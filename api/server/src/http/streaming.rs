@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::iter;
+use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
 use futures_util::{StreamExt, stream};
@@ -27,10 +28,10 @@ pub fn file_body(reader: FileReader<Async>, lease: impl Send + 'static) -> Body 
 }
 
 /// Streams a file of the host. A failure breaks the connection.
-pub fn host_file_body(file: File) -> Body {
-    let read = |file: File| -> io::Result<_> {
+pub fn host_file_body(file: Arc<File>) -> Body {
+    let read = |file: Arc<File>| -> io::Result<_> {
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        (&file).take(CHUNK_BYTES as u64).read_to_end(&mut chunk)?;
+        (&*file).take(CHUNK_BYTES as u64).read_to_end(&mut chunk)?;
         Ok((!chunk.is_empty()).then_some((chunk, file)))
     };
     Body::from_stream(stream::try_unfold(file, move |file| async move {

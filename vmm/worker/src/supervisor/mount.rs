@@ -24,6 +24,9 @@ pub trait MountQuota: Send + Sync {
     /// A mount asks in steps of a few MiB, for all that it writes or creates, and never gives any
     /// back. So measure the folder again when the total passes the limit. `unlinked` is the space of
     /// this mount's files that are deleted but still open, which measuring can't see.
+    ///
+    /// While it is in use, a mount also asks for 0 bytes every second, even if it is read-only. It
+    /// changes nothing until it has the answer.
     fn reserve(&self, bytes: u64, unlinked: u64) -> bool;
 }
 

@@ -7,7 +7,9 @@ use tokio::task::spawn_blocking;
 
 use super::{DataFolder, add_key, code, first_key, wait_until};
 use crate::core::volumes::VolumeWriter;
-use crate::core::{MountRecord, MountSource, Server, SnapshotRecord, Volume, WriteOptions};
+use crate::core::{
+    MountRecord, MountSource, Server, SnapshotRecord, Volume, VolumeFiles, WriteOptions,
+};
 use crate::{Code, Result};
 
 const MIB: usize = 1 << 20;
@@ -160,4 +162,46 @@ async fn a_removal_that_was_interrupted_is_finished_at_the_next_start() {
     let server = folder.open("");
     assert!(server.volumes().list(&first_key(&server)).is_empty());
     wait_until(|| !removed.exists()).await;
+}
+
+#[tokio::test]
+async fn a_deleted_file_counts_for_as_long_as_it_is_being_downloaded() {
+    let folder = DataFolder::new();
+    let server = folder.open(SMALL_QUOTA);
+    let volume = create(&server, "data").await;
+    write(&server, &volume, "old", 5).await.unwrap();
+    let open_and_delete = |files: VolumeFiles| {
+        let download = files.open()?;
+        files.remove().map(|()| download)
+    };
+    let volumes = server.volumes();
+    let download = volumes.at_path(volume.clone(), "old".into(), open_and_delete);
+    let download = download.await.unwrap();
+    let refused = write(&server, &volume, "new", 5).await;
+    assert_eq!(code(refused), Some(Code::DiskFull));
+    drop(download);
+    write(&server, &volume, "new", 5).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_volume_whose_mount_keeps_changing_it_is_measured() {
+    let folder = DataFolder::new();
+    let server = folder.open("");
+    let volume = create(&server, "data").await;
+    let mount = VolumeWriter::new(server.volumes().clone(), volume.clone());
+    let journal = volume.folder.join("journal");
+    let (stop, stopped) = std::sync::mpsc::channel::<()>();
+    let guest = spawn_blocking(move || {
+        assert!(mount.reserve(100 << 20, 0));
+        while stopped.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
+            fs::write(&journal, "").unwrap();
+            fs::remove_file(&journal).unwrap();
+            mount.reserve(0, 0);
+        }
+    });
+    wait_until(|| volume.stored_bytes() >= 100 << 20).await;
+    volume.clone().measure().await.unwrap();
+    assert_eq!(stored_mib(&server), 0);
+    drop(stop);
+    guest.await.unwrap();
 }

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use tempfile::NamedTempFile;
-use tokio::task::spawn_blocking;
 
 use super::quota::VolumeWriter;
 use super::registry::Volumes;
@@ -45,7 +44,7 @@ impl Volumes {
         work: impl FnOnce(VolumeFiles) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let volumes = self.clone();
-        let open_and_work = move || {
+        let open_and_work = move |volume: Arc<Volume>| {
             let failed = |error| failure("use", &path, error);
             work(VolumeFiles {
                 path: ConfinedPath::new(&path).map_err(failed)?,
@@ -54,15 +53,16 @@ impl Volumes {
                 volume,
             })
         };
-        spawn_blocking(open_and_work).await?
+        volume.run_blocking(open_and_work).await?
     }
 }
 
 impl VolumeFiles {
-    pub fn open(&self) -> Result<File> {
-        self.folder
-            .open_file(&self.path)
-            .map_err(self.failed("read"))
+    pub fn open(&self) -> Result<Arc<File>> {
+        let file = self.folder.open_file(&self.path);
+        let file = Arc::new(file.map_err(self.failed("read"))?);
+        self.volume.usage.add_download(&file);
+        Ok(file)
     }
 
     pub fn describe(&self) -> Result<EntryInfo> {

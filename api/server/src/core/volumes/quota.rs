@@ -1,6 +1,7 @@
 //! Lets mounts and uploads write to a volume, as far as its key's quota has room.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use spacelet_vmm::MountQuota;
 
@@ -35,8 +36,11 @@ impl VolumeWriter {
             self.volume.usage.try_add(self.id, bytes, destination)
         };
         try_add().or_else(|_| {
+            let asked_at = Instant::now();
             for volume in &all {
-                volume.usage.measure_with_writers_held(&volume.folder);
+                volume
+                    .usage
+                    .measure_with_writers_held(&volume.folder, asked_at);
             }
             try_add()
         })
@@ -55,6 +59,10 @@ impl MountQuota for VolumeWriter {
         self.volume
             .usage
             .set_hidden(self.id, unlinked.min(MAX_BYTES));
+        if bytes == 0 {
+            self.volume.usage.wait_while_held();
+            return true;
+        }
         self.add(bytes.min(MAX_BYTES), Destination::Folder).is_ok()
     }
 }

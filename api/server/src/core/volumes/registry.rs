@@ -9,6 +9,7 @@ use std::{fs, mem};
 
 use jiff::Timestamp;
 use spacelet_store::{RecordStore, create_private_folder};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
@@ -22,6 +23,7 @@ use crate::sync::lock;
 use crate::{Code, Problem, Result, secret};
 
 const MAX_NAME_BYTES: usize = 128;
+const MAX_THREADS_PER_KEY: usize = 64;
 /// Ends the name of a volume's folder while that is being deleted.
 const REMOVED_SUFFIX: &str = ".removed";
 const UPLOADS_FOLDER: &str = "uploads";
@@ -169,7 +171,7 @@ impl Volumes {
             let started = Instant::now();
             let all = Vec::from_iter(lock(&self.index).by_id.values().cloned());
             for volume in all {
-                _ = volume.measure().await;
+                _ = spawn_blocking(move || volume.usage.measure(&volume.folder)).await;
             }
             sleep(MIN_MEASURING_INTERVAL.max(started.elapsed() * MEASURING_PAUSE_FACTOR)).await;
         }
@@ -211,7 +213,12 @@ impl Volumes {
     }
 
     fn insert(&self, key: Arc<Key>, record: VolumeRecord) -> Arc<Volume> {
+        let threads = match self.list(&key).first() {
+            Some(other) => other.threads.clone(),
+            None => Arc::new(Semaphore::new(MAX_THREADS_PER_KEY)),
+        };
         let volume = Arc::new(Volume {
+            threads,
             folder: self.folder.join(&record.id),
             usage: VolumeUsage::new(key.clone(), self.ledger.clone(), &record.id),
             claims: ClaimCounter::default(),

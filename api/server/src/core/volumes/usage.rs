@@ -4,8 +4,10 @@
 //! only a measurement brings down.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,7 +19,9 @@ use crate::{Code, Result};
 
 /// Longer than the steps in which files' change times advance.
 const PASS_INTERVAL: Duration = Duration::from_millis(15);
-const MAX_PASSES: usize = 5;
+const MIN_PASSES: usize = 5;
+/// A mount checks once a second whether it is to be held, so by then all have stopped.
+const HOLD_DELAY: Duration = Duration::from_secs(3);
 
 pub struct VolumeUsage {
     key: Arc<Key>,
@@ -40,6 +44,8 @@ struct Counts {
     /// For each writer, the bytes that no measurement can see: open but deleted files, or an upload.
     hidden: HashMap<u64, u64>,
     next_writer: u64,
+    /// A file that is being downloaded keeps its space, even if it is deleted.
+    downloads: Vec<Weak<File>>,
     has_been_measured: bool,
     /// Whether a writer has left since the last measurement began.
     is_stale: bool,
@@ -58,6 +64,13 @@ impl Counts {
     fn total(&self) -> u64 {
         let hidden = self.hidden.values().copied();
         hidden.fold(self.visible, u64::saturating_add)
+    }
+
+    fn bytes_of_deleted_downloads(&self) -> u64 {
+        let files = self.downloads.iter().filter_map(Weak::upgrade);
+        let all = files.flat_map(|file| file.metadata());
+        let deleted = all.filter(|metadata| metadata.nlink() == 0);
+        deleted.map(|metadata| metadata.blocks() * 512).sum()
     }
 
     fn add_visible(&mut self, bytes: u64) {
@@ -106,6 +119,17 @@ impl VolumeUsage {
         self.change(|counts| counts.hidden.insert(writer, bytes));
     }
 
+    pub fn add_download(&self, file: &Arc<File>) {
+        let downloads = &mut lock(&self.counts).downloads;
+        downloads.retain(|download| download.strong_count() > 0);
+        downloads.push(Arc::downgrade(file));
+    }
+
+    /// Blocks while a measurement needs the writers to stand still.
+    pub fn wait_while_held(&self) {
+        drop(lock(&self.write_lock));
+    }
+
     /// For a draft that has been moved into the folder.
     pub fn make_visible(&self, writer: u64) {
         self.change(|counts| {
@@ -140,7 +164,17 @@ impl VolumeUsage {
     ///
     /// If its names keep changing, the count stays as it is, since files could be hidden that way.
     pub fn measure(&self, folder: &Path) {
-        let asked_at = Instant::now();
+        self.measure_since(folder, Instant::now(), Duration::ZERO);
+    }
+
+    /// Like [`measure`](Self::measure), but the writers are made to wait, so that it succeeds. A
+    /// measurement that began after `asked_at` will do.
+    pub fn measure_with_writers_held(&self, folder: &Path, asked_at: Instant) {
+        let _guard = lock(&self.write_lock);
+        self.measure_since(folder, asked_at, HOLD_DELAY);
+    }
+
+    fn measure_since(&self, folder: &Path, asked_at: Instant, timeout: Duration) {
         let mut measured_at = lock(&self.measured_at);
         if measured_at.is_some_and(|time| time >= asked_at) {
             return;
@@ -155,21 +189,18 @@ impl VolumeUsage {
             }
             counts.added
         };
-        let Some(bytes) = measure_until_confirmed(folder) else {
+        let Some(bytes) = measure_until_confirmed(folder, started_at + timeout) else {
             lock(&self.counts).is_stale = true;
             return;
         };
         *measured_at = Some(started_at);
         self.change(|counts| {
-            counts.visible = bytes.saturating_add(counts.added.wrapping_sub(added_before));
+            let deleted = counts.bytes_of_deleted_downloads();
+            let added = counts.added.wrapping_sub(added_before);
+            counts.visible = bytes.saturating_add(deleted).saturating_add(added);
+            counts.is_stale |= deleted > 0;
             counts.has_been_measured = true;
         });
-    }
-
-    /// Like [`measure`](Self::measure), but each writer waits as soon as it needs more room.
-    pub fn measure_with_writers_held(&self, folder: &Path) {
-        let _guard = lock(&self.write_lock);
-        self.measure(folder);
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Counts) -> T) -> T {
@@ -183,9 +214,9 @@ impl VolumeUsage {
     }
 }
 
-fn measure_until_confirmed(folder: &Path) -> Option<u64> {
+fn measure_until_confirmed(folder: &Path, deadline: Instant) -> Option<u64> {
     let mut earlier: Option<Measurement> = None;
-    for _ in 0..MAX_PASSES {
+    for _ in (0..).take_while(|&count| count < MIN_PASSES || Instant::now() < deadline) {
         let pass = ConfinedFolder::open(folder)
             .and_then(|folder| folder.measure())
             .inspect_err(|error| tracing::debug!(?folder, %error, "cannot measure a volume"))

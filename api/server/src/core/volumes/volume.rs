@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use super::usage::VolumeUsage;
@@ -31,6 +33,8 @@ pub struct Volume {
     pub(in crate::core) folder: PathBuf,
     pub(super) usage: VolumeUsage,
     pub(super) claims: ClaimCounter,
+    /// Shared by all the key's volumes, so that its calls can't take every thread of the server.
+    pub(super) threads: Arc<Semaphore>,
 }
 
 impl Volume {
@@ -44,8 +48,26 @@ impl Volume {
         self.usage.bytes()
     }
 
-    /// Brings [`stored_bytes`](Self::stored_bytes) up to date.
+    /// Brings [`stored_bytes`](Self::stored_bytes) up to date. Its writers wait meanwhile.
     pub async fn measure(self: Arc<Self>) -> Result<()> {
-        Ok(spawn_blocking(move || self.usage.measure(&self.folder)).await?)
+        let asked_at = Instant::now();
+        self.run_blocking(move |volume| {
+            let folder = &volume.folder;
+            volume.usage.measure_with_writers_held(folder, asked_at);
+        })
+        .await
+    }
+
+    /// Runs `work` on a thread that may block, once the key has one to spare.
+    pub(super) async fn run_blocking<T: Send + 'static>(
+        self: Arc<Self>,
+        work: impl FnOnce(Arc<Self>) -> T + Send + 'static,
+    ) -> Result<T> {
+        let permit = self.threads.clone().acquire_owned().await;
+        let work = move || {
+            let _permit = permit;
+            work(self)
+        };
+        Ok(spawn_blocking(work).await?)
     }
 }
