@@ -29,6 +29,7 @@ python3 -m compileall -q "$packages"/spacelet_*.py
 
 # pandas loads pyarrow at its first use, and not when it is imported. Its lists of Arrow types are
 # only for its own test suite.
+# shellcheck disable=SC2016 # `$a` is for sed.
 edit "$packages"/pandas/__init__.py '/^from __future__ import annotations$/a __import__("spacelet_pyarrow").defer()
 $a __import__("spacelet_pyarrow").stop_deferring()'
 edit "$packages"/pandas/_testing/__init__.py 's/^if not pa_version_under10p1:$/if False:/'

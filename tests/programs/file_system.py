@@ -71,7 +71,7 @@ def contents() -> None:
     print(zlib.crc32(Path("copy").read_bytes()))
     descriptor = os.open("sealed", os.O_CREAT | os.O_WRONLY, 0o444)
     print(os.write(descriptor, b"written"), os.close(descriptor))
-    show(lambda: open("sealed", "w"))
+    show(lambda: Path("sealed").write_text(""))
     os.chmod("sealed", 0)
     os.chmod("sealed", 0o640)
     os.utime("sealed", ns=(1, 2_000_000_003))

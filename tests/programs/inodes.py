@@ -5,7 +5,14 @@ import subprocess
 import sys
 
 # The last two are hard links to one file.
-OF_IMAGE = ["/etc/apt", "/etc/issue", "/etc/motd", "/srv", "/usr/bin/perlbug", "/usr/bin/perlthanks"]
+OF_IMAGE = [
+    "/etc/apt",
+    "/etc/issue",
+    "/etc/motd",
+    "/srv",
+    "/usr/bin/perlbug",
+    "/usr/bin/perlthanks",
+]
 RENAMED = ["/etc/apt", "/etc/issue", "/etc/greeting", "/served", *OF_IMAGE[-2:]]
 NEW = ["/tmp/folder", "/tmp/folder/inner", "/tmp/folder/file", "/etc/apt/link"]
 CHANGES = """

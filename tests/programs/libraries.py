@@ -43,7 +43,9 @@ def use_others() -> None:
     assert_has_glyphs()
     assert PIL.Image.new("L", (2, 3)).rotate(90, expand=True).size == (3, 2)
     assert "plotly.js v" in plotly.express.bar(y=[1, 2]).to_html()
-    assert requests.Request("GET", "http://site.test", params={"a": 1}).prepare().path_url == "/?a=1"
+    assert (
+        requests.Request("GET", "http://site.test", params={"a": 1}).prepare().path_url == "/?a=1"
+    )
     assert str(sympy.diff("x**2")) == "2*x"
     assert round(LinearRegression().fit([[1], [2]], [3, 6]).coef_[0]) == 3
 
