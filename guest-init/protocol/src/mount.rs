@@ -46,6 +46,8 @@ pub mod notice {
     pub const SYNCED: i32 = 0x1_0002;
     /// Its body is the state, which only servers understand.
     pub const SAVED: i32 = 0x1_0003;
+    /// Has the guest list the folder whose path in the mount is the body, and so cache its entries.
+    pub const PREFETCH: i32 = 0x1_0004;
 }
 
 /// What a server needs to know of its guest.

@@ -2,11 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, openat, statx, syncfs};
+use rustix::fs::{
+    AtFlags, CWD, Mode, OFlags, RawDir, ResolveFlags, StatxFlags, openat, openat2, statx, syncfs,
+};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, fsconfig_create,
     fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, fspick,
@@ -17,6 +20,7 @@ use spacelet_protocol::mount::{Header, MAX_DATA, MAX_MESSAGE, REQUEST_HEADER_BYT
 use crate::user::Credentials;
 
 const READ_AHEAD_KIB: usize = 2 * MAX_DATA / 1024;
+const MAX_PREFETCHED_ENTRIES: usize = 10_000;
 
 pub struct FuseMount {
     device: File,
@@ -88,6 +92,21 @@ impl FuseMount {
         let _ = openat(&self.root, ".", flags, Mode::empty()).and_then(syncfs);
     }
 
+    /// Lists a folder of the mount, which makes the kernel cache its entries.
+    pub fn prefetch(&self, path: &[u8]) {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+        let Ok(folder) = openat2(&self.root, path, flags, Mode::empty(), resolve) else {
+            return;
+        };
+        // It holds all the entries of one reply. The kernel would ask again for any that didn't fit.
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut entries = RawDir::new(folder, &mut buffer);
+        for _ in 0..MAX_PREFETCHED_ENTRIES {
+            let Some(Ok(_)) = entries.next() else { break };
+        }
+    }
+
     pub fn count_unanswered_requests(&self) -> usize {
         let mut text = [0; 16];
         let length = self.waiting.read_at(&mut text, 0).unwrap_or(0);
@@ -118,7 +137,6 @@ impl FuseMount {
         const FLOCK_LOCKS: u32 = 1 << 10;
         const AUTO_INVAL_DATA: u32 = 1 << 12;
         const DO_READDIRPLUS: u32 = 1 << 13;
-        const READDIRPLUS_AUTO: u32 = 1 << 14;
         const PARALLEL_DIROPS: u32 = 1 << 18;
         const MAX_PAGES: u32 = 1 << 22;
         const CACHE_SYMLINKS: u32 = 1 << 23;
@@ -128,7 +146,6 @@ impl FuseMount {
             | FLOCK_LOCKS
             | AUTO_INVAL_DATA
             | DO_READDIRPLUS
-            | READDIRPLUS_AUTO
             | PARALLEL_DIROPS
             | MAX_PAGES
             | CACHE_SYMLINKS;

@@ -1,14 +1,15 @@
 //! Carries one mount's messages between the kernel and its current server.
 //!
 //! One thread sends requests, and one receives replies. A third applies notices, since an
-//! invalidation waits for locks that a process may hold until it gets a reply.
+//! invalidation waits for locks that a process may hold until it gets a reply. A fourth lists the
+//! folders that the server names.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Write};
 use std::mem::take;
 use std::os::fd::OwnedFd;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -28,6 +29,7 @@ use crate::user::Credentials;
 /// How long a server may hold up a call from the host, or a fork.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(15);
 const WRITE_BACK_POLL_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_QUEUED_PREFETCHES: usize = 64;
 const STACK_BYTES: usize = 128 * 1024;
 /// Each server gives out ids from a range of this many bits.
 const ID_BITS: u32 = 40;
@@ -42,6 +44,8 @@ pub struct Relay {
     state: Mutex<State>,
     changed: Condvar,
     notices: Sender<Notice>,
+    /// The paths of folders to list.
+    prefetches: SyncSender<Vec<u8>>,
 }
 
 #[derive(Default)]
@@ -82,6 +86,7 @@ enum Notice {
 impl Relay {
     pub fn start(mount: FuseMount) -> io::Result<Arc<Self>> {
         let (notices, queue) = channel();
+        let (prefetches, paths) = sync_channel(MAX_QUEUED_PREFETCHES);
         let relay = Arc::new(Self {
             mount,
             // Requests wait for the first server.
@@ -91,9 +96,11 @@ impl Relay {
             }),
             changed: Condvar::new(),
             notices,
+            prefetches,
         });
         relay.spawn(Self::send_requests)?;
         relay.spawn(move |relay| relay.apply_notices(queue))?;
+        relay.spawn(move |relay| paths.iter().for_each(|path| relay.mount.prefetch(&path)))?;
         Ok(relay)
     }
 
@@ -273,6 +280,11 @@ impl Relay {
             match header.code {
                 notice::READY => self.greet(socket, owner)?,
                 notice::DROP_CACHES => self.queue(Notice::DropCaches),
+                notice::PREFETCH => {
+                    let _ = self
+                        .prefetches
+                        .try_send(message[REPLY_HEADER_BYTES..].into());
+                }
                 notice::SYNCED => self.queue(Notice::Synced(header.id)),
                 notice::SAVED => {
                     let mut state = lock(&self.state);

@@ -107,6 +107,7 @@ impl Fuse {
         let Folder { tree, listings, .. } = &mut *self.folder();
         let open = tree.open_folder(node)?;
         let device = Stat::of(&open)?.device();
+        tree.nodes.get_mut(node)?.misses = None;
         if !tree.is_watched(node) {
             // The guest caches every listing.
             tree.invalidate(node);

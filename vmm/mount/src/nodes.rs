@@ -24,6 +24,8 @@ pub(crate) struct Node {
     /// How many times the guest was given this node, less those that it has forgotten.
     pub(crate) lookups: u64,
     pub(crate) watch: Watch,
+    /// How many names the guest has looked up in this folder. `None` once it has been listed.
+    pub(crate) misses: Option<u64>,
     children: HashMap<Name, NodeId>,
 }
 
@@ -48,6 +50,7 @@ impl Node {
             identity,
             lookups,
             watch: Watch::NotTried,
+            misses: Some(0),
             children: HashMap::new(),
         }
     }

@@ -28,6 +28,7 @@ use crate::root::{Root, Stat};
 /// The host's kernel can't tell one thread that any of several locks has become free.
 const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
+const LOOK_UP: i32 = Opcode::Lookup as i32;
 const READ: i32 = Opcode::Read as i32;
 const SET_LOCK: i32 = Opcode::Setlk as i32;
 const WAIT_FOR_LOCK: i32 = Opcode::Setlkw as i32;
@@ -137,6 +138,13 @@ impl<'a> Session<'a> {
     fn answer(&mut self, message: &mut [u8]) -> io::Result<()> {
         let Header { code, id } = Header::of(message)?;
         let mut fields = Reader::<()>::from_fuse_buffer(FuseBuf::new(message)).map_err(invalid)?;
+        if code == LOOK_UP {
+            // Ahead of the reply, so that the listing starts before the guest's next lookup.
+            let parent = fields.clone().read_obj::<InHeader>()?.nodeid;
+            let folder = &mut self.fuse.folder();
+            let _ = folder.tree.prefetch_if_worthwhile(parent);
+            folder.send_notices(self.stream)?;
+        }
         match code {
             request::SYNC => self.reply_after_changes(notice::SYNCED, id),
             request::SAVE => {

@@ -16,6 +16,8 @@ use crate::root::{Name, Root, Stat, open_beneath};
 
 /// Watches count against a limit that the user's editor and other programs share.
 const MAX_WATCHES: usize = 16_384;
+/// Of a folder's own size, which grows with the number of its entries.
+const PREFETCHED_BYTES_PER_MISS: u64 = 8192;
 /// The size of the kernel's queue of events, by default.
 const MAX_EVENTS_AT_ONCE: usize = 16_384;
 /// The file systems that only this kernel changes, so that inotify sees every change.
@@ -174,6 +176,23 @@ impl Tree {
         }
         // A folder's attributes are read again, now that it is watched.
         self.find(id).inspect_err(|_| self.forget(id, 1))
+    }
+
+    /// Notes a lookup in a folder. One lookup is usually followed by more, and a listing answers
+    /// many in one request. The larger the folder, the more lookups it takes to cause that.
+    pub(crate) fn prefetch_if_worthwhile(&mut self, id: NodeId) -> io::Result<()> {
+        let Some(misses) = self.nodes.get(id)?.misses else {
+            return Ok(());
+        };
+        let size = Stat::of(self.open_folder(id)?)?.0.stx_size;
+        let is_due = misses >= size / PREFETCHED_BYTES_PER_MISS;
+        self.nodes.get_mut(id)?.misses = (!is_due).then_some(misses + 1);
+        if is_due && self.is_watched(id) {
+            let path = self.nodes.path(id)?;
+            let body = path.as_os_str().as_encoded_bytes();
+            self.notices.extend(new_reply(notice::PREFETCH, 0, body));
+        }
+        Ok(())
     }
 
     /// A watched folder that the host has renamed keeps its node, so processes can stay in it.
