@@ -115,6 +115,13 @@ pub fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
     check_errno(unsafe { libc::killpg(leader.as_raw_pid(), signal) })
 }
 
+/// Lets the calling thread run ahead of all ordinary threads.
+pub fn become_real_time() -> io::Result<()> {
+    let lowest = libc::sched_param { sched_priority: 1 };
+    // SAFETY: the call only reads `lowest`.
+    check_errno(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &lowest) })
+}
+
 pub fn unshare_cgroup_namespace() -> io::Result<()> {
     // SAFETY: `unshare` takes no pointers, and this flag leaves the descriptors shared.
     check_errno(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) })

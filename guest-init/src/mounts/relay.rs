@@ -24,6 +24,7 @@ use spacelet_protocol::mount::{
 use super::kernel::{FuseMount, is_write_back};
 use crate::mutex::lock;
 use crate::poll::{wait_until, writable};
+use crate::sys;
 use crate::user::Credentials;
 
 /// How long a server may hold up a call from the host, or a fork.
@@ -100,7 +101,7 @@ impl Relay {
         });
         relay.spawn(Self::send_requests)?;
         relay.spawn(move |relay| relay.apply_notices(queue))?;
-        relay.spawn(move |relay| paths.iter().for_each(|path| relay.mount.prefetch(&path)))?;
+        relay.spawn(move |relay| relay.prefetch(paths))?;
         Ok(relay)
     }
 
@@ -337,6 +338,14 @@ impl Relay {
                     self.changed.notify_all();
                 }
             }
+        }
+    }
+
+    fn prefetch(&self, paths: Receiver<Vec<u8>>) {
+        // A listing is of no use unless it overtakes the program's lookups.
+        let _ = sys::become_real_time();
+        for path in paths {
+            self.mount.prefetch(&path);
         }
     }
 
