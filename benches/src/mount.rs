@@ -15,12 +15,24 @@ use crate::samples::{Series, System};
 const FILES_PER_FOLDER: u32 = 10;
 /// Each place's name, and its path in the guest.
 const PLACES: [(&str, &str); 2] = [("own disk", "/home/user/own"), ("mount", "/work")];
-/// Git reads a file again if it is no older than the index, hence the wait.
-const PREPARE: &str = "cp -r /work /home/user/own; sleep 1
-for folder in /work /home/user/own; do
-    cd $folder/repository; git init -q; git add .
-    git -c user.name=A -c user.email=a@example.com -c gc.auto=0 commit -qm first
-done; sync";
+/// Each step's name and its command. Git reads a file again if it is no older than the index, hence
+/// the wait.
+const PREPARATION: [(&str, &str); 3] = [
+    (
+        "copying the large file",
+        "mkdir /home/user/own; cp /work/large /home/user/own",
+    ),
+    (
+        "copying the small files",
+        "cp -r /work/repository /home/user/own; sleep 1",
+    ),
+    (
+        "making the repositories",
+        "cd /home/user/own/repository; git init -q --template=; git add .
+        git -c user.name=A -c user.email=a@example.com -c gc.auto=0 commit -qm first
+        git repack -adq; cp -r .git /work/repository; git -C /work/repository status --short; sync",
+    ),
+];
 const DROP_CACHES: &str = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null";
 
 /// Times `git status` in a repository of `files` files, and reading a file of `mib` MiB.
@@ -31,7 +43,10 @@ pub fn mount(setup: &Setup, runs: Option<u32>, files: u32, mib: u32) -> Result<V
     make_files(folder.path(), files, mib).during("make the files to mount")?;
     let mount = Mount::new(&folder, "/work")?.writable(true);
     let sandbox = bench.builder().open()?.sandbox().mount(mount).start()?;
-    run(&sandbox, PREPARE, "/", "")?;
+    for (step, command) in PREPARATION {
+        (setup.progress)(step);
+        run(&sandbox, command, "/", "")?;
+    }
 
     let status = "git -C repository status --short";
     let read = "dd if=large bs=1M 2>&1 >/dev/null | head -1";
