@@ -16,7 +16,7 @@ xz <<<xz | xz --decompress
 sqlite3 words.db "create table words (word); insert into words values ('sqlite3'); select * from words"
 less <<<less
 ssh-keygen -q -t ed25519 -N '' -f key
-ssh -G ssh.test | sed -n 's/^hostname \(.*\)\.test/\1/p'
+ssh -T -G ssh.test | sed -n 's/^hostname \(.*\)\.test/\1/p'
 [[ $(ip -brief address show lo) == *127.0.0.1/8* ]] && echo ip
 strace -e trace=write -o trace /bin/echo strace >/dev/null
 sed -n 's/^write(1, "\([a-z]*\).*/\1/p' trace

@@ -21,7 +21,7 @@ Result = dict[str, Any]
 # What differs between any two runs: the name of a cell's file, times and addresses.
 VARYING = [
     (r"(/\S*/ipykernel_\d+/)?\b\d{5,}\.py|(~/\S*)?<ipython-input-\d+-\w+>", "CELL"),
-    (r"/\S*/(?:site|dist)-packages/(\S+\.py):\d+", r"\1"),
+    (r"/\S*/(?:site|dist)-packages/(\S+\.py)(:\d+)?", r"\1"),
     (r"\b[\d.e+]+ [nuμµm]?s\b", "TIME"),
     (r"\b0x[0-9a-f]{6,}", "ADDRESS"),
     # Python 3.13 underlines more of a traceback than 3.11 does.

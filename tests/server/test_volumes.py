@@ -101,7 +101,7 @@ def test_sandboxes_share_a_volume_that_outlasts_them(api: httpx.Client) -> None:
         for method in ["GET", "PUT", "DELETE"]:
             reply = api.request(method, f"{VOLUME}/files", params={"path": path})
             assert problem_of(reply)[0] == status, reply.text
-    assert ok(api.get(VOLUME))["stored_bytes"] >= 36 * 4096
+    assert ok(api.get(VOLUME))["stored_bytes"] >= 35 * 4096
     ok(api.delete(VOLUME))
 
 

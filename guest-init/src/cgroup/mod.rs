@@ -20,7 +20,7 @@ use rustix::process::Pid;
 
 use self::control_file::{RUN_PREFIX, RUNS, open_to_write, read_counter, write_setting};
 use self::freezer::Freezer;
-use self::memory_limit::MIB;
+use self::memory_limit::{Expendable, MIB};
 use crate::error::Result;
 use crate::poll::{Interest, wait_until};
 
@@ -31,6 +31,7 @@ const MAX_TASKS: u64 = 16_384;
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Cgroups {
+    pub expendable: Expendable,
     next_id: AtomicU64,
     pub freezer: Arc<Freezer>,
 }
@@ -42,10 +43,12 @@ impl Cgroups {
         let tasks = (memory / MIB * TASKS_PER_MIB).min(MAX_TASKS);
 
         namespace::enter()?;
-        memory_limit::enforce(memory)?;
+        let expendable = Expendable::default();
+        memory_limit::enforce(memory, expendable.clone())?;
         write_setting(RUNS, "pids.max", &tasks.to_string())?;
         write_setting(RUNS, "cgroup.subtree_control", "+memory")?;
         Ok(Self {
+            expendable,
             next_id: AtomicU64::new(1),
             freezer: Arc::default(),
         })

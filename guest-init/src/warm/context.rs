@@ -2,6 +2,8 @@
 //! template's modules loaded. It is a [runner](super::runner) whose job is a context's script.
 
 use std::fs;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use spacelet_protocol::Language;
 
@@ -10,6 +12,7 @@ use super::runner::Runner;
 use crate::cgroup::Cgroups;
 use crate::cgroup::memory_limit::MIB;
 use crate::error::{Context, Result};
+use crate::mutex::lock;
 use crate::process::program::interpreter;
 use crate::user::profile;
 
@@ -26,6 +29,8 @@ const MEMORY_DIVISOR: u64 = 3;
 pub struct WarmContext {
     pub runner: Runner,
     pub folder: ContextFolder,
+    /// Until this is dropped, the process gives way to a program that needs its memory.
+    _pidfd: Arc<OwnedFd>,
 }
 
 impl WarmContext {
@@ -46,7 +51,14 @@ impl WarmContext {
         command.arg(format!("{}/{}", folder.path, FILES[0].0));
         let imports = &profile.settings.python_imports;
         let runner = Runner::spawn(cgroups, Language::Python, command, imports)?;
-        Ok(Self { runner, folder })
+        let pidfd = runner.process.pidfd.try_clone();
+        let pidfd = Arc::new(pidfd.context("prepare the warm context")?);
+        *lock(&cgroups.expendable) = Arc::downgrade(&pidfd);
+        Ok(Self {
+            runner,
+            folder,
+            _pidfd: pidfd,
+        })
     }
 }
 

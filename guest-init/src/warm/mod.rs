@@ -204,7 +204,7 @@ impl Runners {
     ) -> Option<(Process, ContextFolder)> {
         let run = describe(&self.context.as_ref()?.folder);
         let job = job_of(&Program::new(&run).ok()?)?;
-        let WarmContext { runner, folder } = self.context.take()?;
+        let WarmContext { runner, folder, .. } = self.context.take()?;
         let process = runner.begin(&job)?;
         // No program can use this runner now, and it holds a second copy of the template's modules.
         self.waiting

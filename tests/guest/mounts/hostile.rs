@@ -122,14 +122,14 @@ fn root_in_the_guest_gets_nothing_more_and_the_server_is_jailed() {
     let outside = folders.describe("outside");
     fs::write(folders.path("inside/folder/file"), "inside").unwrap();
     let sandbox = sandbox_with(Mount::new(folders.path("inside"), "/work").unwrap());
-    let attempts = "sudo mount -i -o remount,rw,suid,dev /work; cd /work
+    let attempts = "sudo mount -i --options-mode ignore -o remount,rw,suid,dev /work; cd /work
         for attempt in 'touch new' 'cat link/secret' 'cat link-to-secret' 'cat ../outside/secret' 'mknod disk b 8 0'; do
             sudo $attempt 2>/dev/null && echo $attempt
         done; echo over";
     assert_eq!(sh(&sandbox, attempts), "over\n");
 
     // A folder that is moved out is out of reach, even for a process that is in it.
-    let reader = "cd /work/folder; echo; read; cat file ../secret 2>&1";
+    let reader = "cd /work/folder; echo; read line; cat file ../secret 2>&1";
     let (process, mut events) = sandbox.spawn(&Command::shell(reader).open_input()).unwrap();
     events.next().unwrap().unwrap();
     assert_eq!(folders.describe("outside"), outside);

@@ -11,7 +11,7 @@ use crate::support::*;
 /// Imports a local image, and fetches an allowed and a denied page in a container. Another
 /// container is left running, until the run ends.
 const USE_ENGINE: &str = r#"set -e
-    $ENGINE import /opt/container.tar local.test/busybox >/dev/null 2>&1
+    $ENGINE import /opt/container.tar local.test/busybox &>log || cat log
     $ENGINE run --detach --publish 8080:80 local.test/busybox \
         sh -c 'echo published >index.html; exec httpd -f' >/dev/null
     $ENGINE run --rm --memory 64m local.test/busybox sh -c '
@@ -42,8 +42,14 @@ fn podman_runs_a_local_image_whose_traffic_meets_the_proxy() {
 
 #[test]
 fn docker_runs_a_local_image_whose_traffic_meets_the_proxy() {
-    let start = "sudo dockerd &>dockerd.log &
-        until [[ -S /run/docker.sock ]]; do sleep 1; [[ -e /proc/$! ]] || exit; done";
+    // dockerd would give its own containerd only 15 s, which is too little on a software CPU.
+    let start = "trap '(($? == 0)) || tail daemons.log >&2' EXIT
+        start() {
+            sudo $1 &>>daemons.log &
+            until sudo test -S $2; do sleep 1; [[ -e /proc/$! ]] || exit; done
+        }
+        start containerd /run/containerd/containerd.sock
+        start dockerd /run/docker.sock";
     check_engine(start, "sudo docker");
 }
 
