@@ -60,10 +60,12 @@ def test_calls_within_a_sandbox(api: httpx.Client, server: Server, tmp_path: Pat
     ids |= {"context": context, "cell": cell}
     tags = [f"--include-tag={tag}" for tag in ["processes", "files", "contexts", "network"]]
     key = api.headers["Authorization"].split()[1]
-    names = ["close_context", "upload_folder", "download_folder"]
+    # Many contexts that all load IPython would starve the others' cells, so they come last.
+    last = ["close_context", "create_context"]
+    names = [*last, "upload_folder", "download_folder"]
     excluded = [f"--exclude-operation-id={name}" for name in names]
     fuzz(server, tmp_path, key, ids, *tags, *excluded)
-    fuzz(server, tmp_path, key, ids, "--include-operation-id=close_context")
+    fuzz(server, tmp_path, key, ids, *(f"--include-operation-id={name}" for name in last))
 
 
 @pytest.mark.slow

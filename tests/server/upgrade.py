@@ -138,7 +138,7 @@ def test_a_lost_sandbox_goes_back_to_its_save(stored: Stored, api: httpx.Client)
 def test_a_snapshot_starts_with_its_memory_or_on_its_files(
     stored: Stored, api: httpx.Client
 ) -> None:
-    assert ok(api.get("/v1/snapshots"))["items"] == [stored.snapshot]
+    assert ok(api.get("/v1/snapshots"))["items"] == [stored.snapshot | {"mounts": []}]
     for recover, expected in [(False, "paused paused paused\n"), (True, "paused paused\n")]:
         sandbox = create(api, template="prepared", recover=recover)
         assert sh(api, sandbox, PRINT_STATE) == expected
