@@ -43,6 +43,11 @@ patch_source() {
   grep -q 'xino_mode = max_t(int, ' "$file" || fail "cannot patch $file"
 }
 
+add_own_source() {
+  cp free_pages.c gather_pages.c spacelet.h "$tree/mm/"
+  echo 'obj-y += free_pages.o gather_pages.o' >>"$tree/mm/Makefile"
+}
+
 # Kconfig silently drops an option whose dependencies are unmet.
 check_config() {
   local line dropped=()
@@ -81,6 +86,7 @@ mkdir -p "$tree"
 
 fetch_source
 patch_source
+add_own_source
 
 step "configuring"
 cp config "$tree/spacelet.config"

@@ -19,6 +19,9 @@ pub const RECIPE: Recipe = Recipe {
     files: &[
         ("build.sh", include_str!("../build.sh")),
         ("config", CONFIG),
+        ("free_pages.c", include_str!("../free_pages.c")),
+        ("gather_pages.c", include_str!("../gather_pages.c")),
+        ("spacelet.h", include_str!("../spacelet.h")),
     ],
     tools: &[
         Tool::program("bc", "bc"),
