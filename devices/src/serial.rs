@@ -1,7 +1,7 @@
 //! A 16550A serial port.
 
 use std::convert::Infallible;
-use std::io::Write;
+use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
@@ -74,6 +74,18 @@ impl Serial {
         )
         .map_err(|_| DeviceError::state("the serial port has more input than its FIFO holds"))?;
         Ok(Self(Mutex::new(port)))
+    }
+
+    /// Puts the port back in `state`, as [`restore`](Self::restore) does.
+    pub fn rewind(&self, state: &SerialState) -> Result<(), DeviceError> {
+        let mut port = lock(&self.0);
+        let output = std::mem::replace(port.writer_mut(), Box::new(io::sink()));
+        let interrupt = port.interrupt_evt().0.clone();
+        std::mem::swap(
+            &mut *port,
+            &mut lock(&Self::restore(state, output, interrupt)?.0),
+        );
+        Ok(())
     }
 
     /// The registers and the input that the guest has yet to read.

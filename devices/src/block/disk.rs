@@ -92,6 +92,14 @@ impl Disk {
         self.top = next_top;
     }
 
+    pub(super) fn clear_top_layer(&mut self) -> io::Result<()> {
+        let Some(top) = self.top.take_if(|top| !top.charged.is_empty()) else {
+            return Ok(());
+        };
+        let top = self.top.insert(TopLayer::new(top.file, top.cap));
+        top.file.set_len(0)
+    }
+
     pub(super) fn make_read_only(&mut self) {
         if let Some(TopLayer { file, extents, .. }) = self.top.take() {
             self.frozen.push(FrozenLayer {

@@ -105,6 +105,18 @@ impl Block {
         )?)
     }
 
+    /// Discards the top layer's data, and puts the device back in `state`. Nothing may drive the
+    /// device meanwhile.
+    pub fn rewind(&self, state: &BlockState) -> Result<(), DeviceError> {
+        lock(&self.disk).clear_top_layer()?;
+        let transport = &mut lock(&self.frontend).transport;
+        transport.rewind(&state.transport, &self.memory)?;
+        if state.busy {
+            self.wakeup.signal()?;
+        }
+        Ok(())
+    }
+
     /// The device's state, once no request is in flight. The vCPUs must be stopped, and nothing
     /// may call [`PollableDevice::process`] until guest memory and the layer are saved too.
     pub fn save(&self) -> BlockState {

@@ -64,24 +64,29 @@ impl Transport {
         memory: &Memory,
         interrupt: Arc<dyn Interrupt>,
     ) -> Result<Self, DeviceError> {
-        if state.queues.len() != device_info.queues {
+        let mut transport = Self::new(device_info, interrupt);
+        transport.rewind(state, memory).map(|()| transport)
+    }
+
+    /// As [`restore`](Self::restore), in place.
+    pub fn rewind(&mut self, state: &TransportState, memory: &Memory) -> Result<(), DeviceError> {
+        if state.queues.len() != self.device_info.queues {
             return Err(DeviceError::state("it has the wrong number of queues"));
         }
-        let mut transport = Self::new(device_info, interrupt);
-        transport.registers = state.registers();
-        transport.repeat_interrupt = state.interrupt_status != 0;
+        self.rings.clear();
+        self.registers = state.registers();
+        self.repeat_interrupt = state.interrupt_status != 0;
         let features_ok = state.status & VIRTIO_CONFIG_S_FEATURES_OK != 0;
         let active = state.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
-        if (features_ok && !transport.accepts_features()) || (active && !features_ok) {
+        if (features_ok && !self.accepts_features()) || (active && !features_ok) {
             return Err(DeviceError::state("its features can't have been agreed"));
         }
         if active {
             let positions = state.queues.iter().map(|queue| queue.position);
-            transport
-                .activate(positions, memory)
+            self.activate(positions, memory)
                 .map_err(DeviceError::state)?;
         }
-        Ok(transport)
+        Ok(())
     }
 }
 

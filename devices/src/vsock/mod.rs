@@ -78,6 +78,15 @@ impl Vsock {
         Ok(vsock)
     }
 
+    /// Closes every stream, and then does as [`restore`](Self::restore) does, in place. Nothing may
+    /// drive the device meanwhile.
+    pub fn rewind(&self, state: &VsockState) -> Result<(), DeviceError> {
+        let inner = &mut *lock(&self.inner);
+        inner.transport.rewind(&state.transport, &inner.memory)?;
+        inner.muxer.clear()?;
+        state.restore_into(&mut inner.muxer)
+    }
+
     /// The device's state, with the bytes taken from the guest and not yet written to a host end.
     /// Nothing may drive the device until guest memory is saved too. It then goes on unchanged.
     pub fn save(&self) -> VsockState {
