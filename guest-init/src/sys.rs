@@ -4,7 +4,7 @@
     reason = "raw ioctls, vsock addresses, signals, mappings and `pre_exec`"
 )]
 
-use std::ffi::{c_int, c_ulong, c_void};
+use std::ffi::{c_int, c_ulong};
 use std::io;
 use std::mem::zeroed;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -13,7 +13,6 @@ use std::process::Command;
 use std::ptr::null_mut;
 
 use rustix::io::FdFlags;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{Gid, Pid, Uid};
 
@@ -125,30 +124,6 @@ pub fn become_real_time() -> io::Result<()> {
 pub fn unshare_cgroup_namespace() -> io::Result<()> {
     // SAFETY: `unshare` takes no pointers, and this flag leaves the descriptors shared.
     check_errno(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) })
-}
-
-fn map_populated(length: usize) -> io::Result<*mut c_void> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    let flags = MapFlags::PRIVATE | MapFlags::POPULATE;
-    // SAFETY: the kernel chooses a free place.
-    Ok(unsafe { mmap_anonymous(null_mut(), length, access, flags) }?)
-}
-
-/// Allocates `length` bytes, which zeroes them, and frees them again.
-pub fn allocate_and_free(length: usize) -> io::Result<()> {
-    // SAFETY: the mapping is new, and nothing points into it.
-    Ok(unsafe { munmap(map_populated(length)?, length) }?)
-}
-
-/// Allocates `length` bytes that are never freed, but which the kernel may reclaim.
-pub fn allocate_reclaimable(length: usize) -> io::Result<()> {
-    let start = map_populated(length)?;
-    // SAFETY: the mapping is new, and nothing ever reads it.
-    unsafe {
-        // Otherwise each `fork` would copy the page tables for this mapping.
-        madvise(start, length, Advice::LinuxDontFork)?;
-        Ok(madvise(start, length, Advice::LinuxFree)?)
-    }
 }
 
 fn signal_set(signals: &[c_int]) -> libc::sigset_t {

@@ -13,7 +13,7 @@ pub use crate::sandbox::call::guest_error;
 pub use crate::sandbox::download::download_responses;
 pub use crate::sandbox::service::fuzzing::{Decoded, decode_responses};
 pub use crate::saving::manifest::read_manifest;
-use crate::template::training;
+use crate::template::working_set_file;
 
 /// A guest's outbound connection: its destination, its bytes, and whether it ended cleanly.
 pub async fn read_chunked(socket: OwnedFd) -> io::Result<((String, u16), Vec<u8>, bool)> {
@@ -26,6 +26,6 @@ pub async fn read_chunked(socket: OwnedFd) -> io::Result<((String, u16), Vec<u8>
 
 /// Each list of pages in a snapshot's working sets.
 pub fn read_working_sets(folder: &Path) -> Option<Vec<Vec<Range<u32>>>> {
-    let sets = training::load(folder).ok()?.into_iter();
+    let sets = working_set_file::load(folder).ok()?.into_iter();
     Some(sets.flat_map(|set| [set.written, set.touched]).collect())
 }

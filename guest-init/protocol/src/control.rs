@@ -79,6 +79,9 @@ pub enum Request {
     /// In a build, asks for what has changed since the boot or the last such request. Answered
     /// with a tar in `Data` of any length, then `Done` or `Failed`.
     SendLayer,
+    /// Follows `WarmUp`. Moves each group of page frames together, so that a restored guest writes
+    /// to few 2 MiB regions. Answered with `Done` or `Failed`.
+    GatherPages(Vec<Vec<u32>>),
 }
 
 /// A program to run as the [`Settings`] say.

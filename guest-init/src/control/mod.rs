@@ -35,6 +35,10 @@ pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallibl
                 .runners()
                 .warm_up(&guest.cgroups)
                 .map(|found| caches = found),
+            Request::GatherPages(groups) => guest
+                .runners()
+                .prepare_for_snapshot(&groups)
+                .map(|found| caches = found),
             Request::Resume {
                 entropy,
                 unix_nanos,

@@ -3,7 +3,7 @@
 mod context;
 pub mod context_folder;
 mod daemon;
-mod free_fragments;
+mod memory_layout;
 mod preload;
 mod runner;
 
@@ -81,7 +81,7 @@ impl Runners {
             (Language::Python, &settings.python_imports),
             (Language::JavaScript, &settings.node_imports),
         ] {
-            free_fragments::use_up();
+            memory_layout::start_new_region();
             // Some interpreters can't be kept warm at all, and then the imports are not at fault.
             let fails_without_imports =
                 || interpreter(language).is_ok() && Runner::start(cgroups, language, &[]).is_err();
@@ -98,14 +98,20 @@ impl Runners {
             }
         }
         self.start_context(cgroups, memory_limit);
+        self.prepare_for_snapshot(&[])
+    }
+
+    /// Lets the runners settle, and moves each of `groups` of page frames together. Returns what
+    /// [`warm_up`](Self::warm_up) does.
+    pub fn prepare_for_snapshot(&self, groups: &[Vec<u32>]) -> Result<RandomCaches> {
+        let settings = &profile::current().settings;
         rustix::fs::sync();
         self.all_waiting().for_each(Runner::wait_until_asleep);
         let mut caches = RandomCaches::default();
         if settings.service.is_some() || !settings.node_imports.is_empty() {
             caches = random::prepare_for_copy(|pid| Some(pid) == self.cow_holder)?;
         }
-        free_fragments::zero_next_free_memory();
-        free_fragments::use_up();
+        memory_layout::gather(groups);
         Ok(caches)
     }
 
@@ -115,7 +121,7 @@ impl Runners {
             runner.language == Language::Python && WarmContext::fits(runner, memory_limit)
         };
         if self.waiting.iter().any(has_room) {
-            free_fragments::use_up();
+            memory_layout::start_new_region();
             self.context = WarmContext::start(cgroups)
                 .inspect_err(|error| log(format_args!("contexts will start cold: {error}")))
                 .ok();

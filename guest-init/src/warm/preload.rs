@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use spacelet_protocol::Language;
 
-use super::free_fragments;
+use super::memory_layout;
 use super::runner::START_TIMEOUT;
 use crate::cgroup::Cgroups;
 use crate::poll::{readable, wait_until};
@@ -55,7 +55,7 @@ pub fn read_interpreters(mut budget: u64) {
             .filter_map(program_and_libraries)
             .flatten(),
     );
-    free_fragments::use_up();
+    memory_layout::start_new_region();
     for path in files {
         let size = path.metadata().map_or(u64::MAX, |file| file.len());
         if let Some(left) = budget.checked_sub(size)
@@ -65,7 +65,7 @@ pub fn read_interpreters(mut budget: u64) {
             let _ = io::copy(&mut file, &mut io::sink());
         }
     }
-    free_fragments::use_up();
+    memory_layout::start_new_region();
 }
 
 fn program_and_libraries(language: Language) -> Option<Vec<PathBuf>> {

@@ -37,3 +37,47 @@ pub fn union(mut runs: Vec<Pages>) -> Vec<Pages> {
     }
     joined
 }
+
+/// The pages of `runs` that are not in `removed`. Both are in order, as the result is.
+pub fn difference(runs: &[Pages], mut removed: &[Pages]) -> Vec<Pages> {
+    let mut left = Vec::new();
+    for mut run in runs.iter().cloned() {
+        removed = &removed[removed.partition_point(|gap| gap.end <= run.start)..];
+        for gap in removed.iter().take_while(|gap| gap.start < run.end) {
+            if run.start < gap.start {
+                left.push(run.start..gap.start);
+            }
+            run.start = gap.end;
+        }
+        if !run.is_empty() {
+            left.push(run);
+        }
+    }
+    left
+}
+
+/// The pages that are in both `left` and `right`. Both are in order, as the result is.
+pub fn intersection(left: &[Pages], right: &[Pages]) -> Vec<Pages> {
+    difference(left, &difference(left, right))
+}
+
+/// How many pages `runs` have.
+pub fn count(runs: &[Pages]) -> usize {
+    runs.iter().map(Pages::len).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_are_cut_at_both_ends_and_in_the_middle() {
+        let runs = [0..4, 6..12, 20..21, 30..32];
+        let others = [1..3, 3..7, 8..9, 11..25];
+        assert_eq!(difference(&runs, &others), [0..1, 7..8, 9..11, 30..32]);
+        assert_eq!(
+            intersection(&runs, &others),
+            [1..4, 6..7, 8..9, 11..12, 20..21]
+        );
+    }
+}

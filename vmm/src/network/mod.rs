@@ -17,6 +17,8 @@ use spacelet_worker::ipc::{self, MessageSocket};
 use spacelet_worker::messages::OutboundConnection;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::runtime::Handle;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 use tracing::Instrument;
@@ -54,10 +56,12 @@ impl Gateway {
     /// result is dropped.
     pub(crate) fn attach(self: &Arc<Self>, outbound: MessageSocket, proxy: Proxy) -> Egress {
         let (task_guard, tasks_ended) = mpsc::channel();
-        let task = accept(outbound, proxy.clone(), task_guard).in_current_span();
+        let (close_requests, receiver) = unbounded_channel();
+        let task = accept(outbound, proxy.clone(), receiver, task_guard).in_current_span();
         Egress {
             task: self.runtime().spawn(task).abort_handle(),
             proxy,
+            close_requests,
             tasks_ended: Mutex::new(tasks_ended),
             gateway: self.clone(),
         }
@@ -70,12 +74,25 @@ impl Gateway {
 pub(crate) struct Egress {
     pub(crate) proxy: Proxy,
     task: AbortHandle,
+    close_requests: UnboundedSender<CloseRequest>,
     /// Disconnects when every task has dropped its [`TaskGuard`].
     tasks_ended: Mutex<mpsc::Receiver<()>>,
     pub(crate) gateway: Arc<Gateway>,
 }
 
 type TaskGuard = mpsc::Sender<()>;
+/// It is dropped once the connections are closed.
+type CloseRequest = oneshot::Sender<()>;
+
+impl Egress {
+    /// Closes the connections of a paused guest, those that wait to be accepted too.
+    pub(crate) async fn close_connections(&self) {
+        let (request, closed) = oneshot::channel();
+        // This fails only if the task has ended, and its connections with it.
+        let _ = self.close_requests.send(request);
+        let _ = closed.await;
+    }
+}
 
 impl Drop for Egress {
     fn drop(&mut self) {
@@ -85,12 +102,31 @@ impl Drop for Egress {
 }
 
 /// Ends when the worker ends or sends a malformed message. That closes all its connections.
-async fn accept(outbound: MessageSocket, proxy: Proxy, guard: TaskGuard) -> io::Result<()> {
+async fn accept(
+    outbound: MessageSocket,
+    proxy: Proxy,
+    mut close_requests: UnboundedReceiver<CloseRequest>,
+    guard: TaskGuard,
+) -> io::Result<()> {
     let outbound = async_fd::register(outbound.0)?;
     let mut connections = JoinSet::new();
-    while let Some(OutboundConnection { stream }) =
-        outbound.async_io(Interest::READABLE, ipc::receive).await?
-    {
+    loop {
+        let message = tokio::select! {
+            message = outbound.async_io(Interest::READABLE, ipc::receive) => message?,
+            Some(_request) = close_requests.recv() => {
+                // The worker's queue is bounded, unless the worker has been taken over.
+                for _ in 0..MAX_STREAMS {
+                    if ipc::receive::<OutboundConnection>(outbound.get_ref()).is_err() {
+                        break;
+                    }
+                }
+                connections.shutdown().await;
+                continue;
+            }
+        };
+        let Some(OutboundConnection { stream }) = message else {
+            return Ok(());
+        };
         while connections.try_join_next().is_some() {}
         if let Some(socket) = stream.0
             && has_room(&socket, connections.len())
@@ -98,7 +134,6 @@ async fn accept(outbound: MessageSocket, proxy: Proxy, guard: TaskGuard) -> io::
             connections.spawn(serve(socket, proxy.clone(), guard.clone()).in_current_span());
         }
     }
-    Ok(())
 }
 
 /// A new descriptor gets the lowest free number, so a high number shows that descriptors are

@@ -1,7 +1,7 @@
 //! Settings for one sandbox, and the ways to start it.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use spacelet_error::Result;
@@ -15,10 +15,11 @@ use super::call::ControlCall;
 use super::guest::{ConnectionFault, NewGuest, new_id, resume_copy_request, resume_request};
 use super::handle::{InheritedSettings, Sandbox, SandboxState};
 use super::mode::{Wait, block_on};
+use super::mounting;
 use super::pool::Pool;
 use super::program::Language;
 use super::timeouts::BOOT_TIMEOUT;
-use super::{mounting, working_sets};
+use super::working_sets::Workload;
 use crate::mount::Mount;
 use crate::saving::SandboxSource;
 
@@ -103,7 +104,7 @@ impl SandboxBuilder {
             .find_map(Pool::take);
         let guest = match pooled {
             Some(guest) => guest,
-            None => NewGuest::restore(&self.source.zygote, working_sets::preparation(language))?,
+            None => NewGuest::restore(&self.source.zygote, Workload::smallest(language))?,
         };
         let sandbox = self.into_sandbox(guest, requested_at);
         let state = &sandbox.state;
@@ -146,7 +147,7 @@ impl SandboxBuilder {
     /// Restores a sandbox whose worker is prepared as the caller chooses.
     pub(crate) fn restore_with(self, preparation: Preparation) -> Result<Sandbox> {
         let requested_at = Instant::now();
-        let guest = NewGuest::restore(&self.source.zygote, preparation)?;
+        let guest = NewGuest::restore_with(&self.source.zygote, preparation)?;
         Ok(self.into_sandbox(guest, requested_at))
     }
 
@@ -176,7 +177,7 @@ impl SandboxBuilder {
         language: Option<Language>,
     ) -> Result<NewGuest> {
         let zygote = &self.source.zygote;
-        let preparation = Preparation::Prefault(working_sets::index_for(language));
+        let preparation = Workload::smallest(language).preparation();
         NewGuest::spawn(id, resume, |first_bytes| match self.source.chain.files() {
             Some(files) => zygote.spawn_from_layers(first_bytes, preparation, Some(files)),
             None => zygote.spawn(first_bytes, Preparation::Nothing),
@@ -200,12 +201,18 @@ impl SandboxBuilder {
         if let Some(network) = self.settings.network.clone() {
             proxy = proxy.network(network);
         }
+        let origin = if self.boots {
+            Weak::new()
+        } else {
+            Arc::downgrade(&self.source.chain)
+        };
         Sandbox::new(SandboxState {
             guest,
             egress: self.source.gateway.attach(outbound, proxy.build()),
             settings: self.settings,
             requested_at,
             disk_size: self.source.chain.base.disk_size,
+            origin,
             chain: Mutex::new(self.source.chain),
             is_capturing: false.into(),
             last_pause: Mutex::default(),
@@ -219,7 +226,7 @@ fn mount_and_resume(sandbox: Sandbox, resume: fn(&str) -> Result<Request>) -> Re
         mounting::attach(&state.guest, &state.settings.mounts).await?;
         let request = resume(&state.guest.id)?;
         state.control().await.perform(&request).await?;
-        let _ = state.guest.resumed_at.set(Instant::now());
+        let _ = state.guest.control().resumed_at.set(Instant::now());
         state.guest.worker().wait_for_start()
     })?;
     Ok(sandbox)

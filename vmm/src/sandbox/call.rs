@@ -4,22 +4,21 @@
 use std::convert::identity;
 use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
-use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use spacelet_error::{During, Error, Result, printable};
-use spacelet_protocol::{CONTROL_PORT, Failure, Response, SERVICE_PORT, control, service};
+use spacelet_error::{Error, Result, printable};
+use spacelet_protocol::{CONTROL_PORT, Failure, Response, control, service};
 use tokio::sync::OwnedMutexGuard;
 use tracing::debug;
 
 use super::connection::Connection;
-use super::guest::{ConnectionFault, Guest, upgrade_for_task};
+use super::guest::{CONNECT_ACTION, ConnectionFault, Guest, sandbox_rewound, upgrade_for_task};
 use super::mode::{Wait, sandbox_dropped};
 use super::timeouts::{Timeouts, default_deadline};
+use super::working_sets::Workload;
 
-const ACTION: &str = "reach the sandbox";
 const MAX_GUEST_MESSAGE: usize = 1000;
 /// A dying worker's streams close a moment before its reason can be read.
 const END_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -35,39 +34,46 @@ pub(super) type ServiceCall = Call<service::Response>;
 pub(super) struct Call<R> {
     pub(super) connection: Arc<Connection>,
     pub(super) guest: Weak<Guest>,
+    /// How many rewinds came before it.
+    pub(super) rewinds: u64,
     wait: Wait,
     pub(super) timeouts: Timeouts,
-    control_guard: Option<OwnedMutexGuard<()>>,
+    _control_guard: Option<OwnedMutexGuard<()>>,
     response: PhantomData<fn() -> R>,
 }
 
 impl ControlCall {
     /// Waits for other operations on the control connection to end.
     pub(super) async fn begin(guest: &Arc<Guest>, wait: Wait) -> Self {
-        let mut call = Self::send_only(guest, wait);
-        call.control_guard = Some(guest.control_lock.clone().lock_owned().await);
-        call
+        let guard = guest.control_lock.clone().lock_owned().await;
+        Self {
+            _control_guard: Some(guard),
+            ..Self::send_only(guest, wait)
+        }
     }
 
     /// For a request that has no response, and so may be sent during another operation.
     pub(super) fn send_only(guest: &Arc<Guest>, wait: Wait) -> Self {
-        Self::new(guest.control.clone(), Arc::downgrade(guest), wait)
+        let control = guest.control();
+        let connection = control.connection.clone();
+        Self::new(connection, Arc::downgrade(guest), control.rewinds, wait)
     }
 }
 
 impl ServiceCall {
-    /// Opens a stream to the guest's service, and sends `request` on it.
+    /// Opens a stream to the guest's service, and sends `request` on it. With `rewinds`, it fails
+    /// if the guest has had more of them.
     pub(super) async fn open(
         guest: Weak<Guest>,
+        rewinds: Option<u64>,
         wait: Wait,
         request: Result<service::Request>,
     ) -> Result<Self> {
         let request = request?;
+        let control = guest.upgrade().ok_or_else(sandbox_dropped)?.control();
+        let rewinds = rewinds.unwrap_or(control.rewinds);
         // No code may run before the guest has its own randomness and the present time.
-        if guest
-            .upgrade()
-            .is_some_and(|guest| !guest.resumed_at.initialized())
-        {
+        if !control.resumed_at.initialized() {
             let guest = guest.clone();
             wait.run_detached(async move {
                 let guest = upgrade_for_task(&guest)?;
@@ -77,14 +83,11 @@ impl ServiceCall {
         }
         let guest = guest.upgrade().ok_or_else(sandbox_dropped)?;
         debug!(parent: guest.span(), "calling the guest's service");
-        let (ours, theirs) = UnixStream::pair().during(ACTION)?;
-        // If the worker has ended, the stream closes, and the reason is found then.
-        if let Err(error) = guest.worker().connect(SERVICE_PORT, theirs)
-            && error.kind() == ErrorKind::TimedOut
-        {
-            return Err(error).during(ACTION);
+        if let Some(workload) = Workload::of_call(&request) {
+            guest.prefault(workload);
         }
-        let call = Self::new(Connection::new(ours)?, Arc::downgrade(&guest), wait);
+        let connection = Connection::new(guest.connect_to_service(rewinds)?)?;
+        let call = Self::new(connection, Arc::downgrade(&guest), rewinds, wait);
         drop(guest);
         call.send(&request).await?;
         Ok(call)
@@ -94,13 +97,14 @@ impl ServiceCall {
 impl<R: Response> Call<R> {
     const IS_CONTROL: bool = R::PORT == CONTROL_PORT;
 
-    fn new(connection: Arc<Connection>, guest: Weak<Guest>, wait: Wait) -> Self {
+    fn new(connection: Arc<Connection>, guest: Weak<Guest>, rewinds: u64, wait: Wait) -> Self {
         Self {
             connection,
             guest,
+            rewinds,
             wait,
             timeouts: Timeouts::DEFAULT,
-            control_guard: None,
+            _control_guard: None,
             response: PhantomData,
         }
     }
@@ -168,12 +172,13 @@ impl<R: Response> Call<R> {
     async fn error_for(&self, fault: ConnectionFault) -> Error {
         match fault {
             ConnectionFault::TimedOut if !Self::IS_CONTROL => {
-                Error::io(ACTION, ErrorKind::TimedOut.into())
+                Error::io(CONNECT_ACTION, ErrorKind::TimedOut.into())
             }
             ConnectionFault::Closed if !Self::IS_CONTROL => {
                 let guest = self.guest.clone();
+                let rewinds = self.rewinds;
                 self.wait
-                    .run_blocking(move || why_closed(&guest))
+                    .run_blocking(move || why_closed(&guest, rewinds))
                     .await
                     .unwrap_or_else(identity)
             }
@@ -187,16 +192,19 @@ impl<R: Response> Call<R> {
 }
 
 /// Explains why a stream to the service closed. It fails with the reason if the guest has ended.
-fn why_closed(guest: &Weak<Guest>) -> Result<Error> {
+fn why_closed(guest: &Weak<Guest>, rewinds: u64) -> Result<Error> {
     for _ in 0..END_POLLS {
         let guest = guest.upgrade().ok_or_else(sandbox_dropped)?;
         guest.span().in_scope(|| guest.worker().check_alive())?;
+        if guest.control().rewinds != rewinds {
+            return Ok(sandbox_rewound());
+        }
         drop(guest);
         thread::sleep(END_POLL_INTERVAL);
     }
     let cause = "it closed the stream, as it does when too many are open";
     let cause = io::Error::new(ErrorKind::ConnectionReset, cause);
-    Ok(Error::io(ACTION, cause))
+    Ok(Error::io(CONNECT_ACTION, cause))
 }
 
 /// The error for a guest's `Failed`.
@@ -212,6 +220,7 @@ pub fn guest_error(Failure { errno, message }: Failure) -> Error {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::os::unix::net::UnixStream;
 
     use super::*;
     use crate::sandbox::mode::block_on;
@@ -220,7 +229,7 @@ mod tests {
     fn a_guest_that_trickles_bytes_still_times_out() {
         for wait in [Wait::Block, Wait::Yield] {
             let (ours, mut guest) = UnixStream::pair().unwrap();
-            let mut call = ServiceCall::new(Connection::new(ours).unwrap(), Weak::new(), wait);
+            let mut call = ServiceCall::new(Connection::new(ours).unwrap(), Weak::new(), 0, wait);
             call.timeouts.per_message = Some(Duration::from_millis(200));
             // The frame would take 20 s to arrive, and be malformed.
             let trickle = thread::spawn(move || {

@@ -58,6 +58,8 @@ pub(super) struct SandboxState {
     pub(super) disk_size: u64,
     /// Replaced only during a [`ControlCall`].
     pub(super) chain: Mutex<Arc<SnapshotChain>>,
+    /// The chain that it was restored from. It is unset if the sandbox was booted.
+    pub(super) origin: Weak<SnapshotChain>,
     /// Set while the worker may have frozen a layer of the disk that `chain` lacks.
     pub(super) is_capturing: AtomicBool,
     /// How long the programs stood still for the latest fork or save.
@@ -342,7 +344,7 @@ impl<M: Mode> Sandbox<M> {
         self.offload(async |state| {
             let start = state.requested_at;
             let restore = state.guest.worker().time_to_first_exit(start)?;
-            let resumed_at = state.guest.resumed_at.get();
+            let resumed_at = state.guest.control().resumed_at.get().copied();
             Ok(Timings {
                 restore,
                 first_reply: resumed_at.map(|time| time.saturating_duration_since(start)),

@@ -18,6 +18,7 @@ mod mode;
 mod mounting;
 mod pool;
 mod program;
+mod rewind;
 mod run;
 pub(crate) mod service;
 mod template_build;

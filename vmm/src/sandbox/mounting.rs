@@ -18,7 +18,7 @@ pub(super) async fn attach(guest: &Arc<Guest>, mounts: &[Mount]) -> Result<()> {
             path: mount.guest_path().as_os_str().as_bytes().to_vec().into(),
             writable: mount.is_writable(),
         };
-        let call = ServiceCall::open(Arc::downgrade(guest), Wait::Block, Ok(request)).await?;
+        let call = ServiceCall::open(Arc::downgrade(guest), None, Wait::Block, Ok(request)).await?;
         // guest-init sends nothing more until the server has, so no bytes are left in the call.
         call.receive_done().await?;
         let stream = call.connection.socket.try_clone();

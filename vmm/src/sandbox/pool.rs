@@ -13,7 +13,7 @@ use super::guest::NewGuest;
 use super::mode::{Wait, block_on};
 use super::program::Language;
 use super::timeouts::default_deadline;
-use super::working_sets;
+use super::working_sets::Workload;
 
 /// Lets a short program finish before the restore of its replacement competes with it.
 const REFILL_DELAY: Duration = Duration::from_millis(5);
@@ -86,7 +86,7 @@ fn fill(guests: &Sender<NewGuest>, zygote: &Arc<Zygote>, language: Language) {
 }
 
 fn restore(zygote: &Arc<Zygote>, language: Language) -> Result<NewGuest> {
-    let new = NewGuest::restore(zygote, working_sets::preparation(Some(language)))?;
+    let new = NewGuest::restore(zygote, Workload::largest(Some(language)))?;
     block_on(new.guest.wait_for_resume(Wait::Block, default_deadline()))?;
     // This reads the worker's first events, which would otherwise delay the caller.
     new.guest.worker().time_to_first_exit(Instant::now())?;

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -39,6 +40,13 @@ pub(super) async fn run(
     let request = Request::Run(program.request(has_input)?);
     let call = ControlCall::begin(guest, wait).await;
     debug!(parent: guest.span(), timeout = ?program.timeout, "running a program");
+    if !guest
+        .control()
+        .has_run_program
+        .swap(true, Ordering::Relaxed)
+    {
+        guest.prefault(program.workload());
+    }
     call.send(&request).await?;
 
     let mut relay = Relay {
@@ -106,8 +114,11 @@ impl Watchdog {
     fn start(guest: &Arc<Guest>, timeout: Duration) -> Self {
         let state = Arc::<Mutex<WatchdogState>>::default();
         let task = enforce_timeout(Arc::downgrade(guest), state.clone(), timeout);
-        let task = guest.control.runtime.handle.spawn(task).abort_handle();
-        Self { state, task }
+        let task = guest.control().connection.runtime.handle.spawn(task);
+        Self {
+            state,
+            task: task.abort_handle(),
+        }
     }
 }
 
@@ -123,6 +134,7 @@ async fn enforce_timeout(guest: Weak<Guest>, state: Arc<Mutex<WatchdogState>>, t
     let Ok(guest) = upgrade_for_task(&guest) else {
         return;
     };
+    let connection = guest.control().connection.clone();
     {
         // `Kill` is queued under the lock, so that it can never follow the next program's `Run`.
         let mut state = lock(&state);
@@ -130,7 +142,7 @@ async fn enforce_timeout(guest: Weak<Guest>, state: Arc<Mutex<WatchdogState>>, t
             return;
         }
         state.has_expired = true;
-        let _ = guest.control.queue(&Request::Kill);
+        let _ = connection.queue(&Request::Kill);
     }
     let end_after_grace = async {
         let mut grace = KILL_GRACE;
@@ -144,7 +156,7 @@ async fn enforce_timeout(guest: Weak<Guest>, state: Arc<Mutex<WatchdogState>>, t
         guest.end_for(ConnectionFault::TimedOut, Wait::Yield).await
     };
     // A hung guest may never take the request.
-    let _ = tokio::join!(guest.control.flush(Wait::Yield, None), end_after_grace);
+    let _ = tokio::join!(connection.flush(Wait::Yield, None), end_after_grace);
 }
 
 /// What is left to send: `bytes`, and then all of `file`.

@@ -24,6 +24,17 @@ impl Sandbox {
         })
     }
 
+    /// Resumes a guest that was paused after [`warm_up`](Self::warm_up), and has it move each of
+    /// `groups` of page frames together.
+    pub(crate) fn gather_pages(&self, groups: Vec<Vec<u32>>) -> Result<()> {
+        self.offload(async move |state| {
+            let mut call = state.control().await;
+            call.timeouts.per_message = Some(BOOT_TIMEOUT);
+            state.guest.worker().resume()?;
+            call.perform(&Request::GatherPages(groups)).await
+        })
+    }
+
     /// Sets the account, folder and variables of later programs.
     pub(crate) fn apply_settings(&self, settings: Settings) -> Result<()> {
         let request = Request::ApplySettings(settings);

@@ -14,7 +14,8 @@ use spacelet_worker::supervisor::{Disks, Zygote};
 use tracing::debug;
 
 use super::prune::{self, BLANK_KIND, SNAPSHOT_KIND};
-use super::{MachineSize, RootDisk, Template, training};
+use super::training::{self, Training};
+use super::{MachineSize, RootDisk, Template, working_set_file};
 use crate::embedded::ZYGOTE;
 use crate::home::Home;
 use crate::kernel::{CMDLINE, Kernel};
@@ -150,7 +151,7 @@ impl TemplateInputs {
     ) -> Result<Template> {
         let key = self.snapshot_key(hypervisor);
         let open = |folder: &Path, entry: Option<&Entry>| -> Result<Template> {
-            let working_sets = entry.map(|_| training::load(folder)).transpose()?;
+            let working_sets = entry.map(|_| working_set_file::load(folder)).transpose()?;
             let options = RestoreOptions {
                 working_sets: working_sets.unwrap_or_default(),
                 huge_pages,
@@ -271,17 +272,21 @@ impl TemplateInputs {
         sandbox.warm_up(authority::create(folder)?.certificate_pem())?;
         progress(progress_step("saving"));
         sandbox.worker().save(&SnapshotFiles::create(folder, 1)?)?;
-        drop(sandbox);
         progress(progress_step(
             "finding the pages that a first program needs",
         ));
-        training::train(folder, |working_sets| {
+        let open = |working_sets| {
             let options = RestoreOptions {
                 working_sets,
                 huge_pages: false,
             };
             self.uncached_template(hypervisor, folder, options)
-        })?;
+        };
+        let training = Training::begin(&open(Vec::new())?)?;
+        sandbox.gather_pages(training.page_groups())?;
+        sandbox.worker().save(&SnapshotFiles::replace(folder, 1)?)?;
+        drop(sandbox);
+        working_set_file::store(folder, &training.finish(open)?)?;
         prune::write_origin(folder, Some(&self.root))?;
         progress(Progress::Finished);
         Ok(())

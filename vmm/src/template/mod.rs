@@ -9,7 +9,9 @@ mod probe;
 mod prune;
 mod root_disk;
 mod size;
-pub(crate) mod training;
+mod training;
+mod training_programs;
+pub(crate) mod working_set_file;
 
 use std::path::Path;
 use std::sync::Arc;

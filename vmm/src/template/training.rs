@@ -1,34 +1,40 @@
-//! Learns which pages a first program touches, so that workers can map them ahead.
+//! Learns which pages a sandbox's first work touches, so that the guest can move them together and
+//! workers can copy and map them ahead.
 
-use std::collections::BTreeSet;
-use std::fs;
 use std::io::ErrorKind;
-use std::path::Path;
 use std::time::Duration;
 
-use spacelet_error::{During, Error, Result, SnapshotProblem, printable};
-use spacelet_machine::config::MAX_MEMORY;
+use spacelet_error::{Error, Result, printable};
+use spacelet_machine::arch::page_frame;
 use spacelet_machine::memory::WorkingSet;
-use spacelet_machine::pages::{Pages, bytes_of, union};
+use spacelet_machine::pages::{Pages, count, difference, intersection, union};
 use spacelet_worker::messages::Preparation;
 use tracing::{debug, debug_span};
 
-use crate::sandbox::working_sets::TRAINING_PROGRAMS;
-use crate::{Language, Output, Program, Sandbox, Status, Template};
+use super::training_programs;
+use super::working_set_file::{MAX_TOUCHED_PAGES, is_within_limits};
+use crate::sandbox::working_sets::Workload;
+use crate::{Cell, Command, Language, Output, Program, Sandbox, Status, Template};
 
-const FILE: &str = "working-sets";
 const REHEARSAL_FILE: &str = "/etc/spacelet/rehearsal.py";
-/// The magic and the version.
-const HEADER: &[u8] = b"SPLTWSET\x01\0\0\0";
-/// Bounds the prefaulting that a guest which misbehaves in training can cause in each later
-/// sandbox.
+const CELL: &str = "import json, math\nvalues = [1, 2.5]\nprint(values)\nlen(values)";
+const SHELL_COMMAND: &str = "ls; python3 -c 'print(6 * 7)'";
 const MAX_WRITTEN_PAGES: usize = 4096;
-const MAX_TOUCHED_PAGES: usize = 16_384;
-/// The limit for the first run, in which a worker reports each touched page with its neighbours.
+/// The limit for the first pass, in which a worker reports each touched page with its neighbours.
 const MAX_COARSE_PAGES: usize = 64 * MAX_TOUCHED_PAGES;
 /// Ample even for an image that preloads much, on a software CPU.
 const RUN_TIMEOUT: Duration = Duration::from_secs(480);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+
+/// The workloads whose written pages the guest moves together. A page goes with the first group
+/// that writes it. The first group also gets a sandbox's first allocations.
+const GROUPS: [&[Workload]; 5] = [
+    &[Workload::Python, Workload::Bash, Workload::Process],
+    &[Workload::JavaScript],
+    &[Workload::PythonImports],
+    &[Workload::Cell],
+    &[Workload::JavaScriptImports],
+];
 
 /// Why training failed.
 pub(super) enum Failure {
@@ -54,64 +60,108 @@ impl Failure {
     }
 }
 
-/// Runs each training program twice, on templates from `open`: first to find the regions that it
-/// touches, and then the exact pages. Stores the working sets in `folder`.
-pub(super) fn train(
-    folder: &Path,
-    open: impl Fn(Vec<WorkingSet>) -> Result<Template>,
-) -> Result<(), Failure> {
-    let _span = debug_span!("train").entered();
-    let untrained = open(Vec::new())?;
-    let mut programs = TRAINING_PROGRAMS.map(|(language, code)| (language, code.to_owned()));
-    if let Some(code) = read_rehearsal(&untrained)? {
-        programs[0].1 = code;
-    }
-    let coarse_sets = record_working_sets(&untrained, &programs)?;
-    let mut sets = record_working_sets(&open(coarse_sets)?, &programs)?;
-    for set in &mut sets {
-        set.written = union(single_pages(&set.written).take(MAX_WRITTEN_PAGES).collect());
-        set.touched = union(single_pages(&set.touched).take(MAX_TOUCHED_PAGES).collect());
-    }
-    sets.push(WorkingSet {
-        written: intersection(&sets[0].written, &sets[1].written),
-        touched: intersection(&sets[0].touched, &sets[1].touched),
-        huge_regions: Vec::new(),
-    });
-    let bytes = postcard::to_extend(&sets, HEADER.to_vec()).map_err(std::io::Error::other);
-    Ok(bytes
-        .and_then(|bytes| fs::write(folder.join(FILE), bytes))
-        .during("store the working sets")?)
+/// The work that one sandbox does in training.
+enum Job {
+    /// A program that has to succeed, if the image has its interpreter.
+    Required(Language, String),
+    /// A program that needs modules or tools which an image may lack.
+    Optional(Language, &'static str),
+    Cell(String),
+    Process,
 }
 
-pub(crate) fn load(folder: &Path) -> Result<Vec<WorkingSet>> {
-    let bytes = fs::read(folder.join(FILE)).during("read the working sets")?;
-    let sets = bytes
-        .strip_prefix(HEADER)
-        .map(postcard::from_bytes::<Vec<WorkingSet>>);
-    match sets {
-        Some(Ok(sets))
-            if sets
+/// The result of a first pass over the training jobs.
+pub(super) struct Training {
+    jobs: Vec<(Workload, Job)>,
+    /// For each workload, the exact pages that it wrote, and those that it read with their
+    /// neighbours.
+    coarse_sets: Vec<WorkingSet>,
+}
+
+impl Training {
+    /// Makes the first pass, on a `template` that has no working sets.
+    pub(super) fn begin(template: &Template) -> Result<Self, Failure> {
+        let _span = debug_span!("train").entered();
+        let jobs = list_jobs(read_rehearsal(template)?);
+        Ok(Self {
+            coarse_sets: record_working_sets(template, &jobs)?,
+            jobs,
+        })
+    }
+
+    /// The groups of page frames for the guest to move, in the order of moving.
+    pub(super) fn page_groups(&self) -> Vec<Vec<u32>> {
+        let mut taken = Vec::new();
+        let mut groups = Vec::from(GROUPS.map(|workloads| {
+            let sets = workloads
                 .iter()
-                .all(|set| is_within_limits(set, MAX_TOUCHED_PAGES)) =>
-        {
-            Ok(sets)
+                .map(|&workload| &self.coarse_sets[workload as usize]);
+            let written = union(
+                sets.flat_map(|set| first_pages(&set.written, MAX_WRITTEN_PAGES))
+                    .collect(),
+            );
+            let pages = difference(&written, &taken);
+            taken = union([&taken[..], &written].concat());
+            Vec::from_iter(pages.into_iter().flatten().map(page_frame))
+        }));
+        groups.reverse();
+        groups
+    }
+
+    /// Makes the second pass, on a template from `open` whose guest has moved its pages. Returns
+    /// the exact working set of each workload.
+    pub(super) fn finish(
+        self,
+        open: impl FnOnce(Vec<WorkingSet>) -> Result<Template>,
+    ) -> Result<Vec<WorkingSet>, Failure> {
+        let _span = debug_span!("train").entered();
+        let pages_to_isolate = self.coarse_sets.into_iter().map(|set| WorkingSet {
+            touched: set.touched,
+            ..WorkingSet::default()
+        });
+        let mut sets = record_working_sets(&open(pages_to_isolate.collect())?, &self.jobs)?;
+        for set in &mut sets {
+            set.written = first_pages(&set.written, MAX_WRITTEN_PAGES);
+            set.touched = first_pages(&set.touched, MAX_TOUCHED_PAGES);
         }
-        _ => Err(SnapshotProblem::Damaged(FILE.into()).into()),
+        let python = &sets[Workload::Python as usize];
+        let javascript = &sets[Workload::JavaScript as usize];
+        sets[Workload::Unknown as usize] = WorkingSet {
+            written: intersection(&python.written, &javascript.written),
+            touched: intersection(&python.touched, &javascript.touched),
+            ..WorkingSet::default()
+        };
+        Ok(sets)
     }
 }
 
-/// Whether each list has at most `max_pages`, all within a guest's memory. The zygote visits each
-/// page.
-fn is_within_limits(set: &WorkingSet, max_pages: usize) -> bool {
-    [&set.written, &set.touched].into_iter().all(|runs| {
-        runs.iter().map(Pages::len).sum::<usize>() <= max_pages
-            && runs
-                .iter()
-                .all(|run| !run.is_empty() && bytes_of(run).end <= MAX_MEMORY)
-    })
+/// `rehearsal` is the image's example of a typical first Python program.
+fn list_jobs(rehearsal: Option<String>) -> Vec<(Workload, Job)> {
+    use Language::{Bash, JavaScript, Python};
+    let mut jobs = vec![
+        (
+            Workload::Python,
+            Job::Required(Python, "print(6 * 7)".into()),
+        ),
+        (
+            Workload::JavaScript,
+            Job::Required(JavaScript, "console.log(6 * 7)".into()),
+        ),
+        (
+            Workload::Cell,
+            Job::Cell(format!("{}\n{CELL}", rehearsal.as_deref().unwrap_or(""))),
+        ),
+        (Workload::Process, Job::Process),
+    ];
+    jobs.extend(rehearsal.map(|code| (Workload::PythonImports, Job::Required(Python, code))));
+    for language in [Python, JavaScript, Bash] {
+        let workload = Workload::largest(Some(language));
+        let programs = training_programs::for_language(language).iter();
+        jobs.extend(programs.map(|code| (workload, Job::Optional(language, code))));
+    }
+    jobs
 }
 
-/// The image's example of a typical first Python program, if it has one.
 fn read_rehearsal(template: &Template) -> Result<Option<String>, Failure> {
     let script = format!("[ ! -e {REHEARSAL_FILE} ] || echo \"$(<{REHEARSAL_FILE})\"");
     let output = run(&template.start()?, Language::Bash, &script)?;
@@ -119,36 +169,54 @@ fn read_rehearsal(template: &Template) -> Result<Option<String>, Failure> {
     Ok(code.filter(|code| !code.trim().is_empty()))
 }
 
-/// The working set of each program. It is empty for a language that the image lacks.
+/// The pages that the jobs of each workload touch. A job that the image can't do adds none.
 fn record_working_sets(
     template: &Template,
-    programs: &[(Language, String)],
+    jobs: &[(Workload, Job)],
 ) -> Result<Vec<WorkingSet>, Failure> {
-    let mut sets = Vec::new();
-    for (index, (language, code)) in (0..).zip(programs) {
+    let mut sets = vec![WorkingSet::default(); Workload::COUNT];
+    for (workload, job) in jobs {
         let sandbox = template
             .sandbox()
-            .restore_with(Preparation::Isolate(index))?;
+            .restore_with(Preparation::Isolate(*workload as u8))?;
         let worker = sandbox.worker();
         let page_map = worker.page_map().map_err(Failure::in_run)?;
-        if run(&sandbox, *language, code)?.is_none() {
-            sets.push(WorkingSet::default());
+        if !job.perform(&sandbox)? {
+            debug!(?workload, "left a training job out");
             continue;
         }
         let set = worker.working_set(&page_map).map_err(Failure::in_run)?;
         if !is_within_limits(&set, MAX_COARSE_PAGES) {
             return Err(Failure::Run(format!(
-                "the {language:?} program touched too much memory"
+                "the {workload:?} program touched too much memory"
             )));
         }
         debug!(
-            ?language,
-            ranges = set.touched.len(),
+            ?workload,
+            written = count(&set.written),
+            touched = count(&set.touched),
             "recorded a working set"
         );
-        sets.push(set);
+        sets[*workload as usize].add(&set);
     }
     Ok(sets)
+}
+
+impl Job {
+    /// Returns whether the image could do it.
+    fn perform(&self, sandbox: &Sandbox) -> Result<bool, Failure> {
+        Ok(match self {
+            Self::Required(language, code) => run(sandbox, *language, code)?.is_some(),
+            Self::Optional(language, code) => matches!(run(sandbox, *language, code), Ok(Some(_))),
+            Self::Cell(code) => sandbox
+                .create_context(Language::Python)
+                .and_then(|context| context.run(Cell::new(code).timeout(RUN_TIMEOUT)))
+                .is_ok(),
+            Self::Process => sandbox
+                .execute(&Command::shell(SHELL_COMMAND).timeout(RUN_TIMEOUT))
+                .is_ok(),
+        })
+    }
 }
 
 /// Runs `code`, which must succeed. `None` if the image has no interpreter for it.
@@ -178,41 +246,7 @@ fn run(sandbox: &Sandbox, language: Language, code: &str) -> Result<Option<Outpu
     Err(Failure::Run(problem))
 }
 
-fn single_pages(runs: &[Pages]) -> impl Iterator<Item = Pages> {
-    runs.iter().cloned().flatten().map(|page| page..page + 1)
-}
-
-fn intersection(left: &[Pages], right: &[Pages]) -> Vec<Pages> {
-    let right = BTreeSet::from_iter(right.iter().cloned().flatten());
-    union(Vec::from_iter(
-        single_pages(left).filter(|page| right.contains(&page.start)),
-    ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_set_that_training_cannot_have_made_is_damaged() {
-        let folder = tempfile::tempdir().unwrap();
-        let loads = |run: Pages| {
-            let touched = vec![0..1, run];
-            let sets = vec![WorkingSet {
-                touched,
-                ..WorkingSet::default()
-            }];
-            let bytes = postcard::to_extend(&sets, HEADER.to_vec()).unwrap();
-            fs::write(folder.path().join(FILE), bytes).unwrap();
-            load(folder.path()).is_ok()
-        };
-        let runs = [2..16_385, 2..16_386, u32::MAX - 1..u32::MAX, 5..5];
-        assert_eq!(runs.map(loads), [true, false, false, false]);
-    }
-
-    #[test]
-    fn an_intersection_comes_in_the_fewest_runs() {
-        let common = intersection(&[0..4, 6..9, 20..21], &[1..3, 3..7, 8..12]);
-        assert_eq!(common, [1..4, 6..7, 8..9]);
-    }
+fn first_pages(runs: &[Pages], limit: usize) -> Vec<Pages> {
+    let pages = runs.iter().cloned().flatten().take(limit);
+    union(pages.map(|page| page..page + 1).collect())
 }

@@ -18,7 +18,6 @@ serde_fields!(
     HostCpu,
     PhaseEnds,
     Preparation,
-    RestoreOptions,
     StopReason,
     WorkingSet
 );
@@ -39,10 +38,10 @@ message! {
 }
 
 message! {
-    /// How each worker starts its guest.
+    /// How each worker starts its guest. `options` holds the [`RestoreOptions`].
     pub(crate) enum GuestSource {
         Boot { kernel: File, initrd: Option<File>, cmdline: String, cpus: u8, memory: u64 },
-        Restore { state: File, memory: File, disk_layers: Vec<File>, options: RestoreOptions },
+        Restore { state: File, memory: File, disk_layers: Vec<File>, options: File },
     }
 }
 
@@ -60,7 +59,7 @@ message! {
 pub struct RestoreOptions {
     /// The sets that a [`Preparation`] names by index.
     pub working_sets: Vec<WorkingSet>,
-    /// Whether to copy their pages into huge pages. That costs time and memory once, and pays off
+    /// Whether to copy their pages into huge pages that all workers share. That costs time and memory once, and pays off
     /// over many guests.
     pub huge_pages: bool,
 }
@@ -149,6 +148,14 @@ message! {
         Resume,
         /// Replaces the disk's frozen layers with ones of equal contents. Answered with `Done`.
         ReplaceDiskLayers { layers: LayerFiles<F> },
+        /// Copies and maps the pages of one more working set. Not answered.
+        Prefault { set: u8 },
+        /// Comes before the first `Rewind`, with the layers that the worker was spawned from.
+        /// Answered with `Done`.
+        PrepareRewind { page_map: F, layers: Option<LayerFiles<F>> },
+        /// Pauses the guest until `Resume`, and puts it back as it started, with `control` as its
+        /// control connection. Answered with `Done`.
+        Rewind { control: F },
     }
 }
 
@@ -196,7 +203,7 @@ message! {
 }
 
 impl Message for SetupRequest {
-    const MAX_BYTES: usize = 160 * 1024;
+    const MAX_BYTES: usize = 64 * 1024;
 }
 impl Message for SetupResponse {
     const MAX_BYTES: usize = 4096;

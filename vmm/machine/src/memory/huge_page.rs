@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 
 use rustix::mm::Advice;
 
@@ -25,6 +26,17 @@ pub(super) fn region_of(page: u32) -> u32 {
 
 pub(super) fn pages_in(region: u32) -> Pages {
     region * PAGES_PER_REGION..(region + 1) * PAGES_PER_REGION
+}
+
+/// A fault on this one page maps the whole of a region that is a huge page.
+pub(super) fn first_page(region: u32) -> Pages {
+    let start = pages_in(region).start;
+    start..start + 1
+}
+
+/// The regions that lie wholly in `pages`.
+pub(super) fn regions_within(pages: &Pages) -> Range<u32> {
+    pages.start.div_ceil(PAGES_PER_REGION)..region_of(pages.end)
 }
 
 /// The regions that hold at least `min_pages` pages of `runs`, the fullest first.
@@ -57,9 +69,8 @@ impl HugePageAllocator {
     pub(super) fn allocate(&self, region: u32) -> io::Result<()> {
         let (start, length) = self.0.host_range(&pages_in(region))?;
         // The kernel won't collapse a region that is only a hole, or that has no page table yet.
-        let first = pages_in(region).start;
         self.0
-            .advise(&(first..first + 1), Advice::LinuxPopulateRead)?;
+            .advise(&first_page(region), Advice::LinuxPopulateRead)?;
         // SAFETY: the range is mapped, and this advice changes no contents.
         let collapse = || match unsafe { libc::madvise(start.cast(), length, libc::MADV_COLLAPSE) }
         {

@@ -8,10 +8,10 @@ use std::io;
 
 use rustix::mm::{MremapFlags, mremap_fixed};
 
-use super::huge_page::{HugePageAllocator, fullest_regions, pages_in, region_of};
+use super::huge_page::{HugePageAllocator, first_page, fullest_regions, pages_in, regions_within};
 use super::ram::Ram;
 use super::working_set::WorkingSet;
-use crate::pages::{HUGE_PAGE, Pages, append, union};
+use crate::pages::{HUGE_PAGE, Pages, difference, union};
 
 /// A capture copies a region whole from this many written pages, a third of the region.
 const MIN_PAGES_FOR_CAPTURE: usize = 170;
@@ -19,39 +19,29 @@ const MIN_PAGES_FOR_CAPTURE: usize = 170;
 const MIN_PAGES_FOR_RESTORE: usize = 80;
 /// The regions are copied before the guest runs, so this bounds the time of a restore.
 const MAX_REGIONS_FOR_RESTORE: usize = 6;
+/// Enough for a short program. A capture has to copy these regions, unlike later ones.
+const GROWTH_REGIONS: usize = 10;
 
 impl WorkingSet {
     /// Moves the most written regions from the lists of pages to `huge_regions`. One page of each
-    /// stays in `touched`, which maps the whole region.
-    pub fn choose_huge_regions(&mut self, ram: &Ram) {
-        self.huge_regions = fullest_regions(&self.written, MIN_PAGES_FOR_RESTORE);
+    /// stays in `touched`, which maps the whole region. `zero_runs` are the snapshot's.
+    pub fn choose_huge_regions(&mut self, ram: &Ram, zero_runs: &[Pages]) {
+        let growth = growth_pages(zero_runs);
+        let written = difference(&self.written, &growth);
+        self.huge_regions = fullest_regions(&written, MIN_PAGES_FOR_RESTORE);
         self.huge_regions
             .retain(|&region| ram.host_range(&pages_in(region)).is_ok());
-        // A small set's copies then take at most about three times the memory of its pages.
-        let written: usize = self.written.iter().map(Pages::len).sum();
-        self.huge_regions
-            .truncate(MAX_REGIONS_FOR_RESTORE.min(written / 256));
-        let outside_huge_regions = |runs: &[Pages]| {
-            let mut kept = Vec::new();
-            for page in runs.iter().cloned().flatten() {
-                if !self.huge_regions.contains(&region_of(page)) {
-                    append(&mut kept, page..page + 1);
-                }
-            }
-            kept
-        };
-        self.written = outside_huge_regions(&self.written);
-        let mut touched = outside_huge_regions(&self.touched);
-        let first_pages = self
-            .huge_regions
-            .iter()
-            .map(|&region| pages_in(region).start);
-        touched.extend(first_pages.map(|page| page..page + 1));
+        self.huge_regions.truncate(MAX_REGIONS_FOR_RESTORE);
+        let regions = || self.huge_regions.iter().copied();
+        let huge = union(regions().map(pages_in).chain(growth).collect());
+        self.written = difference(&written, &huge);
+        let mut touched = difference(&self.touched, &huge);
+        touched.extend(regions().map(first_page));
         self.touched = union(touched);
     }
 
-    /// Copies each of `huge_regions` into a private huge page. No guest may be using `ram` yet.
-    pub fn copy_huge_regions(&self, ram: &Ram) -> io::Result<()> {
+    /// Copies each of `huge_regions` into a private huge page. The guest must not be running.
+    pub(super) fn copy_huge_regions(&self, ram: &Ram) -> io::Result<()> {
         for &region in &self.huge_regions {
             let fresh = Ram::zeroed(HUGE_PAGE as u64).map_err(io::Error::other)?;
             let (copy, _) = fresh.host_range(&fresh.all_pages())?;
@@ -65,6 +55,14 @@ impl WorkingSet {
         }
         Ok(())
     }
+}
+
+/// The highest zero-filled regions, which the guest's kernel allocates first. They get huge pages
+/// as the guest touches them.
+pub(super) fn growth_pages(zero_runs: &[Pages]) -> Vec<Pages> {
+    let regions = union(zero_runs.to_vec()).into_iter();
+    let highest = regions.flat_map(|run| regions_within(&run)).rev();
+    union(highest.take(GROWTH_REGIONS).map(pages_in).collect())
 }
 
 /// Gives `file`, which is empty and as large as `ram`, a huge page for each region that has many
@@ -89,6 +87,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_guest_grows_into_the_highest_whole_regions_of_zeros() {
+        let zero_runs = [1000..50_000, 60_000..61_000, 100..700];
+        assert_eq!(growth_pages(&zero_runs), [45_056..49_664, 60_416..60_928]);
+    }
+
+    #[test]
     fn a_huge_region_keeps_its_contents_and_one_page_to_map() {
         const SIZE: usize = 3 * HUGE_PAGE + (1 << 20);
         let contents = Vec::from_iter((0..SIZE).map(|index| (index % 251) as u8));
@@ -101,7 +105,7 @@ mod tests {
             touched: vec![400..1030, 1536..1700],
             huge_regions: Vec::new(),
         };
-        set.choose_huge_regions(&ram);
+        set.choose_huge_regions(&ram, &[]);
         assert_eq!(set.huge_regions, [1]);
         assert_eq!(set.written, [500..512, 1536..1700]);
         assert_eq!(set.touched, [400..513, 1024..1030, 1536..1700]);

@@ -17,6 +17,7 @@ use spacelet_devices::Memory;
 use spacelet_error::{During, Result};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
 
+use super::huge_page::{pages_in, region_of};
 use crate::arch::ram_ranges;
 use crate::pages::{HUGE_PAGE, PAGE, Pages, bytes_of};
 
@@ -120,6 +121,30 @@ impl Ram {
         let (start, length) = self.host_range(pages)?;
         // SAFETY: as in `map_file`.
         unsafe { rustix::mm::mmap_anonymous(start.cast(), length, READ_WRITE, PRIVATE) }?;
+        Ok(())
+    }
+
+    /// Gives the host back the 2 MiB region that holds `page`, which the guest has freed. It then
+    /// holds zeros, or what the file beneath it holds.
+    pub(crate) fn discard_region_of(&self, page: u32) {
+        if page < self.pages {
+            let pages = pages_in(region_of(page));
+            // The first advice is for a shared mapping, and the second for a private one.
+            let _ = self
+                .advise(&pages, Advice::LinuxRemove)
+                .or_else(|_| self.advise(&pages, Advice::LinuxDontNeed));
+        }
+    }
+
+    /// Fills `pages` from the same place in `source`, or with zeros. The guest must be paused.
+    pub(super) fn overwrite(&self, pages: &Pages, source: Option<&Ram>) -> io::Result<()> {
+        let (start, length) = self.host_range(pages)?;
+        match source {
+            // SAFETY: both ranges are mapped, and nothing else is using them.
+            Some(source) => unsafe { start.copy_from(source.host_range(pages)?.0, length) },
+            // SAFETY: as above.
+            None => unsafe { start.write_bytes(0, length) },
+        }
         Ok(())
     }
 

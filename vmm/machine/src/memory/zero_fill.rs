@@ -3,18 +3,20 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use rangemap::RangeSet;
+use rustix::mm::Advice;
 use spacelet_store::sparse::ranges_with_data;
 
-use super::huge_page::pages_in;
+use super::huge_page::{pages_in, regions_within};
 use super::ram::Ram;
 use super::save::{MAX_ZERO_RUNS, largest_zero_runs};
 use crate::pages::{Pages, pages_of};
 
 /// A file that takes what a guest writes to memory that started out as zeros.
 #[derive(Debug, Default)]
-pub struct ZeroFillFile {
+pub(crate) struct ZeroFillFile {
     /// The pages that were zeros at the start, and have been in no capture since.
     zeros: RangeSet<u32>,
     /// The file and where it is mapped, until it is frozen.
@@ -22,12 +24,12 @@ pub struct ZeroFillFile {
 }
 
 impl ZeroFillFile {
-    /// Maps the empty `file` over the `zeros` runs of `ram`, except for the
-    /// `private_regions`. No guest may be using `ram` yet.
-    pub fn map(
+    /// Maps the empty `file` over the whole 2 MiB regions in the `zeros` runs of `ram`, except for
+    /// the `private` pages. No guest may be using `ram` yet.
+    pub(super) fn map(
         ram: &Ram,
         zeros: &[Pages],
-        private_regions: &[u32],
+        private: &[Pages],
         file: File,
     ) -> io::Result<Self> {
         let zeros = RangeSet::from_iter(
@@ -44,10 +46,15 @@ impl ZeroFillFile {
                 shared: None,
             });
         }
-        let mut mapped = zeros.clone();
-        for &region in private_regions {
-            mapped.remove(pages_in(region));
+        let mut mapped = RangeSet::new();
+        for regions in zeros
+            .iter()
+            .map(regions_within)
+            .filter(|regions| !regions.is_empty())
+        {
+            mapped.insert(pages_in(regions.start).start..pages_in(regions.end - 1).end);
         }
+        private.iter().for_each(|run| mapped.remove(run.clone()));
         mapped
             .iter()
             .try_for_each(|run| ram.map_shared(run, &file))?;
@@ -73,6 +80,16 @@ impl ZeroFillFile {
         // A huge page in the file may reach beyond the mapped pages.
         let with_data = RangeSet::from_iter(ranges_with_data(file)?.iter().map(pages_of));
         Ok(with_data.intersection(mapped).collect())
+    }
+
+    /// Makes the mapped pages zeros again, and frees their memory.
+    pub(super) fn clear(&self, ram: &Ram) -> io::Result<()> {
+        match &self.shared {
+            Some((file, mapped)) if file.metadata()?.blocks() > 0 => mapped
+                .iter()
+                .try_for_each(|run| ram.advise(run, Advice::LinuxRemove)),
+            _ => Ok(()),
+        }
     }
 
     /// Records the `changed` pages, and returns the largest runs that still hold only zeros.
@@ -128,10 +145,10 @@ mod tests {
                 .unwrap()
         };
 
-        let zeros = [100..1024, 1536..4096];
+        let zeros = [0..1100, 1536..4096];
         let mut zero_fill =
-            ZeroFillFile::map(&ram, &zeros, &[1], file.try_clone().unwrap()).unwrap();
-        let pages = [99, 100, 600, 2048];
+            ZeroFillFile::map(&ram, &zeros, &[pages_in(1)], file.try_clone().unwrap()).unwrap();
+        let pages = [1099, 100, 600, 2048];
         pages.iter().for_each(|&page| write(page, 1));
         let written_pages = zero_fill.written_pages().unwrap();
         let is_in_file =

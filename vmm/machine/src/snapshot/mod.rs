@@ -10,9 +10,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use spacelet_devices::FrozenLayer;
 use spacelet_error::{During, Result, SnapshotProblem};
-// For callers that have not moved to `spacelet-store`.
-use spacelet_store::Envelope;
-use spacelet_store::{StagedFolder, checksum};
+use spacelet_store::{Envelope, StagedFolder, checksum};
 
 use self::state::STATE;
 pub use self::state::{DiskState, State, VERSION};
@@ -164,6 +162,17 @@ impl SnapshotFiles {
                 .map(|index| create(&layer_name(index)))
                 .collect::<Result<_>>()?,
         })
+    }
+
+    /// As [`create`](Self::create), in place of an earlier snapshot's files. Those are unlinked, so
+    /// a guest that maps them is not disturbed.
+    pub fn replace(folder: &Path, writable_disks: usize) -> Result<Self> {
+        let layers = (0..writable_disks).map(layer_name);
+        for name in [STATE, MEMORY].map(String::from).into_iter().chain(layers) {
+            let path = folder.join(name);
+            fs::remove_file(&path).during(format_args!("remove {path:?}"))?;
+        }
+        Self::create(folder, writable_disks)
     }
 
     /// Syncs the files, and stores the checksums of the large ones in `folder`.

@@ -14,7 +14,7 @@ use super::throttle::DiskRate;
 use crate::arch::{self, Platform};
 use crate::config::MAX_DISKS;
 use crate::memory::Ram;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, State};
 use crate::stop::Stop;
 
 /// Virtio device 0 is the vsock, and the disks follow.
@@ -116,6 +116,15 @@ impl Bus {
         })
     }
 
+    /// Puts the devices of a paused guest back in `state`, with nothing written to the disks.
+    pub(super) fn rewind(&self, state: &State) -> Result<(), DeviceError> {
+        self.console.clear();
+        self.serial.rewind(&state.serial)?;
+        self.vsock.rewind(&state.vsock)?;
+        let mut disks = self.disks.iter().zip(&state.disks);
+        disks.try_for_each(|(disk, saved)| disk.device.rewind(&saved.device))
+    }
+
     pub(super) fn virtio_count(&self) -> usize {
         FIRST_DISK + self.disks.len()
     }
@@ -131,7 +140,7 @@ impl Bus {
                 Some((device, offset)) => device.write(offset, data)?,
                 None => self.platform.write_mmio(address, data),
             },
-            other => self.platform.handle_exit(other, &self.serial)?,
+            other => self.platform.handle_exit(other, &self.serial, &self.ram)?,
         }
         Ok(())
     }

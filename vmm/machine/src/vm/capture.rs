@@ -8,13 +8,15 @@ use spacelet_devices::{Block, FrozenLayer, LayerMap};
 use spacelet_error::{During, Error, Result, StopReason, lock};
 
 use super::Vm;
-use crate::memory::{Access, PageMap, Ram, WorkingSet, ZeroFillFile, reserve_huge_pages};
+use crate::memory::{
+    Access, PageMap, Ram, RestoredMemory, WorkingSet, ZeroFillFile, reserve_huge_pages,
+};
 use crate::pages::{Pages, bytes_of, union};
 
 /// Which bytes each of a capture's new layers holds.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Changes {
-    /// The bytes of the [`ZeroFillFile`], which lies beneath `memory`.
+    /// The bytes of the file for zero-filled memory, which lies beneath `memory`.
     pub zero_fill: LayerMap,
     /// The bytes of [`CaptureFiles::memory`].
     pub memory: LayerMap,
@@ -51,7 +53,7 @@ impl Vm {
     pub fn prepare_capture(
         &self,
         files: CaptureFiles,
-        zero_fill: &ZeroFillFile,
+        RestoredMemory { zero_fill, .. }: &RestoredMemory,
     ) -> PreparedCapture {
         let ram = &self.shared.bus.ram;
         let written = files
@@ -62,14 +64,14 @@ impl Vm {
         PreparedCapture { files, huge_pages }
     }
 
-    /// Writes the capture, and leaves the guest paused. `zero_fill` and the disk's top layer are
+    /// Writes the capture, and leaves the guest paused. The file for zero-filled memory and the disk's top layer are
     /// frozen last, and so only on success.
     ///
     /// After any error but [`Error::Io`], the guest can't go on.
     pub fn capture(
         &self,
         PreparedCapture { files, huge_pages }: PreparedCapture,
-        zero_fill: &mut ZeroFillFile,
+        RestoredMemory { zero_fill, .. }: &mut RestoredMemory,
         store_changes: impl FnOnce(&Changes) -> io::Result<()>,
     ) -> Result<()> {
         const ACTION: &str = "capture the guest's memory";

@@ -12,6 +12,10 @@ const TAIL_BYTES: usize = 8 * 1024;
 pub(super) struct ConsoleTail(Arc<Mutex<VecDeque<u8>>>);
 
 impl ConsoleTail {
+    pub(super) fn clear(&self) {
+        lock(&self.0).clear();
+    }
+
     pub(super) fn text(&self) -> String {
         printable_lines(&String::from_utf8_lossy(lock(&self.0).make_contiguous()))
     }

@@ -8,6 +8,7 @@ mod kick;
 mod kvm_check;
 mod observer;
 mod poller;
+mod rewind;
 mod shared;
 mod threads;
 mod throttle;
@@ -30,7 +31,7 @@ pub use self::throttle::DiskRate;
 use crate::arch::{self, GuestCpu, Platform, VcpuState};
 use crate::config::{BootConfig, check_shape};
 use crate::hypervisor::{self, Hypervisor};
-use crate::memory::{self, PageMap, Ram};
+use crate::memory::{self, PageMap, Ram, RestoredMemory, WorkingSet};
 use crate::snapshot::{self, DiskState, Snapshot, SnapshotFiles, State};
 
 /// A virtual machine with a serial console, a vsock (the guest is CID 3) and disks.
@@ -178,6 +179,18 @@ impl Vm {
             .threads
             .start(&self.shared, vcpus)
             .inspect_err(|error| self.shared.stop(StopReason::HostFailure(error.to_string())))
+    }
+
+    /// Copies and maps the pages of `set` ahead of the guest, which is paused meanwhile.
+    pub fn prefault(&self, set: &WorkingSet, memory: &mut RestoredMemory) -> Result<()> {
+        let mut execution = lock(&self.execution);
+        let was_running = execution.threads.are_running();
+        self.pause_locked(&mut execution)?;
+        memory
+            .prefault(set, &self.shared.bus.ram, &execution.paused[0])
+            .during("copy the guest's working set")?;
+        drop(execution);
+        if was_running { self.resume() } else { Ok(()) }
     }
 
     /// Pauses the guest and writes a snapshot to the new folder `folder`, whole or not at all.

@@ -18,11 +18,21 @@ const STRING_OVERHEAD: usize = size_of::<String>() + 32;
 
 /// It doesn't keep the sandbox alive.
 #[derive(Debug, Clone)]
-pub(super) struct Client<M>(Weak<Guest>, PhantomData<M>);
+pub(super) struct Client<M> {
+    guest: Weak<Guest>,
+    /// For a handle on an object in the guest, how many rewinds came before that object. After one
+    /// more, its id may name another object.
+    rewinds: Option<u64>,
+    mode: PhantomData<M>,
+}
 
 impl<M: Mode> Sandbox<M> {
     pub(super) fn client(&self) -> Client<M> {
-        Client(Arc::downgrade(&self.state.guest), PhantomData)
+        Client {
+            guest: Arc::downgrade(&self.state.guest),
+            rewinds: None,
+            mode: PhantomData,
+        }
     }
 }
 
@@ -32,7 +42,7 @@ impl<M: Mode> Client<M> {
         &self,
         request: Result<Request>,
     ) -> impl Future<Output = Result<ServiceCall>> + use<M> {
-        ServiceCall::open(self.0.clone(), M::WAIT, request)
+        ServiceCall::open(self.guest.clone(), self.rewinds, M::WAIT, request)
     }
 
     /// Makes a whole call: sends `request`, and has `finish` read the responses. An invalid request
@@ -74,7 +84,12 @@ pub(super) async fn receive_handle<M, T>(
 ) -> Result<T> {
     call.receive_as(|response| match response {
         Response::Found { id, pid } => {
-            Some(new_handle(Client(call.guest.clone(), PhantomData), id, pid))
+            let client = Client {
+                guest: call.guest.clone(),
+                rewinds: Some(call.rewinds),
+                mode: PhantomData,
+            };
+            Some(new_handle(client, id, pid))
         }
         _ => None,
     })

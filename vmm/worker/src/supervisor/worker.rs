@@ -21,7 +21,7 @@ use super::cgroup::Cgroup;
 use super::process::DIED;
 use super::zygote::Zygote;
 use crate::ipc::{BestEffort, MessageSocket, receive, wait_for};
-use crate::messages::{Command, Event, PHASES, PhaseEnds, monotonic_nanos};
+use crate::messages::{Command, Event, LayerFiles, PHASES, PhaseEnds, monotonic_nanos};
 
 /// For a response that takes no work.
 const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -139,6 +139,27 @@ impl Worker {
             Event::WorkingSet { set } => Ok(set),
             _ => Err(self.end(StopReason::Unresponsive)),
         }
+    }
+
+    /// Asks for the pages of the working set at index `set` to be copied and mapped. It is a hint.
+    pub fn prefault(&self, set: u8) {
+        let _ = self.send(&Command::Prefault { set });
+    }
+
+    /// Call this before the first rewind, with the `layers` that the worker was spawned from.
+    pub fn prepare_rewind(&self, layers: Option<LayerFiles<BorrowedFd<'_>>>) -> Result<()> {
+        let page_map = self.page_map()?;
+        let page_map = page_map.as_fd();
+        self.call(&Command::PrepareRewind { page_map, layers }, START_TIMEOUT)
+            .map(drop)
+    }
+
+    /// Puts the guest back as it started, with `control` as its control connection. It stays paused
+    /// until [`resume`](Self::resume).
+    pub fn rewind(&self, control: UnixStream) -> Result<()> {
+        let control = control.as_fd();
+        self.call(&Command::Rewind { control }, SAVE_TIMEOUT)
+            .map(drop)
     }
 
     /// Opens the worker's `pagemap`, which the jail keeps the worker from doing itself.

@@ -17,6 +17,7 @@ use super::cgroup::Cgroups;
 use super::disks::Disks;
 use super::jail::Jail;
 use super::process::ZygoteProcess;
+use crate::ipc::write_value;
 use crate::messages::{GuestSource, RestoreOptions, SetupRequest, SpawnRequest};
 
 const START_ACTION: &str = "start the zygote process";
@@ -75,11 +76,13 @@ impl Zygote {
         let [state, memory, disk_layers @ ..] = files else {
             return Err(Error::invalid("the snapshot", "lacks its state or memory"));
         };
+        let options_file = memory_file(&[])?;
+        write_value(&options, &options_file).during(START_ACTION)?;
         let guest = GuestSource::Restore {
             state: duplicate(state)?,
             memory: duplicate(memory)?,
             disk_layers: disk_layers.iter().map(duplicate).collect::<Result<_>>()?,
-            options,
+            options: options_file,
         };
         Self::start(program, hypervisor, disks, guest, memory_size, jail)
     }

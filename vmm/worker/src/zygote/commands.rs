@@ -4,14 +4,16 @@ use std::os::fd::OwnedFd;
 
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use spacelet_error::{During, Error, Result};
+use spacelet_error::{During, Error, Result, lock};
 use spacelet_machine::Vm;
-use spacelet_machine::memory::{PageMap, ZeroFillFile};
+use spacelet_machine::memory::{PageMap, RestoredMemory};
 use spacelet_machine::snapshot::SnapshotFiles;
 use spacelet_machine::vm::capture::CaptureFiles;
 
 use super::config::WorkerConfig;
 use super::layers::Layers;
+use super::listener::VsockListener;
+use super::rewind::RewindPoint;
 use crate::ipc::{MessageSocket, receive, write_value};
 use crate::messages::{Command, Event};
 
@@ -19,10 +21,12 @@ use crate::messages::{Command, Event};
 pub(super) fn serve(
     config: &WorkerConfig,
     vm: &Vm,
-    mut zero_fill: ZeroFillFile,
+    mut restored: RestoredMemory,
+    listener: &VsockListener,
     socket: &MessageSocket,
 ) -> Result<()> {
     let mut prepared = None;
+    let mut rewind_point = None;
     while let Some(command) = receive::<Command>(&socket.0).during("hear from the supervisor")? {
         let response: Event = match command {
             Command::Save {
@@ -70,12 +74,12 @@ pub(super) fn serve(
                     memory,
                     next_top,
                 };
-                prepared = Some((vm.prepare_capture(files, &zero_fill), changes));
+                prepared = Some((vm.prepare_capture(files, &restored), changes));
                 Event::Done
             }
             Command::Capture => {
                 let (capture, file) = prepared.take().ok_or(Errno::INVAL).during("capture")?;
-                match vm.capture(capture, &mut zero_fill, |changes| {
+                match vm.capture(capture, &mut restored, |changes| {
                     write_value(changes, &file)
                 }) {
                     Ok(()) => Event::Done,
@@ -87,10 +91,30 @@ pub(super) fn serve(
                 }
             }
             Command::ReplaceDiskLayers { layers } => {
-                vm.replace_disk_layers(Layers::load(layers, &config.guest)?.disk)?;
+                let layers = Layers::load(layers, |copy| config.guest.map_base_memory(copy))?;
+                vm.replace_disk_layers(layers.disk)?;
+                Event::Done
+            }
+            Command::Prefault { set } => {
+                if let Some(set) = config.working_sets.get(usize::from(set)) {
+                    vm.prefault(set, &mut restored)?;
+                }
+                continue;
+            }
+            Command::PrepareRewind { page_map, layers } => {
+                rewind_point = Some(RewindPoint::new(&config.guest, layers, page_map)?);
+                Event::Done
+            }
+            Command::Rewind { control } => {
+                let point = rewind_point.as_ref().ok_or(Errno::INVAL).during("rewind")?;
+                // Paused first, or the running guest could take the new control connection.
+                vm.pause()?;
+                *lock(&listener.control) = Some(OwnedFd::from(control).into());
+                point.rewind(&config.guest, vm, &restored)?;
                 Event::Done
             }
             Command::Resume => {
+                vm.process_vsock();
                 vm.resume()?;
                 continue;
             }

@@ -12,8 +12,8 @@ use spacelet_machine::vm::DiskRate;
 use spacelet_machine::{BootConfig, Hypervisor, Snapshot};
 
 use crate::confine::set_limit;
-use crate::ipc::{MessageSocket, receive};
-use crate::messages::{GuestSource, SetupRequest};
+use crate::ipc::{MessageSocket, read_value, receive};
+use crate::messages::{GuestSource, RestoreOptions, SetupRequest};
 use crate::sys;
 
 /// Enough for a worker's own descriptors, and one for each vsock stream.
@@ -37,6 +37,25 @@ pub(super) enum Guest {
     Boot(BootConfig),
     /// The mapping is private, and the zygote never touches it, so each fork gets a clean one.
     Restore(Box<Snapshot>, Ram),
+}
+
+impl Guest {
+    /// The memory beneath the layers of `copy`.
+    pub(super) fn base_memory(&self, copy: &Snapshot) -> Result<Ram> {
+        match self {
+            // Such a zygote gets only copies of its own guest, so it has their base memory.
+            Self::Restore(_, ram) => Ok(ram.clone()),
+            Self::Boot(_) => copy.map(),
+        }
+    }
+
+    /// As [`base_memory`](Self::base_memory), in a new mapping.
+    pub(super) fn map_base_memory(&self, copy: &Snapshot) -> Result<Ram> {
+        match self {
+            Self::Restore(snapshot, _) => snapshot.map(),
+            Self::Boot(_) => copy.map(),
+        }
+    }
 }
 
 impl WorkerConfig {
@@ -93,18 +112,19 @@ fn load_guest(source: GuestSource) -> Result<(Guest, Vec<WorkingSet>)> {
             state,
             memory,
             disk_layers,
-            mut options,
+            options,
         } => {
+            let mut options: RestoreOptions = read_value(&options).during(RECEIVE_ACTION)?;
             let mut files = [state, memory].into_iter().chain(disk_layers);
             let snapshot =
                 Snapshot::load(|_| files.next().ok_or(Errno::NOENT).during(RECEIVE_ACTION))?;
             let ram = snapshot.map()?;
             if options.huge_pages {
                 share_huge_pages(&ram, &mut options.working_sets).during("make huge pages")?;
-                if host_has_huge_pages() {
-                    for set in &mut options.working_sets {
-                        set.choose_huge_regions(&ram);
-                    }
+            }
+            if host_has_huge_pages() {
+                for set in &mut options.working_sets {
+                    set.choose_huge_regions(&ram, &snapshot.state().zero_runs);
                 }
             }
             Ok((

@@ -4,6 +4,7 @@ use std::fs::File;
 
 use spacelet_devices::{FrozenLayer, LayerMap};
 use spacelet_error::{During, Error, Result};
+use spacelet_machine::memory::Ram;
 use spacelet_machine::snapshot::{Snapshot, State};
 
 use super::config::Guest;
@@ -17,7 +18,11 @@ pub(super) struct Layers {
 }
 
 impl Layers {
-    pub(super) fn load(files: LayerFiles, zygote_guest: &Guest) -> Result<Self> {
+    /// The layers of memory are applied to what `base_memory` returns.
+    pub(super) fn load(
+        files: LayerFiles,
+        base_memory: impl FnOnce(&Snapshot) -> Result<Ram>,
+    ) -> Result<Self> {
         let index: LayerIndex = read_value(&files.index).during("read a sandbox's layers")?;
         let mut guest = None;
         if let Some(state) = files.state {
@@ -27,11 +32,7 @@ impl Layers {
                 return Err(Error::invalid("the machine's state", "has another size"));
             }
             let snapshot = Snapshot::from_state(state, files.base_memory);
-            let ram = match zygote_guest {
-                // Such a zygote gets only copies of its own guest, so it has their base memory.
-                Guest::Restore(_, ram) => ram.clone(),
-                Guest::Boot(_) => snapshot.map()?,
-            };
+            let ram = base_memory(&snapshot)?;
             ram.apply_layers(&with_maps(files.memory, index.memory)?)
                 .during("lay changes on guest memory")?;
             guest = Some(Guest::Restore(Box::new(snapshot), ram));

@@ -7,6 +7,7 @@ mod jail;
 mod layers;
 mod listener;
 mod report;
+mod rewind;
 mod seccomp;
 #[cfg(test)]
 mod tests;

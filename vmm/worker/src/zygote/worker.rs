@@ -10,7 +10,7 @@ use kvm_ioctls::VcpuFd;
 use rustix::process::{PidfdFlags, Signal, getpid, pidfd_open, set_parent_process_death_signal};
 use spacelet_devices::Block;
 use spacelet_error::{During, Result, StopReason, lock};
-use spacelet_machine::memory::{Ram, WorkingSet, ZeroFillFile};
+use spacelet_machine::memory::{Ram, RestoredMemory, WorkingSet};
 use spacelet_machine::vm::{Observer, ThreadRole};
 use spacelet_machine::{Attachments, Vm};
 
@@ -38,15 +38,19 @@ pub(super) fn main(config: &WorkerConfig, filters: &'static Filters, request: Sp
 
         let layers = request
             .layers
-            .map(|files| Layers::load(files, &config.guest))
+            .map(|files| Layers::load(files, |snapshot| config.guest.base_memory(snapshot)))
             .transpose()?;
         let guest = layers
             .as_ref()
             .and_then(|layers| layers.guest.as_ref())
             .unwrap_or(&config.guest);
-        let (working_set, zero_fill) =
+        let (working_set, memory) =
             prepare_memory(config, guest, request.preparation, request.zero_fill)
                 .during("prepare the guest's memory")?;
+        let listener = Arc::new(VsockListener {
+            control: Mutex::new(Some(OwnedFd::from(request.control).into())),
+            outbound: MessageSocket(request.outbound.into()),
+        });
         let attachments = Attachments::new()
             .disk(config.root_disk.clone())
             .writable_disk(
@@ -55,10 +59,7 @@ pub(super) fn main(config: &WorkerConfig, filters: &'static Filters, request: Sp
                 config.disk_size,
             )
             .disk_rate(config.disk_rate)
-            .listener(Arc::new(VsockListener {
-                control: Mutex::new(Some(OwnedFd::from(request.control).into())),
-                outbound: MessageSocket(request.outbound.into()),
-            }));
+            .listener(listener.clone());
         let observer = Box::new(WorkerObserver {
             socket: socket.clone(),
             phases: phases.clone(),
@@ -88,7 +89,7 @@ pub(super) fn main(config: &WorkerConfig, filters: &'static Filters, request: Sp
         // Only after seccomp, since a copy's virtqueues hold whatever its parent left there.
         vm.process_vsock();
         vm.resume()?;
-        commands::serve(config, &vm, zero_fill, &socket)
+        commands::serve(config, &vm, memory, &listener, &socket)
     };
     if let Err(error) = run() {
         report::failure(&socket, &error);
@@ -116,7 +117,7 @@ fn prepare_memory(
     guest: &Guest,
     preparation: Preparation,
     zero_fill: File,
-) -> io::Result<(WorkingSet, ZeroFillFile)> {
+) -> io::Result<(WorkingSet, RestoredMemory)> {
     let Guest::Restore(snapshot, ram) = guest else {
         return Ok(Default::default());
     };
@@ -135,14 +136,8 @@ fn prepare_memory(
             return Ok(Default::default());
         }
     };
-    set.copy_huge_regions(ram)?;
-    let zero_fill = ZeroFillFile::map(
-        ram,
-        &snapshot.state().zero_runs,
-        &set.huge_regions,
-        zero_fill,
-    )?;
-    Ok((set, zero_fill))
+    let memory = RestoredMemory::prepare(ram, &snapshot.state().zero_runs, &set, zero_fill)?;
+    Ok((set, memory))
 }
 
 /// Records when each phase of the start ended.

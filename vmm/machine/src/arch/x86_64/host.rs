@@ -29,6 +29,15 @@ pub struct HostCpu {
     can_scale_tsc: bool,
 }
 
+/// Whether KVM uses the CPU's nested paging. It reads `/sys`, so call it outside a jail.
+pub fn has_nested_paging() -> bool {
+    let is_on = |parameter| {
+        std::fs::read(format!("/sys/module/{parameter}"))
+            .is_ok_and(|value| matches!(value.first(), Some(b'Y' | b'1')))
+    };
+    is_on("kvm_intel/parameters/ept") || is_on("kvm_amd/parameters/npt")
+}
+
 impl HostCpu {
     pub(crate) fn inspect(kvm: &Kvm, vm: &VmFd, vcpu: &VcpuFd) -> Result<Self> {
         if !kvm.check_extension(Cap::TscDeadlineTimer) {

@@ -3,7 +3,7 @@
 use spacelet_devices::MMIO_SIZE;
 use vm_memory::GuestAddress;
 
-use crate::pages::{Pages, bytes_of};
+use crate::pages::{PAGE, Pages, bytes_of};
 
 /// Linux stores 0x1234 here ahead of a warm reboot.
 pub(super) const REBOOT_MODE: u64 = 0x472;
@@ -38,6 +38,22 @@ pub(crate) fn ram_ranges(size: u64) -> impl Iterator<Item = (GuestAddress, u64)>
 pub(crate) fn guest_ranges(pages: &Pages) -> impl Iterator<Item = (GuestAddress, u64)> + use<> {
     let bytes = bytes_of(pages);
     split_at_mmio_hole(bytes.start, bytes.end)
+}
+
+/// The page at a guest address, if RAM were large enough to reach there.
+pub(super) fn page_at(address: u64) -> Option<u32> {
+    let offset = match address {
+        ..MMIO_HOLE_START => address,
+        MMIO_HOLE_START..MMIO_HOLE_END => return None,
+        _ => address - (MMIO_HOLE_END - MMIO_HOLE_START),
+    };
+    u32::try_from(offset / PAGE as u64).ok()
+}
+
+/// The guest's own number for a page of RAM.
+pub fn page_frame(page: u32) -> u32 {
+    let address = guest_ranges(&(page..page + 1)).next();
+    address.map_or(0, |(address, _)| (address.0 / PAGE as u64) as u32)
 }
 
 fn split_at_mmio_hole(start: u64, end: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
@@ -76,5 +92,11 @@ mod tests {
         assert_eq!(ranges(8 << 30), [(0, 3 << 30), (4 << 30, 5 << 30)]);
         let beyond = Vec::from_iter(guest_ranges(&(0xc0001..0xc0003)));
         assert_eq!(beyond, [(GuestAddress(0x1_0000_1000), 0x2000)]);
+        assert_eq!([0xbffff, 0xc0001].map(page_frame), [0xbffff, 0x100001]);
+        let addresses = [0xbfff_f000, 0xc000_0000, 0x1_0000_1000, 1 << 52];
+        assert_eq!(
+            addresses.map(page_at),
+            [Some(0xbffff), None, Some(0xc0001), None]
+        );
     }
 }

@@ -15,7 +15,8 @@ pub mod probe;
 mod vcpu_state;
 
 pub(crate) use self::boot::{load_linux, set_boot_registers};
-pub use self::host::{GuestCpu, HostCpu};
+pub use self::host::{GuestCpu, HostCpu, has_nested_paging};
+pub use self::layout::page_frame;
 pub(crate) use self::layout::{SERIAL_IRQ, guest_ranges, ram_ranges, virtio_at, virtio_slot};
 pub(crate) use self::platform::{Platform, PlatformState};
 pub(crate) use self::prefault::prefault;

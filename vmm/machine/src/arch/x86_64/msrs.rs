@@ -63,6 +63,17 @@ pub(super) fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<()> {
     write(vcpu, &msrs).during("set a vCPU's MSRs")
 }
 
+/// Sets the TSC far from its value in `saved`. KVM takes a write within a second of the running
+/// TSC for a request to synchronize vCPUs, and would ignore the saved value.
+pub(super) fn displace_tsc(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> io::Result<()> {
+    const DISTANCE: u64 = 1 << 60;
+    let tsc = saved.iter().filter(|(index, _)| *index == TSC);
+    write(
+        vcpu,
+        &Vec::from_iter(tsc.map(|&(index, value)| (index, value ^ DISTANCE))),
+    )
+}
+
 pub(super) fn read(vcpu: &VcpuFd, indexes: &[u32]) -> io::Result<Vec<(u32, u64)>> {
     let mut values = Vec::new();
     // One at a time, since KVM stops at the first that this CPU lacks.

@@ -10,7 +10,9 @@ use spacelet_error::{During, Result, StopReason, lock};
 use vm_memory::{Bytes, GuestAddress, MmapRegion};
 
 use super::ioapic::{self, Ioapic};
-use super::layout::{IDENTITY_MAP, IOAPIC, REBOOT_MODE, TSS};
+use super::layout::{IDENTITY_MAP, IOAPIC, REBOOT_MODE, TSS, page_at};
+use crate::memory::Ram;
+use crate::pages::HUGE_PAGE;
 use crate::stop::{Stop, UnexpectedExit};
 
 const SERIAL_PORT: u16 = 0x3f8;
@@ -19,6 +21,8 @@ const KEYBOARD_COMMAND_PORT: u16 = 0x64;
 const RESET_COMMAND: u8 = 0xfe;
 const WARM_REBOOT: u16 = 0x1234;
 const RTC_DATA_PORT: u16 = 0x71;
+/// Takes the number of a 2 MiB region that the guest has freed: see `guest-kernel/free_pages.c`.
+const FREE_REGION_PORT: u16 = 0x510;
 
 #[derive(Debug)]
 pub(crate) struct Platform {
@@ -110,9 +114,20 @@ impl Platform {
     }
 
     /// Handles the exits that are specific to x86, or says why the guest can't go on.
-    pub(crate) fn handle_exit(&self, exit: VcpuExit<'_>, serial: &Serial) -> Result<(), Stop> {
+    pub(crate) fn handle_exit(
+        &self,
+        exit: VcpuExit<'_>,
+        serial: &Serial,
+        ram: &Ram,
+    ) -> Result<(), Stop> {
         match exit {
             VcpuExit::IoIn(port, data) => Self::read_port(serial, port, data),
+            VcpuExit::IoOut(FREE_REGION_PORT, &[a, b, c, d]) => {
+                let address = u64::from(u32::from_le_bytes([a, b, c, d])) * HUGE_PAGE as u64;
+                if let Some(page) = page_at(address) {
+                    ram.discard_region_of(page);
+                }
+            }
             VcpuExit::IoOut(port, data) => self.write_port(serial, port, data)?,
             VcpuExit::Shutdown => return Err(StopReason::TripleFault.into()),
             other => return Err(UnexpectedExit(format!("{other:?}")).into()),

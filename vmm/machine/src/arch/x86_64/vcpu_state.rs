@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use spacelet_error::{During, Result};
 
 use super::{HostCpu, msrs};
+use crate::pages::PAGE;
 
 /// The saved registers of one vCPU.
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,6 +46,17 @@ impl VcpuState {
             })
         };
         read().during("save a vCPU")
+    }
+
+    /// Readies a vCPU that has run for [`restore`](Self::restore). Call it for every vCPU first.
+    pub(crate) fn prepare_rewind(&self, vcpu: &VcpuFd) -> Result<()> {
+        // KVM flushes the TLB only if a control register changes, so this makes sure that one does.
+        let sregs = kvm_sregs {
+            cr3: self.sregs.cr3 ^ PAGE as u64,
+            ..self.sregs
+        };
+        vcpu.set_sregs(&sregs).during("flush a vCPU's TLB")?;
+        msrs::displace_tsc(vcpu, &self.msrs).during("reset a vCPU's TSC")
     }
 
     pub(crate) fn restore(&self, vcpu: &VcpuFd, host: &HostCpu) -> Result<()> {
