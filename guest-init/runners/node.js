@@ -18,9 +18,6 @@ const path = require("node:path");
  * @property {object} primordials
  */
 
-/** Loaded ahead. None of them reads the user's files or draws a random value as it loads. */
-const COMMON_MODULES = ["child_process", "crypto", "fs/promises", "net", "os", "readline", "util"];
-
 /** Node's own modules that may have something to write as the process ends. */
 const STATEFUL_MODULES = ["sqlite", "trace_events", "wasi"];
 
@@ -65,37 +62,54 @@ function findInternals() {
 }
 
 /**
- * Calls `action` while `object[name]` is `value`.
- * @param {object} object
- * @param {string} name
- * @param {unknown} value
- * @param {() => void} action
+ * Opening a standard stream makes its pipe non-blocking, even for `writeSync` and child processes.
+ * This opens it, and puts that effect off until the program first uses the stream.
+ * @param {"stdout" | "stderr"} name
  */
-function withProperty(object, name, value, action) {
-  const original = Object.getOwnPropertyDescriptor(object, name) ?? {};
-  Object.defineProperty(object, name, { value });
-  action();
-  Object.defineProperty(object, name, original);
+function openAhead(name) {
+  const original = Object.getOwnPropertyDescriptor(process, name) ?? {};
+  const handle = Reflect.get(process[name], "_handle");
+  handle.setBlocking(true);
+  let isUsed = false;
+  const get = () => {
+    if (!isUsed) handle.setBlocking(false);
+    isUsed = true;
+    return original.get?.call(process);
+  };
+  Object.defineProperty(process, name, { get });
 }
 
 /**
- * Has V8 compile what a first `console.log` needs. guest-init discards the output.
- *
- * Leaves the real streams alone: opening one makes its pipe non-blocking, even for `writeSync`.
+ * Loads Node's own modules `names`, and has V8 compile what a first program is likely to need. None
+ * of them may read the user's files or draw a random value as it loads. guest-init discards the
+ * output.
  * @param {Internals} internals
+ * @param {string[]} names
  */
-function loadCommonModules(internals) {
+function loadCommonModules(internals, names) {
   const fd = fs.openSync("/proc/self/fd/1", "w");
   const sink = new (require("node:net").Socket)({ fd, readable: false, writable: true });
-  withProperty(process, "stderr", sink, () => {
-    COMMON_MODULES.forEach((id) => internals.require(id));
-    internals.require("internal/modules/esm/loader").getOrInitializeCascadedLoader();
-    const { log } = new console.Console(sink);
-    log("%s", "text", 1, [{}]);
-    log(1);
-  });
+  // The test runner reads the command line as it loads. That is known to be harmless in Node 20.
+  const isSafe = (/** @type {string} */ name) => !name.startsWith("test") || process.version.startsWith("v20.");
+  const ids = names.filter(isSafe).map((name) => `node:${name}`).filter(Module.isBuiltin);
+  // V8 otherwise compiles each function at its first call.
+  const { setFlagsFromString } = internals.binding("v8");
+  setFlagsFromString("--no-lazy");
+  ids.forEach((id) => require(id));
+  setFlagsFromString("--lazy");
+  internals.require("internal/modules/esm/loader").getOrInitializeCascadedLoader();
+  const output = new console.Console(sink);
+  output.log("%s", "text", 1, [{}]);
+  output.log(1);
+  if (ids.length > 0) {
+    const script = path.join(__dirname, "warm-up.cjs");
+    require(script)(output);
+    delete require.cache[script];
+  }
   Reflect.get(process, "_tickCallback")();
   Reflect.get(sink, "_handle").close();
+  openAhead("stdout");
+  openAhead("stderr");
 }
 
 /**
@@ -312,7 +326,7 @@ function prepareQuickExit(internals, exitFifo) {
   const onExit = (status) => {
     try {
       if (teardownMatters() || status !== 0 || !Reflect.get(process, "_exiting")) return;
-      writeSync(openSync(exitFifo, fs.constants.O_WRONLY), "1");
+      writeSync(openSync(exitFifo, fs.constants.O_WRONLY), "1\0");
       Atomics.wait(neverNotified, 0, 0);
     } catch {
       // Node then ends as it always does.
@@ -358,6 +372,8 @@ function warmUp(channel) {
   delete process.env.SPACELET_EXIT_FIFO;
   const imports = String(process.env.SPACELET_IMPORTS).split(" ").filter(Boolean);
   delete process.env.SPACELET_IMPORTS;
+  const hiddenImports = String(process.env.SPACELET_HIDDEN_IMPORTS).split("\n").filter(Boolean);
+  delete process.env.SPACELET_HIDDEN_IMPORTS;
   const [, ...imageOptions] = String(process.env.NODE_OPTIONS).split(" ");
   delete process.env.NODE_OPTIONS;
   if (imageOptions.length > 0) process.env.NODE_OPTIONS = imageOptions.join(" ");
@@ -366,7 +382,7 @@ function warmUp(channel) {
   const restartClocks = prepareClocks(internals);
   const evaluator = prepareEval(internals);
   precompileStartup(evaluator);
-  loadCommonModules(internals);
+  loadCommonModules(internals, hiddenImports);
   const renewImports = imports.length > 0 ? importTemplateModules(imports) : undefined;
   const reseed = prepareReseeding();
   collectGarbage(internals);

@@ -6,8 +6,8 @@ reaches the user's code through built-in callables alone. So no frame of ours is
 and the interpreter itself prints tracebacks, joins threads and chooses the exit status.
 
 Only modules that every start of Python loads may stay in `sys.modules`. Others would hide the
-user's modules of the same name. What an image preloads does stay, so a program beside a module of
-the same name starts cold.
+user's modules of the same name, so the common standard modules are loaded as hidden modules. What
+an image preloads does stay, so a program beside a module of the same name starts cold.
 """
 
 # ruff: noqa: E402, SIM105 - when a module is imported matters here, and so does which
@@ -27,6 +27,8 @@ from _functools import partial  # type: ignore[import-not-found]
 
 from quick_exit import QuickExit
 from spacelet_cow_holder import CowHolder
+from spacelet_heap import use_up_free_blocks
+from spacelet_hidden import HiddenModules
 from spacelet_preload import (
     LOCAL_MODULES,
     TRAINING_SCRIPT,
@@ -49,6 +51,7 @@ FOLDER, _has_path, _image_path = os.environ.pop("PYTHONPATH").partition(":")
 if _has_path:
     os.environ["PYTHONPATH"] = _image_path
 IMPORTS = os.environ.pop("SPACELET_IMPORTS").split()
+HIDDEN_IMPORTS = os.environ.pop("SPACELET_HIDDEN_IMPORTS").split()
 CHANNEL = int(os.environ.pop("SPACELET_CHANNEL"))
 QUICK_EXIT = QuickExit(os.environ.pop("SPACELET_EXIT_FIFO"))
 SIGKILL = 9
@@ -58,11 +61,15 @@ class NeedsColdStart(Exception):
     """Only an interpreter that starts afresh would do the right thing."""
 
 
-class FlushingCall(partial):  # type: ignore[misc]
-    """Flushes as `python3 FILE` does: when the program ends, before a traceback is printed."""
+class ProgramCall(partial):  # type: ignore[misc]
+    """The interpreter drops it when the program ends, before it handles the program's exception."""
+
+    is_file = False
 
     def __del__(self) -> None:
-        for name in ("stderr", "stdout"):
+        QUICK_EXIT.note_ending()
+        # `python3 FILE` flushes at this point.
+        for name in ("stderr", "stdout") if self.is_file else ():
             try:
                 getattr(sys, name).flush()
             except Exception:  # The interpreter's last flush, at exit, reports the error.
@@ -72,11 +79,12 @@ class FlushingCall(partial):  # type: ignore[misc]
 def frameless_callable(code: "CodeType") -> object:
     """A callable that ignores its arguments and runs `code` as `__main__`."""
     run = partial(exec, code, vars(sys.modules["__main__"]))
-    call: type = partial if sys.argv[0] == "-c" else FlushingCall
     # `format` allows spare arguments, and looking up the missing key calls `run`.
     result = defaultdict(run)
-    QUICK_EXIT.watch(result)
-    return call("{0[0]}".format, result)
+    QUICK_EXIT.watch(code, result, HIDDEN.release)
+    call = ProgramCall("{0[0]}".format, result)
+    call.is_file = sys.argv[0] != "-c"
+    return call
 
 
 def user_packages_stamp() -> "int | None":
@@ -119,6 +127,12 @@ def compile_program(source: "str | bytes", name: str) -> "CodeType":
     return code
 
 
+def check_leaves_openssl_alone(source: str) -> None:
+    """OpenSSL is loaded already, so it would miss the variables that a program sets for it."""
+    if "OPENSSL_CONF" in source or "OPENSSL_MODULES" in source:
+        raise NeedsColdStart
+
+
 def prepare_file(path: str) -> "CodeType":
     """Does what `python3 FILE` does ahead of running a plain source file."""
     full_path = os.path.join(os.getcwd(), path)
@@ -126,7 +140,7 @@ def prepare_file(path: str) -> "CodeType":
         raise NeedsColdStart
     source = read_all(os.open(path, os.O_RDONLY))
     # The interpreter reads files more strictly than `compile` reads bytes, and knows lone CRs.
-    source.decode()
+    check_leaves_openssl_alone(source.decode())
     code = compile_program(source.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), full_path)
     sys.path[0] = os.path.dirname(os.path.realpath(full_path))
     vars(sys.modules["__main__"]).update(
@@ -139,14 +153,16 @@ def prepare_file(path: str) -> "CodeType":
 
 def prepare_code(source: str) -> "CodeType":
     """Does what `python3 -c CODE` does ahead of running it."""
+    check_leaves_openssl_alone(source)
     source += "\n"
     code = compile_program(source, "<string>")
     sys.path[0] = ""
     # From 3.13 on, tracebacks quote the code. Early releases key it by name.
-    register = getattr(linecache, "_register_code", None)
+    lines = HIDDEN.modules.get("linecache", linecache)
+    register = getattr(lines, "_register_code", None)
     if register:
-        sys.modules["linecache"] = linecache
-        key = code if hasattr(linecache, "_interactive_cache") else "<string>"
+        sys.modules["linecache"] = lines
+        key = code if hasattr(lines, "_interactive_cache") else "<string>"
         register(key, source, "<string>")
     return code
 
@@ -157,12 +173,12 @@ def wait_for_program() -> "CodeType":
     # First uses build tables and bind symbols. guest-init discards the output.
     exec(compile_program("print(1 + 1, flush=True)", "<string>"), {})
     cow_holder = CowHolder() if PRELOADED else None
-    QUICK_EXIT.freeze()
+    QUICK_EXIT.freeze(use_up_free_blocks)
     cow_holder_pid = cow_holder.start() if cow_holder else 0
     if cow_holder_pid:
         # This copies the pages that a first program is likely to write to, so they lie together.
         run_script(TRAINING_SCRIPT)
-        QUICK_EXIT.freeze()
+        QUICK_EXIT.freeze(list)
     os.write(CHANNEL, b"%d\n" % cow_holder_pid)
 
     kind, source, arguments = receive_job(CHANNEL)
@@ -200,4 +216,5 @@ finally:
     # In `finally`, so that `site` still gets the import's error: it ignores a missing module, and
     # reports any other error.
     PRELOADED = preload()
+    HIDDEN = HiddenModules(HIDDEN_IMPORTS)
     sys.modules["runpy"] = RunpyStub()  # type: ignore[assignment]

@@ -1,78 +1,53 @@
 """Skips the interpreter's teardown after a program has finished, if that has no visible effect.
 
 Teardown costs far more than a short program. So the last `atexit` hook flushes the standard streams
-and writes to the exit FIFO. guest-init then reports status 0, and kills the process later. In any
+and writes to the exit FIFO. guest-init then reports the status, and kills the process later. In any
 doubtful case the interpreter exits as usual.
 
 Objects from before the snapshot are frozen, so that the collector lists only the program's own.
 """
 
 import _thread
+import _warnings
 import atexit
 import gc
 import sys
 from _signal import SIG_BLOCK, pause, pthread_sigmask, valid_signals  # type: ignore
-from _weakref import CallableProxyType, ProxyType, ReferenceType
-from io import (
-    BufferedRandom,
-    BufferedReader,
-    BufferedWriter,
-    BytesIO,
-    FileIO,
-    StringIO,
-    TextIOWrapper,
-)
-from posix import O_WRONLY, closerange, getpid, write
+from io import BufferedRandom, BufferedWriter
+from posix import O_WRONLY, closerange, getpid, listdir, write
 from posix import open as open_descriptor
+
+from spacelet_finalizers import close_all, unfinished
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
+    from types import CodeType
 
-FILE_TYPES = (BufferedRandom, BufferedReader, BufferedWriter, FileIO, TextIOWrapper)
-GENERATOR = type(letter for letter in "")
 # C modules that have nothing to do at the end of the process.
 STATELESS_MODULES = frozenset(
     """_ast _asyncio _bisect _blake2 _bz2 _collections _contextvars _csv _datetime _decimal
     _elementtree _functools _hashlib _heapq _json _locale _lzma _md5 _opcode _operator _pickle
-    _posixsubprocess _queue _random _sha1 _sha2 _sha3 _socket _sre _ssl _statistics _string _struct
-    _suggestions _sysconfig _tokenize _typing _uuid _zoneinfo array atexit binascii cmath errno
-    fcntl gc grp itertools math pwd pyexpat resource select termios unicodedata zlib""".split()  # noqa: SIM905
+    _posixsubprocess _queue _random _sha1 _sha2 _sha3 _socket _sqlite3 _sre _ssl _statistics _string
+    _struct _suggestions _sysconfig _tokenize _typing _uuid _zoneinfo array atexit binascii cmath
+    errno fcntl gc grp itertools math pwd pyexpat resource select termios unicodedata
+    zlib""".split()  # noqa: SIM905
 )
-# Modules, then built-in functions, whose weak reference callbacks only prune their own tables.
-HARMLESS_CALLBACK_MODULES = frozenset(["_weakrefset", "importlib._bootstrap", "logging", "weakref"])
-HARMLESS_BUILT_IN_CALLBACKS = frozenset(["_destroy", "clear_locals"])
 # Listing more objects than this could take memory that the program has left no room for.
 MAX_BLOCKS = 1_000_000
 SIGNALS = tuple(valid_signals())
 
 
-def any_runs_finalizer(objects: "list[object]") -> bool:
-    """Whether destroying any of `objects` would run code."""
-    risky_types = set(filter(may_have_finalizer, set(map(type, objects))))
-    return bool(risky_types) and not all(
-        is_safe_to_skip(value) for value in objects if type(value) in risky_types
-    )
-
-
-def may_have_finalizer(kind: type) -> bool:
-    # The second attribute marks a C library that ctypes has loaded.
-    has_finalizer = hasattr(kind, "__del__") or hasattr(kind, "_func_flags_")
-    return has_finalizer or issubclass(kind, (ReferenceType, ProxyType, CallableProxyType))
-
-
-def is_safe_to_skip(value: "Any") -> bool:
-    kind = type(value)
-    if kind in FILE_TYPES:
-        return bool(value.closed)
-    if kind is GENERATOR:
-        return value.gi_frame is None
-    if not issubclass(kind, ReferenceType) or hasattr(kind, "__del__"):
-        return kind in (BytesIO, StringIO)
-    callback = value.__callback__
-    if isinstance(callback, type(len)):
-        return callback.__name__ in HARMLESS_BUILT_IN_CALLBACKS
-    return callback is None or getattr(callback, "__module__", None) in HARMLESS_CALLBACK_MODULES
+def exit_status(error: BaseException) -> "int | None":
+    """The status of a program that `error` has ended, or None if that is not certain."""
+    if type(error) is not SystemExit:
+        return 1 if isinstance(error, Exception) and sys.excepthook is sys.__excepthook__ else None
+    code = error.code
+    if code is None:
+        return 0
+    if type(code) in (int, bool) and 0 <= int(code) <= 255:
+        return int(code)
+    return 1 if type(code) is str else None
 
 
 def needs_no_teardown(module: object) -> bool:
@@ -89,14 +64,19 @@ class QuickExit:
         self.exit_fifo = exit_fifo
         self.is_possible = atexit._ncallbacks() == 0
         self.pid = getpid()
+        self.warning_filters = list(_warnings.filters)
         self.streams = sys.stdout, sys.stderr
         self.modules: frozenset[str] = frozenset()
         self.c_library = None
+        self.allocated: list[object] = []
         self.result: dict[int, object] = {}
+        self.status: int | None = None
+        self.release_modules: Callable[[], object] = tuple
         atexit.register(self.on_exit)
 
-    def freeze(self) -> None:
-        """Call it once everything that the snapshot is to hold has been loaded."""
+    def freeze(self, allocate: "Callable[[], object]") -> None:
+        """Call it once everything that the snapshot is to hold has been loaded. What `allocate`
+        returns, after the garbage is freed, is frozen too."""
         self.modules = frozenset(sys.modules)
         if "ctypes" in sys.modules:
             self.c_library = sys.modules["ctypes"].CDLL(None)
@@ -107,14 +87,36 @@ class QuickExit:
         # Any further writer is a file that the image has opened, and the program may write to it.
         self.is_possible &= sum(not writer.closed for writer in writers) <= len(self.streams)
         del writers
+        self.allocated.append(allocate())
         gc.freeze()
         self.collections = gc.get_stats()
         self.sentinel: list[object] = []
 
-    def watch(self, result: "dict[int, object]") -> None:
-        """Call it as the program starts. `result` gets an entry if the program returns."""
+    def watch(
+        self, code: "CodeType", result: "dict[int, object]", release_modules: "Callable[[], object]"
+    ) -> None:
+        """Call it as `code` starts. `result` gets an entry if the program returns.
+        `release_modules` is called ahead of a full teardown."""
+        self.code = code
         self.result = result
+        self.release_modules = release_modules
         self.module_count = len(sys.modules)
+
+    def note_ending(self) -> None:
+        """Call it as the program ends, while the interpreter still holds its exception, if any."""
+        if self.result:
+            self.status = 0
+        elif sys.version_info >= (3, 12) and not self.has_too_many_objects():  # noqa: UP036
+            # From that version on, an exception has its traceback even before it is caught.
+            errors = [
+                value
+                for value in gc.get_objects()
+                if issubclass(type(value), BaseException)
+                and (traceback := BaseException.__traceback__.__get__(value))  # type: ignore
+                and traceback.tb_frame.f_code is self.code
+            ]
+            if len(errors) == 1:
+                self.status = exit_status(errors[0])
 
     def teardown_matters(self) -> bool:
         return bool(
@@ -129,8 +131,16 @@ class QuickExit:
             or self.has_too_many_objects()
             # A missing sentinel means that the program has frozen objects too, and so hidden them.
             or id(self.sentinel) not in map(id, objects := gc.get_objects())
-            or any_runs_finalizer(objects)
+            or not self.finish(unfinished(objects))
         )
+
+    def finish(self, objects: "list[object]") -> bool:
+        """Closes what the program has left open, if it can. The teardown would warn of each one,
+        which the usual filters ignore."""
+        if not objects:
+            return True
+        filters = sys.modules.get("warnings", _warnings).filters
+        return bool(filters == self.warning_filters and close_all(objects))
 
     # In the next two methods, the first test saves a short program many page faults.
 
@@ -144,26 +154,28 @@ class QuickExit:
         may_have = gc.get_stats() != self.collections or gc.get_count()[0] > MAX_BLOCKS
         return may_have and sys.getallocatedblocks() > MAX_BLOCKS
 
-    def report_success_and_sleep(self) -> None:
+    def report_and_sleep(self, status: int) -> None:
         fifo = open_descriptor(self.exit_fifo, O_WRONLY)
         pthread_sigmask(SIG_BLOCK, SIGNALS)
         closerange(3, fifo)
-        closerange(fifo + 1, 2**31 - 1)
-        write(fifo, b"0")
+        # A Python that was built without `close_range` tries each number in the range.
+        closerange(fifo + 1, max(map(int, listdir("/proc/self/fd"))) + 1)
+        write(fifo, b"0%c" % status)
         while True:
             pause()
 
     def on_exit(self) -> None:
         try:
-            if self.result and not self.teardown_matters():
+            if self.status is not None and not self.teardown_matters():
                 for stream in self.streams:
                     stream.flush()
                 if self.c_library:
                     self.c_library.fflush(None)
-                self.report_success_and_sleep()
+                self.report_and_sleep(self.status)
         except Exception:  # The interpreter will hit the same error, and report it.
             pass
         # This holds the program's globals, whose files must be closed in order, not as a cycle.
         self.result = {}
+        self.release_modules()
         # Otherwise cycles that hold the program's globals would never be finalized.
         gc.unfreeze()

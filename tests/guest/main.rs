@@ -19,6 +19,7 @@ mod examples;
 mod failures;
 mod faults;
 mod files;
+mod hidden_modules;
 mod hostile;
 mod javascript;
 mod limits;

@@ -34,6 +34,29 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print('thread',
 }
 
 #[test]
+fn what_a_python_program_leaves_open_is_closed_in_a_quick_exit() {
+    let source = "import asyncio, sqlite3, subprocess
+async def main(): return asyncio.current_task()
+task, child = asyncio.run(main()), subprocess.Popen('true')
+child.wait()
+database = sqlite3.connect('rows')
+database.executescript('PRAGMA journal_mode = WAL; CREATE TABLE kept (one)')
+unclosed = open('kept', 'w')
+unclosed.write(' kept ')";
+    assert_eq!(
+        ending(Python, source, "cat kept; echo rows*"),
+        "quick kept rows\n"
+    );
+}
+
+#[test]
+fn a_program_that_asks_for_warnings_hears_of_its_unclosed_file() {
+    let source = "import warnings\nwarnings.simplefilter('always')\nunclosed = open('file', 'w')";
+    let result = Case::code(Python, source).warm();
+    assert!(result.stderr.contains("unclosed file"), "{result:?}");
+}
+
+#[test]
 fn whatever_python_runs_in_its_teardown_still_runs() {
     for source in [
         "class Last:\n def __del__(self): print(word)\nword, last = 'late', Last()",
@@ -43,9 +66,34 @@ fn whatever_python_runs_in_its_teardown_still_runs() {
         "import gc\ngc.disable()\nunclosed = open(1, 'w')\nunclosed.write('late\\n')",
         "import gc\nunclosed = open(1, 'w')\nunclosed.write('late\\n')\ngc.freeze()",
         "import ctypes\nctypes.CDLL(None).puts(b'late')",
+        "import json, typing\nclass Last:\n def __del__(self): print(json.loads('\"late\"'))\n\
+         last: typing.Optional[Last] = Last()",
         "import sys\nsys.stdout = open(1, 'w')\nprint('late')",
     ] {
         assert_eq!(ending(Python, source, ":"), "late\n", "{source}");
+    }
+}
+
+#[test]
+fn a_python_program_that_fails_ends_quickly_with_its_status() {
+    for (source, status, quick) in [
+        ("import unittest\nunittest.main()", 5, "quick"),
+        ("next(it := (n for n in [1]))\nnext(iter([]))", 1, "quick"),
+        // Two exceptions have left the program's own code, so the status is not certain.
+        (
+            "try: exit(3)\nexcept SystemExit as error: kept = error\nexit(4)",
+            4,
+            "",
+        ),
+        (
+            "import sys\nsys.excepthook = lambda *_: exit(6)\n1 / 0",
+            6,
+            "",
+        ),
+    ] {
+        let case = Case::code(Python, source);
+        assert_eq!(case.warm().status, Status::Exited(status), "{source}");
+        assert_eq!(stdout(&case.sandbox, bash(PRINT_IF_QUICK)), quick);
     }
 }
 

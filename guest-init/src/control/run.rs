@@ -63,8 +63,12 @@ struct RunningProgram<'a> {
 enum ExitKind {
     /// The main process has exited.
     Normal,
-    /// A warm runner has reported success through its exit FIFO, and is still alive.
-    Quick,
+    /// A warm runner has reported its status through its exit FIFO, and is still alive.
+    Quick {
+        status: u8,
+        /// It holds no descriptor, and will never run again.
+        is_inert: bool,
+    },
 }
 
 impl RunningProgram<'_> {
@@ -158,7 +162,7 @@ impl RunningProgram<'_> {
             return Ok(Some(ExitKind::Normal));
         }
         if exited_quickly {
-            return Ok(Some(ExitKind::Quick));
+            return Ok(Some(read_quick_exit(&self.process)));
         }
         self.process
             .read_ready_output([stdout, stderr], output_sink(self.connection));
@@ -170,14 +174,14 @@ impl RunningProgram<'_> {
         let disk_full = is_disk_full();
         let tree = &mut self.process.tree;
         let defers_kill =
-            kind == ExitKind::Quick && !tree.has_descendants() && guest.relay.is_idle();
+            kind != ExitKind::Normal && !tree.has_descendants() && guest.relay.is_idle();
         let status = match kind {
             ExitKind::Normal => tree.reap_and_kill_rest().context(WAIT_ACTION)?,
-            ExitKind::Quick if defers_kill => RunStatus::Code(0),
-            ExitKind::Quick => {
+            ExitKind::Quick { status, .. } if defers_kill => RunStatus::Code(status),
+            ExitKind::Quick { status, .. } => {
                 tree.kill();
                 tree.reap_and_kill_rest().context(WAIT_ACTION)?;
-                RunStatus::Code(0)
+                RunStatus::Code(status)
             }
         };
         self.process.drain_output(0, output_sink(self.connection));
@@ -192,7 +196,7 @@ impl RunningProgram<'_> {
             out_of_memory: self.process.tree.cgroup.ran_out_of_memory(),
             disk_full,
         };
-        let must_die_soon = defers_kill && !has_closed_descriptors(&self.process);
+        let must_die_soon = defers_kill && !matches!(kind, ExitKind::Quick { is_inert: true, .. });
         if defers_kill {
             guest.runners().defer_kill(self.process);
         }
@@ -217,14 +221,15 @@ fn output_sink(connection: &mut ControlConnection) -> impl FnMut(Stream, Vec<u8>
     }
 }
 
-/// Whether the byte in the exit FIFO says that the process holds no descriptor and will never run
-/// again.
-fn has_closed_descriptors(process: &Process) -> bool {
-    let mut byte = [0];
-    process
-        .exit_fifo
-        .as_ref()
-        .is_some_and(|fifo| read(fifo, &mut byte).is_ok() && byte == *b"0")
+fn read_quick_exit(process: &Process) -> ExitKind {
+    let mut report = [0; 2];
+    if let Some(fifo) = &process.exit_fifo {
+        let _ = read(fifo, &mut report);
+    }
+    ExitKind::Quick {
+        status: report[1],
+        is_inert: report[0] == b'0',
+    }
 }
 
 fn is_disk_full() -> bool {

@@ -31,7 +31,7 @@ pub struct Process {
     pub tree: ProcessTree,
     /// Readable once the main process has exited.
     pub pidfd: OwnedFd,
-    /// Readable once a warm runner's program has succeeded, and only waits to be killed.
+    /// Readable once a warm runner's program has ended, and only waits to be killed.
     pub exit_fifo: Option<OwnedFd>,
     pub stdin: Option<OwnedFd>,
     /// Standard output, then standard error.

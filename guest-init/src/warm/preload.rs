@@ -21,10 +21,16 @@ use crate::process::spawn::{SpawnOptions, spawn};
 /// Tens of megabytes of tables, of which a program reads a few pages.
 const SKIPPED_LIBRARY: &str = "libicudata";
 
+/// Runs the commonest tools, which also reads their libraries, and reads the others.
+const READ_TOOLS: &str = "ls / | grep . | sed 1d | sort | awk 1 | cat
+for tool in basename chmod cp cut date diff dirname env expr find head jq mkdir mktemp mv paste \
+    rev rm seq sh sha256sum sleep stat tail tee touch tr uname uniq wc whoami xargs
+do command -v $tool; done | xargs cat >/dev/null";
+
 /// Commands that leave their files in the page cache. Python's also makes the folder that pip
 /// installs into, since an interpreter only searches that folder if it exists at start-up.
 const COMMON_COMMANDS: [(Language, &[&str]); 2] = [
-    (Language::Bash, &["-c", "ls / | cat"]),
+    (Language::Bash, &["-c", READ_TOOLS]),
     (
         Language::Python,
         &[

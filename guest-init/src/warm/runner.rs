@@ -6,9 +6,12 @@
 //! [job](crate::process::program::Program::job) up to the end of the stream, and becomes that
 //! program. What it prints before that is discarded.
 //!
-//! A program that has succeeded may skip its interpreter's teardown with a quick exit. It writes a
-//! byte to the FIFO named in `SPACELET_EXIT_FIFO`: `0` if it holds no descriptor and will never run
-//! again, and otherwise `1`.
+//! It also loads the interpreter's own modules that `SPACELET_HIDDEN_IMPORTS` names, in a way that
+//! a program can't see.
+//!
+//! A program that has ended may skip its interpreter's teardown with a quick exit. It writes two
+//! bytes to the FIFO named in `SPACELET_EXIT_FIFO`. The first is `0` if it holds no descriptor and
+//! will never run again, and otherwise `1`. The second is its exit status.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -23,6 +26,7 @@ use spacelet_protocol::Language;
 
 use super::context_folder::script;
 use crate::cgroup::Cgroups;
+use crate::cgroup::memory_limit::{self, MIB};
 use crate::error::{Context, Error, Result};
 use crate::files::{RUNTIME_FOLDER, make_fifo};
 use crate::poll::{readable, wait_until};
@@ -32,6 +36,8 @@ use crate::process::{Process, Stream};
 
 /// Ample even for an image that preloads much, on an emulated CPU.
 pub const START_TIMEOUT: Duration = Duration::from_secs(480);
+/// Below this limit, programs need the memory more than they need hidden modules.
+const MIN_MEMORY_FOR_HIDDEN_IMPORTS: u64 = 160 * MIB;
 
 pub struct Runner {
     pub language: Language,
@@ -46,6 +52,7 @@ impl Runner {
             Language::Python => python_command()?,
             _ => node_command()?,
         };
+        command.env("SPACELET_HIDDEN_IMPORTS", hidden_imports(language)?);
         let path = format!("{RUNTIME_FOLDER}/exit-{language:?}");
         command.env("SPACELET_EXIT_FIFO", &path);
         let exit_fifo = make_exit_fifo(&path).context(format_args!("make {path}"))?;
@@ -114,12 +121,27 @@ impl Runner {
     }
 }
 
+/// One name to a line.
+fn hidden_imports(language: Language) -> Result<&'static str> {
+    if memory_limit::compute()? < MIN_MEMORY_FOR_HIDDEN_IMPORTS {
+        return Ok("");
+    }
+    Ok(match language {
+        Language::Python => include_str!("../../runners/preloaded-python.txt"),
+        _ => include_str!("../../runners/preloaded-node.txt"),
+    })
+}
+
 fn python_command() -> Result<Command> {
     let mut command = interpreter(Language::Python)?;
     install("sitecustomize.py", include_str!("../../runners/python.py"))?;
     for (name, source) in [
         script!("quick_exit.py"),
         script!("spacelet_cow_holder.py"),
+        script!("spacelet_finalizers.py"),
+        script!("spacelet_heap.py"),
+        script!("spacelet_hidden.py"),
+        script!("spacelet_import_log.py"),
         script!("spacelet_preload.py"),
     ] {
         install(name, source)?;
@@ -132,6 +154,7 @@ fn python_command() -> Result<Command> {
 fn node_command() -> Result<Command> {
     let mut command = interpreter(Language::JavaScript)?;
     let runner = install("runner.cjs", include_str!("../../runners/node.js"))?;
+    install("warm-up.cjs", include_str!("../../runners/node_warm_up.js"))?;
     install("empty.js", "")?;
     // If it started in the working folder, Node would remember that there was no package.json.
     command.current_dir(RUNTIME_FOLDER).arg("program");
