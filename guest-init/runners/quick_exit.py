@@ -57,6 +57,16 @@ def needs_no_teardown(module: object) -> bool:
     return not (spec.origin == "built-in" or str(spec.origin).endswith(".so"))
 
 
+class OnRemoval:
+    """An entry of `sys.modules` that calls `action` once the teardown has removed every module."""
+
+    def __init__(self, action: "Callable[[], None]") -> None:
+        self.action = action
+
+    def __del__(self) -> None:
+        self.action()
+
+
 class QuickExit:
     """Create it before any other `atexit` hook is registered, so that it runs after them all."""
 
@@ -80,6 +90,10 @@ class QuickExit:
         self.modules = frozenset(sys.modules)
         if "ctypes" in sys.modules:
             self.c_library = sys.modules["ctypes"].CDLL(None)
+        # The collector forgets an empty dict, so the program's globals stay unfrozen.
+        main = vars(sys.modules["__main__"])
+        main_items = dict(main)
+        main.clear()
         gc.collect()
         writers = [
             value for value in gc.get_objects() if type(value) in (BufferedWriter, BufferedRandom)
@@ -89,6 +103,7 @@ class QuickExit:
         del writers
         self.allocated.append(allocate())
         gc.freeze()
+        main.update(main_items)
         self.collections = gc.get_stats()
         self.sentinel: list[object] = []
 
@@ -118,7 +133,7 @@ class QuickExit:
             if len(errors) == 1:
                 self.status = exit_status(errors[0])
 
-    def teardown_matters(self) -> bool:
+    def needs_full_teardown(self) -> bool:
         return bool(
             not self.is_possible
             or getpid() != self.pid
@@ -130,17 +145,12 @@ class QuickExit:
             or self.has_modules_needing_teardown()
             or self.has_too_many_objects()
             # A missing sentinel means that the program has frozen objects too, and so hidden them.
-            or id(self.sentinel) not in map(id, objects := gc.get_objects())
-            or not self.finish(unfinished(objects))
+            or id(self.sentinel) not in map(id, gc.get_objects())
         )
 
-    def finish(self, objects: "list[object]") -> bool:
-        """Closes what the program has left open, if it can. The teardown would warn of each one,
-        which the usual filters ignore."""
-        if not objects:
-            return True
-        filters = sys.modules.get("warnings", _warnings).filters
-        return bool(filters == self.warning_filters and close_all(objects))
+    def has_usual_filters(self) -> bool:
+        """The teardown warns of each file that was left open, which the usual filters ignore."""
+        return bool(sys.modules.get("warnings", _warnings).filters == self.warning_filters)
 
     # In the next two methods, the first test saves a short program many page faults.
 
@@ -165,17 +175,38 @@ class QuickExit:
             pause()
 
     def on_exit(self) -> None:
-        try:
-            if self.status is not None and not self.teardown_matters():
-                for stream in self.streams:
-                    stream.flush()
-                if self.c_library:
-                    self.c_library.fflush(None)
-                self.report_and_sleep(self.status)
-        except Exception:  # The interpreter will hit the same error, and report it.
-            pass
         # This holds the program's globals, whose files must be closed in order, not as a cycle.
         self.result = {}
+        try:
+            if self.status is not None and not self.needs_full_teardown():
+                left = unfinished(gc.get_objects())
+                if not left or (self.has_usual_filters() and close_all(left)):
+                    for stream in self.streams:
+                        stream.flush()
+                    if self.c_library:
+                        self.c_library.fflush(None)
+                    self.report_and_sleep(self.status)
+                if self.has_usual_filters():
+                    sys.modules[__name__ + " hook"] = OnRemoval(self.collect)  # type: ignore
+                    return
+        except Exception:  # The interpreter will hit the same error, and report it.
+            pass
+        self.unfreeze()
+
+    def collect(self) -> None:
+        """Frees the program's objects, and the far more numerous frozen ones only if it has to."""
+        gc.collect()
+        try:
+            if all(type(value) is OnRemoval for value in unfinished(gc.get_objects())):
+                # The streams are frozen too, so nothing else would flush them.
+                for stream in self.streams:
+                    stream.flush()
+                return
+        except Exception:  # The full teardown will hit the same error.
+            pass
+        self.unfreeze()
+
+    def unfreeze(self) -> None:
+        """Otherwise frozen cycles that hold the program's objects would never be finalized."""
         self.release_modules()
-        # Otherwise cycles that hold the program's globals would never be finalized.
         gc.unfreeze()

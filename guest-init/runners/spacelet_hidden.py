@@ -91,6 +91,9 @@ class HiddenModules:
             self.hidden = {name: Hidden(name, logged) for name, logged in log.imports.items()}
         # Every module that a hidden one may refer to.
         self.modules = dict(sys.modules)
+        del self.modules["__main__"]
+        # A frozen cycle, which keeps the teardown from freeing the modules until `release`.
+        self.cycle = self
         if self.hidden:
             self.note_import_system()
             self.hide()
@@ -101,7 +104,7 @@ class HiddenModules:
         """Drops every module, so that the interpreter's teardown frees them in its usual order."""
         if self.hidden:
             BOOTSTRAP["_ModuleLockManager"] = self.real_lock
-        for name in self.hidden.keys() - sys.modules.keys():
+        for name in self.hidden.keys() - {"linecache"}:  # The runner may have shown that one.
             attributes = getattr(self.modules.get(name), "__dict__", {})
             # C modules keep some alive, and these would in turn keep the program's objects alive.
             if getattr(attributes.get("__spec__"), "name", None) == name:
