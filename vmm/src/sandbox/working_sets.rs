@@ -28,7 +28,7 @@ impl Workload {
     pub(crate) const COUNT: usize = Self::Process as usize + 1;
 
     /// The least that a first program in `language` needs.
-    pub(super) fn smallest(language: Option<Language>) -> Self {
+    pub(crate) fn smallest(language: Option<Language>) -> Self {
         match language {
             Some(Language::Python) => Self::Python,
             Some(Language::JavaScript) => Self::JavaScript,

@@ -70,6 +70,14 @@ enum Job {
     Process,
 }
 
+/// The pages of one workload's jobs.
+#[derive(Clone, Default)]
+struct RecordedSets {
+    any: WorkingSet,
+    /// Leaves out the pages that only one of the optional programs touched.
+    likely: WorkingSet,
+}
+
 /// The result of a first pass over the training jobs.
 pub(super) struct Training {
     jobs: Vec<(Workload, Job)>,
@@ -83,8 +91,9 @@ impl Training {
     pub(super) fn begin(template: &Template) -> Result<Self, Failure> {
         let _span = debug_span!("train").entered();
         let jobs = list_jobs(read_rehearsal(template)?);
+        let recorded = record_working_sets(template, &jobs)?;
         Ok(Self {
-            coarse_sets: record_working_sets(template, &jobs)?,
+            coarse_sets: Vec::from_iter(recorded.into_iter().map(|sets| sets.any)),
             jobs,
         })
     }
@@ -119,18 +128,19 @@ impl Training {
             touched: set.touched,
             ..WorkingSet::default()
         });
-        let mut sets = record_working_sets(&open(pages_to_isolate.collect())?, &self.jobs)?;
+        let recorded = record_working_sets(&open(pages_to_isolate.collect())?, &self.jobs)?;
+        let mut sets = Vec::from_iter(recorded.into_iter().map(|sets| sets.likely));
+        for language in [Language::Python, Language::JavaScript] {
+            let smallest = sets[Workload::smallest(Some(language)) as usize].clone();
+            sets[Workload::largest(Some(language)) as usize].add(&smallest);
+        }
         for set in &mut sets {
             set.written = first_pages(&set.written, MAX_WRITTEN_PAGES);
             set.touched = first_pages(&set.touched, MAX_TOUCHED_PAGES);
         }
         let python = &sets[Workload::Python as usize];
         let javascript = &sets[Workload::JavaScript as usize];
-        sets[Workload::Unknown as usize] = WorkingSet {
-            written: intersection(&python.written, &javascript.written),
-            touched: intersection(&python.touched, &javascript.touched),
-            ..WorkingSet::default()
-        };
+        sets[Workload::Unknown as usize] = common_pages(python, javascript);
         Ok(sets)
     }
 }
@@ -173,8 +183,8 @@ fn read_rehearsal(template: &Template) -> Result<Option<String>, Failure> {
 fn record_working_sets(
     template: &Template,
     jobs: &[(Workload, Job)],
-) -> Result<Vec<WorkingSet>, Failure> {
-    let mut sets = vec![WorkingSet::default(); Workload::COUNT];
+) -> Result<Vec<RecordedSets>, Failure> {
+    let mut sets = vec![RecordedSets::default(); Workload::COUNT];
     for (workload, job) in jobs {
         let sandbox = template
             .sandbox()
@@ -197,7 +207,12 @@ fn record_working_sets(
             touched = count(&set.touched),
             "recorded a working set"
         );
-        sets[*workload as usize].add(&set);
+        let RecordedSets { any, likely } = &mut sets[*workload as usize];
+        match job {
+            Job::Optional(..) => likely.add(&common_pages(any, &set)),
+            _ => likely.add(&set),
+        }
+        any.add(&set);
     }
     Ok(sets)
 }
@@ -244,6 +259,14 @@ fn run(sandbox: &Sandbox, language: Language, code: &str) -> Result<Option<Outpu
         problem += &format!(", after: {}", printable(line));
     }
     Err(Failure::Run(problem))
+}
+
+fn common_pages(left: &WorkingSet, right: &WorkingSet) -> WorkingSet {
+    WorkingSet {
+        written: intersection(&left.written, &right.written),
+        touched: intersection(&left.touched, &right.touched),
+        ..WorkingSet::default()
+    }
 }
 
 fn first_pages(runs: &[Pages], limit: usize) -> Vec<Pages> {

@@ -15,8 +15,9 @@ use crate::pages::{HUGE_PAGE, Pages, difference, union};
 
 /// A capture copies a region whole from this many written pages, a third of the region.
 const MIN_PAGES_FOR_CAPTURE: usize = 170;
-/// A restore gains from fewer, since each small page would also have to be mapped.
-const MIN_PAGES_FOR_RESTORE: usize = 80;
+/// A restore copies a region whole if it would otherwise copy and map this many small pages, with
+/// each copy and each mapping counted once. Both take about as long.
+const MIN_STEPS_FOR_RESTORE: usize = 80;
 /// The regions are copied before the guest runs, so this bounds the time of a restore.
 const MAX_REGIONS_FOR_RESTORE: usize = 6;
 /// Enough for a short program. A capture has to copy these regions, unlike later ones.
@@ -28,9 +29,12 @@ impl WorkingSet {
     pub fn choose_huge_regions(&mut self, ram: &Ram, zero_runs: &[Pages]) {
         let growth = growth_pages(zero_runs);
         let written = difference(&self.written, &growth);
-        self.huge_regions = fullest_regions(&written, MIN_PAGES_FOR_RESTORE);
-        self.huge_regions
-            .retain(|&region| ram.host_range(&pages_in(region)).is_ok());
+        let steps = [&written[..], &self.touched].concat();
+        let written_regions = fullest_regions(&written, 1);
+        self.huge_regions = fullest_regions(&steps, MIN_STEPS_FOR_RESTORE);
+        self.huge_regions.retain(|&region| {
+            written_regions.contains(&region) && ram.host_range(&pages_in(region)).is_ok()
+        });
         self.huge_regions.truncate(MAX_REGIONS_FOR_RESTORE);
         let regions = || self.huge_regions.iter().copied();
         let huge = union(regions().map(pages_in).chain(growth).collect());
@@ -101,14 +105,14 @@ mod tests {
         let ram = Ram::private_copy(&file, SIZE as u64).unwrap();
         // The last region has enough written pages too, but memory ends within it.
         let mut set = WorkingSet {
-            written: vec![500..800, 1536..1700],
-            touched: vec![400..1030, 1536..1700],
+            written: vec![3..4, 512..800, 1536..1700],
+            touched: vec![3..4, 500..1030, 1536..1700],
             huge_regions: Vec::new(),
         };
         set.choose_huge_regions(&ram, &[]);
         assert_eq!(set.huge_regions, [1]);
-        assert_eq!(set.written, [500..512, 1536..1700]);
-        assert_eq!(set.touched, [400..513, 1024..1030, 1536..1700]);
+        assert_eq!(set.written, [3..4, 1536..1700]);
+        assert_eq!(set.touched, [3..4, 500..513, 1024..1030, 1536..1700]);
 
         set.copy_huge_regions(&ram).unwrap();
         let mut seen = vec![0; SIZE];
