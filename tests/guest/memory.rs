@@ -37,10 +37,11 @@ fn freed_memory_goes_back_to_the_host_and_memory_in_use_stays_intact() {
     let check = "print(kept.count(b'y') >> 20)";
     // A fork changes how the parent's new memory is mapped, so the second round differs.
     for _ in 0..2 {
+        let before = parent.usage().unwrap().memory;
         context.run(take).unwrap();
         assert!(parent.usage().unwrap().memory > 128 * MIB);
         context.run("del held").unwrap();
-        wait_for_memory_below(&parent, 64 * MIB);
+        wait_for_memory_below(&parent, before + 32 * MIB);
         let [child] = <[_; 1]>::try_from(parent.fork(1).unwrap()).unwrap();
         for sandbox in [&parent, &child] {
             let output = sandbox.context(context.id()).unwrap().run(check).unwrap();

@@ -1,7 +1,7 @@
 //! Nothing of one run shows in the next after a rewind.
 
 use std::collections::BTreeSet;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::time::UNIX_EPOCH;
 
 use spacelet_vmm::{Command, Error, Language, Mount, Sandbox};
@@ -69,9 +69,8 @@ fn files_processes_and_settings_are_gone() {
 #[test]
 fn memory_keeps_nothing_of_a_small_run_or_of_a_large_one() {
     let fill = |mib: u32| {
-        python(&format!(
-            "held = ('left' + 'over').encode() * ({mib} << 17)"
-        ))
+        let text = format!("('left' + 'over') * ({mib} << 17)");
+        python(&format!("open('/dev/shm/file', 'w').write({text})"))
     };
     for mib in [1, 48] {
         let sandbox = sandbox();
@@ -120,7 +119,10 @@ fn connections_are_closed_and_denials_dropped() {
     let server = internet.serve(SITE, 7000, move |mut stream| {
         stream.read_exact(&mut [0; 3])?;
         sender.send(()).unwrap();
-        Ok(stream.read(&mut [0]).unwrap_or(0))
+        match stream.read(&mut [0]) {
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => Ok(0),
+            other => other,
+        }
     });
     let sandbox = internet.sandbox(SITE.allowed_on("7000"));
     let script =
@@ -155,7 +157,7 @@ fn a_copy_goes_back_to_the_state_that_it_was_copied_in() {
         copy.rewind().unwrap();
         assert_eq!(files.read("file").unwrap(), b"set up");
     }
-    assert_invalid(parent.rewind(), "has been forked or saved");
+    assert_invalid(parent.rewind(), "a fork or a save");
     assert_eq!(context.run("print(count)").unwrap().stdout, "10\n");
 }
 

@@ -170,15 +170,18 @@ impl<R: Response> Call<R> {
     }
 
     async fn error_for(&self, fault: ConnectionFault) -> Error {
+        let is_rewound = |guest: Arc<Guest>| guest.control().rewinds != self.rewinds;
+        if self.guest().is_ok_and(is_rewound) {
+            return sandbox_rewound();
+        }
         match fault {
             ConnectionFault::TimedOut if !Self::IS_CONTROL => {
                 Error::io(CONNECT_ACTION, ErrorKind::TimedOut.into())
             }
             ConnectionFault::Closed if !Self::IS_CONTROL => {
                 let guest = self.guest.clone();
-                let rewinds = self.rewinds;
                 self.wait
-                    .run_blocking(move || why_closed(&guest, rewinds))
+                    .run_blocking(move || why_closed(&guest))
                     .await
                     .unwrap_or_else(identity)
             }
@@ -192,13 +195,10 @@ impl<R: Response> Call<R> {
 }
 
 /// Explains why a stream to the service closed. It fails with the reason if the guest has ended.
-fn why_closed(guest: &Weak<Guest>, rewinds: u64) -> Result<Error> {
+fn why_closed(guest: &Weak<Guest>) -> Result<Error> {
     for _ in 0..END_POLLS {
         let guest = guest.upgrade().ok_or_else(sandbox_dropped)?;
         guest.span().in_scope(|| guest.worker().check_alive())?;
-        if guest.control().rewinds != rewinds {
-            return Ok(sandbox_rewound());
-        }
         drop(guest);
         thread::sleep(END_POLL_INTERVAL);
     }

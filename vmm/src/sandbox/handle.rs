@@ -126,7 +126,7 @@ pub struct Timings {
     /// Until the guest, running in its jailed process, caused its first exit.
     pub restore: Duration,
     /// Until the host had read guest-init's report that randomness and the clock were renewed,
-    /// which it does during the first operation. `None` before that.
+    /// which it does during the first operation. `None` before that, and after a rewind.
     pub first_reply: Option<Duration>,
 }
 
@@ -344,7 +344,8 @@ impl<M: Mode> Sandbox<M> {
         self.offload(async |state| {
             let start = state.requested_at;
             let restore = state.guest.worker().time_to_first_exit(start)?;
-            let resumed_at = state.guest.control().resumed_at.get().copied();
+            let control = state.guest.control();
+            let resumed_at = control.resumed_at.get().filter(|_| control.rewinds == 0);
             Ok(Timings {
                 restore,
                 first_reply: resumed_at.map(|time| time.saturating_duration_since(start)),

@@ -25,8 +25,8 @@ impl<M: Mode> Sandbox<M> {
     /// It also keeps its worker process, so code that broke out of the guest would outlast a
     /// rewind. Use it between one owner's programs, and start a new sandbox for another owner.
     ///
-    /// It fails, and changes nothing, if the sandbox has mounts, was booted, or has been forked or
-    /// saved. A fork itself, and a sandbox that was resumed, can be rewound.
+    /// It fails, and changes nothing, if the sandbox has mounts, was booted, or a fork or a save of
+    /// it has been tried. A fork itself, and a sandbox that was resumed, can be rewound.
     pub fn rewind(&self) -> M::Result<'static, ()> {
         self.offload(async |state| state.rewind().await)
     }
@@ -66,7 +66,7 @@ impl SandboxState {
             return Some("it has mounts, whose folders would keep its changes");
         }
         if self.origin.as_ptr() != Arc::as_ptr(chain) {
-            return Some("it was booted, or has been forked or saved");
+            return Some("it was booted, or a fork or a save of it has been tried");
         }
         (!*HAS_NESTED_PAGING).then_some("this host's KVM does not use nested paging")
     }

@@ -18,8 +18,9 @@ const MIN_PAGES_FOR_CAPTURE: usize = 170;
 /// A restore copies a region whole if it would otherwise copy and map this many small pages, with
 /// each copy and each mapping counted once. Both take about as long.
 const MIN_STEPS_FOR_RESTORE: usize = 80;
-/// The regions are copied before the guest runs, so this bounds the time of a restore.
-const MAX_REGIONS_FOR_RESTORE: usize = 6;
+/// The regions are copied before the guest runs, so this bounds the time of a restore, and the
+/// memory of an idle sandbox.
+const MAX_REGIONS_FOR_RESTORE: usize = 4;
 /// Enough for a short program. A capture has to copy these regions, unlike later ones.
 const GROWTH_REGIONS: usize = 10;
 

@@ -93,7 +93,7 @@ pub struct Execution<M: Mode = Blocking> {
 }
 
 impl<M: Mode> Execution<M> {
-    /// Its id in this sandbox, which is never reused, and is valid in the sandbox's copies too.
+    /// Its id in this sandbox, which is not reused until a rewind, and is valid in the sandbox's copies too.
     pub fn id(&self) -> u64 {
         self.id
     }

@@ -128,7 +128,7 @@ impl<M: Mode> Sandbox<M> {
 }
 
 impl<M: Mode> Context<M> {
-    /// Its id in this sandbox, which is never reused, and is valid in the sandbox's copies too.
+    /// Its id in this sandbox, which is not reused until a rewind, and is valid in the sandbox's copies too.
     pub fn id(&self) -> u64 {
         self.id
     }

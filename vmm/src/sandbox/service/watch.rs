@@ -59,7 +59,7 @@ impl<M: Mode> Files<M> {
 }
 
 impl<M: Mode> Watch<M> {
-    /// Its id in this sandbox, which is never reused, and is valid in the sandbox's copies too.
+    /// Its id in this sandbox, which is not reused until a rewind, and is valid in the sandbox's copies too.
     pub fn id(&self) -> u64 {
         self.id
     }
