@@ -11,8 +11,6 @@ use spacelet_protocol::control::{Run, Source};
 use spacelet_protocol::{self as protocol, Bytes, RunStatus};
 use spacelet_proxy::Denial;
 
-use super::working_sets::Workload;
-
 /// Linux's limit on one argument or variable, which `python3 -c` has too.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
@@ -42,8 +40,8 @@ impl Language {
 /// templates those are `user` and `/home/user`.
 #[derive(Debug, Clone)]
 pub struct Program {
-    run: Run,
-    language: Language,
+    pub(super) run: Run,
+    pub(super) language: Language,
     /// Shared, so that the clone that each run takes is cheap.
     pub(super) input: Arc<Vec<u8>>,
     pub(super) timeout: Duration,
@@ -88,10 +86,6 @@ impl Program {
             timeout: Self::DEFAULT_TIMEOUT,
             output_limit: 16 << 20,
         }
-    }
-
-    pub(super) fn workload(&self) -> Workload {
-        Workload::of_program(self.language, &self.run.source)
     }
 
     /// Adds arguments, which follow the code or the file's name.

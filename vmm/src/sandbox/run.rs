@@ -22,6 +22,7 @@ use super::call::ControlCall;
 use super::guest::{ConnectionFault, Guest, upgrade_for_task};
 use super::mode::Wait;
 use super::program::{Outcome, Program, Status};
+use super::working_sets::Workload;
 
 /// How long guest-init has to report a killed program, before the whole sandbox is ended.
 const KILL_GRACE: Duration = Duration::from_secs(10);
@@ -45,7 +46,7 @@ pub(super) async fn run(
         .has_run_program
         .swap(true, Ordering::Relaxed)
     {
-        guest.prefault(program.workload());
+        guest.prefault(Workload::of_program(program));
     }
     call.send(&request).await?;
 

@@ -4,7 +4,7 @@ use spacelet_protocol::control::Source;
 use spacelet_protocol::{self as protocol, service};
 use spacelet_worker::messages::Preparation;
 
-use super::program::Language;
+use super::program::{Language, Program};
 
 /// A kind of first work for a sandbox. Each has the working set at its index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,13 +47,13 @@ impl Workload {
     }
 
     /// A guess from a program's text. A wrong one costs a few milliseconds.
-    pub(super) fn of_program(language: Language, source: &Source) -> Self {
-        let language = Some(language);
+    pub(super) fn of_program(program: &Program) -> Self {
+        let language = Some(program.language);
         let imports_nothing = |code: &[u8]| {
             let code = String::from_utf8_lossy(code);
             !code.contains("import") && !code.contains("require")
         };
-        match source {
+        match &program.run.source {
             Source::Code(code) if imports_nothing(code) => Self::smallest(language),
             _ => Self::largest(language),
         }

@@ -113,14 +113,12 @@ mod tests {
         let baseline = MemoryBaseline::new(map(), &[ZEROS], PageMap::open_own().unwrap()).unwrap();
 
         // The second round writes more pages than are kept.
-        for (step, discarded) in [(97, &[][..]), (1, &[]), (5, &[0, 512, 15_000, PAGES - 1])] {
+        for (step, discarded) in [(97, &[][..]), (1, &[]), (5, &[0, 512, 15_360, PAGES - 512])] {
             for page in (0..PAGES).step_by(step) {
                 let address = GuestAddress(bytes_of(&(page..page)).start);
                 ram.regions().write_obj(9u8, address).unwrap();
             }
-            discarded
-                .iter()
-                .for_each(|&page| ram.discard_region_of(page));
+            discarded.iter().for_each(|&page| ram.discard_region(page));
             baseline.restore(&ram, &memory).unwrap();
             assert!(first_bytes(&ram) == expected, "step {step}");
         }

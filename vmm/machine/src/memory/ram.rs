@@ -17,7 +17,6 @@ use spacelet_devices::Memory;
 use spacelet_error::{During, Result};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MmapRegion};
 
-use super::huge_page::{pages_in, region_of};
 use crate::arch::ram_ranges;
 use crate::pages::{HUGE_PAGE, PAGE, Pages, bytes_of};
 
@@ -124,16 +123,14 @@ impl Ram {
         Ok(())
     }
 
-    /// Gives the host back the 2 MiB region that holds `page`, which the guest has freed. It then
-    /// holds zeros, or what the file beneath it holds.
-    pub(crate) fn discard_region_of(&self, page: u32) {
-        if page < self.pages {
-            let pages = pages_in(region_of(page));
-            // The first advice is for a shared mapping, and the second for a private one.
-            let _ = self
-                .advise(&pages, Advice::LinuxRemove)
-                .or_else(|_| self.advise(&pages, Advice::LinuxDontNeed));
-        }
+    /// Gives the host back the 2 MiB region that starts at page `first`, which the guest has freed.
+    /// It then holds zeros, or what the file beneath it holds.
+    pub(crate) fn discard_region(&self, first: u32) {
+        let pages = first..first.saturating_add((HUGE_PAGE / PAGE) as u32);
+        // The first advice is for a shared mapping, and the second for a private one.
+        let _ = self
+            .advise(&pages, Advice::LinuxRemove)
+            .or_else(|_| self.advise(&pages, Advice::LinuxDontNeed));
     }
 
     /// Fills `pages` from the same place in `source`, or with zeros. The guest must be paused.

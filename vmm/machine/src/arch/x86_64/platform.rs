@@ -125,7 +125,7 @@ impl Platform {
             VcpuExit::IoOut(FREE_REGION_PORT, &[a, b, c, d]) => {
                 let address = u64::from(u32::from_le_bytes([a, b, c, d])) * HUGE_PAGE as u64;
                 if let Some(page) = page_at(address) {
-                    ram.discard_region_of(page);
+                    ram.discard_region(page);
                 }
             }
             VcpuExit::IoOut(port, data) => self.write_port(serial, port, data)?,
