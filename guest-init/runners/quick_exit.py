@@ -28,11 +28,14 @@ if TYPE_CHECKING:
 STATELESS_MODULES = frozenset(
     """_ast _asyncio _bisect _blake2 _bz2 _collections _contextvars _csv _datetime _decimal
     _elementtree _functools _hashlib _heapq _json _locale _lzma _md5 _opcode _operator _pickle
-    _posixsubprocess _queue _random _sha1 _sha2 _sha3 _socket _sqlite3 _sre _ssl _statistics _string
+    _posixsubprocess _queue _random _sha1 _sha2 _sha3 _socket _sre _ssl _statistics _string
     _struct _suggestions _sysconfig _tokenize _typing _uuid _zoneinfo array atexit binascii cmath
     errno fcntl gc grp itertools math pwd pyexpat resource select termios unicodedata
     zlib""".split()  # noqa: SIM905
 )
+# Before this version a connection has no finalizer to be found by, though it has to be closed.
+if sys.version_info >= (3, 12):  # noqa: UP036
+    STATELESS_MODULES |= {"_sqlite3"}
 # Listing more objects than this could take memory that the program has left no room for.
 MAX_BLOCKS = 1_000_000
 SIGNALS = tuple(valid_signals())

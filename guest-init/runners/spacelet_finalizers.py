@@ -1,5 +1,6 @@
 """Tells whether destroying a program's objects would have any effect, for the quick exit."""
 
+import gc
 import sys
 from _stat import S_ISREG
 from _weakref import CallableProxyType, ProxyType, ReferenceType
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any
 
+BUFFERED_TYPES = (BufferedRandom, BufferedReader, BufferedWriter)
 # Each wraps the later ones.
-FILE_TYPES = (TextIOWrapper, BufferedRandom, BufferedReader, BufferedWriter, FileIO)
+FILE_TYPES = (TextIOWrapper, *BUFFERED_TYPES, FileIO)
 # Modules, then built-in functions, whose weak reference callbacks only prune their own tables.
 HARMLESS_CALLBACK_MODULES = frozenset(["_weakrefset", "importlib._bootstrap", "logging", "weakref"])
 HARMLESS_BUILT_IN_CALLBACKS = frozenset(["_destroy", "clear_locals"])
@@ -85,11 +87,31 @@ def unfinished(objects: "list[object]") -> "list[Any]":
     return [value for value in objects if type(value) in risky_types and not is_safe_to_skip(value)]
 
 
+def close_cursors() -> bool:
+    """SQLite puts off closing a database while a cursor has unread rows. Returns whether all the
+    cursors could be closed, which those of a closed connection can't."""
+    sqlite = sys.modules["_sqlite3"]
+    try:
+        for value in gc.get_objects():
+            if issubclass(type(value), sqlite.Cursor):
+                sqlite.Cursor.close(value)
+    except sqlite.ProgrammingError:
+        return False
+    return True
+
+
 def close_all(objects: "list[Any]") -> bool:
     """Does what destroying `objects` would, if they are all plain files and SQLite connections, and
     their order doesn't matter. Returns whether they were. The caller closes the descriptors."""
     connection_type = getattr(sys.modules.get("_sqlite3"), "Connection", None)
     if not all(type(value) in (*FILE_TYPES, connection_type) for value in objects):
+        return False
+    # A wrapper around a standard stream has to be flushed after that stream.
+    inner = {id(file.buffer) for file in objects if type(file) is TextIOWrapper}
+    inner |= {id(file.raw) for file in objects if type(file) in BUFFERED_TYPES}
+    if not inner <= set(map(id, objects)):
+        return False
+    if any(type(value) is connection_type for value in objects) and not close_cursors():
         return False
     written = [fstat(raw.fileno()) for raw in objects if type(raw) is FileIO and raw.writable()]
     if len({status.st_ino for status in written if S_ISREG(status.st_mode)}) < len(written):

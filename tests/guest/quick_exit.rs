@@ -41,12 +41,23 @@ task, child = asyncio.run(main()), subprocess.Popen('true')
 child.wait()
 database = sqlite3.connect('rows')
 database.executescript('PRAGMA journal_mode = WAL; CREATE TABLE kept (one)')
+cursor = database.execute('VALUES (1), (2), (3)')
+cursor.fetchone()
 unclosed = open('kept', 'w')
 unclosed.write(' kept ')";
     assert_eq!(
         ending(Python, source, "cat kept; echo rows*"),
         "quick kept rows\n"
     );
+}
+
+#[test]
+fn a_wrapper_around_standard_output_is_flushed_after_it() {
+    let source = "import io, sys
+print('first')
+wrapper = io.TextIOWrapper(sys.stdout.buffer)
+wrapper.write('second')";
+    assert_eq!(ending(Python, source, ":"), "first\nsecond");
 }
 
 #[test]
