@@ -39,6 +39,7 @@ fn main() -> Result<()> {
     let mut server = Command::new(binary)
         .args(["serve", "--listen", "127.0.0.1:0"])
         .env("SPACELET_API_KEY", KEY)
+        .env("SPACELET_LIMITS_READY", "0")
         .env("SPACELET_DATA", folder.path())
         .stderr(File::create(&log)?)
         .spawn()

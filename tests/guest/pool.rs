@@ -30,6 +30,15 @@ os.mknod('mark')";
     assert_eq!(stdout(&other, python("print(1)")), "1\n");
     let pooled = template.start().unwrap();
     assert_eq!(stdout(&pooled, javascript("console.log(2)")), "2\n");
+
+    template.resize_pool(Some(Language::Python), 0).unwrap();
+    template.resize_pool(None, 1).unwrap();
+    template.wait_for_pools();
+    assert_eq!(template.pooled_count(), 1);
+    let unnamed = template.start().unwrap();
+    assert_eq!(unnamed.timings().unwrap().restore, Duration::ZERO);
+    let error = unnamed.to_template().unwrap().resize_pool(None, 1);
+    assert!(matches!(error, Err(Error::Invalid { .. })), "{error:?}");
 }
 
 #[test]

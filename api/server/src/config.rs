@@ -54,6 +54,8 @@ pub struct Limits {
     pub memory: Option<Size>,
     /// What saves and volumes take, plus the disk and memory sizes of the running sandboxes.
     pub disk: Option<Size>,
+    /// Sandboxes that are restored ahead of their requests, over all templates.
+    pub ready: u32,
     pub queue: u32,
     pub queue_wait: Time,
     pub body: Size,
@@ -128,6 +130,7 @@ impl Default for Limits {
             running: const { NonZeroU32::new(100).unwrap() },
             memory: None,
             disk: None,
+            ready: 8,
             queue: 100,
             queue_wait: Time(Duration::from_secs(30)),
             body: Size(8 << 20),

@@ -89,6 +89,8 @@ fn load_config(arguments: &Arguments) -> Result<Config> {
     let name = &arguments.template;
     let settings = config.templates.remove(name).unwrap_or_default();
     config.templates = [(name.clone(), settings)].into();
+    // The one client's sandbox is seldom replaced.
+    config.limits.ready = 0;
     let profile = config.profiles.entry(DEFAULT_PROFILE.into()).or_default();
     profile.allow.extend(arguments.allow.iter().cloned());
     // The sandbox's background processes should go on for as long as the client does.

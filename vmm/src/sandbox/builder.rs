@@ -16,7 +16,7 @@ use super::guest::{ConnectionFault, NewGuest, new_id, resume_copy_request, resum
 use super::handle::{InheritedSettings, Sandbox, SandboxState};
 use super::mode::{Wait, block_on};
 use super::mounting;
-use super::pool::Pool;
+use super::pool::Pools;
 use super::program::Language;
 use super::timeouts::BOOT_TIMEOUT;
 use super::working_sets::Workload;
@@ -27,7 +27,7 @@ use crate::saving::SandboxSource;
 #[must_use]
 pub struct SandboxBuilder {
     source: SandboxSource,
-    pools: Arc<[Pool]>,
+    pools: Arc<Pools>,
     policy: Arc<Policy>,
     pub(super) settings: InheritedSettings,
     id: Option<String>,
@@ -97,12 +97,7 @@ impl SandboxBuilder {
             return self.start_copy(requested_at);
         }
         let language = self.settings.language;
-        let pooled = self
-            .pools
-            .iter()
-            .filter(|pool| language.is_none_or(|language| language == pool.language))
-            .find_map(Pool::take);
-        let guest = match pooled {
+        let guest = match self.pools.take(language) {
             Some(guest) => guest,
             None => NewGuest::restore(&self.source.zygote, Workload::smallest(language))?,
         };
@@ -113,7 +108,7 @@ impl SandboxBuilder {
     }
 
     /// Lets the sandbox take a guest that waits in one of `pools`.
-    pub(crate) fn pools(mut self, pools: Arc<[Pool]>) -> Self {
+    pub(crate) fn pools(mut self, pools: Arc<Pools>) -> Self {
         self.pools = pools;
         self
     }

@@ -32,7 +32,7 @@ pub use self::builder::SandboxBuilder;
 pub use self::download::DownloadLimits;
 pub use self::handle::{KillHandle, Sandbox, Timings};
 pub use self::mode::{Async, Blocking, Mode};
-pub(crate) use self::pool::Pool;
+pub(crate) use self::pool::{Pools, check_pool_size};
 pub use self::program::{Language, Outcome, Output, Program, Status};
 pub use self::transfer::Transfer;
 pub use self::usage::Usage;

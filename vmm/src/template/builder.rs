@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use spacelet_error::{Error, Result};
+use spacelet_error::Result;
 use spacelet_image::cache::Progress;
 use spacelet_machine::Hypervisor;
 use spacelet_machine::config::DEFAULT_MEMORY;
@@ -12,9 +12,8 @@ use tracing::debug_span;
 use super::inputs::{TemplateFiles, TemplateInputs};
 use super::{MachineSize, RootDisk, Template, Templates};
 use crate::home::Home;
-use crate::sandbox::{Language, Pool};
+use crate::sandbox::{Language, check_pool_size};
 
-const MAX_POOL_SIZE: usize = 1024;
 const DEFAULT_DISK: u64 = 4 << 30;
 
 impl Template {
@@ -143,12 +142,12 @@ impl TemplateBuilder {
         let _span = debug_span!("open_template", name = self.name).entered();
         self.check()?;
         let hypervisor = Hypervisor::open()?;
-        let mut template =
+        let template =
             self.inputs()?
                 .warm_template(&hypervisor, self.huge_pages, &self.progress)?;
-        let start =
-            |&(language, count)| Pool::start(template.source.zygote.clone(), language, count);
-        template.pools = self.pools.iter().map(start).collect::<Result<_>>()?;
+        for &(language, count) in &self.pools {
+            template.resize_pool(Some(language), count)?;
+        }
         Ok(template)
     }
 
@@ -160,11 +159,8 @@ impl TemplateBuilder {
 
     pub(crate) fn check_sizes(&self) -> Result<()> {
         self.jail.check()?;
-        if let Some((_, count)) = self.pools.iter().find(|(_, count)| *count > MAX_POOL_SIZE) {
-            return Err(Error::invalid(
-                "the size of a pool",
-                format!("is {count}, but must be at most {MAX_POOL_SIZE}"),
-            ));
+        for &(_, count) in &self.pools {
+            check_pool_size(count)?;
         }
         self.size.check()
     }

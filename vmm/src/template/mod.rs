@@ -17,7 +17,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use spacelet_error::Result;
+use spacelet_error::{Error, Result};
 
 pub use self::builder::TemplateBuilder;
 pub use self::catalog::{TemplateInfo, Templates};
@@ -29,7 +29,7 @@ pub(crate) use self::prune::{DISK_KIND, STEP_KIND, lock_against_pruning};
 pub use self::root_disk::{BUILT_IN_TEMPLATES, built_in_recipe};
 pub(crate) use self::root_disk::{RootDisk, RootDiskInfo};
 pub(crate) use self::size::MachineSize;
-use crate::sandbox::{Mode, Pool, Sandbox, SandboxBuilder};
+use crate::sandbox::{Language, Mode, Pools, Sandbox, SandboxBuilder};
 use crate::saving::SandboxSource;
 
 const POOL_FILL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -42,7 +42,7 @@ const POOL_FILL_TIMEOUT: Duration = Duration::from_secs(600);
 #[derive(Debug, Clone)]
 pub struct Template {
     source: SandboxSource,
-    pools: Arc<[Pool]>,
+    pools: Arc<Pools>,
     snapshot_folder: Option<Arc<Path>>,
 }
 
@@ -79,12 +79,26 @@ impl Template {
         self.snapshot_folder.as_deref()
     }
 
-    /// Waits until each of its [pools](TemplateBuilder::pool) is full, for at most ten minutes
-    /// each.
-    pub fn wait_for_pools(&self) {
-        for pool in self.pools.iter() {
-            pool.wait_until_full(POOL_FILL_TIMEOUT);
+    /// Sets the size of a [pool](TemplateBuilder::pool), which then grows or shrinks in the
+    /// background. The pool without a language serves only starts that name none.
+    ///
+    /// A template that was made from a sandbox can have no pool.
+    pub fn resize_pool(&self, language: Option<Language>, count: usize) -> Result<()> {
+        if self.source.chain.is_captured() {
+            let problem = "was made from a sandbox, and so can have no pool";
+            return Err(Error::invalid("the template", problem));
         }
+        self.pools.resize(&self.source.zygote, language, count)
+    }
+
+    /// How many sandboxes are waiting in its [pools](TemplateBuilder::pool).
+    pub fn pooled_count(&self) -> usize {
+        self.pools.count()
+    }
+
+    /// Waits until each of its [pools](TemplateBuilder::pool) has its size, for at most ten minutes.
+    pub fn wait_for_pools(&self) {
+        self.pools.wait_until_full(POOL_FILL_TIMEOUT);
     }
 }
 

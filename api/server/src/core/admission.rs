@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::disk_ledger::{DiskLedger, DiskRequest, DiskUse, Reservation};
@@ -23,6 +23,27 @@ pub struct Admission {
     queue: Semaphore,
     max_waiting: u32,
     pub queue_timeout: Duration,
+    /// Notified when VMs have been admitted.
+    pub room_taken: Notify,
+}
+
+/// What the limits on count and memory leave free.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub count: usize,
+    pub memory: u64,
+}
+
+impl Room {
+    /// Takes the room for one VM with this much memory. Returns whether there was any.
+    pub fn take(&mut self, memory: u64) -> bool {
+        let fits = self.count > 0 && self.memory >= memory;
+        if fits {
+            self.count -= 1;
+            self.memory -= memory;
+        }
+        fits
+    }
 }
 
 /// One VM's share of the limits on count, memory and disk. Dropping it frees that share.
@@ -56,6 +77,7 @@ impl Admission {
             queue: Semaphore::new(limits.queue as usize),
             max_waiting: limits.queue,
             queue_timeout: limits.queue_wait.0,
+            room_taken: Notify::new(),
         })
     }
 
@@ -115,6 +137,7 @@ impl Admission {
             Ok((disk, running, memory))
         };
         let (mut disk, mut running, mut memory) = self.queue_for(acquire, &request).await?;
+        self.room_taken.notify_one();
         Ok((0..count)
             .map(|_| VmPermit {
                 _permits: [
@@ -189,6 +212,19 @@ impl Admission {
         self.running.close();
         self.memory.close();
         self.disk.close();
+    }
+
+    /// There is none once admission is closed.
+    pub fn free_room(&self) -> Room {
+        let is_open = !self.running.is_closed();
+        Room {
+            count: if is_open {
+                self.running.available_permits()
+            } else {
+                0
+            },
+            memory: (self.memory.available_permits() as u64) << 20,
+        }
     }
 
     pub fn running(&self) -> usize {

@@ -10,6 +10,7 @@ use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::task::spawn_blocking;
 
 use super::metrics::Metrics;
+use super::ready::ReadySandboxes;
 use super::records::RestoreScope;
 use crate::{Code, Problem, Result};
 
@@ -17,16 +18,22 @@ pub struct Launcher {
     /// Replaces the system's network.
     network: Option<Arc<dyn Network>>,
     metrics: Arc<Metrics>,
+    pub ready: Arc<ReadySandboxes>,
     /// Read-locked while a sandbox is added or resumed, so that a shutdown can wait for that.
     starts: RwLock<()>,
     is_closed: AtomicBool,
 }
 
 impl Launcher {
-    pub fn new(network: Option<Arc<dyn Network>>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        network: Option<Arc<dyn Network>>,
+        metrics: Arc<Metrics>,
+        ready: Arc<ReadySandboxes>,
+    ) -> Self {
         Self {
             network,
             metrics,
+            ready,
             starts: RwLock::default(),
             is_closed: AtomicBool::new(false),
         }

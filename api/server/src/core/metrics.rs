@@ -53,8 +53,13 @@ impl Metrics {
         self.first_result.observe(first_result.as_secs_f64());
     }
 
-    /// `states` has the state of each sandbox.
-    pub(super) fn encode(&self, admission: &Admission, states: &[SandboxState]) -> String {
+    /// `states` has the state of each sandbox. `ready` counts those that wait for a request.
+    pub(super) fn encode(
+        &self,
+        admission: &Admission,
+        states: &[SandboxState],
+        ready: usize,
+    ) -> String {
         let mut root = Registry::default();
         root.register(
             "process_open_fds",
@@ -87,6 +92,11 @@ impl Metrics {
                 "running",
                 "Admitted VMs, those of single runs included",
                 admission.running() as i64,
+            ),
+            (
+                "ready",
+                "Sandboxes restored ahead of their requests",
+                ready as i64,
             ),
             (
                 "waiting",

@@ -5,6 +5,7 @@
 mod admission;
 mod claims;
 mod client_folders;
+mod demand;
 mod disk_ledger;
 mod key_changes;
 mod keys;
@@ -13,6 +14,7 @@ mod metrics;
 mod mounts;
 mod process_stats;
 mod profile;
+mod ready;
 mod record_store;
 mod records;
 mod sandboxes;
@@ -24,6 +26,7 @@ mod templates;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod vm_source;
 mod volume_removal;
 mod volumes;
 

@@ -14,6 +14,7 @@ use super::keys::Keys;
 use super::launcher::Launcher;
 use super::metrics::Metrics;
 use super::mounts::Mounts;
+use super::ready::ReadySandboxes;
 use super::records::SandboxState;
 use super::sandboxes::Sandboxes;
 use super::saves::SaveStore;
@@ -32,6 +33,7 @@ pub struct Server {
     pub(crate) mounts: Arc<Mounts>,
     pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) ready: Arc<ReadySandboxes>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) clock: Clock,
     /// The timeout of a single run whose request gives none.
@@ -70,6 +72,7 @@ impl Server {
             common: options.mounts,
         });
         let snapshots = Snapshots::open(&data_folder, saves.clone(), &mounts)?;
+        let ready = ReadySandboxes::new(config.limits.ready, admission.clone());
         let sandboxes = Sandboxes::new(
             &data_folder,
             admission.clone(),
@@ -77,11 +80,12 @@ impl Server {
             snapshots.clone(),
             mounts.clone(),
             saves,
-            Launcher::new(options.network, metrics.clone()),
+            Launcher::new(options.network, metrics.clone(), ready.clone()),
         )?;
         sandboxes.load(&keys)?;
         let mut maintenance = sandboxes.start_maintenance();
         maintenance.spawn(mounts.volumes.clone().maintain());
+        maintenance.spawn(ready.clone().maintain());
         Ok(Arc::new(Self {
             _maintenance: maintenance,
             config,
@@ -91,6 +95,7 @@ impl Server {
             mounts,
             snapshots,
             sandboxes,
+            ready,
             metrics,
             clock: options.clock,
             run_timeout: options.run_timeout,
@@ -110,6 +115,7 @@ impl Server {
             .iter()
             .map(|entry| entry.state())
             .collect();
-        self.metrics.encode(&self.admission, &states)
+        let ready = self.templates.catalog.ready_count();
+        self.metrics.encode(&self.admission, &states, ready)
     }
 }

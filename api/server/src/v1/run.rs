@@ -91,6 +91,7 @@ pub async fn run(
         )
         .await?;
     let language = request.language.into();
+    server.ready.count_start(&vm.source, Some(language));
     let mut program = Program::code(language, request.code)
         .args(request.args)
         .input(request.stdin)

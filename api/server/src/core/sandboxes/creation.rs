@@ -22,6 +22,7 @@ use crate::core::records::{
     SnapshotRecord, VmSize, add_millis,
 };
 use crate::core::tokens::Tokens;
+use crate::core::vm_source::VmSource;
 use crate::sync::{lock, run_detached};
 use crate::{Code, Result, secret};
 
@@ -68,11 +69,12 @@ pub struct VmClaims {
 /// A VM that has been admitted, and is ready to start.
 pub struct AdmittedVm {
     pub builder: SandboxBuilder,
+    pub source: VmSource,
     pub claims: VmClaims,
     /// The variables that come with a snapshot.
     pub env: BTreeMap<String, String>,
     mounts: Vec<MountRecord>,
-    size: VmSize,
+    pub size: VmSize,
     restore_scope: RestoreScope,
     adapter_data: Value,
 }
@@ -104,6 +106,7 @@ impl Sandboxes {
             let builder = self.launcher.with_network(builder, policy);
             return Ok(AdmittedVm {
                 builder: self.mounts.attach(builder, key, &mounts)?,
+                source: VmSource::Template(Arc::downgrade(&template)),
                 claims: VmClaims {
                     permit: self.admit_new(key, template.size()).await?,
                     mounts: claims,
@@ -130,6 +133,7 @@ impl Sandboxes {
         let builder = self.launcher.with_network(opening.await??, policy);
         Ok(AdmittedVm {
             builder: self.mounts.attach(builder, key, &mounts)?,
+            source: VmSource::Snapshot(snapshot.id.clone()),
             claims: VmClaims {
                 permit,
                 mounts: claims,
@@ -170,6 +174,7 @@ impl Sandboxes {
             )
             .await?;
         key.check_secret_unchanged(&secret_hash)?;
+        self.launcher.ready.count_start(&vm.source, None);
         vm.env.extend(spec.env);
         let now = Timestamp::now();
         let record = SandboxRecord {

@@ -114,6 +114,15 @@ impl Catalog {
         Ok(())
     }
 
+    /// How many sandboxes are ready, over all templates.
+    pub fn ready_count(&self) -> usize {
+        let templates = lock(&self.offered_templates);
+        let open = templates
+            .values()
+            .filter_map(|template| template.opened.get());
+        open.map(Template::pooled_count).sum()
+    }
+
     pub fn all(&self) -> Result<Vec<Arc<OfferedTemplate>>> {
         let built = self.built.list()?.into_iter().map(|info| info.name);
         let others = built.filter(|name| !self.configured.contains_key(name));
@@ -154,6 +163,17 @@ impl OfferedTemplate {
             .disk(disk)
             .jail(self.jail.clone())
             .pool(Language::Python, self.settings.pool)
+    }
+
+    /// Has an open template keep `count` sandboxes ready, or as many as its `pool` if that is more.
+    pub fn keep_ready(&self, language: Option<Language>, mut count: usize) -> Result<()> {
+        if language == Some(Language::Python) {
+            count = count.max(self.settings.pool);
+        }
+        if let Some(template) = self.opened.get() {
+            template.resize_pool(language, count)?;
+        }
+        Ok(())
     }
 
     /// The first call may build for minutes, and continues even if its caller is dropped.
