@@ -24,8 +24,8 @@ pub const MIB: u64 = 1 << 20;
 const RESERVED_BYTES: u64 = 12 * MIB;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The pidfd of a process that is killed before any program runs out of memory.
-pub type Expendable = Arc<Mutex<Weak<OwnedFd>>>;
+/// The pidfds of the processes that are killed before any program runs out of memory.
+pub type Expendable = Arc<Mutex<Weak<Vec<OwnedFd>>>>;
 
 /// How many bytes all runs may use together.
 pub fn compute() -> Result<u64> {
@@ -73,10 +73,13 @@ fn stop_thrashing(limit: u64, expendable: &Expendable) -> Result<()> {
         return Ok(());
     }
     let expendable = take(&mut *lock(expendable));
-    if let Some(pidfd) = expendable.upgrade()
-        && pidfd_send_signal(&pidfd, Signal::KILL).is_ok()
-    {
-        wait_until(readable(&pidfd), Instant::now() + EXIT_TIMEOUT);
+    let pidfds = expendable.upgrade().unwrap_or_default();
+    let kill = |pidfd: &&OwnedFd| pidfd_send_signal(pidfd, Signal::KILL).is_ok();
+    let killed = Vec::from_iter(pidfds.iter().filter(kill));
+    if !killed.is_empty() {
+        for pidfd in killed {
+            wait_until(readable(pidfd), Instant::now() + EXIT_TIMEOUT);
+        }
         return Ok(());
     }
     let lowered = set_limit(limit - min_cache - min_cache / 4);

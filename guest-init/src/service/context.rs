@@ -25,6 +25,8 @@ use crate::user::account::Account;
 
 /// How long a cell may ignore the interrupt at its deadline, before its interpreter is killed.
 const GRACE_PERIOD: Duration = Duration::from_secs(10);
+/// How long after a context's start a retired runner is killed. Most first cells have ended by then.
+const RETIRED_RUNNER_DELAY: Duration = Duration::from_secs(1);
 
 pub fn create<'a>(
     guest: &'a Guest,
@@ -47,6 +49,7 @@ pub fn create<'a>(
         interpreter: None,
         running: None,
         queue: VecDeque::new(),
+        kill_retired_at: None,
         is_closed: false,
     };
     context
@@ -95,6 +98,7 @@ struct Context<'a> {
     interpreter: Option<Interpreter>,
     running: Option<RunningCell>,
     queue: VecDeque<QueuedCell>,
+    kill_retired_at: Option<Instant>,
     is_closed: bool,
 }
 
@@ -127,6 +131,7 @@ impl Context<'_> {
             .iter()
             .filter_map(|cell| cell.deadline)
             .chain(running_deadline)
+            .chain(self.kill_retired_at)
             .min();
         let Some(interpreter) = &mut self.interpreter else {
             wait_any([readable(&receiver.wakeup)], None);
@@ -158,6 +163,15 @@ impl Context<'_> {
             receiver.handle_all(|message| self.handle(message));
         }
         self.enforce_deadlines(has_room);
+        if has_passed(self.kill_retired_at) {
+            self.kill_retired_runner();
+        }
+    }
+
+    fn kill_retired_runner(&mut self) {
+        if self.kill_retired_at.take().is_some() {
+            self.guest.runners().kill_retired();
+        }
     }
 
     fn journal(&self) -> Option<Arc<Journal>> {
@@ -317,6 +331,7 @@ impl Context<'_> {
             let outcome = CellStatus::Died(output::reap(&mut interpreter.process, timed_out));
             output::drain(&mut interpreter.process, self.journal().as_deref());
             drop(interpreter);
+            self.kill_retired_runner();
             self.update_listing();
             if let Some(running) = self.running.take() {
                 finish_cell(self.registry, &running.record, outcome);
@@ -334,6 +349,8 @@ impl Context<'_> {
             &self.account,
             &self.environment,
         )?);
+        let has_retired = self.guest.runners().has_retired();
+        self.kill_retired_at = has_retired.then(|| Instant::now() + RETIRED_RUNNER_DELAY);
         self.update_listing();
         Ok(())
     }

@@ -74,7 +74,7 @@ impl Interpreter {
 
         guest.runners().mark_stale();
         let warm = if can_be_warm && language == Language::Python {
-            guest.runners().start_warm_context(describe)
+            guest.runners().start_warm_context(&guest.cgroups, describe)
         } else {
             None
         };

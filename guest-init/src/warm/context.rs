@@ -1,9 +1,9 @@
 //! The warm context: a Python context that is started before the snapshot, with IPython and the
 //! template's modules loaded. It is a [runner](super::runner) whose job is a context's script.
 
-use std::fs;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::{fs, io};
 
 use spacelet_protocol::Language;
 
@@ -12,7 +12,6 @@ use super::runner::Runner;
 use crate::cgroup::Cgroups;
 use crate::cgroup::memory_limit::MIB;
 use crate::error::{Context, Result};
-use crate::mutex::lock;
 use crate::process::program::interpreter;
 use crate::user::profile;
 
@@ -25,12 +24,34 @@ const FILES: [(&str, &str); 2] = [
 const IPYTHON_BYTES: u64 = 40 * MIB;
 /// The warm context takes at most this share of the memory for programs.
 const MEMORY_DIVISOR: u64 = 3;
+/// The highest adjustment of a process's OOM score.
+const KILL_FIRST: &str = "1000";
 
 pub struct WarmContext {
     pub runner: Runner,
     pub folder: ContextFolder,
     /// Until this is dropped, the process gives way to a program that needs its memory.
-    _pidfd: Arc<OwnedFd>,
+    _pidfds: Arc<Vec<OwnedFd>>,
+}
+
+/// A runner that no program can use any more. Its teardown would delay a context's first cell, so
+/// it lives until it is dropped or a program needs its memory.
+pub struct RetiredRunner {
+    pub runner: Runner,
+    _pidfds: Arc<Vec<OwnedFd>>,
+}
+
+impl RetiredRunner {
+    /// After a failure the runner is killed at once.
+    pub fn new(runner: Runner, cgroups: &Cgroups) -> io::Result<Self> {
+        for pid in runner.pids() {
+            fs::write(format!("/proc/{pid}/oom_score_adj"), KILL_FIRST)?;
+        }
+        Ok(Self {
+            _pidfds: runner.make_expendable(cgroups)?,
+            runner,
+        })
+    }
 }
 
 impl WarmContext {
@@ -51,13 +72,13 @@ impl WarmContext {
         command.arg(format!("{}/{}", folder.path, FILES[0].0));
         let imports = &profile.settings.python_imports;
         let runner = Runner::spawn(cgroups, Language::Python, command, imports)?;
-        let pidfd = runner.process.pidfd.try_clone();
-        let pidfd = Arc::new(pidfd.context("prepare the warm context")?);
-        *lock(&cgroups.expendable) = Arc::downgrade(&pidfd);
+        let pidfds = runner
+            .make_expendable(cgroups)
+            .context("prepare the warm context")?;
         Ok(Self {
             runner,
             folder,
-            _pidfd: pidfd,
+            _pidfds: pidfds,
         })
     }
 }

@@ -15,7 +15,7 @@ use rustix::process::Pid;
 use spacelet_protocol::control::Run;
 use spacelet_protocol::{Language, Settings};
 
-use self::context::WarmContext;
+use self::context::{RetiredRunner, WarmContext};
 use self::context_folder::ContextFolder;
 use self::runner::Runner;
 use crate::cgroup::{Cgroups, memory_limit};
@@ -40,6 +40,7 @@ pub struct Runners {
     waiting: Vec<Runner>,
     /// It checks for itself whether it has gone stale, so it outlasts the runners.
     context: Option<WarmContext>,
+    retired: Option<RetiredRunner>,
     /// A process that has made a quick exit, and has not been killed yet.
     deferred_kill: Option<Process>,
     cow_holder: Option<Pid>,
@@ -130,7 +131,8 @@ impl Runners {
 
     fn all_waiting(&self) -> impl Iterator<Item = &Runner> {
         let context = self.context.iter().map(|context| &context.runner);
-        self.waiting.iter().chain(context)
+        let retired = self.retired.iter().map(|retired| &retired.runner);
+        self.waiting.iter().chain(context).chain(retired)
     }
 
     /// The processes whose generators need no reseeding in a copy. The copy-on-write holder never
@@ -206,6 +208,7 @@ impl Runners {
     /// Gives the warm context the program that `describe` makes for its folder, if it can take it.
     pub fn start_warm_context(
         &mut self,
+        cgroups: &Cgroups,
         describe: impl Fn(&ContextFolder) -> Run,
     ) -> Option<(Process, ContextFolder)> {
         let run = describe(&self.context.as_ref()?.folder);
@@ -213,9 +216,18 @@ impl Runners {
         let WarmContext { runner, folder, .. } = self.context.take()?;
         let process = runner.begin(&job)?;
         // No program can use this runner now, and it holds a second copy of the template's modules.
-        self.waiting
-            .retain(|runner| runner.process.tree.cow_holder.is_none());
+        let has_modules = |runner: &mut Runner| runner.process.tree.cow_holder.is_some();
+        let unusable = self.waiting.extract_if(.., has_modules).next();
+        self.retired = unusable.and_then(|runner| RetiredRunner::new(runner, cgroups).ok());
         Some((process, folder))
+    }
+
+    pub fn has_retired(&self) -> bool {
+        self.retired.is_some()
+    }
+
+    pub fn kill_retired(&mut self) {
+        self.retired = None;
     }
 
     /// Gives `program` to its runner. A stale runner is good enough for a context's interpreter.

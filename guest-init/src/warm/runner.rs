@@ -18,10 +18,11 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, fchmod};
-use rustix::process::Pid;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use spacelet_protocol::Language;
 
 use super::context_folder::script;
@@ -29,6 +30,7 @@ use crate::cgroup::Cgroups;
 use crate::cgroup::memory_limit::{self, MIB};
 use crate::error::{Context, Error, Result};
 use crate::files::{RUNTIME_FOLDER, make_fifo};
+use crate::mutex::lock;
 use crate::poll::{readable, wait_until};
 use crate::process::program::interpreter;
 use crate::process::spawn::{SpawnOptions, spawn};
@@ -102,6 +104,21 @@ impl Runner {
         self.process.tree.cgroup.include_in_freezes().ok()?;
         self.channel.write_all(job).ok()?;
         Some(self.process)
+    }
+
+    /// The runner's process, and its copy-on-write holder if it has one.
+    pub fn pids(&self) -> impl Iterator<Item = Pid> {
+        let tree = &self.process.tree;
+        [tree.pid()].into_iter().chain(tree.cow_holder)
+    }
+
+    /// Has it killed before any program runs out of memory, until the result is dropped. It takes
+    /// the place of the runner that was expendable before.
+    pub fn make_expendable(&self, cgroups: &Cgroups) -> io::Result<Arc<Vec<OwnedFd>>> {
+        let pidfds = self.pids().map(|pid| pidfd_open(pid, PidfdFlags::empty()));
+        let pidfds = Arc::new(pidfds.collect::<rustix::io::Result<_>>()?);
+        *lock(&cgroups.expendable) = Arc::downgrade(&pidfds);
+        Ok(pidfds)
     }
 
     /// Waits until all the runner's threads sleep, so that no clone repeats the end of its
