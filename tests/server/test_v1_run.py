@@ -4,6 +4,16 @@ import base64
 
 import httpx
 from calls import STREAM, lines, ok, problem_of, stdout
+from harness import Server, eventually
+
+LEAVE_TRACES = """
+import os, random
+paths = ["mark", "/dev/shm/mark", "sent"]
+print([os.path.exists(path) for path in paths], os.getenv("SENT"))
+print(os.urandom(8).hex(), random.random())
+for path in paths[:2]:
+    os.mknod(path)
+"""
 
 
 def test_a_run_gets_its_input_and_answers_as_the_command_does(api: httpx.Client) -> None:
@@ -42,6 +52,33 @@ def test_a_guest_that_ends_is_a_failed_run(api: httpx.Client) -> None:
     request = {"language": "bash", "code": "sudo sh -c 'echo c >/proc/sysrq-trigger'; sleep 60"}
     result = ok(api.post("/v1/run", json=request))
     assert (result["status"], result["exit_code"]) == ("failed", 125)
+
+
+def test_a_rewound_sandbox_is_clean_and_stays_with_its_key(
+    api: httpx.Client, server: Server
+) -> None:
+    def run(client: httpx.Client, **request: object) -> tuple[bool, list[str]]:
+        """Whether the run got a rewound sandbox, and its lines."""
+        result = ok(client.post("/v1/run", json={"code": LEAVE_TRACES, "rewind": True} | request))
+        assert result["exit_code"] == 0, result
+        return result["timings"]["restore_ms"] is None, result["stdout"].splitlines()
+
+    def await_rewound() -> None:
+        eventually(lambda: server.metric("spacelet_rewound"))
+
+    runs = server.metric("spacelet_rewound_runs_total")
+    is_rewound, first = run(api, files={"sent": ""}, env={"SENT": "1"})
+    assert not is_rewound and first[0] == "[False, False, True] 1"
+    await_rewound()
+    is_rewound, second = run(api)
+    assert is_rewound and second[0] == "[False, False, False] None"
+    assert set(first[1].split()).isdisjoint(second[1].split())
+    await_rewound()
+    with server.client() as other_key:
+        assert not run(other_key)[0]
+    assert not run(api, rewind=False)[0]
+    assert run(api)[0]
+    assert server.metric("spacelet_rewound_runs_total") == runs + 2
 
 
 def test_bad_requests_are_refused_with_their_cause(api: httpx.Client) -> None:

@@ -56,6 +56,8 @@ pub struct Limits {
     pub disk: Option<Size>,
     /// Sandboxes that are restored ahead of their requests, over all templates.
     pub ready: u32,
+    /// Sandboxes that wait for another single run after a rewind.
+    pub rewound: u32,
     pub queue: u32,
     pub queue_wait: Time,
     pub body: Size,
@@ -131,6 +133,7 @@ impl Default for Limits {
             memory: None,
             disk: None,
             ready: 8,
+            rewound: 16,
             queue: 100,
             queue_wait: Time(Duration::from_secs(30)),
             body: Size(8 << 20),

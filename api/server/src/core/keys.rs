@@ -141,7 +141,7 @@ impl Key {
         Ok(())
     }
 
-    pub(super) fn secret_hash(&self) -> String {
+    pub(crate) fn secret_hash(&self) -> String {
         self.record.borrow().sha256.clone()
     }
 

@@ -21,6 +21,7 @@ pub struct Metrics {
     restore: Histogram,
     first_reply: Histogram,
     first_result: Histogram,
+    pub rewound_runs: Counter,
 }
 
 impl Default for Metrics {
@@ -32,6 +33,7 @@ impl Default for Metrics {
             restore: histogram(),
             first_reply: histogram(),
             first_result: histogram(),
+            rewound_runs: Counter::default(),
         }
     }
 }
@@ -53,12 +55,13 @@ impl Metrics {
         self.first_result.observe(first_result.as_secs_f64());
     }
 
-    /// `states` has the state of each sandbox. `ready` counts those that wait for a request.
+    /// `states` has the state of each sandbox. `ready` and `rewound` count those that wait for a request.
     pub(super) fn encode(
         &self,
         admission: &Admission,
         states: &[SandboxState],
         ready: usize,
+        rewound: usize,
     ) -> String {
         let mut root = Registry::default();
         root.register(
@@ -99,6 +102,11 @@ impl Metrics {
                 ready as i64,
             ),
             (
+                "rewound",
+                "Sandboxes that wait for another run after a rewind",
+                rewound as i64,
+            ),
+            (
                 "waiting",
                 "Requests in the admission queue",
                 admission.waiting() as i64,
@@ -136,6 +144,11 @@ impl Metrics {
         ] {
             registry.register(name, help, ConstGauge::new(value));
         }
+        registry.register(
+            "rewound_runs",
+            "Single runs that got a rewound sandbox",
+            self.rewound_runs.clone(),
+        );
         registry.register("requests", "Answered requests", self.requests.clone());
         let sandboxes = Family::<[(&str, &str); 1], Gauge>::default();
         for state in [

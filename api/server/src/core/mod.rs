@@ -17,6 +17,7 @@ mod profile;
 mod ready;
 mod record_store;
 mod records;
+mod rewound;
 mod sandboxes;
 mod saves;
 mod server;
@@ -38,6 +39,7 @@ pub use self::records::{
     MountRecord, MountSource, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SnapshotRecord,
     VmSize, age_cursor,
 };
+pub use self::rewound::RunSettings;
 pub use self::sandboxes::{
     Lease, ResumeOptions, SandboxEntry, SandboxSpec, SnapshotSpec, VmClaims,
 };

@@ -7,10 +7,12 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use spacelet_vmm::Language;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::admission::{Admission, Room};
 use super::demand::Demand;
+use super::rewound::RewoundSandboxes;
 use super::templates::OfferedTemplate;
 use super::vm_source::VmSource;
 use crate::sync::lock;
@@ -57,11 +59,16 @@ impl ReadySandboxes {
         });
     }
 
-    /// Keeps the pools' sizes in step with the demand and the free room.
-    pub async fn maintain(self: Arc<Self>) {
+    /// Keeps the pools' sizes in step with the demand and the room that `rewound` leaves free.
+    pub async fn maintain(self: Arc<Self>, rewound: Arc<RewoundSandboxes>) {
         loop {
             _ = timeout(CHECK_INTERVAL, self.admission.room_taken.notified()).await;
-            self.resize_pools(self.admission.free_room());
+            let mut room = self.admission.free_room();
+            let evicted = rewound.evict(Instant::now(), &mut room);
+            if !evicted.is_empty() {
+                spawn_blocking(move || drop(evicted));
+            }
+            self.resize_pools(room);
         }
     }
 

@@ -16,6 +16,7 @@ use super::metrics::Metrics;
 use super::mounts::Mounts;
 use super::ready::ReadySandboxes;
 use super::records::SandboxState;
+use super::rewound::RewoundSandboxes;
 use super::sandboxes::Sandboxes;
 use super::saves::SaveStore;
 use super::settings::Settings;
@@ -34,6 +35,7 @@ pub struct Server {
     pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) ready: Arc<ReadySandboxes>,
+    pub(crate) rewound: Arc<RewoundSandboxes>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) clock: Clock,
     /// The timeout of a single run whose request gives none.
@@ -85,7 +87,8 @@ impl Server {
         sandboxes.load(&keys)?;
         let mut maintenance = sandboxes.start_maintenance();
         maintenance.spawn(mounts.volumes.clone().maintain());
-        maintenance.spawn(ready.clone().maintain());
+        let rewound = Arc::new(RewoundSandboxes::new(config.limits.rewound));
+        maintenance.spawn(ready.clone().maintain(rewound.clone()));
         Ok(Arc::new(Self {
             _maintenance: maintenance,
             config,
@@ -96,6 +99,7 @@ impl Server {
             snapshots,
             sandboxes,
             ready,
+            rewound,
             metrics,
             clock: options.clock,
             run_timeout: options.run_timeout,
@@ -116,6 +120,7 @@ impl Server {
             .map(|entry| entry.state())
             .collect();
         let ready = self.templates.catalog.ready_count();
-        self.metrics.encode(&self.admission, &states, ready)
+        self.metrics
+            .encode(&self.admission, &states, ready, self.rewound.count())
     }
 }

@@ -1,4 +1,4 @@
-//! One program in a sandbox of its own, which ends with the request.
+//! One program in a sandbox of its own, which ends with the request or is rewound.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -23,7 +23,7 @@ use super::extract::{JsonBody, Seconds};
 use super::mounts::{self, Mount};
 use super::output::{OutputDecoder, OutputStream};
 use super::streams;
-use crate::core::{Egress, RestoreScope, Server, VmClaims, start_failure};
+use crate::core::{Egress, RestoreScope, RunSettings, Server, VmClaims, start_failure};
 use crate::http::extract::{Caller, ServerState};
 use crate::language::Language;
 use crate::report::{Report, RunRecord};
@@ -61,6 +61,9 @@ pub struct RunRequest {
     /// Up to 16, counting those that come with a snapshot.
     #[serde(default)]
     mounts: Vec<Mount>,
+    /// Rewinds the sandbox afterwards, for this key's next run that asks the same. It has no effect with mounts.
+    #[serde(default)]
+    rewind: bool,
 }
 
 /// Run a program in a fresh sandbox
@@ -80,6 +83,7 @@ pub async fn run(
         .timeout_seconds
         .map_or(default_timeout, |time| time.0);
     key.profile.timeout_ms(Some(timeout))?;
+    let secret_hash = key.secret_hash();
     let vm = server
         .sandboxes
         .prepare_vm(
@@ -91,7 +95,15 @@ pub async fn run(
         )
         .await?;
     let language = request.language.into();
-    server.ready.count_start(&vm.source, Some(language));
+    let rewinds = request.rewind && !vm.has_mounts();
+    if !rewinds {
+        server.ready.count_start(&vm.source, Some(language));
+    }
+    let rewind_settings =
+        rewinds.then(|| RunSettings::new(&key, secret_hash, vm.source, request.policy, language));
+    let rewound = rewind_settings
+        .as_ref()
+        .and_then(|settings| server.rewound.take(settings));
     let mut program = Program::code(language, request.code)
         .args(request.args)
         .input(request.stdin)
@@ -105,6 +117,9 @@ pub async fn run(
     let job = Job {
         program,
         files: request.files,
+        rewound,
+        rewind_settings,
+        memory: vm.size.memory,
         cancellation,
         server: server.0,
     };
@@ -141,6 +156,11 @@ pub async fn run(
 struct Job {
     program: Program,
     files: BTreeMap<String, String>,
+    /// A sandbox from an earlier run, to use instead of a new one.
+    rewound: Option<Sandbox>,
+    /// Set if the sandbox is to be rewound and kept.
+    rewind_settings: Option<RunSettings>,
+    memory: u64,
     cancellation: Arc<Mutex<Cancellation>>,
     server: Arc<Server>,
 }
@@ -163,14 +183,16 @@ fn cancel(cancellation: Arc<Mutex<Cancellation>>) {
 
 impl Job {
     fn run(
-        self,
+        mut self,
         builder: SandboxBuilder,
         claims: VmClaims,
         relay: Option<&OutputRelay>,
         respond: impl FnOnce(Result<Report>),
     ) {
         let requested = Instant::now();
-        let sandbox = match builder.start() {
+        let rewound = self.rewound.take().filter(|sandbox| !sandbox.has_ended());
+        let is_rewound = rewound.is_some();
+        let sandbox = match rewound.map_or_else(|| builder.start(), Ok) {
             Ok(sandbox) => sandbox,
             Err(error) => return respond(Err(start_failure(error))),
         };
@@ -183,12 +205,15 @@ impl Job {
         }
         let mut record = RunRecord::default();
         let ran = self.execute(&sandbox, relay, &mut record);
-        lock(&self.cancellation).kill_handle = None;
+        let was_killed = lock(&self.cancellation).kill_handle.take().is_none();
+        let can_rewind = ran.is_ok() && !was_killed;
         let result = match ran {
             Ok(()) => {
                 let first_result = *record.first_result.insert(requested.elapsed());
-                record.timings = sandbox.timings().ok();
-                if let Some(timings) = record.timings {
+                if is_rewound {
+                    self.server.metrics.rewound_runs.inc();
+                } else if let Ok(timings) = sandbox.timings() {
+                    record.timings = Some(timings);
                     self.server.metrics.observe_run(timings, first_result);
                 }
                 Ok(record.report(self.server.clock, None))
@@ -201,7 +226,13 @@ impl Job {
         // Before the response, so that the client's next request is admitted.
         drop(claims);
         respond(result);
-        thread::sleep(TEARDOWN_DELAY);
+        match self.rewind_settings.filter(|_| can_rewind) {
+            Some(settings) => self
+                .server
+                .rewound
+                .rewind_and_keep(sandbox, settings, self.memory),
+            None => thread::sleep(TEARDOWN_DELAY),
+        }
     }
 
     fn execute(

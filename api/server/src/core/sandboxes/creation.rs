@@ -79,6 +79,12 @@ pub struct AdmittedVm {
     adapter_data: Value,
 }
 
+impl AdmittedVm {
+    pub fn has_mounts(&self) -> bool {
+        !self.mounts.is_empty()
+    }
+}
+
 impl Sandboxes {
     /// Waits for admission, and prepares a VM that has no record. Single runs use only this.
     pub async fn prepare_vm(
