@@ -12,6 +12,7 @@ import sys
 import time
 
 from spacelet_context import Context
+from spacelet_hidden import HiddenModules
 from spacelet_preload import folder_stamp, load_template, local_modules_changed, receive_job
 
 OOM_SCORE_FILE = "/proc/self/oom_score_adj"
@@ -43,10 +44,14 @@ def forget_start_up() -> None:
 
 def main() -> None:
     imports = os.environ.pop("SPACELET_IMPORTS").split()
+    hidden_imports = os.environ.pop("SPACELET_HIDDEN_IMPORTS").split()
     channel = int(os.environ.pop("SPACELET_CHANNEL"))
     context = Context()
     context.shell.warm_up(lambda: load_template(imports))
     importlib.invalidate_caches()  # Each cell calls it, and the first call imports much.
+    # A hidden `random` would bypass the import hook by which a context reseeds it in a copy.
+    importlib.import_module("random")
+    HiddenModules(hidden_imports)
     folders = [*sys.path, *site.getsitepackages(), site.getusersitepackages()]
     # Uploads change the working folder, whose preloaded modules have stamps of their own.
     folders = [folder for folder in folders if os.path.abspath(folder) != os.getcwd()]
