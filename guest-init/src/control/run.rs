@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
-use rustix::io::{Errno, read, write};
+use rustix::io::{Errno, write};
 use spacelet_protocol::RunStatus;
 use spacelet_protocol::control::{Exit, INPUT_WINDOW, Request, Response};
 
@@ -13,7 +13,7 @@ use crate::connection::ControlConnection;
 use crate::error::{Context, Result};
 use crate::guest::Guest;
 use crate::poll::{readable, wait_any, wait_until, writable};
-use crate::process::{Process, Stream};
+use crate::process::{Process, QuickExit, Stream};
 
 /// How many requests for later operations are read in search of a `Kill` behind them.
 const MAX_POSTPONED: usize = 64;
@@ -222,14 +222,8 @@ fn output_sink(connection: &mut ControlConnection) -> impl FnMut(Stream, Vec<u8>
 }
 
 fn read_quick_exit(process: &Process) -> ExitKind {
-    let mut report = [0; 2];
-    if let Some(fifo) = &process.exit_fifo {
-        let _ = read(fifo, &mut report);
-    }
-    ExitKind::Quick {
-        status: report[1],
-        is_inert: report[0] == b'0',
-    }
+    let QuickExit { status, is_inert } = process.read_quick_exit();
+    ExitKind::Quick { status, is_inert }
 }
 
 fn is_disk_full() -> bool {

@@ -38,7 +38,26 @@ pub struct Process {
     pub outputs: [Option<OwnedFd>; 2],
 }
 
+/// What a warm runner writes to its exit FIFO.
+pub struct QuickExit {
+    pub status: u8,
+    /// It holds no descriptor, and will never run again.
+    pub is_inert: bool,
+}
+
 impl Process {
+    /// Call it once the exit FIFO is readable.
+    pub fn read_quick_exit(&self) -> QuickExit {
+        let mut report = [0; 2];
+        if let Some(fifo) = &self.exit_fifo {
+            let _ = read(fifo, &mut report);
+        }
+        QuickExit {
+            status: report[1],
+            is_inert: report[0] == b'0',
+        }
+    }
+
     /// What to poll for output, if output is `wanted` now.
     pub fn output_interests(&self, wanted: bool) -> [Interest<'_>; 2] {
         self.outputs

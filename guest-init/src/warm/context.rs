@@ -16,8 +16,10 @@ use crate::process::program::interpreter;
 use crate::user::profile;
 
 /// The first is the main script.
-const FILES: [(&str, &str); 2] = [
+const FILES: [(&str, &str); 4] = [
     script!("spacelet_warm_context.py"),
+    script!("spacelet_hidden.py"),
+    script!("spacelet_import_log.py"),
     script!("spacelet_preload.py"),
 ];
 /// Roughly what IPython adds to a Python's memory.

@@ -54,7 +54,6 @@ impl Runner {
             Language::Python => python_command()?,
             _ => node_command()?,
         };
-        command.env("SPACELET_HIDDEN_IMPORTS", hidden_imports(language)?);
         let path = format!("{RUNTIME_FOLDER}/exit-{language:?}");
         command.env("SPACELET_EXIT_FIFO", &path);
         let exit_fifo = make_exit_fifo(&path).context(format_args!("make {path}"))?;
@@ -73,6 +72,7 @@ impl Runner {
         let (mut channel, child_end) = UnixStream::pair().context("make a runner's channel")?;
         command
             .env("SPACELET_IMPORTS", imports.join(" "))
+            .env("SPACELET_HIDDEN_IMPORTS", hidden_imports(language)?)
             .env("SPACELET_CHANNEL", child_end.as_raw_fd().to_string());
         let options = SpawnOptions {
             inherited: Some(child_end.into()),

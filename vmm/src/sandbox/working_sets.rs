@@ -63,7 +63,10 @@ impl Workload {
     pub(super) fn of_call(request: &service::Request) -> Option<Self> {
         match request {
             service::Request::CreateContext(protocol::Language::Python, _) => Some(Self::Cell),
-            service::Request::Spawn(_) => Some(Self::Process),
+            service::Request::Spawn(spawn) => Some(match spawn.python_code() {
+                Some((code, _)) => Self::of_program(Language::Python, &Source::Code(code.clone())),
+                None => Self::Process,
+            }),
             _ => None,
         }
     }
