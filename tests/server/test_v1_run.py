@@ -4,7 +4,7 @@ import base64
 
 import httpx
 from calls import STREAM, lines, ok, problem_of, stdout
-from harness import Server, eventually
+from harness import Server
 
 LEAVE_TRACES = """
 import os, random
@@ -63,17 +63,13 @@ def test_a_rewound_sandbox_is_clean_and_stays_with_its_key(
         assert result["exit_code"] == 0, result
         return result["timings"]["restore_ms"] is None, result["stdout"].splitlines()
 
-    def await_rewound() -> None:
-        eventually(lambda: server.metric("spacelet_rewound"))
-
     runs = server.metric("spacelet_rewound_runs_total")
     is_rewound, first = run(api, files={"sent": ""}, env={"SENT": "1"})
     assert not is_rewound and first[0] == "[False, False, True] 1"
-    await_rewound()
     is_rewound, second = run(api)
     assert is_rewound and second[0] == "[False, False, False] None"
     assert set(first[1].split()).isdisjoint(second[1].split())
-    await_rewound()
+    assert server.metric("spacelet_rewound") >= 1
     with server.client() as other_key:
         assert not run(other_key)[0]
     assert not run(api, rewind=False)[0]

@@ -95,7 +95,7 @@ pub async fn run(
         )
         .await?;
     let language = request.language.into();
-    let rewinds = request.rewind && !vm.has_mounts();
+    let rewinds = request.rewind && !vm.has_mounts() && server.mounts.common.is_empty();
     if !rewinds {
         server.ready.count_start(&vm.source, Some(language));
     }
@@ -223,15 +223,19 @@ impl Job {
             }
             Err(error) => Err(error.into()),
         };
-        // Before the response, so that the client's next request is admitted.
-        drop(claims);
-        respond(result);
-        match self.rewind_settings.filter(|_| can_rewind) {
-            Some(settings) => self
-                .server
-                .rewound
-                .rewind_and_keep(sandbox, settings, self.memory),
-            None => thread::sleep(TEARDOWN_DELAY),
+        let finish = || {
+            // Before the response, so that the client's next request is admitted.
+            drop(claims);
+            respond(result);
+        };
+        if let Some(settings) = self.rewind_settings.filter(|_| can_rewind) {
+            // The VM counts against the limits until it is kept, and the next request finds it.
+            let rewound = &self.server.rewound;
+            rewound.rewind_and_keep(sandbox, settings, self.memory);
+            finish();
+        } else {
+            finish();
+            thread::sleep(TEARDOWN_DELAY);
         }
     }
 
