@@ -64,7 +64,10 @@ impl Workload {
         match request {
             service::Request::CreateContext(protocol::Language::Python, _) => Some(Self::Cell),
             service::Request::Spawn(spawn) => Some(match spawn.python_code() {
-                Some((code, _)) => Self::of_program(Language::Python, &Source::Code(code.clone())),
+                Some((code, _)) => {
+                    let code = String::from_utf8_lossy(code).into_owned();
+                    Self::of_program(&Program::code(Language::Python, code))
+                }
                 None => Self::Process,
             }),
             _ => None,
