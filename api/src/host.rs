@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{env, iter};
 
 use spacelet_emulator::Launch;
-use spacelet_vmm::host::Clock;
+use spacelet_vmm::host::{Clock, checked_hypervisor};
 use spacelet_vmm::{Error, Home, Hypervisor, Program};
 
 use crate::console::say;
@@ -39,12 +39,28 @@ pub fn choose() -> Result<Host> {
     if spacelet_emulator::is_inside() {
         return Ok(Host::Native);
     }
+    let checked = use_kvm(|| Hypervisor::open()?.check())?;
+    Ok(checked.map_or_else(Host::Emulated, |()| Host::Native))
+}
+
+/// As [`choose`], for a command that starts one VM and ends. The inner `Ok` is this process's KVM.
+pub fn choose_for_one_vm() -> Result<Result<Hypervisor, EmulatedHost>> {
+    let home = Home::from_env()?;
+    if spacelet_emulator::is_inside() {
+        return Ok(Ok(checked_hypervisor(&home)?));
+    }
+    use_kvm(|| checked_hypervisor(&home))
+}
+
+/// Calls `open` unless the user asks for the emulated host. The inner `Err` is that host, if it is
+/// to be used.
+fn use_kvm<T>(open: impl FnOnce() -> Result<T, Error>) -> Result<Result<T, EmulatedHost>> {
     let setting = env::var_os(EMULATE_VARIABLE).unwrap_or_default();
     let may_emulate = match setting.to_str() {
         Some("" | "auto") => true,
         Some("never") => false,
         Some("always") => {
-            return Ok(Host::Emulated(EmulatedHost::new(format!(
+            return Ok(Err(EmulatedHost::new(format!(
                 "{EMULATE_VARIABLE} is always"
             ))));
         }
@@ -54,11 +70,9 @@ pub fn choose() -> Result<Host> {
             )));
         }
     };
-    match Hypervisor::open().and_then(|hypervisor| hypervisor.check()) {
-        Ok(()) => Ok(Host::Native),
-        Err(Error::KvmUnusable { why, .. }) if may_emulate => {
-            Ok(Host::Emulated(EmulatedHost::new(why)))
-        }
+    match open() {
+        Ok(opened) => Ok(Ok(opened)),
+        Err(Error::KvmUnusable { why, .. }) if may_emulate => Ok(Err(EmulatedHost::new(why))),
         Err(Error::KvmUnusable { why, .. }) => Err(Failure::internal(format!(
             "{why}, and {EMULATE_VARIABLE} is never; turn on hardware virtualization, or unset that"
         ))),

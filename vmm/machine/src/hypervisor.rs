@@ -31,11 +31,19 @@ impl Hypervisor {
         let ram = Ram::zeroed(0)?;
         let platform = Platform::new(create_vm(&kvm)?, ram.regions().clone(), ram.reservation())?;
         let vcpu = platform.vm.create_vcpu(0).during("create a vCPU")?;
+        let tsc_khz = vcpu.get_tsc_khz().during("read the TSC rate")?;
         Ok(Self(Arc::new(Inner {
-            cpu: HostCpu::inspect(&kvm, &platform.vm, &vcpu)?,
+            cpu: HostCpu::inspect(&kvm, tsc_khz)?,
             kvm,
             _idle_vm: Some((vcpu, platform)),
         })))
+    }
+
+    /// Opens `/dev/kvm` and creates no VM, given the [rate](Self::tsc_khz) that only a VM can tell.
+    pub fn open_with_tsc_rate(tsc_khz: u32) -> Result<Self> {
+        let kvm = Kvm::new().map_err(|error| open_error(error.into()))?;
+        let cpu = HostCpu::inspect(&kvm, tsc_khz)?;
+        Ok(Self::from_parts(kvm, cpu))
     }
 
     /// Wraps a `/dev/kvm` from another process, with that process's [`cpu`](Self::cpu). The other

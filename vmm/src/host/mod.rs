@@ -2,8 +2,10 @@
 
 mod clock;
 mod description;
+mod kvm_record;
 mod probe;
 
 pub use self::clock::Clock;
 pub use self::description::{Description, describe, meminfo_kib, proc_field};
+pub use self::kvm_record::checked_hypervisor;
 pub use self::probe::{jail_gaps, try_probe_guest};

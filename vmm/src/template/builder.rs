@@ -36,6 +36,7 @@ impl Template {
             },
             home: None,
             kernel: None,
+            hypervisor: None,
             jail: Jail::default(),
             huge_pages: true,
             pools: Vec::new(),
@@ -50,6 +51,7 @@ pub struct TemplateBuilder {
     pub(crate) size: MachineSize,
     home: Option<PathBuf>,
     kernel: Option<PathBuf>,
+    hypervisor: Option<Hypervisor>,
     jail: Jail,
     huge_pages: bool,
     pools: Vec<(Language, usize)>,
@@ -89,6 +91,13 @@ impl TemplateBuilder {
     #[must_use]
     pub fn kernel(mut self, file: impl Into<PathBuf>) -> Self {
         self.kernel = Some(file.into());
+        self
+    }
+
+    /// Has [`open`](Self::open) use a KVM that is open already, which saves creating a VM.
+    #[must_use]
+    pub fn hypervisor(mut self, hypervisor: Hypervisor) -> Self {
+        self.hypervisor = Some(hypervisor);
         self
     }
 
@@ -141,7 +150,7 @@ impl TemplateBuilder {
     pub fn open(&self) -> Result<Template> {
         let _span = debug_span!("open_template", name = self.name).entered();
         self.check()?;
-        let hypervisor = Hypervisor::open()?;
+        let hypervisor = self.hypervisor.clone().map_or_else(Hypervisor::open, Ok)?;
         let template =
             self.inputs()?
                 .warm_template(&hypervisor, self.huge_pages, &self.progress)?;

@@ -6,8 +6,8 @@ mod files;
 mod interrupt;
 mod report;
 
-use std::fs;
 use std::path::Path;
+use std::{fs, mem};
 
 use rustix::fs::{Access, access};
 use spacelet_server::report::RunRecord;
@@ -17,9 +17,8 @@ pub use self::arguments::Arguments;
 use self::files::Files;
 pub use self::report::print_json;
 use crate::failure::{Failure, Result};
-use crate::host::{self, Host};
-use crate::mounts;
 use crate::network::Networking;
+use crate::{host, jail, mounts};
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let mut record = RunRecord::default();
@@ -36,7 +35,7 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
     let builder = arguments.template.builder()?;
     let files = Files::plan(&arguments.files, arguments.script(), &arguments.mounts)?;
     let program = arguments.program(files.script.as_deref())?;
-    let host = host::choose()?;
+    let host = host::choose_for_one_vm()?;
     let mut networking = Networking::open(&arguments.network)?;
     for secret in networking.secret_files() {
         files.refuse_to_expose(secret)?;
@@ -50,8 +49,8 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
     }
 
     match host {
-        Host::Native => {
-            let template = builder.huge_pages(false).open()?;
+        Ok(hypervisor) => {
+            let template = builder.hypervisor(hypervisor).huge_pages(false).open()?;
             report::warn_of_jail_gaps(template.jail_gaps());
             let mut builder = template.sandbox();
             for mount in mounts {
@@ -65,10 +64,15 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
                 arguments,
                 record,
             )?;
+            // A drop would wait until the kernel has torn down the VM, which is killed already. Only
+            // removing its cgroup needs that. The zygote ends when this process does.
+            if jail::from_env()?.cgroup.is_none() {
+                mem::forget(template);
+            }
             Ok(networking.finish(status))
         }
         // This same command line runs again there, and takes the other arm.
-        Host::Emulated(emulated) => {
+        Err(emulated) => {
             builder.prepare()?;
             let mut launch = host::relaunch(arguments.template.size.machine.memory)?;
             launch

@@ -1,7 +1,7 @@
 //! What this machine's CPU offers to guests.
 
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES};
-use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
 use spacelet_error::{During, Error, Result, SnapshotProblem};
 
@@ -39,7 +39,7 @@ pub fn has_nested_paging() -> bool {
 }
 
 impl HostCpu {
-    pub(crate) fn inspect(kvm: &Kvm, vm: &VmFd, vcpu: &VcpuFd) -> Result<Self> {
+    pub(crate) fn inspect(kvm: &Kvm, tsc_khz: u32) -> Result<Self> {
         if !kvm.check_extension(Cap::TscDeadlineTimer) {
             return Err(Error::kvm_unusable("this KVM has no TSC deadline timer"));
         }
@@ -50,8 +50,8 @@ impl HostCpu {
         Ok(Self {
             offered: GuestCpu {
                 leaves: cpuid::filter_supported(supported.as_slice()),
-                tsc_khz: vcpu.get_tsc_khz().during("read the TSC rate")?,
-                xsave_size: vm.check_extension_int(Cap::Xsave2).max(0) as usize,
+                tsc_khz,
+                xsave_size: kvm.check_extension_int(Cap::Xsave2).max(0) as usize,
             },
             saved_msrs: msrs::to_save(listed_msrs.as_slice()),
             can_scale_tsc: kvm.check_extension(Cap::TscControl),
