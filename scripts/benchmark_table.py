@@ -1,6 +1,6 @@
-"""Replaces one benchmark's rows in the table of results.
+"""Replaces the table that follows the line `<!-- scripts/benchmark GROUP -->` in a page.
 
-Usage: benchmark_table.py PAGE BENCHMARK SAMPLES.json
+Usage: benchmark_table.py PAGE GROUP SAMPLES.json
 """
 
 import json
@@ -10,7 +10,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-HEADER = "| Benchmark | Case | Measure | Time | Samples | Median | p99 | Firecracker's median |"
+Series = dict[str, Any]
+
+TEXT_COLUMNS = ["Case", "Measure", "Time"]
+OUR_COLUMNS = ["Samples", "Median", "p99", "Exits", "Faults"]
+THEIR_COLUMNS = ["Firecracker", "Its exits", "Its faults"]
 # With fewer, the 99th percentile is one of the few largest samples.
 MIN_SAMPLES_FOR_P99 = 500
 
@@ -22,31 +26,51 @@ def percentile(values: list[float], percent: int) -> str:
     return f"{value:.{decimals}f}"
 
 
-def rows(benchmark: str, all_series: list[dict[str, Any]]) -> list[str]:
-    samples: dict[tuple[str, ...], dict[str, list[float]]] = defaultdict(dict)
+def exit_cells(series: Series) -> list[str]:
+    return [str(series.get(name, "")) for name in ("exits", "faults")]
+
+
+def rows(all_series: list[Series]) -> list[list[str]]:
+    """Leaves out the phases, and the single everyday programs."""
+    by_label: dict[tuple[str, ...], dict[str, Series]] = defaultdict(dict)
     for series in all_series:
-        if not series["phase"]:
+        if not series["phase"] and not series["case"].startswith("everyday/"):
             case = series["case"] + (", from a pool" if series["pool"] else "")
-            key = (case, f"{series['measure']}, {series['unit']}", series["clock"])
-            samples[key][series["system"]] = series["values"]
-    lines = []
-    for label, by_system in samples.items():
-        ours = by_system["spacelet"]
-        p99 = percentile(ours, 99) if len(ours) >= MIN_SAMPLES_FOR_P99 else ""
-        theirs = percentile(by_system["firecracker"], 50) if "firecracker" in by_system else ""
-        cells = [benchmark, *label, str(len(ours)), percentile(ours, 50), p99, theirs]
-        lines.append(f"| {' | '.join(cells)} |")
-    return lines
+            label: tuple[str, ...] = (
+                case,
+                f"{series['measure']}, {series['unit']}",
+                series["clock"],
+            )
+            by_label[label][series["system"]] = series
+    result = []
+    for label, by_system in by_label.items():
+        values = by_system["spacelet"]["values"]
+        p99 = percentile(values, 99) if len(values) >= MIN_SAMPLES_FOR_P99 else ""
+        row = [*label, str(len(values)), percentile(values, 50), p99]
+        row += exit_cells(by_system["spacelet"])
+        theirs = by_system.get("firecracker")
+        row += [percentile(theirs["values"], 50), *exit_cells(theirs)] if theirs else [""] * 3
+        result.append(row)
+    return result
+
+
+def table(body: list[list[str]]) -> list[str]:
+    """Leaves out the columns that are empty."""
+    names = TEXT_COLUMNS + OUR_COLUMNS + THEIR_COLUMNS
+    kept = [index for index in range(len(names)) if any(row[index] for row in body)]
+    rule = ["---" if index < len(TEXT_COLUMNS) else "--:" for index in kept]
+    lines = [f"| {' | '.join(row[index] for index in kept)} |" for row in [names, *body]]
+    return [lines[0], f"|{'|'.join(rule)}|", *lines[1:]]
 
 
 def main() -> None:
-    page, benchmark, samples = sys.argv[1:]
+    page, group, samples = sys.argv[1:]
     lines = Path(page).read_text().splitlines()
-    table = range(lines.index(HEADER), lines.index("", lines.index(HEADER)))
-    old = [index for index in table if lines[index].startswith(f"| {benchmark} |")]
-    start = old[0] if old else table.stop
-    new = rows(benchmark, json.loads(Path(samples).read_text())["series"])
-    lines[start : start + len(old)] = new
+    start = lines.index(f"<!-- scripts/benchmark {group} -->") + 2
+    end = start
+    while lines[end].startswith("|"):
+        end += 1
+    lines[start:end] = table(rows(json.loads(Path(samples).read_text())["series"]))
     Path(page).write_text("\n".join(lines) + "\n")
 
 

@@ -1,28 +1,33 @@
 //! What every benchmark starts from: the settings, both systems' files, and the samples so far.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spacelet_vmm::host::Clock;
 use spacelet_vmm::{Home, TemplateBuilder};
 
 use crate::error::{During, Result};
+use crate::exits::{ExitTrace, ExitTracer};
 use crate::firecracker::Firecracker;
-use crate::samples::{Guest, Label, MILLISECONDS, Series, System};
-use crate::staging::StagingFolder;
+use crate::samples::{Exits, Guest, Label, MILLISECONDS, Series, System};
+use crate::staging::{Executable, StagingFolder};
+use crate::watchdog::Watchdog;
 
 /// The machine to measure, and where.
 pub struct Setup<'a> {
     /// Makes the template's settings.
     pub builder: &'a dyn Fn() -> TemplateBuilder,
-    /// The options that give `spacelet run` the same template.
-    pub run_options: Vec<String>,
+    /// The template's name.
+    pub template: String,
     /// As in the template.
     pub cpus: u8,
     /// As in the template, in bytes.
     pub memory: u64,
+    /// As in the template, in bytes.
+    pub disk: u64,
     /// An ELF kernel to boot, rather than Spacelet's own.
     pub kernel: Option<PathBuf>,
     /// A Firecracker binary, whose samples are interleaved with Spacelet's.
@@ -42,6 +47,9 @@ pub(crate) struct Bench<'a> {
     pub(crate) scratch: PathBuf,
     kernel: Option<PathBuf>,
     staging: Option<StagingFolder>,
+    own_executable: OnceCell<Executable>,
+    watchdog: Watchdog,
+    tracer: Option<ExitTracer>,
     series: RefCell<Vec<Series>>,
 }
 
@@ -63,9 +71,18 @@ impl<'a> Bench<'a> {
             scratch: Home::from_env()?.layer_folder(),
             kernel: setup.kernel.clone(),
             staging: None,
+            own_executable: OnceCell::new(),
+            watchdog: Watchdog::default(),
+            tracer: None,
             series: RefCell::default(),
         };
-        let mut binary = setup.firecracker.clone();
+        if setup.clock == Clock::Counted {
+            bench.watchdog = Watchdog::start();
+            match ExitTracer::new() {
+                Ok(tracer) => bench.tracer = Some(tracer),
+                Err(error) => bench.progress(&format!("leaving out the counts of exits: {error}")),
+            }
+        }
         if staged || setup.clock == Clock::Counted {
             (setup.progress)("copying the kernel and the root disk");
             let files = bench.builder().files()?;
@@ -75,14 +92,11 @@ impl<'a> Bench<'a> {
                 Some(kernel) => *kernel = staging.copy_file(kernel)?,
                 None => staging.copy_cache_entry(&files.kernel)?,
             }
-            binary = binary
-                .map(|binary| staging.copy_file(&binary))
-                .transpose()?;
             bench.staging = Some(staging);
         }
-        if let Some(binary) = binary {
+        if let Some(binary) = &setup.firecracker {
             bench.firecracker = Some(Firecracker::new(
-                binary,
+                bench.executable(binary)?,
                 bench.builder().files()?,
                 setup.cpus,
                 setup.memory,
@@ -108,15 +122,90 @@ impl<'a> Bench<'a> {
         self.staging.as_ref().map(StagingFolder::path)
     }
 
+    /// This very program, with the same state folder.
+    pub(crate) fn own_command(&self) -> Result<Command> {
+        let executable = match self.own_executable.get() {
+            Some(executable) => executable,
+            None => {
+                let binary = std::env::current_exe().during("find our own binary")?;
+                let executable = self.executable(&binary)?;
+                self.own_executable.get_or_init(|| executable)
+            }
+        };
+        let mut command = executable.command();
+        if let Some(folder) = self.staging_folder() {
+            command.current_dir(folder).env("SPACELET_HOME", folder);
+        }
+        Ok(command)
+    }
+
     /// `spacelet run`, on the same template.
     pub(crate) fn run_command(&self) -> Result<Command> {
-        let binary = std::env::current_exe().during("find our own binary")?;
-        let mut command = match &self.staging {
-            Some(staging) => staging.own_command(&binary)?,
-            None => Command::new(binary),
-        };
-        command.arg("run").args(&self.setup.run_options);
+        let mut command = self.own_command()?;
+        command.arg("run").args([
+            format!("--template={}", self.setup.template),
+            format!("--cpus={}", self.setup.cpus),
+            format!("--memory={}B", self.setup.memory),
+            format!("--disk={}B", self.setup.disk),
+        ]);
         Ok(command)
+    }
+
+    fn executable(&self, binary: &Path) -> Result<Executable> {
+        match &self.staging {
+            Some(staging) => staging.copy_executable(binary),
+            None => Ok(Executable::new(binary.into())),
+        }
+    }
+
+    /// Says that a step begins.
+    pub(crate) fn progress(&self, step: &str) {
+        self.watchdog.note_progress();
+        (self.setup.progress)(step);
+    }
+
+    /// Takes a sample that starts its own guests, and takes it again if one of them stalls.
+    /// Samples of one kind share `usual_seconds`, which starts as `None`.
+    pub(crate) fn sample<T>(
+        &self,
+        usual_seconds: &mut Option<u64>,
+        sample: impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        let on_stall = || self.progress("a guest has stalled, so its sample is taken again");
+        self.watchdog.retry(usual_seconds, on_stall, sample)
+    }
+
+    /// Does `work` once more, to count its exits. Does nothing unless time is counted.
+    pub(crate) fn trace<T>(
+        &self,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<(T, ExitTrace)>> {
+        let tracer = self.tracer.as_ref();
+        tracer.map(|tracer| tracer.trace(work)).transpose()
+    }
+
+    /// Records the time of `work`, or with `is_traced` its exits instead.
+    pub(crate) fn time_or_trace(
+        &self,
+        label: Label,
+        is_traced: bool,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let timed = || {
+            let start = Instant::now();
+            work().map(|()| (start, start.elapsed()))
+        };
+        if !is_traced {
+            self.record_time(label, timed()?.1);
+        } else if let Some(((start, length), trace)) = self.trace(timed)? {
+            self.record_exits(&label, trace.count(start, length));
+        }
+        Ok(())
+    }
+
+    /// Whether [`trace`](Self::trace) does anything.
+    pub(crate) fn counts_exits(&self) -> bool {
+        self.tracer.is_some()
     }
 
     /// The count that was requested for, or else one that suits the clock. Counted samples hardly
@@ -150,8 +239,28 @@ impl<'a> Bench<'a> {
             None => all.push(Series {
                 label,
                 values: vec![value],
+                exits: None,
             }),
         }
+    }
+
+    pub(crate) fn record_time(&self, label: Label, time: Duration) {
+        self.record(label, time.as_nanos() as f64 / 1e6);
+    }
+
+    /// Adds `exits` to the series with this label, if there is one.
+    pub(crate) fn record_exits(&self, label: &Label, exits: Exits) {
+        let mut all = self.series.borrow_mut();
+        if let Some(series) = all.iter_mut().find(|series| series.label == *label) {
+            series.exits = Some(exits);
+        }
+    }
+
+    /// The series so far whose labels are wanted.
+    pub(crate) fn series(&self, is_wanted: impl Fn(&Label) -> bool) -> Vec<Series> {
+        let all = self.series.borrow();
+        let wanted = all.iter().filter(|series| is_wanted(&series.label));
+        wanted.cloned().collect()
     }
 
     /// Records a quantity other than a time.

@@ -18,13 +18,15 @@ pub(crate) const TIME_IN_POOL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Contender<'a> {
     pub(crate) system: System,
-    start: Box<dyn Fn() -> Result<Started> + Sync + 'a>,
+    /// Whether it makes sandboxes ahead of their requests.
+    pub(crate) pool: bool,
+    start: Box<dyn Fn() -> Result<Started<'a>> + Sync + 'a>,
 }
 
 /// A sandbox that has given the right result.
-pub(crate) struct Started {
+pub(crate) struct Started<'a> {
     pub(crate) times: Times,
-    pub(crate) machine: Machine,
+    pub(crate) machine: Machine<'a>,
 }
 
 pub(crate) struct Times {
@@ -34,20 +36,31 @@ pub(crate) struct Times {
     pub(crate) phases: Vec<(&'static str, Duration)>,
 }
 
-pub(crate) enum Machine {
+pub(crate) enum Machine<'a> {
     Spacelet(Box<Sandbox>),
-    Firecracker(Box<dyn RunningGuest>),
-    /// It ended with the process that ran it.
+    Other(Box<dyn RunningGuest + 'a>),
+    /// There is nothing to tear down.
     Exited,
 }
 
-/// A running guest of the system that Spacelet is compared with. Dropping it tears the guest down.
+/// A running guest of Firecracker or of a server. Dropping it tears the guest down.
 pub(crate) trait RunningGuest {
     /// Fails unless the guest, which ran Python, still answers.
     fn check_alive(&self) -> Result<()>;
 }
 
-impl Machine {
+impl Times {
+    /// Has one clock, which stops now.
+    pub(crate) fn until_now(requested: Instant, clock: &'static str) -> Self {
+        Self {
+            requested,
+            clocks: vec![(clock, requested.elapsed())],
+            phases: Vec::new(),
+        }
+    }
+}
+
+impl Machine<'_> {
     /// Returns once the host has torn the machine down.
     pub(crate) fn destroy(self) {
         if let Self::Spacelet(sandbox) = self {
@@ -59,26 +72,32 @@ impl Machine {
     pub(crate) fn check_alive(&self) -> Result<()> {
         match self {
             Self::Spacelet(sandbox) => Ok(sandbox.mark_files()?),
-            Self::Firecracker(guest) => guest.check_alive(),
+            Self::Other(guest) => guest.check_alive(),
             Self::Exited => Ok(()),
         }
     }
 }
 
 impl<'a> Contender<'a> {
-    pub(crate) fn new(system: System, start: impl Fn() -> Result<Started> + Sync + 'a) -> Self {
+    pub(crate) fn new(system: System, start: impl Fn() -> Result<Started<'a>> + Sync + 'a) -> Self {
         Self {
             system,
+            pool: false,
             start: Box::new(start),
         }
     }
 
     /// Runs `prepare` before each request, without timing it.
     pub(crate) fn with_setup(self, prepare: impl Fn() -> Result<()> + Sync + 'a) -> Self {
-        Self::new(self.system, move || prepare().and_then(|()| self.start()))
+        let pool = self.pool;
+        Self::new(self.system, move || prepare().and_then(|()| self.start())).with_pool(pool)
     }
 
-    pub(crate) fn start(&self) -> Result<Started> {
+    pub(crate) fn with_pool(self, pool: bool) -> Self {
+        Self { pool, ..self }
+    }
+
+    pub(crate) fn start(&self) -> Result<Started<'a>> {
         (self.start)()
     }
 

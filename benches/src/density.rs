@@ -4,26 +4,56 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use procfs::process::Process;
+use spacelet_vmm::{Language, Program, Template};
 
 use crate::bench::{Bench, Setup};
 use crate::contender::Contender;
-use crate::error::{Error, Result};
-use crate::host::{descendants, memory_kib};
-use crate::jobs::PYTHON;
+use crate::error::{Error, Result, check};
+use crate::host::memory_kib;
+use crate::jobs::{PYTHON, RUN_TIMEOUT};
+use crate::processes::descendants;
 use crate::restore::Snapshots;
-use crate::samples::Series;
+use crate::samples::{Series, System};
 
 /// Time for the host's counters, which are updated each second, and for the guests to fall idle.
 const SETTLE_TIME: Duration = Duration::from_secs(2);
 
-/// Keeps `count` sandboxes alive that have each run one program, and watches them for `idle`.
-pub fn density(setup: &Setup, count: u32, idle: Duration) -> Result<Vec<Series>, Error> {
+/// What to keep idle.
+#[derive(Debug, Clone, Copy)]
+pub struct Density {
+    /// How many sandboxes are alive at once.
+    pub sandboxes: u32,
+    /// How long they are watched.
+    pub idle: Duration,
+    /// How many MiB one more sandbox takes and frees, before it is idle for as long.
+    pub freed: u32,
+}
+
+/// Keeps sandboxes alive that have each run one program, and watches them.
+pub fn density(setup: &Setup, plan: Density) -> Result<Vec<Series>, Error> {
     let bench = Bench::new(setup, false)?;
     let snapshots = Snapshots::new(&bench);
     for contender in snapshots.restoring(Some(&PYTHON))? {
-        measure(&bench, &contender, count, idle)?;
+        measure(&bench, &contender, plan.sandboxes, plan.idle)?;
     }
+    measure_after_freeing(&bench, &snapshots.template()?, plan)?;
     Ok(bench.finish())
+}
+
+fn measure_after_freeing(bench: &Bench, template: &Template, plan: Density) -> Result<()> {
+    let Density { idle, freed, .. } = plan;
+    bench.progress(&format!("taking and freeing {freed} MiB"));
+    let sandbox = template.sandbox().language(Language::Python).start()?;
+    let code = format!("print(len(b'x' * ({freed} << 20)) >> 20)");
+    let output = sandbox.run(&Program::code(Language::Python, code).timeout(RUN_TIMEOUT))?;
+    let printed = [output.stdout, output.stderr].concat();
+    check("taking memory", &printed, &format!("{freed}\n"))?;
+    thread::sleep(idle);
+    let held = sandbox.usage()?.memory as f64 / f64::from(1 << 20);
+    let case = format!("{idle:?} after freeing {freed} MiB");
+    let label = bench.label(System::Spacelet, &case, "memory held");
+    bench.record_as("MiB", label, held);
+    Ok(sandbox.mark_files()?)
 }
 
 fn measure(bench: &Bench, contender: &Contender, count: u32, idle: Duration) -> Result<()> {
@@ -37,7 +67,7 @@ fn measure(bench: &Bench, contender: &Contender, count: u32, idle: Duration) -> 
     let machines = (0..count)
         .map(|index| {
             if index % 50 == 0 {
-                (bench.setup.progress)(&format!("{system:?} has started {index} of {count}"));
+                bench.progress(&format!("{system:?} has started {index} of {count}"));
             }
             Ok(contender.start()?.machine)
         })

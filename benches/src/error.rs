@@ -33,9 +33,15 @@ pub enum Error {
         /// How many cycles were done.
         cycles: u32,
     },
+    /// The user named a program that is not among the everyday ones.
+    #[error("there is no everyday program {0:?}; give a file's name, such as primes.py")]
+    UnknownProgram(String),
     /// Firecracker failed.
     #[error("Firecracker {0}")]
     Firecracker(String),
+    /// The server that was started for the benchmark failed.
+    #[error("`spacelet serve` {0}")]
+    Server(String),
     /// The host refused something.
     #[error("cannot {action}: {cause}")]
     Io {

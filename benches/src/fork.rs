@@ -1,10 +1,11 @@
 //! How long a fork stops its parent, and how soon the child has a result.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use spacelet_vmm::{Sandbox, Template};
 
 use crate::bench::{Bench, Setup};
+use crate::contender::Times;
 use crate::error::{Error, Result};
 use crate::jobs::PYTHON;
 use crate::samples::{FIRST_RESULT, Series, System};
@@ -25,6 +26,14 @@ pub struct Forks {
     pub other_memory: u64,
 }
 
+/// One timed fork.
+struct Fork {
+    generation: u32,
+    times: Times,
+    /// The bytes of memory that the parent had written.
+    written: u64,
+}
+
 /// Times forks at the template's size of memory, and at another.
 pub fn fork(setup: &Setup, forks: Forks) -> Result<Vec<Series>, Error> {
     let bench = Bench::new(setup, false)?;
@@ -32,10 +41,30 @@ pub fn fork(setup: &Setup, forks: Forks) -> Result<Vec<Series>, Error> {
     sizes.dedup();
     for memory in sizes {
         let size = format!("{} MiB", memory >> 20);
-        (setup.progress)(&format!("timing forks of {size}"));
+        bench.progress(&format!("timing forks of {size}"));
         let template = bench.builder().memory(memory).open()?;
+        let mut usual_seconds = None;
+        let run = || time_generations(&template, forks);
+        let label = |fork: &Fork, measure| {
+            let case = format!("{size}, generation {}", fork.generation);
+            bench.label(System::Spacelet, &case, measure)
+        };
         for _ in 0..bench.count(forks.runs, 50, 2) {
-            time_generations(&bench, &template, forks, &size)?;
+            for fork in bench.sample(&mut usual_seconds, run)? {
+                for &(measure, time) in &fork.times.clocks {
+                    bench.record_time(label(&fork, measure), time);
+                }
+                let written = fork.written as f64 / MIB as f64;
+                bench.record_as("MiB", label(&fork, "memory that the parent wrote"), written);
+            }
+        }
+        if let Some((traced, trace)) = bench.sample(&mut usual_seconds, || bench.trace(run))? {
+            for fork in traced {
+                for &(measure, time) in &fork.times.clocks {
+                    let exits = trace.count(fork.times.requested, time);
+                    bench.record_exits(&label(&fork, measure), exits);
+                }
+            }
         }
     }
     Ok(bench.finish())
@@ -43,39 +72,41 @@ pub fn fork(setup: &Setup, forks: Forks) -> Result<Vec<Series>, Error> {
 
 /// Each generation writes a new file in memory. A file on disk would be written back during a
 /// sample.
-fn time_generations(bench: &Bench, template: &Template, forks: Forks, size: &str) -> Result<()> {
+fn time_generations(template: &Template, forks: Forks) -> Result<Vec<Fork>> {
+    let mut timed = Vec::new();
     let mut parent = template.start()?;
     for generation in 1..=forks.generations {
         let contents = vec![generation as u8 | 1; forks.change as usize * MIB];
         parent.write_file(format!("/dev/shm/change-{generation}"), &contents[..])?;
         if generation == 1 || generation == forks.generations {
-            time_one(bench, &parent, &format!("{size}, generation {generation}"))?;
+            timed.push(time_one(&parent, generation)?);
         }
         // Another child, since the timed child has used up its waiting interpreter.
         let child = parent.fork(1)?.remove(0);
         std::mem::replace(&mut parent, child).discard();
     }
     parent.discard();
-    Ok(())
+    Ok(timed)
 }
 
-fn time_one(bench: &Bench, parent: &Sandbox, case: &str) -> Result<()> {
+fn time_one(parent: &Sandbox, generation: u32) -> Result<Fork> {
     let requested = Instant::now();
     // The same as `fork`, except that it names the child's language, as the restore benchmark does.
     let copy = parent.to_template()?;
     let copy_time = requested.elapsed();
     let child = copy.sandbox().language(PYTHON.language).start()?;
     let first_result = spacelet::run(&child, &PYTHON, requested)?;
-    let label = |measure| bench.label(System::Spacelet, case, measure);
-    let record =
-        |measure, time: Duration| bench.record(label(measure), time.as_secs_f64() * 1000.0);
-    if let Some(pause) = parent.last_pause() {
-        record("the parent's pause", pause);
-    }
-    record("the whole copy", copy_time);
-    record(FIRST_RESULT, first_result);
-    let written = parent.usage()?.memory as f64 / MIB as f64;
-    bench.record_as("MiB", label("memory that the parent wrote"), written);
+    let mut clocks = Vec::from_iter(parent.last_pause().map(|time| ("the parent's pause", time)));
+    clocks.extend([("the whole copy", copy_time), (FIRST_RESULT, first_result)]);
+    let written = parent.usage()?.memory;
     child.discard();
-    Ok(())
+    Ok(Fork {
+        generation,
+        times: Times {
+            requested,
+            clocks,
+            phases: Vec::new(),
+        },
+        written,
+    })
 }

@@ -38,7 +38,7 @@ pub fn io(setup: &Setup, runs: Option<u32>, mib: Option<u32>) -> Result<Vec<Seri
     let bench = Bench::new(setup, false)?;
     let runs = bench.count(runs, 20, 3);
     let mib = bench.count(mib, 128, 16);
-    (setup.progress)("starting the guests");
+    bench.progress("starting the guests");
     let firecracker = bench
         .firecracker
         .as_ref()
@@ -110,7 +110,7 @@ fn interleave(
     let root_disk = bench.builder().files()?.root_disk;
     let pattern = Vec::from_iter((0..MIB).map(|index| (index % 251) as u8));
     for (case, measure, kind, block) in TRANSFERS {
-        (bench.setup.progress)(&format!("timing {case}, {measure}"));
+        bench.progress(&format!("timing {case}, {measure}"));
         let pattern = &pattern[..block];
         let size = if block < MIB { size / 16 } else { size };
         let (size, checksum) = match kind {

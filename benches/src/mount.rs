@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
-use std::time::Instant;
 
 use spacelet_vmm::{Language, Mount, Program, Sandbox};
 
@@ -38,13 +37,13 @@ const DROP_CACHES: &str = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/de
 /// Times `git status` in a repository of `files` files, and reading a file of `mib` MiB.
 pub fn mount(setup: &Setup, runs: Option<u32>, files: u32, mib: u32) -> Result<Vec<Series>, Error> {
     let bench = Bench::new(setup, false)?;
-    (setup.progress)("making the files");
+    bench.progress("making the files");
     let folder = tempfile::tempdir_in(&bench.scratch).during("make a folder to mount")?;
     make_files(folder.path(), files, mib).during("make the files to mount")?;
     let mount = Mount::new(&folder, "/work")?.writable(true);
     let sandbox = bench.builder().open()?.sandbox().mount(mount).start()?;
     for (step, command) in PREPARATION {
-        (setup.progress)(step);
+        bench.progress(step);
         run(&sandbox, command, "/", "")?;
     }
 
@@ -66,9 +65,10 @@ pub fn mount(setup: &Setup, runs: Option<u32>, files: u32, mib: u32) -> Result<V
         ),
         (format!("reading {mib} MiB"), read, &records, true),
     ];
-    for _ in 0..bench.count(runs, 10, 2) {
+    let timed_rounds = bench.count(runs, 10, 2);
+    for round in 0..timed_rounds + u32::from(bench.counts_exits()) {
         for (place, path) in PLACES {
-            (setup.progress)(&format!("timing the {place}"));
+            bench.progress(&format!("timing the {place}"));
             for (case, command, expected, is_cold) in &cases {
                 if *is_cold {
                     // The programs themselves are loaded again, since they are not what is compared.
@@ -76,10 +76,9 @@ pub fn mount(setup: &Setup, runs: Option<u32>, files: u32, mib: u32) -> Result<V
                         format!("{DROP_CACHES}; git --version; dd --version; head --version");
                     run(&sandbox, &format!("({load}) >/dev/null"), "/", "")?;
                 }
-                let start = Instant::now();
-                run(&sandbox, command, path, expected)?;
                 let label = bench.label(System::Spacelet, case, place);
-                bench.record(label, start.elapsed().as_secs_f64() * 1000.0);
+                let work = || run(&sandbox, command, path, expected);
+                bench.time_or_trace(label, round == timed_rounds, work)?;
             }
         }
     }

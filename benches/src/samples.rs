@@ -33,6 +33,18 @@ pub struct Series {
     #[serde(flatten)]
     pub(crate) label: Label,
     pub(crate) values: Vec<f64>,
+    /// From one more sample, in counted time.
+    #[serde(flatten)]
+    pub(crate) exits: Option<Exits>,
+}
+
+/// What hardware charges for, and counted time leaves out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Exits {
+    /// VM exits of every kind.
+    pub(crate) exits: usize,
+    /// Those among them that are second-level page faults.
+    pub(crate) faults: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -9,8 +9,8 @@ use walkdir::WalkDir;
 
 use crate::bench::{Bench, Setup};
 use crate::error::{Error, Result};
-use crate::host::descendants;
 use crate::jobs::PYTHON;
+use crate::processes::descendants;
 use crate::restore::Snapshots;
 use crate::samples::{Guest, Series, System};
 
@@ -42,7 +42,7 @@ pub fn soak(setup: &Setup, cycles: Option<u32>) -> Result<Vec<Series>, Error> {
         thread::sleep(SETTLE_TIME);
         let done = round * per_round;
         let counts = count_resources(bench.staging_folder());
-        (setup.progress)(&format!("{done} of {} cycles are done", ROUNDS * per_round));
+        bench.progress(&format!("{done} of {} cycles are done", ROUNDS * per_round));
         let first = *baseline.get_or_insert(counts);
         for (index, (measure, unit, tolerance)) in MEASURES.into_iter().enumerate() {
             let count = counts[index];

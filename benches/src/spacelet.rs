@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use spacelet_vmm::{ColdTemplate, Program, Sandbox, Status, Template};
+use spacelet_vmm::{ColdTemplate, Error, Program, Sandbox, Status, StopReason, Template};
 
 use crate::contender::{Contender, Machine, Started, TIME_IN_POOL, Times};
 use crate::error::{During, Result, check};
@@ -43,12 +43,63 @@ pub(crate) fn restoring<'a>(template: Template, job: Option<&'a Job>) -> Contend
     })
 }
 
+/// Restores the probe guest that has a working set. Its reboot is its result.
+pub(crate) fn probe_with_working_set(template: Template) -> Contender<'static> {
+    Contender::new(System::Spacelet, move || {
+        let requested = Instant::now();
+        let sandbox = template.start()?;
+        let ending = sandbox.mark_files();
+        let mut times = Times::until_now(requested, FIRST_RESULT);
+        match ending {
+            Err(Error::Stopped {
+                reason: StopReason::Rebooted,
+                ..
+            }) => {}
+            other => check(
+                "the probe guest",
+                format!("{other:?}").as_bytes(),
+                "a reboot",
+            )?,
+        }
+        times
+            .clocks
+            .insert(0, (RESTORE, sandbox.timings()?.restore));
+        times.phases = sandbox.phases()?;
+        Ok(Started {
+            times,
+            machine: Machine::Spacelet(sandbox.into()),
+        })
+    })
+}
+
 /// Takes a sandbox from the template's pool, which is full again before each request.
 pub(crate) fn pooled(template: Template, job: &Job) -> Contender<'_> {
-    restoring(template.clone(), Some(job)).with_setup(move || {
+    let contender = restoring(template.clone(), Some(job)).with_pool(true);
+    contender.with_setup(move || {
         template.wait_for_pools();
         std::thread::sleep(TIME_IN_POOL);
         Ok(())
+    })
+}
+
+/// Rewinds one sandbox, which has run `job`, and runs `job` again.
+pub(crate) fn rewinding(template: Template, job: &Job) -> Contender<'_> {
+    let kept = Mutex::new(None);
+    Contender::new(System::Spacelet, move || {
+        let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let sandbox = match kept.take() {
+            Some(sandbox) => sandbox,
+            None => {
+                let sandbox = template.sandbox().language(job.language).start()?;
+                run(&sandbox, job, Instant::now())?;
+                sandbox
+            }
+        };
+        let requested = Instant::now();
+        sandbox.rewind()?;
+        let result = run(&sandbox, job, requested)?;
+        *kept = Some(sandbox);
+        Ok(without_machine(requested, result))
     })
 }
 
@@ -111,7 +162,7 @@ pub(crate) fn whole_process(command: Command, job: &Job) -> Contender<'_> {
     })
 }
 
-fn without_machine(requested: Instant, result: Duration) -> Started {
+fn without_machine(requested: Instant, result: Duration) -> Started<'static> {
     Started {
         times: Times {
             requested,

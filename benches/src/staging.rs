@@ -2,15 +2,38 @@
 //!
 //! The emulated host has this machine's files over 9p, and its counted clock jumps while it waits.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use rustix::fs::{Advice, fadvise};
 use tempfile::TempDir;
 
 use crate::error::{During, Result};
+
+/// A program, and the arguments that come before its own.
+#[derive(Clone)]
+pub(crate) struct Executable {
+    program: PathBuf,
+    arguments: Vec<OsString>,
+}
+
+impl Executable {
+    pub(crate) fn new(program: PathBuf) -> Self {
+        Self {
+            program,
+            arguments: Vec::new(),
+        }
+    }
+
+    pub(crate) fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments);
+        command
+    }
+}
 
 /// A temporary state folder, in which snapshots are taken anew.
 pub(crate) struct StagingFolder(TempDir);
@@ -43,32 +66,41 @@ impl StagingFolder {
             .during(format_args!("copy {file:?} to {:?}", self.path()))
     }
 
-    /// A command that runs a copy of this very program, on copies of its libraries.
-    pub(crate) fn own_command(&self, binary: &Path) -> Result<Command> {
-        let maps = fs::read_to_string("/proc/self/maps").during("list our libraries")?;
-        let mut libraries = Vec::from_iter(maps.lines().filter_map(|line| {
-            let path = Path::new(&line[line.find('/')?..]);
-            let name = path.file_name()?.to_str()?;
-            name.contains(".so").then_some((path, name))
-        }));
-        libraries.dedup();
+    /// Copies `binary`, which must take `--version`, and any libraries that it is linked with.
+    pub(crate) fn copy_executable(&self, binary: &Path) -> Result<Executable> {
+        // The dynamic loader then lists the libraries, and runs nothing.
+        let listing = Command::new(binary)
+            .arg("--version")
+            .env("LD_TRACE_LOADED_OBJECTS", "1")
+            .stdin(Stdio::null())
+            .output()
+            .during(format_args!("list the libraries of {binary:?}"))?;
+        let copy = self.copy_file(binary)?;
+        let folder = copy.with_file_name("");
         let mut loader = None;
-        for (path, name) in libraries {
-            let copy = copy_into(self.path(), path).during(format_args!("copy {path:?}"))?;
-            if name.starts_with("ld-") {
-                loader.get_or_insert(copy);
+        for line in String::from_utf8_lossy(&listing.stdout).lines() {
+            let Some(library) = library_path(line) else {
+                continue;
+            };
+            let copied = copy_into(&folder, library).during(format_args!("copy {library:?}"))?;
+            if library.to_string_lossy().contains("/ld-") {
+                loader = Some(copied);
             }
         }
-        let binary = self.copy_file(binary)?;
-        let mut command = Command::new(loader.as_ref().unwrap_or(&binary));
-        if loader.is_some() {
-            command.arg("--library-path").arg(self.path()).arg(binary);
-        }
-        command
-            .current_dir(self.path())
-            .env("SPACELET_HOME", self.path());
-        Ok(command)
+        Ok(match loader {
+            Some(program) => Executable {
+                program,
+                arguments: vec!["--library-path".into(), folder.into(), copy.into()],
+            },
+            None => Executable::new(copy),
+        })
     }
+}
+
+/// The path in a line such as `libc.so.6 => /lib/libc.so.6 (0x7f00)`.
+fn library_path(line: &str) -> Option<&Path> {
+    let (start, _address) = line.rsplit_once(" (0x")?;
+    Some(Path::new(&start[start.find('/')?..]))
 }
 
 pub(crate) fn temporary_folder(parent: &Path) -> Result<TempDir> {
@@ -91,4 +123,21 @@ pub(crate) fn drop_from_page_cache(paths: &[PathBuf]) -> Result<()> {
         fadvise(&file, 0, None, Advice::DontNeed).during(action)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copied_program_maps_only_copied_libraries() {
+        let staging = StagingFolder::new(&std::env::temp_dir()).unwrap();
+        let cat = staging.copy_executable(Path::new("/bin/cat")).unwrap();
+        let output = cat.command().arg("/proc/self/maps").output().unwrap();
+        let maps = String::from_utf8(output.stdout).unwrap();
+        let libraries = Vec::from_iter(maps.lines().filter(|line| line.contains(".so")));
+        let folder = staging.path().to_str().unwrap();
+        assert!(!libraries.is_empty(), "{maps}");
+        assert!(libraries.iter().all(|line| line.contains(folder)), "{maps}");
+    }
 }

@@ -43,7 +43,7 @@ fn restore_reports_its_clocks_with_samples_and_a_plot() {
     let folder = tempfile::tempdir().unwrap();
     let [csv, svg] = ["a.csv", "a.svg"].map(|name| format!("{}/{name}", folder.path().display()));
     let runs = bench(
-        "restore --only single,pool,process,burst,rate --lang python --runs 1 --at-once 2",
+        "restore --only single,pool,rewind,process,burst,rate --lang python --runs 1 --at-once 2",
         &["--samples", &csv, "--plot", &svg],
     );
     let [plain, pooled] = runs.as_slice() else {
@@ -56,6 +56,7 @@ fn restore_reports_its_clocks_with_samples_and_a_plot() {
     assert_eq!(pooled["first_result"]["samples"], 1);
     for name in [
         "Python: fork",
+        "Python, after a rewind: sustained rate",
         "Python, a whole `spacelet run`: first result",
         "Python, 2 at once: first result",
         "Python, 2 at once: sustained rate",
@@ -68,6 +69,39 @@ fn restore_reports_its_clocks_with_samples_and_a_plot() {
 }
 
 #[test]
+fn restore_times_a_server_with_a_pool_and_without() {
+    let runs = bench(
+        "restore --only programs,cell --programs primes.py --program-runs 1 --runs 1",
+        &[],
+    );
+    assert_eq!([&runs[0]["pool"], &runs[1]["pool"]], [true, false]);
+    for run in &runs {
+        assert_eq!(
+            figures(run),
+            [
+                "everyday/primes.py: first result",
+                "everyday programs: geometric mean",
+                "everyday programs: slowest program",
+                "Python, a new sandbox's first cell: first result",
+            ]
+        );
+    }
+}
+
+#[test]
+#[cfg(feature = "slow")]
+fn restore_times_a_servers_run_and_exec() {
+    let runs = bench("restore --only server,exec --lang bash --runs 1", &[]);
+    let figures = Vec::from_iter(runs.iter().flat_map(figures));
+    for name in [
+        "bash, through `/v1/run`: restore",
+        "`exec` of `python3 -c`, again: first result",
+    ] {
+        assert!(figures.contains(&name.into()), "{name}");
+    }
+}
+
+#[test]
 fn boot_reports_a_cold_boot() {
     let runs = bench("boot --runs 1", &[]);
     assert_eq!(runs[0]["cold_boot"]["samples"], 1);
@@ -76,10 +110,14 @@ fn boot_reports_a_cold_boot() {
 
 #[test]
 fn density_reports_memory_and_time() {
-    let runs = bench("density --sandboxes 2 --idle 100ms", &[]);
+    let runs = bench("density --sandboxes 2 --idle 100ms --freed 1M", &[]);
     assert_eq!(
         figures(&runs[0]),
-        ["2 idle: memory for each", "2 idle: time for each"]
+        [
+            "2 idle: memory for each",
+            "2 idle: time for each",
+            "100ms after freeing 1 MiB: memory held"
+        ]
     );
 }
 
@@ -113,9 +151,15 @@ fn io_reports_each_kind_of_transfer() {
 
 #[test]
 #[cfg(feature = "slow")]
-fn restore_runs_the_untrained_programs_a_large_machine_and_a_cold_cache() {
-    let runs = bench("restore --only programs,large,cold --runs 1", &[]);
-    assert_eq!(figures(&runs[0]).len(), 5 + 2 + 2);
+fn restore_runs_every_everyday_program_a_large_machine_and_a_cold_cache() {
+    let runs = bench(
+        "restore --only programs,large,cold --runs 1 --program-runs 1",
+        &[],
+    );
+    let figures = Vec::from_iter(runs.iter().flat_map(figures));
+    let count = |part: &str| figures.iter().filter(|name| name.contains(part)).count();
+    assert!(count("everyday/") >= 2 * 30, "{figures:?}");
+    assert_eq!([count("4 GiB"), count("cold page cache")], [2, 2]);
 }
 
 #[test]

@@ -26,11 +26,11 @@ const KERNEL_OPTIONS: &[&str] = &[
     // The rest only saves time.
     "mitigations=off init_on_alloc=0 cryptomgr.notests audit=0 lsm=landlock,yama",
     "noreplace-smp rodata=off swiotlb=noforce",
-    "initcall_blacklist=jent_mod_init,crypto_kdf108_init,blake2s_mod_init,init_encrypted,\
-     load_system_certificate_list,init_ima,init_evm,trace_eval_init,tracer_init_tracefs,\
-     init_kprobe_trace,ftrace_check_for_weak_functions,bpf_tcp_ca_kfunc_init,\
-     bpf_dummy_struct_ops_init",
 ];
+/// These too only take time.
+const SKIPPED_INITCALLS: &str = "jent_mod_init,crypto_kdf108_init,blake2s_mod_init,init_encrypted,\
+     load_system_certificate_list,init_ima,init_evm,trace_eval_init,init_kprobe_trace,\
+     ftrace_check_for_weak_functions,bpf_tcp_ca_kfunc_init,bpf_dummy_struct_ops_init";
 /// How many shares get MSI-X vectors. The rest use one interrupt line, since a CPU has few vectors.
 const MAX_SHARES_WITH_VECTORS: usize = 32;
 const FIRST_SHARE_SLOT: usize = 4;
@@ -194,6 +194,11 @@ impl MachineConfig<'_> {
             self.tsc_khz
         };
         let mut line = OsString::from(KERNEL_OPTIONS.join(" "));
+        line.push(format!(" initcall_blacklist={SKIPPED_INITCALLS}"));
+        // Benchmarks in counted time trace KVM's exits.
+        if !self.counted {
+            line.push(",tracer_init_tracefs");
+        }
         line.push(format!(" tsc_early_khz={khz} LD_LIBRARY_PATH=\""));
         line.push(&self.initramfs.library_path);
         line.push(format!("\" -- {AGENT_COMMAND}"));

@@ -3,6 +3,7 @@
 //! Where there is a choice, it is made in Firecracker's favour. `docs/benchmarks.md` lists each.
 
 mod process;
+mod warm_up;
 
 use std::fs::File;
 use std::io;
@@ -18,13 +19,14 @@ use spacelet_store::sparse;
 use spacelet_vmm::{Language, TemplateFiles};
 
 use self::process::{PreparedProcess, Process};
+use self::warm_up::warm_up;
 use crate::contender::{Contender, Machine, RunningGuest, Started, TIME_IN_POOL, Times};
 use crate::error::{During, Result, check};
-use crate::jobs::{JAVASCRIPT, Job, PYTHON, UNTRAINED};
+use crate::jobs::{Job, PYTHON};
 use crate::samples::{COLD_BOOT, FIRST_REPLY, FIRST_RESULT, RESTORE, System};
+use crate::staging::Executable;
 
 const PYTHON_LISTENER: &str = include_str!("../../guest/listener.py");
-const NODE_LISTENER: &str = include_str!("../../guest/listener.js");
 /// Firecracker's defaults, which leave the serial port out, but a panic ends the guest at once.
 /// The second disk is the listener's source.
 const BOOT_ARGS: &str = "reboot=k panic=-1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux \
@@ -34,12 +36,11 @@ const BOOT_ARGS: &str = "reboot=k panic=-1 nomodule 8250.nr_uarts=0 i8042.noaux 
 /// `again: hlt; jmp again`. A probe that sleeps doesn't compete with the API's answer for a CPU.
 const PROBE: &[u8] = &[0xf4, 0xeb, 0xfd];
 const SECTOR: usize = 512;
-const WARM_UP_CALLS: usize = 3;
 /// Long enough for a guest to fall idle.
 const SETTLE_TIME: Duration = Duration::from_millis(200);
 
 pub(crate) struct Firecracker {
-    binary: PathBuf,
+    binary: Executable,
     files: TemplateFiles,
     listener: TempFile,
     cpus: u8,
@@ -76,7 +77,7 @@ impl Snapshot {
 
 impl Firecracker {
     pub(crate) fn new(
-        binary: PathBuf,
+        binary: Executable,
         files: TemplateFiles,
         cpus: u8,
         memory: u64,
@@ -146,7 +147,7 @@ impl Firecracker {
             }
             Ok(Started {
                 times,
-                machine: Machine::Firecracker(Box::new(process)),
+                machine: Machine::Other(Box::new(process)),
             })
         })
     }
@@ -158,6 +159,7 @@ impl Firecracker {
             thread::sleep(TIME_IN_POOL);
             run_job(process, job, Instant::now(), FIRST_RESULT)
         })
+        .with_pool(true)
     }
 
     pub(crate) fn booting<'a>(&'a self, job: &'a Job) -> Contender<'a> {
@@ -236,7 +238,7 @@ fn run_job(
     job: &Job,
     requested: Instant,
     clock: &'static str,
-) -> Result<Started> {
+) -> Result<Started<'static>> {
     let [_, result] = process.run(job)?;
     Ok(Started {
         times: Times {
@@ -244,7 +246,7 @@ fn run_job(
             clocks: vec![(clock, result - requested)],
             phases: Vec::new(),
         },
-        machine: Machine::Firecracker(Box::new(process)),
+        machine: Machine::Other(Box::new(process)),
     })
 }
 
@@ -252,27 +254,6 @@ fn copy_sparse(from: &Path, to: &File) -> io::Result<()> {
     let from = File::open(from)?;
     to.set_len(from.metadata()?.len())?;
     sparse::copy(&from, sparse::ranges_with_data(&from)?, to)
-}
-
-/// Leaves a listener for `language` that has served calls, and the files that the jobs read in
-/// the guest's page cache.
-fn warm_up(process: &Process, language: Language) -> Result<()> {
-    // A JSON string is a Python one too.
-    let execute = |call: &str, program: &str, flag: &str, code: &str| {
-        let arguments = json!([program, flag, code]);
-        process.call(&format!("import os\n{call}'{program}', {arguments})"))
-    };
-    let job = if language == Language::Python {
-        let jobs = UNTRAINED.iter().filter(|job| job.language == language);
-        let code = Vec::from_iter(jobs.map(|job| job.code)).join("\n");
-        execute("os.spawnv(os.P_WAIT, ", "/usr/bin/python3", "-c", &code)?;
-        &PYTHON
-    } else {
-        let call = "os.dup2(listener.fileno(), 9); os.execv(";
-        execute(call, "/usr/bin/node", "-e", NODE_LISTENER)?;
-        &JAVASCRIPT
-    };
-    (0..WARM_UP_CALLS).try_for_each(|_| process.run(job).map(drop))
 }
 
 impl RunningGuest for Process {

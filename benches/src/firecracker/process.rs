@@ -3,18 +3,19 @@
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use serde_json::Value;
+use serde_json::{Value, json};
+use spacelet_vmm::Language;
 use tempfile::TempDir;
 
 use crate::error::{During, Error, Result, check};
 use crate::jobs::{Job, RUN_TIMEOUT};
+use crate::staging::Executable;
 
 /// These are relative to the process's own folder, so that clones of one snapshot don't collide.
 pub(super) const VSOCK: &str = "vsock";
@@ -43,11 +44,11 @@ pub(crate) struct Process {
 
 impl PreparedProcess {
     /// The process will boot `config` if there is one.
-    pub(super) fn new(binary: &Path, config: Option<&Value>, with_api: bool) -> Result<Self> {
+    pub(super) fn new(binary: &Executable, config: Option<&Value>, with_api: bool) -> Result<Self> {
         let prepare = || {
             let folder = TempDir::with_prefix("spacelet-bench-")?;
             let log = File::create(folder.path().join(LOG))?;
-            let mut command = Command::new(binary);
+            let mut command = binary.command();
             command
                 .current_dir(&folder)
                 .env_clear()
@@ -174,7 +175,10 @@ impl Process {
 
     /// Returns when the guest's kernel accepted the connection, and when the right result came.
     pub(crate) fn run(&self, job: &Job) -> Result<[Instant; 2]> {
-        let (accepted, output) = self.call(job.code)?;
+        let (accepted, output) = match job.language {
+            Language::Bash => self.call(&helper_call("run_bash", &json!([job.code])))?,
+            _ => self.call(job.code)?,
+        };
         let instants = [accepted, Instant::now()];
         let what = format_args!("Firecracker's {:?}", job.name);
         check(what, &output, job.output).map(|()| instants)
@@ -185,6 +189,11 @@ impl Process {
         let end = String::from_utf8_lossy(&log[log.len().saturating_sub(500)..]);
         Error::Firecracker(format!("{what}; its log ended with {:?}", end.trim()))
     }
+}
+
+/// Python code that calls a function of `warm_up.py`. JSON's strings and lists are Python's too.
+pub(super) fn helper_call(function: &str, arguments: &Value) -> String {
+    format!("import warm_up; warm_up.{function}(*{arguments})")
 }
 
 impl Drop for Process {

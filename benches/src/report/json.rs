@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Report, cell_text, group_by};
+use super::{Report, cell_text, exit_cells, group_by};
 use crate::jobs::{PROBE, PYTHON};
 use crate::samples::{COLD_BOOT, FIRST_REPLY, FIRST_RESULT, RESTORE, Series};
 
@@ -45,7 +45,7 @@ impl Report {
         let mut writer = csv::Writer::from_writer(out);
         let names = LABEL_COLUMNS
             .into_iter()
-            .chain(["sample", "value"])
+            .chain(["sample", "value", "exits", "faults"])
             .map(String::from);
         writer.write_record(names.chain(self.host.keys().map(|name| format!("host.{name}"))))?;
         for series in &self.series {
@@ -55,6 +55,7 @@ impl Report {
                     .iter()
                     .map(|name| cell_text(&label[name]))
                     .chain([index.to_string(), value.to_string()])
+                    .chain(exit_cells(series))
                     .chain(self.host.values().map(cell_text));
                 writer.write_record(cells)?;
             }
@@ -89,5 +90,7 @@ fn figure(series: &Series) -> Value {
         "measure": series.label.measure,
         "phase": series.label.phase,
         "unit": series.label.unit,
+        "exits": series.exits.map(|counts| counts.exits),
+        "faults": series.exits.map(|counts| counts.faults),
     })
 }

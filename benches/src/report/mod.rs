@@ -55,6 +55,12 @@ fn case_name(label: &Label) -> String {
     format!("{}{pool}", label.case)
 }
 
+/// The exits and the faults, or nothing if they were not counted.
+fn exit_cells(series: &Series) -> [String; 2] {
+    let counts = series.exits.map(|counts| [counts.exits, counts.faults]);
+    counts.map_or_else(Default::default, |counts| counts.map(|n| n.to_string()))
+}
+
 /// To three significant digits, or to a whole number if that is more.
 fn rounded(value: f64) -> String {
     let decimals = [99.95, 9.995, 0.9995]

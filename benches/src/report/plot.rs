@@ -9,10 +9,11 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::{Report, case_name, group_by, heading, rounded};
 use crate::error::{During, Result};
+use crate::jobs::EVERYDAY_PREFIX;
 use crate::samples::{FIRST_REPLY, Series, System, TEARDOWN};
 
-const WIDTH: u32 = 900;
-const LABEL_WIDTH: u32 = 330;
+const WIDTH: u32 = 1000;
+const LABEL_WIDTH: u32 = 430;
 const LEGEND_HEIGHT: u32 = 36;
 const ROW_HEIGHT: u32 = 26;
 /// The height of a panel's heading and axis.
@@ -35,7 +36,10 @@ impl Report {
 
     fn draw(&self, svg: &mut String) -> DrawResult {
         let shown = self.series.iter().filter(|series| {
-            !series.label.phase && ![FIRST_REPLY, TEARDOWN].contains(&&*series.label.measure)
+            let label = &series.label;
+            !label.phase
+                && !label.case.starts_with(EVERYDAY_PREFIX)
+                && ![FIRST_REPLY, TEARDOWN].contains(&&*label.measure)
         });
         let panels = group_by(shown, |label| {
             (heading(label.clock, label.guest), &label.unit)

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Report, case_name, cell_text, group_by, heading, rounded};
+use super::{Report, case_name, cell_text, exit_cells, group_by, heading, rounded};
 use crate::samples::{Series, System};
 
 impl fmt::Display for Report {
@@ -39,9 +39,18 @@ fn totals_table(series: Vec<&Series>) -> Table {
         .iter()
         .any(|series| series.label.system == System::Firecracker);
     let mut names = vec!["Case", "Measure", "p50", "p90", "p99", "Max", "Samples"];
-    if has_firecracker {
-        names.extend(["Firecracker p50", "Its p99", "Ours / its"]);
+    let has_exits = series.iter().any(|series| series.exits.is_some());
+    if has_exits {
+        names.extend(["Exits", "Faults"]);
     }
+    if has_firecracker {
+        names.extend(["Firecracker p50", "Its p99"]);
+        if has_exits {
+            names.extend(["Its exits", "Its faults"]);
+        }
+        names.push("Ours / its");
+    }
+    let exits_of = |series| exit_cells(series).into_iter().filter(|_| has_exits);
     let mut table = vec![Vec::from_iter(names.iter().map(|name| name.to_string()))];
     for ((case, measure, unit), group) in group_by(series, |label| {
         (case_name(label), &label.measure, &label.unit)
@@ -51,8 +60,10 @@ fn totals_table(series: Vec<&Series>) -> Table {
         if let Some(ours) = series_of(System::Spacelet) {
             row.extend([50, 90, 99, 100].map(|percent| rounded(ours.percentile(percent))));
             row.push(ours.values.len().to_string());
+            row.extend(exits_of(ours));
             if let Some(firecracker) = series_of(System::Firecracker) {
                 row.extend([50, 99].map(|percent| rounded(firecracker.percentile(percent))));
+                row.extend(exits_of(firecracker));
                 let ratio = ours.percentile(50) / firecracker.percentile(50);
                 if ratio.is_finite() {
                     row.push(format!("{ratio:.2}"));

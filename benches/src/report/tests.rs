@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::samples::{FIRST_RESULT, RESTORE, System};
+use crate::samples::{Exits, FIRST_RESULT, RESTORE, System};
 
 fn series(system: System, case: &str, measure: &str, count: u32) -> Series {
     Series {
@@ -16,6 +16,7 @@ fn series(system: System, case: &str, measure: &str, count: u32) -> Series {
             unit: "ms".into(),
         },
         values: (1..=count).rev().map(f64::from).collect(),
+        exits: None,
     }
 }
 
@@ -64,6 +65,19 @@ fn the_table_sets_the_systems_side_by_side() {
 }
 
 #[test]
+fn exits_and_faults_stand_beside_each_systems_time() {
+    let mut report = report();
+    for (index, exits, faults) in [(1, 30, 20), (2, 700, 600)] {
+        report.series[index].exits = Some(Exits { exits, faults });
+    }
+    let text = report.to_string().replace(' ', "");
+    assert!(text.contains("|100|180|198|200|200|30|20|400|792|700|600|0.25|"));
+    assert_eq!(report.summary()["runs"][1]["figures"][0]["faults"], 600);
+    let json = serde_json::to_string(&report).unwrap();
+    assert_eq!(serde_json::from_str::<Report>(&json).unwrap(), report);
+}
+
+#[test]
 fn raw_samples_survive_json_and_csv() {
     let report = report();
     let text = serde_json::to_string(&report).unwrap();
@@ -72,7 +86,7 @@ fn raw_samples_survive_json_and_csv() {
     assert_eq!(csv.lines().count(), 1 + 1 + 200 + 800 + 5);
     assert_eq!(
         csv.lines().last().unwrap(),
-        r#"spacelet,counted,linux,false,"Python, 4 GiB",restore,false,ms,4,1,"a ""fast"", <new> one""#
+        r#"spacelet,counted,linux,false,"Python, 4 GiB",restore,false,ms,4,1,,,"a ""fast"", <new> one""#
     );
 }
 

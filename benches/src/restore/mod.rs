@@ -1,17 +1,23 @@
 //! Times sandboxes from the request to the first result.
 
+mod case;
 mod plan;
+mod served;
 mod snapshots;
+
+use std::cell::OnceCell;
 
 use spacelet_vmm::host::Clock;
 
+use self::case::Case;
 pub use self::plan::{Part, Plan};
 pub(crate) use self::snapshots::Snapshots;
 use crate::bench::{Bench, Setup};
-use crate::contender::{Contender, Times};
+use crate::contender::Contender;
 use crate::error::{Error, Result};
-use crate::jobs::{JAVASCRIPT, Job, PANDAS, PROBE, PYTHON, UNTRAINED};
-use crate::samples::{COLD_BOOT, FIRST_RESULT, Guest, Label, RESTORE, Series, System};
+use crate::jobs::{BASH, JAVASCRIPT, Job, PANDAS, PYTHON};
+use crate::samples::{COLD_BOOT, Guest, Series};
+use crate::server::{Server, language_name};
 use crate::spacelet;
 use crate::staging::temporary_folder;
 
@@ -22,13 +28,14 @@ pub fn restore(setup: &Setup, plan: &Plan) -> Result<Vec<Series>, Error> {
     // Otherwise the two systems' snapshots would come from different file systems.
     let staged = setup.clock == Clock::Emulated && setup.firecracker.is_some();
     let bench = Bench::new(setup, staged)?;
-    let runs = bench.count(plan.runs, 500, 20);
+    let runs = bench.count(plan.runs, 500, 30);
     let run = Run {
         snapshots: Snapshots::new(&bench),
         bench: &bench,
         plan,
         runs,
-        reduced_runs: runs.div_ceil(5),
+        reduced_runs: runs.div_ceil(bench.count(None, 5, 10)),
+        servers: OnceCell::new(),
     };
     plan.parts
         .iter()
@@ -43,58 +50,33 @@ struct Run<'a> {
     plan: &'a Plan,
     runs: u32,
     reduced_runs: u32,
-}
-
-/// What to keep of each sample, and under which name.
-struct Case {
-    name: String,
-    pool: bool,
-    /// The only clocks to keep, or else all.
-    clocks: Option<&'static [&'static str]>,
-    phases: bool,
-}
-
-impl Case {
-    fn detailed(job: Option<&Job>) -> Self {
-        Self {
-            name: job.map_or(PROBE, |job| job.name).into(),
-            pool: false,
-            clocks: None,
-            phases: true,
-        }
-    }
-
-    fn result_of(job: &Job) -> Self {
-        Self {
-            clocks: Some(&[FIRST_RESULT]),
-            phases: false,
-            ..Self::detailed(Some(job))
-        }
-    }
-
-    fn variant(job: Option<&Job>, variant: &str) -> Self {
-        Self {
-            name: format!("{}, {variant}", Self::detailed(job).name),
-            pool: false,
-            clocks: Some(&[RESTORE, FIRST_RESULT]),
-            phases: false,
-        }
-    }
+    /// One with the default settings, and one that makes nothing ahead.
+    servers: OnceCell<[Server; 2]>,
 }
 
 impl Run<'_> {
     fn part(&self, part: Part) -> Result<()> {
+        if part.starts_command() && self.bench.setup.kernel.is_some() {
+            let step = format!("leaving out the part {part:?}, which takes no other kernel");
+            self.bench.progress(&step);
+            return Ok(());
+        }
         // The parts that vary the conditions, rather than the program, run just this job.
         let job = self.trivial_jobs().next();
         match part {
-            Part::Single if job.is_none() => self.single(None),
+            Part::Single if self.bench.setup.guest == Guest::Probe => {
+                self.single(None)?;
+                self.probe_with_working_set()
+            }
             Part::Single => self
                 .trivial_jobs()
                 .try_for_each(|job| self.single(Some(job))),
             Part::Pool => self.trivial_jobs().try_for_each(|job| self.pool(job)),
-            Part::Programs => self
-                .selected_jobs(&UNTRAINED)
-                .try_for_each(|job| self.program(job)),
+            Part::Rewind => job.map_or(Ok(()), |job| self.rewind(job)),
+            Part::Server => self.trivial_jobs().try_for_each(|job| self.served(job)),
+            Part::Programs => self.programs(),
+            Part::Cell => self.first_cell(),
+            Part::Exec => self.exec(),
             Part::Pandas => self.pandas(),
             Part::Process => job.map_or(Ok(()), |job| self.process(job)),
             Part::Burst => self
@@ -122,43 +104,52 @@ impl Run<'_> {
         )
     }
 
-    fn pool(&self, job: &'static Job) -> Result<()> {
+    fn probe_with_working_set(&self) -> Result<()> {
+        let folder = temporary_folder(&self.bench.scratch)?;
+        let template = self
+            .bench
+            .builder()
+            .open_probe_with_working_set(folder.path())?;
         let case = Case {
-            pool: true,
-            ..Case::result_of(job)
+            phases: true,
+            ..Case::variant(None, "with a working set")
         };
+        self.interleave(
+            &case,
+            self.runs,
+            &[spacelet::probe_with_working_set(template)],
+        )
+    }
+
+    fn pool(&self, job: &'static Job) -> Result<()> {
+        let case = Case::result_of(job.name);
         self.interleave(&case, self.reduced_runs, &self.snapshots.pooled(job)?)
     }
 
-    fn program(&self, job: &'static Job) -> Result<()> {
-        self.interleave(
-            &Case::result_of(job),
-            self.reduced_runs,
-            &self.snapshots.restoring(Some(job))?,
-        )
+    fn rewind(&self, job: &'static Job) -> Result<()> {
+        let case = Case::result_of(format!("{}, after a rewind", job.name));
+        let contenders = [spacelet::rewinding(self.snapshots.template()?, job)];
+        self.interleave(&case, self.runs, &contenders)?;
+        self.record_rate(&case.name, &contenders[0], 1, self.runs)
     }
 
     fn pandas(&self) -> Result<()> {
         let template = self.snapshots.template()?;
-        let warm = spacelet::restoring(template.clone(), Some(&PANDAS));
-        self.interleave(&Case::detailed(Some(&PANDAS)), self.reduced_runs, &[warm])?;
+        let warm = self.snapshots.restoring(Some(&PANDAS))?;
+        self.interleave(&Case::detailed(Some(&PANDAS)), self.reduced_runs, &warm)?;
         let fresh = spacelet::fresh_python(template.start()?, &PANDAS);
         let case = Case::variant(Some(&PANDAS), "in a fresh python3");
         self.interleave(&case, self.reduced_runs.div_ceil(5), &[fresh])
     }
 
     fn process(&self, job: &'static Job) -> Result<()> {
-        if self.bench.setup.kernel.is_some() {
-            (self.bench.setup.progress)("leaving out `spacelet run`, which takes no other kernel");
-            return Ok(());
-        }
         self.snapshots.template()?;
         let mut command = self.bench.run_command()?;
-        command.args(["--lang", &job.name.to_lowercase(), "-c", job.code]);
+        command.args(["--lang", &language_name(job.language), "-c", job.code]);
         let case = Case::variant(Some(job), "a whole `spacelet run`");
         self.interleave(
             &case,
-            self.reduced_runs,
+            self.bench.count(self.plan.runs, 100, 30),
             &[spacelet::whole_process(command, job)],
         )
     }
@@ -169,10 +160,13 @@ impl Run<'_> {
         self.warm_up(&case, &contenders)?;
         for _ in 0..self.runs.div_ceil(size.max(20)) {
             for contender in &contenders {
-                for times in contender.burst(size)? {
-                    self.record(&case, contender.system, &times);
+                for times in self.bench.sample(&mut None, || contender.burst(size))? {
+                    case.record(self.bench, contender, &times);
                 }
             }
+        }
+        for contender in &contenders {
+            case.count_exits(self.bench, contender, &mut None, || contender.burst(size))?;
         }
         Ok(())
     }
@@ -184,13 +178,23 @@ impl Run<'_> {
         let total = self.runs.max(2 * at_once);
         for _ in 0..self.bench.count(None, 3, 1) {
             for contender in &contenders {
-                let label = self
-                    .bench
-                    .label(contender.system, &case.name, "sustained rate");
-                self.bench
-                    .record_as("per second", label, contender.rate(at_once, total)?);
+                self.record_rate(&case.name, contender, at_once, total)?;
             }
         }
+        Ok(())
+    }
+
+    fn record_rate(
+        &self,
+        case: &str,
+        contender: &Contender,
+        at_once: u32,
+        total: u32,
+    ) -> Result<()> {
+        let measure = || contender.rate(at_once, total);
+        let rate = self.bench.sample(&mut None, measure)?;
+        let label = self.bench.label(contender.system, case, "sustained rate");
+        self.bench.record_as("per second", label, rate);
         Ok(())
     }
 
@@ -212,7 +216,7 @@ impl Run<'_> {
 
     /// Only Spacelet, for comparison with its usual size.
     fn large(&self, job: Option<&'static Job>) -> Result<()> {
-        (self.bench.setup.progress)("preparing a snapshot of 4 GiB");
+        self.bench.progress("preparing a snapshot of 4 GiB");
         let builder = self.bench.builder().memory(LARGE_MEMORY);
         let template = match job {
             Some(_) => builder.open()?,
@@ -228,43 +232,46 @@ impl Run<'_> {
     /// Takes `count` samples of each contender in turn, after an unrecorded one that fills the
     /// host's caches.
     fn interleave(&self, case: &Case, count: u32, contenders: &[Contender]) -> Result<()> {
-        if count > 0 {
-            self.warm_up(case, contenders)?;
+        if count == 0 {
+            return Ok(());
         }
-        for contender in (0..count).flat_map(|_| contenders) {
-            self.record(case, contender.system, &contender.time_one()?);
+        let usual_seconds = self.warm_up(case, contenders)?;
+        self.take_samples(case, count, contenders, usual_seconds)
+    }
+
+    /// Returns how long each contender took, for [`Bench::sample`].
+    fn warm_up(&self, case: &Case, contenders: &[Contender]) -> Result<Vec<Option<u64>>> {
+        self.bench.progress(&format!("timing {}", case.name));
+        let mut usual_seconds = vec![None; contenders.len()];
+        for (contender, usual) in contenders.iter().zip(&mut usual_seconds) {
+            self.bench.sample(usual, || contender.time_one())?;
+        }
+        Ok(usual_seconds)
+    }
+
+    fn take_samples(
+        &self,
+        case: &Case,
+        count: u32,
+        contenders: &[Contender],
+        mut usual_seconds: Vec<Option<u64>>,
+    ) -> Result<()> {
+        for _ in 0..count {
+            for (contender, usual) in contenders.iter().zip(&mut usual_seconds) {
+                let times = self.bench.sample(usual, || contender.time_one())?;
+                case.record(self.bench, contender, &times);
+            }
+        }
+        for (contender, usual) in contenders.iter().zip(&mut usual_seconds) {
+            let sample = || contender.time_one().map(|times| vec![times]);
+            case.count_exits(self.bench, contender, usual, sample)?;
         }
         Ok(())
     }
 
-    fn warm_up(&self, case: &Case, contenders: &[Contender]) -> Result<()> {
-        let pool = if case.pool { ", from a pool" } else { "" };
-        (self.bench.setup.progress)(&format!("timing {}{pool}", case.name));
-        contenders
-            .iter()
-            .try_for_each(|contender| contender.time_one().map(drop))
-    }
-
-    fn record(&self, case: &Case, system: System, times: &Times) {
-        let is_kept = |name| case.clocks.is_none_or(|kept| kept.contains(&name));
-        let clocks = times.clocks.iter().filter(|(name, _)| is_kept(*name));
-        let phases = times.phases.iter().filter(|_| case.phases);
-        let samples = clocks
-            .map(|clock| (clock, false))
-            .chain(phases.map(|phase| (phase, true)));
-        for (&(name, time), phase) in samples {
-            let label = Label {
-                pool: case.pool,
-                phase,
-                ..self.bench.label(system, &case.name, name)
-            };
-            self.bench.record(label, time.as_nanos() as f64 / 1e6);
-        }
-    }
-
     /// The programs that print 2.
     fn trivial_jobs(&self) -> impl Iterator<Item = &'static Job> {
-        self.selected_jobs(&[PYTHON, JAVASCRIPT])
+        self.selected_jobs(&[PYTHON, JAVASCRIPT, BASH])
     }
 
     fn selected_jobs(&self, jobs: &'static [Job]) -> impl Iterator<Item = &'static Job> {

@@ -12,8 +12,16 @@ pub enum Part {
     Single,
     /// A sandbox that was restored ahead of its request
     Pool,
-    /// Five small programs that no prefaulting was trained on
+    /// A clean run in a sandbox that is rewound
+    Rewind,
+    /// A server's `/v1/run`, with its default settings and with nothing made ahead
+    Server,
+    /// The same for everyday programs, which no prefaulting was trained on
     Programs,
+    /// A server's new sandbox, and its first cell
+    Cell,
+    /// A server's `exec` of `python3 -c`
+    Exec,
     /// pandas, beside a fresh `python3`; by default only with `--template data`
     Pandas,
     /// A whole `spacelet run` process
@@ -35,12 +43,18 @@ impl Part {
     pub fn suits(self, clock: Clock, guest: Guest) -> bool {
         match self {
             Self::Single | Self::Burst | Self::Rate | Self::Large => true,
-            Self::Pool | Self::Programs | Self::Pandas | Self::Process | Self::Boot => {
-                guest == Guest::Linux
-            }
             // Waiting for a disk takes no instructions.
             Self::Cold => clock != Clock::Counted,
+            _ => guest == Guest::Linux,
         }
+    }
+
+    /// Whether it starts the `spacelet` command, which boots only Spacelet's own kernel.
+    pub(super) fn starts_command(self) -> bool {
+        matches!(
+            self,
+            Self::Server | Self::Programs | Self::Cell | Self::Exec | Self::Process
+        )
     }
 }
 
@@ -49,10 +63,14 @@ impl Part {
 pub struct Plan {
     /// In the order of running.
     pub parts: Vec<Part>,
-    /// The only language to run, rather than Python and JavaScript.
+    /// The only language to run, rather than all.
     pub language: Option<Language>,
-    /// The samples of [`Part::Single`], to which other parts' are in proportion.
+    /// The samples of most parts. The slower parts take a fraction of them.
     pub runs: Option<u32>,
+    /// The samples of each of [`Part::Programs`].
+    pub program_runs: Option<u32>,
+    /// The file names of the only programs to run in [`Part::Programs`], or none for all.
+    pub programs: Vec<String>,
     /// The samples of [`Part::Boot`].
     pub cold_boots: Option<u32>,
     /// The sizes of bursts, and how many sandboxes are under way for a rate.

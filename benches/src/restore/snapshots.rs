@@ -36,11 +36,16 @@ impl<'a> Snapshots<'a> {
     /// Spacelet first, then Firecracker if it was given.
     pub(crate) fn restoring(&self, job: Option<&'a Job>) -> Result<Vec<Contender<'a>>> {
         let mut contenders = vec![spacelet::restoring(self.template()?, job)];
-        contenders.extend(
-            self.firecracker(job)?
-                .map(|(firecracker, snapshot)| firecracker.restoring(snapshot, job)),
-        );
+        contenders.extend(self.firecracker_restoring(job)?);
         Ok(contenders)
+    }
+
+    pub(super) fn firecracker_restoring(
+        &self,
+        job: Option<&'a Job>,
+    ) -> Result<Option<Contender<'a>>> {
+        let taken = self.firecracker(job)?;
+        Ok(taken.map(|(firecracker, snapshot)| firecracker.restoring(snapshot, job)))
     }
 
     pub(super) fn pooled(&self, job: &'a Job) -> Result<Vec<Contender<'a>>> {
@@ -80,11 +85,11 @@ impl<'a> Snapshots<'a> {
             .collect())
     }
 
-    pub(super) fn template(&self) -> Result<Template> {
+    pub(crate) fn template(&self) -> Result<Template> {
         if let Some(template) = self.template.get() {
             return Ok(template.clone());
         }
-        (self.bench.setup.progress)("preparing Spacelet's snapshot");
+        self.bench.progress("preparing Spacelet's snapshot");
         let builder = self.bench.builder();
         let template = match self.bench.setup.guest {
             Guest::Linux => builder.open()?,
@@ -105,7 +110,7 @@ impl<'a> Snapshots<'a> {
         if let Some((_, snapshot)) = taken.iter().find(|(other, _)| *other == language) {
             return Ok(Some((firecracker, snapshot.clone())));
         }
-        (self.bench.setup.progress)("preparing Firecracker's snapshot");
+        self.bench.progress("preparing Firecracker's snapshot");
         let snapshot = Arc::new(firecracker.snapshot(language)?);
         taken.push((language, snapshot.clone()));
         Ok(Some((firecracker, snapshot)))

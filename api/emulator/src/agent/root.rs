@@ -141,6 +141,9 @@ fn mount_kernel_folders(user: &User) -> Result<(), Error> {
     mount_virtual("proc", in_root("/proc"), "")?;
     mount_virtual("sysfs", in_root("/sys"), "")?;
     mount_virtual("cgroup2", in_root("/sys/fs/cgroup"), "")?;
+    // The running kernel, which stands in where Debian's is not to be had, may lack tracing.
+    let owner = format!("uid={},gid={}", user.uid, user.gid);
+    _ = mount_virtual("tracefs", in_root("/sys/kernel/tracing"), &owner);
     mount_virtual("devtmpfs", in_root("/dev"), "")?;
     mount_virtual("devpts", in_root("/dev/pts"), "ptmxmode=666")?;
     let scratch = under(DISK, "/scratch");

@@ -35,6 +35,9 @@ pub enum Benchmark {
         /// How long to watch them idle
         #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::duration)]
         idle: Duration,
+        /// How much memory one more takes and frees, before it is idle for as long
+        #[arg(long, value_name = "SIZE", default_value = "400M", value_parser = whole_mib)]
+        freed: u32,
         #[command(flatten)]
         common: Common,
     },
@@ -101,9 +104,15 @@ pub struct Restore {
     /// Run only programs in this language
     #[arg(long)]
     pub lang: Option<Lang>,
-    /// How many restores to time; other parts take a fifth [default: 500 natively, else 20]
+    /// How many samples to take; the slower parts take fewer [default: 500 natively, else 30]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     pub runs: Option<u32>,
+    /// Run only these everyday programs, such as primes.py
+    #[arg(long, value_name = "FILE,...", value_delimiter = ',')]
+    pub programs: Vec<String>,
+    /// How many samples to take of each everyday program [default: 30 natively, else 3]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+    pub program_runs: Option<u32>,
     /// How many boots to time [default: 20 natively, else 2]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(0..=100_000))]
     pub cold_boots: Option<u32>,
@@ -146,6 +155,7 @@ pub struct Common {
 pub enum Lang {
     Python,
     Javascript,
+    Bash,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -174,6 +184,7 @@ impl From<Lang> for Language {
         match lang {
             Lang::Python => Self::Python,
             Lang::Javascript => Self::JavaScript,
+            Lang::Bash => Self::Bash,
         }
     }
 }

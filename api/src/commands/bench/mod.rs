@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::path::{self, Path, PathBuf};
 
 use rustix::fs::{Access, access};
-use spacelet_benches::{Forks, Guest, Report, Series, Setup};
+use spacelet_benches::{Density, Forks, Guest, Report, Series, Setup};
 use spacelet_vmm::host::Clock;
 
 pub use self::arguments::Benchmark;
@@ -22,6 +22,7 @@ impl From<spacelet_benches::Error> for Failure {
     fn from(error: spacelet_benches::Error) -> Self {
         match error {
             spacelet_benches::Error::Sandbox(error) => error.into(),
+            spacelet_benches::Error::UnknownProgram(_) => Self::usage(error),
             other => Self::internal(other),
         }
     }
@@ -38,14 +39,10 @@ pub fn main(benchmark: &Benchmark) -> Result<u8> {
     let builder = || choice.size.builder_with_jail(&choice.name, jail.clone());
     let mut setup = Setup {
         builder: &builder,
-        run_options: vec![
-            format!("--template={}", choice.name),
-            format!("--cpus={}", choice.size.machine.cpus),
-            format!("--memory={}B", choice.size.machine.memory),
-            format!("--disk={}B", choice.size.disk),
-        ],
+        template: choice.name.clone(),
         cpus: choice.size.machine.cpus,
         memory: choice.size.machine.memory,
+        disk: choice.size.disk,
         kernel: common.kernel.as_deref().map(readable_file).transpose()?,
         firecracker: common
             .firecracker
@@ -96,8 +93,18 @@ fn measure(benchmark: &Benchmark, setup: &Setup) -> Result<Vec<Series>> {
     let plan = passes::plan(benchmark, setup.clock, setup.guest, one_of_several);
     Ok(match *benchmark {
         Benchmark::Density {
-            sandboxes, idle, ..
-        } => spacelet_benches::density(setup, sandboxes, idle),
+            sandboxes,
+            idle,
+            freed,
+            ..
+        } => spacelet_benches::density(
+            setup,
+            Density {
+                sandboxes,
+                idle,
+                freed,
+            },
+        ),
         Benchmark::Fork {
             runs,
             change,

@@ -5,17 +5,19 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use clap::ValueEnum;
-use spacelet_benches::{Guest, Part, Plan, Report};
+use spacelet_benches::{Guest, Part, Plan, Report, STALLED_STATUS};
 use spacelet_vmm::Hypervisor;
 use spacelet_vmm::host::Clock;
 
 use super::arguments::Benchmark;
+use crate::console::say;
 use crate::failure::{Context, Failure, Result};
 use crate::host::{self, EmulatedHost, Host};
 
 /// The emulated host's tmpfs.
 const TMPFS: &str = "/dev/shm";
 const MIB: u64 = 1 << 20;
+const MAX_ATTEMPTS: u32 = 3;
 
 /// One run of a benchmark, in one kind of time.
 pub enum Pass {
@@ -87,6 +89,8 @@ pub fn plan(
             })),
             language: arguments.lang.map(Into::into),
             runs: arguments.runs,
+            programs: arguments.programs.clone(),
+            program_runs: arguments.program_runs,
             cold_boots: arguments.cold_boots,
             at_once: arguments.at_once.clone(),
         },
@@ -94,6 +98,8 @@ pub fn plan(
             parts: vec![Part::Boot],
             language: None,
             runs: None,
+            programs: Vec::new(),
+            program_runs: None,
             cold_boots: *runs,
             at_once: Vec::new(),
         },
@@ -109,6 +115,16 @@ pub fn plan(
 /// Runs this same command on the emulated host. If that process fails, it prints why, and the inner
 /// `Err` is its exit status.
 pub fn run_emulated(emulated: &EmulatedHost, benchmark: &Benchmark) -> Result<Result<Report, u8>> {
+    for _ in 1..MAX_ATTEMPTS {
+        match run_emulated_once(emulated, benchmark)? {
+            Err(STALLED_STATUS) => say("starting the benchmark again"),
+            result => return Ok(result),
+        }
+    }
+    run_emulated_once(emulated, benchmark)
+}
+
+fn run_emulated_once(emulated: &EmulatedHost, benchmark: &Benchmark) -> Result<Result<Report, u8>> {
     const FETCH: &str = "fetch the emulated host's samples";
     let common = benchmark.common();
     let folder = tempfile::tempdir().context(FETCH)?;
@@ -133,10 +149,14 @@ pub fn run_emulated(emulated: &EmulatedHost, benchmark: &Benchmark) -> Result<Re
 fn memory_needed(benchmark: &Benchmark) -> u64 {
     let common = benchmark.common();
     // Firecracker's snapshots are not sparse, and it has one for each language.
-    let copies = if common.firecracker.is_some() { 3 } else { 1 };
+    let copies = if common.firecracker.is_some() { 4 } else { 1 };
     let extra_mib = match benchmark {
-        Benchmark::Restore(restore) => 32 * restore.at_once.iter().copied().max().unwrap_or(8),
-        Benchmark::Density { sandboxes, .. } => 12 * sandboxes,
+        Benchmark::Restore(restore) => {
+            768 + 32 * restore.at_once.iter().copied().max().unwrap_or(8)
+        }
+        Benchmark::Density {
+            sandboxes, freed, ..
+        } => 12 * sandboxes + freed,
         Benchmark::Fork {
             change,
             generations,

@@ -1,5 +1,7 @@
 //! Guests of a few instructions, which start the way a kernel does.
 
+use std::ops::Range;
+
 use super::layout::HIGH_MEMORY;
 
 /// Reboots if KVM can run what Linux needs. A software KVM stops at one of these instead.
@@ -41,6 +43,53 @@ pub const RESTORE_TIMING: &[u8] = &[
     0xf4,                         // sleep: hlt
     0xeb, 0xfd,                   // jmp sleep
 ];
+
+/// The pages, by their numbers, of which [`with_working_set`] writes every [`PAGE_STRIDE`]th.
+pub const WRITTEN_PAGES: Range<u32> = 0x400..0x400 + 380 * PAGE_STRIDE;
+/// The same for those that it only reads.
+pub const READ_PAGES: Range<u32> = WRITTEN_PAGES.end..WRITTEN_PAGES.end + 400 * PAGE_STRIDE;
+/// It keeps the pages apart, as a real program's are.
+pub const PAGE_STRIDE: u32 = 4;
+
+/// As [`RESTORE_TIMING`], but after a pause it uses as many pages as Python's `print` does, and
+/// then reboots. It crashes if a page has lost what was written to it before the pause.
+#[rustfmt::skip]
+pub fn with_working_set() -> Vec<u8> {
+    const FILL: &[u8] = &[0x89, 0x3f];          // mov [rdi], edi
+    const CHECK: &[u8] = &[
+        0x39, 0x3f,                             // cmp [rdi], edi
+        0x74, 0x02,                             // je past the next
+        0x0f, 0x0b,                             // ud2
+    ];
+    const REBOOT: &[u8] = &[0xb0, 0xfe, 0xe6, 0x64]; // mov al, 0xfe; out 0x64, al
+    const SLEEP_LENGTH: usize = 3;
+    let (until_paused, sleep) = RESTORE_TIMING.split_at(RESTORE_TIMING.len() - SLEEP_LENGTH);
+    [
+        &for_each_page(WRITTEN_PAGES.start..READ_PAGES.end, FILL),
+        until_paused,
+        &for_each_page(WRITTEN_PAGES, FILL),
+        &for_each_page(READ_PAGES, CHECK),
+        REBOOT,
+        sleep,
+    ]
+    .concat()
+}
+
+/// Runs `body` with `rdi` at every [`PAGE_STRIDE`]th of `pages`.
+#[rustfmt::skip]
+fn for_each_page(pages: Range<u32>, body: &[u8]) -> Vec<u8> {
+    const LOOP_LENGTH: u8 = 14;
+    let address = |page: u32| (page << 12).to_le_bytes();
+    let back = (LOOP_LENGTH + body.len() as u8).wrapping_neg();
+    [
+        [0xbf].as_slice(), &address(pages.start), // mov edi, START
+        body,                                     // again: BODY
+        &[0x81, 0xc7], &address(PAGE_STRIDE),     // add edi, STRIDE
+        &[0x81, 0xff], &address(pages.end),       // cmp edi, END
+        &[0x72, back],                            // jb again
+    ]
+    .concat()
+}
 
 /// Counts in a register and in memory, with an exit for each step. It crashes if the two differ.
 #[rustfmt::skip]
