@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spacelet_vmm::host::Clock;
-use spacelet_vmm::{Home, TemplateBuilder};
+use spacelet_vmm::{Home, Template, TemplateBuilder};
 
 use crate::error::{During, Result};
 use crate::exits::{ExitTrace, ExitTracer};
@@ -164,15 +164,14 @@ impl<'a> Bench<'a> {
         (self.setup.progress)(step);
     }
 
-    /// Takes a sample that starts its own guests, and takes it again if one of them stalls.
-    /// Samples of one kind share `usual_seconds`, which starts as `None`.
-    pub(crate) fn sample<T>(
-        &self,
-        usual_seconds: &mut Option<u64>,
-        sample: impl Fn() -> Result<T>,
-    ) -> Result<T> {
-        let on_stall = || self.progress("a guest has stalled, so its sample is taken again");
-        self.watchdog.retry(usual_seconds, on_stall, sample)
+    /// Does `work`, which starts its own guests, and does it again if one of them stalls.
+    pub(crate) fn retry<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
+        self.watchdog.retry(work)
+    }
+
+    /// Opens the template, whose snapshot is taken if need be.
+    pub(crate) fn open_template(&self) -> Result<Template> {
+        self.retry(|| Ok(self.builder().open()?))
     }
 
     /// Does `work` once more, to count its exits. Does nothing unless time is counted.

@@ -42,15 +42,14 @@ pub fn fork(setup: &Setup, forks: Forks) -> Result<Vec<Series>, Error> {
     for memory in sizes {
         let size = format!("{} MiB", memory >> 20);
         bench.progress(&format!("timing forks of {size}"));
-        let template = bench.builder().memory(memory).open()?;
-        let mut usual_seconds = None;
+        let template = bench.retry(|| Ok(bench.builder().memory(memory).open()?))?;
         let run = || time_generations(&template, forks);
         let label = |fork: &Fork, measure| {
             let case = format!("{size}, generation {}", fork.generation);
             bench.label(System::Spacelet, &case, measure)
         };
         for _ in 0..bench.count(forks.runs, 50, 2) {
-            for fork in bench.sample(&mut usual_seconds, run)? {
+            for fork in bench.retry(run)? {
                 for &(measure, time) in &fork.times.clocks {
                     bench.record_time(label(&fork, measure), time);
                 }
@@ -58,7 +57,7 @@ pub fn fork(setup: &Setup, forks: Forks) -> Result<Vec<Series>, Error> {
                 bench.record_as("MiB", label(&fork, "memory that the parent wrote"), written);
             }
         }
-        if let Some((traced, trace)) = bench.sample(&mut usual_seconds, || bench.trace(run))? {
+        if let Some((traced, trace)) = bench.retry(|| bench.trace(run))? {
             for fork in traced {
                 for &(measure, time) in &fork.times.clocks {
                     let exits = trace.count(fork.times.requested, time);

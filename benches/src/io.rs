@@ -44,7 +44,7 @@ pub fn io(setup: &Setup, runs: Option<u32>, mib: Option<u32>) -> Result<Vec<Seri
         .as_ref()
         .map(Firecracker::boot_with_disk)
         .transpose()?;
-    let sandbox = bench.builder().open()?.start()?;
+    let sandbox = bench.open_template()?.start()?;
     let service = Program::code(Language::Bash, r#"exec sudo python3 -c "$1""#)
         .args([SERVICE])
         .timeout(RUN_TIMEOUT * 100);

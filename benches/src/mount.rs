@@ -41,7 +41,7 @@ pub fn mount(setup: &Setup, runs: Option<u32>, files: u32, mib: u32) -> Result<V
     let folder = tempfile::tempdir_in(&bench.scratch).during("make a folder to mount")?;
     make_files(folder.path(), files, mib).during("make the files to mount")?;
     let mount = Mount::new(&folder, "/work")?.writable(true);
-    let sandbox = bench.builder().open()?.sandbox().mount(mount).start()?;
+    let sandbox = bench.open_template()?.sandbox().mount(mount).start()?;
     for (step, command) in PREPARATION {
         bench.progress(step);
         run(&sandbox, command, "/", "")?;

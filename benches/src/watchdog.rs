@@ -1,13 +1,15 @@
 //! Notices when a guest stalls in counted time.
 //!
-//! A guest of the emulated host now and then spins for ever. Timeouts in counted time would take
-//! hours to end it, so this reads the hardware clock, which follows real time.
+//! A guest of the emulated host now and then waits for a spinlock for ever. Timeouts in counted time
+//! would take hours to end it, since the emulator runs such a loop very slowly. So this reads the
+//! hardware clock, which follows real time.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fs, process, thread};
 
-use procfs::process::Process;
+use procfs::process::{Process, Task};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::error::Result;
@@ -17,120 +19,117 @@ use crate::processes::descendants;
 pub const STALLED_STATUS: u8 = 124;
 
 const REAL_TIME_FILE: &str = "/sys/class/rtc/rtc0/since_epoch";
-/// In counted time. A check takes some 20 µs, so few samples include one.
-const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// In real seconds, for any step between two reports of progress. Taking a snapshot is one.
-const STEP_LIMIT: u64 = 900;
-const FIRST_SAMPLE_LIMIT: u64 = 240;
-/// A sample has stalled once it has taken this many times the real time of the one before it.
-const SAMPLE_FACTOR: u64 = 5;
-const MIN_SAMPLE_LIMIT: u64 = 15;
-const MAX_ATTEMPTS: u32 = 3;
+/// In counted time. Ordinary work gets through it in about a real second.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// Threads are examined only after an interval that took this long, since that disturbs a sample.
+const SLOW_INTERVAL_SECONDS: u64 = 4;
+/// How long a thread must have run without a page fault or a wait.
+const STALL_SECONDS: u64 = 15;
+/// For any step between two reports of progress. Taking a snapshot is one.
+const STEP_SECONDS: u64 = 900;
+const MAX_ATTEMPTS: u32 = 5;
 
-/// Does nothing unless it was [started](Self::start).
+/// By default it does nothing.
 #[derive(Default)]
-pub(crate) struct Watchdog(Option<Arc<Mutex<Deadlines>>>);
+pub(crate) struct Watchdog(Arc<Counts>);
 
-/// In real seconds.
-struct Deadlines {
-    step: u64,
-    sample: Option<u64>,
-    has_killed: bool,
+#[derive(Default)]
+struct Counts {
+    steps: AtomicU64,
+    kills: AtomicU64,
+}
+
+/// A runnable thread. It compares equal later only if it has neither faulted nor waited since.
+#[derive(PartialEq)]
+struct BusyThread {
+    pid: i32,
+    tid: i32,
+    faults: u64,
+    waits: Option<u64>,
 }
 
 impl Watchdog {
     pub(crate) fn start() -> Self {
-        Self(real_seconds().map(|now| {
-            let deadlines = Arc::new(Mutex::new(Deadlines {
-                step: now + STEP_LIMIT,
-                sample: None,
-                has_killed: false,
-            }));
-            let watched = Arc::downgrade(&deadlines);
-            thread::spawn(move || watch(&watched));
-            deadlines
-        }))
+        let watchdog = Self::default();
+        let counts = Arc::downgrade(&watchdog.0);
+        thread::spawn(move || watch(&counts));
+        watchdog
     }
 
     pub(crate) fn note_progress(&self) {
-        self.update(|deadlines, now| deadlines.step = now + STEP_LIMIT);
+        self.0.steps.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// Takes a sample, and again if its guest stalls. `usual_seconds` is the real time of an earlier
-    /// sample of the same kind, and is set to this one's.
-    pub(crate) fn retry<T>(
-        &self,
-        usual_seconds: &mut Option<u64>,
-        on_stall: impl Fn(),
-        sample: impl Fn() -> Result<T>,
-    ) -> Result<T> {
-        let limit = usual_seconds.map_or(FIRST_SAMPLE_LIMIT, |usual| {
-            MIN_SAMPLE_LIMIT.max(usual * SAMPLE_FACTOR)
-        });
+    /// Does `work`, and does it again if a guest stalled meanwhile.
+    pub(crate) fn retry<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
         for _ in 0..MAX_ATTEMPTS {
-            let Some(start) = self.update(|deadlines, now| {
-                deadlines.step = now + limit + STEP_LIMIT;
-                deadlines.sample = Some(now + limit);
-                deadlines.has_killed = false;
-                now
-            }) else {
-                return sample();
-            };
-            let result = sample();
-            let has_stalled = self.update(|deadlines, now| {
-                deadlines.sample = None;
-                *usual_seconds = Some(now.saturating_sub(start));
-                deadlines.has_killed
-            });
-            if has_stalled != Some(true) {
+            self.note_progress();
+            let kills = self.kills();
+            let result = work();
+            if self.kills() == kills {
                 return result;
             }
-            on_stall();
         }
         exit_as_stalled()
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut Deadlines, u64) -> T) -> Option<T> {
-        let deadlines = self.0.as_ref()?;
-        let mut deadlines = deadlines.lock().unwrap_or_else(PoisonError::into_inner);
-        Some(change(&mut deadlines, real_seconds()?))
+    fn kills(&self) -> u64 {
+        self.0.kills.load(Ordering::SeqCst)
     }
 }
 
-fn watch(deadlines: &Weak<Mutex<Deadlines>>) {
-    while let Some(deadlines) = deadlines.upgrade() {
-        Watchdog(Some(deadlines)).update(|deadlines, now| {
-            if now > deadlines.step {
-                exit_as_stalled();
-            }
-            if deadlines.sample.is_some_and(|deadline| now > deadline) {
-                deadlines.has_killed |= kill_busy_descendants();
-            }
-        });
+/// Ends when the watchdog is dropped, or if there is no hardware clock.
+fn watch(counts: &Weak<Counts>) -> Option<()> {
+    let mut last_check = real_seconds()?;
+    let mut last_step = 0;
+    let mut last_step_time = last_check;
+    // Each with the time at which it was first seen.
+    let mut suspects: Vec<(BusyThread, u64)> = Vec::new();
+    loop {
         thread::sleep(CHECK_INTERVAL);
+        let counts = counts.upgrade()?;
+        let now = real_seconds()?;
+        let step = counts.steps.load(Ordering::Relaxed);
+        if step != last_step {
+            last_step = step;
+            last_step_time = now;
+        } else if now > last_step_time + STEP_SECONDS {
+            exit_as_stalled();
+        }
+        let is_slow = now >= last_check + SLOW_INTERVAL_SECONDS;
+        last_check = now;
+        let busy = if is_slow { busy_threads() } else { Vec::new() };
+        suspects = Vec::from_iter(busy.into_iter().map(|thread| {
+            let known = suspects.iter().find(|(other, _)| *other == thread);
+            (thread, known.map_or(now, |&(_, since)| since))
+        }));
+        for (thread, since) in &suspects {
+            if now >= since + STALL_SECONDS {
+                eprintln!("spacelet: killing a guest that has stalled");
+                counts.kills.fetch_add(1, Ordering::SeqCst);
+                let _ = kill_process(Pid::from_raw(thread.pid)?, Signal::KILL);
+            }
+        }
     }
 }
 
-/// A stalled guest's thread is the only one that is always runnable. Returns whether there was any.
-fn kill_busy_descendants() -> bool {
-    let is_running = |pid: u32| {
-        let threads = Process::new(pid as i32).and_then(|process| process.tasks());
-        let mut stats = threads
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|task| task.stat());
-        stats.any(|stat| stat.is_ok_and(|stat| stat.state == 'R'))
+/// Of the processes that this one has started.
+fn busy_threads() -> Vec<BusyThread> {
+    let describe = |task: Task| {
+        let stat = task.stat().ok().filter(|stat| stat.state == 'R')?;
+        Some(BusyThread {
+            pid: task.pid,
+            tid: task.tid,
+            faults: stat.minflt + stat.majflt,
+            waits: task.status().ok()?.voluntary_ctxt_switches,
+        })
     };
-    let mut busy = descendants(process::id());
-    for _ in 0..3 {
-        busy.retain(|&pid| is_running(pid));
-        thread::sleep(Duration::from_millis(5));
-    }
-    for pid in busy.iter().filter_map(|&pid| Pid::from_raw(pid as i32)) {
-        let _ = kill_process(pid, Signal::KILL);
-    }
-    !busy.is_empty()
+    descendants(process::id())
+        .into_iter()
+        .filter_map(|pid| Process::new(pid as i32).ok()?.tasks().ok())
+        .flatten()
+        .filter_map(|task| describe(task.ok()?))
+        .collect()
 }
 
 /// The emulated host ends with this process, so nothing needs cleaning up.

@@ -61,10 +61,9 @@ impl Case {
         &self,
         bench: &Bench,
         contender: &Contender,
-        usual_seconds: &mut Option<u64>,
         sample: impl Fn() -> Result<Vec<Times>>,
     ) -> Result<()> {
-        let Some((all, trace)) = bench.sample(usual_seconds, || bench.trace(&sample))? else {
+        let Some((all, trace)) = bench.retry(|| bench.trace(&sample))? else {
             return Ok(());
         };
         let Some(first) = all.iter().min_by_key(|times| times.requested) else {

@@ -160,13 +160,13 @@ impl Run<'_> {
         self.warm_up(&case, &contenders)?;
         for _ in 0..self.runs.div_ceil(size.max(20)) {
             for contender in &contenders {
-                for times in self.bench.sample(&mut None, || contender.burst(size))? {
+                for times in self.bench.retry(|| contender.burst(size))? {
                     case.record(self.bench, contender, &times);
                 }
             }
         }
         for contender in &contenders {
-            case.count_exits(self.bench, contender, &mut None, || contender.burst(size))?;
+            case.count_exits(self.bench, contender, || contender.burst(size))?;
         }
         Ok(())
     }
@@ -192,7 +192,7 @@ impl Run<'_> {
         total: u32,
     ) -> Result<()> {
         let measure = || contender.rate(at_once, total);
-        let rate = self.bench.sample(&mut None, measure)?;
+        let rate = self.bench.retry(measure)?;
         let label = self.bench.label(contender.system, case, "sustained rate");
         self.bench.record_as("per second", label, rate);
         Ok(())
@@ -235,36 +235,26 @@ impl Run<'_> {
         if count == 0 {
             return Ok(());
         }
-        let usual_seconds = self.warm_up(case, contenders)?;
-        self.take_samples(case, count, contenders, usual_seconds)
+        self.warm_up(case, contenders)?;
+        self.take_samples(case, count, contenders)
     }
 
-    /// Returns how long each contender took, for [`Bench::sample`].
-    fn warm_up(&self, case: &Case, contenders: &[Contender]) -> Result<Vec<Option<u64>>> {
+    fn warm_up(&self, case: &Case, contenders: &[Contender]) -> Result<()> {
         self.bench.progress(&format!("timing {}", case.name));
-        let mut usual_seconds = vec![None; contenders.len()];
-        for (contender, usual) in contenders.iter().zip(&mut usual_seconds) {
-            self.bench.sample(usual, || contender.time_one())?;
+        for contender in contenders {
+            self.bench.retry(|| contender.time_one())?;
         }
-        Ok(usual_seconds)
+        Ok(())
     }
 
-    fn take_samples(
-        &self,
-        case: &Case,
-        count: u32,
-        contenders: &[Contender],
-        mut usual_seconds: Vec<Option<u64>>,
-    ) -> Result<()> {
-        for _ in 0..count {
-            for (contender, usual) in contenders.iter().zip(&mut usual_seconds) {
-                let times = self.bench.sample(usual, || contender.time_one())?;
-                case.record(self.bench, contender, &times);
-            }
+    fn take_samples(&self, case: &Case, count: u32, contenders: &[Contender]) -> Result<()> {
+        for contender in (0..count).flat_map(|_| contenders) {
+            let times = self.bench.retry(|| contender.time_one())?;
+            case.record(self.bench, contender, &times);
         }
-        for (contender, usual) in contenders.iter().zip(&mut usual_seconds) {
+        for contender in contenders {
             let sample = || contender.time_one().map(|times| vec![times]);
-            case.count_exits(self.bench, contender, usual, sample)?;
+            case.count_exits(self.bench, contender, sample)?;
         }
         Ok(())
     }

@@ -28,19 +28,16 @@ impl Run<'_> {
         jobs.sort_by_key(|job| job.language as u8);
         let count = self.bench.count(self.plan.program_runs, 30, 3);
         for jobs in jobs.chunk_by(|left, right| left.language == right.language) {
-            let mut usual_seconds = None;
-            for job in jobs {
+            for (index, job) in jobs.iter().enumerate() {
                 let case = Case::result_of(format!("{EVERYDAY_PREFIX}{}", job.name));
                 let contenders = self.with_firecracker(job, |server| server.running(job))?;
                 // Each sample has a new guest, so one program warms the host up for its language.
-                let usual_seconds = match &usual_seconds {
-                    None => usual_seconds.insert(self.warm_up(&case, &contenders)?),
-                    Some(seconds) => {
-                        self.bench.progress(&format!("timing {}", case.name));
-                        seconds
-                    }
-                };
-                self.take_samples(&case, count, &contenders, usual_seconds.clone())?;
+                if index == 0 {
+                    self.warm_up(&case, &contenders)?;
+                } else {
+                    self.bench.progress(&format!("timing {}", case.name));
+                }
+                self.take_samples(&case, count, &contenders)?;
             }
         }
         for (system, pool) in [

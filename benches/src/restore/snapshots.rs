@@ -92,7 +92,7 @@ impl<'a> Snapshots<'a> {
         self.bench.progress("preparing Spacelet's snapshot");
         let builder = self.bench.builder();
         let template = match self.bench.setup.guest {
-            Guest::Linux => builder.open()?,
+            Guest::Linux => self.bench.open_template()?,
             Guest::Probe => {
                 let folder = temporary_folder(&self.bench.scratch)?;
                 builder.open_probe(self.probe_folder.get_or_init(|| folder).path())?
@@ -111,7 +111,7 @@ impl<'a> Snapshots<'a> {
             return Ok(Some((firecracker, snapshot.clone())));
         }
         self.bench.progress("preparing Firecracker's snapshot");
-        let snapshot = Arc::new(firecracker.snapshot(language)?);
+        let snapshot = Arc::new(self.bench.retry(|| firecracker.snapshot(language))?);
         taken.push((language, snapshot.clone()));
         Ok(Some((firecracker, snapshot)))
     }
