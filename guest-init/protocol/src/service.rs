@@ -125,20 +125,6 @@ pub struct Spawn {
     pub label: Option<String>,
 }
 
-impl Spawn {
-    /// The code and its arguments, if the command is `python3 -c CODE`.
-    pub fn python_code(&self) -> Option<(&Bytes, &[Bytes])> {
-        match &self.args[..] {
-            [option, code, args @ ..]
-                if self.program[..] == *b"python3" && option[..] == *b"-c" =>
-            {
-                Some((code, args))
-            }
-            _ => None,
-        }
-    }
-}
-
 /// A terminal's size in characters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TerminalSize {

@@ -135,10 +135,6 @@ impl ProcessTree {
     pub fn kill(&mut self) {
         self.cgroup.kill();
         // The main process may have left the cgroup by using sudo.
-        self.kill_main();
-    }
-
-    pub fn kill_main(&mut self) {
         let _ = self.main.kill();
     }
 

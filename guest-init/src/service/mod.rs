@@ -14,7 +14,6 @@ mod process;
 mod registry;
 mod reports;
 mod unpack;
-mod warm_start;
 mod watch;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -29,7 +28,6 @@ use crate::connection::ServiceConnection;
 use crate::error::{Context, Result};
 use crate::files::os_str;
 use crate::guest::Guest;
-use crate::user::profile;
 
 pub struct Service {
     guest: Arc<Guest>,
@@ -99,9 +97,6 @@ impl Service {
             Request::File { user, path, action } => {
                 let account = assume_account(&user)?;
                 let path = account.resolve(&path)?;
-                if !profile::current().is_default_account(&account) {
-                    guest.runners().keep_processes_cold();
-                }
                 if let FileAction::Watch { recursive } = action {
                     return watch::start(
                         registry,

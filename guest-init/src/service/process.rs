@@ -7,12 +7,11 @@ use std::time::Instant;
 
 use rustix::io::{Errno, write};
 use rustix::termios::{SpecialCodeIndex, tcgetattr};
-use spacelet_protocol::RunStatus;
 use spacelet_protocol::service::{JournalEntry, ObjectKind, Request, Response, Spawn};
 
 use super::call::{EventLoop, assume_account, spawn_as, unexpected_call};
+use super::output;
 use super::registry::{Message, MessageReceiver, Record, Registry, message_channel};
-use super::{output, warm_start};
 use crate::clock::{deadline_after, has_passed};
 use crate::connection::ServiceConnection;
 use crate::error::{Context, Error, Result};
@@ -42,18 +41,14 @@ pub fn start<'a>(
     }
 
     let (sender, receiver) = message_channel()?;
-    let start_cold = || {
-        guest.runners().mark_stale();
-        spawn_as(
-            guest,
-            command,
-            &account,
-            &request.environment,
-            request.terminal,
-        )
-    };
-    let mut process =
-        warm_start::try_start(guest, &request, &account).map_or_else(start_cold, Ok)?;
+    guest.runners().mark_stale();
+    let mut process = spawn_as(
+        guest,
+        command,
+        &account,
+        &request.environment,
+        request.terminal,
+    )?;
     if !request.has_input && !has_terminal {
         process.stdin = None;
     }
@@ -129,17 +124,13 @@ impl SupervisedProcess<'_> {
         } else {
             self.process.tree.cgroup.population_change()
         };
-        let quick_exit = self.process.exit_fifo.as_ref().and_then(readable);
-        let interests = [readable(&receiver.wakeup), end, quick_exit, stdout, stderr];
-        let [woken, ended, exited_quickly, stdout, stderr] =
-            wait_any(interests, self.next_deadline());
+        let interests = [readable(&receiver.wakeup), end, stdout, stderr];
+        let [woken, ended, stdout, stderr] = wait_any(interests, self.next_deadline());
 
         self.process
             .read_ready_output([stdout, stderr], output::sink(journal));
         if ended {
             self.record_exit(false);
-        } else if exited_quickly {
-            self.record_quick_exit();
         }
         if woken {
             receiver.handle_all(|message| self.handle(message));
@@ -200,28 +191,14 @@ impl SupervisedProcess<'_> {
     }
 
     fn record_exit(&mut self, timed_out: bool) {
-        if self.is_running {
+        if std::mem::take(&mut self.is_running) {
             let status = output::reap(&mut self.process, timed_out);
-            self.report_exit(status);
+            output::drain(&mut self.process, Some(&self.record.journal));
+            if !self.has_terminal {
+                self.process.stdin = None;
+            }
+            self.guest.mounts.write_back();
+            self.record.close(Some(JournalEntry::Exited(status)));
         }
-    }
-
-    /// A warm runner's program has ended, and its process only waits to be killed.
-    fn record_quick_exit(&mut self) {
-        let status = self.process.read_quick_exit().status;
-        self.process.tree.kill_main();
-        let _ = self.process.tree.reap();
-        self.report_exit(RunStatus::Code(status));
-    }
-
-    fn report_exit(&mut self, status: RunStatus) {
-        self.is_running = false;
-        self.process.exit_fifo = None;
-        output::drain(&mut self.process, Some(&self.record.journal));
-        if !self.has_terminal {
-            self.process.stdin = None;
-        }
-        self.guest.mounts.write_back();
-        self.record.close(Some(JournalEntry::Exited(status)));
     }
 }

@@ -48,8 +48,6 @@ pub struct Runners {
     has_other_processes: bool,
     /// Whether the template's service, if it has one, has been started.
     daemon_started: bool,
-    /// Whether another account than the template's may have changed the interpreters' files.
-    processes_start_cold: bool,
     stage: Stage,
     /// From this wall time on, the runners' OpenSSL is due to reseed.
     reseed_due_at: Duration,
@@ -189,19 +187,6 @@ impl Runners {
             self.waiting.clear();
         }
         self.start_even_if_stale(program)
-    }
-
-    /// As [`start_program`](Self::start_program), for a process of the service. That must not find
-    /// a template's modules loaded.
-    pub fn start_process(&mut self, program: &Program) -> Option<Process> {
-        let may_be_warm =
-            self.stage == Stage::Fresh && !self.processes_start_cold && self.cow_holder.is_none();
-        self.mark_stale();
-        may_be_warm.then(|| self.start_even_if_stale(program))?
-    }
-
-    pub fn keep_processes_cold(&mut self) {
-        self.processes_start_cold = true;
     }
 
     /// Call this before the service starts a process or a context.

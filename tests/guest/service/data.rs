@@ -57,9 +57,6 @@ fn a_csv_is_loaded_grouped_and_plotted_and_survives_an_interrupt() {
 
     interrupt(&python, "print()\nwhile True: pass");
     assert_eq!(value(&python, "int(frame.amount.sum())"), "80");
-    // The warm Python and its clone are killed soon after the context's start.
-    let until_they_are_gone = "while pgrep -f 'python3 -m progra[m]'; do sleep 0.1; done";
-    shell(&sandbox, until_they_are_gone);
     let others = "import openpyxl, scipy.special\nfloat(scipy.special.gamma(5))";
     assert_eq!(value(&python, others), "24.0");
 }

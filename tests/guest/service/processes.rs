@@ -29,29 +29,6 @@ fn count_sleep_processes(sandbox: &Sandbox) -> String {
 }
 
 #[test]
-fn a_first_python_command_is_warm_and_behaves_as_a_cold_one() {
-    let code = "import os, sys
-print('-m' in open('/proc/self/cmdline').read().split('\\0'), end=' ')
-print(sys.argv, sys.stdin.read(), os.getcwd(), sorted(os.environ.items()), sorted(sys.modules))
-os.system('sleep 999 &')
-sys.exit(3)";
-    let command = Command::new("python3")
-        .args(["-c", code, "-x"])
-        .env("A", "b");
-    let sandbox = sandbox();
-    let [warm, cold] = ["True ", "False "].map(|is_warm| {
-        let output = sandbox.execute(&command).unwrap();
-        assert_eq!(output.status, Status::Exited(3), "{output:?}");
-        text(&output.stdout)
-            .strip_prefix(is_warm)
-            .unwrap()
-            .to_owned()
-    });
-    assert_eq!(warm, cold);
-    assert_eq!(count_sleep_processes(&sandbox), "2\n");
-}
-
-#[test]
 fn processes_run_side_by_side_as_they_were_set_up() {
     let sandbox = sandbox();
     let cat = Command::new("cat")

@@ -63,13 +63,7 @@ impl Workload {
     pub(super) fn of_call(request: &service::Request) -> Option<Self> {
         match request {
             service::Request::CreateContext(protocol::Language::Python, _) => Some(Self::Cell),
-            service::Request::Spawn(spawn) => Some(match spawn.python_code() {
-                Some((code, _)) => {
-                    let code = String::from_utf8_lossy(code).into_owned();
-                    Self::of_program(&Program::code(Language::Python, code))
-                }
-                None => Self::Process,
-            }),
+            service::Request::Spawn(_) => Some(Self::Process),
             _ => None,
         }
     }
