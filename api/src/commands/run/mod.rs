@@ -6,8 +6,8 @@ mod files;
 mod interrupt;
 mod report;
 
+use std::fs;
 use std::path::Path;
-use std::{fs, mem};
 
 use rustix::fs::{Access, access};
 use spacelet_server::report::RunRecord;
@@ -18,7 +18,7 @@ use self::files::Files;
 pub use self::report::print_json;
 use crate::failure::{Failure, Result};
 use crate::network::Networking;
-use crate::{host, jail, mounts};
+use crate::{host, mounts};
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     let mut record = RunRecord::default();
@@ -64,11 +64,6 @@ fn run(arguments: &Arguments, record: &mut RunRecord) -> Result<u8> {
                 arguments,
                 record,
             )?;
-            // A drop would wait until the kernel has torn down the VM, which is killed already. Only
-            // removing its cgroup needs that. The zygote ends when this process does.
-            if jail::from_env()?.cgroup.is_none() {
-                mem::forget(template);
-            }
             Ok(networking.finish(status))
         }
         // This same command line runs again there, and takes the other arm.
