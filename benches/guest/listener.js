@@ -16,7 +16,7 @@ inherited.open(9);
 
 let output = "";
 console.log = (...values) => void (output += `${format(...values)}\n`);
-process.stdout.write = (text) => Boolean((output += text));
+process.stdout.write = (/** @type {string} */ text) => Boolean((output += text));
 process.on("uncaughtException", (error) => console.log(error));
 
 /**

@@ -3,11 +3,10 @@
 
 const { readFileSync } = require("node:fs");
 
-// A pipe is blocking until the program uses its stream.
+// A pipe stops blocking once the program uses its stream.
 const flags = () => [1, 2].map((fd) => readFileSync(`/proc/self/fdinfo/${fd}`, "utf8").match(/flags.*/)[0]);
-const before = flags();
-process.stdout.write("");
-console.log(before, flags(), process.stdout.bytesWritten);
+process.stderr.write("");
+console.log(flags(), process.stdout.bytesWritten);
 
 // An ES import sees an export that was replaced before it.
 require("node:path").basename = () => "replaced";
