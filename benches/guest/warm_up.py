@@ -5,6 +5,7 @@ It becomes the module `warm_up`, whose functions the host then calls.
 
 import contextlib
 import gc
+import io
 import os
 import sys
 
@@ -29,7 +30,7 @@ def preload(modules: list[str]) -> None:
         with contextlib.suppress(ImportError):
             __import__(name)
     for path in filter(os.path.exists, SCRIPTS):
-        with open(path) as script:
+        with open(path) as script, contextlib.redirect_stdout(io.StringIO()):
             exec(script.read(), {"__name__": "warm"})
     gc.collect()
     gc.freeze()
