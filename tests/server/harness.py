@@ -178,3 +178,15 @@ class Server:
         found = re.search(rf"^{re.escape(name)} (\S+)$", text, re.MULTILINE)
         assert found, text
         return float(found[1])
+
+
+@contextlib.contextmanager
+def configured_server(config: str) -> Iterator[Server]:
+    """A server in a scratch folder. The caller starts it, and it is killed at the end."""
+    with scratch_folder() as folder:
+        (folder / "server.toml").write_text(config)
+        server = Server(folder, folder / "server.toml")
+        try:
+            yield server
+        finally:
+            server.stop(signal.SIGKILL)

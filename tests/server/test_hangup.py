@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pytest
 from calls import create, ok, sh, web_server
-from harness import HERE, TIMEOUT, Server, eventually, scratch_folder
+from harness import HERE, TIMEOUT, Server, configured_server, eventually
 
 CONFIG = f"""
 templates.base = {{}}
@@ -20,13 +20,8 @@ profiles.default.ceiling = "{HERE / "ceiling.toml"}"
 
 @pytest.fixture
 def own_server() -> Iterator[Server]:
-    with scratch_folder() as folder:
-        (folder / "server.toml").write_text(CONFIG)
-        server = Server(folder, folder / "server.toml")
-        try:
-            yield server
-        finally:
-            server.stop(signal.SIGKILL)
+    with configured_server(CONFIG) as server:
+        yield server
 
 
 def start_on_terminal(server: Server) -> int:

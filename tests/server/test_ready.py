@@ -1,11 +1,10 @@
 """A server of its own, which keeps sandboxes ready as it does by default."""
 
-import signal
 from collections.abc import Iterator
 
 import pytest
 from calls import create, ok, problem_of, sh
-from harness import Server, eventually, scratch_folder
+from harness import Server, configured_server, eventually
 
 CONFIG = """
 limits = { running = 2, disk = "1T", queue = 0 }
@@ -20,14 +19,9 @@ os.mknod("mark")
 
 @pytest.fixture
 def own_server() -> Iterator[Server]:
-    with scratch_folder() as folder:
-        (folder / "server.toml").write_text(CONFIG)
-        server = Server(folder, folder / "server.toml")
-        try:
-            server.start()
-            yield server
-        finally:
-            server.stop(signal.SIGKILL)
+    with configured_server(CONFIG) as server:
+        server.start()
+        yield server
 
 
 def test_ready_sandboxes_follow_demand_and_give_way(own_server: Server) -> None:

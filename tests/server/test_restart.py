@@ -12,12 +12,12 @@ from calls import create, ok, problem_of, sh
 from harness import (
     TIMEOUT,
     Server,
+    configured_server,
     eventually,
     folder_servers,
     kill_folder_servers,
     make_certificate,
     output_of,
-    scratch_folder,
     spacelet,
 )
 
@@ -30,18 +30,13 @@ templates.base.pool = 1
 
 @pytest.fixture
 def own_server() -> Iterator[Server]:
-    with scratch_folder() as folder:
-        make_certificate(folder)
-        (folder / "server.toml").write_text(CONFIG)
-        server = Server(folder, folder / "server.toml")
-        server.tls_context = ssl.create_default_context(cafile=folder / "certificate.pem")
+    with configured_server(CONFIG) as server:
+        make_certificate(server.folder)
+        server.tls_context = ssl.create_default_context(cafile=server.folder / "certificate.pem")
         del server.env["SPACELET_API_KEY"]
-        try:
-            server.start()
-            server.key = server.await_log(r"shown only now: (\S+)")
-            yield server
-        finally:
-            server.stop(signal.SIGKILL)
+        server.start()
+        server.key = server.await_log(r"shown only now: (\S+)")
+        yield server
 
 
 def test_a_stop_loses_nothing_and_a_kill_only_what_ran(own_server: Server) -> None:
