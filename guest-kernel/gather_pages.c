@@ -84,6 +84,8 @@ enum table_level { PTE_TABLE, PMD_TABLE, PUD_TABLE };
 
 /* The constructors fail only if a lock must be allocated, which this rules out. */
 static_assert(!ALLOC_SPLIT_PTLOCKS && CONFIG_PGTABLE_LEVELS == 4);
+/* A process has one top table, not a second for user mode. */
+static_assert(!IS_ENABLED(CONFIG_MITIGATION_PAGE_TABLE_ISOLATION));
 
 static void move_table_state(struct ptdesc *new, struct ptdesc *old, enum table_level level)
 {

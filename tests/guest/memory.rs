@@ -49,3 +49,13 @@ fn freed_memory_goes_back_to_the_host_and_memory_in_use_stays_intact() {
         }
     }
 }
+
+/// Such a program also takes the pages that the kernel evicts from its cache, which lie between
+/// pages that stay in use.
+#[test]
+fn a_program_that_takes_most_of_the_memory_leaves_under_40_mib() {
+    let sandbox = sandbox();
+    let printed = stdout(&sandbox, python("print(len(b'x' * (400 << 20)) >> 20)"));
+    assert_eq!(printed, "400\n");
+    wait_for_memory_below(&sandbox, 40 * MIB);
+}

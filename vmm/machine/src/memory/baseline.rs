@@ -118,7 +118,10 @@ mod tests {
                 let address = GuestAddress(bytes_of(&(page..page)).start);
                 ram.regions().write_obj(9u8, address).unwrap();
             }
-            discarded.iter().for_each(|&page| ram.discard_region(page));
+            for &page in discarded {
+                ram.discard(&(page..page + 512));
+                ram.discard(&(page / 2 + 100..page / 2 + 104));
+            }
             baseline.restore(&ram, &memory).unwrap();
             assert!(first_bytes(&ram) == expected, "step {step}");
         }

@@ -123,14 +123,13 @@ impl Ram {
         Ok(())
     }
 
-    /// Gives the host back the 2 MiB region that starts at page `first`, which the guest has freed.
-    /// It then holds zeros, or what the file beneath it holds.
-    pub(crate) fn discard_region(&self, first: u32) {
-        let pages = first..first.saturating_add((HUGE_PAGE / PAGE) as u32);
+    /// Gives the host back `pages`, which lie within one 2 MiB region, and which the guest has freed.
+    /// They then hold zeros, or what the file beneath them holds.
+    pub(crate) fn discard(&self, pages: &Pages) {
         // The first advice is for a shared mapping, and the second for a private one.
         let _ = self
-            .advise(&pages, Advice::LinuxRemove)
-            .or_else(|_| self.advise(&pages, Advice::LinuxDontNeed));
+            .advise(pages, Advice::LinuxRemove)
+            .or_else(|_| self.advise(pages, Advice::LinuxDontNeed));
     }
 
     /// Fills `pages` from the same place in `source`, or with zeros. The guest must be paused.

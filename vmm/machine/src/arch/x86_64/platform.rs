@@ -12,7 +12,7 @@ use vm_memory::{Bytes, GuestAddress, MmapRegion};
 use super::ioapic::{self, Ioapic};
 use super::layout::{IDENTITY_MAP, IOAPIC, REBOOT_MODE, TSS, page_at};
 use crate::memory::Ram;
-use crate::pages::HUGE_PAGE;
+use crate::pages::{HUGE_PAGE, PAGE, Pages};
 use crate::stop::{Stop, UnexpectedExit};
 
 const SERIAL_PORT: u16 = 0x3f8;
@@ -21,8 +21,10 @@ const KEYBOARD_COMMAND_PORT: u16 = 0x64;
 const RESET_COMMAND: u8 = 0xfe;
 const WARM_REBOOT: u16 = 0x1234;
 const RTC_DATA_PORT: u16 = 0x71;
-/// Takes the number of a 2 MiB region that the guest has freed: see `guest-kernel/free_pages.c`.
-const FREE_REGION_PORT: u16 = 0x510;
+/// Takes a block of memory that the guest has freed: see `guest-kernel/free_pages.c`.
+const FREE_BLOCK_PORT: u16 = 0x510;
+/// That port's word is a frame number, followed by the block's order in this many bits.
+const ORDER_BITS: u32 = 4;
 
 #[derive(Debug)]
 pub(crate) struct Platform {
@@ -122,10 +124,9 @@ impl Platform {
     ) -> Result<(), Stop> {
         match exit {
             VcpuExit::IoIn(port, data) => Self::read_port(serial, port, data),
-            VcpuExit::IoOut(FREE_REGION_PORT, &[a, b, c, d]) => {
-                let address = u64::from(u32::from_le_bytes([a, b, c, d])) * HUGE_PAGE as u64;
-                if let Some(page) = page_at(address) {
-                    ram.discard_region(page);
+            VcpuExit::IoOut(FREE_BLOCK_PORT, &[a, b, c, d]) => {
+                if let Some(pages) = freed_pages(u32::from_le_bytes([a, b, c, d])) {
+                    ram.discard(&pages);
                 }
             }
             VcpuExit::IoOut(port, data) => self.write_port(serial, port, data)?,
@@ -163,8 +164,31 @@ impl Platform {
     }
 }
 
+/// The pages of the block that `word` names, unless it is larger than a huge page or not aligned.
+fn freed_pages(word: u32) -> Option<Pages> {
+    let frame = word >> ORDER_BITS;
+    let count: u32 = 1 << (word % (1 << ORDER_BITS));
+    let first = page_at(u64::from(frame) * PAGE as u64)?;
+    (count as usize * PAGE <= HUGE_PAGE && frame.is_multiple_of(count)).then(|| first..first + count)
+}
+
 fn ioapic_offset(address: u64) -> Option<u64> {
     address
         .checked_sub(IOAPIC)
         .filter(|&offset| offset < ioapic::WINDOW_SIZE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_aligned_block_of_at_most_a_huge_page_is_freed() {
+        let freed = |frame: u32, order: u32| freed_pages((frame << ORDER_BITS) | order);
+        assert_eq!(freed(7, 0), Some(7..8));
+        assert_eq!(freed(1024, 9), Some(1024..1536));
+        assert_eq!(freed(1024, 10), None);
+        assert_eq!(freed(6, 2), None);
+        assert_eq!(freed((IOAPIC / PAGE as u64) as u32, 0), None);
+    }
 }
