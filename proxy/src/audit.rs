@@ -1,5 +1,6 @@
 //! The record of what a sandbox did: events as they happen, and a summary of its denials.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 use std::num::NonZeroU64;
@@ -14,6 +15,7 @@ use crate::rate_limiter::RateLimiter;
 use crate::refusal::{Refusal, flag_hint, verb};
 
 const MAX_DENIALS: usize = 100;
+const MAX_REACHED: usize = 200;
 /// Further `Deny` events are dropped. Refusals cost a guest nothing, so it could otherwise fill a
 /// disk with them.
 const MAX_DENY_EVENTS_PER_SECOND: NonZeroU64 = NonZeroU64::new(1000).unwrap();
@@ -104,6 +106,7 @@ pub(crate) type EventSink = Box<dyn Fn(&Event) + Send + Sync>;
 pub(crate) struct Audit {
     pub sink: Option<EventSink>,
     pub denials: Mutex<Vec<Denial>>,
+    pub reached: Mutex<BTreeSet<String>>,
     deny_limiter: RateLimiter,
     request_limiter: RateLimiter,
     /// `Deny` events dropped since the last event that was emitted.
@@ -130,6 +133,13 @@ impl Audit {
     pub(crate) async fn throttle_request(&self) {
         if self.sink.is_some() {
             self.request_limiter.acquire(MAX_REQUESTS_PER_SECOND).await;
+        }
+    }
+
+    pub(crate) fn record_reached(&self, destination: &str) {
+        let mut reached = lock(&self.reached);
+        if reached.len() < MAX_REACHED && !reached.contains(destination) {
+            reached.insert(destination.to_owned());
         }
     }
 

@@ -1,6 +1,6 @@
 //! The certificate authority that guests trust, and that signs for inspected hosts.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use rcgen::{
@@ -30,7 +30,9 @@ pub struct CertificateAuthority(Arc<Authority>);
 
 struct Authority {
     certificate_pem: String,
-    issuer: Issuer<'static, KeyPair>,
+    key_pem: String,
+    /// `None` if the key is malformed. Reading it takes milliseconds, and most sandboxes never need it.
+    issuer: OnceLock<Option<Issuer<'static, KeyPair>>>,
     system_roots: OnceCell<Arc<RootCertStore>>,
 }
 
@@ -41,31 +43,50 @@ impl CertificateAuthority {
         let certificate = authority_params()
             .self_signed(&key)
             .map_err(signing_error)?;
-        Ok(Self::new(certificate.pem(), key))
+        Ok(Self::new(certificate.pem(), key.serialize_pem()))
     }
 
     /// Loads what [`to_pem`](Self::to_pem) wrote.
     pub fn from_pem(pem: &str) -> Result<Self, AuthorityError> {
-        let unusable = |cause: &str| AuthorityError::Unusable(cause.to_owned());
-        let certificate_pem = certificate_section(pem).ok_or_else(|| unusable("no certificate"))?;
-        let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())
-            .ok()
-            .and_then(|key| KeyPair::try_from(&key).ok())
-            .ok_or_else(|| unusable("no private key"))?;
-        let authority = Self::new(certificate_pem, key);
+        let authority = Self::from_trusted_pem(pem)?;
+        authority.issuer()?;
         authority
             .verify_key_pair()
             .map_err(|error| unusable(&error.to_string()))?;
         Ok(authority)
     }
 
-    fn new(certificate_pem: String, key: KeyPair) -> Self {
-        let issuer = Issuer::new(authority_params(), key);
+    /// As [`from_pem`](Self::from_pem), for text that is known to be intact. It is far quicker, since the
+    /// key is not read until a host is inspected.
+    pub fn from_trusted_pem(pem: &str) -> Result<Self, AuthorityError> {
+        let certificate_pem =
+            section(pem, "CERTIFICATE").ok_or_else(|| unusable("no certificate"))?;
+        let key_pem = section(pem, "PRIVATE KEY").ok_or_else(|| unusable("no private key"))?;
+        Ok(Self::new(certificate_pem, key_pem))
+    }
+
+    fn new(certificate_pem: String, key_pem: String) -> Self {
         Self(Arc::new(Authority {
             certificate_pem,
-            issuer,
+            key_pem,
+            issuer: OnceLock::new(),
             system_roots: OnceCell::new(),
         }))
+    }
+
+    fn issuer(&self) -> Result<&Issuer<'static, KeyPair>, AuthorityError> {
+        let read = || {
+            let key = PrivateKeyDer::from_pem_slice(self.0.key_pem.as_bytes()).ok()?;
+            Some(Issuer::new(
+                authority_params(),
+                KeyPair::try_from(&key).ok()?,
+            ))
+        };
+        self.0
+            .issuer
+            .get_or_init(read)
+            .as_ref()
+            .ok_or_else(|| unusable("no private key"))
     }
 
     /// Checks that the key belongs to the certificate, by issuing a certificate and verifying it.
@@ -83,7 +104,7 @@ impl CertificateAuthority {
 
     /// The certificate and the **private key**. Keep it where only the host can read it.
     pub fn to_pem(&self) -> String {
-        self.0.certificate_pem.clone() + &self.0.issuer.key().serialize_pem()
+        self.0.certificate_pem.clone() + &self.0.key_pem
     }
 
     /// The certificate alone, for a guest's trust store.
@@ -108,7 +129,7 @@ impl CertificateAuthority {
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate().map_err(signing_error)?;
         let certificate = params
-            .signed_by(&key, &self.0.issuer)
+            .signed_by(&key, self.issuer()?)
             .map_err(signing_error)?;
         Ok((certificate.into(), key.into()))
     }
@@ -148,12 +169,16 @@ fn base_params(common_name: &str, days: u32) -> CertificateParams {
     params
 }
 
-/// The PEM block of the first certificate and nothing else, since guests can read the result.
-fn certificate_section(pem: &str) -> Option<String> {
-    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
-    const END: &str = "-----END CERTIFICATE-----";
-    let (body, _) = pem.split_once(BEGIN)?.1.split_once(END)?;
-    (!body.contains('-')).then(|| format!("{BEGIN}{}{END}\n", body.replace('\r', "")))
+/// The first PEM block with this label and nothing else, since guests can read the certificate.
+fn section(pem: &str, label: &str) -> Option<String> {
+    let begin = format!("-----BEGIN {label}-----");
+    let end = format!("-----END {label}-----");
+    let (body, _) = pem.split_once(&begin)?.1.split_once(&end)?;
+    (!body.contains('-')).then(|| format!("{begin}{}{end}\n", body.replace('\r', "")))
+}
+
+fn unusable(cause: &str) -> AuthorityError {
+    AuthorityError::Unusable(cause.to_owned())
 }
 
 /// The provider is passed explicitly everywhere, since the process-wide default belongs to the

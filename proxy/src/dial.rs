@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::address::non_public_kind;
 use crate::destination::{Destination, Host};
-use crate::policy::{CheckLevel, Upstream};
+use crate::policy::{CheckLevel, HostProxy, Upstream};
 use crate::refusal::Refusal;
 use crate::tunnel::open_tunnel;
 use crate::{IoFuture, Network, Policy, Stream};
@@ -37,6 +37,13 @@ pub(crate) struct Peer {
     pub own_addresses: Vec<IpAddr>,
 }
 
+struct CheckedAddresses {
+    /// Those of the destination that the policy allows. There is at least one.
+    usable: Vec<IpAddr>,
+    /// Those of this machine.
+    own: Vec<IpAddr>,
+}
+
 pub(crate) struct Dialer<'a> {
     pub network: &'a dyn Network,
     pub policy: &'a Policy,
@@ -60,7 +67,13 @@ impl Dialer<'_> {
                         .map_err(connect_failure)?;
                     Ok((server, Peer::default()))
                 }
-                _ => self.connect_by_address().await,
+                upstream => match self.policy.host_proxy_for(self.destination) {
+                    Some(proxy) => self.connect_with_host_proxy(proxy, check_level).await,
+                    None => {
+                        let addresses = self.check(self.resolve().await?).await?;
+                        self.connect_by_address(addresses, upstream.as_ref()).await
+                    }
+                },
             }
         };
         timeout(CONNECT_TIMEOUT, connecting)
@@ -87,11 +100,44 @@ impl Dialer<'_> {
         })
     }
 
-    async fn connect_by_address(&self) -> Result<(ServerStream, Peer), Refusal> {
-        let resolved = self
-            .addresses_of(&self.destination.host)
+    /// The host's proxy is for public addresses. Others that the policy allows are dialled directly.
+    async fn connect_with_host_proxy(
+        &self,
+        proxy: &HostProxy,
+        check_level: CheckLevel,
+    ) -> Result<(ServerStream, Peer), Refusal> {
+        let upstream = || {
+            let problem = "HTTPS_PROXY is no proxy's URL; write http://HOST:PORT";
+            proxy
+                .upstream
+                .as_ref()
+                .ok_or_else(|| Refusal::failed(problem))
+        };
+        let may_send_name = self.policy.may_send_name(proxy, self.destination);
+        match self.resolve().await {
+            // Behind a proxy, a machine often has no resolver for public names.
+            Err(_) if may_send_name => {}
+            resolved => {
+                let addresses = self.check(resolved?).await?;
+                if non_public_kind(addresses.usable[0], &addresses.own).is_some() {
+                    return self.connect_by_address(addresses, None).await;
+                }
+                if !may_send_name {
+                    return self.connect_by_address(addresses, Some(upstream()?)).await;
+                }
+            }
+        }
+        let server = self.connect_by_name(upstream()?, check_level).await;
+        Ok((server.map_err(connect_failure)?, Peer::default()))
+    }
+
+    async fn resolve(&self) -> Result<Vec<IpAddr>, Refusal> {
+        self.addresses_of(&self.destination.host)
             .await
-            .map_err(|error| Refusal::failed(format!("can't resolve it: {error}")))?;
+            .map_err(|error| Refusal::failed(format!("can't resolve it: {error}")))
+    }
+
+    async fn check(&self, resolved: Vec<IpAddr>) -> Result<CheckedAddresses, Refusal> {
         let mut own_addresses = Vec::new();
         if resolved
             .iter()
@@ -104,7 +150,19 @@ impl Dialer<'_> {
         let usable = self
             .policy
             .usable_addresses(self.destination, &resolved, &own_addresses)?;
-        let (stream, address) = dial_staggered(&usable, |address| self.dial(address))
+        Ok(CheckedAddresses {
+            usable,
+            own: own_addresses,
+        })
+    }
+
+    async fn connect_by_address(
+        &self,
+        addresses: CheckedAddresses,
+        upstream: Option<&Upstream>,
+    ) -> Result<(ServerStream, Peer), Refusal> {
+        let usable = addresses.usable;
+        let (stream, address) = dial_staggered(&usable, |address| self.dial(address, upstream))
             .await
             .map_err(|error| connect_failure(error).with_address(usable[0]))?;
         Ok((
@@ -114,7 +172,7 @@ impl Dialer<'_> {
             },
             Peer {
                 address: Some(address),
-                own_addresses,
+                own_addresses: addresses.own,
             },
         ))
     }
@@ -127,9 +185,13 @@ impl Dialer<'_> {
         }
     }
 
-    fn dial(&self, address: IpAddr) -> IoFuture<'_, Box<dyn Stream>> {
+    fn dial<'a>(
+        &'a self,
+        address: IpAddr,
+        upstream: Option<&'a Upstream>,
+    ) -> IoFuture<'a, Box<dyn Stream>> {
         let port = self.destination.port;
-        let Some(upstream) = &self.policy.upstream else {
+        let Some(upstream) = upstream else {
             return self.network.dial(SocketAddr::new(address, port));
         };
         Box::pin(async move {

@@ -107,4 +107,10 @@ impl Proxy {
     pub fn take_denials(&self) -> Vec<Denial> {
         std::mem::take(&mut lock(&self.0.audit.denials))
     }
+
+    /// The first 200 distinct destinations that were connected to since the last call, each as
+    /// `host:port`, in alphabetical order.
+    pub fn take_reached(&self) -> Vec<String> {
+        Vec::from_iter(std::mem::take(&mut *lock(&self.0.audit.reached)))
+    }
 }

@@ -81,6 +81,7 @@ async fn dial_and_relay(
     connection
         .meter
         .set_bandwidth(policy.limits.bytes_per_second);
+    sandbox.audit.record_reached(&connection.label);
     connection.emit(EventKind::Allow, |_| {});
     let mut client = Metered::new(
         client,

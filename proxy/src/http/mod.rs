@@ -85,6 +85,9 @@ impl HttpRelay {
                 head.headers.insert(&secret.header, secret.value.clone());
             }
         }
+        policy
+            .logins
+            .apply(&self.destination, self.is_verified, &mut head);
         self.connection.emit(EventKind::Request, |event| {
             // A path may hold any character beyond ASCII, and some of those control a terminal.
             let path = utf8_percent_encode(head.uri.path(), CONTROLS);

@@ -26,7 +26,7 @@ pub(super) fn check(
         ));
     }
     check_host(request, destination)?;
-    let has_secret = policy.secret_headers(destination).next().is_some()
+    let has_secret = policy.has_secret(destination)
         || forward_proxy.is_some_and(|upstream| upstream.credentials.is_some());
     if has_secret
         && ["TRACE", "TRACK"]

@@ -7,6 +7,7 @@ use hyper::Method;
 use rustls::pki_types::TrustAnchor;
 
 use super::Policy;
+use super::host_proxy::HostProxy;
 use super::inspect_rule::InspectRule;
 use super::rule::{Effect, Rule};
 use super::secret::SecretHeader;
@@ -119,8 +120,8 @@ impl Policy {
         if let Host::Address(address) = destination.host {
             self.check_address(destination, address, &[])?;
         }
-        let is_inspected = !self.inspect_rules(destination).is_empty()
-            || self.secret_headers(destination).next().is_some();
+        let is_inspected =
+            !self.inspect_rules(destination).is_empty() || self.has_secret(destination);
         let check_level = if is_inspected {
             CheckLevel::Inspected
         } else if rule.is_raw {
@@ -140,6 +141,29 @@ impl Policy {
         self.hosts.get(name).map(Vec::as_slice)
     }
 
+    /// The host's proxy, unless the destination is exempt from it.
+    pub(crate) fn host_proxy_for(&self, destination: &Destination) -> Option<&HostProxy> {
+        let proxy = self.host_proxy.as_ref()?;
+        let is_exempt = self.upstream.is_some()
+            || self.mapped_addresses(&destination.host).is_some()
+            || proxy
+                .exceptions
+                .iter()
+                .any(|rule| rule.matches(destination));
+        (!is_exempt).then_some(proxy)
+    }
+
+    pub(crate) fn host_proxy_server(&self) -> Option<&Destination> {
+        Some(&self.host_proxy.as_ref()?.upstream.as_ref()?.server)
+    }
+
+    /// Whether `proxy` may look up the destination's name itself.
+    pub(crate) fn may_send_name(&self, proxy: &HostProxy, destination: &Destination) -> bool {
+        let names_it = |rule: &Rule| rule.matches(destination) && !rule.is_for_any_host();
+        matches!(destination.host, Host::Name(_))
+            && (proxy.gets_any_name || self.allow.iter().any(names_it))
+    }
+
     /// The names that are mapped to `address`.
     pub(crate) fn names_mapped_to(&self, address: IpAddr) -> impl Iterator<Item = Host> {
         self.hosts
@@ -156,6 +180,12 @@ impl Policy {
         match &self.upstream {
             Some(upstream) if upstream.server.host == *host => return true,
             Some(upstream) if upstream.resolves_names => return false,
+            None if self
+                .host_proxy_server()
+                .is_some_and(|server| server.host == *host) =>
+            {
+                return true;
+            }
             _ => {}
         }
         let narrowings = self.narrowings.iter().flatten();
@@ -176,6 +206,9 @@ impl Policy {
     ) -> bool {
         if let Some(upstream) = &self.upstream {
             return upstream.server == *destination;
+        }
+        if self.host_proxy_server() == Some(destination) {
+            return true;
         }
         self.evaluate(destination).is_ok()
             && self
@@ -266,6 +299,10 @@ impl Policy {
             .iter()
             .rev()
             .filter(|secret| secret.rule.matches(destination))
+    }
+
+    pub(crate) fn has_secret(&self, destination: &Destination) -> bool {
+        self.secret_headers(destination).next().is_some() || self.logins.has(destination)
     }
 
     pub(crate) fn check_request(

@@ -3,8 +3,10 @@
 mod document;
 mod evaluate;
 mod file;
+mod host_proxy;
 mod inputs;
 mod inspect_rule;
+mod login;
 mod options;
 mod rule;
 mod secret;
@@ -20,8 +22,10 @@ use rustls::pki_types::pem::PemObject;
 
 pub use self::evaluate::Verdict;
 pub(crate) use self::evaluate::{AllowMatch, CheckLevel};
+pub(crate) use self::host_proxy::HostProxy;
 pub use self::inputs::PolicyInputs;
 use self::inspect_rule::InspectRule;
+use self::login::Logins;
 pub use self::options::{InspectOptions, UpstreamOptions};
 use self::rule::{Effect, Rule};
 pub use self::secret::Secret;
@@ -50,6 +54,8 @@ pub struct Policy {
     hosts: BTreeMap<String, Vec<IpAddr>>,
     inspect_rules: Vec<InspectRule>,
     secret_headers: Vec<SecretHeader>,
+    pub(crate) logins: Logins,
+    host_proxy: Option<HostProxy>,
     pub(crate) extra_roots: Option<RootCertStore>,
     pub(crate) upstream: Option<Upstream>,
     pub(crate) limits: Limits,
@@ -145,6 +151,14 @@ impl Policy {
         Ok(self)
     }
 
+    /// Sets `Authorization` on the `GET` and `HEAD` requests that have none, if they are for a path
+    /// below `url`, or for a package's file elsewhere on its server. The server is therefore inspected,
+    /// and still needs a rule that allows it. Of several logins, the one with the closest path is used.
+    pub fn login(&mut self, url: &str, authorization: &Secret) -> Result<&mut Self, PolicyError> {
+        self.logins.add(url, authorization)?;
+        Ok(self)
+    }
+
     /// Trusts these root certificates, besides the system's, when verifying inspected servers.
     pub fn trust(&mut self, pem: &str) -> Result<&mut Self, PolicyError> {
         let unusable =
@@ -176,6 +190,25 @@ impl Policy {
         Ok(self)
     }
 
+    /// Sends connections to public addresses through the proxy in `HTTPS_PROXY`, if that is set, apart
+    /// from those that `NO_PROXY` names. An [`upstream`](Self::upstream) takes precedence.
+    ///
+    /// That proxy is given a name only if a rule other than `*` allows it, since it might resolve
+    /// the name to a private address. Otherwise it is given the address that was checked here.
+    pub fn use_host_proxy(&mut self, inputs: &mut PolicyInputs) -> &mut Self {
+        self.host_proxy = HostProxy::from_variables(inputs);
+        self
+    }
+
+    /// Lets the [host's proxy](Self::use_host_proxy) have names that only `*` allows. It must then
+    /// keep them away from private addresses itself.
+    pub fn give_host_proxy_any_name(&mut self) -> &mut Self {
+        if let Some(proxy) = &mut self.host_proxy {
+            proxy.gets_any_name = true;
+        }
+        self
+    }
+
     /// The limits, which apply to each sandbox separately.
     pub fn limits_mut(&mut self) -> &mut Limits {
         &mut self.limits
@@ -183,6 +216,6 @@ impl Policy {
 
     /// Whether any rule or secret needs a [`CertificateAuthority`](crate::CertificateAuthority).
     pub fn inspects(&self) -> bool {
-        !self.inspect_rules.is_empty() || !self.secret_headers.is_empty()
+        !self.inspect_rules.is_empty() || !self.secret_headers.is_empty() || !self.logins.is_empty()
     }
 }

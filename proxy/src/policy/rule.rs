@@ -160,6 +160,10 @@ impl Rule {
         merged.iter().map(|range| range.len()).sum()
     }
 
+    pub(crate) fn is_for_any_host(&self) -> bool {
+        self.pattern == Pattern::Any
+    }
+
     pub(crate) fn single_host(&self) -> Option<Host> {
         match &self.pattern {
             Pattern::Name(name) => Some(Host::Name(name.clone())),

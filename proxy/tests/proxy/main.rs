@@ -5,6 +5,7 @@ mod audit;
 mod closing;
 mod file;
 mod guard;
+mod host_proxy;
 mod inspection;
 mod limits;
 mod logging;

@@ -189,3 +189,37 @@ fn errors_never_quote_a_secret() {
         assert!(!format!("{error} {error:?}").contains(TOKEN), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_login_is_added_only_to_reads_that_have_none() {
+    let (fixture, received) =
+        Fixture::with_https("allow = ['*.test']\n[[inspect]]\nhost = 'b.test'").await;
+    let mut policy = Policy::clone(&fixture.proxy.policy());
+    for (url, value) in [
+        ("https://a.test/one", "first"),
+        ("https://a.test/two/", "second"),
+    ] {
+        policy.login(url, &Secret::new(value)).unwrap();
+    }
+    fixture.proxy.set_policy(policy);
+    for (method, host, path, own, expected) in [
+        ("GET", "a.test", "/two/x", None, Some("second")),
+        ("HEAD", "a.test", "/files/a.whl", None, Some("first")),
+        ("GET", "a.test", "/twofold", None, None),
+        ("GET", "a.test", "/two/%2E./tokens", None, None),
+        ("GET", "a.test", "/one", Some("own"), Some("own")),
+        ("PUT", "a.test", "/one", None, None),
+        ("GET", "b.test", "/one", None, None),
+    ] {
+        let headers = Vec::from_iter(own.map(|value| ("authorization", value)));
+        let mut client = fixture.client(host, HTTP_VERSIONS[0]).await;
+        client
+            .send(request(method, &format!("https://{host}{path}"), &headers))
+            .await;
+        assert_eq!(
+            received.header("authorization"),
+            expected.as_slice(),
+            "{method} {host}{path}"
+        );
+    }
+}
