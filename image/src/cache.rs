@@ -23,7 +23,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use spacelet_store::{StagedFolder, checksum};
+use spacelet_store::{FileLock, StagedFolder, checksum};
 use tracing::{debug, debug_span};
 
 pub use self::entry::Entry;
@@ -78,13 +78,29 @@ impl Cache {
     }
 
     /// The entry that `recipe` builds. If need be it is copied from the shipped entries, or else
-    /// the recipe's script is run.
+    /// the recipe's script is run. A shipped entry replaces one that differs from it, since a later
+    /// release has newer packages under the same key.
     pub fn build(&self, recipe: &Recipe, progress: &dyn Fn(Progress)) -> Result<Entry, Error> {
         let key = recipe.key();
-        self.get_or_build(&key, progress, |out| match self.find_shipped(&key)? {
+        let entry = self.get_or_build(&key, progress, |out| self.fill(recipe, out, progress))?;
+        let shipped = self.find_shipped(&key).ok().flatten();
+        match shipped.and_then(|folder| manifest::checksums(&folder)) {
+            Some(checksums) if checksums != entry.checksums => self.rebuild(recipe, progress),
+            _ => Ok(entry),
+        }
+    }
+
+    /// As [`build`](Self::build), even if there is an entry. That stays if the build fails.
+    pub fn rebuild(&self, recipe: &Recipe, progress: &dyn Fn(Progress)) -> Result<Entry, Error> {
+        self.replace(&recipe.key(), |out| self.fill(recipe, out, progress))
+    }
+
+    fn fill(&self, recipe: &Recipe, out: &Path, progress: &dyn Fn(Progress)) -> Result<(), Error> {
+        let key = recipe.key();
+        match self.find_shipped(&key)? {
             Some(folder) => shipped::copy_and_verify(&folder, out, recipe.title),
             None => recipe.run(out, &self.folder.log_path(&key.name()), progress),
-        })
+        }
     }
 
     /// The entry for `key`. If it is missing or damaged, `build` fills an empty folder to make it.
@@ -100,13 +116,38 @@ impl Cache {
         if let Some(entry) = self.try_reuse(key)? {
             return Ok(entry);
         }
-        let name = key.name();
-        let _span = debug_span!("build", key = name).entered();
-        let lock = self.folder.lock(&name, || progress(Progress::Waiting))?;
+        let _span = debug_span!("build", key = key.name()).entered();
+        let lock = self
+            .folder
+            .lock(&key.name(), || progress(Progress::Waiting))?;
         if let Some(entry) = self.try_reuse(key)? {
             return Ok(entry);
         }
         debug!("cache miss");
+        self.build_and_publish(key, lock, build)
+    }
+
+    /// As [`get_or_build`](Self::get_or_build), even if `key` has an entry. That is deleted once `build`
+    /// has succeeded.
+    pub fn replace<E: From<Error>>(
+        &self,
+        key: &Key,
+        build: impl FnOnce(&Path) -> Result<(), E>,
+    ) -> Result<Entry, E> {
+        let lock = self.folder.lock(&key.name(), || {})?;
+        self.build_and_publish(key, lock, |folder| {
+            build(folder)?;
+            Ok(self.find(key).map_or(Ok(()), |old| self.discard(&old))?)
+        })
+    }
+
+    fn build_and_publish<E: From<Error>>(
+        &self,
+        key: &Key,
+        lock: Option<FileLock>,
+        build: impl FnOnce(&Path) -> Result<(), E>,
+    ) -> Result<Entry, E> {
+        let name = key.name();
         self.folder.sweep_staging(lock.as_ref().and(Some(&name)));
 
         let id = random_id().context("name a build in", &self.folder.0)?;

@@ -6,6 +6,8 @@
 
 mod base;
 pub mod cache;
+mod commands;
+mod compression;
 mod data;
 mod dev;
 mod error;
@@ -21,6 +23,7 @@ mod tool;
 pub mod tree;
 
 pub use base::{BASE, ROOT_DISK};
+pub use commands::ImageCommands;
 pub use data::DATA;
 pub use dev::DEV;
 pub use error::Error;

@@ -29,7 +29,7 @@ pub(crate) fn quoted(name: impl AsRef<[u8]>) -> String {
     format!("\"{}\"", escape_and_truncate(&name, 160))
 }
 
-fn escape_and_truncate(text: &str, max_bytes: usize) -> String {
+pub(crate) fn escape_and_truncate(text: &str, max_bytes: usize) -> String {
     let mut line = String::new();
     for character in text.chars() {
         if line.len() >= max_bytes {

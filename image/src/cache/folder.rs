@@ -17,7 +17,7 @@ use super::key::{Key, kind_of};
 use super::manifest;
 use crate::error::{Context, Error};
 
-const MARK_USE_EVERY: Duration = Duration::from_hours(24);
+const MARK_USE_EVERY: Duration = Duration::from_secs(60);
 const PRUNE_AFTER: Duration = Duration::from_hours(14 * 24);
 /// For builds whose lock tells nothing: far longer than any build takes.
 const ABANDONED_AFTER: Duration = Duration::from_hours(6);
@@ -32,6 +32,11 @@ pub struct StoredBuild {
 }
 
 impl StoredBuild {
+    /// When it was built or last reused, to within a minute.
+    pub fn last_used(&self) -> Option<SystemTime> {
+        manifest::path(&self.path).metadata().ok()?.modified().ok()
+    }
+
     /// Whether it was built for `key`.
     pub fn is_for(&self, key: &Key) -> bool {
         self.path

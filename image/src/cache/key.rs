@@ -31,7 +31,7 @@ impl Key {
     }
 
     /// `KIND-HASH`, which holds no dot and no slash.
-    pub(super) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         let hash = format!("{:x}", self.digest);
         format!("{}-{}", self.kind, &hash[..HASH_DIGITS])
     }

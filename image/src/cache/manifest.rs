@@ -85,12 +85,23 @@ pub(super) fn verify(folder: &Path, verifier: Verifier) -> io::Result<Option<(St
     })
 }
 
-fn read_and_compare(folder: &Path, verifier: Verifier) -> io::Result<Option<(String, Checksums)>> {
+/// The checksums that the manifest in `folder` lists. The files are not read.
+pub(super) fn checksums(folder: &Path) -> Option<Checksums> {
+    Some(read(folder).ok()??.checksums_by_path())
+}
+
+fn read(folder: &Path) -> io::Result<Option<Manifest>> {
     let bytes = fs::read(path(folder))?;
     let body = bytes.strip_prefix(HEADER).unwrap_or_default();
-    let manifest = match postcard::take_from_bytes::<Manifest>(body) {
-        Ok((manifest, [])) if manifest.files.len() == manifest.checksums.len() => manifest,
-        _ => return Ok(None),
+    Ok(match postcard::take_from_bytes::<Manifest>(body) {
+        Ok((manifest, [])) if manifest.files.len() == manifest.checksums.len() => Some(manifest),
+        _ => None,
+    })
+}
+
+fn read_and_compare(folder: &Path, verifier: Verifier) -> io::Result<Option<(String, Checksums)>> {
+    let Some(manifest) = read(folder)? else {
+        return Ok(None);
     };
     for (file, &sum) in manifest.files.iter().zip(&manifest.checksums) {
         let path = folder.join(file.path());

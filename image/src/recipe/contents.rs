@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::instruction::Instruction;
+use super::stage::Stage;
 
 /// What to add to an image, and what to start in it before the snapshot.
 #[derive(Clone, Debug, Default)]
 pub struct Recipe {
-    /// The image or template to start from.
-    pub from: Option<String>,
-    /// The changes, in order.
-    pub instructions: Vec<Instruction>,
+    /// The stage that becomes the template.
+    pub stage: Stage,
+    /// A Dockerfile's stages before that one, which are built only if a later one uses them.
+    pub earlier_stages: Vec<Stage>,
     /// Proxy rules, for the build only.
     pub allow: Vec<String>,
     /// Where packages come from.
@@ -28,7 +28,7 @@ pub struct Recipe {
 /// The URLs of package indexes that a recipe names.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Indexes {
-    /// Mirrors that the image's apt may reach. Its sources are not changed.
+    /// Mirrors that the image's apt may reach, even at private addresses. Its sources are not changed.
     pub apt: Vec<String>,
     /// pip's index, then its extra ones.
     pub pip: Vec<String>,

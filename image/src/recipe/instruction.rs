@@ -3,7 +3,7 @@
 use super::dialect::Dialect;
 use super::location::{Location, one_line};
 use super::packages::{self, Manager};
-use super::shell::shell_argv;
+use super::shell::CommandLine;
 use super::variables::{Variables, Word};
 use crate::error::Error;
 
@@ -22,23 +22,69 @@ pub struct Instruction {
 #[derive(Clone, Debug)]
 pub(super) enum Kind {
     Packages(Manager, Vec<String>),
-    Run(Vec<String>, Dialect),
+    Run(RunArguments),
     Copy(Box<CopyArguments>),
     /// All values are expanded before any is set.
     Env(Vec<(Word, Word)>),
     /// The build arguments that have a value.
     Arg(Vec<(String, Word)>),
     User(Word),
+    AddAccount(String),
     Workdir(Word, Dialect),
+    Volume(Vec<Word>),
+    Shell(Vec<String>),
+    Entrypoint(CommandLine),
+    Cmd(CommandLine),
+    /// The text of an instruction.
+    OnBuild(String),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct RunArguments {
+    pub command: CommandLine,
+    /// The value of each `--mount`.
+    pub mounts: Vec<Word>,
+    pub is_offline: bool,
+    /// Replaces the current user for this command alone.
+    pub user: Option<String>,
+    pub dialect: Dialect,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct CopyArguments {
     pub sources: Vec<Word>,
+    /// The name and the text of each here-document.
+    pub texts: Vec<(String, Word)>,
     pub target: Word,
+    pub from: Option<Word>,
     pub chown: Option<Word>,
     pub chmod: Option<Word>,
+    pub excludes: Vec<Word>,
+    pub keeps_parents: bool,
+    /// Whether this is an `ADD`, which takes URLs and unpacks archives.
+    pub is_add: bool,
+    pub unpacks: Option<bool>,
+    pub checksum: Option<Word>,
     pub dialect: Dialect,
+}
+
+impl CopyArguments {
+    pub fn new(sources: Vec<Word>, target: Word, dialect: Dialect) -> Self {
+        Self {
+            sources,
+            texts: Vec::new(),
+            target,
+            from: None,
+            chown: None,
+            chmod: None,
+            excludes: Vec::new(),
+            keeps_parents: false,
+            is_add: false,
+            unpacks: None,
+            checksum: None,
+            dialect,
+        }
+    }
 }
 
 impl Instruction {
@@ -69,7 +115,13 @@ impl Instruction {
         } else if shell.contains('\0') {
             Err("the command holds a NUL character".into())
         } else {
-            Ok(Kind::Run(shell_argv(&shell), Dialect::Toml))
+            Ok(Kind::Run(RunArguments {
+                command: CommandLine::Script(shell.clone()),
+                mounts: Vec::new(),
+                is_offline: false,
+                user: None,
+                dialect: Dialect::Toml,
+            }))
         };
         Self::new("run", &shell, checked)
     }
@@ -78,13 +130,8 @@ impl Instruction {
     pub fn copy(source: String, target: String) -> Result<Self, Error> {
         let text = format!("{source} to {target}");
         let checked = check_path(&source).and(check_path(&target)).map(|()| {
-            Kind::Copy(Box::new(CopyArguments {
-                sources: vec![Word::Literal(source)],
-                target: Word::Literal(target),
-                chown: None,
-                chmod: None,
-                dialect: Dialect::Toml,
-            }))
+            let sources = vec![Word::Literal(source)];
+            Kind::Copy(CopyArguments::new(sources, Word::Literal(target), Dialect::Toml).into())
         });
         Self::new("copy", &text, checked)
     }
@@ -106,6 +153,71 @@ impl Instruction {
     pub fn workdir(path: String) -> Result<Self, Error> {
         let kind = Kind::Workdir(Word::Literal(path.clone()), Dialect::Toml);
         Self::new("workdir", &path, check_path(&path).map(|()| kind))
+    }
+
+    /// Adds an account with a home and the right to use `sudo`, unless the image has it.
+    pub fn add_account(name: String) -> Result<Self, Error> {
+        let is_allowed =
+            |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
+        let is_name = name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+            && name.len() <= 32
+            && name.chars().all(is_allowed);
+        let kind = is_name.then(|| Kind::AddAccount(name.clone()));
+        let checked = kind.ok_or_else(|| format!("{name:?} is not a name for an account"));
+        Self::new("add the account", &name, checked)
+    }
+
+    /// Sets the program and the first arguments that run the commands of the current user.
+    pub fn shell(argv: Vec<String>) -> Result<Self, Error> {
+        let is_valid = !argv.is_empty() && argv.iter().all(|word| !word.contains('\0'));
+        let checked = is_valid.then_some(Kind::Shell(argv));
+        Self::new(
+            "shell",
+            "",
+            checked.ok_or("it needs a program, and may hold no NUL".into()),
+        )
+    }
+
+    /// Has a command run as, or files belong to, the user that is set at this point.
+    #[must_use]
+    pub fn by_current_user(mut self) -> Self {
+        match &mut self.kind {
+            Kind::Run(RunArguments { dialect, .. }) | Kind::Workdir(_, dialect) => {
+                *dialect = Dialect::CurrentUser;
+            }
+            Kind::Copy(arguments) => arguments.dialect = Dialect::CurrentUser,
+            _ => {}
+        }
+        self
+    }
+
+    /// Has a copy take its files from the tar archive at `path`, and not from the context.
+    #[must_use]
+    pub fn with_archive(mut self, path: &str) -> Self {
+        if let Kind::Copy(arguments) = &mut self.kind {
+            arguments.from = Some(Word::Literal(format!("root-archive:{path}")));
+        }
+        self
+    }
+
+    /// As [`by_current_user`](Self::by_current_user), for `USER` or `USER:GROUP` if one is given.
+    #[must_use]
+    pub fn by_user(mut self, user: Option<String>) -> Self {
+        match &mut self.kind {
+            Kind::Run(arguments) => arguments.user = user,
+            Kind::Copy(arguments) => arguments.chown = user.map(Word::Literal),
+            _ => {}
+        }
+        self.by_current_user()
+    }
+
+    /// Gives a copy's files this mode, which is written as for `chmod`.
+    #[must_use]
+    pub fn with_mode(mut self, mode: String) -> Self {
+        if let Kind::Copy(arguments) = &mut self.kind {
+            arguments.chmod = Some(Word::Literal(mode));
+        }
+        self
     }
 
     fn packages(manager: Manager, packages: Vec<String>) -> Result<Self, Error> {

@@ -18,6 +18,14 @@ impl Location {
         }
     }
 
+    /// Adds this place to an error about an image or a download.
+    pub fn locate(&self, error: Error) -> Error {
+        match error {
+            Error::Image { .. } => self.error(error.to_string()),
+            other => other,
+        }
+    }
+
     pub fn error(&self, problem: impl AsRef<str>) -> Error {
         match self.line {
             Some(line) => recipe_error(&format!("{}, line {line}", self.name), problem),
@@ -29,7 +37,7 @@ impl Location {
 pub(super) fn recipe_error(location: &str, problem: impl AsRef<str>) -> Error {
     Error::Recipe {
         place: one_line(location, 300),
-        problem: one_line(problem.as_ref(), 500),
+        problem: one_line(problem.as_ref(), 950),
     }
 }
 

@@ -1,15 +1,20 @@
 //! Recipes for templates: TOML or a Dockerfile in, steps out. Nothing here runs a step.
 
+mod account;
 mod contents;
 mod copy;
 mod dialect;
 mod dockerfile;
+mod dockerfile_parser;
 mod instruction;
 mod location;
+mod mount;
 mod packages;
+mod pattern;
 mod plan;
 mod shell;
 mod sources;
+mod stage;
 mod step;
 mod text;
 mod toml;
@@ -18,13 +23,16 @@ mod variables;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+pub use self::account::NewAccount;
 pub use self::contents::{Indexes, Recipe, Service};
-pub use self::copy::{Copy, Lookup};
+pub use self::copy::{BuildContext, Copy, Download, Files, Lookup};
 pub use self::instruction::Instruction;
 use self::location::recipe_error;
+pub use self::mount::{Mount, MountKind, Permissions};
 pub use self::packages::Manager;
-pub use self::sources::{HostConfig, PackageSources};
-pub use self::step::{Action, Settings, Step};
+pub use self::sources::{HostConfig, IndexLogin, PackageSources};
+pub use self::stage::Stage;
+pub use self::step::{Action, Run, Settings, Step};
 use crate::error::Error;
 
 impl Recipe {
@@ -33,7 +41,7 @@ impl Recipe {
         toml::parse(&text::decode(bytes, file_name)?, file_name)
     }
 
-    /// Reads a Dockerfile of one stage. Errors name it `file_name`.
+    /// Reads a Dockerfile. Errors name it `file_name`.
     pub fn from_dockerfile(
         bytes: &[u8],
         file_name: &str,
@@ -56,9 +64,37 @@ impl Recipe {
         Ok(recipe)
     }
 
-    /// Expands variables against the base image's settings, and gives each step its own.
-    /// Returns the final settings too.
-    pub fn plan(&self, base: &Settings) -> Result<(Vec<Step>, Settings), Error> {
+    /// Makes the stage `name` the one that becomes the template, and drops the stages after it.
+    pub fn select_target(&mut self, name: &str) -> Result<(), Error> {
+        let mut stages = self.earlier_stages.clone();
+        stages.push(self.stage.clone());
+        let Some(index) = find_stage(&stages, name) else {
+            let names = Vec::from_iter(stages.iter().filter_map(|stage| stage.name.as_deref()));
+            let hint = if names.is_empty() {
+                "a Dockerfile names one with FROM IMAGE AS NAME".into()
+            } else {
+                text::suggest(name, &names)
+            };
+            let problem = format!("no stage is named {name:?}; {hint}");
+            return Err(recipe_error("the target", problem));
+        };
+        self.stage = stages.swap_remove(index);
+        self.earlier_stages.truncate(index);
+        Ok(())
+    }
+
+    /// The stage at `index`. The last one is [`stage`](Self::stage).
+    pub fn stage_at(&self, index: usize) -> &Stage {
+        self.earlier_stages.get(index).unwrap_or(&self.stage)
+    }
+
+    /// The index of the stage called `name`, among those before `index`.
+    pub fn earlier_stage(&self, index: usize, name: &str) -> Option<usize> {
+        find_stage(&self.earlier_stages[..index], name)
+    }
+
+    /// Checks the names of the modules to preload.
+    pub fn check_imports(&self) -> Result<(), Error> {
         let preload_error = |problem| recipe_error("preload", problem);
         for name in &self.python_imports {
             packages::check_python_module(name).map_err(preload_error)?;
@@ -66,6 +102,11 @@ impl Recipe {
         for name in &self.node_imports {
             packages::check_node_module(name).map_err(preload_error)?;
         }
-        plan::plan(&self.instructions, base)
+        Ok(())
     }
+}
+
+fn find_stage(stages: &[Stage], name: &str) -> Option<usize> {
+    let name = Some(name.to_ascii_lowercase());
+    stages.iter().rposition(|stage| stage.name == name)
 }

@@ -3,21 +3,23 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::copy::{self, Copy, Owner};
+use super::account::NewAccount;
+use super::copy::{self, Copy, Mode, Owner};
 use super::dialect::Dialect;
-use super::instruction::{CopyArguments, Instruction, Kind, check_path, check_user};
+use super::instruction::{CopyArguments, Instruction, Kind, RunArguments, check_path, check_user};
 use super::location::{Location, recipe_error};
-use super::packages::Manager;
+use super::mount::MountOptions;
 use super::shell::shell_argv;
-use super::step::{Action, Settings, Step};
+use super::step::{Action, Run, Settings, Step};
 use super::variables::{Variables, Word};
+use crate::commands::ImageCommands;
 use crate::error::Error;
 use crate::paths::normalize;
 
 const MAX_STEPS: usize = 200;
 
-pub(super) fn plan(
-    instructions: &[Instruction],
+pub(super) fn plan<'a>(
+    instructions: impl Iterator<Item = &'a Instruction>,
     base: &Settings,
 ) -> Result<(Vec<Step>, Settings), Error> {
     let mut planner =
@@ -25,12 +27,12 @@ pub(super) fn plan(
     let mut steps = Vec::new();
     for instruction in instructions {
         let location = &instruction.location;
-        if let Some(action) = planner
+        for action in planner
             .apply(instruction)
             .map_err(|problem| location.error(problem))?
         {
             if steps.len() == MAX_STEPS {
-                return Err(location.error(format!("a recipe may have at most {MAX_STEPS} steps")));
+                return Err(location.error(format!("a stage may have at most {MAX_STEPS} steps")));
             }
             steps.push(Step {
                 title: instruction.title(),
@@ -41,10 +43,14 @@ pub(super) fn plan(
     if let Some(user) = &planner.user {
         assign_default_owner(user, planner.user != base.user, &mut steps);
     }
+    let mut arguments = planner.build_env.to_vec();
+    arguments.retain(|(name, value)| planner.template_env.values.get(name) != Some(value));
     let settings = Settings {
         env: planner.template_env.to_vec(),
         user: planner.user,
         workdir: planner.workdir,
+        commands: planner.commands,
+        arguments,
     };
     Ok((steps, settings))
 }
@@ -56,6 +62,9 @@ struct Planner {
     build_env: Variables,
     user: Option<String>,
     workdir: Option<String>,
+    commands: ImageCommands,
+    /// Whether `CMD` is this stage's own. `ENTRYPOINT` discards one that came with the source.
+    has_own_cmd: bool,
 }
 
 impl Planner {
@@ -64,38 +73,69 @@ impl Planner {
         for (name, value) in &base.env {
             template_env.set(name, value)?;
         }
+        let mut build_env = template_env.clone();
+        for (name, value) in &base.arguments {
+            build_env.set(name, value)?;
+        }
         Ok(Self {
-            build_env: template_env.clone(),
+            build_env,
             template_env,
             user: base.user.clone().filter(|user| !user.is_empty()),
             workdir: base.workdir.clone().filter(|path| !path.is_empty()),
+            commands: ImageCommands {
+                on_build: Vec::new(),
+                ..base.commands.clone()
+            },
+            has_own_cmd: false,
         })
     }
 
-    fn apply(&mut self, instruction: &Instruction) -> Result<Option<Action>, String> {
+    fn apply(&mut self, instruction: &Instruction) -> Result<Vec<Action>, String> {
         let location = &instruction.location;
+        let make_folder =
+            |path: &str, owner| Action::Copy(Copy::folder(path, owner, location).into());
+        let mut actions = Vec::new();
         match &instruction.kind {
-            Kind::Packages(manager, packages) => {
-                return Ok(Some(self.run(manager.argv(packages), None, Some(*manager))));
-            }
-            Kind::Run(argv, dialect) => {
-                let user = self.user.clone().filter(|_| *dialect == Dialect::Docker);
-                return Ok(Some(self.run(argv.clone(), user, None)));
-            }
+            Kind::Packages(manager, packages) => actions.push(Action::Run(Run {
+                manager: Some(*manager),
+                ..self.run_as_root(manager.argv(packages))
+            })),
+            Kind::Run(arguments) => actions.push(Action::Run(self.run(arguments, location)?)),
             Kind::Copy(arguments) => {
-                return Ok(Some(Action::Copy(self.copy(arguments, location)?)));
+                actions.push(Action::Copy(self.copy(arguments, location)?.into()))
             }
             Kind::Workdir(path, dialect) => {
                 let path = self.absolute(&self.expand_path(path)?)?;
-                self.workdir = Some(path.clone());
                 let owner = match dialect {
                     Dialect::Toml => Owner::Default,
-                    Dialect::Docker => self.user.clone().map_or(Owner::Root, Owner::Named),
+                    Dialect::Docker | Dialect::CurrentUser => self.current_owner(),
                 };
                 if path != "/" {
-                    return Ok(Some(Action::Copy(Copy::folder(&path, owner, location))));
+                    actions.push(make_folder(&path, owner));
+                }
+                self.workdir = Some(path);
+            }
+            Kind::Volume(paths) => {
+                for path in paths {
+                    let path = self.absolute(&self.expand_path(path)?)?;
+                    actions.push(make_folder(&path, Owner::Unchanged));
                 }
             }
+            Kind::AddAccount(name) => {
+                actions.push(Action::AddAccount(NewAccount { name: name.clone() }))
+            }
+            Kind::Shell(argv) => self.commands.shell.clone_from(argv),
+            Kind::Entrypoint(command) => {
+                self.commands.entrypoint = command.argv(&self.commands.shell);
+                if !self.has_own_cmd {
+                    self.commands.cmd.clear();
+                }
+            }
+            Kind::Cmd(command) => {
+                self.commands.cmd = command.argv(&self.commands.shell);
+                self.has_own_cmd = true;
+            }
+            Kind::OnBuild(text) => self.commands.on_build.push(text.clone()),
             Kind::Env(pairs) => {
                 let mut new = Variables::default();
                 for (name, value) in pairs {
@@ -113,19 +153,39 @@ impl Planner {
             }
             Kind::User(user) => self.user = Some(self.expand_user(user)?),
         }
-        Ok(None)
+        Ok(actions)
     }
 
-    fn run(&self, argv: Vec<String>, user: Option<String>, manager: Option<Manager>) -> Action {
-        Action::Run {
+    fn current_owner(&self) -> Owner {
+        self.user.clone().map_or(Owner::Unchanged, Owner::Named)
+    }
+
+    fn run_as_root(&self, argv: Vec<String>) -> Run {
+        Run {
             argv,
-            settings: Settings {
-                env: self.build_env.to_vec(),
-                user,
-                workdir: self.workdir.clone(),
-            },
-            manager,
+            env: self.build_env.to_vec(),
+            workdir: self.workdir.clone(),
+            ..Run::default()
         }
+    }
+
+    fn run(&self, arguments: &RunArguments, location: &Location) -> Result<Run, String> {
+        if arguments.dialect == Dialect::Toml {
+            return Ok(self.run_as_root(arguments.command.argv(&[])));
+        }
+        let mut mounts = Vec::new();
+        for text in &arguments.mounts {
+            let options = MountOptions::parse(&self.expand(text)?)?;
+            mounts.extend(options.to_mount(|path| self.absolute(path), location)?);
+        }
+        // A mount inside another must come after it.
+        mounts.sort_by(|one, other| one.target.cmp(&other.target));
+        Ok(Run {
+            user: arguments.user.clone().or(self.user.clone()),
+            mounts,
+            is_offline: arguments.is_offline,
+            ..self.run_as_root(arguments.command.argv(&self.commands.shell))
+        })
     }
 
     fn copy(&self, arguments: &CopyArguments, location: &Location) -> Result<Copy, String> {
@@ -137,21 +197,41 @@ impl Planner {
                 "the target {target:?} must start with /, unless you set workdir"
             ));
         }
+        let optional =
+            |word: &Option<Word>| word.as_ref().map(|word| self.expand(word)).transpose();
         let sources = arguments
             .sources
             .iter()
             .map(|source| self.expand_path(source));
-        let mode = |word| copy::parse_mode(&self.expand(word)?);
+        let texts = arguments
+            .texts
+            .iter()
+            .map(|(name, text)| Ok((name.clone(), self.expand(text)?)));
+        let excludes = arguments
+            .excludes
+            .iter()
+            .map(|pattern| self.expand(pattern));
         Ok(Copy {
             sources: sources.collect::<Result<_, _>>()?,
+            texts: texts.collect::<Result<_, String>>()?,
+            from: optional(&arguments.from)?,
             into_folder: matches!(target.rsplit('/').next(), Some("" | "." | "..")),
             target: self.absolute(&target)?,
             owner: match (&arguments.chown, arguments.dialect) {
                 (Some(owner), _) => Owner::Named(self.expand_user(owner)?),
                 (None, Dialect::Toml) => Owner::Default,
-                (None, Dialect::Docker) => Owner::Root,
+                (None, Dialect::Docker) => Owner::Unchanged,
+                (None, Dialect::CurrentUser) => self.current_owner(),
             },
-            mode: arguments.chmod.as_ref().map(mode).transpose()?,
+            mode: optional(&arguments.chmod)?
+                .as_deref()
+                .map(Mode::parse)
+                .transpose()?,
+            excludes: excludes.collect::<Result<_, _>>()?,
+            keeps_parents: arguments.keeps_parents,
+            is_add: arguments.is_add,
+            unpacks: arguments.unpacks,
+            checksum: optional(&arguments.checksum)?,
             dialect: arguments.dialect,
             location: location.clone(),
         })
@@ -192,7 +272,7 @@ fn assign_default_owner(user: &str, is_newly_named: bool, steps: &mut Vec<Step>)
     let mut deferred_paths = Vec::new();
     for step in steps.iter_mut().rev() {
         match &mut step.action {
-            Action::Run { .. } => account_comes_later = may_be_missing,
+            Action::Run(_) | Action::AddAccount(_) => account_comes_later = may_be_missing,
             Action::Copy(copy) if copy.owner != Owner::Default => {}
             Action::Copy(copy) if account_comes_later => {
                 copy.owner = Owner::Deferred(user.into());
@@ -207,11 +287,10 @@ fn assign_default_owner(user: &str, is_newly_named: bool, steps: &mut Vec<Step>)
         argv.extend(deferred_paths);
         steps.push(Step {
             title: format!("give the files to {user}"),
-            action: Action::Run {
+            action: Action::Run(Run {
                 argv,
-                settings: Settings::default(),
-                manager: None,
-            },
+                ..Run::default()
+            }),
         });
     }
 }

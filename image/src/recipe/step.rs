@@ -1,12 +1,13 @@
 //! The steps that a recipe is planned into.
 
-use serde::{Deserialize, Serialize};
-
+use super::account::NewAccount;
 use super::copy::Copy;
+use super::mount::Mount;
 use super::packages::Manager;
+use crate::commands::ImageCommands;
 
 /// The environment, account and folder with which an image's programs run.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     /// Environment variables.
     pub env: Vec<(String, String)>,
@@ -14,6 +15,10 @@ pub struct Settings {
     pub user: Option<String>,
     /// The working folder.
     pub workdir: Option<String>,
+    /// The commands that the image names.
+    pub commands: ImageCommands,
+    /// The build arguments of a stage, which the stages that start from it have too.
+    pub arguments: Vec<(String, String)>,
 }
 
 /// One change to the image's files.
@@ -25,29 +30,32 @@ pub struct Step {
     pub action: Action,
 }
 
-impl Step {
-    /// The package manager, if this step installs packages.
-    pub(super) fn manager(&self) -> Option<Manager> {
-        match self.action {
-            Action::Run { manager, .. } => manager,
-            Action::Copy(_) => None,
-        }
-    }
-}
-
 /// What a step does.
 #[derive(Clone, Debug)]
 pub enum Action {
     /// Runs a program in a sandbox.
-    Run {
-        /// The program and its arguments.
-        argv: Vec<String>,
-        /// The variables include the build arguments. The user defaults to root, and the folder
-        /// to `/`.
-        settings: Settings,
-        /// The package manager, if this step installs packages.
-        manager: Option<Manager>,
-    },
-    /// Adds files from the host, or makes the working folder.
-    Copy(Copy),
+    Run(Run),
+    /// Adds files, or makes a folder.
+    Copy(Box<Copy>),
+    /// Adds an account, unless the image has it.
+    AddAccount(NewAccount),
+}
+
+/// A program that a step runs.
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    /// The program and its arguments.
+    pub argv: Vec<String>,
+    /// Its variables, which include the build arguments.
+    pub env: Vec<(String, String)>,
+    /// The default is root.
+    pub user: Option<String>,
+    /// The default is `/`.
+    pub workdir: Option<String>,
+    /// The package manager, if this step installs packages.
+    pub manager: Option<Manager>,
+    /// What it sees only while it runs.
+    pub mounts: Vec<Mount>,
+    /// Whether it has no network.
+    pub is_offline: bool,
 }

@@ -5,10 +5,15 @@ use std::str::Chars;
 
 use indexmap::IndexMap;
 
+use super::pattern::Pattern;
+
 /// The longest string that the kernel passes to a program.
 const MAX_VARIABLE_BYTES: usize = 128 << 10;
 const MAX_TOTAL_BYTES: usize = 1 << 20;
 const MAX_NESTING: usize = 32;
+/// These two bound the time that `${NAME/PATTERN/TEXT}` takes.
+const MAX_EDITED_CHARACTERS: usize = 1024;
+const MAX_PATTERN_BYTES: usize = 256;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// An environment that keeps its order.
@@ -60,6 +65,8 @@ pub(super) enum Word {
     Plain(String),
     /// Follows a Dockerfile's rules for quotes and `$`.
     Docker { text: String, escape: char },
+    /// As `Docker`, but quotes are ordinary characters.
+    Heredoc(String),
 }
 
 impl Word {
@@ -68,6 +75,7 @@ impl Word {
             Self::Literal(text) => Ok(text.clone()),
             Self::Plain(text) => expand_plain(text, variables),
             Self::Docker { text, escape } => expand_docker(text, *escape, Some(variables)),
+            Self::Heredoc(text) => Expander::new(text, '\\', Some(variables)).expand_heredoc(),
         }
     }
 
@@ -113,13 +121,7 @@ fn expand_docker(
     escape: char,
     variables: Option<&Variables>,
 ) -> Result<String, String> {
-    Expander {
-        input: text.chars().peekable(),
-        escape,
-        variables,
-        nesting: 0,
-    }
-    .expand_until(None)
+    Expander::new(text, escape, variables).expand_until(None)
 }
 
 struct Expander<'a> {
@@ -130,7 +132,33 @@ struct Expander<'a> {
     nesting: usize,
 }
 
-impl Expander<'_> {
+impl<'a> Expander<'a> {
+    fn new(text: &'a str, escape: char, variables: Option<&'a Variables>) -> Self {
+        Self {
+            input: text.chars().peekable(),
+            escape,
+            variables,
+            nesting: 0,
+        }
+    }
+
+    fn expand_heredoc(&mut self) -> Result<String, String> {
+        let mut result = String::new();
+        while let Some(c) = self.input.next() {
+            match c {
+                '$' => result += &self.substitution()?,
+                '\\' => result.push(
+                    self.input
+                        .next_if(|next| "$\\".contains(*next))
+                        .unwrap_or(c),
+                ),
+                _ => result.push(c),
+            }
+            check_length(&result)?;
+        }
+        Ok(result)
+    }
+
     /// Expands up to a closing quote or brace, or else to the end.
     fn expand_until(&mut self, end: Option<char>) -> Result<String, String> {
         let mut result = String::new();
@@ -189,20 +217,16 @@ impl Expander<'_> {
         let empty_is_unset = self.input.next_if_eq(&':').is_some();
         let value = value.filter(|value| !(empty_is_unset && value.is_empty()));
         let operator = self.input.next().ok_or("a closing } is missing")?;
+        if !empty_is_unset && "#%/".contains(operator) {
+            return self.edit(value.unwrap_or_default(), operator);
+        }
         if !"-+?".contains(operator) {
             return Err(format!(
-                "the substitution ${{{name}{}{operator}...}} is not supported; use :-, :+ or :?, or do it in a RUN",
+                "the substitution ${{{name}{}{operator}...}} is not supported; do it in a RUN",
                 if empty_is_unset { ":" } else { "" }
             ));
         }
-        self.nesting += 1;
-        if self.nesting > MAX_NESTING {
-            return Err(format!(
-                "substitutions are nested more than {MAX_NESTING} deep"
-            ));
-        }
-        let word = self.expand_until(Some('}'))?;
-        self.nesting -= 1;
+        let word = self.nested('}')?;
         match (operator, value) {
             ('+', Some(_)) | ('-', None) => Ok(word),
             ('?', None) if word.is_empty() => Err(format!("{name} needs a value")),
@@ -210,4 +234,86 @@ impl Expander<'_> {
             (_, value) => Ok(value.unwrap_or_default().to_owned()),
         }
     }
+
+    fn nested(&mut self, end: char) -> Result<String, String> {
+        self.nesting += 1;
+        if self.nesting > MAX_NESTING {
+            return Err(format!(
+                "substitutions are nested more than {MAX_NESTING} deep"
+            ));
+        }
+        let word = self.expand_until(Some(end))?;
+        self.nesting -= 1;
+        Ok(word)
+    }
+
+    /// Removes a pattern from the start (`#`) or the end (`%`) of a value, or replaces it (`/`).
+    fn edit(&mut self, value: &str, operator: char) -> Result<String, String> {
+        let is_doubled = self.input.next_if_eq(&operator).is_some();
+        let text = self.nested(if operator == '/' { '/' } else { '}' })?;
+        let replacement = if operator == '/' {
+            self.nested('}')?
+        } else {
+            String::new()
+        };
+        let mut value = Vec::from_iter(value.chars());
+        if value.len() > MAX_EDITED_CHARACTERS || text.len() > MAX_PATTERN_BYTES {
+            return Err(format!(
+                "a pattern may have {MAX_PATTERN_BYTES} characters, and the value that it changes {MAX_EDITED_CHARACTERS}"
+            ));
+        }
+        if operator == '/' {
+            return replace(
+                &value,
+                &Pattern::for_text(text.chars()),
+                &replacement,
+                is_doubled,
+            );
+        }
+        let pattern = if operator == '%' {
+            value.reverse();
+            Pattern::for_text(text.chars().rev())
+        } else {
+            Pattern::for_text(text.chars())
+        };
+        let lengths = pattern.prefix_lengths(&value);
+        let length = if is_doubled {
+            lengths.last()
+        } else {
+            lengths.first()
+        };
+        value.drain(..length.copied().unwrap_or(0));
+        if operator == '%' {
+            value.reverse();
+        }
+        Ok(String::from_iter(value))
+    }
+}
+
+/// Replaces the first match of `pattern`, or all. Each match is as long as it can be.
+fn replace(
+    mut value: &[char],
+    pattern: &Pattern,
+    replacement: &str,
+    all: bool,
+) -> Result<String, String> {
+    let mut result = String::new();
+    while let Some((&first, rest)) = value.split_first() {
+        match pattern.prefix_lengths(value).last() {
+            Some(&length @ 1..) => {
+                result += replacement;
+                value = &value[length..];
+                check_length(&result)?;
+                if !all {
+                    break;
+                }
+            }
+            _ => {
+                result.push(first);
+                value = rest;
+            }
+        }
+    }
+    result.extend(value);
+    Ok(result)
 }

@@ -9,8 +9,8 @@ use ureq::http::{HeaderMap, StatusCode, Uri, header};
 
 use super::credentials::Credentials;
 use super::documents;
-use super::http::{self, Client};
-use crate::problem::Problem;
+use super::http::{self, Client, Failure, Request};
+use super::retry;
 
 /// The characters to escape in a query's values.
 const QUERY_VALUE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
@@ -21,7 +21,7 @@ pub(super) fn authorize(
     headers: &HeaderMap,
     repository: &str,
     credentials: &Credentials,
-) -> Result<Option<String>, Problem> {
+) -> Result<Option<String>, Failure> {
     let bearer = headers
         .get_all(header::WWW_AUTHENTICATE)
         .iter()
@@ -58,7 +58,13 @@ pub(super) fn authorize(
             .collect();
         let separator = if realm.contains('?') { '&' } else { '?' };
         let url = url(&format!("{realm}{separator}{}", query.join("&")))?;
-        client.get(&url, "application/json", credentials.basic().as_deref())?
+        let authorization = credentials.basic();
+        let request = Request {
+            accept: "application/json",
+            authorization: authorization.as_deref(),
+            ..Request::default()
+        };
+        client.send(&url, request)?
     };
     let service = format!("the token service {}", http::host(reply.get_uri()));
     match reply.status() {
@@ -66,7 +72,12 @@ pub(super) fn authorize(
         StatusCode::BAD_REQUEST | StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
             return Ok(None);
         }
-        status => return Err(format!("{service} answered {status}")),
+        status => {
+            return Err(Failure {
+                problem: format!("{service} answered {status}"),
+                is_outage: retry::is_temporary(status),
+            });
+        }
     }
     let token = documents::load(reply.into_body().into_reader())
         .ok()

@@ -30,7 +30,15 @@ impl Credentials {
         if let Some((user, password)) = options.credentials.clone() {
             return Ok(Self::Password { user, password });
         }
-        let Some(path) = options.docker_config.clone().or_else(default_path) else {
+        Self::in_docker_config(reference, options)
+    }
+
+    pub(super) fn in_docker_config(
+        reference: &Reference,
+        options: &Options,
+    ) -> Result<Self, Problem> {
+        let path = options.docker_config.clone().or_else(default_path);
+        let Some(path) = path.filter(|_| !options.ignores_docker_config) else {
             return Ok(Self::Missing("there are no credentials".into()));
         };
         let problem = |problem: String| format!("{} {problem}", path.display());

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::digest::Digest;
+use crate::commands::ImageCommands;
 use crate::problem::{Problem, quoted, read_problem};
 
 /// The largest manifest that registries accept.
@@ -151,6 +152,10 @@ pub(super) struct Settings {
     env: Option<Vec<String>>,
     pub(super) user: Option<String>,
     pub(super) working_dir: Option<String>,
+    entrypoint: Option<Vec<String>>,
+    cmd: Option<Vec<String>>,
+    shell: Option<Vec<String>>,
+    on_build: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -167,13 +172,21 @@ impl Config {
         let mut settings = self.config.unwrap_or_default();
         settings.user.take_if(|user| user.is_empty());
         settings.working_dir.take_if(|folder| folder.is_empty());
-        let mut texts = settings
-            .env
-            .iter()
+        let lists = [
+            &settings.env,
+            &settings.entrypoint,
+            &settings.cmd,
+            &settings.shell,
+            &settings.on_build,
+        ];
+        let with_nul = lists
+            .into_iter()
+            .flatten()
             .flatten()
             .chain(&settings.user)
-            .chain(&settings.working_dir);
-        if let Some(text) = texts.find(|text| text.contains('\0')) {
+            .chain(&settings.working_dir)
+            .find(|text| text.contains('\0'));
+        if let Some(text) = with_nul {
             return Err(format!("its setting {} holds a NUL byte", quoted(text)));
         }
         let layers = self.rootfs.diff_ids.iter().flatten();
@@ -187,6 +200,15 @@ impl Config {
 }
 
 impl Settings {
+    pub(super) fn commands(&self) -> ImageCommands {
+        ImageCommands {
+            entrypoint: self.entrypoint.clone().unwrap_or_default(),
+            cmd: self.cmd.clone().unwrap_or_default(),
+            shell: self.shell.clone().unwrap_or_default(),
+            on_build: self.on_build.clone().unwrap_or_default(),
+        }
+    }
+
     /// The last value of each name. An entry with no name or no `=` sets nothing.
     pub(super) fn env(&self) -> Vec<(String, String)> {
         let env: IndexMap<String, String> = self

@@ -1,4 +1,4 @@
-//! Connections to registries, and redirects.
+//! Connections to registries, with redirects and retries.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
@@ -19,21 +19,65 @@ use ureq::{Agent, Body, Proxy};
 
 use super::options::{Dial, Options};
 use super::proxy;
+use super::retry::{self, Backoff, MAX_RETRIES};
 use crate::problem::{Problem, quoted};
+use crate::progress::Progress;
 
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 10;
 
-pub(super) struct Client {
+/// Which servers a client may reach without TLS.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum PlainHttp {
+    Never,
+    OnLoopback,
+    Anywhere,
+}
+
+/// Why a request has failed.
+#[derive(Clone)]
+pub(super) struct Failure {
+    pub(super) problem: Problem,
+    /// The server is unreachable or busy, as opposed to having refused.
+    pub(super) is_outage: bool,
+}
+
+impl<T: Into<Problem>> From<T> for Failure {
+    fn from(problem: T) -> Self {
+        Self {
+            problem: problem.into(),
+            is_outage: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Request<'a> {
+    pub(super) accept: &'a str,
+    /// It goes only to the scheme, host and port that the request is first sent to.
+    pub(super) authorization: Option<&'a str>,
+    /// The first byte that is wanted.
+    pub(super) offset: u64,
+    pub(super) is_head: bool,
+}
+
+pub(super) struct Client<'a> {
     direct: Agent,
     /// Goes through the environment's proxy, if there is one.
     proxied: Result<Agent, Problem>,
-    /// Only a registry on loopback may lead to plain HTTP, and only to loopback.
-    allows_http: bool,
+    plain_http: PlainHttp,
+    pub(super) max_retries: u32,
+    pub(super) options: &'a Options,
+    progress: &'a dyn Fn(Progress),
 }
 
-impl Client {
-    pub(super) fn new(options: &Options, allows_http: bool) -> Self {
+impl<'a> Client<'a> {
+    pub(super) fn new(
+        options: &'a Options,
+        dial: Option<&Dial>,
+        plain_http: PlainHttp,
+        progress: &'a dyn Fn(Progress),
+    ) -> Self {
         let roots = rustls_native_certs::load_native_certs().certs;
         let tls = TlsConfig::builder()
             .root_certs(
@@ -44,37 +88,47 @@ impl Client {
             )
             .unversioned_rustls_crypto_provider(crypto_provider())
             .build();
+        let proxy = if options.dial_has_proxy {
+            Ok(None)
+        } else {
+            proxy::from_env()
+        };
         Self {
-            direct: new_agent(options, tls.clone(), None),
-            proxied: proxy::from_env().map(|proxy| new_agent(options, tls, proxy)),
-            allows_http,
+            direct: new_agent(options, dial, tls.clone(), None),
+            proxied: proxy.map(|proxy| new_agent(options, dial, tls, proxy)),
+            plain_http,
+            max_retries: MAX_RETRIES,
+            options,
+            progress,
         }
     }
 
-    /// Follows redirects, so the response's URI may differ from `first`. `authorization` goes only
-    /// to the scheme, host and port of `first`.
-    pub(super) fn get(
-        &self,
-        first: &Uri,
-        accept: &str,
-        authorization: Option<&str>,
-    ) -> Result<Response<Body>, Problem> {
+    pub(super) fn backoff(&self) -> Backoff<'a> {
+        Backoff::new(self.options, self.progress)
+    }
+
+    /// Follows redirects, so the response's URI may differ from `first`.
+    pub(super) fn send(&self, first: &Uri, request: Request) -> Result<Response<Body>, Failure> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = self.agent(&url)?.get(&url).header(header::ACCEPT, accept);
-            if let Some(value) = authorization
-                && is_same_origin(first, &url)
-            {
-                request = request.header(header::AUTHORIZATION, value);
-            }
-            let response = request
-                .call()
-                .map_err(|error| connection_problem(&url, error))?;
-            debug!(
-                host = host(&url),
-                status = response.status().as_u16(),
-                "GET"
-            );
+            let agent = self.agent(&url)?;
+            let response = self.with_retries(&url, || {
+                let mut builder = if request.is_head {
+                    agent.head(&url)
+                } else {
+                    agent.get(&url)
+                };
+                builder = builder.header(header::ACCEPT, request.accept);
+                if let Some(value) = request.authorization
+                    && is_same_origin(first, &url)
+                {
+                    builder = builder.header(header::AUTHORIZATION, value);
+                }
+                if request.offset > 0 {
+                    builder = builder.header(header::RANGE, format!("bytes={}-", request.offset));
+                }
+                builder.call()
+            })?;
             match response.headers().get(header::LOCATION) {
                 Some(location) if response.status().is_redirection() => {
                     url = location
@@ -86,7 +140,43 @@ impl Client {
                 _ => return Ok(response),
             }
         }
-        Err(format!("{} redirects too often", host(first)))
+        Err(format!("{} redirects too often", host(first)).into())
+    }
+
+    /// Once it gives up on a busy server, it returns that server's last response.
+    fn with_retries(
+        &self,
+        url: &Uri,
+        call: impl Fn() -> Result<Response<Body>, ureq::Error>,
+    ) -> Result<Response<Body>, Failure> {
+        let mut backoff = self.backoff();
+        loop {
+            retry::check_not_cancelled(self.options)?;
+            match call() {
+                Ok(response) => {
+                    let status = response.status();
+                    debug!(host = host(url), status = status.as_u16(), "answered");
+                    let problem = format!("{} answered {status}", host(url));
+                    let asked = retry::retry_after(response.headers());
+                    if !retry::is_temporary(status)
+                        || !backoff.wait(&problem, self.max_retries, asked)
+                    {
+                        return Ok(response);
+                    }
+                }
+                Err(error) => {
+                    let retries = retry::retries_after(&error);
+                    let problem =
+                        format!("no answer from {}: {}", host(url), describe_error(error));
+                    if !backoff.wait(&problem, retries.min(self.max_retries), None) {
+                        return Err(Failure {
+                            problem,
+                            is_outage: retries > 0,
+                        });
+                    }
+                }
+            }
+        }
     }
 
     /// A server that expects TLS hangs up or answers 400.
@@ -98,22 +188,25 @@ impl Client {
     }
 
     /// Follows no redirect, since the form holds a secret.
-    pub(super) fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Response<Body>, Problem> {
-        self.agent(url)?
-            .post(url)
-            .send_form(form.iter().copied())
-            .map_err(|error| connection_problem(url, error))
+    pub(super) fn post(&self, url: &Uri, form: &[(&str, &str)]) -> Result<Response<Body>, Failure> {
+        let agent = self.agent(url)?;
+        self.with_retries(url, || agent.post(url).send_form(form.iter().copied()))
     }
 
     fn agent(&self, url: &Uri) -> Result<&Agent, Problem> {
+        let allows_http = match self.plain_http {
+            PlainHttp::Never => false,
+            PlainHttp::OnLoopback => is_loopback(url),
+            PlainHttp::Anywhere => true,
+        };
         match url.scheme_str() {
             Some("https") if is_loopback(url) || proxy::is_bypassed_for(bare_host(url)) => {
                 Ok(&self.direct)
             }
             Some("https") => self.proxied.as_ref().map_err(Clone::clone),
-            Some("http") if self.allows_http && is_loopback(url) => Ok(&self.direct),
+            Some("http") if allows_http => Ok(&self.direct),
             _ => Err(format!(
-                "the registry points to {}, but not over https",
+                "the server points to {}, but not over https",
                 quoted(host(url))
             )),
         }
@@ -128,7 +221,12 @@ fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-fn new_agent(options: &Options, tls: TlsConfig, proxy: Option<Proxy>) -> Agent {
+fn new_agent(
+    options: &Options,
+    dial: Option<&Dial>,
+    tls: TlsConfig,
+    proxy: Option<Proxy>,
+) -> Agent {
     let stall_timeout = options.stall_timeout.unwrap_or(STALL_TIMEOUT);
     let config = Agent::config_builder()
         .http_status_as_error(false)
@@ -142,7 +240,7 @@ fn new_agent(options: &Options, tls: TlsConfig, proxy: Option<Proxy>) -> Agent {
         .timeout_per_read(Some(stall_timeout))
         .timeout_per_write(Some(stall_timeout));
     let tunnel = ().chain(ConnectProxyConnector::default());
-    match options.dial.clone() {
+    match dial.cloned() {
         None => {
             let connector = tunnel
                 .chain(TcpConnector::default())
@@ -209,10 +307,6 @@ fn resolve_redirect(base: &Uri, location: &str) -> Option<Uri> {
         ),
     };
     url.parse().ok()
-}
-
-fn connection_problem(url: &Uri, error: ureq::Error) -> Problem {
-    format!("no answer from {}: {}", host(url), describe_error(error))
 }
 
 pub(super) fn describe_error(error: ureq::Error) -> Problem {

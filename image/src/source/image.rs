@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::commands::ImageCommands;
+
 /// An image whose layers are in the cache.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Image {
@@ -13,6 +15,8 @@ pub struct Image {
     pub user: Option<String>,
     /// Its `WORKDIR`.
     pub workdir: Option<String>,
+    /// Its `ENTRYPOINT`, `CMD`, `SHELL` and `ONBUILD`.
+    pub commands: ImageCommands,
     /// `sha256:...` of its configuration, which names its layers too, or of the root tarball.
     pub digest: String,
 }

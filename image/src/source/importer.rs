@@ -8,8 +8,9 @@ use std::path::PathBuf;
 use super::digest::Digest;
 use super::documents::{self, Config, Descriptor, Manifest};
 use super::image::{Image, Layer};
+use super::options::Options;
 use super::unpack::{PackedLayer, unpack};
-use crate::cache::{Cache, Key};
+use crate::cache::Cache;
 use crate::error::{Context, Error};
 use crate::problem::{Problem, image_error};
 use crate::progress::Progress;
@@ -34,23 +35,25 @@ pub(super) struct Importer<'a> {
     /// The image, as errors name it.
     pub(super) name: String,
     pub(super) limits: Limits,
-    cache: &'a Cache,
+    pub(super) cache: &'a Cache,
+    pub(super) progress: &'a dyn Fn(Progress),
+    options: &'a Options,
     budget: Budget,
-    progress: &'a dyn Fn(Progress),
 }
 
 impl<'a> Importer<'a> {
     pub(super) fn new(
         name: String,
         cache: &'a Cache,
-        limits: Limits,
+        options: &'a Options,
         progress: &'a dyn Fn(Progress),
     ) -> Self {
         Self {
             name,
-            limits,
+            limits: options.limits,
             cache,
-            budget: Budget::new(limits),
+            options,
+            budget: Budget::new(options.limits),
             progress,
         }
     }
@@ -92,7 +95,7 @@ impl<'a> Importer<'a> {
     fn fetch_config(&self, blobs: &impl BlobSource, config: &Descriptor) -> Result<Vec<u8>, Error> {
         let config_error = |problem| self.part_error("the configuration", problem);
         let digest = config.digest().map_err(config_error)?;
-        let key = Key::new("config").with(digest.to_string());
+        let key = self.options.key("config").with(digest.to_string());
         let entry = self.cache.get_or_build(&key, &|_| {}, |folder| {
             let bytes = blobs.blob(&digest).and_then(|input| config.read(input));
             fs::write(folder.join(CONFIG_FILE), bytes.map_err(config_error)?)
@@ -135,6 +138,7 @@ impl<'a> Importer<'a> {
         Ok(Image {
             layers,
             env: settings.env(),
+            commands: settings.commands(),
             user: settings.user,
             workdir: settings.working_dir,
             digest: Digest::of(config).to_string(),
@@ -175,7 +179,7 @@ impl<'a> Importer<'a> {
                 count: None,
             })
         };
-        let key = Key::new("layer").with(key.to_string());
+        let key = self.options.key("layer").with(key.to_string());
         let entry = self.cache.get_or_build(&key, &waiting, |folder| {
             is_charged = true;
             let packed = open().map_err(|problem| image_error(name, problem))?;

@@ -9,7 +9,6 @@ use rustix::io::Errno;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::compression::Compression;
 use super::digest::Digest;
 use super::digest_reader::DigestReader;
 use super::documents::{self, Descriptor, Manifest};
@@ -17,6 +16,8 @@ use super::image::{Image, Layer};
 use super::importer::{BlobSource, Importer};
 use super::reference;
 use super::unpack::PackedLayer;
+use crate::commands::ImageCommands;
+use crate::compression::Compression;
 use crate::error::{Context, Error};
 use crate::problem::{Problem, quoted};
 use crate::tree::{Budget, Tree};
@@ -68,13 +69,24 @@ pub(super) fn import(
         return Err(importer.error("it is a root tarball, which has no tags"));
     }
     let layer = stored.map_or_else(|| import_tarball(&file, path, &mut importer), Ok)?;
-    Ok(Image {
+    Ok(image_of(layer))
+}
+
+pub(super) fn import_root(path: &Path, mut importer: Importer) -> Result<Image, Error> {
+    let file =
+        File::open(path).map_err(|cause| importer.error(format!("it cannot be read: {cause}")))?;
+    import_tarball(&file, path, &mut importer).map(image_of)
+}
+
+fn image_of(layer: Layer) -> Image {
+    Image {
         digest: layer.digest.clone(),
         layers: vec![layer],
         env: Vec::new(),
         user: None,
         workdir: None,
-    })
+        commands: ImageCommands::default(),
+    }
 }
 
 fn import_tarball(mut file: &File, path: &Path, importer: &mut Importer) -> Result<Layer, Error> {

@@ -24,11 +24,19 @@ pub enum Source {
         /// Which image to take, if it holds several.
         tag: Option<String>,
     },
+    /// A tarball that is taken for a root, whatever files it holds.
+    RootArchive(PathBuf),
 }
 
 impl Source {
+    /// The registry that `text` names, if it is a reference.
+    pub fn registry_of(text: &str) -> Option<String> {
+        let reference = reference::parse(text.trim_start_matches("docker://")).ok()?;
+        Some(reference.resolve_registry().into())
+    }
+
     /// Reads `docker://REFERENCE`, `oci:PATH[:TAG]`, `oci-archive:PATH[:TAG]`,
-    /// `docker-archive:PATH[:TAG]`, the path of a file or a layout, or else a reference.
+    /// `docker-archive:PATH[:TAG]`, `root-archive:PATH`, the path of a file or a layout, or else a reference.
     ///
     /// Text that looks like a path, but names nothing, is an error.
     pub fn parse(text: &str, relative_to: &Path) -> Result<Self, Error> {
@@ -46,6 +54,13 @@ impl Source {
 
         if let Some(text) = text.strip_prefix("docker://") {
             return in_registry(text);
+        }
+        if let Some(path) = text.strip_prefix("root-archive:") {
+            let path = relative_to.join(path);
+            return path
+                .is_file()
+                .then_some(Self::RootArchive(path))
+                .ok_or_else(missing);
         }
         if let Some(rest) = PATH_PREFIXES
             .iter()

@@ -1,124 +1,124 @@
-//! Pulling from a registry.
+//! Pulling from a registry, through its mirrors, or from the cache when it can't be reached.
 
-use std::cell::{OnceCell, RefCell};
-use std::io::Read;
+use std::cell::Cell;
+use std::io::{Cursor, Read};
 
-use oci_spec::distribution::Reference;
-use serde::Deserialize;
-use ureq::http::{Response, StatusCode, Uri};
-use ureq::{Body, ResponseExt};
-
-use super::credentials::Credentials;
 use super::digest::Digest;
-use super::documents::{self, MANIFEST_TYPES, Manifest};
-use super::http::{self, Client};
+use super::documents::{self, Manifest};
+use super::endpoint::{Endpoint, Resource};
+use super::http::Failure;
 use super::image::Image;
 use super::importer::{BlobSource, Importer};
+use super::manifest_cache::ManifestCache;
 use super::options::Options;
-use super::{auth, reference};
+use super::reference;
 use crate::error::Error;
-use crate::problem::{Problem, quoted};
+use crate::problem::{Problem, escape_and_truncate};
+use crate::progress::Progress;
 
 pub(super) fn import(text: &str, options: &Options, importer: Importer) -> Result<Image, Error> {
     let reference = reference::parse(text)?;
     importer.report("fetching the manifest", None);
-    let registry = Registry::new(&reference, options).map_err(|problem| importer.error(problem))?;
-    let manifest = registry
-        .top_manifest()
+    let mirrors = options
+        .mirrors
+        .iter()
+        .filter_map(|mirror| mirror.locate(&reference));
+    let repositories = mirrors
+        .map(|mirrored| (mirrored, true))
+        .chain([(reference.clone(), false)]);
+    let registry = Registry {
+        endpoints: repositories
+            .map(|(repository, is_mirror)| {
+                Endpoint::new(repository, is_mirror, options, importer.progress)
+            })
+            .collect::<Result<_, _>>()
+            .map_err(|problem| importer.error(problem))?,
+        first_endpoint: Cell::new(0),
+        manifests: ManifestCache {
+            cache: importer.cache,
+            options,
+            repository: format!(
+                "{}/{}",
+                reference.resolve_registry(),
+                reference.repository()
+            ),
+        },
+        progress: importer.progress,
+    };
+    let manifest = match reference.digest() {
+        Some(digest) => {
+            Digest::parse(digest).and_then(|digest| registry.manifest_by_digest(&digest))
+        }
+        None => registry.manifest_by_tag(reference.tag().unwrap_or("latest")),
+    };
+    let manifest = manifest
+        .and_then(|bytes| documents::parse(&bytes).map_err(in_manifest))
         .map_err(|problem| importer.error(problem))?;
     importer.import_manifest(&registry, manifest)
 }
 
 struct Registry<'a> {
-    reference: &'a Reference,
-    options: &'a Options,
-    client: Client,
-    /// `SCHEME://HOST`
-    origin: String,
-    /// Looked up when the registry first asks for them, since a helper may prompt the user.
-    credentials: OnceCell<Result<Credentials, Problem>>,
-    authorization: RefCell<Option<String>>,
+    /// The mirrors, and last the registry itself.
+    endpoints: Vec<Endpoint<'a>>,
+    /// The mirrors before this one have failed.
+    first_endpoint: Cell<usize>,
+    manifests: ManifestCache<'a>,
+    progress: &'a dyn Fn(Progress),
 }
 
 impl<'a> Registry<'a> {
-    fn new(reference: &'a Reference, options: &'a Options) -> Result<Self, Problem> {
-        let host = reference.resolve_registry();
-        let http_url = parse_url(&format!("http://{host}/v2/"))?;
-        if host.contains(':') && http_url.port_u16().is_none() {
-            return Err("its port is out of range".into());
+    fn manifest_by_tag(&self, tag: &str) -> Result<Vec<u8>, Problem> {
+        let fetched = self.try_endpoints(|endpoint| {
+            let digest = endpoint.look_up(tag)?;
+            let cached = digest.and_then(|digest| self.manifests.get(&digest.to_string()));
+            cached.map_or_else(|| fetch_manifest(endpoint, tag, None), Ok)
+        });
+        match fetched {
+            Ok(bytes) => {
+                self.manifests.put(tag, &bytes);
+                Ok(bytes)
+            }
+            Err(Failure { problem, is_outage }) => {
+                let cached = self.manifests.get(tag).filter(|_| is_outage);
+                let bytes = cached.ok_or_else(|| problem.clone())?;
+                self.warn(&problem, "using the cached image, which may be out of date");
+                Ok(bytes)
+            }
         }
-        let is_local = http::is_loopback(&http_url);
-        let client = Client::new(options, is_local);
-        let is_http = is_local && client.speaks_plain_http(&http_url);
-        Ok(Self {
-            reference,
-            options,
-            client,
-            origin: format!("{}://{host}", if is_http { "http" } else { "https" }),
-            credentials: OnceCell::new(),
-            authorization: RefCell::new(None),
-        })
     }
 
-    /// The manifest or index that the reference names.
-    fn top_manifest(&self) -> Result<Manifest, Problem> {
-        let pinned = self.reference.digest().map(Digest::parse).transpose()?;
-        let name = self.reference.digest().or(self.reference.tag());
-        let reply = self.get("manifests", name.unwrap_or("latest"), MANIFEST_TYPES)?;
-        let stated = reply
-            .headers()
-            .get("docker-content-digest")
-            .and_then(|value| Digest::parse(value.to_str().ok()?).ok());
-        let read = || {
-            let bytes = documents::read(reply.into_body().into_reader())?;
-            let manifest: Manifest = documents::parse(&bytes)?;
-            // Schema 1 is refused later, by name. Its digest leaves out its signatures.
-            if manifest.schema_version != Some(1)
-                && let Some(digest) = pinned.or(stated)
-            {
-                digest.check(&Digest::of(&bytes))?;
-            }
-            Ok(manifest)
-        };
-        read().map_err(|problem: Problem| format!("the manifest: {problem}"))
+    fn manifest_by_digest(&self, digest: &Digest) -> Result<Vec<u8>, Problem> {
+        let name = digest.to_string();
+        if let Some(bytes) = self.manifests.get(&name) {
+            return Ok(bytes);
+        }
+        let bytes = self
+            .try_endpoints(|endpoint| fetch_manifest(endpoint, &name, Some(digest)))
+            .map_err(|failure| failure.problem)?;
+        self.manifests.put(&name, &bytes);
+        Ok(bytes)
     }
 
-    /// Authenticates whenever the registry asks, since a token may expire between two layers.
-    fn get(&self, kind: &str, name: &str, accept: &str) -> Result<Response<Body>, Problem> {
-        let repository = self.reference.repository();
-        let url = parse_url(&format!("{}/v2/{repository}/{kind}/{name}", self.origin))?;
-        let send = || {
-            self.client
-                .get(&url, accept, self.authorization.borrow().as_deref())
-        };
-        // Another host that the registry redirects to must not choose where credentials go.
-        let is_challenge = |reply: &Response<Body>| {
-            reply.status() == StatusCode::UNAUTHORIZED
-                && http::is_same_origin(reply.get_uri(), &url)
-        };
-        let mut reply = send()?;
-        if is_challenge(&reply) {
-            let find = || Credentials::find(self.reference, self.options);
-            let credentials = self.credentials.get_or_init(find).as_ref()?;
-            let headers = reply.headers();
-            if let Some(value) = auth::authorize(&self.client, headers, repository, credentials)? {
-                self.authorization.replace(Some(value));
-                reply = send()?;
-            }
-            if is_challenge(&reply) {
-                let reason = match credentials {
-                    Credentials::Missing(reason) => format!("a login, and {reason}"),
-                    _ => "other credentials than those given".into(),
-                };
-                return Err(format!(
-                    "access is denied: it does not exist, or needs {reason}"
-                ));
+    fn try_endpoints<'b, T>(
+        &'b self,
+        request: impl Fn(&'b Endpoint<'a>) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        loop {
+            let endpoint = &self.endpoints[self.first_endpoint.get()];
+            match request(endpoint) {
+                Err(failure) if endpoint.is_mirror => {
+                    self.warn(&failure.problem, "going on without this mirror");
+                    self.first_endpoint.update(|index| index + 1);
+                }
+                result => return result,
             }
         }
-        match reply.status() {
-            StatusCode::OK => Ok(reply),
-            _ => Err(describe_refusal(reply)),
-        }
+    }
+
+    fn warn(&self, problem: &str, consequence: &str) {
+        (self.progress)(Progress::Warning {
+            message: format!("{}; {consequence}", escape_and_truncate(problem, 600)),
+        });
     }
 }
 
@@ -126,41 +126,35 @@ impl BlobSource for Registry<'_> {
     const FETCH_VERB: &'static str = "downloading";
 
     fn manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem> {
-        let reply = self.get("manifests", &digest.to_string(), MANIFEST_TYPES)?;
-        Ok(Box::new(reply.into_body().into_reader()))
+        Ok(Box::new(Cursor::new(self.manifest_by_digest(digest)?)))
     }
 
     fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>, Problem> {
-        let reply = self.get("blobs", &digest.to_string(), "*/*")?;
-        Ok(Box::new(reply.into_body().into_reader()))
+        let (body, _) = self
+            .try_endpoints(|endpoint| endpoint.get(Resource::Blob, &digest.to_string()))
+            .map_err(|failure| failure.problem)?;
+        Ok(Box::new(body))
     }
 }
 
-fn parse_url(text: &str) -> Result<Uri, Problem> {
-    text.parse()
-        .map_err(|_| format!("{} is not a valid address", quoted(text)))
+/// Checks the manifest against `pinned`, or else against the digest that the server states.
+fn fetch_manifest(
+    endpoint: &Endpoint,
+    name: &str,
+    pinned: Option<&Digest>,
+) -> Result<Vec<u8>, Failure> {
+    let (body, stated) = endpoint.get(Resource::Manifest, name)?;
+    let bytes = documents::read(body).map_err(in_manifest)?;
+    // Schema 1 is refused later, by name. The digest that a server states leaves out its signatures.
+    let is_schema_1 = documents::parse::<Manifest>(&bytes)
+        .is_ok_and(|manifest| manifest.schema_version == Some(1));
+    if let Some(digest) = pinned.or(stated.as_ref().filter(|_| !is_schema_1)) {
+        digest.check(&Digest::of(&bytes)).map_err(in_manifest)?;
+    }
+    documents::parse::<Manifest>(&bytes).map_err(in_manifest)?;
+    Ok(bytes)
 }
 
-/// The status, and the registry's own message if it sent one.
-fn describe_refusal(reply: Response<Body>) -> Problem {
-    #[derive(Deserialize)]
-    struct Errors {
-        errors: Vec<Message>,
-    }
-    #[derive(Deserialize)]
-    struct Message {
-        message: String,
-    }
-
-    let status = format!(
-        "{} answered {}",
-        http::host(reply.get_uri()),
-        reply.status()
-    );
-    match documents::load(reply.into_body().into_reader()) {
-        Ok(Errors { errors }) if !errors.is_empty() => {
-            format!("{status}: {}", quoted(&errors[0].message))
-        }
-        _ => status,
-    }
+fn in_manifest(problem: Problem) -> Problem {
+    format!("the manifest: {problem}")
 }

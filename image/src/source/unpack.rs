@@ -6,9 +6,9 @@ use std::path::Path;
 
 use sha2::{Digest as _, Sha256};
 
-use super::compression::decompress;
 use super::digest::Digest;
 use super::digest_reader::DigestReader;
+use crate::compression::decompress;
 use crate::problem::{Problem, read_problem};
 use crate::tree::Budget;
 use crate::tree::reader::{BLOCK, Input, TarHeaderReader};

@@ -9,10 +9,20 @@ use super::reader::Input;
 
 /// A part of a file. Reading it moves its start, and never the file's own position.
 #[derive(Clone)]
-pub(super) struct Extent {
+pub(crate) struct Extent {
     pub(super) file: Arc<File>,
     pub(super) offset: u64,
     pub(super) size: u64,
+}
+
+impl Extent {
+    pub(crate) fn whole(file: File) -> io::Result<Self> {
+        Ok(Self {
+            size: file.metadata()?.len(),
+            file: file.into(),
+            offset: 0,
+        })
+    }
 }
 
 impl Read for Extent {

@@ -1,12 +1,14 @@
 //! Folders and what they hold, and following a path through them.
 
 use std::collections::BTreeMap;
-
+use std::io::{self, Read};
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use tar::EntryType;
 
 use super::extent::Extent;
+use super::host_file::HostFile;
 use crate::paths::components;
 use crate::problem::Problem;
 
@@ -17,16 +19,17 @@ const MAX_LOOKUPS: usize = 1024;
 
 pub(super) type Name = Box<[u8]>;
 
-pub(super) struct Metadata {
-    pub(super) mode: u16,
-    pub(super) uid: u32,
-    pub(super) gid: u32,
-    pub(super) mtime: u32,
-    pub(super) xattrs: Box<[(Vec<u8>, Vec<u8>)]>,
+#[derive(Clone)]
+pub(crate) struct Metadata {
+    pub(crate) mode: u16,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) mtime: u32,
+    pub(crate) xattrs: Box<[(Vec<u8>, Vec<u8>)]>,
 }
 
 impl Metadata {
-    pub(super) fn owned_by_root(mode: u16, mtime: u32) -> Self {
+    pub(crate) fn owned_by_root(mode: u16, mtime: u32) -> Self {
         Self {
             mode,
             uid: 0,
@@ -35,20 +38,58 @@ impl Metadata {
             xattrs: Box::default(),
         }
     }
+
+    /// For a file that is made now.
+    pub(crate) fn new(mode: u16, (uid, gid): (u32, u32)) -> Self {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Self {
+            uid,
+            gid,
+            ..Self::owned_by_root(mode, now.try_into().unwrap_or(u32::MAX))
+        }
+    }
+
+    /// Whether this is what a folder gets when a tar has only its contents.
+    pub(crate) fn is_implied(&self) -> bool {
+        (self.mode, self.uid, self.gid, self.mtime) == (0o755, 0, 0, 0)
+    }
 }
 
-pub(super) enum Content {
+pub(crate) enum Content {
     Stored(Extent),
     Memory(Vec<u8>),
+    Host(HostFile),
     Symlink(Box<[u8]>),
     /// A character device, a block device or a FIFO, with its major and minor numbers.
     Special(EntryType, (u32, u32)),
 }
 
+impl Content {
+    /// `None` unless it is a regular file's.
+    pub(crate) fn size(&self) -> Option<u64> {
+        match self {
+            Self::Stored(extent) => Some(extent.size),
+            Self::Memory(bytes) => Some(bytes.len() as u64),
+            Self::Host(file) => Some(file.size),
+            Self::Symlink(_) | Self::Special(..) => None,
+        }
+    }
+
+    /// Reads at most [`size`](Self::size) bytes.
+    pub(crate) fn open(&self) -> io::Result<Box<dyn Read + '_>> {
+        Ok(match self {
+            Self::Stored(extent) => Box::new(extent.clone()),
+            Self::Memory(bytes) => Box::new(&bytes[..]),
+            Self::Host(file) => Box::new(file.open()?),
+            Self::Symlink(_) | Self::Special(..) => Box::new(io::empty()),
+        })
+    }
+}
+
 /// Anything but a folder. Its hard links share it.
-pub(super) struct Leaf {
-    pub(super) metadata: Metadata,
-    pub(super) content: Content,
+pub(crate) struct Leaf {
+    pub(crate) metadata: Metadata,
+    pub(crate) content: Content,
 }
 
 pub(super) enum Node {
@@ -86,6 +127,12 @@ pub(super) struct Child {
 }
 
 impl Child {
+    /// Whether a layer after `layer` has changed it, or anything inside it.
+    pub(super) fn has_changed_since(&self, layer: u32) -> bool {
+        let folder = self.node.folder();
+        self.layer > layer || folder.is_some_and(|folder| folder.last_whiteout > layer)
+    }
+
     /// Drops what came before `layer`, and tells whether anything is left.
     fn remove_older_than(&mut self, layer: u32) -> bool {
         if self.layer == layer
@@ -101,7 +148,11 @@ pub(super) struct Folder {
     pub(super) metadata: Metadata,
     pub(super) children: BTreeMap<Name, Child>,
     /// Nothing in the folder is from before this layer, which makes a repeated whiteout cheap.
-    oldest_layer: u32,
+    pub(super) oldest_layer: u32,
+    /// The names that whiteouts have removed, each with that whiteout's layer.
+    pub(super) removed: BTreeMap<Name, u32>,
+    /// The last layer that had a whiteout in this folder, or below it.
+    last_whiteout: u32,
 }
 
 impl Folder {
@@ -110,6 +161,8 @@ impl Folder {
             metadata: Metadata::owned_by_root(0o755, 0),
             children: BTreeMap::new(),
             oldest_layer: layer,
+            removed: BTreeMap::new(),
+            last_whiteout: 0,
         }
     }
 
@@ -124,9 +177,12 @@ impl Folder {
             .try_fold(self, |folder, name| folder.get(name)?.folder())
     }
 
-    pub(super) fn folder_mut(&mut self, names: &[Name]) -> Option<&mut Self> {
-        names.iter().try_fold(self, |folder, name| {
-            folder.children.get_mut(name)?.node.folder_mut()
+    /// The folder at a resolved path, in which `layer` has a whiteout.
+    pub(super) fn folder_for_whiteout(&mut self, names: &[Name], layer: u32) -> Option<&mut Self> {
+        names.iter().try_fold(self, |parent, name| {
+            let folder = parent.children.get_mut(name)?.node.folder_mut()?;
+            folder.last_whiteout = layer;
+            Some(folder)
         })
     }
 
@@ -147,6 +203,7 @@ impl Folder {
             .is_some_and(|child| !child.remove_older_than(layer))
         {
             self.children.remove(name);
+            self.removed.insert(name.into(), layer);
         }
     }
 

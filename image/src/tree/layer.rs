@@ -4,14 +4,13 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 use tar::EntryType;
 
 use super::Tree;
 use super::extent::Extent;
 use super::index::{Child, Content, Folder, Leaf, Metadata, Name, Node};
-use super::reader::{Member, TarHeaderReader};
+use super::reader::{Member, OPAQUE_XATTR, TarHeaderReader};
 use crate::error::Error;
 use crate::paths::normalize;
 use crate::problem::{Problem, image_error, quoted};
@@ -34,11 +33,14 @@ const XATTR_OVERHEAD: usize = 96;
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
 
-/// What names that begin with `.wh.` mean.
+/// How a tar says what it removes.
 #[derive(Clone, Copy, PartialEq)]
-enum Whiteouts {
-    Remove,
-    AreFiles,
+pub(super) enum Whiteouts {
+    /// By names that begin with `.wh.`.
+    Oci,
+    /// By the character device 0:0, and an attribute of opaque folders.
+    Overlay,
+    None,
 }
 
 impl Tree {
@@ -46,25 +48,50 @@ impl Tree {
     ///
     /// The file must not change while the tree is in use.
     pub fn apply(&mut self, layer: File, what: &str) -> Result<(), Error> {
-        self.add_layer(layer, Whiteouts::Remove)
-            .map_err(|problem| image_error(what, problem))
+        self.apply_with(layer, Whiteouts::Oci, what)
     }
 
     /// As [`apply`](Self::apply), for a tar in which no name is special.
-    pub(crate) fn apply_plain(&mut self, tar: File, what: &str) -> Result<(), Error> {
-        self.add_layer(tar, Whiteouts::AreFiles)
+    pub fn apply_plain(&mut self, tar: File, what: &str) -> Result<(), Error> {
+        self.apply_with(tar, Whiteouts::None, what)
+    }
+
+    pub(super) fn apply_with(
+        &mut self,
+        tar: File,
+        whiteouts: Whiteouts,
+        what: &str,
+    ) -> Result<(), Error> {
+        self.add_layer(tar, whiteouts)
             .map_err(|problem| image_error(what, problem))
+    }
+
+    /// Ends the base: all that is added from now on counts among the [changes](Self::pack_changes).
+    pub fn end_base(&mut self) {
+        self.last_base_layer = self.layer;
+        self.layer += 1;
+    }
+
+    /// Makes a folder and its parents, or sets the mode and the owner of the folder that is there.
+    pub fn make_folder(&mut self, path: &Path, mode: u16, owner: (u32, u32)) -> Result<(), Error> {
+        let mut folder = Folder::new(self.layer);
+        folder.metadata = Metadata::new(mode, owner);
+        self.add_node(path, Node::Folder(folder.into()), 0)
     }
 
     /// Makes or replaces a file that belongs to root, with mode 644, and makes its parents.
     ///
     /// A symbolic link at `path` is itself replaced.
     pub fn write(&mut self, path: &Path, bytes: Vec<u8>) -> Result<(), Error> {
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let metadata = Metadata::owned_by_root(0o644, now.try_into().unwrap_or(u32::MAX));
         let size = bytes.len() as u64;
-        let content = Content::Memory(bytes);
-        let node = Node::Leaf(Arc::new(Leaf { metadata, content }));
+        let leaf = Leaf {
+            metadata: Metadata::new(0o644, (0, 0)),
+            content: Content::Memory(bytes),
+        };
+        self.add_node(path, Node::Leaf(leaf.into()), size)
+    }
+
+    fn add_node(&mut self, path: &Path, node: Node, size: u64) -> Result<(), Error> {
         self.budget
             .charge(1, size)
             .and_then(|()| self.put(path.as_os_str().as_bytes(), node))
@@ -72,17 +99,12 @@ impl Tree {
     }
 
     fn add_layer(&mut self, tar: File, whiteouts: Whiteouts) -> Result<(), Problem> {
-        if self.layer == MAX_LAYERS {
+        if self.layer >= MAX_LAYERS {
             return Err(format!("it is past the limit of {MAX_LAYERS} layers"));
         }
         self.layer += 1;
-        let size = tar.metadata().map_err(|error| error.to_string())?.len();
-        let file = Arc::new(tar);
-        let mut input = Extent {
-            file: file.clone(),
-            offset: 0,
-            size,
-        };
+        let mut input = Extent::whole(tar).map_err(|error| error.to_string())?;
+        let file = input.file.clone();
         let mut reader = TarHeaderReader::new(&mut input);
         while let Some(mut member) = reader.next_member()? {
             self.budget.charge(1, member.size)?;
@@ -102,10 +124,21 @@ impl Tree {
     ) -> Result<(), Problem> {
         check_path(path)?;
         let names = normalize(path);
-        if whiteouts == Whiteouts::Remove
-            && names.iter().any(|name| name.starts_with(WHITEOUT_PREFIX))
+        if whiteouts == Whiteouts::Oci && names.iter().any(|name| name.starts_with(WHITEOUT_PREFIX))
         {
             return self.apply_whiteout(path);
+        }
+        if whiteouts == Whiteouts::Overlay {
+            let is_whiteout = member.kind == EntryType::Char && member.device == (0, 0);
+            if is_whiteout || member.xattrs.iter().any(|(name, _)| name == OPAQUE_XATTR) {
+                let (parents, name) = self.locate(path)?;
+                if let Some(folder) = self.root.folder_for_whiteout(&parents, self.layer) {
+                    folder.apply_whiteout(name, self.layer);
+                }
+            }
+            if is_whiteout {
+                return Ok(());
+            }
         }
 
         let content = match member.kind {
@@ -147,7 +180,7 @@ impl Tree {
     fn apply_whiteout(&mut self, path: &[u8]) -> Result<(), Problem> {
         let (parents, name) = self.locate(path)?;
         match (
-            self.root.folder_mut(&parents),
+            self.root.folder_for_whiteout(&parents, self.layer),
             name.strip_prefix(WHITEOUT_PREFIX),
         ) {
             (Some(folder), _) if name == OPAQUE_WHITEOUT => folder.remove_older_than(self.layer),

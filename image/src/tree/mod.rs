@@ -3,21 +3,30 @@
 //! Only an index is kept. The files' bytes stay in the layers, and nothing is unpacked on the host.
 
 mod extent;
+mod host_file;
 mod index;
 mod layer;
 mod limits;
+mod listing;
 pub(crate) mod reader;
 mod squashfs;
+mod tar_writer;
 mod writer;
 
 use std::collections::HashSet;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
-use self::index::{Content, Folder};
+pub(crate) use self::extent::Extent;
+pub(crate) use self::host_file::HostFile;
+use self::index::Folder;
+pub(crate) use self::index::{Content, Leaf, Metadata};
 pub(crate) use self::limits::Budget;
 pub use self::limits::Limits;
+pub(crate) use self::listing::{Entry, Listing};
+pub(crate) use self::tar_writer::TarWriter;
 
 const MAX_READ_BYTES: u64 = 4 << 20;
 
@@ -31,6 +40,8 @@ pub struct Tree {
     budget: Budget,
     /// The number of the layer that was added last.
     layer: u32,
+    /// See [`end_base`](Self::end_base).
+    last_base_layer: u32,
     /// The bytes of all names, link targets and extended attributes.
     name_bytes: u64,
     /// The distinct user and group ids.
@@ -44,6 +55,7 @@ impl Tree {
             root: Folder::new(0),
             budget: Budget::new(limits),
             layer: 0,
+            last_base_layer: 0,
             name_bytes: 0,
             ids: HashSet::from([0]),
         }
@@ -73,22 +85,22 @@ impl Tree {
 
     /// Whether the last name in this path is a symbolic link.
     pub fn is_link(&self, path: &Path) -> bool {
-        let leaf = || {
-            let parents = self.root.resolve(path.parent()?.as_os_str().as_bytes());
-            let folder = self.root.folder(&parents.ok()?)?;
-            folder.get(path.file_name()?.as_bytes())?.leaf()
-        };
-        leaf().is_some_and(|leaf| matches!(leaf.content, Content::Symlink(_)))
+        self.leaf(path)
+            .is_some_and(|leaf| matches!(leaf.content, Content::Symlink(_)))
+    }
+
+    /// What the last name in this path is, unless that is a folder. A link there is not followed.
+    pub(crate) fn leaf(&self, path: &Path) -> Option<&Arc<Leaf>> {
+        let parents = self.root.resolve(path.parent()?.as_os_str().as_bytes());
+        let folder = self.root.folder(&parents.ok()?)?;
+        folder.get(path.file_name()?.as_bytes())?.leaf()
     }
 
     /// A regular file and its size, following links inside the tree.
     pub(crate) fn open(&self, path: &Path) -> Option<(Box<dyn Read + '_>, u64)> {
         let names = self.root.resolve(path.as_os_str().as_bytes()).ok()?;
         let (name, parents) = names.split_last()?;
-        match &self.root.folder(parents)?.get(name)?.leaf()?.content {
-            Content::Stored(extent) => Some((Box::new(extent.clone()), extent.size)),
-            Content::Memory(bytes) => Some((Box::new(&bytes[..]), bytes.len() as u64)),
-            _ => None,
-        }
+        let content = &self.root.folder(parents)?.get(name)?.leaf()?.content;
+        Some((content.open().ok()?, content.size()?))
     }
 }

@@ -17,6 +17,8 @@ const MAX_EXTENSIONS_IN_A_ROW: usize = 8;
 const CUT_SHORT: &str = "the tar archive is cut short";
 
 pub(super) const XATTR_PREFIX: &[u8] = b"SCHILY.xattr.";
+/// Set to `y` on a folder that hides what the lower layers of an overlayfs have in it.
+pub(super) const OPAQUE_XATTR: &[u8] = b"trusted.overlay.opaque";
 
 // The fields that `OldHeader` lacks, or whose place is needed.
 const CHECKSUM: Range<usize> = 148..156;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use spacelet_image::Error;
-use spacelet_image::recipe::{Action, Lookup, Recipe};
+use spacelet_image::recipe::{self, Action, Copy, Files, Lookup, Recipe};
 use tempfile::TempDir;
 
 use crate::{Plan, assert_error, plan_dockerfile, plan_toml, run_of};
@@ -19,6 +19,10 @@ impl Lookup for FakeImage {
         ["/etc", "/opt", "/opt/lib", "/srv", "/srv/lib"]
             .map(Path::new)
             .contains(&path)
+    }
+
+    fn is_file(&self, path: &Path) -> bool {
+        self.read(path).is_some()
     }
 
     fn is_link(&self, path: &Path) -> bool {
@@ -57,6 +61,16 @@ impl BuildContext {
         fs::set_permissions(path, Permissions::from_mode(0o640)).unwrap();
     }
 
+    fn files(&self, copy: &Copy) -> Result<Files, Error> {
+        let context = recipe::BuildContext {
+            path: self.path(""),
+            is_temporary: false,
+        };
+        copy.read_context(&context, &|_, _| {
+            Ok(File::open(self.path("download")).unwrap())
+        })
+    }
+
     /// Each entry of each layer, as `NAME MODE UID:GID CONTENTS`.
     fn entries(&self, plan: Result<Plan, Error>) -> Result<Vec<String>, Error> {
         let mut lines = Vec::new();
@@ -65,7 +79,12 @@ impl BuildContext {
                 continue;
             };
             let mut layer = tempfile::tempfile().unwrap();
-            copy.write_layer(&self.path(""), &FakeImage, layer.try_clone().unwrap())?;
+            copy.write_layer(
+                self.files(&copy)?,
+                &FakeImage,
+                self.0.path(),
+                layer.try_clone().unwrap(),
+            )?;
             layer.rewind().unwrap();
             for entry in tar::Archive::new(layer).entries().unwrap() {
                 let mut entry = entry.unwrap();
@@ -104,8 +123,8 @@ impl BuildContext {
 
     fn fingerprint(&self, body: &str) -> [u8; 32] {
         match &plan_dockerfile(body).unwrap().0[0].action {
-            Action::Copy(copy) => copy.fingerprint(&self.path("")).unwrap(),
-            Action::Run { .. } => panic!("{body} copies nothing"),
+            Action::Copy(copy) => copy.fingerprint(Some(&self.files(copy).unwrap())).unwrap(),
+            _ => panic!("{body} copies nothing"),
         }
     }
 }
@@ -170,6 +189,8 @@ fn owners_and_modes_follow_the_options() {
         ("", "640 0:0"),
         ("--chown=app", "640 7:8"),
         ("--chown=app:staff --chmod=4755", "4755 7:50"),
+        ("--chmod=u+x,go=r", "744 0:0"),
+        ("--chmod=a+X", "640 0:0"),
         ("--chown=12", "640 12:12"),
         ("--chown=root:3", "640 0:3"),
     ] {
@@ -186,6 +207,48 @@ fn owners_and_modes_follow_the_options() {
     assert_error(
         folder.copy("COPY --chown=app:x a /a"),
         "the image has no group \"x\"",
+    );
+}
+
+#[test]
+fn options_choose_what_is_copied_and_under_which_names() {
+    let folder = BuildContext::new(&["a/b/c.txt", "a/b/d.md", "a/e.txt"]);
+    for (body, expected) in [
+        (
+            "COPY --exclude=**/*.md a /opt/",
+            "opt/b opt/b/c.txt opt/e.txt",
+        ),
+        ("COPY --parents a/./b/c.txt /opt/", "opt/b/c.txt"),
+    ] {
+        assert_eq!(folder.names(body), expected, "{body}");
+    }
+    assert_eq!(
+        folder
+            .copy("ARG V=1\nCOPY <<one <<'two' /opt/\n$V\none\n$V\ntwo")
+            .unwrap(),
+        ["opt/one 644 0:0 1", "opt/two 644 0:0 $V"]
+    );
+}
+
+#[test]
+fn add_unpacks_the_archives_of_the_context_and_not_those_that_it_downloads() {
+    let folder = BuildContext::new(&["d/inner", "fake.tar"]);
+    let mut tar = tar::Builder::new(File::create(folder.path("download")).unwrap());
+    tar.append_path_with_name(folder.path("d/inner"), "inner")
+        .unwrap();
+    tar.finish().unwrap();
+    for (body, expected) in [
+        ("ADD download /opt", "opt/inner"),
+        ("ADD fake.tar /opt", "opt/fake.tar"),
+        ("COPY download /opt", "opt/download"),
+        ("ADD https://example.com/a%2Db.tar?c /opt/", "opt/a-b.tar"),
+        ("ADD --unpack https://example.com/a.tar /opt/", "opt/inner"),
+    ] {
+        assert_eq!(folder.names(body), expected, "{body}");
+    }
+    assert_error(
+        folder.copy("ADD https://example.com/a.git /a"),
+        "line 2: ADD of a Git repository",
     );
 }
 
@@ -208,7 +271,7 @@ fn a_toml_recipes_files_belong_to_the_final_user() {
         "b 640 65533:65533 a"
     );
     let (steps, _) = plan(made_later).unwrap();
-    assert_eq!(run_of(&steps[3]).0[4..], ["65533", "new", "/b", "/w"]);
+    assert_eq!(run_of(&steps[3]).argv[4..], ["65533", "new", "/b", "/w"]);
 }
 
 #[test]
@@ -291,7 +354,7 @@ fn a_dockerfiles_own_rules_count_from_outside_the_context() {
     folder.write("../app.Dockerfile", "FROM base\nCOPY . /");
     folder.write("../app.Dockerfile.dockerignore", ".env");
     let recipe = Recipe::load(&folder.path("../app.Dockerfile"), &Default::default()).unwrap();
-    let entries = folder.entries(recipe.plan(&Default::default()));
+    let entries = folder.entries(recipe.stage.plan(&Default::default()));
     assert_eq!(entries.unwrap(), ["a 640 0:0 a"]);
 }
 

@@ -32,25 +32,27 @@ EXPOSE 80
 CMD [\"serve\"]
 ";
     let recipe = parse(text, &[("TAG", "2"), ("MODE", "$fast"), ("TYPO", "")]).unwrap();
-    assert_eq!(recipe.from.as_deref(), Some("example.com/app:2"));
+    assert_eq!(recipe.stage.from.as_deref(), Some("example.com/app:2"));
     assert_eq!(
         recipe.notes,
-        [
-            "line 13: CMD is ignored; name a service to start one",
-            "the build argument TYPO is unused; no ARG declares it",
-        ]
+        ["the build argument TYPO is unused; no ARG declares it",]
     );
     let base = Settings {
         env: vec![("A".into(), "1".into())],
         user: Some("nobody".into()),
         workdir: Some("/srv".into()),
+        ..Settings::default()
     };
-    let (steps, settings) = recipe.plan(&base).unwrap();
+    let (steps, settings) = recipe.stage.plan(&base).unwrap();
     assert_eq!(steps.len(), 3);
     assert_eq!(steps[0].title, "RUN first (line 5)");
-    assert_eq!(run_of(&steps[0]).1, &base);
-    let (argv, during) = run_of(&steps[2]);
-    assert_eq!(argv, ["echo", "$KEPT"]);
+    let first = run_of(&steps[0]);
+    assert_eq!(
+        (&first.env, &first.user, &first.workdir),
+        (&base.env, &base.user, &base.workdir)
+    );
+    let during = run_of(&steps[2]);
+    assert_eq!(during.argv, ["echo", "$KEPT"]);
     assert_eq!(
         assignments(&during.env),
         [
@@ -113,7 +115,7 @@ fn a_command_reaches_the_shell_as_written() {
     ] {
         let (steps, _) = plan_dockerfile(body).unwrap();
         assert_eq!(steps.len(), 1, "{body}");
-        assert_eq!(run_of(&steps[0]).0, ["/bin/sh", "-c", expected]);
+        assert_eq!(run_of(&steps[0]).argv, ["/bin/sh", "-c", expected]);
     }
 }
 
@@ -121,7 +123,7 @@ fn a_command_reaches_the_shell_as_written() {
 fn the_escape_directive_counts_only_at_the_top() {
     let value = |top: &str| {
         let recipe = parse(&format!("{top}\nFROM scratch\nENV A=c:\\d`e"), &[]).unwrap();
-        assignments(&recipe.plan(&Settings::default()).unwrap().1.env)
+        assignments(&recipe.stage.plan(&Settings::default()).unwrap().1.env)
     };
     assert_eq!(value("# syntax=x\n#ESCAPE = `"), ["A=c:\\de"]);
     assert_eq!(value("# note\n# escape=`"), ["A=c:d`e"]);
@@ -130,26 +132,24 @@ fn the_escape_directive_counts_only_at_the_top() {
 #[test]
 fn what_would_change_the_result_is_refused_by_name_and_line() {
     for (line, expected) in [
-        ("add a b", "ADD is not supported; use COPY"),
-        ("ENTRYPOINT a", "ENTRYPOINT is not supported"),
-        ("SHELL [\"a\"]", "SHELL is not supported"),
-        ("ONBUILD RUN a", "ONBUILD is not supported"),
-        ("VOLUME /a", "VOLUME is not supported"),
-        ("FROM other", "a second FROM is not supported"),
-        ("COPY --link --from=a b c", "COPY --from is not supported"),
-        ("COPY --parents a b", "COPY --parents is not supported"),
-        ("COPY --chmod=u+x a b", "COPY --chmod=u+x is not supported"),
-        ("COPY <<A /f\nA", "COPY from a heredoc is not supported"),
+        ("SHELL a", "SHELL takes a JSON list"),
+        ("ONBUILD FROM a", "FROM can't follow ONBUILD"),
+        ("COPY --checksum=a b c", "COPY has no option --checksum"),
         ("COPY a", "COPY needs a source and a target"),
         (
-            "RUN --mount=type=cache,target=/a b",
-            "RUN --mount is not supported",
+            "RUN --mount=type=cache b",
+            "--mount=type=cache needs a target",
         ),
-        ("RUN --network=none b", "RUN --network is not supported"),
         (
-            "RUN --security=insecure b",
-            "RUN --security is not supported",
+            "RUN --mount=type=cahce,target=/a b",
+            "--mount has no type \"cahce\"; did you mean cache?",
         ),
+        (
+            "RUN --mount=type=ssh,required b",
+            "a build has no SSH agent",
+        ),
+        ("RUN --network=other b", "RUN --network must be"),
+        ("RUN --device=gpu b", "RUN --device is not supported"),
         ("RUN <<EOF\na", "no line ends the heredoc <<EOF"),
         ("RUN [1]", "a JSON list must hold only strings"),
         ("RUN", "RUN needs an argument"),
@@ -160,10 +160,6 @@ fn what_would_change_the_result_is_refused_by_name_and_line() {
         ("ENV A=b c", "\"c\" is not NAME=VALUE"),
         ("ENV A = b", "ENV A has spaces around its ="),
         ("ENV A=\"b", "a closing \" is missing"),
-        (
-            "ENV A=${B%.*}",
-            "the substitution ${B%...} is not supported",
-        ),
         ("ENV A=${B:?why}", "B needs a value: why"),
         ("WORKDIR $NONE", "a path is empty"),
     ] {
@@ -174,9 +170,73 @@ fn what_would_change_the_result_is_refused_by_name_and_line() {
     }
     assert_error(parse("RUN a", &[]), "line 1: RUN comes before FROM");
     assert_error(parse("# note", &[]), "Dockerfile: it has no FROM");
+}
+
+#[test]
+fn a_stage_for_another_platform_fails_only_if_it_is_used() {
+    for platform in [
+        "linux/amd64",
+        "linux/x86_64",
+        "Linux/AMD64/v2",
+        "amd64",
+        "$TARGETPLATFORM",
+    ] {
+        let recipe = parse(
+            &format!("FROM --platform=linux/arm64 a\nFROM --platform={platform} b"),
+            &[],
+        )
+        .unwrap();
+        recipe.stage.check().unwrap();
+        assert_error(
+            recipe.stage_at(0).check(),
+            "line 1: FROM --platform=linux/arm64 is not supported",
+        );
+    }
+}
+
+#[test]
+fn a_target_is_chosen_by_its_name() {
+    let mut recipe = parse("FROM a AS Tools\nFROM tools AS tests\nFROM c", &[]).unwrap();
     assert_error(
-        parse("FROM --platform=linux/arm64 a", &[]),
-        "sandboxes are linux/amd64",
+        recipe.select_target("test"),
+        "no stage is named \"test\"; did you mean tests?",
+    );
+    recipe.select_target("TESTS").unwrap();
+    assert_eq!(recipe.stage.from.as_deref(), Some("tools"));
+    assert_eq!(
+        (
+            recipe.earlier_stages.len(),
+            recipe.earlier_stage(1, "tools")
+        ),
+        (1, Some(0))
+    );
+}
+
+#[test]
+fn commands_pass_from_a_source_as_they_do_in_docker() {
+    let body = "CMD [\"old\"]\nSHELL [\"bash\", \"-ec\"]\nONBUILD RUN echo triggered";
+    let (steps, base) = plan_dockerfile(body).unwrap();
+    assert!(steps.is_empty());
+    let derive = |body: &str| {
+        parse(&format!("FROM a\n{body}"), &[])
+            .unwrap()
+            .stage
+            .plan(&base)
+            .unwrap()
+    };
+    let (steps, unchanged) = derive("");
+    assert_eq!(run_of(&steps[0]).argv, ["bash", "-ec", "echo triggered"]);
+    assert_eq!(unchanged.commands.cmd, ["old"]);
+    assert!(unchanged.commands.on_build.is_empty());
+    let commands = derive("ENTRYPOINT serve").1.commands;
+    assert_eq!(commands.entrypoint, ["bash", "-ec", "serve"]);
+    assert!(commands.cmd.is_empty());
+    assert_eq!(
+        derive("CMD [\"new\"]\nENTRYPOINT [\"serve\"]")
+            .1
+            .commands
+            .cmd,
+        ["new"]
     );
 }
 
@@ -190,6 +250,6 @@ fn input_that_grows_without_bound_is_refused() {
     );
     assert_error(
         plan_dockerfile(&"RUN a\n".repeat(201)),
-        "line 202: a recipe may have at most 200 steps",
+        "line 202: a stage may have at most 200 steps",
     );
 }

@@ -9,25 +9,28 @@ mod toml;
 use std::collections::BTreeMap;
 
 use spacelet_image::Error;
-use spacelet_image::recipe::{Action, Recipe, Settings, Step};
+use spacelet_image::recipe::{Action, Recipe, Run, Settings, Step};
 
 type Plan = (Vec<Step>, Settings);
 
 fn plan_toml(text: &str) -> Result<Plan, Error> {
-    Recipe::from_toml(text.as_bytes(), "recipe.toml")?.plan(&Settings::default())
+    Recipe::from_toml(text.as_bytes(), "recipe.toml")?
+        .stage
+        .plan(&Settings::default())
 }
 
 /// The body starts on line 2.
 fn plan_dockerfile(body: &str) -> Result<Plan, Error> {
     let text = format!("FROM base\n{body}");
     Recipe::from_dockerfile(text.as_bytes(), "Dockerfile", &BTreeMap::new())?
+        .stage
         .plan(&Settings::default())
 }
 
-fn run_of(step: &Step) -> (&[String], &Settings) {
+fn run_of(step: &Step) -> &Run {
     match &step.action {
-        Action::Run { argv, settings, .. } => (argv, settings),
-        Action::Copy(_) => panic!("{} runs nothing", step.title),
+        Action::Run(run) => run,
+        _ => panic!("{} runs nothing", step.title),
     }
 }
 

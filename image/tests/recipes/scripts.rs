@@ -29,7 +29,7 @@ fn run(argv: &[String], real: &[&str], stubs: &[&str]) -> (i32, String) {
 }
 
 fn last_argv(steps: &[Step]) -> Vec<String> {
-    run_of(steps.last().unwrap()).0.to_vec()
+    run_of(steps.last().unwrap()).argv.to_vec()
 }
 
 fn toml_argv(text: &str) -> Vec<String> {

@@ -37,7 +37,7 @@ port = 8000
 #[test]
 fn every_key_takes_effect_in_a_fixed_order() {
     let recipe = Recipe::from_toml(FULL.as_bytes(), "recipe.toml").unwrap();
-    assert_eq!(recipe.from.as_deref(), Some("base"));
+    assert_eq!(recipe.stage.from.as_deref(), Some("base"));
     assert_eq!(recipe.allow, ["example.com"]);
     assert_eq!(recipe.indexes.pip, ["https://pip.example.com/simple"]);
     assert_eq!(recipe.python_imports, ["os.path"]);
@@ -52,9 +52,9 @@ fn every_key_takes_effect_in_a_fixed_order() {
     let base = Settings {
         env: vec![("PATH".into(), "/bin".into())],
         user: Some("nobody".into()),
-        workdir: None,
+        ..Settings::default()
     };
-    let (steps, settings) = recipe.plan(&base).unwrap();
+    let (steps, settings) = recipe.stage.plan(&base).unwrap();
     let titles: Vec<_> = steps.iter().map(|step| step.title.as_str()).collect();
     assert_eq!(
         titles,
@@ -69,7 +69,7 @@ fn every_key_takes_effect_in_a_fixed_order() {
             "give the files to user",
         ]
     );
-    assert_eq!(run_of(&steps[1]).0[3..], ["apt", "ffmpeg", "make"]);
+    assert_eq!(run_of(&steps[1]).argv[3..], ["apt", "ffmpeg", "make"]);
     assert_eq!(
         assignments(&settings.env),
         [
@@ -80,12 +80,12 @@ fn every_key_takes_effect_in_a_fixed_order() {
         ]
     );
     assert_eq!(settings.user.as_deref(), Some("user"));
-    let as_root = Settings {
-        user: None,
-        ..settings
-    };
     for step in [1, 2, 3, 5, 6] {
-        assert_eq!(run_of(&steps[step]).1, &as_root);
+        let run = run_of(&steps[step]);
+        assert_eq!(
+            (&run.env, &run.user, &run.workdir),
+            (&settings.env, &None, &settings.workdir)
+        );
     }
 }
 
@@ -219,7 +219,7 @@ fn errors_name_their_line_and_a_fix() {
 fn a_user_may_be_a_number_and_a_port_a_string() {
     let text = b"user = 1000\nservice = { command = 'a', port = '80' }";
     let recipe = Recipe::from_toml(text, "recipe.toml").unwrap();
-    let (_, settings) = recipe.plan(&Settings::default()).unwrap();
+    let (_, settings) = recipe.stage.plan(&Settings::default()).unwrap();
     assert_eq!(settings.user.as_deref(), Some("1000"));
     assert_eq!(recipe.service.unwrap().port, Some(80));
 }
@@ -237,7 +237,7 @@ fn what_comes_from_flags_is_checked_too() {
         python_imports: vec!["os; exit()".into()],
         ..Recipe::default()
     };
-    assert_error(recipe.plan(&Settings::default()), "is not a Python module");
+    assert_error(recipe.check_imports(), "is not a Python module");
 }
 
 #[test]
@@ -247,8 +247,14 @@ fn a_file_is_loaded_by_its_name_and_within_the_limit() {
         fs::write(folder.path().join(name), text).unwrap();
         Recipe::load(&folder.path().join(name), &BTreeMap::new())
     };
-    assert_eq!(load("a.toml", "from = 'x'").unwrap().from.unwrap(), "x");
-    assert_eq!(load("Containerfile", "FROM y").unwrap().from.unwrap(), "y");
+    assert_eq!(
+        load("a.toml", "from = 'x'").unwrap().stage.from.unwrap(),
+        "x"
+    );
+    assert_eq!(
+        load("Containerfile", "FROM y").unwrap().stage.from.unwrap(),
+        "y"
+    );
     assert!(load("a.toml", &"#".repeat(1 << 20)).is_ok());
     assert_error(load("a.toml", &"#".repeat((1 << 20) + 1)), "limit of 1 MiB");
 }

@@ -29,7 +29,7 @@ fn with_blob(blob: &[u8]) -> Sample {
 }
 
 #[test]
-fn a_second_import_fetches_only_the_manifest() {
+fn a_second_import_only_looks_up_the_tag() {
     let importer = Importer::new();
     let server = serve(Sample::new());
     let image = importer.import(&server.reference()).unwrap();
@@ -39,9 +39,9 @@ fn a_second_import_fetches_only_the_manifest() {
     let paths: Vec<_> = server
         .requests()
         .into_iter()
-        .map(|request| request.path)
+        .map(|request| format!("{} {}", request.method, request.path))
         .collect();
-    assert_eq!(paths, ["/v2/", "/v2/team/app/manifests/latest"]);
+    assert_eq!(paths, ["GET /v2/", "HEAD /v2/team/app/manifests/latest"]);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn every_digest_size_and_platform_is_checked() {
         (with_blob(&gzip(&other)), "once unpacked, it is corrupt"),
         (with_blob(&gzip(&layer)[..40]), "cut short"),
         (with_blob(&zstd(&layer)[..40]), "cut short"),
-        (with_blob(b"\xfd7zXZ\0"), "compressed with xz"),
+        (with_blob(b"\xfd7zXZ\0"), "cut short"),
         (Sample::with(b"text", b"text", |_| {}), "not a tar archive"),
         (
             Sample::with(&layer[..2000], &layer[..2000], |_| {}),
@@ -215,7 +215,7 @@ fn a_cut_or_stalled_download_leaves_nothing() {
             }
         });
         let mut importer = Importer::new();
-        importer.options.stall_timeout = stalls.then_some(Duration::from_secs(2));
+        importer.options.stall_timeout = stalls.then_some(Duration::from_millis(500));
         importer.refuses(&server.reference(), expected);
     }
 }

@@ -200,7 +200,7 @@ fn a_root_tarball_is_one_layer_if_it_is_whole() {
     for (bytes, expected) in [
         (gzip(&root[..1024]), "cut short"),
         (b"FROM x".into(), "not a tar"),
-        (b"BZh9".into(), "bzip2"),
+        (b"BZh9".into(), "cut short"),
     ] {
         fs::write(importer.path().join("root"), bytes).unwrap();
         importer.refuses("root", expected);

@@ -74,7 +74,7 @@ fn tokens_are_fetched_anonymously_and_again_when_they_expire() {
         .collect();
     assert_eq!(
         paths,
-        ["/token?scope=repository%3Ateam%2Fapp%3Apull&service=a%20%22b%22"; 3]
+        ["/token?scope=repository%3Ateam%2Fapp%3Apull&service=a%20%22b%22"; 4]
     );
 }
 
@@ -154,7 +154,7 @@ fn dial_replaces_the_network_and_plain_http_stays_on_loopback() {
     };
     let (importer, dialed) = through(Server::start(|request| Sample::new().answer(request)));
     importer.import("localhost:5000/app").unwrap();
-    assert_eq!(*dialed.lock().unwrap(), ["localhost:5000"; 4]);
+    assert_eq!(*dialed.lock().unwrap(), ["localhost:5000"; 5]);
 
     for server in [
         redirecting("http://plain.test".into()),

@@ -3,6 +3,7 @@
 mod faults;
 mod files;
 mod logins;
+mod outages;
 mod registries;
 mod sample;
 mod server;
@@ -11,10 +12,11 @@ mod support;
 
 use std::fs::File;
 use std::path::Path;
+use std::time::Duration;
 
 use spacelet_image::Error;
 use spacelet_image::cache::Cache;
-use spacelet_image::source::{Image, Options, Source, import};
+use spacelet_image::source::{Image, Options, import};
 use spacelet_image::tree::Tree;
 use support::listing::{self, Listing};
 use tempfile::TempDir;
@@ -30,6 +32,7 @@ impl Importer {
         let folder = tempfile::tempdir().unwrap();
         let mut options = Options::default();
         options.docker_config = Some(folder.path().join("config.json"));
+        options.retry_delay = Some(Duration::from_millis(1));
         Self { folder, options }
     }
 
@@ -42,12 +45,7 @@ impl Importer {
     }
 
     fn import(&self, text: &str) -> Result<Image, Error> {
-        import(
-            &Source::parse(text, self.path())?,
-            &self.cache(),
-            &self.options,
-            &|_| {},
-        )
+        import(text, self.path(), &self.cache(), &self.options, &|_| {})
     }
 
     /// Returns the error's message. No layer, and no part of one, may be left.

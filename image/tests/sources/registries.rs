@@ -11,7 +11,7 @@ use std::{env, fs};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use spacelet_image::cache::Progress;
-use spacelet_image::source::{Source, import};
+use spacelet_image::source::import;
 
 use crate::server::{Server, relay};
 use crate::support::images::{self, busybox_layout, layout};
@@ -29,9 +29,15 @@ fn a_pulled_image_equals_what_umoci_unpacks() {
     let reference = registry.push(&layout, "team/app:1", &[]);
 
     let steps = RefCell::new(Vec::new());
-    let source = Source::Registry(reference.clone());
     let report = |step| steps.borrow_mut().push(step);
-    let image = import(&source, &importer.cache(), &importer.options, &report).unwrap();
+    let image = import(
+        &reference,
+        importer.path(),
+        &importer.cache(),
+        &importer.options,
+        &report,
+    )
+    .unwrap();
     let listing = importer.listing(&image);
     assert_as_unpacked(
         &listing,

@@ -83,7 +83,16 @@ impl Sample {
     /// What a registry would answer.
     pub fn answer(&self, request: &Request) -> Vec<u8> {
         match request.path.rsplit('/').next().unwrap() {
-            "" | "latest" => reply("200 OK", &[], self.top.to_string()),
+            "" | "latest" => {
+                let manifest = self.top.to_string();
+                let stated = digest(manifest.as_bytes());
+                let mut response =
+                    reply("200 OK", &[("Docker-Content-Digest", &stated)], &manifest);
+                if request.method == "HEAD" {
+                    response.truncate(response.len() - manifest.len());
+                }
+                response
+            }
             name if self.blobs.contains_key(name) => reply("200 OK", &[], &self.blobs[name]),
             _ => reply("404 Not Found", &[], ""),
         }

@@ -9,6 +9,7 @@ use std::thread;
 
 #[derive(Clone, Debug)]
 pub struct Request {
+    pub method: String,
     pub path: String,
     headers: HashMap<String, String>,
     pub body: String,
@@ -63,7 +64,10 @@ impl Server {
 fn read_request(stream: &TcpStream) -> Option<Request> {
     let mut reader = BufReader::new(stream);
     let mut lines = reader.by_ref().lines().map_while(Result::ok);
-    let path = lines.next()?.split(' ').nth(1)?.to_owned();
+    let first_line = lines.next()?;
+    let mut words = first_line.split(' ').map(str::to_owned);
+    let method = words.next()?;
+    let path = words.next()?;
     let header = |line: String| {
         line.split_once(": ")
             .map(|(name, value)| (name.to_lowercase(), value.to_owned()))
@@ -74,6 +78,7 @@ fn read_request(stream: &TcpStream) -> Option<Request> {
         .map_or(0, |value| value.parse().unwrap());
     let body = io::read_to_string(reader.take(length)).ok()?;
     Some(Request {
+        method,
         path,
         headers,
         body,

@@ -9,7 +9,8 @@ pub(in crate::recipe) const PLACEHOLDER_ID: u32 = 65533;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::recipe) enum Owner {
-    Root,
+    /// Each file keeps the owner that it has in its image or archive. Other files are root's.
+    Unchanged,
     /// The account `user` if the image has it, else root.
     Default,
     /// `USER` or `USER:GROUP`, by name or number.
@@ -28,7 +29,7 @@ impl Owner {
             ))
         };
         let name = match self {
-            Self::Root => return Ok((0, 0)),
+            Self::Unchanged => return Ok((0, 0)),
             Self::Default => return Ok(account("user").unwrap_or((0, 0))),
             Self::Named(name) => name.as_str(),
             Self::Deferred(name) => {

@@ -34,23 +34,6 @@ impl Manager {
         argv.extend_from_slice(packages);
         argv
     }
-
-    /// Whether a command names one of this manager's programs.
-    pub(super) fn is_mentioned_in(self, argv: &[String]) -> bool {
-        let is_separator = |c: char| !c.is_alphanumeric() && c != '-' && c != '_';
-        argv.iter()
-            .flat_map(|text| text.split(is_separator))
-            .any(|word| self.programs().contains(&word))
-    }
-
-    /// The programs that fetch from its indexes.
-    fn programs(self) -> &'static [&'static str] {
-        match self {
-            Self::Apt => &["apt", "apt-get"],
-            Self::Pip => &["pip", "pip3", "pipx", "uv", "uvx"],
-            Self::Npm => &["npm", "npx", "yarn", "pnpm"],
-        }
-    }
 }
 
 pub(super) fn check_names(packages: &[String]) -> Result<(), String> {

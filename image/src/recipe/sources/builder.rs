@@ -1,22 +1,29 @@
 //! From each manager's indexes to the rules, variables and certificates that reach them.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::{fmt, fs};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
 use super::config::{self, HostConfig};
 use super::url::Url;
 use crate::error::{Context, Error};
+use crate::recipe::packages::Manager;
 
 /// Where packages come from: the recipe's indexes, else the user's configuration on this machine.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PackageSources {
     /// The proxy's `allow` rules, as `host:port`.
     pub rules: Vec<String>,
-    /// Variables for the steps, never to be stored. They may hold passwords.
+    /// Variables for the steps, never to be stored.
     pub env: Vec<(String, String)>,
-    /// npm's scopes and tokens, as a file, since a shell drops variables with such names.
+    /// npm's scopes, as a file, since a shell drops variables with such names.
     pub npmrc: String,
+    /// What the proxy adds to requests.
+    pub logins: Vec<IndexLogin>,
     /// The certificates that the user's pip, npm or variables name.
     pub roots_pem: Vec<u8>,
     /// The URLs of pip and npm without credentials, for cache keys. apt's URLs only open the
@@ -24,6 +31,16 @@ pub struct PackageSources {
     pub fingerprint: String,
     /// Names and addresses for the proxy to map: a guest's `localhost` is not the host's.
     pub resolve: Vec<(String, String)>,
+}
+
+/// The credentials for one index, which no step is given.
+#[derive(Clone, derive_more::Debug, Serialize, Deserialize)]
+#[debug("a login for {url}")]
+pub struct IndexLogin {
+    /// The index's URL as steps know it.
+    pub url: String,
+    /// The value of the `Authorization` header.
+    pub authorization: String,
 }
 
 impl fmt::Debug for PackageSources {
@@ -38,7 +55,7 @@ impl fmt::Debug for PackageSources {
     }
 }
 
-/// Each `add_` method takes the recipe's URLs for a manager, and returns the URLs that it will use.
+/// Each `add_` method takes the recipe's URLs for a manager.
 pub(super) struct SourcesBuilder<'a> {
     pub sources: PackageSources,
     pub host: &'a HostConfig,
@@ -46,73 +63,63 @@ pub(super) struct SourcesBuilder<'a> {
 }
 
 impl SourcesBuilder<'_> {
-    pub fn add_apt(&mut self, mut urls: Vec<Url>) -> Vec<Url> {
-        if urls.is_empty() {
-            let mirror = self.host.variables.get("SPACELET_DEBIAN_MIRROR");
-            let listed = self
-                .host
-                .apt_sources
-                .iter()
-                .flat_map(|text| config::apt_uris(text));
-            urls = http_urls(mirror.cloned().into_iter().chain(listed));
-        }
-        for url in &urls {
+    pub fn add_apt(&mut self, mut urls: Vec<Url>) {
+        urls.extend(http_urls(self.host.variables.get("SPACELET_DEBIAN_MIRROR")));
+        for mut url in urls {
             // The image's sources may name the same mirror with the other scheme.
+            let is_plain = !url.is_https;
             for is_https in [false, true] {
-                let mut with_scheme = url.clone();
-                with_scheme.is_https = is_https;
-                self.allow(&with_scheme);
+                url.is_https = is_https;
+                let guest_url = self.allow(&url);
+                if is_https || is_plain {
+                    self.add_login(&guest_url, url.authorization());
+                }
             }
         }
-        urls
     }
 
-    pub fn add_pip(&mut self, mut urls: Vec<Url>) -> Result<Vec<Url>, Error> {
+    pub fn add_pip(&mut self, mut urls: Vec<Url>) -> Result<(), Error> {
         let host = self.host;
         let setting = |key| config::pip(host, key);
-        let mut defaults = host.pip_defaults.split_whitespace();
-        let default_index = defaults.next();
-        let default_files = defaults.next();
-        // A mere default must not override what the image or a step configures.
-        let is_explicit = !urls.is_empty() || setting("index-url").is_some();
+        let mut main_count = urls.len().min(1);
         if urls.is_empty() {
-            let index = setting("index-url").or(default_index.map(str::to_owned));
-            urls = http_urls(index.into_iter().chain(setting("extra-index-url")));
+            urls = http_urls(setting("index-url"));
+            main_count = urls.len();
+            urls.extend(http_urls(setting("extra-index-url")));
         }
         let mut trusted = Vec::from_iter(setting("trusted-host"));
         let mut guest_urls = Vec::new();
-        for url in &urls {
+        for (index, url) in urls.iter().enumerate() {
             let guest_url = self.allow(url);
             // No certificate is valid for the name under which the guest reaches this machine.
             if !url.is_https || guest_url.host != url.host {
                 trusted.push(guest_url.server());
             }
-            guest_urls.push(guest_url.with_credentials());
-            if http_urls(default_index)
-                .iter()
-                .any(|default| default.host == url.host)
-            {
-                for files in http_urls(default_files.map(|name| format!("https://{name}"))) {
-                    self.allow(&files);
-                }
-            }
+            // An index keeps its files beside its pages.
+            let mut repository = guest_url.clone();
+            let pages = guest_url.path.trim_end_matches('/');
+            repository.path = pages
+                .trim_end_matches("simple")
+                .trim_end_matches('+')
+                .into();
+            self.add_login(&repository, url.authorization());
+            self.add_to_fingerprint(
+                Manager::Pip,
+                if index < main_count { "main" } else { "extra" },
+                url,
+            );
+            guest_urls.push(guest_url.without_login());
         }
-        if let Some((index, extra)) = guest_urls.split_first() {
-            let index = if is_explicit { index.as_str() } else { "" };
-            self.set_variable("PIP_INDEX_URL", index);
-            self.set_variable("PIP_EXTRA_INDEX_URL", &extra.join(" "));
-            self.set_variable("PIP_TRUSTED_HOST", &trusted.join(" "));
-            self.set_variable("UV_DEFAULT_INDEX", index);
-            self.set_variable("UV_EXTRA_INDEX_URL", &extra.join(" "));
-        }
-        self.trust_files(
-            setting("cert"),
-            &["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"],
-        )?;
-        Ok(urls)
+        let (index, extra) = guest_urls.split_at(main_count);
+        self.set_variable("PIP_INDEX_URL", &index.join(" "));
+        self.set_variable("PIP_EXTRA_INDEX_URL", &extra.join(" "));
+        self.set_variable("PIP_TRUSTED_HOST", &trusted.join(" "));
+        self.set_variable("UV_DEFAULT_INDEX", &index.join(" "));
+        self.set_variable("UV_EXTRA_INDEX_URL", &extra.join(" "));
+        self.trust_files(setting("cert"))
     }
 
-    pub fn add_npm(&mut self, mut named: Vec<Url>) -> Result<Vec<Url>, Error> {
+    pub fn add_npm(&mut self, mut named: Vec<Url>) -> Result<(), Error> {
         let settings = config::npm(self.host);
         let is_registry = |key: &str| key.trim().eq_ignore_ascii_case("registry");
         let is_explicit = !named.is_empty()
@@ -136,34 +143,41 @@ impl SourcesBuilder<'_> {
                 .filter_map(|(key, url)| Some((key.as_str(), Url::parse(url).ok()?)))
                 .collect(),
         };
-        let mut entries = Vec::new();
-        for (key, url) in &registries {
-            let guest_url = self.allow(url);
-            entries.push((key.to_string(), guest_url.with_credentials()));
-            // Only this registry's own credentials enter the guest.
-            for (key, value) in &settings {
-                let Some(rest) = key.strip_prefix(&format!("//{}/", url.server())) else {
-                    continue;
-                };
-                let (path, name) = rest.rsplit_once(':').unwrap_or_default();
-                let covers_registry = format!("{}/", url.path).starts_with(&format!("/{path}"));
-                if covers_registry
-                    && ["_authToken", "_auth", "username", "_password"].contains(&name)
-                {
-                    entries.push((format!("//{}/{rest}", guest_url.server()), value.clone()));
-                }
+        for (key, url) in registries {
+            let authorization = url
+                .authorization()
+                .or_else(|| npm_authorization(&settings, &url));
+            // A mere default must not override what the image or a step configures.
+            if key == "registry" && !is_explicit {
+                self.add_login(&url, authorization);
+                continue;
             }
-        }
-        for (key, value) in entries {
-            if key != "registry" {
-                self.sources.npmrc += &format!("{key}={}\n", serde_json::Value::from(value));
-            } else if is_explicit {
-                self.set_variable("npm_config_registry", &value);
+            let guest_url = self.allow(&url);
+            self.add_login(&guest_url, authorization);
+            self.add_to_fingerprint(Manager::Npm, key, &url);
+            if key == "registry" {
+                self.set_variable("npm_config_registry", &guest_url.without_login());
+            } else {
+                let quoted = serde_json::Value::from(guest_url.without_login());
+                self.sources.npmrc += &format!("{key}={quoted}\n");
             }
         }
         self.trust(settings.get("ca").map_or("", String::as_str));
-        self.trust_files(settings.get("cafile").cloned(), &["NODE_EXTRA_CA_CERTS"])?;
-        Ok(registries.into_iter().map(|(_, url)| url).collect())
+        self.trust_files(settings.get("cafile").cloned())
+    }
+
+    fn add_login(&mut self, guest_url: &Url, authorization: Option<String>) {
+        self.sources
+            .logins
+            .extend(authorization.map(|authorization| IndexLogin {
+                url: guest_url.without_credentials(),
+                authorization,
+            }));
+    }
+
+    fn add_to_fingerprint(&mut self, manager: Manager, role: &str, url: &Url) {
+        self.sources.fingerprint +=
+            &format!("{} {role} {}\n", manager.name(), url.without_credentials());
     }
 
     /// Adds the rules that allow a server, and returns its URL as the guest must write it.
@@ -226,11 +240,11 @@ impl SourcesBuilder<'_> {
 
     /// Trusts the certificates in the configured file, and in those that the variables name. A
     /// variable may be meant for another tool, so its file need not exist.
-    fn trust_files(&mut self, configured: Option<String>, variables: &[&str]) -> Result<(), Error> {
+    fn trust_files(&mut self, configured: Option<String>) -> Result<(), Error> {
         let required = configured
             .map(|path| fs::read(&path).context("read the certificates in", Path::new(&path)));
         let host = self.host;
-        let optional = variables
+        let optional = config::CERTIFICATE_VARIABLES
             .iter()
             .filter_map(|&name| fs::read(host.variables.get(name)?).ok());
         for pem in required.transpose()?.into_iter().chain(optional) {
@@ -246,6 +260,25 @@ impl SourcesBuilder<'_> {
             .collect();
         self.sources.roots_pem.extend(new.bytes());
     }
+}
+
+/// The credentials that npm's settings have for the registry `url`, by the longest path that covers it.
+fn npm_authorization(settings: &BTreeMap<String, String>, url: &Url) -> Option<String> {
+    let address = format!("//{}{}/", url.server(), url.path.trim_end_matches('/'));
+    address.rmatch_indices('/').find_map(|(end, _)| {
+        let setting = |name| {
+            let key = |prefix: &str| settings.get(&format!("{prefix}:{name}"));
+            key(&address[..=end]).or_else(|| key(&address[..end]))
+        };
+        let user_and_password = || {
+            let password = BASE64_STANDARD.decode(setting("_password")?).ok()?;
+            let login = [setting("username")?.as_bytes(), b":", &password].concat();
+            Some(BASE64_STANDARD.encode(login))
+        };
+        let basic = setting("_auth").cloned().or_else(user_and_password);
+        let bearer = setting("_authToken").map(|token| format!("Bearer {token}"));
+        bearer.or(basic.map(|encoded| format!("Basic {encoded}")))
+    })
 }
 
 /// The HTTP URLs among some words. A guest can use no others, such as `file:`.

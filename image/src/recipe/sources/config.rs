@@ -1,6 +1,14 @@
-//! The formats of apt's, pip's and npm's configuration.
+//! The formats of pip's and npm's configuration.
 
 use std::collections::BTreeMap;
+
+/// Each names a file of root certificates.
+pub(super) const CERTIFICATE_VARIABLES: [&str; 4] = [
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
 
 /// The output of this machine's tools and the text of its files, unparsed.
 /// It may hold passwords.
@@ -8,61 +16,12 @@ use std::collections::BTreeMap;
 pub struct HostConfig {
     /// The environment.
     pub variables: BTreeMap<String, String>,
-    /// The text of each of apt's source files, in either format, and of the mirror lists they name:
-    /// this machine's, and those of the built-in templates.
-    pub apt_sources: Vec<String>,
     /// What `pip config list` prints.
     pub pip_config: String,
-    /// The URL of pip's own default index, a space, and the host of that index's files.
-    pub pip_defaults: String,
     /// What `npm config list --json` prints.
     pub npm_config: String,
     /// The text of npm's global file and the user's, since npm prints no tokens.
     pub npmrc: String,
-}
-
-/// The URIs of the enabled entries in a file of sources, or in a list of mirrors.
-pub(super) fn apt_uris(text: &str) -> Vec<String> {
-    let mut uris = Vec::new();
-    let mut stanza = Vec::new();
-    let mut enabled = true;
-    let mut field = String::new();
-    for line in text
-        .lines()
-        .chain([""])
-        .filter(|line| !line.trim_start().starts_with('#'))
-    {
-        let line = line.split('#').next().unwrap_or_default();
-        let first = line.split_whitespace().next().unwrap_or_default();
-        if first.is_empty() {
-            uris.extend(stanza.drain(..).filter(|_| enabled));
-            enabled = true;
-        } else if first == "deb" || first == "deb-src" {
-            let after_options = line
-                .split_once(" [")
-                .and_then(|(_, rest)| rest.split_once(']'));
-            let rest = after_options.map_or(&line.trim_start()[first.len()..], |(_, rest)| rest);
-            uris.extend(rest.split_whitespace().next());
-        } else if line.starts_with("http://") || line.starts_with("https://") {
-            uris.push(first);
-        } else {
-            let mut value = line;
-            if !line.starts_with([' ', '\t'])
-                && let Some((name, rest)) = line.split_once(':')
-            {
-                field = name.to_ascii_lowercase();
-                value = rest;
-            }
-            match field.as_str() {
-                "uris" => stanza.extend(value.split_whitespace()),
-                "enabled" => {
-                    enabled = !["no", "false", "0"].contains(&value.trim().to_lowercase().as_str())
-                }
-                _ => {}
-            }
-        }
-    }
-    uris.into_iter().map(str::to_owned).collect()
 }
 
 /// One of `pip install`'s settings, such as `index-url`.

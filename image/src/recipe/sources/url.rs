@@ -2,6 +2,9 @@
 
 use std::net::IpAddr;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::percent_decode_str;
+
 #[derive(Clone)]
 pub(in crate::recipe) struct Url {
     pub is_https: bool,
@@ -71,14 +74,17 @@ impl Url {
         }
     }
 
-    pub fn with_credentials(&self) -> String {
-        format!(
-            "{}://{}{}{}",
-            self.scheme(),
-            self.credentials,
-            self.server(),
-            self.path
-        )
+    /// The value of the `Authorization` header for its user and password, if it has any.
+    pub fn authorization(&self) -> Option<String> {
+        let login = self.credentials.strip_suffix('@')?;
+        let separator = if login.contains(':') { "" } else { ":" };
+        let decoded = Vec::from_iter(percent_decode_str(login).chain(separator.bytes()));
+        Some(format!("Basic {}", BASE64_STANDARD.encode(decoded)))
+    }
+
+    /// Without its user and password.
+    pub fn without_login(&self) -> String {
+        format!("{}://{}{}", self.scheme(), self.server(), self.path)
     }
 
     /// Also without the query, which may be a token.

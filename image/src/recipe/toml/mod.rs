@@ -16,6 +16,7 @@ use super::instruction::Instruction;
 use super::location::Location;
 use super::packages::{check_node_module, check_python_module};
 use super::sources::Url;
+use super::stage::Stage;
 use crate::error::Error;
 
 pub(super) fn parse(text: &str, file_name: &str) -> Result<Recipe, Error> {
@@ -27,12 +28,20 @@ pub(super) fn parse(text: &str, file_name: &str) -> Result<Recipe, Error> {
     let file = document.deserialize()?;
     let preload = &file.preload.0;
     Ok(Recipe {
-        from: file
-            .from
-            .as_ref()
-            .map(|from| document.non_empty("from", from))
-            .transpose()?,
-        instructions: document.instructions(&file)?,
+        stage: Stage {
+            from: file
+                .from
+                .as_ref()
+                .map(|from| document.non_empty("from", from))
+                .transpose()?,
+            location: file
+                .from
+                .as_ref()
+                .map(|from| document.location(&from.span())),
+            instructions: document.instructions(&file)?,
+            ..Stage::default()
+        },
+        earlier_stages: Vec::new(),
         allow: document.strings("allow", &file.allow, |_| Ok(()))?,
         indexes: document.indexes(&file.index.0)?,
         service: file

@@ -4,7 +4,7 @@ use crate::error::Error;
 use crate::recipe::location::Location;
 
 /// An instruction, with its continuation lines joined.
-pub(super) struct Line {
+pub(in crate::recipe) struct Line {
     pub location: Location,
     /// In upper case.
     pub keyword: String,
@@ -12,15 +12,28 @@ pub(super) struct Line {
     pub heredocs: Vec<Heredoc>,
 }
 
-pub(super) struct Heredoc {
+pub(in crate::recipe) struct Heredoc {
     /// Its lines, without the tabs that `<<-` removes.
     pub body: String,
     /// The word that ends it.
     pub delimiter: String,
+    /// Whether that word has quotes, which keep variables from being expanded.
+    pub is_quoted: bool,
+}
+
+impl Line {
+    /// `start`, and then the line's here-documents as they were written.
+    pub fn with_heredocs(&self, start: &str) -> String {
+        let mut text = start.to_owned();
+        for heredoc in &self.heredocs {
+            text.extend(["\n", &heredoc.body, &heredoc.delimiter]);
+        }
+        text
+    }
 }
 
 /// Returns the escape character too.
-pub(super) fn split(text: &str, file_name: &str) -> Result<(Vec<Line>, char), Error> {
+pub(in crate::recipe) fn split(text: &str, file_name: &str) -> Result<(Vec<Line>, char), Error> {
     let escape = escape_character(text, file_name)?;
     let is_blank = |line: &str| line.trim_start().chars().next().is_none_or(|c| c == '#');
     let mut input = text.lines().zip(1..);
@@ -41,17 +54,28 @@ pub(super) fn split(text: &str, file_name: &str) -> Result<(Vec<Line>, char), Er
             arguments: arguments.to_owned(),
             heredocs: Vec::new(),
         };
-        if matches!(line.keyword.as_str(), "RUN" | "COPY")
-            && !matches!(json_list(arguments), Ok(Some(_)))
+        let (keyword, arguments) = match line.keyword.as_str() {
+            "ONBUILD" => first_word(arguments),
+            _ => (keyword, arguments),
+        };
+        if matches!(
+            keyword.to_ascii_uppercase().as_str(),
+            "RUN" | "COPY" | "ADD"
+        ) && !matches!(json_list(arguments), Ok(Some(_)))
         {
-            for (end, strip_tabs) in heredoc_delimiters(arguments) {
+            for (written, strip_tabs) in heredoc_delimiters(arguments) {
+                let end = written.replace(['"', '\'', '\\'], "");
                 let mut rest = input.by_ref().map(|(line, _)| line);
-                let heredoc = read_heredoc(&mut rest, &end, strip_tabs).ok_or_else(|| {
+                let body = read_heredoc(&mut rest, &end, strip_tabs).ok_or_else(|| {
                     line.location.error(format!(
                         "no line ends the heredoc <<{end}; it needs {end} alone, without spaces"
                     ))
                 })?;
-                line.heredocs.push(heredoc);
+                line.heredocs.push(Heredoc {
+                    body,
+                    is_quoted: end != written,
+                    delimiter: end,
+                });
             }
         }
         lines.push(line);
@@ -93,7 +117,7 @@ fn escape_character(text: &str, file_name: &str) -> Result<char, Error> {
 }
 
 /// The word that ends each heredoc of a command, and whether tabs are stripped.
-fn heredoc_delimiters(arguments: &str) -> Vec<(String, bool)> {
+fn heredoc_delimiters(arguments: &str) -> Vec<(&str, bool)> {
     let mut ends = Vec::new();
     let mut words = words(arguments, '\\').into_iter().peekable();
     let mut in_arithmetic = false;
@@ -110,7 +134,7 @@ fn heredoc_delimiters(arguments: &str) -> Vec<(String, bool)> {
             end => end,
         };
         if !end.is_empty() && !end.contains(['<', ')']) {
-            ends.push((end.replace(['"', '\'', '\\'], ""), rest.starts_with('-')));
+            ends.push((end, rest.starts_with('-')));
         }
     }
     ends
@@ -120,30 +144,27 @@ fn read_heredoc<'a>(
     lines: &mut impl Iterator<Item = &'a str>,
     end: &str,
     strip_tabs: bool,
-) -> Option<Heredoc> {
+) -> Option<String> {
     let mut body = String::new();
     loop {
         let line = lines
             .next()?
             .trim_start_matches(|c| strip_tabs && c == '\t');
         if line == end {
-            return Some(Heredoc {
-                body,
-                delimiter: end.to_owned(),
-            });
+            return Some(body);
         }
         body.extend([line, "\n"]);
     }
 }
 
-pub(super) fn first_word(text: &str) -> (&str, &str) {
+pub(in crate::recipe) fn first_word(text: &str) -> (&str, &str) {
     let text = text.trim();
     let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     (word, rest.trim_start())
 }
 
 /// Splits at spaces that are neither quoted nor escaped. The words keep their quotes.
-pub(super) fn words(text: &str, escape: char) -> Vec<&str> {
+pub(in crate::recipe) fn words(text: &str, escape: char) -> Vec<&str> {
     let mut quote = None;
     let mut escaped = false;
     let separates = |c: char| {
@@ -163,7 +184,7 @@ pub(super) fn words(text: &str, escape: char) -> Vec<&str> {
 }
 
 /// The strings of a JSON list. Whatever is not JSON is the shell form, such as `[ -e x ]`.
-pub(super) fn json_list(text: &str) -> Result<Option<Vec<String>>, String> {
+pub(in crate::recipe) fn json_list(text: &str) -> Result<Option<Vec<String>>, String> {
     let Ok(values) = serde_json::from_str::<Vec<serde_json::Value>>(text) else {
         return Ok(None);
     };
@@ -174,4 +195,20 @@ pub(super) fn json_list(text: &str) -> Result<Option<Vec<String>>, String> {
         Some(strings) => Ok(Some(strings)),
         None => Err("a JSON list must hold only strings, without NUL".into()),
     }
+}
+
+/// The leading `--name=value` words, and the rest.
+pub(in crate::recipe) fn split_flags(
+    mut arguments: &str,
+    escape: char,
+) -> (Vec<(&str, &str)>, &str) {
+    let mut flags = Vec::new();
+    for flag in words(arguments, escape)
+        .into_iter()
+        .take_while(|word| word.starts_with("--"))
+    {
+        flags.push(flag.split_once('=').unwrap_or((flag, "")));
+        arguments = arguments.trim_start()[flag.len()..].trim_start();
+    }
+    (flags, arguments)
 }

@@ -10,39 +10,42 @@ use crate::problem::{Problem, read_problem};
 use crate::tree::reader::{BLOCK, is_header};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Compression {
+pub(crate) enum Compression {
     None,
     Gzip,
     Zstd,
+    Xz,
+    Bzip2,
 }
 
 impl Compression {
     /// Also returns the bytes that it read.
-    pub(super) fn detect(input: impl Read) -> Result<(Self, Vec<u8>), Problem> {
+    pub(crate) fn detect(input: impl Read) -> Result<(Self, Vec<u8>), Problem> {
         let mut start = Vec::new();
         input
             .take(BLOCK)
             .read_to_end(&mut start)
             .map_err(read_problem)?;
-        let unsupported = |name| format!("it is compressed with {name}; use gzip, zstd or none");
         let compression = match start[..] {
             _ if is_header(&start) => Self::None,
             [0x1f, 0x8b, ..] => Self::Gzip,
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
-            [0xfd, b'7', b'z', b'X', b'Z', ..] => return Err(unsupported("xz")),
-            [b'B', b'Z', b'h', ..] => return Err(unsupported("bzip2")),
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Xz,
+            [b'B', b'Z', b'h', ..] => Self::Bzip2,
             _ => Self::None,
         };
         Ok((compression, start))
     }
 }
 
-pub(super) fn decompress<'a>(mut input: impl Read + 'a) -> Result<Box<dyn Read + 'a>, Problem> {
+pub(crate) fn decompress<'a>(mut input: impl Read + 'a) -> Result<Box<dyn Read + 'a>, Problem> {
     let (compression, start) = Compression::detect(&mut input)?;
     let input = BufReader::with_capacity(128 << 10, Cursor::new(start).chain(input));
     Ok(match compression {
         Compression::None => Box::new(input),
         Compression::Gzip => Box::new(MultiGzDecoder::new(input)),
+        Compression::Xz => Box::new(lzma_rust2::XzReader::new(input, true)),
+        Compression::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
         Compression::Zstd => Box::new(ZstdDecoder {
             input,
             frame: FrameDecoder::new(),

@@ -1,11 +1,6 @@
-//! Wildcards, and the `.dockerignore` file that is made of them.
+//! Wildcards, for paths and for the values of variables.
 
 use std::ops::RangeInclusive;
-use std::path::Path;
-
-use crate::error::Error;
-use crate::recipe::location::Location;
-use crate::recipe::text;
 
 pub(super) struct Pattern(Vec<Token>);
 
@@ -16,11 +11,13 @@ enum Token {
         ranges: Vec<RangeInclusive<char>>,
     },
     Literal(char),
+    /// `?` in a pattern for text.
+    AnyCharacter,
     /// `*`: anything within one name.
     AnyInName,
     /// `**/`: any number of whole folders.
     AnyFolders,
-    /// `**` at the end.
+    /// `**` at the end, or `*` in a pattern for text.
     AnySuffix,
 }
 
@@ -64,9 +61,25 @@ impl Pattern {
         Ok(Self(tokens))
     }
 
-    /// Whether it matches the path, or a folder above it. It never backtracks.
+    /// A pattern in which a slash is an ordinary character, and only `*` and `?` are special.
+    pub fn for_text(text: impl Iterator<Item = char>) -> Self {
+        let token = |c| match c {
+            '*' => Token::AnySuffix,
+            '?' => Token::AnyCharacter,
+            _ => Token::Literal(c),
+        };
+        Self(text.map(token).collect())
+    }
+
+    /// Whether it matches the path, or a folder above it.
     pub fn matches_path_or_parent(&self, path: &str) -> bool {
         let path: Vec<char> = path.chars().collect();
+        let ends_a_name = |&length: &usize| path.get(length).is_none_or(|&c| c == '/');
+        self.prefix_lengths(&path).iter().any(ends_a_name)
+    }
+
+    /// The lengths of the prefixes of `path` that it matches, shortest first. It never backtracks.
+    pub fn prefix_lengths(&self, path: &[char]) -> Vec<usize> {
         // `reached[n]` is whether the tokens so far can match the path's first `n` characters.
         let mut reached = vec![false; path.len() + 1];
         reached[0] = true;
@@ -82,6 +95,7 @@ impl Pattern {
                 reached_earlier |= reached[at];
                 next[at + 1] = match token {
                     Token::Literal(wanted) => reached[at] && c == *wanted,
+                    Token::AnyCharacter => reached[at],
                     Token::Class { negated, ranges } => {
                         reached[at]
                             && c != '/'
@@ -93,11 +107,11 @@ impl Pattern {
                 };
             }
             if !next.contains(&true) {
-                return false;
+                return Vec::new();
             }
             reached = next;
         }
-        (0..=path.len()).any(|at| reached[at] && path.get(at).is_none_or(|&c| c == '/'))
+        (0..=path.len()).filter(|&at| reached[at]).collect()
     }
 }
 
@@ -105,73 +119,5 @@ fn next_unescaped(input: &mut impl Iterator<Item = char>) -> Option<char> {
     match input.next()? {
         '\\' => input.next(),
         c => Some(c),
-    }
-}
-
-/// The rules of a `.dockerignore`. The last rule that matches a path decides.
-#[derive(Default)]
-pub(super) struct DockerIgnore(Vec<Rule>);
-
-struct Rule {
-    pattern: Pattern,
-    /// The text before the first wildcard.
-    literal_prefix: String,
-    is_exception: bool,
-}
-
-impl DockerIgnore {
-    pub fn load(path: &Path) -> Result<Self, Error> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let mut rules = Vec::new();
-        for (line, number) in text::decode(&text::read(path)?, &name)?.lines().zip(1..) {
-            let exception = line.trim().strip_prefix('!');
-            let mut parts = Vec::new();
-            for part in exception.unwrap_or(line).trim().split('/') {
-                match part {
-                    "" | "." => {}
-                    ".." if parts.last().is_some_and(|&last| last != "..") => drop(parts.pop()),
-                    _ => parts.push(part),
-                }
-            }
-            if line.starts_with('#') || parts.is_empty() {
-                continue;
-            }
-            let text = parts.join("/");
-            rules.push(Rule {
-                pattern: Pattern::new(&text)
-                    .map_err(|problem| Location::line(&name, number).error(problem))?,
-                literal_prefix: text
-                    .split(['*', '?', '[', '\\'])
-                    .next()
-                    .unwrap_or_default()
-                    .to_owned(),
-                is_exception: exception.is_some(),
-            });
-        }
-        Ok(Self(rules))
-    }
-
-    pub fn excludes(&self, path: &Path) -> bool {
-        let path = path.to_string_lossy();
-        let applies = |rule: &&Rule| {
-            path.starts_with(&rule.literal_prefix) && rule.pattern.matches_path_or_parent(&path)
-        };
-        !path.is_empty()
-            && self
-                .0
-                .iter()
-                .rfind(applies)
-                .is_some_and(|rule| !rule.is_exception)
-    }
-
-    /// Whether an excluded folder must be searched for exceptions.
-    pub fn may_have_exceptions_in(&self, folder: &Path) -> bool {
-        let folder = format!("{}/", folder.to_string_lossy());
-        let overlaps = |literal_prefix: &str| {
-            literal_prefix.starts_with(&folder) || folder.starts_with(literal_prefix)
-        };
-        self.0
-            .iter()
-            .any(|rule| rule.is_exception && overlaps(&rule.literal_prefix))
     }
 }
