@@ -35,12 +35,19 @@ fetch_source() {
   fi
 }
 
-# overlayfs keeps its layers' inode numbers apart with the top two bits, and JavaScript's numbers
-# would round such a value. With 16 bits the layer's number starts at bit 49.
+# Applies the sed command $2 to the file $1, which it must change.
+patch_file() {
+  sed -i.orig "$2" "$tree/$1"
+  ! cmp -s "$tree/$1" "$tree/$1.orig" || fail "cannot patch $1"
+}
+
 patch_source() {
-  local file=$tree/fs/overlayfs/super.c
-  sed -i 's/\(xino_mode = \)\(ilog2(ofs->numfs - 1) + 2\);/\1max_t(int, \2, 16);/' "$file"
-  grep -q 'xino_mode = max_t(int, ' "$file" || fail "cannot patch $file"
+  # overlayfs keeps its layers' inode numbers apart with the top two bits, and JavaScript's numbers
+  # would round such a value. With 16 bits the layer's number starts at bit 49.
+  patch_file fs/overlayfs/super.c 's/\(xino_mode = \)\(ilog2(ofs->numfs - 1) + 2\);/\1max_t(int, \2, 16);/'
+  # overlayfs keeps inode numbers and hard links only if its lower layers differ in their UUIDs, and
+  # a squashfs has none. The first disk's stays zero, as saved sandboxes have recorded it.
+  patch_file fs/squashfs/super.c 's/sb->s_op = &squashfs_super_ops;/& sb->s_uuid.b[0] = MINOR(sb->s_dev);/'
 }
 
 add_own_source() {

@@ -82,6 +82,42 @@ pub enum Request {
     /// Follows `WarmUp`. Moves each group of page frames together, so that a restored guest writes
     /// to few 2 MiB regions. Answered with `Done` or `Failed`.
     GatherPages(Vec<Vec<u32>>),
+    /// In a build, replaces the mounts of the last such request. Answered with `Done` or `Failed`.
+    SetStepMounts(Vec<StepMount>),
+    /// As `SendLayer`, for the folder of this name in [`STAGED_FOLDER`].
+    SendStagedChanges(String),
+}
+
+/// Where the disk of a build's steps has the files of their mounts. `/proc` hides it from steps.
+pub const STAGED_FOLDER: &str = "/proc/spacelet";
+
+/// What a step of a build sees only while it runs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepMount {
+    /// An absolute path, which is made if need be and removed afterwards.
+    pub target: String,
+    /// What is mounted there.
+    pub source: StepMountSource,
+    /// Whether the step may not write to it.
+    pub is_read_only: bool,
+}
+
+/// What a [`StepMount`] shows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StepMountSource {
+    /// The file or folder of this name in [`STAGED_FOLDER`].
+    Staged(String),
+    /// A file in memory.
+    Secret {
+        /// Its contents.
+        bytes: Bytes,
+        /// Its permission bits.
+        mode: u16,
+        /// Its user and group.
+        owner: (u32, u32),
+    },
+    /// An empty folder in memory, of at most this many bytes.
+    Tmpfs(Option<u64>),
 }
 
 /// A program to run as the [`Settings`] say.

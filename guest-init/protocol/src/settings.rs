@@ -16,6 +16,10 @@ pub const CA_BUNDLES: [&str; 3] = [
     "/etc/ssl/ca-bundle.pem",
 ];
 
+/// The root certificates of a build's steps. In a sandbox it leads to the image's own, since a step
+/// may have stored the path in some tool's settings.
+pub const STEP_ROOTS_FILE: &str = "/run/spacelet/roots.pem";
+
 /// The magic, then version 1 as a little-endian `u32`.
 const HEADER: &[u8] = b"SPLTSETS\x01\0\0\0";
 

@@ -3,7 +3,7 @@
 pub mod containers;
 mod run_folder;
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 
@@ -40,19 +40,15 @@ const DISKS: [Mount; 3] = [
     Mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"nobarrier,noinit_itable"),
 ];
 
+/// What a user's template has changed in its source. Built-in templates have no such disk.
+const TOP_DISK: Mount = Mount("/dev/vdc", "/top", "squashfs", MountFlags::RDONLY, c"");
+
+const ROOT: &str = "/merged";
 /// With `xino`, everything has one inode number on one device, in `stat` as in a listing. With
 /// `index`, a file of the image keeps its number and its hard links when it is changed.
-const ROOT: Mount = Mount(
-    "overlay",
-    "/merged",
-    "overlay",
-    MountFlags::NOATIME,
-    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on,index=on",
-);
-
+const OVERLAY_OPTIONS: &str = "redirect_dir=on,xino=on,index=on";
 /// Without `redirect_dir` and `index`, the upper folder alone holds all changes.
-const BUILD_OVERLAY_OPTIONS: &CStr =
-    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=off,xino=on,index=off";
+const BUILD_OVERLAY_OPTIONS: &str = "redirect_dir=off,xino=on,index=off";
 
 #[rustfmt::skip]
 const SYSTEM: [Mount; 5] = [
@@ -119,15 +115,23 @@ pub fn prepare_system() -> Result<WritableDisk> {
 fn switch_root() -> Result<Option<File>> {
     make_folder("/disk/upper")?;
     make_folder("/disk/work")?;
-    let mut root = ROOT;
+    let mut lower = "/image";
+    if fs::exists(TOP_DISK.0).context("look for the template's disk")? {
+        TOP_DISK.apply()?;
+        lower = "/top:/image";
+    }
+    let mut options = OVERLAY_OPTIONS;
     let mut upper = None;
     if profile::is_building() {
-        root.4 = BUILD_OVERLAY_OPTIONS;
+        options = BUILD_OVERLAY_OPTIONS;
         upper = Some(File::open("/disk/upper").context("open the writable disk")?);
     }
-    root.apply()?;
+    let options = format!("lowerdir={lower},upperdir=/disk/upper,workdir=/disk/work,{options}");
+    let options = CString::new(options).context("merge the disks")?;
+    make_folder(ROOT)?;
+    mount("overlay", ROOT, "overlay", MountFlags::NOATIME, &*options).context("merge the disks")?;
     fs::remove_file("/init").context("empty the initramfs")?;
-    chdir(ROOT.1).context("enter the new root")?;
+    chdir(ROOT).context("enter the new root")?;
     mount_move(".", "/").context("move the new root")?;
     chroot(".").context("switch to the new root")?;
     Ok(upper)

@@ -57,12 +57,15 @@ impl UpperDir {
             folder,
             sent: Listing::new(),
         };
-        upper.sent = upper.list().context("list the changed files")?;
+        upper.sent = upper
+            .list(Path::new(""))
+            .context("list the changed files")?;
         Ok(upper)
     }
 
-    pub fn send_layer(&mut self, connection: &mut ControlConnection) -> Result<()> {
-        let current = self.list().context("list the changed files")?;
+    /// Sends what has changed below `top`, which is relative to the root.
+    pub fn send_layer(&mut self, top: &Path, connection: &mut ControlConnection) -> Result<()> {
+        let current = self.list(top).context("list the changed files")?;
         let mut tar = Builder::new(BufWriter::with_capacity(MAX_CHUNK, DataWriter(connection)));
         let mut first_names = HashMap::new();
         // Everything inside a folder that has become opaque must be sent again.
@@ -90,15 +93,16 @@ impl UpperDir {
         };
         self.sent
             .keys()
-            .filter(|path| !current.contains_key(*path))
+            .filter(|path| is_below(path, top) && !current.contains_key(*path))
             .filter(|path| {
                 path.parent()
-                    .is_some_and(|parent| parent == Path::new("") || is_folder(parent))
+                    .is_some_and(|parent| parent == top || is_folder(parent))
             })
             .try_for_each(|path| append_marker(&mut tar, &whiteout_of(path)))
             .and_then(|()| tar.into_inner()?.flush())
             .context("send a layer")?;
-        self.sent = current;
+        self.sent.retain(|path, _| !is_below(path, top));
+        self.sent.extend(current);
         Ok(())
     }
 
@@ -106,13 +110,16 @@ impl UpperDir {
         Path::new(&format!("/proc/self/fd/{}/", self.folder.as_raw_fd())).join(path)
     }
 
-    fn list(&self) -> io::Result<Listing> {
+    fn list(&self, top: &Path) -> io::Result<Listing> {
         let mut listing = Listing::new();
-        let mut folders = vec![PathBuf::new()];
+        let mut folders = Vec::from_iter(self.real_path(top).is_dir().then(|| top.to_owned()));
         while let Some(folder) = folders.pop() {
             for child in fs::read_dir(self.real_path(&folder))? {
                 let child = child?;
                 let path = folder.join(child.file_name());
+                if !is_below(&path, top) {
+                    continue;
+                }
                 let metadata = child.metadata()?;
                 let mut opaque_xattr = [0];
                 if metadata.is_dir() {
@@ -180,6 +187,11 @@ impl UpperDir {
             tar.append_data(&mut header, path, io::empty())
         }
     }
+}
+
+/// `/proc` holds the files of mounts, which belong to no step's layer.
+fn is_below(path: &Path, top: &Path) -> bool {
+    path.starts_with(top) && path.starts_with("proc") == top.starts_with("proc")
 }
 
 /// `append_link` would normalize a short target, and so change it.

@@ -4,17 +4,19 @@
 mod changes;
 pub mod layer;
 mod run;
+mod step_mounts;
 mod upload;
 
 use std::convert::Infallible;
 use std::mem::take;
 
 use rustix::io::Errno;
-use spacelet_protocol::control::{Request, Response};
+use spacelet_protocol::control::{Request, Response, STAGED_FOLDER};
 use spacelet_protocol::{CONTROL_PORT, VERSION};
 
 use self::changes::Baseline;
 use self::layer::UpperDir;
+use self::step_mounts::StepMounts;
 use crate::connection::ControlConnection;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
@@ -29,6 +31,13 @@ pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallibl
     connection.send(&Response::Booted { version: VERSION })?;
     let mut baseline = Baseline::default();
     let mut caches = RandomCaches::default();
+    let mut step_mounts = StepMounts::default();
+    let mut send_layer = |folder: &str, connection: &mut ControlConnection| match &mut upper_dir {
+        Some(upper_dir) => {
+            upper_dir.send_layer(folder.trim_start_matches('/').as_ref(), connection)
+        }
+        None => Err(Error::new("send a layer outside a build", Errno::INVAL)),
+    };
     loop {
         let outcome = match connection.receive()? {
             Request::WarmUp => guest
@@ -73,10 +82,11 @@ pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallibl
                 .resume(entropy, unix_nanos, take(&mut caches))
                 .map(|()| guest.thaw_copy(&id)),
             Request::ApplySettings(settings) => profile::apply(settings),
-            Request::SendLayer => match &mut upper_dir {
-                Some(upper_dir) => upper_dir.send_layer(connection),
-                None => Err(Error::new("send a layer outside a build", Errno::INVAL)),
-            },
+            Request::SendLayer => send_layer("/", connection),
+            Request::SetStepMounts(mounts) => step_mounts.replace(&mounts),
+            Request::SendStagedChanges(name) => {
+                send_layer(&format!("{STAGED_FOLDER}/{name}"), connection)
+            }
             // Left over from an operation that has ended.
             Request::Input(_)
             | Request::InputEnd

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use spacelet_protocol::CA_BUNDLES;
+use spacelet_protocol::{CA_BUNDLES, STEP_ROOTS_FILE};
 
 use crate::error::{Context, Result};
 use crate::files::{make_folder, make_parents};
@@ -42,6 +42,9 @@ pub fn add_certificate(certificate_pem: &[u8]) -> Result<()> {
         append(&bundle, certificate_pem)
             .context(format_args!("add the proxy's certificate to {bundle:?}"))?;
     }
+    // The image may have a file of this name.
+    let _ = make_parents(STEP_ROOTS_FILE.as_ref())
+        .and_then(|()| symlink(bundle_path(), STEP_ROOTS_FILE));
     java::import_authority(&profile);
     Ok(())
 }
