@@ -33,7 +33,7 @@ mod saving;
 mod template;
 mod util;
 
-pub use building::{BuildJob, Recipe};
+pub use building::{BuildJob, Recipe, mirror_policy, public_policy};
 pub use home::Home;
 pub use mount::Mount;
 pub use sandbox::service::{
@@ -48,10 +48,12 @@ pub use sandbox::{
 pub use saving::{Saved, Store};
 pub use spacelet_error::{Error, Result, SnapshotProblem, StopReason};
 pub use spacelet_image::cache::Progress;
+pub use spacelet_image::recipe::Instruction;
+pub use spacelet_image::source::Mirror;
 pub use spacelet_machine::{Attachments, BootConfig, Hypervisor, Snapshot, Vm};
 pub use spacelet_proxy as proxy;
 pub use spacelet_worker::supervisor::{Jail, MountQuota};
 pub use template::{
-    BUILT_IN_TEMPLATES, ColdTemplate, Template, TemplateBuilder, TemplateFiles, TemplateInfo,
-    Templates, Unused, built_in_recipe,
+    BUILT_IN_TEMPLATES, CacheBudget, ColdTemplate, Template, TemplateBuilder, TemplateFiles,
+    TemplateInfo, Templates, Unused, built_in_recipe,
 };

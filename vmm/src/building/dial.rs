@@ -1,4 +1,4 @@
-//! Lets the blocking registry client connect through an embedder's [`Network`].
+//! Lets the blocking HTTP client connect through an embedder's [`Network`], or under a policy.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
@@ -7,13 +7,12 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use spacelet_error::Result;
-use spacelet_proxy::{Network, Stream};
+use spacelet_image::source::Dial;
+use spacelet_proxy::{Event, EventKind, Network, Policy, Proxy, Stream};
 
 use crate::runtime::SharedRuntime;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
-
-type Dial = Arc<dyn Fn(&str, u16) -> io::Result<UnixStream> + Send + Sync>;
 
 pub(super) fn dialer(network: Arc<dyn Network>) -> Result<Dial> {
     let runtime = SharedRuntime::get()?;
@@ -41,6 +40,43 @@ pub(super) fn dialer(network: Arc<dyn Network>) -> Result<Dial> {
             .unwrap_or(Err(ErrorKind::TimedOut.into()))?;
         Ok(ours)
     }))
+}
+
+/// Each connection passes through a proxy with `policy`.
+pub(super) fn checked_dialer(policy: Policy, network: Option<Arc<dyn Network>>) -> Result<Dial> {
+    let runtime = SharedRuntime::get()?;
+    let policy = Arc::new(policy);
+    Ok(Arc::new(move |host, port| {
+        let (ours, theirs) = UnixStream::pair()?;
+        theirs.set_nonblocking(true)?;
+        let (sender, verdicts) = mpsc::channel();
+        let mut proxy = Proxy::builder("build", policy.clone())
+            .audit(move |event| _ = sender.send(verdict(event)));
+        if let Some(network) = &network {
+            proxy = proxy.network(network.clone());
+        }
+        let host = host.to_owned();
+        runtime.handle.spawn(async move {
+            let stream = tokio::net::UnixStream::from_std(theirs)?;
+            io::Result::Ok(proxy.build().serve(&host, port, stream).await)
+        });
+        verdicts
+            .recv_timeout(CONNECT_TIMEOUT)
+            .unwrap_or(Err(ErrorKind::TimedOut.into()))?;
+        Ok(ours)
+    }))
+}
+
+fn verdict(event: &Event) -> io::Result<()> {
+    let reason = event.reason.clone().unwrap_or_default();
+    match event.kind {
+        EventKind::Deny => Err(io::Error::new(
+            ErrorKind::PermissionDenied,
+            format!("denied: {reason}"),
+        )),
+        EventKind::Fail => Err(io::Error::other(reason)),
+        _ => Ok(()),
+    }
 }
 
 async fn connect(network: &dyn Network, host: &str, port: u16) -> io::Result<Box<dyn Stream>> {

@@ -4,15 +4,24 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use spacelet_error::{Error, Result};
-use spacelet_image::recipe::{self, Instruction, Service};
-use spacelet_image::source::Options;
-use spacelet_proxy::{Network, Policy};
+use spacelet_image::recipe::{
+    self, BuildContext, HostConfig, Instruction, PackageSources, Service,
+};
+use spacelet_image::source::{Mirror, Options};
+use spacelet_proxy::{Network, Policy, PolicyInputs};
 
-use crate::Language;
+use super::access::NetworkAccess;
 use crate::template::MachineSize;
+use crate::{Language, Templates};
+
+/// Leaves room for several in one message to the guest.
+const MAX_SECRET_BYTES: usize = 256 << 10;
+
+type FindTemplate = dyn Fn(&str) -> Option<(Templates, String)> + Send + Sync;
 
 /// An image and the steps that change it, for
 /// [`TemplateBuilder::build`](crate::TemplateBuilder::build).
@@ -24,10 +33,15 @@ pub struct Recipe {
     pub(super) content: recipe::Recipe,
     /// The folder from which files are copied.
     pub(super) context: PathBuf,
-    /// Where a relative path in `content.from` starts.
-    pub(super) source_folder: PathBuf,
+    /// Where the relative path of a source starts.
+    source_folder: PathBuf,
     pub(super) import: Options,
-    pub(super) policy: Policy,
+    policy: Policy,
+    pub(super) has_ceiling: bool,
+    is_public: bool,
+    pub(super) ready: Option<String>,
+    pub(super) secrets: BTreeMap<String, Vec<u8>>,
+    pub(super) find_template: Option<Arc<FindTemplate>>,
     pub(super) network: Option<Arc<dyn Network>>,
     pub(super) size: MachineSize,
     pub(super) step_timeout: Duration,
@@ -47,16 +61,26 @@ impl Recipe {
     /// copied from its folder.
     pub fn load(path: impl AsRef<Path>, args: &[(&str, &str)]) -> Result<Self> {
         let path = path.as_ref();
-        let args = BTreeMap::from_iter(
-            args.iter()
-                .map(|&(name, value)| (name.into(), value.into())),
-        );
         let folder = path
             .parent()
             .filter(|parent| !parent.as_os_str().is_empty());
         Ok(Self::with_content(
-            recipe::Recipe::load(path, &args)?,
+            recipe::Recipe::load(path, &owned_map(args))?,
             folder.unwrap_or(Path::new(".")),
+        ))
+    }
+
+    /// Reads the text of a Dockerfile, which errors call `name`. Files are copied from the current folder.
+    pub fn from_dockerfile(text: &[u8], name: &str, args: &[(&str, &str)]) -> Result<Self> {
+        let content = recipe::Recipe::from_dockerfile(text, name, &owned_map(args))?;
+        Ok(Self::with_content(content, Path::new(".")))
+    }
+
+    /// As [`from_dockerfile`](Self::from_dockerfile), for a TOML recipe.
+    pub fn from_toml(text: &[u8], name: &str) -> Result<Self> {
+        Ok(Self::with_content(
+            recipe::Recipe::from_toml(text, name)?,
+            Path::new("."),
         ))
     }
 
@@ -68,6 +92,11 @@ impl Recipe {
             source_folder: folder.into(),
             import: Options::default(),
             policy: Policy::default(),
+            has_ceiling: false,
+            is_public: true,
+            ready: None,
+            secrets: BTreeMap::new(),
+            find_template: None,
             network: None,
             size: MachineSize {
                 cpus: cpus.min(8) as u8,
@@ -82,9 +111,29 @@ impl Recipe {
 
     /// Replaces the source, which is as for [`new`](Self::new).
     pub fn source(mut self, source: impl Into<String>) -> Self {
-        self.content.from = Some(source.into());
+        self.content.stage.set_source(source.into());
         self.source_folder = ".".into();
         self
+    }
+
+    /// Makes the Dockerfile's stage `name` the template, in place of the last one.
+    pub fn target(mut self, name: &str) -> Result<Self> {
+        self.content.select_target(name)?;
+        Ok(self)
+    }
+
+    /// Gives `value`, of at most 256 KiB, to the steps with `--mount=type=secret,id=ID`.
+    pub fn secret(mut self, id: impl Into<String>, value: impl Into<Vec<u8>>) -> Result<Self> {
+        let id = id.into();
+        let value = value.into();
+        if value.len() > MAX_SECRET_BYTES {
+            return Err(Error::invalid(
+                format!("the secret {id:?}"),
+                "is past the limit of 256 KiB",
+            ));
+        }
+        self.secrets.insert(id, value);
+        Ok(self)
     }
 
     /// Sets the folder from which files are copied. Nothing outside it is read.
@@ -162,6 +211,13 @@ impl Recipe {
         self
     }
 
+    /// Has the snapshot wait until the shell command `command` succeeds. It applies to the
+    /// recipe's [`service`](Self::service), or else to the source's.
+    pub fn ready_when(mut self, command: impl Into<String>) -> Self {
+        self.ready = Some(command.into());
+        self
+    }
+
     /// Sets the index of pip's steps, in place of the one in this user's configuration.
     pub fn pip_index(mut self, url: impl Into<String>) -> Self {
         self.content.indexes.pip = vec![url.into()];
@@ -174,9 +230,32 @@ impl Recipe {
         self
     }
 
-    /// Sets where steps may connect, besides the package hosts and what a recipe's file allows.
+    /// Sets where steps may connect, besides public addresses, the indexes and what a recipe's file
+    /// allows. Its deny rules win over all of those.
     pub fn policy(mut self, policy: Policy) -> Self {
         self.policy = policy;
+        self.has_ceiling = false;
+        self
+    }
+
+    /// In place of a [`policy`](Self::policy), sets the most that steps, downloads and pulls may reach.
+    /// The recipe's own rules and indexes add nothing to it.
+    pub fn ceiling(mut self, policy: Policy) -> Self {
+        self.policy = policy;
+        self.has_ceiling = true;
+        self
+    }
+
+    /// Sets whether steps may reach any public address, as they may by default. If not, they reach only
+    /// the indexes and what rules name.
+    pub fn public_network(mut self, enabled: bool) -> Self {
+        self.is_public = enabled;
+        self
+    }
+
+    /// Adds a mirror, which is tried before its registry.
+    pub fn mirror(mut self, mirror: Mirror) -> Self {
+        self.import.mirrors.push(mirror);
         self
     }
 
@@ -186,9 +265,15 @@ impl Recipe {
         self
     }
 
-    /// Logs in to the source's registry with these, rather than with Docker's credentials file.
+    /// Logs in with these to the registry that the final stage descends from, and to no other.
     pub fn credentials(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
         self.import.credentials = Some((user.into(), password.into()));
+        self
+    }
+
+    /// Sets the number of vCPUs that steps have, by default as many as this machine has, up to 8.
+    pub fn step_cpus(mut self, count: u8) -> Self {
+        self.size.cpus = count;
         self
     }
 
@@ -216,17 +301,122 @@ impl Recipe {
         self
     }
 
-    /// Refuses a source that is a path leading out of the [context](Self::context). Use it for a
-    /// recipe that someone else wrote.
+    /// Refuses a source that is a path leading out of the [context](Self::context), and uses none of
+    /// this user's logins and indexes. Use it for a recipe that someone else wrote.
     pub fn confined(mut self) -> Self {
         self.is_confined = true;
+        self.import.ignores_docker_config = true;
         self
     }
 
-    fn add_instruction(mut self, next: Result<Instruction, spacelet_image::Error>) -> Result<Self> {
-        self.content.instructions.push(next?);
+    /// Shares downloads, steps and cache folders only with the builds that have the same `scope`.
+    pub fn cache_scope(mut self, scope: impl Into<String>) -> Self {
+        self.import.cache_scope = scope.into();
+        self
+    }
+
+    /// Sets which users' templates a source may name. `find` gives the set that has one, and its name there.
+    pub fn find_templates(
+        mut self,
+        find: impl Fn(&str) -> Option<(Templates, String)> + Send + Sync + 'static,
+    ) -> Self {
+        self.find_template = Some(Arc::new(find));
+        self
+    }
+
+    /// Has the build fail soon after `flag` is set. A snapshot that is being taken is finished first.
+    pub fn cancel_when(mut self, flag: Arc<AtomicBool>) -> Self {
+        self.import.is_cancelled = flag;
+        self
+    }
+
+    /// Adds what one of [`Instruction`]'s constructors has returned.
+    pub fn add_instruction(
+        mut self,
+        next: Result<Instruction, spacelet_image::Error>,
+    ) -> Result<Self> {
+        self.content.stage.instructions.push(next?);
         Ok(self)
     }
+
+    pub(super) fn check_not_cancelled(&self) -> Result<()> {
+        if self.import.is_cancelled.load(Relaxed) {
+            return Err(Error::invalid("the build", "was cancelled"));
+        }
+        Ok(())
+    }
+
+    /// The image or the template that the final stage descends from.
+    pub(super) fn first_source(&self) -> &str {
+        let mut index = self.content.earlier_stages.len();
+        loop {
+            let from = self
+                .content
+                .stage_at(index)
+                .from
+                .as_deref()
+                .unwrap_or_default();
+            match self.content.earlier_stage(index, from) {
+                Some(earlier) => index = earlier,
+                None => return from,
+            }
+        }
+    }
+
+    pub(super) fn source_folder(&self) -> &Path {
+        if self.is_confined {
+            &self.context
+        } else {
+            &self.source_folder
+        }
+    }
+
+    pub(super) fn build_context(&self) -> BuildContext {
+        BuildContext {
+            path: self.context.clone(),
+            is_temporary: self.is_confined,
+        }
+    }
+
+    /// The policy or the ceiling, with this machine's HTTP proxy unless its network is replaced.
+    pub(super) fn given_policy(&self) -> Policy {
+        let mut policy = self.policy.clone();
+        if self.network.is_none() {
+            policy.use_host_proxy(&mut PolicyInputs::default());
+        }
+        policy
+    }
+
+    pub(super) fn access(&self) -> Result<NetworkAccess> {
+        let host = if self.is_confined {
+            HostConfig::only_certificates()
+        } else {
+            HostConfig::gather()
+        };
+        let look_up = |name: &str| {
+            if self.has_ceiling {
+                Vec::new()
+            } else {
+                PackageSources::look_up(name)
+            }
+        };
+        let access = NetworkAccess {
+            rules: self.content.allow.clone(),
+            sources: PackageSources::new(&self.content.indexes, &host, &look_up)?,
+            is_public: self.is_public,
+            has_ceiling: self.has_ceiling,
+        };
+        // Reports a wrong rule before any step runs.
+        access.for_steps(Policy::default())?;
+        Ok(access)
+    }
+}
+
+fn owned_map(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
+    pairs
+        .iter()
+        .map(|&(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
@@ -238,7 +428,7 @@ impl fmt::Debug for Recipe {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter
             .debug_struct("Recipe")
-            .field("source", &self.content.from)
+            .field("source", &self.content.stage.from)
             .finish_non_exhaustive()
     }
 }

@@ -27,6 +27,7 @@ pub fn try_probe_guest(folder: &Path, on_step: &mut dyn FnMut(&'static str)) -> 
     let hypervisor = Hypervisor::open()?;
     let disks = Disks {
         root: memory_file(&[0; DISK_SIZE])?,
+        top: None,
         blank: memory_file(&[0; DISK_SIZE])?,
         layer_folder: folder.into(),
     };
@@ -75,6 +76,7 @@ fn open_snapshot(hypervisor: &Hypervisor, disks: Disks, folder: &Path) -> Result
         disk_size: DISK_SIZE as u64,
         protocol: spacelet_protocol::VERSION,
         root: part::temporary("root", disks.root)?,
+        top: None,
         blank: part::temporary("blank", disks.blank)?,
         memory: Some(part::temporary("base", open_file(folder, MEMORY)?)?),
         authority: None,
@@ -111,6 +113,7 @@ fn capture(worker: &Worker, source: &SandboxSource, backing: FileBacking) -> Res
 pub fn jail_gaps(hypervisor: &Hypervisor) -> Result<Vec<String>> {
     let disks = Disks {
         root: memory_file(&[])?,
+        top: None,
         blank: memory_file(&[])?,
         layer_folder: std::env::temp_dir(),
     };

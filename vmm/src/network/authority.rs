@@ -31,9 +31,11 @@ pub(crate) fn load(folder: &Path) -> Result<CertificateAuthority> {
     read(&open_file(folder, FILE)?)
 }
 
+/// The caller has verified the file's checksum.
 pub(crate) fn read(file: &File) -> Result<CertificateAuthority> {
     let mut bytes = vec![0; MAX_FILE_BYTES];
     let length = file.read_at(&mut bytes, 0).unwrap_or(0);
     let pem = String::from_utf8_lossy(&bytes[..length]);
-    Ok(CertificateAuthority::from_pem(&pem).map_err(|_| SnapshotProblem::Damaged(FILE.into()))?)
+    Ok(CertificateAuthority::from_trusted_pem(&pem)
+        .map_err(|_| SnapshotProblem::Damaged(FILE.into()))?)
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use spacelet_error::{During, Error, Result, StopReason};
 use spacelet_protocol::Settings;
-use spacelet_protocol::control::{Request, Response};
+use spacelet_protocol::control::{Request, Response, StepMount};
 
 use super::guest::ConnectionFault;
 use super::handle::Sandbox;
@@ -41,15 +41,27 @@ impl Sandbox {
         self.offload(async move |state| state.control().await.perform(&request).await)
     }
 
-    /// Writes what has changed since the boot or the last call, as a tar of at most `limit` bytes.
+    /// Replaces the mounts of a build's step.
+    pub(crate) fn set_step_mounts(&self, mounts: Vec<StepMount>) -> Result<()> {
+        let request = Request::SetStepMounts(mounts);
+        self.offload(async move |state| state.control().await.perform(&request).await)
+    }
+
+    /// The destinations that it has connected to since the last call.
+    pub(crate) fn take_reached(&self) -> Vec<String> {
+        self.state.egress.proxy.take_reached()
+    }
+
+    /// Writes the layer that `request` asks for, as a tar of at most `limit` bytes.
     pub(crate) fn send_layer(
         &self,
+        request: &Request,
         out: &mut dyn Write,
         limit: u64,
         timeout: Duration,
     ) -> Result<()> {
         let mut call = block_on(self.state.control());
-        block_on(call.send(&Request::SendLayer))?;
+        block_on(call.send(request))?;
         call.timeouts = Timeouts::until(Instant::now() + timeout);
         let mut length = 0;
         loop {

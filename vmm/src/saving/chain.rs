@@ -25,6 +25,8 @@ pub(crate) struct TemplateBase {
     /// The protocol version that their guest-init speaks.
     pub(crate) protocol: u32,
     pub(crate) root: Blob,
+    /// The template's changes to `root`.
+    pub(crate) top: Option<Blob>,
     pub(crate) blank: Blob,
     /// The warm snapshot's memory. `None` if the first sandbox was booted.
     pub(crate) memory: Option<Blob>,
@@ -54,6 +56,7 @@ impl TemplateBase {
     pub(super) fn is_intact(&self, verified: &Self) -> bool {
         let mut pairs = [(&self.root, &verified.root), (&self.blank, &verified.blank)]
             .into_iter()
+            .chain(self.top.iter().zip(&verified.top))
             .chain(self.memory.iter().zip(&verified.memory));
         pairs.all(|(part, other)| is_same_file(part, other) || part.is_intact().unwrap_or(false))
     }
@@ -169,6 +172,7 @@ impl SnapshotChain {
         let layers = self.memory.0.iter().chain(&self.disk.0);
         [&self.base.root, &self.base.blank]
             .into_iter()
+            .chain(&self.base.top)
             .chain(&self.base.memory)
             .chain(&self.base.authority)
             .chain(&self.state)

@@ -93,6 +93,7 @@ impl Loader {
             disk_size: stored.blank.length,
             protocol,
             root: self.part(&stored.root)?,
+            top: optional(stored.top.as_ref())?,
             blank: self.part(&stored.blank)?,
             memory: optional(memory)?,
             authority: optional(stored.authority.as_ref())?,
@@ -103,7 +104,9 @@ impl Loader {
         let layer_folder = self.home.layer_folder();
         // The cache may have been deleted since the save.
         fs::create_dir_all(&layer_folder).during(format_args!("make {layer_folder:?}"))?;
+        let top = base.top.as_ref().map(|top| top.file().try_clone());
         Ok(Disks {
+            top: top.transpose().during("open the root disk")?,
             root: base.root.file().try_clone().during("open the root disk")?,
             blank: base
                 .blank

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use spacelet_devices::LayerMap;
 use spacelet_error::SnapshotProblem;
 use spacelet_machine::config::check_shape;
-use spacelet_store::{Blob, BlobInfo, Envelope, Layout, MANIFEST, Sharing};
+use spacelet_store::{Blob, BlobInfo, DecodeError, Envelope, Layout, MANIFEST, Sharing};
 
 use super::{LayerStack, SnapshotChain, TemplateBase, part};
 use crate::util::unix_time;
@@ -29,6 +29,11 @@ const ENVELOPE: Envelope = Envelope {
     magic: *b"SPLTSAVE",
     version: 1,
 };
+/// For a template with a top disk: the body of version 1, then that disk.
+const ENVELOPE_WITH_TOP: Envelope = Envelope {
+    version: 2,
+    ..ENVELOPE
+};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -46,6 +51,8 @@ pub(super) struct StoredBase {
     pub(super) memory_size: u64,
     pub(super) protocol: u32,
     pub(super) root: BlobInfo,
+    #[serde(skip)]
+    pub(super) top: Option<BlobInfo>,
     pub(super) blank: BlobInfo,
     pub(super) memory: Option<BlobInfo>,
     pub(super) authority: Option<BlobInfo>,
@@ -73,11 +80,21 @@ impl Manifest {
     }
 
     pub(super) fn encode(&self) -> io::Result<Vec<u8>> {
-        ENVELOPE.encode(self)
+        match &self.base.top {
+            Some(top) => ENVELOPE_WITH_TOP.encode(&(self, top)),
+            None => ENVELOPE.encode(self),
+        }
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, SnapshotProblem> {
-        let manifest: Self = ENVELOPE.decode(bytes)?;
+        let (mut manifest, top): (Self, _) = match ENVELOPE.decode(bytes) {
+            Err(DecodeError::Version(2)) => {
+                let (manifest, top) = ENVELOPE_WITH_TOP.decode(bytes)?;
+                (manifest, Some(top))
+            }
+            manifest => (manifest?, None),
+        };
+        manifest.base.top = top;
         let is_valid = manifest.part_names().iter().all(|name| part::is_part(name))
             && manifest.memory.len().max(manifest.disk.len()) <= MAX_LAYERS
             && manifest
@@ -98,6 +115,7 @@ impl Manifest {
     fn part_names(&self) -> Vec<String> {
         [&self.base.root, &self.base.blank, &self.state]
             .into_iter()
+            .chain(&self.base.top)
             .chain(&self.base.memory)
             .chain(&self.base.authority)
             .chain(self.layers().map(|layer| &layer.part))
@@ -120,6 +138,7 @@ impl StoredBase {
             memory_size: base.memory_size,
             protocol: base.protocol,
             root: base.root.info()?,
+            top: base.top.as_ref().map(Blob::info).transpose()?,
             blank: base.blank.info()?,
             memory: base.memory.as_ref().map(Blob::info).transpose()?,
             authority: base.authority.as_ref().map(Blob::info).transpose()?,
@@ -163,6 +182,7 @@ mod tests {
                 memory_size: 512 << 20,
                 protocol: 1,
                 root: part("root", 300 << 20),
+                top: None,
                 blank: part("blank", 4 << 30),
                 memory: Some(part("base", 512 << 20)),
                 authority: Some(part("authority", 900)),
@@ -185,6 +205,24 @@ mod tests {
     fn version_1_keeps_its_bytes() {
         assert_eq!(Manifest::decode(GOLDEN), Ok(example()));
         assert_eq!(example().encode().unwrap(), GOLDEN);
+    }
+
+    #[test]
+    fn version_2_adds_the_top_disk_to_the_body_of_version_1() {
+        let mut manifest = example();
+        manifest.base.top = Some(BlobInfo {
+            name: "top-1.part".into(),
+            length: 5,
+            checksum: 6,
+        });
+        let bytes = manifest.encode().unwrap();
+        assert_eq!(&bytes[..12], b"SPLTSAVE\x02\0\0\0");
+        assert_eq!(
+            bytes[16..],
+            [&GOLDEN[16..], b"\x0atop-1.part\x05\x06"].concat()
+        );
+        assert!(manifest.part_names().contains(&"top-1.part".into()));
+        assert_eq!(Manifest::decode(&bytes), Ok(manifest));
     }
 
     #[test]

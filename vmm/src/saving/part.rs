@@ -10,7 +10,7 @@ use crate::util::random_bytes;
 
 const SUFFIX: &str = ".part";
 /// The roles of the files that come from a template.
-const TEMPLATE_ROLES: [&str; 4] = ["root", "blank", "base", "authority"];
+const TEMPLATE_ROLES: [&str; 5] = ["root", "top", "blank", "base", "authority"];
 const SANDBOX_ROLES: [&str; 3] = ["state", "memory", "disk"];
 
 /// Whether `name` is a part's name. A store deletes no other files.

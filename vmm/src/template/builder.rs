@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use spacelet_error::Result;
+use spacelet_error::{Error, Result};
 use spacelet_image::cache::Progress;
 use spacelet_machine::Hypervisor;
 use spacelet_machine::config::DEFAULT_MEMORY;
@@ -10,7 +10,7 @@ use spacelet_worker::supervisor::Jail;
 use tracing::debug_span;
 
 use super::inputs::{TemplateFiles, TemplateInputs};
-use super::{MachineSize, RootDisk, Template, Templates};
+use super::{MachineSize, RootDisk, Template, Templates, built_in_recipe};
 use crate::home::Home;
 use crate::sandbox::{Language, check_pool_size};
 
@@ -35,6 +35,7 @@ impl Template {
                 disk: DEFAULT_DISK,
             },
             home: None,
+            catalog: None,
             kernel: None,
             hypervisor: None,
             jail: Jail::default(),
@@ -50,6 +51,7 @@ pub struct TemplateBuilder {
     pub(crate) name: String,
     pub(crate) size: MachineSize,
     home: Option<PathBuf>,
+    catalog: Option<Templates>,
     kernel: Option<PathBuf>,
     hypervisor: Option<Hypervisor>,
     jail: Jail,
@@ -84,6 +86,13 @@ impl TemplateBuilder {
     #[must_use]
     pub fn home(mut self, folder: impl Into<PathBuf>) -> Self {
         self.home = Some(folder.into());
+        self
+    }
+
+    /// Finds and stores the template among `templates`, whose state folder replaces [`home`](Self::home).
+    #[must_use]
+    pub fn catalog(mut self, templates: Templates) -> Self {
+        self.catalog = Some(templates);
         self
     }
 
@@ -141,9 +150,22 @@ impl TemplateBuilder {
         self.inputs().map(drop)
     }
 
+    /// Builds the disk of a built-in template again, with the packages of today. A release's shipped
+    /// disk is copied again instead. Sandboxes and templates that have the old disk keep it.
+    pub fn refresh(&self) -> Result<()> {
+        let problem = "is not built in; build it again from its recipe";
+        let recipe = built_in_recipe(&self.name)
+            .ok_or_else(|| Error::invalid(format!("the template {:?}", self.name), problem))?;
+        self.templates()?
+            .home
+            .cache()
+            .rebuild(recipe, &self.progress)?;
+        Ok(())
+    }
+
     /// As [`prepare`](Self::prepare), and says where the kernel and the disks are.
     pub fn files(&self) -> Result<TemplateFiles> {
-        Ok(self.inputs()?.files())
+        self.inputs()?.files(&self.progress)
     }
 
     /// Opens the template, first building whatever is missing, damaged or made for another CPU.
@@ -166,7 +188,8 @@ impl TemplateBuilder {
         self.check_sizes()
     }
 
-    pub(crate) fn check_sizes(&self) -> Result<()> {
+    /// As [`check`](Self::check), for a template that need not exist.
+    pub fn check_sizes(&self) -> Result<()> {
         self.jail.check()?;
         for &(_, count) in &self.pools {
             check_pool_size(count)?;
@@ -175,12 +198,15 @@ impl TemplateBuilder {
     }
 
     pub(crate) fn templates(&self) -> Result<Templates> {
-        Home::at_or_default(self.home.as_deref()).map(Templates::new)
+        match &self.catalog {
+            Some(templates) => Ok(templates.clone()),
+            None => Home::at_or_default(self.home.as_deref()).map(Templates::new),
+        }
     }
 
     pub(crate) fn inputs(&self) -> Result<TemplateInputs> {
         self.check()?;
-        let (root, _) = self.templates()?.root(&self.name, &self.progress)?;
+        let root = self.templates()?.contents(&self.name, &self.progress)?.root;
         self.inputs_with(root, self.size)
     }
 

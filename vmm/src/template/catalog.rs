@@ -1,19 +1,24 @@
-//! Finds templates by name, and stores users' templates. Each of those is a manifest and a root
-//! disk.
+//! Finds templates by name, and stores users' templates. Each of those is a manifest and one or two
+//! disks.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use spacelet_error::{During, Error, Result, SnapshotProblem};
+use spacelet_image::ImageCommands;
 use spacelet_image::cache::Progress;
 use spacelet_protocol::Settings;
 use spacelet_store::{Blob, BlobStore, MANIFEST};
 use tracing::debug;
 
 use super::manifest::{IDENTITY, LAYOUT};
-use super::{BUILT_IN_TEMPLATES, RootDisk, RootDiskInfo, TemplateManifest, built_in_recipe};
+use super::{
+    BUILT_IN_TEMPLATES, DiskInfo, RootDisk, RootDiskInfo, StoredDisk, TemplateManifest,
+    built_in_recipe,
+};
 use crate::home::Home;
 use crate::util::{check_name, random_bytes};
 
@@ -35,10 +40,19 @@ pub struct TemplateInfo {
     pub source: Option<String>,
     /// When it was built. `None` if it is built in, or has a problem.
     pub built_at: Option<SystemTime>,
-    /// The size of its root disk, if that exists.
+    /// The size of its disks, if they exist.
     pub bytes: Option<u64>,
+    /// Those bytes by the id of the disk. Templates that name the same disk share it.
+    pub disks: BTreeMap<String, u64>,
     /// Why its description can't be read.
     pub problem: Option<SnapshotProblem>,
+}
+
+/// What a template is made of.
+pub(crate) struct TemplateContents {
+    pub(crate) root: RootDisk,
+    pub(crate) settings: Settings,
+    pub(crate) commands: ImageCommands,
 }
 
 impl Templates {
@@ -59,29 +73,42 @@ impl Templates {
         }
     }
 
+    /// A separate set of templates in `folder`, which shares this one's cache and built-in templates.
+    #[must_use]
+    pub fn in_folder(&self, folder: impl Into<PathBuf>) -> Self {
+        Self {
+            store: BlobStore::new(folder, LAYOUT),
+            home: self.home.clone(),
+        }
+    }
+
     /// All templates, including the built-in ones, sorted by name.
     pub fn list(&self) -> Result<Vec<TemplateInfo>> {
         self.names()?
             .into_iter()
-            .map(|name| self.describe(name))
+            .map(|name| self.describe(&name))
             .collect()
     }
 
-    fn describe(&self, name: String) -> Result<TemplateInfo> {
-        let (manifest, problem) = match self.manifest(&name) {
+    /// The entry that [`list`](Self::list) would have for `name`.
+    pub fn describe(&self, name: &str) -> Result<TemplateInfo> {
+        let (manifest, problem) = match self.manifest(name) {
             Err(Error::Template { problem, .. }) => (None, Some(problem)),
             manifest => (manifest?, None),
         };
-        let disk = match &manifest {
-            Some(manifest) => Some(self.disk_info(&name, manifest)),
-            None => self.built_in_disk_info(&name),
+        let root = match &manifest {
+            Some(manifest) => Some(self.root_info(name, manifest)),
+            None => self.built_in_root_info(name),
         };
+        let size = |disk: &DiskInfo| Some((disk.id.clone(), disk.path.metadata().ok()?.len()));
+        let disks: Option<BTreeMap<_, _>> = root.and_then(|root| root.disks().map(size).collect());
         let built_at = manifest.as_ref().and_then(|manifest| {
             SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(manifest.unix_seconds))
         });
         Ok(TemplateInfo {
-            name,
-            bytes: disk.and_then(|disk| Some(disk.path.metadata().ok()?.len())),
+            name: name.into(),
+            bytes: disks.as_ref().map(|disks| disks.values().sum()),
+            disks: disks.unwrap_or_default(),
             built_at,
             source: manifest.map(|manifest| manifest.source),
             problem,
@@ -102,20 +129,40 @@ impl Templates {
             .during(format_args!("remove {:?}", self.folder(name)))
     }
 
-    /// A value that changes whenever the user's template `name` is rebuilt. `None` if there is
+    /// A value that changes whenever the disks of the user's template `name` do. `None` if there is
     /// none.
     pub fn revision(&self, name: &str) -> Option<String> {
         match self.manifest(name) {
-            Ok(manifest) => Some(manifest?.id),
+            Ok(manifest) => Some(self.root_info(name, &manifest?).id().into()),
             // A damaged template exists too, and opening it says what is wrong.
             Err(_) => Some(String::new()),
         }
     }
 
-    /// The path of the root disk of the template `name`. A built-in one is built if it is missing.
+    /// The path of one disk with all the files of the template `name`. It is built if it is missing.
     pub fn root_disk(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<PathBuf> {
-        let (root, _) = self.root(name, progress)?;
-        Ok(root.info.path)
+        self.contents(name, progress)?
+            .root
+            .info
+            .single_disk(&self.home, progress)
+    }
+
+    /// The program and the arguments that the `ENTRYPOINT` and `CMD` of the template `name` stand for.
+    /// As in Docker, any `args` replace `CMD`.
+    pub fn entrypoint(&self, name: &str, args: &[String]) -> Result<Vec<String>> {
+        self.check_exists(name)?;
+        let commands = self
+            .manifest(name)?
+            .map(|manifest| manifest.additions.commands)
+            .unwrap_or_default();
+        if commands.entrypoint.is_empty() && commands.cmd.is_empty() {
+            return Err(Error::invalid(
+                format!("the template {name:?}"),
+                "has no ENTRYPOINT and no CMD",
+            ));
+        }
+        let args = if args.is_empty() { &commands.cmd } else { args };
+        Ok([&commands.entrypoint, args].concat())
     }
 
     /// An id that distinguishes the user's template `name` from others that have had that name, if
@@ -167,88 +214,113 @@ impl Templates {
             .map_err(|problem| Error::template(name, problem))
     }
 
-    /// Opens and verifies a root disk. A user's template hides a built-in template of the same
+    /// Opens and verifies a template's disks. A user's template hides a built-in template of the same
     /// name.
-    pub(crate) fn root(
+    pub(crate) fn contents(
         &self,
         name: &str,
         progress: &dyn Fn(Progress),
-    ) -> Result<(RootDisk, Settings)> {
+    ) -> Result<TemplateContents> {
         while let Some(manifest) = self.manifest(name)? {
-            let info = self.disk_info(name, &manifest);
-            let disk_name = manifest.disk_name();
-            match self
-                .store
-                .open_unlocked(name, &disk_name, manifest.checksum)
-            {
-                Ok(Some(file)) => return Ok((RootDisk { info, file }, manifest.settings())),
-                Err(error) if error.kind() != ErrorKind::NotFound => {
-                    return Err(error).during(format_args!("open {:?}", info.path));
+            let open = |disk| self.open_disk(name, disk);
+            let disks = open(&manifest.base).and_then(|base| {
+                Ok((base, manifest.additions.top.as_ref().map(open).transpose()?))
+            });
+            match disks {
+                Ok((base, top)) => {
+                    let info = self.root_info(name, &manifest);
+                    return Ok(TemplateContents {
+                        root: RootDisk { info, base, top },
+                        settings: manifest.settings(),
+                        commands: manifest.additions.commands,
+                    });
                 }
                 // The template has just been rebuilt or removed. Reading the manifest under the
                 // entry's lock would not rule that out: no lock reaches from the emulated host to
                 // the machine outside.
-                _ if self.manifest(name)?.as_ref() != Some(&manifest) => {}
-                _ => return Err(Error::template(name, SnapshotProblem::Damaged(disk_name))),
+                Err(Error::Template { .. }) if self.manifest(name)?.as_ref() != Some(&manifest) => {
+                }
+                Err(error) => return Err(error),
             }
         }
-        self.built_in_root(name, progress)
+        self.built_in_contents(name, progress)
     }
 
-    pub(crate) fn built_in_root(
+    fn open_disk(&self, name: &str, disk: &StoredDisk) -> Result<File> {
+        let file_name = disk.file_name();
+        match self.store.open_unlocked(name, &file_name, disk.checksum) {
+            Ok(Some(file)) => Ok(file),
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(error).during(format_args!("open {:?}", self.folder(name).join(file_name)))
+            }
+            _ => Err(Error::template(name, SnapshotProblem::Damaged(file_name))),
+        }
+    }
+
+    pub(crate) fn built_in_contents(
         &self,
         name: &str,
         progress: &dyn Fn(Progress),
-    ) -> Result<(RootDisk, Settings)> {
+    ) -> Result<TemplateContents> {
         let recipe = built_in_recipe(name).ok_or_else(|| self.unknown(name))?;
         let entry = self.home.cache().build(recipe, progress)?;
-        Ok((RootDiskInfo::in_entry(&entry).open()?, Settings::default()))
+        Ok(TemplateContents {
+            root: RootDiskInfo::from(DiskInfo::in_entry(&entry)).open()?,
+            settings: Settings::default(),
+            commands: ImageCommands::default(),
+        })
     }
 
-    /// Stores `manifest` and the cached disk at `disk` as the template `name`, or else changes
-    /// nothing.
+    /// Stores `manifest` and its disks as the template `name`, or else changes nothing.
     pub(crate) fn publish(
         &self,
         name: &str,
         manifest: &TemplateManifest,
-        disk: &Path,
+        root: RootDisk,
     ) -> Result<()> {
-        debug!(name, disk = manifest.id, "storing a template");
+        debug!(name, disk = root.info.id(), "storing a template");
         let folder = self.folder(name);
         let action = format_args!("store the template in {folder:?}");
-        let file = File::open(disk).during(action)?;
-        let blob = Blob::durable(manifest.disk_name(), file, Some(manifest.checksum));
+        let files = [root.base].into_iter().chain(root.top);
+        let blob = |(disk, file): (&StoredDisk, _)| {
+            Blob::durable(disk.file_name(), file, Some(disk.checksum))
+        };
+        let blobs = Vec::from_iter(manifest.disks().zip(files).map(blob));
         let bytes = manifest.encode().during(action)?;
-        self.store.put(name, &bytes, [&blob]).during(action)
+        self.store.put(name, &bytes, &blobs).during(action)
     }
 
-    /// The ids of the root disks that are in use.
-    pub(super) fn root_ids(&self) -> Result<Vec<String>> {
+    /// The roots that are in use.
+    pub(super) fn roots(&self) -> Result<Vec<RootDiskInfo>> {
         let names = self.names()?;
-        let user_ids = names
+        let users = names
             .iter()
-            .filter_map(|name| Some(self.manifest(name).ok()??.id));
-        let built_in_ids = BUILT_IN_TEMPLATES
+            .filter_map(|name| Some(self.root_info(name, &self.manifest(name).ok()??)));
+        let built_in = BUILT_IN_TEMPLATES
             .iter()
-            .filter_map(|(name, _)| Some(self.built_in_disk_info(name)?.id));
-        Ok(user_ids.chain(built_in_ids).collect())
+            .filter_map(|(name, _)| self.built_in_root_info(name));
+        Ok(users.chain(built_in).collect())
     }
 
     fn folder(&self, name: &str) -> PathBuf {
         self.store.root().join(name)
     }
 
-    fn disk_info(&self, name: &str, manifest: &TemplateManifest) -> RootDiskInfo {
+    fn root_info(&self, name: &str, manifest: &TemplateManifest) -> RootDiskInfo {
+        let info = |disk: &StoredDisk| DiskInfo {
+            path: self.folder(name).join(disk.file_name()),
+            id: disk.id.clone(),
+            checksum: Some(disk.checksum),
+        };
         RootDiskInfo {
-            path: self.folder(name).join(manifest.disk_name()),
-            id: manifest.id.clone(),
-            checksum: Some(manifest.checksum),
+            base: info(&manifest.base),
+            top: manifest.additions.top.as_ref().map(info),
         }
     }
 
-    fn built_in_disk_info(&self, name: &str) -> Option<RootDiskInfo> {
+    fn built_in_root_info(&self, name: &str) -> Option<RootDiskInfo> {
         let entry = self.home.cache().find(&built_in_recipe(name)?.key())?;
-        Some(RootDiskInfo::in_entry(&entry))
+        Some(DiskInfo::in_entry(&entry).into())
     }
 
     fn names(&self) -> Result<Vec<String>> {
@@ -285,13 +357,23 @@ mod tests {
         let disk = templates.home.folder().join(id);
         fs::write(&disk, id).unwrap();
         let manifest = TemplateManifest {
-            id: id.into(),
-            checksum: checksum::seal(&File::open(&disk).unwrap()).unwrap(),
+            base: StoredDisk {
+                id: id.into(),
+                checksum: checksum::seal(&File::open(&disk).unwrap()).unwrap(),
+            },
+            additions: Default::default(),
             source: "base".into(),
             unix_seconds: 0,
             settings: Settings::default().to_file(),
         };
-        templates.publish("app", &manifest, &disk).unwrap();
+        let root = RootDiskInfo::from(DiskInfo {
+            path: disk.clone(),
+            id: id.into(),
+            checksum: None,
+        });
+        templates
+            .publish("app", &manifest, root.open().unwrap())
+            .unwrap();
         disk
     }
 
@@ -350,7 +432,7 @@ mod tests {
         );
 
         // A later release may know which files this manifest names.
-        fs::write(folder.join(MANIFEST), b"SPLTTMPL\x02\0\0\0").unwrap();
+        fs::write(folder.join(MANIFEST), b"SPLTTMPL\x03\0\0\0").unwrap();
         templates.prune().unwrap();
         assert_eq!(
             file_names(&templates),

@@ -1,6 +1,7 @@
 //! The kernel, the disks and the warm snapshot of a template, each taken from the cache or built
 //! into it.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,13 +10,14 @@ use spacelet_image::cache::{Cache, Entry, Key, Progress};
 use spacelet_machine::snapshot::{self, MEMORY, SnapshotFiles, layer_name, open_file};
 use spacelet_protocol::{BUILD_VARIABLE, VERSION};
 use spacelet_proxy::CertificateAuthority;
+use spacelet_store::Blob;
 use spacelet_worker::messages::RestoreOptions;
 use spacelet_worker::supervisor::{Disks, Zygote};
 use tracing::debug;
 
 use super::prune::{self, BLANK_KIND, SNAPSHOT_KIND};
 use super::training::{self, Training};
-use super::{MachineSize, RootDisk, Template, working_set_file};
+use super::{DiskInfo, MachineSize, RootDisk, Template, working_set_file};
 use crate::embedded::ZYGOTE;
 use crate::home::Home;
 use crate::kernel::{CMDLINE, Kernel};
@@ -50,6 +52,7 @@ pub struct TemplateFiles {
 
 /// A template's kernel and disks, which are made without KVM.
 pub(crate) struct TemplateInputs {
+    home: Home,
     cache: Cache,
     size: MachineSize,
     kernel: Kernel,
@@ -80,12 +83,15 @@ impl TemplateInputs {
             spacelet_image::format_scratch_disk(&folder.join(BLANK_DISK), size.disk)?;
             prune::write_origin(folder, None)
         })?;
+        let top = root.top.as_ref().map(File::try_clone);
         let disks = Disks {
-            root: root.file.try_clone().during("open the root disk")?,
+            root: root.base.try_clone().during("open the root disk")?,
+            top: top.transpose().during("open the root disk")?,
             blank: open_file(blank.path(), BLANK_DISK)?,
             layer_folder: home.layer_folder(),
         };
         Ok(Self {
+            home: home.clone(),
             cache,
             size,
             kernel,
@@ -96,12 +102,12 @@ impl TemplateInputs {
         })
     }
 
-    pub(super) fn files(&self) -> TemplateFiles {
-        TemplateFiles {
+    pub(super) fn files(&self, progress: &dyn Fn(Progress)) -> Result<TemplateFiles> {
+        Ok(TemplateFiles {
             kernel: self.kernel.path(),
-            root_disk: self.root.info.path.clone(),
+            root_disk: self.root.info.single_disk(&self.home, progress)?,
             blank_disk: self.blank.path().join(BLANK_DISK),
-        }
+        })
     }
 
     /// A template whose sandboxes start from the kernel's first instruction.
@@ -247,7 +253,7 @@ impl TemplateInputs {
             .add_to_key(Key::new(SNAPSHOT_KIND))
             .with(snapshot::VERSION.to_le_bytes())
             .with(env!("EMBEDDED_DIGEST"))
-            .with(&self.root.info.id)
+            .with(self.root.info.id())
             .with(self.blank.id())
             .with(CMDLINE)
             .with([self.size.cpus])
@@ -331,7 +337,12 @@ impl TemplateInputs {
     }
 
     fn base(&self) -> Result<TemplateBase> {
-        let root = self.disks.root.try_clone().during("open the root disk")?;
+        let disk = |role, info: &DiskInfo, file: &File| -> Result<Blob> {
+            let file = file.try_clone().during("open the root disk")?;
+            Ok(part::durable(role, &info.id, file, info.checksum))
+        };
+        let root = &self.root;
+        let top = root.info.top.as_ref().zip(root.top.as_ref());
         let blank = self
             .disks
             .blank
@@ -342,7 +353,10 @@ impl TemplateInputs {
             memory_size: self.size.memory,
             disk_size: self.size.disk,
             protocol: VERSION,
-            root: part::durable("root", &self.root.info.id, root, self.root.info.checksum),
+            root: disk("root", &root.info.base, &root.base)?,
+            top: top
+                .map(|(info, file)| disk("top", info, file))
+                .transpose()?,
             blank: part::cached("blank", &self.blank, BLANK_DISK, blank),
             memory: None,
             authority: None,

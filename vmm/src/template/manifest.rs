@@ -4,8 +4,9 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 use spacelet_error::SnapshotProblem;
+use spacelet_image::ImageCommands;
 use spacelet_protocol::Settings;
-use spacelet_store::{Envelope, Layout, MANIFEST};
+use spacelet_store::{DecodeError, Envelope, Layout, MANIFEST, Sharing};
 
 /// The file with a random id that lasts until the template is removed. A server shares the
 /// template by that id.
@@ -17,9 +18,13 @@ pub(super) const LAYOUT: Layout = Layout {
     is_ours: |file| file == IDENTITY || (file.starts_with("root-") && file.ends_with(".squashfs")),
     files_in_use: |bytes| {
         let manifest = TemplateManifest::decode(bytes).ok()?;
-        Some(vec![manifest.disk_name(), IDENTITY.into()])
+        let disks = manifest.disks().map(|disk| disk.file_name());
+        Some(disks.chain([IDENTITY.into()]).collect())
     },
-    sharing: None,
+    sharing: Some(Sharing {
+        folder: ".disks",
+        is_borrowed: |_| false,
+    }),
 };
 
 const ENVELOPE: Envelope = Envelope {
@@ -27,38 +32,72 @@ const ENVELOPE: Envelope = Envelope {
     magic: *b"SPLTTMPL",
     version: 1,
 };
+/// The body of version 1, then the [`Additions`] as JSON.
+const ENVELOPE_WITH_ADDITIONS: Envelope = Envelope {
+    version: 2,
+    ..ENVELOPE
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TemplateManifest {
-    /// The id of its root disk.
-    pub(crate) id: String,
-    /// The checksum of its root disk.
-    pub(crate) checksum: u32,
+    pub(crate) base: StoredDisk,
     /// What it was built from, as the recipe named it.
     pub(crate) source: String,
     pub(crate) unix_seconds: u64,
     /// A copy of the disk's settings file, which has its own format version.
     pub(crate) settings: Vec<u8>,
+    #[serde(skip)]
+    pub(crate) additions: Additions,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StoredDisk {
+    pub(crate) id: String,
+    pub(crate) checksum: u32,
+}
+
+/// What version 1 lacks. Add only fields that have a default.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Additions {
+    /// The disk of changes to the base.
+    pub(crate) top: Option<StoredDisk>,
+    pub(crate) commands: ImageCommands,
+}
+
+impl StoredDisk {
+    pub(super) fn file_name(&self) -> String {
+        format!("root-{}.squashfs", self.id)
+    }
 }
 
 impl TemplateManifest {
     pub(super) fn encode(&self) -> io::Result<Vec<u8>> {
-        ENVELOPE.encode(self)
+        ENVELOPE_WITH_ADDITIONS.encode(&(self, serde_json::to_string(&self.additions)?))
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, SnapshotProblem> {
-        let manifest: Self = ENVELOPE.decode(bytes)?;
-        let is_valid = manifest.id.bytes().all(|byte| byte.is_ascii_hexdigit())
+        let damaged = || SnapshotProblem::Damaged(MANIFEST.into());
+        let manifest = match ENVELOPE.decode(bytes) {
+            Err(DecodeError::Version(2)) => {
+                let (manifest, json): (Self, String) = ENVELOPE_WITH_ADDITIONS.decode(bytes)?;
+                Self {
+                    additions: serde_json::from_str(&json).map_err(|_| damaged())?,
+                    ..manifest
+                }
+            }
+            manifest => manifest?,
+        };
+        let is_hexadecimal =
+            |disk: &StoredDisk| disk.id.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_valid = manifest.disks().all(is_hexadecimal)
             && Settings::from_file(&manifest.settings).is_some();
-        if is_valid {
-            Ok(manifest)
-        } else {
-            Err(SnapshotProblem::Damaged(MANIFEST.into()))
-        }
+        is_valid.then_some(manifest).ok_or_else(damaged)
     }
 
-    pub(super) fn disk_name(&self) -> String {
-        format!("root-{}.squashfs", self.id)
+    /// The base, then the top if there is one.
+    pub(super) fn disks(&self) -> impl Iterator<Item = &StoredDisk> {
+        [&self.base].into_iter().chain(&self.additions.top)
     }
 
     pub(super) fn settings(&self) -> Settings {
@@ -72,17 +111,40 @@ mod tests {
 
     const VERSION_1: &[u8] = b"SPLTTMPL\x01\0\0\0\xb5\x99\xb6\xec\x02ab\x07\x04base\xac\x02\x12SPLTSETS\x01\0\0\0\0\0\0\0\0\0";
 
-    #[test]
-    fn version_1_keeps_its_bytes() {
-        let manifest = TemplateManifest {
-            id: "ab".into(),
-            checksum: 7,
+    fn example() -> TemplateManifest {
+        TemplateManifest {
+            base: StoredDisk {
+                id: "ab".into(),
+                checksum: 7,
+            },
             source: "base".into(),
             unix_seconds: 300,
             settings: Settings::default().to_file(),
-        };
-        assert_eq!(manifest.encode().unwrap(), VERSION_1);
-        assert_eq!(TemplateManifest::decode(VERSION_1), Ok(manifest));
+            additions: Additions::default(),
+        }
+    }
+
+    #[test]
+    fn version_1_opens() {
+        assert_eq!(TemplateManifest::decode(VERSION_1), Ok(example()));
+    }
+
+    #[test]
+    fn version_2_keeps_its_bytes() {
+        let mut manifest = example();
+        manifest.additions.commands.cmd = vec!["sh".into()];
+        manifest.additions.top = Some(StoredDisk {
+            id: "cd".into(),
+            checksum: 8,
+        });
+        let json = br#"{"top":{"id":"cd","checksum":8},"commands":{"entrypoint":[],"cmd":["sh"],"shell":[],"on_build":[]}}"#;
+        let bytes = manifest.encode().unwrap();
+        assert_eq!(&bytes[..12], b"SPLTTMPL\x02\0\0\0");
+        assert_eq!(
+            bytes[16..],
+            [&VERSION_1[16..], &[json.len() as u8], json].concat()
+        );
+        assert_eq!(TemplateManifest::decode(&bytes), Ok(manifest));
     }
 
     #[test]

@@ -28,6 +28,7 @@ message! {
         kvm: File,
         cpu: HostCpu,
         root_disk: File,
+        top_disk: Option<File>,
         /// The base of each worker's writable disk.
         blank_disk: File,
         disk_rate: DiskRate,

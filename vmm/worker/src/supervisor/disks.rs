@@ -8,6 +8,8 @@ use std::path::PathBuf;
 pub struct Disks {
     /// The read-only root disk.
     pub root: File,
+    /// A read-only disk of changes to `root`.
+    pub top: Option<File>,
     /// An empty file system, on which each sandbox has its own layer.
     pub blank: File,
     /// Where those layers are kept, as files with no name.

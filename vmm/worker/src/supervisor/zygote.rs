@@ -115,6 +115,7 @@ impl Zygote {
             kvm: duplicate(hypervisor)?,
             cpu: hypervisor.cpu().clone(),
             root_disk: duplicate(&disks.root)?,
+            top_disk: disks.top.as_ref().map(duplicate).transpose()?,
             blank_disk: duplicate(&disks.blank)?,
             disk_rate: DiskRate {
                 bytes: jail.disk_bytes_per_second,

@@ -24,6 +24,7 @@ const RECEIVE_ACTION: &str = "receive the zygote's files";
 pub(super) struct WorkerConfig {
     pub(super) hypervisor: Hypervisor,
     pub(super) root_disk: Arc<File>,
+    pub(super) top_disk: Option<Arc<File>>,
     pub(super) blank_disk: Arc<File>,
     pub(super) disk_size: u64,
     pub(super) disk_rate: DiskRate,
@@ -83,6 +84,7 @@ impl WorkerConfig {
                 .during("read the writable disk")?
                 .len(),
             root_disk: setup.root_disk.into(),
+            top_disk: setup.top_disk.map(Arc::new),
             blank_disk: setup.blank_disk.into(),
             disk_rate: setup.disk_rate,
             has_cgroups: setup.has_cgroups,

@@ -51,7 +51,7 @@ pub(super) fn main(config: &WorkerConfig, filters: &'static Filters, request: Sp
             control: Mutex::new(Some(OwnedFd::from(request.control).into())),
             outbound: MessageSocket(request.outbound.into()),
         });
-        let attachments = Attachments::new()
+        let mut attachments = Attachments::new()
             .disk(config.root_disk.clone())
             .writable_disk(
                 config.blank_disk.clone(),
@@ -60,6 +60,10 @@ pub(super) fn main(config: &WorkerConfig, filters: &'static Filters, request: Sp
             )
             .disk_rate(config.disk_rate)
             .listener(listener.clone());
+        // It comes last, so that the writable disk has the same place in every snapshot.
+        if let Some(top) = &config.top_disk {
+            attachments = attachments.disk(top.clone());
+        }
         let observer = Box::new(WorkerObserver {
             socket: socket.clone(),
             phases: phases.clone(),

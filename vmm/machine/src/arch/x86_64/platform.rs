@@ -169,7 +169,8 @@ fn freed_pages(word: u32) -> Option<Pages> {
     let frame = word >> ORDER_BITS;
     let count: u32 = 1 << (word % (1 << ORDER_BITS));
     let first = page_at(u64::from(frame) * PAGE as u64)?;
-    (count as usize * PAGE <= HUGE_PAGE && frame.is_multiple_of(count)).then(|| first..first + count)
+    (count as usize * PAGE <= HUGE_PAGE && frame.is_multiple_of(count))
+        .then(|| first..first + count)
 }
 
 fn ioapic_offset(address: u64) -> Option<u64> {

@@ -1,5 +1,7 @@
 //! Templates that the library builds, from nothing but busybox.
 
+mod stages;
+
 use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
@@ -59,6 +61,7 @@ impl Project {
             "date +%s >/run/app/started; echo $$ >/tmp/index.html; exec httpd -f -p 8000 -h /tmp";
         recipe
             .unwrap()
+            .public_network(false)
             .step_memory(128 << 20)
             .step_disk(64 << 20)
             .service(serve, Some(8000))
