@@ -24,7 +24,7 @@ KEY = "e2b_" + "0123456789" * 4
 TIMEOUT = 600
 SELF_SIGNED = """
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test
--addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:false
+-addext subjectAltName={name} -addext basicConstraints=critical,CA:false
 -keyout key.pem -out certificate.pem
 """
 
@@ -50,6 +50,35 @@ def run_async(work: Awaitable[T]) -> T:
 def output_of(command: Sequence[str | Path], **options: Any) -> str:
     """The output of a command that must succeed."""
     return str(subprocess.check_output(command, text=True, timeout=TIMEOUT, **options))
+
+
+def tool(name: str) -> Path:
+    """umoci, skopeo, docker-registry or busybox."""
+    return Path(output_of([CHECKOUT / "scripts/image-tools"]).strip()) / name
+
+
+@contextlib.contextmanager
+def registry_with(tree: Path, image: str) -> Iterator[str]:
+    """The address of a registry on loopback, which has the files in `tree` as `image`."""
+    script = f"""
+        PATH='{tool("")}':$PATH
+        umoci init --layout layout; umoci new --image layout:v1
+        umoci insert --rootless --image layout:v1 '{tree}' /
+        echo "{{version: 0.1, http: {{addr: '127.0.0.1:0'}}, storage: {{inmemory: {{}}}}}}" >config
+        exec docker-registry serve config >log 2>&1
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        log.touch()
+        with subprocess.Popen(["bash", "-ec", script], cwd=folder) as registry:
+            try:
+                found = eventually(lambda: re.search(r"listening on ([\d.:]+)", log.read_text()))
+                copy = ["--insecure-policy", "copy", "--dest-tls-verify=false", "--dest-no-creds"]
+                target = f"docker://{found[1]}/{image}"
+                output_of([tool("skopeo"), *copy, "oci:layout:v1", target], cwd=folder)
+                yield found[1].replace("127.0.0.1", "localhost")
+            finally:
+                registry.kill()
 
 
 def folder_servers(folder: Path) -> list[int]:
@@ -84,9 +113,15 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def make_certificate(folder: Path) -> None:
-    """Writes certificate.pem and key.pem, for loopback."""
-    subprocess.run(SELF_SIGNED.split(), cwd=folder, check=True, capture_output=True, timeout=60)
+def make_certificate(folder: Path, name: str = "IP:127.0.0.1") -> None:
+    """Writes certificate.pem and key.pem."""
+    subprocess.run(
+        SELF_SIGNED.format(name=name).split(),
+        cwd=folder,
+        check=True,
+        capture_output=True,
+        timeout=60,
+    )
 
 
 def startup_error(folder: Path, config: str, env: dict[str, str]) -> str:

@@ -197,12 +197,12 @@ def test_a_port_is_reached_with_the_token(sandbox: Sandbox, server: Server) -> N
     ("options", "named"),
     [
         ({"template": "unheard-of"}, "unheard-of"),
-        ({"cpu_count": 4}, "cpuCount 1"),
+        ({"cpu_count": 9}, "limit of 8"),
         ({"timeout": 10**8}, "timeout"),
         ({"mcp": {"a": {}}, "template": "base"}, "`mcp`"),
         ({"volume_mounts": {"/data": "name"}}, 'the volume "name" was not found'),
         ({"network": {"mask_request_host": "example.com"}}, "`maskRequestHost`"),
-        ({"network": {"allow_public_traffic": True}}, "allowPublicTraffic"),
+        ({"network": {"allow_public_traffic": True}}, "public_ports"),
     ],
 )
 def test_what_is_unsupported_is_refused_by_name(options: dict[str, Any], named: str) -> None:

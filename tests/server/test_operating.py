@@ -77,7 +77,7 @@ def test_answers_and_the_log_repeat_only_a_little_of_a_request(
 
 
 def test_unknown_routes_outside_our_own_have_e2bs_error_shape(api: httpx.Client) -> None:
-    for reply, status in [(api.get("/v2/templates/a"), 404), (api.put("/sandboxes"), 405)]:
+    for reply, status in [(api.get("/v2/unknown/a"), 404), (api.put("/sandboxes"), 405)]:
         assert reply.status_code == reply.json()["code"] == status and reply.json()["message"]
 
 

@@ -1,8 +1,7 @@
 """Templates that are built through the API."""
 
 import base64
-import re
-import subprocess
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import httpx
 import pytest
 from calls import create, ok, problem_of, sh
 from e2b import Sandbox, SandboxException, Template
-from harness import CHECKOUT, Server, eventually, output_of
+from harness import Server, registry_with, tool
 
 PATH = "/v1/templates/from-the-api"
 
@@ -21,10 +20,6 @@ def admin(server: Server) -> Iterator[httpx.Client]:
     with server.client() as client:
         yield client
         client.delete(PATH)
-
-
-def tool(name: str) -> Path:
-    return Path(output_of([CHECKOUT / "scripts/image-tools"]).strip()) / name
 
 
 def request(word: str) -> dict[str, Any]:
@@ -104,39 +99,27 @@ def test_a_rebuild_changes_only_new_sandboxes(admin: httpx.Client, api: httpx.Cl
 def test_the_server_pulls_from_a_registry(
     admin: httpx.Client, api: httpx.Client, tmp_path: Path
 ) -> None:
-    script = f"""
-        mkdir -p tree/bin; cp '{tool("busybox")}' tree/bin/sh
-        PATH='{tool("")}':$PATH
-        umoci init --layout layout; umoci new --image layout:v1
-        umoci insert --rootless --image layout:v1 tree /
-        echo "{{version: 0.1, http: {{addr: '127.0.0.1:0'}}, storage: {{inmemory: {{}}}}}}" >config
-        exec docker-registry serve config >log 2>&1
-    """
-    (tmp_path / "log").touch()
-    with subprocess.Popen(["bash", "-ec", script], cwd=tmp_path) as registry:
-        try:
-            log = (tmp_path / "log").read_text
-            image = eventually(lambda: re.search(r"listening on ([\d.:]+)", log()))[1] + "/app:v1"
-            copy = ["--insecure-policy", "copy", "--dest-tls-verify=false", "--dest-no-creds"]
-            output_of([tool("skopeo"), *copy, "oci:layout:v1", f"docker://{image}"], cwd=tmp_path)
-            ok(admin.put(PATH, json={"from": image}))
-        finally:
-            registry.kill()
+    (tmp_path / "tree/bin").mkdir(parents=True)
+    shutil.copy(tool("busybox"), tmp_path / "tree/bin/sh")
+    with registry_with(tmp_path / "tree", "app:v1") as address:
+        ok(admin.put(PATH, json={"from": f"{address}/app:v1"}))
     share(admin, "*")
     assert sh(api, create(api, template="from-the-api"), "echo pulled") == "pulled\n"
 
 
-def test_a_build_needs_the_first_key_and_reads_only_what_was_sent(
+def test_a_build_reads_only_what_was_sent(
     admin: httpx.Client, api: httpx.Client, tmp_path: Path
 ) -> None:
-    assert problem_of(api.put(PATH, json={"from": "base"})) == (403, "forbidden")
-    assert problem_of(api.delete(PATH)) == (403, "forbidden")
+    assert problem_of(api.delete(PATH)) == (404, "not_found")
     for body, words in [
         ({}, "give from"),
         ({"recipe": "", "dockerfile": ""}, "not both"),
         ({"from": str(tmp_path)}, "one of the files sent"),
         ({"from": "oci:../layout"}, "one of the files sent"),
-        ({"dockerfile": "FROM scratch\nVOLUME /a"}, "Dockerfile, line 2: VOLUME"),
+        ({"dockerfile": "FROM scratch\nCOPY a /"}, 'Dockerfile, line 2: "a" is not in the files'),
+        ({"dockerfile": "FROM scratch\nCOPY --from=/etc a /"}, "one of the files sent"),
+        ({"from": "elsewhere.test/app"}, "denied: no rule allows it"),
+        ({"dockerfile": "FROM scratch\nADD http://elsewhere.test/a /"}, "line 2: "),
         ({"from": "scratch", "files": [{"path": "../a", "content_base64": ""}]}, "relative"),
     ]:
         reply = admin.put(PATH, json=body)

@@ -81,7 +81,7 @@ def test_bad_requests_are_refused_with_their_cause(api: httpx.Client) -> None:
     for body, expected, cause in [
         (b"{", (400, "invalid"), "EOF"),
         (b"[]", (400, "invalid"), "object"),
-        (b'{"code": "", "cpus": 2}', (400, "invalid"), "unknown field `cpus`"),
+        (b'{"code": "", "gpus": 2}', (400, "invalid"), "unknown field `gpus`"),
         (b'{"code": "", "language": "go"}', (400, "invalid"), "language"),
         (b'{"code": "", "timeout_seconds": 0}', (400, "invalid"), "timeout_seconds"),
         (b'{"code": "", "timeout_seconds": 1e6}', (400, "invalid"), "at most"),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::Jail;
+use spacelet_vmm::{Jail, Mirror};
 
 use crate::problem::{Code, Result};
 use crate::{units, user_files};
@@ -28,8 +28,10 @@ pub struct Config {
     pub listen: SocketAddr,
     /// The folder of keys, records, volumes and saved sandboxes.
     pub data: Option<PathBuf>,
-    /// Whether the first key may build and remove templates.
+    /// Whether keys may build and remove templates.
     pub allow_builds: bool,
+    /// Each is `[REGISTRY=]HOST`.
+    pub registry_mirrors: Vec<String>,
     /// Whether every template that has been built is offered to the first key, which may share it.
     pub offer_built: Option<bool>,
     pub tls: Option<Tls>,
@@ -58,6 +60,14 @@ pub struct Limits {
     pub ready: u32,
     /// Sandboxes that wait for another single run after a rewind.
     pub rewound: u32,
+    /// Builds that run at once.
+    pub builds: NonZeroU32,
+    /// Templates that are kept open, each size counted apart.
+    pub open_templates: usize,
+    /// A template is closed when no sandbox has started from it for this long.
+    pub template_idle: Time,
+    pub snapshot_cache: Size,
+    pub build_cache: Size,
     pub queue: u32,
     pub queue_wait: Time,
     pub body: Size,
@@ -87,6 +97,16 @@ pub struct ProfileConfig {
     pub sandboxes: usize,
     pub snapshots: usize,
     pub volumes: usize,
+    /// Tags count too, where they name different builds.
+    pub templates: usize,
+    /// Builds that have not ended.
+    pub builds: usize,
+    /// The largest sizes that a request may choose.
+    pub max_cpus: u8,
+    pub max_memory: Size,
+    pub max_disk: Size,
+    /// Whether a sandbox's ports may be open to clients without its token.
+    pub public_ports: bool,
     /// The key's share of `limits.disk`, by default three quarters.
     pub disk: Option<Size>,
     pub requests_per_second: NonZeroU32,
@@ -117,6 +137,7 @@ impl Default for Config {
             listen: DEFAULT_ADDRESS,
             data: None,
             allow_builds: false,
+            registry_mirrors: Vec::new(),
             offer_built: None,
             tls: None,
             limits: Limits::default(),
@@ -134,6 +155,11 @@ impl Default for Limits {
             disk: None,
             ready: 8,
             rewound: 16,
+            builds: const { NonZeroU32::new(2).unwrap() },
+            open_templates: 16,
+            template_idle: Time(Duration::from_secs(600)),
+            snapshot_cache: Size(32 << 30),
+            build_cache: Size(32 << 30),
             queue: 100,
             queue_wait: Time(Duration::from_secs(30)),
             body: Size(8 << 20),
@@ -164,6 +190,12 @@ impl Default for ProfileConfig {
             sandboxes: 1000,
             snapshots: 100,
             volumes: 100,
+            templates: 1000,
+            builds: 100,
+            max_cpus: 8,
+            max_memory: Size(8 << 30),
+            max_disk: Size(64 << 30),
+            public_ports: false,
             disk: None,
             requests_per_second: const { NonZeroU32::new(1000).unwrap() },
             timeout: Time(Duration::from_secs(300)),
@@ -237,7 +269,9 @@ impl Config {
             };
             match key.split_once('_') {
                 Some(("tls", key)) => tree["tls"][key] = text.into(),
-                Some(("limits", "queue_wait")) => tree["limits"]["queue_wait"] = text.into(),
+                Some(("limits", key @ ("queue_wait" | "template_idle"))) => {
+                    tree["limits"][key] = text.into()
+                }
                 Some(("limits", key)) => {
                     tree["limits"][key] = text.parse::<u64>().map_or(text.into(), Into::into);
                 }
@@ -247,6 +281,11 @@ impl Config {
             applied.push(name);
         }
         serde_json::from_value(tree).map_err(|error| format!("{}: {error}", applied.join(" or ")))
+    }
+
+    pub(crate) fn mirrors(&self) -> Result<Vec<Mirror>> {
+        let parse = |text: &String| text.parse().map_err(|error| Code::Invalid.because(error));
+        self.registry_mirrors.iter().map(parse).collect()
     }
 
     /// Adds the limits for each sandbox to `jail`.

@@ -78,6 +78,7 @@ pub async fn serve(
         () = stop => Ok(()),
     };
     tracing::info!("stopping");
+    server.builds.cancel_all();
     let failures = server.sandboxes.shut_down().await;
     closing.send_replace(true);
     _ = timeout(SHUTDOWN_GRACE_PERIOD, closing.closed()).await;

@@ -57,6 +57,7 @@ impl Arguments {
                 .resolve(name, address)
                 .map_err(invalid("--resolve"))?;
         }
+        policy.use_host_proxy(inputs);
         Ok(policy)
     }
 }

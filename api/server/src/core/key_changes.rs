@@ -41,6 +41,8 @@ impl Server {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
             let renew =
                 async |sandboxes: Arc<Sandboxes>, entry| sandboxes.renew_tokens(&entry).await;
+            // The addresses of uploads are tokens too.
+            server.builds.uploads.remove_all(&key);
             // The tokens come first, or the old ones would become valid again with the key.
             if key.is_revoked() {
                 server.for_each_sandbox(&key, renew).await?;
@@ -54,7 +56,7 @@ impl Server {
         .await
     }
 
-    /// Deletes a key, with its sandboxes, snapshots and volumes.
+    /// Deletes a key, with its sandboxes, snapshots, templates and volumes.
     pub(crate) async fn purge_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<()> {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
             // A full disk may refuse the record, and must not stop the purge that would free it.
@@ -64,6 +66,8 @@ impl Server {
             for snapshot in server.snapshots.list(&key) {
                 outcome = outcome.and(server.snapshots.remove(snapshot).await);
             }
+            outcome = outcome.and(server.templates.owned.remove_all(&key).await);
+            server.builds.remove_all(&key);
             outcome.and(server.volumes().remove_all(key.clone()).await)?;
             // The key goes last, so that an interrupted purge can be repeated.
             server.keys.delete(&key).await

@@ -204,7 +204,9 @@ impl Keys {
     }
 
     pub fn find_by_secret(&self, secret: &str) -> Option<Arc<Key>> {
-        lock(&self.by_hash).get(&secret::hash(secret)).cloned()
+        let find = |secret: &str| lock(&self.by_hash).get(&secret::hash(secret)).cloned();
+        // Some of E2B's clients take only a key with their own prefix.
+        find(secret).or_else(|| find(&format!("spl_{}", secret.strip_prefix("e2b_")?)))
     }
 
     pub fn get(&self, id: &str) -> Result<Arc<Key>> {

@@ -62,6 +62,7 @@ impl Metrics {
         states: &[SandboxState],
         ready: usize,
         rewound: usize,
+        open_templates: usize,
     ) -> String {
         let mut root = Registry::default();
         root.register(
@@ -105,6 +106,11 @@ impl Metrics {
                 "rewound",
                 "Sandboxes that wait for another run after a rewind",
                 rewound as i64,
+            ),
+            (
+                "open_templates",
+                "Templates that are open, each size counted apart",
+                open_templates as i64,
             ),
             (
                 "waiting",

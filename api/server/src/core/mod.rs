@@ -7,6 +7,7 @@ mod claims;
 mod client_folders;
 mod demand;
 mod disk_ledger;
+mod egress;
 mod key_changes;
 mod keys;
 mod launcher;
@@ -32,9 +33,10 @@ mod volume_removal;
 mod volumes;
 
 pub use self::client_folders::FolderConnection;
+pub use self::egress::{Egress, HeaderSecret};
 pub use self::keys::{FIRST_KEY_ID, Key};
 pub use self::launcher::start_failure;
-pub use self::profile::{Egress, HeaderSecret};
+pub use self::profile::SizeRequest;
 pub use self::records::{
     MountRecord, MountSource, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SnapshotRecord,
     VmSize, age_cursor,
@@ -45,6 +47,9 @@ pub use self::sandboxes::{
 };
 pub use self::server::Server;
 pub use self::settings::{ConfiguredTemplate, Options, Settings, temporary_data_folder};
-pub use self::templates::{NO_CGROUP, OfferedTemplate, is_built_in};
+pub use self::templates::{
+    Build, BuildSpec, BuildState, DEFAULT_TAG, LogLine, NO_CGROUP, OfferedTemplate, is_built_in,
+    split_tag, template_id,
+};
 pub use self::tokens::TokenScope;
 pub use self::volumes::{Volume, VolumeFiles, WriteOptions};

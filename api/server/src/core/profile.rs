@@ -5,45 +5,41 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use spacelet_vmm::proxy::{Policy, PolicyInputs, Secret};
-use utoipa::ToSchema;
+use spacelet_vmm::public_policy;
 
+use super::egress::Egress;
+use super::records::VmSize;
 use crate::config::ProfileConfig;
 use crate::{Code, Result, load_policy};
 
 const MAX_RULES: usize = 1000;
 const MAX_POLICY_BYTES: usize = 64 << 10;
 
-/// Where a sandbox may connect, within its key's ceiling.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-#[schema(as = Policy)]
-pub struct Egress {
-    /// Rules such as `example.com` or `*.example.com:22`. Without this, the key's default.
-    /// `*:*` stands for all that the ceiling allows.
-    pub allow: Option<Vec<String>>,
-    /// Rules that beat those.
-    pub deny: Vec<String>,
-    /// Headers for the proxy to set, which the sandbox never sees.
-    pub secrets: Vec<HeaderSecret>,
+/// The parts of a machine's size that a request chooses. Memory and disk are in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SizeRequest {
+    pub cpus: Option<u8>,
+    pub memory: Option<u64>,
+    pub disk: Option<u64>,
 }
 
-/// A header for HTTPS requests to one host, which still needs a rule that allows it.
-#[derive(Clone, derive_more::Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[debug("a secret in {header} for {host}")]
-#[serde(deny_unknown_fields)]
-#[schema(as = Secret)]
-pub struct HeaderSecret {
-    pub host: String,
-    pub header: String,
-    pub value: String,
+impl SizeRequest {
+    pub fn applied_to(self, default: VmSize) -> VmSize {
+        VmSize {
+            cpus: self.cpus.unwrap_or(default.cpus),
+            memory: self.memory.unwrap_or(default.memory),
+            disk: self.disk.unwrap_or(default.disk),
+        }
+    }
 }
 
 pub struct Profile {
     pub settings: ProfileConfig,
     /// The most that any of the key's sandboxes may be allowed.
     pub ceiling: Policy,
+    /// The most that any of its builds may reach.
+    pub build_ceiling: Policy,
     default_policy: Arc<Policy>,
 }
 
@@ -57,12 +53,20 @@ impl Profile {
             Some(path) => ceiling = load_policy(path, inputs)?,
             None => _ = ceiling.allow("*:*").map_err(|error| invalid(&error))?,
         }
+        let mut build_ceiling = settings
+            .ceiling
+            .as_ref()
+            .map_or_else(public_policy, |_| ceiling.clone());
+        for policy in [&mut ceiling, &mut build_ceiling] {
+            policy.use_host_proxy(inputs);
+        }
         if settings.timeout.0 > settings.max_timeout.0 {
             return Err(invalid(&"its timeout is over its max_timeout"));
         }
         let mut profile = Self {
             settings: settings.clone(),
             ceiling,
+            build_ceiling,
             default_policy: Arc::default(),
         };
         let default = Egress {
@@ -77,6 +81,35 @@ impl Profile {
 
     pub fn max_running(&self) -> u32 {
         self.settings.running.map_or(u32::MAX, NonZeroU32::get)
+    }
+
+    /// The requested size. Fails if a part is over both the key's maximum and `default`.
+    pub fn size(&self, requested: SizeRequest, default: VmSize) -> Result<VmSize> {
+        let size = requested.applied_to(default);
+        let settings = &self.settings;
+        for (unit, wanted, max) in [
+            (
+                "CPUs",
+                size.cpus.into(),
+                settings.max_cpus.max(default.cpus).into(),
+            ),
+            (
+                "MiB of memory",
+                size.memory >> 20,
+                settings.max_memory.0.max(default.memory) >> 20,
+            ),
+            (
+                "MiB of disk",
+                size.disk >> 20,
+                settings.max_disk.0.max(default.disk) >> 20,
+            ),
+        ] {
+            if wanted > max {
+                return Err(Code::Forbidden
+                    .because(format!("{wanted} {unit} is over this key's limit of {max}")));
+            }
+        }
+        Ok(size)
     }
 
     /// The requested timeout, or else the default. Fails if it is over the maximum.

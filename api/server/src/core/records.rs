@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::profile::Egress;
+use super::egress::Egress;
 use super::tokens::Tokens;
 use crate::Problem;
 
@@ -51,6 +51,9 @@ pub struct SandboxRecord {
     pub at_last_save: Option<RollbackPoint>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<MountRecord>,
+    /// Whether its ports need no token, as long as its key's profile allows that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_public_ports: bool,
     /// Always read from the save store, and never from the record's file.
     #[serde(skip)]
     pub saves: SaveStatus,
@@ -75,7 +78,7 @@ pub enum MountSource {
 }
 
 /// Memory and disk are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct VmSize {
     pub cpus: u8,
     pub memory: u64,

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use spacelet_vmm::{Language, Sandbox};
 
 use super::admission::Room;
+use super::egress::Egress;
 use super::keys::Key;
-use super::profile::Egress;
 use super::vm_source::VmSource;
 use crate::sync::lock;
 

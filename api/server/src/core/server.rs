@@ -21,7 +21,7 @@ use super::sandboxes::Sandboxes;
 use super::saves::SaveStore;
 use super::settings::Settings;
 use super::snapshots::Snapshots;
-use super::templates::Templates;
+use super::templates::{self, Builds, Templates};
 use super::volumes::Volumes;
 use crate::{Config, Result};
 
@@ -30,6 +30,7 @@ pub struct Server {
     pub(crate) config: Config,
     pub(crate) keys: Arc<Keys>,
     pub(crate) templates: Arc<Templates>,
+    pub(crate) builds: Arc<Builds>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) mounts: Arc<Mounts>,
     pub(crate) snapshots: Arc<Snapshots>,
@@ -57,14 +58,14 @@ impl Server {
             folder_lock,
         } = settings;
         let keys = Keys::open(&data_folder, profiles)?;
+        let admission = Admission::new(&config.limits);
         let templates = Templates::open(
             &data_folder,
             &config,
             &options.jail,
-            options.network.clone(),
+            admission.disk.clone(),
             keys.clone(),
         )?;
-        let admission = Admission::new(&config.limits);
         let metrics = Arc::new(Metrics::default());
         let store = Store::open(data_folder.join("saved"))?.jail(options.jail);
         let saves = SaveStore::new(store, &data_folder, admission.disk.clone())?;
@@ -74,6 +75,14 @@ impl Server {
             common: options.mounts,
         });
         let snapshots = Snapshots::open(&data_folder, saves.clone(), &mounts)?;
+        let builds = Builds::open(
+            &data_folder,
+            &config,
+            options.network.clone(),
+            templates.clone(),
+            snapshots.clone(),
+            admission.clone(),
+        )?;
         let ready = ReadySandboxes::new(config.limits.ready, admission.clone());
         let sandboxes = Sandboxes::new(
             &data_folder,
@@ -89,11 +98,17 @@ impl Server {
         maintenance.spawn(mounts.volumes.clone().maintain());
         let rewound = Arc::new(RewoundSandboxes::new(config.limits.rewound));
         maintenance.spawn(ready.clone().maintain(rewound.clone()));
+        maintenance.spawn(templates::maintain(
+            templates.catalog.clone(),
+            builds.clone(),
+            config.limits.clone(),
+        ));
         Ok(Arc::new(Self {
             _maintenance: maintenance,
             config,
             keys,
             templates,
+            builds,
             admission,
             mounts,
             snapshots,
@@ -120,7 +135,12 @@ impl Server {
             .map(|entry| entry.state())
             .collect();
         let ready = self.templates.catalog.ready_count();
-        self.metrics
-            .encode(&self.admission, &states, ready, self.rewound.count())
+        self.metrics.encode(
+            &self.admission,
+            &states,
+            ready,
+            self.rewound.count(),
+            self.templates.catalog.open_count(),
+        )
     }
 }

@@ -10,11 +10,12 @@ use std::time::Duration;
 use spacelet_store::{FileLock, LockMode, create_private_folder};
 use spacelet_vmm::host::Clock;
 use spacelet_vmm::proxy::{Network, Policy, PolicyInputs};
-use spacelet_vmm::{Jail, Mount, Program, TemplateBuilder};
+use spacelet_vmm::{Jail, Mount, Program, TemplateBuilder, mirror_policy};
 use tempfile::TempDir;
 
+use super::egress::Egress;
 use super::keys::{self, KEYS_FOLDER};
-use super::profile::{Egress, Profile};
+use super::profile::Profile;
 use super::templates::Catalog;
 use crate::{Code, Config, Result};
 
@@ -86,6 +87,7 @@ impl Settings {
             let profile = Profile::load(name, settings, &mut options.policy_inputs)?;
             profiles.insert(name.clone(), Arc::new(profile));
         }
+        config.mirrors()?;
         options.jail = config.limit_jail(options.jail)?;
         Ok(Self {
             data_folder: config.data_folder()?,
@@ -133,17 +135,14 @@ impl Settings {
     /// Policies that together allow all that any request could be granted.
     pub fn ceiling_policies(&self) -> Result<Vec<Arc<Policy>>> {
         let mut policies = Vec::new();
-        if self.config.allow_builds {
-            // A request for a build may name any registry and any rule.
-            let mut public = Policy::default();
-            public.allow("*:*")?;
-            policies.push(public.into());
+        for profile in self.profiles.values() {
+            policies.push(profile.ceiling.clone().into());
+            if self.config.allow_builds {
+                policies.push(profile.build_ceiling.clone().into());
+                policies
+                    .push(mirror_policy(&profile.build_ceiling, &self.config.mirrors()?)?.into());
+            }
         }
-        policies.extend(
-            self.profiles
-                .values()
-                .map(|profile| Arc::new(profile.ceiling.clone())),
-        );
         Ok(policies)
     }
 

@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 
 use super::error::{E2bError, Result};
 use crate::Code;
-use crate::core::{Key, SandboxEntry, SandboxRecord, SandboxState, Server};
+use crate::core::{Key, SandboxEntry, SandboxRecord, SandboxState, Server, SizeRequest};
 use crate::http::extract::{Caller, header, read_body};
 use crate::http::idempotency::{Attempt, IdempotencyCache};
 
@@ -133,6 +133,14 @@ pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
             None => E2bError::invalid(format_args!("the request is malformed: {message}")),
         }
     })
+}
+
+pub fn size_request(cpu_count: Option<u8>, memory_mb: Option<u32>) -> SizeRequest {
+    SizeRequest {
+        cpus: cpu_count,
+        memory: memory_mb.map(|mb| u64::from(mb) << 20),
+        disk: None,
+    }
 }
 
 /// The content type without its parameters.

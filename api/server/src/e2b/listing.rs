@@ -3,8 +3,6 @@
 use std::net::IpAddr;
 
 use axum::Json;
-use axum::extract::Path;
-use axum::extract::rejection::PathRejection;
 use axum::http::HeaderMap;
 use axum::http::uri::Authority;
 use axum::response::{IntoResponse, Response};
@@ -122,23 +120,6 @@ pub fn page<T>(
         (remaining.len() > limit).then(|| [("x-next-token", remaining[limit - 1].0.clone())]);
     let items = Vec::from_iter(remaining.iter().take(limit).map(|(_, item)| describe(item)));
     Ok((next, Json(items)).into_response())
-}
-
-/// Says whether a sandbox can start from a template or a snapshot of this name.
-pub async fn template(
-    server: ServerState,
-    ApiKey(key): ApiKey,
-    name: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>> {
-    let Path(name) = name.map_err(E2bError::invalid)?;
-    let id = match server
-        .templates
-        .find(&key, template_name(&server, &key, &name))
-    {
-        Some(offered) => offered.name.clone(),
-        None => server.snapshots.find(&key, &name)?.id.clone(),
-    };
-    Ok(Json(json!({"templateID": id, "public": false})))
 }
 
 /// Maps E2B's name for its interpreter to the template `data`, unless a template has that name.

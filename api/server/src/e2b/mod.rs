@@ -2,6 +2,8 @@
 //! token. E2B runs the services in the guest, on two ports. Here the server implements them.
 
 mod body_sender;
+mod build_steps;
+mod builds;
 mod connect;
 mod error;
 mod extract;
@@ -19,6 +21,7 @@ mod results;
 mod sandboxes;
 mod snapshots;
 mod stored;
+mod templates;
 mod transfer;
 mod volume_files;
 mod volumes;
@@ -62,6 +65,7 @@ pub fn routes() -> Router<Arc<Server>> {
         .merge(rpc_routes())
         .layer(Extension(SandboxLocks::default()))
         .merge(control_routes())
+        .merge(template_routes())
         .nest("/volumecontent/{id}", volume_file_routes())
 }
 
@@ -98,15 +102,33 @@ fn control_routes() -> Router<Arc<Server>> {
         .route("/sandboxes/{id}/metrics", get(metrics::sample))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(snapshots::list))
-        .route("/templates/{id}", delete(snapshots::remove))
-        .route("/templates/aliases/{name}", get(listing::template))
-        .route("/v3/templates", unsupported("E2B's template builds"))
         .route("/volumes", get(volumes::list).post(volumes::create))
         .route(
             "/volumes/{id}",
             get(volumes::describe).delete(volumes::remove),
         )
         .route("/secrets", unsupported("stored secrets"))
+}
+
+fn template_routes() -> Router<Arc<Server>> {
+    let unsupported = any(async || E2bError::unsupported("listing and describing templates"));
+    Router::new()
+        .route("/templates", unsupported.clone())
+        .route("/v2/templates", unsupported.clone())
+        .route("/v2/templates/{id}", unsupported.clone())
+        .route("/templates/{id}/builds", unsupported)
+        .route("/v3/templates", post(builds::create))
+        .route("/templates/{id}/files/{hash}", get(builds::locate_files))
+        .route("/template-files/{key}/{hash}", put(builds::upload_files))
+        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
+        .route("/templates/{id}/builds/{build}/status", get(builds::status))
+        .route("/templates/aliases/{name}", get(templates::find))
+        .route(
+            "/templates/tags",
+            post(templates::assign_tags).delete(templates::remove_tags),
+        )
+        .route("/templates/{id}/tags", get(templates::list_tags))
+        .route("/templates/{id}", delete(templates::remove))
 }
 
 fn rpc_routes() -> Router<Arc<Server>> {

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::error::{E2bError, Result};
 use super::extract::{JsonBody, OwnedSandbox};
-use crate::core::{Egress, HeaderSecret};
+use crate::core::{Egress, HeaderSecret, SandboxRecord};
 
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
 const EVERYTHING: &str = "*:*";
@@ -23,7 +23,7 @@ pub struct Network {
     allow_out: Option<Vec<String>>,
     deny_out: Option<Vec<String>>,
     rules: Option<BTreeMap<String, Vec<Rule>>>,
-    allow_public_traffic: Option<bool>,
+    pub allow_public_traffic: Option<bool>,
     expose_localhost_ports: Option<bool>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
@@ -44,11 +44,7 @@ struct Transform {
 
 impl Network {
     pub fn egress(self, allow_internet_access: Option<bool>) -> Result<Egress> {
-        if self.allow_public_traffic == Some(true) {
-            return Err(E2bError::unsupported(
-                "allowPublicTraffic: a port needs the sandbox's token",
-            ));
-        } else if self.expose_localhost_ports == Some(false) {
+        if self.expose_localhost_ports == Some(false) {
             return Err(E2bError::unsupported("turning off exposeLocalhostPorts"));
         }
         let allow = self.allow_out.unwrap_or_default();
@@ -112,7 +108,8 @@ fn secrets(rules: BTreeMap<String, Vec<Rule>>) -> Result<Vec<HeaderSecret>> {
 }
 
 /// The rules' headers are secrets, and are left out.
-pub fn describe(egress: &Egress) -> Value {
+pub fn describe(record: &SandboxRecord) -> Value {
+    let egress = &record.egress;
     let allow = egress.allow.iter().flatten().map(|rule| allow_entry(rule));
     let others = egress.allow.as_ref().map(|_| ALL_TRAFFIC);
     let deny = egress.deny.iter().map(String::as_str).chain(others);
@@ -124,7 +121,7 @@ pub fn describe(egress: &Egress) -> Value {
         "allowOut": Vec::from_iter(allow),
         "denyOut": Vec::from_iter(deny),
         "rules": BTreeMap::from_iter(rules),
-        "allowPublicTraffic": false,
+        "allowPublicTraffic": record.has_public_ports,
     })
 }
 
@@ -132,6 +129,13 @@ pub async fn update(
     OwnedSandbox(server, entry): OwnedSandbox,
     JsonBody(network): JsonBody<Network>,
 ) -> Result<StatusCode> {
+    let is_public = entry.read(|record| record.has_public_ports);
+    if network
+        .allow_public_traffic
+        .is_some_and(|wanted| wanted != is_public)
+    {
+        return Err(E2bError::unsupported("changing allowPublicTraffic"));
+    }
     server
         .sandboxes
         .set_egress(&entry, network.egress(None)?)

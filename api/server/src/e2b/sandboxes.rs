@@ -10,7 +10,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::error::{E2bError, Result};
-use super::extract::{ApiKey, IdempotentBody, JsonBody, OwnedSandbox, OwnedSandboxOrLost};
+use super::extract::{
+    ApiKey, IdempotentBody, JsonBody, OwnedSandbox, OwnedSandboxOrLost, size_request,
+};
 use super::listing::{self, connection_info, template_name};
 use super::network::{self, Network};
 use super::volumes::VolumeMount;
@@ -27,9 +29,9 @@ pub struct Create {
     #[serde(rename = "templateID")]
     template: String,
     timeout: Option<u32>,
-    cpu_count: Option<u64>,
+    cpu_count: Option<u8>,
     #[serde(rename = "memoryMB")]
-    memory_mb: Option<u64>,
+    memory_mb: Option<u32>,
     auto_pause: Option<bool>,
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
@@ -56,9 +58,9 @@ struct AutoResume {
 pub struct Connect {
     timeout: Option<u32>,
     memory: Option<bool>,
-    cpu_count: Option<u64>,
+    cpu_count: Option<u8>,
     #[serde(rename = "memoryMB")]
-    memory_mb: Option<u64>,
+    memory_mb: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -96,21 +98,16 @@ pub async fn create(
     IdempotentBody(new, attempt): IdempotentBody<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let template = template_name(&server, &key, &new.template);
-    let offered = server
-        .templates
-        .find(&key, template)
-        .map(|offered| offered.size());
-    if let Some(size) = offered.or_else(|| Some(server.snapshots.find(&key, template).ok()?.size)) {
-        check_size(size, new.cpu_count, new.memory_mb)?;
-    }
+    let network = new.network.unwrap_or_default();
     let spec = SandboxSpec {
         template: Some(template.into()),
+        size: size_request(new.cpu_count, new.memory_mb),
+        has_public_ports: network
+            .allow_public_traffic
+            .unwrap_or(key.profile.settings.public_ports),
         metadata: new.metadata.unwrap_or_default(),
         env: new.env_vars.unwrap_or_default(),
-        egress: new
-            .network
-            .unwrap_or_default()
-            .egress(new.allow_internet_access)?,
+        egress: network.egress(new.allow_internet_access)?,
         mounts: Vec::from_iter(new.volume_mounts.into_iter().flatten().map(Into::into)),
         timeout: new.timeout.map(seconds),
         on_timeout: match new.auto_pause {
@@ -136,7 +133,7 @@ pub async fn describe(OwnedSandbox(_, entry): OwnedSandbox, headers: HeaderMap) 
     detail["domain"] = json!(listing::domain(&headers));
     detail["allowInternetAccess"] =
         json!(record.egress.allow.as_ref().map(|rules| !rules.is_empty()));
-    detail["network"] = network::describe(&record.egress);
+    detail["network"] = network::describe(&record);
     detail["lifecycle"] = json!({
         "autoResume": record.lifetime.auto_resume,
         "onTimeout": match record.lifetime.on_timeout {
@@ -245,12 +242,12 @@ pub fn restore_scope(memory: Option<bool>) -> RestoreScope {
     RestoreScope::files_if(memory == Some(false))
 }
 
-fn check_size(size: VmSize, cpus: Option<u64>, memory_mb: Option<u64>) -> Result<()> {
-    let actual_cpus = u64::from(size.cpus);
+fn check_size(size: VmSize, cpus: Option<u8>, memory_mb: Option<u32>) -> Result<()> {
+    let actual_cpus = size.cpus;
     let actual_mb = size.memory >> 20;
-    if cpus.is_some_and(|cpus| cpus != actual_cpus) || memory_mb.is_some_and(|mb| mb != actual_mb) {
+    if size_request(cpus, memory_mb).applied_to(size) != size {
         return Err(E2bError::unsupported(format_args!(
-            "a size other than the template's, which has cpuCount {actual_cpus} and memoryMB {actual_mb}"
+            "resizing a sandbox, which has cpuCount {actual_cpus} and memoryMB {actual_mb}"
         )));
     }
     Ok(())

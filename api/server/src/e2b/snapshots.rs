@@ -1,7 +1,6 @@
 //! Snapshots, which E2B treats as templates.
 
 use axum::Json;
-use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::Deserialize;
@@ -65,16 +64,6 @@ pub async fn list(
         filter.next_token,
         |snapshot| describe(snapshot),
     )
-}
-
-pub async fn remove(
-    server: ServerState,
-    ApiKey(key): ApiKey,
-    Path(id): Path<String>,
-) -> Result<StatusCode> {
-    let snapshot = server.snapshots.find(&key, &id)?;
-    server.snapshots.remove(snapshot).await?;
-    Ok(StatusCode::NO_CONTENT)
 }
 
 fn describe(snapshot: &SnapshotRecord) -> Value {

@@ -63,6 +63,12 @@ pub enum Event {
         change: Change,
         path: String,
     },
+    /// One line of a build's log.
+    Log {
+        text: String,
+    },
+    /// The last line of a build that has succeeded.
+    Built,
     /// The stream can't go on.
     Problem(ProblemDocument),
 }

@@ -1,6 +1,8 @@
 //! Spacelet's own API, under `/v1`. Its OpenAPI file is made from the handlers and the types here.
 
 mod archives;
+mod build_request;
+mod builds;
 mod client_folders;
 mod contexts;
 mod events;
@@ -123,6 +125,10 @@ fn documented_routes() -> OpenApiRouter<Arc<Server>> {
             templates::share_template,
             templates::remove_template
         ))
+        .routes(routes!(builds::start_build))
+        .routes(routes!(builds::list_builds))
+        .routes(routes!(builds::get_build, builds::cancel_build))
+        .routes(routes!(builds::follow_build))
         .routes(routes!(keys::add_key, keys::list_keys))
         .routes(routes!(keys::revoke_key))
         .routes(routes!(keys::rotate_key))

@@ -23,7 +23,9 @@ use super::extract::{JsonBody, Seconds};
 use super::mounts::{self, Mount};
 use super::output::{OutputDecoder, OutputStream};
 use super::streams;
-use crate::core::{Egress, RestoreScope, RunSettings, Server, VmClaims, start_failure};
+use crate::core::{
+    Egress, RestoreScope, RunSettings, Server, SizeRequest, VmClaims, start_failure,
+};
 use crate::http::extract::{Caller, ServerState};
 use crate::language::Language;
 use crate::report::{Report, RunRecord};
@@ -56,6 +58,11 @@ pub struct RunRequest {
     timeout_seconds: Option<Seconds>,
     /// A template's name, or a snapshot's id or name. The default is `base`.
     template: Option<String>,
+    /// This and the next two replace the template's, within the key's limits. The first use of a size is slow.
+    #[schema(minimum = 1, maximum = 8)]
+    cpus: Option<u8>,
+    memory_bytes: Option<u64>,
+    disk_bytes: Option<u64>,
     #[serde(default)]
     policy: Egress,
     /// Up to 16, counting those that come with a snapshot.
@@ -89,6 +96,11 @@ pub async fn run(
         .prepare_vm(
             &key,
             request.template.as_deref(),
+            SizeRequest {
+                cpus: request.cpus,
+                memory: request.memory_bytes,
+                disk: request.disk_bytes,
+            },
             &request.policy,
             &mounts::records(request.mounts)?,
             RestoreScope::Everything,

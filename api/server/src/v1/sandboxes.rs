@@ -15,6 +15,7 @@ use super::paging::{Page, Paging};
 use crate::Result;
 use crate::core::{
     Egress, Key, OnTimeout, RestoreScope, ResumeOptions, SandboxEntry, SandboxSpec, SandboxState,
+    SizeRequest,
 };
 use crate::http::extract::{Caller, ServerState};
 use crate::http::idempotency::IdempotencyCache;
@@ -27,6 +28,15 @@ const MAX_FORKS: u32 = 1024;
 pub struct SandboxRequest {
     /// A template's name, or a snapshot's id or name. The default is `base`.
     template: Option<String>,
+    /// This and the next two replace the template's, within the key's limits. The first use of a size is slow.
+    #[schema(minimum = 1, maximum = 8)]
+    cpus: Option<u8>,
+    memory_bytes: Option<u64>,
+    disk_bytes: Option<u64>,
+    /// Starts the template's `ENTRYPOINT` and `CMD`, as a process with the label `entrypoint`.
+    entrypoint: bool,
+    /// Opens its ports to clients without its token, if the key's profile allows that.
+    public_ports: bool,
     /// Boots anew on that snapshot's files, with none of its processes or memory. It works on any CPU.
     recover: bool,
     /// Your own notes, up to 64 KiB.
@@ -216,6 +226,13 @@ pub async fn create_sandbox(
 ) -> Result<(StatusCode, Json<Sandbox>)> {
     let attempt = idempotency.begin(&headers, &key, ("create", &request))?;
     let spec = SandboxSpec {
+        size: SizeRequest {
+            cpus: request.cpus,
+            memory: request.memory_bytes,
+            disk: request.disk_bytes,
+        },
+        starts_entrypoint: request.entrypoint,
+        has_public_ports: request.public_ports,
         template: request.template,
         restore_scope: RestoreScope::files_if(request.recover),
         metadata: request.metadata,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use spacelet_server::units;
-use spacelet_vmm::{Language, Program};
+use spacelet_vmm::{Language, Program, Templates};
 
 use crate::commands::sizes::TemplateChoice;
 use crate::failure::{Failure, Result};
@@ -19,13 +19,15 @@ use crate::{host, network};
 const JSON_STREAM_LIMIT: u64 = 16 << 20;
 
 #[derive(Args)]
-#[command(override_usage = "spacelet run [OPTIONS] (FILE | -c CODE | --exec PROGRAM) [ARG]...")]
+#[command(
+    override_usage = "spacelet run [OPTIONS] (FILE | -c CODE | --exec PROGRAM | --entrypoint) [ARG]..."
+)]
 pub struct Arguments {
     /// The program's file, and its arguments. Spacelet's own options come before it
     #[arg(
         value_name = "FILE",
         trailing_var_arg = true,
-        required_unless_present = "code"
+        required_unless_present_any = ["code", "entrypoint"]
     )]
     words: Vec<OsString>,
     /// Run this code rather than a file
@@ -34,6 +36,9 @@ pub struct Arguments {
     /// Take FILE for a program of the template, and run it with no interpreter
     #[arg(long, conflicts_with_all = ["code", "lang"])]
     exec: bool,
+    /// Run the template's ENTRYPOINT and CMD. Any arguments replace CMD
+    #[arg(long, conflicts_with_all = ["code", "lang", "exec"])]
+    entrypoint: bool,
     /// The interpreter [default: by the file's extension; python for -c]
     #[arg(long, value_enum, ignore_case = true)]
     lang: Option<Lang>,
@@ -93,7 +98,7 @@ impl Arguments {
     pub fn script(&self) -> Option<&Path> {
         self.words
             .first()
-            .filter(|_| self.code.is_none() && !self.exec)
+            .filter(|_| self.code.is_none() && !self.exec && !self.entrypoint)
             .map(Path::new)
     }
 
@@ -115,6 +120,15 @@ impl Arguments {
         let mut program = match guest_script {
             Some(path) => Program::file(language, path).args(&self.words[1..]),
             None if self.exec => Program::executable(&self.words[0]).args(&self.words[1..]),
+            None if self.entrypoint => {
+                let args = Vec::from_iter(
+                    self.words
+                        .iter()
+                        .map(|word| word.to_string_lossy().into_owned()),
+                );
+                let argv = Templates::open()?.entrypoint(&self.template.name, &args)?;
+                Program::executable(&argv[0]).args(&argv[1..])
+            }
             None => {
                 Program::code(language, self.code.as_deref().unwrap_or_default()).args(&self.words)
             }
@@ -132,7 +146,7 @@ impl Arguments {
             (Some(Lang::Python), _) => Ok(Language::Python),
             (Some(Lang::Javascript), _) => Ok(Language::JavaScript),
             (Some(Lang::Bash), _) => Ok(Language::Bash),
-            (None, None) if self.exec => Ok(Language::Bash),
+            (None, None) if self.exec || self.entrypoint => Ok(Language::Bash),
             (None, None) => Ok(Language::Python),
             (None, Some(script)) => match script
                 .extension()

@@ -7,6 +7,7 @@ use clap::Args;
 use spacelet_server::units;
 use spacelet_vmm::{Language, Recipe};
 
+use super::secret::Secret;
 use crate::commands::sizes::SandboxSize;
 use crate::failure::{Failure, Result};
 use crate::network;
@@ -27,6 +28,23 @@ pub struct Arguments {
     /// Give a Dockerfile's ARG a value; may be repeated
     #[arg(long, value_name = "K=V", value_parser = parse_assignment, requires = "recipe")]
     build_arg: Vec<(String, String)>,
+    /// The stage of the Dockerfile to build [default: the last]
+    #[arg(long, value_name = "STAGE", requires = "recipe")]
+    target: Option<String>,
+    /// Give RUN --mount=type=secret a file or a variable; may be repeated
+    #[arg(long, value_name = "id=ID[,src=FILE|,env=NAME]", requires = "recipe")]
+    secret: Vec<Secret>,
+    /// Try this server before a registry, by default that of short names; may be repeated
+    #[arg(
+        long,
+        value_name = "[REGISTRY=]HOST",
+        env = "SPACELET_REGISTRY_MIRROR",
+        value_delimiter = ','
+    )]
+    registry_mirror: Vec<String>,
+    /// Let steps reach only the package indexes and what rules allow, not every public address
+    #[arg(long)]
+    only_allowed: bool,
     /// Run every step anew
     #[arg(long)]
     no_cache: bool,
@@ -127,11 +145,27 @@ impl Arguments {
                 .iter()
                 .map(|(name, value)| (name.as_str(), value.as_str())),
         );
-        let mut recipe = match (&self.recipe, &self.from) {
-            (Some(path), Some(source)) => Recipe::load(path, &build_args)?.source(source),
-            (Some(path), None) => Recipe::load(path, &build_args)?,
-            (None, source) => Recipe::new(source.clone().unwrap_or_default()),
+        let mut recipe = match &self.recipe {
+            Some(path) => Recipe::load(path, &build_args)?,
+            None => Recipe::new(""),
         };
+        if let Some(stage) = &self.target {
+            recipe = recipe.target(stage)?;
+        }
+        if let Some(source) = &self.from {
+            recipe = recipe.source(source);
+        }
+        for secret in &self.secret {
+            recipe = recipe.secret(&secret.id, secret.read()?)?;
+        }
+        for mirror in self
+            .registry_mirror
+            .iter()
+            .filter(|text| !text.trim().is_empty())
+        {
+            recipe = recipe.mirror(mirror.parse().map_err(spacelet_vmm::Error::from)?);
+        }
+        recipe = recipe.public_network(!self.only_allowed);
         if let Some(folder) = &self.context {
             recipe = recipe.context(folder);
         }

@@ -26,6 +26,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     }
     let recipe = arguments.recipe()?;
     let networking = Networking::open(&arguments.network)?;
+    let recipe = recipe.policy(Policy::clone(&networking.policy));
     let host = host::choose()?;
     let announcement = Once::new();
     builder.build_with(&recipe, &|job| match &host {

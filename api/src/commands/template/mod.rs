@@ -2,6 +2,7 @@
 
 mod arguments;
 mod build;
+mod secret;
 
 use clap::Subcommand;
 use jiff::Timestamp;

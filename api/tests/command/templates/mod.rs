@@ -1,5 +1,7 @@
 //! `spacelet template`, with real registries, indexes and guests.
 
+#[cfg(feature = "slow")]
+mod buildah;
 #[path = "../../../../image/tests/support/mod.rs"]
 mod fixtures;
 mod images;
@@ -99,7 +101,7 @@ impl User {
 #[test]
 fn wrong_usage_is_refused_by_name_before_any_vm_starts() {
     let user = User::new();
-    user.write("Dockerfile", "FROM base\n\nADD a /a\n");
+    user.write("Dockerfile", "FROM base\n\nADD --from=b a /a\n");
     user.write("typo.toml", "from = \"base\"\npips = \"x\"\n");
     user.write("sourceless.toml", "run = \"true\"\n");
     user.write("noise.tar", "not a tar, though it is named like one");
@@ -121,6 +123,8 @@ fn wrong_usage_is_refused_by_name_before_any_vm_starts() {
         ),
         ("build x --from base --import a-b", "not a Python module"),
         ("build x --from base --step-memory 1M", "memory size"),
+        ("build x -f typo.toml --secret src=a", "write id=ID"),
+        ("build x --from base --registry-mirror a=b=c", "write it as"),
         ("build x --from base --publish 80", "--publish"),
         ("rm gone", "no template named \"gone\""),
         ("rm base", "built in"),

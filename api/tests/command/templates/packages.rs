@@ -37,6 +37,9 @@ fn start_index(user: &User, managers: &[&str]) -> u16 {
 fn serve_file(mut client: TcpStream, site: &Path) {
     let lines = BufReader::new(&client).lines().map_while(Result::ok);
     let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+    let has_login = head
+        .iter()
+        .any(|line| line.ends_with(": Basic bWU6cGFzc3dvcmQ="));
     let target = head.first().and_then(|line| line.split(' ').nth(1));
     let path = site.join(target.unwrap_or_default().trim_start_matches('/'));
     let (path, kind) = if path.is_dir() {
@@ -44,7 +47,8 @@ fn serve_file(mut client: TcpStream, site: &Path) {
     } else {
         (path, "application/octet-stream")
     };
-    let (status, body) = match fs::read(path) {
+    let (status, body) = match fs::read(&path) {
+        Ok(_) if path.starts_with(site.join("simple")) && !has_login => ("401 Who", Vec::new()),
         Ok(body) => ("200 OK", body),
         Err(_) => ("404 No", Vec::new()),
     };
@@ -74,14 +78,16 @@ fn a_wheel_is_installed_and_preloaded_and_runs_with_no_network() {
         pip = "greeting"
         env = {{ PYTHONPATH = "/opt/library" }}
         files = {{ library = "/opt/library", "local.py" = "/home/user/" }}
-        index.pip = "http://127.0.0.1:{port}/simple"
+        run = "! env | grep -e passwor[d] -e bWU[6]"
+        index.pip = "http://me:password@127.0.0.1:{port}/simple"
         preload = {{ python = ["greeting", "helper", "local"], node = "/opt/library/dice.js" }}
         "#
     );
     user.write("app/spacelet.toml", recipe);
-    let stderr = user.build(&["greeter", "-f", "app/spacelet.toml"]);
+    let stderr = user.build(&["greeter", "-f", "app/spacelet.toml", "--only-allowed"]);
     assert!(
-        stderr.contains("step 1 of 3: pip greeting")
+        stderr.contains("step 1 of 4: pip greeting")
+            && stderr.contains(&format!("reached host-index.test:{port}"))
             && stderr.contains("Successfully installed greeting-1.0"),
         "{stderr}"
     );
@@ -122,7 +128,7 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
             "from = 'mirrored'\napt = 'greeting'\nindex.apt = 'http://127.0.0.1:{port}/elsewhere'"
         ),
     );
-    let build = ["full", "-f", "recipe.toml"];
+    let build = ["full", "-f", "recipe.toml", "--only-allowed"];
     let refusal = user.expect_failure(1, &[&["template", "build"], &build[..]].concat());
     assert!(
         refusal.contains("apt greeting") && refusal.contains(&format!("--allow index.test:{port}")),
@@ -143,7 +149,7 @@ fn apt_and_npm_install_from_the_hosts_that_are_allowed() {
         "--copy",
         "npmrc:/srv/late/file",
         "--run",
-        "grep -q t0ken $(npm config get globalconfig) && useradd late",
+        "! grep -rs t0ke[n] /run/spacelet && useradd late",
         "--user",
         "late",
     ];

@@ -11,7 +11,7 @@ use super::entry::SandboxEntry;
 use super::registry::Sandboxes;
 use crate::Result;
 use crate::core::admission::VmPermit;
-use crate::core::profile::Egress;
+use crate::core::egress::Egress;
 use crate::core::records::{RestoreScope, SandboxRecord, SandboxState, add_millis};
 use crate::core::tokens::Tokens;
 use crate::sync::{lock, run_detached};

@@ -14,9 +14,10 @@ use super::registry::Sandboxes;
 use crate::config::DEFAULT_TEMPLATE;
 use crate::core::admission::{StartKind, VmPermit};
 use crate::core::claims::Claim;
+use crate::core::egress::Egress;
 use crate::core::keys::Key;
 use crate::core::mounts;
-use crate::core::profile::{Egress, millis};
+use crate::core::profile::{SizeRequest, millis};
 use crate::core::records::{
     Lifetime, MountRecord, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SaveStatus,
     SnapshotRecord, VmSize, add_millis,
@@ -37,6 +38,10 @@ pub struct SandboxSpec {
     pub template: Option<String>,
     /// How much of that snapshot to restore.
     pub restore_scope: RestoreScope,
+    pub size: SizeRequest,
+    /// Whether to start the template's `ENTRYPOINT` and `CMD`.
+    pub starts_entrypoint: bool,
+    pub has_public_ports: bool,
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
     pub egress: Egress,
@@ -91,6 +96,7 @@ impl Sandboxes {
         self: &Arc<Self>,
         key: &Key,
         template: Option<&str>,
+        size: SizeRequest,
         egress: &Egress,
         requested_mounts: &[MountRecord],
         scope: RestoreScope,
@@ -108,18 +114,27 @@ impl Sandboxes {
                 )));
             }
             let mounts = mounts::combine(&[], requested_mounts)?;
-            let builder = template.open().await?.sandbox();
+            let size = key.profile.size(size, template.size())?;
+            let template = self.templates.catalog.resized(template, size)?;
+            // Opening may take a snapshot, whose VM must count against the limits too.
+            let permit = self.admit_new(key, size).await?;
+            let opening = template.clone();
+            let (permit, opened) = match template.if_open() {
+                Some(opened) => (permit, opened),
+                None => run_detached(async move { Ok((permit, opening.open().await?)) }).await?,
+            };
+            let builder = opened.sandbox();
             let builder = self.launcher.with_network(builder, policy);
             return Ok(AdmittedVm {
                 builder: self.mounts.attach(builder, key, &mounts)?,
                 source: VmSource::Template(Arc::downgrade(&template)),
                 claims: VmClaims {
-                    permit: self.admit_new(key, template.size()).await?,
+                    permit,
                     mounts: claims,
                 },
                 mounts,
                 env: BTreeMap::new(),
-                size: template.size(),
+                size,
                 restore_scope: scope,
                 adapter_data: Value::Null,
             });
@@ -127,6 +142,11 @@ impl Sandboxes {
         let snapshot = self.snapshots.find(key, name).map_err(|_| {
             Code::NotFound.because(format!("the template or snapshot {name:?} was not found"))
         })?;
+        if size.applied_to(snapshot.size) != snapshot.size {
+            return Err(Code::Invalid.because(format!(
+                "{name:?} is a snapshot, which keeps the size that it was taken in"
+            )));
+        }
         let scope = scope.min(snapshot.restore_scope);
         let mounts = mounts::combine(&snapshot.mounts, requested_mounts)?;
         claims.extend(self.mounts.claim_recorded(key.id(), &snapshot.mounts));
@@ -169,11 +189,22 @@ impl Sandboxes {
         };
         check_size("metadata", &spec.metadata, MAX_METADATA_BYTES)?;
         check_env(&spec.env)?;
+        if spec.has_public_ports && !key.profile.settings.public_ports {
+            return Err(Code::Forbidden.because(
+                "a port needs the sandbox's token, unless the key's profile has public_ports = true",
+            ));
+        }
+        let name = spec.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
+        let entrypoint = spec
+            .starts_entrypoint
+            .then(|| self.entrypoint(key, name))
+            .transpose()?;
         self.make_room_for_records(key, 1).await?;
         let mut vm = self
             .prepare_vm(
                 key,
                 spec.template.as_deref(),
+                spec.size,
                 &spec.egress,
                 &spec.mounts,
                 spec.restore_scope,
@@ -203,12 +234,20 @@ impl Sandboxes {
             adapter_data: vm.adapter_data,
             at_last_save: None,
             mounts: vm.mounts,
+            has_public_ports: spec.has_public_ports,
             saves: SaveStatus::default(),
         };
-        run_detached(
-            self.clone()
-                .start_and_register(key.clone(), record, vm.builder, vm.claims),
-        )
+        let sandboxes = self.clone();
+        let started = self
+            .clone()
+            .start_and_register(key.clone(), record, vm.builder, vm.claims);
+        run_detached(async move {
+            let entry = started.await?;
+            if let Some(argv) = entrypoint {
+                sandboxes.start_entrypoint(&entry, &argv).await?;
+            }
+            Ok(entry)
+        })
         .await
     }
 

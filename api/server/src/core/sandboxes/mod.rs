@@ -10,6 +10,7 @@ mod audit;
 mod changes;
 mod creation;
 mod entry;
+mod entrypoint;
 mod eviction;
 mod losses;
 mod maintenance;

@@ -103,7 +103,13 @@ impl Sandboxes {
         needed: TokenScope,
     ) -> Result<Arc<SandboxEntry>> {
         let entry = self.get(id).ok_or_else(|| not_found(id))?;
-        match token.and_then(|token| entry.scope_of(token)) {
+        let is_public =
+            entry.key.profile.settings.public_ports && entry.read(|record| record.has_public_ports);
+        let public_scope = (is_public && needed == TokenScope::Ports).then_some(needed);
+        match token
+            .and_then(|token| entry.scope_of(token))
+            .or(public_scope)
+        {
             Some(scope) if scope >= needed => entry.key.admit_request().map(|()| entry),
             Some(_) => Err(Code::Unauthorized
                 .because("this token is for the sandbox's ports, and not for this call")),

@@ -1,18 +1,21 @@
 //! Decides which keys may use a template.
 //!
-//! Every key may use the templates that the config lists. Any other template belongs to the first
-//! key, which stands for whoever builds on this machine, until that key shares it.
+//! Every key may use the templates that the config lists. This machine's other templates belong to
+//! the first key, which stands for whoever builds here, until that key shares them. A key's own
+//! template is for that key alone, and hides any other of its name.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use spacelet_vmm::Jail;
-use spacelet_vmm::proxy::Network;
 use tokio::task::spawn_blocking;
 
-use super::catalog::{Catalog, OfferedTemplate};
+use super::catalog::Catalog;
+use super::offered::OfferedTemplate;
+use super::owned::{DEFAULT_TAG, OwnedTemplates, split_tag};
 use super::shares::{ShareRecord, Shares};
+use crate::core::disk_ledger::DiskLedger;
 use crate::core::keys::{Key, Keys};
 use crate::sync::run_detached;
 use crate::{Code, Config, Result};
@@ -21,13 +24,10 @@ use crate::{Code, Config, Result};
 const EVERY_KEY: &str = "*";
 
 pub struct Templates {
-    pub catalog: Catalog,
+    pub catalog: Arc<Catalog>,
+    pub owned: Arc<OwnedTemplates>,
     shares: Shares,
     keys: Arc<Keys>,
-    /// Replaces the system's network for builds.
-    pub(super) network: Option<Arc<dyn Network>>,
-    /// Allows one build at a time.
-    pub(super) build_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Templates {
@@ -35,22 +35,31 @@ impl Templates {
         data_folder: &Path,
         config: &Config,
         jail: &Jail,
-        network: Option<Arc<dyn Network>>,
+        ledger: Arc<DiskLedger>,
         keys: Arc<Keys>,
     ) -> Result<Arc<Self>> {
+        let catalog = Arc::new(Catalog::new(config, jail)?);
         Ok(Arc::new(Self {
-            catalog: Catalog::new(config, jail)?,
+            owned: OwnedTemplates::open(data_folder, catalog.clone(), ledger)?,
+            catalog,
             shares: Shares::open(data_folder)?,
             keys,
-            network,
-            build_lock: Arc::default(),
         }))
     }
 
-    /// The template of this name, if `key` may use it.
-    pub fn find(&self, key: &Key, name: &str) -> Option<Arc<OfferedTemplate>> {
-        if self.may_use(key, name) {
-            self.catalog.get(name)
+    /// The template that `NAME[:TAG]` names, if `key` may use it.
+    pub fn find(&self, key: &Key, reference: &str) -> Option<Arc<OfferedTemplate>> {
+        let (name, tag) = split_tag(reference);
+        if let Some(record) = self.owned.get(key, name) {
+            let build = record.build(tag)?;
+            Some(self.catalog.cached(self.catalog.owned(
+                &self.owned.disks,
+                &record.name,
+                &build.id,
+                build.size,
+            )))
+        } else if self.may_use(key, reference) {
+            self.catalog.get(reference)
         } else {
             None
         }
@@ -60,7 +69,23 @@ impl Templates {
     pub async fn list(self: &Arc<Self>, key: &Key) -> Result<Vec<Arc<OfferedTemplate>>> {
         let templates = self.clone();
         let mut offered = spawn_blocking(move || templates.catalog.all()).await??;
-        offered.retain(|template| self.may_use(key, &template.name));
+        offered.retain(|template| {
+            self.may_use(key, &template.name) && self.owned.get(key, &template.name).is_none()
+        });
+        for record in self.owned.list(key) {
+            for (tag, build) in &record.tags {
+                let name = match tag.as_str() {
+                    DEFAULT_TAG => record.name.clone(),
+                    _ => format!("{}:{tag}", record.name),
+                };
+                offered.push(
+                    self.catalog
+                        .owned(&self.owned.disks, &name, &build.id, build.size)
+                        .into(),
+                );
+            }
+        }
+        offered.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(offered)
     }
 
@@ -101,6 +126,42 @@ impl Templates {
                 .await
         })
         .await
+    }
+
+    /// Removes a built template, or one tag of it. Its sandboxes and their snapshots are not affected.
+    pub async fn remove(self: &Arc<Self>, key: &Key, reference: String) -> Result<()> {
+        self.check_may_build(key)?;
+        match reference.split_once(':') {
+            Some((name, tag)) => return self.owned.remove_tags(key, name, vec![tag.into()]).await,
+            None if !self.is_machines(key, &reference) => {
+                return self.owned.remove(key, &reference).await;
+            }
+            None => {}
+        }
+        let catalog = self.catalog.clone();
+        spawn_blocking(move || {
+            catalog.built.remove(&reference)?;
+            // The lookup closes the opened template, which is now outdated.
+            catalog.get(&reference);
+            Ok(())
+        })
+        .await?
+    }
+
+    /// Whether `key` builds and removes `name` among this machine's templates, and not among its own.
+    pub(super) fn is_machines(&self, key: &Key, name: &str) -> bool {
+        key.is_first() && self.owned.get(key, name).is_none()
+    }
+
+    pub fn check_may_build(&self, key: &Key) -> Result<()> {
+        if !self.catalog.allows_builds {
+            return Err(Code::Forbidden
+                .because("the server's config must have allow_builds = true for this"));
+        }
+        if key.profile.settings.builds == 0 {
+            return Err(Code::Forbidden.because("this key's profile allows no builds"));
+        }
+        Ok(())
     }
 
     fn may_use(&self, key: &Key, name: &str) -> bool {

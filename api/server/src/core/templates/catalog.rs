@@ -1,34 +1,20 @@
-//! The templates that the config names and those that were built, each opened when it is first needed.
+//! The templates that the config names and those that were built. It keeps those in use open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use spacelet_vmm::{Error, Jail, Language, Progress, Template, TemplateBuilder};
-use tokio::sync::OnceCell;
-use tokio::task::spawn_blocking;
+use spacelet_vmm::{CacheBudget, Jail};
 
+use super::offered::{OfferSettings, OfferedTemplate};
+use crate::Result;
 use crate::config::{Config, DEFAULT_TEMPLATE, TemplateConfig};
 use crate::core::records::VmSize;
-use crate::sync::{lock, run_detached};
-use crate::{Code, Result};
-
-/// The warning for a jail that has no cgroup.
-pub const NO_CGROUP: &str = "no cgroup is delegated, so the host doesn't limit a worker's share of CPU, \
-    memory or threads; set Delegate=yes in the systemd unit, or name one in SPACELET_CGROUP";
+use crate::sync::lock;
 
 /// Whether `name` is one of the templates that come with Spacelet.
 pub fn is_built_in(name: &str) -> bool {
     spacelet_vmm::built_in_recipe(name).is_some()
-}
-
-/// A template under the name by which clients ask for it, with the config's settings for it.
-pub struct OfferedTemplate {
-    pub name: String,
-    settings: TemplateConfig,
-    jail: Jail,
-    /// Changes with each rebuild of the user's template. `None` if no user has built the source.
-    revision: Option<String>,
-    opened: OnceCell<Template>,
 }
 
 pub struct Catalog {
@@ -37,7 +23,25 @@ pub struct Catalog {
     offers_built: bool,
     pub allows_builds: bool,
     jail: Jail,
-    offered_templates: Mutex<BTreeMap<String, Arc<OfferedTemplate>>>,
+    in_use: Mutex<HashMap<(TemplateId, VmSize), Arc<OfferedTemplate>>>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum TemplateId {
+    /// By the name under which it is offered.
+    Machine(String),
+    /// By the id of its build.
+    Owned(String),
+}
+
+impl TemplateId {
+    fn of(template: &OfferedTemplate) -> Self {
+        if template.is_owned() {
+            Self::Owned(template.source().into())
+        } else {
+            Self::Machine(template.name.clone())
+        }
+    }
 }
 
 impl Catalog {
@@ -48,7 +52,7 @@ impl Catalog {
             offers_built: config.offer_built.unwrap_or(true),
             allows_builds: config.allow_builds,
             jail: jail.clone(),
-            offered_templates: Mutex::default(),
+            in_use: Mutex::default(),
         })
     }
 
@@ -56,40 +60,137 @@ impl Catalog {
         self.configured.contains_key(name)
     }
 
-    /// The current revision of a template: a rebuild, by any process, replaces the cached value.
+    /// The current revision of one of this machine's templates: a rebuild, by any process, replaces
+    /// the cached value.
     ///
     /// This doesn't check that a key may use the template.
     pub fn get(&self, name: &str) -> Option<Arc<OfferedTemplate>> {
-        let from = self
-            .configured
-            .get(name)
-            .and_then(|settings| settings.from.as_deref());
-        let revision = self.built.revision(from.unwrap_or(name));
-        let mut offered_templates = lock(&self.offered_templates);
-        if let Some(known) = offered_templates
-            .get(name)
-            .filter(|known| known.revision == revision)
-        {
-            return Some(known.clone());
+        let template = self.unopened(name);
+        if self.offers_built && template.is_built() || self.is_configured(name) {
+            return Some(self.cached(template));
         }
-        let _outdated = offered_templates.remove(name);
-        if !(self.offers_built && revision.is_some() || self.is_configured(name)) {
-            return None;
-        }
-        let offered = Arc::new(self.unopened(name, revision));
-        offered_templates.insert(name.into(), offered.clone());
-        Some(offered)
+        self.close(&TemplateId::Machine(name.into()));
+        None
     }
 
     /// A template with the config's settings for `name`, or else the defaults. It is not cached.
-    pub fn unopened(&self, name: &str, revision: Option<String>) -> OfferedTemplate {
-        OfferedTemplate {
-            name: name.into(),
-            settings: self.configured.get(name).cloned().unwrap_or_default(),
+    pub(super) fn unopened(&self, name: &str) -> OfferedTemplate {
+        let config = self.configured.get(name).cloned().unwrap_or_default();
+        let source = config.from.unwrap_or_else(|| name.into());
+        let settings = OfferSettings {
+            store: self.built.clone(),
+            revision: self.built.revision(&source),
+            source,
+            is_owned: false,
+            size: VmSize {
+                cpus: config.cpus,
+                memory: config.memory.0,
+                disk: config.disk.0,
+            },
+            pool: config.pool,
+            opens_at_start: name == DEFAULT_TEMPLATE || config.pool > 0,
             jail: self.jail.clone(),
-            revision,
-            opened: OnceCell::new(),
+        };
+        OfferedTemplate::new(name.into(), settings)
+    }
+
+    /// The result of the build `build_id`, which is kept in `store`. It is not cached.
+    pub(super) fn owned(
+        &self,
+        store: &spacelet_vmm::Templates,
+        name: &str,
+        build_id: &str,
+        size: VmSize,
+    ) -> OfferedTemplate {
+        let settings = OfferSettings {
+            store: store.clone(),
+            source: build_id.into(),
+            revision: Some(build_id.into()),
+            is_owned: true,
+            size,
+            pool: 0,
+            opens_at_start: false,
+            jail: self.jail.clone(),
+        };
+        OfferedTemplate::new(name.into(), settings)
+    }
+
+    /// The same template in another size.
+    pub fn resized(
+        &self,
+        template: Arc<OfferedTemplate>,
+        size: VmSize,
+    ) -> Result<Arc<OfferedTemplate>> {
+        if size == template.size() {
+            return Ok(template);
         }
+        let settings = OfferSettings {
+            size,
+            pool: 0,
+            opens_at_start: false,
+            ..template.settings.clone()
+        };
+        let resized = OfferedTemplate::new(template.name.clone(), settings);
+        resized.builder().check_sizes()?;
+        Ok(self.cached(resized))
+    }
+
+    /// The equal of `template` that is in use already, or else `template` itself.
+    pub(super) fn cached(&self, template: OfferedTemplate) -> Arc<OfferedTemplate> {
+        let key = (TemplateId::of(&template), template.size());
+        let known = lock(&self.in_use).get(&key).cloned();
+        match known {
+            Some(known) if known.settings.revision == template.settings.revision => return known,
+            Some(_) => self.close(&key.0),
+            None => {}
+        }
+        lock(&self.in_use)
+            .entry(key)
+            .or_insert_with(|| template.into())
+            .clone()
+    }
+
+    pub(super) fn close_owned(&self, build_id: &str) {
+        self.close(&TemplateId::Owned(build_id.into()));
+    }
+
+    /// Sandboxes that run keep what they need of it.
+    fn close(&self, id: &TemplateId) {
+        let _closed = Vec::from_iter(lock(&self.in_use).extract_if(|(other, _), _| other == id));
+    }
+
+    /// Closes the templates that are unused for `max_idle`, then the least recently used beyond `max_open`.
+    pub(super) fn close_unused(&self, max_idle: Duration, max_open: usize) {
+        let mut in_use = lock(&self.in_use);
+        let can_close = |template: &Arc<OfferedTemplate>| {
+            !template.opens_at_start() && Arc::strong_count(template) == 1
+        };
+        let open = in_use
+            .values()
+            .filter(|template| template.is_open() && can_close(template));
+        let mut times = Vec::from_iter(open.map(|template| template.last_used()));
+        times.sort_by(|one, other| other.cmp(one));
+        let is_unused = |template: &OfferedTemplate| {
+            let last_used = template.last_used();
+            last_used.elapsed() > max_idle
+                || times
+                    .get(max_open)
+                    .is_some_and(|&cutoff| last_used <= cutoff)
+        };
+        let _closed = Vec::from_iter(
+            in_use.extract_if(|_, template| can_close(template) && is_unused(template)),
+        );
+        drop(in_use);
+    }
+
+    /// Deletes from the cache what is over `budget`, apart from the snapshots of open templates.
+    pub(super) fn trim(&self, budget: CacheBudget) -> Result<()> {
+        let in_use = Vec::from_iter(
+            lock(&self.in_use)
+                .values()
+                .filter_map(|template| template.snapshot_folder()),
+        );
+        Ok(self.built.trim(budget, &in_use)?)
     }
 
     /// The templates that the config names. If clients may build and remove templates, those that
@@ -116,11 +217,17 @@ impl Catalog {
 
     /// How many sandboxes are ready, over all templates.
     pub fn ready_count(&self) -> usize {
-        let templates = lock(&self.offered_templates);
-        let open = templates
+        lock(&self.in_use)
             .values()
-            .filter_map(|template| template.opened.get());
-        open.map(Template::pooled_count).sum()
+            .map(|template| template.ready_count())
+            .sum()
+    }
+
+    pub fn open_count(&self) -> usize {
+        lock(&self.in_use)
+            .values()
+            .filter(|template| template.is_open())
+            .count()
     }
 
     pub fn all(&self) -> Result<Vec<Arc<OfferedTemplate>>> {
@@ -130,93 +237,5 @@ impl Catalog {
         all.extend(others.filter_map(|name| self.get(&name)));
         all.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(all)
-    }
-}
-
-impl OfferedTemplate {
-    pub fn is_built(&self) -> bool {
-        self.revision.is_some()
-    }
-
-    pub fn opens_at_start(&self) -> bool {
-        self.name == DEFAULT_TEMPLATE || self.settings.pool > 0
-    }
-
-    /// The name of the library's template that this one is opened from.
-    pub fn source(&self) -> &str {
-        self.settings.from.as_ref().unwrap_or(&self.name)
-    }
-
-    pub fn size(&self) -> VmSize {
-        VmSize {
-            cpus: self.settings.cpus,
-            memory: self.settings.memory.0,
-            disk: self.settings.disk.0,
-        }
-    }
-
-    pub fn builder(&self) -> TemplateBuilder {
-        let VmSize { cpus, memory, disk } = self.size();
-        Template::builder(self.source())
-            .cpus(cpus)
-            .memory(memory)
-            .disk(disk)
-            .jail(self.jail.clone())
-            .pool(Language::Python, self.settings.pool)
-    }
-
-    /// Has an open template keep `count` sandboxes ready, or as many as its `pool` if that is more.
-    pub fn keep_ready(&self, language: Option<Language>, mut count: usize) -> Result<()> {
-        if language == Some(Language::Python) {
-            count = count.max(self.settings.pool);
-        }
-        if let Some(template) = self.opened.get() {
-            template.resize_pool(language, count)?;
-        }
-        Ok(())
-    }
-
-    /// The first call may build for minutes, and continues even if its caller is dropped.
-    pub async fn open(self: &Arc<Self>) -> Result<Template> {
-        if let Some(template) = self.opened.get() {
-            return Ok(template.clone());
-        }
-        let offered = self.clone();
-        run_detached(async move {
-            offered
-                .opened
-                .get_or_try_init(|| offered.open_uncached())
-                .await
-                .cloned()
-        })
-        .await
-    }
-
-    async fn open_uncached(&self) -> Result<Template> {
-        tracing::info!(template = self.name, "opening a template");
-        if self.jail.cgroup.is_none() {
-            tracing::warn!("{NO_CGROUP}");
-        }
-        let name = self.name.clone();
-        let builder = self.builder().on_progress(move |progress| {
-            if let Progress::Warning { message } = progress {
-                tracing::warn!(template = name, "{message}");
-            }
-        });
-        let template = match spawn_blocking(move || builder.open()).await? {
-            // The library's message would name all the templates of this machine.
-            Err(Error::UnknownTemplate { .. }) => {
-                return Err(Code::NotFound
-                    .because(format!("the template {:?} has not been built", self.name)));
-            }
-            opened => opened?,
-        };
-        for gap in template.jail_gaps() {
-            tracing::warn!(
-                gap,
-                "the jail goes without a layer; `spacelet doctor` has the cure"
-            );
-        }
-        Ok(template)
     }
 }

@@ -1,9 +1,19 @@
 //! The templates that the server offers, which keys may use them, and their builds.
 
 mod access;
+mod build;
 mod builds;
 mod catalog;
+mod maintenance;
+mod offered;
+mod owned;
 mod shares;
+mod uploads;
 
 pub use self::access::Templates;
-pub use self::catalog::{Catalog, NO_CGROUP, OfferedTemplate, is_built_in};
+pub use self::build::{Build, BuildState, LogLine};
+pub use self::builds::{BuildSpec, Builds};
+pub use self::catalog::{Catalog, is_built_in};
+pub use self::maintenance::maintain;
+pub use self::offered::{NO_CGROUP, OfferedTemplate};
+pub use self::owned::{DEFAULT_TAG, split_tag, template_id};
