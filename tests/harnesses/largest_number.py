@@ -1,0 +1,24 @@
+"""A taskset for verifiers, whose scripted solution earns the reward."""
+
+import verifiers.v1 as vf
+
+__all__ = ["LargestNumberTaskset"]
+
+
+class LargestNumberTask(vf.Task[vf.TaskData]):
+    async def setup(self, runtime: vf.Runtime) -> None:
+        await runtime.write("numbers.txt", b"7\n42\n3\n")
+
+    async def validate(self, runtime: vf.Runtime) -> bool:
+        await runtime.run(["bash", "-c", "sort -n numbers.txt | tail -n 1 >answer.txt"], {})
+        return await self.is_right(runtime) == 1
+
+    @vf.reward(weight=1.0)
+    async def is_right(self, runtime: vf.Runtime) -> float:
+        return float((await runtime.run(["cat", "answer.txt"], {})).stdout == "42\n")
+
+
+class LargestNumberTaskset(vf.Taskset[LargestNumberTask, vf.TasksetConfig]):
+    def load(self) -> list[LargestNumberTask]:
+        data = vf.TaskData(idx=0, prompt="Write the largest number to answer.txt.")
+        return [LargestNumberTask(data, self.config.task)]

@@ -1,0 +1,2 @@
+#!/bin/bash
+grep -cx 42 /app/answer.txt >/logs/verifier/reward.txt
