@@ -79,12 +79,8 @@ def test_inspect(run: Run) -> None:
 
 
 def test_verifiers(run: Run, tmp_path: Path) -> None:
-    runtime = [
-        "--runtime.type=e2b",
-        "--runtime.image=debian:essential",
-        "--runtime.cpu=1",
-        "--runtime.memory=0.25",
-    ]
+    settings = {"type": "e2b", "image": "debian:essential", "cpu": "1", "memory": "0.25"}
+    runtime = [word for name, value in settings.items() for word in (f"--runtime.{name}", value)]
     run("verifiers", "vf-validate", "largest-number", *runtime, "-o", "out")
     [path] = tmp_path.glob("out/*/results.jsonl")
     assert json.loads(path.read_text())["valid"] is True, path.read_text()
