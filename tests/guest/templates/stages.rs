@@ -37,12 +37,11 @@ fn stages_and_mounts_leave_only_their_results() {
             .current_dir(&context),
     );
 
-    let sandbox = project
-        .builder()
-        .build(&recipe(&project))
-        .unwrap()
-        .start()
-        .unwrap();
+    let build_and_start = || {
+        let template = project.builder().build(&recipe(&project)).unwrap();
+        template.start().unwrap()
+    };
+    let sandbox = build_and_start();
     let script = "cd /t; echo $(find . | sort); cat bound runs length; stat -c '%a %u:%g %h' copied/file owned/file; ls /m /out 2>&1 | wc -l";
     assert_eq!(
         stdout(&sandbox, bash(script)),
@@ -64,12 +63,7 @@ fn stages_and_mounts_leave_only_their_results() {
 
     // The bind mount's files are part of its step's key, and the cache outlasts the build.
     fs::write(context.join("tree/leaf"), "new\n").unwrap();
-    let sandbox = project
-        .builder()
-        .build(&recipe(&project))
-        .unwrap()
-        .start()
-        .unwrap();
+    let sandbox = build_and_start();
     assert_eq!(
         stdout(&sandbox, bash("cat /t/bound /t/runs")),
         "new\nmade\nrun\nrun\n"
