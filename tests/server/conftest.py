@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import httpx
 import pytest
+import spacelet
 from harness import Server, scratch_folder
 
 
@@ -45,3 +46,14 @@ def api(server: Server) -> Iterator[httpx.Client]:
         with server.client(key["secret"]) as client:
             yield client
         admin.post(f"/v1/keys/{key['id']}/purge").raise_for_status()
+
+
+@pytest.fixture
+def client(
+    server: Server, api: httpx.Client, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[spacelet.Client]:
+    """Our Python client with the key of `api`. The environment names the same server and key."""
+    monkeypatch.setenv("SPACELET_URL", server.url)
+    monkeypatch.setenv("SPACELET_API_KEY", api.headers["Authorization"].split()[1])
+    with spacelet.Client() as client:
+        yield client

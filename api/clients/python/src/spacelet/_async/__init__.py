@@ -1,0 +1,1 @@
+"""The async client. `generate_sync.py` makes the blocking one from it."""

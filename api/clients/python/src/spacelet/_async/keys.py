@@ -1,0 +1,31 @@
+"""API keys. Only a server's first key can manage them."""
+
+from collections.abc import AsyncGenerator
+
+from .._request import Request
+from ..models import Key, NewKey
+from .session import Session
+
+
+class Keys:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def create(self, name: str, *, profile: str | None = None) -> NewKey:
+        request = Request("POST /v1/keys", json={"name": name, "profile": profile})
+        return NewKey(await self._session.call(request))
+
+    def list(self) -> AsyncGenerator[Key, None]:
+        return self._session.pages(Request("GET /v1/keys"), Key)
+
+    async def rotate(self, id: str) -> NewKey:
+        """Gives it a new secret. A revoked key is valid again."""
+        return NewKey(await self._session.call(Request("POST /v1/keys/{key}/rotate", id)))
+
+    async def revoke(self, id: str) -> None:
+        """Ends its access, and keeps what it owns."""
+        await self._session.call(Request("DELETE /v1/keys/{key}", id))
+
+    async def purge(self, id: str) -> None:
+        """Deletes it with its sandboxes, snapshots and volumes."""
+        await self._session.call(Request("POST /v1/keys/{key}/purge", id))

@@ -1,0 +1,75 @@
+# Made by generate_sync.py from _async/volumes.py. Edit that file.
+"""Named directories on the server, which sandboxes and runs can mount."""
+
+from collections.abc import Generator
+
+from .._request import Content, Request
+from ..models import VolumeFileInfo, VolumeInfo
+from .session import Session
+
+
+class VolumeFiles:
+    """A path starts at the top of the volume."""
+
+    def __init__(self, session: Session, volume: str) -> None:
+        self._session = session
+        self._volume = volume
+
+    def _read_request(self, path: str) -> Request:
+        return Request("GET /v1/volumes/{volume}/files", self._volume, query={"path": path})
+
+    def read(self, path: str) -> bytes:
+        return self._session.read(self._read_request(path))
+
+    def read_text(self, path: str) -> str:
+        return (self.read(path)).decode()
+
+    def read_chunks(self, path: str) -> Generator[bytes, None, None]:
+        """For a file that need not fit in memory."""
+        return self._session.chunks(self._read_request(path))
+
+    def write(self, path: str, content: Content) -> VolumeFileInfo:
+        """Writes text, bytes or an open binary file, whole or not at all. It makes the parents."""
+        request = Request(
+            "PUT /v1/volumes/{volume}/files", self._volume, query={"path": path}, content=content
+        )
+        return VolumeFileInfo(self._session.call(request))
+
+    def info(self, path: str) -> VolumeFileInfo:
+        request = Request("GET /v1/volumes/{volume}/files/info", self._volume, query={"path": path})
+        return VolumeFileInfo(self._session.call(request))
+
+    def list(self, path: str = "/") -> Generator[VolumeFileInfo, None, None]:
+        request = Request("GET /v1/volumes/{volume}/folders", self._volume, query={"path": path})
+        return self._session.pages(request, VolumeFileInfo)
+
+    def make_folder(self, path: str) -> None:
+        request = Request("PUT /v1/volumes/{volume}/folders", self._volume, query={"path": path})
+        self._session.call(request)
+
+    def remove(self, path: str) -> None:
+        """Removes a file, a link, or a directory with all that it holds."""
+        request = Request("DELETE /v1/volumes/{volume}/files", self._volume, query={"path": path})
+        self._session.call(request)
+
+
+class Volumes:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def create(self, name: str) -> VolumeInfo:
+        request = Request("POST /v1/volumes", json={"name": name})
+        return VolumeInfo(self._session.call(request))
+
+    def list(self) -> Generator[VolumeInfo, None, None]:
+        return self._session.pages(Request("GET /v1/volumes"), VolumeInfo)
+
+    def get(self, name: str) -> VolumeInfo:
+        return VolumeInfo(self._session.call(Request("GET /v1/volumes/{volume}", name)))
+
+    def files(self, name: str) -> VolumeFiles:
+        return VolumeFiles(self._session, name)
+
+    def remove(self, name: str) -> None:
+        """Deletes it with its files. It is refused while anything has the volume mounted."""
+        self._session.call(Request("DELETE /v1/volumes/{volume}", name))
