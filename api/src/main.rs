@@ -12,6 +12,7 @@ mod jail;
 mod logging;
 mod mounts;
 mod network;
+mod private;
 mod progress;
 mod server;
 
@@ -72,7 +73,7 @@ fn main() -> ExitCode {
         Err(error) => return report_usage_error(&error).into(),
     };
     match command {
-        Command::Serve(_) => logging::start_server_log(),
+        Command::Serve(ref arguments) if !arguments.private => logging::start_server_log(),
         _ => logging::start_text_log(),
     }
     let status = match command {
@@ -112,7 +113,7 @@ fn report_usage_error(error: &clap::Error) -> u8 {
     let subcommand = words.next().unwrap_or_default();
     if words.any(|word| word == "--json") {
         match subcommand.to_str() {
-            Some("run") => _ = run::print_json(&RunRecord::default(), Some(&failure)),
+            Some("run") => _ = run::print_json(RunRecord::default(), Some(&failure)),
             Some("sandbox") => sandbox::print_json_failure(&failure),
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Runs the server library for `serve` and `mcp`: in this process, or on the emulated host.
+//! Runs the server library for `serve`, `mcp` and batches: in this process, or on the emulated host.
 //!
 //! For the emulated host, the outer process keeps the data folder's lock, the port, TLS, the
 //! mounted folders and the network, and the inner process uses them through the link.
@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use spacelet_emulator::{Channel, encode_frame};
 use spacelet_server::config::Size;
-use spacelet_server::{Listener, Options, Server, Settings};
+use spacelet_server::{ConfiguredTemplate, Listener, Options, Server, Settings};
 use spacelet_vmm::Home;
 use spacelet_vmm::proxy::PolicyInputs;
 use tokio::runtime;
@@ -33,10 +34,12 @@ const MAX_BLOCKING_THREADS: usize = 1 << 14;
 
 /// What the outer process sends to the inner one.
 #[derive(Serialize, Deserialize)]
-struct InnerSettings<Inputs> {
+struct InnerSettings<Inputs, Task> {
     config_json: String,
     policy_inputs: Inputs,
     roots_pem: String,
+    /// What else the subcommand needs.
+    task: Task,
 }
 
 /// The server's options for this process and this host. It also raises the limit on open files.
@@ -51,10 +54,10 @@ pub fn options() -> Result<Options> {
 }
 
 /// Opens a server in this process, and runs `work` with it on a new runtime.
-pub fn run(
+pub fn run<T>(
     settings: Settings,
-    work: impl AsyncFnOnce(Arc<Server>) -> spacelet_server::Result<()>,
-) -> Result<u8> {
+    work: impl AsyncFnOnce(Arc<Server>) -> spacelet_server::Result<T>,
+) -> Result<T> {
     jail::leave_cgroup(&jail::from_env()?)?;
     let runtime = runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
@@ -64,17 +67,16 @@ pub fn run(
     let outcome = runtime.block_on(async { work(Server::open(settings)?).await });
     // Don't wait for work that blocks, such as a build.
     runtime.shutdown_background();
-    outcome?;
-    Ok(0)
+    Ok(outcome?)
 }
 
-/// Runs this same command on the emulated host, and passes it the clients of `listener`.
+/// Runs this same command on the emulated host, and passes it `task` and the clients of `listener`.
 pub fn run_emulated(
     settings: &Settings,
     emulated: &EmulatedHost,
     listener: Option<Listener>,
+    task: impl Serialize,
 ) -> Result<u8> {
-    build_templates(settings)?;
     let data_folder = settings.data_folder();
     let home = Home::from_env()?;
     if !data_folder.starts_with(home.folder()) {
@@ -105,12 +107,23 @@ pub fn run_emulated(
         config_json: serde_json::to_string(&config).context(SET_UP)?,
         policy_inputs: settings.policy_inputs(),
         roots_pem: system_roots(),
+        task,
     };
     let services = Services {
         network: guarded_network(policies),
         settings: Mutex::new(Some(encode_frame(&inner_settings).context(SET_UP)?)),
         audit: None,
         mounts: settings.mounts().into(),
+        templates: settings
+            .templates()?
+            .into_iter()
+            .map(|template| {
+                (
+                    template.name,
+                    Arc::new(template.builder.on_progress(progress::reporter())),
+                )
+            })
+            .collect(),
     };
     let (link, inner_end) = OuterLink::start(services).context(SET_UP)?;
 
@@ -133,26 +146,32 @@ pub fn run_emulated(
 /// The inner half of [`run_emulated`]. `on_client` gets each client that the outer process accepts.
 ///
 /// Keep the link until the server has stopped.
-pub fn inner_settings(
+pub fn inner_settings<Task: DeserializeOwned>(
     mounts: &[MountArgument],
     on_client: impl Fn(Channel) + Send + 'static,
-) -> Result<(Settings, InnerLink)> {
+) -> Result<(Settings, Task, InnerLink)> {
     let link = InnerLink::connect(move |(), client| on_client(client)).context(SET_UP)?;
-    let received: InnerSettings<PolicyInputs> = link.settings().context(SET_UP)?;
+    let received: InnerSettings<PolicyInputs, Task> = link.settings().context(SET_UP)?;
     fs::write(ROOTS_FILE, received.roots_pem).context(SET_UP)?;
     let config = serde_json::from_str(&received.config_json).context(SET_UP)?;
     let options = Options {
         network: Some(link.network()),
         mounts: link.mounts(mounts)?,
+        prepare_template: Some(link.template_preparer()),
         policy_inputs: received.policy_inputs,
         ..options()?
     };
-    Ok((Settings::already_locked(config, options)?, link))
+    Ok((
+        Settings::already_locked(config, options)?,
+        received.task,
+        link,
+    ))
 }
 
-/// Builds the kernel and root disks here, since the emulated host lacks the tools.
-fn build_templates(settings: &Settings) -> Result<()> {
-    for template in settings.templates()? {
+/// Builds the kernel and the `wanted` root disks here, since the emulated host lacks the tools.
+/// Others are built at their first request.
+pub fn build_templates(settings: &Settings, wanted: fn(&ConfiguredTemplate) -> bool) -> Result<()> {
+    for template in settings.templates()?.into_iter().filter(wanted) {
         match template.builder.on_progress(progress::reporter()).prepare() {
             // On any host, such a template fails only the requests that ask for it.
             Err(error) if !template.opens_at_start => say(format_args!(

@@ -9,6 +9,7 @@ use std::time::Duration;
 use spacelet_protocol::control::Run;
 
 use crate::cgroup::Cgroups;
+use crate::changes::Baseline;
 use crate::clock::set_wall_clock;
 use crate::console::log;
 use crate::error::{Context, Result};
@@ -32,6 +33,7 @@ pub struct Guest {
     pub mounts: Mounts,
     urandom: File,
     runners: Mutex<Runners>,
+    baseline: Mutex<Baseline>,
 }
 
 impl Guest {
@@ -42,11 +44,17 @@ impl Guest {
             mounts: Mounts::default(),
             urandom: File::open("/dev/urandom").context("open /dev/urandom")?,
             runners: Mutex::default(),
+            baseline: Mutex::default(),
         })
     }
 
     pub fn runners(&self) -> MutexGuard<'_, Runners> {
         lock(&self.runners)
+    }
+
+    /// The working folder as the host last marked it.
+    pub fn baseline(&self) -> MutexGuard<'_, Baseline> {
+        lock(&self.baseline)
     }
 
     /// Starts a program in a warm runner if one can take it, and otherwise in a new interpreter.

@@ -8,6 +8,7 @@
 
 mod boot;
 mod cgroup;
+mod changes;
 mod clock;
 mod connection;
 mod console;

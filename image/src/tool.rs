@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use crate::error::Error;
+use crate::release::shipped_folders;
 
 /// A program or file that a build needs, and the Debian package that has it.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +24,7 @@ enum Requirement {
 }
 
 impl Tool {
-    /// A program on `PATH` or in the system's `sbin` folders.
+    /// A program on `PATH`, in the system's `sbin` folders, or among a release's shipped files.
     pub const fn program(name: &'static str, package: &'static str) -> Self {
         Self {
             requirement: Requirement::Program(name),
@@ -64,7 +65,11 @@ pub(crate) fn search_path() -> OsString {
 }
 
 pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
+    let shipped = shipped_folders()
+        .into_iter()
+        .map(|folder| folder.join("bin"));
     env::split_paths(&search_path())
+        .chain(shipped)
         .map(|dir| dir.join(name))
         .find(|path| {
             path.metadata()

@@ -124,6 +124,7 @@ fn json_has_the_status_the_output_and_the_clocks() {
     let expected = json!({
         "status": "signaled", "exit_code": 143, "stdout": "é\x1b", "stderr": "\u{fffd}", "stderr_base64": "/w==",
         "truncated": false, "memory_ran_out": false, "disk_full": false, "denied": [], "timings": result["timings"],
+        "usage": result["usage"], "files": [], "skipped_files": [],
     });
     assert_eq!(result, expected);
     let clocks = ["restore_ms", "first_reply_ms", "first_result_ms"]

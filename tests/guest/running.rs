@@ -123,6 +123,22 @@ fn a_timeout_leaves_no_survivor() {
 }
 
 #[test]
+fn cpu_time_counts_work_and_not_waiting_and_is_each_programs_own() {
+    let sandbox = sandbox();
+    let limit = Duration::from_secs(2);
+    let busy = bash("(while :; do :; done) & sleep 1000").cpu_timeout(limit);
+    let outcome = sandbox.run(&busy).unwrap().outcome;
+    assert_eq!(outcome.status, Status::CpuTimedOut);
+    assert!(outcome.cpu_time >= limit, "{outcome:?}");
+    let outcome = sandbox
+        .run(&bash("sleep 3").cpu_timeout(limit))
+        .unwrap()
+        .outcome;
+    assert_eq!(outcome.status, Status::Exited(0));
+    assert!(!outcome.cpu_time.is_zero(), "{outcome:?}");
+}
+
+#[test]
 fn input_left_open_or_unread_holds_nothing_up() {
     let sandbox = sandbox();
     let (reader, mut writer) = io::pipe().unwrap();

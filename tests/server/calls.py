@@ -13,6 +13,7 @@ from jsonschema import Draft202012Validator
 
 OPENAPI = json.loads((CHECKOUT / "docs/openapi.json").read_text())
 LINE = Draft202012Validator(OPENAPI | {"$ref": "#/components/schemas/StreamLine"})
+BATCH_LINE = Draft202012Validator(OPENAPI | {"$ref": "#/components/schemas/BatchLine"})
 STREAM = {"Accept": "application/x-ndjson"}
 
 
@@ -48,12 +49,12 @@ def crash(api: httpx.Client, sandbox: str) -> None:
     assert problem_of(api.post(f"{sandbox}/exec", json=request)) == (410, "lost")
 
 
-def lines(reply: httpx.Response) -> Iterator[Any]:
+def lines(reply: httpx.Response, schema: Draft202012Validator = LINE) -> Iterator[Any]:
     """A stream's lines, each checked against its schema, which schemathesis can't do."""
     assert reply.status_code == 200, reply.read()
     assert reply.headers["content-type"] == STREAM["Accept"]
     for line in map(json.loads, reply.iter_lines()):
-        LINE.validate(line)
+        schema.validate(line)
         yield line
 
 

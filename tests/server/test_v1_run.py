@@ -27,6 +27,7 @@ def test_a_run_gets_its_input_and_answers_as_the_command_does(api: httpx.Client)
     }
     result = ok(api.post("/v1/run", json=request))
     timings = result.pop("timings")
+    assert all(value > 0 for value in result.pop("usage").values())
     assert result == {
         "status": "exited",
         "exit_code": 3,
@@ -37,6 +38,8 @@ def test_a_run_gets_its_input_and_answers_as_the_command_does(api: httpx.Client)
         "memory_ran_out": False,
         "disk_full": False,
         "denied": [],
+        "files": [],
+        "skipped_files": [],
     }
     assert 0 < timings["restore_ms"] <= timings["first_reply_ms"] <= timings["first_result_ms"]
 
@@ -46,6 +49,42 @@ def test_a_run_streams_and_times_out(api: httpx.Client) -> None:
     events = list(lines(api.post("/v1/run", json=request, headers=STREAM)))
     assert stdout(events) == "é\n"
     assert (events[-1]["type"], events[-1]["status"]) == ("result", "timed_out")
+
+
+def test_bytes_go_in_and_matching_files_come_back_within_the_limit(api: httpx.Client) -> None:
+    data = base64.encodebytes(bytes(range(256))).decode()
+    request = {
+        "language": "bash",
+        "code": """
+            mkdir -p out/deep; cat in.bin - >out/deep/both; echo 2 >>changed.txt; : >empty.txt
+            head -c 600 /dev/zero >big.txt; truncate -s 1T huge.other; ln -s /etc/passwd link.txt
+            mkfifo pipe.txt; : >closed.txt; chmod 0 closed.txt; exit 1
+        """,
+        "files": {"same.txt": "1\n", "changed.txt": "1\n"},
+        "files_base64": {"in.bin": data},
+        "stdin_base64": data,
+        "outputs": ["*.txt", "out"],
+        "output_limit_bytes": 516,
+        "rewind": True,
+    }
+    for _ in range(2):
+        result = ok(api.post("/v1/run", json=request))
+        assert (result["exit_code"], result["stderr"]) == (1, "")
+        files = {file["path"]: base64.b64decode(file["content_base64"]) for file in result["files"]}
+        both = bytes(range(256)) * 2
+        assert files == {"changed.txt": b"1\n2\n", "empty.txt": b"", "out/deep/both": both}
+        assert result["skipped_files"] == ["big.txt", "closed.txt", "link.txt", "pipe.txt"]
+
+
+def test_a_run_reports_its_usage_and_stops_at_its_limits(api: httpx.Client) -> None:
+    busy = ok(api.post("/v1/run", json={"code": "while 1: pass", "cpu_timeout_seconds": 0.5}))
+    assert (busy["status"], busy["exit_code"]) == ("cpu_timed_out", 124)
+    assert busy["usage"]["cpu_seconds"] >= 0.5
+    request = {"code": "bytearray(b'1') * (40 << 20); print(123456)", "stream_limit_bytes": 3}
+    large = ok(api.post("/v1/run", json=request))
+    assert (large["stdout"], large["truncated"]) == ("123", True)
+    growth = large["usage"]["peak_memory_bytes"] - busy["usage"]["peak_memory_bytes"]
+    assert 30 << 20 < growth < 50 << 20, (busy["usage"], large["usage"])
 
 
 def test_a_guest_that_ends_is_a_failed_run(api: httpx.Client) -> None:
@@ -86,6 +125,10 @@ def test_bad_requests_are_refused_with_their_cause(api: httpx.Client) -> None:
         (b'{"code": "", "timeout_seconds": 0}', (400, "invalid"), "timeout_seconds"),
         (b'{"code": "", "timeout_seconds": 1e6}', (400, "invalid"), "at most"),
         (b'{"code": "\\u0000"}', (400, "invalid"), "NUL"),
+        (b'{"code": "", "files_base64": {"a": "?"}}', (400, "invalid"), "not base64"),
+        (b'{"code": "", "stdin": "a", "stdin_base64": ""}', (400, "invalid"), "not both"),
+        (b'{"code": "", "outputs": ["/tmp/*"]}', (400, "invalid"), "relative"),
+        (b'{"code": "", "output_limit_bytes": 99999999}', (400, "invalid"), "output_limit"),
         (b'{"code": "", "template": "none"}', (404, "not_found"), "none"),
         (b'{"code": "", "policy": {"allow": ["a b"]}}', (400, "invalid"), "a b"),
         (b'{"code": "", "policy": {"allow": ["far.test"]}}', (403, "forbidden"), "ceiling"),

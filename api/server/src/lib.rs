@@ -35,7 +35,8 @@ pub mod websocket;
 
 pub use self::config::Config;
 pub use self::core::{
-    ConfiguredTemplate, NO_CGROUP, Options, Server, Settings, temporary_data_folder,
+    ConfiguredTemplate, NO_CGROUP, Options, PrepareTemplate, Server, Settings,
+    temporary_data_folder,
 };
 pub use self::listener::{Listener, crypto_provider};
 pub use self::problem::{Code, Problem, Result};

@@ -1,18 +1,21 @@
-//! The port on which clients arrive, with or without TLS.
+//! Where clients arrive: a port, with or without TLS, or a Unix socket.
 
-use std::net::{self, SocketAddr};
+use std::net;
+use std::os::unix;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, ready};
 use rustix::net::sockopt;
 use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use spacelet_vmm::proxy::Stream;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -28,13 +31,16 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A bound port. It displays as its URL.
+/// A bound port or socket. It displays as its URL, with the port that was picked if the config asks for port 0.
 pub struct Listener {
-    socket: net::TcpListener,
-    /// The bound address. If the config asks for port 0, this has the port that was picked.
-    pub address: SocketAddr,
-    tls: Option<TlsAcceptor>,
+    socket: Socket,
+    url: String,
     max_connections: usize,
+}
+
+enum Socket<Tcp = net::TcpListener, Unix = unix::net::UnixListener> {
+    Tcp(Tcp, Option<TlsAcceptor>),
+    Unix(Unix),
 }
 
 impl Listener {
@@ -54,10 +60,21 @@ impl Listener {
                 config.listen
             ))
         })?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
         Ok(Self {
-            socket,
-            address,
-            tls,
+            socket: Socket::Tcp(socket, tls),
+            url: format!("{scheme}://{address}"),
+            max_connections: config.limits.connections.get() as usize,
+        })
+    }
+
+    /// Makes a Unix socket at `path`, in place of the config's address and TLS.
+    pub fn bind_unix(path: &Path, config: &Config) -> io::Result<Self> {
+        let socket = unix::net::UnixListener::bind(path)?;
+        socket.set_nonblocking(true)?;
+        Ok(Self {
+            socket: Socket::Unix(socket),
+            url: format!("unix:{}", path.display()),
             max_connections: config.limits.connections.get() as usize,
         })
     }
@@ -67,20 +84,19 @@ impl Listener {
     where
         T: Future<Output = ()> + Send,
     {
-        let listener = match TcpListener::from_std(self.socket) {
-            Ok(listener) => listener,
-            Err(error) => return tracing::error!("cannot listen on {}: {error}", self.address),
+        let socket = match self.socket.into_async() {
+            Ok(socket) => socket,
+            Err(error) => return tracing::error!("cannot listen on {}: {error}", self.url),
         };
         let permits = Arc::new(Semaphore::new(self.max_connections));
         while let Ok(permit) = permits.clone().acquire_owned().await {
-            let Ok((client, _)) = listener.accept().await else {
+            let Ok(set_up) = socket.accept().await else {
                 sleep(RETRY_DELAY).await;
                 continue;
             };
-            let tls = self.tls.clone();
             let serve = serve.clone();
             tokio::spawn(async move {
-                if let Ok(client) = set_up_connection(client, tls).await {
+                if let Ok(client) = set_up.await {
                     serve(Box::new(GuardedStream::new(client, permit))).await;
                 }
             });
@@ -90,11 +106,31 @@ impl Listener {
 
 impl fmt::Display for Listener {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = match self.tls {
-            Some(_) => "https",
-            None => "http",
-        };
-        write!(formatter, "{scheme}://{}", self.address)
+        formatter.write_str(&self.url)
+    }
+}
+
+impl Socket {
+    fn into_async(self) -> io::Result<Socket<TcpListener, UnixListener>> {
+        Ok(match self {
+            Self::Tcp(socket, tls) => Socket::Tcp(TcpListener::from_std(socket)?, tls),
+            Self::Unix(socket) => Socket::Unix(UnixListener::from_std(socket)?),
+        })
+    }
+}
+
+impl Socket<TcpListener, UnixListener> {
+    /// Waits for a client. The result finishes setting up its connection.
+    async fn accept(&self) -> io::Result<BoxFuture<'static, io::Result<Box<dyn Stream>>>> {
+        Ok(match self {
+            Self::Tcp(socket, tls) => {
+                set_up_connection(socket.accept().await?.0, tls.clone()).boxed()
+            }
+            Self::Unix(socket) => {
+                let client: Box<dyn Stream> = Box::new(socket.accept().await?.0);
+                ready(Ok(client)).boxed()
+            }
+        })
     }
 }
 
@@ -154,7 +190,8 @@ mod tests {
     async fn a_connection_counts_against_the_limit_until_its_stream_is_dropped() {
         let config = "listen = '127.0.0.1:0'\nlimits.connections = 1";
         let listener = Listener::bind(&toml::from_str(config).unwrap()).unwrap();
-        let _clients = [(); 2].map(|()| net::TcpStream::connect(listener.address).unwrap());
+        let address = listener.url.strip_prefix("http://").unwrap();
+        let _clients = [(); 2].map(|()| net::TcpStream::connect(address).unwrap());
         // The stream outlives the call, as it does after a WebSocket upgrade.
         let (sender, mut served) = unbounded_channel();
         tokio::spawn(listener.accept(move |client| {

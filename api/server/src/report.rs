@@ -51,6 +51,31 @@ pub struct RunRecord {
     pub outcome: Option<Outcome>,
     pub timings: Option<Timings>,
     pub first_result: Option<Duration>,
+    pub files: OutputFiles,
+}
+
+/// The files that a run made or changed, and that match its `outputs`.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct OutputFiles {
+    pub files: Vec<OutputFile>,
+    /// The first 100 that are left out, being past a limit or no plain, readable files.
+    pub skipped_files: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct OutputFile {
+    /// Relative to the working directory.
+    pub path: String,
+    pub content_base64: String,
+}
+
+/// What a program has used. Each is null if it is not known.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct RunUsage {
+    /// The whole sandbox's, as the host measures it.
+    cpu_seconds: Option<f64>,
+    /// The most that the program's processes held at once, as the guest reports it.
+    peak_memory_bytes: Option<u64>,
 }
 
 /// How a program ended.
@@ -69,6 +94,7 @@ pub enum RunStatus {
     Exited,
     Signaled,
     TimedOut,
+    CpuTimedOut,
     OutOfMemory,
     Failed,
 }
@@ -105,13 +131,16 @@ pub struct Denial {
 #[schema(as = RunResult)]
 pub struct Report {
     #[serde(flatten)]
-    ending: Ending,
+    pub ending: Ending,
     #[serde(flatten)]
     streams: Streams,
     /// Whether any process was killed for want of memory.
     memory_ran_out: bool,
     disk_full: bool,
     denied: Vec<Denial>,
+    usage: RunUsage,
+    #[serde(flatten)]
+    files: OutputFiles,
     timings: RunTimings,
     /// Only for `failed`: the cause.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -140,6 +169,7 @@ impl From<Status> for Ending {
             Status::Exited(code) => (RunStatus::Exited, code),
             Status::Signaled(signal) => (RunStatus::Signaled, signal_exit_code(signal.into())),
             Status::TimedOut => (RunStatus::TimedOut, EXIT_TIMED_OUT),
+            Status::CpuTimedOut => (RunStatus::CpuTimedOut, EXIT_TIMED_OUT),
             Status::OutOfMemory => (RunStatus::OutOfMemory, signal_exit_code(libc::SIGKILL)),
             _ => (RunStatus::Failed, EXIT_INTERNAL),
         };
@@ -177,7 +207,7 @@ impl Streams {
 }
 
 impl RunRecord {
-    pub fn report(&self, clock: Clock, failure: Option<RunFailure>) -> Report {
+    pub fn report(self, clock: Clock, failure: Option<RunFailure>) -> Report {
         let failure = failure.as_ref();
         let outcome = self.outcome.as_ref();
         let ending = match (failure, outcome) {
@@ -202,6 +232,11 @@ impl RunRecord {
                     .map(|outcome| outcome.denied.clone())
                     .unwrap_or_default(),
             ),
+            usage: RunUsage {
+                cpu_seconds: outcome.map(|outcome| outcome.cpu_time.as_micros() as f64 / 1e6),
+                peak_memory_bytes: outcome.and_then(|outcome| outcome.peak_memory),
+            },
+            files: self.files,
             timings: RunTimings {
                 clock,
                 restore_ms: millis(self.timings.map(|timings| timings.restore)),

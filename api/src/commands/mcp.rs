@@ -4,20 +4,22 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use clap::Args;
-use spacelet_server::config::DEFAULT_PROFILE;
-use spacelet_server::{Config, Options, Settings, mcp};
+use spacelet_server::config::DEFAULT_TEMPLATE;
+use spacelet_server::{Config, mcp};
 use spacelet_vmm::Home;
 
+use crate::console::say;
 use crate::failure::{Failure, Result};
 use crate::host::{self, Host};
 use crate::mounts::{self, MountArgument};
+use crate::private::{PrivateServer, default_profile};
 use crate::server;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The system that the sandbox starts from
-    #[arg(long, value_name = "NAME", default_value = mcp::PREFERRED_TEMPLATE)]
-    template: String,
+    /// The system that the sandbox starts from [default: data, or base if this machine can't build that]
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
     /// Allow NAME, *.NAME, an address, a range or *, on ports 80 and 443 or on :PORTS; may be repeated
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
@@ -30,34 +32,60 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    let serve = async |server| mcp::serve_stdio(server, &arguments.template).await;
+    let serve = |settings, template: &str| {
+        server::run(settings, async |server| {
+            mcp::serve_stdio(server, template).await.map(|()| 0)
+        })
+    };
     if spacelet_emulator::has_link() {
-        let (settings, _link) = server::inner_settings(&arguments.mounts, drop)?;
-        return server::run(settings, serve);
+        let (settings, template, _link) =
+            server::inner_settings::<String>(&arguments.mounts, drop)?;
+        return serve(settings, &template);
     }
-    let mut config = load_config(arguments)?;
+    let template = arguments
+        .template
+        .clone()
+        .map_or_else(default_template, Ok)?;
+    let config = load_config(arguments, &template)?;
     arguments
         .mounts
         .iter()
         .try_for_each(check_relative_source)?;
     let mounts = mounts::open_all(&arguments.mounts)?;
-    // Beside the cache, so that saves can share files with it.
-    let parent = Home::from_env()?.folder().join("private");
-    let data_folder = spacelet_server::temporary_data_folder(&parent)?;
-    config.data = Some(data_folder.path().into());
-    let options = Options {
-        mounts,
-        ..server::options()?
-    };
-    let settings = Settings::new(config, options)?;
+    let PrivateServer {
+        settings,
+        data_folder: _data_folder,
+        ..
+    } = PrivateServer::new(config, mounts)?;
     for secret in settings.policy_inputs().secret_files() {
         refuse_to_expose(secret, &arguments.mounts)?;
     }
-    settings.ensure_first_key(None)?;
     match host::choose()? {
-        Host::Native => server::run(settings, serve),
-        Host::Emulated(emulated) => server::run_emulated(&settings, &emulated, None),
+        Host::Native => serve(settings, &template),
+        Host::Emulated(emulated) => {
+            server::build_templates(&settings, |_| true)?;
+            server::run_emulated(&settings, &emulated, None, template)
+        }
     }
+}
+
+fn default_template() -> Result<String> {
+    let cache = Home::from_env()?.cache();
+    let recipe = &spacelet_image::DATA;
+    let key = recipe.key();
+    let is_available = cache.find(&key).is_some()
+        || cache
+            .find_shipped(&key)
+            .map_err(Failure::internal)?
+            .is_some()
+        || recipe.missing_packages().is_empty();
+    if is_available {
+        return Ok(mcp::PREFERRED_TEMPLATE.into());
+    }
+    say(
+        "using the template base, which has no pandas or matplotlib; `spacelet doctor` says what data needs",
+    );
+    Ok(DEFAULT_TEMPLATE.into())
 }
 
 /// Some clients start their servers in `/` or in the home folder, where `.` is no project.
@@ -84,14 +112,13 @@ fn refuse_to_expose(secret: &Path, mounts: &[MountArgument]) -> Result<()> {
     }
 }
 
-fn load_config(arguments: &Arguments) -> Result<Config> {
+fn load_config(arguments: &Arguments, name: &str) -> Result<Config> {
     let mut config = Config::load(arguments.config.as_deref())?;
-    let name = &arguments.template;
     let settings = config.templates.remove(name).unwrap_or_default();
-    config.templates = [(name.clone(), settings)].into();
+    config.templates = [(name.into(), settings)].into();
     // The one client's sandbox is seldom replaced.
     config.limits.ready = 0;
-    let profile = config.profiles.entry(DEFAULT_PROFILE.into()).or_default();
+    let profile = default_profile(&mut config);
     profile.allow.extend(arguments.allow.iter().cloned());
     // The sandbox's background processes should go on for as long as the client does.
     profile.timeout = profile.max_timeout;

@@ -1,10 +1,13 @@
 //! `spacelet serve`.
 
+use std::fs::{self, Permissions};
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::{env, io, thread};
+use std::{env, io, process, thread};
 
 use clap::Args;
+use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
@@ -13,9 +16,10 @@ use spacelet_vmm::Hypervisor;
 use spacelet_vmm::proxy::Stream;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::console::say;
-use crate::failure::{Failure, Result};
+use crate::console::{print, say};
+use crate::failure::{Context, Failure, Result};
 use crate::host::{self, Host};
+use crate::private::{self, PrivateServer};
 use crate::server;
 
 #[derive(Args)]
@@ -32,14 +36,20 @@ pub struct Arguments {
     /// Listen beyond loopback even if this host can't give the VMs' processes the whole jail
     #[arg(long)]
     allow_incomplete_jail: bool,
+    /// Serve one program on a Unix socket, keep nothing, and exit when standard input ends
+    #[arg(long, conflicts_with_all = ["listen", "expose_emulated_host", "allow_incomplete_jail"])]
+    pub private: bool,
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     if spacelet_emulator::has_link() {
         let (sender, clients) = mpsc::unbounded_channel::<Box<dyn Stream>>();
-        let (settings, _link) =
+        let (settings, (), _link) =
             server::inner_settings(&[], move |client| _ = sender.send(Box::new(client)))?;
         return serve(settings, Clients::Supplied(clients));
+    }
+    if arguments.private {
+        return serve_privately(arguments);
     }
     let mut config = Config::load(arguments.config.as_deref())?;
     config.listen = arguments.listen.unwrap_or(config.listen);
@@ -75,8 +85,57 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     say(format_args!("listening on {listener}"));
     match host {
         Host::Native => serve(settings, Clients::Listener(listener)),
-        Host::Emulated(emulated) => server::run_emulated(&settings, &emulated, Some(listener)),
+        Host::Emulated(emulated) => {
+            server::build_templates(&settings, |_| true)?;
+            server::run_emulated(&settings, &emulated, Some(listener), ())
+        }
     }
+}
+
+fn serve_privately(arguments: &Arguments) -> Result<u8> {
+    let config = match &arguments.config {
+        Some(path) => Config::load(Some(path))?,
+        None => private::default_config()?,
+    };
+    let host = host::choose()?;
+    let PrivateServer {
+        settings,
+        key,
+        data_folder,
+    } = PrivateServer::new(config, Vec::new())?;
+    // Not in the data folder, whose path may be too long for a socket.
+    let socket_folder = tempfile::Builder::new()
+        .prefix("spacelet-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()
+        .context("make a folder for the server's socket")?;
+    let socket = socket_folder.path().join("socket");
+    let listener = Listener::bind_unix(&socket, settings.config())
+        .context(format_args!("listen on {socket:?}, which is under TMPDIR"))?;
+    exit_when_input_ends([socket_folder.path().into(), data_folder.path().into()]);
+    print(format_args!(
+        "{}\n",
+        json!({"socket": socket.to_string_lossy(), "key": key})
+    ))?;
+    match host {
+        Host::Native => serve(settings, Clients::Listener(listener)),
+        Host::Emulated(emulated) => {
+            server::build_templates(&settings, |template| template.opens_at_start)?;
+            server::run_emulated(&settings, &emulated, Some(listener), ())
+        }
+    }
+}
+
+/// Deletes `folders` first. The kernel closes the input however its writer ends, and the VMs and
+/// builds end with this process.
+fn exit_when_input_ends(folders: [PathBuf; 2]) {
+    thread::spawn(move || {
+        _ = io::copy(&mut io::stdin(), &mut io::sink());
+        for folder in folders {
+            _ = fs::remove_dir_all(folder);
+        }
+        process::exit(0);
+    });
 }
 
 fn serve(settings: Settings, clients: Clients) -> Result<u8> {
@@ -84,7 +143,8 @@ fn serve(settings: Settings, clients: Clients) -> Result<u8> {
         let stop = watch_for_stop().map_err(|error| {
             Code::Internal.because(format!("cannot watch for signals: {error}"))
         })?;
-        spacelet_server::serve(&server, clients, async { _ = stop.await }).await
+        spacelet_server::serve(&server, clients, async { _ = stop.await }).await?;
+        Ok(0)
     })
 }
 

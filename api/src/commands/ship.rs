@@ -11,17 +11,23 @@ use crate::progress;
 #[derive(Args)]
 pub struct Arguments {
     folder: PathBuf,
+    /// Gather only the root disk of the template data
+    #[arg(long)]
+    data: bool,
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
     // A new release takes nothing from an installed one.
     let cache = Home::from_env()?.cache().with_shipped(Vec::new());
-    let [(_, base), ..] = spacelet_vmm::BUILT_IN_TEMPLATES;
-    for recipe in [
+    let mut recipes = vec![
         &spacelet_guest_kernel::RECIPE,
-        base,
+        &spacelet_image::BASE,
         &spacelet_emulator::RECIPE,
-    ] {
+    ];
+    if arguments.data {
+        recipes = vec![&spacelet_image::DATA];
+    }
+    for recipe in recipes {
         cache
             .build(recipe, &progress::reporter())
             .and_then(|entry| entry.ship(&recipe.key(), &arguments.folder))

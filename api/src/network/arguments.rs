@@ -15,10 +15,10 @@ use crate::failure::{Failure, Result};
 pub struct Arguments {
     /// Allow NAME, *.NAME, an address, a range or *, on ports 80 and 443 or on :PORTS; may be repeated
     #[arg(long, value_name = "RULE")]
-    allow: Vec<String>,
+    pub allow: Vec<String>,
     /// Deny these, whatever allows them; may be repeated
     #[arg(long, value_name = "RULE")]
-    deny: Vec<String>,
+    pub deny: Vec<String>,
     /// Use this address for a name, which must be allowed too; may be repeated
     #[arg(long, value_name = "NAME=ADDRESS", value_parser = name_and_address)]
     resolve: Vec<(String, String)>,
@@ -40,7 +40,7 @@ fn name_and_address(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Arguments {
-    pub(super) fn policy(&self, inputs: &mut PolicyInputs) -> Result<Policy> {
+    pub fn policy(&self, inputs: &mut PolicyInputs) -> Result<Policy> {
         let mut policy = match &self.policy {
             Some(path) => load_policy(path, inputs)?,
             None => Policy::default(),

@@ -160,6 +160,7 @@ impl Networking {
             settings: Mutex::new(Some(encode_frame(&self.policy_inputs).context(SET_UP)?)),
             audit: self.audit.as_ref().map(AuditLog::queue),
             mounts,
+            templates: Default::default(),
         };
         let (link, inner_end) = OuterLink::start(services).context(SET_UP)?;
         for listener in self.listeners.drain(..) {

@@ -175,6 +175,9 @@ pub enum Response {
     },
     /// Part of the file that `Changed` announced: [`MAX_CHUNK`] bytes, or all that is left.
     Data(Bytes),
+    /// The most bytes of memory that the program's processes held at once. It comes just before
+    /// `Exited`, except from a guest of version 1.
+    PeakMemory(u64),
 }
 
 impl crate::Response for Response {

@@ -80,6 +80,9 @@ pub enum Request {
         /// Whether the server allows changes.
         writable: bool,
     },
+    /// Asks for all but the folders that [`SendChanges`](crate::control::Request::SendChanges)
+    /// would send. Answered with a `File` for each, whose path is relative, then `Done`.
+    ListChanges,
 }
 
 /// The kinds of object that have ids. No two objects have the same id, whatever their kinds.

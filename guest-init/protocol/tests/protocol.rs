@@ -151,6 +151,7 @@ fn responses_keep_their_bytes() {
     golden(changed(EntryKind::File { size: 5 }), b"\x07\x01p\x01\x05");
     golden(changed(EntryKind::Other), b"\x07\x01p\x02");
     golden(Response::Data(Bytes::new()), b"\x08\x00");
+    golden(Response::PeakMemory(300), b"\x09\xac\x02");
 }
 
 fn error_kind(stream: &[u8]) -> io::ErrorKind {

@@ -61,6 +61,7 @@ impl Cgroups {
         let cgroup = Cgroup {
             events: File::open(format!("{path}/cgroup.events"))?,
             memory_events: File::open(format!("{path}/memory.events"))?,
+            memory_peak: File::open(format!("{path}/memory.peak"))?,
             members: File::open(format!("{path}/cgroup.procs"))?,
             kill: open_to_write(&path, "cgroup.kill")?,
             freeze: Arc::new(open_to_write(&path, "cgroup.freeze")?),
@@ -77,6 +78,7 @@ pub struct Cgroup {
     path: String,
     events: File,
     memory_events: File,
+    memory_peak: File,
     members: File,
     kill: File,
     freeze: Arc<File>,
@@ -136,6 +138,16 @@ impl Cgroup {
         String::from_utf8_lossy(&text[..length])
             .lines()
             .all(is_listed)
+    }
+
+    pub fn peak_memory(&self) -> Option<u64> {
+        let mut text = [0; 24];
+        let length = self.memory_peak.read_at(&mut text, 0).ok()?;
+        str::from_utf8(&text[..length])
+            .ok()?
+            .trim_end()
+            .parse()
+            .ok()
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

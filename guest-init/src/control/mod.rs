@@ -14,9 +14,9 @@ use rustix::io::Errno;
 use spacelet_protocol::control::{Request, Response, STAGED_FOLDER};
 use spacelet_protocol::{CONTROL_PORT, VERSION};
 
-use self::changes::Baseline;
 use self::layer::UpperDir;
 use self::step_mounts::StepMounts;
+use crate::changes::Baseline;
 use crate::connection::ControlConnection;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
@@ -29,7 +29,6 @@ pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallibl
     let socket = sys::connect_to_host(CONTROL_PORT).context("connect to the host")?;
     let connection = &mut ControlConnection::new(socket);
     connection.send(&Response::Booted { version: VERSION })?;
-    let mut baseline = Baseline::default();
     let mut caches = RandomCaches::default();
     let mut step_mounts = StepMounts::default();
     let mut send_layer = |folder: &str, connection: &mut ControlConnection| match &mut upper_dir {
@@ -65,8 +64,8 @@ pub fn serve(guest: &Guest, mut upper_dir: Option<UpperDir>) -> Result<Infallibl
                 modified,
             } => upload::write_file(connection, &path, mode, modified)?,
             Request::MakeFolder(path) => upload::make_folder(&path),
-            Request::MarkFiles => Baseline::of_working_folder().map(|new| baseline = new),
-            Request::SendChanges => baseline.send_changes(connection),
+            Request::MarkFiles => Baseline::of_working_folder().map(|new| *guest.baseline() = new),
+            Request::SendChanges => changes::send_changes(&guest.baseline(), connection),
             Request::TrustCertificate(certificate) => trust::add_certificate(&certificate),
             Request::Freeze { sync } => guest.freeze(sync).map(|found| caches = found),
             Request::Thaw => {

@@ -196,6 +196,9 @@ impl RunningProgram<'_> {
             out_of_memory: self.process.tree.cgroup.ran_out_of_memory(),
             disk_full,
         };
+        if let Some(bytes) = self.process.tree.cgroup.peak_memory() {
+            self.connection.queue(&Response::PeakMemory(bytes))?;
+        }
         let must_die_soon = defers_kill && !matches!(kind, ExitKind::Quick { is_inert: true, .. });
         if defers_kill {
             guest.runners().defer_kill(self.process);

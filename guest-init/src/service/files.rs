@@ -1,12 +1,12 @@
 //! The actions on a file or a folder. The caller has switched to the account's rights.
 
-use std::fs::{self, Metadata, OpenOptions};
+use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use rustix::fs::{Access, AtFlags, CWD, XattrFlags, accessat, setxattr};
+use rustix::fs::{Access, AtFlags, CWD, OFlags, XattrFlags, accessat, setxattr};
 use rustix::io::Errno;
 use spacelet_protocol::service::{FileAction, Response, Stat};
 use spacelet_protocol::{Bytes, MAX_CHUNK};
@@ -14,10 +14,11 @@ use spacelet_protocol::{Bytes, MAX_CHUNK};
 use super::call::{receive_chunk, unexpected_call};
 use super::unpack::unpack;
 use crate::cgroup::freezer::Freezer;
+use crate::changes::Baseline;
 use crate::connection::ServiceConnection;
 use crate::error::{Context, Error, Result};
 use crate::files::atomic::{AtomicFile, is_temp_name};
-use crate::files::{make_folder, make_parents, path_bytes, xattr};
+use crate::files::{make_folder, make_parents, os_str, path_bytes, xattr};
 use crate::user::account::Account;
 use crate::user::database::{read_table, rows};
 use crate::user::{Credentials, profile};
@@ -95,6 +96,24 @@ fn list(folder: &Path, connection: &mut ServiceConnection, action: &str) -> Resu
             stat => connection.send(&stat.context(action)?)?,
         }
     }
+    Ok(Response::Done)
+}
+
+pub fn list_changes(baseline: &Baseline, connection: &mut ServiceConnection) -> Result<Response> {
+    let names = OwnerNames::load();
+    baseline
+        .visit_changes(&mut |entry| {
+            if entry.is_folder() {
+                return Ok(());
+            }
+            let metadata = match entry.open(OFlags::PATH) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+                opened => File::from(opened?).metadata()?,
+            };
+            let answer = names.to_answer(Path::new(os_str(entry.path)), &metadata);
+            connection.send(&answer).map_err(io::Error::other)
+        })
+        .context("list the changes in the working folder")?;
     Ok(Response::Done)
 }
 
@@ -236,7 +255,7 @@ impl OwnerNames {
                 .map_or(id, |row| row[0].into())
         };
         let link = if metadata.is_symlink() {
-            fs::read_link(path).ok()
+            fs::read_link(profile::current().account.folder.join(path)).ok()
         } else {
             None
         };

@@ -112,6 +112,7 @@ impl Service {
                     .credentials
                     .impersonate(|| files::perform(&account, &path, action, connection, freezer))?
             }
+            Request::ListChanges => files::list_changes(&guest.baseline(), connection)?,
             Request::Submit(id, cell) => context::submit(registry, id, cell, connection)?,
             Request::Find(kind, id) => registry.find(kind, id)?.found(),
             Request::List(kind) => {

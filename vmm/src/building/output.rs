@@ -16,7 +16,7 @@ pub(super) fn describe_failure(outcome: &Outcome, last_line: &str) -> String {
         Status::Exited(0) => "was denied a connection".into(),
         Status::Exited(code) => format!("ended with status {code}"),
         Status::Signaled(signal) => format!("got signal {signal}"),
-        Status::TimedOut => "ran out of time".into(),
+        Status::TimedOut | Status::CpuTimedOut => "ran out of time".into(),
         Status::OutOfMemory => "was killed".into(),
     };
     if !last_line.is_empty() {

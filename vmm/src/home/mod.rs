@@ -1,7 +1,5 @@
 //! Where Spacelet keeps its state.
 
-mod shipped;
-
 use std::env;
 use std::ffi::OsString;
 use std::path::{self, Path, PathBuf};
@@ -78,7 +76,7 @@ impl Home {
     pub fn cache(&self) -> Cache {
         let shipped = match variable("SPACELET_SHIPPED") {
             Some(folder) => vec![folder],
-            None => shipped::installed(),
+            None => spacelet_image::shipped_folders(),
         };
         Cache::new(&self.cache).with_shipped(shipped)
     }

@@ -26,6 +26,7 @@ mod timeouts;
 mod transfer;
 mod upload;
 mod usage;
+mod watchdog;
 pub(crate) mod working_sets;
 
 pub use self::builder::SandboxBuilder;

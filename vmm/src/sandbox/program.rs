@@ -45,6 +45,7 @@ pub struct Program {
     /// Shared, so that the clone that each run takes is cheap.
     pub(super) input: Arc<Vec<u8>>,
     pub(super) timeout: Duration,
+    pub(super) cpu_timeout: Option<Duration>,
     pub(super) output_limit: u64,
 }
 
@@ -84,6 +85,7 @@ impl Program {
             language,
             input: Arc::default(),
             timeout: Self::DEFAULT_TIMEOUT,
+            cpu_timeout: None,
             output_limit: 16 << 20,
         }
     }
@@ -113,6 +115,14 @@ impl Program {
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// Sets the [CPU time](Outcome::cpu_time) after which the program and all that it started are
+    /// killed. The host checks it every 10 ms.
+    #[must_use]
+    pub fn cpu_timeout(mut self, time: Duration) -> Self {
+        self.cpu_timeout = Some(time);
         self
     }
 
@@ -191,6 +201,8 @@ pub enum Status {
     TimedOut,
     /// It was killed because the sandbox's memory ran out.
     OutOfMemory,
+    /// It was killed at its [limit on CPU time](Program::cpu_timeout).
+    CpuTimedOut,
 }
 
 impl Status {
@@ -220,6 +232,12 @@ pub struct Outcome {
     /// The first 100 distinct connections and requests that the network policy refused it, or
     /// that it allowed but whose server could not be reached.
     pub denied: Vec<Denial>,
+    /// The CPU time that the whole sandbox took meanwhile, as the host measures it. For a first
+    /// program it can include a few milliseconds of the sandbox's start.
+    pub cpu_time: Duration,
+    /// The most bytes that its processes held at once, with the interpreter and the files that they
+    /// brought into the page cache. The guest reports it, unless it was saved with protocol version 1.
+    pub peak_memory: Option<u64>,
 }
 
 /// A finished program, with its output.

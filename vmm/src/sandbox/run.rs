@@ -2,31 +2,26 @@
 
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use spacelet_error::{During, Error, Result, lock};
+use spacelet_error::{During, Error, Result};
 use spacelet_protocol::MAX_CHUNK;
 use spacelet_protocol::RunStatus;
 use spacelet_protocol::control::{Exit, INPUT_WINDOW, Request, Response};
 use spacelet_proxy::Proxy;
 use spacelet_worker::ipc::wait_for;
-use tokio::task::AbortHandle;
-use tokio::time::sleep;
 use tracing::debug;
 
 use super::call::ControlCall;
-use super::guest::{ConnectionFault, Guest, upgrade_for_task};
+use super::guest::{ConnectionFault, Guest};
 use super::mode::Wait;
 use super::program::{Outcome, Program, Status};
+use super::watchdog::{Watchdog, cpu_time};
 use super::working_sets::Workload;
-
-/// How long guest-init has to report a killed program, before the whole sandbox is ended.
-const KILL_GRACE: Duration = Duration::from_secs(10);
-const GRACE_TICK: Duration = Duration::from_millis(50);
 
 /// `sinks` take standard output and standard error. With `stdin`, `wait` must be `Block`.
 pub(super) async fn run(
@@ -48,10 +43,11 @@ pub(super) async fn run(
     {
         guest.prefault(Workload::of_program(program));
     }
+    let cpu_start = cpu_time(guest);
     call.send(&request).await?;
 
     let mut relay = Relay {
-        watchdog: Watchdog::start(guest, program.timeout),
+        watchdog: Watchdog::start(guest, program, cpu_start),
         call,
         input: Input {
             bytes: &program.input,
@@ -64,6 +60,7 @@ pub(super) async fn run(
             remaining: program.output_limit,
         }),
         truncated: false,
+        peak_memory: None,
         local_error: None,
     };
     // The input goes ahead of the guest's first response too. The wait comes before the relay's
@@ -79,85 +76,26 @@ pub(super) async fn run(
         return Err(error);
     }
     let exit = exit?;
-    let timed_out = lock(&relay.watchdog.state).has_expired;
     let status = match exit.status {
-        // Only the host knows whether the deadline has passed, whatever the guest claims.
+        // Only the host knows whether a limit was reached, whatever the guest claims.
         RunStatus::TimedOut | RunStatus::OutOfMemory => RunStatus::Signal(libc::SIGKILL as u8),
         reported => reported,
-    }
-    .with_kill_reason(timed_out, || exit.out_of_memory);
+    };
+    let kill_reason = relay.watchdog.kill_reason();
+    let status = status.with_kill_reason(kill_reason.is_some(), || exit.out_of_memory);
+    let status = kill_reason
+        .filter(|_| status == RunStatus::TimedOut)
+        .unwrap_or(Status::from_protocol(status));
     debug!(parent: guest.span(), ?status, "the program has ended");
     Ok(Outcome {
-        status: Status::from_protocol(status),
+        status,
         truncated: relay.truncated,
         memory_ran_out: exit.out_of_memory,
         disk_full: exit.disk_full,
         denied,
+        cpu_time: cpu_time(guest).saturating_sub(cpu_start),
+        peak_memory: relay.peak_memory,
     })
-}
-
-/// Kills the program at its deadline, unless it is dropped first. It is a task of the shared
-/// runtime, so that the deadline holds while a sink blocks the caller's thread.
-struct Watchdog {
-    state: Arc<Mutex<WatchdogState>>,
-    task: AbortHandle,
-}
-
-#[derive(Default)]
-struct WatchdogState {
-    is_cancelled: bool,
-    has_expired: bool,
-    /// The relay is waiting for the caller's sink, rather than for the guest.
-    is_in_sink: bool,
-}
-
-impl Watchdog {
-    fn start(guest: &Arc<Guest>, timeout: Duration) -> Self {
-        let state = Arc::<Mutex<WatchdogState>>::default();
-        let task = enforce_timeout(Arc::downgrade(guest), state.clone(), timeout);
-        let task = guest.control().connection.runtime.handle.spawn(task);
-        Self {
-            state,
-            task: task.abort_handle(),
-        }
-    }
-}
-
-impl Drop for Watchdog {
-    fn drop(&mut self) {
-        lock(&self.state).is_cancelled = true;
-        self.task.abort();
-    }
-}
-
-async fn enforce_timeout(guest: Weak<Guest>, state: Arc<Mutex<WatchdogState>>, timeout: Duration) {
-    sleep(timeout).await;
-    let Ok(guest) = upgrade_for_task(&guest) else {
-        return;
-    };
-    let connection = guest.control().connection.clone();
-    {
-        // `Kill` is queued under the lock, so that it can never follow the next program's `Run`.
-        let mut state = lock(&state);
-        if state.is_cancelled {
-            return;
-        }
-        state.has_expired = true;
-        let _ = connection.queue(&Request::Kill);
-    }
-    let end_after_grace = async {
-        let mut grace = KILL_GRACE;
-        while !grace.is_zero() {
-            sleep(GRACE_TICK).await;
-            // The guest's report waits behind its output, so time in a slow sink doesn't count.
-            if !lock(&state).is_in_sink {
-                grace = grace.saturating_sub(GRACE_TICK);
-            }
-        }
-        guest.end_for(ConnectionFault::TimedOut, Wait::Yield).await
-    };
-    // A hung guest may never take the request.
-    let _ = tokio::join!(connection.flush(Wait::Yield, None), end_after_grace);
 }
 
 /// What is left to send: `bytes`, and then all of `file`.
@@ -216,6 +154,7 @@ struct Relay<'a, W> {
     input: Input<'a>,
     outputs: [CappedSink<W>; 2],
     truncated: bool,
+    peak_memory: Option<u64>,
     /// The first failure of the caller's input or sinks.
     local_error: Option<Error>,
 }
@@ -229,6 +168,7 @@ impl<W: Write> Relay<'_, W> {
                 Some(Response::InputTaken(count)) => {
                     self.input.window = INPUT_WINDOW.min(self.input.window + count as usize);
                 }
+                Some(Response::PeakMemory(bytes)) => self.peak_memory = Some(bytes),
                 Some(Response::Exited(exit)) => return Ok(exit),
                 Some(_) => {
                     return Err(self
@@ -278,9 +218,9 @@ impl<W: Write> Relay<'_, W> {
         if kept.is_empty() || self.local_error.is_some() {
             return Ok(());
         }
-        lock(&self.watchdog.state).is_in_sink = true;
-        let written = sink.write_all(kept).and_then(|()| sink.flush());
-        lock(&self.watchdog.state).is_in_sink = false;
+        let written = self
+            .watchdog
+            .in_sink(|| sink.write_all(kept).and_then(|()| sink.flush()));
         match written.during("write the program's output") {
             Ok(()) => Ok(()),
             Err(error) => self.abandon(error).await,

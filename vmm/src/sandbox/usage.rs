@@ -13,8 +13,7 @@ use super::mode::Mode;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The time that its vCPUs and devices have run, in steps of 10 ms. The proxy's time is left
-    /// out.
+    /// The time that its vCPUs and devices have run. The proxy's time is left out.
     pub cpu_time: Duration,
     /// The bytes of the host's memory that it has taken: the pages that it has written, and those
     /// that were copied ahead for it. What it inherited is left out.

@@ -250,7 +250,7 @@ fn run(sandbox: &Sandbox, language: Language, code: &str) -> Result<Option<Outpu
         Status::Exited(0) => return Ok(Some(output)),
         Status::Exited(status) => format!("exited with status {status}"),
         Status::Signaled(signal) => format!("was killed by signal {signal}"),
-        Status::TimedOut => "timed out".into(),
+        Status::TimedOut | Status::CpuTimedOut => "timed out".into(),
         Status::OutOfMemory => "ran out of memory".into(),
     };
     let mut problem = format!("the {language:?} program {ending}");

@@ -1,10 +1,11 @@
-//! The process-wide calls of the zygote and of a mount's server. Each has a single thread, and owns
-//! its process.
+//! The calls that have no safe wrapper. Most are process-wide calls of the zygote and of a mount's
+//! server, each of which has a single thread and owns its process.
 #![expect(unsafe_code, reason = "these calls have no safe wrapper")]
 
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::time::Duration;
 
 use kvm_ioctls::Kvm;
 use rustix::process::Pid;
@@ -27,6 +28,25 @@ pub(crate) fn init_process(name: &CStr) -> OwnedFd {
         libc::prctl(libc::PR_SET_NAME, name.as_ptr());
         OwnedFd::from_raw_fd(0)
     }
+}
+
+/// The CPU time of all of a process's threads, which `/proc` gives only in steps of 10 ms.
+pub(crate) fn cpu_time(pid: i32) -> io::Result<Duration> {
+    let mut clock = 0;
+    // SAFETY: the pointer is to a local variable of the right type.
+    let error = unsafe { libc::clock_getcpuclockid(pid, &mut clock) };
+    if error != 0 {
+        return Err(io::Error::from_raw_os_error(error));
+    }
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: as above.
+    if unsafe { libc::clock_gettime(clock, &mut time) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 /// The child's id in the parent, and `None` in the child.

@@ -14,7 +14,11 @@ use super::ready::ReadySandboxes;
 use super::records::RestoreScope;
 use crate::{Code, Problem, Result};
 
+/// Builds whatever the template of this name lacks. It may block.
+pub type PrepareTemplate = Arc<dyn Fn(&str) -> Result<()> + Send + Sync>;
+
 pub struct Launcher {
+    prepare_template: Option<PrepareTemplate>,
     /// Replaces the system's network.
     network: Option<Arc<dyn Network>>,
     metrics: Arc<Metrics>,
@@ -26,11 +30,13 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn new(
+        prepare_template: Option<PrepareTemplate>,
         network: Option<Arc<dyn Network>>,
         metrics: Arc<Metrics>,
         ready: Arc<ReadySandboxes>,
     ) -> Self {
         Self {
+            prepare_template,
             network,
             metrics,
             ready,
@@ -56,6 +62,15 @@ impl Launcher {
 
     pub fn is_closed(&self) -> bool {
         self.is_closed.load(SeqCst)
+    }
+
+    /// Call this before opening a template.
+    pub async fn prepare_template(&self, name: &str) -> Result<()> {
+        let Some(prepare) = self.prepare_template.clone() else {
+            return Ok(());
+        };
+        let name = name.to_owned();
+        spawn_blocking(move || prepare(&name)).await?
     }
 
     pub fn with_network(&self, builder: SandboxBuilder, policy: Arc<Policy>) -> SandboxBuilder {

@@ -35,7 +35,7 @@ mod volumes;
 pub use self::client_folders::FolderConnection;
 pub use self::egress::{Egress, HeaderSecret};
 pub use self::keys::{FIRST_KEY_ID, Key};
-pub use self::launcher::start_failure;
+pub use self::launcher::{PrepareTemplate, start_failure};
 pub use self::profile::SizeRequest;
 pub use self::records::{
     MountRecord, MountSource, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SnapshotRecord,
@@ -43,7 +43,7 @@ pub use self::records::{
 };
 pub use self::rewound::RunSettings;
 pub use self::sandboxes::{
-    Lease, ResumeOptions, SandboxEntry, SandboxSpec, SnapshotSpec, VmClaims,
+    AdmittedVm, Lease, ResumeOptions, SandboxEntry, SandboxSpec, SnapshotSpec, VmClaims,
 };
 pub use self::server::Server;
 pub use self::settings::{ConfiguredTemplate, Options, Settings, temporary_data_folder};

@@ -91,7 +91,12 @@ impl Server {
             snapshots.clone(),
             mounts.clone(),
             saves,
-            Launcher::new(options.network, metrics.clone(), ready.clone()),
+            Launcher::new(
+                options.prepare_template,
+                options.network,
+                metrics.clone(),
+                ready.clone(),
+            ),
         )?;
         sandboxes.load(&keys)?;
         let mut maintenance = sandboxes.start_maintenance();

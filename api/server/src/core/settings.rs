@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use super::egress::Egress;
 use super::keys::{self, KEYS_FOLDER};
+use super::launcher::PrepareTemplate;
 use super::profile::Profile;
 use super::templates::Catalog;
 use crate::{Code, Config, Result};
@@ -33,6 +34,8 @@ pub struct Options {
     pub run_timeout: Duration,
     /// Mounts that every sandbox of every key gets. No request can name a folder of the host.
     pub mounts: Vec<Mount>,
+    /// Called before a request opens a template, for a process that can't build its root disk.
+    pub prepare_template: Option<PrepareTemplate>,
 }
 
 impl Default for Options {
@@ -44,6 +47,7 @@ impl Default for Options {
             clock: Clock::Native,
             run_timeout: Program::DEFAULT_TIMEOUT,
             mounts: Vec::new(),
+            prepare_template: None,
         }
     }
 }

@@ -12,7 +12,7 @@ use super::error::Result;
 use super::extract::{OwnedSandbox, Query};
 use crate::core::{Lease, SandboxState};
 
-/// How long CPU use is sampled. The host counts a guest's time in steps of 10 ms.
+/// How long CPU use is sampled.
 const SAMPLE_WINDOW: Duration = Duration::from_millis(250);
 /// A client may give its current time as `end`, which is in the past when the request arrives.
 const GRACE_SECONDS: i64 = 5;

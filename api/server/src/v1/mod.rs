@@ -38,6 +38,7 @@ use self::listing_cache::ListingCache;
 pub use self::mounts::Mount;
 pub use self::paging::Page;
 pub use self::processes::ExecResult;
+pub use self::run::{Batch, BatchLine, RunFields};
 pub use self::sandboxes::Sandbox;
 pub use self::snapshots::Snapshot;
 pub use self::streams::EVENT_STREAM_TYPE;
@@ -56,6 +57,7 @@ pub(crate) fn routes() -> Router<Arc<Server>> {
 fn documented_routes() -> OpenApiRouter<Arc<Server>> {
     OpenApiRouter::with_openapi(openapi::BaseDocument::openapi())
         .routes(routes!(run::run))
+        .routes(routes!(run::run_batch))
         .routes(routes!(
             sandboxes::create_sandbox,
             sandboxes::list_sandboxes

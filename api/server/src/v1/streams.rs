@@ -6,7 +6,7 @@ use axum::body::Body;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use spacelet_vmm::{Async, CellEvent, Events, FileEvent, ProcessEvent};
 use utoipa::IntoParams;
 
@@ -36,7 +36,7 @@ pub fn is_requested(headers: &HeaderMap) -> bool {
     })
 }
 
-pub fn respond(lines: impl Stream<Item = Line> + Send + 'static) -> Response {
+pub fn respond(lines: impl Stream<Item = impl Serialize> + Send + 'static) -> Response {
     let encode = |line| {
         let mut bytes = serde_json::to_vec(&line).unwrap_or_default();
         bytes.push(b'\n');

@@ -1,6 +1,7 @@
 //! The command line of `spacelet run`, and the program that it describes.
 
 use std::ffi::{OsStr, OsString};
+use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -20,19 +21,19 @@ const JSON_STREAM_LIMIT: u64 = 16 << 20;
 
 #[derive(Args)]
 #[command(
-    override_usage = "spacelet run [OPTIONS] (FILE | -c CODE | --exec PROGRAM | --entrypoint) [ARG]..."
+    override_usage = "spacelet run [OPTIONS] (FILE | -c CODE | --exec PROGRAM | --entrypoint) [ARG]...\n       spacelet run [OPTIONS] --batch FILE.jsonl [FILE | -c CODE] [ARG]..."
 )]
 pub struct Arguments {
     /// The program's file, and its arguments. Spacelet's own options come before it
     #[arg(
         value_name = "FILE",
         trailing_var_arg = true,
-        required_unless_present_any = ["code", "entrypoint"]
+        required_unless_present_any = ["code", "entrypoint", "batch"]
     )]
-    words: Vec<OsString>,
+    pub words: Vec<OsString>,
     /// Run this code rather than a file
     #[arg(short = 'c', value_name = "CODE", allow_hyphen_values = true)]
-    code: Option<OsString>,
+    pub code: Option<OsString>,
     /// Take FILE for a program of the template, and run it with no interpreter
     #[arg(long, conflicts_with_all = ["code", "lang"])]
     exec: bool,
@@ -44,7 +45,7 @@ pub struct Arguments {
     lang: Option<Lang>,
     /// Set a variable; may be repeated
     #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(parse_assignment))]
-    env: Vec<(OsString, OsString)>,
+    pub env: Vec<(OsString, OsString)>,
     /// Copy a file or a folder into the working folder; may be repeated
     #[arg(long = "file", value_name = "HOST[:GUEST]")]
     pub files: Vec<OsString>,
@@ -56,10 +57,13 @@ pub struct Arguments {
     pub output: Option<PathBuf>,
     /// Kill the program after this long [default: 30s; 10m on the emulated host]
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
+    /// Kill the program once it has taken this much CPU time
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub cpu_timeout: Option<Duration>,
     /// The most to pass on of standard output, and of standard error [default: all; 16M with --json]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    stream_limit: Option<u64>,
+    pub stream_limit: Option<u64>,
     /// The most to bring back through --output
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = units::size)]
     pub output_limit: u64,
@@ -67,9 +71,30 @@ pub struct Arguments {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
+    pub batch: BatchArguments,
+    #[command(flatten)]
     pub network: network::Arguments,
     #[command(flatten)]
     pub template: TemplateChoice,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Batches")]
+pub struct BatchArguments {
+    /// Run each line of this file, or of - for standard input, in a clean sandbox. A line is a JSON object with fields of /v1/run
+    #[arg(
+        id = "batch",
+        long = "batch",
+        value_name = "FILE.jsonl",
+        conflicts_with_all = ["exec", "entrypoint", "files", "output", "output_limit", "resolve", "policy", "publish", "audit"]
+    )]
+    pub file: Option<PathBuf>,
+    /// How many run at once [default: the number of CPUs]
+    #[arg(long, value_name = "N", requires = "batch")]
+    pub jobs: Option<NonZeroUsize>,
+    /// Rewind each sandbox for the next run, which is faster than starting another
+    #[arg(long, requires = "batch")]
+    pub rewind: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -135,6 +160,9 @@ impl Arguments {
         };
         for (name, value) in &self.env {
             program = program.env(name, value);
+        }
+        if let Some(time) = self.cpu_timeout {
+            program = program.cpu_timeout(time);
         }
         Ok(program
             .timeout(self.timeout())

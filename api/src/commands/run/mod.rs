@@ -1,6 +1,7 @@
 //! `spacelet run`: checks the arguments, chooses the host, runs the program in a sandbox, and reports.
 
 mod arguments;
+mod batch;
 mod execute;
 mod files;
 mod interrupt;
@@ -21,11 +22,14 @@ use crate::network::Networking;
 use crate::{host, mounts};
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
+    if let Some(file) = &arguments.batch.file {
+        return batch::main(arguments, file);
+    }
     let mut record = RunRecord::default();
     let status = run(arguments, &mut record);
     // With no failure and no outcome, the inner process on the emulated host has printed the JSON.
     if arguments.json && (status.is_err() || record.outcome.is_some()) {
-        print_json(&record, status.as_ref().err())?;
+        print_json(record, status.as_ref().err())?;
     }
     status
 }

@@ -11,7 +11,7 @@ use crate::host;
 const MAX_SKIPPED_FILES_SHOWN: usize = 5;
 
 /// Prints the result for `--json`.
-pub fn print_json(record: &RunRecord, failure: Option<&Failure>) -> Result<()> {
+pub fn print_json(record: RunRecord, failure: Option<&Failure>) -> Result<()> {
     let failure = failure.map(|failure| RunFailure {
         exit_code: failure.status,
         message: failure.message.clone(),
@@ -28,6 +28,9 @@ pub fn explain_outcome(outcome: &Outcome, arguments: &Arguments) {
             "timed out after {:?}; raise --timeout",
             arguments.timeout()
         ));
+    }
+    if outcome.status == Status::CpuTimedOut {
+        say("the program was killed at its limit on CPU time; raise --cpu-timeout");
     }
     if outcome.memory_ran_out {
         say(format_args!(

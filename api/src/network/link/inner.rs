@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use spacelet_emulator::{BlockingChannel, Channel, Multiplexer, Side, read_frame};
+use spacelet_server::{Code, PrepareTemplate};
 use spacelet_vmm::Mount;
 use spacelet_vmm::proxy::{IoFuture, Network, Stream};
 
@@ -74,6 +75,17 @@ impl InnerLink {
             )?);
         }
         Ok(mounts)
+    }
+
+    /// Has the outer process build what a template lacks.
+    pub fn template_preparer(&self) -> PrepareTemplate {
+        let multiplexer = self.0.clone();
+        Arc::new(move |name| {
+            multiplexer
+                .open(&Request::PrepareTemplate(name.into()))
+                .and_then(|channel| read_frame(channel.into_blocking()))
+                .map_err(|error| Code::Internal.because(error))
+        })
     }
 
     /// The real machine's network.

@@ -1,13 +1,14 @@
 //! The end of the link that is on the real machine.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::Serialize;
 use spacelet_emulator::{Channel, Multiplexer, Side, encode_frame};
-use spacelet_vmm::Mount;
 use spacelet_vmm::proxy::{GuardedNetwork, Network, Policy, Stream};
+use spacelet_vmm::{Mount, TemplateBuilder};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::select;
 use tokio::task::spawn_blocking;
@@ -30,6 +31,8 @@ pub struct Services {
     pub audit: Option<AuditQueue>,
     /// These are served here, where changes can be watched and QEMU needs no access to them.
     pub mounts: Vec<Mount>,
+    /// By name. The emulated host lacks the tools to build them.
+    pub templates: BTreeMap<String, Arc<TemplateBuilder>>,
 }
 
 #[derive(Clone)]
@@ -133,6 +136,7 @@ impl Services {
             Request::OwnAddresses => (encode_frame(&self.network.own_addresses().await?)?, None),
             Request::Dial(address) => (encode_frame(&())?, Some(self.network.dial(address).await?)),
             Request::Mount(index) => (Vec::new(), Some(self.serve_mount(index).await?)),
+            Request::PrepareTemplate(name) => (encode_frame(&self.prepare(&name).await?)?, None),
             Request::Settings => (self.take_settings()?, None),
             Request::Audit => return Err(io::ErrorKind::Unsupported.into()),
         })
@@ -153,6 +157,16 @@ impl Services {
             .inspect_err(|error| say(error))
             .map_err(io::Error::other)?;
         Ok(Box::new(ours))
+    }
+
+    /// A template that isn't listed is one that a user has built.
+    async fn prepare(&self, name: &str) -> io::Result<()> {
+        let Some(builder) = self.templates.get(name).cloned() else {
+            return Ok(());
+        };
+        spawn_blocking(move || builder.prepare())
+            .await?
+            .map_err(io::Error::other)
     }
 
     fn take_settings(&self) -> io::Result<Vec<u8>> {

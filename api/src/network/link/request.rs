@@ -22,4 +22,6 @@ pub enum Request {
     Dial(SocketAddr),
     /// The channel carries the stream of the mount with this index. It has no answer.
     Mount(usize),
+    /// Answered with `()`, once the kernel and the root disk of the template of this name are built.
+    PrepareTemplate(String),
 }

@@ -42,6 +42,7 @@ impl TestLink {
             settings: Mutex::new(Some(encode_frame(&7_u8).unwrap())),
             audit: None,
             mounts: Vec::new(),
+            templates: Default::default(),
         };
         let (_, inner_end) = OuterLink::start(services).unwrap();
         let inner = InnerLink::start(inner_end, |(), _| {}).unwrap();

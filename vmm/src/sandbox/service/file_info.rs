@@ -11,7 +11,7 @@ use super::command::from_bytes;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FileInfo {
-    /// Its path in full.
+    /// Its path in full, or from [`changed_files`](crate::Sandbox::changed_files) a relative one.
     pub path: PathBuf,
     /// What it is.
     pub kind: FileKind,

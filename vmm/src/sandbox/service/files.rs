@@ -41,6 +41,14 @@ impl<M: Mode> Sandbox<M> {
             user: String::new(),
         }
     }
+
+    /// Describes what [`download_changes`](Self::download_changes) would find, but for folders. The
+    /// paths are relative to the working folder.
+    pub fn changed_files(&self) -> M::Result<'static, Vec<FileInfo>> {
+        self.client().call(Ok(Request::ListChanges), |call| {
+            receive_list(call, FileInfo::from_response)
+        })
+    }
 }
 
 impl<M: Mode> Files<M> {

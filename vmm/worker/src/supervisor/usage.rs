@@ -8,19 +8,15 @@ use spacelet_error::{During, Result, lock};
 use spacelet_machine::pages::PAGE;
 
 use super::worker::Worker;
-
-/// The unit of times in `/proc`, whatever the kernel's own tick.
-const TICK_MILLIS: u64 = 10;
+use crate::sys;
 
 impl Worker {
     /// The CPU time of all the worker's threads, including the guest's.
     pub fn cpu_time(&self) -> Result<Duration> {
-        self.read_proc("stat", |stat| {
-            // The worker chooses its own name, which is in parentheses. Field 3 follows the name.
-            let fields = stat.rsplit_once(')')?.1;
-            let ticks = field(fields, 14 - 3)? + field(fields, 15 - 3)?;
-            Some(Duration::from_millis(ticks * TICK_MILLIS))
-        })
+        let time = self.pid().and_then(sys::cpu_time);
+        // This also proves that the PID was still the worker's.
+        self.check_alive()?;
+        time.during("measure a sandbox")
     }
 
     /// The worker's resident bytes, less those of the files that it started from.

@@ -54,6 +54,7 @@ pub struct Worker {
 #[derive(Debug, Default)]
 struct Status {
     pidfd: Option<File>,
+    pid: Option<i32>,
     phase_ends: Option<PhaseEnds>,
     response: Option<Event>,
     /// The reason, and the last of the console's output.
@@ -175,13 +176,22 @@ impl Worker {
 
     /// The worker's PID in this namespace. Another process may get it once the worker has ended.
     pub(super) fn pid(&self) -> io::Result<i32> {
-        let status = self.receive_until(START_TIMEOUT, Status::has_started);
+        let mut status = self.receive_until(START_TIMEOUT, Status::has_started);
+        if let Some(pid) = status.pid {
+            return Ok(pid);
+        }
         let pidfd = status.pidfd.as_ref().ok_or(Errno::SRCH)?.as_raw_fd();
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{pidfd}"))?;
         let pid = info
             .lines()
             .find_map(|line| line.strip_prefix("Pid:\t")?.parse().ok());
-        Ok(pid.filter(|pid| *pid > 0).ok_or(Errno::SRCH)?)
+        status.pid = pid.filter(|pid| *pid > 0);
+        Ok(status.pid.ok_or(Errno::SRCH)?)
+    }
+
+    /// Whether the worker's start has been heard of, so that measuring it doesn't wait.
+    pub fn is_known_to_have_started(&self) -> bool {
+        lock(&self.status).has_started()
     }
 
     /// Sends `command` and waits for the response. A worker that gives none is ended.

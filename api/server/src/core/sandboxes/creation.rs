@@ -116,6 +116,9 @@ impl Sandboxes {
             let mounts = mounts::combine(&[], requested_mounts)?;
             let size = key.profile.size(size, template.size())?;
             let template = self.templates.catalog.resized(template, size)?;
+            if template.if_open().is_none() {
+                self.launcher.prepare_template(&template.name).await?;
+            }
             // Opening may take a snapshot, whose VM must count against the limits too.
             let permit = self.admit_new(key, size).await?;
             let opening = template.clone();

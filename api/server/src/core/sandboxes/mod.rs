@@ -18,7 +18,7 @@ mod registry;
 mod resuming;
 mod rollback;
 
-pub use self::creation::{SandboxSpec, SnapshotSpec, VmClaims};
+pub use self::creation::{AdmittedVm, SandboxSpec, SnapshotSpec, VmClaims};
 pub use self::entry::{Lease, SandboxEntry};
 pub use self::registry::Sandboxes;
 pub use self::resuming::ResumeOptions;

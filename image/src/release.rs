@@ -1,4 +1,4 @@
-//! Where a release keeps its ready-made kernels and root disk.
+//! Where a release keeps its ready-made kernels, root disks and programs.
 
 use std::env;
 use std::os::unix::fs::MetadataExt;
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 const SYSTEM_FOLDERS: [&str; 2] = ["/usr/local/lib/spacelet", "/usr/lib/spacelet"];
 
 /// The folders of shipped files that exist: the running program's own, then the system's.
-pub(super) fn installed() -> Vec<PathBuf> {
+pub fn shipped_folders() -> Vec<PathBuf> {
     // The kernel has followed any link to the program.
     let own = env::current_exe()
         .ok()
