@@ -37,14 +37,14 @@ async def run_all(
 async def run_part(
     session: Session, packer: Packer, whole: Part
 ) -> AsyncGenerator[BatchItem, None]:
-    """Halves a request that is too large or invalid, until the run at fault is alone."""
+    """Halves a request that is too large, until the run at fault is alone."""
     parts = [whole]
     while parts:
         part = parts.pop()
         try:
             response = await open_batch(session, packer, part)
         except ProblemError as problem:
-            if problem.status not in (400, 413):
+            if problem.status != 413:
                 raise
             if part is whole:
                 # If the batch is refused with no runs too, its own options are at fault.

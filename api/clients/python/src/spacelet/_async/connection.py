@@ -92,7 +92,8 @@ class Connection:
             # A server that refuses a large body answers and closes without reading it.
             self._http.send_failed()
         while not isinstance(event := await self._next_event(), h11.Response):
-            pass
+            if event is h11.PAUSED:
+                raise self._broken("it switched to another protocol")
         return event
 
     async def read(self) -> bytes:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .. import _bodies
 from .._request import Request
-from ..errors import ConnectionFailedError
+from ..errors import ConnectionFailedError, ProblemError
 from ..events import Event, Finished, Started
 from ..models import ContextInfo, Language
 from ..options import CellOptions
@@ -75,6 +75,10 @@ class Context:
             while event and not isinstance(event, Finished):
                 yield event
                 event = await next_event(response, Finished)
+        except ProblemError:
+            # The cell goes on when a paused sandbox resumes, and a request could resume it.
+            response.close()
+            raise
         except BaseException:
             await runtime.clean_up(lambda: self._abandon(submitted))
             raise
