@@ -13,6 +13,8 @@ use crate::server;
 /// More than any machine has, and far from overflowing.
 const UNLIMITED: Size = Size(1 << 56);
 
+const MAX_BODY_BYTES: u64 = 256 << 20;
+
 pub struct PrivateServer {
     pub settings: Settings,
     /// The first key's secret.
@@ -49,6 +51,7 @@ pub fn default_config() -> Result<Config> {
         .into();
     config.allow_builds = true;
     config.limits.disk.get_or_insert(UNLIMITED);
+    config.limits.body.0 = config.limits.body.0.max(MAX_BODY_BYTES);
     let profile = default_profile(&mut config);
     profile.max_memory = UNLIMITED;
     profile.max_disk = UNLIMITED;

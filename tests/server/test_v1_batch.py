@@ -74,11 +74,25 @@ def test_a_batch_waits_for_the_room_that_its_key_has(server: Server) -> None:
         assert outputs == ["1\n", "1\n", None]
 
 
+def test_a_batch_ends_when_its_key_is_rotated(server: Server) -> None:
+    with server.client() as admin:
+        key = ok(admin.post("/v1/keys", json={"name": "test", "profile": "single"}))
+        with server.client(key["secret"]) as client:
+            create(client)
+            with client.stream("POST", "/v1/batch", json={"runs": [{"code": ""}]}) as response:
+                ok(admin.post(f"/v1/keys/{key['id']}/rotate"))
+                [line] = lines(response, BATCH_LINE)
+        ok(admin.post(f"/v1/keys/{key['id']}/purge"))
+    assert line["code"] == "unauthorized" and "index" not in line
+
+
 def test_a_batch_that_is_wrong_as_a_whole_is_refused(api: httpx.Client) -> None:
     for request, cause in [
         ({"defaults": {"gpus": 1}, "runs": [{}]}, "the defaults"),
         ({"runs": [], "concurrency": 0}, "concurrency"),
         ({}, "runs"),
+        ({"runs": [{}] * 100_001}, "number of runs"),
+        ({"defaults": {"env": {str(n): "" for n in range(5000)}}, "runs": []}, "variables"),
     ]:
         response = api.post("/v1/batch", json=request)
         assert problem_of(response) == (400, "invalid") and cause in response.json()["detail"]

@@ -58,7 +58,7 @@ def test_bytes_go_in_and_matching_files_come_back_within_the_limit(api: httpx.Cl
         "code": """
             mkdir -p out/deep; cat in.bin - >out/deep/both; echo 2 >>changed.txt; : >empty.txt
             head -c 600 /dev/zero >big.txt; truncate -s 1T huge.other; ln -s /etc/passwd link.txt
-            mkfifo pipe.txt; : >closed.txt; chmod 0 closed.txt; exit 1
+            mkfifo pipe.txt; : >closed.txt; chmod 0 closed.txt; touch '..\\a.txt' c:.txt; exit 1
         """,
         "files": {"same.txt": "1\n", "changed.txt": "1\n"},
         "files_base64": {"in.bin": data},
@@ -73,7 +73,8 @@ def test_bytes_go_in_and_matching_files_come_back_within_the_limit(api: httpx.Cl
         files = {file["path"]: base64.b64decode(file["content_base64"]) for file in result["files"]}
         both = bytes(range(256)) * 2
         assert files == {"changed.txt": b"1\n2\n", "empty.txt": b"", "out/deep/both": both}
-        assert result["skipped_files"] == ["big.txt", "closed.txt", "link.txt", "pipe.txt"]
+        skipped = ["..\\a", "big", "c:", "closed", "link", "pipe"]
+        assert result["skipped_files"] == [f"{name}.txt" for name in skipped]
 
 
 def test_a_run_reports_its_usage_and_stops_at_its_limits(api: httpx.Client) -> None:

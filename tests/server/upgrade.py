@@ -145,6 +145,16 @@ def test_a_snapshot_starts_with_its_memory_or_on_its_files(
         ok(api.delete(sandbox))
 
 
+def test_a_run_from_an_old_snapshot_has_what_the_host_can_measure(
+    stored: Stored, api: httpx.Client
+) -> None:
+    request = {"template": "prepared", "code": "print(1)"}
+    result = ok(api.post("/v1/run", json=request))
+    assert result["usage"]["cpu_seconds"] > 0 and result["usage"]["peak_memory_bytes"] is None
+    result = ok(api.post("/v1/run", json=request | {"outputs": ["*"]}))
+    assert (result["status"], result["stdout"]) == ("failed", "1\n")
+
+
 def test_a_template_opens_and_belongs_to_the_first_key(stored: Stored, api: httpx.Client) -> None:
     sandbox = stored.sandboxes["own"]
     ok(api.post(f"{sandbox}/resume"))

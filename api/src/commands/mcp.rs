@@ -42,10 +42,12 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
             server::inner_settings::<String>(&arguments.mounts, drop)?;
         return serve(settings, &template);
     }
-    let template = arguments
-        .template
-        .clone()
-        .map_or_else(default_template, Ok)?;
+    let template = match (&arguments.template, &arguments.config) {
+        (Some(name), _) => name.clone(),
+        // The config may give that name to another template.
+        (None, Some(_)) => mcp::PREFERRED_TEMPLATE.into(),
+        (None, None) => default_template()?,
+    };
     let config = load_config(arguments, &template)?;
     arguments
         .mounts

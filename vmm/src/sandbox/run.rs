@@ -82,10 +82,13 @@ pub(super) async fn run(
         reported => reported,
     };
     let kill_reason = relay.watchdog.kill_reason();
-    let status = status.with_kill_reason(kill_reason.is_some(), || exit.out_of_memory);
-    let status = kill_reason
-        .filter(|_| status == RunStatus::TimedOut)
-        .unwrap_or(Status::from_protocol(status));
+    let status = match kill_reason {
+        // The time has been used, even if the guest says that the program exited first.
+        Some(Status::CpuTimedOut) => Status::CpuTimedOut,
+        _ => Status::from_protocol(
+            status.with_kill_reason(kill_reason.is_some(), || exit.out_of_memory),
+        ),
+    };
     debug!(parent: guest.span(), ?status, "the program has ended");
     Ok(Outcome {
         status,

@@ -33,14 +33,9 @@ struct State {
     is_in_sink: bool,
 }
 
-/// The sandbox's CPU time so far. It is zero while its worker starts, and never waits for that.
+/// The sandbox's CPU time so far. It is zero while its worker starts, and after that has ended.
 pub(super) fn cpu_time(guest: &Guest) -> Duration {
-    let worker = guest.worker();
-    if !worker.is_known_to_have_started() {
-        return Duration::ZERO;
-    }
-    // The run itself reports that the worker has ended.
-    worker.cpu_time().unwrap_or_default()
+    guest.worker().cpu_time_if_running().unwrap_or_default()
 }
 
 impl Watchdog {

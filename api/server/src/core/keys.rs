@@ -145,8 +145,8 @@ impl Key {
         self.record.borrow().sha256.clone()
     }
 
-    /// For a request that has waited since it read `hash`, and is about to receive new tokens.
-    pub(super) fn check_secret_unchanged(&self, hash: &str) -> Result<()> {
+    /// For a request that has waited since it read `hash`, and is about to start a VM or receive new tokens.
+    pub(crate) fn check_secret_unchanged(&self, hash: &str) -> Result<()> {
         if self.record.borrow().sha256 != hash {
             return Err(Code::Unauthorized.because("the key was revoked or rotated meanwhile"));
         }

@@ -20,6 +20,8 @@ use super::profile::Profile;
 use super::templates::Catalog;
 use crate::{Code, Config, Result};
 
+const MAX_SET_UP_TIME: Duration = Duration::from_secs(3600);
+
 /// What the embedding program decides, as opposed to the operator's [`Config`].
 pub struct Options {
     /// The workers' jail. The config's limits for each sandbox are added to it.
@@ -171,8 +173,12 @@ pub fn temporary_data_folder(parent: &Path) -> Result<TempDir> {
     let failed = |error| Code::Internal.because(format!("cannot set up the server: {error}"));
     create_private_folder(parent).map_err(failed)?;
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-        // A server locks its folder before it stores a key, so a folder without keys may be in use.
-        if entry.path().join(KEYS_FOLDER).exists() && lock_folder(&entry.path()).is_ok() {
+        // A server locks its folder before it stores a key, so a new folder without keys may be in use.
+        let modified = entry.metadata().and_then(|folder| folder.modified());
+        let is_old =
+            modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > MAX_SET_UP_TIME));
+        if (is_old || entry.path().join(KEYS_FOLDER).exists()) && lock_folder(&entry.path()).is_ok()
+        {
             _ = fs::remove_dir_all(entry.path());
         }
     }

@@ -44,6 +44,8 @@ impl<M: Mode> Sandbox<M> {
 
     /// Describes what [`download_changes`](Self::download_changes) would find, but for folders. The
     /// paths are relative to the working folder.
+    ///
+    /// A sandbox that an older release started refuses this as `Unsupported`.
     pub fn changed_files(&self) -> M::Result<'static, Vec<FileInfo>> {
         self.client().call(Ok(Request::ListChanges), |call| {
             receive_list(call, FileInfo::from_response)

@@ -19,6 +19,12 @@ impl Worker {
         time.during("measure a sandbox")
     }
 
+    /// As [`cpu_time`](Self::cpu_time), but it never waits. `None` unless the worker is known to run.
+    pub fn cpu_time_if_running(&self) -> Option<Duration> {
+        let time = sys::cpu_time(self.pid_if_started()?).ok()?;
+        (!self.has_ended()).then_some(time)
+    }
+
     /// The worker's resident bytes, less those of the files that it started from.
     pub fn own_memory(&self) -> Result<u64> {
         let zero_fill = self.zero_fill.metadata().during("measure a sandbox")?;

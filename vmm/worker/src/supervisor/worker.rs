@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
@@ -45,6 +45,8 @@ pub struct Worker {
     pub(super) final_map: File,
     /// Whether this process has ended the worker. It can be read without waiting for `status`.
     was_ended: AtomicBool,
+    /// Set once the worker has started.
+    pid: OnceLock<i32>,
     cgroup: Option<Cgroup>,
     /// The zygote that forked the worker.
     pub zygote: Arc<Zygote>,
@@ -54,7 +56,6 @@ pub struct Worker {
 #[derive(Debug, Default)]
 struct Status {
     pidfd: Option<File>,
-    pid: Option<i32>,
     phase_ends: Option<PhaseEnds>,
     response: Option<Event>,
     /// The reason, and the last of the console's output.
@@ -78,6 +79,7 @@ impl Worker {
             zero_fill,
             final_map,
             was_ended: AtomicBool::new(false),
+            pid: OnceLock::new(),
             cgroup,
             zygote,
         }
@@ -176,22 +178,21 @@ impl Worker {
 
     /// The worker's PID in this namespace. Another process may get it once the worker has ended.
     pub(super) fn pid(&self) -> io::Result<i32> {
-        let mut status = self.receive_until(START_TIMEOUT, Status::has_started);
-        if let Some(pid) = status.pid {
-            return Ok(pid);
-        }
-        let pidfd = status.pidfd.as_ref().ok_or(Errno::SRCH)?.as_raw_fd();
-        let info = fs::read_to_string(format!("/proc/self/fdinfo/{pidfd}"))?;
-        let pid = info
-            .lines()
-            .find_map(|line| line.strip_prefix("Pid:\t")?.parse().ok());
-        status.pid = pid.filter(|pid| *pid > 0);
-        Ok(status.pid.ok_or(Errno::SRCH)?)
+        self.learn_pid(&self.receive_until(START_TIMEOUT, Status::has_started));
+        Ok(self.pid_if_started().ok_or(Errno::SRCH)?)
     }
 
-    /// Whether the worker's start has been heard of, so that measuring it doesn't wait.
-    pub fn is_known_to_have_started(&self) -> bool {
-        lock(&self.status).has_started()
+    fn learn_pid(&self, status: &Status) {
+        if self.pid.get().is_none()
+            && let Some(pid) = status.pidfd.as_ref().and_then(pid_of)
+        {
+            _ = self.pid.set(pid);
+        }
+    }
+
+    /// As [`pid`](Self::pid), but it takes no lock and doesn't wait.
+    pub(super) fn pid_if_started(&self) -> Option<i32> {
+        self.pid.get().copied()
     }
 
     /// Sends `command` and waits for the response. A worker that gives none is ended.
@@ -320,7 +321,11 @@ impl Worker {
         let socket = &self.socket.0;
         let failure = match wait_for(socket, PollFlags::IN, deadline).and_then(|()| receive(socket))
         {
-            Ok(Some(event)) => return status.apply(event),
+            Ok(Some(event)) => {
+                status.apply(event);
+                self.learn_pid(status);
+                return;
+            }
             Err(error) if error.kind() == io::ErrorKind::TimedOut => return,
             Ok(None) => format!("its worker process {DIED}"),
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
@@ -330,6 +335,13 @@ impl Worker {
         };
         status.stopped = Some((StopReason::HostFailure(failure), String::new()));
     }
+}
+
+fn pid_of(pidfd: &File) -> Option<i32> {
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
+    info.lines()
+        .find_map(|line| line.strip_prefix("Pid:\t")?.parse().ok())
+        .filter(|pid| *pid > 0)
 }
 
 impl Status {

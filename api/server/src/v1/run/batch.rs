@@ -60,13 +60,15 @@ pub struct Batch {
     secret_hash: String,
     defaults: RunFields,
     concurrency: usize,
+    /// Held by the one run that is being admitted, so that no other holds a copy of the defaults yet.
+    admission_lock: tokio::sync::Mutex<()>,
     progress: Mutex<Progress>,
     run_ended: Notify,
 }
 
 struct Progress {
     running: usize,
-    /// When the batch began, or its latest run ended.
+    /// When a run last began to wait for room, or ended.
     last_change: Instant,
 }
 
@@ -103,6 +105,7 @@ impl Batch {
             key,
             defaults,
             concurrency,
+            admission_lock: Default::default(),
             progress: Mutex::new(Progress {
                 running: 0,
                 last_change: Instant::now(),
@@ -143,9 +146,11 @@ impl Batch {
     }
 
     async fn run_one(self: Arc<Self>, fields: Result<RunFields>) -> Result<Report> {
+        let admitting = self.admission_lock.lock().await;
         let plan = self.plan(fields?)?;
         let admitted = self.admit(&plan).await?;
         lock(&self.progress).running += 1;
+        drop(admitting);
         let report = admitted.report(plan).await;
         {
             let mut progress = lock(&self.progress);
@@ -165,13 +170,19 @@ impl Batch {
 
     /// A client can't repeat a batch, so a run waits for room for as long as its batch makes progress.
     async fn admit(&self, plan: &RunPlan) -> Result<Admitted> {
+        lock(&self.progress).last_change = Instant::now();
         loop {
-            self.key.check_valid()?;
+            self.key.check_secret_unchanged(&self.secret_hash)?;
             match Admitted::new(&self.server, &self.key, self.secret_hash.clone(), plan).await {
                 Err(problem) if problem.code == Code::Busy && self.makes_progress() => {
                     _ = timeout(RETRY_INTERVAL, self.run_ended.notified()).await;
                 }
-                admitted => return admitted,
+                admitted => {
+                    return self
+                        .key
+                        .check_secret_unchanged(&self.secret_hash)
+                        .and(admitted);
+                }
             }
         }
     }

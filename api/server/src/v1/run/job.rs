@@ -248,8 +248,7 @@ impl Job {
             None => sandbox.stream(&self.program, None, &mut record.stdout, &mut record.stderr)?,
         });
         if let Some(outputs) = &self.outputs {
-            let deadline = Instant::now() + self.server.run_timeout;
-            outputs.collect(sandbox, deadline, &mut record.files)?;
+            outputs.collect(sandbox, self.server.run_timeout, &mut record.files)?;
         }
         Ok(())
     }

@@ -23,8 +23,11 @@ use super::events::Line;
 use super::extract::JsonBody;
 use super::streams;
 use crate::http::extract::{Caller, ServerState};
+use crate::problem::check_range;
 use crate::report::Report;
 use crate::{Code, Result};
+
+const MAX_RUNS: usize = 100_000;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -70,6 +73,7 @@ pub async fn run_batch(
     Caller(key): Caller,
     JsonBody(request): JsonBody<BatchRequest>,
 ) -> Result<Response> {
+    check_range("the number of runs", request.runs.len(), 0..=MAX_RUNS)?;
     let batch = Batch::new(server.0, key, request.defaults, request.concurrency)?;
     let runs = request.runs.into_iter().map(|run| {
         serde_json::from_str(run.get())

@@ -2,12 +2,14 @@
 
 use std::io::ErrorKind;
 use std::path::{Component, Path};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use spacelet_vmm::{Error, FileInfo, FileKind, Sandbox};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
 use crate::problem::check_range;
 use crate::report::{OutputFile, OutputFiles};
@@ -50,13 +52,29 @@ impl Outputs {
         }))
     }
 
-    /// Adds the files to `collected`. Those that the guest hasn't sent by `deadline` are skipped.
+    /// Adds the files to `collected`. The sandbox is ended if that takes longer than `timeout`.
     pub fn collect(
         &self,
         sandbox: &Sandbox,
-        deadline: Instant,
+        timeout: Duration,
         collected: &mut OutputFiles,
     ) -> Result<(), Error> {
+        let start = Instant::now();
+        let kill_handle = sandbox.kill_handle();
+        let timer = tokio::spawn(async move {
+            sleep(timeout).await;
+            spawn_blocking(move || kill_handle.kill());
+        });
+        let result = self.read_all(sandbox, collected);
+        timer.abort();
+        if result.is_err() && start.elapsed() >= timeout {
+            let problem = format!("did not come back within {timeout:?}");
+            return Err(Error::invalid("the outputs", problem));
+        }
+        result
+    }
+
+    fn read_all(&self, sandbox: &Sandbox, collected: &mut OutputFiles) -> Result<(), Error> {
         let mut remaining = self.max_bytes;
         for file in sandbox.changed_files()? {
             let is_below = is_below_working_folder(&file.path)
@@ -66,11 +84,10 @@ impl Outputs {
             }
             let path = file.path.to_string_lossy().into_owned();
             let can_read = file.kind == FileKind::File
-                && file.path.to_str().is_some()
+                && file.path.to_str().is_some_and(is_relative_on_windows)
                 && file.size <= remaining
-                && collected.files.len() < MAX_FILES
-                && Instant::now() < deadline;
-            if can_read && let Some(contents) = read(sandbox, &file, deadline)? {
+                && collected.files.len() < MAX_FILES;
+            if can_read && let Some(contents) = read(sandbox, &file)? {
                 remaining -= contents.len() as u64;
                 collected.files.push(OutputFile {
                     path,
@@ -87,6 +104,11 @@ impl Outputs {
 fn is_below_working_folder(path: &Path) -> bool {
     path.components()
         .all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// A client there would take a backslash for a separator, and `C:` for a drive.
+fn is_relative_on_windows(path: &str) -> bool {
+    !path.contains('\\') && !matches!(path.as_bytes(), [b'a'..=b'z' | b'A'..=b'Z', b':', ..])
 }
 
 /// The error completes a sentence about the pattern.
@@ -111,8 +133,8 @@ fn add_pattern(set: &mut GlobSetBuilder, pattern: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// `None` if the file can't be read in time, or has grown since it was listed.
-fn read(sandbox: &Sandbox, file: &FileInfo, deadline: Instant) -> Result<Option<Vec<u8>>, Error> {
+/// `None` if the file can't be read, or has grown since it was listed.
+fn read(sandbox: &Sandbox, file: &FileInfo) -> Result<Option<Vec<u8>>, Error> {
     let mut reader = match sandbox.files().open(&file.path) {
         Err(Error::Guest {
             kind: ErrorKind::PermissionDenied | ErrorKind::NotFound,
@@ -123,7 +145,7 @@ fn read(sandbox: &Sandbox, file: &FileInfo, deadline: Instant) -> Result<Option<
     let mut contents = Vec::new();
     while let Some(chunk) = reader.chunk()? {
         contents.extend(chunk);
-        if contents.len() as u64 > file.size || Instant::now() >= deadline {
+        if contents.len() as u64 > file.size {
             return Ok(None);
         }
     }

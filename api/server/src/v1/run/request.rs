@@ -18,6 +18,8 @@ use crate::v1::mounts::{self, Mount};
 use crate::{Code, Result};
 
 const MAX_STREAM_BYTES: u64 = 16 << 20;
+/// Setting each one looks at all those before it.
+const MAX_VARIABLES: usize = 4096;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -93,6 +95,11 @@ impl RunRequest {
         key.profile.timeout_ms(Some(timeout))?;
         let stream_limit = self.stream_limit_bytes.unwrap_or(MAX_STREAM_BYTES);
         check_range("stream_limit_bytes", stream_limit, 0..=MAX_STREAM_BYTES)?;
+        check_range(
+            "the number of variables in env",
+            self.env.len(),
+            0..=MAX_VARIABLES,
+        )?;
         let input = match self.stdin_base64 {
             None => self.stdin.into_bytes(),
             Some(text) if self.stdin.is_empty() => decode("stdin_base64", &text)?,

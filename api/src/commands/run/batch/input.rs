@@ -42,7 +42,7 @@ pub fn parse(number: usize, line: &[u8]) -> Result<RunFields> {
         let cause = error.to_string().replace("at line 1 column", "at column");
         invalid(&format!("is not one whole JSON object: {cause}"))
     })?;
-    // The file may be as untrusted as the code in it.
+    // On the emulated host, the outer process allows only what the flags do.
     if fields.contains_key("policy") {
         return Err(invalid(
             "has a `policy`, which only --allow and --deny can set",
