@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -65,11 +66,14 @@ def code_in(text: str) -> str:
     return "".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
 
 
+# The first use of the data template may have to build it.
 @pytest.mark.slow
+@pytest.mark.timeout(2400)
 def test_the_examples_print_what_they_say(tmp_path: Path) -> None:
     code = code_in(MANUAL) + code_in(README)
     env = client_environment(SPACELET_URL="", XDG_DATA_HOME=str(tmp_path))
-    output = output_of([sys.executable, "-c", code], env=env, cwd=tmp_path)
+    command = [sys.executable, "-c", code]
+    output = subprocess.check_output(command, env=env, cwd=tmp_path, text=True, timeout=2300)
     promised = [f"^{re.escape(line)}$" for line in re.findall(r"# prints: (.*)", code)]
     assert promised and re.search(".*".join(promised), output, re.MULTILINE | re.DOTALL), output
 
