@@ -61,14 +61,6 @@ def test_a_run_that_cant_be_sent_fails_alone() -> None:
         assert cause in str(items[index].problem)
 
 
-def test_a_runs_own_allow_keeps_the_batchs_deny() -> None:
-    run: spacelet.Run = {"code": "", "allow": ["*.example.com"]}
-    with scripted_server(echo_backwards) as server:
-        list(spacelet.Client(server.url).map([run], deny=["a.example.com"]))
-    policy = server.requests[0].json["runs"][0]["policy"]
-    assert policy == {"allow": ["*.example.com"], "deny": ["a.example.com"]}
-
-
 def test_a_batch_that_has_begun_is_not_repeated() -> None:
     stopping = {"type": "problem", "status": 503, "code": "unavailable", "detail": "stopping"}
     with scripted_server(

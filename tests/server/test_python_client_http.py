@@ -1,18 +1,20 @@
 """The Python client's connections and retries, against a scripted server."""
 
 import io
+import json
 import os
 import socket
 import ssl
 import sys
 import time
+import tomllib
 from collections.abc import Callable
 from email.utils import formatdate
 from pathlib import Path
 
 import pytest
 import spacelet
-from harness import make_certificate, output_of, run_async
+from harness import CHECKOUT, make_certificate, output_of, run_async
 from python_client import (
     HANG_UP,
     RESULT,
@@ -34,6 +36,23 @@ def waits(monkeypatch: pytest.MonkeyPatch) -> list[float]:
     monkeypatch.setattr(runtime, "sleep", waits.append)
     monkeypatch.setattr(time, "monotonic", lambda: sum(waits))
     return waits
+
+
+def test_a_body_past_the_limit_is_not_held(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("spacelet._sync.response.MAX_BODY_BYTES", 100)
+    with (
+        scripted_server(response(200, b"a" * 101)) as server,
+        pytest.raises(spacelet.TooLargeError),
+    ):
+        spacelet.Client(server.url).volumes.files("volume").read("large")
+
+
+def test_the_clients_have_the_commands_version() -> None:
+    workspace = tomllib.loads((CHECKOUT / "Cargo.toml").read_text())["workspace"]
+    python = tomllib.loads((CHECKOUT / "api/clients/python/pyproject.toml").read_text())
+    typescript = json.loads((CHECKOUT / "api/clients/typescript/package.json").read_text())
+    versions = {spacelet.__version__, python["project"]["version"], typescript["version"]}
+    assert versions == {workspace["package"]["version"]}
 
 
 def test_retry_after_is_honoured_within_a_bound(waits: list[float]) -> None:

@@ -20,7 +20,6 @@ class Packer:
     def __init__(self, defaults: Mapping[str, Any], concurrency: int | None) -> None:
         body = _bodies.run(defaults)
         self._has_code = "code" in body
-        self._policy = body.get("policy", {})
         settings = without_none({"defaults": body, "concurrency": concurrency})
         self._head = encode(settings).removesuffix(b"}") + b',"runs":['
         self._room = max(MAX_BYTES - len(self._head), MIN_BYTES_FOR_RUNS)
@@ -34,11 +33,7 @@ class Packer:
                 item = {"stdin" if self._has_code else "code": item}
             if not isinstance(item, Mapping):
                 raise TypeError(f"a run must be a string or a dict, not {type(item).__name__}")
-            body = _bodies.run(item)
-            if "policy" in body:
-                # The server replaces the whole policy, so a run's `allow` would drop the `deny`.
-                body["policy"] = self._policy | body["policy"]
-            return encode(body)
+            return encode(_bodies.run(item))
         except (TypeError, ValueError) as error:
             raise InvalidError(str(error), 400, "invalid") from None
 

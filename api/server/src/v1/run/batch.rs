@@ -22,7 +22,7 @@ use crate::sync::lock;
 use crate::{Code, Problem, Result};
 
 /// The fields in which a run adds to the defaults, and doesn't replace them.
-const MERGED_FIELDS: [&str; 3] = ["env", "files", "files_base64"];
+const MERGED_FIELDS: [&str; 4] = ["env", "files", "files_base64", "policy"];
 /// Each pair is two ways to give the same thing, so a run's value of one replaces a default of the other.
 const STDIN_FIELDS: [&str; 2] = ["stdin", "stdin_base64"];
 const FILE_FIELDS: [&str; 2] = ["files", "files_base64"];
@@ -257,7 +257,8 @@ mod tests {
         });
         let merged = merge(from_value(defaults).unwrap(), from_value(run).unwrap());
         let expected = json!({
-            "code": "default", "args": ["b"], "stdin_base64": "AA==", "policy": {"deny": ["b.test"]},
+            "code": "default", "args": ["b"], "stdin_base64": "AA==",
+            "policy": {"allow": ["a.test"], "deny": ["b.test"]},
             "env": {"A": "1", "B": "2"}, "files": {"kept": "1"}, "files_base64": {"replaced": "AA=="},
         });
         assert_eq!(Value::Object(merged), expected);

@@ -36,7 +36,7 @@ pub struct BatchRequest {
     #[serde(default)]
     #[schema(value_type = Object)]
     defaults: RunFields,
-    /// Any fields of `RunRequest`, for each run. They replace the defaults, but `env`, `files` and `files_base64` add to them.
+    /// Any fields of `RunRequest`, for each run. They replace the defaults, but `env`, `files`, `files_base64` and `policy` are merged with them by name.
     #[schema(value_type = Vec<Object>)]
     runs: Vec<Box<RawValue>>,
     /// How many run at once, within the key's limits. The default is the number of the server's CPUs.

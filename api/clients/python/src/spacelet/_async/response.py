@@ -8,10 +8,11 @@ from typing import Any
 import h11
 
 from .._retries import parse_retry_after
-from ..errors import ConnectionFailedError, ProblemError, error_from
+from ..errors import ConnectionFailedError, ProblemError, TooLargeError, error_from
 from .connection import Connection
 
 MAX_ERROR_BYTES = 64 << 10
+MAX_BODY_BYTES = 256 << 20
 
 
 def decode(text: bytes) -> dict[str, Any]:
@@ -60,8 +61,16 @@ class Response:
         return data
 
     async def read(self) -> bytes:
+        """A guest can make a file or a port's response endless, so this has a limit."""
         pieces = []
+        size = 0
         while data := await self.read_some():
+            size += len(data)
+            if size > MAX_BODY_BYTES:
+                limit = f"the response is over the client's limit of {MAX_BODY_BYTES >> 20} MiB"
+                raise TooLargeError(
+                    f"{limit}; read a large file with read_chunks", 413, "too_large"
+                )
             pieces.append(data)
         return b"".join(pieces)
 

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 class Sandbox(runtime.Startable):
     """Starts a sandbox. As a context manager, it is removed at the end.
 
-    Otherwise it lasts until `remove` or its timeout, which is 5 minutes by default.
+    Otherwise it lasts until `remove` or its timeout. By default that is 5 minutes, or 24 hours
+    on a private server.
     """
 
     def __init__(self, **options: Unpack[SandboxOptions]) -> None:
