@@ -98,7 +98,7 @@ export function send(request: HttpRequest): Promise<HttpResponse> {
     outgoing.on("socket", (socket) => {
       socket.setKeepAlive(true, PROBE_DELAY_MS);
       if (outgoing.reusedSocket) wasConnected = true;
-      else socket.once("connect", () => (wasConnected = true));
+      else socket.once(isTls ? "secureConnect" : "connect", () => (wasConnected = true));
     });
     outgoing.on("response", (message) => {
       signal?.removeEventListener("abort", abort);

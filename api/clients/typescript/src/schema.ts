@@ -59,7 +59,7 @@ export interface components {
             concurrency?: number | null;
             /** @description Any fields of `RunRequest`, for all the runs. */
             defaults?: Record<string, never>;
-            /** @description Any fields of `RunRequest`, for each run. They replace the defaults, but `env`, `files` and `files_base64` add to them. */
+            /** @description Any fields of `RunRequest`, for each run. They replace the defaults, but `env`, `files`, `files_base64` and `policy` are merged with them by name. */
             runs: Record<string, never>[];
         };
         /**

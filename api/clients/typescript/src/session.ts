@@ -3,7 +3,14 @@
 import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Signals } from "./abort.js";
-import { type Content, type HttpRequest, type HttpResponse, isStream, send } from "./http.js";
+import {
+  checkContent,
+  type Content,
+  type HttpRequest,
+  type HttpResponse,
+  isStream,
+  send,
+} from "./http.js";
 import { encodeJson } from "./json.js";
 import { readError, readEvents, readJson } from "./responses.js";
 import { Retries } from "./retries.js";
@@ -141,6 +148,8 @@ export class Session {
     for (const [name, value] of Object.entries(call.query ?? {})) {
       if (value !== undefined) url.searchParams.set(name, String(value));
     }
+    // Otherwise a content that is undefined by mistake would write an empty file.
+    if ("content" in call && !isStream(call.content)) checkContent(call.content, "the content");
     const body = call.json === undefined ? call.content : encodeJson(call.json);
     const headers: Record<string, string> = {
       accept,
