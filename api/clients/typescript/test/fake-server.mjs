@@ -73,10 +73,10 @@ export function lines(events) {
 }
 
 /** @type {Answer} */
-export const hangUp = (response) => response.destroy();
+export const hangUp = (response) => void response.destroy();
 
 /** @type {Answer} */
-export const noContent = (response) => response.writeHead(204).end();
+export const noContent = (response) => void response.writeHead(204).end();
 
 /** An answer that leaves the response to the test. */
 export function held() {
