@@ -74,8 +74,7 @@ class Batch {
     if (typeof entry !== "object" || entry === null || Array.isArray(entry)) {
       throw new TypeError("a run must be a string, or an object of options");
     }
-    // The server replaces the whole policy, so a run's `allow` alone would drop the batch's `deny`.
-    return encodeJson(runBody(entry, this.defaults));
+    return encodeJson(runBody(entry));
   }
 
   #open(part: EncodedRun[]) {

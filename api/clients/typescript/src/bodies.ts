@@ -16,23 +16,18 @@ function listFiles(files: Record<string, string | Uint8Array> = {}) {
   return Object.entries(files);
 }
 
-/** Gathers `allow`, `deny` and `secrets` under `policy`. With any of them, `base` gives the others. */
-export function withPolicy<Options extends Policy>(options: Options, base: Policy = {}) {
+/** Gathers `allow`, `deny` and `secrets` under `policy`. */
+export function withPolicy<Options extends Policy>(options: Options) {
   if ("policy" in options) {
     throw new TypeError("there is no option named policy: pass allow, deny and secrets directly");
   }
   const { allow, deny, secrets, ...others } = options;
-  const policy = {
-    allow: allow ?? base.allow,
-    deny: deny ?? base.deny,
-    secrets: secrets ?? base.secrets,
-  };
   const isGiven = (allow ?? deny ?? secrets) !== undefined;
-  return { ...others, policy: isGiven ? policy : undefined };
+  return { ...others, policy: isGiven ? { allow, deny, secrets } : undefined };
 }
 
-export function runBody(run: Run, basePolicy?: Policy): Partial<Schemas["RunRequest"]> {
-  const { stdin, files, ...others } = withPolicy(run, basePolicy);
+export function runBody(run: Run): Partial<Schemas["RunRequest"]> {
+  const { stdin, files, ...others } = withPolicy(run);
   const body: Partial<Schemas["RunRequest"]> = others;
   if (typeof stdin === "string") body.stdin = stdin;
   else if (stdin !== undefined) body.stdinBase64 = toBase64(stdin, "stdin");

@@ -103,20 +103,18 @@ test("a batch that has begun is not repeated", async (test) => {
   assert.equal(requests.length, 2);
 });
 
-test("a run's own allow keeps the batch's deny", async (test) => {
-  const { client, requests } = await serve(test, [echo]);
-  await toArray(client.map([{ code: "", allow: ["*.test"] }], { deny: ["a.test"] }));
-  const { policy } = JSON.parse(requests[0]?.body ?? "").runs[0];
-  assert.deepEqual(policy, { allow: ["*.test"], deny: ["a.test"] });
-});
-
 test("the defaults are sent once, under the API's names", async (test) => {
   const { client, requests } = await serve(test, [echo]);
-  const options = { concurrency: 2, cpuTimeoutSeconds: 1, env: { myName: "a" } };
+  const options = { concurrency: 2, deny: ["a.test"], cpuTimeoutSeconds: 1, env: { myName: "a" } };
   await toArray(client.map("code", ["text", Uint8Array.of(255)], options));
   assert.deepEqual(JSON.parse(requests[0]?.body ?? ""), {
     concurrency: 2,
-    defaults: { code: "code", cpu_timeout_seconds: 1, env: { myName: "a" } },
+    defaults: {
+      code: "code",
+      policy: { deny: ["a.test"] },
+      cpu_timeout_seconds: 1,
+      env: { myName: "a" },
+    },
     runs: [{ stdin: "text" }, { stdin_base64: "/w==" }],
   });
 });
