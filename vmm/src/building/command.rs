@@ -1,6 +1,7 @@
 //! Runs one command of a build in its sandbox.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -59,11 +60,18 @@ pub(super) struct StepCommand {
     /// All else that its result depends on: the cache's scope, the indexes and the mounts.
     pub(super) inputs: Vec<String>,
     pub(super) mounts: Vec<StepMount>,
-    /// The staged folders whose changes are kept.
-    pub(super) caches: Vec<String>,
+    /// Its cache mounts, by their position among the step's mounts.
+    pub(super) caches: BTreeMap<usize, CacheMount>,
     /// Variables that are no part of its key.
     pub(super) secret_env: Vec<(String, Vec<u8>)>,
     pub(super) is_offline: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct CacheMount {
+    /// The name of its staged folder.
+    pub(super) name: String,
+    pub(super) is_read_only: bool,
 }
 
 impl StepCommand {
@@ -119,7 +127,8 @@ impl CommandRunner<'_> {
             return Err(command.failure(describe_failure(&outcome, &last_line)));
         }
         sandbox.set_step_mounts(Vec::new())?;
-        for name in &command.caches {
+        for cache in command.caches.values().filter(|cache| !cache.is_read_only) {
+            let name = &cache.name;
             let changes = tempfile::tempfile_in(folder).during("store a step's cache folder")?;
             self.receive(&Request::SendStagedChanges(name.clone()), &changes)?;
             mount_cache::update(&self.home.cache(), name, changes)?;

@@ -1,6 +1,6 @@
 //! Turns a step that runs a program into a command with its mounts, and gathers the files of those.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use spacelet_error::{During, Error, printable};
 use spacelet_image::recipe::{Copy, MountKind, Permissions, Run};
@@ -8,7 +8,7 @@ use spacelet_image::tree::Tree;
 use spacelet_protocol::Settings;
 use spacelet_protocol::control::{StepMount, StepMountSource};
 
-use super::command::StepCommand;
+use super::command::{CacheMount, StepCommand};
 use super::mount_cache::{self, staged_path};
 use super::stages::{Build, StagePlan};
 
@@ -35,7 +35,7 @@ impl<E: From<Error>> Build<'_, E> {
                 self.fetcher.access.sources.fingerprint_for(run.manager),
             ],
             mounts: Vec::new(),
-            caches: Vec::new(),
+            caches: BTreeMap::new(),
             secret_env: Vec::new(),
             is_offline: run.is_offline,
         };
@@ -55,9 +55,11 @@ impl<E: From<Error>> Build<'_, E> {
                 } => {
                     let name =
                         self.cache_name(plan.stage, id, permissions, initial_files.as_deref())?;
-                    command
-                        .caches
-                        .extend((!mount.is_read_only).then(|| name.clone()));
+                    let cache = CacheMount {
+                        name: name.clone(),
+                        is_read_only: mount.is_read_only,
+                    };
+                    command.caches.insert(number, cache);
                     (name.clone(), Some(StepMountSource::Staged(name)))
                 }
                 MountKind::Tmpfs { size } => (
@@ -115,14 +117,16 @@ impl<E: From<Error>> Build<'_, E> {
     }
 
     /// The files of the bind and cache mounts of `runs`, each of which comes with its step's index.
+    /// `commands` has the command of each.
     pub(super) fn stage_mounts(
         &self,
         stage: usize,
         runs: &[(usize, &Run)],
+        commands: &[StepCommand],
     ) -> Result<Option<Tree>, E> {
         let mut tree = Tree::new(self.fetcher.recipe.import.limits);
         let mut names = HashSet::new();
-        for &(index, run) in runs {
+        for (&(index, run), command) in runs.iter().zip(commands) {
             for (number, mount) in run.mounts.iter().enumerate() {
                 match &mount.kind {
                     MountKind::Bind(copy) => {
@@ -130,24 +134,23 @@ impl<E: From<Error>> Build<'_, E> {
                         self.stage_files(stage, copy, &bind_name(index, number), &mut tree)?;
                     }
                     MountKind::Cache {
-                        id,
                         permissions,
                         initial_files,
+                        ..
                     } => {
-                        let name =
-                            self.cache_name(stage, id, permissions, initial_files.as_deref())?;
+                        let name = &command.caches[&number].name;
                         if !names.insert(name.clone())
-                            || mount_cache::load(&self.cache, &name, &mut tree)?
+                            || mount_cache::load(&self.cache, name, &mut tree)?
                         {
                             continue;
                         }
                         let owner = (permissions.uid, permissions.gid);
-                        tree.make_folder(&staged_path(&name), permissions.mode, owner)
+                        tree.make_folder(&staged_path(name), permissions.mode, owner)
                             .map_err(Error::from)?;
                         if let Some(copy) = initial_files {
-                            self.stage_files(stage, copy, &name, &mut tree)?;
+                            self.stage_files(stage, copy, name, &mut tree)?;
                         }
-                        mount_cache::store(&self.cache, &name, &tree)?;
+                        mount_cache::store(&self.cache, name, &tree)?;
                     }
                     MountKind::Tmpfs { .. } | MountKind::Secret { .. } => {}
                 }

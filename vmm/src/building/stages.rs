@@ -268,7 +268,7 @@ impl<'a, E: From<Error>> Build<'a, E> {
             access: self.fetcher.access.clone(),
             is_cancelled: recipe.import.is_cancelled.clone(),
         };
-        let staged = self.stage_mounts(plan.stage, &runs)?;
+        let staged = self.stage_mounts(plan.stage, &runs, &steps.commands)?;
         image.with_disks(staged.as_ref(), |root| {
             (self.run_job)(BuildJob {
                 root,
