@@ -26,8 +26,12 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     }
     let recipe = arguments.recipe()?;
     let networking = Networking::open(&arguments.network)?;
-    let recipe = recipe.policy(Policy::clone(&networking.policy));
+    let mut recipe = recipe.policy(Policy::clone(&networking.policy));
     let host = host::choose()?;
+    if matches!(host, Host::Emulated(_)) {
+        // The emulated host has one CPU, on which more vCPUs only make steps slower.
+        recipe = recipe.step_cpus(1);
+    }
     let announcement = Once::new();
     builder.build_with(&recipe, &|job| match &host {
         Host::Native => run_job_here(&builder, job, &networking),

@@ -171,3 +171,17 @@ fn an_image_with_no_shell_and_no_accounts_runs_its_program() {
     let refusal = user.expect_failure(125, &[&run[..], &["--lang", "bash", "-c", ":"]].concat());
     assert!(refusal.contains("cannot find bash or sh"), "{refusal}");
 }
+
+#[test]
+fn steps_on_the_emulated_host_have_its_one_cpu() {
+    let user = User::new();
+    fs::copy(tool("busybox"), user.path("busybox")).unwrap();
+    // The step fails, so that it is never cached and no snapshot is taken.
+    let step = r#"["/busybox", "sh", "-c", "echo $(/busybox nproc) CPUs; exit 1"]"#;
+    user.write(
+        "Dockerfile",
+        format!("FROM scratch\nCOPY busybox /\nRUN {step}\n"),
+    );
+    let failure = user.expect_failure(1, &["template", "build", "x", "-f", "Dockerfile"]);
+    assert!(failure.ends_with("after: 1 CPUs"), "{failure}");
+}
