@@ -1,4 +1,4 @@
-"""A taskset for verifiers, whose scripted solution earns the reward."""
+"""A taskset for verifiers in the image of task/environment, with a scripted solution."""
 
 import verifiers.v1 as vf
 
@@ -6,11 +6,8 @@ __all__ = ["LargestNumberTaskset"]
 
 
 class LargestNumberTask(vf.Task[vf.TaskData]):
-    async def setup(self, runtime: vf.Runtime) -> None:
-        await runtime.write("numbers.txt", b"7\n42\n3\n")
-
     async def validate(self, runtime: vf.Runtime) -> bool:
-        await runtime.run(["bash", "-c", "sort -n numbers.txt | tail -n 1 >answer.txt"], {})
+        await runtime.run(["bash", "-c", 'tail -n 1 sorted.txt >"$ANSWER_FILE"'], {})
         return await self.is_right(runtime) == 1
 
     @vf.reward(weight=1.0)
@@ -20,5 +17,5 @@ class LargestNumberTask(vf.Task[vf.TaskData]):
 
 class LargestNumberTaskset(vf.Taskset[LargestNumberTask, vf.TasksetConfig]):
     def load(self) -> list[LargestNumberTask]:
-        data = vf.TaskData(idx=0, prompt="Write the largest number to answer.txt.")
+        data = vf.TaskData(idx=0, prompt="Write the largest number in sorted.txt to answer.txt.")
         return [LargestNumberTask(data, self.config.task)]

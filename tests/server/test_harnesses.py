@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
-from harness import CHECKOUT, KEY, configured_server, make_certificate, registry_with
+from harness import CHECKOUT, KEY, configured_server, make_certificate, output_of, registry_with
 
 pytestmark = [pytest.mark.harnesses, pytest.mark.timeout(2400)]
 
@@ -25,16 +25,20 @@ Run = Callable[..., str]
 
 
 @pytest.fixture(scope="module")
-def variables(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, str]]:
-    """What points a client at a server whose mirror has the image debian:essential."""
+def registry(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    """The address of a registry that has the image debian:essential."""
     tree = tmp_path_factory.mktemp("image")
     bootstrap = "mmdebstrap --quiet --variant=essential trixie - | tar x --exclude=./dev/*"
     subprocess.run(["bash", "-o", "pipefail", "-c", bootstrap], cwd=tree, check=True, timeout=1200)
+    with registry_with(tree, "library/debian:essential") as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def variables(registry: str) -> Iterator[dict[str, str]]:
+    """What points a client at a server whose mirror is that registry."""
     ceiling = CHECKOUT / "tests/server/ceiling.toml"
-    with (
-        registry_with(tree, "library/debian:essential") as registry,
-        configured_server(CONFIG.format(registry=registry, ceiling=ceiling)) as server,
-    ):
+    with configured_server(CONFIG.format(registry=registry, ceiling=ceiling)) as server:
         make_certificate(server.folder, f"DNS:*.{DOMAIN}")
         server.start()
         yield {
@@ -78,8 +82,15 @@ def test_inspect(run: Run) -> None:
     assert run("inspect", "python", "inspect_task.py") == "1.0\n"
 
 
-def test_verifiers(run: Run, tmp_path: Path) -> None:
-    settings = {"type": "e2b", "image": "debian:essential", "cpu": "1", "memory": "0.25"}
+def test_verifiers(run: Run, registry: str, tmp_path: Path) -> None:
+    # verifiers takes only images, so buildah makes one of the task's Dockerfile.
+    image = f"{registry}/largest-number:v1"
+    storage = ["--storage-driver=vfs", f"--root={tmp_path}/images", f"--runroot={tmp_path}/run"]
+    source = f"--from={registry}/library/debian:essential"
+    build = ["build", "--isolation=chroot", "--tls-verify=false", source, f"--tag={image}"]
+    output_of(["buildah", *storage, *build, tmp_path / "task/environment"])
+    output_of(["buildah", *storage, "push", "--tls-verify=false", image])
+    settings = {"type": "e2b", "image": image, "cpu": "1", "memory": "0.25"}
     runtime = [word for name, value in settings.items() for word in (f"--runtime.{name}", value)]
     run("verifiers", "vf-validate", "largest-number", *runtime, "-o", "out")
     [path] = tmp_path.glob("out/*/results.jsonl")
