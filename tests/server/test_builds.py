@@ -2,14 +2,23 @@
 
 import base64
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import httpx
 import pytest
 from calls import create, lines, ok, problem_of, sh
-from e2b import BuildException, Sandbox, Template
-from harness import Server, configured_server, eventually, registry_with, tool
+from e2b import (
+    BuildException,
+    Sandbox,
+    SandboxException,
+    Template,
+    TemplateBuildStatus,
+    TemplateException,
+    TemplateNotFoundException,
+)
+from harness import TIMEOUT, Server, configured_server, eventually, registry_with, tool
 
 MIB = 1 << 20
 
@@ -92,10 +101,15 @@ def test_the_e2b_sdk_builds_and_tags_a_template(tmp_path: Path) -> None:
             "by-sdk",
             cpu_count=1,
             memory_mb=128,
+            max_cpu_count=2,
+            max_memory_mb=256,
             on_build_logs=lambda entry: log.append(entry.message),
         )
     assert "one from a step" in log and Template.exists("by-sdk")
-    Template.assign_tags("by-sdk", ["v1", "v2"])
+    Template.assign_tags("by-sdk", ["v1", "by-sdk:v2"])
+    for tag in [":v3", "other:v3", "by-sdk:"]:
+        with pytest.raises(TemplateException, match="the tag"):
+            Template.assign_tags("by-sdk", tag)
     Template.remove_tags("by-sdk", "v2")
     assert [tag.tag for tag in Template.get_tags(built.template_id)] == ["default", "v1"]
     with Sandbox.create("by-sdk:v1") as sandbox:
@@ -105,6 +119,32 @@ def test_the_e2b_sdk_builds_and_tags_a_template(tmp_path: Path) -> None:
     with pytest.raises(BuildException, match="status 3"):
         Template.build(Template().from_template("by-sdk:v1").run_cmd("exit 3"), "broken")
     assert not Template.exists("broken")
+    with pytest.raises(SandboxException, match="template's maximum of 256"):
+        Sandbox.create("by-sdk", memory_mb=384)
+    check_descriptions(built.template_id, built.build_id)
+
+
+def check_descriptions(template_id: str, build_id: str) -> None:
+    """Of the template by-sdk, which has had one build and one sandbox."""
+    rebuild = Template.build_in_background(
+        Template().from_template("by-sdk:v1").run_cmd("exit 4"), "by-sdk"
+    )
+    eventually(lambda: Template.get_build_status(rebuild).status == TemplateBuildStatus.ERROR)
+    [listed] = Template.list().next_items()
+    assert (listed.names, listed.build_id, listed.memory_mb) == (["by-sdk"], build_id, 128)
+    assert (listed.build_count, listed.spawn_count, listed.max_cpu_count) == (1, 1, 2)
+    info = Template.get_info(template_id)
+    assert info.build_status == TemplateBuildStatus.ERROR and info.default_build
+    assert (info.default_build.build_id, info.default_build.max_memory_mb) == (build_id, 256)
+    pages = Template.list_builds("by-sdk", limit=1)
+    found = [(build.build_id, build.tags) for build in pages.next_items() + pages.next_items()]
+    assert found == [(rebuild.build_id, []), (build_id, ["default", "v1"])] and not pages.has_next
+    [tagged] = Template.list_builds("by-sdk", tags=["default"]).next_items()
+    [failed] = Template.list_builds("by-sdk", statuses=[TemplateBuildStatus.ERROR]).next_items()
+    assert (tagged.build_id, failed.build_id) == (build_id, rebuild.build_id)
+    assert Template.delete("by-sdk") and Template.list().next_items() == []
+    with pytest.raises(TemplateNotFoundException):
+        Template.get_info("by-sdk")
 
 
 def test_a_port_is_public_only_where_the_profile_allows_it(
@@ -121,6 +161,29 @@ def test_a_port_is_public_only_where_the_profile_allows_it(
         assert stranger.get("/files?path=/etc/passwd", headers=headers).status_code == 401
         ok(owner.delete(public))
         ok(owner.delete(private))
+
+
+@pytest.mark.slow
+def test_a_waiting_start_and_a_waiting_build_outlast_their_template(server: Server) -> None:
+    with server.client(server.add_key("small")) as api, ThreadPoolExecutor() as pool:
+        source = start(api, "mine", "RUN echo one >/word")
+        eventually(lambda: ok(api.get(source))["state"] == "succeeded", TIMEOUT)
+        # This takes all the key's disk space, so the next two wait.
+        blocker = create(api)
+        body = {"dockerfile": "FROM mine\nRUN echo two >>/word", "memory_bytes": 128 * MIB}
+        build = ok(api.post("/v1/templates/derived/builds", json=body))
+        waiting = pool.submit(create, api, template="mine")
+        eventually(lambda: server.metric("spacelet_waiting") == 1)
+        ok(api.delete("/v1/templates/mine"))
+        ok(api.delete(blocker))
+        assert sh(api, waiting.result(), "cat /word") == "one\n"
+        ok(api.delete(waiting.result()))
+        with api.stream("GET", f"/v1/builds/{build['id']}/events") as reply:
+            assert list(lines(reply))[-1] == {"type": "built"}
+        eventually(lambda: not (server.data / "template-disks" / Path(source).name).exists())
+        derived = create(api, template="derived")
+        assert sh(api, derived, "cat /word") == "one\ntwo\n"
+        ok(api.delete(derived))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 import pytest
-from calls import create, ok, problem_of, sh
+from calls import create, lines, ok, problem_of, sh
 from e2b import Sandbox, SandboxException, Template
 from harness import Server, registry_with, tool
 
@@ -93,6 +93,20 @@ def test_a_rebuild_changes_only_new_sandboxes(admin: httpx.Client, api: httpx.Cl
     ok(api.post(f"{old}/pause"))
     ok(api.post(f"{old}/resume"))
     assert [sh(api, sandbox, "echo $WORD") for sandbox in (old, new)] == ["one\n", "two\n"]
+
+
+@pytest.mark.slow
+def test_a_build_outlasts_its_source(admin: httpx.Client, api: httpx.Client) -> None:
+    ok(admin.put(PATH, json=request("one")))
+    share(admin, "*")
+    body = {"dockerfile": "FROM from-the-api\nRUN echo waiting; sleep 3; echo $WORD >/word"}
+    build = ok(api.post("/v1/templates/derived/builds", json=body))
+    with api.stream("GET", f"/v1/builds/{build['id']}/events") as reply:
+        events = lines(reply)
+        next(line for line in events if line["text"] == "waiting")
+        ok(admin.delete(PATH))
+        assert list(events)[-1] == {"type": "built"}
+    assert sh(api, create(api, template="derived"), "cat /word") == "one\n"
 
 
 @pytest.mark.slow

@@ -347,7 +347,7 @@ impl Recipe {
     }
 
     /// The image or the template that the final stage descends from.
-    pub(super) fn first_source(&self) -> &str {
+    pub fn first_source(&self) -> &str {
         let mut index = self.content.earlier_stages.len();
         loop {
             let from = self

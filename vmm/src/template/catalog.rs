@@ -129,6 +129,14 @@ impl Templates {
             .during(format_args!("remove {:?}", self.folder(name)))
     }
 
+    /// Stores the user's template `name` in the set `other`, as `new_name`. The two share their disks
+    /// if they are on one file system.
+    pub fn copy(&self, name: &str, other: &Self, new_name: &str) -> Result<()> {
+        check_name(new_name)?;
+        let (manifest, root) = self.open_stored(name)?.ok_or_else(|| self.unknown(name))?;
+        other.publish(new_name, &manifest, root)
+    }
+
     /// A value that changes whenever the disks of the user's template `name` do. `None` if there is
     /// none.
     pub fn revision(&self, name: &str) -> Option<String> {
@@ -221,6 +229,18 @@ impl Templates {
         name: &str,
         progress: &dyn Fn(Progress),
     ) -> Result<TemplateContents> {
+        match self.open_stored(name)? {
+            Some((manifest, root)) => Ok(TemplateContents {
+                root,
+                settings: manifest.settings(),
+                commands: manifest.additions.commands,
+            }),
+            None => self.built_in_contents(name, progress),
+        }
+    }
+
+    /// `None` unless the user has built a template of this name.
+    fn open_stored(&self, name: &str) -> Result<Option<(TemplateManifest, RootDisk)>> {
         while let Some(manifest) = self.manifest(name)? {
             let open = |disk| self.open_disk(name, disk);
             let disks = open(&manifest.base).and_then(|base| {
@@ -229,11 +249,7 @@ impl Templates {
             match disks {
                 Ok((base, top)) => {
                     let info = self.root_info(name, &manifest);
-                    return Ok(TemplateContents {
-                        root: RootDisk { info, base, top },
-                        settings: manifest.settings(),
-                        commands: manifest.additions.commands,
-                    });
+                    return Ok(Some((manifest, RootDisk { info, base, top })));
                 }
                 // The template has just been rebuilt or removed. Reading the manifest under the
                 // entry's lock would not rule that out: no lock reaches from the emulated host to
@@ -243,7 +259,7 @@ impl Templates {
                 Err(error) => return Err(error),
             }
         }
-        self.built_in_contents(name, progress)
+        Ok(None)
     }
 
     fn open_disk(&self, name: &str, disk: &StoredDisk) -> Result<File> {
@@ -410,6 +426,21 @@ mod tests {
             templates.assign_identity("app"),
             Err(Error::UnknownTemplate { .. })
         ));
+    }
+
+    #[test]
+    fn a_copy_shares_the_disk_and_outlasts_a_rebuild() {
+        let home = tempfile::tempdir().unwrap();
+        let templates = Templates::at(&home).unwrap();
+        let other = templates.in_folder(home.path().join("other"));
+        let source = publish(&templates, "aa");
+        templates.copy("app", &other, "kept").unwrap();
+        publish(&templates, "bb");
+        let kept = other.root_disk("kept", &|_| {}).unwrap();
+        assert_eq!(
+            kept.metadata().unwrap().ino(),
+            source.metadata().unwrap().ino()
+        );
     }
 
     #[test]

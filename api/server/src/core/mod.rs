@@ -48,8 +48,8 @@ pub use self::sandboxes::{
 pub use self::server::Server;
 pub use self::settings::{ConfiguredTemplate, Options, Settings, temporary_data_folder};
 pub use self::templates::{
-    Build, BuildSpec, BuildState, DEFAULT_TAG, LogLine, NO_CGROUP, OfferedTemplate, is_built_in,
-    split_tag, template_id,
+    Build, BuildSpec, BuildState, DEFAULT_TAG, LogLine, MaxSize, NO_CGROUP, OfferedTemplate,
+    TemplateRecord, is_built_in, split_tag, template_id,
 };
 pub use self::tokens::TokenScope;
 pub use self::volumes::{Volume, VolumeFiles, WriteOptions};

@@ -104,7 +104,7 @@ impl Server {
         let rewound = Arc::new(RewoundSandboxes::new(config.limits.rewound));
         maintenance.spawn(ready.clone().maintain(rewound.clone()));
         maintenance.spawn(templates::maintain(
-            templates.catalog.clone(),
+            templates.clone(),
             builds.clone(),
             config.limits.clone(),
         ));

@@ -13,8 +13,9 @@ use tokio::task::spawn_blocking;
 use super::build_steps::Definition;
 use super::error::{E2bError, Result};
 use super::extract::{ApiKey, JsonBody, Query, size_request};
+use super::template_listing::BuildStatus;
 use crate::config::TemplateConfig;
-use crate::core::{Build, BuildSpec, BuildState, Key, LogLine, Server, template_id};
+use crate::core::{Build, BuildSpec, BuildState, Key, LogLine, MaxSize, Server, template_id};
 use crate::http::extract::{ServerState, header};
 use crate::http::streaming::blocking_chunks;
 use crate::{Code, Problem};
@@ -30,6 +31,9 @@ pub struct Create {
     cpu_count: Option<u8>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
+    max_cpu_count: Option<u8>,
+    #[serde(rename = "maxMemoryMB")]
+    max_memory_mb: Option<u32>,
     min_free_disk_mb: Option<u32>,
 }
 
@@ -64,6 +68,10 @@ pub async fn create(
         name: name.clone(),
         tags: parts.chain(new.tags.into_iter().flatten()).collect(),
         size,
+        max_size: MaxSize {
+            cpus: new.max_cpu_count,
+            memory: new.max_memory_mb.map(|mb| u64::from(mb) << 20),
+        },
         may_be_machines: false,
     };
     let build = server.builds.create(&key, spec)?;
@@ -179,12 +187,7 @@ pub async fn status(
         "buildID": build_id,
         "logs": [],
         "logEntries": Vec::from_iter(lines.iter().map(entry)),
-        "status": match state {
-            BuildState::Created => "waiting",
-            BuildState::Queued | BuildState::Running => "building",
-            BuildState::Succeeded => "ready",
-            BuildState::Failed(_) | BuildState::Cancelled => "error",
-        },
+        "status": BuildStatus::from(&state),
     });
     if let Some(problem) = state.problem() {
         described["reason"] = json!({"message": problem.detail, "logEntries": []});

@@ -18,7 +18,7 @@ use crate::http::extract::{ServerState, header};
 use crate::problem::check_range;
 
 /// The version of `envd` that is reported. The SDKs choose their calls by it.
-const PROTOCOL_VERSION: &str = "0.6.4";
+pub const PROTOCOL_VERSION: &str = "0.6.4";
 const INTERPRETER_ALIAS: &str = "code-interpreter-v1";
 const INTERPRETER_TEMPLATE: &str = "data";
 const MAX_PAGE_SIZE: usize = 100;

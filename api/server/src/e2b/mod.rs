@@ -21,6 +21,7 @@ mod results;
 mod sandboxes;
 mod snapshots;
 mod stored;
+mod template_listing;
 mod templates;
 mod transfer;
 mod volume_files;
@@ -111,12 +112,11 @@ fn control_routes() -> Router<Arc<Server>> {
 }
 
 fn template_routes() -> Router<Arc<Server>> {
-    let unsupported = any(async || E2bError::unsupported("listing and describing templates"));
     Router::new()
-        .route("/templates", unsupported.clone())
-        .route("/v2/templates", unsupported.clone())
-        .route("/v2/templates/{id}", unsupported.clone())
-        .route("/templates/{id}/builds", unsupported)
+        .route("/templates", get(template_listing::list))
+        .route("/v2/templates", get(template_listing::list))
+        .route("/v2/templates/{id}", get(template_listing::describe))
+        .route("/templates/{id}/builds", get(template_listing::list_builds))
         .route("/v3/templates", post(builds::create))
         .route("/templates/{id}/files/{hash}", get(builds::locate_files))
         .route("/template-files/{key}/{hash}", put(builds::upload_files))

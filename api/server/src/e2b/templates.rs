@@ -67,13 +67,9 @@ pub async fn assign_tags(
     JsonBody(change): JsonBody<AssignTags>,
 ) -> Result<(StatusCode, Json<Value>)> {
     // A tag may be written with the template's name.
-    let tags = Vec::from_iter(
-        change
-            .tags
-            .iter()
-            .filter_map(|tag| tag.rsplit(':').next())
-            .map(String::from),
-    );
+    let prefix = format!("{}:", split_tag(&change.target).0);
+    let without_name = |tag: &String| tag.strip_prefix(&prefix).unwrap_or(tag).to_owned();
+    let tags = Vec::from_iter(change.tags.iter().map(without_name));
     let build_id = server
         .templates
         .owned

@@ -71,6 +71,7 @@ pub async fn start(
         name: name.into(),
         tags: Vec::new(),
         size: request.size(),
+        max_size: Default::default(),
         may_be_machines: true,
     };
     let builds = server.builds.clone();

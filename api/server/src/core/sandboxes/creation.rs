@@ -215,6 +215,7 @@ impl Sandboxes {
             .await?;
         key.check_secret_unchanged(&secret_hash)?;
         self.launcher.ready.count_start(&vm.source, None);
+        self.templates.owned.count_sandbox(key, name);
         vm.env.extend(spec.env);
         let now = Timestamp::now();
         let record = SandboxRecord {

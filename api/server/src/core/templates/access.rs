@@ -47,17 +47,12 @@ impl Templates {
         }))
     }
 
-    /// The template that `NAME[:TAG]` names, if `key` may use it.
+    /// The template that `NAME[:TAG]` names, if `key` may use it. A key's own template can still be
+    /// opened after it has been rebuilt or removed.
     pub fn find(&self, key: &Key, reference: &str) -> Option<Arc<OfferedTemplate>> {
         let (name, tag) = split_tag(reference);
-        if let Some(record) = self.owned.get(key, name) {
-            let build = record.build(tag)?;
-            Some(self.catalog.cached(self.catalog.owned(
-                &self.owned.disks,
-                &record.name,
-                &build.id,
-                build.size,
-            )))
+        if self.owned.get(key, name).is_some() {
+            Some(self.catalog.cached(self.owned.claim(key, name, tag)?))
         } else if self.may_use(key, reference) {
             self.catalog.get(reference)
         } else {
@@ -78,11 +73,7 @@ impl Templates {
                     DEFAULT_TAG => record.name.clone(),
                     _ => format!("{}:{tag}", record.name),
                 };
-                offered.push(
-                    self.catalog
-                        .owned(&self.owned.disks, &name, &build.id, build.size)
-                        .into(),
-                );
+                offered.push(self.owned.unclaimed(&name, build).into());
             }
         }
         offered.sort_by(|one, other| one.name.cmp(&other.name));

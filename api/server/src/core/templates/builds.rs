@@ -14,7 +14,9 @@ use tracing::Instrument;
 
 use super::access::Templates;
 use super::build::{Build, BuildState};
+use super::offered::MaxSize;
 use super::owned::{BuildResult, DEFAULT_TAG, check_name, check_tags};
+use super::sources::Sources;
 use super::uploads::Uploads;
 use crate::core::admission::{Admission, StartKind, VmPermit};
 use crate::core::keys::Key;
@@ -55,6 +57,8 @@ pub struct BuildSpec {
     /// With none, the build gets the default tag.
     pub tags: Vec<String>,
     pub size: SizeRequest,
+    /// Only a key's own template has one.
+    pub max_size: MaxSize,
     /// Whether the first key's build becomes one of this machine's templates, which have no tags.
     pub may_be_machines: bool,
 }
@@ -136,14 +140,22 @@ impl Builds {
         let id = new_uuid()?;
         let mut template = templates.catalog.unopened(name);
         let size = key.profile.size(spec.size, template.size())?;
+        spec.max_size.check(size)?;
+        let largest = SizeRequest {
+            cpus: spec.max_size.cpus,
+            memory: spec.max_size.memory,
+            disk: None,
+        };
+        key.profile.size(largest, size)?;
         if !(spec.may_be_machines && templates.is_machines(key, name)) {
             if self.snapshots.find(key, name).is_ok() {
                 return Err(Code::Conflict.because(format!("{name:?} is the name of a snapshot")));
             }
             templates.owned.check_quota(key, name, &spec.tags)?;
-            template = templates
-                .catalog
-                .owned(&templates.owned.disks, name, &id, size);
+            template =
+                templates
+                    .catalog
+                    .owned(&templates.owned.disks, name, &id, size, spec.max_size);
         } else if template.source() != name {
             return Err(Code::Conflict.because(format!(
                 "the config makes {name:?} a form of {:?}",
@@ -196,6 +208,8 @@ impl Builds {
             return Err(Code::Conflict.because("the build has been started or cancelled"));
         }
         let (recipe, files) = recipe.inspect_err(|problem| build.end(Err(problem.clone())))?;
+        let sources = Sources::new(self.templates.clone(), build, recipe.first_source());
+        let recipe = recipe.find_templates(move |name| sources.find(name));
         let builds = self.clone();
         let build = build.clone();
         let cancel_if_revoked = {
@@ -259,11 +273,18 @@ impl Builds {
             let result = BuildResult {
                 id: build.id.clone(),
                 size: template.size(),
+                max_size: template.max_size(),
                 created_at: Timestamp::now(),
             };
             self.templates
                 .owned
-                .add(&build.key, &template.name, build.tags.clone(), result)
+                .add(
+                    &build.key,
+                    &template.name,
+                    build.tags.clone(),
+                    build.created_at,
+                    result,
+                )
                 .await?;
         }
         Ok(())
@@ -313,22 +334,10 @@ impl Builds {
 
     /// Leaves a recipe only what its key may have.
     fn confine(&self, recipe: Recipe, build: &Build, step_size: VmSize) -> Recipe {
-        let templates = self.templates.clone();
-        let key = build.key.clone();
-        let own_name = build.template.name.clone();
-        let find_source = move |name: &str| {
-            // A template never builds on its own previous version, or each rebuild would add to the last.
-            let template = templates.find(&key, name).filter(|_| name != own_name)?;
-            Some((
-                template.settings.store.clone(),
-                template.source().to_owned(),
-            ))
-        };
         let mut recipe = recipe
             .confined()
             .ceiling(build.key.profile.build_ceiling.clone())
             .cache_scope(build.key.id())
-            .find_templates(find_source)
             .cancel_when(build.is_cancelled.clone())
             .step_cpus(step_size.cpus)
             .step_memory(step_size.memory)

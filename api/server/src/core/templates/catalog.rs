@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use spacelet_vmm::{CacheBudget, Jail};
 
-use super::offered::{OfferSettings, OfferedTemplate};
+use super::offered::{MaxSize, OfferSettings, OfferedTemplate};
 use crate::Result;
 use crate::config::{Config, DEFAULT_TEMPLATE, TemplateConfig};
 use crate::core::records::VmSize;
@@ -82,11 +82,13 @@ impl Catalog {
             revision: self.built.revision(&source),
             source,
             is_owned: false,
+            claim: None,
             size: VmSize {
                 cpus: config.cpus,
                 memory: config.memory.0,
                 disk: config.disk.0,
             },
+            max_size: MaxSize::default(),
             pool: config.pool,
             opens_at_start: name == DEFAULT_TEMPLATE || config.pool > 0,
             jail: self.jail.clone(),
@@ -101,13 +103,16 @@ impl Catalog {
         name: &str,
         build_id: &str,
         size: VmSize,
+        max_size: MaxSize,
     ) -> OfferedTemplate {
         let settings = OfferSettings {
             store: store.clone(),
             source: build_id.into(),
             revision: Some(build_id.into()),
             is_owned: true,
+            claim: None,
             size,
+            max_size,
             pool: 0,
             opens_at_start: false,
             jail: self.jail.clone(),
@@ -124,6 +129,7 @@ impl Catalog {
         if size == template.size() {
             return Ok(template);
         }
+        template.max_size().check(size)?;
         let settings = OfferSettings {
             size,
             pool: 0,

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use spacelet_vmm::CacheBudget;
 use tokio::task::spawn_blocking;
 
+use super::access::Templates;
 use super::builds::Builds;
-use super::catalog::Catalog;
 use crate::config::Limits;
 
 const CLOSE_INTERVAL: Duration = Duration::from_secs(1);
 const TRIM_INTERVAL: Duration = Duration::from_secs(60);
 
-pub async fn maintain(catalog: Arc<Catalog>, builds: Arc<Builds>, limits: Limits) {
+pub async fn maintain(templates: Arc<Templates>, builds: Arc<Builds>, limits: Limits) {
     let budget = CacheBudget {
         snapshots: limits.snapshot_cache.0,
         builds: limits.build_cache.0,
@@ -25,9 +25,11 @@ pub async fn maintain(catalog: Arc<Catalog>, builds: Arc<Builds>, limits: Limits
         if trims {
             trimmed_at = Instant::now();
         }
-        let catalog = catalog.clone();
+        let templates = templates.clone();
         let builds = builds.clone();
         _ = spawn_blocking(move || {
+            let catalog = &templates.catalog;
+            templates.owned.delete_untagged();
             catalog.close_unused(limits.template_idle.0, limits.open_templates);
             if trims {
                 builds.expire();

@@ -8,6 +8,7 @@ mod maintenance;
 mod offered;
 mod owned;
 mod shares;
+mod sources;
 mod uploads;
 
 pub use self::access::Templates;
@@ -15,5 +16,5 @@ pub use self::build::{Build, BuildState, LogLine};
 pub use self::builds::{BuildSpec, Builds};
 pub use self::catalog::{Catalog, is_built_in};
 pub use self::maintenance::maintain;
-pub use self::offered::{NO_CGROUP, OfferedTemplate};
-pub use self::owned::{DEFAULT_TAG, split_tag, template_id};
+pub use self::offered::{MaxSize, NO_CGROUP, OfferedTemplate};
+pub use self::owned::{DEFAULT_TAG, TemplateRecord, split_tag, template_id};

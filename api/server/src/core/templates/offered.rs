@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use spacelet_vmm::{Error, Jail, Language, Progress, Template, TemplateBuilder};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
+use crate::core::claims::Claim;
 use crate::core::records::VmSize;
 use crate::sync::{lock, run_detached};
 use crate::{Code, Problem, Result};
@@ -33,11 +35,49 @@ pub(super) struct OfferSettings {
     /// Changes with each rebuild of a user's template. `None` if no user has built the source.
     pub revision: Option<String>,
     pub is_owned: bool,
+    /// Keeps the disks of a key's own template, even if it is rebuilt or removed.
+    pub claim: Option<Claim>,
     pub size: VmSize,
+    pub max_size: MaxSize,
     pub pool: usize,
     /// Whether it is opened with the server, and never closed.
     pub opens_at_start: bool,
     pub jail: Jail,
+}
+
+/// The largest sandbox that a template's builder allows. The key's limits apply too.
+///
+/// Stored on disk as users' data: add only optional fields.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct MaxSize {
+    pub cpus: Option<u8>,
+    /// In bytes.
+    pub memory: Option<u64>,
+}
+
+impl MaxSize {
+    pub(super) fn is_unset(&self) -> bool {
+        self.cpus.is_none() && self.memory.is_none()
+    }
+
+    pub(super) fn check(self, size: VmSize) -> Result<()> {
+        let to_mib = |bytes: u64| bytes.div_ceil(1 << 20);
+        for (unit, wanted, max) in [
+            ("CPUs", size.cpus.into(), self.cpus.map(u64::from)),
+            (
+                "MiB of memory",
+                to_mib(size.memory),
+                self.memory.map(to_mib),
+            ),
+        ] {
+            if let Some(max) = max.filter(|&max| wanted > max) {
+                return Err(Code::Invalid.because(format!(
+                    "{wanted} {unit} is over the template's maximum of {max}"
+                )));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl OfferedTemplate {
@@ -70,6 +110,10 @@ impl OfferedTemplate {
 
     pub fn size(&self) -> VmSize {
         self.settings.size
+    }
+
+    pub fn max_size(&self) -> MaxSize {
+        self.settings.max_size
     }
 
     pub fn builder(&self) -> TemplateBuilder {

@@ -1,7 +1,7 @@
 //! The templates that belong to one key each. A template is a name with tags, and each tag leads to
 //! the result of one build.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::catalog::Catalog;
+use super::offered::{MaxSize, OfferedTemplate};
+use crate::core::claims::{Claim, ClaimCounter};
 use crate::core::disk_ledger::DiskLedger;
 use crate::core::keys::Key;
 use crate::core::record_store::RecordStore;
@@ -30,6 +32,12 @@ pub struct TemplateRecord {
     pub key: String,
     pub name: String,
     pub tags: BTreeMap<String, BuildResult>,
+    /// When its first build was started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_at: Option<Timestamp>,
+    /// How many of its builds have succeeded, including those that were deleted since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    build_count: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,13 +45,34 @@ pub struct BuildResult {
     /// The build's id, which also names its disks.
     pub id: String,
     pub size: VmSize,
+    #[serde(default, skip_serializing_if = "MaxSize::is_unset")]
+    pub max_size: MaxSize,
     pub created_at: Timestamp,
+}
+
+/// How a template has been used since the server started.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub sandboxes: u64,
+    pub last_used: Option<Timestamp>,
+}
+
+/// Disks that no tag leads to, and that are deleted when nothing claims them.
+struct Untagged {
+    key_id: String,
+    build_id: String,
+    claims: ClaimCounter,
 }
 
 pub struct OwnedTemplates {
     pub(super) disks: spacelet_vmm::Templates,
     records: RecordStore,
     by_id: Mutex<BTreeMap<String, Arc<TemplateRecord>>>,
+    /// The claims on builds that have a tag, by the id of the build.
+    claims: Mutex<HashMap<String, ClaimCounter>>,
+    untagged: Mutex<Vec<Untagged>>,
+    /// By the id of the template.
+    usage: Mutex<HashMap<String, Usage>>,
     /// Makes the disk and the map see changes in the same order.
     change_lock: tokio::sync::Mutex<()>,
     catalog: Arc<Catalog>,
@@ -91,6 +120,11 @@ impl TemplateRecord {
             .or_else(|| self.tags.values().find(|build| build.id == tag))
     }
 
+    pub fn build_count(&self) -> u64 {
+        self.build_count
+            .unwrap_or_else(|| self.build_ids().len() as u64)
+    }
+
     fn build_ids(&self) -> BTreeSet<String> {
         self.tags.values().map(|build| build.id.clone()).collect()
     }
@@ -106,6 +140,9 @@ impl OwnedTemplates {
             disks: catalog.built.in_folder(data_folder.join("template-disks")),
             records: RecordStore::open(data_folder.join("owned-templates"))?,
             by_id: Mutex::default(),
+            claims: Mutex::default(),
+            untagged: Mutex::default(),
+            usage: Mutex::default(),
             change_lock: Default::default(),
             catalog,
             ledger,
@@ -118,7 +155,7 @@ impl OwnedTemplates {
             }
             lock(&owned.by_id).insert(record.id.clone(), record.into());
         }
-        // The server was killed between a change of a record and that of its disks.
+        // The server stopped before it had deleted these.
         for info in owned.disks.list()? {
             if info.source.is_some() && !tagged.contains(&info.name) {
                 owned.disks.remove(&info.name)?;
@@ -149,6 +186,55 @@ impl OwnedTemplates {
             .collect()
     }
 
+    /// The build that has `tag`. Its disks stay until the result is dropped.
+    pub(super) fn claim(&self, key: &Key, id_or_name: &str, tag: &str) -> Option<OfferedTemplate> {
+        // Locked first, so that the build can't be deleted between the lookup and the claim.
+        let mut claims = lock(&self.claims);
+        let record = self.get(key, id_or_name)?;
+        let build = record.build(tag)?;
+        let mut template = self.unclaimed(&record.name, build);
+        template.settings.claim = Some(claims.entry(build.id.clone()).or_default().claim());
+        Some(template)
+    }
+
+    pub(super) fn unclaimed(&self, name: &str, build: &BuildResult) -> OfferedTemplate {
+        self.catalog
+            .owned(&self.disks, name, &build.id, build.size, build.max_size)
+    }
+
+    /// Copies `template` among the disks, and returns its name there. The copy lasts as long as the claim.
+    pub(super) fn add_temporary_copy(
+        &self,
+        key: &Key,
+        template: &OfferedTemplate,
+    ) -> Result<(String, Claim)> {
+        let name = secret::random::<16>()?;
+        let store = &template.settings.store;
+        store.copy(template.source(), &self.disks, &name)?;
+        let claims = ClaimCounter::default();
+        let claim = claims.claim();
+        lock(&self.untagged).push(Untagged {
+            key_id: key.id().into(),
+            build_id: name.clone(),
+            claims,
+        });
+        Ok((name, claim))
+    }
+
+    /// Counts a new sandbox, if `NAME[:TAG]` names one of the key's own templates.
+    pub fn count_sandbox(&self, key: &Key, reference: &str) {
+        if let Some(record) = self.get(key, split_tag(reference).0) {
+            let mut all = lock(&self.usage);
+            let usage = all.entry(record.id.clone()).or_default();
+            usage.sandboxes += 1;
+            usage.last_used = Some(Timestamp::now());
+        }
+    }
+
+    pub fn usage(&self, id: &str) -> Usage {
+        lock(&self.usage).get(id).copied().unwrap_or_default()
+    }
+
     /// Checks that the key could keep a further build of the template `name` under `tags`.
     pub(super) fn check_quota(&self, key: &Key, name: &str, tags: &[String]) -> Result<()> {
         let max = key.profile.settings.templates;
@@ -173,6 +259,7 @@ impl OwnedTemplates {
         key: &Arc<Key>,
         name: &str,
         tags: Vec<String>,
+        started_at: Timestamp,
         build: BuildResult,
     ) -> Result<()> {
         let build_id = build.id.clone();
@@ -182,6 +269,10 @@ impl OwnedTemplates {
             owner.check_valid()?;
             owned.check_quota(&owner, &record.name, &tags)?;
             owned.check_disk(&owner, &build.id)?;
+            if record.tags.is_empty() {
+                record.created_at = Some(started_at);
+            }
+            record.build_count = Some(record.build_count() + 1);
             record
                 .tags
                 .extend(tags.into_iter().map(|tag| (tag, build.clone())));
@@ -269,6 +360,8 @@ impl OwnedTemplates {
             key: key.id().into(),
             name: name.into(),
             tags: BTreeMap::new(),
+            created_at: None,
+            build_count: None,
         };
         let owned = self.clone();
         run_detached(async move {
@@ -284,6 +377,7 @@ impl OwnedTemplates {
             if new.tags.is_empty() {
                 owned.records.remove(&new.id).await?;
                 lock(&owned.by_id).remove(&new.id);
+                lock(&owned.usage).remove(&new.id);
             } else {
                 owned
                     .records
@@ -301,13 +395,31 @@ impl OwnedTemplates {
     fn update_disks(&self, old: &TemplateRecord, new: &TemplateRecord) {
         let kept = new.build_ids();
         for id in old.build_ids().difference(&kept) {
+            let claims = lock(&self.claims).remove(id).unwrap_or_default();
+            lock(&self.untagged).push(Untagged {
+                key_id: old.key.clone(),
+                build_id: id.clone(),
+                claims,
+            });
+        }
+        self.delete_untagged();
+        kept.iter().for_each(|id| self.count(&new.key, id));
+    }
+
+    /// Deletes the builds that have lost their last tag, unless a start or another build still needs them.
+    pub(super) fn delete_untagged(&self) {
+        lock(&self.untagged).retain(|untagged| {
+            let id = &untagged.build_id;
             self.catalog.close_owned(id);
+            if untagged.claims.is_claimed() {
+                return true;
+            }
             if let Err(error) = self.disks.remove(id) {
                 tracing::warn!(%error, "cannot delete a template's disks");
             }
-            self.count(&old.key, id);
-        }
-        kept.iter().for_each(|id| self.count(&new.key, id));
+            self.count(&untagged.key_id, id);
+            false
+        });
     }
 
     /// Counts the disks that a build has now against its key.

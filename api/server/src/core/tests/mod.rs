@@ -3,6 +3,7 @@
 mod admission;
 mod keys;
 mod sandboxes;
+mod templates;
 mod volumes;
 
 use std::sync::Arc;

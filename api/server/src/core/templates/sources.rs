@@ -1,0 +1,89 @@
+//! The templates that a build starts from or copies from. Their disks stay until the build has
+//! ended, even if they are rebuilt or removed meanwhile.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use super::access::Templates;
+use super::build::Build;
+use super::offered::OfferedTemplate;
+use crate::core::claims::Claim;
+use crate::core::keys::Key;
+use crate::sync::lock;
+
+pub(super) struct Sources {
+    templates: Arc<Templates>,
+    key: Arc<Key>,
+    own_name: String,
+    /// The first source as it was when the build was queued, in case it is removed before the build runs.
+    when_queued: Option<(String, Source)>,
+    found: Mutex<HashMap<String, Source>>,
+}
+
+#[derive(Clone)]
+struct Source {
+    store: spacelet_vmm::Templates,
+    name: String,
+    _claim: Option<Claim>,
+}
+
+impl From<&OfferedTemplate> for Source {
+    fn from(template: &OfferedTemplate) -> Self {
+        Self {
+            store: template.settings.store.clone(),
+            name: template.source().into(),
+            _claim: template.settings.claim.clone(),
+        }
+    }
+}
+
+impl Sources {
+    pub(super) fn new(templates: Arc<Templates>, build: &Build, first_source: &str) -> Self {
+        let first = templates.find(&build.key, first_source);
+        Self {
+            when_queued: first
+                .filter(|template| template.is_owned())
+                .map(|template| (first_source.into(), Source::from(&*template))),
+            templates,
+            key: build.key.clone(),
+            own_name: build.template.name.clone(),
+            found: Mutex::default(),
+        }
+    }
+
+    /// The set that has the template `name`, and its name there. This may block.
+    pub(super) fn find(&self, name: &str) -> Option<(spacelet_vmm::Templates, String)> {
+        // A template never builds on its own previous version, or each rebuild would add to the last.
+        if name == self.own_name {
+            return None;
+        }
+        let mut found = lock(&self.found);
+        let source = found.get(name).cloned().or_else(|| self.claim(name))?;
+        found.insert(name.into(), source.clone());
+        Some((source.store, source.name))
+    }
+
+    fn claim(&self, name: &str) -> Option<Source> {
+        let Some(template) = self.templates.find(&self.key, name) else {
+            let (first_name, source) = self.when_queued.as_ref()?;
+            return (first_name == name).then(|| source.clone());
+        };
+        // Any process may replace one of this machine's templates, so a claim can't keep it.
+        if template.is_built() && !template.is_owned() {
+            let owned = &self.templates.owned;
+            match owned.add_temporary_copy(&self.key, &template) {
+                Ok((name, claim)) => {
+                    return Some(Source {
+                        store: owned.disks.clone(),
+                        name,
+                        _claim: Some(claim),
+                    });
+                }
+                Err(problem) => {
+                    tracing::warn!(error = problem.detail, "cannot copy a build's source");
+                }
+            }
+        }
+        Some(Source::from(&*template))
+    }
+}
