@@ -89,7 +89,7 @@ def test_the_e2b_sdk_builds_and_tags_a_template(tmp_path: Path) -> None:
     with registry_with(tmp_path / "tree", "app:v1") as address:
         source = Template(file_context_path=tmp_path).from_image(f"{address}/app:v1")
         template = (
-            source.copy("src/*.json", "copied/")
+            source.copy("src/*.json", "copied/", gzip=False)
             .set_envs({"WORD": "one"})
             .run_cmd("id -u >/root-was-here", user="root")
             .run_cmd("echo $WORD from a step")

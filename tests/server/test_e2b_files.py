@@ -130,6 +130,9 @@ def test_a_watch_reports_each_change_once(sandbox: Sandbox) -> None:
 
 
 def test_metadata_follows_its_file_until_that_is_replaced(sandbox: Sandbox) -> None:
+    setting = "import os; os.setxattr('by-command', 'user.e2b.author', b'C. D.')"
+    sandbox.commands.run(f'touch by-command; python3 -c "{setting}"')
+    assert sandbox.files.get_info("by-command").metadata == {"author": "C. D."}
     metadata = {"author": "A. B.", "empty": "", "long": "x" * 3800}
     assert sandbox.files.write("tagged/a", "", metadata=metadata).metadata == metadata
     sandbox.commands.run("cd tagged; mv a b; touch c")

@@ -190,7 +190,20 @@ def test_a_port_is_reached_with_the_token(sandbox: Sandbox, server: Server) -> N
     with server.client("") as client:
         for address in (by_host, by_headers):
             assert client.get("/files", headers=address | token).text == "/files"
-            assert client.get("/files", headers=address).status_code == 401
+            assert client.get("/files", headers=address).status_code == 403
+
+
+def test_a_port_sees_the_masked_host(server: Server) -> None:
+    with Sandbox.create("base", network={"mask_request_host": "app.test:${PORT}"}) as sandbox:
+        sandbox.run_code(
+            "await new Promise((ready) => require('http').createServer(({headers}, reply) =>"
+            "reply.end(`${headers.host} ${headers['x-forwarded-host']}`)).listen(8000, ready))",
+            language="js",
+        )
+        host = sandbox.get_host(8000)
+        headers = {"Host": host, "E2B-Traffic-Access-Token": sandbox.traffic_access_token or ""}
+        with server.client("") as client:
+            assert client.get("/", headers=headers).text == f"app.test:8000 {host}"
 
 
 @pytest.mark.parametrize(
@@ -199,9 +212,9 @@ def test_a_port_is_reached_with_the_token(sandbox: Sandbox, server: Server) -> N
         ({"template": "unheard-of"}, "unheard-of"),
         ({"cpu_count": 9}, "limit of 8"),
         ({"timeout": 10**8}, "timeout"),
-        ({"mcp": {"a": {}}, "template": "base"}, "`mcp`"),
+        ({"mcp": {"a": {}}, "template": "base"}, "Failed to start MCP gateway"),
         ({"volume_mounts": {"/data": "name"}}, 'the volume "name" was not found'),
-        ({"network": {"mask_request_host": "example.com"}}, "`maskRequestHost`"),
+        ({"network": {"mask_request_host": "example.com/a"}}, "maskRequestHost must be"),
         ({"network": {"allow_public_traffic": True}}, "public_ports"),
     ],
 )

@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response};
 
 use crate::core::TokenScope;
 use crate::http::extract::ServerState;
-use crate::http::guest_ports::{forward, parse_host, token};
+use crate::http::guest_ports::{as_forbidden, forward, parse_host, token};
 use crate::http::origin::Origin;
 
 /// Handles a request with a `Host` of `PORT-ID.DOMAIN`, or a path under
@@ -28,6 +28,7 @@ pub async fn intercept(server: ServerState, mut request: Request, next: Next) ->
         Ok(entry) => forward(&server, &entry, port, request, origin)
             .await
             .into_response(),
+        Err(problem) if origin == Origin::Dedicated => as_forbidden(problem).into_response(),
         Err(problem) => problem.into_response(),
     }
 }

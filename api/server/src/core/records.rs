@@ -54,6 +54,9 @@ pub struct SandboxRecord {
     /// Whether its ports need no token, as long as its key's profile allows that.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_public_ports: bool,
+    /// The `Host` that its ports see in every request. `${PORT}` stands for the port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_mask: Option<String>,
     /// Always read from the save store, and never from the record's file.
     #[serde(skip)]
     pub saves: SaveStatus,

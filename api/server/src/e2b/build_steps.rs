@@ -37,9 +37,13 @@ struct Step {
     args: Vec<String>,
     files_hash: Option<String>,
     force: Option<bool>,
-    /// The client has acted on this.
+    /// The client has acted on these three.
     #[serde(rename = "forceUpload")]
     _force_upload: Option<bool>,
+    #[serde(rename = "resolveSymlinks")]
+    _resolve_symlinks: Option<bool>,
+    #[serde(rename = "gzip")]
+    _gzip: Option<bool>,
 }
 
 #[derive(Deserialize)]

@@ -117,7 +117,7 @@ pub async fn list_dir(
 
 async fn describe(guest: &Guest, path: &str) -> Result<Json<Value>> {
     let info = guest.stat(&expand_home(path)).await?;
-    let mut entry = [guest.entry(&info).await?];
-    guest.add_metadata(&mut entry).await?;
-    Ok(Json(json!({"entry": entry[0]})))
+    let mut entry = guest.entry(&info).await?;
+    guest.add_metadata_to_one(&mut entry).await?;
+    Ok(Json(json!({"entry": entry})))
 }

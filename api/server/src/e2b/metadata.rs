@@ -1,6 +1,6 @@
 //! Metadata on files, kept as extended attributes under `user.e2b.`.
 //!
-//! Reading the attributes slows every listing, so that starts only once an upload has set some.
+//! Reading the attributes slows every listing, so listings have them only once an upload has set some.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -65,6 +65,20 @@ impl Guest {
             self.exchange_metadata(files, &Metadata::new()).await
         } else {
             Ok(())
+        }
+    }
+
+    /// As [`add_metadata`](Self::add_metadata), and it also finds what only a command has set.
+    pub async fn add_metadata_to_one(&self, file: &mut Value) -> Result<()> {
+        let path = file["path"].as_str().unwrap_or_default();
+        match self.exchange_xattrs(&[path], &Metadata::new()).await {
+            Err(error) if protocol_v1::is_needed(&error) => {
+                self.add_metadata(std::slice::from_mut(file)).await
+            }
+            found => {
+                file["metadata"] = json!(found?.pop());
+                Ok(())
+            }
         }
     }
 

@@ -185,7 +185,9 @@ pub async fn intercept(server: ServerState, mut request: Request, next: Next) ->
             Ok(entry) => guest_ports::forward(&server, &entry, port, request, Origin::Shared)
                 .await
                 .unwrap_or_else(respond_to_sdk),
-            Err(problem) => E2bError::for_service(problem).into_response(),
+            Err(problem) => {
+                E2bError::for_service(guest_ports::as_forbidden(problem)).into_response()
+            }
         };
     }
     next.run(request).await

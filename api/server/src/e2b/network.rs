@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::error::{E2bError, Result};
 use super::extract::{JsonBody, OwnedSandbox};
 use crate::core::{Egress, HeaderSecret, SandboxRecord};
+use crate::http::guest_ports::masked_host;
 
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
 const EVERYTHING: &str = "*:*";
@@ -24,6 +25,7 @@ pub struct Network {
     deny_out: Option<Vec<String>>,
     rules: Option<BTreeMap<String, Vec<Rule>>>,
     pub allow_public_traffic: Option<bool>,
+    mask_request_host: Option<String>,
     expose_localhost_ports: Option<bool>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
@@ -43,6 +45,16 @@ struct Transform {
 }
 
 impl Network {
+    pub fn host_mask(&self) -> Result<Option<String>> {
+        match self.mask_request_host.as_deref() {
+            None | Some("") => Ok(None),
+            Some(mask) if masked_host(mask, u16::MAX).is_some() => Ok(Some(mask.into())),
+            Some(_) => Err(E2bError::invalid(
+                "maskRequestHost must be a host, in which ${PORT} may stand for the port",
+            )),
+        }
+    }
+
     pub fn egress(self, allow_internet_access: Option<bool>) -> Result<Egress> {
         if self.expose_localhost_ports == Some(false) {
             return Err(E2bError::unsupported("turning off exposeLocalhostPorts"));
@@ -117,12 +129,16 @@ pub fn describe(record: &SandboxRecord) -> Value {
         .secrets
         .iter()
         .map(|secret| (&secret.host, json!([{}])));
-    json!({
+    let mut described = json!({
         "allowOut": Vec::from_iter(allow),
         "denyOut": Vec::from_iter(deny),
         "rules": BTreeMap::from_iter(rules),
         "allowPublicTraffic": record.has_public_ports,
-    })
+    });
+    if let Some(mask) = &record.host_mask {
+        described["maskRequestHost"] = json!(mask);
+    }
+    described
 }
 
 pub async fn update(
@@ -135,6 +151,10 @@ pub async fn update(
         .is_some_and(|wanted| wanted != is_public)
     {
         return Err(E2bError::unsupported("changing allowPublicTraffic"));
+    }
+    let mask = network.host_mask()?;
+    if mask.is_some() && entry.read(|record| record.host_mask != mask) {
+        return Err(E2bError::unsupported("changing maskRequestHost"));
     }
     server
         .sandboxes

@@ -42,6 +42,9 @@ pub struct Create {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
+    /// The client acts on this: it runs the template's `mcp-gateway`, and fails if there is none.
+    #[serde(rename = "mcp")]
+    _mcp: Option<serde::de::IgnoredAny>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
     volume_mounts: Option<Vec<VolumeMount>>,
@@ -105,6 +108,7 @@ pub async fn create(
         has_public_ports: network
             .allow_public_traffic
             .unwrap_or(key.profile.settings.public_ports),
+        host_mask: network.host_mask()?,
         metadata: new.metadata.unwrap_or_default(),
         env: new.env_vars.unwrap_or_default(),
         egress: network.egress(new.allow_internet_access)?,

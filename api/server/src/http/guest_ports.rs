@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
+use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use axum::response::Response;
 use futures_util::future::{join_all, select_all};
@@ -24,6 +25,7 @@ const TOKEN_HEADERS: [&str; 2] = ["spacelet-token", "e2b-traffic-access-token"];
 const TOKEN_PARAMETER: &str = "spacelet_token=";
 /// How long one side of a WebSocket may outlast the other.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_HOST_BYTES: usize = 260;
 const HOP_BY_HOP: [&str; 5] = [
     "connection",
     "keep-alive",
@@ -51,6 +53,22 @@ pub fn token(request: &Request) -> Option<&str> {
         .iter()
         .find_map(|name| header(request.headers(), name))
         .or_else(|| parameters.find_map(|pair| pair.strip_prefix(TOKEN_PARAMETER)))
+}
+
+/// E2B's clients expect 403 from a port whose token is missing or wrong.
+pub fn as_forbidden(problem: Problem) -> Problem {
+    match problem.code {
+        Code::Unauthorized => Code::Forbidden.because(problem),
+        _ => problem,
+    }
+}
+
+/// The `Host` that a sandbox's `mask` gives a request to `port`, unless that is no valid host.
+pub fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
+    let host = mask.replace("${PORT}", &port.to_string());
+    let is_valid = host.len() <= MAX_HOST_BYTES && !host.contains('@');
+    host.parse::<Authority>().ok().filter(|_| is_valid)?;
+    host.parse().ok()
 }
 
 /// Passes a request, without its token or any key, to a port of the guest. The caller must have
@@ -94,6 +112,12 @@ pub async fn forward(
     *request.uri_mut() = without_token(request.uri());
     remove_secrets(server, entry, request.headers_mut());
     origin.filter_request(request.headers_mut());
+    let masked = entry.read(|record| masked_host(record.host_mask.as_ref()?, port));
+    if let Some(masked) = masked
+        && let Some(original) = request.headers_mut().insert(header::HOST, masked)
+    {
+        request.headers_mut().insert("x-forwarded-host", original);
+    }
     let wants_upgrade = remove_hop_by_hop(request.headers_mut());
     let mut response = sender
         .send_request(request)

@@ -233,6 +233,7 @@ pub async fn create_sandbox(
         },
         starts_entrypoint: request.entrypoint,
         has_public_ports: request.public_ports,
+        host_mask: None,
         template: request.template,
         restore_scope: RestoreScope::files_if(request.recover),
         metadata: request.metadata,

@@ -42,6 +42,7 @@ pub struct SandboxSpec {
     /// Whether to start the template's `ENTRYPOINT` and `CMD`.
     pub starts_entrypoint: bool,
     pub has_public_ports: bool,
+    pub host_mask: Option<String>,
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
     pub egress: Egress,
@@ -239,6 +240,7 @@ impl Sandboxes {
             at_last_save: None,
             mounts: vm.mounts,
             has_public_ports: spec.has_public_ports,
+            host_mask: spec.host_mask,
             saves: SaveStatus::default(),
         };
         let sandboxes = self.clone();
