@@ -15,13 +15,17 @@ def blocks(page: str, language: str) -> str:
     return "".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["api.md", "server.md", "command-line.md"])
+@pytest.mark.parametrize("page", ["api.md", "server.md", "operating.md", "command-line.md"])
 def test_the_commands_print_what_they_say(
     server: Server, api: httpx.Client, tmp_path: Path, page: str
 ) -> None:
     (tmp_path / "spacelet").symlink_to(spacelet())
     # Only the first key can manage keys, and only the purge of another removes what is left.
-    key = server.key if page == "server.md" else api.headers["Authorization"].split()[1]
+    key = (
+        server.key
+        if page in ["server.md", "operating.md"]
+        else api.headers["Authorization"].split()[1]
+    )
     env = {"SPACELET_URL": server.url, "SPACELET_API_KEY": key}
     env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     script = blocks(page, "sh")

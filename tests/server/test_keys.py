@@ -36,15 +36,17 @@ def test_every_route_refuses_what_another_key_owns(api: httpx.Client, server: Se
     ids = {"sandbox": snapshot["sandbox"], "snapshot": snapshot["id"]}
     with server.client(server.add_key()) as other:
         for method, path in operations():
-            if "{sandbox}" in path or "{snapshot}" in path:
+            if path.startswith(("/v1/keys", "/v1/admin")):
+                body = {"admin": True} if method == "patch" else {"name": ""}
+                filled = path.format(key="first", **ids)
+                reply = other.request(method, filled, json=body)
+                assert problem_of(reply) == (403, "forbidden"), (method, path)
+            elif "{sandbox}" in path or "{snapshot}" in path:
                 reply = other.request(
                     method, re.sub(r"\{(\w+)\}", lambda m: ids.get(m[1], "1"), path)
                 )
                 assert problem_of(reply) == (404, "not_found"), (method, path)
                 assert any(id in reply.text for id in ids.values()), (method, path)
-            elif path.startswith("/v1/keys"):
-                reply = other.request(method, path.replace("{key}", "first"), json={"name": ""})
-                assert problem_of(reply) == (403, "forbidden"), (method, path)
         for name in [snapshot["id"], "mine"]:
             reply = other.post("/v1/run", json={"code": "", "template": name})
             assert problem_of(reply) == (404, "not_found")

@@ -20,7 +20,7 @@ def assert_no_leaks(server: Server) -> Iterator[None]:
         return {name: server.metric(name) for name in names} | {
             # On the emulated host, these are those of the process outside it.
             "descriptors": len(os.listdir(f"/proc/{server.process.pid}/fd")),
-            "files": len(list(server.data.rglob("*"))),
+            "files": sum(path.parent.name != "usage" for path in server.data.rglob("*")),
         }
 
     def settled() -> dict[str, float] | None:

@@ -94,6 +94,8 @@ def test_calls_on_a_sandbox(server: Server, tmp_path: Path) -> None:
         fuzz(server, tmp_path, key["secret"], ids, *tags, *others)
         for name in last:
             fuzz(server, tmp_path, key["secret"], ids, f"--include-operation-id={name}")
+        operating = ["--include-tag=admin", "--include-tag=events"]
+        fuzz(server, tmp_path, server.key, ids, *operating, "--exclude-operation-id=follow_events")
         ids = {"key": key["id"]}
         purge = "operation-id=purge_key"
         fuzz(server, tmp_path, server.key, ids, "--include-tag=keys", f"--exclude-{purge}")

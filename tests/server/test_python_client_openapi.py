@@ -41,14 +41,17 @@ RECORDS: dict[str, type[Record]] = {
     "FileInfo": models.FileInfo,
     "Key": models.Key,
     "NewKey": models.NewKey,
+    "NewWebhook": models.NewWebhook,
     "ProcessInfo": models.ProcessInfo,
     "RunResult": results.RunResult,
     "Sandbox": models.SandboxInfo,
+    "SandboxSummary": models.SandboxSummary,
     "Snapshot": models.Snapshot,
     "Template": models.Template,
     "Usage": models.Usage,
     "Volume": models.VolumeInfo,
     "VolumeFileInfo": models.VolumeFileInfo,
+    "Webhook": models.Webhook,
 }
 # The responses that become handles, with the fields that those read.
 HANDLES = {"Forks": {"items"}, "Process": {"id", "pid", "ended"}, "Watch": {"id"}}
@@ -199,6 +202,10 @@ def test_every_event_has_all_its_fields() -> None:
     assert set(by_type) == {*events.EVENTS_BY_TYPE, "problem"}
     for name, record in events.EVENTS_BY_TYPE.items():
         check_record(record, by_type[name] | {"position": {}})
+
+
+def test_a_lifecycle_event_has_all_its_fields() -> None:
+    check_record(models.LifecycleEvent, properties(SCHEMAS["LifecycleLine"]))
 
 
 def test_every_problem_code_has_an_exception() -> None:

@@ -12,6 +12,7 @@
 pub mod config;
 pub mod confined;
 mod core;
+mod crypto;
 mod e2b;
 mod http;
 mod language;
@@ -38,7 +39,8 @@ pub use self::core::{
     ConfiguredTemplate, NO_CGROUP, Options, PrepareTemplate, Server, Settings,
     temporary_data_folder,
 };
-pub use self::listener::{Listener, crypto_provider};
+pub use self::crypto::crypto_provider;
+pub use self::listener::Listener;
 pub use self::problem::{Code, Problem, Result};
 pub use self::serving::{Clients, serve};
 pub use self::user_files::{load_policy, unreadable};

@@ -11,7 +11,6 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, ready};
 use rustix::net::sockopt;
 use rustls::ServerConfig;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use spacelet_vmm::proxy::Stream;
@@ -21,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::{Config, Tls};
+use crate::crypto::crypto_provider;
 use crate::http::guarded_stream::GuardedStream;
 use crate::{Code, Result};
 
@@ -147,15 +147,6 @@ async fn set_up_connection(
         Some(tls) => Box::new(timeout(HANDSHAKE_TIMEOUT, tls.accept(client)).await??),
         None => Box::new(client),
     })
-}
-
-/// The cryptography that the server's TLS uses.
-#[allow(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but builds in seconds"
-)]
-pub fn crypto_provider() -> Arc<CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
 }
 
 fn acceptor(tls: &Tls) -> Result<TlsAcceptor> {

@@ -64,8 +64,8 @@ fn readiness(is_ready: &AtomicBool) -> Result<&'static str> {
     }
 }
 
-async fn report_metrics(server: ServerState, _: Caller) -> Result<impl IntoResponse> {
-    let text = spawn_blocking(move || server.encode_metrics()).await?;
+async fn report_metrics(server: ServerState, Caller(key): Caller) -> Result<impl IntoResponse> {
+    let text = spawn_blocking(move || server.encode_metrics(key)).await?;
     Ok(([(header::CONTENT_TYPE, METRICS_MEDIA_TYPE)], text))
 }
 
@@ -84,7 +84,12 @@ fn error_response(uri: &Uri, problem: Problem) -> Response {
 async fn log_request(server: ServerState, request: Request, next: Next) -> Response {
     let start = Instant::now();
     let id = request_id(&request);
-    let span = tracing::info_span!("request", id, key = tracing::field::Empty);
+    let span = tracing::info_span!(
+        "request",
+        id,
+        key = tracing::field::Empty,
+        sandbox = tracing::field::Empty
+    );
     let method = request.method().clone();
     let uri = request.uri().clone();
     let mut response = if server.sandboxes.launcher.is_closed() && uri.path() != "/healthz" {

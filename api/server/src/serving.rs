@@ -80,8 +80,10 @@ pub async fn serve(
     tracing::info!("stopping");
     server.builds.cancel_all();
     let failures = server.sandboxes.shut_down().await;
+    server.close_events().await;
     closing.send_replace(true);
     _ = timeout(SHUTDOWN_GRACE_PERIOD, closing.closed()).await;
+    server.keys.store_usage().await;
     if failures > 0 {
         return Err(
             Code::Internal.because(format!("{failures} of the sandboxes could not be paused"))

@@ -1,9 +1,11 @@
 // All of one server's API.
 
+import { AllSandboxes } from "./admin.js";
 import { type BatchItem, type Entry, type MapOptions, runBatch } from "./batch.js";
 import { Builds } from "./builds.js";
 import { Keys } from "./keys.js";
-import type { Run, RunOptions } from "./options.js";
+import type { LifecycleEvent } from "./models.js";
+import type { FollowOptions, Run, RunOptions } from "./options.js";
 import type { Source } from "./packing.js";
 import type { RunResult } from "./results.js";
 import { type RunEvent, runOnce, streamRun } from "./runs.js";
@@ -13,6 +15,7 @@ import { type ClientOptions, readSettings } from "./settings.js";
 import { Snapshots } from "./snapshots.js";
 import { Templates } from "./templates.js";
 import { Volumes } from "./volumes.js";
+import { Webhooks } from "./webhooks.js";
 
 export type MapArguments =
   | [programs: Source<string | Run> & object, options?: MapOptions]
@@ -26,6 +29,8 @@ export class Client {
   readonly builds: Builds;
   readonly volumes: Volumes;
   readonly keys: Keys;
+  readonly allSandboxes: AllSandboxes;
+  readonly webhooks: Webhooks;
   readonly #session: Session;
 
   constructor(options: ClientOptions = {}) {
@@ -37,6 +42,17 @@ export class Client {
     this.builds = new Builds(session);
     this.volumes = new Volumes(session);
     this.keys = new Keys(session);
+    this.allSandboxes = new AllSandboxes(session);
+    this.webhooks = new Webhooks(session);
+  }
+
+  /** Yields the changes in sandboxes' lives after `position`, or else from the first iteration on. */
+  events({ position, allKeys, signal }: FollowOptions & { allKeys?: boolean } = {}): AsyncGenerator<
+    LifecycleEvent,
+    void
+  > {
+    const call = { query: { position, all_keys: allKeys }, signal };
+    return this.#session.events("follow_events", call, undefined);
   }
 
   /** Runs a program in a fresh sandbox. A program that fails gives a result too. */

@@ -1,6 +1,7 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 /// <reference types="node" preserve="true" />
 
+export type { AllSandboxes } from "./admin.js";
 export type { BatchItem, MapOptions } from "./batch.js";
 export type { Builds } from "./builds.js";
 export type { Cell } from "./cell.js";
@@ -44,3 +45,4 @@ export type { Snapshots } from "./snapshots.js";
 export type { Templates } from "./templates.js";
 export type { VolumeFiles, Volumes } from "./volumes.js";
 export type { Watch } from "./watch.js";
+export type { Webhooks } from "./webhooks.js";

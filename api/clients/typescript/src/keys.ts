@@ -22,6 +22,15 @@ export class Keys {
     return this.#session.pages("list_keys", { signal });
   }
 
+  /** The client's own key, with its usage. Any key may ask. */
+  own({ signal }: CallOptions = {}): Promise<Key> {
+    return this.#session.call("get_own_key", { signal });
+  }
+
+  update(id: string, { signal, ...json }: Schemas["KeyChange"] & CallOptions): Promise<Key> {
+    return this.#session.call("update_key", { path: { key: id }, json, signal });
+  }
+
   /** Gives it a new secret. A revoked key is valid again. */
   rotate(id: string, { signal }: CallOptions = {}): Promise<NewKey> {
     return this.#session.call("rotate_key", { path: { key: id }, signal });

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use super::disk_ledger::{DiskLedger, DiskRequest, DiskUse, Reservation};
 use super::keys::Key;
 use super::records::VmSize;
+use super::usage::MeterGuard;
 use crate::config::Limits;
 use crate::{Code, Problem, Result};
 
@@ -50,6 +51,7 @@ impl Room {
 pub struct VmPermit {
     _permits: [Option<OwnedSemaphorePermit>; 3],
     pub disk: Reservation,
+    _meter: MeterGuard,
 }
 
 /// Why a VM is admitted, which decides how it counts against the disk.
@@ -146,6 +148,7 @@ impl Admission {
                     memory.split(mib_each as usize),
                 ],
                 disk: disk.split(request.bytes_each),
+                _meter: key.usage.count_vm(size),
             })
             .collect())
     }

@@ -15,10 +15,11 @@ const MAX_CONCURRENT_CHANGES: usize = 8;
 
 impl Server {
     /// Ends all access by a key and by its sandboxes' tokens. Ends the key's runs, pauses its
-    /// sandboxes, and deletes nothing.
+    /// sandboxes, and deletes only its webhooks, which whoever had the secret may have added.
     pub(crate) async fn revoke_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<()> {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
             let stored = server.keys.revoke(&key).await;
+            let stored = stored.and(server.webhooks.remove_all(&key).await);
             let pause = async |sandboxes: Arc<Sandboxes>, entry| {
                 sandboxes
                     .pause(&entry, RestoreScope::Everything)
@@ -32,6 +33,13 @@ impl Server {
                     "the key is revoked, but a sandbox of its could not be paused yet: {problem}"
                 ))
             })
+        })
+        .await
+    }
+
+    pub(crate) async fn set_admin(self: &Arc<Self>, key: &Arc<Key>, is_admin: bool) -> Result<()> {
+        self.with_key_locked(key, async move |server: Arc<Self>, key: Arc<Key>| {
+            server.keys.set_admin(&key, is_admin).await
         })
         .await
     }
@@ -67,6 +75,7 @@ impl Server {
                 outcome = outcome.and(server.snapshots.remove(snapshot).await);
             }
             outcome = outcome.and(server.templates.owned.remove_all(&key).await);
+            outcome = outcome.and(server.webhooks.remove_all(&key).await);
             server.builds.remove_all(&key);
             outcome.and(server.volumes().remove_all(key.clone()).await)?;
             // The key goes last, so that an interrupted purge can be repeated.

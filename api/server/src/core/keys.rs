@@ -10,9 +10,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
 
+use super::lifecycle::LifecycleLog;
 use super::profile::Profile;
 use super::record_store::RecordStore;
 use super::records::age_cursor;
+use super::usage::{KeyUsage, UsageMeter, UsageRecord};
 use crate::config::DEFAULT_PROFILE;
 use crate::sync::lock;
 use crate::{Code, Result, secret};
@@ -21,6 +23,8 @@ use crate::{Code, Result, secret};
 pub const FIRST_KEY_ID: &str = "first";
 pub const KEYS_FOLDER: &str = "keys";
 const MIN_SECRET_LENGTH: usize = 16;
+const MAX_EVENTS: usize = 1000;
+const USAGE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Stored on disk as users' data: add only optional fields.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +37,8 @@ pub struct KeyRecord {
     pub created_at: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revoked_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_admin: bool,
 }
 
 /// An owner of sandboxes and snapshots. It stays the same when its secret is replaced or revoked.
@@ -40,16 +46,20 @@ pub struct Key {
     id: String,
     record: watch::Sender<KeyRecord>,
     pub profile: Arc<Profile>,
+    pub usage: Arc<UsageMeter>,
+    /// Of its own sandboxes.
+    pub events: LifecycleLog,
     /// One permit for each further sandbox that the key may run.
     pub(super) running_quota: Arc<Semaphore>,
     /// The rate limiter's state: when the requests so far would be over at the allowed rate.
     rate_limit_clock: Mutex<Instant>,
-    /// Held while the key is revoked, rotated or purged.
+    /// Held while the key or its stored usage changes.
     pub(super) change_lock: tokio::sync::Mutex<()>,
 }
 
 pub struct Keys {
     records: RecordStore,
+    usage_records: RecordStore,
     profiles: BTreeMap<String, Arc<Profile>>,
     by_id: Mutex<HashMap<String, Arc<Key>>>,
     /// By [`age_cursor`].
@@ -101,6 +111,7 @@ impl KeyRecord {
             sha256: secret::hash(secret),
             created_at: Timestamp::now(),
             revoked_at: None,
+            is_admin: false,
         }
     }
 }
@@ -126,6 +137,18 @@ impl Key {
     pub fn check_may_manage(&self, what: &str) -> Result<()> {
         if !self.is_first() {
             return Err(Code::Forbidden.because(format!("only the first key manages {what}")));
+        }
+        Ok(())
+    }
+
+    /// Whether it may see and stop every key's sandboxes.
+    pub fn is_admin(&self) -> bool {
+        self.is_first() || self.record.borrow().is_admin
+    }
+
+    pub fn check_admin(&self) -> Result<()> {
+        if !self.is_admin() {
+            return Err(Code::Forbidden.because("only the first key and admin keys may do this"));
         }
         Ok(())
     }
@@ -161,6 +184,12 @@ impl Key {
             .await;
     }
 
+    /// Ends when the key is revoked, rotated, or made or unmade an admin.
+    pub fn until_changed(&self) -> impl Future<Output = ()> + use<> {
+        let mut records = self.record.subscribe();
+        async move { _ = records.changed().await }
+    }
+
     /// Counts a request against the key's rate limit, which allows a burst of one second's worth.
     pub fn admit_request(&self) -> Result<()> {
         const BURST: Duration = Duration::from_secs(1);
@@ -184,13 +213,21 @@ impl Keys {
     ) -> Result<Arc<Self>> {
         let keys = Self {
             records: RecordStore::open(data_folder.join(KEYS_FOLDER))?,
+            usage_records: RecordStore::open(data_folder.join("usage"))?,
             profiles,
             by_id: Mutex::default(),
             by_age: Mutex::default(),
             by_hash: Mutex::default(),
         };
-        for record in keys.records.blocking.load()? {
-            keys.insert(keys.key_from(record)?);
+        let usage = keys
+            .usage_records
+            .blocking
+            .load::<UsageRecord>()?
+            .into_iter();
+        let usage: HashMap<_, _> = usage.map(|record| (record.key, record.usage)).collect();
+        for record in keys.records.blocking.load::<KeyRecord>()? {
+            let totals = usage.get(&record.id).copied().unwrap_or_default();
+            keys.insert(keys.key_from(record, totals)?);
         }
         Ok(Arc::new(keys))
     }
@@ -224,17 +261,69 @@ impl Keys {
     }
 
     /// Returns the key and its secret, which is not stored.
-    pub async fn add(&self, name: String, profile: String) -> Result<(Arc<Key>, String)> {
+    pub async fn add(
+        &self,
+        name: String,
+        profile: String,
+        is_admin: bool,
+    ) -> Result<(Arc<Key>, String)> {
         let secret = new_secret()?;
-        let key = self.key_from(KeyRecord::new(
-            secret::random::<8>()?,
-            name,
-            profile,
-            &secret,
-        ))?;
+        let record = KeyRecord {
+            is_admin,
+            ..KeyRecord::new(secret::random::<8>()?, name, profile, &secret)
+        };
+        let key = self.key_from(record, KeyUsage::default())?;
         self.records.put(key.id(), key.record()).await?;
         self.insert(key.clone());
         Ok((key, secret))
+    }
+
+    pub fn all(&self) -> Vec<Arc<Key>> {
+        lock(&self.by_age).values().cloned().collect()
+    }
+
+    pub(super) async fn set_admin(&self, key: &Key, is_admin: bool) -> Result<()> {
+        let record = KeyRecord {
+            is_admin,
+            ..key.record()
+        };
+        if record != key.record() {
+            self.records.put(key.id(), record.clone()).await?;
+            key.record.send_replace(record);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn store_usage_periodically(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(USAGE_INTERVAL).await;
+            self.store_usage().await;
+        }
+    }
+
+    /// What can't be written stays in memory for the next call.
+    pub(crate) async fn store_usage(&self) {
+        for key in self.all() {
+            let _guard = key.change_lock.lock().await;
+            // The key may have been purged during the wait.
+            let Some(usage) = key.usage.unstored().filter(|_| self.get(key.id()).is_ok()) else {
+                continue;
+            };
+            let record = UsageRecord {
+                key: key.id().into(),
+                usage,
+            };
+            match self.usage_records.put(key.id(), record).await {
+                Ok(()) => key.usage.mark_stored(usage),
+                Err(problem) => {
+                    tracing::warn!(
+                        key = key.id(),
+                        error = problem.detail,
+                        "cannot store its usage"
+                    );
+                }
+            }
+        }
     }
 
     /// Leaves the key with no secret. This takes effect at once, even if it can't be stored.
@@ -263,6 +352,7 @@ impl Keys {
 
     /// Deletes a key that has been revoked.
     pub(super) async fn delete(&self, key: &Key) -> Result<()> {
+        self.usage_records.remove(key.id()).await?;
         self.records.remove(key.id()).await?;
         lock(&self.by_id).remove(key.id());
         lock(&self.by_age).remove(&key.cursor());
@@ -277,7 +367,7 @@ impl Keys {
         lock(&self.by_id).insert(key.id.clone(), key);
     }
 
-    fn key_from(&self, record: KeyRecord) -> Result<Arc<Key>> {
+    fn key_from(&self, record: KeyRecord, usage: KeyUsage) -> Result<Arc<Key>> {
         let Some(profile) = self.profiles.get(&record.profile) else {
             return Err(Code::NotFound.because(format_args!(
                 "the config has no profile {:?} for the key {:?}",
@@ -289,6 +379,8 @@ impl Keys {
             record: watch::Sender::new(record),
             running_quota: Arc::new(Semaphore::new(profile.max_running() as usize)),
             profile: profile.clone(),
+            usage: UsageMeter::new(usage),
+            events: LifecycleLog::new(MAX_EVENTS),
             rate_limit_clock: Mutex::new(Instant::now()),
             change_lock: Default::default(),
         }))

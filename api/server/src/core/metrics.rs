@@ -63,6 +63,7 @@ impl Metrics {
         ready: usize,
         rewound: usize,
         open_templates: usize,
+        register_more: impl FnOnce(&mut Registry),
     ) -> String {
         let mut root = Registry::default();
         root.register(
@@ -168,6 +169,7 @@ impl Metrics {
                 .set(count as i64);
         }
         registry.register("sandboxes", "Sandboxes on record", sandboxes);
+        register_more(registry);
         let mut text = String::new();
         _ = encode(&mut text, &root);
         text

@@ -9,8 +9,10 @@ mod demand;
 mod disk_ledger;
 mod egress;
 mod key_changes;
+mod key_metrics;
 mod keys;
 mod launcher;
+mod lifecycle;
 mod metrics;
 mod mounts;
 mod process_stats;
@@ -28,14 +30,17 @@ mod templates;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod usage;
 mod vm_source;
 mod volume_removal;
 mod volumes;
+mod webhooks;
 
 pub use self::client_folders::FolderConnection;
 pub use self::egress::{Egress, HeaderSecret};
 pub use self::keys::{FIRST_KEY_ID, Key};
 pub use self::launcher::{PrepareTemplate, start_failure};
+pub use self::lifecycle::LifecycleLine;
 pub use self::profile::SizeRequest;
 pub use self::records::{
     MountRecord, MountSource, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SnapshotRecord,
@@ -52,4 +57,6 @@ pub use self::templates::{
     TemplateRecord, is_built_in, split_tag, template_id,
 };
 pub use self::tokens::TokenScope;
+pub use self::usage::KeyUsage;
 pub use self::volumes::{Volume, VolumeFiles, WriteOptions};
+pub use self::webhooks::Webhook;

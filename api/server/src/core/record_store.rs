@@ -41,6 +41,7 @@ pub mod tests {
     use super::*;
     use crate::core::keys::KeyRecord;
     use crate::core::records::{SandboxRecord, SnapshotRecord};
+    use crate::core::usage::UsageRecord;
     use crate::core::volumes::VolumeRecord;
     use crate::{Code, Problem};
 
@@ -53,6 +54,8 @@ pub mod tests {
     fn version_1_is_read_and_written_as_it_always_was() {
         assert_round_trip::<KeyRecord>(include_str!("golden/key-v1.json"));
         assert_round_trip::<KeyRecord>(include_str!("golden/revoked-key-v1.json"));
+        assert_round_trip::<KeyRecord>(include_str!("golden/admin-key-v1.json"));
+        assert_round_trip::<UsageRecord>(include_str!("golden/usage-v1.json"));
         assert_round_trip::<SandboxRecord>(include_str!("golden/sandbox-v1.json"));
         assert_round_trip::<SnapshotRecord>(include_str!("golden/snapshot-v1.json"));
         assert_round_trip::<SnapshotRecord>(include_str!("golden/checkpoint-v1.json"));

@@ -10,7 +10,8 @@ use tokio::task::JoinSet;
 
 use super::admission::Admission;
 use super::client_folders::ClientFolders;
-use super::keys::Keys;
+use super::key_metrics;
+use super::keys::{Key, Keys};
 use super::launcher::Launcher;
 use super::metrics::Metrics;
 use super::mounts::Mounts;
@@ -23,6 +24,7 @@ use super::settings::Settings;
 use super::snapshots::Snapshots;
 use super::templates::{self, Builds, Templates};
 use super::volumes::Volumes;
+use super::webhooks::Webhooks;
 use crate::{Config, Result};
 
 /// The state that all the adapters share.
@@ -38,6 +40,7 @@ pub struct Server {
     pub(crate) ready: Arc<ReadySandboxes>,
     pub(crate) rewound: Arc<RewoundSandboxes>,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) webhooks: Arc<Webhooks>,
     pub(crate) clock: Clock,
     /// The timeout of a single run whose request gives none.
     pub(crate) run_timeout: Duration,
@@ -58,6 +61,7 @@ impl Server {
             folder_lock,
         } = settings;
         let keys = Keys::open(&data_folder, profiles)?;
+        let webhooks = Webhooks::open(&data_folder, &keys, options.network.clone())?;
         let admission = Admission::new(&config.limits);
         let templates = Templates::open(
             &data_folder,
@@ -100,6 +104,7 @@ impl Server {
         )?;
         sandboxes.load(&keys)?;
         let mut maintenance = sandboxes.start_maintenance();
+        maintenance.spawn(keys.clone().store_usage_periodically());
         maintenance.spawn(mounts.volumes.clone().maintain());
         let rewound = Arc::new(RewoundSandboxes::new(config.limits.rewound));
         maintenance.spawn(ready.clone().maintain(rewound.clone()));
@@ -121,24 +126,35 @@ impl Server {
             ready,
             rewound,
             metrics,
+            webhooks,
             clock: options.clock,
             run_timeout: options.run_timeout,
             _folder_lock: folder_lock,
         }))
     }
 
+    /// Ends the streams of lifecycle events, and gives the webhooks a moment for the last ones.
+    pub(crate) async fn close_events(&self) {
+        self.sandboxes.events.close();
+        self.keys.all().iter().for_each(|key| key.events.close());
+        self.webhooks.finish().await;
+    }
+
     pub(crate) fn volumes(&self) -> &Arc<Volumes> {
         &self.mounts.volumes
     }
 
-    /// The metrics in OpenMetrics' text format. Reads all of `/proc`, and so blocks.
-    pub(crate) fn encode_metrics(&self) -> String {
-        let states: Vec<SandboxState> = self
-            .sandboxes
-            .all()
-            .iter()
-            .map(|entry| entry.state())
-            .collect();
+    /// The metrics that `caller` may see, in OpenMetrics' text format. Reads all of `/proc`, and so blocks.
+    pub(crate) fn encode_metrics(&self, caller: Arc<Key>) -> String {
+        let mut sandboxes = self.sandboxes.all();
+        let states: Vec<SandboxState> = sandboxes.iter().map(|entry| entry.state()).collect();
+        let keys = if caller.is_admin() {
+            self.keys.all()
+        } else {
+            sandboxes.retain(|entry| entry.key.id() == caller.id());
+            vec![caller]
+        };
+        let is_listed = |name: &str| self.config.templates.contains_key(name);
         let ready = self.templates.catalog.ready_count();
         self.metrics.encode(
             &self.admission,
@@ -146,6 +162,9 @@ impl Server {
             ready,
             self.rewound.count(),
             self.templates.catalog.open_count(),
+            |registry| {
+                key_metrics::register(registry, &keys, &sandboxes, &self.admission.disk, is_listed)
+            },
         )
     }
 }

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::extract::{JsonBody, PathId, QueryParams};
 use super::paging::{Page, Paging};
 use crate::config::DEFAULT_PROFILE;
-use crate::core::Server;
+use crate::core::{KeyUsage, Server};
 use crate::http::extract::{Caller, ServerState};
 use crate::http::idempotency::IdempotencyCache;
 use crate::{Code, Result};
@@ -26,6 +26,16 @@ pub struct KeyRequest {
     name: String,
     /// The config's profile that holds its quotas and its policy. The default is `default`.
     profile: Option<String>,
+    /// Lets it see and stop every key's sandboxes.
+    #[serde(default)]
+    admin: bool,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct KeyChange {
+    /// Whether it may see and stop every key's sandboxes.
+    admin: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -42,6 +52,8 @@ pub struct Key {
     stored_bytes: u64,
     /// What its running sandboxes reserve of it.
     reserved_disk_bytes: u64,
+    admin: bool,
+    usage: KeyUsage,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -63,6 +75,8 @@ fn describe(server: &Server, key: &crate::core::Key) -> Key {
         revoked_at: record.revoked_at,
         stored_bytes: disk.stored,
         reserved_disk_bytes: disk.reserved,
+        admin: key.is_admin(),
+        usage: key.usage.totals(),
     }
 }
 
@@ -79,7 +93,10 @@ pub async fn add_key(
         return Err(Code::Invalid.because(format!("the name is over {MAX_NAME_LENGTH} characters")));
     }
     let profile = request.profile.unwrap_or(DEFAULT_PROFILE.into());
-    let (key, secret) = server.keys.add(request.name, profile).await?;
+    let (key, secret) = server
+        .keys
+        .add(request.name, profile, request.admin)
+        .await?;
     Ok((
         StatusCode::CREATED,
         Json(NewKey {
@@ -97,16 +114,38 @@ pub async fn list_keys(
     Caller(caller): Caller,
     QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Key>>> {
-    caller.check_may_manage("keys")?;
+    caller.check_admin()?;
     let after = paging.after.as_deref().unwrap_or_default();
     // The extra key shows whether there is a next page.
     let keys = server.keys.list(after, paging.limit()? + 1);
     paging.page(keys, |key| describe(&server, &key))
 }
 
+/// Describe the key of this request, with its usage
+#[utoipa::path(get, path = "/v1/key", tag = "keys",
+    responses((status = 200, description = "The key.", body = Key)))]
+pub async fn get_own_key(server: ServerState, Caller(caller): Caller) -> Json<Key> {
+    Json(describe(&server, &caller))
+}
+
+/// Make or unmake an admin
+#[utoipa::path(patch, path = "/v1/keys/{key}", tag = "keys", request_body = KeyChange,
+    responses((status = 200, description = "The key.", body = Key)))]
+pub async fn update_key(
+    server: ServerState,
+    Caller(caller): Caller,
+    PathId(id): PathId<String>,
+    JsonBody(change): JsonBody<KeyChange>,
+) -> Result<Json<Key>> {
+    caller.check_may_manage("keys")?;
+    let key = server.keys.get(&id)?;
+    server.set_admin(&key, change.admin).await?;
+    Ok(Json(describe(&server, &key)))
+}
+
 /// Revoke a key
 ///
-/// Its runs end, its sandboxes are paused, and their tokens stop working. Its sandboxes, snapshots and volumes are kept.
+/// Its runs end, its sandboxes are paused, their tokens stop working, and its webhooks are deleted. Its sandboxes, snapshots and volumes are kept.
 #[utoipa::path(delete, path = "/v1/keys/{key}", tag = "keys",
     responses((status = 204, description = "It is revoked, or was already.")))]
 pub async fn revoke_key(

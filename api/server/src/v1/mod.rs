@@ -1,5 +1,6 @@
 //! Spacelet's own API, under `/v1`. Its OpenAPI file is made from the handlers and the types here.
 
+mod admin;
 mod archives;
 mod build_request;
 mod builds;
@@ -10,6 +11,7 @@ mod extract;
 mod files;
 mod keys;
 mod kill_on_drop;
+mod lifecycle;
 mod listing_cache;
 mod mounts;
 mod network;
@@ -132,7 +134,14 @@ fn documented_routes() -> OpenApiRouter<Arc<Server>> {
         .routes(routes!(builds::get_build, builds::cancel_build))
         .routes(routes!(builds::follow_build))
         .routes(routes!(keys::add_key, keys::list_keys))
-        .routes(routes!(keys::revoke_key))
+        .routes(routes!(keys::update_key, keys::revoke_key))
         .routes(routes!(keys::rotate_key))
         .routes(routes!(keys::purge_key))
+        .routes(routes!(keys::get_own_key))
+        .routes(routes!(admin::list_all_sandboxes))
+        .routes(routes!(admin::get_any_sandbox, admin::remove_any_sandbox))
+        .routes(routes!(admin::pause_any_sandbox))
+        .routes(routes!(lifecycle::follow_events))
+        .routes(routes!(lifecycle::add_webhook, lifecycle::list_webhooks))
+        .routes(routes!(lifecycle::remove_webhook))
 }

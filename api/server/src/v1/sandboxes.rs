@@ -167,6 +167,18 @@ pub struct Usage {
     received_bytes: u64,
 }
 
+impl From<spacelet_vmm::Usage> for Usage {
+    fn from(usage: spacelet_vmm::Usage) -> Self {
+        Self {
+            cpu_seconds: usage.cpu_time.as_secs_f64(),
+            memory_bytes: usage.memory,
+            disk_bytes: usage.disk,
+            sent_bytes: usage.sent,
+            received_bytes: usage.received,
+        }
+    }
+}
+
 impl PolicyInfo {
     pub fn new(egress: Egress, key: &Key) -> Self {
         let secrets = egress.secrets.into_iter().map(|secret| SecretInfo {
@@ -392,12 +404,5 @@ pub async fn fork_sandbox(
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/usage", tag = "sandboxes",
     responses((status = 200, description = "What it takes from the host.", body = Usage)))]
 pub async fn get_usage(OwnedSandbox(entry): OwnedSandbox) -> Result<Json<Usage>> {
-    let usage = entry.usage().await?;
-    Ok(Json(Usage {
-        cpu_seconds: usage.cpu_time.as_secs_f64(),
-        memory_bytes: usage.memory,
-        disk_bytes: usage.disk,
-        sent_bytes: usage.sent,
-        received_bytes: usage.received,
-    }))
+    Ok(Json(entry.usage().await?.into()))
 }

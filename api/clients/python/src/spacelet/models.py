@@ -146,6 +146,13 @@ class VolumeInfo(Record):
     stored_bytes: int
 
 
+class KeyUsage(Record):
+    runs: int
+    sandboxes: int
+    vcpu_seconds: float
+    memory_gib_seconds: float
+
+
 class Key(Record):
     id: str
     name: str
@@ -154,8 +161,53 @@ class Key(Record):
     revoked_at: str | None
     stored_bytes: int
     reserved_disk_bytes: int
+    admin: bool
+    usage: KeyUsage
 
 
 class NewKey(Key):
     secret: str
     """What requests send. The server shows it only once."""
+
+
+class SandboxSummary(Record):
+    """Any key's sandbox, as an admin sees it."""
+
+    id: str
+    key: str
+    state: State
+    reason: str | None
+    template: str
+    cpus: int
+    memory_bytes: int
+    disk_bytes: int
+    metadata: dict[str, str]
+    policy: PolicyInfo
+    created_at: str
+    expires_at: str | None
+    usage: Usage | None
+
+
+class LifecycleEvent(Record):
+    """If its `type` is `missed`, events were dropped here, and it has only a `position`."""
+
+    type: str
+    position: int
+    time: str
+    change: Literal["created", "paused", "resumed", "rolled_back", "lost", "removed"]
+    sandbox: str
+    key: str
+    template: str
+    reason: str | None
+
+
+class Webhook(Record):
+    id: str
+    url: str
+    created_at: str
+    last_error: str | None
+
+
+class NewWebhook(Webhook):
+    secret: str
+    """What its requests are signed with. The server shows it only once."""

@@ -12,6 +12,7 @@ use super::registry::Sandboxes;
 use crate::Result;
 use crate::core::admission::VmPermit;
 use crate::core::egress::Egress;
+use crate::core::lifecycle::LifecycleChange;
 use crate::core::records::{RestoreScope, SandboxRecord, SandboxState, add_millis};
 use crate::core::tokens::Tokens;
 use crate::sync::{lock, run_detached};
@@ -213,8 +214,9 @@ impl Sandboxes {
             }
             inner.is_dirty = true;
         }
+        self.publish(entry, LifecycleChange::Paused);
         self.flush_record_locked(entry).await?;
-        tracing::info!(sandbox = entry.id, "paused");
+        tracing::info!(sandbox = entry.id, key = entry.key.id(), "paused");
         Ok(Some(permit))
     }
 
@@ -228,8 +230,9 @@ impl Sandboxes {
         lock(&self.by_id).remove(&entry.id);
         entry.kill_vm().await?;
         entry.inner().claims.clear();
+        self.publish(entry, LifecycleChange::Removed);
         record_removed?;
-        tracing::info!(sandbox = entry.id, "removed");
+        tracing::info!(sandbox = entry.id, key = entry.key.id(), "removed");
         self.remove_final_disk_locked(entry).await?;
         self.saves.remove(entry.key.id(), &entry.id).await?;
         for checkpoint in self.snapshots.checkpoints_of(&entry.key, &entry.id) {

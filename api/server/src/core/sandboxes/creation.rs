@@ -16,6 +16,7 @@ use crate::core::admission::{StartKind, VmPermit};
 use crate::core::claims::Claim;
 use crate::core::egress::Egress;
 use crate::core::keys::Key;
+use crate::core::lifecycle::LifecycleChange;
 use crate::core::mounts;
 use crate::core::profile::{SizeRequest, millis};
 use crate::core::records::{
@@ -411,6 +412,8 @@ impl Sandboxes {
         let register = async {
             let _guard = entry.change_lock.lock().await;
             lock(&self.by_id).insert(entry.id.clone(), entry.clone());
+            // Under the lock, so that it comes before any other event of the sandbox.
+            self.publish(&entry, LifecycleChange::Created);
             // Other sandboxes of this key may have been admitted since the first check.
             self.check_quota(&entry.key)?;
             self.records.put(&entry.id, entry.record()).await
@@ -419,7 +422,8 @@ impl Sandboxes {
             _ = self.remove(&entry).await;
             return Err(problem);
         }
-        tracing::info!(sandbox = entry.id, "created");
+        tracing::info!(sandbox = entry.id, key = entry.key.id(), "created");
+        entry.key.usage.count_sandbox();
         Ok(entry)
     }
 

@@ -9,6 +9,7 @@ use super::entry::SandboxEntry;
 use super::registry::Sandboxes;
 use crate::Result;
 use crate::core::keys::Key;
+use crate::core::lifecycle::LifecycleChange;
 use crate::core::records::SandboxState;
 use crate::core::saves::final_disk_name;
 
@@ -28,7 +29,7 @@ impl Sandboxes {
     }
 
     /// If the guest has ended, the sandbox is lost or removed by the time this returns.
-    pub(super) async fn detect_loss(self: &Arc<Self>, entry: &Arc<SandboxEntry>) {
+    pub async fn detect_loss(self: &Arc<Self>, entry: &Arc<SandboxEntry>) {
         if entry.guest_has_ended() {
             // If the record can't be written, the maintenance task retries and logs the error.
             _ = self
@@ -52,7 +53,7 @@ impl Sandboxes {
             Err(Error::Stopped { reason, .. }) => reason.to_string(),
             _ => "its guest ended".into(),
         };
-        tracing::warn!(sandbox = entry.id, reason, "lost");
+        tracing::warn!(sandbox = entry.id, key = entry.key.id(), reason, "lost");
         let save_disk = async {
             // If this save fails, the disk of an earlier loss must not be mistaken for it.
             self.remove_final_disk_locked(entry).await?;
@@ -63,6 +64,7 @@ impl Sandboxes {
         if let Err(problem) = save_disk.await {
             tracing::warn!(
                 sandbox = entry.id,
+                key = entry.key.id(),
                 error = problem.detail,
                 "its disk is not kept"
             );
@@ -73,6 +75,7 @@ impl Sandboxes {
             inner.record.reason = Some(reason);
             inner.is_dirty = true;
         }
+        self.publish(entry, LifecycleChange::Lost);
         entry.kill_vm().await?;
         self.flush_record_locked(entry).await
     }

@@ -168,6 +168,7 @@ fn runs_for_revoked_key(entry: &SandboxEntry) -> bool {
 fn log_failure(entry: &SandboxEntry, verb: &str, problem: &Problem) {
     tracing::error!(
         sandbox = entry.id,
+        key = entry.key.id(),
         error = problem.detail,
         "cannot {verb} it"
     );

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use jiff::Timestamp;
+
 use super::entry::{SandboxEntry, not_found};
 use crate::core::admission::Admission;
 use crate::core::keys::{Key, Keys};
 use crate::core::launcher::Launcher;
+use crate::core::lifecycle::{LifecycleChange, LifecycleEvent, LifecycleLog};
 use crate::core::mounts::Mounts;
 use crate::core::record_store::RecordStore;
 use crate::core::records::{SandboxRecord, SandboxState, VmSize};
@@ -18,6 +21,8 @@ use crate::core::tokens::TokenScope;
 use crate::sync::{lock, run_detached};
 use crate::{Code, Result};
 
+const MAX_EVENTS: usize = 10_000;
+
 pub struct Sandboxes {
     pub(super) by_id: Mutex<BTreeMap<String, Arc<SandboxEntry>>>,
     pub(super) records: RecordStore,
@@ -27,6 +32,8 @@ pub struct Sandboxes {
     pub(super) mounts: Arc<Mounts>,
     pub(super) saves: Arc<SaveStore>,
     pub launcher: Launcher,
+    /// Of every key's sandboxes.
+    pub events: LifecycleLog,
 }
 
 impl Sandboxes {
@@ -48,6 +55,7 @@ impl Sandboxes {
             mounts,
             saves,
             launcher,
+            events: LifecycleLog::new(MAX_EVENTS),
         }))
     }
 
@@ -57,22 +65,30 @@ impl Sandboxes {
             let Ok(key) = keys.get(&record.key) else {
                 tracing::warn!(
                     sandbox = record.id,
+                    key = record.key,
                     "its key is missing, so it is left on disk"
                 );
                 continue;
             };
             record.saves = self.saves.read_status(key.id(), &record.id);
-            if record.state == SandboxState::Running {
+            let was_running = record.state == SandboxState::Running;
+            if was_running {
                 record.enter(SandboxState::Lost);
                 record.reason = Some("the server was killed while it ran".into());
-                tracing::warn!(sandbox = record.id, reason = record.reason, "lost");
+                tracing::warn!(
+                    sandbox = record.id,
+                    key = record.key,
+                    reason = record.reason,
+                    "lost"
+                );
                 self.records.blocking.put(&record.id, &record)?;
             }
             let claims = self.mounts.claim_recorded(key.id(), &record.mounts);
-            lock(&self.by_id).insert(
-                record.id.clone(),
-                SandboxEntry::new(key, record, Arc::default(), claims),
-            );
+            let entry = SandboxEntry::new(key, record, Arc::default(), claims);
+            if was_running {
+                self.publish(&entry, LifecycleChange::Lost);
+            }
+            lock(&self.by_id).insert(entry.id.clone(), entry);
         }
         for name in self.saves.store.names()? {
             let id = name.strip_suffix(FINAL_DISK_SUFFIX).unwrap_or(&name);
@@ -91,7 +107,32 @@ impl Sandboxes {
     pub fn find(&self, key: &Key, id: &str) -> Result<Arc<SandboxEntry>> {
         self.get(id)
             .filter(|entry| entry.key.id() == key.id())
+            .inspect(|entry| name_in_log(entry))
             .ok_or_else(|| not_found(id))
+    }
+
+    /// Whichever key owns it.
+    pub fn find_any(&self, id: &str) -> Result<Arc<SandboxEntry>> {
+        self.get(id)
+            .inspect(|entry| name_in_log(entry))
+            .ok_or_else(|| not_found(id))
+    }
+
+    /// Tells those who follow the sandbox's key, or all keys, of a change that has been made.
+    pub(super) fn publish(&self, entry: &SandboxEntry, change: LifecycleChange) {
+        let event = entry.read(|record| LifecycleEvent {
+            position: 0,
+            time: Timestamp::now(),
+            change,
+            sandbox: record.id.clone(),
+            key: record.key.clone(),
+            template: record.template.clone(),
+            reason: record
+                .reason
+                .clone()
+                .filter(|_| change == LifecycleChange::Lost),
+        });
+        self.events.add(event, &entry.key.events);
     }
 
     /// For a request that carries a sandbox's token in place of a key. The request counts against
@@ -102,7 +143,8 @@ impl Sandboxes {
         token: Option<&str>,
         needed: TokenScope,
     ) -> Result<Arc<SandboxEntry>> {
-        let entry = self.get(id).ok_or_else(|| not_found(id))?;
+        let entry = self.find_any(id)?;
+        tracing::Span::current().record("key", entry.key.id());
         let is_public =
             entry.key.profile.settings.public_ports && entry.read(|record| record.has_public_ports);
         let public_scope = (is_public && needed == TokenScope::Ports).then_some(needed);
@@ -196,4 +238,9 @@ impl Sandboxes {
         }
         Ok(())
     }
+}
+
+/// Adds the sandbox's id to the log lines of the current request.
+fn name_in_log(entry: &SandboxEntry) {
+    tracing::Span::current().record("sandbox", &entry.id);
 }

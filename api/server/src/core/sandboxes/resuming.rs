@@ -11,6 +11,7 @@ use super::entry::{Lease, SandboxEntry};
 use super::registry::Sandboxes;
 use crate::core::admission::{StartKind, VmPermit};
 use crate::core::keys::Key;
+use crate::core::lifecycle::LifecycleChange;
 use crate::core::records::{RestoreScope, SandboxRecord, SandboxState, add_millis};
 use crate::core::saves::final_disk_name;
 use crate::sync::run_detached;
@@ -129,10 +130,12 @@ impl Sandboxes {
         self.records.put(&entry.id, record.clone()).await?;
         entry.inner().record = record;
         entry.attach_vm(sandbox, permit);
-        tracing::info!(sandbox = entry.id, "resumed");
+        tracing::info!(sandbox = entry.id, key = entry.key.id(), "resumed");
+        self.publish(entry, LifecycleChange::Resumed);
         if let Err(problem) = self.remove_final_disk_locked(entry).await {
             tracing::warn!(
                 sandbox = entry.id,
+                key = entry.key.id(),
                 error = problem.detail,
                 "cannot delete its old disk"
             );
@@ -178,6 +181,7 @@ impl Sandboxes {
         {
             tracing::warn!(
                 sandbox = entry.id,
+                key = entry.key.id(),
                 reason = problem.detail,
                 "its disk doesn't boot"
             );

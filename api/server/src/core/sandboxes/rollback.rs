@@ -8,6 +8,7 @@ use tokio::task::spawn_blocking;
 use super::changes::PauseReason;
 use super::entry::SandboxEntry;
 use super::registry::Sandboxes;
+use crate::core::lifecycle::LifecycleChange;
 use crate::core::records::{RestoreScope, SandboxState, SnapshotRecord, add_millis};
 use crate::{Code, Result};
 
@@ -94,13 +95,20 @@ impl Sandboxes {
         if let Some(old_vm) = entry.replace_vm(record, sandbox, new_permit) {
             _ = spawn_blocking(move || old_vm.kill()).await;
         }
-        tracing::info!(sandbox = entry.id, snapshot = snapshot.id, "rolled back");
+        tracing::info!(
+            sandbox = entry.id,
+            key = entry.key.id(),
+            snapshot = snapshot.id,
+            "rolled back"
+        );
+        self.publish(entry, LifecycleChange::RolledBack);
         // The maintenance task writes the record if this can't.
         let flushed = self.flush_record_locked(entry).await;
         let cleaned = self.remove_final_disk_locked(entry).await;
         if let Err(problem) = saves.and(flushed).and(cleaned) {
             tracing::warn!(
                 sandbox = entry.id,
+                key = entry.key.id(),
                 error = problem.detail,
                 "cannot update its files after the rollback"
             );

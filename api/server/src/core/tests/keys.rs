@@ -1,6 +1,6 @@
 use std::fs;
 
-use super::{DataFolder, FIRST_SECRET, add_key, code, first_key};
+use super::{DataFolder, FIRST_SECRET, add_key, code, first_key, wait_until};
 use crate::Code;
 use crate::core::TokenScope;
 
@@ -35,7 +35,10 @@ async fn a_key_survives_a_reopen_and_its_secret_is_not_stored() {
 async fn a_key_needs_a_profile_that_the_config_has() {
     let folder = DataFolder::new();
     let server = folder.open("");
-    let added = server.keys.add("tests".into(), "unknown".into()).await;
+    let added = server
+        .keys
+        .add("tests".into(), "unknown".into(), false)
+        .await;
     assert_eq!(code(added), Some(Code::NotFound));
     assert_eq!(server.keys.list("", 10).len(), 1);
 }
@@ -159,4 +162,69 @@ async fn each_key_has_its_own_rate_limit() {
     assert!(server.keys.authenticate(FIRST_SECRET).is_ok());
     assert!((0..100).any(|_| code(server.keys.authenticate(FIRST_SECRET)) == Some(Code::Busy)));
     assert!(server.keys.authenticate(&other_secret).is_ok());
+}
+
+#[tokio::test]
+async fn usage_and_being_an_admin_survive_a_reopen_but_not_a_purge() {
+    let folder = DataFolder::new();
+    let server = folder.open("");
+    let (key, _) = add_key(&server).await;
+    server.set_admin(&key, true).await.unwrap();
+    key.usage.count_run();
+    server.keys.store_usage().await;
+    drop(server);
+
+    let server = folder.open("");
+    let key = server.keys.get(key.id()).unwrap();
+    assert!(key.is_admin());
+    assert_eq!(key.usage.totals().runs, 1);
+    key.usage.count_run();
+    server.purge_key(&key).await.unwrap();
+    server.keys.store_usage().await;
+    assert_eq!(
+        fs::read_dir(folder.0.path().join("usage")).unwrap().count(),
+        0
+    );
+}
+
+#[tokio::test]
+async fn a_webhook_survives_a_reopen_but_not_a_revocation() {
+    // Without a ceiling that allows it, nothing is looked up or dialled.
+    let folder = DataFolder::new();
+    let ceiling = folder.0.path().join("ceiling.toml");
+    let config = format!("profiles.default.ceiling = {ceiling:?}");
+    fs::write(&ceiling, "allow = ['hooks.test']").unwrap();
+    let server = folder.open(&config);
+    let (key, _) = add_key(&server).await;
+    let add = |url: &str| server.webhooks.add(key.clone(), url.into());
+    assert_eq!(code(add("https://other.test").await), Some(Code::Forbidden));
+    let id = add("https://hooks.test").await.unwrap().record.id.clone();
+    let other_key = first_key(&server);
+    assert_eq!(
+        code(server.webhooks.remove(&other_key, &id).await),
+        Some(Code::NotFound)
+    );
+    drop(server);
+
+    fs::write(&ceiling, "").unwrap();
+    let server = folder.open(&config);
+    let key = server.keys.get(key.id()).unwrap();
+    let webhook = server.webhooks.list(&key).pop().unwrap();
+    wait_until(|| webhook.last_error().is_some()).await;
+    assert!(
+        webhook
+            .last_error()
+            .unwrap()
+            .starts_with("hooks.test:443: no rule"),
+        "{:?}",
+        webhook.last_error()
+    );
+    server.revoke_key(&key).await.unwrap();
+    assert!(server.webhooks.list(&key).is_empty());
+    assert_eq!(
+        fs::read_dir(folder.0.path().join("webhooks"))
+            .unwrap()
+            .count(),
+        0
+    );
 }

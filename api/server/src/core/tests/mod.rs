@@ -81,7 +81,7 @@ fn first_key(server: &Server) -> Arc<Key> {
 async fn add_key(server: &Server) -> (Arc<Key>, String) {
     server
         .keys
-        .add("tests".into(), "default".into())
+        .add("tests".into(), "default".into(), false)
         .await
         .unwrap()
 }

@@ -99,6 +99,7 @@ impl Admitted {
             secret_hash,
             vm,
         } = self;
+        key.usage.count_run();
         let language = plan.language;
         let rewinds = plan.rewind && !vm.has_mounts() && server.mounts.common.is_empty();
         if !rewinds {

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
 from .._retries import DEFAULT_RETRY_SECONDS
+from ..models import LifecycleEvent
+from .admin import AllSandboxes
 from .keys import Keys
+from .lifecycle import Webhooks, follow
 from .runs import Runs
 from .sandbox import Sandboxes
 from .session import Session
@@ -45,6 +49,14 @@ class Client(Runs):
         self.builds = Builds(session)
         self.volumes = Volumes(session)
         self.keys = Keys(session)
+        self.all_sandboxes = AllSandboxes(session)
+        self.webhooks = Webhooks(session)
+
+    def events(
+        self, position: int | None = None, *, all_keys: bool = False
+    ) -> AsyncGenerator[LifecycleEvent, None]:
+        """The changes in sandboxes' lives after `position`, or else from the first iteration on."""
+        return follow(self._get_session(), position, all_keys)
 
     def close(self) -> None:
         """Closes its idle connections. Its sandboxes go on."""

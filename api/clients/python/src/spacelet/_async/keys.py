@@ -11,12 +11,23 @@ class Keys:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    async def create(self, name: str, *, profile: str | None = None) -> NewKey:
-        request = Request("POST /v1/keys", json={"name": name, "profile": profile})
+    async def create(
+        self, name: str, *, profile: str | None = None, admin: bool | None = None
+    ) -> NewKey:
+        request = Request("POST /v1/keys", json={"name": name, "profile": profile, "admin": admin})
         return NewKey(await self._session.call(request))
 
     def list(self) -> AsyncGenerator[Key, None]:
         return self._session.pages(Request("GET /v1/keys"), Key)
+
+    async def own(self) -> Key:
+        """The client's own key, with its usage. Any key may ask."""
+        return Key(await self._session.call(Request("GET /v1/key")))
+
+    async def update(self, id: str, *, admin: bool) -> Key:
+        return Key(
+            await self._session.call(Request("PATCH /v1/keys/{key}", id, json={"admin": admin}))
+        )
 
     async def rotate(self, id: str) -> NewKey:
         """Gives it a new secret. A revoked key is valid again."""

@@ -1,0 +1,158 @@
+//! What a key has used since it was made.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::records::VmSize;
+use crate::sync::lock;
+
+const GIB: f64 = (1 << 30) as f64;
+
+/// Totals since the key was made. A VM counts by its size, for as long as it is admitted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct KeyUsage {
+    /// Single runs, those of batches included.
+    pub runs: u64,
+    /// Sandboxes that were created, forks included.
+    pub sandboxes: u64,
+    /// The time of all its VMs, those of builds included, multiplied by their CPUs.
+    pub vcpu_seconds: f64,
+    /// The same time, multiplied by their GiB of memory.
+    pub memory_gib_seconds: f64,
+}
+
+/// Stored on disk as users' data: add only optional fields.
+#[derive(Serialize, Deserialize)]
+pub struct UsageRecord {
+    pub key: String,
+    pub usage: KeyUsage,
+}
+
+pub struct UsageMeter(Mutex<MeterState>);
+
+struct MeterState {
+    totals: KeyUsage,
+    /// The totals that are on disk.
+    stored: KeyUsage,
+    /// The sums of the admitted VMs' sizes.
+    cpus: u64,
+    memory: u64,
+    vm_count: u64,
+    updated_at: Instant,
+}
+
+/// A VM counts until this is dropped.
+pub struct MeterGuard {
+    meter: Arc<UsageMeter>,
+    size: VmSize,
+}
+
+impl UsageMeter {
+    pub fn new(stored: KeyUsage) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(MeterState {
+            totals: stored,
+            stored,
+            cpus: 0,
+            memory: 0,
+            vm_count: 0,
+            updated_at: Instant::now(),
+        })))
+    }
+
+    pub fn totals(&self) -> KeyUsage {
+        lock(&self.0).advance(Instant::now()).totals
+    }
+
+    /// How many VMs are admitted now.
+    pub fn vm_count(&self) -> u64 {
+        lock(&self.0).vm_count
+    }
+
+    pub fn count_run(&self) {
+        lock(&self.0).totals.runs += 1;
+    }
+
+    pub(super) fn count_sandbox(&self) {
+        lock(&self.0).totals.sandboxes += 1;
+    }
+
+    pub(super) fn count_vm(self: &Arc<Self>, size: VmSize) -> MeterGuard {
+        lock(&self.0).advance(Instant::now()).add(size);
+        MeterGuard {
+            meter: self.clone(),
+            size,
+        }
+    }
+
+    /// The totals, unless they are on disk already.
+    pub(super) fn unstored(&self) -> Option<KeyUsage> {
+        let totals = self.totals();
+        (totals != lock(&self.0).stored).then_some(totals)
+    }
+
+    pub(super) fn mark_stored(&self, totals: KeyUsage) {
+        lock(&self.0).stored = totals;
+    }
+}
+
+impl MeterState {
+    fn advance(&mut self, now: Instant) -> &mut Self {
+        let seconds = now.saturating_duration_since(self.updated_at).as_secs_f64();
+        self.totals.vcpu_seconds += seconds * self.cpus as f64;
+        self.totals.memory_gib_seconds += seconds * self.memory as f64 / GIB;
+        self.updated_at = now;
+        self
+    }
+
+    fn add(&mut self, size: VmSize) {
+        self.cpus += u64::from(size.cpus);
+        self.memory += size.memory;
+        self.vm_count += 1;
+    }
+
+    fn remove(&mut self, size: VmSize) {
+        self.cpus -= u64::from(size.cpus);
+        self.memory -= size.memory;
+        self.vm_count -= 1;
+    }
+}
+
+impl Drop for MeterGuard {
+    fn drop(&mut self) {
+        lock(&self.meter.0)
+            .advance(Instant::now())
+            .remove(self.size);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn each_vm_counts_by_its_size_for_as_long_as_it_is_admitted() {
+        let meter = UsageMeter::new(KeyUsage::default());
+        let mut state = lock(&meter.0);
+        let start = state.updated_at;
+        let after = |seconds| start + Duration::from_secs(seconds);
+        let size = |cpus, memory| VmSize {
+            cpus,
+            memory,
+            disk: 0,
+        };
+        state.advance(after(10)).add(size(2, 1 << 30));
+        state.advance(after(11)).add(size(1, 512 << 20));
+        state.advance(after(13)).remove(size(2, 1 << 30));
+        state.advance(after(15)).remove(size(1, 512 << 20));
+        let totals = state.advance(after(99)).totals;
+        assert_eq!(
+            (totals.vcpu_seconds, totals.memory_gib_seconds),
+            (10.0, 5.0)
+        );
+    }
+}
