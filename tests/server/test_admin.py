@@ -114,12 +114,13 @@ def test_a_keys_events_come_in_order_as_a_stream_and_as_signed_requests(
         crash(api, sandbox)
         assert ok(api.get(sandbox))["state"] == "lost"
         ok(api.delete(sandbox))
-        events = list(islice(lines(stream, LIFECYCLE_LINE), 5))
+        started, *events = islice(lines(stream, LIFECYCLE_LINE), 6)
     changes = ["created", "paused", "resumed", "lost", "removed"]
     assert [event["change"] for event in events] == changes
     assert [bool(event["reason"]) for event in events] == [change == "lost" for change in changes]
-    with api.stream("GET", "/v1/events", params={"position": events[3]["position"]}) as stream:
-        assert next(lines(stream, LIFECYCLE_LINE)) == events[4]
+    for last, following in [(started, events[0]), (events[3], events[4])]:
+        with api.stream("GET", "/v1/events", params={"position": last["position"]}) as stream:
+            assert next(lines(stream, LIFECYCLE_LINE)) == following
 
     requests = [deliveries.get(timeout=TIMEOUT) for _ in range(6)]
     verified: list[Any] = [Webhook(webhook["secret"]).verify(body, head) for head, body in requests]

@@ -316,6 +316,7 @@ export interface components {
             [key: string]: string;
         };
         Key: {
+            admin: boolean;
             /** Format: date-time */
             createdAt: string;
             id: string;
@@ -336,15 +337,81 @@ export interface components {
              * @description What its saved sandboxes, snapshots and volumes take of the host's disk.
              */
             storedBytes: number;
+            usage: components["schemas"]["KeyUsage"];
+        };
+        KeyChange: {
+            /** @description Whether it may see and stop every key's sandboxes. */
+            admin: boolean;
         };
         KeyRequest: {
+            /** @description Lets it see and stop every key's sandboxes. */
+            admin?: boolean;
             /** @description A note of whose it is. */
             name: string;
             /** @description The config's profile that holds its quotas and its policy. The default is `default`. */
             profile?: string | null;
         };
+        /** @description Totals since the key was made. A VM counts by its size, for as long as it is admitted. */
+        KeyUsage: {
+            /**
+             * Format: double
+             * @description The same time, multiplied by their GiB of memory.
+             */
+            memoryGibSeconds: number;
+            /**
+             * Format: int64
+             * @description Single runs, those of batches included.
+             */
+            runs: number;
+            /**
+             * Format: int64
+             * @description Sandboxes that were created, forks included.
+             */
+            sandboxes: number;
+            /**
+             * Format: double
+             * @description The time of all its VMs, those of builds included, multiplied by their CPUs.
+             */
+            vcpuSeconds: number;
+        };
         /** @enum {string} */
         Language: "python" | "javascript" | "bash";
+        /** @enum {string} */
+        LifecycleChange: "created" | "paused" | "resumed" | "rolled_back" | "lost" | "removed";
+        /** @description A change in the life of a sandbox. */
+        LifecycleEvent: {
+            change: components["schemas"]["LifecycleChange"];
+            /** @description The id of the key that owns it. */
+            key: string;
+            /**
+             * Format: int64
+             * @description Where to follow from, in order to get just the events after this one.
+             */
+            position: number;
+            /** @description Why it is lost. */
+            reason?: string | null;
+            /** @description The sandbox's id. */
+            sandbox: string;
+            /** @description The template or the snapshot, as its request named it. */
+            template: string;
+            /** Format: date-time */
+            time: string;
+        };
+        /** @description One line of a stream of lifecycle events, or the body of a webhook's request. */
+        LifecycleLine: {
+            /** Format: int64 */
+            position: number;
+            /** @enum {string} */
+            type: "started";
+        } | (components["schemas"]["LifecycleEvent"] & {
+            /** @enum {string} */
+            type: "sandbox";
+        }) | {
+            /** Format: int64 */
+            position: number;
+            /** @enum {string} */
+            type: "missed";
+        };
         /** @description A volume or a client's folder, at a path in the guest. It has exactly one of the two. */
         Mount: {
             /** @description The id under which a client serves a folder of its own machine. */
@@ -363,6 +430,10 @@ export interface components {
         };
         NewKey: components["schemas"]["Key"] & {
             /** @description What requests send. It is shown only now. */
+            secret: string;
+        };
+        NewWebhook: components["schemas"]["Webhook"] & {
+            /** @description What its requests are signed with. It is shown only now. */
             secret: string;
         };
         /**
@@ -467,6 +538,7 @@ export interface components {
         };
         Page_Key: {
             items: {
+                admin: boolean;
                 /** Format: date-time */
                 createdAt: string;
                 id: string;
@@ -487,6 +559,7 @@ export interface components {
                  * @description What its saved sandboxes, snapshots and volumes take of the host's disk.
                  */
                 storedBytes: number;
+                usage: components["schemas"]["KeyUsage"];
             }[];
             /** @description The cursor for the next page, or null on the last. */
             next?: string | null;
@@ -547,6 +620,37 @@ export interface components {
                 timeoutSeconds: number;
                 /** @description Opens its ports without a key, and nothing else. */
                 token: string;
+            }[];
+            /** @description The cursor for the next page, or null on the last. */
+            next?: string | null;
+        };
+        Page_SandboxSummary: {
+            items: {
+                /** Format: int32 */
+                cpus: number;
+                /** Format: date-time */
+                createdAt: string;
+                /** Format: int64 */
+                diskBytes: number;
+                /**
+                 * Format: date-time
+                 * @description When a running one's timeout ends, or any other is removed.
+                 */
+                expiresAt?: string | null;
+                id: string;
+                /** @description The id of the key that owns it. */
+                key: string;
+                /** Format: int64 */
+                memoryBytes: number;
+                metadata: {
+                    [key: string]: string;
+                };
+                policy: components["schemas"]["PolicyInfo"];
+                /** @description Why it is lost. */
+                reason?: string | null;
+                state: components["schemas"]["State"];
+                template: string;
+                usage?: components["schemas"]["Usage"] | null;
             }[];
             /** @description The cursor for the next page, or null on the last. */
             next?: string | null;
@@ -617,6 +721,18 @@ export interface components {
                 size: number;
                 /** @description Where a link points. */
                 target?: string | null;
+            }[];
+            /** @description The cursor for the next page, or null on the last. */
+            next?: string | null;
+        };
+        Page_Webhook: {
+            items: {
+                /** Format: date-time */
+                createdAt: string;
+                id: string;
+                /** @description Why the latest attempt failed, if it did. */
+                lastError?: string | null;
+                url: string;
             }[];
             /** @description The cursor for the next page, or null on the last. */
             next?: string | null;
@@ -912,6 +1028,34 @@ export interface components {
             /** @default null */
             timeoutSeconds?: components["schemas"]["Seconds"] | null;
         };
+        /** @description Any key's sandbox, as an admin sees it. */
+        SandboxSummary: {
+            /** Format: int32 */
+            cpus: number;
+            /** Format: date-time */
+            createdAt: string;
+            /** Format: int64 */
+            diskBytes: number;
+            /**
+             * Format: date-time
+             * @description When a running one's timeout ends, or any other is removed.
+             */
+            expiresAt?: string | null;
+            id: string;
+            /** @description The id of the key that owns it. */
+            key: string;
+            /** Format: int64 */
+            memoryBytes: number;
+            metadata: {
+                [key: string]: string;
+            };
+            policy: components["schemas"]["PolicyInfo"];
+            /** @description Why it is lost. */
+            reason?: string | null;
+            state: components["schemas"]["State"];
+            template: string;
+            usage?: components["schemas"]["Usage"] | null;
+        };
         /**
          * Format: double
          * @description A time in seconds.
@@ -1070,6 +1214,18 @@ export interface components {
             recursive?: boolean;
             user?: string | null;
         };
+        Webhook: {
+            /** Format: date-time */
+            createdAt: string;
+            id: string;
+            /** @description Why the latest attempt failed, if it did. */
+            lastError?: string | null;
+            url: string;
+        };
+        WebhookRequest: {
+            /** @description Where to send each of the key's events, within its ceiling. */
+            url: string;
+        };
     };
     responses: {
         /** @description The request failed. */
@@ -1090,6 +1246,102 @@ export interface components {
     pathItems: never;
 }
 export interface operations {
+    list_all_sandboxes: {
+        parameters: {
+            query?: {
+                /** @description Only those of the key with this id. */
+                key?: string;
+                /** @description Only those in this state. */
+                state?: components["schemas"]["State"];
+                /** @description The most items to return. The default is 100. */
+                limit?: number;
+                /** @description The `next` of the page before. */
+                after?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description A page of them. */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_SandboxSummary"];
+                };
+            };
+        };
+    };
+    get_any_sandbox: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The sandbox's id. */
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The sandbox. */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["SandboxSummary"];
+                };
+            };
+        };
+    };
+    remove_any_sandbox: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The sandbox's id. */
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description It is gone. */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+        };
+    };
+    pause_any_sandbox: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The sandbox's id. */
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description It is paused, or was already. */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["SandboxSummary"];
+                };
+            };
+        };
+    };
     run_batch: {
         parameters: {
             query?: never;
@@ -1255,6 +1507,51 @@ export interface operations {
             };
         };
     };
+    follow_events: {
+        parameters: {
+            query?: {
+                /** @description The `position` of the last line that was received. By default only new events come. */
+                position?: number;
+                /** @description Follows every key's sandboxes. Only for an admin. */
+                all_keys?: boolean;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description A line for each event. */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/x-ndjson": components["schemas"]["LifecycleLine"];
+                };
+            };
+        };
+    };
+    get_own_key: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The key. */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Key"];
+                };
+            };
+        };
+    };
     list_keys: {
         parameters: {
             query?: {
@@ -1322,6 +1619,33 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content?: never;
+            };
+        };
+    };
+    update_key: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The key's id. */
+                key: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["KeyChange"];
+            };
+        };
+        responses: {
+            /** @description The key. */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Key"];
+                };
             };
         };
     };
@@ -2964,9 +3288,83 @@ export interface operations {
             };
         };
     };
+    list_webhooks: {
+        parameters: {
+            query?: {
+                /** @description The most items to return. The default is 100. */
+                limit?: number;
+                /** @description The `next` of the page before. */
+                after?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description A page of them. */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Webhook"];
+                };
+            };
+        };
+    };
+    add_webhook: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["WebhookRequest"];
+            };
+        };
+        responses: {
+            /** @description The webhook and its secret. */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["NewWebhook"];
+                };
+            };
+        };
+    };
+    remove_webhook: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The webhook's id. */
+                webhook: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description It is gone. */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+        };
+    };
 }
 
 export const ROUTES = {
+    list_all_sandboxes: {"method":"GET","path":"/v1/admin/sandboxes"},
+    remove_any_sandbox: {"method":"DELETE","path":"/v1/admin/sandboxes/{sandbox}"},
+    get_any_sandbox: {"method":"GET","path":"/v1/admin/sandboxes/{sandbox}"},
+    pause_any_sandbox: {"method":"POST","path":"/v1/admin/sandboxes/{sandbox}/pause"},
     run_batch: {"method":"POST","path":"/v1/batch","bodyType":"application/json"},
     list_builds: {"method":"GET","path":"/v1/builds"},
     cancel_build: {"method":"DELETE","path":"/v1/builds/{build}"},
@@ -2974,9 +3372,12 @@ export const ROUTES = {
     follow_build: {"method":"GET","path":"/v1/builds/{build}/events"},
     serve_client_folder: {"method":"GET","path":"/v1/client-folders/{folder}"},
     take_stream: {"method":"GET","path":"/v1/client-folders/{folder}/streams/{stream}"},
+    follow_events: {"method":"GET","path":"/v1/events"},
+    get_own_key: {"method":"GET","path":"/v1/key"},
     list_keys: {"method":"GET","path":"/v1/keys"},
     add_key: {"method":"POST","path":"/v1/keys","bodyType":"application/json"},
     revoke_key: {"method":"DELETE","path":"/v1/keys/{key}"},
+    update_key: {"method":"PATCH","path":"/v1/keys/{key}","bodyType":"application/json"},
     purge_key: {"method":"POST","path":"/v1/keys/{key}/purge"},
     rotate_key: {"method":"POST","path":"/v1/keys/{key}/rotate"},
     run: {"method":"POST","path":"/v1/run","bodyType":"application/json"},
@@ -3040,6 +3441,9 @@ export const ROUTES = {
     get_volume_file_info: {"method":"GET","path":"/v1/volumes/{volume}/files/info"},
     list_volume_folder: {"method":"GET","path":"/v1/volumes/{volume}/folders"},
     make_volume_folder: {"method":"PUT","path":"/v1/volumes/{volume}/folders"},
+    list_webhooks: {"method":"GET","path":"/v1/webhooks"},
+    add_webhook: {"method":"POST","path":"/v1/webhooks","bodyType":"application/json"},
+    remove_webhook: {"method":"DELETE","path":"/v1/webhooks/{webhook}"},
 };
 export const MAP_FIELDS = ["args","env","files","files_base64","forms","metadata","secrets","value"];
 export const MAP_LIST_FIELDS = ["displays"];

@@ -46,7 +46,7 @@ pub fn register(
         for key in keys {
             family
                 .get_or_create(&label(key))
-                .inc_by(total(key.usage.totals()));
+                .inc_by(total(key.usage.since_start()));
         }
         registry.register(name, help, family);
     }

@@ -15,6 +15,7 @@ use super::profile::Profile;
 use super::record_store::RecordStore;
 use super::records::age_cursor;
 use super::usage::{KeyUsage, UsageMeter, UsageRecord};
+use super::webhooks;
 use crate::config::DEFAULT_PROFILE;
 use crate::sync::lock;
 use crate::{Code, Result, secret};
@@ -89,7 +90,11 @@ pub fn ensure_first_key(data_folder: &Path, given: Option<String>) -> Result<Opt
         &secret,
     );
     match stored.iter().find(|key| key.sha256 == record.sha256) {
-        None => store.put(FIRST_KEY_ID, record)?,
+        None => {
+            // Whoever had the old secret may have added them.
+            webhooks::remove_stored(data_folder, FIRST_KEY_ID)?;
+            store.put(FIRST_KEY_ID, record)?;
+        }
         Some(key) if key.id == FIRST_KEY_ID => {}
         Some(_) => {
             return Err(Code::Invalid.because("SPACELET_API_KEY holds a key other than the first"));
@@ -297,31 +302,40 @@ impl Keys {
     pub(super) async fn store_usage_periodically(self: Arc<Self>) {
         loop {
             tokio::time::sleep(USAGE_INTERVAL).await;
-            self.store_usage().await;
+            for key in self.all() {
+                // Revoking a key can take minutes, which must not hold up the others.
+                if let Ok(_guard) = key.change_lock.try_lock() {
+                    self.store_usage_of(&key).await;
+                }
+            }
         }
     }
 
-    /// What can't be written stays in memory for the next call.
     pub(crate) async fn store_usage(&self) {
         for key in self.all() {
             let _guard = key.change_lock.lock().await;
-            // The key may have been purged during the wait.
-            let Some(usage) = key.usage.unstored().filter(|_| self.get(key.id()).is_ok()) else {
-                continue;
-            };
-            let record = UsageRecord {
-                key: key.id().into(),
-                usage,
-            };
-            match self.usage_records.put(key.id(), record).await {
-                Ok(()) => key.usage.mark_stored(usage),
-                Err(problem) => {
-                    tracing::warn!(
-                        key = key.id(),
-                        error = problem.detail,
-                        "cannot store its usage"
-                    );
-                }
+            self.store_usage_of(&key).await;
+        }
+    }
+
+    /// Needs the key's `change_lock`. What can't be written stays in memory for the next call.
+    async fn store_usage_of(&self, key: &Key) {
+        // The key may have been purged since it was listed.
+        let Some(usage) = key.usage.unstored().filter(|_| self.get(key.id()).is_ok()) else {
+            return;
+        };
+        let record = UsageRecord {
+            key: key.id().into(),
+            usage,
+        };
+        match self.usage_records.put(key.id(), record).await {
+            Ok(()) => key.usage.mark_stored(usage),
+            Err(problem) => {
+                tracing::warn!(
+                    key = key.id(),
+                    error = problem.detail,
+                    "cannot store its usage"
+                );
             }
         }
     }

@@ -42,6 +42,10 @@ pub struct LifecycleEvent {
 #[derive(Clone, Debug, Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum LifecycleLine {
+    /// The first line of a stream that was given no position, so that it can be continued.
+    Started {
+        position: u64,
+    },
     Sandbox(LifecycleEvent),
     /// Events up to this position may be missing, since too many came or the server restarted.
     Missed {
@@ -53,7 +57,7 @@ impl LifecycleLine {
     pub fn position(&self) -> u64 {
         match self {
             Self::Sandbox(event) => event.position,
-            Self::Missed { position } => *position,
+            Self::Started { position } | Self::Missed { position } => *position,
         }
     }
 }
@@ -113,6 +117,9 @@ impl LifecycleLog {
 
     /// Yields what comes after `position`. It holds no events for a slow reader.
     pub fn follow(&self, position: u64) -> impl Stream<Item = LifecycleLine> + use<> {
+        // A position in the future is from before a restart, after which the clock was set back.
+        let is_in_future = position > self.end().max(current_position());
+        let position = if is_in_future { 0 } else { position };
         stream::unfold(
             (self.contents.subscribe(), position),
             async |(mut contents, position)| {
@@ -171,7 +178,7 @@ mod tests {
         std::iter::from_fn(|| lines.next().now_or_never().flatten())
             .map(|line| match line {
                 LifecycleLine::Sandbox(event) => event.sandbox,
-                LifecycleLine::Missed { .. } => "?".into(),
+                _ => "?".into(),
             })
             .collect()
     }
@@ -196,6 +203,7 @@ mod tests {
         }
         assert_eq!(read(&all, starts[0]), "abcd");
         assert_eq!(read(&all, starts[0] - 1), "?abcd");
+        assert_eq!(read(&all, u64::MAX), "?abcd");
         assert_eq!(read(&quiet, starts[1]), "a");
         assert_eq!(read(&busy, starts[2]), "?cd");
         assert_eq!(read(&busy, ends[1]), "cd");

@@ -35,6 +35,8 @@ pub struct UsageMeter(Mutex<MeterState>);
 
 struct MeterState {
     totals: KeyUsage,
+    /// The totals when the server started.
+    at_start: KeyUsage,
     /// The totals that are on disk.
     stored: KeyUsage,
     /// The sums of the admitted VMs' sizes.
@@ -54,6 +56,7 @@ impl UsageMeter {
     pub fn new(stored: KeyUsage) -> Arc<Self> {
         Arc::new(Self(Mutex::new(MeterState {
             totals: stored,
+            at_start: stored,
             stored,
             cpus: 0,
             memory: 0,
@@ -64,6 +67,18 @@ impl UsageMeter {
 
     pub fn totals(&self) -> KeyUsage {
         lock(&self.0).advance(Instant::now()).totals
+    }
+
+    /// For Prometheus, which would take the small drop of the totals after a crash for a reset to zero.
+    pub fn since_start(&self) -> KeyUsage {
+        let mut state = lock(&self.0);
+        let totals = state.advance(Instant::now()).totals;
+        KeyUsage {
+            runs: totals.runs - state.at_start.runs,
+            sandboxes: totals.sandboxes - state.at_start.sandboxes,
+            vcpu_seconds: totals.vcpu_seconds - state.at_start.vcpu_seconds,
+            memory_gib_seconds: totals.memory_gib_seconds - state.at_start.memory_gib_seconds,
+        }
     }
 
     /// How many VMs are admitted now.
@@ -133,6 +148,16 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+
+    #[test]
+    fn metrics_start_from_zero_while_the_totals_go_on() {
+        let meter = UsageMeter::new(KeyUsage {
+            runs: 5,
+            ..KeyUsage::default()
+        });
+        meter.count_run();
+        assert_eq!((meter.totals().runs, meter.since_start().runs), (6, 1));
+    }
 
     #[test]
     fn each_vm_counts_by_its_size_for_as_long_as_it_is_admitted() {

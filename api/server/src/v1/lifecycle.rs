@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -78,7 +78,12 @@ pub async fn follow_events(
         key.check_admin()?;
         log = &server.sandboxes.events;
     }
-    let lines = log.follow(params.position.unwrap_or_else(|| log.end()));
+    let position = params.position.unwrap_or_else(|| log.end());
+    let started = params
+        .position
+        .is_none()
+        .then_some(LifecycleLine::Started { position });
+    let lines = stream::iter(started).chain(log.follow(position));
     Ok(streams::respond(lines.take_until(key_changed)))
 }
 

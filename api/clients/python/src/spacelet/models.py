@@ -189,7 +189,7 @@ class SandboxSummary(Record):
 
 
 class LifecycleEvent(Record):
-    """If its `type` is `missed`, events were dropped here, and it has only a `position`."""
+    """The `type`s `started` and `missed` have only a `position`. At `missed`, events were lost."""
 
     type: str
     position: int

@@ -211,6 +211,7 @@ impl OwnedTemplates {
         let name = secret::random::<16>()?;
         let store = &template.settings.store;
         store.copy(template.source(), &self.disks, &name)?;
+        self.count(key.id(), &name);
         let claims = ClaimCounter::default();
         let claim = claims.claim();
         lock(&self.untagged).push(Untagged {

@@ -1,5 +1,5 @@
-//! The templates that a build starts from or copies from. Their disks stay until the build has
-//! ended, even if they are rebuilt or removed meanwhile.
+//! The templates that a build starts from or copies from. From when the build finds one until it
+//! ends, the disks stay, even if the template is rebuilt or removed.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -64,10 +64,16 @@ impl Sources {
     }
 
     fn claim(&self, name: &str) -> Option<Source> {
-        let Some(template) = self.templates.find(&self.key, name) else {
-            let (first_name, source) = self.when_queued.as_ref()?;
-            return (first_name == name).then(|| source.clone());
-        };
+        let template = self.templates.find(&self.key, name);
+        if let Some((first_name, source)) = &self.when_queued
+            && first_name == name
+            && !template
+                .as_ref()
+                .is_some_and(|template| template.is_owned())
+        {
+            return Some(source.clone());
+        }
+        let template = template?;
         // Any process may replace one of this machine's templates, so a claim can't keep it.
         if template.is_built() && !template.is_owned() {
             let owned = &self.templates.owned;

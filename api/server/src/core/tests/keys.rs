@@ -1,8 +1,9 @@
 use std::fs;
+use std::sync::Arc;
 
 use super::{DataFolder, FIRST_SECRET, add_key, code, first_key, wait_until};
 use crate::Code;
-use crate::core::TokenScope;
+use crate::core::{Server, TokenScope};
 
 /// A folder with a second key, which owns the sandbox `owned` and a snapshot.
 /// Returns the key's id and secret.
@@ -227,4 +228,29 @@ async fn a_webhook_survives_a_reopen_but_not_a_revocation() {
             .count(),
         0
     );
+}
+
+#[tokio::test]
+async fn replacing_the_first_key_deletes_only_its_webhooks() {
+    let folder = DataFolder::new();
+    let ceiling = folder.0.path().join("ceiling.toml");
+    let config = format!("profiles.default.ceiling = {ceiling:?}");
+    fs::write(&ceiling, "allow = ['hooks.test']").unwrap();
+    let server = folder.open(&config);
+    let (other, _) = add_key(&server).await;
+    for key in [first_key(&server), other.clone()] {
+        let url = "https://hooks.test".into();
+        server.webhooks.add(key, url).await.unwrap();
+    }
+    drop(server);
+
+    // Now nothing is looked up or dialled.
+    fs::write(&ceiling, "").unwrap();
+    let counts = |server: Arc<Server>| {
+        [&first_key(&server), &other].map(|key| server.webhooks.list(key).len())
+    };
+    assert_eq!(counts(folder.open(&config)), [1, 1]);
+    let secret = Some("another-secret-for-the-first-key".into());
+    crate::core::keys::ensure_first_key(folder.0.path(), secret).unwrap();
+    assert_eq!(counts(folder.open(&config)), [0, 1]);
 }

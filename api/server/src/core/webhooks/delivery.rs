@@ -89,6 +89,14 @@ impl Target {
         })
     }
 
+    /// A URL without a path has `/`.
+    fn path_and_query(&self) -> String {
+        match self.uri.query() {
+            Some(query) => format!("{}?{query}", self.uri.path()),
+            None => self.uri.path().into(),
+        }
+    }
+
     fn bare_host(&self) -> String {
         self.host.trim_matches(['[', ']']).into()
     }
@@ -149,25 +157,20 @@ impl Sender {
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tasks.spawn(async { _ = connection.await });
         let time = Timestamp::now().as_second();
-        let request = Request::post(
-            target
-                .uri
-                .path_and_query()
-                .map_or("/", |path| path.as_str()),
-        )
-        .header(
-            header::HOST,
-            target
-                .uri
-                .authority()
-                .map_or("", |authority| authority.as_str()),
-        )
-        .header(header::CONTENT_TYPE, "application/json")
-        .header(header::USER_AGENT, "Spacelet")
-        .header("webhook-id", message.id)
-        .header("webhook-timestamp", time)
-        .header("webhook-signature", signature(&message, time)?)
-        .body(Full::new(Bytes::from(message.body.to_owned())))?;
+        let request = Request::post(target.path_and_query())
+            .header(
+                header::HOST,
+                target
+                    .uri
+                    .authority()
+                    .map_or("", |authority| authority.as_str()),
+            )
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::USER_AGENT, "Spacelet")
+            .header("webhook-id", message.id)
+            .header("webhook-timestamp", time)
+            .header("webhook-signature", signature(&message, time)?)
+            .body(Full::new(Bytes::from(message.body.to_owned())))?;
         let status = sender.send_request(request).await?.status();
         if !status.is_success() {
             return Err(format!("it answered {status}").into());
@@ -202,13 +205,20 @@ mod tests {
 
     #[test]
     fn a_url_names_one_host_and_port() {
-        for (url, host, port) in [
-            ("https://example.com", "example.com", 443),
-            ("http://hooks.test/a?b", "hooks.test", 80),
-            ("https://[2001:db8::1]:8443/", "[2001:db8::1]", 8443),
+        for (url, host, port, path) in [
+            ("https://example.com", "example.com", 443, "/"),
+            (
+                "https://example.com?token=a",
+                "example.com",
+                443,
+                "/?token=a",
+            ),
+            ("http://hooks.test/a?b", "hooks.test", 80, "/a?b"),
+            ("https://[2001:db8::1]:8443/", "[2001:db8::1]", 8443, "/"),
         ] {
             let target = Target::parse(url).unwrap();
             assert_eq!((&*target.host, target.port), (host, port));
+            assert_eq!(target.path_and_query(), path);
         }
         for url in [
             "",

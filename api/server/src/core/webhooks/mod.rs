@@ -3,4 +3,5 @@
 mod delivery;
 mod registry;
 
+pub(super) use self::registry::remove_stored;
 pub use self::registry::{Webhook, Webhooks};

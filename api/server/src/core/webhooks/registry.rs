@@ -20,6 +20,7 @@ use crate::core::record_store::RecordStore;
 use crate::sync::{lock, run_detached};
 use crate::{Code, Result, secret};
 
+const FOLDER: &str = "webhooks";
 const MAX_WEBHOOKS_PER_KEY: usize = 10;
 const FINISH_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -68,7 +69,7 @@ impl Webhooks {
         network: Option<Arc<dyn Network>>,
     ) -> Result<Arc<Self>> {
         let webhooks = Self {
-            records: RecordStore::open(data_folder.join("webhooks"))?,
+            records: RecordStore::open(data_folder.join(FOLDER))?,
             sender: Arc::new(Sender::new(network)),
             by_id: Mutex::default(),
         };
@@ -177,6 +178,17 @@ impl Webhooks {
         lock(&self.by_id).insert(webhook.record.id.clone(), registered);
         webhook
     }
+}
+
+/// Deletes a key's webhooks while no server has them open.
+pub(in crate::core) fn remove_stored(data_folder: &Path, key_id: &str) -> Result<()> {
+    let store = spacelet_store::RecordStore::open(data_folder.join(FOLDER))?;
+    for record in store.load::<WebhookRecord>()? {
+        if record.key == key_id {
+            store.remove(&record.id)?;
+        }
+    }
+    Ok(())
 }
 
 /// Sends each line after `position` until it is accepted. A target that falls too far behind gets `missed`.
