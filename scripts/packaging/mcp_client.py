@@ -9,7 +9,7 @@ HELLO = {
     "capabilities": {},
     "clientInfo": {"name": "test", "version": "1"},
 }
-MESSAGES = [
+MESSAGES: list[dict[str, object]] = [
     {"id": 1, "method": "initialize", "params": HELLO},
     {"method": "notifications/initialized"},
     {

@@ -19,7 +19,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 CLIENT_ONLY = "SPACELET_CLIENT_ONLY"
 
 
-class AddBinary(BuildHookInterface):  # type: ignore[misc]
+class AddBinary(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         checkout = Path(self.root, "../../..").resolve()
         if tree := os.environ.get("SPACELET_WHEEL_TREE"):
