@@ -196,14 +196,15 @@ def test_a_port_is_reached_with_the_token(sandbox: Sandbox, server: Server) -> N
 def test_a_port_sees_the_masked_host(server: Server) -> None:
     with Sandbox.create("base", network={"mask_request_host": "app.test:${PORT}"}) as sandbox:
         sandbox.run_code(
-            "await new Promise((ready) => require('http').createServer(({headers}, reply) =>"
-            "reply.end(`${headers.host} ${headers['x-forwarded-host']}`)).listen(8000, ready))",
+            "await new Promise((ready) => require('http').createServer((request, reply) =>"
+            "reply.end(request.rawHeaders.join(' '))).listen(8000, ready))",
             language="js",
         )
         host = sandbox.get_host(8000)
         headers = {"Host": host, "E2B-Traffic-Access-Token": sandbox.traffic_access_token or ""}
         with server.client("") as client:
-            assert client.get("/", headers=headers).text == f"app.test:8000 {host}"
+            seen = client.get("/", headers=headers).text
+        assert "Host app.test:8000" in seen and f"X-Forwarded-Host {host}" in seen
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,10 @@ pub async fn forward(
         .set_nonblocking(true)
         .and_then(|()| UnixStream::from_std(stream))
         .map_err(|error| Code::Internal.because(error))?;
-    let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
+    let (mut sender, connection) = http1::Builder::new()
+        // Small servers often compare a header's name with its usual spelling.
+        .title_case_headers(true)
+        .handshake(TokioIo::new(stream))
         .await
         .map_err(|error| port_closed(&error))?;
     let connection_lease = lease.clone();
