@@ -15,15 +15,12 @@ use super::profile::Profile;
 use super::record_store::RecordStore;
 use super::records::age_cursor;
 use super::usage::{KeyUsage, UsageMeter, UsageRecord};
-use super::webhooks;
-use crate::config::DEFAULT_PROFILE;
 use crate::sync::lock;
 use crate::{Code, Result, secret};
 
 /// The id of the key that manages the others.
 pub const FIRST_KEY_ID: &str = "first";
 pub const KEYS_FOLDER: &str = "keys";
-const MIN_SECRET_LENGTH: usize = 16;
 const MAX_EVENTS: usize = 1000;
 const USAGE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -69,46 +66,12 @@ pub struct Keys {
     by_hash: Mutex<HashMap<String, Arc<Key>>>,
 }
 
-/// Stores `given` as the first key's secret. If none is given or stored, returns a new secret.
-pub fn ensure_first_key(data_folder: &Path, given: Option<String>) -> Result<Option<String>> {
-    let store = spacelet_store::RecordStore::open(data_folder.join(KEYS_FOLDER))?;
-    let stored = store.load::<KeyRecord>()?;
-    let (secret, is_new) = match given {
-        Some(secret) => (secret, false),
-        None if stored.iter().any(|key| key.id == FIRST_KEY_ID) => return Ok(None),
-        None => (new_secret()?, true),
-    };
-    if secret.len() < MIN_SECRET_LENGTH || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(Code::Invalid.because(format_args!(
-            "SPACELET_API_KEY must be {MIN_SECRET_LENGTH} or more ASCII characters, with no spaces"
-        )));
-    }
-    let record = KeyRecord::new(
-        FIRST_KEY_ID.into(),
-        FIRST_KEY_ID.into(),
-        DEFAULT_PROFILE.into(),
-        &secret,
-    );
-    match stored.iter().find(|key| key.sha256 == record.sha256) {
-        None => {
-            // Whoever had the old secret may have added them.
-            webhooks::remove_stored(data_folder, FIRST_KEY_ID)?;
-            store.put(FIRST_KEY_ID, record)?;
-        }
-        Some(key) if key.id == FIRST_KEY_ID => {}
-        Some(_) => {
-            return Err(Code::Invalid.because("SPACELET_API_KEY holds a key other than the first"));
-        }
-    }
-    Ok(is_new.then_some(secret))
-}
-
-fn new_secret() -> Result<String> {
+pub(super) fn new_secret() -> Result<String> {
     Ok(format!("spl_{}", secret::random::<24>()?))
 }
 
 impl KeyRecord {
-    fn new(id: String, name: String, profile: String, secret: &str) -> Self {
+    pub(super) fn new(id: String, name: String, profile: String, secret: &str) -> Self {
         Self {
             id,
             name,

@@ -8,6 +8,7 @@ mod client_folders;
 mod demand;
 mod disk_ledger;
 mod egress;
+mod first_key;
 mod key_changes;
 mod key_metrics;
 mod keys;

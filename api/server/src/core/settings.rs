@@ -14,7 +14,8 @@ use spacelet_vmm::{Jail, Mount, Program, TemplateBuilder, mirror_policy};
 use tempfile::TempDir;
 
 use super::egress::Egress;
-use super::keys::{self, KEYS_FOLDER};
+use super::first_key;
+use super::keys::KEYS_FOLDER;
 use super::launcher::PrepareTemplate;
 use super::profile::Profile;
 use super::templates::Catalog;
@@ -162,7 +163,7 @@ impl Settings {
 
     /// Stores `given` as the first key. If none is given or stored, makes one and returns its secret.
     pub fn ensure_first_key(&self, given: Option<String>) -> Result<Option<String>> {
-        keys::ensure_first_key(&self.data_folder, given)
+        first_key::ensure_first_key(&self.data_folder, given)
     }
 }
 

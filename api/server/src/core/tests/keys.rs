@@ -251,6 +251,6 @@ async fn replacing_the_first_key_deletes_only_its_webhooks() {
     };
     assert_eq!(counts(folder.open(&config)), [1, 1]);
     let secret = Some("another-secret-for-the-first-key".into());
-    crate::core::keys::ensure_first_key(folder.0.path(), secret).unwrap();
+    crate::core::first_key::ensure_first_key(folder.0.path(), secret).unwrap();
     assert_eq!(counts(folder.open(&config)), [0, 1]);
 }
