@@ -4,10 +4,12 @@ import gzip
 import json
 import os
 import re
+import shutil
 import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +21,7 @@ from spacelet._private import private_server
 
 CLOCK = os.environ.get("SPACELET_CLOCK", "native")
 CODE = "print(6 * 7)"
-OVERHEAD_SAMPLES = 100
+OVERHEAD_SAMPLES = 30
 BATCH_SIZE = 10_000
 MEMORY_STEP = 2_500
 MIB = 1 << 20
@@ -31,8 +33,26 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def move_server_to_memory() -> None:
+    """The counted clock jumps whenever the machine waits for a disk, and timeouts then expire."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    home = os.environ.get("SPACELET_HOME")
+    cache = Path(home, "cache") if home else caches / "spacelet"
+    folder = tempfile.mkdtemp(dir="/dev/shm")
+    for pattern in ("base-*", "kernel-*"):
+        for entry in cache.glob(pattern):
+            shutil.copytree(entry, Path(folder, "cache", entry.name), symlinks=True)
+    binary = shutil.copy(os.environ["SPACELET_BINARY"], folder)
+    os.environ.update(
+        SPACELET_BINARY=binary, SPACELET_HOME=folder, SPACELET_SCRATCH=folder, TMPDIR=folder
+    )
+
+
 def overhead() -> None:
     """`spacelet.run` beside the same request as ready-made bytes, whose answer is not parsed."""
+    move_server_to_memory()
+    # The first run waits for the warm snapshot.
+    spacelet.run(CODE)
     endpoint = private_server().wait_for_endpoint()
     body = json.dumps({"code": CODE})
     headers = "".join(f"{name}: {value}\r\n" for name, value in endpoint.headers)
