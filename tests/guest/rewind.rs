@@ -38,7 +38,7 @@ fn memory_holds(sandbox: &Sandbox, text: &str) -> bool {
 
 #[test]
 fn files_processes_and_settings_are_gone() {
-    let sandbox = sandbox();
+    let sandbox = template().sandbox().will_rewind(true).start().unwrap();
     let look = "cat /etc/hosts; hostname; ls -A . /tmp /dev/shm; pgrep -c sleep; echo $$";
     let before = stdout(&sandbox, bash(look));
     for _ in 0..2 {

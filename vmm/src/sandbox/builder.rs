@@ -33,6 +33,7 @@ pub struct SandboxBuilder {
     id: Option<String>,
     /// Whether the template's zygote boots its guests.
     boots: bool,
+    will_rewind: bool,
 }
 
 impl SandboxBuilder {
@@ -44,6 +45,7 @@ impl SandboxBuilder {
             settings: InheritedSettings::default(),
             id: None,
             boots: false,
+            will_rewind: false,
         }
     }
 
@@ -87,6 +89,13 @@ impl SandboxBuilder {
         self
     }
 
+    /// Says that the sandbox will be [rewound](Sandbox::rewind) between many programs. It then
+    /// prepares more memory at its start, as a sandbox in a pool does, and those programs run sooner.
+    pub fn will_rewind(mut self, will_rewind: bool) -> Self {
+        self.will_rewind = will_rewind;
+        self
+    }
+
     /// Starts the sandbox, as [`Template::start`](crate::Template::start) does.
     pub fn start(self) -> Result<Sandbox> {
         let requested_at = Instant::now();
@@ -97,9 +106,11 @@ impl SandboxBuilder {
             return self.start_copy(requested_at);
         }
         let language = self.settings.language;
+        let zygote = &self.source.zygote;
         let guest = match self.pools.take(language) {
             Some(guest) => guest,
-            None => NewGuest::restore(&self.source.zygote, Workload::smallest(language))?,
+            None if self.will_rewind => NewGuest::restore(zygote, Workload::largest(language))?,
+            None => NewGuest::restore(zygote, Workload::smallest(language))?,
         };
         let sandbox = self.into_sandbox(guest, requested_at);
         let state = &sandbox.state;

@@ -125,7 +125,7 @@ impl Admitted {
             cancellation: cancellation.clone(),
             server,
         };
-        let builder = vm.builder.language(language);
+        let builder = vm.builder.language(language).will_rewind(rewinds);
         spawn_blocking(move || {
             let relay = relay.as_ref();
             job.run(builder, vm.claims, relay, |result| respond(relay, result));
