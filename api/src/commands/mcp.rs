@@ -1,6 +1,7 @@
 //! `spacelet mcp`: a server with no port, which keeps nothing.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 use clap::Args;
@@ -80,14 +81,21 @@ fn default_template() -> Result<String> {
             .find_shipped(&key)
             .map_err(Failure::internal)?
             .is_some()
-        || recipe.missing_packages().is_empty();
+        || (recipe.missing_packages().is_empty() && may_run_mmdebstrap());
     if is_available {
         return Ok(mcp::PREFERRED_TEMPLATE.into());
     }
     say(
-        "using the template base, which has no pandas or matplotlib; `spacelet doctor` says what data needs",
+        "using the template base, which has no pandas or matplotlib; `spacelet setup --template data` says what data needs",
     );
     Ok(DEFAULT_TEMPLATE.into())
+}
+
+/// A user other than root needs user namespaces, and a range of subordinate ids.
+fn may_run_mmdebstrap() -> bool {
+    let mut trial = Command::new("mmdebstrap");
+    trial.args(["--unshare-helper", "true"]);
+    rustix::process::geteuid().is_root() || trial.output().is_ok_and(|ran| ran.status.success())
 }
 
 /// Some clients start their servers in `/` or in the home folder, where `.` is no project.
