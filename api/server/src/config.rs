@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use spacelet_vmm::{Jail, Mirror};
 
 use crate::problem::{Code, Result};
-use crate::{units, user_files};
+use crate::{host_memory, units, user_files};
 
 /// Where a server listens unless it is told otherwise.
 pub const DEFAULT_ADDRESS: SocketAddr =
@@ -332,11 +332,9 @@ impl Config {
 }
 
 impl Limits {
-    /// The memory limit in bytes. The default is all of this machine's memory.
+    /// The memory limit in bytes. The default is all that this process may use.
     pub fn memory(&self) -> u64 {
-        let system = rustix::system::sysinfo();
-        self.memory
-            .map_or(system.totalram * u64::from(system.mem_unit), |size| size.0)
+        self.memory.map_or_else(host_memory::usable, |size| size.0)
     }
 }
 

@@ -14,6 +14,7 @@ pub mod confined;
 mod core;
 mod crypto;
 mod e2b;
+mod host_memory;
 mod http;
 mod language;
 mod listener;
