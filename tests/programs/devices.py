@@ -45,12 +45,17 @@ def use_fuse() -> str:
     return target
 
 
+def ip(*commands: str) -> None:
+    subprocess.run(["sudo", "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
 def use_tun() -> str:
-    setup = "tuntap add tun0 mode tun user user\naddress add 10.2.0.1/24 dev tun0\nlink set tun0 up"
-    subprocess.run(["sudo", "ip", "-batch", "-"], input=setup, text=True, check=True)
+    ip("tuntap add tun0 mode tun user user", "address add 10.2.0.1/24 dev tun0")
     set_interface, tun_without_header = 0x400454CA, 0x1001
     device = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(device, set_interface, struct.pack("16sH22x", b"tun0", tun_without_header))
+    # A link that was up before it had a reader drops packets until a kernel worker has run.
+    ip("link set tun0 up")
     with socket.socket(type=socket.SOCK_DGRAM) as sender:
         sender.sendto(b"ping", ("10.2.0.2", 9))
     while (packet := os.read(device, 2000))[0] >> 4 != 4:
