@@ -59,6 +59,8 @@ target_dir() {
   cargo metadata --no-deps --format-version 1 | sed -E 's/.*"target_directory":"([^"]*)".*/\1/'
 }
 
+project_version() { sed -n 's/^version = "\(.*\)"$/\1/p' Cargo.toml; }
+
 # Builds the command, unless SPACELET_BINARY names one, and exports its path in that variable.
 use_spacelet_binary() {
   if [[ -z ${SPACELET_BINARY:-} ]]; then

@@ -17,7 +17,7 @@ import httpx
 
 T = TypeVar("T")
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parent.parent
 KEY = "e2b_" + "0123456789" * 4
 # In seconds, for any one wait. The emulated host can be very slow on a busy machine.

@@ -1,0 +1,49 @@
+image:
+  # Required: where you have pushed the image.
+  repository: ""
+  # The default is the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+# The Secret whose entries become the server's environment variables. It must have SPACELET_API_KEY.
+secret: spacelet
+
+# The text of the server's config file.
+config: ""
+# Files beside the config, such as policies, by name.
+files: {}
+
+kvm:
+  # The resource through which a device plugin gives a pod /dev/kvm.
+  resource: devices.kubevirt.io/kvm
+  # The id of the nodes' group kvm, if only that group may open the device.
+  group: null
+
+# Profiles that are installed on the nodes. Without them the container is unconfined,
+# since container runtimes' default profiles refuse the jail's namespaces and mounts.
+seccompProfile: ""
+appArmorProfile: ""
+
+# The server admits VMs up to this much memory.
+memory: 16Gi
+# The CPUs that are reserved. The server may use more.
+cpu: 2
+
+storage:
+  size: 100Gi
+  className: ""
+
+# Seconds in which a stopping server must write its sandboxes' memory to disk.
+gracePeriod: 600
+
+ingress:
+  # With a domain, there is an ingress for it and for *.DOMAIN.
+  domain: ""
+  className: ""
+  # A Secret with a certificate for both names. Required with a domain, since requests carry keys.
+  tlsSecret: ""
+  annotations: {}
+
+nodeSelector:
+  kubernetes.io/arch: amd64
+tolerations: []
