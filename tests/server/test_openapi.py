@@ -90,8 +90,11 @@ def test_calls_on_a_sandbox(server: Server, tmp_path: Path) -> None:
         # These can end the sandbox, so they come last.
         last = ["update_sandbox", "remove_sandbox"]
         tags = [f"--include-tag={tag}" for tag in ["run", "sandboxes", "snapshots", "templates"]]
-        others = [f"--exclude-operation-id={name}" for name in last]
+        others = [f"--exclude-operation-id={name}" for name in [*last, "run_batch"]]
         fuzz(server, tmp_path, key["secret"], ids, *tags, *others)
+        # A batch refuses a bad run in that run's own line, under the status 200.
+        batch = ["--include-operation-id=run_batch", "--exclude-checks=negative_data_rejection"]
+        fuzz(server, tmp_path, key["secret"], ids, *batch)
         for name in last:
             fuzz(server, tmp_path, key["secret"], ids, f"--include-operation-id={name}")
         operating = ["--include-tag=admin", "--include-tag=events"]
