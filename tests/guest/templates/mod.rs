@@ -228,11 +228,18 @@ fn a_failed_service_and_a_damaged_disk_are_named_and_a_rebuild_repairs_them() {
     ));
 
     project.builder().build(&project.recipe("one")).unwrap();
-    let files = fs::read_dir(project.home.path().join("templates/app")).unwrap();
-    for path in Vec::from_iter(files.map(|file| file.unwrap().path())) {
-        let mut bytes = fs::read(&path).unwrap();
+    // A repair may give a disk a new name, so the files are told apart by their sizes.
+    let files_by_size = || {
+        let files = fs::read_dir(project.home.path().join("templates/app")).unwrap();
+        let mut paths = Vec::from_iter(files.map(|file| file.unwrap().path()));
+        paths.sort_by_key(|path| path.metadata().unwrap().len());
+        paths
+    };
+    for index in 0..files_by_size().len() {
+        let path = &files_by_size()[index];
+        let mut bytes = fs::read(path).unwrap();
         bytes[20] ^= 1;
-        fs::write(&path, bytes).unwrap();
+        fs::write(path, bytes).unwrap();
         let error = project.builder().open().unwrap_err();
         assert!(matches!(error, Error::Template { .. }), "{error}");
         let repaired = project.builder().build(&project.recipe("one")).unwrap();
