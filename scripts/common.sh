@@ -29,6 +29,11 @@ python_environment() {
   echo "$venv"
 }
 
+# Makes the folder $1, with the packages after it from conda-forge.
+conda_install() {
+  micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}" >&2
+}
+
 # Prints the folder of this version of a program that is written in Rust. With a third argument,
 # conda-forge has it, which spares compiling it where micromamba is installed.
 cargo_tool() {
@@ -37,8 +42,7 @@ cargo_tool() {
   if ! "$root/bin/$name" --version &>/dev/null; then
     say "Installing into $root"
     rm -rf -- "$root"
-    if [[ -z $is_packaged ]] || ! command -v micromamba >/dev/null ||
-      ! micromamba create --yes --quiet --prefix "$root" --override-channels --channel conda-forge "$name=$version" >&2; then
+    if [[ -z $is_packaged ]] || ! command -v micromamba >/dev/null || ! conda_install "$root" "$name=$version"; then
       # Unoptimized, since it runs for less time than optimizing it would take.
       env -u CARGO_TARGET_DIR cargo install --quiet --locked --debug --root "$root" "$name@$version" >&2 || return
     fi
