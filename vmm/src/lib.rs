@@ -50,7 +50,7 @@ pub use spacelet_error::{Error, Result, SnapshotProblem, StopReason};
 pub use spacelet_image::cache::Progress;
 pub use spacelet_image::recipe::Instruction;
 pub use spacelet_image::source::Mirror;
-pub use spacelet_machine::{Attachments, BootConfig, Hypervisor, Snapshot, Vm};
+pub use spacelet_machine::{Attachments, BootConfig, CpuBaseline, Hypervisor, Snapshot, Vm};
 pub use spacelet_proxy as proxy;
 pub use spacelet_worker::supervisor::{Jail, MountQuota};
 pub use template::{

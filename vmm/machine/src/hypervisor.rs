@@ -8,17 +8,19 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use rustix::io::{Errno, retry_on_intr};
 use spacelet_error::{During, Error, Result};
 
-use crate::arch::{HostCpu, Platform};
+use crate::arch::{CpuBaseline, HostCpu, Platform};
 use crate::memory::Ram;
 
 /// An open `/dev/kvm`. Cheap to clone; keep one for as long as VMs are being started.
 #[derive(Debug, Clone)]
-pub struct Hypervisor(Arc<Inner>);
+pub struct Hypervisor {
+    inner: Arc<Inner>,
+    cpu: Arc<HostCpu>,
+}
 
 #[derive(Debug)]
 struct Inner {
     kvm: Kvm,
-    cpu: HostCpu,
     /// KVM switches itself on for its first VM and off after its last, which takes milliseconds.
     /// This VM keeps it on.
     _idle_vm: Option<(VcpuFd, Platform)>,
@@ -32,11 +34,13 @@ impl Hypervisor {
         let platform = Platform::new(create_vm(&kvm)?, ram.regions().clone(), ram.reservation())?;
         let vcpu = platform.vm.create_vcpu(0).during("create a vCPU")?;
         let tsc_khz = vcpu.get_tsc_khz().during("read the TSC rate")?;
-        Ok(Self(Arc::new(Inner {
-            cpu: HostCpu::inspect(&kvm, tsc_khz)?,
-            kvm,
-            _idle_vm: Some((vcpu, platform)),
-        })))
+        Ok(Self {
+            cpu: HostCpu::inspect(&kvm, tsc_khz)?.into(),
+            inner: Arc::new(Inner {
+                kvm,
+                _idle_vm: Some((vcpu, platform)),
+            }),
+        })
     }
 
     /// Opens `/dev/kvm` and creates no VM, given the [rate](Self::tsc_khz) that only a VM can tell.
@@ -49,35 +53,45 @@ impl Hypervisor {
     /// Wraps a `/dev/kvm` from another process, with that process's [`cpu`](Self::cpu). The other
     /// process keeps its own `Hypervisor`, which keeps KVM switched on.
     pub fn from_parts(kvm: Kvm, cpu: HostCpu) -> Self {
-        Self(Arc::new(Inner {
-            kvm,
-            cpu,
-            _idle_vm: None,
-        }))
+        Self {
+            cpu: cpu.into(),
+            inner: Arc::new(Inner {
+                kvm,
+                _idle_vm: None,
+            }),
+        }
+    }
+
+    /// With a baseline, the guests that boot see only its features. Fails if this CPU lacks one.
+    pub fn with_baseline(mut self, baseline: Option<CpuBaseline>) -> Result<Self> {
+        if let Some(baseline) = baseline {
+            self.cpu = self.cpu.with_baseline(baseline)?.into();
+        }
+        Ok(self)
     }
 
     pub(crate) fn kvm(&self) -> &Kvm {
-        &self.0.kvm
+        &self.inner.kvm
     }
 
     /// What the host's CPU offers to guests.
     pub fn cpu(&self) -> &HostCpu {
-        &self.0.cpu
+        &self.cpu
     }
 
     /// The rate of the host's TSC in kHz.
     pub fn tsc_khz(&self) -> u32 {
-        self.0.cpu.tsc_khz()
+        self.cpu.tsc_khz()
     }
 
     /// Whether KVM can give a guest a TSC rate other than the host's.
     pub fn can_scale_tsc(&self) -> bool {
-        self.0.cpu.can_scale_tsc()
+        self.cpu.can_scale_tsc()
     }
 
     /// Calls `KVM_CREATE_VM` and nothing else, so that it can be timed. Dropping the result ends the VM.
     pub fn create_empty_vm(&self) -> Result<impl Sized + use<>> {
-        create_vm(&self.0.kvm)
+        create_vm(&self.inner.kvm)
     }
 }
 
@@ -85,7 +99,7 @@ impl AsFd for Hypervisor {
     #[expect(unsafe_code, reason = "kvm-ioctls gives only a raw descriptor")]
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open for as long as `self` is borrowed.
-        unsafe { BorrowedFd::borrow_raw(self.0.kvm.as_raw_fd()) }
+        unsafe { BorrowedFd::borrow_raw(self.inner.kvm.as_raw_fd()) }
     }
 }
 

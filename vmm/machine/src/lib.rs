@@ -10,6 +10,8 @@ mod stop;
 pub mod vm;
 
 #[doc(inline)]
+pub use arch::CpuBaseline;
+#[doc(inline)]
 pub use config::BootConfig;
 pub use hypervisor::Hypervisor;
 #[doc(inline)]

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use spacelet_error::{Error, Result};
 use spacelet_image::cache::Progress;
-use spacelet_machine::Hypervisor;
 use spacelet_machine::config::DEFAULT_MEMORY;
+use spacelet_machine::{CpuBaseline, Hypervisor};
 use spacelet_worker::supervisor::Jail;
 use tracing::debug_span;
 
@@ -38,6 +38,7 @@ impl Template {
             catalog: None,
             kernel: None,
             hypervisor: None,
+            cpu_baseline: None,
             jail: Jail::default(),
             huge_pages: true,
             pools: Vec::new(),
@@ -54,6 +55,7 @@ pub struct TemplateBuilder {
     catalog: Option<Templates>,
     kernel: Option<PathBuf>,
     hypervisor: Option<Hypervisor>,
+    cpu_baseline: Option<CpuBaseline>,
     jail: Jail,
     huge_pages: bool,
     pools: Vec<(Language, usize)>,
@@ -107,6 +109,14 @@ impl TemplateBuilder {
     #[must_use]
     pub fn hypervisor(mut self, hypervisor: Hypervisor) -> Self {
         self.hypervisor = Some(hypervisor);
+        self
+    }
+
+    /// Has [`open`](Self::open) hide the CPU's features beyond `baseline`, so that its sandboxes
+    /// can be resumed on other CPUs.
+    #[must_use]
+    pub fn cpu_baseline(mut self, baseline: Option<CpuBaseline>) -> Self {
+        self.cpu_baseline = baseline;
         self
     }
 
@@ -173,6 +183,7 @@ impl TemplateBuilder {
         let _span = debug_span!("open_template", name = self.name).entered();
         self.check()?;
         let hypervisor = self.hypervisor.clone().map_or_else(Hypervisor::open, Ok)?;
+        let hypervisor = hypervisor.with_baseline(self.cpu_baseline)?;
         let template =
             self.inputs()?
                 .warm_template(&hypervisor, self.huge_pages, &self.progress)?;

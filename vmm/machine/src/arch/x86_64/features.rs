@@ -3,7 +3,7 @@
 use super::cpuid::{ADDRESS_SIZES, BASIC, EXTENDED, FEATURES, KVM_FEATURES, Leaf, XSAVE, bits};
 
 /// A leaf's function and index, and a mask for each of its registers.
-type Masks = (u32, u32, [u32; 4]);
+pub(super) type Masks = (u32, u32, [u32; 4]);
 
 const ALL: u32 = u32::MAX;
 const FEATURE_BITS: [Masks; 8] = [
@@ -66,6 +66,17 @@ pub(super) fn identity(leaves: &[Leaf]) -> Vec<u32> {
         .collect()
 }
 
+/// The vendor, and the features that a program can depend on.
+pub(super) fn portable_identity(leaves: &[Leaf]) -> Vec<u32> {
+    let ignored = [MITIGATIONS, HINTS].concat();
+    let mut words = registers(leaves, 0, 0)[1..].to_vec();
+    for (function, index, masks) in FEATURE_BITS.map(|masks| without_bits(masks, &ignored)) {
+        let values = registers(leaves, function, index).into_iter();
+        words.extend(values.zip(masks).map(|(value, mask)| value & mask));
+    }
+    words
+}
+
 /// Names something that a program in the guest can depend on, and that `host` doesn't offer.
 pub(super) fn first_missing(guest: &[Leaf], host: &[Leaf]) -> Option<String> {
     if registers(guest, 0, 0)[1..] != registers(host, 0, 0)[1..] {
@@ -94,7 +105,11 @@ fn without_bits((function, index, mut masks): Masks, ignored: &[Masks]) -> Masks
     (function, index, masks)
 }
 
-fn first_missing_of(compared: &[Masks], guest: &[Leaf], host: &[Leaf]) -> Option<String> {
+pub(super) fn first_missing_of(
+    compared: &[Masks],
+    guest: &[Leaf],
+    host: &[Leaf],
+) -> Option<String> {
     for &(function, index, masks) in compared {
         let wanted = registers(guest, function, index);
         let present = registers(host, function, index);

@@ -5,6 +5,7 @@ use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
 use spacelet_error::{During, Error, Result, SnapshotProblem};
 
+use super::baseline::CpuBaseline;
 use super::cpuid::{self, Leaf};
 use super::{features, msrs};
 
@@ -56,6 +57,13 @@ impl HostCpu {
             saved_msrs: msrs::to_save(listed_msrs.as_slice()),
             can_scale_tsc: kvm.check_extension(Cap::TscControl),
         })
+    }
+
+    /// The same CPU, on which a guest that boots sees only the features of `baseline`.
+    pub(crate) fn with_baseline(&self, baseline: CpuBaseline) -> Result<Self> {
+        let mut cpu = self.clone();
+        cpu.offered.leaves = baseline.apply(&self.offered.leaves)?;
+        Ok(cpu)
     }
 
     /// The rate of the host's TSC in kHz.
@@ -118,14 +126,27 @@ impl HostCpu {
 
     /// A cache key, which is equal only for CPUs that can restore each other's guests.
     pub fn fingerprint(&self) -> Vec<u8> {
-        let rate_band = f64::from(self.offered.tsc_khz)
-            .log(1.0 + TSC_TOLERANCE)
-            .floor() as u32;
         features::identity(&self.offered.leaves)
             .into_iter()
-            .chain([rate_band])
+            .chain([self.rate_band()])
             .flat_map(u32::to_le_bytes)
             .collect()
+    }
+
+    /// As [`fingerprint`](Self::fingerprint), but it leaves out the differences that don't matter to
+    /// Spacelet's own kernel, such as the model.
+    pub fn class(&self) -> Vec<u8> {
+        features::portable_identity(&self.offered.leaves)
+            .into_iter()
+            .chain((!self.can_scale_tsc).then(|| self.rate_band()))
+            .flat_map(u32::to_le_bytes)
+            .collect()
+    }
+
+    fn rate_band(&self) -> u32 {
+        f64::from(self.offered.tsc_khz)
+            .log(1.0 + TSC_TOLERANCE)
+            .floor() as u32
     }
 }
 

@@ -1,5 +1,6 @@
 //! The x86-64 machine.
 
+mod baseline;
 mod boot;
 mod cpuid;
 mod features;
@@ -14,6 +15,7 @@ mod prefault;
 pub mod probe;
 mod vcpu_state;
 
+pub use self::baseline::CpuBaseline;
 pub(crate) use self::boot::{load_linux, set_boot_registers};
 pub use self::host::{GuestCpu, HostCpu, has_nested_paging};
 pub use self::layout::page_frame;
