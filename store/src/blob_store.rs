@@ -89,6 +89,25 @@ impl BlobStore {
         self.lock(name, LockMode::Shared)
     }
 
+    /// The manifest of the entry `name`, and the blobs that it names. They are not verified.
+    pub fn open_all(&self, name: &str) -> io::Result<(Vec<u8>, Vec<Blob>)> {
+        let entry = self.read(name)?;
+        let manifest = entry.manifest()?;
+        let names = (self.layout.files_in_use)(&manifest)
+            .ok_or_else(|| io::Error::other(format!("the manifest of {name:?} can't be read")))?;
+        let mut blobs = Vec::new();
+        for name in names {
+            // An attachment need not exist, and a blob that is missing shows when it is used.
+            let file = match entry.longest_lived_link(&name).and_then(File::open) {
+                Err(error) if is_absent(&error) => continue,
+                opened => opened?,
+            };
+            let sum = checksum::recorded(&file)?;
+            blobs.push(Blob::durable(name, file, sum));
+        }
+        Ok((manifest, blobs))
+    }
+
     /// Creates or replaces the entry `name`, durably, or else changes nothing.
     pub fn put<'a>(
         &self,

@@ -125,18 +125,21 @@ fn write_record(file: &File, state: io::Result<FileState>, checksum: u32) {
 }
 
 fn is_recorded(file: &File, checksum: u32) -> io::Result<bool> {
+    Ok(recorded(file)? == Some(checksum))
+}
+
+/// The checksum that `file` had at a recent check.
+pub(crate) fn recorded(file: &File) -> io::Result<Option<u32>> {
     let Some(check) = PassedCheck::read(file) else {
-        return Ok(false);
+        return Ok(None);
     };
     let metadata = file.metadata()?;
     // The emulated host's clock may be ahead of this one, or behind it.
     let age = check.checked_at.elapsed();
     let age = age.unwrap_or_else(|ahead| ahead.duration());
     let is_copy = metadata.created().is_ok_and(|time| time > check.checked_at);
-    Ok(check.checksum == checksum
-        && check.state == FileState::of(&metadata)
-        && age < RECHECK_AFTER
-        && !is_copy)
+    let is_current = check.state == FileState::of(&metadata) && age < RECHECK_AFTER && !is_copy;
+    Ok(is_current.then_some(check.checksum))
 }
 
 impl PassedCheck {

@@ -21,12 +21,12 @@ use tracing::Instrument;
 use super::call::ControlCall;
 use super::download::{DownloadLimits, download};
 use super::guest::{Guest, upgrade_for_task};
-use super::inbound;
 use super::mode::{Async, Blocking, Mode, Wait, block_on, sandbox_dropped};
 use super::program::{Language, Outcome, Output, Program};
 use super::run::run;
 use super::transfer::Transfer;
 use super::upload::{UploadPlan, write_file};
+use super::{inbound, mounting};
 use crate::mount::Mount;
 use crate::network::Egress;
 use crate::saving::SnapshotChain;
@@ -106,6 +106,22 @@ impl KillHandle {
     pub fn kill(&self) {
         if let Some(guest) = self.0.upgrade() {
             guest.end(StopReason::Killed);
+        }
+    }
+
+    /// Stops the guest where it is, or lets it go on. Nothing is saved. The timeouts of calls keep
+    /// running meanwhile, and one that ends may end the sandbox.
+    pub fn set_suspended(&self, is_suspended: bool) {
+        if let Some(guest) = self.0.upgrade() {
+            guest.worker().set_suspended(is_suspended);
+        }
+    }
+
+    /// Gives the guest a new server for a mount that it has, as after a resume. This blocks.
+    pub fn remount(&self, mount: &Mount) -> Result<()> {
+        match self.0.upgrade() {
+            Some(guest) => block_on(mounting::attach(&guest, std::slice::from_ref(mount))),
+            None => Ok(()),
         }
     }
 }

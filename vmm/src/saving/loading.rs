@@ -19,7 +19,7 @@ use crate::embedded::ZYGOTE;
 use crate::home::Home;
 use crate::kernel::Kernel;
 use crate::network::{Gateway, authority};
-use crate::{Hypervisor, Jail};
+use crate::{CpuBaseline, Hypervisor, Jail};
 
 /// A saved sandbox, which is locked against changes until this is dropped.
 pub(super) struct Loader {
@@ -65,7 +65,7 @@ impl Loader {
     }
 
     /// A source whose sandbox boots this release's kernel and guest-init on the saved disks.
-    pub(super) fn for_boot(&self) -> Result<SandboxSource> {
+    pub(super) fn for_boot(&self, baseline: Option<CpuBaseline>) -> Result<SandboxSource> {
         let base = self.base(None, VERSION)?;
         let disk = self.stack(&self.manifest.disk)?;
         let config = Kernel::built_in(&self.home.cache(), &|_| {})?
@@ -74,7 +74,7 @@ impl Loader {
             .memory(base.memory_size);
         let zygote = Zygote::booting(
             ZYGOTE,
-            &Hypervisor::open()?,
+            &Hypervisor::open()?.with_baseline(baseline)?,
             &self.disks(&base)?,
             &config,
             &self.jail,

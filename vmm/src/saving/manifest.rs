@@ -1,6 +1,7 @@
 //! The file that names a saved sandbox's parts. These structs are the stored format: every later
 //! release must read them, so a change takes a new version beside this one.
 
+use std::env::consts::ARCH;
 use std::io;
 
 use serde::{Deserialize, Serialize};
@@ -34,9 +35,18 @@ const ENVELOPE_WITH_TOP: Envelope = Envelope {
     version: 2,
     ..ENVELOPE
 };
+/// The architecture as Rust names it, the body of version 1, and then the top disk if there is one.
+const ENVELOPE_WITH_ARCHITECTURE: Envelope = Envelope {
+    version: 3,
+    ..ENVELOPE
+};
+/// That of versions 1 and 2.
+const FIRST_ARCHITECTURE: &str = "x86_64";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Manifest {
+    #[serde(skip)]
+    pub(super) architecture: String,
     pub(super) sandbox_id: String,
     pub(super) unix_millis: u64,
     pub(super) base: StoredBase,
@@ -70,6 +80,7 @@ impl Manifest {
     pub(super) fn of(sandbox_id: &str, chain: &SnapshotChain) -> io::Result<Self> {
         let state = chain.state.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
         Ok(Self {
+            architecture: ARCH.into(),
             sandbox_id: sandbox_id.into(),
             unix_millis: unix_time().as_millis() as u64,
             base: StoredBase::of(&chain.base)?,
@@ -80,20 +91,19 @@ impl Manifest {
     }
 
     pub(super) fn encode(&self) -> io::Result<Vec<u8>> {
-        match &self.base.top {
-            Some(top) => ENVELOPE_WITH_TOP.encode(&(self, top)),
-            None => ENVELOPE.encode(self),
-        }
+        ENVELOPE_WITH_ARCHITECTURE.encode(&(&self.architecture, self, &self.base.top))
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, SnapshotProblem> {
-        let (mut manifest, top): (Self, _) = match ENVELOPE.decode(bytes) {
+        let (architecture, mut manifest, top): (String, Self, _) = match ENVELOPE.decode(bytes) {
             Err(DecodeError::Version(2)) => {
                 let (manifest, top) = ENVELOPE_WITH_TOP.decode(bytes)?;
-                (manifest, Some(top))
+                (FIRST_ARCHITECTURE.into(), manifest, Some(top))
             }
-            manifest => (manifest?, None),
+            Err(DecodeError::Version(_)) => ENVELOPE_WITH_ARCHITECTURE.decode(bytes)?,
+            manifest => (FIRST_ARCHITECTURE.into(), manifest?, None),
         };
+        manifest.architecture = architecture;
         manifest.base.top = top;
         let is_valid = manifest.part_names().iter().all(|name| part::is_part(name))
             && manifest.memory.len().max(manifest.disk.len()) <= MAX_LAYERS
@@ -175,6 +185,7 @@ mod tests {
             checksum: crc32fast::hash(role.as_bytes()),
         };
         Manifest {
+            architecture: "x86_64".into(),
             sandbox_id: "0123456789abcdef".into(),
             unix_millis: 1_700_000_000_000,
             base: StoredBase {
@@ -201,28 +212,30 @@ mod tests {
         }
     }
 
-    #[test]
-    fn version_1_keeps_its_bytes() {
-        assert_eq!(Manifest::decode(GOLDEN), Ok(example()));
-        assert_eq!(example().encode().unwrap(), GOLDEN);
+    /// A record of `version` whose body has bytes before and after the body of version 1.
+    fn stored(version: u8, before: &[u8], after: &[u8]) -> Vec<u8> {
+        let body = [before, &GOLDEN[16..], after].concat();
+        let checksum = crc32fast::hash(&body).to_le_bytes();
+        [&b"SPLTSAVE"[..], &[version, 0, 0, 0], &checksum, &body].concat()
     }
 
     #[test]
-    fn version_2_adds_the_top_disk_to_the_body_of_version_1() {
-        let mut manifest = example();
-        manifest.base.top = Some(BlobInfo {
+    fn every_version_is_read_and_version_3_is_written() {
+        assert_eq!(Manifest::decode(GOLDEN), Ok(example()));
+        assert_eq!(example().encode().unwrap(), stored(3, b"\x06x86_64", b"\0"));
+
+        let mut with_top = example();
+        with_top.base.top = Some(BlobInfo {
             name: "top-1.part".into(),
             length: 5,
             checksum: 6,
         });
-        let bytes = manifest.encode().unwrap();
-        assert_eq!(&bytes[..12], b"SPLTSAVE\x02\0\0\0");
-        assert_eq!(
-            bytes[16..],
-            [&GOLDEN[16..], b"\x0atop-1.part\x05\x06"].concat()
-        );
-        assert!(manifest.part_names().contains(&"top-1.part".into()));
-        assert_eq!(Manifest::decode(&bytes), Ok(manifest));
+        assert!(with_top.part_names().contains(&"top-1.part".into()));
+        let version_3 = stored(3, b"\x06x86_64", b"\x01\x0atop-1.part\x05\x06");
+        assert_eq!(with_top.encode().unwrap(), version_3);
+        for bytes in [stored(2, b"", b"\x0atop-1.part\x05\x06"), version_3] {
+            assert_eq!(Manifest::decode(&bytes).as_ref(), Ok(&with_top));
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Saved sandboxes, by name.
 
 use std::collections::BTreeMap;
+use std::env::consts::ARCH;
 use std::io::{self, ErrorKind};
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
@@ -14,9 +15,9 @@ use super::loading::Loader;
 use super::manifest::{LAYOUT, Manifest};
 use super::zygote_cache::ZygoteCache;
 use super::{SandboxSource, SnapshotChain};
-use crate::Jail;
 use crate::home::Home;
 use crate::util::check_name;
+use crate::{CpuBaseline, Jail};
 
 /// A folder of sandboxes that [`pause`](crate::Sandbox::pause) or
 /// [`save`](crate::Sandbox::save) wrote, each under a name.
@@ -30,6 +31,7 @@ pub struct Store {
     blobs: Arc<BlobStore>,
     home: Option<Arc<Path>>,
     jail: Jail,
+    cpu_baseline: Option<CpuBaseline>,
     zygotes: Arc<ZygoteCache>,
 }
 
@@ -68,6 +70,7 @@ impl Store {
             blobs: Arc::new(blobs),
             home: None,
             jail: Jail::default(),
+            cpu_baseline: None,
             zygotes: Arc::default(),
         })
     }
@@ -86,6 +89,24 @@ impl Store {
     pub fn jail(mut self, jail: Jail) -> Self {
         self.jail = jail;
         self
+    }
+
+    /// As [`TemplateBuilder::cpu_baseline`](crate::TemplateBuilder::cpu_baseline), for the sandboxes
+    /// that it [recovers](Self::recover). Any other keeps the CPU that it booted with.
+    #[must_use]
+    pub fn cpu_baseline(mut self, baseline: Option<CpuBaseline>) -> Self {
+        self.cpu_baseline = baseline;
+        self
+    }
+
+    /// The files behind it, for copying saves to other storage and back.
+    pub fn files(&self) -> &BlobStore {
+        &self.blobs
+    }
+
+    /// Whether the file of this name has the private key of the proxy's certificate authority.
+    pub fn is_secret_file(name: &str) -> bool {
+        name.starts_with("authority-")
     }
 
     /// The names of its sandboxes, in order.
@@ -142,7 +163,9 @@ impl Store {
     /// A source that boots a new sandbox on the disk of the sandbox saved as `name`.
     pub(crate) fn load_disk(&self, name: &str) -> Result<SandboxSource> {
         debug!(name, "loading a saved sandbox's disk");
-        self.loader(name)?.for_boot().map_err(saved_error(name))
+        self.loader(name)?
+            .for_boot(self.cpu_baseline)
+            .map_err(saved_error(name))
     }
 
     /// Saves the capture in `source` as `name`, or else changes nothing.
@@ -190,10 +213,21 @@ impl Store {
         let folder = self.path(name)?;
         // The lock comes first, so that the manifest and the parts belong together.
         let entry = self.blobs.read(name).map_err(io_error("open", name))?;
+        let manifest = self.manifest(name)?;
+        if manifest.architecture != ARCH {
+            let problem = format!(
+                "is for {:?}, and this machine is {ARCH}",
+                manifest.architecture
+            );
+            return Err(Error::invalid(
+                format!("the saved sandbox {name:?}"),
+                problem,
+            ));
+        }
         Ok(Loader {
             entry,
             folder,
-            manifest: self.manifest(name)?,
+            manifest,
             home: Home::at_or_default(self.home.as_deref())?,
             jail: self.jail.clone(),
         })
@@ -246,6 +280,22 @@ mod tests {
         store.remove("old").unwrap();
         assert!(matches!(store.remove("old"), Err(Error::NotSaved { .. })));
         assert!(matches!(store.resume("old"), Err(Error::NotSaved { .. })));
+    }
+
+    #[test]
+    fn a_save_from_another_architecture_is_listed_but_not_started() {
+        let (folder, store) = store_with_golden();
+        let mut manifest = store.manifest("old").unwrap();
+        manifest.architecture = "aarch64".into();
+        fs::write(
+            folder.path().join("old/manifest"),
+            manifest.encode().unwrap(),
+        )
+        .unwrap();
+        assert_eq!(store.inspect("old").unwrap().cpus, 2);
+        for error in [store.resume("old"), store.recover("old")].map(Result::unwrap_err) {
+            assert!(error.to_string().contains("is for \"aarch64\""), "{error}");
+        }
     }
 
     #[test]

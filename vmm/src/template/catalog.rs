@@ -82,6 +82,11 @@ impl Templates {
         }
     }
 
+    /// The files behind it, for copying templates to other storage and back.
+    pub fn files(&self) -> &BlobStore {
+        &self.store
+    }
+
     /// All templates, including the built-in ones, sorted by name.
     pub fn list(&self) -> Result<Vec<TemplateInfo>> {
         self.names()?

@@ -95,6 +95,19 @@ impl Worker {
         Ok(())
     }
 
+    /// Stops the whole process, or lets it go on.
+    pub fn set_suspended(&self, is_suspended: bool) {
+        let signal = if is_suspended {
+            Signal::STOP
+        } else {
+            Signal::CONT
+        };
+        if let Some(pidfd) = &self.receive_until(SHORT_TIMEOUT, Status::has_started).pidfd {
+            // This fails only if the worker is dead.
+            let _ = pidfd_send_signal(pidfd, signal);
+        }
+    }
+
     /// Waits for the guest's first exit, and returns its time from `start`.
     pub fn time_to_first_exit(&self, start: Instant) -> Result<Duration> {
         self.phase_ends(start)
