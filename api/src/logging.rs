@@ -12,6 +12,7 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{fmt, registry};
 
 use crate::console::say;
+use crate::traces;
 
 const VARIABLE: &str = "RUST_LOG";
 
@@ -32,6 +33,7 @@ pub fn start_text_log() {
 }
 
 /// Logs the server's own events as lines of JSON, and also whatever `RUST_LOG` selects.
+/// The same go to a collector, if there is one.
 pub fn start_server_log() {
     let server_events = Targets::new().with_target("spacelet_server", Level::INFO);
     let lines = fmt::layer()
@@ -41,8 +43,12 @@ pub fn start_server_log() {
         .with_target(is_requested())
         .log_internal_errors(false)
         .with_writer(io::stderr)
-        .with_filter(server_events.or(requested_targets()));
-    _ = registry().with(lines).try_init();
+        .with_filter(server_events.clone().or(requested_targets()));
+    let spans = traces::start().map(|tracer| {
+        let layer = tracing_opentelemetry::layer().with_tracer(tracer);
+        layer.with_filter(server_events.or(requested_targets()))
+    });
+    _ = registry().with(lines).with(spans).try_init();
 }
 
 fn requested_targets() -> Targets {

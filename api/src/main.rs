@@ -15,6 +15,8 @@ mod network;
 mod private;
 mod progress;
 mod server;
+mod traces;
+mod watchdog;
 
 use std::env;
 use std::process::ExitCode;
@@ -24,7 +26,8 @@ use clap::{CommandFactory, Parser};
 use spacelet_server::report::RunRecord;
 
 use crate::commands::{
-    bench, boot, doctor, manual, mcp, policy, run, sandbox, serve, setup, ship, template, with_kvm,
+    bench, boot, cluster, doctor, manual, mcp, policy, run, sandbox, serve, setup, ship, template,
+    with_kvm,
 };
 use crate::failure::Failure;
 
@@ -43,6 +46,9 @@ enum Command {
     /// Build your own templates from images and recipes, and manage them
     #[command(subcommand)]
     Template(template::Action),
+    /// Work with a cluster of servers
+    #[command(subcommand)]
+    Cluster(cluster::Action),
     /// Work with network policies
     #[command(subcommand)]
     Policy(policy::Action),
@@ -82,6 +88,7 @@ fn main() -> ExitCode {
         Command::Mcp(arguments) => mcp::main(&arguments),
         Command::Sandbox(arguments) => sandbox::main(arguments),
         Command::Template(action) => template::main(action),
+        Command::Cluster(action) => cluster::main(action),
         Command::Policy(action) => policy::main(&action),
         Command::Setup(arguments) => setup::main(&arguments),
         Command::Doctor(arguments) => doctor::main(&arguments),

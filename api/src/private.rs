@@ -29,6 +29,8 @@ impl PrivateServer {
         // Beside the cache, so that saves can share files with it.
         let parent = Home::from_env()?.folder().join("private");
         let data_folder = spacelet_server::temporary_data_folder(&parent)?;
+        config.database = None;
+        config.blobs = None;
         config.data = Some(data_folder.path().into());
         let options = Options {
             mounts,

@@ -4,6 +4,7 @@
 //! mounted folders and the network, and the inner process uses them through the link.
 
 use std::fs;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use base64::Engine;
@@ -12,21 +13,26 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use spacelet_emulator::{Channel, encode_frame};
 use spacelet_server::config::Size;
-use spacelet_server::{ConfiguredTemplate, Listener, Options, Server, Settings};
+use spacelet_server::{
+    ClusterOptions, ConfiguredTemplate, Listener, Options, Server, Settings, Tunnel,
+};
 use spacelet_vmm::Home;
-use spacelet_vmm::proxy::PolicyInputs;
+use spacelet_vmm::proxy::{PolicyInputs, Stream};
 use tokio::runtime;
+use tokio::sync::mpsc;
 
 use crate::console::say;
 use crate::failure::{Context, Result};
 use crate::host::{self, EmulatedHost};
 use crate::mounts::MountArgument;
-use crate::network::link::{InnerLink, OuterLink, Services, guarded_network};
-use crate::{jail, network, progress};
+use crate::network::link::{ClusterServices, InnerLink, OuterLink, Services, guarded_network};
+use crate::{jail, network, progress, traces, watchdog};
 
 const SET_UP: &str = "set up the server";
 /// Where the inner process keeps the real machine's root certificates.
 const ROOTS_FILE: &str = "/dev/shm/roots.pem";
+/// Where it has the sockets that lead to a cluster's stores.
+const SOCKET_FOLDER: &str = "/dev/shm";
 /// The most that the emulated host gets for its guests, and the default limit there.
 const EMULATED_MEMORY: u64 = 4 << 30;
 /// Each single run takes a blocking thread for as long as it lasts.
@@ -38,14 +44,35 @@ struct InnerSettings<Inputs, Task> {
     config_json: String,
     policy_inputs: Inputs,
     roots_pem: String,
+    cluster: Option<InnerCluster>,
     /// What else the subcommand needs.
     task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+struct InnerCluster {
+    variables: Vec<(String, String)>,
+    /// Their names, in the order of the link's stores.
+    sockets: Vec<String>,
+    link_address: String,
+}
+
+/// Who has connected to the outer process.
+#[derive(Serialize, Deserialize)]
+enum Origin {
+    Client,
+    Peer,
 }
 
 /// The server's options for this process and this host. It also raises the limit on open files.
 pub fn options() -> Result<Options> {
     network::raise_open_files_limit();
     Ok(Options {
+        link_trace: traces::link_trace(),
+        cluster: ClusterOptions {
+            watchdog: Some(watchdog::create().context(SET_UP)?),
+            ..ClusterOptions::default()
+        },
         jail: jail::from_env()?,
         clock: host::clock(),
         run_timeout: host::default_timeout(),
@@ -67,6 +94,7 @@ pub fn run<T>(
     let outcome = runtime.block_on(async { work(Server::open(settings)?).await });
     // Don't wait for work that blocks, such as a build.
     runtime.shutdown_background();
+    traces::finish();
     Ok(outcome?)
 }
 
@@ -103,7 +131,23 @@ pub fn run_emulated(
     } else {
         settings.default_policies()?
     };
+    let (mut peer_listener, mut inner_cluster, mut cluster_services) = (None, None, None);
+    if let Some(stores) = settings.cluster_stores() {
+        let (listener, address) = Listener::bind_link(&config, stores)?;
+        let (sockets, stores) = stores.sockets().into_iter().unzip();
+        peer_listener = Some(listener);
+        inner_cluster = Some(InnerCluster {
+            variables: ClusterOptions::default().variables,
+            sockets,
+            link_address: address.to_string(),
+        });
+        cluster_services = Some(ClusterServices {
+            stores,
+            peer_ip: address.ip(),
+        });
+    }
     let inner_settings = InnerSettings {
+        cluster: inner_cluster,
         config_json: serde_json::to_string(&config).context(SET_UP)?,
         policy_inputs: settings.policy_inputs(),
         roots_pem: system_roots(),
@@ -113,6 +157,7 @@ pub fn run_emulated(
         network: guarded_network(policies),
         settings: Mutex::new(Some(encode_frame(&inner_settings).context(SET_UP)?)),
         audit: None,
+        cluster: cluster_services,
         mounts: settings.mounts().into(),
         templates: settings
             .templates()?
@@ -136,7 +181,12 @@ pub fn run_emulated(
         launch.input = Some(Vec::new());
         let forwarder = link.clone();
         link.relays
-            .spawn(listener.accept(move |client| forwarder.forward((), client)));
+            .spawn(listener.accept(move |client| forwarder.forward(Origin::Client, client)));
+    }
+    if let Some(listener) = peer_listener {
+        let forwarder = link.clone();
+        link.relays
+            .spawn(listener.accept(move |peer| forwarder.forward(Origin::Peer, peer)));
     }
     let status = emulated.run(launch);
     link.finish();
@@ -150,17 +200,36 @@ pub fn inner_settings<Task: DeserializeOwned>(
     mounts: &[MountArgument],
     on_client: impl Fn(Channel) + Send + 'static,
 ) -> Result<(Settings, Task, InnerLink)> {
-    let link = InnerLink::connect(move |(), client| on_client(client)).context(SET_UP)?;
+    let (peer_sender, peers) = mpsc::unbounded_channel::<Box<dyn Stream>>();
+    let on_connection = move |origin, connection| match origin {
+        Origin::Client => on_client(connection),
+        Origin::Peer => _ = peer_sender.send(Box::new(connection)),
+    };
+    let link = InnerLink::connect(on_connection).context(SET_UP)?;
     let received: InnerSettings<PolicyInputs, Task> = link.settings().context(SET_UP)?;
     fs::write(ROOTS_FILE, received.roots_pem).context(SET_UP)?;
     let config = serde_json::from_str(&received.config_json).context(SET_UP)?;
-    let options = Options {
+    let mut options = Options {
         network: Some(link.network()),
         mounts: link.mounts(mounts)?,
         prepare_template: Some(link.template_preparer()),
         policy_inputs: received.policy_inputs,
         ..options()?
     };
+    if let Some(cluster) = received.cluster {
+        let folder = Path::new(SOCKET_FOLDER);
+        for (index, name) in cluster.sockets.iter().enumerate() {
+            link.forward_store(index, &folder.join(name))
+                .context(SET_UP)?;
+        }
+        options.cluster.variables = cluster.variables;
+        options.cluster.tunnel = Some(Tunnel {
+            folder: folder.into(),
+            network: link.peer_network(),
+            address: cluster.link_address,
+            peers: Mutex::new(Some(peers)),
+        });
+    }
     Ok((
         Settings::already_locked(config, options)?,
         received.task,

@@ -27,6 +27,7 @@ CRATES: dict[str, list[str]] = {
     "spacelet-error": [],
     "spacelet-guest-kernel": [],
     "spacelet-image": [],
+    "spacelet-cluster": [],
     "spacelet-store": [],
     "spacelet-proxy": ["spacelet-devices", "spacelet-protocol"],
     "spacelet-devices": ["kvm-ioctls", "tokio"],
@@ -37,7 +38,7 @@ CRATES: dict[str, list[str]] = {
 # A crate's top modules in layers, from the top down. Those of one layer don't import each other,
 # and those that are not named lie below them all.
 MODULE_LAYERS: dict[str, list[list[str]]] = {
-    "spacelet-server": [["serving"], ["router"], ["v1", "e2b", "mcp", "ports"]],
+    "spacelet-server": [["serving"], ["router"], ["v1", "e2b", "mcp", "ports", "forwarding"]],
 }
 
 

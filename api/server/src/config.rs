@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{Jail, Mirror};
+use spacelet_vmm::{CpuBaseline, Jail, Mirror};
 
 use crate::problem::{Code, Result};
 use crate::{host_memory, units, user_files};
@@ -22,12 +22,18 @@ pub const DEFAULT_TEMPLATE: &str = "base";
 /// The profile of the first key.
 pub const DEFAULT_PROFILE: &str = "default";
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, derive_more::Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: SocketAddr,
     /// The folder of keys, records, volumes and saved sandboxes.
     pub data: Option<PathBuf>,
+    /// With `blobs`, this makes the server one of a cluster. It may have a password.
+    #[debug(skip)]
+    pub database: Option<String>,
+    pub blobs: Option<String>,
+    pub cluster: ClusterConfig,
+    pub cpu_baseline: Option<CpuBaseline>,
     /// Whether keys may build and remove templates.
     pub allow_builds: bool,
     /// Each is `[REGISTRY=]HOST`.
@@ -45,6 +51,21 @@ pub struct Config {
 pub struct Tls {
     pub certificate: PathBuf,
     pub key: PathBuf,
+}
+
+/// Only a server with `database` and `blobs` uses these.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ClusterConfig {
+    /// Where the other servers reach this one.
+    pub listen: Option<SocketAddr>,
+    pub lease: Time,
+    /// This machine's copies of what is not in use.
+    pub cache: Size,
+    /// How long a save, a template or a volume counts as in use.
+    pub idle: Time,
+    /// How long a blob is kept once nothing names it.
+    pub keep_unused: Time,
 }
 
 /// Limits for the whole server.
@@ -136,6 +157,10 @@ impl Default for Config {
         Self {
             listen: DEFAULT_ADDRESS,
             data: None,
+            database: None,
+            blobs: None,
+            cluster: ClusterConfig::default(),
+            cpu_baseline: None,
             allow_builds: false,
             registry_mirrors: Vec::new(),
             offer_built: None,
@@ -144,6 +169,34 @@ impl Default for Config {
             templates: templates.into(),
             profiles: [(DEFAULT_PROFILE.into(), ProfileConfig::default())].into(),
         }
+    }
+}
+
+impl Default for ClusterConfig {
+    fn default() -> Self {
+        Self {
+            listen: None,
+            lease: Time(Duration::from_secs(30)),
+            cache: Size(32 << 30),
+            idle: Time(Duration::from_secs(600)),
+            keep_unused: Time(Duration::from_secs(3600)),
+        }
+    }
+}
+
+impl ClusterConfig {
+    pub(crate) fn check(&self) -> Result<()> {
+        for (name, time, min_seconds) in [
+            ("lease", self.lease, 6),
+            ("idle", self.idle, 1),
+            ("keep_unused", self.keep_unused, 1),
+        ] {
+            if time.0.as_secs() < min_seconds {
+                return Err(Code::Invalid
+                    .because(format!("cluster.{name} must be at least {min_seconds}s")));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -268,14 +321,20 @@ impl Config {
                 continue;
             };
             match key.split_once('_') {
-                Some(("tls", key)) => tree["tls"][key] = text.into(),
+                Some((table @ ("tls" | "cluster"), key)) => tree[table][key] = text.into(),
                 Some(("limits", key @ ("queue_wait" | "template_idle"))) => {
                     tree["limits"][key] = text.into()
                 }
                 Some(("limits", key)) => {
                     tree["limits"][key] = text.parse::<u64>().map_or(text.into(), Into::into);
                 }
-                None if matches!(&*key, "listen" | "data") => tree[key] = text.into(),
+                _ if matches!(
+                    &*key,
+                    "listen" | "data" | "database" | "blobs" | "cpu_baseline"
+                ) =>
+                {
+                    tree[&key] = text.into()
+                }
                 _ => continue,
             }
             applied.push(name);

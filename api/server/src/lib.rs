@@ -7,13 +7,15 @@
 //!
 //! The modules form layers. `core` holds the keys, sandboxes, snapshots, volumes, templates and quotas.
 //! `http` is the request plumbing above it. The adapters `v1`, `e2b`, `mcp` and `ports` call those
-//! two, and never each other. `router` and `serving` wire the adapters together.
+//! two, and never each other. In a cluster, `forwarding` first takes each request to the right server.
+//! `router` and `serving` wire the adapters together.
 
 pub mod config;
 pub mod confined;
 mod core;
 mod crypto;
 mod e2b;
+mod forwarding;
 mod host_memory;
 mod http;
 mod language;
@@ -37,8 +39,8 @@ pub mod websocket;
 
 pub use self::config::Config;
 pub use self::core::{
-    ConfiguredTemplate, NO_CGROUP, Options, PrepareTemplate, Server, Settings,
-    temporary_data_folder,
+    ClusterOptions, ClusterStores, ConfiguredTemplate, Imported, LinkTrace, NO_CGROUP, Options,
+    PrepareTemplate, Server, Settings, Tunnel, Watchdog, temporary_data_folder,
 };
 pub use self::crypto::crypto_provider;
 pub use self::listener::Listener;

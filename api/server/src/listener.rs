@@ -1,6 +1,6 @@
 //! Where clients arrive: a port, with or without TLS, or a Unix socket.
 
-use std::net;
+use std::net::{self, IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::unix;
 use std::path::Path;
 use std::sync::Arc;
@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::{Config, Tls};
+use crate::core::ClusterStores;
 use crate::crypto::crypto_provider;
 use crate::http::guarded_stream::GuardedStream;
 use crate::{Code, Result};
@@ -47,8 +48,34 @@ impl Listener {
     /// Loads the TLS certificate, if the config names one, and binds its address.
     pub fn bind(config: &Config) -> Result<Self> {
         let tls = config.tls.as_ref().map(acceptor).transpose()?;
+        Self::bind_tcp(config, config.listen, tls, "--listen").map(|(listener, _)| listener)
+    }
+
+    /// Binds this server's end of the link between a cluster's servers, and returns its address too.
+    ///
+    /// Unless the config names one, that is the address from which this machine reaches the database.
+    pub fn bind_link(config: &Config, stores: &ClusterStores) -> Result<(Self, SocketAddr)> {
+        let default = SocketAddr::new(config.listen.ip(), 0);
+        let mut address = config.cluster.listen.unwrap_or(default);
+        if address.ip().is_unspecified() {
+            let [(_, database), _] = stores.sockets();
+            address.set_ip(source_address(&database).map_err(|error| {
+                Code::Invalid.because(format!(
+                    "cannot tell where other servers reach this one: {error}; set cluster.listen"
+                ))
+            })?);
+        }
+        Self::bind_tcp(config, address, None, "cluster.listen")
+    }
+
+    fn bind_tcp(
+        config: &Config,
+        address: SocketAddr,
+        tls: Option<TlsAcceptor>,
+        setting: &str,
+    ) -> Result<(Self, SocketAddr)> {
         let bind = || -> io::Result<_> {
-            let socket = net::TcpListener::bind(config.listen)?;
+            let socket = net::TcpListener::bind(address)?;
             // The standard library's queue holds only 128.
             rustix::net::listen(&socket, libc::SOMAXCONN)?;
             socket.set_nonblocking(true)?;
@@ -56,16 +83,16 @@ impl Listener {
         };
         let (address, socket) = bind().map_err(|error| {
             Code::Invalid.because(format!(
-                "cannot listen on {}: {error}; give --listen another",
-                config.listen
+                "cannot listen on {address}: {error}; give {setting} another"
             ))
         })?;
         let scheme = if tls.is_some() { "https" } else { "http" };
-        Ok(Self {
+        let listener = Self {
             socket: Socket::Tcp(socket, tls),
             url: format!("{scheme}://{address}"),
             max_connections: config.limits.connections.get() as usize,
-        })
+        };
+        Ok((listener, address))
     }
 
     /// Makes a Unix socket at `path`, in place of the config's address and TLS.
@@ -132,6 +159,19 @@ impl Socket<TcpListener, UnixListener> {
             }
         })
     }
+}
+
+/// The address that this machine's routes give a packet to `HOST:PORT`. None is sent.
+fn source_address(destination: &str) -> io::Result<IpAddr> {
+    let destination = destination.to_socket_addrs()?.next();
+    let destination = destination.ok_or(io::ErrorKind::NotFound)?;
+    let socket = UdpSocket::bind(if destination.is_ipv4() {
+        "0.0.0.0:0"
+    } else {
+        "[::]:0"
+    })?;
+    socket.connect(destination)?;
+    Ok(socket.local_addr()?.ip())
 }
 
 async fn set_up_connection(

@@ -40,7 +40,7 @@ pub enum Code {
     Busy,
     /// Nothing answers on that port of the guest.
     PortClosed,
-    /// The server is starting or stopping.
+    /// The server is starting or stopping, or can't reach the rest of its cluster.
     Unavailable,
     Internal,
 }
@@ -139,6 +139,19 @@ impl From<PolicyError> for Problem {
 impl From<RecordStoreError> for Problem {
     fn from(error: RecordStoreError) -> Self {
         Code::Internal.because(error)
+    }
+}
+
+impl From<spacelet_cluster::Error> for Problem {
+    fn from(error: spacelet_cluster::Error) -> Self {
+        use spacelet_cluster::Error::*;
+        let code = match &error {
+            Invalid(_) => Code::Invalid,
+            Database(_) | Timeout | Bucket(_) | Fenced | Collected(_) => Code::Unavailable,
+            TooManySandboxes(_) | TooManyRunning(_) => Code::Busy,
+            Damaged(_) | Io(_) => Code::Internal,
+        };
+        code.because(error)
     }
 }
 

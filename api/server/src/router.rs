@@ -18,19 +18,32 @@ use crate::http::drain::drain_when_dropped;
 use crate::http::extract::{Caller, ServerState, header};
 use crate::http::idempotency::IdempotencyCache;
 use crate::problem::shorten;
-use crate::{Code, Problem, Result, Server, e2b, mcp, ports, secret, v1};
+use crate::{Code, Problem, Result, Server, e2b, forwarding, mcp, ports, secret, v1};
 
 const REQUEST_ID: &str = "x-request-id";
 const METRICS_MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// The first segments of Spacelet's own paths. Any other path is taken to be one of E2B's.
-const NATIVE_PATHS: [&str; 6] = ["v1", "mcp", "healthz", "readyz", "metrics", "openapi.json"];
+const NATIVE_PATHS: [&str; 7] = [
+    "cluster",
+    "v1",
+    "mcp",
+    "healthz",
+    "readyz",
+    "metrics",
+    "openapi.json",
+];
 
-pub fn router(server: &Arc<Server>, is_ready: Arc<AtomicBool>) -> Router {
-    let idempotency = Arc::new(IdempotencyCache::new(server.config.limits.queue_wait.0));
+/// The router for clients, and the one for the other servers of a cluster.
+pub fn routers(server: &Arc<Server>, is_ready: Arc<AtomicBool>) -> [Router; 2] {
+    let wait_timeout = server.config.limits.queue_wait.0;
+    let idempotency = Arc::new(IdempotencyCache::new(wait_timeout, server.cluster.clone()));
     let body_limit = usize::try_from(server.config.limits.body.0).unwrap_or(usize::MAX);
     let by_path = Router::new()
         .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(async move || readiness(&is_ready)))
+        .route(
+            "/readyz",
+            get(async move |server: ServerState| readiness(&server, &is_ready)),
+        )
         .route("/metrics", get(report_metrics))
         .merge(v1::routes())
         .merge(e2b::routes())
@@ -47,17 +60,39 @@ pub fn router(server: &Arc<Server>, is_ready: Arc<AtomicBool>) -> Router {
         })
         .with_state(server.clone());
     // The last layer sees a request first, and all see it before its path is matched.
-    Router::new()
+    let adapters = Router::new()
         .fallback_service(by_path)
         .layer(from_fn_with_state(server.clone(), ports::intercept))
         .layer(from_fn_with_state(server.clone(), e2b::intercept))
-        .layer(DefaultBodyLimit::max(body_limit))
-        .layer(from_fn_with_state(server.clone(), log_request))
-        .layer(map_request(async |request| drain_when_dropped(request)))
+        .layer(DefaultBodyLimit::max(body_limit));
+    let with_link_routes = forwarding::link_routes()
+        .with_state(server.clone())
+        .fallback_service(adapters.clone());
+    let [clients, peers] = [adapters, with_link_routes].map(|mut router| {
+        if server.cluster.is_some() {
+            router = router.layer(from_fn_with_state(server.clone(), forward));
+        }
+        router
+            .layer(from_fn_with_state(server.clone(), log_request))
+            .layer(map_request(async |request| drain_when_dropped(request)))
+    });
+    [clients, peers.layer(Extension(forwarding::FromPeer))]
 }
 
-fn readiness(is_ready: &AtomicBool) -> Result<&'static str> {
-    if is_ready.load(SeqCst) {
+async fn forward(server: ServerState, request: Request, next: Next) -> Response {
+    let Some(cluster) = &server.cluster else {
+        return next.run(request).await;
+    };
+    let uri = request.uri().clone();
+    let handled = forwarding::handle(&server, cluster, request, next).await;
+    handled.unwrap_or_else(|problem| error_response(&uri, problem))
+}
+
+/// A server of a cluster stays ready without its database, since it still takes single runs.
+fn readiness(server: &Server, is_ready: &AtomicBool) -> Result<&'static str> {
+    if server.sandboxes.launcher.is_closed() {
+        Err(Problem::server_stopping())
+    } else if is_ready.load(SeqCst) {
         Ok("ready\n")
     } else {
         Err(Code::Unavailable.because("the server is starting"))
@@ -81,7 +116,7 @@ fn error_response(uri: &Uri, problem: Problem) -> Response {
 
 /// Gives the request an id, and logs and counts its response. The query may hold a token, so it is
 /// not logged.
-async fn log_request(server: ServerState, request: Request, next: Next) -> Response {
+async fn log_request(server: ServerState, mut request: Request, next: Next) -> Response {
     let start = Instant::now();
     let id = request_id(&request);
     let span = tracing::info_span!(
@@ -92,7 +127,15 @@ async fn log_request(server: ServerState, request: Request, next: Next) -> Respo
     );
     let method = request.method().clone();
     let uri = request.uri().clone();
-    let mut response = if server.sandboxes.launcher.is_closed() && uri.path() != "/healthz" {
+    // A server of a cluster passes requests on while it stops.
+    let is_closed = server.sandboxes.launcher.is_closed() && server.cluster.is_none();
+    if let (Some(_), Ok(id)) = (&server.cluster, HeaderValue::try_from(&id)) {
+        request.headers_mut().insert(REQUEST_ID, id);
+    }
+    if let Some(link_trace) = &server.link_trace {
+        link_trace(&span, request.headers_mut());
+    }
+    let mut response = if is_closed && uri.path() != "/healthz" {
         error_response(&uri, Problem::server_stopping())
     } else {
         next.run(request).instrument(span.clone()).await

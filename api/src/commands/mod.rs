@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod boot;
+pub mod cluster;
 pub mod doctor;
 pub mod manual;
 pub mod mcp;

@@ -156,6 +156,7 @@ impl Networking {
             self.policy_inputs.keep_system_roots();
         }
         let services = Services {
+            cluster: None,
             network: guarded_network(vec![self.policy.clone()]),
             settings: Mutex::new(Some(encode_frame(&self.policy_inputs).context(SET_UP)?)),
             audit: self.audit.as_ref().map(AuditLog::queue),

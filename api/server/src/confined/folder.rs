@@ -64,6 +64,11 @@ impl ConfinedFolder {
         }
     }
 
+    /// Opens a folder for reading.
+    pub(crate) fn open_folder(&self, path: &ConfinedPath) -> io::Result<File> {
+        File::open(tree::path_of(&self.look_up(path, FOLDER_HANDLE)?))
+    }
+
     /// Describes what is at `path`, without following a link there.
     pub fn describe(&self, path: &ConfinedPath) -> io::Result<EntryInfo> {
         let handle = File::from(self.look_up(path, OFlags::PATH | OFlags::NOFOLLOW)?);
@@ -133,6 +138,23 @@ impl ConfinedFolder {
             }
             made => Ok(made?),
         }
+    }
+
+    /// Gives the file at `existing` the further name `path`, which must be free.
+    pub(crate) fn make_hard_link(
+        &self,
+        path: &ConfinedPath,
+        existing: &ConfinedPath,
+    ) -> io::Result<()> {
+        let (old_parent, old_name) = self.parent(existing, Errno::PERM)?;
+        let (parent, name) = self.parent(path, Errno::EXIST)?;
+        Ok(linkat(
+            old_parent,
+            old_name,
+            parent,
+            name,
+            AtFlags::empty(),
+        )?)
     }
 
     /// Moves the trusted file `draft` to `path`, in place of any file or link there.

@@ -1,6 +1,7 @@
 //! Admission control: a VM starts when it fits the limits, and a bounded queue holds the others.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -108,7 +109,11 @@ impl Admission {
             .running_quota
             .clone()
             .try_acquire_many_owned(count)
-            .map_err(|_| {
+            .ok()
+            .filter(|_| {
+                key.running_quota.available_permits() as u64 >= key.vms_elsewhere.load(SeqCst)
+            })
+            .ok_or_else(|| {
                 Code::Busy.because(format!("this key may run {allowed} sandboxes at once"))
             })?;
         let saved_bytes = match kind {
@@ -230,12 +235,24 @@ impl Admission {
         }
     }
 
+    /// Whether a VM with this much memory would be admitted without a wait, as far as these limits go.
+    pub fn has_room(&self, memory: u64) -> bool {
+        self.free_room().take(memory)
+    }
+
     pub fn running(&self) -> usize {
         self.max_running as usize - self.running.available_permits()
     }
 
     pub fn reserved_memory_bytes(&self) -> usize {
         (self.max_memory_mib as usize - self.memory.available_permits()) << 20
+    }
+
+    /// From 0 to 1.
+    pub fn utilization(&self) -> f64 {
+        let memory =
+            (self.reserved_memory_bytes() >> 20) as f64 / f64::from(self.max_memory_mib.max(1));
+        memory.max(self.running() as f64 / f64::from(self.max_running))
     }
 
     pub fn waiting(&self) -> usize {

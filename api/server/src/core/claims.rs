@@ -1,11 +1,11 @@
-//! Counts the sandboxes, snapshots and runs that use a volume or a client's folder.
+//! Counts the users of something, such as the sandboxes, snapshots and runs that mount a volume.
 
 use tokio::sync::watch;
 
 #[derive(Default)]
 pub struct ClaimCounter(watch::Sender<()>);
 
-/// Keeps the source of a mount in use until it is dropped.
+/// Keeps it in use until it is dropped.
 #[derive(Clone)]
 pub struct Claim {
     _receiver: watch::Receiver<()>,

@@ -61,6 +61,8 @@ struct Ledger {
 #[derive(Default)]
 struct Account {
     used: DiskUse,
+    /// What the key has in the rest of a cluster. It counts only against a quota of the key's own.
+    elsewhere: DiskUse,
     /// The size of each file, by the name of the save.
     saves: HashMap<String, BTreeMap<String, u64>>,
     /// How many saves name each file. A file is counted once.
@@ -168,6 +170,22 @@ impl DiskLedger {
         lock(&self.0).used_by(key)
     }
 
+    /// With what the key had in the rest of a cluster at the last [`set_cluster_total`](Self::set_cluster_total).
+    pub fn used_anywhere_by(&self, key: &str) -> DiskUse {
+        lock(&self.0).used_anywhere_by(key)
+    }
+
+    /// `total` includes what this server has uploaded and recorded.
+    pub fn set_cluster_total(self: &Arc<Self>, key: &str, total: DiskUse) {
+        self.change(|ledger| {
+            let account = ledger.accounts.entry(key.into()).or_default();
+            account.elsewhere = DiskUse {
+                stored: total.stored.saturating_sub(account.used.stored),
+                reserved: total.reserved.saturating_sub(account.used.reserved),
+            };
+        });
+    }
+
     pub fn limit(&self) -> u64 {
         lock(&self.0).limit()
     }
@@ -211,6 +229,14 @@ impl Ledger {
             .unwrap_or_default()
     }
 
+    fn used_anywhere_by(&self, key: &str) -> DiskUse {
+        let sum = |account: &Account| DiskUse {
+            stored: account.used.stored + account.elsewhere.stored,
+            reserved: account.used.reserved + account.elsewhere.reserved,
+        };
+        self.accounts.get(key).map(sum).unwrap_or_default()
+    }
+
     fn set_save(&mut self, key: &str, name: &str, files: BTreeMap<String, u64>) {
         let account = self.accounts.entry(key.into()).or_default();
         self.total.stored -= account.used.stored;
@@ -225,7 +251,10 @@ impl Ledger {
                 bytes: request.quota.unwrap_or(self.limit() / 4 * 3),
                 is_default: request.quota.is_none(),
                 headroom: 0,
-                used: self.used_by(&request.key),
+                used: match request.quota {
+                    Some(_) => self.used_anywhere_by(&request.key),
+                    None => self.used_by(&request.key),
+                },
                 owner: "this key",
                 setting: "`disk` in its profile",
             },

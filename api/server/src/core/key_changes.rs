@@ -5,8 +5,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 
 use super::keys::Key;
-use super::records::RestoreScope;
-use super::sandboxes::{SandboxEntry, Sandboxes};
+use super::sandboxes::SandboxAction;
 use super::server::Server;
 use crate::sync::run_detached;
 use crate::{Code, Result};
@@ -19,17 +18,20 @@ impl Server {
     pub(crate) async fn revoke_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<()> {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
             let stored = server.keys.revoke(&key).await;
+            if !key.is_revoked() {
+                return stored;
+            }
             let stored = stored.and(server.webhooks.remove_all(&key).await);
-            let pause = async |sandboxes: Arc<Sandboxes>, entry| {
-                sandboxes
-                    .pause(&entry, RestoreScope::Everything)
-                    .await
-                    .map(drop)
-            };
-            let paused = server.for_each_sandbox(&key, pause).await;
+            let paused = server.for_each_sandbox(&key, SandboxAction::Pause).await;
             stored?;
             paused.map_err(|problem| {
-                Code::Internal.because(format_args!(
+                let is_outage = problem.code == Code::Unavailable;
+                let code = if is_outage {
+                    problem.code
+                } else {
+                    Code::Internal
+                };
+                code.because(format_args!(
                     "the key is revoked, but a sandbox of its could not be paused yet: {problem}"
                 ))
             })
@@ -47,8 +49,7 @@ impl Server {
     /// Gives a key a new secret, which it returns, and gives the key's sandboxes new tokens.
     pub(crate) async fn rotate_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<String> {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
-            let renew =
-                async |sandboxes: Arc<Sandboxes>, entry| sandboxes.renew_tokens(&entry).await;
+            let renew = SandboxAction::RenewTokens;
             // The addresses of uploads are tokens too.
             server.builds.uploads.remove_all(&key);
             // The tokens come first, or the old ones would become valid again with the key.
@@ -68,9 +69,12 @@ impl Server {
     pub(crate) async fn purge_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<()> {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
             // A full disk may refuse the record, and must not stop the purge that would free it.
-            _ = server.keys.revoke(&key).await;
-            let remove = async |sandboxes: Arc<Sandboxes>, entry| sandboxes.remove(&entry).await;
-            let mut outcome = server.for_each_sandbox(&key, remove).await;
+            let stored = server.keys.revoke(&key).await;
+            if server.cluster.is_some() {
+                stored?;
+            }
+            let mut outcome = server.for_each_sandbox(&key, SandboxAction::Remove).await;
+            server.catch_up().await?;
             for snapshot in server.snapshots.list(&key) {
                 outcome = outcome.and(server.snapshots.remove(snapshot).await);
             }
@@ -109,17 +113,12 @@ impl Server {
 
     /// Changes all of a key's sandboxes even if some fail, and returns the first failure.
     /// A sandbox that is removed or lost doesn't count as a failure.
-    async fn for_each_sandbox<F: Future<Output = Result<()>> + Send + 'static>(
-        &self,
-        key: &Key,
-        change: impl Fn(Arc<Sandboxes>, Arc<SandboxEntry>) -> F,
-    ) -> Result<()> {
-        let changes: Vec<F> = self
-            .sandboxes
-            .list(key)
-            .into_iter()
-            .map(|entry| change(self.sandboxes.clone(), entry))
-            .collect();
+    async fn for_each_sandbox(&self, key: &Key, action: SandboxAction) -> Result<()> {
+        let changes = self.sandboxes.ids_of(key).await?.into_iter().map(|id| {
+            let sandboxes = self.sandboxes.clone();
+            async move { sandboxes.apply(&id, action).await }
+        });
+        let changes = Vec::from_iter(changes);
         let outcomes = stream::iter(changes).buffer_unordered(MAX_CONCURRENT_CHANGES);
         for outcome in outcomes.collect::<Vec<_>>().await {
             if let Err(problem) = outcome

@@ -2,25 +2,28 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound::{Excluded, Unbounded};
-use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use spacelet_cluster::RecordLock;
 use tokio::sync::{Semaphore, watch};
 
 use super::lifecycle::LifecycleLog;
 use super::profile::Profile;
-use super::record_store::RecordStore;
+use super::record_store::{RecordStore, Stores};
 use super::records::age_cursor;
-use super::usage::{KeyUsage, UsageMeter, UsageRecord};
+use super::usage::{KeyUsage, UsageMeter};
+use super::usage_store::UsageStore;
 use crate::sync::lock;
 use crate::{Code, Result, secret};
 
 /// The id of the key that manages the others.
 pub const FIRST_KEY_ID: &str = "first";
-pub const KEYS_FOLDER: &str = "keys";
+pub const KIND: &str = "keys";
 const MAX_EVENTS: usize = 1000;
 const USAGE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -49,15 +52,19 @@ pub struct Key {
     pub events: LifecycleLog,
     /// One permit for each further sandbox that the key may run.
     pub(super) running_quota: Arc<Semaphore>,
+    /// How many VMs it had on the other servers of a cluster when they were last counted.
+    pub(super) vms_elsewhere: AtomicU64,
     /// The rate limiter's state: when the requests so far would be over at the allowed rate.
     rate_limit_clock: Mutex<Instant>,
-    /// Held while the key or its stored usage changes.
+    /// Held while the key changes.
     pub(super) change_lock: tokio::sync::Mutex<()>,
 }
 
 pub struct Keys {
     records: RecordStore,
-    usage_records: RecordStore,
+    pub(super) usage: UsageStore,
+    /// In a cluster, the position after which this server has had every event.
+    events_start: Option<AtomicU64>,
     profiles: BTreeMap<String, Arc<Profile>>,
     by_id: Mutex<HashMap<String, Arc<Key>>>,
     /// By [`age_cursor`].
@@ -176,24 +183,20 @@ impl Key {
 
 impl Keys {
     pub(super) fn open(
-        data_folder: &Path,
+        stores: &Stores,
         profiles: BTreeMap<String, Arc<Profile>>,
     ) -> Result<Arc<Self>> {
         let keys = Self {
-            records: RecordStore::open(data_folder.join(KEYS_FOLDER))?,
-            usage_records: RecordStore::open(data_folder.join("usage"))?,
+            records: stores.records(KIND)?,
+            usage: UsageStore::open(stores)?,
+            events_start: stores.cluster.as_ref().map(|_| AtomicU64::new(0)),
             profiles,
             by_id: Mutex::default(),
             by_age: Mutex::default(),
             by_hash: Mutex::default(),
         };
-        let usage = keys
-            .usage_records
-            .blocking
-            .load::<UsageRecord>()?
-            .into_iter();
-        let usage: HashMap<_, _> = usage.map(|record| (record.key, record.usage)).collect();
-        for record in keys.records.blocking.load::<KeyRecord>()? {
+        let usage = keys.usage.load()?;
+        for record in keys.records.load::<KeyRecord>()? {
             let totals = usage.get(&record.id).copied().unwrap_or_default();
             keys.insert(keys.key_from(record, totals)?);
         }
@@ -241,6 +244,7 @@ impl Keys {
             ..KeyRecord::new(secret::random::<8>()?, name, profile, &secret)
         };
         let key = self.key_from(record, KeyUsage::default())?;
+        let _lock = self.records.lock(key.id()).await?;
         self.records.put(key.id(), key.record()).await?;
         self.insert(key.clone());
         Ok((key, secret))
@@ -251,13 +255,16 @@ impl Keys {
     }
 
     pub(super) async fn set_admin(&self, key: &Key, is_admin: bool) -> Result<()> {
+        let lock = self.lock(key).await?;
         let record = KeyRecord {
             is_admin,
             ..key.record()
         };
         if record != key.record() {
-            self.records.put(key.id(), record.clone()).await?;
+            let written = self.records.put(key.id(), record.clone()).await?;
             key.record.send_replace(record);
+            drop(lock);
+            written.until_followed().await;
         }
         Ok(())
     }
@@ -265,75 +272,110 @@ impl Keys {
     pub(super) async fn store_usage_periodically(self: Arc<Self>) {
         loop {
             tokio::time::sleep(USAGE_INTERVAL).await;
-            for key in self.all() {
-                // Revoking a key can take minutes, which must not hold up the others.
-                if let Ok(_guard) = key.change_lock.try_lock() {
-                    self.store_usage_of(&key).await;
-                }
-            }
+            self.store_usage().await;
         }
     }
 
+    /// What can't be written stays in memory for the next call.
     pub(crate) async fn store_usage(&self) {
-        for key in self.all() {
-            let _guard = key.change_lock.lock().await;
-            self.store_usage_of(&key).await;
+        let meters = || {
+            self.all()
+                .into_iter()
+                .map(|key| (key.id.clone(), key.usage.clone()))
+                .collect()
+        };
+        if let Err(problem) = self.usage.store(meters).await {
+            tracing::warn!(error = problem.detail, "cannot store the keys' usage");
         }
     }
 
-    /// Needs the key's `change_lock`. What can't be written stays in memory for the next call.
-    async fn store_usage_of(&self, key: &Key) {
-        // The key may have been purged since it was listed.
-        let Some(usage) = key.usage.unstored().filter(|_| self.get(key.id()).is_ok()) else {
-            return;
-        };
-        let record = UsageRecord {
-            key: key.id().into(),
-            usage,
-        };
-        match self.usage_records.put(key.id(), record).await {
-            Ok(()) => key.usage.mark_stored(usage),
-            Err(problem) => {
-                tracing::warn!(
-                    key = key.id(),
-                    error = problem.detail,
-                    "cannot store its usage"
-                );
-            }
-        }
-    }
-
-    /// Leaves the key with no secret. This takes effect at once, even if it can't be stored.
+    /// Leaves the key with no secret. On a single server this takes effect even if it can't be stored.
     pub(super) async fn revoke(&self, key: &Key) -> Result<()> {
+        let cluster_lock = self.lock(key).await?;
         let mut record = key.record();
         lock(&self.by_hash).remove(&std::mem::take(&mut record.sha256));
         record.revoked_at.get_or_insert_with(Timestamp::now);
         key.record.send_replace(record.clone());
-        self.records.put(key.id(), record).await
+        let written = self.records.put(key.id(), record).await?;
+        drop(cluster_lock);
+        written.until_followed().await;
+        Ok(())
     }
 
     /// Returns the new secret, which is not stored. A revoked key becomes valid again.
     pub(super) async fn replace_secret(&self, key: &Arc<Key>) -> Result<String> {
         let secret = new_secret()?;
+        let lock = self.lock(key).await?;
         let record = KeyRecord {
             sha256: secret::hash(&secret),
             revoked_at: None,
             ..key.record()
         };
-        self.records.put(key.id(), record.clone()).await?;
-        let old = key.record.send_replace(record);
-        lock(&self.by_hash).remove(&old.sha256);
-        self.insert(key.clone());
+        let written = self.records.put(key.id(), record.clone()).await?;
+        self.replace_record(key, record);
+        drop(lock);
+        written.until_followed().await;
         Ok(secret)
     }
 
     /// Deletes a key that has been revoked.
     pub(super) async fn delete(&self, key: &Key) -> Result<()> {
-        self.usage_records.remove(key.id()).await?;
+        let _lock = self.lock(key).await?;
+        let _guard = self.usage.remove(key.id()).await?;
         self.records.remove(key.id()).await?;
+        self.forget(key);
+        Ok(())
+    }
+
+    /// Applies another server's change.
+    pub(super) fn apply(&self, id: &str, record: Option<KeyRecord>) -> Result<()> {
+        match (self.get(id), record) {
+            (Ok(key), Some(record)) => self.replace_record(&key, record),
+            (Err(_), Some(record)) => self.insert(self.key_from(record, KeyUsage::default())?),
+            (Ok(key), None) => {
+                let revoked = KeyRecord {
+                    sha256: String::new(),
+                    revoked_at: Some(Timestamp::now()),
+                    ..key.record()
+                };
+                self.replace_record(&key, revoked);
+                self.forget(&key);
+            }
+            (Err(_), None) => {}
+        }
+        Ok(())
+    }
+
+    /// Says that this server may have missed a cluster's events up to `position`.
+    pub(super) fn skip_events_to(&self, position: u64) {
+        if let Some(start) = &self.events_start {
+            start.store(position, SeqCst);
+        }
+        self.all()
+            .iter()
+            .for_each(|key| key.events.skip_to(position));
+    }
+
+    /// Fails if another server has purged the key.
+    async fn lock(&self, key: &Key) -> Result<Option<RecordLock>> {
+        let lock = self.records.lock(key.id()).await?;
+        self.get(key.id()).map(|_| lock)
+    }
+
+    fn replace_record(&self, key: &Arc<Key>, record: KeyRecord) {
+        if record != key.record() {
+            lock(&self.by_age).remove(&key.cursor());
+            let old = key.record.send_replace(record);
+            self.insert(key.clone());
+            if old.sha256 != key.secret_hash() {
+                lock(&self.by_hash).remove(&old.sha256);
+            }
+        }
+    }
+
+    fn forget(&self, key: &Key) {
         lock(&self.by_id).remove(key.id());
         lock(&self.by_age).remove(&key.cursor());
-        Ok(())
     }
 
     fn insert(&self, key: Arc<Key>) {
@@ -356,8 +398,12 @@ impl Keys {
             record: watch::Sender::new(record),
             running_quota: Arc::new(Semaphore::new(profile.max_running() as usize)),
             profile: profile.clone(),
+            vms_elsewhere: AtomicU64::new(0),
             usage: UsageMeter::new(usage),
-            events: LifecycleLog::new(MAX_EVENTS),
+            events: match &self.events_start {
+                Some(start) => LifecycleLog::starting_at(MAX_EVENTS, start.load(SeqCst)),
+                None => LifecycleLog::new(MAX_EVENTS),
+            },
             rate_limit_clock: Mutex::new(Instant::now()),
             change_lock: Default::default(),
         }))

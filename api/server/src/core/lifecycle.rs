@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use futures_util::{Stream, stream};
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use utoipa::ToSchema;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LifecycleChange {
     Created,
@@ -21,7 +21,7 @@ pub enum LifecycleChange {
 }
 
 /// A change in the life of a sandbox.
-#[derive(Clone, Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct LifecycleEvent {
     /// Where to follow from, in order to get just the events after this one.
     pub position: u64,
@@ -81,9 +81,14 @@ fn current_position() -> u64 {
 
 impl LifecycleLog {
     pub fn new(capacity: usize) -> Self {
+        Self::starting_at(capacity, current_position())
+    }
+
+    /// A log that will get all the events after `start`.
+    pub fn starting_at(capacity: usize, start: u64) -> Self {
         let contents = Contents {
             events: VecDeque::new(),
-            start: current_position(),
+            start,
             is_closed: false,
         };
         Self {
@@ -101,6 +106,20 @@ impl LifecycleLog {
             let add_to_key = |own: &mut Contents| own.push(event.clone(), key_log.capacity);
             key_log.contents.send_modify(add_to_key);
             contents.push(event, self.capacity);
+        });
+    }
+
+    /// Adds an event to which a cluster has given its position.
+    pub(super) fn append(&self, event: Arc<LifecycleEvent>) {
+        self.contents
+            .send_modify(|contents| contents.push(event, self.capacity));
+    }
+
+    /// Says that events up to `position` may be missing.
+    pub(super) fn skip_to(&self, position: u64) {
+        self.contents.send_modify(|contents| {
+            contents.events.clear();
+            contents.start = position;
         });
     }
 

@@ -152,6 +152,11 @@ impl Metrics {
             registry.register(name, help, ConstGauge::new(value));
         }
         registry.register(
+            "utilization",
+            "The share of its limit on VMs or on memory that is in use, whichever is larger",
+            ConstGauge::new(admission.utilization()),
+        );
+        registry.register(
             "rewound_runs",
             "Single runs that got a rewound sandbox",
             self.rewound_runs.clone(),

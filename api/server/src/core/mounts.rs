@@ -1,24 +1,31 @@
 //! Turns the mounts in requests and records into the library's, and keeps their sources in use.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use spacelet_vmm::{Mount, SandboxBuilder};
+use spacelet_vmm::{Jail, Mount, SandboxBuilder};
 
 use super::claims::Claim;
 use super::client_folders::ClientFolders;
 use super::keys::Key;
+use super::mount_link::RemoteVolume;
 use super::records::{MountRecord, MountSource};
-use super::volumes::{VolumeWriter, Volumes};
+use super::volumes::{Volume, Volumes};
+use crate::sync::lock;
 use crate::{Code, Result};
 
 const MAX_MOUNTS: usize = 16;
+
+/// A guest's mounts whose volumes were on a server that has stopped serving them.
+pub type BrokenMounts = Arc<Mutex<Vec<MountRecord>>>;
 
 pub struct Mounts {
     pub volumes: Arc<Volumes>,
     pub client_folders: ClientFolders,
     /// The embedding program's own, which every sandbox gets.
     pub common: Vec<Mount>,
+    /// For the processes that serve volumes to other servers' guests.
+    pub jail: Jail,
 }
 
 impl Mounts {
@@ -43,23 +50,57 @@ impl Mounts {
         mounts.iter().filter_map(claim).collect()
     }
 
+    /// In a cluster, takes those volumes of a VM that is about to start that no server holds.
+    pub(super) async fn locate_volumes(&self, key: &Key, mounts: &[MountRecord]) -> Result<()> {
+        for volume in self.volumes_of(key, mounts.iter()) {
+            self.volumes.locate(&volume).await?;
+        }
+        Ok(())
+    }
+
+    /// In a cluster, uploads what a guest may have written to its volumes.
+    pub(super) async fn store_volumes(&self, key: &Key, mounts: &[MountRecord]) -> Result<()> {
+        for volume in self.volumes_of(key, mounts.iter().filter(|mount| mount.writable)) {
+            self.volumes.store_anywhere(&volume).await?;
+        }
+        Ok(())
+    }
+
+    fn volumes_of<'a>(
+        &self,
+        key: &Key,
+        mounts: impl Iterator<Item = &'a MountRecord>,
+    ) -> Vec<Arc<Volume>> {
+        let find = |mount: &MountRecord| match &mount.source {
+            MountSource::Volume(name) => self.volumes.find(key, name).ok(),
+            MountSource::ClientFolder(_) => None,
+        };
+        mounts.filter_map(find).collect()
+    }
+
     /// Gives a VM that is about to start its mounts.
     pub(super) fn attach(
         &self,
         mut builder: SandboxBuilder,
         key: &Key,
         mounts: &[MountRecord],
+        broken: &BrokenMounts,
     ) -> Result<SandboxBuilder> {
         for mount in &self.common {
             builder = builder.mount(mount.clone());
         }
         for mount in mounts {
-            builder = builder.mount(self.open(key, mount)?);
+            builder = builder.mount(self.open(key, mount, broken)?);
         }
         Ok(builder)
     }
 
-    fn open(&self, key: &Key, mount: &MountRecord) -> Result<Mount> {
+    pub(super) fn open(
+        &self,
+        key: &Key,
+        mount: &MountRecord,
+        broken: &BrokenMounts,
+    ) -> Result<Mount> {
         let MountRecord { path, writable, .. } = mount;
         let volume = match &mount.source {
             MountSource::Volume(name) => self.volumes.find(key, name),
@@ -73,10 +114,24 @@ impl Mounts {
         let Ok(volume) = volume else {
             return Ok(Mount::forwarded(path, *writable, drop)?);
         };
-        let opened = Mount::new(&volume.folder, path)?;
-        // Even a reader takes space, if it keeps a deleted file open.
-        let quota = VolumeWriter::new(self.volumes.clone(), volume);
-        Ok(opened.writable(*writable).quota(Arc::new(quota)))
+        let Some(cluster) = self.volumes.cluster.clone().filter(|_| !volume.is_here()) else {
+            return self.volumes.mount(volume, path, *writable);
+        };
+        let remote = RemoteVolume {
+            cluster,
+            volumes: self.volumes.clone(),
+            volume,
+            writable: *writable,
+            jail: self.jail.clone(),
+        };
+        let broken = broken.clone();
+        let record = mount.clone();
+        let on_break = move || lock(&broken).push(record.clone());
+        Ok(Mount::forwarded(
+            path,
+            *writable,
+            remote.forwarder(on_break),
+        )?)
     }
 }
 

@@ -1,41 +1,148 @@
-//! The async form of [`spacelet_store::RecordStore`].
+//! Where small records are kept: in the data folder, or in the cluster's database.
 
+use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
+use spacelet_cluster::{FolderChanges, Record, RecordLock};
+use spacelet_store::json;
 use tokio::task::spawn_blocking;
 
-use crate::Result;
+use super::cluster::Cluster;
+use crate::{Code, Result};
 
-pub struct RecordStore {
-    pub blocking: spacelet_store::RecordStore,
+/// What each part of the core keeps its data in.
+#[derive(Clone)]
+pub struct Stores {
+    /// In a cluster, it has only copies.
+    pub folder: PathBuf,
+    pub cluster: Option<Arc<Cluster>>,
+}
+
+/// The records of one kind.
+#[derive(Clone)]
+pub enum RecordStore {
+    Local(spacelet_store::RecordStore),
+    Shared(Arc<Cluster>, &'static str),
+}
+
+/// A change that has been stored.
+pub struct Written(Option<(Arc<Cluster>, u64)>);
+
+impl Stores {
+    /// `kind` also names the records' folder.
+    pub fn records(&self, kind: &'static str) -> Result<RecordStore> {
+        Ok(match &self.cluster {
+            Some(cluster) => RecordStore::Shared(cluster.clone(), kind),
+            None => RecordStore::Local(spacelet_store::RecordStore::open(self.folder.join(kind))?),
+        })
+    }
 }
 
 impl RecordStore {
-    pub fn open(folder: PathBuf) -> Result<Self> {
-        Ok(Self {
-            blocking: spacelet_store::RecordStore::open(folder)?,
-        })
+    /// Blocks. A cluster's records come through its feed instead.
+    pub fn load<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        match self {
+            Self::Local(store) => Ok(store.load()?),
+            Self::Shared(..) => Ok(Vec::new()),
+        }
     }
 
-    pub async fn put(&self, id: &str, body: impl Serialize + Send + 'static) -> Result<()> {
-        let store = self.blocking.clone();
-        let id = id.to_owned();
-        Ok(spawn_blocking(move || store.put(&id, body)).await??)
+    /// For repairs of what [`load`](Self::load) has returned.
+    pub fn local(&self) -> Option<&spacelet_store::RecordStore> {
+        match self {
+            Self::Local(store) => Some(store),
+            Self::Shared(..) => None,
+        }
     }
 
-    pub async fn remove(&self, id: &str) -> Result<()> {
-        let store = self.blocking.clone();
-        let id = id.to_owned();
-        Ok(spawn_blocking(move || store.remove(&id)).await??)
+    /// Keeps other servers from changing a key's records of this kind, and applies their earlier
+    /// changes. Hold it from reading this server's copy until that has been changed.
+    pub async fn lock(&self, key_id: &str) -> Result<Option<RecordLock>> {
+        let Self::Shared(cluster, kind) = self else {
+            return Ok(None);
+        };
+        let lock = cluster.database.lock(&format!("{kind} {key_id}")).await?;
+        cluster.feed.catch_up().await.map(|()| Some(lock))
     }
+
+    pub async fn put(&self, id: &str, body: impl Serialize + Send + 'static) -> Result<Written> {
+        self.write(id, Some(body), FolderChanges::default()).await
+    }
+
+    pub async fn remove(&self, id: &str) -> Result<Written> {
+        self.remove_with(id, FolderChanges::default()).await
+    }
+
+    pub async fn remove_with(&self, id: &str, folders: FolderChanges) -> Result<Written> {
+        self.write(id, None::<()>, folders).await
+    }
+
+    /// Without a `body`, deletes the record. Only a cluster has `folders`.
+    pub async fn write(
+        &self,
+        id: &str,
+        body: Option<impl Serialize + Send + 'static>,
+        folders: FolderChanges,
+    ) -> Result<Written> {
+        match self {
+            Self::Local(store) => {
+                let store = store.clone();
+                let id = id.to_owned();
+                let write = move || match body {
+                    Some(body) => store.put(&id, body),
+                    None => store.remove(&id),
+                };
+                spawn_blocking(write).await??;
+                Ok(Written(None))
+            }
+            Self::Shared(cluster, kind) => {
+                let body = body.map(encode_body).transpose()?;
+                let version = cluster.feed.write(kind, id, body.as_deref(), &folders);
+                Ok(Written(Some((cluster.clone(), version.await?))))
+            }
+        }
+    }
+}
+
+impl Written {
+    /// Waits a moment for the other servers to know of it.
+    pub async fn until_followed(self) {
+        if let Some((cluster, version)) = self.0 {
+            cluster.until_followed(version).await;
+        }
+    }
+}
+
+/// A record as the database has it, which is as a file would.
+pub fn encode_body(record: impl Serialize) -> Result<String> {
+    let bytes = json::encode(record).map_err(bad_record)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+pub fn decode_body<T: DeserializeOwned>(body: &str) -> Result<T> {
+    json::decode(body.as_bytes()).map_err(bad_record)
+}
+
+/// Those of `records` that are of this kind, and have not been deleted.
+pub fn records_of_kind<T: DeserializeOwned>(records: &[Record], kind: &str) -> Result<Vec<T>> {
+    let of_kind = records.iter().filter(|record| record.kind == kind);
+    of_kind
+        .filter_map(|record| record.body.as_deref())
+        .map(decode_body)
+        .collect()
+}
+
+fn bad_record(error: io::Error) -> crate::Problem {
+    Code::Internal.because(format!("cannot use a record in the database: {error}"))
 }
 
 #[cfg(test)]
 pub mod tests {
     use std::fs;
 
-    use serde::de::DeserializeOwned;
     use spacelet_store::json::{decode, encode};
 
     use super::*;
@@ -76,7 +183,7 @@ pub mod tests {
     #[test]
     fn drafts_are_deleted_and_a_later_version_is_named() {
         let folder = tempfile::tempdir().unwrap();
-        let store = RecordStore::open(folder.path().into()).unwrap().blocking;
+        let store = spacelet_store::RecordStore::open(folder.path().into()).unwrap();
         fs::write(folder.path().join(".draft-1"), "{").unwrap();
         assert!(store.load::<KeyRecord>().unwrap().is_empty());
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);

@@ -57,6 +57,9 @@ pub struct SandboxRecord {
     /// The `Host` that its ports see in every request. `${PORT}` stands for the port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host_mask: Option<String>,
+    /// In a cluster, the kind of CPU that it last ran on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<String>,
     /// Always read from the save store, and never from the record's file.
     #[serde(skip)]
     pub saves: SaveStatus,
@@ -97,8 +100,8 @@ pub struct RollbackPoint {
     adapter_data: Value,
 }
 
-/// Which saves a sandbox has.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// Which saves a sandbox has. A cluster stores this beside the record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SaveStatus {
     /// The save of its last pause or recovery, which may be damaged.
     pub has_save: bool,
@@ -176,6 +179,9 @@ pub struct SnapshotRecord {
     /// A checkpoint is removed with its sandbox.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_checkpoint: bool,
+    /// In a cluster, the kind of CPU that it was taken on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<String>,
 }
 
 impl SandboxState {
@@ -256,6 +262,16 @@ impl SandboxRecord {
         self.state_since = Timestamp::now();
         self.resumes_at_start = false;
         self.restore_scope = RestoreScope::Everything;
+    }
+
+    /// For a record that no server holds. Returns whether it said that the sandbox was running.
+    pub(super) fn mark_lost_with_server(&mut self) -> bool {
+        let was_running = self.state == SandboxState::Running;
+        if was_running {
+            self.enter(SandboxState::Lost);
+            self.reason = Some("the server was killed while it ran".into());
+        }
+        was_running
     }
 
     pub(super) fn set_rollback_point(&mut self) {

@@ -6,13 +6,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use spacelet_cluster::{EntryCopier, Folder, NamedLocks};
+use spacelet_store::BlobInfo;
 use spacelet_vmm::{Error, Home, Saved, Store};
 use tokio::task::spawn_blocking;
 
+use super::cluster::Cluster;
 use super::disk_ledger::DiskLedger;
+use super::record_store::Stores;
 use super::records::SaveStatus;
 use crate::{Code, Result};
 
+/// The store's folder in the data folder.
+pub const SAVES_FOLDER: &str = "saved";
 /// Appended to a sandbox's id, this names the disk that the guest left when it ended.
 pub const FINAL_DISK_SUFFIX: &str = ".disk";
 
@@ -20,21 +26,47 @@ pub fn final_disk_name(id: &str) -> String {
     format!("{id}{FINAL_DISK_SUFFIX}")
 }
 
+/// The name of a save in a cluster.
+pub fn save_folder(name: &str) -> String {
+    format!("saves/{name}")
+}
+
+/// Uploads what the bucket lacks of the save `name`. The proxy's private key never goes there.
+pub async fn upload_save(
+    copier: &EntryCopier,
+    store: &Store,
+    key_id: &str,
+    name: &str,
+) -> Result<Folder> {
+    let inspected = (store.clone(), name.to_owned());
+    let saved = spawn_blocking(move || inspected.0.inspect(&inspected.1)).await??;
+    let charge = |file: &BlobInfo| {
+        let bytes = saved.changed_files.get(&file.name).copied().unwrap_or(0);
+        (!Store::is_secret_file(&file.name)).then_some(bytes)
+    };
+    let owner = (save_folder(name), key_id);
+    Ok(copier.upload(store.files(), name, owner, charge).await?)
+}
+
 /// The library's [`Store`], with each save counted in the disk ledger.
 pub struct SaveStore {
     pub store: Store,
     ledger: Arc<DiskLedger>,
     data_folder: PathBuf,
+    cluster: Option<Arc<Cluster>>,
+    downloads: NamedLocks,
     /// Holds the disks of running sandboxes.
     scratch_folder: PathBuf,
 }
 
 impl SaveStore {
-    pub fn new(store: Store, data_folder: &Path, ledger: Arc<DiskLedger>) -> Result<Arc<Self>> {
+    pub fn new(store: Store, stores: &Stores, ledger: Arc<DiskLedger>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             store,
             ledger,
-            data_folder: data_folder.into(),
+            data_folder: stores.folder.clone(),
+            cluster: stores.cluster.clone(),
+            downloads: NamedLocks::default(),
             scratch_folder: Home::from_env()?.layer_folder(),
         }))
     }
@@ -79,7 +111,30 @@ impl SaveStore {
         }
     }
 
-    /// Deletes the save `name`, if there is one.
+    /// Whether this machine has the save `name`.
+    pub fn is_local(&self, name: &str) -> bool {
+        self.store.files().contains(name)
+    }
+
+    /// In a cluster, downloads the save `name` unless this machine has it.
+    pub async fn fetch(self: &Arc<Self>, key_id: &str, name: &str) -> Result<()> {
+        let Some(cluster) = &self.cluster else {
+            return Ok(());
+        };
+        let _guard = self.downloads.lock(name).await;
+        if !self.is_local(name) {
+            cluster
+                .copier
+                .download(&save_folder(name), self.store.files(), name)
+                .await?;
+            let save = (key_id.to_owned(), name.to_owned());
+            self.blocking(move |saves| saves.count(&save.0, &save.1))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes this machine's save `name`, if there is one.
     pub async fn remove(self: &Arc<Self>, key_id: &str, name: &str) -> Result<()> {
         let owned_name = name.to_owned();
         match self

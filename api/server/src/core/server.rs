@@ -10,26 +10,34 @@ use tokio::task::JoinSet;
 
 use super::admission::Admission;
 use super::client_folders::ClientFolders;
+use super::cluster::Cluster;
 use super::key_metrics;
 use super::keys::{Key, Keys};
 use super::launcher::Launcher;
 use super::metrics::Metrics;
 use super::mounts::Mounts;
 use super::ready::ReadySandboxes;
+use super::record_store::Stores;
 use super::records::SandboxState;
 use super::rewound::RewoundSandboxes;
 use super::sandboxes::Sandboxes;
-use super::saves::SaveStore;
-use super::settings::Settings;
+use super::saves::{SAVES_FOLDER, SaveStore};
+use super::settings::{LinkTrace, Settings};
 use super::snapshots::Snapshots;
 use super::templates::{self, Builds, Templates};
 use super::volumes::Volumes;
 use super::webhooks::Webhooks;
+use crate::sync::run_detached;
 use crate::{Config, Result};
+
+/// Where in the data folder a server of a cluster has its copies, apart from any single server's data.
+pub(super) const CLUSTER_FOLDER: &str = "cluster";
 
 /// The state that all the adapters share.
 pub struct Server {
     pub(crate) config: Config,
+    /// `None` for a single server.
+    pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) keys: Arc<Keys>,
     pub(crate) templates: Arc<Templates>,
     pub(crate) builds: Arc<Builds>,
@@ -41,6 +49,7 @@ pub struct Server {
     pub(crate) rewound: Arc<RewoundSandboxes>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) webhooks: Arc<Webhooks>,
+    pub(crate) link_trace: Option<LinkTrace>,
     pub(crate) clock: Clock,
     /// The timeout of a single run whose request gives none.
     pub(crate) run_timeout: Duration,
@@ -58,29 +67,47 @@ impl Server {
             options,
             data_folder,
             profiles,
+            cluster_stores,
             folder_lock,
         } = settings;
-        let keys = Keys::open(&data_folder, profiles)?;
-        let webhooks = Webhooks::open(&data_folder, &keys, options.network.clone())?;
+        let mut stores = Stores {
+            folder: data_folder,
+            cluster: None,
+        };
+        if let Some(cluster_stores) = cluster_stores {
+            stores.folder.push(CLUSTER_FOLDER);
+            let cluster = Cluster::new(
+                config.cluster.clone(),
+                options.cluster,
+                cluster_stores,
+                &stores.folder,
+            );
+            stores.cluster = Some(cluster?);
+        }
+        let keys = Keys::open(&stores, profiles)?;
+        let webhooks = Webhooks::open(&stores, &keys, options.network.clone())?;
         let admission = Admission::new(&config.limits);
         let templates = Templates::open(
-            &data_folder,
+            &stores,
             &config,
             &options.jail,
             admission.disk.clone(),
             keys.clone(),
         )?;
         let metrics = Arc::new(Metrics::default());
-        let store = Store::open(data_folder.join("saved"))?.jail(options.jail);
-        let saves = SaveStore::new(store, &data_folder, admission.disk.clone())?;
+        let store = Store::open(stores.folder.join(SAVES_FOLDER))?
+            .jail(options.jail.clone())
+            .cpu_baseline(config.cpu_baseline);
+        let saves = SaveStore::new(store, &stores, admission.disk.clone())?;
         let mounts = Arc::new(Mounts {
-            volumes: Volumes::open(&data_folder, &keys, admission.disk.clone())?,
+            volumes: Volumes::open(&stores, &keys, admission.disk.clone())?,
             client_folders: ClientFolders::default(),
             common: options.mounts,
+            jail: options.jail,
         });
-        let snapshots = Snapshots::open(&data_folder, saves.clone(), &mounts)?;
+        let snapshots = Snapshots::open(&stores, saves.clone(), &mounts)?;
         let builds = Builds::open(
-            &data_folder,
+            &stores.folder,
             &config,
             options.network.clone(),
             templates.clone(),
@@ -89,7 +116,7 @@ impl Server {
         )?;
         let ready = ReadySandboxes::new(config.limits.ready, admission.clone());
         let sandboxes = Sandboxes::new(
-            &data_folder,
+            &stores,
             admission.clone(),
             templates.clone(),
             snapshots.clone(),
@@ -102,7 +129,7 @@ impl Server {
                 ready.clone(),
             ),
         )?;
-        sandboxes.load(&keys)?;
+        sandboxes.load()?;
         let mut maintenance = sandboxes.start_maintenance();
         maintenance.spawn(keys.clone().store_usage_periodically());
         maintenance.spawn(mounts.volumes.clone().maintain());
@@ -116,6 +143,7 @@ impl Server {
         Ok(Arc::new(Self {
             _maintenance: maintenance,
             config,
+            cluster: stores.cluster,
             keys,
             templates,
             builds,
@@ -127,6 +155,7 @@ impl Server {
             rewound,
             metrics,
             webhooks,
+            link_trace: options.link_trace,
             clock: options.clock,
             run_timeout: options.run_timeout,
             _folder_lock: folder_lock,
@@ -135,9 +164,34 @@ impl Server {
 
     /// Ends the streams of lifecycle events, and gives the webhooks a moment for the last ones.
     pub(crate) async fn close_events(&self) {
-        self.sandboxes.events.close();
+        self.sandboxes.events.log.close();
         self.keys.all().iter().for_each(|key| key.events.close());
         self.webhooks.finish().await;
+    }
+
+    /// In a cluster, applies the other servers' changes to keys, snapshots, templates and volumes.
+    pub(crate) async fn catch_up(&self) -> Result<()> {
+        match &self.cluster {
+            Some(cluster) => cluster.feed.catch_up().await,
+            None => Ok(()),
+        }
+    }
+
+    /// In a cluster, brings the logs of events up to date.
+    pub(crate) async fn exchange_events(&self) -> Result<()> {
+        let sandboxes = self.sandboxes.clone();
+        run_detached(async move { sandboxes.events.exchange().await }).await
+    }
+
+    /// In a cluster, reads what `keys` have used and stored on the other servers.
+    pub(crate) async fn refresh_usage(&self, keys: &[Arc<Key>]) -> Result<()> {
+        let Some(cluster) = &self.cluster else {
+            return Ok(());
+        };
+        let meters = keys.iter().map(|key| (key.id().into(), key.usage.clone()));
+        self.keys.usage.refresh(cluster, meters.collect()).await?;
+        let ids = Vec::from_iter(keys.iter().map(|key| key.id().into()));
+        self.sandboxes.refresh_disk_use(&ids).await
     }
 
     pub(crate) fn volumes(&self) -> &Arc<Volumes> {
@@ -163,6 +217,9 @@ impl Server {
             self.rewound.count(),
             self.templates.catalog.open_count(),
             |registry| {
+                if let Some(cluster) = &self.cluster {
+                    cluster.register_metrics(registry);
+                }
                 key_metrics::register(registry, &keys, &sandboxes, &self.admission.disk, is_listed)
             },
         )

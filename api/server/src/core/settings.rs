@@ -13,15 +13,20 @@ use spacelet_vmm::proxy::{Network, Policy, PolicyInputs};
 use spacelet_vmm::{Jail, Mount, Program, TemplateBuilder, mirror_policy};
 use tempfile::TempDir;
 
+use super::cluster::{ClusterOptions, ClusterStores};
 use super::egress::Egress;
-use super::first_key;
-use super::keys::KEYS_FOLDER;
+use super::import::{self, Imported};
 use super::launcher::PrepareTemplate;
 use super::profile::Profile;
 use super::templates::Catalog;
+use super::{cluster_set_up, first_key, keys};
 use crate::{Code, Config, Result};
 
 const MAX_SET_UP_TIME: Duration = Duration::from_secs(3600);
+
+/// Gets a request's span before that is entered. It may change the headers, which another server of a
+/// cluster then gets.
+pub type LinkTrace = Arc<dyn Fn(&tracing::Span, &mut axum::http::HeaderMap) + Send + Sync>;
 
 /// What the embedding program decides, as opposed to the operator's [`Config`].
 pub struct Options {
@@ -39,6 +44,10 @@ pub struct Options {
     pub mounts: Vec<Mount>,
     /// Called before a request opens a template, for a process that can't build its root disk.
     pub prepare_template: Option<PrepareTemplate>,
+    /// Ties each request's span to the trace that its headers name.
+    pub link_trace: Option<LinkTrace>,
+    /// Only a server in a cluster uses these.
+    pub cluster: ClusterOptions,
 }
 
 impl Default for Options {
@@ -51,6 +60,8 @@ impl Default for Options {
             run_timeout: Program::DEFAULT_TIMEOUT,
             mounts: Vec::new(),
             prepare_template: None,
+            link_trace: None,
+            cluster: ClusterOptions::default(),
         }
     }
 }
@@ -61,6 +72,7 @@ pub struct Settings {
     pub(super) options: Options,
     pub(super) data_folder: PathBuf,
     pub(super) profiles: BTreeMap<String, Arc<Profile>>,
+    pub(super) cluster_stores: Option<ClusterStores>,
     pub(super) folder_lock: Option<FileLock>,
 }
 
@@ -98,6 +110,7 @@ impl Settings {
         options.jail = config.limit_jail(options.jail)?;
         Ok(Self {
             data_folder: config.data_folder()?,
+            cluster_stores: ClusterStores::new(&config, &options.cluster)?,
             config,
             options,
             profiles,
@@ -113,6 +126,11 @@ impl Settings {
     /// The absolute path of the folder of keys, records, volumes and saved sandboxes.
     pub fn data_folder(&self) -> &Path {
         &self.data_folder
+    }
+
+    /// `None` unless the config makes the server one of a cluster.
+    pub fn cluster_stores(&self) -> Option<&ClusterStores> {
+        self.cluster_stores.as_ref()
     }
 
     /// The files and variables that were read for the profiles' policies.
@@ -162,8 +180,26 @@ impl Settings {
     }
 
     /// Stores `given` as the first key. If none is given or stored, makes one and returns its secret.
+    ///
+    /// In a cluster, this also checks the bucket and brings the database's schema up to date.
     pub fn ensure_first_key(&self, given: Option<String>) -> Result<Option<String>> {
-        first_key::ensure_first_key(&self.data_folder, given)
+        let Some(stores) = &self.cluster_stores else {
+            return first_key::ensure_first_key(&self.data_folder, given);
+        };
+        import::check_not_needed(&self.data_folder)?;
+        cluster_set_up::with_stores(stores, async |database, _| {
+            cluster_set_up::ensure_first_key(&database, given).await
+        })
+    }
+
+    /// Copies what a single server has kept in the data folder into the config's cluster.
+    pub fn import_into_cluster(&self) -> Result<Imported> {
+        let stores = self.cluster_stores.as_ref().ok_or_else(|| {
+            Code::Invalid.because("the config names no cluster; give it `database` and `blobs`")
+        })?;
+        cluster_set_up::with_stores(stores, async |database, blobs| {
+            import::import(&self.data_folder, &self.config, database, blobs).await
+        })
     }
 }
 
@@ -178,7 +214,7 @@ pub fn temporary_data_folder(parent: &Path) -> Result<TempDir> {
         let modified = entry.metadata().and_then(|folder| folder.modified());
         let is_old =
             modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > MAX_SET_UP_TIME));
-        if (is_old || entry.path().join(KEYS_FOLDER).exists()) && lock_folder(&entry.path()).is_ok()
+        if (is_old || entry.path().join(keys::KIND).exists()) && lock_folder(&entry.path()).is_ok()
         {
             _ = fs::remove_dir_all(entry.path());
         }

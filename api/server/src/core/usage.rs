@@ -31,14 +31,58 @@ pub struct UsageRecord {
     pub usage: KeyUsage,
 }
 
+impl KeyUsage {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            runs: self.runs + other.runs,
+            sandboxes: self.sandboxes + other.sandboxes,
+            vcpu_seconds: self.vcpu_seconds + other.vcpu_seconds,
+            memory_gib_seconds: self.memory_gib_seconds + other.memory_gib_seconds,
+        }
+    }
+
+    fn minus(self, other: Self) -> Self {
+        Self {
+            runs: self.runs.saturating_sub(other.runs),
+            sandboxes: self.sandboxes.saturating_sub(other.sandboxes),
+            vcpu_seconds: (self.vcpu_seconds - other.vcpu_seconds).max(0.0),
+            memory_gib_seconds: (self.memory_gib_seconds - other.memory_gib_seconds).max(0.0),
+        }
+    }
+}
+
+impl From<KeyUsage> for spacelet_cluster::Usage {
+    fn from(usage: KeyUsage) -> Self {
+        Self {
+            runs: usage.runs,
+            sandboxes: usage.sandboxes,
+            vcpu_seconds: usage.vcpu_seconds,
+            memory_gib_seconds: usage.memory_gib_seconds,
+        }
+    }
+}
+
+impl From<spacelet_cluster::Usage> for KeyUsage {
+    fn from(usage: spacelet_cluster::Usage) -> Self {
+        Self {
+            runs: usage.runs,
+            sandboxes: usage.sandboxes,
+            vcpu_seconds: usage.vcpu_seconds,
+            memory_gib_seconds: usage.memory_gib_seconds,
+        }
+    }
+}
+
 pub struct UsageMeter(Mutex<MeterState>);
 
 struct MeterState {
     totals: KeyUsage,
     /// The totals when the server started.
     at_start: KeyUsage,
-    /// The totals that are on disk.
+    /// The totals that have been stored.
     stored: KeyUsage,
+    /// What the rest of a cluster has counted, and this server before it started.
+    elsewhere: KeyUsage,
     /// The sums of the admitted VMs' sizes.
     cpus: u64,
     memory: u64,
@@ -58,6 +102,7 @@ impl UsageMeter {
             totals: stored,
             at_start: stored,
             stored,
+            elsewhere: KeyUsage::default(),
             cpus: 0,
             memory: 0,
             vm_count: 0,
@@ -66,19 +111,14 @@ impl UsageMeter {
     }
 
     pub fn totals(&self) -> KeyUsage {
-        lock(&self.0).advance(Instant::now()).totals
+        let mut state = lock(&self.0);
+        state.advance(Instant::now()).totals.plus(state.elsewhere)
     }
 
     /// For Prometheus, which would take the small drop of the totals after a crash for a reset to zero.
     pub fn since_start(&self) -> KeyUsage {
         let mut state = lock(&self.0);
-        let totals = state.advance(Instant::now()).totals;
-        KeyUsage {
-            runs: totals.runs - state.at_start.runs,
-            sandboxes: totals.sandboxes - state.at_start.sandboxes,
-            vcpu_seconds: totals.vcpu_seconds - state.at_start.vcpu_seconds,
-            memory_gib_seconds: totals.memory_gib_seconds - state.at_start.memory_gib_seconds,
-        }
+        state.advance(Instant::now()).totals.minus(state.at_start)
     }
 
     /// How many VMs are admitted now.
@@ -102,10 +142,17 @@ impl UsageMeter {
         }
     }
 
-    /// The totals, unless they are on disk already.
-    pub(super) fn unstored(&self) -> Option<KeyUsage> {
-        let totals = self.totals();
-        (totals != lock(&self.0).stored).then_some(totals)
+    /// This server's totals, and what of them has not been stored, if anything.
+    pub(super) fn unstored(&self) -> Option<(KeyUsage, KeyUsage)> {
+        let mut state = lock(&self.0);
+        let totals = state.advance(Instant::now()).totals;
+        (totals != state.stored).then(|| (totals, totals.minus(state.stored)))
+    }
+
+    /// `totals` include what this server has stored.
+    pub(super) fn set_cluster_totals(&self, totals: KeyUsage) {
+        let mut state = lock(&self.0);
+        state.elsewhere = totals.minus(state.stored);
     }
 
     pub(super) fn mark_stored(&self, totals: KeyUsage) {

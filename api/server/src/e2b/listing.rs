@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::error::{E2bError, Result};
 use super::extract::{ApiKey, Query};
-use crate::core::{Key, MountSource, SandboxRecord, SandboxState, Server};
+use crate::core::{Key, MountSource, SandboxQuery, SandboxRecord, SandboxState, Server};
 use crate::http::extract::{ServerState, header};
 use crate::problem::check_range;
 
@@ -47,15 +47,15 @@ pub async fn sandboxes(
     ApiKey(key): ApiKey,
     Query(filter): Query<Filter>,
 ) -> Result<Response> {
+    let state = |name| match name {
+        "running" => Ok(SandboxState::Running),
+        "paused" => Ok(SandboxState::Paused),
+        _ => Err(E2bError::invalid(format_args!(
+            "there is no state {name:?}"
+        ))),
+    };
     let states = filter.state.as_deref().unwrap_or("running,paused");
-    if let Some(unknown) = states
-        .split(',')
-        .find(|state| !["running", "paused"].contains(state))
-    {
-        return Err(E2bError::invalid(format_args!(
-            "there is no state {unknown:?}"
-        )));
-    }
+    let states = states.split(',').map(state).collect::<Result<_>>()?;
     // The clients encode each name and value, and then the form.
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let metadata = filter.metadata.unwrap_or_default();
@@ -66,26 +66,20 @@ pub async fn sandboxes(
         .template
         .as_deref()
         .map(|name| template_name(&server, &key, name));
-    let matches_filter = |record: &SandboxRecord| {
-        states.split(',').any(|state| state == record.state.name())
-            && pairs
-                .iter()
-                .all(|(name, value)| record.metadata.get(name) == Some(value))
-            && template.is_none_or(|name| name == record.template)
-            && filter
-                .started_after
-                .is_none_or(|time| record.created_at >= time)
+    let order = filter.order.unwrap_or(Order::Desc);
+    let query = SandboxQuery {
+        key: Some(key.id().into()),
+        states,
+        metadata: pairs,
+        template: template.map(Into::into),
+        created_since: filter.started_after,
+        after: filter.next_token.clone(),
+        is_newest_first: order == Order::Desc,
+        limit: MAX_PAGE_SIZE,
     };
-    let entries = server
-        .sandboxes
-        .list_current(&key)
-        .await
-        .into_iter()
-        .filter(|entry| entry.read(matches_filter));
-    let with_cursors = entries.map(|entry| (entry.cursor(), entry));
     page(
-        with_cursors,
-        filter.order.unwrap_or(Order::Desc),
+        server.sandboxes.select(query).await?.into_iter(),
+        order,
         filter.limit,
         filter.next_token,
         |entry| entry.read(summary),

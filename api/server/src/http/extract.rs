@@ -25,17 +25,19 @@ impl FromRequestParts<Arc<Server>> for Caller {
         if let Some(key) = parts.extensions.get::<Arc<Key>>() {
             return Ok(Self(key.clone()));
         }
-        let secret = header(&parts.headers, "x-api-key")
-            .or_else(|| bearer_token(&parts.headers))
-            .ok_or_else(|| {
-                Code::Unauthorized
-                    .because("the request has no key; send `Authorization: Bearer KEY`")
-            })?;
-        let key = server.keys.authenticate(secret.trim())?;
+        let secret = key_secret(&parts.headers).ok_or_else(|| {
+            Code::Unauthorized.because("the request has no key; send `Authorization: Bearer KEY`")
+        })?;
+        let key = server.keys.authenticate(secret)?;
         parts.extensions.insert(key.clone());
         tracing::Span::current().record("key", key.id());
         Ok(Self(key))
     }
+}
+
+pub fn key_secret(headers: &HeaderMap) -> Option<&str> {
+    let secret = header(headers, "x-api-key").or_else(|| bearer_token(headers));
+    secret.map(str::trim)
 }
 
 pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {

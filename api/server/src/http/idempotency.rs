@@ -6,15 +6,18 @@ use std::time::{Duration, Instant};
 
 use axum::http::HeaderMap;
 use serde::Serialize;
-use tokio::time::timeout;
+use spacelet_cluster::Attempt as SharedState;
+use tokio::time::{sleep, timeout};
 
-use crate::core::{Key, SandboxEntry, SandboxSpec, Server, SnapshotRecord, SnapshotSpec};
+use crate::core::{Cluster, Key, SandboxEntry, SandboxSpec, Server, SnapshotRecord, SnapshotSpec};
 use crate::sync::{lock, run_detached};
-use crate::{Code, Result, secret};
+use crate::{Code, Problem, Result, secret};
 
 const RETENTION: Duration = Duration::from_secs(24 * 3600);
 const MAX_ENTRIES_PER_KEY: usize = 10_000;
 const MAX_HEADER_BYTES: usize = 255;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// The router gives this to the adapters as an `Extension`.
 pub struct IdempotencyCache {
@@ -22,6 +25,7 @@ pub struct IdempotencyCache {
     entries: Mutex<HashMap<String, ByHeader>>,
     /// How long a repeat waits for the attempts before it.
     wait_timeout: Duration,
+    cluster: Option<Arc<Cluster>>,
 }
 
 type ByHeader = HashMap<Vec<u8>, CacheEntry>;
@@ -39,12 +43,21 @@ type CreatedIds = Arc<tokio::sync::Mutex<Option<Vec<String>>>>;
 pub struct Attempt {
     /// `None` if the request has no `Idempotency-Key`.
     ids: Option<CreatedIds>,
+    shared: Option<SharedKey>,
     wait_timeout: Duration,
 }
 
+/// An `Idempotency-Key` in a cluster's database, where the other servers see it too.
+struct SharedKey {
+    cluster: Arc<Cluster>,
+    id: String,
+    request_hash: String,
+}
+
 impl IdempotencyCache {
-    pub fn new(wait_timeout: Duration) -> Self {
+    pub fn new(wait_timeout: Duration, cluster: Option<Arc<Cluster>>) -> Self {
         Self {
+            cluster,
             entries: Mutex::default(),
             wait_timeout,
         }
@@ -61,22 +74,29 @@ impl IdempotencyCache {
         key: &Key,
         request: impl Serialize,
     ) -> Result<Attempt> {
-        Ok(Attempt {
-            ids: headers
-                .get("idempotency-key")
-                .map(|header| self.record(header.as_bytes(), key, request))
-                .transpose()?,
+        let mut attempt = Attempt {
+            ids: None,
+            shared: None,
             wait_timeout: self.wait_timeout,
-        })
+        };
+        if let Some(header) = headers.get("idempotency-key") {
+            let request_hash = secret::hash(&serde_json::json!(request).to_string());
+            attempt.ids = Some(self.record(header.as_bytes(), key, &request_hash)?);
+            attempt.shared = self.cluster.clone().map(|cluster| SharedKey {
+                cluster,
+                id: secret::hash(&format!("{} {}", key.id(), secret::hex(header.as_bytes()))),
+                request_hash,
+            });
+        }
+        Ok(attempt)
     }
 
-    fn record(&self, header: &[u8], key: &Key, request: impl Serialize) -> Result<CreatedIds> {
+    fn record(&self, header: &[u8], key: &Key, request_hash: &str) -> Result<CreatedIds> {
         if !(1..=MAX_HEADER_BYTES).contains(&header.len()) {
             return Err(Code::Invalid.because(format!(
                 "an Idempotency-Key has 1 to {MAX_HEADER_BYTES} bytes"
             )));
         }
-        let request_hash = secret::hash(&serde_json::json!(request).to_string());
         let mut all_entries = lock(&self.entries);
         let entries = all_entries.entry(key.id().into()).or_default();
         entries.retain(|_, entry| entry.created_at.elapsed() < RETENTION);
@@ -85,14 +105,13 @@ impl IdempotencyCache {
             entries.retain(|_, entry| Some(entry.created_at) != oldest);
         }
         let entry = entries.entry(header.into()).or_insert_with(|| CacheEntry {
-            request_hash: request_hash.clone(),
+            request_hash: request_hash.into(),
             created_at: Instant::now(),
             ids: Arc::default(),
         });
-        if entry.request_hash != request_hash {
-            return Err(
-                Code::Conflict.because("this Idempotency-Key was sent with another request")
-            );
+        // A cluster's database knows which request came first.
+        if entry.request_hash != request_hash && self.cluster.is_none() {
+            return Err(mismatch());
         }
         Ok(entry.ids.clone())
     }
@@ -108,7 +127,10 @@ impl Attempt {
         let sandboxes = server.sandboxes.clone();
         let owner = key.clone();
         let create = async move { Ok(vec![sandboxes.create(&owner, spec).await?.id.clone()]) };
-        server.sandboxes.find(key, &self.run_once(create).await?[0])
+        server
+            .sandboxes
+            .view(key, &self.run_once(create).await?[0])
+            .await
     }
 
     /// On a repeat, a copy that has since been removed is an error in the list.
@@ -125,11 +147,11 @@ impl Attempt {
             let children = sandboxes.fork(&parent, count, timeout).await?;
             Ok(children.iter().map(|child| child.id.clone()).collect())
         };
-        let ids = self.run_once(fork).await?;
-        Ok(ids
-            .iter()
-            .map(|id| server.sandboxes.find(&key, id))
-            .collect())
+        let mut children = Vec::new();
+        for id in self.run_once(fork).await? {
+            children.push(server.sandboxes.view(&key, &id).await);
+        }
+        Ok(children)
     }
 
     pub async fn take_snapshot(
@@ -159,14 +181,73 @@ impl Attempt {
         // The wait is not detached, so that a repeat stops waiting when its client disconnects.
         let mut ids = timeout(self.wait_timeout, ids.lock_owned())
             .await
-            .map_err(|_| {
-                Code::Busy.because("a request with this Idempotency-Key is still under way")
-            })?;
-        match &*ids {
-            Some(ids) => Ok(ids.clone()),
-            None => run_detached(async move { Ok(ids.insert(create.await?).clone()) }).await,
+            .map_err(|_| under_way())?;
+        match (self.shared, &*ids) {
+            (Some(shared), _) => {
+                run_detached(shared.run_once(create, ids, self.wait_timeout)).await
+            }
+            (None, Some(ids)) => Ok(ids.clone()),
+            (None, None) => {
+                run_detached(async move { Ok(ids.insert(create.await?).clone()) }).await
+            }
         }
     }
+}
+
+impl SharedKey {
+    /// `guard` keeps this server's other attempts waiting until the database knows how this one ended.
+    async fn run_once(
+        self,
+        create: impl Future<Output = Result<Vec<String>>>,
+        guard: impl Send + 'static,
+        wait_timeout: Duration,
+    ) -> Result<Vec<String>> {
+        let server = self.cluster.check_lease()?;
+        let started_at = Instant::now();
+        let outcome = loop {
+            match self
+                .cluster
+                .database
+                .begin_attempt(&self.id, &self.request_hash, &server)
+                .await
+            {
+                Ok(SharedState::Begun) => break create.await,
+                Ok(SharedState::Done(ids)) => return Ok(ids),
+                Ok(SharedState::Mismatch) => return Err(mismatch()),
+                Ok(SharedState::UnderWay) if started_at.elapsed() > wait_timeout => {
+                    return Err(under_way());
+                }
+                Ok(SharedState::UnderWay) => sleep(POLL_INTERVAL).await,
+                Err(error) => break Err(error.into()),
+            }
+        };
+        let ids = outcome.clone().ok();
+        if self.end(&server, ids.as_deref()).await.is_err() {
+            tokio::spawn(async move {
+                while self.end(&server, ids.as_deref()).await.is_err() {
+                    sleep(RETRY_DELAY).await;
+                }
+                drop(guard);
+            });
+        }
+        outcome
+    }
+
+    async fn end(&self, server: &str, ids: Option<&[String]>) -> Result<()> {
+        Ok(self
+            .cluster
+            .database
+            .end_attempt(&self.id, server, ids)
+            .await?)
+    }
+}
+
+fn mismatch() -> Problem {
+    Code::Conflict.because("this Idempotency-Key was sent with another request")
+}
+
+fn under_way() -> Problem {
+    Code::Busy.because("a request with this Idempotency-Key is still under way")
 }
 
 #[cfg(test)]
@@ -183,6 +264,7 @@ mod tests {
         let ids = CreatedIds::default();
         move |wait_timeout| Attempt {
             ids: Some(ids.clone()),
+            shared: None,
             wait_timeout,
         }
     }

@@ -14,7 +14,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::extract::{OuterPathId, QueryParams};
 use super::paging::{Page, Paging};
 use super::sandboxes::{PolicyInfo, Usage};
-use crate::core::{RestoreScope, SandboxEntry, SandboxState, Server};
+use crate::core::{RestoreScope, SandboxEntry, SandboxQuery, SandboxState, Server};
 use crate::http::extract::{Caller, ServerState};
 use crate::{Problem, Result};
 
@@ -96,14 +96,14 @@ pub async fn list_all_sandboxes(
     QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<SandboxSummary>>> {
     caller.check_admin()?;
-    let entries = server
-        .sandboxes
-        .all()
-        .into_iter()
-        .filter(|entry| filter.key.as_ref().is_none_or(|key| entry.key.id() == key))
-        .filter(|entry| filter.state.is_none_or(|state| entry.state() == state))
-        .map(|entry| (entry.cursor(), entry));
-    paging.page(entries, summarize)
+    let query = SandboxQuery {
+        key: filter.key,
+        states: filter.state.into_iter().collect(),
+        after: paging.after.clone(),
+        limit: paging.limit()?,
+        ..SandboxQuery::default()
+    };
+    paging.page(server.sandboxes.select(query).await?, summarize)
 }
 
 /// Describe and measure any key's sandbox

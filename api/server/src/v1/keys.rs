@@ -1,5 +1,6 @@
 //! The first key manages the others.
 
+use std::slice;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -66,7 +67,7 @@ pub struct NewKey {
 
 fn describe(server: &Server, key: &crate::core::Key) -> Key {
     let record = key.record();
-    let disk = server.admission.disk.used_by(key.id());
+    let disk = server.admission.disk.used_anywhere_by(key.id());
     Key {
         id: record.id,
         name: record.name,
@@ -118,14 +119,18 @@ pub async fn list_keys(
     let after = paging.after.as_deref().unwrap_or_default();
     // The extra key shows whether there is a next page.
     let keys = server.keys.list(after, paging.limit()? + 1);
+    server
+        .refresh_usage(&Vec::from_iter(keys.iter().map(|(_, key)| key.clone())))
+        .await?;
     paging.page(keys, |key| describe(&server, &key))
 }
 
 /// Describe the key of this request, with its usage
 #[utoipa::path(get, path = "/v1/key", tag = "keys",
     responses((status = 200, description = "The key.", body = Key)))]
-pub async fn get_own_key(server: ServerState, Caller(caller): Caller) -> Json<Key> {
-    Json(describe(&server, &caller))
+pub async fn get_own_key(server: ServerState, Caller(caller): Caller) -> Result<Json<Key>> {
+    server.refresh_usage(slice::from_ref(&caller)).await?;
+    Ok(Json(describe(&server, &caller)))
 }
 
 /// Make or unmake an admin
@@ -139,6 +144,7 @@ pub async fn update_key(
 ) -> Result<Json<Key>> {
     caller.check_may_manage("keys")?;
     let key = server.keys.get(&id)?;
+    server.refresh_usage(slice::from_ref(&key)).await?;
     server.set_admin(&key, change.admin).await?;
     Ok(Json(describe(&server, &key)))
 }
@@ -170,6 +176,7 @@ pub async fn rotate_key(
 ) -> Result<Json<NewKey>> {
     caller.check_may_manage("keys")?;
     let key = server.keys.get(&id)?;
+    server.refresh_usage(slice::from_ref(&key)).await?;
     let secret = server.rotate_key(&key).await?;
     Ok(Json(NewKey {
         key: describe(&server, &key),

@@ -73,10 +73,11 @@ pub async fn follow_events(
 ) -> Result<Response> {
     let key_changed = key.until_changed();
     key.check_valid()?;
+    server.exchange_events().await?;
     let mut log = &key.events;
     if params.all_keys {
         key.check_admin()?;
-        log = &server.sandboxes.events;
+        log = &server.sandboxes.events.log;
     }
     let position = params.position.unwrap_or_else(|| log.end());
     let started = params

@@ -14,8 +14,8 @@ use super::mounts::{self, Mount};
 use super::paging::{Page, Paging};
 use crate::Result;
 use crate::core::{
-    Egress, Key, OnTimeout, RestoreScope, ResumeOptions, SandboxEntry, SandboxSpec, SandboxState,
-    SizeRequest,
+    Egress, Key, OnTimeout, RestoreScope, ResumeOptions, SandboxEntry, SandboxQuery, SandboxSpec,
+    SandboxState, SizeRequest,
 };
 use crate::http::extract::{Caller, ServerState};
 use crate::http::idempotency::IdempotencyCache;
@@ -272,14 +272,14 @@ pub async fn list_sandboxes(
     QueryParams(filter): QueryParams<Filter>,
     QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Sandbox>>> {
-    let entries = server
-        .sandboxes
-        .list_current(&key)
-        .await
-        .into_iter()
-        .filter(|entry| filter.state.is_none_or(|state| entry.state() == state))
-        .map(|entry| (entry.cursor(), entry));
-    paging.page(entries, describe)
+    let query = SandboxQuery {
+        key: Some(key.id().into()),
+        states: filter.state.into_iter().collect(),
+        after: paging.after.clone(),
+        limit: paging.limit()?,
+        ..SandboxQuery::default()
+    };
+    paging.page(server.sandboxes.select(query).await?, describe)
 }
 
 /// Describe a sandbox

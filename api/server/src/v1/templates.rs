@@ -46,7 +46,7 @@ fn describe(server: &Server, key: &Key, offered: &OfferedTemplate) -> Template {
         cpus: offered.size().cpus,
         memory_bytes: offered.size().memory,
         disk_bytes: offered.size().disk,
-        shared_with: (key.is_first() && !offered.is_owned())
+        shared_with: (key.is_first() && server.templates.can_share(offered))
             .then(|| server.templates.shared_with(&offered.name)),
     }
 }
@@ -82,7 +82,7 @@ pub async fn share_template(
     key.check_may_manage("templates")?;
     let unknown = || Code::NotFound.because(format!("the template {name:?} was not found"));
     let offered = server.templates.find(&key, &name).ok_or_else(unknown)?;
-    if offered.is_owned() {
+    if !server.templates.can_share(&offered) {
         return Err(Code::Conflict.because(format!(
             "{name:?} was built through E2B's API, and so can't be shared"
         )));

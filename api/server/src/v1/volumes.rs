@@ -108,11 +108,16 @@ pub async fn list_volumes(
     Caller(key): Caller,
     QueryParams(paging): QueryParams<Paging>,
 ) -> Result<Json<Page<Volume>>> {
-    let volumes = server.volumes().list(&key).into_iter();
-    paging.page(
-        volumes.map(|volume| (volume.record.name.clone(), volume)),
-        describe,
-    )
+    let volumes = server.volumes().list(&key);
+    let sizes = server.volumes().stored_sizes(&volumes).await?;
+    let named = volumes
+        .into_iter()
+        .zip(sizes)
+        .map(|sized| (sized.0.record.name.clone(), sized));
+    paging.page(named, |(volume, stored_bytes)| Volume {
+        stored_bytes,
+        ..describe(volume)
+    })
 }
 
 /// Measure and describe a volume

@@ -2,8 +2,10 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use spacelet_emulator::{BlockingChannel, Channel, Multiplexer, Side, read_frame};
@@ -15,6 +17,8 @@ use super::request::{Request, WINDOW_BYTES};
 use crate::failure::{Context, Result};
 use crate::mounts::MountArgument;
 use crate::network::relay::{Relays, splice};
+
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Dropping it waits until all that was written to its channels has left this process.
 pub struct InnerLink(Multiplexer);
@@ -90,7 +94,41 @@ impl InnerLink {
 
     /// The real machine's network.
     pub fn network(&self) -> Arc<dyn Network> {
-        Arc::new(RemoteNetwork(self.0.clone()))
+        Arc::new(RemoteNetwork(self.0.clone(), Request::Dial))
+    }
+
+    /// The other servers of a cluster.
+    pub fn peer_network(&self) -> Arc<dyn Network> {
+        Arc::new(RemoteNetwork(self.0.clone(), Request::DialPeer))
+    }
+
+    /// Makes a socket at `path` that leads to the cluster's store with this index.
+    pub fn forward_store(&self, index: usize, path: &Path) -> io::Result<()> {
+        let listener = UnixListener::bind(path)?;
+        listener.set_nonblocking(true)?;
+        let multiplexer = self.0.clone();
+        let relays = Relays::start()?;
+        relays.clone().spawn(async move {
+            let Ok(listener) = tokio::net::UnixListener::from_std(listener) else {
+                return;
+            };
+            loop {
+                let Ok((client, _)) = listener.accept().await else {
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                    continue;
+                };
+                let channel = multiplexer.open(&Request::DialStore(index));
+                let delivery = relays.begin_delivery();
+                relays.spawn(async move {
+                    if let Ok(mut channel) = channel
+                        && channel.receive::<()>().await.is_ok()
+                    {
+                        splice(client, channel, delivery).await;
+                    }
+                });
+            }
+        });
+        Ok(())
     }
 }
 
@@ -101,7 +139,7 @@ impl Drop for InnerLink {
 }
 
 /// Has the outer process make every lookup and connection.
-struct RemoteNetwork(Multiplexer);
+struct RemoteNetwork(Multiplexer, fn(SocketAddr) -> Request);
 
 impl Network for RemoteNetwork {
     fn resolve<'a>(&'a self, name: &'a str) -> IoFuture<'a, Vec<IpAddr>> {
@@ -110,7 +148,7 @@ impl Network for RemoteNetwork {
 
     fn dial(&self, address: SocketAddr) -> IoFuture<'_, Box<dyn Stream>> {
         Box::pin(async move {
-            let mut channel = self.0.open(&Request::Dial(address))?;
+            let mut channel = self.0.open(&self.1(address))?;
             channel.receive::<()>().await?;
             Ok(Box::new(channel.reset_unless_shut_down()) as Box<dyn Stream>)
         })

@@ -10,4 +10,4 @@ mod request;
 mod tests;
 
 pub use self::inner::InnerLink;
-pub use self::outer::{OuterLink, Services, guarded_network};
+pub use self::outer::{ClusterServices, OuterLink, Services, guarded_network};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -10,6 +11,7 @@ use spacelet_emulator::{Channel, Multiplexer, Side, encode_frame};
 use spacelet_vmm::proxy::{GuardedNetwork, Network, Policy, Stream};
 use spacelet_vmm::{Mount, TemplateBuilder};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpStream, ToSocketAddrs};
 use tokio::select;
 use tokio::task::spawn_blocking;
 
@@ -33,6 +35,15 @@ pub struct Services {
     pub mounts: Vec<Mount>,
     /// By name. The emulated host lacks the tools to build them.
     pub templates: BTreeMap<String, Arc<TemplateBuilder>>,
+    pub cluster: Option<ClusterServices>,
+}
+
+/// What a server of a cluster may connect to, beside what its policies allow.
+pub struct ClusterServices {
+    /// Each is `HOST:PORT`.
+    pub stores: Vec<String>,
+    /// The server's own, which the other servers must share. Any other would open the whole network.
+    pub peer_ip: IpAddr,
 }
 
 #[derive(Clone)]
@@ -103,6 +114,12 @@ impl OuterLink {
     }
 }
 
+async fn dial(address: impl ToSocketAddrs) -> io::Result<Box<dyn Stream>> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    Ok(Box::new(stream))
+}
+
 impl Services {
     async fn answer(
         self: Arc<Self>,
@@ -135,6 +152,24 @@ impl Services {
             Request::Resolve(name) => (encode_frame(&self.network.resolve(&name).await?)?, None),
             Request::OwnAddresses => (encode_frame(&self.network.own_addresses().await?)?, None),
             Request::Dial(address) => (encode_frame(&())?, Some(self.network.dial(address).await?)),
+            Request::DialStore(index) => {
+                let store = self
+                    .cluster
+                    .as_ref()
+                    .and_then(|cluster| cluster.stores.get(index));
+                (
+                    encode_frame(&())?,
+                    Some(dial(store.ok_or(io::ErrorKind::NotFound)?).await?),
+                )
+            }
+            Request::DialPeer(address) => {
+                if self.cluster.as_ref().map(|cluster| cluster.peer_ip) != Some(address.ip()) {
+                    return Err(io::Error::other(
+                        "the emulated host reaches only servers on its own machine",
+                    ));
+                }
+                (encode_frame(&())?, Some(dial(address).await?))
+            }
             Request::Mount(index) => (Vec::new(), Some(self.serve_mount(index).await?)),
             Request::PrepareTemplate(name) => (encode_frame(&self.prepare(&name).await?)?, None),
             Request::Settings => (self.take_settings()?, None),

@@ -20,6 +20,10 @@ pub enum Request {
     OwnAddresses,
     /// Answered with `()`, after which the channel carries the TCP connection.
     Dial(SocketAddr),
+    /// As `Dial`, to the cluster's store with this index.
+    DialStore(usize),
+    /// As `Dial`, to another server of the cluster.
+    DialPeer(SocketAddr),
     /// The channel carries the stream of the mount with this index. It has no answer.
     Mount(usize),
     /// Answered with `()`, once the kernel and the root disk of the template of this name are built.

@@ -38,6 +38,7 @@ impl TestLink {
 
     fn with_network(network: Arc<dyn Network>) -> Self {
         let services = Services {
+            cluster: None,
             network,
             settings: Mutex::new(Some(encode_frame(&7_u8).unwrap())),
             audit: None,

@@ -9,6 +9,7 @@ use tokio::task::spawn_blocking;
 
 use super::entry::SandboxEntry;
 use super::registry::Sandboxes;
+use super::storage::WriteKind;
 use crate::Result;
 use crate::core::admission::VmPermit;
 use crate::core::egress::Egress;
@@ -27,16 +28,19 @@ pub(super) enum PauseReason {
 }
 
 impl Sandboxes {
-    /// Saves the sandbox to disk and ends its VM. Returns false if it was paused already.
+    /// Saves the sandbox, with its volumes, and ends its VM. Returns false if it was paused already.
     pub async fn pause(
         self: &Arc<Self>,
         entry: &Arc<SandboxEntry>,
         scope: RestoreScope,
     ) -> Result<bool> {
         self.with_lock(entry, |sandboxes, entry| async move {
-            sandboxes
+            let was_running = sandboxes
                 .pause_locked(&entry, PauseReason::Requested(scope))
-                .await
+                .await?;
+            let mounts = entry.read(|record| record.mounts.clone());
+            sandboxes.mounts.store_volumes(&entry.key, &mounts).await?;
+            Ok(was_running)
         })
         .await
     }
@@ -54,9 +58,20 @@ impl Sandboxes {
                 spawn_blocking(move || kill_handle.kill()).await?;
             }
             let _guard = entry.change_lock.lock().await;
-            sandboxes.remove_locked(&entry).await
+            let removed = sandboxes.remove_locked(&entry).await;
+            let mut inner = entry.inner();
+            inner.is_being_removed = inner.is_removed;
+            removed
         })
         .await
+    }
+
+    /// Ends a sandbox whose creation has failed. If its record can't be deleted now, that happens later.
+    pub(super) async fn discard(self: &Arc<Self>, entry: &Arc<SandboxEntry>) {
+        entry.inner().is_unwanted = true;
+        if self.remove(entry).await.is_err() {
+            _ = entry.kill_vm().await;
+        }
     }
 
     /// Sets the timeout to end this long from now, or from the next resume.
@@ -143,7 +158,9 @@ impl Sandboxes {
             let mut record = old.clone();
             change(&mut record);
             let Some(vm) = entry.vm() else {
-                sandboxes.records.put(&entry.id, record.clone()).await?;
+                sandboxes
+                    .write_record_locked(&entry, &record, WriteKind::Other)
+                    .await?;
                 entry.inner().record = record;
                 return Ok(());
             };
@@ -158,6 +175,9 @@ impl Sandboxes {
             if has_new_settings {
                 entry.inner().is_dirty = true;
                 sandboxes.flush_record_locked(&entry).await?;
+            } else if sandboxes.cluster.is_some() {
+                // Lists come from the database. Maintenance writes it in a moment.
+                entry.inner().is_dirty = true;
             }
             Ok(())
         })
@@ -221,11 +241,17 @@ impl Sandboxes {
     }
 
     pub(super) async fn remove_locked(&self, entry: &SandboxEntry) -> Result<()> {
+        if entry.is_released() {
+            return Err(entry.not_running_error());
+        }
         if entry.inner().is_removed {
             return Ok(());
         }
-        // The error is returned only after the kill, so that a failing disk leaves no VM running.
-        let record_removed = self.records.remove(&entry.id).await;
+        // A failing disk must leave no VM running, but an outage of the database must change nothing.
+        let record_removed = self.delete_record_locked(entry).await;
+        if self.cluster.is_some() {
+            record_removed.clone()?;
+        }
         entry.inner().is_removed = true;
         lock(&self.by_id).remove(&entry.id);
         entry.kill_vm().await?;

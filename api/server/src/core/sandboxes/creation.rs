@@ -6,18 +6,19 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::Value;
+use spacelet_cluster::Fence;
 use spacelet_vmm::SandboxBuilder;
 
-use super::audit::AuditLog;
-use super::entry::SandboxEntry;
+use super::entry::{SandboxEntry, SandboxParts};
 use super::registry::Sandboxes;
+use super::storage::WriteKind;
 use crate::config::DEFAULT_TEMPLATE;
 use crate::core::admission::{StartKind, VmPermit};
 use crate::core::claims::Claim;
 use crate::core::egress::Egress;
 use crate::core::keys::Key;
 use crate::core::lifecycle::LifecycleChange;
-use crate::core::mounts;
+use crate::core::mounts::{self, BrokenMounts};
 use crate::core::profile::{SizeRequest, millis};
 use crate::core::records::{
     Lifetime, MountRecord, OnTimeout, RestoreScope, SandboxRecord, SandboxState, SaveStatus,
@@ -71,6 +72,7 @@ pub struct SnapshotSpec {
 pub struct VmClaims {
     permit: VmPermit,
     mounts: Vec<Claim>,
+    broken_mounts: BrokenMounts,
 }
 
 /// A VM that has been admitted, and is ready to start.
@@ -106,6 +108,7 @@ impl Sandboxes {
         let name = template.unwrap_or(DEFAULT_TEMPLATE);
         let policy = key.profile.checked_policy(egress)?;
         let mut claims = self.mounts.claim_requested(key, requested_mounts)?;
+        let broken_mounts = BrokenMounts::default();
         // A snapshot keeps its name even if a template of that name is built later.
         if let Some(template) = self.templates.find(key, name)
             && (!template.is_built() || self.snapshots.find(key, name).is_err())
@@ -118,6 +121,8 @@ impl Sandboxes {
             let mounts = mounts::combine(&[], requested_mounts)?;
             let size = key.profile.size(size, template.size())?;
             let template = self.templates.catalog.resized(template, size)?;
+            self.templates.owned.fetch(&template).await?;
+            self.mounts.locate_volumes(key, &mounts).await?;
             if template.if_open().is_none() {
                 self.launcher.prepare_template(&template.name).await?;
             }
@@ -131,11 +136,12 @@ impl Sandboxes {
             let builder = opened.sandbox();
             let builder = self.launcher.with_network(builder, policy);
             return Ok(AdmittedVm {
-                builder: self.mounts.attach(builder, key, &mounts)?,
+                builder: self.mounts.attach(builder, key, &mounts, &broken_mounts)?,
                 source: VmSource::Template(Arc::downgrade(&template)),
                 claims: VmClaims {
                     permit,
                     mounts: claims,
+                    broken_mounts,
                 },
                 mounts,
                 env: BTreeMap::new(),
@@ -156,6 +162,8 @@ impl Sandboxes {
         let mounts = mounts::combine(&snapshot.mounts, requested_mounts)?;
         claims.extend(self.mounts.claim_recorded(key.id(), &snapshot.mounts));
         let permit = self.admit_new(key, snapshot.size).await?;
+        self.snapshots.fetch(&snapshot).await?;
+        self.mounts.locate_volumes(key, &mounts).await?;
         let id = snapshot.id.clone();
         let opening = self.saves.blocking(move |saves| match scope {
             RestoreScope::Files => saves.store.recover(&id),
@@ -163,11 +171,12 @@ impl Sandboxes {
         });
         let builder = self.launcher.with_network(opening.await??, policy);
         Ok(AdmittedVm {
-            builder: self.mounts.attach(builder, key, &mounts)?,
+            builder: self.mounts.attach(builder, key, &mounts, &broken_mounts)?,
             source: VmSource::Snapshot(snapshot.id.clone()),
             claims: VmClaims {
                 permit,
                 mounts: claims,
+                broken_mounts,
             },
             mounts,
             env: snapshot.env.clone(),
@@ -200,10 +209,11 @@ impl Sandboxes {
             ));
         }
         let name = spec.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
-        let entrypoint = spec
-            .starts_entrypoint
-            .then(|| self.entrypoint(key, name))
-            .transpose()?;
+        let entrypoint = if spec.starts_entrypoint {
+            Some(self.entrypoint(key, name).await?)
+        } else {
+            None
+        };
         self.make_room_for_records(key, 1).await?;
         let mut vm = self
             .prepare_vm(
@@ -242,6 +252,7 @@ impl Sandboxes {
             mounts: vm.mounts,
             has_public_ports: spec.has_public_ports,
             host_mask: spec.host_mask,
+            cpu: self.cpu(),
             saves: SaveStatus::default(),
         };
         let sandboxes = self.clone();
@@ -297,12 +308,17 @@ impl Sandboxes {
                 let builder = sandboxes
                     .launcher
                     .with_network(template.sandbox(), policy.clone());
+                let broken_mounts = BrokenMounts::default();
                 let claims = VmClaims {
                     permit,
                     mounts: mount_claims.clone(),
+                    broken_mounts: broken_mounts.clone(),
                 };
                 let start = async {
-                    let builder = sandboxes.mounts.attach(builder, &key, &record.mounts)?;
+                    let builder =
+                        sandboxes
+                            .mounts
+                            .attach(builder, &key, &record.mounts, &broken_mounts)?;
                     sandboxes
                         .clone()
                         .start_and_register(key.clone(), record.clone(), builder, claims)
@@ -312,7 +328,7 @@ impl Sandboxes {
                     Ok(child) => children.push(child),
                     Err(problem) => {
                         for child in &children {
-                            _ = sandboxes.remove(child).await;
+                            sandboxes.discard(child).await;
                         }
                         return Err(problem);
                     }
@@ -335,6 +351,7 @@ impl Sandboxes {
         self.snapshots.check_quota(&entry.key, 1)?;
         let lease = self.lease(entry).await?;
         let size = entry.read(|record| record.size);
+        self.refresh_quotas(&entry.key).await?;
         self.measure_volumes_if_short(&entry.key, 1, size).await?;
         let reservation = self.admission.admit_snapshot(&entry.key, size).await?;
         let record = entry.record();
@@ -352,6 +369,7 @@ impl Sandboxes {
             adapter_data: record.adapter_data,
             mounts: record.mounts,
             is_checkpoint: spec.is_checkpoint,
+            cpu: record.cpu,
         });
         let sandboxes = self.clone();
         run_detached(async move {
@@ -372,7 +390,7 @@ impl Sandboxes {
                 added = added.and(lease.entry.check_not_removed());
             }
             if let Err(problem) = added {
-                _ = sandboxes.snapshots.remove(snapshot).await;
+                sandboxes.snapshots.discard(snapshot).await;
                 return Err(problem);
             }
             Ok(snapshot)
@@ -394,10 +412,18 @@ impl Sandboxes {
         claims: VmClaims,
     ) -> Result<Arc<SandboxEntry>> {
         let _start_guard = self.launcher.begin_start().await?;
-        let audit = Arc::<AuditLog>::default();
+        let server = self.cluster.as_ref().map(|cluster| cluster.check_lease());
+        let fence = server
+            .transpose()?
+            .map(|server| Fence { server, number: 1 });
+        let parts = SandboxParts {
+            claims: claims.mounts,
+            broken_mounts: claims.broken_mounts,
+            ..SandboxParts::default()
+        };
         let sandbox = self
             .launcher
-            .start(builder, audit.sink(), record.restore_scope)
+            .start(builder, parts.audit.sink(), record.restore_scope)
             .await?;
         if record.restore_scope == RestoreScope::Files {
             record.forget_guest_objects();
@@ -407,7 +433,7 @@ impl Sandboxes {
         record.enter(SandboxState::Running);
         record.created_at = record.state_since;
         record.deadline = add_millis(record.state_since, record.lifetime.timeout_ms);
-        let entry = SandboxEntry::new(key, record, audit, claims.mounts);
+        let entry = SandboxEntry::new(key, record, parts, fence);
         entry.attach_vm(sandbox, claims.permit);
         let register = async {
             let _guard = entry.change_lock.lock().await;
@@ -416,10 +442,11 @@ impl Sandboxes {
             self.publish(&entry, LifecycleChange::Created);
             // Other sandboxes of this key may have been admitted since the first check.
             self.check_quota(&entry.key)?;
-            self.records.put(&entry.id, entry.record()).await
+            self.write_record_locked(&entry, &entry.record(), WriteKind::Creation)
+                .await
         };
         if let Err(problem) = register.await {
-            _ = self.remove(&entry).await;
+            self.discard(&entry).await;
             return Err(problem);
         }
         tracing::info!(sandbox = entry.id, key = entry.key.id(), "created");

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use spacelet_cluster::Fence;
 use spacelet_vmm::{Async, Command, ContextConfig, KillHandle, Language, Sandbox, Usage};
 use tokio::task::spawn_blocking;
 
@@ -13,6 +14,7 @@ use super::audit::AuditLog;
 use crate::core::admission::VmPermit;
 use crate::core::claims::Claim;
 use crate::core::keys::Key;
+use crate::core::mounts::BrokenMounts;
 use crate::core::records::{SandboxRecord, SandboxState, age_cursor};
 use crate::core::tokens::TokenScope;
 use crate::sync::lock;
@@ -24,11 +26,22 @@ pub struct SandboxEntry {
     pub audit: Arc<AuditLog>,
     /// For an adapter to hold from reading a guest's file until it has written it back.
     pub edit_lock: tokio::sync::Mutex<()>,
+    /// In a cluster, the right to store the sandbox.
+    pub(super) fence: Option<Fence>,
+    pub(super) broken_mounts: BrokenMounts,
     inner: Mutex<EntryState>,
     /// Held through each change of the sandbox's state or record.
     pub(super) change_lock: tokio::sync::Mutex<()>,
     /// Whether a maintenance task is working on this sandbox.
     pub(super) is_in_maintenance: AtomicBool,
+}
+
+/// What a sandbox's first VM needs, and so is made before its entry.
+#[derive(Default)]
+pub(super) struct SandboxParts {
+    pub audit: Arc<AuditLog>,
+    pub claims: Vec<Claim>,
+    pub broken_mounts: BrokenMounts,
 }
 
 pub(super) struct EntryState {
@@ -37,15 +50,25 @@ pub(super) struct EntryState {
     pub vm: Option<(Arc<Vm>, VmPermit)>,
     /// Can kill the VM even while a pause has taken it out of `vm`.
     pub kill_handle: Option<KillHandle>,
+    /// Of the latest VM that was started from a save, which may not be in `vm` yet.
+    pub starting: Option<KillHandle>,
     /// Set as soon as removal is requested, so that the guest's end is not recorded as a loss.
     pub is_being_removed: bool,
+    /// Set if its creation has failed, so that maintenance goes on trying to remove it.
+    pub is_unwanted: bool,
+    /// Whether this entry is no longer in use, because the sandbox is removed or released.
     pub is_removed: bool,
+    is_released: bool,
+    /// Whether it has saves that a cluster may lack.
+    pub has_new_saves: bool,
     /// Whether the record on disk may be older than `record`.
     pub is_dirty: bool,
     /// On the sources of the sandbox's mounts, until it is removed.
     pub claims: Vec<Claim>,
     lease_count: usize,
     last_used: Instant,
+    /// Also counts requests that need no VM.
+    last_requested: Instant,
 }
 
 /// Dropping a sandbox blocks for a moment, so this wrapper drops it on a blocking thread.
@@ -62,26 +85,37 @@ pub(super) fn not_found(id: &str) -> Problem {
     Code::NotFound.because(format!("the sandbox {id:?} was not found"))
 }
 
+pub(super) fn moved(id: &str) -> Problem {
+    Code::Unavailable.because(format!("the sandbox {id} is moving to another server"))
+}
+
 impl SandboxEntry {
     pub(super) fn new(
         key: Arc<Key>,
         record: SandboxRecord,
-        audit: Arc<AuditLog>,
-        claims: Vec<Claim>,
+        parts: SandboxParts,
+        fence: Option<Fence>,
     ) -> Arc<Self> {
         Arc::new(Self {
             id: record.id.clone(),
             key,
-            audit,
+            audit: parts.audit,
+            fence,
+            broken_mounts: parts.broken_mounts,
             edit_lock: Default::default(),
             inner: Mutex::new(EntryState {
                 record,
                 vm: None,
                 kill_handle: None,
+                starting: None,
                 is_being_removed: false,
+                is_unwanted: false,
+                is_released: false,
+                has_new_saves: false,
                 is_removed: false,
                 is_dirty: false,
-                claims,
+                claims: parts.claims,
+                last_requested: Instant::now(),
                 lease_count: 0,
                 last_used: Instant::now(),
             }),
@@ -117,6 +151,37 @@ impl SandboxEntry {
     pub async fn usage(&self) -> Result<Usage> {
         let vm = self.vm().ok_or_else(|| self.not_running_error())?;
         Ok(vm.usage().await?)
+    }
+
+    /// Whether this server no longer holds the sandbox.
+    pub fn is_released(&self) -> bool {
+        self.inner().is_released
+    }
+
+    pub(super) fn mark_released(&self) {
+        let mut inner = self.inner();
+        inner.is_released = true;
+        inner.is_removed = true;
+    }
+
+    pub(super) fn mark_requested(&self) {
+        self.inner().last_requested = Instant::now();
+    }
+
+    pub(super) fn time_unused(&self) -> Duration {
+        let inner = self.inner();
+        inner.last_used.max(inner.last_requested).elapsed()
+    }
+
+    /// For every VM that it may have.
+    pub(super) fn kill_handles(&self) -> Vec<KillHandle> {
+        let inner = self.inner();
+        inner
+            .kill_handle
+            .iter()
+            .chain(&inner.starting)
+            .cloned()
+            .collect()
     }
 
     pub(super) fn inner(&self) -> MutexGuard<'_, EntryState> {
@@ -188,8 +253,9 @@ impl SandboxEntry {
     }
 
     pub(super) fn check_not_removed(&self) -> Result<()> {
-        if self.inner().is_removed {
-            return Err(not_found(&self.id));
+        let is_removed = self.inner().is_removed;
+        if is_removed {
+            return Err(self.not_running_error());
         }
         Ok(())
     }
@@ -198,6 +264,7 @@ impl SandboxEntry {
     pub(super) fn not_running_error(&self) -> Problem {
         let inner = self.inner();
         match inner.record.state {
+            _ if inner.is_released => moved(&self.id),
             _ if inner.is_being_removed || inner.is_removed => not_found(&self.id),
             SandboxState::Lost => inner.record.lost_error(),
             _ => Code::Paused.because(format!(

@@ -14,12 +14,11 @@ const LABEL: &str = "entrypoint";
 
 impl Sandboxes {
     /// The program and its arguments.
-    pub(super) fn entrypoint(&self, key: &Key, template: &str) -> Result<Vec<String>> {
+    pub(super) async fn entrypoint(&self, key: &Key, template: &str) -> Result<Vec<String>> {
         let unknown = || Code::NotFound.because(format!("the template {template:?} was not found"));
-        self.templates
-            .find(key, template)
-            .ok_or_else(unknown)?
-            .entrypoint()
+        let offered = self.templates.find(key, template).ok_or_else(unknown)?;
+        self.templates.owned.fetch(&offered).await?;
+        offered.entrypoint()
     }
 
     /// If it can't be started, the sandbox is removed.
@@ -35,7 +34,7 @@ impl Sandboxes {
         let start = async { Result::<_>::Ok(self.lease(entry).await?.spawn(&command).await?) };
         let started = start.await.map(drop);
         if started.is_err() {
-            _ = self.remove(entry).await;
+            self.discard(entry).await;
         }
         started.map_err(|problem| {
             Code::Invalid.because(format!("cannot start the entrypoint: {problem}"))

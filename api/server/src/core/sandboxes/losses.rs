@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
 use spacelet_vmm::Error;
 
 use super::entry::SandboxEntry;
@@ -19,13 +18,6 @@ impl Sandboxes {
         let entry = self.find(key, id)?;
         self.detect_loss(&entry).await;
         Ok(entry)
-    }
-
-    /// Like [`list`](Self::list), but sandboxes whose guests have just ended are already lost.
-    pub async fn list_current(self: &Arc<Self>, key: &Key) -> Vec<Arc<SandboxEntry>> {
-        let entries = self.list(key);
-        join_all(entries.iter().map(|entry| self.detect_loss(entry))).await;
-        entries
     }
 
     /// If the guest has ended, the sandbox is lost or removed by the time this returns.
@@ -45,7 +37,7 @@ impl Sandboxes {
     pub(super) async fn detect_loss_locked(&self, entry: &SandboxEntry) -> Result<()> {
         let Some(vm) = entry
             .vm()
-            .filter(|vm| vm.has_ended() && !entry.inner().is_being_removed)
+            .filter(|vm| vm.has_ended() && !entry.inner().is_being_removed && !entry.is_released())
         else {
             return Ok(());
         };

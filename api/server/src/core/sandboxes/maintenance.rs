@@ -6,20 +6,22 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
 use super::changes::PauseReason;
 use super::entry::SandboxEntry;
 use super::registry::Sandboxes;
-use super::resuming::ResumeOptions;
 use crate::core::records::{OnTimeout, RestoreScope, SandboxRecord, SandboxState};
-use crate::{Problem, Result};
+use crate::sync::lock;
+use crate::{Code, Problem, Result};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const FREE_SPACE_INTERVAL: Duration = Duration::from_secs(5);
 /// The wait before a failed pause, such as one on a full disk, is tried again.
 const RETRY_DELAY: Duration = Duration::from_secs(30);
+/// The same, while a cluster's stores are out of reach.
+const OUTAGE_RETRY_DELAY: Duration = Duration::from_secs(2);
 const MAX_CONCURRENT_SAVES: usize = 8;
 /// A slower save no longer counts toward that limit, so that no guest can hold up the others.
 const SLOW_SAVE: Duration = Duration::from_secs(10);
@@ -28,15 +30,10 @@ impl Sandboxes {
     /// Resumes the sandboxes that the last shutdown paused.
     pub async fn resume_after_restart(self: &Arc<Self>) {
         let resume = async |entry: Arc<SandboxEntry>| {
-            if entry.read(|record| record.resumes_at_start)
-                && let Err(problem) = self.resume(&entry, ResumeOptions::default()).await
+            if let Err(problem) = self.resume_if_interrupted(&entry).await
                 && !self.launcher.is_closed()
             {
                 log_failure(&entry, "resume", &problem);
-                // This clears `resumes_at_start`, and leaves an ordinary paused sandbox.
-                _ = self
-                    .update(&entry, |record| record.enter(record.state))
-                    .await;
             }
         };
         join_all(self.all().into_iter().map(resume)).await;
@@ -69,9 +66,16 @@ impl Sandboxes {
     async fn check_periodically(self: Arc<Self>) {
         loop {
             sleep(CHECK_INTERVAL).await;
+            if !self.has_lease() {
+                continue;
+            }
             for entry in self.all() {
                 let is_idle = entry.inner().is_idle();
+                let is_unwanted = entry.inner().is_unwanted;
                 let needs_work = is_idle
+                    || is_unwanted
+                    || self.has_moved_here(&entry)
+                    || !lock(&entry.broken_mounts).is_empty()
                     || entry.read(SandboxRecord::is_expired)
                     || entry.is_dirty()
                     || entry.guest_has_ended()
@@ -84,15 +88,64 @@ impl Sandboxes {
     }
 
     async fn maintain(self: Arc<Self>, entry: Arc<SandboxEntry>) {
-        if let Err(problem) = self.pause_or_remove_if_due(&entry).await {
-            log_failure(&entry, "pause or remove", &problem);
-            sleep(RETRY_DELAY).await;
+        let mut outcome = ("pause or remove", self.pause_or_remove_if_due(&entry).await);
+        if outcome.1.is_ok() && self.has_moved_here(&entry) {
+            outcome = ("resume", self.resume_if_interrupted(&entry).await);
+        }
+        if outcome.1.is_ok() {
+            outcome = ("remount", self.repair_mounts(&entry).await);
+        }
+        if let (verb, Err(problem)) = outcome {
+            log_failure(&entry, verb, &problem);
+            let is_outage = problem.code == Code::Unavailable;
+            sleep(if is_outage {
+                OUTAGE_RETRY_DELAY
+            } else {
+                RETRY_DELAY
+            })
+            .await;
         }
         entry.is_in_maintenance.store(false, SeqCst);
     }
 
+    /// Connects the guest again to the volumes whose server has stopped.
+    async fn repair_mounts(&self, entry: &SandboxEntry) -> Result<()> {
+        let _guard = entry.change_lock.lock().await;
+        let broken = std::mem::take(&mut *lock(&entry.broken_mounts));
+        let Some(vm) = entry.vm() else {
+            return Ok(());
+        };
+        for record in broken {
+            let mount = self
+                .mounts
+                .open(&entry.key, &record, &entry.broken_mounts)?;
+            let handle = vm.kill_handle();
+            spawn_blocking(move || handle.remount(&mount)).await??;
+        }
+        Ok(())
+    }
+
+    fn has_lease(&self) -> bool {
+        self.cluster
+            .as_ref()
+            .is_none_or(|cluster| cluster.check_lease().is_ok())
+    }
+
+    /// Whether another server has paused the sandbox as it stopped.
+    fn has_moved_here(&self, entry: &SandboxEntry) -> bool {
+        self.cluster.is_some()
+            && !self.launcher.is_closed()
+            && entry.read(|record| record.resumes_at_start)
+    }
+
     async fn pause_or_remove_if_due(&self, entry: &SandboxEntry) -> Result<()> {
         let _guard = entry.change_lock.lock().await;
+        if entry.is_released() || !self.has_lease() {
+            return Ok(());
+        }
+        if entry.inner().is_unwanted {
+            return self.remove_locked(entry).await;
+        }
         self.detect_loss_locked(entry).await?;
         let flushed = self.flush_record_locked(entry).await;
         if self.launcher.is_closed() {
@@ -137,27 +190,49 @@ impl Sandboxes {
         // The successful pauses may have freed the disk space that these lacked.
         let mut failures = 0;
         for entry in unsaved {
-            if entry.state() == SandboxState::Lost || !self.clone().pause_for_shutdown(entry).await
-            {
+            let is_gone = entry.state() == SandboxState::Lost || entry.is_released();
+            if is_gone || !self.clone().pause_for_shutdown(entry).await {
                 failures += 1;
             }
         }
         failures
     }
 
-    /// Returns whether the sandbox is now on disk.
+    /// Returns whether the sandbox is now stored. In a cluster, this waits out an outage of the stores.
     async fn pause_for_shutdown(self: Arc<Self>, entry: Arc<SandboxEntry>) -> bool {
+        loop {
+            let Err(problem) = self.pause_and_release(&entry).await else {
+                return true;
+            };
+            log_failure(&entry, "pause", &problem);
+            if problem.code != Code::Unavailable || entry.is_released() {
+                return false;
+            }
+            sleep(OUTAGE_RETRY_DELAY).await;
+        }
+    }
+
+    async fn pause_and_release(&self, entry: &SandboxEntry) -> Result<()> {
         let _guard = entry.change_lock.lock().await;
-        let saved = match entry.vm() {
-            Some(_) => self
-                .pause_locked(&entry, PauseReason::ServerShutdown)
-                .await
-                .map(drop),
-            None => self.flush_record_locked(&entry).await,
-        };
-        saved
-            .inspect_err(|problem| log_failure(&entry, "pause", problem))
-            .is_ok()
+        if entry.inner().is_unwanted {
+            return self.remove_locked(entry).await;
+        }
+        if entry.vm().is_some() {
+            if let Some(cluster) = &self.cluster {
+                cluster.check_lease()?;
+            }
+            self.pause_locked(entry, PauseReason::ServerShutdown)
+                .await?;
+        }
+        if entry.is_released() && entry.inner().is_dirty {
+            return Err(entry.not_running_error());
+        }
+        self.flush_record_locked(entry).await?;
+        if let Some(cluster) = &self.cluster {
+            // If this fails, the end of the server's lease releases the sandbox.
+            _ = self.release_locked(cluster, entry).await;
+        }
+        Ok(())
     }
 }
 

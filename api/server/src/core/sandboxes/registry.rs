@@ -1,19 +1,21 @@
-//! Finds sandboxes, and keeps their records on disk.
+//! Finds the sandboxes that this server holds.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
+use spacelet_cluster::NamedLocks;
 
-use super::entry::{SandboxEntry, not_found};
+use super::entry::{SandboxEntry, SandboxParts, not_found};
 use crate::core::admission::Admission;
+use crate::core::cluster::Cluster;
+use crate::core::events::EventBus;
 use crate::core::keys::{Key, Keys};
 use crate::core::launcher::Launcher;
-use crate::core::lifecycle::{LifecycleChange, LifecycleEvent, LifecycleLog};
+use crate::core::lifecycle::{LifecycleChange, LifecycleEvent};
 use crate::core::mounts::Mounts;
-use crate::core::record_store::RecordStore;
-use crate::core::records::{SandboxRecord, SandboxState, VmSize};
+use crate::core::record_store::{RecordStore, Stores};
+use crate::core::records::{SandboxRecord, VmSize};
 use crate::core::saves::{FINAL_DISK_SUFFIX, SaveStore, final_disk_name};
 use crate::core::snapshots::Snapshots;
 use crate::core::templates::Templates;
@@ -21,24 +23,28 @@ use crate::core::tokens::TokenScope;
 use crate::sync::{lock, run_detached};
 use crate::{Code, Result};
 
-const MAX_EVENTS: usize = 10_000;
+pub const KIND: &str = "sandboxes";
 
 pub struct Sandboxes {
     pub(super) by_id: Mutex<BTreeMap<String, Arc<SandboxEntry>>>,
+    /// A single server's.
     pub(super) records: RecordStore,
+    pub(super) cluster: Option<Arc<Cluster>>,
+    /// By id. Held while this server takes a sandbox, and while it forgets one.
+    pub(super) taking_locks: NamedLocks,
+    pub(super) keys: Arc<Keys>,
     pub(super) admission: Arc<Admission>,
     pub(super) templates: Arc<Templates>,
     pub(super) snapshots: Arc<Snapshots>,
     pub(super) mounts: Arc<Mounts>,
-    pub(super) saves: Arc<SaveStore>,
+    pub(in crate::core) saves: Arc<SaveStore>,
     pub launcher: Launcher,
-    /// Of every key's sandboxes.
-    pub events: LifecycleLog,
+    pub events: EventBus,
 }
 
 impl Sandboxes {
     pub fn new(
-        data_folder: &Path,
+        stores: &Stores,
         admission: Arc<Admission>,
         templates: Arc<Templates>,
         snapshots: Arc<Snapshots>,
@@ -46,23 +52,35 @@ impl Sandboxes {
         saves: Arc<SaveStore>,
         launcher: Launcher,
     ) -> Result<Arc<Self>> {
+        let keys = templates.keys.clone();
         Ok(Arc::new(Self {
             by_id: Mutex::default(),
-            records: RecordStore::open(data_folder.join("sandboxes"))?,
+            records: stores.records(KIND)?,
+            cluster: stores.cluster.clone(),
+            taking_locks: NamedLocks::default(),
+            events: EventBus::new(stores.cluster.clone(), keys.clone()),
+            keys,
             admission,
             templates,
             snapshots,
             mounts,
             saves,
             launcher,
-            events: LifecycleLog::new(MAX_EVENTS),
         }))
     }
 
     /// Reads the stored records. A sandbox that was running when the server died is now lost.
-    pub fn load(&self, keys: &Keys) -> Result<()> {
-        for mut record in self.records.blocking.load::<SandboxRecord>()? {
-            let Ok(key) = keys.get(&record.key) else {
+    pub fn load(&self) -> Result<()> {
+        let Some(records) = self.records.local() else {
+            // What an earlier server has left here are copies, which may be outdated.
+            for name in self.saves.store.names()? {
+                self.saves.store.remove(&name)?;
+            }
+            self.saves.measure_free_space(0);
+            return Ok(());
+        };
+        for mut record in records.load::<SandboxRecord>()? {
+            let Ok(key) = self.keys.get(&record.key) else {
                 tracing::warn!(
                     sandbox = record.id,
                     key = record.key,
@@ -71,20 +89,21 @@ impl Sandboxes {
                 continue;
             };
             record.saves = self.saves.read_status(key.id(), &record.id);
-            let was_running = record.state == SandboxState::Running;
+            let was_running = record.mark_lost_with_server();
             if was_running {
-                record.enter(SandboxState::Lost);
-                record.reason = Some("the server was killed while it ran".into());
                 tracing::warn!(
                     sandbox = record.id,
                     key = record.key,
                     reason = record.reason,
                     "lost"
                 );
-                self.records.blocking.put(&record.id, &record)?;
+                records.put(&record.id, &record)?;
             }
-            let claims = self.mounts.claim_recorded(key.id(), &record.mounts);
-            let entry = SandboxEntry::new(key, record, Arc::default(), claims);
+            let parts = SandboxParts {
+                claims: self.mounts.claim_recorded(key.id(), &record.mounts),
+                ..SandboxParts::default()
+            };
+            let entry = SandboxEntry::new(key, record, parts, None);
             if was_running {
                 self.publish(&entry, LifecycleChange::Lost);
             }
@@ -132,7 +151,7 @@ impl Sandboxes {
                 .clone()
                 .filter(|_| change == LifecycleChange::Lost),
         });
-        self.events.add(event, &entry.key.events);
+        self.events.publish(event, &entry.key);
     }
 
     /// For a request that carries a sandbox's token in place of a key. The request counts against
@@ -159,7 +178,7 @@ impl Sandboxes {
         }
     }
 
-    /// A key's sandboxes, oldest first.
+    /// A key's sandboxes on this server, oldest first.
     pub fn list(&self, key: &Key) -> Vec<Arc<SandboxEntry>> {
         let mut entries = self.all();
         entries.retain(|entry| entry.key.id() == key.id());
@@ -167,12 +186,12 @@ impl Sandboxes {
         entries
     }
 
-    /// Every key's sandboxes.
+    /// Every key's sandboxes on this server.
     pub fn all(&self) -> Vec<Arc<SandboxEntry>> {
         lock(&self.by_id).values().cloned().collect()
     }
 
-    fn get(&self, id: &str) -> Option<Arc<SandboxEntry>> {
+    pub(super) fn get(&self, id: &str) -> Option<Arc<SandboxEntry>> {
         lock(&self.by_id).get(id).cloned()
     }
 
@@ -207,16 +226,6 @@ impl Sandboxes {
         self.mounts.volumes.measure(key).await
     }
 
-    /// Writes the record if it is dirty. Until that succeeds, a restarted server would take a
-    /// paused sandbox for a lost one.
-    pub(super) async fn flush_record_locked(&self, entry: &SandboxEntry) -> Result<()> {
-        if entry.is_dirty() {
-            self.records.put(&entry.id, entry.record()).await?;
-            entry.inner().is_dirty = false;
-        }
-        Ok(())
-    }
-
     /// Updates the record and the disk ledger after the sandbox's saves have changed.
     pub(super) async fn refresh_saves_locked(&self, entry: &SandboxEntry) -> Result<()> {
         let key = entry.key.clone();
@@ -225,7 +234,9 @@ impl Sandboxes {
             .saves
             .blocking(move |saves| saves.read_status(key.id(), &id))
             .await?;
-        entry.inner().record.saves = status;
+        let mut inner = entry.inner();
+        inner.record.saves = status;
+        inner.has_new_saves = true;
         Ok(())
     }
 
@@ -234,7 +245,9 @@ impl Sandboxes {
             self.saves
                 .remove(entry.key.id(), &final_disk_name(&entry.id))
                 .await?;
-            entry.inner().record.saves.has_final_disk = false;
+            let mut inner = entry.inner();
+            inner.record.saves.has_final_disk = false;
+            inner.is_dirty |= self.cluster.is_some();
         }
         Ok(())
     }

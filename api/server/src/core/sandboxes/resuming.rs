@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::entry::{Lease, SandboxEntry};
 use super::registry::Sandboxes;
+use super::storage::WriteKind;
 use crate::core::admission::{StartKind, VmPermit};
 use crate::core::keys::Key;
 use crate::core::lifecycle::LifecycleChange;
@@ -124,10 +125,12 @@ impl Sandboxes {
         };
         record.enter(SandboxState::Running);
         record.reason = None;
+        record.cpu = self.cpu();
         record.deadline = add_millis(record.state_since, left_ms);
         // The record is written first, or a server that is killed now would later take the stale
         // save for the current state.
-        self.records.put(&entry.id, record.clone()).await?;
+        self.write_record_locked(entry, &record, WriteKind::Resume)
+            .await?;
         entry.inner().record = record;
         entry.attach_vm(sandbox, permit);
         tracing::info!(sandbox = entry.id, key = entry.key.id(), "resumed");
@@ -146,6 +149,7 @@ impl Sandboxes {
     /// Admits the VM of a sandbox that has none.
     pub(super) async fn admit_saved(&self, key: &Key, record: &SandboxRecord) -> Result<VmPermit> {
         if !record.resumes_at_start {
+            self.refresh_quotas(key).await?;
             self.measure_volumes_if_short(key, 1, record.size).await?;
         }
         self.admission
@@ -177,6 +181,7 @@ impl Sandboxes {
         // A pause always saves the memory too. If the disk doesn't boot, restoring that memory is
         // the only way to the files.
         if let Err(problem) = &started
+            && problem.code != Code::Unavailable
             && scope < requested
         {
             tracing::warn!(
@@ -227,15 +232,72 @@ impl Sandboxes {
         policy: Arc<Policy>,
         scope: RestoreScope,
     ) -> Result<Sandbox<Async>> {
+        let mounts = entry.read(|record| record.mounts.clone());
+        self.saves.fetch(entry.key.id(), &name).await?;
+        self.mounts.locate_volumes(&entry.key, &mounts).await?;
         let opening = self.saves.blocking(move |saves| match scope {
             RestoreScope::Files => saves.store.recover(&name),
             RestoreScope::Everything => saves.store.resume(&name),
         });
         let builder = self.launcher.with_network(opening.await??, policy);
-        let mounts = entry.read(|record| record.mounts.clone());
-        let builder = self.mounts.attach(builder, &entry.key, &mounts)?;
-        self.launcher
+        let builder = self
+            .mounts
+            .attach(builder, &entry.key, &mounts, &entry.broken_mounts)?;
+        self.check_still_held(entry)?;
+        let sandbox = self
+            .launcher
             .start(builder, entry.audit.sink(), scope)
-            .await
+            .await?;
+        entry.inner().starting = Some(sandbox.kill_handle());
+        self.check_still_held(entry)?;
+        Ok(sandbox)
+    }
+
+    /// Resumes a sandbox that is paused only because its server has stopped.
+    pub async fn resume_if_interrupted(self: &Arc<Self>, entry: &Arc<SandboxEntry>) -> Result<()> {
+        if !entry.read(|record| record.resumes_at_start) {
+            return Ok(());
+        }
+        let sandboxes = self.clone();
+        let entry = entry.clone();
+        run_detached(async move {
+            let _start_guard = sandboxes.launcher.begin_start().await?;
+            let _guard = entry.change_lock.lock().await;
+            if !entry.read(|record| record.resumes_at_start) {
+                return Ok(());
+            }
+            let Err(problem) = sandboxes
+                .resume_locked(&entry, None, Default::default())
+                .await
+            else {
+                return Ok(());
+            };
+            let may_pass = match problem.code {
+                Code::Unavailable => true,
+                Code::Busy => sandboxes.cluster.is_some(),
+                _ => false,
+            };
+            if !may_pass && !sandboxes.launcher.is_closed() {
+                // This leaves an ordinary paused sandbox.
+                entry.inner().record.enter(SandboxState::Paused);
+                entry.inner().is_dirty = true;
+                _ = sandboxes.flush_record_locked(&entry).await;
+            }
+            Err(problem)
+        })
+        .await
+    }
+
+    /// In a cluster, the kind of CPU that this server has.
+    pub(super) fn cpu(&self) -> Option<String> {
+        Some(self.cluster.as_ref()?.cpu()?.into())
+    }
+
+    /// No guest may run unless this passes.
+    fn check_still_held(&self, entry: &SandboxEntry) -> Result<()> {
+        if let Some(cluster) = &self.cluster {
+            cluster.check_lease()?;
+        }
+        entry.check_not_removed()
     }
 }

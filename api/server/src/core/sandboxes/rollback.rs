@@ -56,6 +56,7 @@ impl Sandboxes {
     ) -> Result<()> {
         entry.check_not_removed()?;
         entry.key.check_valid()?;
+        self.snapshots.fetch(snapshot).await?;
         let mut record = entry.record();
         // A running sandbox passes its permit on, so a full server doesn't prevent a rollback.
         let has_mounts = !record.mounts.is_empty() || !self.mounts.common.is_empty();
@@ -87,6 +88,7 @@ impl Sandboxes {
             record.reason = None;
             record.deadline = add_millis(record.state_since, record.lifetime.timeout_ms);
         }
+        record.cpu = self.cpu();
         record.adapter_data = snapshot.adapter_data.clone();
         if snapshot.restore_scope == RestoreScope::Files {
             record.forget_guest_objects();

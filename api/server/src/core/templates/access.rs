@@ -3,9 +3,10 @@
 //! Every key may use the templates that the config lists. This machine's other templates belong to
 //! the first key, which stands for whoever builds here, until that key shares them. A key's own
 //! template is for that key alone, and hides any other of its name.
+//!
+//! In a cluster, whatever the first key builds is its own template, and it may share those.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 
 use spacelet_vmm::Jail;
@@ -13,10 +14,11 @@ use tokio::task::spawn_blocking;
 
 use super::catalog::Catalog;
 use super::offered::OfferedTemplate;
-use super::owned::{DEFAULT_TAG, OwnedTemplates, split_tag};
+use super::owned::{DEFAULT_TAG, OwnedTemplates, TemplateRecord, split_tag};
 use super::shares::{ShareRecord, Shares};
 use crate::core::disk_ledger::DiskLedger;
-use crate::core::keys::{Key, Keys};
+use crate::core::keys::{FIRST_KEY_ID, Key, Keys};
+use crate::core::record_store::Stores;
 use crate::sync::run_detached;
 use crate::{Code, Config, Result};
 
@@ -26,13 +28,14 @@ const EVERY_KEY: &str = "*";
 pub struct Templates {
     pub catalog: Arc<Catalog>,
     pub owned: Arc<OwnedTemplates>,
-    shares: Shares,
-    keys: Arc<Keys>,
+    pub(in crate::core) shares: Shares,
+    pub(in crate::core) keys: Arc<Keys>,
+    is_in_cluster: bool,
 }
 
 impl Templates {
     pub fn open(
-        data_folder: &Path,
+        stores: &Stores,
         config: &Config,
         jail: &Jail,
         ledger: Arc<DiskLedger>,
@@ -40,9 +43,10 @@ impl Templates {
     ) -> Result<Arc<Self>> {
         let catalog = Arc::new(Catalog::new(config, jail)?);
         Ok(Arc::new(Self {
-            owned: OwnedTemplates::open(data_folder, catalog.clone(), ledger)?,
+            owned: OwnedTemplates::open(stores, catalog.clone(), ledger)?,
             catalog,
-            shares: Shares::open(data_folder)?,
+            shares: Shares::open(stores)?,
+            is_in_cluster: stores.cluster.is_some(),
             keys,
         }))
     }
@@ -53,6 +57,11 @@ impl Templates {
         let (name, tag) = split_tag(reference);
         if self.owned.get(key, name).is_some() {
             Some(self.catalog.cached(self.owned.claim(key, name, tag)?))
+        } else if let Some((first, _)) = self
+            .shareable(name)
+            .filter(|_| self.is_shared_with(key, name))
+        {
+            Some(self.catalog.cached(self.owned.claim(&first, name, tag)?))
         } else if self.may_use(key, reference) {
             self.catalog.get(reference)
         } else {
@@ -64,10 +73,17 @@ impl Templates {
     pub async fn list(self: &Arc<Self>, key: &Key) -> Result<Vec<Arc<OfferedTemplate>>> {
         let templates = self.clone();
         let mut offered = spawn_blocking(move || templates.catalog.all()).await??;
+        let mut records = self.owned.list(key);
+        for name in self.shares.names() {
+            if self.owned.get(key, &name).is_none() && self.is_shared_with(key, &name) {
+                records.extend(self.shareable(&name).map(|(_, record)| record));
+            }
+        }
+        let hidden = BTreeSet::from_iter(records.iter().map(|record| &record.name));
         offered.retain(|template| {
-            self.may_use(key, &template.name) && self.owned.get(key, &template.name).is_none()
+            self.may_use(key, &template.name) && !hidden.contains(&template.name)
         });
-        for record in self.owned.list(key) {
+        for record in records {
             for (tag, build) in &record.tags {
                 let name = match tag.as_str() {
                     DEFAULT_TAG => record.name.clone(),
@@ -78,6 +94,11 @@ impl Templates {
         }
         offered.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(offered)
+    }
+
+    /// Whether the first key can share a template that it has found.
+    pub fn can_share(&self, template: &OfferedTemplate) -> bool {
+        !template.is_owned() || self.shareable(&template.name).is_some()
     }
 
     /// The ids of the other keys that may use a template, or `*`.
@@ -106,7 +127,10 @@ impl Templates {
         run_detached(async move {
             let built = templates.catalog.built.clone();
             let template = name.clone();
-            let identity = spawn_blocking(move || built.assign_identity(&name)).await??;
+            let identity = match templates.shareable(&name) {
+                Some((_, record)) => record.identity(),
+                None => spawn_blocking(move || built.assign_identity(&name)).await??,
+            };
             templates
                 .shares
                 .set(ShareRecord {
@@ -141,7 +165,7 @@ impl Templates {
 
     /// Whether `key` builds and removes `name` among this machine's templates, and not among its own.
     pub(super) fn is_machines(&self, key: &Key, name: &str) -> bool {
-        key.is_first() && self.owned.get(key, name).is_none()
+        !self.is_in_cluster && key.is_first() && self.owned.get(key, name).is_none()
     }
 
     pub fn check_may_build(&self, key: &Key) -> Result<()> {
@@ -156,17 +180,32 @@ impl Templates {
     }
 
     fn may_use(&self, key: &Key, name: &str) -> bool {
-        key.is_first()
-            || self.catalog.is_configured(name)
-            || self.current_share(name).is_some_and(|share| {
-                share.keys.contains(EVERY_KEY) || share.keys.contains(key.id())
-            })
+        key.is_first() || self.catalog.is_configured(name) || self.is_shared_with(key, name)
+    }
+
+    fn is_shared_with(&self, key: &Key, name: &str) -> bool {
+        self.current_share(name)
+            .is_some_and(|share| share.keys.contains(EVERY_KEY) || share.keys.contains(key.id()))
     }
 
     /// The stored share, unless it was made for an earlier template of this name.
     fn current_share(&self, name: &str) -> Option<Arc<ShareRecord>> {
-        self.shares
-            .get(name)
-            .filter(|share| self.catalog.built.identity(name).as_ref() == Some(&share.identity))
+        let share = self.shares.get(name)?;
+        let identity = match self.shareable(name) {
+            Some((_, record)) => record.identity(),
+            None => self.catalog.built.identity(name)?,
+        };
+        (identity == share.identity).then_some(share)
+    }
+
+    /// In a cluster, the first key and its own template of this name.
+    fn shareable(&self, name: &str) -> Option<(Arc<Key>, Arc<TemplateRecord>)> {
+        let first = self
+            .keys
+            .get(FIRST_KEY_ID)
+            .ok()
+            .filter(|_| self.is_in_cluster)?;
+        let record = self.owned.get(&first, name)?;
+        (record.name == name).then_some((first, record))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use spacelet_vmm::{CacheBudget, Jail};
+use spacelet_vmm::{CacheBudget, CpuBaseline, Jail};
 
 use super::offered::{MaxSize, OfferSettings, OfferedTemplate};
 use crate::Result;
@@ -23,6 +23,7 @@ pub struct Catalog {
     offers_built: bool,
     pub allows_builds: bool,
     jail: Jail,
+    cpu_baseline: Option<CpuBaseline>,
     in_use: Mutex<HashMap<(TemplateId, VmSize), Arc<OfferedTemplate>>>,
 }
 
@@ -52,6 +53,7 @@ impl Catalog {
             offers_built: config.offer_built.unwrap_or(true),
             allows_builds: config.allow_builds,
             jail: jail.clone(),
+            cpu_baseline: config.cpu_baseline,
             in_use: Mutex::default(),
         })
     }
@@ -91,6 +93,7 @@ impl Catalog {
             max_size: MaxSize::default(),
             pool: config.pool,
             opens_at_start: name == DEFAULT_TEMPLATE || config.pool > 0,
+            cpu_baseline: self.cpu_baseline,
             jail: self.jail.clone(),
         };
         OfferedTemplate::new(name.into(), settings)
@@ -115,6 +118,7 @@ impl Catalog {
             max_size,
             pool: 0,
             opens_at_start: false,
+            cpu_baseline: self.cpu_baseline,
             jail: self.jail.clone(),
         };
         OfferedTemplate::new(name.into(), settings)
@@ -227,6 +231,13 @@ impl Catalog {
             .values()
             .map(|template| template.ready_count())
             .sum()
+    }
+
+    /// The names of the open templates in their sets.
+    pub fn open_sources(&self) -> Vec<String> {
+        let in_use = lock(&self.in_use);
+        let open = in_use.values().filter(|template| template.is_open());
+        open.map(|template| template.source().into()).collect()
     }
 
     pub fn open_count(&self) -> usize {

@@ -17,4 +17,8 @@ pub use self::builds::{BuildSpec, Builds};
 pub use self::catalog::{Catalog, is_built_in};
 pub use self::maintenance::maintain;
 pub use self::offered::{MaxSize, NO_CGROUP, OfferedTemplate};
+pub(super) use self::owned::{
+    BuildResult, DISKS_FOLDER, KIND as OWNED_KIND, template_id_of, upload_build,
+};
 pub use self::owned::{DEFAULT_TAG, TemplateRecord, split_tag, template_id};
+pub(super) use self::shares::{KIND as SHARES_KIND, ShareRecord};

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use spacelet_vmm::{Error, Jail, Language, Progress, Template, TemplateBuilder};
+use spacelet_vmm::{CpuBaseline, Error, Jail, Language, Progress, Template, TemplateBuilder};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
@@ -43,6 +43,7 @@ pub(super) struct OfferSettings {
     /// Whether it is opened with the server, and never closed.
     pub opens_at_start: bool,
     pub jail: Jail,
+    pub cpu_baseline: Option<CpuBaseline>,
 }
 
 /// The largest sandbox that a template's builder allows. The key's limits apply too.
@@ -124,6 +125,7 @@ impl OfferedTemplate {
             .memory(memory)
             .disk(disk)
             .jail(self.settings.jail.clone())
+            .cpu_baseline(self.settings.cpu_baseline)
             .pool(Language::Python, self.settings.pool)
     }
 

@@ -2,25 +2,29 @@
 //! the result of one build.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use spacelet_cluster::{EntryCopier, Folder, FolderChanges, NamedLocks};
 use tokio::task::spawn_blocking;
 
 use super::catalog::Catalog;
 use super::offered::{MaxSize, OfferedTemplate};
 use crate::core::claims::{Claim, ClaimCounter};
+use crate::core::cluster::Cluster;
 use crate::core::disk_ledger::DiskLedger;
 use crate::core::keys::Key;
-use crate::core::record_store::RecordStore;
+use crate::core::record_store::{RecordStore, Stores};
 use crate::core::records::VmSize;
 use crate::sync::{lock, run_detached};
 use crate::{Code, Result, secret};
 
 /// The tag of a name that is written without one.
 pub const DEFAULT_TAG: &str = "default";
+pub const KIND: &str = "owned-templates";
+pub const DISKS_FOLDER: &str = "template-disks";
 const MAX_NAME_BYTES: usize = 128;
 const MAX_TAGS: usize = 100;
 
@@ -37,7 +41,7 @@ pub struct TemplateRecord {
     pub created_at: Option<Timestamp>,
     /// How many of its builds have succeeded, including those that were deleted since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    build_count: Option<u64>,
+    pub(in crate::core) build_count: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,11 +81,36 @@ pub struct OwnedTemplates {
     change_lock: tokio::sync::Mutex<()>,
     catalog: Arc<Catalog>,
     ledger: Arc<DiskLedger>,
+    cluster: Option<Arc<Cluster>>,
+    /// In a cluster, when the builds that this machine has a copy of were last used, by id.
+    copies: Mutex<HashMap<String, Instant>>,
+    downloads: NamedLocks,
 }
 
 /// It follows from the name, so that all the builds of a template agree on it.
 pub fn template_id(key: &Key, name: &str) -> String {
-    secret::hash(&format!("{} {name}", key.id()))[..20].into()
+    template_id_of(key.id(), name)
+}
+
+pub fn template_id_of(key_id: &str, name: &str) -> String {
+    secret::hash(&format!("{key_id} {name}"))[..20].into()
+}
+
+fn build_folder(build_id: &str) -> String {
+    format!("templates/{build_id}")
+}
+
+/// Uploads the template `name` of `store`, as a key's build.
+pub async fn upload_build(
+    copier: &EntryCopier,
+    (store, name): (&spacelet_vmm::Templates, &str),
+    key_id: &str,
+    build_id: &str,
+) -> Result<Folder> {
+    let owner = (build_folder(build_id), key_id);
+    Ok(copier
+        .upload(store.files(), name, owner, |file| Some(file.length))
+        .await?)
 }
 
 /// The two parts of `NAME[:TAG]`.
@@ -125,20 +154,28 @@ impl TemplateRecord {
             .unwrap_or_else(|| self.build_ids().len() as u64)
     }
 
-    fn build_ids(&self) -> BTreeSet<String> {
+    /// A rebuild keeps it, and a later template of the same name has another.
+    pub fn identity(&self) -> String {
+        format!("{} {}", self.id, self.created_at.unwrap_or_default())
+    }
+
+    pub fn build_ids(&self) -> BTreeSet<String> {
         self.tags.values().map(|build| build.id.clone()).collect()
     }
 }
 
 impl OwnedTemplates {
     pub(super) fn open(
-        data_folder: &Path,
+        stores: &Stores,
         catalog: Arc<Catalog>,
         ledger: Arc<DiskLedger>,
     ) -> Result<Arc<Self>> {
         let owned = Self {
-            disks: catalog.built.in_folder(data_folder.join("template-disks")),
-            records: RecordStore::open(data_folder.join("owned-templates"))?,
+            disks: catalog.built.in_folder(stores.folder.join(DISKS_FOLDER)),
+            records: stores.records(KIND)?,
+            cluster: stores.cluster.clone(),
+            copies: Mutex::default(),
+            downloads: NamedLocks::default(),
             by_id: Mutex::default(),
             claims: Mutex::default(),
             untagged: Mutex::default(),
@@ -148,14 +185,14 @@ impl OwnedTemplates {
             ledger,
         };
         let mut tagged = BTreeSet::new();
-        for record in owned.records.blocking.load::<TemplateRecord>()? {
+        for record in owned.records.load::<TemplateRecord>()? {
             for id in record.build_ids() {
                 owned.count(&record.key, &id);
                 tagged.insert(id);
             }
             lock(&owned.by_id).insert(record.id.clone(), record.into());
         }
-        // The server stopped before it had deleted these.
+        // The server stopped before it had deleted these, or they are copies from a cluster.
         for info in owned.disks.list()? {
             if info.source.is_some() && !tagged.contains(&info.name) {
                 owned.disks.remove(&info.name)?;
@@ -200,6 +237,71 @@ impl OwnedTemplates {
     pub(super) fn unclaimed(&self, name: &str, build: &BuildResult) -> OfferedTemplate {
         self.catalog
             .owned(&self.disks, name, &build.id, build.size, build.max_size)
+    }
+
+    /// In a cluster, downloads a key's own template unless this machine has it.
+    pub async fn fetch(&self, template: &OfferedTemplate) -> Result<()> {
+        let Some(cluster) = self.cluster.as_ref().filter(|_| template.is_owned()) else {
+            return Ok(());
+        };
+        let id = template.source();
+        let _guard = self.downloads.lock(id).await;
+        if !self.disks.files().contains(id) {
+            cluster
+                .copier
+                .download(&build_folder(id), self.disks.files(), id)
+                .await?;
+        }
+        lock(&self.copies).insert(id.into(), Instant::now());
+        Ok(())
+    }
+
+    /// The ids of the builds that this machine has a copy of.
+    pub(in crate::core) fn copied_ids(&self) -> Vec<String> {
+        lock(&self.copies).keys().cloned().collect()
+    }
+
+    /// Deletes this machine's copies that have not been used for `idle`.
+    pub(in crate::core) async fn drop_unused_copies(
+        self: &Arc<Self>,
+        idle: Duration,
+    ) -> Result<()> {
+        let records = Vec::from_iter(lock(&self.by_id).values().cloned());
+        for record in records {
+            for id in record.build_ids() {
+                let is_unused = || {
+                    lock(&self.copies)
+                        .get(&id)
+                        .is_some_and(|time| time.elapsed() > idle)
+                };
+                if !is_unused() {
+                    continue;
+                }
+                let _guard = self.downloads.lock(&id).await;
+                self.catalog.close_owned(&id);
+                let is_claimed = lock(&self.claims)
+                    .get(&id)
+                    .is_some_and(ClaimCounter::is_claimed);
+                if is_unused() && !is_claimed {
+                    let owned = self.clone();
+                    let key_id = record.key.clone();
+                    spawn_blocking(move || owned.delete_disks(&key_id, &id)).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies another server's change.
+    pub(in crate::core) fn apply(self: &Arc<Self>, id: &str, record: Option<TemplateRecord>) {
+        let new = record.map(Arc::new);
+        let old = match &new {
+            Some(new) => lock(&self.by_id).insert(id.into(), new.clone()),
+            None => lock(&self.by_id).remove(id),
+        };
+        if let Some(old) = old {
+            self.untag(&old, &new.map(|new| new.build_ids()).unwrap_or_default());
+        }
     }
 
     /// Copies `template` among the disks, and returns its name there. The copy lasts as long as the claim.
@@ -266,7 +368,7 @@ impl OwnedTemplates {
         let build_id = build.id.clone();
         let owned = self.clone();
         let owner = key.clone();
-        let added = self.change(key, name, move |record| {
+        let change = move |record: &mut TemplateRecord| {
             owner.check_valid()?;
             owned.check_quota(&owner, &record.name, &tags)?;
             owned.check_disk(&owner, &build.id)?;
@@ -278,11 +380,23 @@ impl OwnedTemplates {
                 .tags
                 .extend(tags.into_iter().map(|tag| (tag, build.clone())));
             Ok(())
-        });
-        added.await.inspect_err(|_| {
-            _ = self.disks.remove(&build_id);
-            self.count(key.id(), &build_id);
-        })
+        };
+        let add = async {
+            let mut folder = None;
+            if let Some(cluster) = &self.cluster {
+                let upload = upload_build(
+                    &cluster.copier,
+                    (&self.disks, &build_id),
+                    key.id(),
+                    &build_id,
+                );
+                folder = Some(upload.await?);
+                lock(&self.copies).insert(build_id.clone(), Instant::now());
+            }
+            self.change_with(key, name, folder, change).await
+        };
+        add.await
+            .inspect_err(|_| self.delete_disks(key.id(), &build_id))
     }
 
     /// Checks that the key has room for those of a build's disks that its other templates lack.
@@ -356,6 +470,17 @@ impl OwnedTemplates {
         name: &str,
         change: impl FnOnce(&mut TemplateRecord) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.change_with(key, name, None, change).await
+    }
+
+    /// In a cluster, `folder` has the disks of the build that is added.
+    async fn change_with<T: Send + 'static>(
+        self: &Arc<Self>,
+        key: &Key,
+        name: &str,
+        folder: Option<Folder>,
+        change: impl FnOnce(&mut TemplateRecord) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let empty = TemplateRecord {
             id: template_id(key, name),
             key: key.id().into(),
@@ -366,7 +491,8 @@ impl OwnedTemplates {
         };
         let owned = self.clone();
         run_detached(async move {
-            let _guard = owned.change_lock.lock().await;
+            let guard = owned.change_lock.lock().await;
+            let cluster_lock = owned.records.lock(&empty.key).await?;
             let old = lock(&owned.by_id)
                 .get(&empty.id)
                 .cloned()
@@ -375,27 +501,41 @@ impl OwnedTemplates {
             let value = change(&mut new)?;
             check_tags(new.tags.keys())?;
             let new = Arc::new(new);
+            let kept = new.build_ids();
+            let folders = FolderChanges {
+                written: folder.into_iter().collect(),
+                removed: old
+                    .build_ids()
+                    .difference(&kept)
+                    .map(|id| build_folder(id))
+                    .collect(),
+            };
+            let body = (!new.tags.is_empty()).then(|| TemplateRecord::clone(&new));
+            let written = owned.records.write(&new.id, body, folders).await?;
             if new.tags.is_empty() {
-                owned.records.remove(&new.id).await?;
                 lock(&owned.by_id).remove(&new.id);
                 lock(&owned.usage).remove(&new.id);
             } else {
-                owned
-                    .records
-                    .put(&new.id, TemplateRecord::clone(&new))
-                    .await?;
                 lock(&owned.by_id).insert(new.id.clone(), new.clone());
             }
-            let owned = owned.clone();
-            spawn_blocking(move || owned.update_disks(&old, &new)).await?;
+            drop(cluster_lock);
+            let updated = owned.clone();
+            spawn_blocking(move || {
+                updated.untag(&old, &kept);
+                updated.delete_untagged();
+                kept.iter().for_each(|id| updated.count(&new.key, id));
+            })
+            .await?;
+            drop(guard);
+            written.until_followed().await;
             Ok(value)
         })
         .await
     }
 
-    fn update_disks(&self, old: &TemplateRecord, new: &TemplateRecord) {
-        let kept = new.build_ids();
-        for id in old.build_ids().difference(&kept) {
+    /// Marks the builds of `old` for deletion, apart from those that are `kept`.
+    fn untag(&self, old: &TemplateRecord, kept: &BTreeSet<String>) {
+        for id in old.build_ids().difference(kept) {
             let claims = lock(&self.claims).remove(id).unwrap_or_default();
             lock(&self.untagged).push(Untagged {
                 key_id: old.key.clone(),
@@ -403,24 +543,28 @@ impl OwnedTemplates {
                 claims,
             });
         }
-        self.delete_untagged();
-        kept.iter().for_each(|id| self.count(&new.key, id));
     }
 
     /// Deletes the builds that have lost their last tag, unless a start or another build still needs them.
     pub(super) fn delete_untagged(&self) {
         lock(&self.untagged).retain(|untagged| {
-            let id = &untagged.build_id;
-            self.catalog.close_owned(id);
-            if untagged.claims.is_claimed() {
-                return true;
+            self.catalog.close_owned(&untagged.build_id);
+            let is_needed = untagged.claims.is_claimed();
+            if !is_needed {
+                self.delete_disks(&untagged.key_id, &untagged.build_id);
             }
-            if let Err(error) = self.disks.remove(id) {
-                tracing::warn!(%error, "cannot delete a template's disks");
-            }
-            self.count(&untagged.key_id, id);
-            false
+            is_needed
         });
+    }
+
+    fn delete_disks(&self, key_id: &str, build_id: &str) {
+        lock(&self.copies).remove(build_id);
+        if self.disks.files().contains(build_id)
+            && let Err(error) = self.disks.remove(build_id)
+        {
+            tracing::warn!(%error, "cannot delete a template's disks");
+        }
+        self.count(key_id, build_id);
     }
 
     /// Counts the disks that a build has now against its key.

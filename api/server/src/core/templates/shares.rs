@@ -1,14 +1,16 @@
 //! The stored lists of the keys with which each template is shared.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::core::record_store::RecordStore;
+use crate::core::keys::FIRST_KEY_ID;
+use crate::core::record_store::{RecordStore, Stores};
 use crate::sync::lock;
+
+pub const KIND: &str = "shares";
 
 /// Stored on disk as users' data: add only optional fields.
 #[derive(Clone, Serialize, Deserialize)]
@@ -27,10 +29,9 @@ pub struct Shares {
 }
 
 impl Shares {
-    pub fn open(data_folder: &Path) -> Result<Self> {
-        let records = RecordStore::open(data_folder.join("shares"))?;
+    pub fn open(stores: &Stores) -> Result<Self> {
+        let records = stores.records(KIND)?;
         let by_template = records
-            .blocking
             .load::<ShareRecord>()?
             .into_iter()
             .map(|share| (share.template.clone(), Arc::new(share)));
@@ -47,9 +48,21 @@ impl Shares {
 
     pub async fn set(&self, share: ShareRecord) -> Result<()> {
         let _guard = self.change_lock.lock().await;
-        self.records.put(&share.template, share.clone()).await?;
-        lock(&self.by_template).insert(share.template.clone(), Arc::new(share));
+        let cluster_lock = self.records.lock(FIRST_KEY_ID).await?;
+        let written = self.records.put(&share.template, share.clone()).await?;
+        self.apply(share);
+        drop(cluster_lock);
+        written.until_followed().await;
         Ok(())
+    }
+
+    /// A share is replaced, but never deleted.
+    pub fn apply(&self, share: ShareRecord) {
+        lock(&self.by_template).insert(share.template.clone(), Arc::new(share));
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        lock(&self.by_template).keys().cloned().collect()
     }
 }
 

@@ -4,12 +4,14 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use tokio::runtime::Handle;
+
 use super::access::Templates;
 use super::build::Build;
 use super::offered::OfferedTemplate;
 use crate::core::claims::Claim;
 use crate::core::keys::Key;
-use crate::sync::lock;
+use crate::sync::{lock, wait_for};
 
 pub(super) struct Sources {
     templates: Arc<Templates>,
@@ -18,6 +20,7 @@ pub(super) struct Sources {
     /// The first source as it was when the build was queued, in case it is removed before the build runs.
     when_queued: Option<(String, Source)>,
     found: Mutex<HashMap<String, Source>>,
+    runtime: Handle,
 }
 
 #[derive(Clone)]
@@ -48,6 +51,7 @@ impl Sources {
             key: build.key.clone(),
             own_name: build.template.name.clone(),
             found: Mutex::default(),
+            runtime: Handle::current(),
         }
     }
 
@@ -74,6 +78,11 @@ impl Sources {
             return Some(source.clone());
         }
         let template = template?;
+        let owned = self.templates.owned.clone();
+        let fetched = template.clone();
+        if let Err(problem) = wait_for(&self.runtime, async move { owned.fetch(&fetched).await }) {
+            tracing::warn!(error = problem.detail, "cannot download a build's source");
+        }
         // Any process may replace one of this machine's templates, so a claim can't keep it.
         if template.is_built() && !template.is_owned() {
             let owned = &self.templates.owned;

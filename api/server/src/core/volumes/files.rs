@@ -160,6 +160,8 @@ impl VolumeFiles {
     }
 
     pub fn set_mode(&self, mode: u32) -> Result<()> {
+        // A cluster uploads a volume only if it has had a writer.
+        let _writer = self.writer();
         self.folder
             .set_mode(&self.path, mode)
             .map_err(self.failed("set the mode of"))

@@ -1,16 +1,19 @@
 //! The volumes of all keys: folders in the data folder, which outlast the sandboxes that mount them.
 //!
-//! Each file calls only those before it in this order: `usage`, `volume`, `registry`, `quota`, `files`.
+//! Each file calls only those before it in this order: `usage`, `volume`, `archive`, `registry`,
+//! `quota`, `holding`, `files`.
 
+mod archive;
 mod files;
+mod holding;
 mod quota;
 mod registry;
 mod usage;
 mod volume;
 
+pub(super) use self::archive::upload as upload_volume;
 pub use self::files::{VolumeFiles, WriteOptions};
-pub use self::quota::VolumeWriter;
-pub use self::registry::Volumes;
-pub use self::volume::Volume;
 #[cfg(test)]
-pub use self::volume::VolumeRecord;
+pub use self::quota::VolumeWriter;
+pub use self::registry::{KIND, Volumes};
+pub use self::volume::{Volume, VolumeRecord};

@@ -1,9 +1,11 @@
 //! Lets mounts and uploads write to a volume, as far as its key's quota has room.
 
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Instant;
 
-use spacelet_vmm::MountQuota;
+use spacelet_vmm::{Jail, Mount, MountQuota};
+use tokio::task::spawn_blocking;
 
 use super::registry::Volumes;
 use super::usage::Destination;
@@ -15,6 +17,34 @@ pub struct VolumeWriter {
     volumes: Arc<Volumes>,
     volume: Arc<Volume>,
     id: u64,
+}
+
+impl Volumes {
+    /// A mount of a volume that is on this server.
+    pub(in crate::core) fn mount(
+        self: &Arc<Self>,
+        volume: Arc<Volume>,
+        path: &str,
+        writable: bool,
+    ) -> Result<Mount> {
+        let opened = Mount::new(&volume.folder, path)?;
+        // Even a reader takes space, if it keeps a deleted file open.
+        let quota = VolumeWriter::new(self.clone(), volume);
+        Ok(opened.writable(writable).quota(Arc::new(quota)))
+    }
+
+    /// Serves a volume that is on this server to the guest at the other end of `stream`.
+    pub async fn serve(
+        self: &Arc<Self>,
+        volume: Arc<Volume>,
+        writable: bool,
+        stream: UnixStream,
+        jail: Jail,
+    ) -> Result<()> {
+        // The path only shows in error messages.
+        let mount = self.mount(volume, "/volume", writable)?;
+        Ok(spawn_blocking(move || mount.serve(stream, &jail)).await??)
+    }
 }
 
 impl VolumeWriter {

@@ -1,27 +1,33 @@
 //! Creates, finds and removes volumes. Each is a record `ID.json`, with a folder `ID` beside it.
+//! In a cluster the record is in the database, and only the server that holds the volume has the folder.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, mem};
 
 use jiff::Timestamp;
-use spacelet_store::{RecordStore, create_private_folder};
-use tokio::sync::Semaphore;
+use spacelet_cluster::FolderChanges;
+use spacelet_store::create_private_folder;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use super::archive::folder_name;
 use super::usage::VolumeUsage;
 use super::volume::{Volume, VolumeRecord};
 use crate::confined::{ConfinedFolder, ConfinedPath};
 use crate::core::claims::{Claim, ClaimCounter};
+use crate::core::cluster::Cluster;
 use crate::core::disk_ledger::DiskLedger;
 use crate::core::keys::{Key, Keys};
-use crate::sync::lock;
+use crate::core::record_store::{RecordStore, Stores};
+use crate::sync::{lock, run_detached};
 use crate::{Code, Problem, Result, secret};
 
+pub const KIND: &str = "volumes";
 const MAX_NAME_BYTES: usize = 128;
 const MAX_THREADS_PER_KEY: usize = 64;
 /// Ends the name of a volume's folder while that is being deleted.
@@ -34,10 +40,11 @@ const MEASURING_PAUSE_FACTOR: u32 = 20;
 pub struct Volumes {
     folder: PathBuf,
     records: RecordStore,
+    pub(in crate::core) cluster: Option<Arc<Cluster>>,
     ledger: Arc<DiskLedger>,
     index: Mutex<Index>,
     /// Held while a volume is added, and while one is taken away.
-    change_lock: Mutex<()>,
+    change_lock: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -51,17 +58,18 @@ struct Index {
 
 impl Volumes {
     pub(in crate::core) fn open(
-        data_folder: &Path,
+        stores: &Stores,
         keys: &Keys,
         ledger: Arc<DiskLedger>,
     ) -> Result<Arc<Self>> {
-        let folder = data_folder.join("volumes");
+        let folder = stores.folder.join(KIND);
         let volumes = Self {
-            records: RecordStore::open(folder.clone())?,
+            records: stores.records(KIND)?,
+            cluster: stores.cluster.clone(),
             folder,
             ledger,
             index: Mutex::default(),
-            change_lock: Mutex::default(),
+            change_lock: Default::default(),
         };
         let failed = |error| volumes.failure("open", error);
         _ = fs::remove_dir_all(volumes.uploads_folder());
@@ -69,9 +77,14 @@ impl Volumes {
         for entry in fs::read_dir(&volumes.folder).map_err(failed)? {
             let name = entry.map_err(failed)?.file_name();
             let name = name.to_string_lossy();
-            if let Some(id) = name.strip_suffix(REMOVED_SUFFIX) {
-                volumes.records.remove(id)?;
-                lock(&volumes.index).leftovers.push(name.into());
+            match (volumes.records.local(), name.strip_suffix(REMOVED_SUFFIX)) {
+                (Some(records), Some(id)) => {
+                    records.remove(id)?;
+                    lock(&volumes.index).leftovers.push(name.into());
+                }
+                // A copy that an earlier server of a cluster has left.
+                (None, _) if name != UPLOADS_FOLDER => volumes.delete_folder(&name)?,
+                _ => {}
             }
         }
         for record in volumes.records.load::<VolumeRecord>()? {
@@ -90,7 +103,7 @@ impl Volumes {
         check_name(&name)?;
         let volumes = self.clone();
         let key = key.clone();
-        spawn_blocking(move || volumes.create_blocking(key, name)).await?
+        run_detached(async move { volumes.add(key, name).await }).await
     }
 
     /// A key's volumes, by name.
@@ -130,24 +143,20 @@ impl Volumes {
         self: &Arc<Self>,
         volume: Arc<Volume>,
     ) -> Result<bool> {
-        let volumes = self.clone();
         let is_unused = |volume: &Volume| !volume.claims.is_claimed();
-        spawn_blocking(move || volumes.remove_if(&volume, is_unused)).await?
+        run_detached(self.clone().remove_if(volume, is_unused)).await
     }
 
     /// Deletes all the volumes of a key that has been revoked, even those in use.
     pub(in crate::core) async fn remove_all(self: &Arc<Self>, key: Arc<Key>) -> Result<()> {
-        let volumes = self.clone();
-        let remove = move || {
-            // A creation that began before the key was revoked may still be under way.
-            drop(lock(&volumes.change_lock));
-            let mut outcome = Ok(());
-            for volume in volumes.list(&key) {
-                outcome = outcome.and(volumes.remove_if(&volume, |_| true).map(drop));
-            }
-            outcome
-        };
-        spawn_blocking(remove).await?
+        // A creation that began before the key was revoked may still be under way.
+        drop(self.change_lock.lock().await);
+        let mut outcome = Ok(());
+        for volume in self.list(&key) {
+            let removed = run_detached(self.clone().remove_if(volume, |_| true));
+            outcome = outcome.and(removed.await.map(drop));
+        }
+        outcome
     }
 
     /// Stops counting the files that were deleted from a key's volumes.
@@ -182,12 +191,50 @@ impl Volumes {
         self.folder.join(UPLOADS_FOLDER)
     }
 
-    fn get(&self, id: &str) -> Option<Arc<Volume>> {
+    pub fn get(&self, id: &str) -> Option<Arc<Volume>> {
         lock(&self.index).by_id.get(id).cloned()
     }
 
-    fn create_blocking(&self, key: Arc<Key>, name: String) -> Result<Arc<Volume>> {
-        let _guard = lock(&self.change_lock);
+    /// The volumes whose files this server has.
+    pub(in crate::core) fn held(&self) -> Vec<Arc<Volume>> {
+        let index = lock(&self.index);
+        index
+            .by_id
+            .values()
+            .filter(|volume| volume.is_here())
+            .cloned()
+            .collect()
+    }
+
+    /// Applies another server's change.
+    pub(in crate::core) fn apply(
+        self: &Arc<Self>,
+        id: &str,
+        record: Option<VolumeRecord>,
+        keys: &Keys,
+    ) -> Result<()> {
+        match (self.get(id), record) {
+            (None, Some(record)) => _ = self.insert(keys.get(&record.key)?, record),
+            (Some(volume), None) => _ = tokio::spawn(self.clone().forget(volume)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// For a volume of a cluster whose record is deleted. The future deletes this machine's copy.
+    fn forget(self: Arc<Self>, volume: Arc<Volume>) -> impl Future<Output = ()> {
+        _ = lock(&self.index).remove(&volume.record.id);
+        volume.usage.mark_removed();
+        async move {
+            if let Some(cluster) = &self.cluster {
+                self.let_go(cluster, &volume).await;
+            }
+        }
+    }
+
+    async fn add(&self, key: Arc<Key>, name: String) -> Result<Arc<Volume>> {
+        let _guard = self.change_lock.lock().await;
+        let _lock = self.records.lock(key.id()).await?;
         key.check_valid()?;
         if self.find(&key, &name).is_ok() {
             return Err(Code::Conflict.because(format!("the volume {name:?} exists already")));
@@ -204,9 +251,12 @@ impl Volumes {
             created_at: Timestamp::now(),
         };
         let folder = self.folder.join(&record.id);
-        fs::create_dir(&folder).map_err(|error| self.failure("add to", error))?;
+        if self.cluster.is_none() {
+            fs::create_dir(&folder).map_err(|error| self.failure("add to", error))?;
+        }
         self.records
-            .put(&record.id, &record)
+            .put(&record.id, record.clone())
+            .await
             .inspect_err(|_| _ = fs::remove_dir(&folder))?;
         tracing::info!(volume = record.id, "created");
         Ok(self.insert(key, record))
@@ -222,40 +272,61 @@ impl Volumes {
             folder: self.folder.join(&record.id),
             usage: VolumeUsage::new(key.clone(), self.ledger.clone(), &record.id),
             claims: ClaimCounter::default(),
+            is_here: watch::Sender::new(self.cluster.is_none()),
+            copy: Default::default(),
+            last_used: Mutex::new(Instant::now()),
             key,
             record,
         });
+        if !volume.is_here() {
+            volume.usage.set_present(false);
+        }
         lock(&self.index).insert(&volume);
         volume
     }
 
-    fn remove_if(&self, volume: &Arc<Volume>, condition: impl Fn(&Volume) -> bool) -> Result<bool> {
+    async fn remove_if(
+        self: Arc<Self>,
+        volume: Arc<Volume>,
+        condition: fn(&Volume) -> bool,
+    ) -> Result<bool> {
         let id = &volume.record.id;
-        let removed_name = format!("{id}{REMOVED_SUFFIX}");
+        let guard = self.change_lock.lock().await;
+        let cluster_lock = self.records.lock(&volume.record.key).await?;
         {
-            let _guard = lock(&self.change_lock);
-            {
-                // Claims are made under this lock, so none can follow the check.
-                let mut index = lock(&self.index);
-                if !condition(volume) {
-                    return Ok(false);
-                }
-                index.remove(id)?;
+            // Claims are made under this lock, so none can follow the check.
+            let mut index = lock(&self.index);
+            if !condition(&volume) {
+                return Ok(false);
             }
-            match fs::rename(&volume.folder, self.folder.join(&removed_name)) {
-                Err(error) if error.kind() != ErrorKind::NotFound => {
-                    lock(&self.index).insert(volume);
-                    return Err(self.failure("remove from", error));
-                }
-                _ => volume.usage.mark_removed(),
-            }
+            index.remove(id)?;
         }
-        self.records.remove(id)?;
+        if self.cluster.is_some() {
+            let folders = FolderChanges::removing([folder_name(id)]);
+            let removed = self.records.remove_with(id, folders).await;
+            removed.inspect_err(|_| lock(&self.index).insert(&volume))?;
+            drop((guard, cluster_lock));
+            tracing::info!(volume = id, "removed");
+            self.clone().forget(volume.clone()).await;
+            return Ok(true);
+        }
+        let removed_name = format!("{id}{REMOVED_SUFFIX}");
+        match fs::rename(&volume.folder, self.folder.join(&removed_name)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                lock(&self.index).insert(&volume);
+                return Err(self.failure("remove from", error));
+            }
+            _ => volume.usage.mark_removed(),
+        }
+        drop(guard);
+        self.records.remove(id).await?;
         tracing::info!(volume = id, "removed");
-        self.delete_folder(&removed_name).map(|()| true)
+        let volumes = self.clone();
+        spawn_blocking(move || volumes.delete_folder(&removed_name)).await??;
+        Ok(true)
     }
 
-    fn delete_folder(&self, name: &str) -> Result<()> {
+    pub(super) fn delete_folder(&self, name: &str) -> Result<()> {
         let delete = || ConfinedFolder::open(&self.folder)?.remove(&ConfinedPath::new(name)?);
         // A write that was under way can make the first attempt fail.
         match delete().or_else(|_| delete()) {
@@ -266,7 +337,7 @@ impl Volumes {
         }
     }
 
-    fn failure(&self, verb: &str, error: io::Error) -> Problem {
+    pub(super) fn failure(&self, verb: &str, error: io::Error) -> Problem {
         Code::Internal.because(format!("cannot {verb} {:?}: {error}", self.folder))
     }
 }
@@ -289,7 +360,13 @@ impl Index {
     fn remove(&mut self, id: &str) -> Result<()> {
         let volume = self.by_id.remove(id).ok_or_else(|| not_found(id))?;
         if let Some(owned) = self.by_key.get_mut(&volume.record.key) {
-            owned.remove(&volume.record.name);
+            // A cluster's feed may bring a new volume before the deletion of its namesake.
+            if owned
+                .get(&volume.record.name)
+                .is_some_and(|named| named.record.id == id)
+            {
+                owned.remove(&volume.record.name);
+            }
         }
         Ok(())
     }

@@ -50,6 +50,15 @@ struct Counts {
     /// Whether a writer has left since the last measurement began.
     is_stale: bool,
     is_removed: bool,
+    /// Whether another server of a cluster has the files.
+    is_absent: bool,
+}
+
+/// Nothing changes a volume without being a writer.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Writers {
+    ever_added: u64,
+    pub is_any_open: bool,
 }
 
 /// Where a writer's bytes go.
@@ -97,6 +106,23 @@ impl VolumeUsage {
 
     pub fn has_been_measured(&self) -> bool {
         lock(&self.counts).has_been_measured
+    }
+
+    pub fn writers(&self) -> Writers {
+        let counts = lock(&self.counts);
+        Writers {
+            ever_added: counts.next_writer,
+            is_any_open: !counts.hidden.is_empty(),
+        }
+    }
+
+    /// Says whether this server has the volume's files. If not, it counts as empty.
+    pub fn set_present(&self, is_present: bool) {
+        self.change(|counts| {
+            counts.is_absent = !is_present;
+            counts.has_been_measured = !is_present;
+            counts.visible = 0;
+        });
     }
 
     /// Returns the writer's id.
@@ -184,7 +210,10 @@ impl VolumeUsage {
             let mut counts = lock(&self.counts);
             let may_have_changed =
                 std::mem::take(&mut counts.is_stale) || !counts.hidden.is_empty();
-            if counts.is_removed || (counts.has_been_measured && !may_have_changed) {
+            if counts.is_removed
+                || counts.is_absent
+                || (counts.has_been_measured && !may_have_changed)
+            {
                 return;
             }
             counts.added

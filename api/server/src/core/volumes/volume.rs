@@ -1,15 +1,16 @@
 //! One volume.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
 
-use super::usage::VolumeUsage;
+use super::usage::{VolumeUsage, Writers};
 use crate::core::claims::ClaimCounter;
 use crate::core::keys::Key;
 use crate::{Result, secret};
@@ -35,9 +36,44 @@ pub struct Volume {
     pub(super) claims: ClaimCounter,
     /// Shared by all the key's volumes, so that its calls can't take every thread of the server.
     pub(super) threads: Arc<Semaphore>,
+    /// Whether this server has the files, and serves them.
+    pub(super) is_here: watch::Sender<bool>,
+    /// Only in a cluster. Locked during each download and upload.
+    pub(super) copy: tokio::sync::Mutex<Option<HeldCopy>>,
+    pub(super) last_used: Mutex<Instant>,
+}
+
+/// An inode, with what any write changes.
+pub type FileVersion = (u64, u64, [i64; 4]);
+/// The ids of the files that were uploaded last time, which need not be read again.
+pub type KnownFiles = HashMap<FileVersion, String>;
+
+/// What the server of a cluster that holds a volume knows of its last upload.
+pub(super) struct HeldCopy {
+    /// The id under which it has taken the volume.
+    pub server: String,
+    pub known: KnownFiles,
+    /// This and the time are from when that upload began.
+    pub stored_writers: Writers,
+    pub stored_at: Instant,
+}
+
+impl HeldCopy {
+    pub fn may_be_outdated(&self, volume: &Volume) -> bool {
+        self.stored_writers.is_any_open || self.stored_writers != volume.usage.writers()
+    }
 }
 
 impl Volume {
+    pub fn is_here(&self) -> bool {
+        *self.is_here.borrow()
+    }
+
+    /// Completes once this server no longer serves the volume.
+    pub async fn until_gone(&self) {
+        _ = self.is_here.subscribe().wait_for(|is_here| !is_here).await;
+    }
+
     /// Gives access to the volume's files without a key. It changes with the key's secret.
     pub fn token(&self) -> String {
         secret::hash(&format!("{}:{}", self.record.salt, self.key.secret_hash()))

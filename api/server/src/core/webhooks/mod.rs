@@ -3,5 +3,5 @@
 mod delivery;
 mod registry;
 
-pub(super) use self::registry::remove_stored;
-pub use self::registry::{Webhook, Webhooks};
+pub(super) use self::registry::{KIND, WebhookRecord, remove_stored};
+pub use self::registry::{Webhook, Webhooks, webhooks_lease};
