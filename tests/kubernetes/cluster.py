@@ -3,19 +3,13 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import uuid
 
-from harness import CHECKOUT, TIMEOUT, eventually, make_certificate
+from harness import CHECKOUT, TIMEOUT, eventually, free_port, make_certificate
 
 CHART = CHECKOUT / "packaging/helm/spacelet"
 TOKEN = "for-this-test"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Cluster:
@@ -68,7 +62,8 @@ class Cluster:
             --service-account-issuer https://cluster.test
             --service-account-key-file certificate.pem --service-account-signing-key-file key.pem"""
         controllers = """kube-controller-manager --kubeconfig kubeconfig --secure-port 0
-            --leader-elect=false --controllers statefulset,serviceaccount,garbagecollector"""
+            --leader-elect=false --controllers
+            statefulset,serviceaccount,garbagecollector,horizontalpodautoscaling"""
         with self.daemon(etcd), self.daemon(apiserver):
             eventually(lambda: self.attempt("kubectl", "get", "--raw", "/readyz").returncode == 0)
             with self.daemon(controllers):

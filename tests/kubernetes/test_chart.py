@@ -51,6 +51,30 @@ def test_a_new_config_replaces_a_pod_that_never_got_ready(release):
     assert release.pod()["spec"]["containers"][0]["readinessProbe"]["httpGet"]["scheme"] == "HTTPS"
 
 
+def test_a_cluster_has_several_servers_that_stop_one_at_a_time(release):
+    release.install(cluster={"enabled": True, "replicas": 3})
+    pod = eventually(lambda: release.get("pod/spacelet-2"))
+    variables = {item["name"]: item for item in pod["spec"]["containers"][0]["env"]}
+    for name in ["SPACELET_DATABASE", "SPACELET_BLOBS"]:
+        assert variables[name]["valueFrom"]["secretKeyRef"] == {"name": "spacelet", "key": name}
+    assert variables["SPACELET_CLUSTER_LISTEN"]["value"] == "$(POD_IP):7821"
+    budget = release.get("poddisruptionbudget/spacelet")["spec"]
+    assert budget["maxUnavailable"] == 1
+    assert budget["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert release.get("horizontalpodautoscaler/spacelet") is None
+
+
+def test_an_autoscaler_follows_the_servers_utilization(release):
+    release.install(cluster={"enabled": True, "maxReplicas": 9})
+    scaling = release.get("horizontalpodautoscaler/spacelet")["spec"]
+    assert (scaling["minReplicas"], scaling["maxReplicas"]) == (2, 9)
+    assert scaling["metrics"][0]["pods"] == {
+        "metric": {"name": "spacelet_utilization"},
+        "target": {"type": "AverageValue", "averageValue": "700m"},
+    }
+    eventually(lambda: release.get("pod/spacelet-1"))
+
+
 def test_uninstalling_keeps_the_data(release):
     release.install()
     release.pod()

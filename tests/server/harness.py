@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import ssl
 import subprocess
 import tempfile
@@ -50,6 +51,11 @@ def run_async(work: Awaitable[T]) -> T:
 def output_of(command: Sequence[str | Path], **options: Any) -> str:
     """The output of a command that must succeed."""
     return str(subprocess.check_output(command, text=True, timeout=TIMEOUT, **options))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def tool(name: str) -> Path:
@@ -159,6 +165,11 @@ class Server:
 
     def start(self) -> None:
         """Returns once the server is ready."""
+        self.launch()
+        self.await_log(r'"message":"(ready)"')
+
+    def launch(self) -> None:
+        """Returns once the server listens."""
         inherited = {
             name: value for name, value in os.environ.items() if name != "SPACELET_API_KEY"
         }
@@ -167,7 +178,6 @@ class Server:
                 self.command(), env=inherited | self.env, stdin=subprocess.DEVNULL, stderr=log
             )
         self.url = self.await_log(r"listening on (\S+)")
-        self.await_log(r'"message":"(ready)"')
 
     def stop(self, stop_signal: signal.Signals = signal.SIGTERM) -> int | None:
         process, self.process = self.process, None

@@ -8,6 +8,18 @@ image:
 # The Secret whose entries become the server's environment variables. It must have SPACELET_API_KEY.
 secret: spacelet
 
+# Several servers, which share a PostgreSQL database and an S3 bucket. The Secret must then also have
+# SPACELET_DATABASE and SPACELET_BLOBS, and any AWS_ variables.
+cluster:
+  enabled: false
+  replicas: 2
+  # With more than `replicas`, servers are added until their mean spacelet_utilization is `utilization`.
+  # This needs an adapter that serves that metric as a custom metric of the pods.
+  maxReplicas: 0
+  utilization: 0.7
+# For a cloud's credentials. It must exist already.
+serviceAccountName: ""
+
 # The text of the server's config file.
 config: ""
 # Files beside the config, such as policies, by name.
@@ -33,7 +45,7 @@ storage:
   size: 100Gi
   className: ""
 
-# Seconds in which a stopping server must write its sandboxes' memory to disk.
+# Seconds in which a stopping server must save its sandboxes: to disk, and in a cluster to the bucket.
 gracePeriod: 600
 
 ingress:

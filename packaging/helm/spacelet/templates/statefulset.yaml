@@ -10,8 +10,10 @@ metadata:
   name: {{ .Release.Name }}
   labels: {{- include "spacelet.labels" . | nindent 4 }}
 spec:
-  # Servers don't share their sandboxes, so a second one would answer 404 for the first one's.
-  replicas: 1
+  {{- if not (include "spacelet.scales" .) }}
+  # Outside a cluster, a second server would answer 404 for the first one's sandboxes.
+  replicas: {{ .Values.cluster.enabled | ternary .Values.cluster.replicas 1 | int }}
+  {{- end }}
   serviceName: {{ .Release.Name }}
   selector:
     matchLabels: {{- include "spacelet.labels" . | nindent 6 }}
@@ -23,11 +25,20 @@ spec:
         checksum/config: {{ list .Values.config .Values.files | toJson | sha256sum | quote }}
     spec:
       automountServiceAccountToken: false
+      {{- with .Values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       # They would add variables whose names start with SPACELET_.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ int .Values.gracePeriod }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "spacelet.labels" . | nindent 14 }}
       {{- with .Values.image.pullSecrets }}
       imagePullSecrets:
         {{- range . }}
@@ -55,8 +66,27 @@ spec:
             - name: SPACELET_API_KEY
               valueFrom:
                 secretKeyRef: {name: {{ quote .Values.secret }}, key: SPACELET_API_KEY}
+            {{- if .Values.cluster.enabled }}
+            # Without these, each pod would be a server of its own.
+            {{- range list "SPACELET_DATABASE" "SPACELET_BLOBS" }}
+            - name: {{ . }}
+              valueFrom:
+                secretKeyRef: {name: {{ quote $.Values.secret }}, key: {{ . }}}
+            {{- end }}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - {name: SPACELET_CLUSTER_LISTEN, value: "$(POD_IP):7821"}
+            {{- end }}
           ports:
             - {name: api, containerPort: 7820}
+            {{- if .Values.cluster.enabled }}
+            - {name: link, containerPort: 7821}
+          lifecycle:
+            # The service needs a moment to stop sending it clients.
+            preStop:
+              sleep: {seconds: 5}
+            {{- end }}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
