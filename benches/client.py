@@ -4,12 +4,10 @@ import gzip
 import json
 import os
 import re
-import shutil
 import socket
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +15,7 @@ from importlib import resources
 from pathlib import Path
 
 import spacelet
+from in_memory import move_server_to_memory
 from spacelet._private import private_server
 
 CLOCK = os.environ.get("SPACELET_CLOCK", "native")
@@ -31,21 +30,6 @@ def seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
-
-
-def move_server_to_memory() -> None:
-    """The counted clock jumps whenever the machine waits for a disk, and timeouts then expire."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    home = os.environ.get("SPACELET_HOME")
-    cache = Path(home, "cache") if home else caches / "spacelet"
-    folder = tempfile.mkdtemp(dir="/dev/shm")
-    for pattern in ("base-*", "kernel-*"):
-        for entry in cache.glob(pattern):
-            shutil.copytree(entry, Path(folder, "cache", entry.name), symlinks=True)
-    binary = shutil.copy(os.environ["SPACELET_BINARY"], folder)
-    os.environ.update(
-        SPACELET_BINARY=binary, SPACELET_HOME=folder, SPACELET_SCRATCH=folder, TMPDIR=folder
-    )
 
 
 def overhead() -> None:

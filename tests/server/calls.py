@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import queue
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,10 @@ from jsonschema import Draft202012Validator
 OPENAPI = json.loads((CHECKOUT / "docs/openapi.json").read_text())
 LINE = Draft202012Validator(OPENAPI | {"$ref": "#/components/schemas/StreamLine"})
 BATCH_LINE = Draft202012Validator(OPENAPI | {"$ref": "#/components/schemas/BatchLine"})
+LIFECYCLE_LINE = Draft202012Validator(OPENAPI | {"$ref": "#/components/schemas/LifecycleLine"})
 STREAM = {"Accept": "application/x-ndjson"}
+# The headers and the body of each request that a server has got.
+Deliveries = queue.Queue[tuple[dict[str, str], bytes]]
 
 
 def ok(reply: httpx.Response) -> Any:

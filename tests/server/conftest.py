@@ -1,16 +1,29 @@
 """One server for all the tests."""
 
+import http.server
+import queue
 import signal
+import threading
 from collections.abc import Iterator
 
 import httpx
 import pytest
 import spacelet
-from harness import Server, scratch_folder
+from calls import Deliveries
+from clusters import Cluster, balancer
+from harness import HERE, Server, scratch_folder
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--cluster", action="store_true", help="put two servers behind one address")
 
 
 @pytest.fixture(scope="session")
-def server() -> Iterator[Server]:
+def server(request: pytest.FixtureRequest) -> Iterator[Server]:
+    if request.config.getoption("cluster"):
+        with Cluster.running(HERE / "server.toml") as cluster, balancer(cluster.servers) as both:
+            yield both
+        return
     with scratch_folder() as folder:
         server = Server(folder)
         try:
@@ -57,3 +70,23 @@ def client(
     monkeypatch.setenv("SPACELET_API_KEY", api.headers["Authorization"].split()[1])
     with spacelet.Client() as client:
         yield client
+
+
+@pytest.fixture
+def receiver() -> Iterator[tuple[int, Deliveries]]:
+    """A port that refuses its first request with a redirect, and the requests that it gets."""
+    deliveries: Deliveries = queue.Queue()
+    statuses = [307]
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            deliveries.put((dict(self.headers) | {"path": self.path}, body))
+            self.send_response(statuses.pop() if statuses else 204)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_port, deliveries
+        server.shutdown()

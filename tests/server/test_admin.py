@@ -1,45 +1,16 @@
 """Admin keys, usage, metrics by key, lifecycle events and webhooks."""
 
-import http.server
 import json
-import queue
 import re
-import threading
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import httpx
 import pytest
 import spacelet
-from calls import OPENAPI, crash, create, lines, ok, problem_of
+from calls import LIFECYCLE_LINE, Deliveries, crash, create, lines, ok, problem_of
 from harness import CHECKOUT, TIMEOUT, Server
-from jsonschema import Draft202012Validator
 from standardwebhooks import Webhook
-
-LIFECYCLE_LINE = Draft202012Validator(OPENAPI | {"$ref": "#/components/schemas/LifecycleLine"})
-
-Deliveries = queue.Queue[tuple[dict[str, str], bytes]]
-
-
-@pytest.fixture
-def receiver() -> Iterator[tuple[int, Deliveries]]:
-    """A port that refuses its first request with a redirect, and the requests that it gets."""
-    deliveries: Deliveries = queue.Queue()
-    statuses = [307]
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self) -> None:
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            deliveries.put((dict(self.headers) | {"path": self.path}, body))
-            self.send_response(statuses.pop() if statuses else 204)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server.server_port, deliveries
-        server.shutdown()
 
 
 def test_an_admin_sees_and_stops_any_sandbox_but_cannot_enter_it(

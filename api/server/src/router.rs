@@ -65,9 +65,7 @@ pub fn routers(server: &Arc<Server>, is_ready: Arc<AtomicBool>) -> [Router; 2] {
         .layer(from_fn_with_state(server.clone(), ports::intercept))
         .layer(from_fn_with_state(server.clone(), e2b::intercept))
         .layer(DefaultBodyLimit::max(body_limit));
-    let with_link_routes = forwarding::link_routes()
-        .with_state(server.clone())
-        .fallback_service(adapters.clone());
+    let with_link_routes = forwarding::with_link_routes(server, adapters.clone());
     let [clients, peers] = [adapters, with_link_routes].map(|mut router| {
         if server.cluster.is_some() {
             router = router.layer(from_fn_with_state(server.clone(), forward));

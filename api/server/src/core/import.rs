@@ -13,12 +13,12 @@ use spacelet_cluster::{Blobs, Database, EntryCopier, Folder, FolderChanges, Quot
 use spacelet_store::{RecordStore, write_atomically};
 use spacelet_vmm::{Store, Templates};
 
+use super::cluster::CLUSTER_FOLDER;
 use super::keys::{self, FIRST_KEY_ID, KeyRecord};
 use super::record_store::{encode_body, records_of_kind};
 use super::records::{SandboxRecord, SaveStatus, SnapshotRecord, VmSize};
 use super::sandboxes::{self, row_of, save_names};
 use super::saves::{SAVES_FOLDER, final_disk_name, upload_save};
-use super::server::CLUSTER_FOLDER;
 use super::templates::{
     BuildResult, DEFAULT_TAG, DISKS_FOLDER, OWNED_KIND, SHARES_KIND, ShareRecord, TemplateRecord,
     template_id_of, upload_build,

@@ -68,6 +68,10 @@ impl Server {
     /// Deletes a key, with its sandboxes, snapshots, templates and volumes.
     pub(crate) async fn purge_key(self: &Arc<Self>, key: &Arc<Key>) -> Result<()> {
         self.with_key_locked(key, async |server: Arc<Self>, key: Arc<Key>| {
+            if server.cluster.is_some() {
+                // While the other servers learn of the revocation, they would pause and upload these.
+                server.for_each_sandbox(&key, SandboxAction::Remove).await?;
+            }
             // A full disk may refuse the record, and must not stop the purge that would free it.
             let stored = server.keys.revoke(&key).await;
             if server.cluster.is_some() {

@@ -46,8 +46,8 @@ mod webhooks;
 
 pub use self::client_folders::FolderConnection;
 pub use self::cluster::{
-    Cluster, ClusterOptions, ClusterStores, Location, Need, TARGET_HEADER, Tunnel, Unsent,
-    Watchdog, relay,
+    Cluster, ClusterOptions, ClusterStores, Location, Need, OWN_REQUEST_HEADER, TARGET_HEADER,
+    Tunnel, Unsent, Watchdog, relay,
 };
 pub use self::egress::{Egress, HeaderSecret};
 pub use self::import::Imported;

@@ -53,7 +53,7 @@ impl Mounts {
     /// In a cluster, takes those volumes of a VM that is about to start that no server holds.
     pub(super) async fn locate_volumes(&self, key: &Key, mounts: &[MountRecord]) -> Result<()> {
         for volume in self.volumes_of(key, mounts.iter()) {
-            self.volumes.locate(&volume).await?;
+            self.volumes.locate_at_once(&volume).await?;
         }
         Ok(())
     }

@@ -54,7 +54,8 @@ pub struct SaveStore {
     ledger: Arc<DiskLedger>,
     data_folder: PathBuf,
     cluster: Option<Arc<Cluster>>,
-    downloads: NamedLocks,
+    /// By the save's name.
+    pub downloads: NamedLocks,
     /// Holds the disks of running sandboxes.
     scratch_folder: PathBuf,
 }

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 
 use super::admission::Admission;
 use super::client_folders::ClientFolders;
-use super::cluster::Cluster;
+use super::cluster::{CLUSTER_FOLDER, Cluster};
 use super::key_metrics;
 use super::keys::{Key, Keys};
 use super::launcher::Launcher;
@@ -29,9 +29,6 @@ use super::volumes::Volumes;
 use super::webhooks::Webhooks;
 use crate::sync::run_detached;
 use crate::{Config, Result};
-
-/// Where in the data folder a server of a cluster has its copies, apart from any single server's data.
-pub(super) const CLUSTER_FOLDER: &str = "cluster";
 
 /// The state that all the adapters share.
 pub struct Server {

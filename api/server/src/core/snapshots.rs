@@ -131,11 +131,19 @@ impl Snapshots {
 
     /// Deletes this machine's copies that have not been used for `idle`.
     pub(super) async fn drop_unused_copies(&self, idle: Duration) -> Result<()> {
-        let unused = Vec::from_iter(lock(&self.copies).extract_if(|_, time| time.elapsed() > idle));
-        for (id, _) in unused {
-            let snapshot = lock(&self.by_id).get(&id).cloned();
-            let key_id = snapshot.as_ref().map_or("", |snapshot| &snapshot.key);
-            self.saves.remove(key_id, &id).await?;
+        let is_unused = |id: &str| {
+            lock(&self.copies)
+                .get(id)
+                .is_some_and(|time| time.elapsed() > idle)
+        };
+        for id in self.copied_ids().into_iter().filter(|id| is_unused(id)) {
+            let _guard = self.saves.downloads.lock(&id).await;
+            if is_unused(&id) {
+                lock(&self.copies).remove(&id);
+                let snapshot = lock(&self.by_id).get(&id).cloned();
+                let key_id = snapshot.as_ref().map_or("", |snapshot| &snapshot.key);
+                self.saves.remove(key_id, &id).await?;
+            }
         }
         Ok(())
     }

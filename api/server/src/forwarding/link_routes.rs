@@ -10,12 +10,23 @@ use axum::response::IntoResponse;
 use axum::routing::post;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
+use tower_service::Service;
 
-use crate::core::{SandboxAction, Server, Volume, relay};
+use crate::core::{OWN_REQUEST_HEADER, SandboxAction, Server, Volume, relay};
 use crate::http::extract::ServerState;
 use crate::{Code, Result};
 
-pub fn link_routes() -> Router<Arc<Server>> {
+/// A client's request that another server has passed on goes to `adapters`, whatever its path.
+pub fn with_link_routes(server: &Arc<Server>, adapters: Router) -> Router {
+    let link_routes = link_routes().with_state(server.clone());
+    Router::new().fallback(async move |request: Request| {
+        let is_own = request.headers().contains_key(OWN_REQUEST_HEADER);
+        let mut router = if is_own { link_routes } else { adapters };
+        router.call(request).await
+    })
+}
+
+fn link_routes() -> Router<Arc<Server>> {
     Router::new()
         .route("/cluster/sandboxes/{id}/{action}", post(apply))
         .route("/cluster/volumes/{id}/store", post(store_volume))
@@ -54,7 +65,9 @@ async fn serve_volume(
         .volumes()
         .serve(volume.clone(), writable, theirs, jail)
         .await?;
+    let claim = volume.claim();
     tokio::spawn(async move {
+        let _claim = claim;
         if let Ok(guest) = hyper::upgrade::on(request).await {
             relay(TokioIo::new(guest), ours, volume.until_gone()).await;
         }

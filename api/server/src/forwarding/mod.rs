@@ -18,13 +18,13 @@ use axum::response::Response;
 use spacelet_cluster::Peer;
 use tracing::Span;
 
-pub use self::link_routes::link_routes;
+pub use self::link_routes::with_link_routes;
 pub use self::relay::FromPeer;
 use self::relay::{hop_count, mark_moved};
 use self::target::{Target, VolumeName};
 use crate::core::{Cluster, Key, Location, SandboxEntry, Search, Server, Volume, webhooks_lease};
-use crate::http::extract::{key_secret, read_body};
-use crate::{Code, Problem, Result};
+use crate::http::extract::{bearer_token, key_secret, read_body};
+use crate::{Code, Problem, Result, secret};
 
 /// A request that has been passed on this often is handled wherever that is possible.
 const MAX_HOPS_BY_CHOICE: u8 = 2;
@@ -43,6 +43,8 @@ struct Routing<'a> {
     cluster: &'a Arc<Cluster>,
     /// `None` if it has no valid key. The adapters refuse it then, unless it has a token.
     key: Option<Arc<Key>>,
+    /// Its bearer token, which may be a volume's.
+    token: Option<String>,
     method: Method,
     hops: u8,
 }
@@ -79,6 +81,7 @@ pub async fn handle(
         server,
         cluster,
         key,
+        token: bearer_token(request.headers()).map(Into::into),
         method: request.method().clone(),
         hops,
     };
@@ -126,8 +129,26 @@ impl Routing<'_> {
             ..
         } = self;
         let location = match (target, key) {
+            (
+                Target::Sandbox {
+                    needs_key: true, ..
+                },
+                None,
+            ) => Location::Here(()),
             (Target::Sandbox { id, .. }, _) => return self.sandbox(id, is_first_attempt).await,
-            (Target::Volume(name), _) => return self.volume(name).await,
+            (Target::Volume(name), _) => match self.find_volume(name).await? {
+                Some(volume) => {
+                    let location = server.volumes().locate(&volume).await?;
+                    return Ok(location
+                        .peer()
+                        .map_or(Route::Volume(volume), Route::Elsewhere));
+                }
+                None => Location::Here(()),
+            },
+            (Target::VolumeRemoval(name), _) => match self.find_volume(name).await? {
+                Some(volume) => server.volumes().locate_without_taking(&volume).await?,
+                None => Location::Here(()),
+            },
             (Target::Start(start), Some(key)) => {
                 let may_choose = self.hops == 0 && is_first_attempt;
                 placement::place(server, cluster, key, start, may_choose).await?
@@ -173,21 +194,21 @@ impl Routing<'_> {
         })
     }
 
-    async fn volume(&self, name: &VolumeName) -> Result<Route> {
+    /// `None` unless the request has a right to the volume, since taking one means downloading it.
+    async fn find_volume(&self, name: &VolumeName) -> Result<Option<Arc<Volume>>> {
         self.cluster.feed.catch_up().await?;
         let volumes = self.server.volumes();
-        let volume = match (name, &self.key) {
+        let has_token = |volume: &Arc<Volume>| {
+            let token = self.token.as_ref();
+            token.is_some_and(|token| secret::equal(token, &volume.token()))
+        };
+        Ok(match (name, &self.key) {
             (VolumeName::Name(name), Some(key)) => volumes.find(key, name).ok(),
-            (VolumeName::Name(_), None) => None,
-            (VolumeName::Id(id), _) => volumes.get(id),
-        };
-        let Some(volume) = volume else {
-            return Ok(Route::Here);
-        };
-        let location = volumes.locate(&volume).await?;
-        Ok(location
-            .peer()
-            .map_or(Route::Volume(volume), Route::Elsewhere))
+            (VolumeName::Id(id), Some(key)) => volumes.find_by_id(key, id).ok(),
+            (VolumeName::Name(_) | VolumeName::Id(_), None) => None,
+            (VolumeName::IdWithToken(id), _) => volumes.get(id).filter(has_token),
+            (VolumeName::IdFromServer(id), _) => volumes.get(id),
+        })
     }
 
     async fn hold(&self, name: &str) -> Result<Location> {

@@ -8,7 +8,7 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
 use spacelet_cluster::Peer;
 
-use crate::core::{Cluster, TARGET_HEADER, Unsent, relay};
+use crate::core::{Cluster, OWN_REQUEST_HEADER, TARGET_HEADER, Unsent, relay};
 use crate::{Code, Result};
 
 const HOPS_HEADER: &str = "spacelet-hops";
@@ -24,6 +24,7 @@ pub fn hop_count(cluster: &Cluster, request: &mut Request) -> Result<u8> {
     let hops = request.headers_mut().remove(HOPS_HEADER);
     let target = request.headers_mut().remove(TARGET_HEADER);
     if request.extensions().get::<FromPeer>().is_none() {
+        request.headers_mut().remove(OWN_REQUEST_HEADER);
         return Ok(0);
     }
     if !target

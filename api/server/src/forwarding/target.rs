@@ -5,6 +5,7 @@ use axum::http::Method;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
+use crate::core::OWN_REQUEST_HEADER;
 use crate::http::extract::header;
 use crate::http::guest_ports::parse_host;
 
@@ -17,6 +18,8 @@ pub enum Target {
         needs_key: bool,
     },
     Volume(VolumeName),
+    /// Only the volume's server knows of every guest that has it mounted.
+    VolumeRemoval(VolumeName),
     ClientFolder(String),
     /// A key's builds, or its templates, whose descriptions tell of builds.
     Builds,
@@ -36,6 +39,8 @@ pub enum Target {
 pub enum VolumeName {
     Name(String),
     Id(String),
+    IdWithToken(String),
+    IdFromServer(String),
 }
 
 /// What placement needs of a request for a new VM, in any of the adapters' forms.
@@ -91,6 +96,13 @@ impl Target {
         let decode = |segment| percent_decode_str(segment).decode_utf8_lossy();
         let segments = Vec::from_iter(request.uri().path().split('/').skip(1).take(5).map(decode));
         let segments = Vec::from_iter(segments.iter().map(|segment| &**segment));
+        if headers.contains_key(OWN_REQUEST_HEADER) {
+            return match *segments {
+                ["cluster", "volumes", id, ..] => Self::Volume(VolumeName::IdFromServer(id.into())),
+                // The others find their own way.
+                _ => Self::ThisServer,
+            };
+        }
         let by_path = Self::of_path(&segments, request.method());
         match header(headers, "e2b-sandbox-id") {
             Some(id) if by_path == Self::Records || headers.contains_key("e2b-sandbox-port") => {
@@ -111,11 +123,10 @@ impl Target {
                 ..Start::default()
             })
         };
+        let is_delete = method == Method::DELETE;
         let is_post = method == Method::POST;
         match *segments {
             ["healthz" | "readyz" | "metrics" | "openapi.json"] => Self::ThisServer,
-            // These find their own way.
-            ["cluster", "sandboxes", ..] => Self::ThisServer,
             ["v1", "sandboxes", id, "ports", ..] => sandbox(id, false),
             ["v1" | "v2", "sandboxes", id, ..]
             | ["sandboxes", id, ..]
@@ -123,12 +134,12 @@ impl Target {
             ["v1" | "v2", "sandboxes"] | ["sandboxes"] if is_post => start(false),
             ["v1", "run" | "batch"] if is_post => start(true),
             ["mcp"] if is_post => Self::Mcp,
-            // A removal needs none of the files.
-            ["v1", "volumes", _] if method == Method::DELETE => Self::Records,
-            ["v1", "volumes", name, ..] => Self::Volume(VolumeName::Name(name.into())),
-            ["volumecontent", id, ..] | ["cluster", "volumes", id, ..] => {
-                Self::Volume(VolumeName::Id(id.into()))
+            ["v1", "volumes", name] if is_delete => {
+                Self::VolumeRemoval(VolumeName::Name(name.into()))
             }
+            ["volumes", id] if is_delete => Self::VolumeRemoval(VolumeName::Id(id.into())),
+            ["v1", "volumes", name, ..] => Self::Volume(VolumeName::Name(name.into())),
+            ["volumecontent", id, ..] => Self::Volume(VolumeName::IdWithToken(id.into())),
             ["v1", "client-folders", id, ..] => Self::ClientFolder(id.into()),
             ["v1", "builds", ..]
             | ["v1", "templates", _, ..]

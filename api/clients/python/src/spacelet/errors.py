@@ -87,7 +87,7 @@ class PortClosedError(ProblemError):
 
 
 class UnavailableError(ProblemError):
-    """The server is starting or stopping."""
+    """The server is starting or stopping, or part of its cluster is away."""
 
 
 ERRORS_BY_CODE: dict[str, type[ProblemError]] = {

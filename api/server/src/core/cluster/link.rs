@@ -28,6 +28,8 @@ use crate::{Code, Problem, Result};
 
 /// The id of the server that a request is meant for, since another may have its address by now.
 pub const TARGET_HEADER: &str = "spacelet-server";
+/// Marks what a server asks for itself, as opposed to a client's request that it passes on.
+pub const OWN_REQUEST_HEADER: &str = "spacelet-own-request";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Well below the time after which the other end closes an idle connection.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(60);
@@ -160,7 +162,7 @@ impl Link {
         request: axum::http::request::Builder,
         status: StatusCode,
     ) -> Result<Response<Body>> {
-        let request = request.body(Body::empty());
+        let request = request.header(OWN_REQUEST_HEADER, "1").body(Body::empty());
         let request = request.map_err(|error| Code::Internal.because(error))?;
         let sent = self.send(peer, request).await;
         let response = sent.map_err(|unsent| unsent.problem)?;

@@ -7,6 +7,9 @@ mod link;
 mod member;
 mod options;
 
-pub use self::link::{TARGET_HEADER, Unsent, relay};
+pub use self::link::{OWN_REQUEST_HEADER, TARGET_HEADER, Unsent, relay};
 pub use self::member::{Cluster, Location, Need};
 pub use self::options::{ClusterOptions, ClusterStores, Tunnel, Watchdog};
+
+/// Where in the data folder a server has its copies, apart from any single server's data.
+pub const CLUSTER_FOLDER: &str = "cluster";

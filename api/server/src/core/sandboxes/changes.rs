@@ -34,15 +34,16 @@ impl Sandboxes {
         entry: &Arc<SandboxEntry>,
         scope: RestoreScope,
     ) -> Result<bool> {
-        self.with_lock(entry, |sandboxes, entry| async move {
-            let was_running = sandboxes
+        let pause = self.with_lock(entry, |sandboxes, entry| async move {
+            sandboxes
                 .pause_locked(&entry, PauseReason::Requested(scope))
-                .await?;
-            let mounts = entry.read(|record| record.mounts.clone());
-            sandboxes.mounts.store_volumes(&entry.key, &mounts).await?;
-            Ok(was_running)
-        })
-        .await
+                .await
+        });
+        let was_running = pause.await?;
+        // Not under the lock: the volume's server may be draining, and waiting for this one to drain.
+        let mounts = entry.read(|record| record.mounts.clone());
+        self.mounts.store_volumes(&entry.key, &mounts).await?;
+        Ok(was_running)
     }
 
     /// Ends the sandbox, and deletes its record, saves and checkpoints. Its other snapshots stay.

@@ -20,7 +20,7 @@ use crate::core::keys::Key;
 use crate::core::lifecycle::LifecycleChange;
 use crate::core::records::{MountSource, SandboxRecord, SandboxState};
 use crate::sync::{lock, run_detached};
-use crate::{Result, secret};
+use crate::{Code, Result, secret};
 
 const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How many due sandboxes a server takes at once.
@@ -240,11 +240,26 @@ impl Sandboxes {
                 return Ok(None);
             };
             cluster.set_last_holder(&id, None);
-            // Its key, its volumes and its snapshots may be new.
-            cluster.feed.catch_up().await?;
-            let mut record = record_of(&body)?;
-            let key = sandboxes.keys.get(&record.key)?;
-            sandboxes.remove_copies(&record).await?;
+            let prepare = async {
+                // Its key, its volumes and its snapshots may be new.
+                cluster.feed.catch_up().await?;
+                let record = record_of(&body)?;
+                let key = sandboxes.keys.get(&record.key).map_err(|_| {
+                    Code::Unavailable
+                        .because("this server's config lacks the profile of the sandbox's key")
+                })?;
+                sandboxes
+                    .remove_copies(&record)
+                    .await
+                    .map(|()| (record, key))
+            };
+            let (mut record, key) = match prepare.await {
+                Ok(prepared) => prepared,
+                Err(problem) => {
+                    _ = cluster.database.release_sandbox(&id, &fence).await;
+                    return Err(problem);
+                }
+            };
             let was_running = record.mark_lost_with_server();
             let parts = SandboxParts {
                 claims: sandboxes.mounts.claim_recorded(key.id(), &record.mounts),

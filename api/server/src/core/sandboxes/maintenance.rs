@@ -224,9 +224,6 @@ impl Sandboxes {
             self.pause_locked(entry, PauseReason::ServerShutdown)
                 .await?;
         }
-        if entry.is_released() && entry.inner().is_dirty {
-            return Err(entry.not_running_error());
-        }
         self.flush_record_locked(entry).await?;
         if let Some(cluster) = &self.cluster {
             // If this fails, the end of the server's lease releases the sandbox.

@@ -106,6 +106,10 @@ impl Sandboxes {
         self.publish(entry, LifecycleChange::RolledBack);
         // The maintenance task writes the record if this can't.
         let flushed = self.flush_record_locked(entry).await;
+        if self.cluster.is_some() {
+            // Until it is stored, the death of this server would bring the earlier save back.
+            flushed.clone()?;
+        }
         let cleaned = self.remove_final_disk_locked(entry).await;
         if let Err(problem) = saves.and(flushed).and(cleaned) {
             tracing::warn!(

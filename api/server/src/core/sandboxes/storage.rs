@@ -85,6 +85,9 @@ impl Sandboxes {
     /// Writes the record if it is dirty. Until that succeeds, a restarted server would take a
     /// paused sandbox for a lost one.
     pub(super) async fn flush_record_locked(&self, entry: &SandboxEntry) -> Result<()> {
+        if entry.is_released() && entry.inner().is_dirty {
+            return Err(moved(&entry.id));
+        }
         if entry.is_dirty() {
             self.write_record_locked(entry, &entry.record(), WriteKind::Other)
                 .await?;

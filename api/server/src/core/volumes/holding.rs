@@ -30,15 +30,40 @@ fn moved(volume: &Volume) -> Problem {
 impl Volumes {
     /// If no server holds the volume, this one takes it and downloads its files.
     pub async fn locate(self: &Arc<Self>, volume: &Arc<Volume>) -> Result<Location> {
+        if self
+            .cluster
+            .as_ref()
+            .is_some_and(|cluster| cluster.is_draining())
+        {
+            volume.until_gone().await;
+        }
+        self.locate_at_once(volume).await
+    }
+
+    /// The server that holds the volume, or else this one.
+    pub async fn locate_without_taking(&self, volume: &Volume) -> Result<Location> {
+        let Some(cluster) = self.cluster.as_ref().filter(|_| !volume.is_here()) else {
+            return Ok(Location::Here(()));
+        };
+        let holder = cluster
+            .database
+            .holder(&folder_name(&volume.record.id))
+            .await?;
+        let other = holder.filter(|peer| Some(&peer.id) != cluster.id().as_ref());
+        Ok(other.map_or(Location::Here(()), Location::Elsewhere))
+    }
+
+    /// As [`locate`](Self::locate), but it never waits for a drain, which may be waiting for the caller.
+    pub(in crate::core) async fn locate_at_once(
+        self: &Arc<Self>,
+        volume: &Arc<Volume>,
+    ) -> Result<Location> {
         let Some(cluster) = self.cluster.clone() else {
             return Ok(Location::Here(()));
         };
         *lock(&volume.last_used) = Instant::now();
         if volume.is_here() {
-            if !cluster.is_draining() {
-                return cluster.check_lease().map(|_| Location::Here(()));
-            }
-            volume.until_gone().await;
+            return cluster.check_lease().map(|_| Location::Here(()));
         }
         let volumes = self.clone();
         let volume = volume.clone();
@@ -147,6 +172,7 @@ impl Volumes {
             }
             while let Some(held) = &mut *copy
                 && let Err(problem) = upload(cluster, &volume, held).await
+                && self.get(&volume.record.id).is_some()
             {
                 tracing::error!(
                     volume = volume.record.id,

@@ -13,7 +13,7 @@ use spacelet_cluster::FolderChanges;
 use spacelet_store::create_private_folder;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::archive::folder_name;
 use super::usage::VolumeUsage;
@@ -33,6 +33,7 @@ const MAX_THREADS_PER_KEY: usize = 64;
 /// Ends the name of a volume's folder while that is being deleted.
 const REMOVED_SUFFIX: &str = ".removed";
 const UPLOADS_FOLDER: &str = "uploads";
+const STREAM_CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const MIN_MEASURING_INTERVAL: Duration = Duration::from_secs(30);
 /// Large volumes are measured less often, so that it takes about a twentieth of the time.
 const MEASURING_PAUSE_FACTOR: u32 = 20;
@@ -143,6 +144,10 @@ impl Volumes {
         self: &Arc<Self>,
         volume: Arc<Volume>,
     ) -> Result<bool> {
+        if self.cluster.is_some() {
+            // The stream of a guest that has just ended on another server takes a moment to close.
+            _ = timeout(STREAM_CLOSE_TIMEOUT, volume.claims.until_unclaimed()).await;
+        }
         let is_unused = |volume: &Volume| !volume.claims.is_claimed();
         run_detached(self.clone().remove_if(volume, is_unused)).await
     }

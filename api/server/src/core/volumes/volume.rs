@@ -11,7 +11,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
 
 use super::usage::{VolumeUsage, Writers};
-use crate::core::claims::ClaimCounter;
+use crate::core::claims::{Claim, ClaimCounter};
 use crate::core::keys::Key;
 use crate::{Result, secret};
 
@@ -65,6 +65,11 @@ impl HeldCopy {
 }
 
 impl Volume {
+    /// Keeps the volume from being removed.
+    pub fn claim(&self) -> Claim {
+        self.claims.claim()
+    }
+
     pub fn is_here(&self) -> bool {
         *self.is_here.borrow()
     }
