@@ -200,7 +200,7 @@ def rates() -> None:
             ("readings of 100 events", EVENTS),
         ]:
             options = ["-n", "-M", "prepared", "-c", "16", "-j", "2", "-T", "10", "-f", "-"]
-            command = [stores.programs() / "pgbench", *options, cluster.database.url]
+            command = [str(stores.programs() / "pgbench"), *options, cluster.database.url]
             rate = re.findall(r"tps = (\d+)", output_of(command, input=script))[0]
             print(f"rates, native, {os.cpu_count()} cores: {rate} {name} a second")
 

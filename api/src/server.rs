@@ -144,6 +144,7 @@ pub fn run_emulated(
         cluster_services = Some(ClusterServices {
             stores,
             peer_ip: address.ip(),
+            data_folder: data_folder.canonicalize().context(SET_UP)?,
         });
     }
     let inner_settings = InnerSettings {
@@ -226,6 +227,7 @@ pub fn inner_settings<Task: DeserializeOwned>(
         options.cluster.tunnel = Some(Tunnel {
             folder: folder.into(),
             network: link.peer_network(),
+            find_data: Arc::new(link.data_finder()),
             address: cluster.link_address,
             peers: Mutex::new(Some(peers)),
         });

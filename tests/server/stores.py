@@ -85,7 +85,7 @@ class Postgres(Daemon):
         return subprocess.call([programs() / "pg_isready", "--quiet", "-d", self.url]) == 0
 
     def query(self, statement: str) -> str:
-        command = [programs() / "psql", "-XAtq", "-v", "ON_ERROR_STOP=1", self.url]
+        command = [str(programs() / "psql"), "-XAtq", "-v", "ON_ERROR_STOP=1", self.url]
         return output_of(command, input=statement).strip()
 
 

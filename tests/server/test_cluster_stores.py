@@ -182,7 +182,7 @@ def test_unused_copies_go_and_a_baseline_decides_where_a_sandbox_resumes(
     with server.client() as api:
         sandbox, plain = create(api), create(apis[0])
         masked, unmasked = (set(sh(api, one, flags).split()) for one in [sandbox, plain])
-        assert "avx2" in masked and masked < unmasked
+        assert "bmi2" in masked and masked < unmasked
         ok(api.post(f"{sandbox}/pause"))
 
     def local_bytes() -> int:

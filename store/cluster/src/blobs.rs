@@ -4,10 +4,13 @@
 //! gets a new suffix, so a deletion that comes late can't hit it.
 
 use std::fs::File;
+use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ring::digest::{SHA256, digest};
+use spacelet_store::sparse::ranges_with_data;
 use sqlx::{query, query_as, query_scalar};
 use tokio::sync::Semaphore;
 
@@ -20,12 +23,16 @@ const BLOBS_AT_ONCE_PER_FILE: usize = 4;
 /// Bounds the memory that transfers take.
 const FILES_AT_ONCE: usize = 8;
 
+/// Returns all but the holes of a file that has been synced, in order. It may block.
+pub type FindData = Arc<dyn Fn(&File) -> io::Result<Vec<Range<u64>>> + Send + Sync>;
+
 /// The bucket, with its index in the database.
 pub struct Blobs {
     pub(crate) database: Database,
     pub(crate) bucket: Bucket,
     transfers: Semaphore,
     uploads: NamedLocks,
+    find_data: FindData,
 }
 
 struct Uploaded {
@@ -41,13 +48,22 @@ impl Blobs {
             bucket,
             transfers: Semaphore::new(FILES_AT_ONCE),
             uploads: NamedLocks::default(),
+            find_data: Arc::new(ranges_with_data),
         }
+    }
+
+    /// For a file system that doesn't tell where holes are. It is used for the files of saves and
+    /// templates, whose holes can be gigabytes.
+    #[must_use]
+    pub fn finding_data_with(mut self, find_data: FindData) -> Self {
+        self.find_data = find_data;
+        self
     }
 
     /// Uploads what the bucket lacks of `file`, and returns an id that follows from its contents.
     /// The id says nothing of zeros at the end, so the caller keeps the length.
     pub async fn upload(&self, file: File) -> Result<String> {
-        let blobs = self.upload_blobs(file).await?;
+        let blobs = self.upload_blobs(file, Arc::new(ranges_with_data)).await?;
         let digests = String::from_iter(blobs.iter().map(|blob| &*blob.digest));
         let id = sha256(digests.as_bytes());
         self.add_file(&id, blobs).await.map(|()| id)
@@ -64,7 +80,7 @@ impl Blobs {
         if within_timeout(async { Ok(keep.bind(id).fetch_one(pool).await?) }).await? {
             return Ok(());
         }
-        let blobs = self.upload_blobs(file).await?;
+        let blobs = self.upload_blobs(file, self.find_data.clone()).await?;
         self.add_file(id, blobs).await
     }
 
@@ -105,9 +121,13 @@ impl Blobs {
         .await
     }
 
-    async fn upload_blobs(&self, file: File) -> Result<Vec<Uploaded>> {
+    async fn upload_blobs(&self, file: File, find_data: FindData) -> Result<Vec<Uploaded>> {
         let _permit = self.transfers.acquire().await;
-        let reader = blocking(move || Ok(ChunkReader::new(file)?)).await?;
+        let reader = blocking(move || {
+            let ranges = find_data(&file)?;
+            Ok(ChunkReader::new(file, ranges))
+        })
+        .await?;
         let read = |mut reader: ChunkReader| {
             blocking(move || {
                 let bytes = reader.next()?;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
-use spacelet_store::{DecodeError, Envelope, sparse};
+use spacelet_store::{DecodeError, Envelope};
 
 const PAGE: usize = 4096;
 const READ_BYTES: usize = 256 * PAGE;
@@ -61,20 +61,20 @@ impl Chunk {
 }
 
 impl ChunkReader {
-    pub(crate) fn new(file: File) -> io::Result<Self> {
+    /// `ranges` are in order, and cover all but the file's holes.
+    pub(crate) fn new(file: File, mut ranges: Vec<Range<u64>>) -> Self {
         let mut end = 0;
-        let mut ranges = sparse::ranges_with_data(&file)?;
         for range in &mut ranges {
             range.start = end.max(range.start - range.start % PAGE as u64);
             range.end = range.end.next_multiple_of(PAGE as u64);
             end = range.end;
         }
         ranges.reverse();
-        Ok(Self {
+        Self {
             file,
             ranges,
             chunk_bytes: CHUNK_BYTES,
-        })
+        }
     }
 
     /// The next chunk, encoded. A file that shrinks meanwhile just ends early.
@@ -114,7 +114,8 @@ mod tests {
     use super::*;
 
     fn chunks_of(file: &File) -> Vec<Vec<u8>> {
-        let mut reader = ChunkReader::new(file.try_clone().unwrap()).unwrap();
+        let ranges = spacelet_store::sparse::ranges_with_data(file).unwrap();
+        let mut reader = ChunkReader::new(file.try_clone().unwrap(), ranges);
         reader.chunk_bytes = 3 * PAGE;
         std::iter::from_fn(|| reader.next().unwrap()).collect()
     }

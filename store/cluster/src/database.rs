@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 const MIGRATIONS: [(&str, &str); 1] = [("cluster", include_str!("../migrations/0001_cluster.sql"))];
 const TIMEOUT: Duration = Duration::from_secs(10);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CONNECTIONS: u32 = 8;
 const MAX_LOCK_CONNECTIONS: u32 = 4;

@@ -23,7 +23,7 @@ mod sandboxes;
 mod servers;
 mod usage;
 
-pub use blobs::Blobs;
+pub use blobs::{Blobs, FindData};
 pub use bucket::Bucket;
 pub use database::{Database, DatabaseAddress};
 pub use entries::EntryCopier;

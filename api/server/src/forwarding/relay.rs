@@ -27,9 +27,9 @@ pub fn hop_count(cluster: &Cluster, request: &mut Request) -> Result<u8> {
         request.headers_mut().remove(OWN_REQUEST_HEADER);
         return Ok(0);
     }
-    if !target
+    if target
         .zip(cluster.id())
-        .is_some_and(|(target, own)| target == own)
+        .is_none_or(|(target, own)| target != own)
     {
         return Err(Code::Unavailable.because("the server that the request was meant for has left"));
     }

@@ -1,7 +1,10 @@
 //! The end of the link that is on the emulated host.
 
+use std::fs::{self, File};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
@@ -10,6 +13,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use spacelet_emulator::{BlockingChannel, Channel, Multiplexer, Side, read_frame};
 use spacelet_server::{Code, PrepareTemplate};
+use spacelet_store::sparse::ranges_with_data;
 use spacelet_vmm::Mount;
 use spacelet_vmm::proxy::{IoFuture, Network, Stream};
 
@@ -100,6 +104,17 @@ impl InnerLink {
     /// The other servers of a cluster.
     pub fn peer_network(&self) -> Arc<dyn Network> {
         Arc::new(RemoteNetwork(self.0.clone(), Request::DialPeer))
+    }
+
+    /// Has the outer process find all but the holes of a file in a server's data folder.
+    pub fn data_finder(&self) -> impl Fn(&File) -> io::Result<Vec<Range<u64>>> + use<> {
+        let multiplexer = self.0.clone();
+        move |file| {
+            let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+            let answer = read_frame(multiplexer.open(&Request::FindData(path))?.into_blocking());
+            // The name that it was opened by may be gone. All of it is read then.
+            answer.or_else(|_| ranges_with_data(file))
+        }
     }
 
     /// Makes a socket at `path` that leads to the cluster's store with this index.

@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::Serialize;
 use spacelet_emulator::{Channel, Multiplexer, Side, encode_frame};
+use spacelet_server::confined::{ConfinedFolder, ConfinedPath};
+use spacelet_store::sparse::ranges_with_data;
 use spacelet_vmm::proxy::{GuardedNetwork, Network, Policy, Stream};
 use spacelet_vmm::{Mount, TemplateBuilder};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -44,6 +48,8 @@ pub struct ClusterServices {
     pub stores: Vec<String>,
     /// The server's own, which the other servers must share. Any other would open the whole network.
     pub peer_ip: IpAddr,
+    /// Without symbolic links.
+    pub data_folder: PathBuf,
 }
 
 #[derive(Clone)]
@@ -170,11 +176,22 @@ impl Services {
                 }
                 (encode_frame(&())?, Some(dial(address).await?))
             }
+            Request::FindData(path) => (encode_frame(&self.find_data(path).await?)?, None),
             Request::Mount(index) => (Vec::new(), Some(self.serve_mount(index).await?)),
             Request::PrepareTemplate(name) => (encode_frame(&self.prepare(&name).await?)?, None),
             Request::Settings => (self.take_settings()?, None),
             Request::Audit => return Err(io::ErrorKind::Unsupported.into()),
         })
+    }
+
+    async fn find_data(&self, path: PathBuf) -> io::Result<Vec<Range<u64>>> {
+        let cluster = self.cluster.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let folder = cluster.data_folder.clone();
+        let find = move || {
+            let path = ConfinedPath::new(path.strip_prefix(&folder).map_err(io::Error::other)?)?;
+            ranges_with_data(&ConfinedFolder::open(&folder)?.open_file(&path)?)
+        };
+        spawn_blocking(find).await?
     }
 
     async fn serve_mount(&self, index: usize) -> io::Result<Box<dyn Stream>> {

@@ -1,6 +1,7 @@
 //! What the inner process can ask of the outer one.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,8 @@ pub enum Request {
     DialStore(usize),
     /// As `Dial`, to another server of the cluster.
     DialPeer(SocketAddr),
+    /// Answered with the ranges that aren't holes in this file of a cluster's server. 9p doesn't tell.
+    FindData(PathBuf),
     /// The channel carries the stream of the mount with this index. It has no answer.
     Mount(usize),
     /// Answered with `()`, once the kernel and the root disk of the template of this name are built.

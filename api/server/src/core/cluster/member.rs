@@ -101,7 +101,11 @@ impl Cluster {
         folder: &Path,
     ) -> Result<Arc<Self>> {
         let database = Database::new(&stores.database);
-        let blobs = Arc::new(Blobs::new(database.clone(), stores.bucket.clone()));
+        let mut blobs = Blobs::new(database.clone(), stores.bucket.clone());
+        if let Some(tunnel) = &options.tunnel {
+            blobs = blobs.finding_data_with(tunnel.find_data.clone());
+        }
+        let blobs = Arc::new(blobs);
         let network = options.tunnel.as_ref().map(|tunnel| tunnel.network.clone());
         Ok(Arc::new(Self {
             copier: EntryCopier::new(blobs.clone(), folder.join("cache"))?,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use spacelet_cluster::{Bucket, DatabaseAddress};
+use spacelet_cluster::{Bucket, DatabaseAddress, FindData};
 use spacelet_vmm::proxy::{Network, Stream};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -31,6 +31,8 @@ pub struct Tunnel {
     pub folder: PathBuf,
     /// Dials other servers.
     pub network: Arc<dyn Network>,
+    /// For a data folder that is shared with that process, and whose files' holes only it can see.
+    pub find_data: FindData,
     /// Where other servers reach this one.
     pub address: String,
     /// Their connections, before any TLS.
