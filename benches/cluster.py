@@ -29,6 +29,7 @@ RESUME_SAMPLES = 3
 LIST_SAMPLES = 20
 SANDBOX_COUNT = 100_000
 SERVER_COUNT = 1000
+COLUMNS = "id, key, cursor, state, labels, cpu, memory, disk, due_at, body, server, fence"
 
 # What a server asks each second while it does nothing, as in store/cluster/src.
 IDLE_SECOND = r"""
@@ -49,13 +50,13 @@ CREATION = r"""
 \set id random(1, 1000000000000000)
 \set key random(1, KEYS)
 BEGIN;
-INSERT INTO sandboxes VALUES (:id::text, :key::text, :id::text, 'running', ARRAY[md5('base')],
-  'cpu', 1, 1, 2000000000000000, (SELECT body FROM example), '1', 1);
+INSERT INTO sandboxes (COLUMNS) VALUES (:id::text, :key::text, :id::text, 'running',
+  ARRAY[md5('base')], 'cpu', 1, 1, 2000000000000000, (SELECT body FROM example), '1', 1);
 SELECT pg_advisory_xact_lock(:key);
 SELECT count(*) FROM sandboxes WHERE key = :key::text;
 COMMIT;
 DELETE FROM sandboxes WHERE id = :id::text;
-"""
+""".replace("COLUMNS", COLUMNS)
 RECORD = r"""
 \set id random(1, 1000000000000000)
 WITH next AS (UPDATE counters SET value = value + 1 WHERE name = 'records' RETURNING value)
@@ -157,7 +158,7 @@ def add_sandboxes(cluster: Cluster) -> None:
         fields = [name, "first", cursor, "paused", f"{{{labels}}}", r"\N", 1, 1, r"\N"]
         lines.append("\t".join(map(str, [*fields, text.replace("\n", r"\n"), r"\N", 1])))
     data = "\n".join(lines)
-    cluster.database.query(f"COPY sandboxes FROM STDIN;\n{data}\n\\.\nVACUUM ANALYZE;")
+    cluster.database.query(f"COPY sandboxes ({COLUMNS}) FROM STDIN;\n{data}\n\\.\nVACUUM ANALYZE;")
 
 
 def listing() -> None:

@@ -1,5 +1,6 @@
 """A real PostgreSQL and a real S3 server, on loopback. Each can be stopped and started again."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -111,12 +112,15 @@ class S3(Daemon):
             -s3.port.iceberg=0 -s3.localSocket=s3.sock -s3.config=s3.json""".split()
         options += [f"-{name}.port={port}" for name, port in self.ports.items()]
         options += [f"-{name}.port.grpc={port}" for name, port in self.grpc_ports.items()]
-        return [programs() / "weed", *options]
+        # It makes sockets in /tmp, which is read-only on the emulated host.
+        own_tmp = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs tmp /tmp && exec "$@"', "-"]
+        return [*([] if os.access("/tmp", os.W_OK) else own_tmp), programs() / "weed", *options]
 
     def stop(self, stop_signal: signal.Signals | None = None) -> None:
         super().stop(stop_signal)
         for name, port in self.grpc_ports.items():
-            Path(f"/tmp/seaweedfs-{name}-grpc-{port}.sock").unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                Path(f"/tmp/seaweedfs-{name}-grpc-{port}.sock").unlink()
 
     def is_ready(self) -> bool:
         """Makes the bucket, and writes to it."""

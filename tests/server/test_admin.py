@@ -13,6 +13,7 @@ from harness import CHECKOUT, TIMEOUT, Server
 from standardwebhooks import Webhook
 
 
+@pytest.mark.one_server
 def test_an_admin_sees_and_stops_any_sandbox_but_cannot_enter_it(
     client: spacelet.Client, api: httpx.Client, server: Server
 ) -> None:
@@ -48,6 +49,7 @@ def test_an_admin_sees_and_stops_any_sandbox_but_cannot_enter_it(
     first.keys.purge(key.id)
 
 
+@pytest.mark.one_server
 def test_usage_metrics_and_the_log_name_the_key(api: httpx.Client, server: Server) -> None:
     sandbox = create(api)
     ok(api.post("/v1/run", json={"code": ""}))

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
+import pytest
 from calls import OPENAPI, crash, create, ok, problem_of, sh
 from harness import TIMEOUT, Server, eventually
 
@@ -107,6 +108,7 @@ def test_revoking_keeps_a_keys_data_and_only_a_purge_deletes_it(server: Server) 
             assert problem_of(admin.post(f"/v1/keys/first/{action}")) == (409, "conflict")
 
 
+@pytest.mark.one_server
 def test_a_key_cannot_take_more_disk_than_its_quota(server: Server, api: httpx.Client) -> None:
     with server.client(server.add_key("small")) as small:
         sandbox = create(small)
@@ -123,6 +125,7 @@ def test_a_key_cannot_take_more_disk_than_its_quota(server: Server, api: httpx.C
         ok(small.post("/v1/run", json={"code": ""}))
 
 
+@pytest.mark.one_server
 def test_what_a_fork_freezes_counts_until_the_last_copy_has_ended(
     server: Server, api: httpx.Client
 ) -> None:

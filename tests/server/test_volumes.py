@@ -105,6 +105,7 @@ def test_sandboxes_share_a_volume_that_outlasts_them(api: httpx.Client) -> None:
     ok(api.delete(VOLUME))
 
 
+@pytest.mark.one_server
 def test_a_guests_writes_count_against_the_quota(server: Server) -> None:
     with server.client() as admin:
         key = ok(admin.post("/v1/keys", json={"name": "test", "profile": "small"}))

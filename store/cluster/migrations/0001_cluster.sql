@@ -55,6 +55,7 @@ CREATE TABLE sandboxes (
     -- When a server must look at it without a request, in microseconds since 1970.
     due_at bigint,
     body text NOT NULL,
+    token text,
     server text REFERENCES servers ON DELETE SET NULL,
     fence bigint NOT NULL
 );

@@ -1,12 +1,14 @@
 //! The connections to PostgreSQL, and its schema.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::postgres::{PgConnectOptions, PgPool, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgTransaction, SqlSafeStr, query, query_scalar};
+use tokio::sync::Mutex;
 
 use crate::{Error, Result};
 
@@ -31,6 +33,7 @@ pub struct Database {
     pub(crate) lease_pool: PgPool,
     /// So that those who hold locks can't take all the connections that they then need.
     pub(crate) lock_pool: PgPool,
+    pub(crate) token_search: Arc<Mutex<()>>,
 }
 
 impl DatabaseAddress {
@@ -75,6 +78,7 @@ impl Database {
             pool: pool(MAX_CONNECTIONS),
             lease_pool: pool(1),
             lock_pool: pool(MAX_LOCK_CONNECTIONS),
+            token_search: Arc::default(),
         }
     }
 

@@ -40,6 +40,8 @@ pub struct SandboxRow {
     pub due_at: Option<i64>,
     /// The whole record.
     pub body: String,
+    /// What its signed URLs are signed with.
+    pub token: String,
 }
 
 /// What is read back of a sandbox.
@@ -90,7 +92,7 @@ impl Database {
         within_timeout(async {
             let mut transaction = self.begin().await?;
             let insert = query(
-                "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, 1)",
+                "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, 1)",
             );
             let insert = bind_row(insert, row).bind(server);
             insert.execute(&mut *transaction).await?;
@@ -113,8 +115,8 @@ impl Database {
             let mut transaction = self.begin().await?;
             let update = query(
                 "UPDATE sandboxes SET cursor = $3, state = $4, labels = $5, cpu = $6, memory = $7,
-                     disk = $8, due_at = $9, body = $10
-                 WHERE id = $1 AND key = $2 AND server = $11 AND fence = $12",
+                     disk = $8, due_at = $9, body = $10, token = $11
+                 WHERE id = $1 AND key = $2 AND server = $12 AND fence = $13",
             );
             let update = bind_row(update, row).bind(&fence.server).bind(fence.number);
             if update.execute(&mut *transaction).await?.rows_affected() == 0 {
@@ -162,6 +164,30 @@ impl Database {
         );
         let row = within_timeout(async { Ok(select.bind(id).fetch_optional(&self.pool).await?) });
         row.await?.map(stored_sandbox).transpose()
+    }
+
+    /// The id of the sandbox whose token, between `prefix` and `suffix`, has this SHA-256.
+    ///
+    /// It tries every sandbox, and needs no key. So the whole cluster does one such search at a time.
+    pub async fn sandbox_by_token(
+        &self,
+        [prefix, suffix]: [&[u8]; 2],
+        digest: &[u8],
+    ) -> Result<Option<String>> {
+        within_timeout(async {
+            // Those that wait take no connection.
+            let _guard = self.token_search.lock().await;
+            let mut transaction = self.begin().await?;
+            take_lock(&mut transaction, "token search").await?;
+            let select = query_scalar(
+                "SELECT id FROM sandboxes WHERE sha256($1 || convert_to(token, 'UTF8') || $2) = $3 LIMIT 1",
+            )
+            .bind(prefix)
+            .bind(suffix)
+            .bind(digest);
+            Ok(select.fetch_optional(&mut *transaction).await?)
+        })
+        .await
     }
 
     /// Makes `server` the holder, unless another is. Returns the record and the new fence.
@@ -299,6 +325,7 @@ fn bind_row<'a>(
         .bind(signed(row.disk))
         .bind(row.due_at)
         .bind(&row.body)
+        .bind(&row.token)
 }
 
 fn stored_sandbox(row: PgRow) -> Result<StoredSandbox> {

@@ -15,7 +15,6 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::cluster::Cluster;
 use super::record_store::decode_body;
 use super::records::SandboxState;
-use super::sandboxes::CLIENT_FOLDER_LEASES;
 use super::server::Server;
 use super::{keys, snapshots, templates, volumes, webhooks};
 use crate::{Result, secret};
@@ -275,7 +274,6 @@ impl Member {
 
     async fn clean_up(self) {
         let mut failures = Failures::of("release what it no longer uses");
-        let mut folder_leases = HashMap::new();
         loop {
             sleep(CLEAN_UP_INTERVAL).await;
             if !self.cluster.is_draining() && self.cluster.check_lease().is_ok() {
@@ -284,7 +282,6 @@ impl Member {
                     self.take_webhooks().await,
                     self.refresh_disk_quotas().await,
                     self.server.sandboxes.release_unused(&self.cluster).await,
-                    self.release_client_folders(&mut folder_leases).await,
                     self.drop_unused_copies().await,
                 ];
                 failures.note(outcomes.into_iter().collect());
@@ -312,23 +309,6 @@ impl Member {
         });
         let ids = Vec::from_iter(keys.iter().map(|key| key.id().to_owned()));
         self.server.sandboxes.refresh_disk_use(&ids).await
-    }
-
-    /// `first_seen` has the time for each such lease.
-    async fn release_client_folders(
-        &self,
-        first_seen: &mut HashMap<String, Instant>,
-    ) -> Result<()> {
-        for name in self.cluster.held_names() {
-            if name.starts_with(CLIENT_FOLDER_LEASES) {
-                first_seen.entry(name).or_insert_with(Instant::now);
-            }
-        }
-        let is_old = |_: &String, time: &mut Instant| time.elapsed() > self.cluster.config.idle.0;
-        for (name, _) in Vec::from_iter(first_seen.extract_if(is_old)) {
-            self.cluster.release(&name).await?;
-        }
-        Ok(())
     }
 
     async fn drop_unused_copies(&self) -> Result<()> {

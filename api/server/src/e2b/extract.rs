@@ -6,7 +6,6 @@ use axum::Extension;
 use axum::extract::{self, FromRequest, FromRequestParts, Path, Request};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
@@ -17,16 +16,6 @@ use crate::http::extract::{Caller, header, read_body};
 use crate::http::idempotency::{Attempt, IdempotencyCache};
 
 pub const SANDBOX_ID: &str = "e2b-sandbox-id";
-
-/// The query of `/files`.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct FileQuery {
-    pub path: Option<String>,
-    pub username: Option<String>,
-    pub signature: Option<String>,
-    pub signature_expiration: Option<i64>,
-}
 
 /// A JSON body. An empty body counts as `{}`.
 pub struct JsonBody<T>(pub T);

@@ -5,20 +5,21 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, Weak};
 
 use axum::extract::FromRequestParts;
+use axum::http::HeaderMap;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method};
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
+use base64::prelude::BASE64_STANDARD;
 use derive_more::Deref;
 use jiff::Timestamp;
 use ring::digest::{self, SHA256};
 use tokio::sync::OwnedMutexGuard;
 
 use super::error::{E2bError, Result};
-use super::extract::{FileQuery, Query, SANDBOX_ID};
+use super::extract::{Query, SANDBOX_ID};
 use super::stored::StoredData;
 use crate::core::{Lease, ResumeOptions, SandboxEntry, SandboxState, Server, TokenScope};
 use crate::http::extract::header;
+use crate::http::signed_url::{FileQuery, Signature};
 use crate::sync::lock;
 use crate::{Code, secret};
 
@@ -26,7 +27,6 @@ pub const ROOT: &str = "root";
 const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
 
 /// The limit on the path and the user's name of a signed URL, together.
-const MAX_SIGNED_BYTES: usize = 4096 + 256;
 
 /// A lease on the request's sandbox.
 #[derive(Deref)]
@@ -99,8 +99,10 @@ impl FromRequestParts<Arc<Server>> for Guest {
             _ => FileQuery::default(),
         };
         let headers = &parts.headers;
-        let entry = match (&query.signature, header(headers, SANDBOX_ID)) {
-            (Some(signature), id) => find_signer(server, id, &parts.method, &query, signature)?,
+        let entry = match (query.signature(&parts.method)?, header(headers, SANDBOX_ID)) {
+            (Some(signature), id) => {
+                find_signer(server, id, &signature, query.signature_expiration)?
+            }
             (None, Some(id)) => {
                 let token = TOKEN_HEADERS.iter().find_map(|name| header(headers, name));
                 let needed = match parts.uri.path().split('/').nth(1) {
@@ -173,32 +175,18 @@ fn basic_user(headers: &HeaderMap) -> Result<Option<String>> {
 fn find_signer(
     server: &Server,
     id: Option<&str>,
-    method: &Method,
-    query: &FileQuery,
-    signature: &str,
+    signature: &Signature,
+    expiry: Option<i64>,
 ) -> Result<Arc<SandboxEntry>> {
-    let [path, user] =
-        [&query.path, &query.username].map(|field| field.as_deref().unwrap_or_default());
-    if path.len() + user.len() > MAX_SIGNED_BYTES {
-        return Err(E2bError::invalid(
-            "the path and the user's name are too long",
-        ));
-    }
-    let operation = match *method {
-        Method::POST => "write",
-        _ => "read",
-    };
-    let expiry = query.signature_expiration;
-    let suffix = expiry.map(|time| format!(":{time}")).unwrap_or_default();
     // The long prefix is hashed only once, since this runs before any authentication.
     let mut prefix = digest::Context::new(&SHA256);
-    prefix.update(format!("{path}:{operation}:{user}:").as_bytes());
+    prefix.update(signature.prefix.as_bytes());
+    let claimed = secret::hex(&signature.digest);
     let has_signed = |entry: &Arc<SandboxEntry>| {
         let mut text = prefix.clone();
         entry.read(|record| text.update(record.tokens.everything.as_bytes()));
-        text.update(suffix.as_bytes());
-        let hash = BASE64_STANDARD_NO_PAD.encode(text.finish());
-        secret::equal(&format!("v1_{hash}"), signature)
+        text.update(signature.suffix.as_bytes());
+        secret::equal(&secret::hex(text.finish().as_ref()), &claimed)
     };
     match server
         .sandboxes

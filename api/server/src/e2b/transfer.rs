@@ -15,11 +15,12 @@ use serde_json::{Value, json};
 use spacelet_vmm::{Async, FileInfo, FileWriter};
 
 use super::error::{E2bError, Result};
-use super::extract::{FileQuery, Query, media_type};
+use super::extract::{Query, media_type};
 use super::files::expand_home;
 use super::guest::Guest;
 use super::metadata;
 use crate::http::extract::header;
+use crate::http::signed_url::FileQuery;
 use crate::http::streaming::file_body;
 
 const MAX_FILES: usize = 10_000;

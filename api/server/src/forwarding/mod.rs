@@ -136,6 +136,17 @@ impl Routing<'_> {
                 None,
             ) => Location::Here(()),
             (Target::Sandbox { id, .. }, _) => return self.sandbox(id, is_first_attempt).await,
+            (Target::SignedUrl(signature), _) => {
+                let around = [&signature.prefix, &signature.suffix].map(|text| text.as_bytes());
+                match cluster
+                    .database
+                    .sandbox_by_token(around, &signature.digest)
+                    .await?
+                {
+                    Some(id) => return self.sandbox(&id, false).await,
+                    None => Location::Here(()),
+                }
+            }
             (Target::Volume(name), _) => match self.find_volume(name).await? {
                 Some(volume) => {
                     let location = server.volumes().locate(&volume).await?;
@@ -231,8 +242,15 @@ impl Routing<'_> {
                     _ = server.sandboxes.resume_if_interrupted(&entry).await;
                 }
                 let response = next.run(request).await;
-                let is_own_error = response.extensions().get::<Problem>().is_some();
-                if is_own_error && entry.is_released() {
+                let own_error = response
+                    .extensions()
+                    .get::<Problem>()
+                    .map(|problem| problem.code);
+                if own_error == Some(Code::Lost) {
+                    // The client's next request may go to a server that asks the database.
+                    server.sandboxes.detect_loss(&entry).await;
+                }
+                if own_error.is_some() && entry.is_released() {
                     let id = &entry.id;
                     return Err(Code::Unavailable
                         .because(format!("the sandbox {id} is moving to another server")));

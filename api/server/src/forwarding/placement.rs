@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::target::Start;
 use crate::Result;
 use crate::config::{DEFAULT_TEMPLATE, TemplateConfig};
-use crate::core::{Cluster, Key, Location, Need, Server};
+use crate::core::{Cluster, Key, Location, MountSource, Need, Server};
 
 /// A single run waits for the database only if it names something that this server doesn't know.
 pub async fn place(
@@ -21,17 +21,22 @@ pub async fn place(
     if !start.is_run || !is_known || !start.mounts.is_empty() {
         cluster.feed.catch_up().await?;
     }
-    if let Some(folder) = start
+    let snapshot = server.snapshots.find(key, name).ok();
+    let mut inherited = snapshot.iter().flat_map(|snapshot| &snapshot.mounts);
+    let inherited = inherited.find_map(|mount| match &mount.source {
+        MountSource::ClientFolder(id) => Some(id),
+        MountSource::Volume(_) => None,
+    });
+    let requested = start
         .mounts
         .iter()
-        .find_map(|mount| mount.client_folder.as_ref())
-    {
+        .find_map(|mount| mount.client_folder.as_ref());
+    if let Some(folder) = requested.or(inherited) {
         return server
             .sandboxes
             .locate_client_folder(cluster, key, folder)
             .await;
     }
-    let snapshot = server.snapshots.find(key, name).ok();
     let template = server.templates.find(key, name);
     let mut need = Need {
         memory: TemplateConfig::default().memory.0,

@@ -1,6 +1,6 @@
 //! What a request is about, as far as that decides which server answers it.
 
-use axum::extract::Request;
+use axum::extract::{Query, Request};
 use axum::http::Method;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -8,6 +8,7 @@ use serde::Deserialize;
 use crate::core::OWN_REQUEST_HEADER;
 use crate::http::extract::header;
 use crate::http::guest_ports::parse_host;
+use crate::http::signed_url::{FileQuery, Signature};
 
 #[derive(Debug, PartialEq)]
 pub enum Target {
@@ -20,6 +21,8 @@ pub enum Target {
     Volume(VolumeName),
     /// Only the volume's server knows of every guest that has it mounted.
     VolumeRemoval(VolumeName),
+    /// A file's URL that names no sandbox.
+    SignedUrl(Signature),
     ClientFolder(String),
     /// A key's builds, or its templates, whose descriptions tell of builds.
     Builds,
@@ -107,6 +110,11 @@ impl Target {
         match header(headers, "e2b-sandbox-id") {
             Some(id) if by_path == Self::Records || headers.contains_key("e2b-sandbox-port") => {
                 sandbox(id, false)
+            }
+            None if segments == ["files"] => {
+                let query = Query::<FileQuery>::try_from_uri(request.uri()).ok();
+                let signature = query.and_then(|query| query.signature(request.method()).ok()?);
+                signature.map_or(by_path, Self::SignedUrl)
             }
             _ => by_path,
         }

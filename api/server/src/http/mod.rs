@@ -7,4 +7,5 @@ pub mod guarded_stream;
 pub mod guest_ports;
 pub mod idempotency;
 pub mod origin;
+pub mod signed_url;
 pub mod streaming;

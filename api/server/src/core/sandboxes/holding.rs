@@ -20,13 +20,11 @@ use crate::core::keys::Key;
 use crate::core::lifecycle::LifecycleChange;
 use crate::core::records::{MountSource, SandboxRecord, SandboxState};
 use crate::sync::{lock, run_detached};
-use crate::{Code, Result, secret};
+use crate::{Code, Result};
 
 const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How many due sandboxes a server takes at once.
 const MAX_DUE: u64 = 8;
-/// Starts the names of the leases that keep a client's folder on one server until a sandbox mounts it.
-pub(in crate::core) const CLIENT_FOLDER_LEASES: &str = "client-folders/";
 
 /// How to look for a sandbox's server.
 #[derive(Clone, Copy, Default)]
@@ -105,8 +103,8 @@ impl Sandboxes {
                 .peer()
                 .map_or(Location::Here(()), Location::Elsewhere));
         }
-        let name = format!("{CLIENT_FOLDER_LEASES}{}/{}", key.id(), secret::hash(id));
-        cluster.hold(&name).await
+        // A new sandbox may mount several, so all of a key's new ones are served on one server.
+        cluster.hold(&format!("client-folders/{}", key.id())).await
     }
 
     /// The id of the oldest sandbox that mounts `source`.

@@ -26,7 +26,6 @@ mod storage;
 pub use self::actions::SandboxAction;
 pub use self::creation::{AdmittedVm, SandboxSpec, SnapshotSpec, VmClaims};
 pub use self::entry::{Lease, SandboxEntry};
-pub(super) use self::holding::CLIENT_FOLDER_LEASES;
 pub use self::holding::Search;
 pub use self::listing::SandboxQuery;
 pub use self::registry::{KIND, Sandboxes};

@@ -61,6 +61,7 @@ pub(in crate::core) fn row_of(record: &SandboxRecord) -> Result<SandboxRow> {
         memory: record.size.memory,
         disk: record.size.disk,
         due_at,
+        token: record.tokens.everything.clone(),
         body: encode_body(RowBody {
             record: record.clone(),
             saves: record.saves,
