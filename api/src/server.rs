@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use spacelet_emulator::{Channel, encode_frame};
 use spacelet_server::config::Size;
 use spacelet_server::{
-    ClusterOptions, ConfiguredTemplate, Listener, Options, Server, Settings, Tunnel,
+    ClusterOptions, Config, ConfiguredTemplate, Listener, Options, Server, Settings, Tunnel,
 };
 use spacelet_vmm::Home;
 use spacelet_vmm::proxy::{PolicyInputs, Stream};
@@ -69,15 +69,19 @@ pub fn options() -> Result<Options> {
     network::raise_open_files_limit();
     Ok(Options {
         link_trace: traces::link_trace(),
-        cluster: ClusterOptions {
-            watchdog: Some(watchdog::create().context(SET_UP)?),
-            ..ClusterOptions::default()
-        },
         jail: jail::from_env()?,
         clock: host::clock(),
         run_timeout: host::default_timeout(),
         ..Options::default()
     })
+}
+
+/// Gives a server of a cluster its watchdog.
+pub fn add_watchdog(config: &Config, options: &mut Options) -> Result<()> {
+    if config.database.is_some() {
+        options.cluster.watchdog = Some(watchdog::create().context(SET_UP)?);
+    }
+    Ok(())
 }
 
 /// Opens a server in this process, and runs `work` with it on a new runtime.
@@ -217,6 +221,7 @@ pub fn inner_settings<Task: DeserializeOwned>(
         policy_inputs: received.policy_inputs,
         ..options()?
     };
+    add_watchdog(&config, &mut options)?;
     if let Some(cluster) = received.cluster {
         let folder = Path::new(SOCKET_FOLDER);
         for (index, name) in cluster.sockets.iter().enumerate() {

@@ -65,6 +65,7 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let needs_whole_jail =
         is_exposed && matches!(host, Host::Native) && !arguments.allow_incomplete_jail;
     let mut options = server::options()?;
+    server::add_watchdog(&config, &mut options)?;
     options.jail.strict |= needs_whole_jail;
     let settings = Settings::new(config.clone(), options)?;
     if needs_whole_jail {

@@ -26,8 +26,6 @@ use crate::{Code, secret};
 pub const ROOT: &str = "root";
 const TOKEN_HEADERS: [&str; 2] = ["x-access-token", "e2b-traffic-access-token"];
 
-/// The limit on the path and the user's name of a signed URL, together.
-
 /// A lease on the request's sandbox.
 #[derive(Deref)]
 pub struct Guest {

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use crate::{Code, Result};
 
+/// The limit on the path and the user's name of a signed URL, together.
 const MAX_SIGNED_BYTES: usize = 4096 + 256;
 
 /// The query of `/files`.

@@ -22,6 +22,8 @@ use crate::core::records::{MountSource, SandboxRecord, SandboxState};
 use crate::sync::{lock, run_detached};
 use crate::{Code, Result};
 
+/// How long a request waits for a stopping server to upload its sandbox.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
 const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How many due sandboxes a server takes at once.
 const MAX_DUE: u64 = 8;
@@ -320,7 +322,7 @@ impl Sandboxes {
     }
 
     async fn until_released(&self, id: &str) -> Result<()> {
-        let deadline = Instant::now() + self.admission.queue_timeout;
+        let deadline = Instant::now() + RELEASE_TIMEOUT;
         while self.get(id).is_some() {
             if Instant::now() > deadline {
                 return Err(moved(id));

@@ -88,6 +88,7 @@ impl Volumes {
             *copy = Some(HeldCopy {
                 server,
                 known: KnownFiles::default(),
+                manifest: Vec::new(),
                 stored_writers: volume.usage.writers(),
                 stored_at: Instant::now(),
             });
@@ -274,13 +275,19 @@ async fn upload(cluster: &Cluster, volume: &Volume, copy: &mut HeldCopy) -> Resu
     let writers = volume.usage.writers();
     let (folder, known) =
         archive::upload(&cluster.blobs, &volume.record, &volume.folder, &copy.known).await?;
-    let name = folder.name.clone();
-    let record = (KIND, volume.record.id.as_str());
-    let changes = FolderChanges::writing(folder);
-    cluster
-        .database
-        .change_held_folders(&copy.server, &name, record, &changes)
-        .await?;
+    if folder.manifest != copy.manifest {
+        // A write that fails may have happened all the same.
+        copy.manifest.clear();
+        let name = folder.name.clone();
+        let manifest = folder.manifest.clone();
+        let record = (KIND, volume.record.id.as_str());
+        let changes = FolderChanges::writing(folder);
+        cluster
+            .database
+            .change_held_folders(&copy.server, &name, record, &changes)
+            .await?;
+        copy.manifest = manifest;
+    }
     copy.known = known;
     copy.stored_writers = writers;
     copy.stored_at = started_at;

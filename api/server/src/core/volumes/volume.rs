@@ -53,6 +53,8 @@ pub(super) struct HeldCopy {
     /// The id under which it has taken the volume.
     pub server: String,
     pub known: KnownFiles,
+    /// Empty before the first.
+    pub manifest: Vec<u8>,
     /// This and the time are from when that upload began.
     pub stored_writers: Writers,
     pub stored_at: Instant,
