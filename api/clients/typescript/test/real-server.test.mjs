@@ -177,7 +177,8 @@ for _ in range(2):
 test("the policy and the usage", async () => {
   const { policy } = await box.setPolicy({ allow: [], deny: ["denied.test"] });
   assert.match(policy.deny.join(), /denied\.test/);
-  const cell = await box.runCode("import socket; socket.create_connection(('denied.test', 443))");
+  // The guest accepts the connection before the proxy decides, so only a read waits for the denial.
+  const cell = await box.runCode("import socket; socket.create_connection(('denied.test', 443)).recv(1)");
   assert.match(cell.text, /\[no connection to denied\.test/);
   assert.ok((await toArray(box.audit())).some(({ event }) => event === "deny"));
   assert.ok((await box.usage()).cpuSeconds > 0);
