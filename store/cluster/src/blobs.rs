@@ -15,7 +15,7 @@ use sqlx::{query, query_as, query_scalar};
 use tokio::sync::Semaphore;
 
 use crate::chunk::{Chunk, ChunkReader};
-use crate::database::within_timeout;
+use crate::database::with_retries;
 use crate::error::blocking;
 use crate::{Bucket, Database, Error, NamedLocks, Result};
 
@@ -72,12 +72,14 @@ impl Blobs {
     /// Uploads a file that never changes. It isn't even read if a file with this `id` is there.
     pub(crate) async fn upload_as(&self, id: &str, file: File) -> Result<()> {
         let _guard = self.uploads.lock(id).await;
-        let keep = query_scalar(
-            "WITH kept AS (UPDATE files SET unused_since = NULL WHERE id = $1 AND unused_since IS NOT NULL)
-             SELECT EXISTS (SELECT FROM files WHERE id = $1)",
-        );
-        let pool = &self.database.pool;
-        if within_timeout(async { Ok(keep.bind(id).fetch_one(pool).await?) }).await? {
+        let keep = || async {
+            let statement = query_scalar(
+                "WITH kept AS (UPDATE files SET unused_since = NULL WHERE id = $1 AND unused_since IS NOT NULL)
+                 SELECT EXISTS (SELECT FROM files WHERE id = $1)",
+            );
+            Ok(statement.bind(id).fetch_one(&self.database.pool).await?)
+        };
+        if with_retries(keep).await? {
             return Ok(());
         }
         let blobs = self.upload_blobs(file, self.find_data.clone()).await?;
@@ -87,14 +89,16 @@ impl Blobs {
     /// Writes the file `id` into the empty file `into`, and gives that `length`.
     pub async fn download(&self, id: &str, length: u64, into: File) -> Result<()> {
         let _permit = self.transfers.acquire().await;
-        let select = query_scalar(
-            "SELECT array(SELECT object FROM file_blobs WHERE file = id) FROM files WHERE id = $1",
-        );
         let pool = &self.database.pool;
-        let objects: Vec<String> =
-            within_timeout(async { Ok(select.bind(id).fetch_optional(pool).await?) })
-                .await?
-                .ok_or_else(|| Error::Collected(id.into()))?;
+        let select = || async {
+            let statement = query_scalar(
+                "SELECT array(SELECT object FROM file_blobs WHERE file = id) FROM files WHERE id = $1",
+            );
+            Ok(statement.bind(id).fetch_optional(pool).await?)
+        };
+        let objects: Vec<String> = with_retries(select)
+            .await?
+            .ok_or_else(|| Error::Collected(id.into()))?;
         let into = Arc::new(into);
         stream::iter(objects)
             .map(|object| self.download_blob(object, into.clone()))
@@ -144,35 +148,46 @@ impl Blobs {
     /// The row comes first, so that the bucket never has an object that the database doesn't list.
     async fn upload_blob(&self, digest: String, bytes: Vec<u8>) -> Result<Uploaded> {
         let pool = &self.database.pool;
-        let register = query_as(
-            "INSERT INTO blobs VALUES ($1, $1 || '.' || gen_random_uuid())
-             ON CONFLICT (digest) DO UPDATE SET unused_since = NULL RETURNING object, is_stored",
-        );
-        let (object, is_stored): (String, bool) =
-            within_timeout(async { Ok(register.bind(&digest).fetch_one(pool).await?) }).await?;
+        let register = || async {
+            let statement = query_as(
+                "INSERT INTO blobs VALUES ($1, $1 || '.' || gen_random_uuid())
+                 ON CONFLICT (digest) DO UPDATE SET unused_since = NULL RETURNING object, is_stored",
+            );
+            Ok(statement.bind(&digest).fetch_one(pool).await?)
+        };
+        let (object, is_stored): (String, bool) = with_retries(register).await?;
         if is_stored {
             return Ok(Uploaded { digest, object });
         }
         self.bucket.put(&object_name(&object), bytes).await?;
-        let confirm = query(
-            "WITH stored AS (UPDATE blobs SET is_stored = true WHERE object = $1 RETURNING 1)
-             INSERT INTO garbage SELECT $1 WHERE NOT EXISTS (SELECT FROM stored) ON CONFLICT DO NOTHING",
-        );
-        within_timeout(async { Ok(confirm.bind(&object).execute(pool).await?) }).await?;
+        let confirm = || async {
+            let statement = query(
+                "WITH stored AS (UPDATE blobs SET is_stored = true WHERE object = $1 RETURNING 1)
+                 INSERT INTO garbage SELECT $1 WHERE NOT EXISTS (SELECT FROM stored) ON CONFLICT DO NOTHING",
+            );
+            Ok(statement.bind(&object).execute(pool).await?)
+        };
+        with_retries(confirm).await?;
         Ok(Uploaded { digest, object })
     }
 
     /// A foreign key refuses a blob that was collected meanwhile.
     async fn add_file(&self, id: &str, blobs: Vec<Uploaded>) -> Result<()> {
-        let insert = query(
-            "WITH new AS (
-                 INSERT INTO files VALUES ($1) ON CONFLICT (id) DO UPDATE SET unused_since = NULL RETURNING id
-             )
-             INSERT INTO file_blobs SELECT id, unnest($2::text[]) FROM new ON CONFLICT DO NOTHING",
-        )
-        .bind(id)
-        .bind(Vec::from_iter(blobs.into_iter().map(|blob| blob.object)));
-        within_timeout(async { Ok(insert.execute(&self.database.pool).await.map(drop)?) }).await
+        let objects = Vec::from_iter(blobs.into_iter().map(|blob| blob.object));
+        let insert = || async {
+            let statement = query(
+                "WITH new AS (
+                     INSERT INTO files VALUES ($1) ON CONFLICT (id) DO UPDATE SET unused_since = NULL RETURNING id
+                 )
+                 INSERT INTO file_blobs SELECT id, unnest($2::text[]) FROM new ON CONFLICT DO NOTHING",
+            );
+            Ok(statement
+                .bind(id)
+                .bind(&objects)
+                .execute(&self.database.pool)
+                .await?)
+        };
+        with_retries(insert).await.map(drop)
     }
 }
 

@@ -15,6 +15,7 @@ use crate::{Error, Result};
 const MIGRATIONS: [(&str, &str); 1] = [("cluster", include_str!("../migrations/0001_cluster.sql"))];
 const TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const ATTEMPTS: u32 = 6;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CONNECTIONS: u32 = 8;
 const MAX_LOCK_CONNECTIONS: u32 = 4;
@@ -157,6 +158,21 @@ pub(crate) fn within_timeout<'a, T>(
     })
 }
 
+/// Tries again after a timeout, so `work` must be safe to repeat. It is for the statements within
+/// a transfer, which can fill the network itself and would be lost whole to one late answer.
+pub(crate) async fn with_retries<T, F>(work: impl Fn() -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>> + Send,
+{
+    for _ in 1..ATTEMPTS {
+        match within_timeout(work()).await {
+            Err(Error::Timeout) => {}
+            outcome => return outcome,
+        }
+    }
+    within_timeout(work()).await
+}
+
 /// PostgreSQL has no unsigned numbers.
 pub(crate) fn signed(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
@@ -168,7 +184,24 @@ pub(crate) fn unsigned(number: i64) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
+
     use super::*;
+
+    #[tokio::test]
+    async fn only_timeouts_are_retried_and_not_for_ever() {
+        let attempts_until = async |outcome: fn(u32) -> Result<()>| {
+            let count = AtomicU32::new(0);
+            let attempt = || async { outcome(count.fetch_add(1, Ordering::Relaxed)) };
+            (with_retries(attempt).await.is_ok(), count.into_inner())
+        };
+        let late = |attempt| (attempt == 2).then_some(()).ok_or(Error::Timeout);
+        assert_eq!(attempts_until(late).await, (true, 3));
+        let silent = |_| Err(sqlx::Error::PoolTimedOut.into());
+        assert_eq!(attempts_until(silent).await, (false, ATTEMPTS));
+        let refused = |_| Err(sqlx::Error::RowNotFound.into());
+        assert_eq!(attempts_until(refused).await, (false, 1));
+    }
 
     #[test]
     fn an_error_about_the_url_leaves_out_its_password() {
