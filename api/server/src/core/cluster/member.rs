@@ -276,8 +276,7 @@ impl Cluster {
     }
 
     pub async fn refresh_candidates(&self) -> Result<()> {
-        let own = self.id().unwrap_or_default();
-        *lock(&self.candidates) = self.database.candidates(&own, None).await?;
+        *lock(&self.candidates) = self.read_candidates(None).await?;
         Ok(())
     }
 
@@ -289,8 +288,7 @@ impl Cluster {
     /// As [`choose`](Self::choose), but as of now. A server with the needed CPU is chosen even if it
     /// is full, unless this one has that CPU too.
     pub async fn choose_now(&self, need: Need<'_>) -> Result<Option<Peer>> {
-        let own = self.id().unwrap_or_default();
-        let mut candidates = self.database.candidates(&own, need.cpu).await?;
+        let mut candidates = self.read_candidates(need.cpu).await?;
         let with_room = choose_from(&mut candidates, need);
         let first = candidates.into_iter().next().map(|first| first.peer);
         Ok(with_room.or(first.filter(|_| !self.has_cpu(need.cpu))))
@@ -298,8 +296,7 @@ impl Cluster {
 
     /// For a server that is stopping.
     pub async fn any_other(&self) -> Result<Peer> {
-        let own = self.id().unwrap_or_default();
-        let candidates = self.database.candidates(&own, None).await?;
+        let candidates = self.read_candidates(None).await?;
         let first = candidates.into_iter().next().map(|first| first.peer);
         first.ok_or_else(crate::Problem::server_stopping)
     }
@@ -348,6 +345,11 @@ impl Cluster {
             "Requests that it has passed to other servers",
             self.forwarded.clone(),
         );
+    }
+
+    async fn read_candidates(&self, cpu: Option<&str>) -> Result<Vec<Candidate>> {
+        let own = self.id().unwrap_or_default();
+        Ok(self.database.candidates(&own, cpu).await?)
     }
 
     fn set_renewed(&self, server: String, sent_at: Instant) {
